@@ -1,0 +1,80 @@
+"""Scores within one MLP, in closed form.
+
+Removing a neuron takes one scaled column of each input weight out of the centroid, so the scores of
+all neurons follow from their gains, with no second pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lch_lens.attribution.sampling import Ball
+from lch_lens.attribution.tally import Block, rows_of
+from lch_lens.engine.closed_form import Gains, mlp_centroid, neuron_gains
+from lch_lens.engine.mlp_run import NeuronState
+from lch_lens.errors import CentroidError
+
+_CHUNK = 2**22
+"""Scores held at once: 16 MB."""
+_WEIGHT_CHUNK = 2**18
+
+
+def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[Block]:
+    """Yield the score of every neuron, for each chosen position and each sample around it."""
+    if state.edited_gains is not None and ball.radius:
+        raise CentroidError(
+            f"A hook edits the neurons of layer {state.layer}, and what it would do to the samples around "
+            "the point is unknown. Pass radius=0, or remove the hook."
+        )
+    weights, n = state.weights, state.pre.shape[-1]
+    dtype = torch.promote_types(state.pre.dtype, torch.float32)
+    squares = [_column_dots(weights.w_pre, weights.w_pre, dtype)]
+    if weights.w_up is not None:
+        squares += [_column_dots(w, weights.w_up, dtype) for w in (weights.w_up, weights.w_pre)]
+    rows = rows_of(state.pre.shape[:-1], state.keep, state.pre.device)
+
+    def at(tensor: Tensor, chunk: Tensor) -> Float[Tensor, "row 1 neuron"]:
+        return tensor[None, None] if tensor.ndim == 1 else tensor.expand_as(state.pre).reshape(-1, n)[chunk, None]
+
+    samples = min(len(ball), max(1, _CHUNK // n))
+    for first in range(0, len(ball), samples):
+        shift_pre: Tensor | int = 0
+        shift_up: Tensor | int = 0
+        if ball.radius:
+            offsets = ball.offsets(len(weights.w_pre), state.pre.device)[first : first + samples].to(weights.w_pre)
+            shift_pre = offsets @ weights.w_pre
+            shift_up = 0 if weights.w_up is None else offsets @ weights.w_up
+        for chunk in rows.split(max(1, _CHUNK // (samples * n))):
+            if (edited := state.edited_gains) is not None:
+                gains = Gains(at(edited.pre, chunk.index), None if edited.up is None else at(edited.up, chunk.index))
+            else:
+                # In half precision, a small shift added to a large input would be rounded away.
+                pre = at(state.pre, chunk.index).to(dtype) + shift_pre
+                up = None if state.up is None else at(state.up, chunk.index).to(dtype) + shift_up
+                gains = neuron_gains(state.neurons, pre, up, at(state.r, chunk.index))
+            lengths = torch.linalg.vector_norm(mlp_centroid(gains, weights), dim=-1, dtype=dtype)
+            yield Block(chunk, first, _shifts(replace(gains, pre=gains.pre.to(dtype)), squares), lengths)
+
+
+def _shifts(gains: Gains, squares: list[Float[Tensor, " neuron"]]) -> Float[Tensor, "row sample neuron"]:
+    """Return how far the centroid moves without each neuron."""
+    if gains.up is None:
+        return gains.pre.abs_().mul_(squares[0].sqrt())
+    a, b = gains.pre, gains.up
+    return (a.square() * squares[0] + b.square() * squares[1] + 2 * a * b * squares[2]).clamp_(min=0).sqrt_()
+
+
+def _column_dots(
+    a: Float[Tensor, "d neuron"], b: Float[Tensor, "d neuron"], dtype: torch.dtype
+) -> Float[Tensor, " neuron"]:
+    """Return each neuron's dot product. On a CPU, strips that fit its cache are several times faster."""
+    by_rows = a.is_contiguous()
+    dim = 0 if by_rows else 1
+    step = max(1, _WEIGHT_CHUNK // a.shape[1 - dim]) if a.is_cpu else a.shape[dim]
+    strips = [(x.to(dtype) * y).sum(dim=0) for x, y in zip(a.split(step, dim), b.split(step, dim), strict=True)]
+    return torch.stack(strips).sum(dim=0) if by_rows else torch.cat(strips)

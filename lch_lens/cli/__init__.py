@@ -1,0 +1,27 @@
+"""The `lch-lens` command. Each subcommand imports torch only when it runs, so that help is instant."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from lch_lens.cli import sweep
+from lch_lens.errors import CentroidError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand, and return the exit status."""
+    parser = argparse.ArgumentParser(prog="lch-lens", description="Find what a network's layers do, by their centroids.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    sweep.add_to(commands)
+    args = parser.parse_args(argv)
+    try:
+        args.run(args)
+    except (CentroidError, OSError) as error:
+        print(f"lch-lens: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("lch-lens: interrupted", file=sys.stderr)
+        return 130
+    return 0

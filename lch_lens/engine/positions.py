@@ -1,0 +1,110 @@
+"""Positions, counted along each example's real tokens so that padding changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from lch_lens.errors import CentroidError, SpanError
+from lch_lens.hosts.sites import Site
+
+Pos = int | slice | Sequence[int] | Tensor | None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Positions picked as an activation cache picks them, padding included."""
+
+    pick: Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """How one tensor's axes map to examples and positions."""
+
+    name: str
+    axis: int | None
+    """The position axis, if there is one."""
+    real: Bool[Tensor, "batch pos"] | None
+    """Which positions aren't padding; None if all of them are real."""
+
+    def _index(self, tensor: Tensor, pos: Pos | Columns, argument: str) -> Int[Tensor, "batch *picked"]:
+        """Return the columns that `pos` picks in each example; -1 where one has fewer than the rest."""
+        if self.axis is None:
+            raise CentroidError(
+                f"{argument}= needs a position axis, and {self.name} has shape {tuple(tensor.shape)}. Leave it out."
+            )
+        columns = torch.arange(tensor.shape[self.axis])
+        rows = [columns] if self.real is None or isinstance(pos, Columns) else [columns[r] for r in self.real.cpu()]
+        try:
+            if isinstance(pos, Columns):
+                picks = [pos.pick(columns)]
+            else:
+                index = pos if isinstance(pos, slice) else torch.as_tensor(pos, device="cpu")
+                picks = [row[index] for row in rows]
+        except (IndexError, TypeError, ValueError, RuntimeError) as error:
+            raise CentroidError(
+                f"{argument} doesn't fit: the shortest example has {min(map(len, rows))} positions ({error}). "
+                "Give an integer, a slice or a list of integers in that range."
+            ) from None
+        if picks[0].ndim > 1 or not any(pick.numel() for pick in picks):
+            raise CentroidError(f"{argument}={pos!r} picks no list of positions. Give an integer, a slice or a list.")
+        if picks[0].ndim == 0:
+            picked = torch.stack(picks)
+        else:
+            side = "right" if self.real is None or self.real[:, 0].all() else "left"
+            picked = torch.nn.utils.rnn.pad_sequence(picks, batch_first=True, padding_value=-1, padding_side=side)
+        return picked.expand(len(tensor), *picked.shape[1:]).to(tensor.device)
+
+    def select(self, tensor: Tensor, pos: Pos | Columns) -> Tensor:
+        """Return the tensor at `pos`, with zeros where an example has no such position."""
+        if pos is None:
+            return tensor
+        index = self._index(tensor, pos, "pos_slice" if isinstance(pos, Columns) else "pos")
+        assert self.axis is not None
+        examples = torch.arange(len(index), device=index.device).view(-1, *[1] * (index.ndim - 1))
+        picked = tensor.movedim(self.axis, 1)[examples, index]
+        picked = picked.masked_fill((index < 0).view(*index.shape, *[1] * (tensor.ndim - 2)), 0)
+        return picked if index.ndim == 1 else picked.movedim(1, self.axis)
+
+    def mask(self, tensor: Tensor, end_pos: Pos = None) -> Bool[Tensor, "..."] | None:
+        """Return a mask of the real positions within `end_pos` that broadcasts to the tensor, or None for all."""
+        keep = None if self.real is None else self.real.to(tensor.device)
+        if end_pos is not None:
+            index = self._index(tensor, end_pos, "end_pos").reshape(len(tensor), -1, 1)
+            assert self.axis is not None
+            keep = (index == torch.arange(tensor.shape[self.axis], device=tensor.device)).any(dim=1)
+        if keep is None or self.axis is None:
+            return None
+        shape = [len(keep)] + [1] * (tensor.ndim - 1)
+        shape[self.axis] = keep.shape[1]
+        return keep.view(shape)
+
+
+def framed(
+    site: Site, raw: Tensor, real: Bool[Tensor, "batch pos"] | None, *, tokenwise: bool = False
+) -> tuple[Tensor, Frame]:
+    """Return a site's tensor as users see it, examples first, and its frame.
+
+    Args:
+        tokenwise: Say that the tensor has one vector for each token, as an MLP's have.
+    """
+    tensor, name = site.view(raw), f"the tensor at {site.name!r}"
+    if real is None or tensor.ndim == 0:
+        has_positions = tensor.ndim == 3 or (tensor.ndim == 4 and "hook" in site.name)
+        return tensor, Frame(name, site.pos_dim if has_positions else None, None)
+    batch, length = real.shape
+    if tensor.ndim == 2 and len(tensor) == batch * length and (length > 1 or tokenwise):
+        tensor = tensor.unflatten(0, (batch, length))  # OPT and routers flatten the tokens.
+    padded = not real.all()
+    has_positions = tensor.ndim >= 3 and tensor.shape[site.pos_dim] == length
+    if len(tensor) != batch or (padded and tensor.ndim >= 3 and not has_positions):
+        raise SpanError(
+            f"A span can't start or end at {site.name!r}: its shape {tuple(tensor.shape)} doesn't follow "
+            f"the {batch} examples of {length} tokens. Choose another point, or pass one unpadded example."
+        )
+    return tensor, Frame(name, site.pos_dim if has_positions else None, real if padded else None)

@@ -1,0 +1,154 @@
+"""TransformerLens's `TransformerBridge`, raw or in compatibility mode."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+from jaxtyping import Bool
+from torch import Tensor, nn
+
+from lch_lens.errors import CentroidError, SpanError
+from lch_lens.hosts.checkpoint import Checkpoint, Processing, is_centred
+from lch_lens.hosts.lens import LensHost
+from lch_lens.hosts.mlp import Linear, Mlp, activations_in, find_neurons, reader_of
+from lch_lens.hosts.module import loose_mlp
+from lch_lens.hosts.sites import Site
+
+
+class BridgeHost(LensHost):
+    """A bridge wraps each part of a transformers model, and runs that model for every forward pass."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.root = model.original_model
+
+    def _find_mlp(self, layer: int) -> Mlp:
+        block = self._blocks[layer]
+        mlp, start, end = block.mlp, self._hook(layer, "mlp.hook_in"), self._hook(layer, "mlp.hook_out")
+        names = [name for name in ("gate", "in", "out") if name in mlp._modules]
+        body = list(mlp.modules())
+        if names[-2:] != ["in", "out"]:
+            return Mlp(layer, start, end, body, None)
+
+        if mlp.original_component is None:
+            steps = [part for part, _ in loose_mlp(block.original_component)]
+            activations = [step.forward for step in steps[1:-1]]
+            body += steps[1:-1]
+        else:
+            steps, activations = [mlp], activations_in(mlp.original_component)
+        # Bloom's `mlp.hook_out` includes the residual stream; a loose MLP's only mirrors `out`'s.
+        if steps != [mlp] or "residual" in inspect.signature(mlp.original_component.forward).parameters:
+            body.remove(end.module)
+            end = self._hook(layer, "mlp.out.hook_out")
+            body += [mlp.hook_out] if steps != [mlp] else []
+        linears = tuple(
+            Linear(self._hook(layer, f"mlp.{name}.hook_{'in' if name == 'out' else 'out'}"), read)
+            for name in names
+            if (read := reader_of(mlp._modules[name].original_component))
+        )
+        casts = [linears] if len(linears) == len(names) else []
+        return Mlp(layer, start, end, body, find_neurons(steps, casts, activations))
+
+    def _attn(self, layer: int) -> tuple[Site, Site]:
+        attn = self._require_attn(layer)
+        inner = attn.original_component
+        # Bloom's module goes on to add the residual stream, and BERT's to normalise it as well.
+        goes_on = "residual" in inspect.signature(inner.forward).parameters or hasattr(
+            getattr(inner, "output", None), "LayerNorm"
+        )
+        return self._hook(layer, "attn.hook_in"), self._hook(layer, "attn.o.hook_out" if goes_on else "attn.hook_out")
+
+    def _block(self, layer: int) -> tuple[Site, Site]:
+        return self._hook(layer, "hook_in"), self._hook(layer, "hook_out")
+
+    def _input_sites(self) -> tuple[Site, ...]:
+        def is_float() -> bool:
+            return self.tokens is None and not self._skips(0)
+
+        return (
+            Site("the model's input", self.root, "input", active=is_float),
+            Site("the embeddings", self.model.embed, active=lambda: self.tokens is not None),
+        )
+
+    @cached_property
+    def _points(self) -> Mapping[str, nn.Module]:
+        originals = {
+            name.replace("._original_component", ""): module
+            for name, module in reversed(list(self.root.named_modules()))
+            if name
+        }
+        return originals | dict(super()._points)
+
+    def _named(self, name: str, side: Literal["input", "output"]) -> Site:
+        site = super()._named(name, side)
+        owner_name, _, last = (getattr(site.module, "name", None) or name).rpartition(".")
+        owner = self._points.get(owner_name)
+        if last in ("hook_scale", "hook_normalized") and (
+            getattr(owner, "use_native_layernorm_autograd", False)
+            or getattr(self.model.cfg, "layer_norm_folding", False)
+        ):
+            raise SpanError(
+                f"{name!r} has no centroid: this model's forward pass doesn't use that hook's tensor. "
+                f"Use '{owner_name}.hook_in' or '{owner_name}.hook_out', or Span.mlp."
+            )
+        if side == "input" and name.endswith(".hook_resid_mid") and owner is not None:
+            # An alias of the next norm's input: a tensor put there would miss the skip connection.
+            upstream = self._hook(int(name.split(".")[1]), "hook_in")
+            return replace(site, stream=(upstream, Site(name, owner, "input")))
+        return site
+
+    def _hook_site(self, name: str, hook: nn.Module) -> Site:
+        return self._guarded(super()._hook_site(name, hook))
+
+    def _module_site(self, name: str, module: nn.Module, side: Literal["input", "output"]) -> Site:
+        return self._guarded(super()._module_site(name, module, side))
+
+    def _guarded(self, site: Site) -> Site:
+        """Under `start_at_layer`, the earlier blocks still run, on an input that means nothing."""
+        if not (number := re.search(r"\.(\d+)(\.|$)", site.name)):
+            return site
+        layer = int(number[1])
+        return replace(site, active=lambda: not self._skips(layer))
+
+    def _skips(self, layer: int) -> bool:
+        return any(vars(block).get("_start_at_layer_idx") is not None for block in self._blocks[layer + 1 :])
+
+    @cached_property
+    def real(self) -> Bool[Tensor, "batch pos"] | None:
+        real = super().real
+        if real is not None and getattr(self._config, "is_encoder_decoder", False) and not real.all():
+            raise CentroidError("Padding isn't supported on encoder-decoder models. Pass one example at a time.")
+        return real
+
+    @property
+    def _is_causal(self) -> bool:
+        return super()._is_causal and getattr(self.model.adapter, "supports_causal_loss", True)
+
+    @property
+    def _config(self) -> Any:
+        return getattr(self.root, "config", None)
+
+    @cached_property
+    def processing(self) -> Processing | None:
+        if not vars(self.model).get("_weights_processed"):
+            return None
+        parts = dict(self._blocks[0].named_modules())
+        gains = [getattr(parts.get(name), "weight", None) for name in ("ln1", "ln2")]
+        writers = [reader_of(parts[name].original_component) for name in ("attn.o", "mlp.out") if name in parts]
+        return Processing(
+            # A folded gain is all ones, or all zeros where it is stored less one.
+            folded=any(gain is None or bool((gain == gain[0]).all()) for gain in gains),
+            centred=not writers or any(read is None or is_centred(read()[0], dim=1) for read in writers),
+        )
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        name = getattr(self._config, "_name_or_path", None)
+        reload = f'TransformerBridge.boot_transformers("{name or self.model.cfg.model_name}")'
+        note = "  # for the old hook names, then: model.enable_compatibility_mode(no_processing=True)"
+        return Checkpoint(name, getattr(self._config, "_commit_hash", None), reload + note)

@@ -1,0 +1,148 @@
+"""The original MLP weights of a model that TransformerLens processed.
+
+Folding norms and centring weights leave a model's outputs and its neurons' inputs as they were, but
+change or erase its centroids, and the model keeps no copy of the originals. They are read from the
+checkpoint that the model names, and used only while processing them gives the live weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import product
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from lch_lens.hosts.mlp import MlpWeights, tolerance
+from lch_lens.hosts.module import ModuleHost
+
+# Centring leaves a mean of about 0.002 of its usual size in bfloat16, and less in other types.
+_CENTRED = 0.01
+_SAMPLE = 32
+
+
+class Unrecoverable(Exception):
+    """The original weights can't be had. The message is a clause that says why."""
+
+
+@dataclass(frozen=True)
+class Processing:
+    """What TransformerLens did to a model's weights."""
+
+    folded: bool
+    """The norms' gains were moved into the weights that read from them."""
+    centred: bool
+    """The weights that write to the residual stream lost their means."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a model says its weights came from."""
+
+    name: str | None
+    revision: str | None
+    reload: str
+    """The expression that loads the model without processing."""
+
+
+@dataclass
+class _Originals:
+    checkpoint: Checkpoint
+    layers: list[tuple[MlpWeights | None, list[Tensor]]]
+    """Each layer's MLP weights, and the vectors among which is the gain of the norm before it."""
+    checked: dict[int, tuple[list[Tensor], MlpWeights]] = field(default_factory=dict)
+    """For each layer in use: the fingerprint of the live weights that matched, and the originals beside them."""
+
+
+_ORIGINALS: WeakKeyDictionary[nn.Module, _Originals] = WeakKeyDictionary()
+
+
+def is_centred(weight: Float[Tensor, "rows columns"], *, dim: int) -> bool:
+    """Return whether the weight's means along `dim` are far smaller than chance would make them."""
+    rows = weight.detach().movedim(dim, -1)
+    rows = rows[:: max(1, len(rows) // _SAMPLE)].float()
+    return bool(rows.sum(dim=-1).norm() < _CENTRED * rows.norm())
+
+
+def original_weights(model: nn.Module, checkpoint: Checkpoint, layer: int, live: MlpWeights) -> MlpWeights:
+    """Return the checkpoint's weights for one MLP, on the device and in the dtype of the live ones."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(live.w_pre.device.type, enabled=False):
+        originals = _ORIGINALS.get(model)
+        if originals is None or originals.checkpoint != checkpoint:
+            originals = _ORIGINALS[model] = _load(checkpoint)
+        fingerprint = _fingerprint(live)
+        known, weights = originals.checked.get(layer, ([], None))
+        if weights is None or not all(map(_identical, known, fingerprint)):
+            stored, gains = originals.layers[layer] if layer < len(originals.layers) else (None, [])
+            if stored is None:
+                raise Unrecoverable(f"lch_lens can't find this MLP's weights in {checkpoint.name!r}")
+            if not _processes_to(stored, gains, live):
+                raise Unrecoverable(
+                    f"this MLP's weights don't match those of {checkpoint.name!r}: they were edited, or "
+                    "came from elsewhere"
+                )
+            moved = [t if t is None else t.to(live.w_pre, copy=True) for t in vars(stored).values()]
+            weights = MlpWeights(*moved)  # type: ignore[arg-type]
+            originals.checked[layer] = (fingerprint, weights)
+        return weights
+
+
+def _load(checkpoint: Checkpoint) -> _Originals:
+    import transformers
+
+    if not checkpoint.name:
+        raise Unrecoverable("it names no checkpoint to read the originals from")
+    source = {"revision": checkpoint.revision, "trust_remote_code": False}
+    try:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **source)
+        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        with torch.random.fork_rng(devices=[]):
+            model = kind.from_pretrained(checkpoint.name, use_safetensors=True, **source).eval()
+    except (OSError, ValueError) as error:
+        raise Unrecoverable(f"the originals can't be read from {checkpoint.name!r} as safetensors") from error
+    host = ModuleHost(model)
+    layers = []
+    for layer, (_, block) in enumerate(host.blocks):
+        neurons = host.mlp(layer).neurons
+        gains = [p.detach() for name, p in block.named_parameters() if p.ndim == 1 and name.endswith("weight")]
+        layers.append((None if neurons is None else neurons.weights(), gains))
+    return _Originals(checkpoint, layers)
+
+
+def _fingerprint(live: MlpWeights) -> list[Tensor]:
+    """Return a projection of each weight. Version counters would miss edits made through `.data`."""
+    return [
+        torch.arange(len(weight), device=weight.device).cos().to(weight) @ weight
+        for weight in (live.w_pre, live.w_up, live.w_out)
+        if weight is not None
+    ]
+
+
+def _identical(a: Tensor, b: Tensor) -> bool:
+    return (a.device, a.dtype) == (b.device, b.dtype) and torch.equal(a, b)
+
+
+def _processes_to(stored: MlpWeights, gains: list[Tensor], live: MlpWeights) -> bool:
+    def matches(candidates: Iterator[Tensor], weight: Tensor) -> bool:
+        actual = weight.float()
+        allowed = tolerance(weight.dtype) * (actual.abs() + actual.square().mean().sqrt())
+        return any(((candidate - actual).abs() <= allowed).all() for candidate in candidates)
+
+    def as_read(weight: Tensor) -> Iterator[Tensor]:
+        weight = weight.to(live.w_pre.device, torch.float32)
+        fitting = [gain.to(weight)[:, None] for gain in gains if len(gain) == len(weight)]
+        # Gemma stores each gain less one.
+        for gain, centre in product([*fitting[::-1], 1, *(gain + 1 for gain in fitting)], (True, False)):
+            folded = weight * gain
+            yield folded - folded.mean(dim=0) if centre else folded
+
+    pairs = [(stored.w_pre, live.w_pre), (stored.w_up, live.w_up), (stored.w_out, live.w_out)]
+    if any(getattr(old, "shape", None) != getattr(new, "shape", None) for old, new in pairs):
+        return False
+    w_out = stored.w_out.to(live.w_out.device, torch.float32)
+    return matches(iter([w_out - w_out.mean(dim=1, keepdim=True), w_out]), live.w_out) and all(
+        matches(as_read(old), new) for old, new in pairs[:2] if old is not None and new is not None
+    )

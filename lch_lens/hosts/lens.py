@@ -1,0 +1,194 @@
+"""What the TransformerLens family shares: numbered blocks, text input and processed weights."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+
+from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
+from lch_lens.hosts.base import Host, Located
+from lch_lens.hosts.checkpoint import Checkpoint, Processing, Unrecoverable, is_centred, original_weights
+from lch_lens.hosts.mlp import Mlp, MlpWeights
+from lch_lens.hosts.sites import Site
+
+# Processing keeps these tensors, but for the mean that centring takes from each residual vector.
+_RESIDUAL = re.compile(
+    r"the embeddings|the model's input|hook_(pos_)?embed|(pos_)?embed\.hook_out"
+    r"|blocks\.\d+(\.hook_(in|out|resid_pre|resid_mid|resid_post|attn_out|mlp_out))?"
+)
+_NEURONS = re.compile(r"blocks\.\d+\.mlp\.(hook_(pre|pre_linear|post)|(in|gate)\.hook_out|out\.hook_in)")
+
+
+class LensHost(Host):
+    """A model with `cfg`, `blocks` and TransformerLens's hook names."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self._lengths: list[int] | None = None
+        self._blocks: list[Any] = list(model._modules.get("blocks") or [])  # type: ignore[arg-type]
+
+    @property
+    def n_layers(self) -> int:
+        return len(self._blocks)
+
+    def mlp_layers(self) -> list[int]:
+        return [layer for layer, block in enumerate(self._blocks) if "mlp" in block._modules]
+
+    def _hook(self, layer: int, name: str) -> Site:
+        """Return the site of a block's hook point, without listing every hook of the model."""
+        return self._hook_site(f"blocks.{layer}.{name}", self._blocks[layer].get_submodule(name))
+
+    # ---- Processed weights
+
+    @property
+    @abstractmethod
+    def processing(self) -> Processing | None:
+        """What was done to the checkpoint's weights, if anything."""
+
+    @property
+    @abstractmethod
+    def _checkpoint(self) -> Checkpoint:
+        """The checkpoint that the model names."""
+
+    def _refusal(self, what: str, why: str) -> ProcessedWeightsError:
+        return ProcessedWeightsError(
+            f"{what} would not be the checkpoint's: TransformerLens processed this model's weights, and "
+            f"{why}. Reload the model without processing:\n    model = {self._checkpoint.reload}"
+        )
+
+    def check_recoverable(self, located: Located, readout: object) -> None:
+        if (done := self.processing) is None:
+            return
+        start, end = located.starts[0].name, located.end.name
+        what = f"The centroid of {located.span}"
+        if located.span._kind in ("mlp", "attn"):
+            if not (done.folded or done.centred):
+                return
+            if located.mlp is None:
+                raise self._refusal(what, "attention's are not recovered")
+            cause = "this one isn't a plain or gated MLP"
+            if located.mlp.neurons is not None:
+                cause = "a hook inside this one, away from its neurons, edits a processed tensor"
+            raise self._refusal(what, f"though most MLPs can be recovered, {cause}")
+        if not (_RESIDUAL.fullmatch(start) or _NEURONS.fullmatch(start)):
+            raise self._refusal(what, f"that can change the tensor at {start!r}")
+        if _NEURONS.fullmatch(end):
+            return
+        if located.span.end is None and located.span._kind is None:
+            lost_mean = hasattr(self.model, "unembed") and is_centred(self.model.W_U, dim=1)
+        elif _RESIDUAL.fullmatch(end):
+            lost_mean = done.centred
+        else:
+            raise self._refusal(what, f"that can change the tensor at {end!r}")
+        if lost_mean and not _ignores_mean(readout):
+            raise self._refusal(what, f"centring removed the very sum that is differentiated at {end}")
+
+    def checkpoint_weights(self, mlp: Mlp) -> MlpWeights | None:
+        done = self.processing
+        if done is None or not (done.folded or done.centred) or mlp.neurons is None:
+            return None
+        try:
+            return original_weights(self.model, self._checkpoint, mlp.layer, mlp.neurons.weights())
+        except Unrecoverable as cause:
+            raise self._refusal(f"The centroid of Span.mlp({mlp.layer})", str(cause)) from cause
+
+    # ---- Text
+
+    def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
+        input, kwargs = _unpacked(input, kwargs)
+        return self.model(input, **kwargs)
+
+    def run_with_cache(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        return super().run_with_cache(*_unpacked(input, kwargs))
+
+    def expect(self, input: Any, kwargs: Mapping[str, Any]) -> None:
+        super().expect(input, kwargs)
+        input, kwargs = _unpacked(input, kwargs)
+        cfg, self._lengths = self.model.cfg, None
+        if isinstance(input, str | list):
+            if getattr(self.model, "tokenizer", None) is None:
+                raise CentroidError("This model has no tokenizer, so it takes tensors, not text or lists.")
+            options = {key: kwargs[key] for key in ["prepend_bos"] if key in kwargs}
+            texts = [input] if isinstance(input, str) else input
+            if not all(isinstance(text, str) for text in texts):
+                raise CentroidError("A list must hold strings. Pass tokens as one [batch, pos] tensor.")
+            lengths = self._lengths = [
+                self.model.to_tokens(text, truncate=False, move_to_device=False, **options).shape[1]
+                for text in texts
+            ]
+        elif isinstance(input, Tensor) and not input.is_floating_point():
+            # Rotary and ALiBi models can run past their context; learned positions can't.
+            lengths = [input.shape[-1]] if "pos_embed" in self.model._modules else []
+        else:
+            return
+        for index, length in enumerate(lengths):
+            if length > cfg.n_ctx:
+                raise CentroidError(
+                    f"{f'Prompt {index}' if len(lengths) > 1 else 'The prompt'} has {length} tokens, more "
+                    f"than this model's context of {cfg.n_ctx}. Shorten or split it."
+                )
+
+    def _unmasked_real(self, tokens: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+        """Find the padding of a pass that has no mask: TransformerLens passes none for right padding."""
+        tokenizer = getattr(self.model, "tokenizer", None)
+        if tokenizer is None or tokenizer.pad_token_id is None:
+            return super()._unmasked_real(tokens)
+        columns = torch.arange(tokens.shape[1], device=tokens.device)
+        is_pad = tokens == tokenizer.pad_token_id
+        if self._lengths is not None:
+            real = columns < torch.tensor(self._lengths, device=tokens.device)[:, None]
+            if (real | is_pad).all():
+                return real
+        is_also_text = tokenizer.pad_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        lengths = ((columns + 1) * ~is_pad).amax(dim=1, keepdim=True).clamp(min=1)
+        leading = is_pad[:, : 1 + is_also_text].all(dim=1) & (tokens.shape[1] > is_also_text)
+        if is_also_text:
+            # A tokenizer pads to the longest text. If one token follows that, it is an end of text.
+            lengths += lengths.max() == len(columns) - 1
+            leading &= tokenizer.padding_side == "left"
+        real = columns < lengths
+        if leading.any() or (not self._is_causal and not real.all()):
+            raise CentroidError(
+                "These tokens hold padding that the model would attend to. Pass attention_mask= with them."
+            )
+        if is_also_text and not real.all():
+            warnings.warn(
+                f"Trailing {tokenizer.pad_token!r} tokens are taken as padding, and get zero centroids. "
+                "Pass attention_mask= to say which tokens are real.",
+                stacklevel=2,
+            )
+        return real
+
+    @property
+    def _is_causal(self) -> bool:
+        return bool(getattr(self.model.cfg, "attention_dir", "causal") == "causal")
+
+    def _require_attn(self, layer: int) -> Any:
+        if "attn" not in self._blocks[layer]._modules:
+            raise SpanError(f"Layer {layer} of this model has no attention. Use Span.mlp or Span.blocks.")
+        return self._blocks[layer].attn
+
+
+def _unpacked(input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """Turn a tokenizer's or an image processor's output into TransformerLens's arguments."""
+    if not isinstance(input, Mapping):
+        return input, kwargs
+    rest = dict(input)
+    for key in ("input_ids", "pixel_values"):
+        if key in rest:
+            return rest.pop(key), rest | dict(kwargs)
+    raise CentroidError(f"The input needs 'input_ids' or 'pixel_values', but it has {list(rest)}.")
+
+
+def _ignores_mean(readout: object) -> bool:
+    if not isinstance(readout, Tensor) or readout.ndim == 0:
+        return False
+    v = readout.double()
+    return bool((v.sum(dim=-1).abs() <= 1e-6 * v.abs().sum(dim=-1)).all())
