@@ -70,9 +70,7 @@ def _of_layers(kind: str, *layers: int) -> Span:
     except TypeError:
         raise SpanError(f"Span.{kind} takes whole layer numbers, not {layers!r}.") from None
     if numbers[0] > numbers[-1] and (numbers[0] < 0) == (numbers[-1] < 0):
-        raise SpanError(
-            f"Span.blocks{numbers} is reversed: it ends before it starts. Use Span.blocks{numbers[::-1]}."
-        )
+        raise SpanError(f"Span.blocks{numbers} is reversed: it ends before it starts. Use Span.blocks{numbers[::-1]}.")
     span = Span()
     object.__setattr__(span, "_kind", kind)
     object.__setattr__(span, "_layers", numbers)
@@ -85,7 +83,6 @@ def counted_from_start(span: Span, n_layers: int) -> Span:
         return span
     if not all(-n_layers <= layer < n_layers for layer in span._layers):
         raise SpanError(
-            f"{span} is out of range: this model has {n_layers} layers. "
-            f"Use 0 to {n_layers - 1}, or -1 for the last."
+            f"{span} is out of range: this model has {n_layers} layers. Use 0 to {n_layers - 1}, or -1 for the last."
         )
     return _of_layers(span._kind, *(layer % n_layers for layer in span._layers))

@@ -12,7 +12,9 @@ from lch_lens.errors import CentroidError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand, and return the exit status."""
-    parser = argparse.ArgumentParser(prog="lch-lens", description="Find what a network's layers do, by their centroids.")
+    parser = argparse.ArgumentParser(
+        prog="lch-lens", description="Find what a network's layers do, by their centroids."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     sweep.add_to(commands)
     args = parser.parse_args(argv)

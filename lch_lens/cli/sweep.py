@@ -30,6 +30,12 @@ def run(args: argparse.Namespace) -> None:
 
     model = load_model(args.model, device=args.device, dtype=args.dtype)
     result = neuron_attribution(
-        model, args.prompts, args.layers, pos=args.pos, radius=args.radius, n_samples=args.n_samples, seed=args.seed
+        model,
+        args.prompts,
+        args.layers,
+        pos=args.pos,
+        radius=args.radius,
+        n_samples=args.n_samples,
+        seed=args.seed,
     )
     print(result.top(args.top).to_string(index=False))

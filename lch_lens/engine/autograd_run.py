@@ -36,7 +36,13 @@ class AutogradRun:
     def __init__(
         self, host: Host, located: Located, request: Request, graph: Graph, deliver: Callable[[Tensor], None]
     ) -> None:
-        self.host, self.located, self.request, self.graph, self.deliver = host, located, request, graph, deliver
+        self.host, self.located, self.request, self.graph, self.deliver = (
+            host,
+            located,
+            request,
+            graph,
+            deliver,
+        )
         self.span = located.span
         self.reset()
         self.check()
@@ -124,6 +130,8 @@ class AutogradRun:
         keep = frame.mask(end, self.request.end_pos)
         v = direction(self.request.readout, end, keep)
         v = (v if keep is None else v.where(keep, 0)).expand_as(end)
+        if (end.isnan() & (v != 0)).any():  # ReLU's slope at NaN is 1, so the centroid wouldn't show it.
+            raise self._not_finite(end.dtype)
         centroid, start_frame = self._pull_back(end, v)
         if _may_cancel(end.detach(), v):
             noise = torch.randn(v.shape, generator=torch.Generator().manual_seed(0)).to(v)
@@ -165,11 +173,7 @@ class AutogradRun:
         """Deliver a centroid, unless it is zero or not finite."""
         extremes = torch.stack(centroid.aminmax()).tolist()
         if not all(abs(extreme) < torch.inf for extreme in extremes):
-            remedy = "use bfloat16 or float32, or a smaller readout" if centroid.dtype == torch.float16 else None
-            raise CentroidError(
-                f"The centroid of {self.span} is not finite: it holds NaN or infinity. Check the input, the "
-                f"weights and your hooks{f'; if they are finite, {remedy}' if remedy else ''}."
-            )
+            raise self._not_finite(centroid.dtype)
         if not any(extremes):
             raise SpanError(
                 f"The centroid of {self.span} is identically zero: here the end doesn't vary with the start. "
@@ -177,6 +181,13 @@ class AutogradRun:
             )
         self.done = True
         self.deliver(centroid)
+
+    def _not_finite(self, dtype: torch.dtype) -> CentroidError:
+        overflow = "; if they are finite, use bfloat16 or float32" if dtype == torch.float16 else ""
+        return CentroidError(
+            f"The centroid of {self.span} is not finite: it holds NaN or infinity. Check the input, the "
+            f"weights and your hooks{overflow}."
+        )
 
     def _ran_twice(self, site: Site) -> SpanError:
         return SpanError(

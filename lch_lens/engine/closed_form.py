@@ -37,7 +37,8 @@ def neuron_gains(
         leaf = (pre.clone() if pre.is_inference() else pre.detach()).requires_grad_()
         post = neurons.activation(leaf)
         (gain,) = torch.autograd.grad(post, leaf, r.expand_as(pre) if up is None else up * r)
-    return Gains(gain, None if up is None else post.detach() * r)
+    # ReLU's slope at NaN is 1, which would pass for a result. Adding zero times the value keeps the NaN.
+    return Gains(gain + 0 * post.detach(), None if up is None else post.detach() * r)
 
 
 def mlp_centroid(gains: Gains, weights: MlpWeights) -> Float[Tensor, "*rows d_in"]:

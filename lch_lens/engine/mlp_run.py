@@ -69,7 +69,9 @@ class MlpRun(AutogradRun):
 
     def check(self) -> None:
         if self.mlp.neurons is None:
-            self._require_autograd("it isn't a plain or gated MLP (it may be a mixture of experts, SoLU, adapted or quantised)")
+            self._require_autograd(
+                "it isn't a plain or gated MLP (it may be a mixture of experts, SoLU, adapted or quantised)"
+            )
 
     def _require_autograd(self, cause: str) -> None:
         """Refuse unless autograd through the whole MLP would give what was asked for."""

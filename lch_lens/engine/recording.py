@@ -69,7 +69,7 @@ def record(
     wanted = host.mlp_spans() if spans is None else [spans] if isinstance(spans, Span | str) else list(spans)
     if not wanted:
         raise SpanError("spans is empty. Pass at least one Span, or None for every MLP.")
-    located = {place.span: place for place in map(host.locate, wanted)}  # type: ignore[arg-type]
+    located = {place.span: place for place in map(host.locate, wanted)}
     with ExitStack() as stack:
         recording = Recording(host, Graph(stack))
         stack.callback(_dismantle, recording)

@@ -35,17 +35,17 @@ class BridgeHost(LensHost):
         if names[-2:] != ["in", "out"]:
             return Mlp(layer, start, end, body, None)
 
-        if mlp.original_component is None:
+        if mlp.name is None:
+            # A loose MLP has no module of its own. Its two hooks at most mirror those of its layers.
             steps = [part for part, _ in loose_mlp(block.original_component)]
             activations = [step.forward for step in steps[1:-1]]
-            body += steps[1:-1]
+            body = [*mlp._modules["in"].modules(), *steps[1:-1], *mlp.out.modules(), mlp.hook_out]
+            start, end = self._hook(layer, "mlp.in.hook_in"), self._hook(layer, "mlp.out.hook_out")
         else:
             steps, activations = [mlp], activations_in(mlp.original_component)
-        # Bloom's `mlp.hook_out` includes the residual stream; a loose MLP's only mirrors `out`'s.
-        if steps != [mlp] or "residual" in inspect.signature(mlp.original_component.forward).parameters:
-            body.remove(end.module)
-            end = self._hook(layer, "mlp.out.hook_out")
-            body += [mlp.hook_out] if steps != [mlp] else []
+            if "residual" in inspect.signature(mlp.original_component.forward).parameters:
+                body.remove(end.module)  # Bloom's `mlp.hook_out` includes the residual stream.
+                end = self._hook(layer, "mlp.out.hook_out")
         linears = tuple(
             Linear(self._hook(layer, f"mlp.{name}.hook_{'in' if name == 'out' else 'out'}"), read)
             for name in names
@@ -86,8 +86,16 @@ class BridgeHost(LensHost):
 
     def _named(self, name: str, side: Literal["input", "output"]) -> Site:
         site = super()._named(name, side)
-        owner_name, _, last = (getattr(site.module, "name", None) or name).rpartition(".")
-        owner = self._points.get(owner_name)
+        # Aliases and compatibility mode rename hooks, so the owner is found by what it holds.
+        owner_name, owner, last = next(
+            (
+                (path, module, key)
+                for path, module in self._points.items()
+                for key in ("hook_in", "hook_scale", "hook_normalized")
+                if module._modules.get(key) is site.module
+            ),
+            ("", None, ""),
+        )
         if last in ("hook_scale", "hook_normalized") and (
             getattr(owner, "use_native_layernorm_autograd", False)
             or getattr(self.model.cfg, "layer_norm_folding", False)
@@ -127,7 +135,7 @@ class BridgeHost(LensHost):
 
     @property
     def _is_causal(self) -> bool:
-        return super()._is_causal and getattr(self.model.adapter, "supports_causal_loss", True)
+        return super()._is_causal and hasattr(self.root, "generate") and not self._config.is_encoder_decoder
 
     @property
     def _config(self) -> Any:

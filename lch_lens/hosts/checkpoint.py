@@ -135,7 +135,9 @@ def _processes_to(stored: MlpWeights, gains: list[Tensor], live: MlpWeights) -> 
         weight = weight.to(live.w_pre.device, torch.float32)
         fitting = [gain.to(weight)[:, None] for gain in gains if len(gain) == len(weight)]
         # Gemma stores each gain less one.
-        for gain, centre in product([*fitting[::-1], 1, *(gain + 1 for gain in fitting)], (True, False)):
+        for gain, centre in product(
+            [*fitting[::-1], weight.new_ones(1), *(gain + 1 for gain in fitting)], (True, False)
+        ):
             folded = weight * gain
             yield folded - folded.mean(dim=0) if centre else folded
 

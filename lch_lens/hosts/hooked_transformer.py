@@ -18,6 +18,8 @@ class HookedTransformerHost(HookedHost):
     """`run_with_hooks` calls `forward` directly, so a pass is followed from inside, not at the root."""
 
     def _input_sites(self) -> tuple[Site, ...]:
+        if self.model.cfg.post_embedding_ln:  # Bloom's `hook_embed` comes after a norm.
+            return (Site("the embeddings", self.model.embed.ln, "input"),)
         return (Site("the embeddings", self.model.hook_embed),)
 
     def _output_site(self) -> Site:

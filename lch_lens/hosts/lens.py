@@ -120,8 +120,7 @@ class LensHost(Host):
             if not all(isinstance(text, str) for text in texts):
                 raise CentroidError("A list must hold strings. Pass tokens as one [batch, pos] tensor.")
             lengths = self._lengths = [
-                self.model.to_tokens(text, truncate=False, move_to_device=False, **options).shape[1]
-                for text in texts
+                self.model.to_tokens(text, truncate=False, move_to_device=False, **options).shape[1] for text in texts
             ]
         elif isinstance(input, Tensor) and not input.is_floating_point():
             # Rotary and ALiBi models can run past their context; learned positions can't.

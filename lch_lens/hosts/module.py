@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal
 
 from jaxtyping import Bool
@@ -49,7 +50,7 @@ class ModuleHost(Host):
                 at = [i for i, (step, _) in enumerate(steps) if next(step.parameters(), None) is not None]
                 runs += [
                     steps[first : last + 1]
-                    for first, last in zip(at, at[1:], strict=False)
+                    for first, last in pairwise(at)
                     if last > first + 1 and all(isinstance(steps[i][0], nn.Linear) for i in (first, last))
                 ]
         return runs

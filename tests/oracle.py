@@ -1,0 +1,83 @@
+"""Expected values: float64 autograd on a plain copy of a model. Nothing here uses lch_lens."""
+
+import copy
+from contextlib import ExitStack
+from functools import cache
+
+import torch
+
+from tests import zoo
+
+
+def in_float64(model):
+    return copy.deepcopy(model).cpu().double()
+
+
+def _first(value):
+    return value if isinstance(value, torch.Tensor) else value[0]
+
+
+def trace(model, input, start, end, *, start_side="input", shift=0, **kwargs):
+    """Return a leaf put in at the module `start`, and the output of the module `end` that follows from it."""
+    seen = {}
+
+    def leaf(tensor):
+        seen["start"] = (tensor.detach() + shift).requires_grad_()
+        return seen["start"].clone()
+
+    def before(_, args, named):
+        if args:
+            return (leaf(args[0]), *args[1:]), named
+        return args, named | {"hidden_states": leaf(named["hidden_states"])}
+
+    with ExitStack() as stack, torch.enable_grad():
+        first = model.get_submodule(start)
+        if start_side == "input":
+            stack.enter_context(first.register_forward_pre_hook(before, with_kwargs=True))
+        else:
+            stack.enter_context(first.register_forward_hook(lambda _, __, output: leaf(output)))
+        save = lambda _, __, output: seen.update(end=_first(output).clone())  # noqa: E731
+        stack.enter_context(model.get_submodule(end).register_forward_hook(save))
+        input = input.cpu()
+        model(input.double() if input.is_floating_point() else input, **kwargs)
+    return seen["start"], seen["end"]
+
+
+def jacobian(start, end):
+    """Return the whole Jacobian, [*end, *start], a row at a time."""
+    rows = [torch.autograd.grad(value, start, retain_graph=True)[0] for value in end.flatten()]
+    return torch.stack(rows).view(*end.shape, *start.shape)
+
+
+def gradient(model, input, start, end, scalar=torch.sum, **options):
+    first, last = trace(model, input, start, end, **options)
+    return torch.autograd.grad(scalar(last), first)[0]
+
+
+def paths(name, kind, *layers):
+    """Return the modules at which an MLP, an attention layer or a run of blocks starts and ends."""
+    architecture = zoo.ARCHITECTURES[name]
+    start, end = (f"{architecture.blocks}.{layer}" for layer in (layers[0], layers[-1]))
+    if kind == "blocks":
+        return start, end
+    first, last = getattr(architecture, kind)
+    return f"{start}.{first}", f"{end}.{last}"
+
+
+@cache
+def model(name):
+    return in_float64(zoo.plain(name))
+
+
+@cache
+def row_sum(name, kind, *layers):
+    """Return the Jacobian's row sum on the architecture's example. "whole" is input to output."""
+    side, points = "input", ("", "")
+    if kind != "whole":
+        points = paths(name, kind, *layers)
+    elif name not in zoo.VISION:
+        embedding = model(name).get_input_embeddings()
+        side, points = "output", (next(n for n, m in model(name).named_modules() if m is embedding), "")
+    start, end = trace(model(name), zoo.example(name), *points, start_side=side)
+    total = jacobian(start, end).flatten(end_dim=end.ndim - 1).sum(dim=0)
+    return total.view(2, -1, zoo.D_MODEL) if total.ndim == 2 else total  # OPT flattens its tokens.
