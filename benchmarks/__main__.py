@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.measure import machine
 
-NAMES = ["cache", "single_mlp"]
+NAMES = ["cache", "single_mlp", "whole_model", "long_span", "causal"]
 
 
 def main():

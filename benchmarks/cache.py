@@ -12,7 +12,7 @@ def add_arguments(parser):
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--layer", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=31)
 
 
 def hooks(layers, side):

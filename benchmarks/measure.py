@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import time
 from importlib.metadata import version
 from itertools import accumulate
@@ -12,12 +13,24 @@ from torch.profiler import ProfilerActivity, profile
 
 from lch_lens.hosts.loading import load_model
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces each start and stop.
+
 
 def machine(device):
     hardware = (
         torch.cuda.get_device_name(device) if "cuda" in device else f"{os.cpu_count()} {platform.machine()} cores"
     )
     return ", ".join([hardware, *(f"{name} {version(name)}" for name in ("torch", "transformer-lens"))])
+
+
+def save_picture(figure, path, width=900, height=420):
+    """Draw a plotly figure as a PNG, with the Chromium that is on the PATH."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as session:
+        page = session.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
+        page.set_content(figure.update_layout(width=width, height=height).to_html(config={"staticPlot": True}))
+        page.locator(".js-plotly-plot").screenshot(path=path)
 
 
 def model_of(args):

@@ -1,5 +1,7 @@
 """The errors that lch_lens raises in place of a number it cannot vouch for."""
 
+from numbers import Integral
+
 
 class CentroidError(ValueError):
     """A request was refused. The message gives the cause and the remedy."""
@@ -11,3 +13,19 @@ class SpanError(CentroidError):
 
 class ProcessedWeightsError(CentroidError):
     """TransformerLens's weight processing changed this centroid, and it can't be recovered."""
+
+
+class DataError(CentroidError):
+    """A file, a dataset or one of its examples can't be used."""
+
+
+def check_count(name: str, value: object, *, least: int = 1) -> None:
+    """Refuse an option that isn't a whole number of at least `least`."""
+    if not isinstance(value, Integral) or int(value) < least:
+        raise CentroidError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Refuse an option that isn't one of `choices`."""
+    if value not in choices:
+        raise CentroidError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

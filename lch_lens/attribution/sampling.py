@@ -4,19 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from numbers import Integral
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.errors import CentroidError
-
-
-def check_count(name: str, value: object, *, least: int = 1) -> None:
-    """Refuse an option that isn't a whole number of at least `least`."""
-    if not isinstance(value, Integral) or int(value) < least:
-        raise CentroidError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+from lch_lens.errors import CentroidError, check_count
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,20 @@ all neurons follow from their gains, with no second pass.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.attribution.sampling import Ball
-from lch_lens.attribution.tally import Block, rows_of
+from lch_lens.attribution.tally import Block, Rows
 from lch_lens.engine.closed_form import Gains, mlp_centroid, neuron_gains
 from lch_lens.engine.mlp_run import NeuronState
 from lch_lens.errors import CentroidError
+from lch_lens.hosts.mlp import MlpWeights
 
 _CHUNK = 2**22
 """Scores held at once: 16 MB."""
@@ -26,6 +28,37 @@ _WEIGHT_CHUNK = 2**18
 
 def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[Block]:
     """Yield the score of every neuron, for each chosen position and each sample around it."""
+    weights, dtype = state.weights, torch.promote_types(state.pre.dtype, torch.float32)
+    squares = [_column_dots(weights.w_pre, weights.w_pre, dtype)]
+    if weights.w_up is not None:
+        squares += [_column_dots(w, weights.w_up, dtype) for w in (weights.w_up, weights.w_pre)]
+    for rows, first, gains in _sampled_gains(state, ball):
+        lengths = _length(gains, weights)
+        yield Block(rows, first, _shifts(gains, squares), lengths)
+
+
+def group_scores(state: NeuronState, ball: Ball, groups: Sequence[Sequence[int]]) -> Iterator[Block]:
+    """Yield the score of each group: removing it takes out the centroid that its neurons alone would give."""
+    whole = state.weights
+
+    def part(tensor: Tensor | None, group: Sequence[int]) -> Any:
+        return None if tensor is None else tensor[..., list(group)]
+
+    parts = [replace(whole, w_pre=part(whole.w_pre, group), w_up=part(whole.w_up, group)) for group in groups]
+    for rows, first, gains in _sampled_gains(state, ball):
+        shifts = [
+            _length(Gains(part(gains.pre, group), part(gains.up, group)), weights)
+            for group, weights in zip(groups, parts, strict=True)
+        ]
+        yield Block(rows, first, torch.stack(shifts, dim=-1), _length(gains, whole))
+
+
+def _length(gains: Gains, weights: MlpWeights) -> Float[Tensor, "row sample"]:
+    return torch.linalg.vector_norm(mlp_centroid(gains, weights), dim=-1, dtype=gains.pre.dtype)
+
+
+def _sampled_gains(state: NeuronState, ball: Ball) -> Iterator[tuple[Rows, int, Gains]]:
+    """Yield some rows, the number of a first sample, and their gains from that sample on, in full precision."""
     if state.edited_gains is not None and ball.radius:
         raise CentroidError(
             f"A hook edits the neurons of layer {state.layer}, and what it would do to the samples around "
@@ -33,13 +66,15 @@ def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[Block]:
         )
     weights, n = state.weights, state.pre.shape[-1]
     dtype = torch.promote_types(state.pre.dtype, torch.float32)
-    squares = [_column_dots(weights.w_pre, weights.w_pre, dtype)]
-    if weights.w_up is not None:
-        squares += [_column_dots(w, weights.w_up, dtype) for w in (weights.w_up, weights.w_pre)]
-    rows = rows_of(state.pre.shape[:-1], state.keep, state.pre.device)
+    assert state.positions is not None
+    positions = state.positions.reshape(len(state.pre), -1)
+    example, column = (positions >= 0).nonzero(as_tuple=True)
+    rows = Rows(example * positions.shape[1] + column, example, positions[example, column])
 
-    def at(tensor: Tensor, chunk: Tensor) -> Float[Tensor, "row 1 neuron"]:
-        return tensor[None, None] if tensor.ndim == 1 else tensor.expand_as(state.pre).reshape(-1, n)[chunk, None]
+    def at(tensor: Tensor, chunk: Rows) -> Float[Tensor, "row 1 neuron"]:
+        # In half precision, a small shift added to a large input would be rounded away.
+        picked = tensor[None] if tensor.ndim == 1 else tensor.expand_as(state.pre).reshape(-1, n)[chunk.index]
+        return picked[:, None].to(dtype)
 
     samples = min(len(ball), max(1, _CHUNK // n))
     for first in range(0, len(ball), samples):
@@ -51,14 +86,10 @@ def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[Block]:
             shift_up = 0 if weights.w_up is None else offsets @ weights.w_up
         for chunk in rows.split(max(1, _CHUNK // (samples * n))):
             if (edited := state.edited_gains) is not None:
-                gains = Gains(at(edited.pre, chunk.index), None if edited.up is None else at(edited.up, chunk.index))
-            else:
-                # In half precision, a small shift added to a large input would be rounded away.
-                pre = at(state.pre, chunk.index).to(dtype) + shift_pre
-                up = None if state.up is None else at(state.up, chunk.index).to(dtype) + shift_up
-                gains = neuron_gains(state.neurons, pre, up, at(state.r, chunk.index))
-            lengths = torch.linalg.vector_norm(mlp_centroid(gains, weights), dim=-1, dtype=dtype)
-            yield Block(chunk, first, _shifts(replace(gains, pre=gains.pre.to(dtype)), squares), lengths)
+                yield chunk, first, Gains(at(edited.pre, chunk), None if edited.up is None else at(edited.up, chunk))
+                continue
+            up = None if state.up is None else at(state.up, chunk) + shift_up
+            yield chunk, first, neuron_gains(state.neurons, at(state.pre, chunk) + shift_pre, up, at(state.r, chunk))
 
 
 def _shifts(gains: Gains, squares: list[Float[Tensor, " neuron"]]) -> Float[Tensor, "row sample neuron"]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
 from lch_lens.cli import sweep
@@ -18,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     sweep.add_to(commands)
     args = parser.parse_args(argv)
+    usual, warnings.formatwarning = warnings.formatwarning, _one_line
     try:
         args.run(args)
     except (CentroidError, OSError) as error:
@@ -26,4 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("lch-lens: interrupted", file=sys.stderr)
         return 130
+    finally:
+        warnings.formatwarning = usual
     return 0
+
+
+def _one_line(message: Warning | str, *_: object, **__: object) -> str:
+    return f"lch-lens: warning: {message}\n"

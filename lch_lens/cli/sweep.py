@@ -5,37 +5,80 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
+from lch_lens.cli import arguments
+from lch_lens.cli.arguments import count, output_file, pick
+from lch_lens.errors import CentroidError
+
+
+def _position(text: str) -> int | None:
+    try:
+        return None if text == "all" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} isn't a token's number or 'all'.") from None
+
 
 def add_to(commands: Any) -> None:
     """Add the subcommand."""
-    summary = "score MLP neurons by how far removing each one moves the centroid"
-    parser = commands.add_parser("sweep", help=summary, description=summary.capitalize() + ".")
-    parser.add_argument("model", help="a name from the Hugging Face hub, or a folder")
-    parser.add_argument("prompts", nargs="+", metavar="prompt", help="one or more texts")
-    parser.add_argument("--layers", type=int, nargs="+", help="layers to score (default: all)")
-    parser.add_argument("--pos", type=int, default=-1, help="the token to score (default: -1, the last)")
-    parser.add_argument("--radius", type=float, default=0.25, help="of the ball of samples (default: 0.25)")
-    parser.add_argument("--n-samples", type=int, default=256, help="samples in the ball (default: 256)")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--top", type=int, default=10, help="neurons to print (default: 10)")
-    parser.add_argument("--device", help="such as cpu or cuda (default: a GPU if there is one)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser = arguments.add_command(commands, "sweep", "score MLP neurons by how far removing each moves the centroid")
+    add = parser.add_argument
+    add("prompts", nargs="*", metavar="prompt", help="one or more texts")
+    add("--data", help=f"in place of prompts: {arguments.DATA_HELP}")
+    add("--layers", type=int, nargs="+", help="layers to score (default: all)")
+    add("--pos", type=_position, default=-1, help="the token to score, or 'all' (default: -1, the last)")
+    add("--toward", metavar="TOKEN", help='aim at this token, such as " an", or at this class')
+    add("--versus", metavar="TOKEN", help="aim at the difference from this one")
+    add("--radius", type=float, default=0.25, help="of the ball of samples; 0 is the point alone (default: 0.25)")
+    add("--n-samples", type=count, default=256, metavar="N", help="samples in the ball (default: 256)")
+    add("--seed", type=int, default=0)
+    add = parser.add_argument_group("inside a longer span").add_argument
+    add("--span", type=arguments.span, help=f"{arguments.SPAN_HELP} (default: each neuron's own MLP)")
+    add("--method", choices=["auto", "exact", "screen"], default="auto", help="auto screens, then removes the best")
+    add("--n-exact", type=count, default=200, metavar="N", help="how many auto removes (default: 200)")
+    add = parser.add_argument_group("the results").add_argument
+    add("--top", type=count, default=10, metavar="N", help="neurons to print (default: 10)")
+    add("--ablation", choices=["zero", "mean"], help="really ablate those and 20 random ones, and print the effects")
+    add("--html", type=output_file, metavar="FILE", help="write a self-contained page")
+    add("--csv", type=output_file, metavar="FILE", help="write every neuron's score")
+    add("--save", type=output_file, metavar="FILE", help="write a file for Attribution.load")
+    arguments.add_data_options(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print the top neurons."""
-    from lch_lens.attribution import neuron_attribution
-    from lch_lens.hosts.loading import load_model
+    """Print the top neurons, and write the files."""
+    if bool(args.prompts) == bool(args.data):
+        raise CentroidError("Give either prompts or --data.")
+    if args.data is None and (args.limit or args.column or args.label_column or args.split or args.subset):
+        raise CentroidError("--limit, --column, --label-column, --split and --subset go with --data.")
+    import lch_lens as lch
+    from lch_lens.data.team import joined
 
-    model = load_model(args.model, device=args.device, dtype=args.dtype)
-    result = neuron_attribution(
-        model,
-        args.prompts,
-        args.layers,
-        pos=args.pos,
-        radius=args.radius,
-        n_samples=args.n_samples,
-        seed=args.seed,
-    )
-    print(result.top(args.top).to_string(index=False))
+    data = args.prompts or arguments.data_of(args, args.data)
+    model, feeding = arguments.model_of(args), pick(args, "batch_size max_tokens")
+    aim, has_one_prompt = pick(args, "layers toward versus"), len(args.prompts) == 1
+    options = pick(args, "span pos radius n_samples seed method n_exact")
+    keep: Any = "position" if has_one_prompt or (args.pos is None and args.html) else None
+    result = lch.neuron_attribution(model, data, keep=keep, distributed=True, **aim, **options, **feeding)
+    with joined(True) as team:
+        if team.rank:
+            return
+    _print(result.top(args.top))
+    if args.csv:
+        result.to_csv(args.csv)
+    if args.save:
+        result.save(args.save)
+    effects = None
+    if args.ablation:
+        effects = lch.intervene(model, data, result, args.top, ablation=args.ablation, seed=args.seed, **feeding)
+        print(f"\nThe change in the logit under {args.ablation} ablation:")
+        _print(effects)
+    if args.html:
+        positions = None
+        if has_one_prompt and args.pos is not None and args.span is None:
+            positions = lch.neuron_attribution(model, data, pos=None, radius=0, keep="position", **aim, **feeding)
+        lch.plots.write_sweep_page(args.html, result, n=args.top, positions=positions, interventions=effects)
+
+
+def _print(table: Any) -> None:
+    shown = table.dropna(axis="columns", how="all")
+    print(shown.to_string(index=False, float_format="{:.4g}".format, formatters={"token": repr}), flush=True)

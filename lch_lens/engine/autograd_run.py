@@ -7,13 +7,14 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lch_lens.engine.graph import Graph
-from lch_lens.engine.positions import Columns, Frame, Pos, framed
+from lch_lens.engine.positions import Frame, Pos, framed
 from lch_lens.engine.readout import direction
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.hosts import Host, Located
@@ -27,7 +28,22 @@ class Request:
 
     readout: Tensor | Callable[[Tensor], Tensor] | None = None
     end_pos: Pos = None
-    pos: Pos | Columns = None
+    pos: Any = None
+    """A `Pos`, or `Columns`."""
+    details: bool = False
+    """Whether to keep the `Details` too."""
+
+
+@dataclass(frozen=True)
+class Details:
+    """What lay behind a centroid."""
+
+    start: Frame
+    end: Frame
+    activation: Tensor
+    """The span's end tensor, at every position."""
+    v: Tensor
+    """The readout, in that tensor's shape, and zero where it isn't summed."""
 
 
 class AutogradRun:
@@ -54,6 +70,7 @@ class AutogradRun:
     def reset(self) -> None:
         """Forget the last forward pass."""
         self.started = self.ended = self.done = self._held = False
+        self.details: Details | None = None
         self._start: Site | None = None
         self._starts: list[tuple[GradientEdge, Tensor]] = []
         self._stream: Tensor | None = None
@@ -136,6 +153,8 @@ class AutogradRun:
         if _may_cancel(end.detach(), v):
             noise = torch.randn(v.shape, generator=torch.Generator().manual_seed(0)).to(v)
             self.check_not_cancelled(centroid, self._pull_back(end, v * noise)[0])
+        if self.request.details:
+            self.details = Details(start_frame, frame, end.detach().clone(), v)
         self._starts, self._stream = [], None
         self.graph.close()
         if self._held:

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from lch_lens.engine.autograd_run import AutogradRun, Request
+from lch_lens.engine.autograd_run import AutogradRun, Details, Request
 from lch_lens.engine.closed_form import Gains, mlp_centroid, neuron_gains
 from lch_lens.engine.graph import Graph
 from lch_lens.engine.positions import Frame, framed
@@ -42,6 +42,8 @@ class NeuronState:
     r: Float[Tensor, "*#rows neuron"]
     keep: Bool[Tensor, "*rows 1"] | None
     """The rows that are real and within `end_pos`; None for all."""
+    positions: Int[Tensor, "*rows 1"] | None
+    """For attribution: each of those rows' place among its example's real tokens, and -1 for the others."""
     edited_gains: Gains | None
     """The gains by autograd, if a hook edited the neurons."""
 
@@ -150,7 +152,7 @@ class MlpRun(AutogradRun):
 
     @property
     def _needs_end(self) -> bool:
-        return self._hooked or callable(self.request.readout)
+        return self._hooked or self.request.details or callable(self.request.readout)
 
     def _at_input(self, part: str, tensor: Tensor) -> Tensor | None:
         if self._weights is None:
@@ -215,9 +217,10 @@ class MlpRun(AutogradRun):
             r, stride = w_out @ v, max(1, len(w_out) // 32)
             self.check_not_cancelled(r[::stride], w_out[::stride] * v)
 
-        pos = request.pos
-        if self.on_neurons is not None and frame.axis is None and isinstance(pos, int) and pos == -1:
-            pos = None  # Attribution's default, on a network without positions.
+        if raw_end is not None and request.details:
+            activation = self._framed(self.located.end, raw_end)[0].detach().clone()
+            self.details = Details(frame, frame, activation, (v if keep is None else v * keep).expand_as(end))
+        pos = request.pos if self.on_neurons is None else frame.default(request.pos)
 
         def pick(tensor: Tensor) -> Tensor:
             return frame.select(tensor, pos)
@@ -227,6 +230,9 @@ class MlpRun(AutogradRun):
 
         if v.ndim > 1:
             r = (v if pos is None else pick(v.expand_as(end))) @ w_out.T
+        positions = None
+        if self.on_neurons is not None:
+            positions = pick(frame.places(pre) * (1 if keep is None else keep)) - 1
         if pos is not None:
             keep = pick(pre.new_ones((*pre.shape[:-1], 1), dtype=torch.bool) if keep is None else keep)
         edited = None
@@ -234,7 +240,7 @@ class MlpRun(AutogradRun):
             gains = [picked(gain) for gain in self._gains_by_autograd((v @ w_out.T).expand_as(pre))]
             edited = Gains(gains[0], gains[1] if len(gains) > 1 else None)
         up = picked(self._seen["up"]) if "up" in self._seen else None
-        return NeuronState(self.mlp.layer, neurons, weights, pick(pre), up, r, keep, edited)
+        return NeuronState(self.mlp.layer, neurons, weights, pick(pre), up, r, keep, positions, edited)
 
     def _gains_by_autograd(self, r: Tensor) -> list[Tensor]:
         if self._post is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.errors import CentroidError, SpanError
@@ -71,11 +71,21 @@ class Frame:
         picked = picked.masked_fill((index < 0).view(*index.shape, *[1] * (tensor.ndim - 2)), 0)
         return picked if index.ndim == 1 else picked.movedim(1, self.axis)
 
-    def mask(self, tensor: Tensor, end_pos: Pos = None) -> Bool[Tensor, "..."] | None:
-        """Return a mask of the real positions within `end_pos` that broadcasts to the tensor, or None for all."""
+    def default(self, pos: Pos) -> Pos:
+        """Return `pos`, or None if it is a sweep's default, -1, on a tensor without positions."""
+        return None if self.axis is None and isinstance(pos, int) and pos == -1 else pos
+
+    def places(self, tensor: Float[Tensor, "batch *pos d"]) -> Int[Tensor, "batch *pos 1"]:
+        """Return each vector's place among its example's real ones, counted from 1; 0 for padding."""
+        shape = (*tensor.shape[:-1], 1)
+        real = tensor.new_ones(shape, dtype=torch.bool) if self.real is None else self.real.to(tensor.device)
+        return (real.flatten(1).cumsum(dim=1) * real.flatten(1)).view(shape)
+
+    def mask(self, tensor: Tensor, pos: Pos = None, argument: str = "end_pos") -> Bool[Tensor, "..."] | None:
+        """Return a mask of the real positions within `pos` that broadcasts to the tensor, or None for all."""
         keep = None if self.real is None else self.real.to(tensor.device)
-        if end_pos is not None:
-            index = self._index(tensor, end_pos, "end_pos").reshape(len(tensor), -1, 1)
+        if pos is not None:
+            index = self._index(tensor, pos, argument).reshape(len(tensor), -1, 1)
             assert self.axis is not None
             keep = (index == torch.arange(tensor.shape[self.axis], device=tensor.device)).any(dim=1)
         if keep is None or self.axis is None:

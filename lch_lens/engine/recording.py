@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lch_lens.engine.autograd_run import AutogradRun, Request
+from lch_lens.engine.autograd_run import AutogradRun, Details, Request
 from lch_lens.engine.graph import Graph
 from lch_lens.engine.mlp_run import MlpRun, NeuronState
 from lch_lens.errors import SpanError
-from lch_lens.hosts import Host
+from lch_lens.hosts import Host, Located
 from lch_lens.hosts.sites import passive
 from lch_lens.spans import Span
 
 
-class _Stop(Exception):
+class Stop(Exception):
     """Ends a forward pass that has given all that was asked of it."""
 
 
@@ -30,6 +30,7 @@ class Recording:
         self.host, self.graph = host, graph
         self.runs: list[AutogradRun] = []
         self.centroids: dict[Span, Tensor] = {}
+        self.details: dict[Span, Details] = {}
         self.stops_early = False
         self.passes = 0
 
@@ -47,6 +48,8 @@ class Recording:
         """Keep a result, and stop the pass if it was the last."""
         self.centroids[span] = centroid
         for run in self.runs:  # Keep the order in which they were asked for.
+            if run.details is not None:
+                self.details[run.span] = run.details
             if run.span in self.centroids:
                 self.centroids[run.span] = self.centroids.pop(run.span)
         if not any(site.settled_by for run in self.runs for site in (*run.located.starts, run.located.end)):
@@ -55,14 +58,14 @@ class Recording:
     def stop_if_done(self, *_: Any) -> None:
         """End the pass if it has nothing more to give."""
         if self.stops_early and all(run.done for run in self.runs):
-            raise _Stop
+            raise Stop
 
 
 @contextmanager
 def record(
     host: Host,
     spans: Span | Sequence[Span] | None,
-    request: Request,
+    request: Request | Callable[[Located], Request],
     on_neurons: Callable[[NeuronState], None] | None = None,
 ) -> Iterator[Recording]:
     """Record the spans in every forward pass within the block. None means each MLP that runs."""
@@ -76,7 +79,8 @@ def record(
         host.watch(stack, recording.begin_pass)
         stack.enter_context(host.root.register_forward_pre_hook(passive(_leave_inference), with_kwargs=True))
         for span, place in located.items():
-            arguments = (host, place, request, recording.graph, partial(recording.deliver, span))
+            own = request if isinstance(request, Request) else request(place)
+            arguments = (host, place, own, recording.graph, partial(recording.deliver, span))
             run = AutogradRun(*arguments) if place.mlp is None else MlpRun(*arguments, on_neurons)
             recording.runs.append(run)
             run.install(stack)
@@ -99,7 +103,7 @@ def run_until_done(recording: Recording, input: Any, kwargs: Mapping[str, Any]) 
     """Run the model no further than the spans need."""
     recording.stops_early = True
     recording.passes += 1
-    with torch.no_grad(), suppress(_Stop):
+    with torch.no_grad(), suppress(Stop):
         recording.host.call(input, kwargs)
 
 

@@ -16,6 +16,8 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError, SpanError
+from lch_lens.hosts.decoding import Decoder, transformers_decoder
+from lch_lens.hosts.head import Head, head_of
 from lch_lens.hosts.mlp import Mlp, MlpWeights
 from lch_lens.hosts.sites import Site, main_input, passive
 from lch_lens.spans import Span, counted_from_start
@@ -136,6 +138,38 @@ class Host(ABC):
     def _module_site(self, name: str, module: nn.Module, side: Literal["input", "output"]) -> Site:
         return Site(name, module, side)
 
+    # ---- Blocks, and the way from them to the logits
+
+    @property
+    @abstractmethod
+    def block_modules(self) -> list[nn.Module]:
+        """The transformer's blocks, in order."""
+
+    def decoder(self) -> Decoder | None:
+        """Return a new key-value cache, if the model can use one."""
+        return transformers_decoder(inspect.signature(self.root.forward).parameters)
+
+    def head(self) -> Head | None:
+        """Return what follows the last block, if that is one norm and one linear map."""
+        return head_of(self.root, self.block_modules)
+
+    def norm_after_mlp(self, layer: int) -> nn.Module | None:
+        """Return the norm between an MLP and the residual stream, as in Gemma 2 and OLMo 2."""
+        block = self.block_modules[layer]
+        return getattr(getattr(block, "original_component", block), "post_feedforward_layernorm", None)
+
+    def is_residual(self, site: Site) -> bool:
+        """Return whether a site's tensor is the residual stream."""
+        ends = [end.module for layer in range(len(self.block_modules)) for end in self._block(layer)]
+        return "hook_resid_" in site.name or site.module in ends or site.module in self.block_modules
+
+    @property
+    def classes(self) -> Mapping[str, int]:
+        """The number of each of a classifier's logits, by name."""
+        config = getattr(self.root, "config", None)
+        names = getattr(config, "id2label", {}) if "Classification" in type(self.root).__name__ else {}
+        return {name: number for number, name in names.items()}
+
     # ---- Processed weights
 
     def check_recoverable(self, located: Located, readout: object) -> None:  # noqa: B027
@@ -146,6 +180,11 @@ class Host(ABC):
         return None
 
     # ---- Running the model
+
+    @property
+    def takes_mask(self) -> bool:
+        """Whether a forward pass takes an `attention_mask`."""
+        return "attention_mask" in inspect.signature(self.model.forward).parameters
 
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
         """Run one forward pass."""

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from lch_lens.hosts.checkpoint import Checkpoint, is_centred
+from lch_lens.hosts.decoding import Decoder, hooked_decoder
+from lch_lens.hosts.head import Head
 from lch_lens.hosts.hooked import HookedHost
 from lch_lens.hosts.sites import Site, passive
 
@@ -27,6 +29,16 @@ class HookedTransformerHost(HookedHost):
 
         cap = self.model.cfg.output_logits_soft_cap
         return Site("the model's output", self.model.unembed, view=lambda logits: apply_softcap(logits, cap))
+
+    def decoder(self) -> Decoder:
+        return hooked_decoder(self.model.cfg)
+
+    def head(self) -> Head | None:
+        return Head(getattr(self.model, "ln_final", nn.Identity()), self.model.W_U.detach())
+
+    def norm_after_mlp(self, layer: int) -> nn.Module | None:
+        block = self._blocks[layer]
+        return getattr(block, "ln2_post", block.ln2) if self._has_post_norm else None
 
     def watch(self, stack: ExitStack, on_pass: Callable[[], None]) -> None:
         expected = None

@@ -8,6 +8,7 @@ from typing import Any
 
 from lch_lens.errors import CentroidError
 from lch_lens.hosts.checkpoint import Checkpoint
+from lch_lens.hosts.head import Head
 from lch_lens.hosts.hooked import HookedHost
 from lch_lens.hosts.sites import Site, tap
 
@@ -21,6 +22,10 @@ class HookedViTHost(HookedHost):
     def _output_site(self) -> Site:
         has_head = self.model.cfg.return_type != "pre_logits"
         return Site("the model's output", self.model.head if has_head else self.model)
+
+    def head(self) -> Head | None:
+        has_head = self.model.cfg.return_type != "pre_logits"
+        return Head(self.model.ln_final, self.model.head.W_H.detach()) if has_head else None
 
     def watch(self, stack: ExitStack, on_pass: Callable[[], None]) -> None:
         tap(stack, self._input_sites()[0], lambda _: on_pass(), first=True)

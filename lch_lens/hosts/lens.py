@@ -38,6 +38,10 @@ class LensHost(Host):
     def n_layers(self) -> int:
         return len(self._blocks)
 
+    @property
+    def block_modules(self) -> list[nn.Module]:
+        return self._blocks
+
     def mlp_layers(self) -> list[int]:
         return [layer for layer, block in enumerate(self._blocks) if "mlp" in block._modules]
 
@@ -188,6 +192,6 @@ def _unpacked(input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, 
 
 def _ignores_mean(readout: object) -> bool:
     if not isinstance(readout, Tensor) or readout.ndim == 0:
-        return False
+        return getattr(readout, "ignores_mean", False)
     v = readout.double()
     return bool((v.sum(dim=-1).abs() <= 1e-6 * v.abs().sum(dim=-1)).all())

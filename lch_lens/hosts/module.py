@@ -59,6 +59,10 @@ class ModuleHost(Host):
     def n_layers(self) -> int:
         return len(self.blocks or self._hidden_layers)
 
+    @property
+    def block_modules(self) -> list[nn.Module]:
+        return [block for _, block in self.blocks]
+
     def mlp_layers(self) -> list[int]:
         return list(range(self.n_layers))
 
@@ -157,7 +161,7 @@ class ModuleHost(Host):
 
     @cached_property
     def real(self) -> Bool[Tensor, "batch pos"] | None:
-        if self._input is None and "attention_mask" in inspect.signature(self.model.forward).parameters:
+        if self._input is None and self.takes_mask:
             raise CentroidError(
                 "The model was entered through forward(), where lch_lens can't see its attention_mask. "
                 "Call model(...) itself, under `with model.hooks(...)` if you need hooks."

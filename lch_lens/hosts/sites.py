@@ -21,10 +21,10 @@ Visitor = Callable[[Tensor], Tensor | None]
 
 _MAIN_INPUTS = ("hidden_states", "input_ids", "inputs_embeds", "pixel_values", "query_input", "input", "x")
 _MAIN_OUTPUTS = ("logits", "last_hidden_state")
-# The libraries' own hooks that pass a tensor on as it is. Each is a closure, known by where it was made.
+# The libraries' own hooks that pass a tensor on as it is, or to a hook point. Each is known by its name.
 _PASSIVE = re.compile(
     r"get_caching_hooks\.<locals>|run_with_cache\.<locals>|_wire_symbolic_hooks\.<locals>"
-    r"|^output_capturing_hook$|^lch_lens_passive$"
+    r"|^(_capture_pre_ln1|_capture_mlp_in|output_capturing_hook|lch_lens_passive)$"
 )
 
 
@@ -141,6 +141,11 @@ def hooked_before(module: nn.Module) -> bool:
 def hooked_after(module: nn.Module) -> bool:
     """Return whether a hook of the user's could change the module's output."""
     return _any_foreign(module._forward_hooks) or bool(torch_modules._global_forward_hooks)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Return whether a hook of the user's could change the module's input or output."""
+    return hooked_before(module) or hooked_after(module)
 
 
 def hooked_backward(module: nn.Module) -> bool:

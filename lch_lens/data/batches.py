@@ -1,0 +1,162 @@
+"""Examples, turned into batches that a model takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lch_lens.data.example import Example, Source
+from lch_lens.data.images import decoded
+from lch_lens.data.sources import open_data
+from lch_lens.errors import CentroidError, DataError, check_count
+from lch_lens.hosts import Host
+from lch_lens.hosts.preparing import context_of, own_processor, to_pixels, to_tokens
+
+Item = TypeVar("Item")
+BATCH_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The arguments of one forward pass."""
+
+    input: Tensor
+    kwargs: Mapping[str, Any]
+    first: int = 0
+    """The index of its first example in the data."""
+
+    def __len__(self) -> int:
+        return len(self.input)
+
+    def part(self, rows: slice | Tensor) -> Batch:
+        """Return some of the examples, in every argument that has a row for each."""
+
+        def cut(value: Any) -> Any:
+            return value[rows] if isinstance(value, Tensor) and value.shape[:1] == (len(self),) else value
+
+        first = self.first + (rows.start if isinstance(rows, slice) else 0)
+        return Batch(cut(self.input), {name: cut(value) for name, value in self.kwargs.items()}, first)
+
+
+def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yield the items in lists of `size`; the last may be shorter."""
+    each = iter(items)
+    return iter(lambda: list(islice(each, size)), [])
+
+
+class Feeder:
+    """Prepares examples for one model: texts with its tokenizer, and images with its processor."""
+
+    def __init__(
+        self, host: Host, processor: Any = None, max_tokens: int | None = None, kwargs: Mapping[str, Any] | None = None
+    ) -> None:
+        if max_tokens is not None:
+            check_count("max_tokens", max_tokens)
+        self.host, self._given, self.max_tokens, self.kwargs = host, processor, max_tokens, dict(kwargs or {})
+        self.kwargs.pop("padding_side", None)
+        self._text_options = {name: self.kwargs.pop(name) for name in ["prepend_bos"] if name in self.kwargs}
+        self._weight = next(iter(host.model.parameters()), torch.empty(0))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """What turns texts into tokens."""
+        return self._given or own_processor(self.host.model, images=False)
+
+    @cached_property
+    def image_processor(self) -> Any:
+        """What turns images into pixels."""
+        return self._given or own_processor(self.host.model, images=True)
+
+    def batch(self, examples: Sequence[Example], first: int = 0) -> Batch:
+        """Return the examples as one batch on the model's device. Tokens are padded on the right."""
+        rows = [self._tensor(example) for example in examples]
+        is_tokens = rows[0].ndim == 1 and not rows[0].is_floating_point()
+        for row, example in zip(rows, examples, strict=True):
+            if row.shape[is_tokens:] != rows[0].shape[is_tokens:] or row.ndim != rows[0].ndim:
+                raise DataError(
+                    f"The shape of {example.name} is {tuple(row.shape)}, but that of {examples[0].name} is "
+                    f"{tuple(rows[0].shape)}. Give all examples one shape, or pass batch_size=1."
+                )
+        if not is_tokens:
+            return Batch(torch.stack(rows).to(self._weight), self.kwargs, first)
+        tokens, mask = (
+            pad_sequence(parts, batch_first=True).to(self._weight.device, torch.long)
+            for parts in (rows, [torch.ones_like(row) for row in rows])
+        )
+        takes_mask = self.host.takes_mask or not mask.all()
+        return Batch(tokens, {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs, first)
+
+    def _tensor(self, example: Example) -> Tensor:
+        value = example.value
+        if isinstance(value, str):
+            value = to_tokens(self.host.model, self.tokenizer, value, self.max_tokens, self._text_options)
+        elif not isinstance(value, Tensor):
+            return to_pixels(self.image_processor, decoded(example))
+        if value.is_floating_point() or value.ndim != 1:
+            return value
+        value, context = value[: self.max_tokens], context_of(self.host.model)
+        if not len(value):
+            raise DataError(f"There are no tokens in {example.name}. Remove it.")
+        if context is not None and len(value) > context:
+            raise DataError(
+                f"There are {len(value)} tokens in {example.name}, more than this model's context of {context}. "
+                f"Shorten or split it, or cut every text with max_tokens={context} (--max-tokens)."
+            )
+        return value
+
+
+class Batches:
+    """An analysis's input, as batches. It may be what the model takes, or any data."""
+
+    def __init__(self, feeder: Feeder, input: Any, batch_size: int | None, *, together: bool = False) -> None:
+        """Without a `batch_size`, a tensor is one batch; so is a list if other arguments need it `together`."""
+        if batch_size is not None:
+            check_count("batch_size", batch_size)
+        self.feeder = feeder
+        self._given: Batch | Source
+        if isinstance(input, Tensor | Mapping) and not type(input).__module__.startswith("datasets."):
+            feeder.host.expect(input, feeder.kwargs)
+            self._given = _as_batch(input, feeder.kwargs)
+            self.length: int | None = len(self._given)
+            together = True
+        else:
+            self._given = open_data([input] if isinstance(input, str | Image.Image) else input)
+            self.length = self._given.length
+            together &= isinstance(input, list | tuple)
+        self.size = batch_size or (together and self.length) or BATCH_SIZE
+        self.once = isinstance(self._given, Source) and self._given.once
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.share(0, 1)
+
+    def share(self, rank: int, world: int) -> Iterator[Batch]:
+        """Yield every `world`th batch, from the `rank`th on."""
+        if isinstance(self._given, Batch):
+            for first in range(rank * self.size, len(self._given), world * self.size):
+                yield self._given.part(slice(first, first + self.size))
+            return
+        index = -1
+        for index, examples in enumerate(chunked(self._given.read(), self.size)):
+            if index % world == rank:
+                yield self.feeder.batch(examples, index * self.size)
+        if index < 0:
+            raise DataError("The data is empty. An iterator can be read only once: make it again, or pass a list.")
+
+
+def _as_batch(input: Tensor | Mapping[str, Any], kwargs: Mapping[str, Any]) -> Batch:
+    if isinstance(input, Tensor):
+        # One example without a batch axis: a sequence of tokens, or a vector.
+        return Batch(input[None] if input.ndim == 1 else input, kwargs)
+    rest = dict(input)
+    for name in ("input_ids", "pixel_values"):
+        if isinstance(rest.get(name), Tensor):
+            return Batch(rest.pop(name), rest | dict(kwargs))
+    raise CentroidError(f"The input needs a tensor of 'input_ids' or 'pixel_values', but it has {list(rest)}.")

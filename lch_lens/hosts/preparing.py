@@ -1,0 +1,87 @@
+"""A model's own tokenizer and image processor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from PIL import Image
+from torch import Tensor, nn
+
+from lch_lens.errors import CentroidError
+
+
+def _config(model: Any) -> Any:
+    return getattr(getattr(model, "original_model", model), "config", None)
+
+
+def origin_of(model: nn.Module) -> tuple[str | None, str | None]:
+    """Return the name or folder that the model says it was loaded from, and the revision."""
+    if (config := _config(model)) is not None:
+        return getattr(config, "_name_or_path", None) or None, getattr(config, "_commit_hash", None)
+    cfg = getattr(model, "cfg", None)
+    name = getattr(cfg, "tokenizer_name", None) or ""
+    own = getattr(cfg, "model_name", None)
+    # `model_name` has lost its organisation; `tokenizer_name` is the repository that was loaded.
+    return name if name.split("/")[-1] == own else None if own == "custom" else own, None
+
+
+def own_processor(model: nn.Module, *, images: bool) -> Any:
+    """Return the tokenizer or the image processor that was published with the model."""
+    import transformers
+
+    if not images and (tokenizer := getattr(model, "tokenizer", None)) is not None:
+        return tokenizer
+    name, revision = origin_of(model)
+    what = "image processor" if images else "tokenizer"
+    refusal = CentroidError(
+        f"{name or type(model).__name__} has no {what}, so it can't take {'images' if images else 'text'}. "
+        f"Check that the data suits the model; then pass its {what} as processor=, or pass tensors."
+    )
+    config = _config(model)
+    if name is None or (config is not None and not images and not hasattr(config.get_text_config(), "vocab_size")):
+        raise refusal
+    try:
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        loader = AutoImageProcessor if images else transformers.AutoTokenizer
+        processor = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise refusal from error
+    # For a folder without a tokenizer's files, transformers makes one that knows only its special tokens.
+    if not images and len(processor) <= len(processor.all_special_tokens) + 1:
+        raise refusal
+    return processor
+
+
+def to_tokens(
+    model: Any, tokenizer: Any, text: str, max_tokens: int | None, options: Mapping[str, Any]
+) -> Int[Tensor, " pos"]:
+    """Return a text's tokens, as the model's own library makes them: TransformerLens prepends BOS."""
+    if hasattr(model, "to_tokens") and tokenizer is model.tokenizer:
+        return model.to_tokens(text, truncate=False, move_to_device=False, **options)[0]
+    if options:
+        raise CentroidError(f"{list(options)} applies only to a TransformerLens model with its own tokenizer.")
+    encoded = tokenizer(text, truncation=max_tokens is not None, max_length=max_tokens, verbose=False)
+    return torch.tensor(encoded["input_ids"], dtype=torch.long)
+
+
+def to_pixels(processor: Any, image: Image.Image) -> Float[Tensor, "channel height width"]:
+    """Return an image's pixels, by a transformers processor or any function from an image to a tensor."""
+    if hasattr(processor, "preprocess") or hasattr(processor, "image_processor"):
+        return processor(images=image, return_tensors="pt")["pixel_values"][0]
+    return processor(image)
+
+
+def context_of(model: nn.Module) -> int | None:
+    """Return the most tokens that the model takes, if it says."""
+    known = getattr(getattr(model, "cfg", None), "n_ctx", None)
+    return known or getattr(_config(model), "max_position_embeddings", None)
+
+
+def patch_size_of(model: nn.Module) -> int | None:
+    """Return the side of a vision transformer's patches, in pixels."""
+    size = getattr(_config(model) or getattr(model, "cfg", None), "patch_size", None)
+    return size if isinstance(size, int) else None

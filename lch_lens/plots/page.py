@@ -1,0 +1,53 @@
+"""The look that all figures share, and self-contained pages. Users' text is escaped here."""
+
+from __future__ import annotations
+
+import html
+import os
+from collections.abc import Iterable
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from lch_lens.data.atomic import write_atomically
+
+BLUE, ORANGE = "#2b6cb0", "#dd6b20"
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e2e8f0; white-space: pre-wrap; }
+p { white-space: pre-wrap; overflow-wrap: anywhere; }
+"""
+
+
+def label(text: object) -> str:
+    """Return text that plotly shows as it is: it reads some HTML in any label, and TeX between dollar signs."""
+    return html.escape(str(text), quote=False).replace("\n", "\\n").replace("$", "&#36;")
+
+
+def styled(figure: go.Figure, title: str, x: str, y: str) -> go.Figure:
+    """Return the figure with its titles."""
+    return figure.update_layout(template="plotly_white", title=label(title), xaxis_title=label(x), yaxis_title=label(y))
+
+
+def write_page(
+    path: str | os.PathLike[str], title: str, sections: Iterable[tuple[str, str | pd.DataFrame | go.Figure]]
+) -> None:
+    """Write one file that needs no network, with a heading over each paragraph, table or figure."""
+    body = []
+    for index, (heading, content) in enumerate(sections):
+        if isinstance(content, pd.DataFrame):
+            shown = content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True)
+        elif isinstance(content, str):
+            shown = f"<p>{html.escape(content)}</p>"
+        else:
+            options = {"div_id": f"figure-{index}", "default_height": "480px", "config": {"displaylogo": False}}
+            shown = content.to_html(full_html=False, include_plotlyjs=False, **options)
+        body.append(f"<h2>{html.escape(heading)}</h2>\n{shown}")
+    head = f'<meta charset="utf-8"><title>{html.escape(title)}</title><link rel="icon" href="data:,">'
+    page = (
+        f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style><script>{get_plotlyjs()}</script></head>'
+        f"<body><h1>{html.escape(title)}</h1>\n{''.join(body)}</body></html>"
+    )
+    write_atomically(path, page.encode(errors="replace"))

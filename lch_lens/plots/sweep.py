@@ -1,0 +1,98 @@
+"""Figures of a neuron sweep."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from lch_lens.attribution import Attribution
+from lch_lens.errors import CentroidError
+from lch_lens.plots.page import BLUE, ORANGE, label, styled, write_page
+
+
+def layer_scatter(result: Attribution, layer: int | None = None, *, n_labelled: int = 5) -> go.Figure:
+    """Plot each neuron's score in a layer; left out, the layer with the highest score. Estimates are hollow."""
+    layer = int(result.top(1)["layer"][0]) if layer is None else layer
+    table = result.to_frame(layer)
+    hover = "neuron %{x}<br>score %{y:.4g}<br>rank %{customdata[0]}%{customdata[1]}<extra></extra>"
+    notes = table["exact"].map({True: "", False: "<br>estimated by the screen"})
+    notes += table["stderr"].map(lambda error: "" if pd.isna(error) else f"<br>standard error {error:.2g}")
+    if "token" in table:
+        notes += "<br>highest at " + table["token"].map(label)
+    is_top = table["rank"].rank(method="first") <= n_labelled
+    figure = go.Figure()
+    for rows, colour, mode in ((~is_top, BLUE, "markers"), (is_top, ORANGE, "markers+text")):
+        part = table[rows]
+        symbols = part["exact"].map({True: "circle", False: "circle-open"})
+        figure.add_scatter(
+            x=part["neuron"],
+            y=part["score"],
+            mode=mode,
+            text=part["neuron"].astype(str) if "text" in mode else None,
+            textposition="middle right",
+            cliponaxis=False,
+            marker={"color": colour, "size": 8 if "text" in mode else 4, "symbol": symbols},
+            customdata=list(zip(part["rank"], notes[rows], strict=True)),
+            hovertemplate=hover,
+            showlegend=False,
+        )
+    return styled(figure, f"Layer {table['layer'][0]}", "neuron", "score")
+
+
+def position_map(result: Attribution) -> go.Figure:
+    """Plot the highest score at each layer and position, from a sweep with `keep="position"`."""
+    if result.settings.keep != "position":
+        raise CentroidError('The map needs each position\'s scores. Sweep with pos=None, keep="position".')
+    kept = {layer: result.kept(layer).dropna(how="all") for layer in result}
+    best = pd.DataFrame({layer: table.max(axis=1) for layer, table in kept.items()}).T
+    neurons = pd.DataFrame({layer: table.idxmax(axis=1) for layer, table in kept.items()}).T
+    tokens = result.settings.tokens
+    names = [label(position if tokens is None else tokens[position]) for position in best.columns]
+    heatmap = go.Heatmap(
+        z=best.to_numpy(),
+        x=list(range(len(names))),
+        y=[str(layer) for layer in best.index],
+        text=[names] * len(best),
+        customdata=neurons.to_numpy(),
+        colorscale="Blues",
+        zmin=0,
+        colorbar={"title": "top score"},
+        hovertemplate="layer %{y}, at %{text}<br>neuron %{customdata}: %{z:.4g}<extra></extra>",
+    )
+    figure = styled(go.Figure(heatmap), "The top neuron at each layer and position", "position", "layer")
+    figure.update_yaxes(type="category")
+    if len(names) <= 80:
+        figure.update_xaxes(tickvals=list(range(len(names))), ticktext=names, automargin=True)
+    return figure
+
+
+def write_sweep_page(
+    path: str | os.PathLike[str],
+    result: Attribution,
+    *,
+    n: int = 20,
+    positions: Attribution | None = None,
+    interventions: pd.DataFrame | None = None,
+) -> None:
+    """Write one self-contained page: the top neurons, their layers' scatters, and the map.
+
+    Args:
+        positions: The sweep that the map is drawn from. Left out: `result`, if it kept its positions.
+        interventions: A table from `intervene`, to show too.
+    """
+    settings, top = result.settings, result.top(n)
+    described = {name: value for name, value in vars(settings).items() if name not in ("tokens", "keep", "n_layers")}
+    summary = ", ".join(f"{name} = {value!r}" for name, value in described.items() if value is not None)
+    sections: list[tuple[str, Any]] = [("Settings", summary)]
+    if settings.tokens:
+        sections.append(("Prompt", "".join(settings.tokens)))
+    sections.append(("Top neurons", top))
+    if interventions is not None:
+        sections.append(("What ablating them does", interventions))
+    if positions is not None or settings.keep == "position":
+        sections.append(("Layers and positions", position_map(result if positions is None else positions)))
+    sections += [(f"Layer {layer}", layer_scatter(result, layer)) for layer in top["layer"].unique()[:4]]
+    write_page(path, f"Neuron sweep of {settings.model}", sections)

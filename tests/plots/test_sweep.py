@@ -1,0 +1,47 @@
+import shutil
+
+import pytest
+
+import lch_lens as lch
+from lch_lens.cli import main
+from tests import zoo
+
+PROMPT = "the<b>=1+1</script> cat"
+
+
+def test_figures_show_the_scores():
+    result = lch.neuron_attribution(zoo.shared("bridge"), "a cat", pos=None, keep="position")
+    drawn = {x: y for trace in lch.plots.layer_scatter(result, 1).data for x, y in zip(trace.x, trace.y, strict=True)}
+    assert [drawn[neuron] for neuron in range(zoo.D_MLP)] == result[1].tolist()
+    (heatmap,) = lch.plots.position_map(result).data
+    at_the_end = lch.neuron_attribution(zoo.shared("bridge"), "a cat")
+    assert heatmap.z[:, -1] == pytest.approx([float(scores.max()) for scores in at_the_end.values()], rel=0.02)
+    with pytest.raises(lch.CentroidError, match="keep="):
+        lch.plots.position_map(at_the_end)
+
+
+def test_the_page_in_a_browser(tmp_path):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    file, errors, requests = tmp_path / "sweep.html", [], []
+    assert (
+        main(["sweep", zoo.checkpoint("gpt2"), PROMPT, "--pos", "all", "--ablation", "zero", "--html", str(file)]) == 0
+    )
+    with playwright.sync_playwright() as session:
+        page = session.chromium.launch(executable_path=browser).new_page(
+            offline=True, viewport={"width": 1200, "height": 3000}
+        )
+        page.on("pageerror", errors.append)
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(file.as_uri())
+        ticks = page.locator(".js-plotly-plot").first.locator(".xtick text")
+        playwright.expect(ticks).to_have_text(["<|endoftext|>", "the", "<b>", "=1+1", "</script>", " cat"])
+        assert f"<|endoftext|>{PROMPT}" in page.inner_text("body")
+        assert page.locator("b").count() == 0
+
+        scatter = page.locator(".js-plotly-plot").nth(1)
+        scatter.locator(".trace").last.locator(".point").first.hover(force=True)
+        playwright.expect(scatter.locator(".hovertext")).to_contain_text("highest at")
+    assert errors == []
+    assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]
