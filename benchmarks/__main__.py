@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.measure import machine
 
-NAMES = ["cache", "single_mlp", "whole_model", "long_span", "causal"]
+NAMES = ["cache", "single_mlp", "whole_model", "long_span", "causal", "extraction"]
 
 
 def main():

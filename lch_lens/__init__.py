@@ -12,22 +12,28 @@ from lch_lens.spans import Span
 if TYPE_CHECKING:
     from lch_lens import plots
     from lch_lens.attribution import Attribution, group_attribution, intervene, neuron_attribution, rank_stability
+    from lch_lens.data.sources import open_data
     from lch_lens.engine import CentroidCache, attach, centroid_hooks, compute_centroids, run_with_centroid_cache
+    from lch_lens.store import CentroidStore, StoreBatch, extract
 
 __all__ = [
     "Attribution",
     "CentroidCache",
     "CentroidError",
+    "CentroidStore",
     "DataError",
     "ProcessedWeightsError",
     "Span",
     "SpanError",
+    "StoreBatch",
     "attach",
     "centroid_hooks",
     "compute_centroids",
+    "extract",
     "group_attribution",
     "intervene",
     "neuron_attribution",
+    "open_data",
     "plots",
     "rank_stability",
     "run_with_centroid_cache",
@@ -36,6 +42,8 @@ __all__ = [
 # Importing torch takes seconds, so whatever needs it is loaded on first use.
 _HOMES = {
     "attribution": ["Attribution", "group_attribution", "intervene", "neuron_attribution", "rank_stability"],
+    "data.sources": ["open_data"],
+    "store": ["CentroidStore", "StoreBatch", "extract"],
     "engine": ["CentroidCache", "attach", "centroid_hooks", "compute_centroids", "run_with_centroid_cache"],
 }
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from lch_lens.errors import SpanError
 
@@ -86,3 +88,14 @@ def counted_from_start(span: Span, n_layers: int) -> Span:
             f"{span} is out of range: this model has {n_layers} layers. Use 0 to {n_layers - 1}, or -1 for the last."
         )
     return _of_layers(span._kind, *(layer % n_layers for layer in span._layers))
+
+
+def to_fields(span: Span) -> dict[str, Any]:
+    """Return a span as JSON holds it."""
+    return {"start": span.start, "end": span.end} if span._kind is None else {span._kind: list(span._layers)}
+
+
+def from_fields(fields: Mapping[str, Any]) -> Span:
+    """Undo `to_fields`."""
+    kind = next(iter(fields))
+    return Span(**fields) if kind in ("start", "end") else _of_layers(kind, *fields[kind])

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from lch_lens.attribution.aim import Aim, LogitDifference, Target
 from lch_lens.attribution.job import is_per_example
 from lch_lens.attribution.neurons import Neuron, checked_neurons, neurons_of, width_of
-from lch_lens.attribution.result import Attribution, from_plain
+from lch_lens.attribution.result import Attribution
 from lch_lens.data.batches import Batch, Batches, Feeder
 from lch_lens.data.team import Team
-from lch_lens.engine.positions import Pos, framed
+from lch_lens.engine.positions import Pos, framed, from_plain
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.hosts import Host, host_for
 from lch_lens.hosts.sites import Site, is_hooked, main_output, tap

@@ -68,7 +68,7 @@ class Job:
                 self.first_batch = self.first_batch or batch
                 yield batch
                 self.n_examples += len(batch)
-                bar.update(len(batch) * self.team.world)
+                self.team.advance(bar, len(batch))
 
         with self.team.bar(self.batches.length, label, shown=self.progress, delay=_QUIET_SECONDS, miniters=0) as bar:
             yield each(), tick

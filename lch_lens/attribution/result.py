@@ -47,20 +47,6 @@ class Settings:
     """The prompt's tokens, if there was one prompt."""
 
 
-def plain(value: Any) -> Any:
-    """Return positions or targets as JSON holds them."""
-    if isinstance(value, slice):
-        return {"slice": plain([value.start, value.stop, value.step])}
-    if isinstance(value, list | tuple | range):
-        return [plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def from_plain(value: Any) -> Any:
-    """Undo `plain`."""
-    return slice(*value["slice"]) if isinstance(value, dict) else value
-
-
 class Attribution(Mapping[int, Tensor]):
     """Each scored layer's neuron scores, on the CPU. `settings` says how they were made."""
 

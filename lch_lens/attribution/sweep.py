@@ -16,14 +16,14 @@ from lch_lens.attribution.aim import Aim, Target
 from lch_lens.attribution.job import Job, is_per_example
 from lch_lens.attribution.long_span import Inside, Removals, exact_blocks, screened_blocks
 from lch_lens.attribution.neurons import Neuron, checked_neurons
-from lch_lens.attribution.result import Attribution, Settings, plain
+from lch_lens.attribution.result import Attribution, Settings
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.single_mlp import group_scores, mlp_scores
 from lch_lens.attribution.tally import KEYS, MOST_KEPT, Block, Keep, Scores, Tally
 from lch_lens.data.batches import Batches, Feeder
 from lch_lens.data.team import joined
 from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.positions import Pos
+from lch_lens.engine.positions import Pos, plain
 from lch_lens.engine.readout import Readout, checked
 from lch_lens.engine.replay import differentiating
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count

@@ -1,1 +1,1 @@
-"""Texts and images on their way to a model, and centroids on their way to and from disk."""
+"""Texts and images on their way to a model, and its centroids as rows."""

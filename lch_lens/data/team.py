@@ -48,6 +48,16 @@ class Team:
                 raise outcome
         return outcomes
 
+    def first(self, step: Callable[[], Value]) -> Value:
+        """Take a step in the first process alone, and give all of them its outcome."""
+        nothing: Any = None
+        return self.together(lambda: nothing if self.rank else step())[0]
+
+    def advance(self, bar: tqdm, count: int) -> None:
+        """Count this process's examples, and as many for each of the others."""
+        step = count * self.world
+        bar.update(step if bar.total is None else min(step, bar.total - bar.n))
+
     def bar(self, total: int | None, label: str, *, shown: bool, **options: Any) -> tqdm:
         """Return a progress bar, which only the first process draws."""
         return tqdm(total=total, desc=label, disable=not shown or self.rank > 0, **{"unit": " examples"} | options)

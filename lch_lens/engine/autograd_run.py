@@ -22,6 +22,10 @@ from lch_lens.hosts.mlp import tolerance
 from lch_lens.hosts.sites import Site, hooked_backward, tap
 
 
+class NotFinite(CentroidError):
+    """A centroid holds NaN or infinity."""
+
+
 @dataclass(frozen=True)
 class Request:
     """Which product is wanted of a span, and at which positions."""
@@ -71,6 +75,8 @@ class AutogradRun:
         """Forget the last forward pass."""
         self.started = self.ended = self.done = self._held = False
         self.details: Details | None = None
+        self.layout: tuple[Frame, int] | None = None
+        """The frame of the start tensor, and its number of positions."""
         self._start: Site | None = None
         self._starts: list[tuple[GradientEdge, Tensor]] = []
         self._stream: Tensor | None = None
@@ -153,6 +159,7 @@ class AutogradRun:
         if _may_cancel(end.detach(), v):
             noise = torch.randn(v.shape, generator=torch.Generator().manual_seed(0)).to(v)
             self.check_not_cancelled(centroid, self._pull_back(end, v * noise)[0])
+        self.layout = start_frame, start_frame.length(centroid)
         if self.request.details:
             self.details = Details(start_frame, frame, end.detach().clone(), v)
         self._starts, self._stream = [], None
@@ -203,7 +210,7 @@ class AutogradRun:
 
     def _not_finite(self, dtype: torch.dtype) -> CentroidError:
         overflow = "; if they are finite, use bfloat16 or float32" if dtype == torch.float16 else ""
-        return CentroidError(
+        return NotFinite(
             f"The centroid of {self.span} is not finite: it holds NaN or infinity. Check the input, the "
             f"weights and your hooks{overflow}."
         )

@@ -204,7 +204,7 @@ class MlpRun(AutogradRun):
         assert neurons is not None
         assert weights is not None
         pre, frame = self._framed(neurons.pre.site, self._seen["pre"])
-        w_out = weights.w_out
+        self.layout, w_out = (frame, frame.length(pre)), weights.w_out
         end = w_out.new_empty(()).expand(*pre.shape[:-1], w_out.shape[1])
         if raw_end is not None and callable(request.readout):
             end = self._framed(self.located.end, raw_end)[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -13,6 +14,20 @@ from lch_lens.errors import CentroidError, SpanError
 from lch_lens.hosts.sites import Site
 
 Pos = int | slice | Sequence[int] | Tensor | None
+
+
+def plain(value: Any) -> Any:
+    """Return positions, or any other index or tensor, as JSON holds them."""
+    if isinstance(value, slice):
+        return {"slice": plain([value.start, value.stop, value.step])}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def from_plain(value: Any) -> Any:
+    """Undo `plain`."""
+    return slice(*value["slice"]) if isinstance(value, dict) else value
 
 
 @dataclass(frozen=True)
@@ -70,6 +85,10 @@ class Frame:
         picked = tensor.movedim(self.axis, 1)[examples, index]
         picked = picked.masked_fill((index < 0).view(*index.shape, *[1] * (tensor.ndim - 2)), 0)
         return picked if index.ndim == 1 else picked.movedim(1, self.axis)
+
+    def length(self, tensor: Tensor) -> int:
+        """Return how many positions the tensor has: one, if it has no such axis."""
+        return 1 if self.axis is None else tensor.shape[self.axis]
 
     def default(self, pos: Pos) -> Pos:
         """Return `pos`, or None if it is a sweep's default, -1, on a tensor without positions."""

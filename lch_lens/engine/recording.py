@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lch_lens.engine.autograd_run import AutogradRun, Details, Request
 from lch_lens.engine.graph import Graph
 from lch_lens.engine.mlp_run import MlpRun, NeuronState
+from lch_lens.engine.positions import Frame
 from lch_lens.errors import SpanError
 from lch_lens.hosts import Host, Located
 from lch_lens.hosts.sites import passive
@@ -31,6 +32,7 @@ class Recording:
         self.runs: list[AutogradRun] = []
         self.centroids: dict[Span, Tensor] = {}
         self.details: dict[Span, Details] = {}
+        self.layouts: dict[Span, tuple[Frame, int]] = {}
         self.stops_early = False
         self.passes = 0
 
@@ -48,6 +50,8 @@ class Recording:
         """Keep a result, and stop the pass if it was the last."""
         self.centroids[span] = centroid
         for run in self.runs:  # Keep the order in which they were asked for.
+            if run.layout is not None:
+                self.layouts[run.span] = run.layout
             if run.details is not None:
                 self.details[run.span] = run.details
             if run.span in self.centroids:

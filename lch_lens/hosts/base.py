@@ -182,6 +182,13 @@ class Host(ABC):
     # ---- Running the model
 
     @property
+    def is_causal(self) -> bool:
+        """Whether a token sees only those before it."""
+        if getattr(getattr(self.root, "config", None), "is_encoder_decoder", False):
+            return False
+        return hasattr(self.root, "generate") or any(vars(module).get("is_causal") for module in self.modules)
+
+    @property
     def takes_mask(self) -> bool:
         """Whether a forward pass takes an `attention_mask`."""
         return "attention_mask" in inspect.signature(self.model.forward).parameters

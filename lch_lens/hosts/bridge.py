@@ -134,10 +134,6 @@ class BridgeHost(LensHost):
         return real
 
     @property
-    def _is_causal(self) -> bool:
-        return super()._is_causal and hasattr(self.root, "generate") and not self._config.is_encoder_decoder
-
-    @property
     def _config(self) -> Any:
         return getattr(self.root, "config", None)
 

@@ -60,6 +60,10 @@ class HookedHost(LensHost):
         return self._blocks[int(parts[1])] if parts[0] == "blocks" and parts[2:3] == ["ln1"] else None
 
     @property
+    def is_causal(self) -> bool:
+        return bool(self.model.cfg.attention_dir == "causal")
+
+    @property
     def _has_post_norm(self) -> bool:
         """Whether a norm lies between a layer's own output and `hook_mlp_out` or `hook_attn_out`."""
         return False

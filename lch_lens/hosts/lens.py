@@ -157,7 +157,7 @@ class LensHost(Host):
             lengths += lengths.max() == len(columns) - 1
             leading &= tokenizer.padding_side == "left"
         real = columns < lengths
-        if leading.any() or (not self._is_causal and not real.all()):
+        if leading.any() or (not self.is_causal and not real.all()):
             raise CentroidError(
                 "These tokens hold padding that the model would attend to. Pass attention_mask= with them."
             )
@@ -168,10 +168,6 @@ class LensHost(Host):
                 stacklevel=2,
             )
         return real
-
-    @property
-    def _is_causal(self) -> bool:
-        return bool(getattr(self.model.cfg, "attention_dir", "causal") == "causal")
 
     def _require_attn(self, layer: int) -> Any:
         if "attn" not in self._blocks[layer]._modules:

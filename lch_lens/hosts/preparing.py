@@ -85,3 +85,8 @@ def patch_size_of(model: nn.Module) -> int | None:
     """Return the side of a vision transformer's patches, in pixels."""
     size = getattr(_config(model) or getattr(model, "cfg", None), "patch_size", None)
     return size if isinstance(size, int) else None
+
+
+def has_class_token(model: nn.Module) -> bool:
+    """Return whether a vision transformer puts a learned token before its patches."""
+    return any("cls_token" in name or "class_embedding" in name for name, _ in model.named_parameters())

@@ -1,0 +1,74 @@
+"""Extraction's rate beside a bare forward pass to the same layer, and its peak memory at ten times the data."""
+
+import multiprocessing
+import resource
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+import lch_lens as lch
+from benchmarks.measure import model_of, paired, show
+from lch_lens.data.batches import Batches, Feeder
+from lch_lens.hosts import host_for
+
+
+def add_arguments(parser):
+    parser.add_argument("data", help="a file of texts, such as likely.csv of The Geometry of Truth")
+    parser.add_argument("--model", default="gpt2")
+    parser.add_argument("--layer", type=int, default=6)
+    parser.add_argument("--examples", type=int, default=256, help="for the rate")
+    parser.add_argument("--memory-examples", type=int, default=1024, help="for the memory, and ten times as many")
+    parser.add_argument("--memory-layer", type=int, default=0)
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=5)
+
+
+def texts_file(args, count, folder):
+    texts = (example.value for example in lch.open_data(args.data, limit=count).read())
+    path = Path(folder) / "texts.jsonl"
+    pd.DataFrame({"text": islice(cycle(texts), count)}).to_json(path, orient="records", lines=True)
+    return path
+
+
+def extract(model, path, layer, args):
+    options = {"batch_size": args.batch_size, "overwrite": True, "progress": False}
+    return lch.extract(model, path, lch.Span.mlp(layer), path.parent / "store", **options)
+
+
+def peak_memory(args, count):
+    """Run in a new process, whose own high-water mark is the measure."""
+    with tempfile.TemporaryDirectory() as folder:
+        store = extract(model_of(args), texts_file(args, count, folder), args.memory_layer, args)
+        size = sum(path.stat().st_size for path in store.path.iterdir())
+    peak = {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
+    if "cuda" in args.device:
+        peak["peak GPU MB"] = torch.cuda.max_memory_allocated() / 1e6
+    return {"rows": len(store), "store MB": size / 1e6, **peak}
+
+
+def run(args):
+    peaks = {}
+    for count in (args.memory_examples, 10 * args.memory_examples):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peaks[f"{count} texts"] = pool.submit(peak_memory, args, count).result()
+    show("Memory", pd.DataFrame(peaks).T)
+
+    model = model_of(args)
+    with tempfile.TemporaryDirectory() as folder:
+        path = texts_file(args, args.examples, folder)
+        batches = list(Batches(Feeder(host_for(model)), path, args.batch_size))
+
+        @torch.no_grad()
+        def bare():
+            for batch in batches:
+                model(batch.input, stop_at_layer=args.layer + 1, **batch.kwargs)
+
+        table = paired(
+            {"bare, already tokenised": bare, "extract": lambda: extract(model, path, args.layer, args)}, args.rounds
+        )
+    tokens = sum(int(batch.kwargs["attention_mask"].sum()) for batch in batches)
+    show(f"{tokens:,} tokens", table.assign(**{"tokens/s": 1000 * tokens / table["ms"], "rate": 1 / table["ratio"]}))

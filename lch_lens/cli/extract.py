@@ -1,0 +1,39 @@
+"""`lch-lens extract`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from lch_lens.cli import arguments
+from lch_lens.cli.arguments import count, pick
+
+
+def add_to(commands: Any) -> None:
+    """Add the subcommand."""
+    parser = arguments.add_command(commands, "extract", "write a dataset's centroids to a store, or resume doing so")
+    add = parser.add_argument
+    add("data", help=arguments.DATA_HELP)
+    add("--span", type=arguments.span, action="append", required=True, help=f"{arguments.SPAN_HELP}; may be repeated")
+    add("--out", required=True, metavar="DIR", help="the store's folder")
+    add("--tokens", choices=["all", "last", "cls", "patches"], default="all", help="which get a row (default: all)")
+    add("--activations", action="store_true", help="also store each span's output at those tokens")
+    add("--end-pos", type=int, metavar="N", help="sum only this end position (default: all)")
+    add("--store-dtype", choices=["float32", "bfloat16", "float16"], help="default: the model's")
+    add("--shard-size", type=count, metavar="N", help="the most examples in a shard")
+    add("--overwrite", action="store_true", help="empty a store that is already there")
+    arguments.add_data_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    """Extract, and say what the store holds."""
+    from lch_lens.data.team import joined
+    from lch_lens.store import extract
+
+    data = arguments.data_of(args, args.data)
+    options = pick(args, "tokens activations end_pos store_dtype batch_size shard_size max_tokens overwrite")
+    with joined(True) as team:
+        store = extract(arguments.model_of(args), data, args.span, args.out, **options)
+        if not team.rank:
+            print(store)

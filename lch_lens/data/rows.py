@@ -1,0 +1,123 @@
+"""A batch's centroids as rows: one for each chosen token, with no padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lch_lens.data.batches import Batch, Feeder
+from lch_lens.data.example import Example
+from lch_lens.engine.autograd_run import NotFinite, Request
+from lch_lens.engine.positions import Pos
+from lch_lens.engine.readout import Readout, checked
+from lch_lens.engine.recording import record, run_until_done
+from lch_lens.errors import CentroidError, DataError, SpanError, check_choice
+from lch_lens.hosts import Host
+from lch_lens.hosts.preparing import has_class_token, patch_size_of
+from lch_lens.spans import Span
+
+Tokens = Literal["all", "last", "cls", "patches"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of centroids, and where each came from."""
+
+    centroids: list[Float[Tensor, "row d"]]
+    """For each span."""
+    activations: list[Float[Tensor, "row d_end"]]
+    """For each span, its end tensor at the same tokens; empty unless they were asked for."""
+    example: Int[Tensor, " row"]
+    position: Int[Tensor, " row"]
+    token: Int[Tensor, " row"]
+    """-1 where the input isn't tokens."""
+
+
+class RowMaker:
+    """Computes the rows of several spans, and their activations, from one forward pass."""
+
+    def __init__(
+        self,
+        host: Host,
+        spans: Span | Sequence[Span],
+        tokens: Tokens = "all",
+        readout: Readout = None,
+        end_pos: Pos = None,
+        activations: bool = False,
+    ) -> None:
+        check_choice("tokens", tokens, ("all", "last", "cls", "patches"))
+        listed = spans if isinstance(spans, Sequence) and not isinstance(spans, str) else [spans]
+        self.spans = list(dict.fromkeys(host.locate(span).span for span in listed))
+        if not self.spans:
+            raise SpanError("spans is empty. Pass at least one Span.")
+        self.host, self.tokens, self.end_pos, self.activations = host, tokens, end_pos, activations
+        self.readout = checked(readout)
+        if isinstance(self.readout, Tensor) and self.readout.ndim != 1:
+            raise CentroidError("Over a dataset, the readout is one vector for every token, or a function.")
+
+    def __call__(self, batch: Batch) -> Rows:
+        pos = self._pos(batch)
+        with record(self.host, self.spans, Request(self.readout, self.end_pos, pos, self.activations)) as recording:
+            run_until_done(recording, batch.input, batch.kwargs)
+        layouts = {(frame.axis, length) for frame, length in recording.layouts.values()}
+        ((axis, length), *others), (frame, _) = layouts, recording.layouts[self.spans[0]]
+        if others or axis not in (None, 1):
+            raise SpanError(
+                f"Rows need spans that all start at [batch, pos, ...] tensors of one length, or all at tensors "
+                f"without positions, and {self.spans} don't. Choose others, or take them separately."
+            )
+        places = frame.select(frame.places(batch.input.new_empty(len(batch), length, 1)), pos)[..., 0] - 1
+        example, column = (places >= 0).nonzero(as_tuple=True)
+        is_dense = len(example) == places.numel()
+
+        def as_rows(tensor: Tensor) -> Tensor:
+            rows = tensor.reshape(*places.shape, -1)
+            return rows.flatten(end_dim=1) if is_dense else rows[example, column]
+
+        activations = []
+        for span in self.spans if self.activations else []:
+            details = recording.details[span]
+            if axis is not None and (details.end.axis != 1 or details.activation.shape[1] != length):
+                raise SpanError(f"{span} doesn't end with a vector for each token, so it has no matching activations.")
+            activations.append(as_rows(details.end.select(details.activation, pos)))
+        position = places[example, column]
+        token = batch.input[example, position] if _is_text(batch) and axis else torch.full_like(position, -1)
+        centroids = [as_rows(recording.centroids[span]) for span in self.spans]
+        return Rows(centroids, activations, batch.first + example, position, token)
+
+    def naming_faults(self, feeder: Feeder, examples: Sequence[Example], first: int) -> Rows:
+        """Return the examples' rows. If they aren't finite, say which example is the cause."""
+        try:
+            return self(feeder.batch(examples, first))
+        except NotFinite as error:
+            if len(examples) == 1:
+                raise DataError(f"In {examples[0].name}: {error}") from error
+            for example in examples:
+                self.naming_faults(feeder, [example], first)
+            raise
+
+    def _pos(self, batch: Batch) -> Pos:
+        if self.tokens == "all":
+            return None
+        model, is_image = self.host.model, batch.input.ndim == 4
+        patch = patch_size_of(model) if is_image else None
+        if self.tokens == "last" and not is_image:
+            return [-1]
+        if self.tokens == "cls" and (has_class_token(model) if is_image else not self.host.is_causal):
+            return [0]
+        if self.tokens == "patches" and patch is not None:
+            # They come last, after the class token and any registers.
+            return slice(-(batch.input.shape[2] // patch) * (batch.input.shape[3] // patch), None)
+        raise CentroidError(
+            f"tokens={self.tokens!r} doesn't suit this model. Use 'all'; 'last' for text; 'cls' for a bidirectional "
+            "model with a class token; or 'patches' for a vision transformer."
+        )
+
+
+def _is_text(batch: Batch) -> bool:
+    return batch.input.ndim == 2 and not batch.input.is_floating_point()

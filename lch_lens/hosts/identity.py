@@ -1,0 +1,33 @@
+"""What a result records of the model that made it."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+import torch
+
+from lch_lens.hosts.base import Host
+from lch_lens.hosts.preparing import origin_of
+
+_STRIP = 2**22
+
+
+def identity_of(host: Host) -> dict[str, Any]:
+    """Return the model's name, revision, size and dtype, and a checksum of its weights, in values that JSON holds."""
+    name, revision = origin_of(host.model)
+    weights = [*host.root.parameters(), *(b for name, b in host.root.named_buffers() if ".running_" in f".{name}")]
+    # Sums of the weights' bits are exact in any order, so they are the same on every device.
+    sums = [
+        strip.sum(dtype=torch.int64).item()
+        for weight in weights
+        for strip in weight.detach().reshape(-1).view(torch.int8 if weight.itemsize == 1 else torch.int16).split(_STRIP)
+    ]
+    return {
+        "name": name or type(host.model).__name__,
+        "revision": revision,
+        "class": type(host.model).__name__,
+        "n_layers": host.n_layers,
+        "dtype": str(weights[0].dtype if weights else torch.float32).removeprefix("torch."),
+        "weights": hashlib.sha256(repr(sums).encode()).hexdigest(),
+    }

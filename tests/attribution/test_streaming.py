@@ -1,0 +1,41 @@
+import datasets
+import pytest
+import torch
+
+import lch_lens as lch
+from lch_lens.attribution import job, sweep
+from tests import zoo
+from tests.attribution import brute
+from tests.settings import assert_close
+
+SOME = [(1, neuron) for neuron in range(0, zoo.D_MLP, 9)]
+
+
+@pytest.mark.parametrize("kind", ["list", "iterator", "dataset", "stream", "file"])
+def test_a_dataset_gives_the_mean_over_its_tokens(kind, tmp_path):
+    model, dataset = zoo.shared("bridge"), datasets.Dataset.from_dict({"text": zoo.PROMPTS})
+    (tmp_path / "a.txt").write_text("\n".join(zoo.PROMPTS))
+    data = {"list": zoo.PROMPTS, "iterator": iter(zoo.PROMPTS), "dataset": dataset, "file": tmp_path / "a.txt"}
+    result = lch.neuron_attribution(
+        model, data.get(kind, dataset.to_iterable_dataset()), pos=[0, -1], radius=0, batch_size=2
+    )
+    rows = [
+        brute.of("gpt2", model.to_tokens(text), ("mlp", 1), SOME, pos=pos) for text in zoo.PROMPTS for pos in (0, -1)
+    ]
+    assert_close(brute.picked(result, SOME), torch.cat(rows).mean(dim=0))
+    assert result.settings.n_examples == 3
+
+
+def test_progress(monkeypatch, capsys):
+    monkeypatch.setattr(job, "_QUIET_SECONDS", 0)
+    for progress in (True, False):
+        lch.neuron_attribution(zoo.shared("bridge"), zoo.PROMPTS, batch_size=1, progress=progress)
+        assert ("3/3" in capsys.readouterr().err) == progress
+
+
+def test_only_keep_makes_memory_grow_and_it_has_a_limit(monkeypatch):
+    monkeypatch.setattr(sweep, "MOST_KEPT", 3000)
+    model, texts = zoo.shared("bridge"), zoo.PROMPTS * 20
+    assert len(lch.neuron_attribution(model, texts, pos=None, radius=0, keep="position", batch_size=2).kept(0)) == 7
+    with pytest.raises(lch.CentroidError, match="fewer layers"):
+        lch.neuron_attribution(model, texts, radius=0, keep="example")

@@ -1,0 +1,94 @@
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+import lch_lens as lch
+from lch_lens import Span
+from tests import oracle, zoo
+from tests.settings import assert_close
+
+X = zoo.noise(23, 6)
+
+
+@pytest.fixture
+def store(tmp_path):
+    data = [(row, index % 5) for index, row in enumerate(X)]
+    return lch.extract(zoo.relu_net(), data, Span(), tmp_path, activations=True, shard_size=4)
+
+
+@pytest.mark.parametrize(
+    "rows", [0, -1, slice(3, 18, 2), slice(5, 5), [22, 0, 9, 9], [], torch.arange(23) % 3 == 0], ids=str
+)
+def test_rows_are_indexed_as_a_tensors_are(store, rows):
+    assert torch.equal(store[rows], store.read()[rows])
+
+
+@pytest.mark.parametrize("rows", [23, [0, -24], 1.5, torch.ones(3, dtype=torch.bool)], ids=str)
+def test_rows_that_do_not_exist(store, rows):
+    with pytest.raises(IndexError, match="23 rows"):
+        store[rows]
+
+
+def test_shuffled_batches_keep_everything_aligned(store):
+    centroids, outputs = oracle.gradient(oracle.in_float64(zoo.relu_net()), X, "", ""), zoo.relu_net()(X)
+    state, batches = torch.get_rng_state(), list(store.batches(5, seed=3))
+    for batch in batches:
+        assert_close(batch.centroids, centroids[batch.examples], torch.float32)
+        assert_close(batch.activations, outputs[batch.examples], torch.float32)
+        assert torch.equal(batch.labels, batch.examples % 5)
+    order, again, other = ([i for b in store.batches(7, seed=seed) for i in b.examples.tolist()] for seed in (3, 3, 4))
+    assert order == again == torch.cat([batch.examples for batch in batches]).tolist() != other
+    assert sorted(order) == list(range(23)) != order
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_store_can_be_sent_to_a_worker(store):
+    store.read()
+    assert torch.equal(pickle.loads(pickle.dumps(store))[3], store[3])
+
+
+def test_editing_what_was_read_leaves_the_store_alone(store):
+    before = store.read().clone()
+    for rows in (None, slice(2), 1):
+        store.read(rows).zero_()
+    assert torch.equal(store.read(), before)
+
+
+def test_a_store_that_is_damaged_or_newer_says_so(store):
+    shard, manifest = store.path / "shard-000000000004.safetensors", store.path / "manifest.json"
+    content = json.loads(manifest.read_text())
+    for path, damage, message in (
+        (shard, shard.read_bytes()[:-8], "truncated"),
+        (shard, (store.path / "shard-000000000008.safetensors").read_bytes(), "written as"),
+        (manifest, json.dumps(content | {"version": 2}).encode(), "newer"),
+        (manifest, json.dumps(content | {"shards": None}).encode(), "unfinished: 23 examples"),
+        (manifest, manifest.read_bytes()[:50], "damaged"),
+    ):
+        whole = path.read_bytes()
+        path.write_bytes(damage)
+        with pytest.raises(lch.DataError, match=message):
+            lch.CentroidStore(store.path)
+        path.write_bytes(whole)
+    shard.unlink()
+    with pytest.raises(lch.DataError, match="missing"):
+        lch.CentroidStore(store.path)
+    with pytest.raises(lch.DataError, match="isn't a centroid store"):
+        lch.CentroidStore(store.path / "nowhere")
+
+
+def test_a_store_of_version_1_opens():
+    path = Path(__file__).parent.parent / "fixtures" / "store-1"
+    store = lch.CentroidStore(path, Span.mlp(1))
+    inputs = [torch.tensor([[0, *zoo.tokenizer().encode(text)]]) for text in zoo.PROMPTS]
+    for span, points in ((None, ("mlp", 1)), (Span.blocks(0, 1), ("blocks", 0, 1))):
+        pairs = [oracle.trace(oracle.model("gpt2"), input, *oracle.paths("gpt2", *points)) for input in inputs]
+        centroids = [torch.autograd.grad(end.sum(), start)[0][0] for start, end in pairs]
+        assert_close(store.read(span=span), torch.cat(centroids), torch.float32)
+        assert_close(store.read(span=span, activations=True), torch.cat([end[0] for _, end in pairs]), torch.float32)
+    assert torch.equal(store.token_ids, torch.cat(inputs, dim=1)[0])
+    assert (store.classes, store.labels[store.positions == 0].tolist()) == (["pet", "wild"], [0, 1, 0])
+    with pytest.raises(lch.SpanError, match="span="):
+        lch.CentroidStore(path).read()
