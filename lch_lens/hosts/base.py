@@ -186,7 +186,9 @@ class Host(ABC):
         """Whether a token sees only those before it."""
         if getattr(getattr(self.root, "config", None), "is_encoder_decoder", False):
             return False
-        return hasattr(self.root, "generate") or any(vars(module).get("is_causal") for module in self.modules)
+        # A bridge's wrappers say that they are causal whatever they wrap.
+        own = (module for module in self.modules if not type(module).__module__.startswith("transformer_lens."))
+        return hasattr(self.root, "generate") or any(vars(module).get("is_causal") for module in own)
 
     @property
     def takes_mask(self) -> bool:
