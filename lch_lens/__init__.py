@@ -10,16 +10,18 @@ from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError, Spa
 from lch_lens.spans import Span
 
 if TYPE_CHECKING:
-    from lch_lens import plots
+    from lch_lens import plots, sae
     from lch_lens.attribution import Attribution, group_attribution, intervene, neuron_attribution, rank_stability
     from lch_lens.data.sources import open_data
     from lch_lens.engine import CentroidCache, attach, centroid_hooks, compute_centroids, run_with_centroid_cache
+    from lch_lens.sae import CentroidModel, train_sae
     from lch_lens.store import CentroidStore, StoreBatch, extract
 
 __all__ = [
     "Attribution",
     "CentroidCache",
     "CentroidError",
+    "CentroidModel",
     "CentroidStore",
     "DataError",
     "ProcessedWeightsError",
@@ -37,12 +39,15 @@ __all__ = [
     "plots",
     "rank_stability",
     "run_with_centroid_cache",
+    "sae",
+    "train_sae",
 ]
 
 # Importing torch takes seconds, so whatever needs it is loaded on first use.
 _HOMES = {
     "attribution": ["Attribution", "group_attribution", "intervene", "neuron_attribution", "rank_stability"],
     "data.sources": ["open_data"],
+    "sae": ["CentroidModel", "train_sae"],
     "store": ["CentroidStore", "StoreBatch", "extract"],
     "engine": ["CentroidCache", "attach", "centroid_hooks", "compute_centroids", "run_with_centroid_cache"],
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,6 +89,15 @@ def counted_from_start(span: Span, n_layers: int) -> Span:
             f"{span} is out of range: this model has {n_layers} layers. Use 0 to {n_layers - 1}, or -1 for the last."
         )
     return _of_layers(span._kind, *(layer % n_layers for layer in span._layers))
+
+
+def from_name(name: str) -> Span | None:
+    """Undo `Span.name`; None if that isn't one."""
+    if match := re.fullmatch(r"blocks\.(\d+)(?:\.(mlp|attn)|-(\d+))\.hook_centroid", name):
+        return _of_layers(match[2], int(match[1])) if match[2] else Span.blocks(int(match[1]), int(match[3]))
+    if match := re.fullmatch(r"(?:input|(.+))->(?:output|(.+))\.hook_centroid", name):
+        return Span(match[1], match[2])
+    return None
 
 
 def to_fields(span: Span) -> dict[str, Any]:

@@ -245,6 +245,6 @@ def _tokens(job: Job) -> list[str] | None:
     batch = job.first_batch
     if job.n_examples != 1 or batch is None or batch.input.is_floating_point():
         return None
-    tokenizer = vars(job.batches.feeder).get("tokenizer", getattr(job.host.model, "tokenizer", None))
+    tokenizer = job.batches.feeder.known_tokenizer
     real = batch.kwargs.get("attention_mask", torch.ones_like(batch.input)) != 0
     return None if tokenizer is None else [tokenizer.decode([token]) for token in batch.input[real].tolist()]

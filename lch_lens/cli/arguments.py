@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from lch_lens.data.example import Source
 
 SPAN_HELP = "mlp:6, attn:6, blocks:4-8, or START..END by hook names or module paths, either of which may be left out"
+_READING = "column label_column split subset streaming limit"
+TOKENS = ["all", "last", "cls", "patches"]
 DATA_HELP = "a .txt, .jsonl, .csv, .tsv or .parquet file, a folder of images, or a dataset's name"
 
 
@@ -78,7 +80,18 @@ def data_of(args: argparse.Namespace, data: str) -> Source:
     """Open data as the options say."""
     from lch_lens.data.sources import open_data
 
-    return open_data(data, **pick(args, "column label_column split subset streaming limit"))
+    return open_data(data, **pick(args, _READING))
+
+
+def store_or_data_of(args: argparse.Namespace, data: str) -> Any:
+    """Open a store, or else data as the options say."""
+    from lch_lens.store.matching import as_store
+
+    if (store := as_store(data)) is None:
+        return data_of(args, data)
+    if any(pick(args, _READING).values()):
+        raise CentroidError(f"{data} is a store, which is read whole. Leave out --limit, --column and the like.")
+    return store
 
 
 def model_of(args: argparse.Namespace) -> nn.Module:

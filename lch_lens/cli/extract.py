@@ -16,7 +16,7 @@ def add_to(commands: Any) -> None:
     add("data", help=arguments.DATA_HELP)
     add("--span", type=arguments.span, action="append", required=True, help=f"{arguments.SPAN_HELP}; may be repeated")
     add("--out", required=True, metavar="DIR", help="the store's folder")
-    add("--tokens", choices=["all", "last", "cls", "patches"], default="all", help="which get a row (default: all)")
+    add("--tokens", choices=arguments.TOKENS, default="all", help="which get a row (default: all)")
     add("--activations", action="store_true", help="also store each span's output at those tokens")
     add("--end-pos", type=int, metavar="N", help="sum only this end position (default: all)")
     add("--store-dtype", choices=["float32", "bfloat16", "float16"], help="default: the model's")

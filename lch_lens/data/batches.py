@@ -32,9 +32,20 @@ class Batch:
     kwargs: Mapping[str, Any]
     first: int = 0
     """The index of its first example in the data."""
+    examples: Sequence[Example] = ()
+    """What it was made from, unless it was given as a tensor."""
 
     def __len__(self) -> int:
         return len(self.input)
+
+    @property
+    def is_text(self) -> bool:
+        """Whether the input is tokens."""
+        return self.input.ndim == 2 and not self.input.is_floating_point()
+
+    def name(self, row: int) -> str:
+        """Return how a message refers to one of the examples."""
+        return self.examples[row].name if self.examples else f"example {self.first + row}"
 
     def part(self, rows: slice | Tensor) -> Batch:
         """Return some of the examples, in every argument that has a row for each."""
@@ -75,6 +86,11 @@ class Feeder:
         """What turns images into pixels."""
         return self._given or own_processor(self.host.model, images=True)
 
+    @property
+    def known_tokenizer(self) -> Any:
+        """The tokenizer, if one was given, has been used, or comes with the model; else None."""
+        return self._given or vars(self).get("tokenizer", getattr(self.host.model, "tokenizer", None))
+
     def batch(self, examples: Sequence[Example], first: int = 0) -> Batch:
         """Return the examples as one batch on the model's device. Tokens are padded on the right."""
         rows = [self._tensor(example) for example in examples]
@@ -86,13 +102,13 @@ class Feeder:
                     f"{tuple(rows[0].shape)}. Give all examples one shape, or pass batch_size=1."
                 )
         if not is_tokens:
-            return Batch(torch.stack(rows).to(self._weight), self.kwargs, first)
+            return Batch(torch.stack(rows).to(self._weight), self.kwargs, first, examples)
         tokens, mask = (
             pad_sequence(parts, batch_first=True).to(self._weight.device, torch.long)
             for parts in (rows, [torch.ones_like(row) for row in rows])
         )
         takes_mask = self.host.takes_mask or not mask.all()
-        return Batch(tokens, {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs, first)
+        return Batch(tokens, {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs, first, examples)
 
     def _tensor(self, example: Example) -> Tensor:
         value = example.value
@@ -132,7 +148,8 @@ class Batches:
             self.length = self._given.length
             together &= isinstance(input, list | tuple)
         self.size = batch_size or (together and self.length) or BATCH_SIZE
-        self.once = isinstance(self._given, Source) and self._given.once
+        self.source = self._given if isinstance(self._given, Source) else None
+        self.once = self.source is not None and self.source.once
 
     def __iter__(self) -> Iterator[Batch]:
         return self.share(0, 1)

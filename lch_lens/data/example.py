@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,17 @@ class Source:
     """The names of integer labels."""
     once: bool = False
     """Whether reading uses it up."""
+    at: Callable[[int], Example] | None = None
+    """Returns any one example, where that needs no reading from the start."""
+
+    def pick(self, indices: Iterable[int]) -> list[Example]:
+        """Return the examples at some indices."""
+        wanted = list(indices)
+        if self.at is not None:
+            return list(map(self.at, wanted))
+        each = enumerate(islice(self.read(), max(wanted, default=-1) + 1))
+        found = {index: example for index, example in each if index in wanted}
+        return [found[index] for index in wanted]
 
 
 def digest(examples: Iterable[Example]) -> str:

@@ -47,7 +47,7 @@ def image_folder(root: Path) -> Source:
     def identity() -> str:
         return digest(Example(file.as_posix(), "", (root / file).stat().st_size) for file in images)
 
-    return Source(lambda: iter(examples), len(examples), identity)
+    return Source(lambda: iter(examples), len(examples), identity, at=examples.__getitem__)
 
 
 def decoded(example: Example) -> Image.Image:

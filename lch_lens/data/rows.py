@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lch_lens.data.batches import Batch, Feeder
-from lch_lens.data.example import Example
+from lch_lens.data.batches import Batch
 from lch_lens.engine.autograd_run import NotFinite, Request
 from lch_lens.engine.positions import Pos
 from lch_lens.engine.readout import Readout, checked
@@ -37,6 +36,13 @@ class Rows:
     token: Int[Tensor, " row"]
     """-1 where the input isn't tokens."""
 
+    def where(self, keep: Bool[Tensor, " row"]) -> Rows:
+        """Return some of the rows."""
+        if keep.all():
+            return self
+        centroids, activations = ([rows[keep] for rows in kind] for kind in (self.centroids, self.activations))
+        return Rows(centroids, activations, self.example[keep], self.position[keep], self.token[keep])
+
 
 class RowMaker:
     """Computes the rows of several spans, and their activations, from one forward pass."""
@@ -61,6 +67,18 @@ class RowMaker:
             raise CentroidError("Over a dataset, the readout is one vector for every token, or a function.")
 
     def __call__(self, batch: Batch) -> Rows:
+        """Return the batch's rows. If they aren't finite, say which example is the cause."""
+        try:
+            return self._rows(batch)
+        except NotFinite:
+            for row in range(len(batch)):
+                try:
+                    self._rows(batch.part(slice(row, row + 1)))
+                except NotFinite as error:
+                    raise DataError(f"In {batch.name(row)}: {error}") from error
+            raise
+
+    def _rows(self, batch: Batch) -> Rows:
         pos = self._pos(batch)
         with record(self.host, self.spans, Request(self.readout, self.end_pos, pos, self.activations)) as recording:
             run_until_done(recording, batch.input, batch.kwargs)
@@ -86,20 +104,9 @@ class RowMaker:
                 raise SpanError(f"{span} doesn't end with a vector for each token, so it has no matching activations.")
             activations.append(as_rows(details.end.select(details.activation, pos)))
         position = places[example, column]
-        token = batch.input[example, position] if _is_text(batch) and axis else torch.full_like(position, -1)
+        token = batch.input[example, position] if batch.is_text and axis else torch.full_like(position, -1)
         centroids = [as_rows(recording.centroids[span]) for span in self.spans]
         return Rows(centroids, activations, batch.first + example, position, token)
-
-    def naming_faults(self, feeder: Feeder, examples: Sequence[Example], first: int) -> Rows:
-        """Return the examples' rows. If they aren't finite, say which example is the cause."""
-        try:
-            return self(feeder.batch(examples, first))
-        except NotFinite as error:
-            if len(examples) == 1:
-                raise DataError(f"In {examples[0].name}: {error}") from error
-            for example in examples:
-                self.naming_faults(feeder, [example], first)
-            raise
 
     def _pos(self, batch: Batch) -> Pos:
         if self.tokens == "all":
@@ -117,7 +124,3 @@ class RowMaker:
             f"tokens={self.tokens!r} doesn't suit this model. Use 'all'; 'last' for text; 'cls' for a bidirectional "
             "model with a class token; or 'patches' for a vision transformer."
         )
-
-
-def _is_text(batch: Batch) -> bool:
-    return batch.input.ndim == 2 and not batch.input.is_floating_point()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -119,27 +119,40 @@ def _iterable(items: Any, fields: Fields, where: str = "the data") -> Source:
         items = items.dataset
     elif isinstance(items, pd.DataFrame):
         items = items.to_dict("records")
+    elif isinstance(items, pd.Series):
+        items = items.tolist()
     if isinstance(items, Mapping | set) or not (isinstance(items, Iterable) or hasattr(items, "__getitem__")):
         raise DataError(
             f"The data must be a list, a tensor, a dataset, a file or a folder, not {type(items).__name__}."
         )
     length = len(items) if isinstance(items, Sized) else None
 
+    columns = None
+
+    def example(index: int, item: Any) -> Example:
+        nonlocal columns
+        name = str(item) if isinstance(item, Path) else f"example {index} of {where}"
+        if isinstance(item, Mapping) and item.keys() != {"bytes", "path"}:
+            columns = columns or fields.among(item, where)
+            return _unpadded(from_record(item, columns, name), item)
+        if isinstance(item, tuple) and len(item) == 2:
+            return Example(as_value(item[0], name), name, as_label(item[1]))
+        return Example(as_value(item, name), name)
+
     def read() -> Iterator[Example]:
-        columns = None
         each = iter(items) if isinstance(items, Iterable) else map(items.__getitem__, range(len(items)))
-        for index, item in enumerate(each):
-            name = str(item) if isinstance(item, Path) else f"example {index} of {where}"
-            if isinstance(item, Mapping) and item.keys() != {"bytes", "path"}:
-                columns = columns or fields.among(item, where)
-                yield _unpadded(from_record(item, columns, name), item)
-            elif isinstance(item, tuple) and len(item) == 2:
-                yield Example(as_value(item[0], name), name, as_label(item[1]))
-            else:
-                yield Example(as_value(item, name), name)
+        return starmap(example, enumerate(each))
 
     in_memory = isinstance(items, list | tuple | torch.Tensor)
-    return Source(read, length, lambda: digest(read()) if in_memory else None, once=isinstance(items, Iterator))
+    is_indexed = length is not None and hasattr(items, "__getitem__")
+    is_indexed &= not isinstance(items, torch.utils.data.IterableDataset)
+    return Source(
+        read,
+        length,
+        lambda: digest(read()) if in_memory else None,
+        once=isinstance(items, Iterator),
+        at=(lambda index: example(index, items[index])) if is_indexed else None,
+    )
 
 
 def _unpadded(example: Example, record: Mapping[str, Any]) -> Example:

@@ -26,6 +26,10 @@ class NotFinite(CentroidError):
     """A centroid holds NaN or infinity."""
 
 
+class ZeroCentroid(SpanError):
+    """A span is connected, but its centroid is zero at every one of these inputs."""
+
+
 @dataclass(frozen=True)
 class Request:
     """Which product is wanted of a span, and at which positions."""
@@ -201,7 +205,7 @@ class AutogradRun:
         if not all(abs(extreme) < torch.inf for extreme in extremes):
             raise self._not_finite(centroid.dtype)
         if not any(extremes):
-            raise SpanError(
+            raise ZeroCentroid(
                 f"The centroid of {self.span} is identically zero: here the end doesn't vary with the start. "
                 "A hook may overwrite the span, every ReLU may be off, or pos may lie beyond end_pos."
             )

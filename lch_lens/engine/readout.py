@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from lch_lens.engine.positions import plain
 from lch_lens.errors import CentroidError
 
 Readout = Tensor | Sequence[float] | Callable[[Tensor], Tensor] | None
@@ -26,6 +28,11 @@ def checked(readout: Readout) -> Tensor | Callable[[Tensor], Tensor] | None:
     if not (v.isfinite().all() and v.any()):
         raise CentroidError("The readout is all zero or not finite, so it gives no centroid. Check its values.")
     return v
+
+
+def described(readout: Readout) -> Any:
+    """Return a readout as files record it: None, its values, or "function"."""
+    return "function" if callable(readout) else plain(readout)
 
 
 def direction(

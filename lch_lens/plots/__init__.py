@@ -1,5 +1,15 @@
-"""Plotly figures of results. Nothing is computed here."""
+"""Plotly figures of results, and self-contained pages. Nothing is computed here."""
 
+from lch_lens.plots.sae import firing_frequencies, nearest_examples, similarity_histogram, top_examples, write_sae_page
 from lch_lens.plots.sweep import layer_scatter, position_map, write_sweep_page
 
-__all__ = ["layer_scatter", "position_map", "write_sweep_page"]
+__all__ = [
+    "firing_frequencies",
+    "layer_scatter",
+    "nearest_examples",
+    "position_map",
+    "similarity_histogram",
+    "top_examples",
+    "write_sae_page",
+    "write_sweep_page",
+]

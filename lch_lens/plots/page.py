@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import os
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -21,6 +22,16 @@ p { white-space: pre-wrap; overflow-wrap: anywhere; }
 """
 
 
+@dataclass(frozen=True)
+class Html:
+    """Markup in which every piece of users' text has been escaped. A notebook shows it."""
+
+    markup: str
+
+    def _repr_html_(self) -> str:
+        return self.markup
+
+
 def label(text: object) -> str:
     """Return text that plotly shows as it is: it reads some HTML in any label, and TeX between dollar signs."""
     return html.escape(str(text), quote=False).replace("\n", "\\n").replace("$", "&#36;")
@@ -32,22 +43,26 @@ def styled(figure: go.Figure, title: str, x: str, y: str) -> go.Figure:
 
 
 def write_page(
-    path: str | os.PathLike[str], title: str, sections: Iterable[tuple[str, str | pd.DataFrame | go.Figure]]
+    path: str | os.PathLike[str], title: str, sections: Iterable[tuple[str, str | Html | pd.DataFrame | go.Figure]]
 ) -> None:
     """Write one file that needs no network, with a heading over each paragraph, table or figure."""
-    body = []
+    body, script = [], ""
     for index, (heading, content) in enumerate(sections):
         if isinstance(content, pd.DataFrame):
             shown = content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True)
         elif isinstance(content, str):
             shown = f"<p>{html.escape(content)}</p>"
+        elif isinstance(content, Html):
+            shown = content.markup
         else:
-            options = {"div_id": f"figure-{index}", "default_height": "480px", "config": {"displaylogo": False}}
+            script = script or f"<script>{get_plotlyjs()}</script>"
+            height = f"{content.layout.height or 480}px"
+            options = {"div_id": f"figure-{index}", "default_height": height, "config": {"displaylogo": False}}
             shown = content.to_html(full_html=False, include_plotlyjs=False, **options)
-        body.append(f"<h2>{html.escape(heading)}</h2>\n{shown}")
+        body.append(f"<h2>{html.escape(heading)}</h2>\n{shown}" if heading else shown)
     head = f'<meta charset="utf-8"><title>{html.escape(title)}</title><link rel="icon" href="data:,">'
     page = (
-        f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style><script>{get_plotlyjs()}</script></head>'
+        f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style>{script}</head>'
         f"<body><h1>{html.escape(title)}</h1>\n{''.join(body)}</body></html>"
     )
     write_atomically(path, page.encode(errors="replace"))

@@ -25,7 +25,7 @@ from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import Data, open_data
 from lch_lens.data.team import Team, joined
 from lch_lens.engine.positions import Pos, plain
-from lch_lens.engine.readout import Readout
+from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.hosts import host_for
 from lch_lens.hosts.identity import identity_of
@@ -88,7 +88,7 @@ def extract(
         "spans": [to_fields(span) for span in maker.spans],
         "tokens": tokens,
         "activations": bool(activations),
-        "readout": "function" if callable(maker.readout) else plain(maker.readout),
+        "readout": described(maker.readout),
         "end_pos": plain(end_pos),
         "dtype": dtype,
         "max_tokens": max_tokens,
@@ -97,9 +97,9 @@ def extract(
     with joined(distributed) as team:
 
         def begin() -> tuple[Manifest, list[Shard], int | None]:
-            described = {"length": source.length, "digest": source.identity()}
+            known = {"length": source.length, "digest": source.identity()}
             size = shard_size or _shard_size(source.length, batch_size or BATCH_SIZE)
-            wanted = Manifest(identity, settings, described, source.classes, size, work.sample(source))
+            wanted = Manifest(identity, settings, known, source.classes, size, work.sample(source))
             found = claim(folder, wanted, overwrite=overwrite, context=context_of(model))
             total = None if found.shards is None else found.shards[-1].end
             return replace(wanted, shard_size=found.shard_size, shards=found.shards), whole_shards(folder), total
@@ -156,7 +156,7 @@ class _Work:
         return [[float(f"{value:.5g}") for value in mean[:: math.ceil(len(mean) / 64)]] for mean in means]
 
     def _rows(self, examples: Sequence[Example], first: int) -> Rows:
-        rows = self.maker.naming_faults(self.feeder, examples, first)
+        rows = self.maker(self.feeder.batch(examples, first))
         widths = [tensor.shape[1] for tensor in (*rows.centroids, *rows.activations)]
         self._widths = self._widths or widths
         if widths != self._widths:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -146,6 +147,10 @@ class CentroidStore:
             names = [label if isinstance(label, str) else json.dumps(label) for label in labels]
             codes = {name: code for code, name in enumerate(sorted(set(names)))}
             return torch.tensor([codes[name] for name in names]), list(codes)
+
+    @property
+    def _digest(self) -> str:
+        return hashlib.sha256("".join(shard.digest for shard in self._shards).encode()).hexdigest()
 
     def _listed(self, key: str) -> list[Any]:
         lists = (self._file(index).metadata().get(key, "[]") for index in range(len(self._shards)))

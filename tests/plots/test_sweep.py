@@ -1,10 +1,9 @@
-import shutil
-
 import pytest
 
 import lch_lens as lch
 from lch_lens.cli import main
 from tests import zoo
+from tests.browser import opened
 
 PROMPT = "the<b>=1+1</script> cat"
 
@@ -22,19 +21,10 @@ def test_figures_show_the_scores():
 
 def test_the_page_in_a_browser(tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
-    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium")
-    file, errors, requests = tmp_path / "sweep.html", [], []
-    assert (
-        main(["sweep", zoo.checkpoint("gpt2"), PROMPT, "--pos", "all", "--ablation", "zero", "--html", str(file)]) == 0
-    )
-    with playwright.sync_playwright() as session:
-        page = session.chromium.launch(executable_path=browser).new_page(
-            offline=True, viewport={"width": 1200, "height": 3000}
-        )
-        page.on("pageerror", errors.append)
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(file.as_uri())
+    file = tmp_path / "sweep.html"
+    options = ["--pos", "all", "--ablation", "zero", "--html", str(file)]
+    assert main(["sweep", zoo.checkpoint("gpt2"), PROMPT, *options]) == 0
+    with opened(file) as page:
         ticks = page.locator(".js-plotly-plot").first.locator(".xtick text")
         playwright.expect(ticks).to_have_text(["<|endoftext|>", "the", "<b>", "=1+1", "</script>", " cat"])
         assert f"<|endoftext|>{PROMPT}" in page.inner_text("body")
@@ -43,5 +33,3 @@ def test_the_page_in_a_browser(tmp_path):
         scatter = page.locator(".js-plotly-plot").nth(1)
         scatter.locator(".trace").last.locator(".point").first.hover(force=True)
         playwright.expect(scatter.locator(".hovertext")).to_contain_text("highest at")
-    assert errors == []
-    assert [url for url in requests if not url.startswith("data:")] == [file.as_uri()]

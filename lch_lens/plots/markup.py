@@ -1,0 +1,44 @@
+"""Highlighted text and grids of images."""
+
+from __future__ import annotations
+
+import base64
+import html
+import io
+from collections.abc import Sequence
+
+from PIL import Image
+
+from lch_lens.plots.page import Html
+
+
+def highlighted(tokens: Sequence[str], values: Sequence[float], most: float, caption: str = "") -> Html:
+    """Return tokens on backgrounds whose depth is their value as a share of `most`."""
+    spans = (
+        f'<span title="{value:.4g}" style="background: rgba(221, 107, 32, {0.85 * abs(value) / (most or 1):.2f})">'
+        f"{html.escape(token)}</span>"
+        for token, value in zip(tokens, values, strict=True)
+    )
+    lead = f'<small style="color: #718096">{html.escape(caption)} </small>' if caption else ""
+    return Html(f'<p style="white-space: pre-wrap; margin: .3rem 0">{lead}{"".join(spans)}</p>')
+
+
+def image_grid(images: Sequence[Image.Image], captions: Sequence[str], side: int = 112) -> Html:
+    """Return thumbnails, each above its caption."""
+    cells = []
+    for image, caption in zip(images, captions, strict=True):
+        small, file = image.copy(), io.BytesIO()
+        small.thumbnail((2 * side, 2 * side))
+        small.save(file, "JPEG", quality=90)
+        source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        cells.append(
+            f'<figure style="margin: 0; width: {side}px; font-size: 11px; overflow-wrap: anywhere">'
+            f'<img src="{source}" alt="" width="{side}" height="{side}" style="object-fit: cover">'
+            f"<figcaption>{html.escape(caption)}</figcaption></figure>"
+        )
+    return Html(f'<div style="display: flex; flex-wrap: wrap; gap: 6px">{"".join(cells)}</div>')
+
+
+def joined(parts: Sequence[Html]) -> Html:
+    """Return the parts, one after another."""
+    return Html("\n".join(part.markup for part in parts))

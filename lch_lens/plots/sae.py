@@ -1,0 +1,109 @@
+"""Figures of an SAE's codes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from torch import Tensor
+
+from lch_lens.data.images import decoded
+from lch_lens.data.sources import Data, open_data
+from lch_lens.errors import CentroidError
+from lch_lens.plots.markup import highlighted, image_grid, joined
+from lch_lens.plots.page import Html, label, styled, write_page
+
+if TYPE_CHECKING:
+    from lch_lens.sae import Codes
+
+_CONTEXT = 24
+"""Tokens shown on each side of the highest."""
+
+
+def firing_frequencies(codes: Codes | Mapping[str, Codes]) -> go.Figure:
+    """Plot how often each live latent fires, most often first, for one set of codes or several by name."""
+    figure = go.Figure()
+    for name, each in (codes if isinstance(codes, Mapping) else {"codes": codes}).items():
+        shares, latents = each.frequencies.sort(descending=True)
+        live = shares > 0
+        hover = "latent %{customdata}: %{y:.3g}"
+        figure.add_scatter(y=shares[live].numpy(), customdata=latents[live].numpy(), name=label(name), hovertemplate=hover)
+    return styled(figure, "Firing frequencies", "live latents, in order", "share of rows").update_yaxes(type="log")
+
+
+def similarity_histogram(similarity: pd.DataFrame) -> go.Figure:
+    """Plot a table from `dictionary_similarity`, beside its random baseline."""
+    figure, edges = go.Figure(), np.linspace(min(0, similarity[["cosine", "random"]].min(axis=None)), 1, 51)
+    for column, name in (("cosine", "the other SAE"), ("random", "a random dictionary")):
+        counts, _ = np.histogram(similarity[column].clip(upper=1), edges)
+        figure.add_bar(x=(edges[1:] + edges[:-1]) / 2, y=counts, name=name, opacity=0.7)
+    figure.update_layout(barmode="overlay", bargap=0)
+    return styled(figure, "Each latent's nearest direction", "cosine", "latents")
+
+
+def top_examples(codes: Codes, latent: int, n: int = 9, *, data: Data | None = None) -> Html:
+    """Show the examples on which a latent fires hardest, as highlighted text or a grid of images.
+
+    Args:
+        data: What the codes were computed from. It is needed only if they came from a store.
+    """
+    top = codes.top(latent, n)
+    if top.empty:
+        return Html("<p>It never fires on this data.</p>")
+    captions = [f"{value:.3g}" for value in top["value"]]
+    if codes._tokenizer is None or codes.token_ids[0] < 0 or len(codes.examples.unique()) == len(codes):
+        return _whole_examples(codes, top["example"].tolist(), captions, data)
+    values, lines = codes._column(latent), []
+    for (example, row), caption in zip(top[["example", "row"]].to_numpy(), captions, strict=True):
+        near = np.arange(max(0, row - _CONTEXT), min(len(codes), row + _CONTEXT + 1))
+        near = near[codes.examples[near].numpy() == example]
+        tokens = [codes._tokenizer.decode([token]) for token in codes.token_ids[near].tolist()]
+        lines.append(highlighted(tokens, values[near].tolist(), top["value"][0], caption))
+    return joined(lines)
+
+
+def nearest_examples(codes: Codes, row: int, n: int = 8, *, data: Data | None = None) -> Html:
+    """Show a row's example, and then those of its Jaccard neighbours. `data` is as in `top_examples`."""
+    table = codes.neighbours(row, n)
+    captions = ["this one", *(f"{value:.2f}" for value in table["jaccard"])]
+    return _whole_examples(codes, [int(codes.examples[row]), *table["example"]], captions, data)
+
+
+def _whole_examples(codes: Codes, indices: Sequence[int], captions: Sequence[str], data: Data | None) -> Html:
+    source = codes._source if data is None else open_data(data)
+    if source is None or (source.length is not None and source.length <= int(codes.examples[-1])):
+        raise CentroidError("Showing examples needs the texts or images that were encoded. Pass them as data=.")
+    examples = source.pick(indices)
+    names = [f"{caption} · {example.name}" for caption, example in zip(captions, examples, strict=True)]
+    if not isinstance(examples[0].value, str | Tensor):
+        return image_grid([decoded(example) for example in examples], names)
+    texts = [example.value[:600] if isinstance(example.value, str) else "" for example in examples]
+    return joined([highlighted([text], [0], 1, name) for text, name in zip(texts, names, strict=True)])
+
+
+def write_sae_page(
+    path: str | os.PathLike[str],
+    codes: Codes,
+    latents: Sequence[int] | None = None,
+    *,
+    n: int = 9,
+    data: Data | None = None,
+) -> None:
+    """Write one self-contained page: the report, the firing frequencies, and latents' top examples.
+
+    Args:
+        latents: Left out: twenty, spread evenly over the half of the live latents that fire most often.
+    """
+    if latents is None:
+        shares, order = codes.frequencies.sort(descending=True, stable=True)
+        common = order[: (int((shares > 0).sum()) + 1) // 2]
+        latents = common[:: max(1, len(common) // 20)][:20].tolist()
+    sections: list[tuple[str, Any]] = [("On this data", pd.DataFrame([codes.report()])), ("", firing_frequencies(codes))]
+    for latent in latents:
+        examples = top_examples(codes, latent, n, data=data)
+        sections.append((f"Latent {latent}, on {float(codes.frequencies[latent]):.2%} of rows", examples))
+    write_page(path, "An SAE's latents", sections)

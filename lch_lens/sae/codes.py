@@ -1,0 +1,137 @@
+"""An SAE's codes for many rows, held sparse, and what can be asked of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from scipy import sparse
+from torch import Tensor
+
+from lch_lens.data.example import Source
+from lch_lens.data.rows import Rows
+from lch_lens.errors import CentroidError, check_count
+
+_VALUES_AT_ONCE = 2**24
+_DENSE = 0.1
+"""A latent that fires on more than this share of rows is dense."""
+
+
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """Each latent's value on each row, on the CPU."""
+
+    matrix: sparse.csr_array
+    """`[row, latent]`."""
+    examples: Int[Tensor, " row"]
+    positions: Int[Tensor, " row"]
+    token_ids: Int[Tensor, " row"]
+    explained_variance: float
+    """One less the SAE's squared error over that of these rows' own mean."""
+    labels: Sequence[Any] | None = field(default=None, repr=False)
+    """Each example's, if the data has them."""
+    _source: Source | None = field(default=None, repr=False)
+    _tokenizer: Any = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return self.matrix.shape[0]
+
+    def dense(self) -> Float[Tensor, "row latent"]:
+        """Return the codes as a tensor."""
+        return torch.from_numpy(self.matrix.toarray())
+
+    @property
+    def frequencies(self) -> Float[Tensor, " latent"]:
+        """The share of rows on which each latent fires."""
+        return torch.from_numpy(np.bincount(self.matrix.indices, minlength=self.matrix.shape[1]) / len(self))
+
+    def report(self) -> dict[str, float]:
+        """Return the rows, the explained variance, the mean number of latents that fire (L0), and the numbers of dead
+        latents, which never fire here, and of dense ones, which fire on more than a tenth of the rows."""
+        dead, dense = int((self.frequencies == 0).sum()), int((self.frequencies > _DENSE).sum())
+        quality = {"explained_variance": self.explained_variance, "l0": self.matrix.nnz / len(self)}
+        return {"rows": len(self), **quality, "latents": self.matrix.shape[1], "dead": dead, "dense": dense}
+
+    def pooled(self) -> Codes:
+        """Return one row for each example: the mean of its rows."""
+        examples, owners, counts = self.examples.unique(return_inverse=True, return_counts=True)
+        means = sparse.csr_array(((1 / counts[owners]).numpy(), (owners.numpy(), np.arange(len(self)))))
+        none = torch.full_like(examples, -1)
+        return replace(self, matrix=means @ self.matrix, examples=examples, positions=none, token_ids=none)
+
+    def neighbours(self, rows: int | Sequence[int] | None = None, n: int = 8) -> pd.DataFrame:
+        """Return each of the `rows`' `n` nearest other rows, by the Jaccard similarity of the latents that fire."""
+        check_count("n", n)
+        queries = np.arange(len(self)) if rows is None else np.atleast_1d(rows)
+        if queries.dtype.kind != "i" or not ((queries >= 0) & (queries < len(self))).all():
+            raise CentroidError(f"rows must be numbers from 0 to {len(self) - 1}.")
+        fired = (self.matrix != 0).astype(np.float32)
+        sizes, by_latent, tables = torch.from_numpy(fired.sum(axis=1)), fired.T.tocsr(), []
+        for part in torch.from_numpy(queries).split(max(1, _VALUES_AT_ONCE // len(self))):
+            shared = torch.from_numpy((fired[part.numpy()] @ by_latent).toarray())
+            jaccard = shared / (sizes[part, None] + sizes - shared).clamp_(min=1)
+            jaccard[torch.arange(len(part)), part] = -1
+            best, nearest = jaccard.topk(min(n, len(self) - 1))
+            columns = {"row": part[:, None].expand_as(best), "neighbour": nearest, "example": self.examples[nearest]}
+            tables.append(pd.DataFrame({name: c.flatten() for name, c in (columns | {"jaccard": best}).items()}))
+        return pd.concat(tables, ignore_index=True)
+
+    def top(self, latent: int, n: int = 9) -> pd.DataFrame:
+        """Return the `n` examples on which a latent fires hardest, each with its row, position and value."""
+        check_count("n", n)
+        values = self._column(latent)
+        (rows,) = values.nonzero()
+        table = {"example": self.examples[rows], "row": rows, "position": self.positions[rows], "value": values[rows]}
+        ranked = pd.DataFrame(table).sort_values("value", ascending=False, kind="stable")
+        return ranked.drop_duplicates("example").head(n).reset_index(drop=True)
+
+    def _column(self, latent: int) -> np.ndarray:
+        if not 0 <= latent < self.matrix.shape[1]:
+            raise CentroidError(f"This SAE has latents 0 to {self.matrix.shape[1] - 1}, not {latent}.")
+        return self.matrix[:, [latent]].toarray()[:, 0]
+
+
+class Coder:
+    """Encodes rows a few at a time, and keeps only the codes and a few sums."""
+
+    def __init__(self, sae: Any) -> None:
+        self.sae = sae
+        self._codes: list[sparse.csr_array] = []
+        self._places: list[Tensor] = []
+        self._sums: Any = 0
+
+    @torch.no_grad()
+    def add(self, tensor: Float[Tensor, "row d_in"], rows: Rows) -> None:
+        """Encode one kind of the rows."""
+        if tensor.shape[1] != self.sae.cfg.d_in:
+            raise CentroidError(
+                f"This SAE takes rows of {self.sae.cfg.d_in} values, and these have {tensor.shape[1]}. "
+                "Pass the model, and inputs of the size, that it was trained on."
+            )
+        self._places.append(torch.stack([rows.example, rows.position, rows.token]).cpu())
+        for part in tensor.split(max(1, _VALUES_AT_ONCE // self.sae.cfg.d_sae)):
+            x = part.to(self.sae.W_dec)
+            codes = self.sae.encode(x)
+            error, x = (self.sae.decode(codes) - x).double(), x.double()
+            self._sums += torch.stack([x.sum(dim=0), x.square().sum(dim=0), error.square().sum(dim=0)])
+            entries = codes.to_dense().float().to_sparse().cpu()
+            self._codes.append(sparse.csr_array((entries.values().numpy(), entries.indices().numpy()), codes.shape))
+
+    def codes(self, labels: Sequence[Any] | None = None, source: Source | None = None, tokenizer: Any = None) -> Codes:
+        """Return all that was added. The source and the tokenizer are for showing examples."""
+        places = torch.cat(self._places, dim=1)
+        if not places.shape[1]:
+            raise CentroidError("The input has no token but BOS, which isn't encoded. Pass a longer one.")
+        total, squares, errors = self._sums
+        if not errors.isfinite().all():
+            raise CentroidError("This SAE's output isn't finite. Check its weights and its dtype.")
+        spread = float((squares - total.square() / places.shape[1]).sum())
+        explained = 1 - float(errors.sum()) / spread if spread > 1e-12 * float(squares.sum()) else float("nan")
+        examples, positions, tokens = places
+        matrix = sparse.vstack(self._codes, format="csr")
+        return Codes(matrix, examples, positions, tokens, explained, labels, source, tokenizer)

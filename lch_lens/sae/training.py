@@ -1,0 +1,234 @@
+"""`train_sae`."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from sae_lens import SAE, SAETrainer
+from torch import Tensor, nn
+
+from lch_lens.data.batches import BATCH_SIZE, Feeder
+from lch_lens.data.example import Source
+from lch_lens.data.rows import RowMaker, Rows, Tokens
+from lch_lens.data.sources import Data, open_data
+from lch_lens.data.team import Team
+from lch_lens.engine.positions import Pos, plain
+from lch_lens.engine.readout import Readout, described
+from lch_lens.engine.replay import differentiating
+from lch_lens.errors import CentroidError, DataError, SpanError, check_count
+from lch_lens.hosts import Host, host_for
+from lch_lens.hosts.identity import identity_of
+from lch_lens.sae.codes import Coder
+from lch_lens.sae.feed import Feed, ModelFeed, StoreFeed, Stream
+from lch_lens.sae.folder import RunFolder
+from lch_lens.sae.recipe import Recipe
+from lch_lens.sae.trainer import Plan, finished
+from lch_lens.spans import Span
+from lch_lens.store import CentroidStore
+from lch_lens.store.matching import as_store, require_made_as
+
+CHECKPOINT_SECONDS = 15
+"""Between checkpoints, unless writing them would then take more than a thirtieth of the time."""
+_REPORT_ROWS = 2**15
+
+
+def train_sae(
+    model: nn.Module | None,
+    data: Data | CentroidStore,
+    span: Span | None = None,
+    *,
+    d_sae: int | None = None,
+    k: int | None = None,
+    training_tokens: int = 2_000_000,
+    out: str | os.PathLike[str] | None = None,
+    activations: bool = False,
+    tokens: Tokens | None = None,
+    readout: Readout = None,
+    end_pos: Pos = None,
+    architecture: str = "topk",
+    sae_options: Mapping[str, Any] | None = None,
+    lr: float = 2e-3,
+    train_batch_size: int | None = None,
+    buffer_size: int = 2**17,
+    held_out: float = 0.05,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    wandb_project: str | None = None,
+    batch_size: int | None = None,
+    processor: Any = None,
+    max_tokens: int | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **model_kwargs: Any,
+) -> SAE:
+    """Train a SAELens SAE on a span's centroids, or finish the run that the same call began in `out`.
+
+    Args:
+        model: May be None if `data` is a store.
+        span: May be left out if `data` is a store of one span.
+        d_sae: Latents. Left out: eight for each dimension.
+        k: Latents that fire on a row. Left out: 32, or half the dimension if that is less.
+        training_tokens: Rows to train on. The data is reused if it has fewer.
+        out: The folder for the SAE, and for checkpoints until then.
+        activations: Also train an SAE on the span's outputs, from the same passes, into `out`/activations.
+        tokens: Which get a row, as in `extract`. Left out: all but padding and BOS.
+        architecture: Any that SAELens can train. `sae_options` sets other fields of its config.
+        train_batch_size: Rows in a step. Left out: a two-thousandth of the run, from 64 to 4,096.
+        buffer_size: Rows that are held and shuffled together.
+        held_out: The share of examples, up to 4,096 of them, that is kept for the closing report.
+        device: The SAE's. Left out: the model's.
+        wandb_project: Log to this project.
+
+    Returns:
+        The centroid SAE. `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. The other
+        arguments are `extract`'s.
+    """
+    for name, value in {"training_tokens": training_tokens, "buffer_size": buffer_size}.items():
+        check_count(name, value)
+    check_count("batch_size", 1 if batch_size is None else batch_size)
+    if not 0 <= held_out < 1:
+        raise CentroidError(f"held_out is a share of the examples, from 0 to below 1, not {held_out!r}.")
+    if activations and out is None:
+        raise CentroidError("activations=True writes a second SAE, into out/activations. Name a folder with out=.")
+    if train_batch_size is None:
+        train_batch_size = 2 ** min(12, max(6, int(training_tokens // 2000).bit_length() - 1))
+    plan = Plan(architecture, d_sae, k, training_tokens, train_batch_size, lr, seed, dict(sae_options or {}))
+
+    host = None if model is None else host_for(model)
+    if (store := as_store(data)) is not None:
+        asked = {"tokens": tokens, "readout": readout, "end_pos": end_pos, "max_tokens": max_tokens}
+        require_made_as(store, model, asked | model_kwargs)
+        supply = _from_store(store, span, activations, held_out, seed)
+    elif host is None or not isinstance(span, Span):
+        raise SpanError("Unless the data is a store, train_sae needs a model and one Span, such as Span.mlp(6).")
+    else:
+        feeder = Feeder(host, processor, max_tokens, model_kwargs)
+        maker = RowMaker(host, span, tokens or "all", readout, end_pos, activations)
+        supply = _from_model(feeder, maker, open_data(data), batch_size or BATCH_SIZE, held_out, seed)
+    recipes = [supply.recipe] + [replace(supply.recipe, kind="activations")] * bool(activations)
+    if host is not None and supply.like is not None:
+        recipes = [recipe.probed(host, supply.like, readout) for recipe in recipes]
+
+    described_rows = {name: supply.recipe.to_dict()[name] for name in ("span", "readout", "end_pos", "tokens")}
+    settings = {"weights": supply.identity["weights"], "data": supply.data, **described_rows, **asdict(plan)}
+    settings |= {"activations": activations, "buffer_size": buffer_size, "held_out": held_out, "max_tokens": max_tokens}
+    folder = None if out is None else RunFolder(Path(out).expanduser(), settings, overwrite=overwrite)
+    device = torch.device(device or ("cpu" if model is None else next(model.parameters()).device))
+    if folder is not None and folder.is_finished:
+        sae = SAE.load_from_disk(folder.path, device=str(device))
+        if host is not None:
+            Recipe.of(sae).require_model(host, readout if callable(readout) else None)
+        return sae
+
+    with differentiating():
+        size = min(buffer_size, training_tokens)
+        stream = Stream(supply.feed, None if folder is None else folder.place, size, train_batch_size, seed)
+        trainers = [plan.trainer(rows, device, logs=wandb_project is not None) for rows in stream.buffer]
+        if folder is not None and folder.state is not None:
+            folder.restore(trainers, _check(stream), 1e-3 if stream.buffer[0].itemsize >= 4 else 5e-2)
+        _fit(trainers, stream, plan.steps, folder, wandb_project, progress)
+        saes = [finished(trainer) for trainer in trainers]
+    reports = _reports(saes, supply.feed.held_out())
+    for sae, recipe, report in zip(saes, recipes, reports, strict=True):
+        sae.cfg.metadata.model_name = supply.identity["name"]
+        sae.cfg.metadata.hook_name = _hook_name(host, recipe)
+        sae.cfg.metadata.lch_lens = recipe.to_dict() | {"training": settings, "held_out": report}
+    if folder is not None:
+        folder.finish(saes)
+    if progress and all(reports):
+        table = pd.DataFrame(reports, index=[recipe.kind for recipe in recipes])
+        print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)
+    return saes[0]
+
+
+@dataclass(frozen=True)
+class _Supply:
+    """Where the rows come from."""
+
+    feed: Feed
+    recipe: Recipe
+    identity: Mapping[str, Any]
+    data: Any
+    """What changes with the data."""
+    like: Tensor | None
+    """One input of the model, if any is known."""
+
+
+def _from_store(store: CentroidStore, span: Span | None, activations: bool, held_out: float, seed: int) -> _Supply:
+    span, made, identity = store.spans[store._number(span)], store.metadata["settings"], store.metadata["model"]
+    recipe = Recipe(span, "centroids", made["readout"], made["end_pos"], made["tokens"], identity)
+    like = store.token_ids if store.token_ids[0] >= 0 else None
+    return _Supply(StoreFeed(store, span, activations, held_out, seed), recipe, identity, store._digest, like)
+
+
+def _from_model(feeder: Feeder, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int) -> _Supply:
+    if source.once:
+        raise DataError("Training reads the data again, and an iterator can be read once. Pass a list or a dataset.")
+    if (first := next(source.read(), None)) is None:
+        raise DataError("The data is empty. Pass at least one text, image or example.")
+    identity = identity_of(feeder.host)
+    recipe = Recipe(maker.spans[0], "centroids", described(maker.readout), plain(maker.end_pos), maker.tokens, identity)
+    feed = ModelFeed(feeder, maker, source, batch_size, held_out, seed)
+    return _Supply(feed, recipe, identity, [source.length, source.identity()], feeder.batch([first]).input[0])
+
+
+def _check(stream: Stream) -> float:
+    return float(stream.buffer[0].norm(dim=1, dtype=torch.promote_types(stream.buffer[0].dtype, torch.float32)).std())
+
+
+def _fit(
+    trainers: Sequence[SAETrainer],
+    stream: Stream,
+    steps: int,
+    folder: RunFolder | None,
+    wandb_project: str | None,
+    progress: bool,
+) -> None:
+    """Step the trainers in turn, as SAELens's own `MultiSAETrainer` does."""
+    first, due = trainers[0].n_training_steps, time.monotonic() + CHECKPOINT_SECONDS
+    with ExitStack() as stack:
+        bar = stack.enter_context(Team().bar(steps, "Train", shown=progress, initial=first, unit=" steps"))
+        if wandb_project is not None:
+            import wandb
+
+            logger = stack.enter_context(wandb.init(project=wandb_project))
+        for step in range(first, steps):
+            for trainer, rows, kind in zip(trainers, next(stream), ("centroids", "activations"), strict=False):
+                trainer.maybe_reset_sparsity()
+                output = trainer.step(rows.float())
+                if wandb_project is not None and (step + 1) % trainer.cfg.logger.wandb_log_frequency == 0:
+                    values = trainer.build_train_step_log_dict(output, trainer.n_training_samples)
+                    logger.log({f"{kind}/{name}": value for name, value in values.items()}, step=step)
+                trainer.n_training_steps += 1
+            bar.update()
+            if folder is not None and (now := time.monotonic()) >= due:
+                folder.save(trainers, stream.place, _check(stream))
+                due = time.monotonic() + (CHECKPOINT_SECONDS and max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - now)))
+
+
+def _reports(saes: Sequence[SAE], held_out: Iterator[Rows]) -> list[dict[str, float] | None]:
+    coders, count = [Coder(sae) for sae in saes], 0
+    for rows in held_out:
+        for coder, tensor in zip(coders, (*rows.centroids, *rows.activations), strict=True):
+            coder.add(tensor, rows)
+        if (count := count + len(rows.example)) >= _REPORT_ROWS:
+            break
+    return [coder.codes().report() if count > 1 else None for coder in coders]
+
+
+def _hook_name(host: Host | None, recipe: Recipe) -> str:
+    """Only an activation SAE gets the name of a real hook, by which `add_sae` splices it in."""
+    if recipe.kind == "centroids":
+        return recipe.span.name
+    end = None if host is None else host.locate(recipe.span).end.name
+    is_hook = host is not None and end in getattr(host.model, "hook_dict", {})
+    return end if end and is_hook else recipe.span.name.replace("hook_centroid", "span_output")

@@ -1,0 +1,79 @@
+"""A store given in place of data: whether it holds what was asked for, and its rows."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
+
+from lch_lens.data.rows import Rows
+from lch_lens.engine.readout import described
+from lch_lens.errors import CentroidError, DataError
+from lch_lens.hosts import host_for
+from lch_lens.hosts.identity import identity_of
+from lch_lens.spans import Span
+from lch_lens.store.layout import MANIFEST, SHARDS
+from lch_lens.store.reader import CentroidStore
+
+_ROWS_AT_ONCE = 4096
+
+
+def as_store(data: Any) -> CentroidStore | None:
+    """Return the store that `data` is or names, if any."""
+    if isinstance(data, str | os.PathLike):
+        folder = Path(data).expanduser()
+        return CentroidStore(folder) if (folder / MANIFEST).is_file() and any(folder.glob(SHARDS)) else None
+    return data if isinstance(data, CentroidStore) else None
+
+
+def require_made_as(store: CentroidStore, model: nn.Module | None, options: Mapping[str, Any]) -> None:
+    """Refuse a store of another model, or one that an option which isn't None would have changed."""
+    made = store.metadata
+    if model is not None and (own := identity_of(host_for(model)))["weights"] != made["model"]["weights"]:
+        named = "{name} in {dtype}".format
+        raise DataError(
+            f"The store {store.path} holds other weights' centroids: {named(**made['model'])}, not "
+            f"{named(**own)}. Pass that model, or None."
+        )
+    for name, value in options.items():
+        if value is not None and described(value) != made["settings"].get(name):
+            raise CentroidError(
+                f"The store {store.path} was made with {name} = {made['settings'].get(name)!r:.80}, and its rows "
+                f"can't be changed. Leave out {name}=, or extract again."
+            )
+
+
+def rows_at(store: CentroidStore, index: Int[Tensor, " row"], spans: Sequence[Span], activations: bool) -> Rows:
+    """Return some of a store's rows. Values that aren't finite are refused, with their place."""
+    rows = Rows(
+        [store.read(index, span=span) for span in spans],
+        [store.read(index, span=span, activations=True) for span in spans if activations],
+        store.examples[index],
+        store.positions[index],
+        store.token_ids[index],
+    )
+    for tensor in (*rows.centroids, *rows.activations):
+        if len(bad := (~tensor.isfinite().all(dim=1)).nonzero()[:, 0]):
+            raise DataError(
+                f"Row {int(index[bad[0]])} of the store {store.path}, from example {int(rows.example[bad[0]])}, "
+                "isn't finite. Extract it again, with overwrite=True (--overwrite)."
+            )
+    return rows
+
+
+def rows_of(
+    store: CentroidStore, spans: Sequence[Span], activations: bool, index: Int[Tensor, " row"] | None = None
+) -> Iterator[Rows]:
+    """Yield a store's rows, or those at `index`, a few thousand at a time."""
+    for part in (torch.arange(len(store)) if index is None else index).split(_ROWS_AT_ONCE):
+        yield rows_at(store, part, spans, activations)
+
+
+def labels_of(store: CentroidStore) -> list[Any]:
+    """Return each example's label, as the data had it."""
+    return store._listed("labels")
