@@ -10,11 +10,12 @@ from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError, Spa
 from lch_lens.spans import Span
 
 if TYPE_CHECKING:
-    from lch_lens import plots, sae
+    from lch_lens import geometry, plots, probes, sae
     from lch_lens.attribution import Attribution, group_attribution, intervene, neuron_attribution, rank_stability
     from lch_lens.data.sources import open_data
     from lch_lens.engine import CentroidCache, attach, centroid_hooks, compute_centroids, run_with_centroid_cache
     from lch_lens.sae import CentroidModel, train_sae
+    from lch_lens.saliency import Saliency, local_centroid, saliency_maps
     from lch_lens.store import CentroidStore, StoreBatch, extract
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "rank_stability",
     "run_with_centroid_cache",
     "sae",
+    "Saliency", "geometry", "probes", "local_centroid", "saliency_maps",
     "train_sae",
 ]
 
@@ -48,6 +50,7 @@ _HOMES = {
     "attribution": ["Attribution", "group_attribution", "intervene", "neuron_attribution", "rank_stability"],
     "data.sources": ["open_data"],
     "sae": ["CentroidModel", "train_sae"],
+    "saliency": ["Saliency", "local_centroid", "saliency_maps"],
     "store": ["CentroidStore", "StoreBatch", "extract"],
     "engine": ["CentroidCache", "attach", "centroid_hooks", "compute_centroids", "run_with_centroid_cache"],
 }

@@ -42,6 +42,29 @@ class LogitDifference:
         return (summed * self.weights(logits.shape[-1]).to(summed)).sum(dim=-1)
 
 
+def logit_number(feeder: Feeder, option: str, target: object) -> int:
+    """Return the logit that a token, a class name or a number stands for."""
+    if isinstance(target, Integral) and int(target) >= 0:
+        return int(target)
+    if not isinstance(target, str):
+        raise CentroidError(f"{option}= takes a token, a class name or the number of a logit, not {target!r}.")
+    if target in (classes := feeder.host.classes):
+        return classes[target]
+    if classes:
+        raise CentroidError(f"{option}={target!r} isn't one of this model's classes, such as {list(classes)[:3]}.")
+    tokenizer = feeder.tokenizer
+    ids = tokenizer.encode(target, add_special_tokens=False)
+    pieces = [tokenizer.decode([piece]) for piece in ids]
+    if len(ids) != 1:
+        raise CentroidError(
+            f"{option}={target!r} is {len(ids)} tokens, {pieces}, and a logit belongs to one. "
+            "Give one token, such as the first, or its number. A word within a sentence starts with a space."
+        )
+    if ids[0] == tokenizer.unk_token_id and pieces != [target]:
+        raise CentroidError(f"{option}={target!r} isn't in this model's vocabulary. Choose a token that is.")
+    return int(ids[0])
+
+
 class Aim:
     """`toward=` and `versus=`: each is one target, or a list with one for each example."""
 
@@ -60,31 +83,10 @@ class Aim:
         if isinstance(targets, Tensor):
             targets = targets.tolist()
         if not isinstance(targets, Sequence) or isinstance(targets, str):
-            return torch.tensor(self._id(option, targets))
+            return torch.tensor(logit_number(self.feeder, option, targets))
         if len(targets) != n_examples:
             raise CentroidError(f"{option}= lists {len(targets)} targets for {n_examples} examples. Give one for each.")
-        return torch.tensor([self._id(option, target) for target in targets])
-
-    def _id(self, option: str, target: object) -> int:
-        if isinstance(target, Integral) and int(target) >= 0:
-            return int(target)
-        if not isinstance(target, str):
-            raise CentroidError(f"{option}= takes a token, a class name or the number of a logit, not {target!r}.")
-        if target in (classes := self.host.classes):
-            return classes[target]
-        if classes:
-            raise CentroidError(f"{option}={target!r} isn't one of this model's classes, such as {list(classes)[:3]}.")
-        tokenizer = self.feeder.tokenizer
-        ids = tokenizer.encode(target, add_special_tokens=False)
-        pieces = [tokenizer.decode([piece]) for piece in ids]
-        if len(ids) != 1:
-            raise CentroidError(
-                f"{option}={target!r} is {len(ids)} tokens, {pieces}, and a logit belongs to one. "
-                "Give one token, such as the first, or its number. A word within a sentence starts with a space."
-            )
-        if ids[0] == tokenizer.unk_token_id and pieces != [target]:
-            raise CentroidError(f"{option}={target!r} isn't in this model's vocabulary. Choose a token that is.")
-        return int(ids[0])
+        return torch.tensor([logit_number(self.feeder, option, target) for target in targets])
 
     def difference(self, batch: Batch) -> LogitDifference:
         """Return the logit difference of a batch's examples."""

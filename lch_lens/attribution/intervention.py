@@ -157,8 +157,7 @@ def _logits(
                 post[rows, ..., neuron].masked_fill_(here[rows], values[copy])
         return post.reshape(raw.shape)
 
-    copied = batch if copies == 1 else batch.part(torch.arange(len(batch)).repeat(copies))
-    logits = _run(host, copied, {layer: partial(ablate, layer) for layer, _ in neurons})
+    logits = _run(host, batch.repeated(copies), {layer: partial(ablate, layer) for layer, _ in neurons})
     return logits.unflatten(0, (copies, -1))
 
 

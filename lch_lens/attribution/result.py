@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from lch_lens.attribution.tally import KEYS, Keep, Scores
 from lch_lens.data.atomic import write_atomically
+from lch_lens.data.spreadsheet import write_csv
 from lch_lens.errors import CentroidError, DataError, check_count
 
 _FORMAT, _VERSION = "lch_lens.attribution", 1
@@ -109,10 +109,7 @@ class Attribution(Mapping[int, Tensor]):
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write `to_frame`, highest score first. A token that a spreadsheet would run gets an apostrophe before it."""
-        table = self.to_frame().sort_values("score", ascending=False, kind="stable")
-        if "token" in table:
-            table["token"] = table["token"].str.replace(r"^(?=\s*[=+\-@'\t\r])", "'", regex=True)
-        write_atomically(path, table.to_csv(index=False, quoting=csv.QUOTE_MINIMAL, lineterminator="\r\n").encode())
+        write_csv(path, self.to_frame().sort_values("score", ascending=False, kind="stable"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result as a safetensors file."""

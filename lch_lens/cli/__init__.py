@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from lch_lens.cli import extract, sweep, train_sae
+from lch_lens.cli import extract, probe, saliency, sweep, train_sae
 from lch_lens.errors import CentroidError
 
 
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="lch-lens", description="Find what a network's layers do, by their centroids."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (sweep, extract, train_sae):
+    for command in (sweep, extract, train_sae, probe, saliency):
         command.add_to(commands)
     args = parser.parse_args(argv)
     usual, warnings.formatwarning = warnings.formatwarning, _one_line

@@ -56,6 +56,10 @@ class Batch:
         first = self.first + (rows.start if isinstance(rows, slice) else 0)
         return Batch(cut(self.input), {name: cut(value) for name, value in self.kwargs.items()}, first)
 
+    def repeated(self, copies: int) -> Batch:
+        """Return so many copies of the whole batch, one after another."""
+        return self if copies == 1 else self.part(torch.arange(len(self)).repeat(copies))
+
 
 def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Yield the items in lists of `size`; the last may be shorter."""

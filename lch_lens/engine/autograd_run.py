@@ -26,10 +26,6 @@ class NotFinite(CentroidError):
     """A centroid holds NaN or infinity."""
 
 
-class ZeroCentroid(SpanError):
-    """A span is connected, but its centroid is zero at every one of these inputs."""
-
-
 @dataclass(frozen=True)
 class Request:
     """Which product is wanted of a span, and at which positions."""
@@ -40,6 +36,8 @@ class Request:
     """A `Pos`, or `Columns`."""
     details: bool = False
     """Whether to keep the `Details` too."""
+    allows_zero: bool = False
+    """Whether a batch whose centroids are all zero is a result, as it is for a caller that sees other batches too."""
 
 
 @dataclass(frozen=True)
@@ -204,8 +202,8 @@ class AutogradRun:
         extremes = torch.stack(centroid.aminmax()).tolist()
         if not all(abs(extreme) < torch.inf for extreme in extremes):
             raise self._not_finite(centroid.dtype)
-        if not any(extremes):
-            raise ZeroCentroid(
+        if not (any(extremes) or self.request.allows_zero):
+            raise SpanError(
                 f"The centroid of {self.span} is identically zero: here the end doesn't vary with the start. "
                 "A hook may overwrite the span, every ReLU may be off, or pos may lie beyond end_pos."
             )

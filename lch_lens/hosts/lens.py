@@ -91,7 +91,7 @@ class LensHost(Host):
             lost_mean = done.centred
         else:
             raise self._refusal(what, f"that can change the tensor at {end!r}")
-        if lost_mean and not _ignores_mean(readout):
+        if lost_mean and not ignores_mean(readout):
             raise self._refusal(what, f"centring removed the very sum that is differentiated at {end}")
 
     def checkpoint_weights(self, mlp: Mlp) -> MlpWeights | None:
@@ -186,7 +186,8 @@ def _unpacked(input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, 
     raise CentroidError(f"The input needs 'input_ids' or 'pixel_values', but it has {list(rest)}.")
 
 
-def _ignores_mean(readout: object) -> bool:
+def ignores_mean(readout: object) -> bool:
+    """Return whether a readout is known to sum to zero, so that centring the end tensor can't change it."""
     if not isinstance(readout, Tensor) or readout.ndim == 0:
         return getattr(readout, "ignores_mean", False)
     v = readout.double()

@@ -31,8 +31,10 @@ def as_store(data: Any) -> CentroidStore | None:
     return data if isinstance(data, CentroidStore) else None
 
 
-def require_made_as(store: CentroidStore, model: nn.Module | None, options: Mapping[str, Any]) -> None:
-    """Refuse a store of another model, or one that an option which isn't None would have changed."""
+def require_made_as(
+    store: CentroidStore, model: nn.Module | None, options: Mapping[str, Any], *, exactly: bool = False
+) -> None:
+    """Refuse a store of another model, or made with other options. Unless `exactly`, None means any value."""
     made = store.metadata
     if model is not None and (own := identity_of(host_for(model)))["weights"] != made["model"]["weights"]:
         named = "{name} in {dtype}".format
@@ -41,10 +43,10 @@ def require_made_as(store: CentroidStore, model: nn.Module | None, options: Mapp
             f"{named(**own)}. Pass that model, or None."
         )
     for name, value in options.items():
-        if value is not None and described(value) != made["settings"].get(name):
+        if (exactly or value is not None) and described(value) != made["settings"].get(name):
             raise CentroidError(
                 f"The store {store.path} was made with {name} = {made['settings'].get(name)!r:.80}, and its rows "
-                f"can't be changed. Leave out {name}=, or extract again."
+                f"can't be changed. Pass the same, or extract again."
             )
 
 

@@ -1,0 +1,31 @@
+"""A comparison of probes."""
+
+from __future__ import annotations
+
+import os
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from lch_lens.errors import check_choice
+from lch_lens.plots.page import BLUE, ORANGE, label, styled, write_page
+
+
+def probe_comparison(table: pd.DataFrame, metric: str = "accuracy") -> go.Figure:
+    """Plot a table from `probes.compare`: a pair of bars for each test set, and for each span if there are several."""
+    check_choice("metric", metric, ("auc", "accuracy", "margin_gap", "overlap"))
+    figure, has_several = go.Figure(), table["span"].nunique() > 1
+    for kind, colour in (("centroids", ORANGE), ("activations", BLUE)):
+        rows = table[table["kind"] == kind]
+        tests, spans = rows["test"].map(label).tolist(), rows["span"].str.removeprefix("Span.").map(label).tolist()
+        figure.add_bar(x=[tests, spans] if has_several else tests, y=rows[metric], name=kind, marker_color=colour)
+    if metric != "margin_gap":
+        figure.add_hline(0.5, line_dash="dot", line_color="grey").update_yaxes(range=[0, 1])
+    figure.update_xaxes(type="multicategory" if has_several else "category")
+    return styled(figure, "Probes" if has_several else f"Probes at {table['span'].iloc[0]}", "", metric)
+
+
+def write_probe_page(path: str | os.PathLike[str], table: pd.DataFrame) -> None:
+    """Write one self-contained page with the comparison's figures and its table."""
+    figures = [("", probe_comparison(table, metric)) for metric in ("accuracy", "auc")]
+    write_page(path, "Centroids against activations", [*figures, ("Every score", table)])

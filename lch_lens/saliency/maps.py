@@ -1,0 +1,120 @@
+"""One example's saliency maps, beside those of the same architecture with random weights."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from lch_lens.data.batches import Batch, Batches, Feeder
+from lch_lens.errors import CentroidError
+from lch_lens.hosts import host_for
+from lch_lens.saliency.local import WHOLE, local_centroid
+from lch_lens.spans import Span
+
+
+@dataclass(frozen=True)
+class Saliency:
+    """Local centroids of one image or text, on the CPU."""
+
+    centroids: Mapping[Span, Tensor]
+    """For each span, `[channel, height, width]` or `[pos, d_model]`."""
+    random: Mapping[Span, Tensor]
+    """The same from random weights; empty if there was no check."""
+    pixels: Float[Tensor, "channel height width"] | None
+    """The image as the model saw it, from 0 to 1."""
+    tokens: list[str] | None
+
+    def strengths(self, span: Span, *, random: bool = False) -> Tensor:
+        """Return the length of the centroid at each pixel or token."""
+        return (self.random if random else self.centroids)[span].norm(dim=-1 if self.pixels is None else 0)
+
+    def similarity(self) -> pd.DataFrame:
+        """Return how like the random model's each map is: the cosine of the centroids, and the rank correlation of
+        their strengths. A map that is much like it shows the input or the architecture, not what was learned."""
+        rows = []
+        for span, other in self.random.items():
+            own, random = (pd.Series(self.strengths(span, random=side).flatten()) for side in (False, True))
+            units = (tensor.flatten().double() / tensor.double().norm() for tensor in (self.centroids[span], other))
+            rows.append([repr(span), float(torch.dot(*units)), own.corr(random, method="spearman")])
+        return pd.DataFrame(rows, columns=["span", "cosine", "rank_correlation"])
+
+
+def saliency_maps(
+    model: nn.Module,
+    input: Any,
+    spans: Span | Sequence[Span] = WHOLE,
+    *,
+    check: bool = True,
+    seed: int = 0,
+    processor: Any = None,
+    max_tokens: int | None = None,
+    **options: Any,
+) -> Saliency:
+    """Return the local centroids of one image or text, from the model's input to each span's end.
+
+    Args:
+        check: Also compute them, with the same noise, on a copy of the model whose weights are random.
+        **options: Passed to `local_centroid`.
+    """
+    listed = [spans] if isinstance(spans, Span) else list(spans)
+    if any(not isinstance(span, Span) or span._kind or span.start for span in listed):
+        raise CentroidError("A map's span starts at the model's input. Write Span(), or Span(end=...) for a layer.")
+    text_options = {name: options.pop(name) for name in ["prepend_bos"] if name in options}
+    feeder = Feeder(host_for(model), processor, max_tokens, text_options)
+    batch = next(iter(batches := Batches(feeder, input, 2)))
+    if len(batch) != 1 or batches.length not in (1, None) or not (batch.is_text or batch.input.ndim == 4):
+        raise CentroidError("saliency_maps takes one image or one text. For other inputs, use local_centroid.")
+    processor = feeder.known_tokenizer if batch.is_text else None
+
+    def centroids(model: nn.Module) -> dict[Span, Tensor]:
+        found = local_centroid(model, batch.input, listed, seed=seed, processor=processor, **batch.kwargs, **options)
+        return {span: centroid[0].float().cpu() for span, centroid in found.items()}
+
+    own, random = centroids(model), centroids(reinitialised(model, seed)) if check else {}
+    if not batch.is_text:
+        return Saliency(own, random, _as_seen(batch, feeder), None)
+    decode = str if processor is None else lambda token: processor.decode([token])
+    return Saliency(own, random, None, [decode(token) for token in batch.input[0].tolist()])
+
+
+def _as_seen(batch: Batch, feeder: Feeder) -> Tensor:
+    pixels, processor = batch.input[0].float().cpu(), vars(feeder).get("image_processor")
+    if getattr(processor, "do_normalize", False):
+        spread, mean = (torch.tensor(getattr(processor, name)).view(-1, 1, 1) for name in ("image_std", "image_mean"))
+        return (pixels * spread + mean).clamp(0, 1)
+    return (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-30)
+
+
+@torch.no_grad()
+def reinitialised(model: nn.Module, seed: int) -> nn.Module:
+    """Return a copy with nothing learned left in it, by one rule for every library.
+
+    Linear and convolutional weights have a variance of one over their fan-in, and other matrices a deviation of 0.02.
+    Biases are zero. Gains scatter around one: were they all one, a span that ends at a LayerNorm would have no centroid.
+    """
+    with torch.inference_mode(False):
+        twin, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+        root = host_for(twin).root
+        weights = {id(w): (module, name, w) for module in root.modules() for name, w in module.named_parameters(recurse=False)}
+        for module, name, weight in weights.values():
+            if not weight.is_floating_point():
+                raise CentroidError("A quantised model can't be given random weights. Pass check=False (--no-check).")
+            normal = torch.randn(weight.shape, generator=generator, dtype=torch.float32)
+            if "bias" in name or name == "b" or name.startswith("b_"):
+                weight.data.zero_()
+            elif weight.ndim <= 1:
+                weight.data.copy_(1 + 0.1 * normal)
+            else:
+                is_map = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
+                weight.data.copy_(normal * (weight[0].numel() ** -0.5 if is_map else 0.02))
+        for module in root.modules():
+            if hasattr(module, "reset_running_stats"):
+                module.reset_running_stats()  # type: ignore[operator]
+    return twin
