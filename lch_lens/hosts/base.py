@@ -175,6 +175,9 @@ class Host(ABC):
     def check_recoverable(self, located: Located, readout: object) -> None:  # noqa: B027
         """Refuse a span whose centroid, taken by autograd, would not be the checkpoint's."""
 
+    def require_unprocessed(self, what: str) -> None:  # noqa: B027
+        """Refuse what needs a span's own start and end tensors, if processing changed those."""
+
     def checkpoint_weights(self, mlp: Mlp) -> MlpWeights | None:
         """Return the checkpoint's weights for an MLP whose own were processed, or else None."""
         return None

@@ -94,6 +94,10 @@ class LensHost(Host):
         if lost_mean and not ignores_mean(readout):
             raise self._refusal(what, f"centring removed the very sum that is differentiated at {end}")
 
+    def require_unprocessed(self, what: str) -> None:
+        if self.processing is not None:
+            raise self._refusal(what, "that changes the tensors at a span's start and end")
+
     def checkpoint_weights(self, mlp: Mlp) -> MlpWeights | None:
         done = self.processing
         if done is None or not (done.folded or done.centred) or mlp.neurons is None:

@@ -162,7 +162,8 @@ def _state(parts: Sequence[nn.Module], linears: Sequence[Linear]) -> Any:
     own = [tensor for linear in linears for tensor in linear.read() if tensor is not None]
     if sum(t.numel() for t in held) > sum(t.numel() for t in own):
         return None
-    state: list[Any] = [own[0].dtype, own[0].is_meta]
+    # While `soft_centroids` runs, ReLU is another function, and this is what shows it.
+    state: list[Any] = [own[0].dtype, own[0].is_meta, torch.tensor([-1e-6, -1.0], device="cpu").relu().tolist()]
     for module in modules:
         state.append((type(module), type(module).forward))
         for name, value in vars(module).items():

@@ -69,6 +69,8 @@ def local_centroid(
         raise CentroidError(f"noise is a share of each example's range, from 0 up, not {noise!r}.")
     host, readout = host_for(model), checked(readout)
     located = _sharing_a_start(host, [span] if isinstance(span, Span | str) else list(span))
+    if noise and located[0].mlp is not None:
+        host.require_unprocessed(f"The local centroid of {located[0].span}")
     feeder = Feeder(host, processor, max_tokens, model_kwargs)
     aim = None if answer is None else Answer(feeder, answer, located, readout is None and end_pos is None)
     size = BATCH_SIZE if batch_size is None else batch_size

@@ -1,0 +1,82 @@
+"""How many dimensions a neighbourhood's centroids fill, on the way from one input to another."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from lch_lens.attribution.sampling import Ball
+from lch_lens.data.batches import BATCH_SIZE, Batch, Batches, Feeder
+from lch_lens.data.team import Team
+from lch_lens.engine.autograd_run import Request
+from lch_lens.engine.moving import move_start, start_of
+from lch_lens.engine.positions import Pos
+from lch_lens.engine.readout import Readout, checked
+from lch_lens.engine.recording import record, run_until_done
+from lch_lens.errors import CentroidError, check_count
+from lch_lens.geometry.clouds import effective_dimension
+from lch_lens.hosts import host_for
+from lch_lens.spans import Span
+
+_WHOLE = Span()
+
+
+def dimension_along_path(
+    model: nn.Module,
+    first: Any,
+    last: Any,
+    span: Span = _WHOLE,
+    *,
+    steps: int = 21,
+    radius: float = 0.25,
+    n_samples: int = 256,
+    seed: int = 0,
+    readout: Readout = None,
+    end_pos: Pos = None,
+    batch_size: int | None = None,
+    processor: Any = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Walk the straight line between two inputs, and take the `effective_dimension` of a ball of samples at each step.
+
+    Args:
+        first: One example: an image, a text, or a tensor without a batch axis. `last` has its shape. The line and the
+            balls lie in the model's input, which for texts is their embeddings.
+
+    Returns:
+        For each share of the way, `t`, the dimension of the span's centroids, and that of its outputs.
+    """
+    check_count("steps", steps, least=2)
+    check_count("n_samples", n_samples, least=2)
+    check_count("batch_size", size := BATCH_SIZE if batch_size is None else batch_size)
+    if not radius:
+        raise CentroidError("A neighbourhood needs a radius above 0.")
+    host, ball = host_for(model), Ball(radius, n_samples, seed)
+    whole, located, feeder = host.locate(_WHOLE), host.locate(span), Feeder(host, processor)
+    ends: list[Batch] = [next(iter(Batches(feeder, [example], 1))) for example in (first, last)]
+    start, stop = (start_of(host, whole, end.input, end.kwargs)[0].double() for end in ends)
+    if start.shape != stop.shape:
+        raise CentroidError(f"The two inputs have the shapes {tuple(start.shape[1:])} and {tuple(stop.shape[1:])}. Match them.")
+    offsets = ball.offsets(start.numel(), start.device).view(-1, *start.shape[1:])
+    request, table = Request(checked(readout), end_pos, details=True, allows_zero=True), []
+    with Team().bar(steps, "Walk", shown=progress, delay=2, unit=" steps") as bar:
+        for t in np.linspace(0, 1, steps):
+            centroids, outputs = [], []
+            for part in offsets.split(size):
+                copies, points = ends[0].repeated(len(part)), start.lerp(stop, t) + part
+                with ExitStack() as stack:
+                    move_start(stack, host, whole, lambda *_, points=points: points)  # type: ignore[misc]
+                    recording = stack.enter_context(record(host, located.span, request))
+                    run_until_done(recording, copies.input, copies.kwargs)
+                centroids.append(recording.centroids[located.span])
+                outputs.append(recording.details[located.span].activation)
+            if centroids[0].itemsize < 4:
+                raise CentroidError("In half precision, rounding fills every dimension. Load the model in float32.")
+            table.append([t, *(effective_dimension(torch.cat(rows)) for rows in (centroids, outputs))])
+            bar.update()
+    return pd.DataFrame(table, columns=["t", "centroids", "activations"])

@@ -1,0 +1,159 @@
+"""The frozen rest of a model, from one layer to chosen logits."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from lch_lens.attribution.aim import logit_number
+from lch_lens.data.batches import BATCH_SIZE, Batch, Batches, Feeder
+from lch_lens.engine.autograd_run import Request
+from lch_lens.engine.moving import end_of, start_of
+from lch_lens.engine.positions import Frame
+from lch_lens.engine.recording import record, run_until_done
+from lch_lens.errors import CentroidError
+from lch_lens.geometry.arrays import as_points
+from lch_lens.hosts import host_for
+from lch_lens.hosts.preparing import has_class_token
+from lch_lens.spans import Span
+
+Logit = str | int | tuple[str | int, str | int]
+_VECTORS_AT_ONCE = 4096
+_MOST_FEATURES = 256
+
+
+class Tail:
+    """A layer's activations on some inputs, and the rest of the model as a function of them.
+
+    Args:
+        layer: A hook name, or the path of the module whose input is meant; or a `Span`, to end before the output.
+        input: As in `neuron_attribution`.
+        logits: For each feature's name, a logit's number, a token or a class; or a pair of them, for the first less
+            the second. A list of names stands for the outputs in order. Left out: every output, by number.
+        pos: The position whose activation is meant; the others stay as they were. Left out: the class token, or else
+            the last. The logits are those of the last position in a causal model, and else of this one.
+
+    Attributes:
+        activations: `[example, d]`, in float32 or wider, on the CPU, as is all that the methods return.
+        names: The features.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layer: str | Span,
+        input: Any,
+        logits: Mapping[str, Logit] | Sequence[str] | None = None,
+        *,
+        pos: int | None = None,
+        batch_size: int | None = None,
+        processor: Any = None,
+        max_tokens: int | None = None,
+        **model_kwargs: Any,
+    ) -> None:
+        self._host = host = host_for(model)
+        self._located = host.locate(layer if isinstance(layer, Span) else Span(layer))
+        self._pos = pos if pos is not None else 0 if has_class_token(model) else -1
+        if not isinstance(self._pos, int):
+            raise CentroidError(f"pos must be one position, such as -1, not {pos!r}.")
+        feeder = Feeder(host, processor, max_tokens, model_kwargs)
+        input = torch.from_numpy(input) if isinstance(input, np.ndarray) and input.dtype.kind in "if" else input
+        self._takes_vectors = isinstance(input, Tensor) and input.ndim == 2 and input.is_floating_point()
+        if self._takes_vectors:
+            input = input.to(next(model.parameters()))
+        self._size = batch_size or (_VECTORS_AT_ONCE if self._takes_vectors else BATCH_SIZE)
+        self._batches = list(Batches(feeder, input, self._size))
+
+        first = self._batches[0].part(slice(0, 1))
+        end, frame = end_of(host, self._located, first.input, first.kwargs, lambda *_: None)
+        if end.ndim != 2 + (frame.axis is not None):
+            raise CentroidError(f"A tail must end at logits, and this one ends at shape {tuple(end.shape)}.")
+        self._end_pos = None if frame.axis is None else -1 if host.is_causal else self._pos
+        self.names, self._readouts = _readouts(feeder, logits, end.shape[-1])
+        rows = []
+        for batch in self._batches:
+            start, frame = start_of(host, self._located, batch.input, batch.kwargs)
+            self._start_pos = None if frame.axis is None and pos is None else self._pos
+            rows.append(_as_rows(frame.select(start, self._start_pos)))
+        self.activations = torch.cat(rows)
+        as_points(self.activations, "The layer's activation", least=1)
+
+    def __len__(self) -> int:
+        return len(self.activations)
+
+    def logits(self, activations: Float[Tensor, "example d"] | None = None) -> Float[Tensor, "example feature"]:
+        """Return each feature's logit, with the layer's activations replaced by these."""
+        rows = self.activations if activations is None else torch.as_tensor(activations)
+        if rows.shape != self.activations.shape:
+            raise CentroidError(f"These activations must have the shape {tuple(self.activations.shape)}.")
+        return torch.cat(list(map(self._logits, self._batches, rows.split(list(map(len, self._batches))))))
+
+    def logits_at(self, points: Float[Tensor, "point d"]) -> Float[Tensor, "point feature"]:
+        """Return the logits at any activations. If the tail reads anything else, such as other positions, that comes
+        from the example whose activation is nearest the mean."""
+        distances = (self.activations - self.activations.mean(dim=0)).norm(dim=1)
+        (context,) = self._subset(torch.arange(len(self)) == distances.argmin())._batches
+        parts = torch.as_tensor(points).split(self._size)
+        return torch.cat([self._logits(context.repeated(len(part)), part) for part in parts])
+
+    def gradients(self) -> dict[str, Float[Tensor, "example d"]]:
+        """Return each feature's local gradient: the tail's centroid, read out at that feature's logit."""
+
+        def centroids(readout: Tensor, batch: Batch) -> Tensor:
+            request = Request(readout, self._end_pos, self._start_pos, allows_zero=True)
+            with record(self._host, self._located.span, request) as recording:
+                run_until_done(recording, batch.input, batch.kwargs)
+            return _as_rows(recording.centroids[self._located.span])
+
+        pairs = zip(self.names, self._readouts, strict=True)
+        return {name: torch.cat([centroids(readout, batch) for batch in self._batches]) for name, readout in pairs}
+
+    def _logits(self, batch: Batch, rows: Tensor) -> Tensor:
+        end, frame = end_of(self._host, self._located, batch.input, batch.kwargs, partial(self._put, rows))
+        end = _as_rows(frame.select(end, self._end_pos))
+        if not (logits := end @ self._readouts.T.to(end)).isfinite().all():
+            raise CentroidError("The tail's logits aren't finite at these activations. Check them, and the dtype.")
+        return logits
+
+    def _put(self, rows: Tensor, start: Tensor, frame: Frame) -> Tensor:
+        if frame.axis is None:
+            return rows.to(start, copy=True).view(start.shape)
+        new = rows.to(start).view(start.select(frame.axis, 0).shape).unsqueeze(frame.axis)
+        return new.where(frame.mask(start, self._start_pos, "pos"), start)  # type: ignore[arg-type]
+
+    def _subset(self, keep: Bool[Tensor, " example"]) -> Tail:
+        part, masks = copy.copy(self), keep.split(list(map(len, self._batches)))
+        part._batches = [b.part(mask.nonzero()[:, 0]) for b, mask in zip(self._batches, masks, strict=True) if mask.any()]
+        part.activations = self.activations[keep]
+        return part
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1).to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+
+def _readouts(feeder: Feeder, logits: Any, width: int) -> tuple[list[str], Float[Tensor, "feature vocab"]]:
+    if not isinstance(logits, Mapping):
+        names = list(map(str, range(width))) if logits is None else list(logits)
+        if len(set(names)) != width or width > _MOST_FEATURES:
+            raise CentroidError(
+                f"This model has {width} outputs, so say which belongs to each feature, as in "
+                "logits={'plural': (' are', ' is'), 'red': 3}."
+            )
+        logits = dict(zip(names, range(width), strict=True))
+    if not 0 < len(logits) <= _MOST_FEATURES:
+        raise CentroidError(f"logits must name from 1 to {_MOST_FEATURES} features, not {len(logits)}.")
+    readouts = torch.zeros(len(logits), width)
+    for readout, (name, logit) in zip(readouts, logits.items(), strict=True):
+        numbers = [logit_number(feeder, "logits", each) for each in (logit if isinstance(logit, tuple) else [logit])]
+        if len(set(numbers)) != len(numbers) or len(numbers) not in (1, 2) or max(numbers) >= width:
+            raise CentroidError(f"The logits of {name!r} must be one, or two different, of this model's {width}.")
+        readout[numbers] = torch.tensor([1.0, -1.0])[: len(numbers)]
+    return list(map(str, logits)), readouts
