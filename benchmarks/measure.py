@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 import time
 from importlib.metadata import version
 from itertools import accumulate
@@ -17,24 +16,13 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces each st
 
 
 def machine(device):
-    hardware = (
-        torch.cuda.get_device_name(device) if "cuda" in device else f"{os.cpu_count()} {platform.machine()} cores"
-    )
+    cores = f"{torch.get_num_threads()} of {os.cpu_count()} {platform.machine()} cores"
+    hardware = torch.cuda.get_device_name(device) if "cuda" in device else cores
     return ", ".join([hardware, *(f"{name} {version(name)}" for name in ("torch", "transformer-lens"))])
 
 
-def save_picture(figure, path, width=900, height=420):
-    """Draw a plotly figure as a PNG, with the Chromium that is on the PATH."""
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as session:
-        page = session.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
-        page.set_content(figure.update_layout(width=width, height=height).to_html(config={"staticPlot": True}))
-        page.locator(".js-plotly-plot").screenshot(path=path)
-
-
-def model_of(args):
-    return load_model(args.model, device=args.device, dtype=args.dtype)
+def model_of(args, name=None):
+    return load_model(name or args.model, device=args.device, dtype=args.dtype)
 
 
 def timed(function):

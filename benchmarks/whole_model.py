@@ -1,12 +1,12 @@
 """Every neuron of a model from one pass, and the "an" neuron: aimed, ablated, and across neighbourhoods."""
 
 from functools import partial
-from pathlib import Path
 
 import torch
 
 import lch_lens as lch
-from benchmarks.measure import model_of, paired, save_picture, show
+from benchmarks.measure import model_of, paired, show
+from benchmarks.pictures import add_pictures, save_picture
 from benchmarks.single_mlp import PROMPT
 
 
@@ -15,7 +15,7 @@ def add_arguments(parser):
     parser.add_argument("--layer", type=int, default=31)
     parser.add_argument("--neuron", type=int, default=892)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--pictures", type=Path, help="a folder to draw the figures in")
+    add_pictures(parser)
 
 
 def run(args):

@@ -31,7 +31,9 @@ def readers_files(tmp_path, monkeypatch):
 @pytest.mark.hub
 @pytest.mark.docs
 @pytest.mark.usefixtures("readers_files")
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+)
 def test_examples(page):
     names = {"__name__": "example"}
     for language, code in BLOCK.findall(page.read_text("utf-8")):

@@ -45,7 +45,10 @@ def run(args: argparse.Namespace) -> None:
             raise CentroidError(f"--out would overwrite the image {args.input}. Name another file.")
     elif not is_text:
         raise CentroidError("An image's maps need a file. Add --out map.png.")
-    input, options = [args.input if is_text else Path(args.input)], pick(args, "answer n_samples noise seed batch_size check")
+    input, options = (
+        [args.input if is_text else Path(args.input)],
+        pick(args, "answer n_samples noise seed batch_size check"),
+    )
     maps = lch.saliency_maps(arguments.model_of(args), input, args.span or Span(), **options)
     if maps.tokens is not None:
         shares = {span: maps.strengths(span) / maps.strengths(span).max() for span in maps.centroids}

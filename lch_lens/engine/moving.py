@@ -20,7 +20,7 @@ Move = Callable[[Tensor, Frame], Tensor | None]
 
 
 def move_start(stack: ExitStack, host: Host, located: Located, move: Move) -> None:
-    """Apply `move` in every pass until `stack` closes. A span that is recorded after this starts at the moved tensor."""
+    """Apply `move` in every pass until `stack` closes. A span recorded after this starts at the moved tensor."""
     for site in located.starts:
 
         def visit(raw: Tensor, site: Site = site) -> Tensor | None:

@@ -61,7 +61,9 @@ def alignment(centroids: Any, other: Any, *, k: int = 10, centre: bool = True) -
     check_count("k", k)
     sets = [as_points(rows, name, least=k + 2) for rows, name in ((centroids, "centroids"), (other, "other"))]
     if len(sets[0]) != len(sets[1]):
-        raise CentroidError(f"The sets have {len(sets[0])} and {len(sets[1])} rows. Give a row of each for every input.")
+        raise CentroidError(
+            f"The sets have {len(sets[0])} and {len(sets[1])} rows. Give a row of each for every input."
+        )
     if any(len(np.unique(rows, axis=0)) <= k + 1 for rows in sets):
         raise CentroidError(f"One set has no more than {k + 1} different rows, so its neighbours are ties. Lower k.")
     search = NearestNeighbors(n_neighbors=k, metric="cosine")

@@ -96,7 +96,9 @@ def find_nonlinear_features(
 
     table, pca, projections, notes = _evidence(train, known, held, truths)
     is_cheap = train._takes_vectors
-    steered = held if is_cheap else held._subset(torch.from_numpy(np.random.default_rng(seed).permutation(len(held)) < 32))
+    steered = (
+        held if is_cheap else held._subset(torch.from_numpy(np.random.default_rng(seed).permutation(len(held)) < 32))
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         steps = steps or (50 if is_cheap else 11)
@@ -120,7 +122,9 @@ def _evidence(
     centroids, held_centroids = (torch.stack(list(each.values())).sum(dim=0) for each in (slopes, held_slopes))
     pca, rows, projections, notes = gradient_pca(held_slopes), {}, {}, []
     if dead := int((train.activations == train.activations[0]).all(dim=0).sum()):
-        notes.append(f"{dead} of the layer's {train.activations.shape[1]} units are dead: constant on the training set.")
+        notes.append(
+            f"{dead} of the layer's {train.activations.shape[1]} units are dead: constant on the training set."
+        )
     for index, name in enumerate(train.names):
         y, truth = known[name].to_numpy(), truths[name].to_numpy()
 
@@ -129,7 +133,10 @@ def _evidence(
 
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            linear, tail = probed(train.activations, held.activations, standardise=False), metrics(logits[:, index], truth)
+            linear, tail = (
+                probed(train.activations, held.activations, standardise=False),
+                metrics(logits[:, index], truth),
+            )
             row = {f"linear_{key}": value for key, value in linear.items()}
             row["standardised_auc"] = probed(train.activations, held.activations)["auc"]
             row |= {"tail_auc": tail["auc"], "tail_accuracy": tail["accuracy"]}

@@ -32,7 +32,7 @@ class GradientPca:
 
     points: Mapping[str, Points]
     table: pd.DataFrame
-    """For each feature: the mean and 95th percentile of the distance from its cloud's centre, and its zero gradients."""
+    """For each feature: the mean and 95th percentile of the distance from its cloud's centre; its zero gradients."""
 
 
 def gradient_pca(gradients: Mapping[str, Any]) -> GradientPca:

@@ -61,7 +61,9 @@ def dimension_along_path(
     ends: list[Batch] = [next(iter(Batches(feeder, [example], 1))) for example in (first, last)]
     start, stop = (start_of(host, whole, end.input, end.kwargs)[0].double() for end in ends)
     if start.shape != stop.shape:
-        raise CentroidError(f"The two inputs have the shapes {tuple(start.shape[1:])} and {tuple(stop.shape[1:])}. Match them.")
+        raise CentroidError(
+            f"The two inputs have the shapes {tuple(start.shape[1:])} and {tuple(stop.shape[1:])}. Match them."
+        )
     offsets = ball.offsets(start.numel(), start.device).view(-1, *start.shape[1:])
     request, table = Request(checked(readout), end_pos, details=True, allows_zero=True), []
     with Team().bar(steps, "Walk", shown=progress, delay=2, unit=" steps") as bar:
@@ -70,7 +72,7 @@ def dimension_along_path(
             for part in offsets.split(size):
                 copies, points = ends[0].repeated(len(part)), start.lerp(stop, t) + part
                 with ExitStack() as stack:
-                    move_start(stack, host, whole, lambda *_, points=points: points)  # type: ignore[misc]
+                    move_start(stack, host, whole, lambda *_, points=points: points)
                     recording = stack.enter_context(record(host, located.span, request))
                     run_until_done(recording, copies.input, copies.kwargs)
                 centroids.append(recording.centroids[located.span])

@@ -89,7 +89,9 @@ def _regions(
         raise CentroidError("A radius is a small difference of large terms. Load the model in float32.")
     real = details.start.real
     if located.mlp is None and real is not None:
-        raise CentroidError("These examples differ in length, so their regions lie in different spaces. Pass one length.")
+        raise CentroidError(
+            "These examples differ in length, so their regions lie in different spaces. Pass one length."
+        )
 
     def rows(tensor: Tensor) -> Tensor:
         if located.mlp is None:

@@ -48,7 +48,9 @@ class _EachRelu(TorchFunctionMode):
         return x.copy_(self.function(x.clone())) if in_place else self.function(x)
 
 
-def soft_centroids(model: nn.Module, input: Any, span: Span = _WHOLE, *, sharpness: float = 1.0, **options: Any) -> Tensor:
+def soft_centroids(
+    model: nn.Module, input: Any, span: Span = _WHOLE, *, sharpness: float = 1.0, **options: Any
+) -> Tensor:
     """Return `compute_centroids` with every ReLU as ``gelu(sharpness * x) / sharpness``, which tends to ReLU."""
     if not 0 < sharpness < math.inf:
         raise CentroidError(f"sharpness must be above 0, not {sharpness!r}.")
@@ -68,7 +70,9 @@ def soft_centroids(model: nn.Module, input: Any, span: Span = _WHOLE, *, sharpne
         with _EachRelu(gelu):
             centroids = compute_centroids(model, input, span, **options)
     if not softened:
-        raise CentroidError(f"{_NO_RELU} before the end of {span}, so there is nothing to soften. Use compute_centroids.")
+        raise CentroidError(
+            f"{_NO_RELU} before the end of {span}, so there is nothing to soften. Use compute_centroids."
+        )
     return centroids
 
 

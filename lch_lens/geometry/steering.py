@@ -40,7 +40,12 @@ def steer(
     check_count("steps", steps, least=2)
     if not 0 < strength < math.inf:
         raise CentroidError(f"strength must be above 0, not {strength!r}.")
-    points, alphas, curves, table = as_points(activations, "activations"), np.linspace(-strength, strength, steps), {}, {}
+    points, alphas, curves, table = (
+        as_points(activations, "activations"),
+        np.linspace(-strength, strength, steps),
+        {},
+        {},
+    )
     truths = as_labels(labels, len(points), tail.names)
     with Team().bar(steps * len(tail.names), "Steer", shown=progress, delay=2, unit=" steps") as bar:
         for name, truth in truths.items():

@@ -130,7 +130,9 @@ class Tail:
 
     def _subset(self, keep: Bool[Tensor, " example"]) -> Tail:
         part, masks = copy.copy(self), keep.split(list(map(len, self._batches)))
-        part._batches = [b.part(mask.nonzero()[:, 0]) for b, mask in zip(self._batches, masks, strict=True) if mask.any()]
+        part._batches = [
+            b.part(mask.nonzero()[:, 0]) for b, mask in zip(self._batches, masks, strict=True) if mask.any()
+        ]
         part.activations = self.activations[keep]
         return part
 

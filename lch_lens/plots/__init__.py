@@ -1,19 +1,32 @@
 """Plotly figures of results, and self-contained pages. Nothing is computed here."""
 
-from lch_lens.plots.sae import firing_frequencies, nearest_examples, similarity_histogram, top_examples, write_sae_page
 from lch_lens.plots.clouds import cloud, path_dimensions, regions
 from lch_lens.plots.features import basin, gradient_clouds, landscape, steering_curves, write_feature_page
 from lch_lens.plots.probes import probe_comparison, write_probe_page
+from lch_lens.plots.sae import firing_frequencies, nearest_examples, similarity_histogram, top_examples, write_sae_page
 from lch_lens.plots.saliency import saliency_picture, saliency_text, write_saliency
 from lch_lens.plots.sweep import layer_scatter, position_map, write_sweep_page
 
 __all__ = [
+    "basin",
+    "cloud",
     "firing_frequencies",
+    "gradient_clouds",
+    "landscape",
     "layer_scatter",
     "nearest_examples",
+    "path_dimensions",
     "position_map",
+    "probe_comparison",
+    "regions",
+    "saliency_picture",
+    "saliency_text",
     "similarity_histogram",
+    "steering_curves",
     "top_examples",
-    "write_sae_page", "cloud", "path_dimensions", "regions", "basin", "gradient_clouds", "landscape", "steering_curves", "write_feature_page", "probe_comparison", "write_probe_page", "saliency_picture", "saliency_text", "write_saliency",
+    "write_feature_page",
+    "write_probe_page",
+    "write_sae_page",
+    "write_saliency",
     "write_sweep_page",
 ]

@@ -46,7 +46,9 @@ def path_dimensions(paths: pd.DataFrame | Mapping[str, pd.DataFrame]) -> go.Figu
     for index, (name, table) in enumerate((paths if isinstance(paths, Mapping) else {"": paths}).items()):
         for kind, dash in (("centroids", "solid"), ("activations", "dot")):
             line = {"color": _COLOURS[index % len(_COLOURS)], "dash": dash}
-            figure.add_scatter(x=table["t"], y=table[kind], name=label(f"{name} {kind}".strip()), mode="lines", line=line)
+            figure.add_scatter(
+                x=table["t"], y=table[kind], name=label(f"{name} {kind}".strip()), mode="lines", line=line
+            )
     return styled(figure, "", "share of the way", "effective dimension")
 
 
@@ -54,7 +56,9 @@ def regions(regions: Regions) -> go.Figure:
     """Plot a ReLU network's regions in shades of grey, and each layer's neuron boundaries in a colour."""
     shades = np.random.default_rng(0).random(regions.labels.max() + 1)[regions.labels]
     greys = [[0, "#fff"], [1, "#b8c0cc"]]
-    figure = go.Figure(go.Heatmap(x=regions.x, y=regions.y, z=shades, colorscale=greys, showscale=False, hoverinfo="x+y"))
+    figure = go.Figure(
+        go.Heatmap(x=regions.x, y=regions.y, z=shades, colorscale=greys, showscale=False, hoverinfo="x+y")
+    )
     for index, neurons in enumerate(regions.boundaries):
         parts = [line for own in neurons.values() for line in own]
         figure.add_trace(lines(parts, f"layer {index}", _COLOURS[index % len(_COLOURS)]))

@@ -31,7 +31,9 @@ def firing_frequencies(codes: Codes | Mapping[str, Codes]) -> go.Figure:
         shares, latents = each.frequencies.sort(descending=True)
         live = shares > 0
         hover = "latent %{customdata}: %{y:.3g}"
-        figure.add_scatter(y=shares[live].numpy(), customdata=latents[live].numpy(), name=label(name), hovertemplate=hover)
+        figure.add_scatter(
+            y=shares[live].numpy(), customdata=latents[live].numpy(), name=label(name), hovertemplate=hover
+        )
     return styled(figure, "Firing frequencies", "live latents, in order", "share of rows").update_yaxes(type="log")
 
 
@@ -102,7 +104,10 @@ def write_sae_page(
         shares, order = codes.frequencies.sort(descending=True, stable=True)
         common = order[: (int((shares > 0).sum()) + 1) // 2]
         latents = common[:: max(1, len(common) // 20)][:20].tolist()
-    sections: list[tuple[str, Any]] = [("On this data", pd.DataFrame([codes.report()])), ("", firing_frequencies(codes))]
+    sections: list[tuple[str, Any]] = [
+        ("On this data", pd.DataFrame([codes.report()])),
+        ("", firing_frequencies(codes)),
+    ]
     for latent in latents:
         examples = top_examples(codes, latent, n, data=data)
         sections.append((f"Latent {latent}, on {float(codes.frequencies[latent]):.2%} of rows", examples))

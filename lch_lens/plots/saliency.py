@@ -26,9 +26,9 @@ def _name(span: Span) -> str:
 
 
 def saliency_picture(saliency: Saliency) -> Image.Image:
-    """Draw the image and, for each span, its centroid in colour and that centroid's strength. Random weights' come below.
+    """Draw the image and, for each span, its centroid in colour and that centroid's strength.
 
-    Each map has its own scale, which saturates at its 99th percentile.
+    Those of random weights come below. Each map has its own scale, which saturates at its 99th percentile.
     """
     if saliency.pixels is None:
         raise CentroidError("These maps are of a text. Use saliency_text, or write them to an .html file.")

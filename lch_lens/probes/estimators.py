@@ -118,4 +118,9 @@ def metrics(scores: ArrayLike | Tensor, labels: ArrayLike | Tensor) -> dict[str,
         raise DataError(f"There must be one finite score for each of the {len(listed)} labels, not {values.shape}.")
     truth = Classes.of(listed, "these scores").codes(listed, "these scores")
     accuracy, gap = float(((values > 0) == truth).mean()), float(values[truth].mean() - values[~truth].mean())
-    return {"auc": float(roc_auc_score(truth, values)), "accuracy": accuracy, "margin_gap": gap, "overlap": 1 - accuracy}
+    return {
+        "auc": float(roc_auc_score(truth, values)),
+        "accuracy": accuracy,
+        "margin_gap": gap,
+        "overlap": 1 - accuracy,
+    }

@@ -164,7 +164,11 @@ class CentroidModel:
         return self.run_with_hooks(tokens, fwd_hooks=[], **options)
 
     def run_with_hooks(
-        self, tokens: Int[Tensor, "batch pos"], *, fwd_hooks: Sequence[tuple[str, Callable[..., Tensor]]], **options: Any
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        *,
+        fwd_hooks: Sequence[tuple[str, Callable[..., Tensor]]],
+        **options: Any,
     ) -> tuple[Tensor, Tensor]:
         """Return the same with an SAE spliced in. For a centroid there is nowhere to splice it, so they are NaN."""
         if any(name in self._spans for name, _ in fwd_hooks):

@@ -120,7 +120,8 @@ class StoreFeed:
         held = torch.from_numpy(random.permutation(n_examples)[: _n_held_out(n_examples, held_out)])
         is_held, is_used = torch.isin(store.examples, held), stored_without_bos(store)
         self._training, self._held = (
-            torch.from_numpy(random.permutation((is_used & side).nonzero()[:, 0].numpy())) for side in (~is_held, is_held)
+            torch.from_numpy(random.permutation((is_used & side).nonzero()[:, 0].numpy()))
+            for side in (~is_held, is_held)
         )
 
     def training(self, cursor: int) -> Iterator[tuple[Rows, int]]:
@@ -144,7 +145,8 @@ class Stream:
     def _fill(self) -> None:
         self.buffer: Kinds = []
         parts, count = [], 0
-        for rows, self._end in self._parts:
+        for rows, end in self._parts:
+            self._end = end
             parts.append([*rows.centroids, *rows.activations])
             if (count := count + len(rows.example)) >= self.buffer_size:
                 break

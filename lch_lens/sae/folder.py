@@ -57,7 +57,9 @@ class RunFolder:
         for name, value in self.settings.items():
             if found.get(name) != value:
                 what = f"{name} = {found.get(name)!r:.80}, not {value!r:.80}"
-                raise DataError(f"The run in {self.path} had {f'other {name}' if name in _DIGESTS else what}. {_REMEDY}")
+                raise DataError(
+                    f"The run in {self.path} had {f'other {name}' if name in _DIGESTS else what}. {_REMEDY}"
+                )
 
     def _read_state(self) -> dict[str, Any]:
         file = self.path / CHECKPOINT
@@ -77,7 +79,8 @@ class RunFolder:
 
     def save(self, trainers: Sequence[SAETrainer], place: Place, check: float) -> None:
         """Write all that the next step depends on. `check` is a number that only the same rows give."""
-        tensors, states = {}, []
+        tensors: dict[str, torch.Tensor] = {}
+        states = []
         for index, trainer in enumerate(trainers):
             optimizer = trainer.optimizer.state_dict()
             own = {f"sae/{name}": tensor for name, tensor in trainer.sae.state_dict().items()}

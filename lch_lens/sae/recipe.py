@@ -57,7 +57,7 @@ class Recipe:
             if fields["version"] > VERSION:
                 raise DataError("This SAE was written by a newer lch_lens. Upgrade to use it.")
             known = {name: fields[name] for name in cls.__dataclass_fields__}
-            return cls(**known | {"span": from_fields(fields["span"])})
+            return replace(cls(**known), span=from_fields(fields["span"]))
         name, model = metadata.hook_name, {"name": metadata.model_name}
         if not name or CUSTOM in name or metadata.hook_head_index is not None:
             raise CentroidError(
@@ -118,9 +118,10 @@ class Recipe:
             except (RuntimeError, IndexError, ValueError) as error:
                 raise refusal from error
             is_precise = self.model["dtype"] in ("float32", "float64") and dtype.itemsize >= 4
-            if found.shape != expected.shape or (found - expected).norm() > (
-                1e-2 if is_precise else 0.15
-            ) * expected.norm():
+            if (
+                found.shape != expected.shape
+                or (found - expected).norm() > (1e-2 if is_precise else 0.15) * expected.norm()
+            ):
                 raise refusal
         elif "weights" in self.model:
             if identity_of(host)["weights"] != self.model["weights"]:

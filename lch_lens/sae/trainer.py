@@ -57,7 +57,7 @@ class Plan:
         return math.ceil(self.training_tokens / self.train_batch_size)
 
     def trainer(self, rows: Float[Tensor, "row d_in"], device: torch.device, *, logs: bool) -> SAETrainer:
-        """Return a new trainer. It scales rows like these to unit variance, and its decoder bias starts at their mean."""
+        """Return a trainer that scales rows like these to unit variance, with the decoder bias at their mean."""
         d_in = rows.shape[1]
         options = {"d_in": d_in, "d_sae": self.d_sae or 8 * d_in, **self.sae_options}
         if "k" in self._fields:

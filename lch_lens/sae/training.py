@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lch_lens.data.batches import BATCH_SIZE, Feeder
 from lch_lens.data.example import Source
 from lch_lens.data.rows import RowMaker, Rows, Tokens
-from lch_lens.data.sources import Data, open_data
+from lch_lens.data.sources import open_data
 from lch_lens.data.team import Team
 from lch_lens.engine.positions import Pos, plain
 from lch_lens.engine.readout import Readout, described
@@ -43,7 +43,7 @@ _REPORT_ROWS = 2**15
 
 def train_sae(
     model: nn.Module | None,
-    data: Data | CentroidStore,
+    data: Any,
     span: Span | None = None,
     *,
     d_sae: int | None = None,
@@ -74,6 +74,7 @@ def train_sae(
 
     Args:
         model: May be None if `data` is a store.
+        data: As in `extract`, or a store.
         span: May be left out if `data` is a store of one span.
         d_sae: Latents. Left out: eight for each dimension.
         k: Latents that fire on a row. Left out: 32, or half the dimension if that is less.
@@ -170,7 +171,9 @@ def _from_store(store: CentroidStore, span: Span | None, activations: bool, held
     return _Supply(StoreFeed(store, span, activations, held_out, seed), recipe, identity, store._digest, like)
 
 
-def _from_model(feeder: Feeder, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int) -> _Supply:
+def _from_model(
+    feeder: Feeder, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int
+) -> _Supply:
     if source.once:
         raise DataError("Training reads the data again, and an iterator can be read once. Pass a list or a dataset.")
     if (first := next(source.read(), None)) is None:

@@ -78,7 +78,9 @@ def local_centroid(
     together = is_per_example(readout, model_kwargs)
     batches = Batches(feeder, input, None if together else size, together=together)
     count, parts = n_samples if noise else 1, []
-    with Team().bar(batches.length and batches.length * count, "Sample", shown=progress, delay=2, unit=" copies") as bar:
+    with Team().bar(
+        batches.length and batches.length * count, "Sample", shown=progress, delay=2, unit=" copies"
+    ) as bar:
         for batch in batches:
             sampler = _Sampler(host, located, batch, Request(readout, end_pos, allows_zero=True), aim, noise, seed)
             copies = max(1, size // len(batch))
@@ -151,7 +153,9 @@ class _Sampler:
         @cache
         def normal(sample: int, shape: torch.Size) -> Tensor:
             seed = int(np.random.SeedSequence([self.seed, sample]).generate_state(1)[0])
-            return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32).to(start.device)
+            return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32).to(
+                start.device
+            )
 
         size, real = len(self.batch), frame.real if self._prompt is None else self._prompt
         noisy = start.detach().to(torch.promote_types(start.dtype, torch.float32), copy=True)

@@ -97,12 +97,14 @@ def reinitialised(model: nn.Module, seed: int) -> nn.Module:
     """Return a copy with nothing learned left in it, by one rule for every library.
 
     Linear and convolutional weights have a variance of one over their fan-in, and other matrices a deviation of 0.02.
-    Biases are zero. Gains scatter around one: were they all one, a span that ends at a LayerNorm would have no centroid.
+    Biases are zero. Gains scatter around one: if all were one, a span that ends at a LayerNorm would have no centroid.
     """
     with torch.inference_mode(False):
         twin, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
         root = host_for(twin).root
-        weights = {id(w): (module, name, w) for module in root.modules() for name, w in module.named_parameters(recurse=False)}
+        weights = {
+            id(w): (module, name, w) for module in root.modules() for name, w in module.named_parameters(recurse=False)
+        }
         for module, name, weight in weights.values():
             if not weight.is_floating_point():
                 raise CentroidError("A quantised model can't be given random weights. Pass check=False (--no-check).")

@@ -43,7 +43,9 @@ def test_alignment_against_brute_force():
     a = zoo.noise(80, 6).double()
     b = a @ zoo.noise(6, 9, seed=2).double() + 3
     near = [cdist(x - x.mean(0), x - x.mean(0), "cosine").argsort(axis=1)[:, 1:6] for x in (a, b)]
-    assert geometry.alignment(a, b, k=5) == pytest.approx(np.mean([len({*i} & {*j}) / 5 for i, j in zip(*near, strict=True)]))
+    assert geometry.alignment(a, b, k=5) == pytest.approx(
+        np.mean([len({*i} & {*j}) / 5 for i, j in zip(*near, strict=True)])
+    )
     assert geometry.alignment(a, zoo.noise(80, 6, seed=3), k=5) == pytest.approx(5 / 79, abs=0.04)
     for other, message in ((b[1:], "80 and 79"), (torch.ones(80, 3), "ties")):
         with pytest.raises(lch.CentroidError, match=message):
@@ -68,7 +70,10 @@ def test_dimension_along_a_path():
 
 def test_a_path_between_texts_ends_at_the_last():
     model, options = zoo.shared("bridge", "gpt2", torch.float32), {"span": Span.mlp(1), "steps": 2, "n_samples": 20}
-    there, back = (geometry.dimension_along_path(model, *pair, **options) for pair in (("a cat", "the dog"), ("the dog", "a cat")))
+    there, back = (
+        geometry.dimension_along_path(model, *pair, **options)
+        for pair in (("a cat sat", "the dog on"), ("the dog on", "a cat sat"))
+    )
     assert there["centroids"].tolist() == pytest.approx(back["centroids"].tolist()[::-1], rel=1e-3)
     assert there["centroids"][0] != pytest.approx(there["centroids"][1], rel=1e-2)
     with pytest.raises(lch.CentroidError, match="shapes"):

@@ -34,7 +34,11 @@ def test_the_planted_features():
     assert table["quadratic_auc"][["radial", "xor"]].min() > 0.99
     assert table["zero_gradients"].tolist() == [0, 0, 0, 600]
     notes = "\n".join(report().notes)
-    for part in ("1 of the layer's 8 units are dead", "absent: Its gradients are zero", "linear: Its gradients vary along 0"):
+    for part in (
+        "1 of the layer's 8 units are dead",
+        "absent: Its gradients are zero",
+        "linear: Its gradients vary along 0",
+    ):
         assert part in notes
 
 
@@ -43,7 +47,9 @@ def test_a_random_split_of_arrays_at_any_scale(seed):
     model, (x, labels) = net(), TRAIN
     model[0].weight.data *= 1e-3**seed
     model[1].weight.data /= 1e-3**seed
-    found = geometry.find_nonlinear_features(model, "1", x.numpy(), labels.to_numpy(), logits=planted.NAMES, seed=seed, steps=2)
+    found = geometry.find_nonlinear_features(
+        model, "1", x.numpy(), labels.to_numpy(), logits=planted.NAMES, seed=seed, steps=2
+    )
     assert found.table["verdict"].to_dict() == VERDICTS
 
 
@@ -52,7 +58,9 @@ def test_steering_against_the_model_itself():
     for index, name in enumerate(planted.NAMES):
         y = torch.tensor(TRAIN[1][name].to_numpy())
         direction = torch.nn.functional.normalize(h[y].mean(0) - h[~y].mean(0), dim=0)
-        curve = torch.stack([model[1:](test + alpha * direction).mean(0) for alpha in torch.linspace(-5, 5, 50)]).detach()
+        curve = torch.stack(
+            [model[1:](test + alpha * direction).mean(0) for alpha in torch.linspace(-5, 5, 50)]
+        ).detach()
         assert report().steering.curves[name].to_numpy() == pytest.approx(curve.numpy(), abs=1e-4)
         change, row = curve[-1] - curve[0], report().table.loc[name]
         assert row["target_delta"] == pytest.approx(float(change[index]), abs=1e-4)
@@ -106,15 +114,25 @@ def test_basin_scores():
 
 @pytest.mark.parametrize(
     ("host", "layer"),
-    [("bridge", "blocks.1.hook_in"), ("processed bridge", "blocks.1.hook_resid_pre"), ("hooked", "blocks.1.hook_resid_pre")],
+    [
+        ("bridge", "blocks.1.hook_in"),
+        ("processed bridge", "blocks.1.hook_resid_pre"),
+        ("hooked", "blocks.1.hook_resid_pre"),
+    ],
 )
 def test_a_transformers_tail(host, layer):
     model, numbers = zoo.shared(host), [zoo.VOCAB.index(token) for token in ("Ġan", "Ġa")]
-    tail, push = geometry.Tail(model, layer, zoo.PROMPTS, {"an": (" an", " a")}, batch_size=2), zoo.noise(3, zoo.D_MODEL)
+    tail, push = (
+        geometry.Tail(model, layer, zoo.PROMPTS, {"an": (" an", " a")}, batch_size=2),
+        zoo.noise(3, zoo.D_MODEL),
+    )
     logits, gradients = [], []
     for prompt, row in zip(zoo.PROMPTS, push, strict=True):
         tokens = model.to_tokens(prompt)
-        for shift, found in ((0, gradients), (row * (torch.arange(tokens.shape[1]) == tokens.shape[1] - 1)[:, None], logits)):
+        for shift, found in (
+            (0, gradients),
+            (row * (torch.arange(tokens.shape[1]) == tokens.shape[1] - 1)[:, None], logits),
+        ):
             start, end = oracle.trace(oracle.model("gpt2"), tokens, "transformer.h.1", "", shift=shift)
             difference = end[0, -1, numbers[0]] - end[0, -1, numbers[1]]
             found.append(difference[None] if found is logits else torch.autograd.grad(difference, start)[0][0, -1])
@@ -134,9 +152,17 @@ def test_the_middle_of_a_bridges_block_moves_its_skip_connection_too():
 def test_the_one_call_on_a_transformer():
     """Whether the last word is short is plain from its embedding. A coin's toss is nowhere."""
     texts = corpus.texts(400)
-    labels = {"short": [len(text.split()[-1]) < 3 for text in texts], "coin": np.random.default_rng(1).random(400) < 0.5}
+    labels = {
+        "short": [len(text.split()[-1]) < 3 for text in texts],
+        "coin": np.random.default_rng(1).random(400) < 0.5,
+    }
     found = geometry.find_nonlinear_features(
-        zoo.shared("bridge"), "blocks.0.hook_in", texts, labels, logits={"coin": " cat", "short": (" a", " the")}, batch_size=200
+        zoo.shared("bridge"),
+        "blocks.0.hook_in",
+        texts,
+        labels,
+        logits={"coin": " cat", "short": (" a", " the")},
+        batch_size=200,
     )
     assert found.table["verdict"].to_dict() == {"coin": "absent", "short": "linear"}
 
@@ -159,9 +185,14 @@ def test_mistakes(change, message):
 
 def test_the_page_in_a_browser(tmp_path):
     renamed = TRAIN[1].rename(columns={"radial": "<b>$a$</script>"})
-    lch.plots.write_feature_page(tmp_path / "a.html", geometry.find_nonlinear_features(net(), "1", TRAIN[0], renamed, steps=5))
+    lch.plots.write_feature_page(
+        tmp_path / "a.html", geometry.find_nonlinear_features(net(), "1", TRAIN[0], renamed, steps=5)
+    )
     with opened(tmp_path / "a.html") as page:
-        assert page.locator("table").first.locator("tbody tr").nth(1).inner_text().split()[:2] == ["<b>$a$</script>", "nonlinear"]
+        assert page.locator("table").first.locator("tbody tr").nth(1).inner_text().split()[:2] == [
+            "<b>$a$</script>",
+            "nonlinear",
+        ]
         assert "<b>$a$</script>" in page.locator(".legendtext").all_text_contents()
         assert page.locator("b").count() == 0
         basin = page.locator(".js-plotly-plot:has(.gl-container canvas)").first

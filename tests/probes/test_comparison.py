@@ -22,14 +22,19 @@ def labels(texts, spelling=(0, 1)):
 
 
 def true_rows(texts, layer):
-    pairs = [oracle.trace(oracle.model("gpt2"), model().to_tokens(text), *oracle.paths("gpt2", "mlp", layer)) for text in texts]
+    pairs = [
+        oracle.trace(oracle.model("gpt2"), model().to_tokens(text), *oracle.paths("gpt2", "mlp", layer))
+        for text in texts
+    ]
     centroids = [torch.autograd.grad(end.sum(), start)[0][0, -1] for start, end in pairs]
     return {"centroids": torch.stack(centroids), "activations": torch.stack([end[0, -1].detach() for _, end in pairs])}
 
 
 @pytest.mark.parametrize("centre_each", [False, True])
 def test_against_autograd_and_the_closed_form(centre_each):
-    table = lch.probes.compare(model(), (TRAIN, labels(TRAIN)), {"other": (TEST, labels(TEST))}, [0, -1], centre_each=centre_each)
+    table = lch.probes.compare(
+        model(), (TRAIN, labels(TRAIN)), {"other": (TEST, labels(TEST))}, [0, -1], centre_each=centre_each
+    )
     assert len(table) == 4
     y, truth = torch.tensor(labels(TRAIN)).bool(), torch.tensor(labels(TEST)).bool()
     for row in table.itertuples():
@@ -48,7 +53,9 @@ def test_any_spelling_and_any_source_give_one_table(tmp_path):
     for first, second in [((False, True), ("FALSE", "TRUE")), (("no", "yes"), ("No", "Yes"))]:
         pd.DataFrame({"text": TEST, "label": labels(TEST, second)}).to_csv(tmp_path / "b.csv", index=False)
         train = list(zip(TRAIN, labels(TRAIN, first), strict=True))
-        store = lch.extract(model(), train, Span.mlp(1), tmp_path / "s", tokens="last", activations=True, overwrite=True)
+        store = lch.extract(
+            model(), train, Span.mlp(1), tmp_path / "s", tokens="last", activations=True, overwrite=True
+        )
         for table in (lch.probes.compare(model(), data, [tmp_path / "b.csv"], 1) for data in (train, store)):
             assert set(table.pop("test")) == {"b"}
             pd.testing.assert_frame_equal(table, expected, atol=1e-4)

@@ -30,14 +30,18 @@ def test_the_corrected_probe_is_fishers_discriminant():
     assert MassMeanProbe(covariance=True).fit(X, Y).decision_function(X) == pytest.approx(expected)
     # A column that is the sum of others but for float32's rounding adds nothing.
     singular = np.c_[X, X.sum(axis=1)].astype("float32")
-    assert MassMeanProbe(covariance=True).fit(singular, Y).decision_function(singular) == pytest.approx(expected, abs=1e-3)
+    assert MassMeanProbe(covariance=True).fit(singular, Y).decision_function(singular) == pytest.approx(
+        expected, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("make", [MassMeanProbe, logistic_probe, quadratic_probe])
 def test_tensors_of_any_kind(make):
     x = zoo.placed(torch.tensor(X), torch.bfloat16).requires_grad_()
     same = x.detach().double().cpu().numpy()
-    assert make().fit(x, torch.tensor(Y)).decision_function(x) == pytest.approx(make().fit(same, Y).decision_function(same))
+    assert make().fit(x, torch.tensor(Y)).decision_function(x) == pytest.approx(
+        make().fit(same, Y).decision_function(same)
+    )
 
 
 def test_only_the_quadratic_probe_finds_a_disc():
@@ -49,7 +53,9 @@ def test_only_the_quadratic_probe_finds_a_disc():
         quadratic_probe().fit(np.zeros((4, 129)), Y[:4])
 
 
-@pytest.mark.parametrize("labels", [[0, 0, 1, 1], [False, False, True, True], ["FALSE", "false", "True", 1], list("nnyY")])
+@pytest.mark.parametrize(
+    "labels", [[0, 0, 1, 1], [False, False, True, True], ["FALSE", "false", "True", 1], list("nnyY")]
+)
 def test_metrics_by_hand(labels):
     expected = {"auc": 0.75, "accuracy": 0.75, "margin_gap": 3.0, "overlap": 0.25}
     assert metrics([-3, 2, 1, 4], labels) == expected
@@ -57,7 +63,12 @@ def test_metrics_by_hand(labels):
 
 @pytest.mark.parametrize(
     ("labels", "message"),
-    [([1, 1, 1], "only one class"), ([0, 1, 2], "3 classes"), ([0, np.nan, 1], "example 1 .* missing"), ([0, 1], "2 labels")],
+    [
+        ([1, 1, 1], "only one class"),
+        ([0, 1, 2], "3 classes"),
+        ([0, np.nan, 1], "example 1 .* missing"),
+        ([0, 1], "2 labels"),
+    ],
 )
 def test_bad_labels(labels, message):
     with pytest.raises(lch.DataError, match=message):

@@ -17,5 +17,7 @@ def image_folder(root, count=40, seed=0):
     for name, colour in (("red", (120, 0, 0)), ("blue", (0, 0, 120))):
         (root / name).mkdir(parents=True)
         for index in range(count // 2):
-            Image.fromarray((random.integers(0, 130, (8, 8, 3)) + colour).astype("uint8")).save(root / name / f"{index}.png")
+            Image.fromarray((random.integers(0, 130, (8, 8, 3)) + colour).astype("uint8")).save(
+                root / name / f"{index}.png"
+            )
     return root

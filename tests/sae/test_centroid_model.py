@@ -65,8 +65,13 @@ def test_the_runner_trains_an_sae_that_beats_the_mean(host, tmp_path):
 @pytest.mark.parametrize("span", [SPAN, Span.blocks(0, 2), Span("blocks.0.hook_in", "blocks.2.hook_out")])
 def test_saelens_gets_the_true_centroids(span):
     """Its rows end in separators that aren't padding, and its `stop_at_layer` is the span's first layer."""
-    tokens, model = zoo.tokens().index_fill(1, torch.tensor([0, 3, 4]), 0), lch.CentroidModel(zoo.shared("bridge"), span)
-    expected = oracle.gradient(oracle.model("gpt2"), tokens, *oracle.paths("gpt2", *(("mlp", 1) if span == SPAN else ("blocks", 0, 2))))
+    tokens, model = (
+        zoo.tokens().index_fill(1, torch.tensor([0, 3, 4]), 0),
+        lch.CentroidModel(zoo.shared("bridge"), span),
+    )
+    expected = oracle.gradient(
+        oracle.model("gpt2"), tokens, *oracle.paths("gpt2", *(("mlp", 1) if span == SPAN else ("blocks", 0, 2)))
+    )
     stop = sae_lens.util.extract_stop_at_layer_from_tlens_hook_name(span.name)
     for names in ([span.name], [span.name, "blocks.0.hook_out"]):
         _, cache = model.run_with_cache(zoo.placed(tokens), names_filter=names, stop_at_layer=stop, prepend_bos=False)

@@ -54,7 +54,9 @@ def test_encoding_computes_the_right_centroids(way, tmp_path, monkeypatch):
     assert codes.report() == pytest.approx(
         {
             "rows": len(rows),
-            "explained_variance": float(1 - (trained()(rows).detach() - rows).square().mean(0).sum() / rows.var(0, correction=0).sum()),
+            "explained_variance": float(
+                1 - (trained()(rows).detach() - rows).square().mean(0).sum() / rows.var(0, correction=0).sum()
+            ),
             "l0": float(fired.sum()),
             "latents": 48,
             "dead": int((fired == 0).sum()),
@@ -161,6 +163,8 @@ def test_the_page_in_a_browser(tmp_path):
     lch.plots.write_sae_page(tmp_path / "a.html", codes, [latent])
     with opened(tmp_path / "a.html") as page:
         assert page.locator("p span").all_inner_texts() == ["the", "<b>", "=1+1", "</script>", " cat"]
-        assert float(page.locator("p span").nth(1).get_attribute("title")) == pytest.approx(codes.dense()[1].max(), rel=1e-3)
+        assert float(page.locator("p span").nth(1).get_attribute("title")) == pytest.approx(
+            float(codes.dense()[1].max()), rel=1e-3
+        )
         assert page.locator("b").count() == 0
         assert page.locator(".js-plotly-plot .trace").count() == 1

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import datasets
 import pytest
-import safetensors.torch
 import sae_lens
+import safetensors.torch
 import torch
 import wandb
 
@@ -35,7 +35,9 @@ def true_rows(name, input):
 
 @pytest.mark.parametrize("host", ["bridge", "module", "hooked", "processed bridge"])
 def test_text(host, tmp_path):
-    lch.train_sae(zoo.shared(host), TEXTS, SPAN, out=tmp_path, processor=zoo.tokenizer() if host == "module" else None, **SMALL)
+    lch.train_sae(
+        zoo.shared(host), TEXTS, SPAN, out=tmp_path, processor=zoo.tokenizer() if host == "module" else None, **SMALL
+    )
     sae = sae_lens.SAE.load_from_disk(tmp_path)
     assert explained(sae, true_rows("gpt2", zoo.tokens(32, 8))[:, 1:]) > 0.3
     recorded = sae.cfg.metadata.lch_lens
@@ -64,13 +66,18 @@ def test_saelens_alone_opens_it(tmp_path):
         "import sys, torch, sae_lens; sys.modules['lch_lens'] = None;"
         "print(sae_lens.SAE.load_from_disk(sys.argv[1])(torch.ones(16)).tolist())"
     )
-    printed = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=True
+    ).stdout
     assert_close(torch.tensor(json.loads(printed)), sae(torch.ones(16).to(sae.W_dec)), torch.float32)
 
 
 def test_only_the_activation_sae_is_spliced_in(tmp_path):
     zoo.require_lens(4)
-    model, tokens = sae_lens.SAETransformerBridge.boot_transformers(zoo.checkpoint("gpt2"), device="cpu"), zoo.tokens(32, 8)
+    model, tokens = (
+        sae_lens.SAETransformerBridge.boot_transformers(zoo.checkpoint("gpt2"), device="cpu"),
+        zoo.tokens(32, 8),
+    )
     centroid_sae = lch.train_sae(model, TEXTS, SPAN, out=tmp_path, activations=True, **SMALL)
     matched = sae_lens.SAE.load_from_disk(tmp_path / "activations")
     outputs = oracle.trace(oracle.model("gpt2"), tokens, *oracle.paths("gpt2", "mlp", 1))[1].detach()
@@ -108,7 +115,9 @@ def test_rows_leave_out_padding_bos_and_held_out_examples(kind, tmp_path, monkey
     unseen = [own for own in rows if torch.cdist(own[-1:], trained).min() > 1e-3]
     assert len(unseen) == 10
     assert sae.cfg.metadata.lch_lens["held_out"]["rows"] == sum(map(len, unseen))
-    assert sae.cfg.metadata.lch_lens["held_out"]["explained_variance"] == pytest.approx(explained(sae, torch.cat(unseen)), abs=1e-3)
+    assert sae.cfg.metadata.lch_lens["held_out"]["explained_variance"] == pytest.approx(
+        explained(sae, torch.cat(unseen)), abs=1e-3
+    )
 
 
 def killed(monkeypatch, after, *arguments, **options):
@@ -178,7 +187,9 @@ def test_a_row_that_is_not_finite_is_named(tmp_path):
     with pytest.raises(lch.DataError, match="example 17 .* not finite"):
         lch.train_sae(model, pixels, SPAN, held_out=0, **SMALL)
     (shard,) = tmp_path.glob("*.safetensors")
-    shard.write_bytes(shard.read_bytes().replace(store[31].view(torch.uint8).numpy().tobytes(), b"\xff" * store[31].nbytes))
+    shard.write_bytes(
+        shard.read_bytes().replace(store[31].view(torch.uint8).numpy().tobytes(), b"\xff" * store[31].nbytes)
+    )
     with pytest.raises(lch.DataError, match="Row 31 .* example 6"):
         lch.train_sae(None, tmp_path, held_out=0, **SMALL)
 
@@ -243,8 +254,19 @@ def test_a_store_must_be_of_the_model_and_the_options(tmp_path):
 
 
 def test_the_command(tmp_path, capsys):
-    folder, options = corpus.image_folder(tmp_path / "images"), "--span mlp:-1 --k 4 --training-tokens 640 --activations"
-    words = [zoo.checkpoint("dinov2"), folder, "--out", tmp_path / "sae", "--html", tmp_path / "a.html", *options.split()]
+    folder, options = (
+        corpus.image_folder(tmp_path / "images"),
+        "--span mlp:-1 --k 4 --training-tokens 640 --activations",
+    )
+    words = [
+        zoo.checkpoint("dinov2"),
+        folder,
+        "--out",
+        tmp_path / "sae",
+        "--html",
+        tmp_path / "a.html",
+        *options.split(),
+    ]
     assert main(["train-sae", *map(str, words)]) == 0
     assert "explained_variance" in capsys.readouterr().err
     assert sae_lens.SAE.load_from_disk(tmp_path / "sae" / "activations").cfg.k == 4

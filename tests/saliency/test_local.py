@@ -27,7 +27,11 @@ def looped(model, example, start="", end="", scalar=torch.sum, *, n=5, noise=0.1
 
 @pytest.mark.parametrize(
     ("host", "name", "hidden"),
-    [("module", "vit", "vit.layers.1"), ("bridge", "vit", "blocks.1.hook_out"), ("module", "dinov2", "encoder.layer.1")],
+    [
+        ("module", "vit", "vit.layers.1"),
+        ("bridge", "vit", "blocks.1.hook_out"),
+        ("module", "dinov2", "encoder.layer.1"),
+    ],
 )
 def test_images_at_several_depths_from_shared_passes(host, name, hidden):
     model, passes = zoo.load(host, name), []
@@ -52,9 +56,14 @@ def conv_net():
 
 def test_a_convolutional_network_with_a_readout_for_each_example():
     pixels, classes = zoo.noise(3, 3, 8, 8), [4, 0, 2]
-    rows = [looped(oracle.in_float64(conv_net()), pixels[i : i + 1], scalar=lambda y, c=c: y[0, c]) for i, c in enumerate(classes)]
+    rows = [
+        looped(oracle.in_float64(conv_net()), pixels[i : i + 1], scalar=lambda y, c=c: y[0, c])
+        for i, c in enumerate(classes)
+    ]
     for readout in (lambda logits: logits[range(3), classes], torch.eye(5)[classes]):
-        found = lch.local_centroid(zoo.placed(conv_net()), zoo.placed(pixels), n_samples=5, readout=readout, batch_size=7)
+        found = lch.local_centroid(
+            zoo.placed(conv_net()), zoo.placed(pixels), n_samples=5, readout=readout, batch_size=7
+        )
         assert_close(found, torch.stack(rows))
 
 
@@ -72,7 +81,9 @@ def test_text_aimed_at_an_answer(host, answer):
         def log_probability(logits, n=n):
             return sum(logits[0, n - 1 + i].log_softmax(-1)[token] for i, token in enumerate(ids))
 
-        assert_close(centroid[:n], looped(oracle.model("gpt2"), whole, scalar=log_probability, noisy=n, noise=noise, **EMBEDDING))
+        assert_close(
+            centroid[:n], looped(oracle.model("gpt2"), whole, scalar=log_probability, noisy=n, noise=noise, **EMBEDDING)
+        )
         assert not centroid[n:].any()
 
 

@@ -35,7 +35,9 @@ def test_the_random_copy_keeps_nothing_learned_and_leaves_the_model_alone(host):
 
 
 def test_a_random_model_that_ends_at_a_layer_norm_has_a_map():
-    maps = lch.saliency_maps(zoo.shared("module", "dinov2", torch.float32), zoo.placed(zoo.noise(1, 3, 8, 8), torch.float32))
+    maps = lch.saliency_maps(
+        zoo.shared("module", "dinov2", torch.float32), zoo.placed(zoo.noise(1, 3, 8, 8), torch.float32)
+    )
     own, random = maps.centroids[Span()], maps.random[Span()]
     (row,) = maps.similarity().itertuples()
     assert row.cosine == pytest.approx(float(torch.cosine_similarity(own.flatten(), random.flatten(), dim=0)), abs=1e-5)
@@ -45,7 +47,10 @@ def test_a_random_model_that_ends_at_a_layer_norm_has_a_map():
 def test_the_command_on_a_photo(tmp_path, capsys):
     PHOTO.save(tmp_path / "a.PNG")
     spans = ["--span", "..blocks.0.hook_out", "--span", "..", "--answer", "LABEL_3"]
-    assert main(["saliency", zoo.checkpoint("vit"), str(tmp_path / "a.PNG"), "--out", str(tmp_path / "map.png"), *spans]) == 0
+    assert (
+        main(["saliency", zoo.checkpoint("vit"), str(tmp_path / "a.PNG"), "--out", str(tmp_path / "map.png"), *spans])
+        == 0
+    )
     assert "rank_correlation" in capsys.readouterr().out
     with Image.open(tmp_path / "map.png") as sheet:
         assert sheet.size == (5 * 230 - 6, 2 * 250 - 6)
@@ -56,13 +61,30 @@ def test_the_command_on_a_photo(tmp_path, capsys):
 
 
 def test_the_command_on_a_text(tmp_path, capsys):
-    assert main(["saliency", zoo.checkpoint("gpt2"), "the<b></script>", "--answer", " cat", "--out", str(tmp_path / "a.html")]) == 0
+    assert (
+        main(
+            [
+                "saliency",
+                zoo.checkpoint("gpt2"),
+                "the<b></script>",
+                "--answer",
+                " cat",
+                "--out",
+                str(tmp_path / "a.html"),
+            ]
+        )
+        == 0
+    )
     assert "'</script>'" in capsys.readouterr().out
-    expected = lch.local_centroid(zoo.shared("bridge", "gpt2", torch.float32), "the<b></script>", answer=" cat")[0].norm(dim=1)
+    expected = lch.local_centroid(zoo.shared("bridge", "gpt2", torch.float32), "the<b></script>", answer=" cat")[
+        0
+    ].norm(dim=1)
     with opened(tmp_path / "a.html") as page:
         tokens = page.locator("p").first.locator("span")
         assert tokens.all_inner_texts() == ["<|endoftext|>", "the", "<b>", "</script>"]
-        assert [float(token.get_attribute("title")) for token in tokens.all()] == pytest.approx(expected.tolist(), rel=2e-3)
+        assert [float(token.get_attribute("title")) for token in tokens.all()] == pytest.approx(
+            expected.tolist(), rel=2e-3
+        )
 
 
 @pytest.mark.parametrize(
