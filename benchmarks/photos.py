@@ -1,4 +1,4 @@
-"""The paper's Figure 8 and Appendix H: local centroids of trained and random networks, to a hidden layer and the output."""
+"""The paper's Figure 8 and Appendix H: local centroids of trained and random networks, at two depths."""
 
 from pathlib import Path
 

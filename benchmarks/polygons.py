@@ -1,4 +1,4 @@
-"""The paper's section 3.3 and Appendix C: networks that learn the inside of a star, a bowtie and a Reuleaux triangle."""
+"""The paper's section 3.3 and Appendix C: networks that learn a star, a bowtie and a Reuleaux triangle."""
 
 from itertools import product
 

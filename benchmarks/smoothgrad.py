@@ -32,6 +32,5 @@ def run(args):
     same = torch.cosine_similarity(ours(1, 0).flatten(), captum(1, 0.0).flatten(), dim=0)
     print(f"Without noise, the two maps have a cosine of {same:.5f}.")
     show(f"{args.n_samples} samples", paired({"Captum": captum, "local_centroid": ours}, args.rounds, memory=True))
-    print(
-        f"\nWith {10 * args.n_samples} samples, the peak is {peak_bytes(lambda: ours(10 * args.n_samples)) / 1e6:.1f} MB."
-    )
+    peak = peak_bytes(lambda: ours(10 * args.n_samples))
+    print(f"\nWith {10 * args.n_samples} samples, the peak is {peak / 1e6:.1f} MB.")

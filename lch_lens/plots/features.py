@@ -60,7 +60,8 @@ def landscape(landscape: Landscape, feature: str, labels: Any = None) -> go.Figu
     figure = go.Figure() if labels is None else cloud(landscape.points, np.where(labels, "positive", "negative"))
     scores = landscape.scores[feature]
     figure.add_heatmap(x=landscape.x, y=landscape.y, z=scores, colorscale="RdBu_r", zmid=0, zsmooth="best", opacity=0.6)
-    figure.add_trace(lines(landscape.contours[feature], "zero", "black")).update_layout(legend_orientation="h")
+    figure.add_trace(lines(landscape.contours[feature], "zero", "black")).update_layout(
+ legend={"orientation": "h", "y": 1.1})
     return styled(figure, f"The logit of {feature}", "first principal axis", "second")
 
 
