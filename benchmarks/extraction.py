@@ -4,7 +4,6 @@ import multiprocessing
 import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from itertools import cycle, islice
 from pathlib import Path
 
 import pandas as pd
@@ -27,10 +26,11 @@ def add_arguments(parser):
     parser.add_argument("--rounds", type=int, default=5)
 
 
-def texts_file(args, count, folder):
+def texts_file(args, count, folder, copies=1):
+    """Memory follows the longest batch, so more data means the same texts again."""
     texts = (example.value for example in lch.open_data(args.data, limit=count).read())
     path = Path(folder) / "texts.jsonl"
-    pd.DataFrame({"text": islice(cycle(texts), count)}).to_json(path, orient="records", lines=True)
+    pd.DataFrame({"text": list(texts) * copies}).to_json(path, orient="records", lines=True)
     return path
 
 
@@ -39,10 +39,10 @@ def extract(model, path, layer, args):
     return lch.extract(model, path, lch.Span.mlp(layer), path.parent / "store", **options)
 
 
-def peak_memory(args, count):
+def peak_memory(args, copies):
     """Run in a new process, whose own high-water mark is the measure."""
     with tempfile.TemporaryDirectory() as folder:
-        store = extract(model_of(args), texts_file(args, count, folder), args.memory_layer, args)
+        store = extract(model_of(args), texts_file(args, args.memory_examples, folder, copies), args.memory_layer, args)
         size = sum(path.stat().st_size for path in store.path.iterdir())
     peak = {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
     if "cuda" in args.device:
@@ -52,9 +52,9 @@ def peak_memory(args, count):
 
 def run(args):
     peaks = {}
-    for count in (args.memory_examples, 10 * args.memory_examples):
+    for copies in (1, 10):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks[f"{count} texts"] = pool.submit(peak_memory, args, count).result()
+            peaks[f"{copies * args.memory_examples} texts"] = pool.submit(peak_memory, args, copies).result()
     show("Memory", pd.DataFrame(peaks).T)
 
     model = model_of(args)

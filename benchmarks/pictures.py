@@ -11,7 +11,9 @@ def save_picture(content, path, width=900, height=420):
     from playwright.sync_api import sync_playwright
 
     if hasattr(content, "update_layout"):
-        markup = content.update_layout(width=width, height=height).to_html(full_html=False, config={"displayModeBar": False})
+        markup = content.update_layout(width=width, height=height).to_html(
+            full_html=False, config={"displayModeBar": False}
+        )
     else:
         markup = content.markup
     with sync_playwright() as session:

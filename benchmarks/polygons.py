@@ -39,10 +39,11 @@ def as_tensor(points):
     return torch.view_as_real(torch.from_numpy(points.flatten())).float()
 
 
-def lined_up(centroids, n_edges):
-    """Return the means over edges of the centroids' flatness, and of their cosine with one another."""
-    each = centroids.unflatten(0, (n_edges, -1))
-    return np.mean([(geometry.flatness(own), geometry.gradient_consistency(own)) for own in each], axis=0)
+def lined_up(centroids, edges):
+    """Return the mean flatness of an edge's centroids, and their mean cosine with its inward normal."""
+    flatness = np.mean([geometry.flatness(own) for own in centroids.unflatten(0, (len(edges), -1))])
+    normals = as_tensor(1j * np.gradient(edges, axis=1)[:, 10:90])
+    return flatness, torch.cosine_similarity(centroids, normals).mean().item()
 
 
 def trained(activation, seed, x, y, near):
@@ -83,7 +84,7 @@ def run(args):
         net, history = trained(activation, seed, x, y, near)
         row = {"accuracy": ((net(x)[:, 0] > 0) == y).float().mean().item()}
         for step, centroids in history.items():
-            row[f"flatness {step}"], row[f"cosine {step}"] = lined_up(centroids, len(edges))
+            row[f"flatness {step}"], row[f"normal {step}"] = lined_up(centroids, edges)
 
         centroids_of = geometry.soft_centroids if activation is nn.ReLU else lch.compute_centroids
         view = geometry.embed(centroids_of(net, near, Span("2", "3")), "tsne", seed=seed)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from lch_lens.attribution import Attribution, group_attribution, intervene, neuron_attribution, rank_stability
     from lch_lens.data.sources import open_data
     from lch_lens.engine import CentroidCache, attach, centroid_hooks, compute_centroids, run_with_centroid_cache
-    from lch_lens.sae import CentroidModel, train_sae
+    from lch_lens.sae.centroid_model import CentroidModel
+    from lch_lens.sae.training import train_sae
     from lch_lens.saliency import Saliency, local_centroid, saliency_maps
     from lch_lens.store import CentroidStore, StoreBatch, extract
 
@@ -53,7 +54,8 @@ __all__ = [
 _HOMES = {
     "attribution": ["Attribution", "group_attribution", "intervene", "neuron_attribution", "rank_stability"],
     "data.sources": ["open_data"],
-    "sae": ["CentroidModel", "train_sae"],
+    "sae.centroid_model": ["CentroidModel"],
+    "sae.training": ["train_sae"],
     "saliency": ["Saliency", "local_centroid", "saliency_maps"],
     "store": ["CentroidStore", "StoreBatch", "extract"],
     "engine": ["CentroidCache", "attach", "centroid_hooks", "compute_centroids", "run_with_centroid_cache"],

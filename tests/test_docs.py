@@ -1,8 +1,9 @@
 """Every example in the docs: a page's `python` blocks and `lch-lens` commands run in order, in an empty folder.
 
-Blocks marked `sh` need other machines or an install, and aren't run.
+Blocks marked `sh` need other machines or an install, and one marked `py` needs the puzzle's files. Those aren't run.
 """
 
+import inspect
 import itertools
 import re
 import shlex
@@ -10,8 +11,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from PIL import Image
 
+import lch_lens as lch
 from lch_lens.cli import main
+from tests.sae import corpus
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,12 +29,15 @@ def readers_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pairs = list(itertools.product(CAPITALS, CAPITALS.values()))
     rows = [(f"{city} is in {country}.", int(CAPITALS[city] == country)) for city, country in pairs]
-    pd.DataFrame(rows, columns=["statement", "label"]).to_csv("statements.csv", index=False)
+    for name, part in (("statements.csv", rows[:18]), ("other-statements.csv", rows[18:])):
+        pd.DataFrame(part, columns=["statement", "label"]).to_csv(name, index=False)
+    Path("texts.txt").write_text("\n".join(corpus.texts()))
+    Image.open(next(corpus.image_folder(Path("images"), count=6).glob("*/*"))).save("photo.jpg")
 
 
 @pytest.mark.hub
 @pytest.mark.docs
-@pytest.mark.usefixtures("readers_files")
+@pytest.mark.usefixtures("readers_files", "signal_handlers")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
@@ -54,3 +61,13 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text("utf-8")
+
+
+@pytest.mark.parametrize("module", [lch, lch.sae, lch.probes, lch.geometry, lch.plots], ids=lambda m: m.__name__)
+def test_the_reference_is_the_public_surface(module):
+    section = (ROOT / "docs" / "api.md").read_text("utf-8").split(f"## `{module.__name__}`\n")[1].split("\n## ")[0]
+    listed = dict(re.findall(r"^\| `(\w+)\(?([^)`]*)", section, re.MULTILINE))
+    assert set(listed) == {name for name in module.__all__ if not inspect.ismodule(getattr(module, name))}
+    for name, arguments in listed.items():
+        if arguments:
+            assert ", ".join(inspect.signature(getattr(module, name)).parameters).startswith(arguments), name

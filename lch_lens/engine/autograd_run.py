@@ -157,8 +157,9 @@ class AutogradRun:
         v = (v if keep is None else v.where(keep, 0)).expand_as(end)
         if (end.isnan() & (v != 0)).any():  # ReLU's slope at NaN is 1, so the centroid wouldn't show it.
             raise self._not_finite(end.dtype)
-        centroid, start_frame = self._pull_back(end, v)
-        if _may_cancel(end.detach(), v):
+        may_cancel = _may_cancel(end.detach(), v)
+        centroid, start_frame = self._pull_back(end, v, again=may_cancel)
+        if may_cancel:
             noise = torch.randn(v.shape, generator=torch.Generator().manual_seed(0)).to(v)
             self.check_not_cancelled(centroid, self._pull_back(end, v * noise)[0])
         self.layout = start_frame, start_frame.length(centroid)
@@ -171,11 +172,10 @@ class AutogradRun:
         self.finish(start_frame.select(centroid, self.request.pos))
         return self.graph.strip(tensor)
 
-    def _pull_back(self, end: Tensor, v: Tensor) -> tuple[Tensor, Frame]:
+    def _pull_back(self, end: Tensor, v: Tensor, *, again: bool = False) -> tuple[Tensor, Frame]:
         assert self._start is not None
         edges = [edge for edge, _ in self._starts]
-        # The graph is kept: other spans, or the user's own backward pass, may still need it.
-        gradients = torch.autograd.grad(end, edges, v, retain_graph=True, allow_unused=True)
+        gradients = torch.autograd.grad(end, edges, v, retain_graph=again or self.graph.is_shared, allow_unused=True)
         parts = [
             framed(self._start, gradient, self.host.real, tokenwise=self.located.mlp is not None)
             for gradient in gradients

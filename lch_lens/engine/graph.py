@@ -27,6 +27,8 @@ class Graph:
 
     def __init__(self, stack: ExitStack) -> None:
         self.used = False
+        self.is_private = False
+        """Whether the pass is ours, so that no backward pass of the user's follows it."""
         self._open = 0
         self._holds = 0
         self._grad_was_on = True
@@ -54,6 +56,11 @@ class Graph:
         if self._outside_inference is not None:
             self._abandoned.push(self._outside_inference)
         self._open, self._holds, self._outside_inference = 0, 0, None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another span, or the user, may still need what has been recorded."""
+        return self._open > 1 or not self.is_private
 
     def hold(self) -> None:
         """Stay out of inference mode until `release`: a graph can't save the tensors made in it."""

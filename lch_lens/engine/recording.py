@@ -105,7 +105,7 @@ def record(
 
 def run_until_done(recording: Recording, input: Any, kwargs: Mapping[str, Any]) -> None:
     """Run the model no further than the spans need."""
-    recording.stops_early = True
+    recording.stops_early = recording.graph.is_private = True
     recording.passes += 1
     with torch.no_grad(), suppress(Stop):
         recording.host.call(input, kwargs)

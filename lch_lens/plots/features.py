@@ -61,7 +61,8 @@ def landscape(landscape: Landscape, feature: str, labels: Any = None) -> go.Figu
     scores = landscape.scores[feature]
     figure.add_heatmap(x=landscape.x, y=landscape.y, z=scores, colorscale="RdBu_r", zmid=0, zsmooth="best", opacity=0.6)
     figure.add_trace(lines(landscape.contours[feature], "zero", "black")).update_layout(
- legend={"orientation": "h", "y": 1.1})
+        legend={"orientation": "h", "y": 1.1}
+    )
     return styled(figure, f"The logit of {feature}", "first principal axis", "second")
 
 

@@ -35,7 +35,8 @@ from lch_lens.store.layout import MANIFEST, Manifest, Shard, whole_shards, write
 from lch_lens.store.reader import CentroidStore
 from lch_lens.store.resuming import claim, reopen, require_same_examples
 
-SHARD_BYTES = 2**25
+SHARD_BYTES = 2**24
+"""Writing a shard holds several copies of it, so a larger one shows in the peak memory."""
 _DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 

@@ -78,12 +78,13 @@ class Manifest:
         raise DataError(f"{folder} was written by a newer lch_lens, in format {version}. Upgrade to read it.")
 
 
-def write_shard(folder: Path, first: int, examples: Sequence[Example], parts: Sequence[Rows]) -> None:
-    """Write the rows of a run of examples."""
+def write_shard(folder: Path, first: int, examples: Sequence[Example], parts: list[Rows]) -> None:
+    """Write the rows of a run of examples. `parts` is emptied, to free them early."""
     tensors = {name: torch.cat([getattr(part, name) for part in parts]) for name in ("example", "position", "token")}
     for kind in ("centroids", "activations"):
         for index, pieces in enumerate(zip(*(getattr(part, kind) for part in parts), strict=True)):
             tensors[f"{kind}.{index}"] = torch.cat(pieces)
+    parts.clear()
     shard = Shard(first, len(examples), len(tensors["example"]), digest(examples))
     metadata = {"shard": asdict(shard), "labels": [example.label for example in examples]}
     if all(isinstance(example.value, Path) for example in examples):

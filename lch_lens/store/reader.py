@@ -20,7 +20,7 @@ from lch_lens.spans import Span, counted_from_start, from_fields
 from lch_lens.store.layout import Manifest, open_shard, whole_shards
 
 Index = int | slice | Sequence[int] | Tensor | None
-_MOST_OPEN = 4096
+_MOST_OPEN = 16384
 """Shards kept mapped. Linux allows a process 65,530 maps."""
 
 

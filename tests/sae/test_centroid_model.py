@@ -1,7 +1,6 @@
 """SAELens's own runners, fed with centroids."""
 
 import math
-import signal
 
 import datasets
 import pytest
@@ -15,18 +14,12 @@ from tests import oracle, zoo
 from tests.sae import corpus
 from tests.settings import DEVICE, assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(Dataset is not|training dataset|samples in the training)")
+pytestmark = [
+    pytest.mark.usefixtures("signal_handlers"),
+    pytest.mark.filterwarnings("ignore:.*(Dataset is not|training dataset|samples in the training)"),
+]
 SPAN, SIZES = Span.mlp(1), {"d_in": zoo.D_MODEL, "d_sae": 64}
 HELD_OUT = zoo.tokens(32, 8, seed=5)
-
-
-@pytest.fixture(autouse=True)
-def _signals():
-    """The runners leave their own handlers behind."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    yield
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 def common(folder, **options):
