@@ -7,7 +7,7 @@ from benchmarks.measure import model_of, paired, show, timed
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.single_mlp import mlp_scores
 from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import run_spans
 from lch_lens.hosts import host_for
 
 PROMPT = "I climbed up the pear tree and picked a pear. I climbed up the apple tree and picked"
@@ -45,8 +45,7 @@ def run(args):
         return (x + Ball(0.25, 256, 0).offsets(x.shape[-1], x.device).to(x)).requires_grad_()
 
     samples, states = points(), []
-    with record(host_for(model), lch.Span.mlp(layer), Request(pos=-1), states.append) as recording:
-        run_until_done(recording, PROMPT, {})
+    run_spans(host_for(model), lch.Span.mlp(layer), Request(pos=-1), PROMPT, {}, states.append)
     from_the_mlp = {
         "one step of the loop": lambda: centroids_without(mlp, samples, [0]),
         "all neurons": lambda: list(mlp_scores(states[0], Ball(0.25, 256, 0))),

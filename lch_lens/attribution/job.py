@@ -20,7 +20,7 @@ from lch_lens.data.batches import Batch, Batches
 from lch_lens.data.team import Team
 from lch_lens.engine.autograd_run import Request
 from lch_lens.engine.mlp_run import NeuronState
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import run_spans
 from lch_lens.errors import CentroidError
 from lch_lens.hosts import Host, Located
 from lch_lens.spans import Span
@@ -90,8 +90,9 @@ class Job:
 
         with self._walk("Sweep") as (batches, _):
             for batch in batches:
-                with record(self.host, spans, partial(self._request, batch), partial(score, batch)) as recording:
-                    run_until_done(recording, batch.input, batch.kwargs)
+                run_spans(
+                    self.host, spans, partial(self._request, batch), batch.input, batch.kwargs, partial(score, batch)
+                )
         return self._merged(tallies)
 
     def in_span(

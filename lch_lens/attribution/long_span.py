@@ -27,7 +27,7 @@ from lch_lens.attribution.tally import Block, Rows
 from lch_lens.data.batches import Batch
 from lch_lens.engine.autograd_run import Request
 from lch_lens.engine.positions import Frame, framed
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import record
 from lch_lens.engine.replay import Point, Replay, replay_of
 from lch_lens.errors import SpanError
 from lch_lens.hosts import Host, Located
@@ -67,7 +67,7 @@ class Inside:
                 mlp = host.mlp(layer)
                 site = mlp.start if mlp.neurons is None else mlp.neurons.out.site
                 tap(stack, site, partial(self._meet, run, layer, site))
-            run_until_done(recording, batch.input, batch.kwargs)
+            recording.run(batch.input, batch.kwargs)
             self._real = host.real
         if outside := sorted(set(layers or []) - set(self.widths)):
             raise SpanError(f"The neurons of layer {outside[0]} lie outside {located.span}. Widen the span.")

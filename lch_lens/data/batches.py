@@ -78,6 +78,7 @@ class Feeder:
         self.host, self._given, self.max_tokens, self.kwargs = host, processor, max_tokens, dict(kwargs or {})
         self.kwargs.pop("padding_side", None)
         self._text_options = {name: self.kwargs.pop(name) for name in ["prepend_bos"] if name in self.kwargs}
+        host.check_arguments(self.kwargs)
         self._weight = next(iter(host.model.parameters()), torch.empty(0))
 
     @cached_property

@@ -14,7 +14,7 @@ from lch_lens.data.batches import Batch
 from lch_lens.engine.autograd_run import NotFinite, Request
 from lch_lens.engine.positions import Pos
 from lch_lens.engine.readout import Readout, checked
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import run_spans
 from lch_lens.errors import CentroidError, DataError, SpanError, check_choice
 from lch_lens.hosts import Host
 from lch_lens.hosts.preparing import has_class_token, patch_size_of
@@ -80,8 +80,9 @@ class RowMaker:
 
     def _rows(self, batch: Batch) -> Rows:
         pos = self._pos(batch)
-        with record(self.host, self.spans, Request(self.readout, self.end_pos, pos, self.activations)) as recording:
-            run_until_done(recording, batch.input, batch.kwargs)
+        recording = run_spans(
+            self.host, self.spans, Request(self.readout, self.end_pos, pos, self.activations), batch.input, batch.kwargs
+        )
         layouts = {(frame.axis, length) for frame, length in recording.layouts.values()}
         ((axis, length), *others), (frame, _) = layouts, recording.layouts[self.spans[0]]
         if others or axis not in (None, 1):

@@ -14,7 +14,7 @@ from lch_lens.engine.autograd_run import Request
 from lch_lens.engine.cache import CentroidCache
 from lch_lens.engine.positions import Columns, Pos
 from lch_lens.engine.readout import Readout, checked
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import record, run_spans
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.hosts import host_for
 from lch_lens.spans import Span
@@ -49,6 +49,7 @@ def run_with_centroid_cache(
         What `run_with_cache` returns, and the centroids. Each has its start tensor's shape.
     """
     host, kwargs = host_for(model), run_with_cache_kwargs
+    host.check_arguments(kwargs, caching=True)
     host.expect(input, kwargs)
     sliced = pos is None and kwargs.get("pos_slice") is not None
     request = Request(checked(readout), end_pos, Columns(host.cached_columns(kwargs["pos_slice"])) if sliced else pos)
@@ -108,7 +109,7 @@ def compute_centroids(
         raise SpanError(f"compute_centroids takes one Span, not {span!r}. For several, use run_with_centroid_cache.")
     host = host_for(model)
     host.expect(input, model_kwargs)
-    with record(host, span, Request(checked(readout), end_pos, pos)) as recording:
-        run_until_done(recording, input, model_kwargs)
+    host.check_arguments(model_kwargs)
+    recording = run_spans(host, span, Request(checked(readout), end_pos, pos), input, model_kwargs)
     (centroids,) = recording.centroids.values()
     return centroids

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -19,34 +19,41 @@ Move = Callable[[Tensor, Frame], Tensor | None]
 """Given the start tensor as users see it, returns what is to take its place; or None, to leave it."""
 
 
-def move_start(stack: ExitStack, host: Host, located: Located, move: Move) -> None:
-    """Apply `move` in every pass until `stack` closes. A span recorded after this starts at the moved tensor."""
+@contextmanager
+def moved(host: Host, located: Located, move: Move) -> Iterator[None]:
+    """Apply `move` in every pass within the block. A span that is recorded there starts at the moved tensor."""
+    with ExitStack() as stack:
+        _tap_start(stack, host, located, move)
+        yield
+
+
+def _tap_start(stack: ExitStack, host: Host, located: Located, move: Move) -> None:
     for site in located.starts:
 
         def visit(raw: Tensor, site: Site = site) -> Tensor | None:
             if not raw.is_floating_point():
                 raise SpanError(f"{site.name!r} holds integers, which can't be moved. Start after the embedding.")
-            if (moved := move(*framed(site, raw, host.real, tokenwise=located.mlp is not None))) is None:
+            if (new := move(*framed(site, raw, host.real, tokenwise=located.mlp is not None))) is None:
                 return None
-            if moved.shape != raw.shape and site.view(raw).data_ptr() != raw.data_ptr():
+            if new.shape != raw.shape and site.view(raw).data_ptr() != raw.data_ptr():
                 raise SpanError(f"The tensor at {site.name!r} can't be moved. Start the span at a block or an MLP.")
-            moved = moved.reshape(raw.shape).to(raw)
+            new = new.reshape(raw.shape).to(raw)
             # Only an edit in place reaches the skip connection too.
-            return moved if site.stream is None else raw.copy_(moved)
+            return new if site.stream is None else raw.copy_(new)
 
         tap(stack, site if site.stream is None else site.stream[1], visit, first=site.stream is not None)
 
 
 def start_of(host: Host, located: Located, input: Any, kwargs: Mapping[str, Any]) -> tuple[Tensor, Frame]:
     """Return the span's start tensor and its frame, running the model no further."""
-    return _first(host, input, kwargs, located.starts[-1], lambda stack, keep: move_start(stack, host, located, keep))
+    return _first(host, input, kwargs, located.starts[-1], lambda stack, keep: _tap_start(stack, host, located, keep))
 
 
 def end_of(host: Host, located: Located, input: Any, kwargs: Mapping[str, Any], move: Move) -> tuple[Tensor, Frame]:
     """Return the span's end tensor and its frame, with the start moved."""
 
     def install(stack: ExitStack, keep: Move) -> None:
-        move_start(stack, host, located, move)
+        _tap_start(stack, host, located, move)
         tap(stack, located.end, lambda raw: keep(*framed(located.end, raw, host.real, tokenwise=bool(located.mlp))))
 
     return _first(host, input, kwargs, located.end, install)

@@ -36,6 +36,13 @@ class Recording:
         self.stops_early = False
         self.passes = 0
 
+    def run(self, input: Any, kwargs: Mapping[str, Any]) -> None:
+        """Run the model no further than the spans need."""
+        self.stops_early = self.graph.is_private = True
+        self.passes += 1
+        with torch.no_grad(), suppress(Stop):
+            self.host.call(input, kwargs)
+
     def begin_pass(self) -> None:
         """Forget the last pass."""
         self.host.check_deterministic()
@@ -103,12 +110,18 @@ def record(
                 raise (missing or runs)[0].unfinished()
 
 
-def run_until_done(recording: Recording, input: Any, kwargs: Mapping[str, Any]) -> None:
-    """Run the model no further than the spans need."""
-    recording.stops_early = recording.graph.is_private = True
-    recording.passes += 1
-    with torch.no_grad(), suppress(Stop):
-        recording.host.call(input, kwargs)
+def run_spans(
+    host: Host,
+    spans: Span | Sequence[Span] | None,
+    request: Request | Callable[[Located], Request],
+    input: Any,
+    kwargs: Mapping[str, Any],
+    on_neurons: Callable[[NeuronState], None] | None = None,
+) -> Recording:
+    """Record one forward pass, which goes no further than the spans need."""
+    with record(host, spans, request, on_neurons) as recording:
+        recording.run(input, kwargs)
+    return recording
 
 
 def _dismantle(recording: Recording) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -14,23 +13,21 @@ from lch_lens.attribution.sampling import Ball
 from lch_lens.data.batches import BATCH_SIZE, Batch, Batches, Feeder
 from lch_lens.data.team import Team
 from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.moving import move_start, start_of
+from lch_lens.engine.moving import moved, start_of
 from lch_lens.engine.positions import Pos
 from lch_lens.engine.readout import Readout, checked
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import run_spans
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.clouds import effective_dimension
 from lch_lens.hosts import host_for
 from lch_lens.spans import Span
-
-_WHOLE = Span()
 
 
 def dimension_along_path(
     model: nn.Module,
     first: Any,
     last: Any,
-    span: Span = _WHOLE,
+    span: Span = Span(),
     *,
     steps: int = 21,
     radius: float = 0.25,
@@ -57,7 +54,7 @@ def dimension_along_path(
     if not radius:
         raise CentroidError("A neighbourhood needs a radius above 0.")
     host, ball = host_for(model), Ball(radius, n_samples, seed)
-    whole, located, feeder = host.locate(_WHOLE), host.locate(span), Feeder(host, processor)
+    whole, located, feeder = host.locate(Span()), host.locate(span), Feeder(host, processor)
     ends: list[Batch] = [next(iter(Batches(feeder, [example], 1))) for example in (first, last)]
     start, stop = (start_of(host, whole, end.input, end.kwargs)[0].double() for end in ends)
     if start.shape != stop.shape:
@@ -71,10 +68,8 @@ def dimension_along_path(
             centroids, outputs = [], []
             for part in offsets.split(size):
                 copies, points = ends[0].repeated(len(part)), start.lerp(stop, t) + part
-                with ExitStack() as stack:
-                    move_start(stack, host, whole, lambda *_, points=points: points)
-                    recording = stack.enter_context(record(host, located.span, request))
-                    run_until_done(recording, copies.input, copies.kwargs)
+                with moved(host, whole, lambda *_, points=points: points):
+                    recording = run_spans(host, located.span, request, copies.input, copies.kwargs)
                 centroids.append(recording.centroids[located.span])
                 outputs.append(recording.details[located.span].activation)
             if centroids[0].itemsize < 4:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +11,14 @@ from torch import Tensor, nn
 
 from lch_lens.data.batches import Batch, Batches, Feeder
 from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.moving import move_start
+from lch_lens.engine.moving import moved
 from lch_lens.engine.positions import Frame
 from lch_lens.engine.readout import checked
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import run_spans
 from lch_lens.errors import CentroidError
 from lch_lens.hosts import Host, Located, host_for
 from lch_lens.hosts.mlp import tolerance
 from lch_lens.spans import Span
-
-_WHOLE = Span()
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class PowerDiagram:
 def power_diagram(
     model: nn.Module,
     input: Any,
-    span: Span = _WHOLE,
+    span: Span = Span(),
     *,
     readout: Any = None,
     batch_size: int | None = None,
@@ -80,10 +77,8 @@ def _regions(
         starts.append((tensor if start is None else start).detach().clone())
         return None if start is None else start.clone()
 
-    with ExitStack() as stack:
-        move_start(stack, host, located, move)
-        recording = stack.enter_context(record(host, located.span, request))
-        run_until_done(recording, batch.input, batch.kwargs)
+    with moved(host, located, move):
+        recording = run_spans(host, located.span, request, batch.input, batch.kwargs)
     raw, details = recording.centroids[located.span], recording.details[located.span]
     if raw.itemsize < 4:
         raise CentroidError("A radius is a small difference of large terms. Load the model in float32.")

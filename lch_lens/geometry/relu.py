@@ -29,7 +29,6 @@ _IN_PLACE = (torch.relu_, Tensor.relu_)
 _RELUS = (torch.relu, Tensor.relu, functional.relu, *_IN_PLACE)
 _MOST_VALUES = 2**28
 _NO_RELU = "No ReLU ran in this model's forward pass"
-_WHOLE = Span()
 
 
 class _EachRelu(TorchFunctionMode):
@@ -49,7 +48,7 @@ class _EachRelu(TorchFunctionMode):
 
 
 def soft_centroids(
-    model: nn.Module, input: Any, span: Span = _WHOLE, *, sharpness: float = 1.0, **options: Any
+    model: nn.Module, input: Any, span: Span = Span(), *, sharpness: float = 1.0, **options: Any
 ) -> Tensor:
     """Return `compute_centroids` with every ReLU as ``gelu(sharpness * x) / sharpness``, which tends to ReLU."""
     if not 0 < sharpness < math.inf:

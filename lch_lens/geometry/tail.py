@@ -17,7 +17,7 @@ from lch_lens.data.batches import BATCH_SIZE, Batch, Batches, Feeder
 from lch_lens.engine.autograd_run import Request
 from lch_lens.engine.moving import end_of, start_of
 from lch_lens.engine.positions import Frame
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import run_spans
 from lch_lens.errors import CentroidError
 from lch_lens.geometry.arrays import as_points
 from lch_lens.hosts import host_for
@@ -108,8 +108,7 @@ class Tail:
 
         def centroids(readout: Tensor, batch: Batch) -> Tensor:
             request = Request(readout, self._end_pos, self._start_pos, allows_zero=True)
-            with record(self._host, self._located.span, request) as recording:
-                run_until_done(recording, batch.input, batch.kwargs)
+            recording = run_spans(self._host, self._located.span, request, batch.input, batch.kwargs)
             return _as_rows(recording.centroids[self._located.span])
 
         pairs = zip(self.names, self._readouts, strict=True)

@@ -22,6 +22,13 @@ from lch_lens.hosts.mlp import Mlp, MlpWeights
 from lch_lens.hosts.sites import Site, main_input, passive
 from lch_lens.spans import Span, counted_from_start
 
+# What the libraries read from `**kwargs`.
+_UNNAMED_ARGUMENTS = {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "use_cache"}
+_UNNAMED_ARGUMENTS |= {"cache_position", "interpolate_pos_encoding", "past_key_values", "past_kv_cache", "position_ids"}
+_UNNAMED_ARGUMENTS |= {"one_zero_attention_mask", "decoder_input", "use_past_kv_cache"}
+_UNNAMED_CACHING = {"names_filter", "device", "remove_batch_dim", "pos_slice", "stop_at_layer", "incl_bwd"}
+_UNNAMED_CACHING |= {"reset_hooks_end", "clear_contexts"}
+
 
 @dataclass(frozen=True)
 class Located:
@@ -211,6 +218,20 @@ class Host(ABC):
         from transformer_lens.utilities import Slice
 
         return Slice.unwrap(pos_slice).apply
+
+    def check_arguments(self, kwargs: Mapping[str, Any], *, caching: bool = False) -> None:
+        """Refuse an argument that the model doesn't name. Its library would let a mistyped option pass unread."""
+        methods = [self.model.forward, self.root.forward, *[getattr(self.model, "run_with_cache", None)] * caching]
+        parameters = [each for method in methods if method for each in inspect.signature(method).parameters.values()]
+        is_ours_to_judge = type(self.root).__module__.startswith(("transformers.", "transformer_lens.", "vit_prisma."))
+        if not is_ours_to_judge and any(each.kind is each.VAR_KEYWORD for each in parameters):
+            return
+        known = {each.name for each in parameters} | _UNNAMED_ARGUMENTS | (_UNNAMED_CACHING if caching else set())
+        if unknown := sorted(kwargs.keys() - known):
+            raise CentroidError(
+                f"{unknown[0]}= is neither an option of this function nor an argument of {type(self.model).__name__}'s "
+                "forward pass. Check its spelling, with help() on the function."
+            )
 
     def expect(self, input: Any, kwargs: Mapping[str, Any]) -> None:
         """Check the input of the coming forward pass."""

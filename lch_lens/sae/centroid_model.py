@@ -18,7 +18,7 @@ from lch_lens.engine.api import run_with_centroid_cache
 from lch_lens.engine.autograd_run import Request
 from lch_lens.engine.positions import Pos, plain
 from lch_lens.engine.readout import Readout, described
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import record, run_spans
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.hosts import host_for
 from lch_lens.hosts.identity import identity_of
@@ -143,8 +143,7 @@ class CentroidModel:
         host.expect(tokens, kwargs)
         cache: Any = {}
         if not others:
-            with record(host, list(spans.values()), self._request) as recording:
-                run_until_done(recording, tokens, kwargs)
+            recording = run_spans(host, list(spans.values()), self._request, tokens, kwargs)
             centroids: Any = recording.centroids
         else:
             # SAELens takes the layer from the first number in each name, which is where a named span starts.

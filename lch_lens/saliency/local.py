@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -23,23 +22,21 @@ from lch_lens.data.batches import BATCH_SIZE, Batch, Batches, Feeder
 from lch_lens.data.team import Team
 from lch_lens.engine import CentroidCache
 from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.moving import move_start
+from lch_lens.engine.moving import moved
 from lch_lens.engine.positions import Frame, Pos
 from lch_lens.engine.readout import Readout, checked, direction
-from lch_lens.engine.recording import record, run_until_done
+from lch_lens.engine.recording import run_spans
 from lch_lens.errors import CentroidError, SpanError, check_count
 from lch_lens.hosts import Host, Located, host_for
 from lch_lens.hosts.lens import ignores_mean
 from lch_lens.saliency.answer import Answer, LogProbability, ends_at_output
 from lch_lens.spans import Span
 
-WHOLE = Span()
-
 
 def local_centroid(
     model: nn.Module,
     input: Any,
-    span: Span | Sequence[Span] = WHOLE,
+    span: Span | Sequence[Span] = Span(),
     n_samples: int = 30,
     noise: float = 0.15,
     readout: Readout = None,
@@ -169,11 +166,8 @@ class _Sampler:
     def add(self, samples: range) -> None:
         """Run one copy of the batch for each sample."""
         copies, spans = self.batch.repeated(len(samples)), [place.span for place in self.located]
-        with ExitStack() as stack:
-            if self.noise:
-                move_start(stack, self.host, self.located[0], partial(self._noisy, samples))
-            recording = stack.enter_context(record(self.host, spans, self._request))
-            run_until_done(recording, copies.input, copies.kwargs)
+        with moved(self.host, self.located[0], partial(self._noisy, samples)):
+            recording = run_spans(self.host, spans, self._request, copies.input, copies.kwargs)
         for span, centroids in recording.centroids.items():
             self._dtype, dtype = centroids.dtype, torch.promote_types(centroids.dtype, torch.float32)
             total = centroids.unflatten(0, (len(samples), -1)).sum(dim=0, dtype=dtype)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lch_lens.data.batches import Batch, Batches, Feeder
 from lch_lens.errors import CentroidError
 from lch_lens.hosts import host_for
-from lch_lens.saliency.local import WHOLE, local_centroid
+from lch_lens.saliency.local import local_centroid
 from lch_lens.spans import Span
 
 
@@ -49,7 +49,7 @@ class Saliency:
 def saliency_maps(
     model: nn.Module,
     input: Any,
-    spans: Span | Sequence[Span] = WHOLE,
+    spans: Span | Sequence[Span] = Span(),
     *,
     check: bool = True,
     seed: int = 0,

@@ -1,6 +1,8 @@
 """The four entry points, and the arguments that they share with `run_with_cache`."""
 
 import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -71,6 +73,31 @@ def test_a_centroid_has_several_keys():
     assert centroids["blocks", 0, 1] is centroids[Span.blocks(0, 1)]
     with pytest.raises(KeyError, match=r"holds Span.mlp\(2\)"):
         centroids["mlp", 0]
+
+
+@pytest.mark.parametrize("host", ["module", "hooked"])
+def test_an_attached_model_can_be_saved(host):
+    model, file = lch.attach(zoo.placed(zoo.relu_net()) if host == "module" else zoo.load(host)), io.BytesIO()
+    input = zoo.placed(zoo.noise(2, 6) if host == "module" else zoo.tokens())
+    expected = model.run_with_centroid_cache(input)[2]["mlp", 1]
+    torch.save(model, file)
+    zoo.randomised(model, seed=3)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(loaded.run_with_centroid_cache(input)[2]["mlp", 1], expected)
+
+
+def test_two_models_at_once():
+    """Nested in one thread, and then each in its own."""
+    names, span = ("gpt2", "llama"), Span.blocks(0, 1)
+    first, second = models = [zoo.shared("bridge", name) for name in names]
+    tokens = zoo.placed(zoo.tokens())
+    with torch.no_grad(), lch.centroid_hooks(first, span) as one, lch.centroid_hooks(second, span) as other:
+        second(tokens), first(tokens)
+    with ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(lambda model: [lch.compute_centroids(model, tokens, span) for _ in range(20)], models))
+    for name, nested, run in zip(names, (one, other), runs, strict=True):
+        for centroid in (nested[span], *run):
+            assert_close(centroid, oracle.row_sum(name, "blocks", 0, 1))
 
 
 def test_attach_changes_one_instance_and_follows_a_copy():

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -96,3 +98,19 @@ def test_relu_does_not_hide_a_nan(span):
 def test_a_model_given_by_name():
     with pytest.raises(lch.CentroidError, match="boot_transformers"):
         lch.run_with_centroid_cache("gpt2", "a cat")
+
+
+@pytest.mark.parametrize("host", ["module", "bridge", "hooked"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        partial(lch.run_with_centroid_cache, span=Span.mlp(1)),
+        partial(lch.compute_centroids, span=Span.mlp(1), position=-1),
+        partial(lch.neuron_attribution, layer=1),
+        partial(lch.local_centroid, samples=3),
+        partial(lch.train_sae, span=Span.mlp(1), d_sea=8),
+    ],
+)
+def test_a_mistyped_option_does_not_pass_for_an_argument_of_the_model(host, call):
+    with pytest.raises(lch.CentroidError, match=f"{list(call.keywords)[-1]}= is neither"):
+        call(zoo.shared(host), zoo.placed(zoo.tokens()))
