@@ -16,7 +16,8 @@ from lch_lens.data.example import Example, Value
 from lch_lens.errors import DataError
 
 INPUT_NAMES = ("text", "statement", "sentence", "prompt", "content", "image", "img", "input_ids", "pixel_values")
-_LABEL_NAMES = ("label", "labels", "class", "target")
+_LABEL_NAMES = (("label", "labels"), ("class", "target"))
+"""The second kind counts only in a table without the first."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ class Fields:
                 "A table's first line must be its header."
             )
         others = [name for name in names if name != column]
-        return column, _only(others, self.label_column, _LABEL_NAMES, where, "label", "label_column= (--label-column)")
+        option = "label_column= (--label-column)"
+        found = (_only(others, self.label_column, usual, where, "label", option) for usual in _LABEL_NAMES)
+        return column, next(filter(None, found), None)
 
 
 def _only(names: list[str], given: str | None, usual: Iterable[str], where: str, role: str, option: str) -> str | None:

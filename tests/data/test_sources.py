@@ -115,3 +115,8 @@ def test_things_in_memory():
     assert [(x.tolist(), y) for x, y in read(torch.utils.data.DataLoader(pairs, 2))] == [([1, 0], 5), ([0, 1], 6)]
     ((tokens, _),) = read([{"input_ids": [0, 0, 7, 8], "attention_mask": [0, 0, 1, 1]}])
     assert tokens.tolist() == [7, 8]
+
+
+def test_a_column_named_label_outranks_one_named_target():
+    for record in ({"text": "a", "target": "b", "label": 1}, {"text": "a", "target": 1}):
+        assert next(lch.open_data([record]).read()).label == 1
