@@ -9,7 +9,7 @@ import transformers
 from benchmarks.measure import machine
 
 NAMES = [
-    *("cache", "single_mlp", "whole_model", "long_span", "causal", "extraction", "sae_speed", "sae_images"),
+    *("cache", "single_mlp", "whole_model", "long_span", "causal", "extraction", "stress", "sae_speed", "sae_images"),
     *("truth", "colours", "photos", "smoothgrad", "puzzle", "polygons", "textures", "digits", "alignment"),
 ]
 
