@@ -20,8 +20,8 @@ def add_arguments(parser):
     parser.add_argument("--model", default="facebook/dinov2-small")
     parser.add_argument("--tokens", choices=["cls", "all", "patches"], default="cls")
     parser.add_argument("--k", type=int, nargs="+", default=[8, 16, 32, 64])
-    parser.add_argument("--d-sae", type=int, default=3072)
-    parser.add_argument("--training-tokens", type=int, default=512_000)
+    parser.add_argument("--d-sae", type=int, default=1024)
+    parser.add_argument("--training-tokens", type=int, default=128_000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--stores", type=Path, help="a folder in which to keep the extracted rows")
 
@@ -29,17 +29,9 @@ def add_arguments(parser):
 def pair(store, args, k, lr, seed):
     """Train both kinds on the same batches."""
     options = {"d_sae": args.d_sae, "k": k, "lr": lr, "seed": seed, "training_tokens": args.training_tokens}
+    options |= {"train_batch_size": 256, "buffer_size": len(store), "device": args.device, "progress": False}
     with tempfile.TemporaryDirectory() as out:
-        lch.train_sae(
-            None,
-            store,
-            out=out,
-            activations=True,
-            buffer_size=len(store),
-            device=args.device,
-            progress=False,
-            **options,
-        )
+        lch.train_sae(None, store, out=out, activations=True, **options)
         return {kind: SAE.load_from_disk(Path(out, name), args.device) for kind, name in KINDS.items()}
 
 
@@ -58,7 +50,7 @@ def evaluated(sae, train, test):
 def run(args):
     model, rows = model_of(args), []
     with tempfile.TemporaryDirectory() as scratch:
-        options = {"tokens": args.tokens, "activations": True, "batch_size": 64, "progress": False}
+        options = {"tokens": args.tokens, "activations": True, "batch_size": 16, "progress": False}
         train, test = (
             lch.extract(model, getattr(args, name), lch.Span.mlp(-1), Path(args.stores or scratch, name), **options)
             for name in ("train", "test")

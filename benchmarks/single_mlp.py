@@ -59,7 +59,10 @@ def run(args):
 
     whole = centroids_without(mlp, samples, [])
     neurons = result[layer].argsort(descending=True)[: args.check]
-    shifts, seconds = timed(lambda: [(centroids_without(mlp, samples, [n]) - whole).norm(dim=-1) for n in neurons])
-    looped = (torch.cat(shifts) / whole.norm(dim=-1)).float().mean(dim=1).cpu()
+
+    def score(neuron):
+        return float(((centroids_without(mlp, samples, [neuron]) - whole).norm(dim=-1) / whole.norm(dim=-1)).mean())
+
+    looped, seconds = timed(lambda: torch.tensor(list(map(score, neurons.tolist()))))
     errors = (looped - result[layer][neurons]).abs()
     print(f"\nThe loop took {seconds:.0f} s for {len(neurons)} neurons. It differs by at most {errors.max():.1e}.")

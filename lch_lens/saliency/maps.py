@@ -100,7 +100,10 @@ def reinitialised(model: nn.Module, seed: int) -> nn.Module:
     Biases are zero. Gains scatter around one: if all were one, a span that ends at a LayerNorm would have no centroid.
     """
     with torch.inference_mode(False):
-        twin, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+        # The bridge of transformer-lens 3 keeps tensors of its last pass, and one with a graph can't be copied.
+        kept = (value for module in host_for(model).modules for value in vars(module).values())
+        detached = {id(value): value.detach() for value in kept if getattr(value, "grad_fn", None) is not None}
+        twin, generator = copy.deepcopy(model, detached), torch.Generator().manual_seed(seed)
         root = host_for(twin).root
         weights = {
             id(w): (module, name, w) for module in root.modules() for name, w in module.named_parameters(recurse=False)

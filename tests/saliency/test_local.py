@@ -45,7 +45,7 @@ def test_images_at_several_depths_from_shared_passes(host, name, hidden):
 
 def test_hooked_vit():
     model, pixels = zoo.shared("prisma"), zoo.noise(1, 3, 8, 8)
-    expected = looped(oracle.in_float64(zoo.hooked_vit(torch.float32)), pixels, end="head")
+    expected = looped(zoo.hooked_vit(torch.float64).cpu(), pixels, end="head")
     assert_close(lch.local_centroid(model, zoo.placed(pixels), n_samples=5)[0], expected)
 
 
