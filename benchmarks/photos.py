@@ -15,7 +15,7 @@ HIDDEN = {"microsoft/resnet-50": "resnet.encoder.stages.1", "google/vit-base-pat
 
 def add_arguments(parser):
     parser.add_argument("folder", type=Path, help="of photos")
-    parser.add_argument("--photos", type=int, default=4, help="how many, evenly spaced")
+    parser.add_argument("--photos", type=int, default=6, help="how many, evenly spaced")
     parser.add_argument("--n-samples", type=int, default=16)
     add_pictures(parser)
 

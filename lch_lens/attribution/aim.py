@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import difflib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -48,10 +49,8 @@ def logit_number(feeder: Feeder, option: str, target: object) -> int:
         return int(target)
     if not isinstance(target, str):
         raise CentroidError(f"{option}= takes a token, a class name or the number of a logit, not {target!r}.")
-    if target in (classes := feeder.host.classes):
-        return classes[target]
-    if classes:
-        raise CentroidError(f"{option}={target!r} isn't one of this model's classes, such as {list(classes)[:3]}.")
+    if classes := feeder.host.classes:
+        return _class_number(classes, option, target)
     tokenizer = feeder.tokenizer
     ids = tokenizer.encode(target, add_special_tokens=False)
     pieces = [tokenizer.decode([piece]) for piece in ids]
@@ -63,6 +62,17 @@ def logit_number(feeder: Feeder, option: str, target: object) -> int:
     if ids[0] == tokenizer.unk_token_id and pieces != [target]:
         raise CentroidError(f"{option}={target!r} isn't in this model's vocabulary. Choose a token that is.")
     return int(ids[0])
+
+
+def _class_number(classes: Mapping[str, int], option: str, target: str) -> int:
+    """A class may be given by its name, by one of the synonyms that ImageNet's names list, or by its number."""
+    named = [name for name in classes if name == target] or [name for name in classes if target in name.split(", ")]
+    if len(named) == 1:
+        return classes[named[0]]
+    if not named and target.isdecimal():
+        return int(target)
+    nearest = named or difflib.get_close_matches(target, classes, cutoff=0.3) or list(classes)[:3]
+    raise CentroidError(f"{option}={target!r} doesn't name one of this model's classes. The nearest are {nearest}.")
 
 
 class Aim:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from lch_lens.cli import extract, probe, saliency, sweep, train_sae
 from lch_lens.errors import CentroidError
@@ -20,6 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (sweep, extract, train_sae, probe, saliency):
         command.add_to(commands)
     args = parser.parse_args(argv)
+    outputs = [value.resolve() for value in vars(args).values() if isinstance(value, Path)]
+    named = [vars(args).get(name) or [] for name in ("data", "train", "tests", "input")]
+    inputs = [os.path.realpath(item) for each in named for item in (each if isinstance(each, list) else [each])]
+    if clashes := [path for path in outputs if outputs.count(path) > 1 or str(path) in inputs]:
+        print(f"lch-lens: {clashes[0]} is named twice, so an output would overwrite it. Name another.", file=sys.stderr)
+        return 1
     usual, warnings.formatwarning = warnings.formatwarning, _one_line
     try:
         args.run(args)

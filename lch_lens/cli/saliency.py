@@ -41,8 +41,6 @@ def run(args: argparse.Namespace) -> None:
         raise CentroidError(f"There is no image {args.input!r}. Check the path.")
     if args.out:
         check_saliency_path(args.out, is_text=is_text)
-        if is_file and args.out.exists() and args.out.samefile(args.input):
-            raise CentroidError(f"--out would overwrite the image {args.input}. Name another file.")
     elif not is_text:
         raise CentroidError("An image's maps need a file. Add --out map.png.")
     input, options = (

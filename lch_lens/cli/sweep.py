@@ -51,8 +51,11 @@ def run(args: argparse.Namespace) -> None:
     if args.data is None and (args.limit or args.column or args.label_column or args.split or args.subset):
         raise CentroidError("--limit, --column, --label-column, --split and --subset go with --data.")
     import lch_lens as lch
+    from lch_lens.data.batches import names_a_file
     from lch_lens.data.team import joined
 
+    if files := list(filter(names_a_file, args.prompts)):
+        raise CentroidError(f"{files[0]!r} is a file, and here it would be read as a prompt. Pass it as --data.")
     data = args.prompts or arguments.data_of(args, args.data)
     model, feeding = arguments.model_of(args), pick(args, "batch_size max_tokens")
     aim, has_one_prompt = pick(args, "layers toward versus"), len(args.prompts) == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ from lch_lens.data.images import decoded
 from lch_lens.data.sources import open_data
 from lch_lens.errors import CentroidError, DataError, check_count
 from lch_lens.hosts import Host
+from lch_lens.hosts.checks import check_arguments
 from lch_lens.hosts.preparing import context_of, own_processor, to_pixels, to_tokens
 
 Item = TypeVar("Item")
@@ -61,6 +63,11 @@ class Batch:
         return self if copies == 1 else self.part(torch.arange(len(self)).repeat(copies))
 
 
+def names_a_file(text: str) -> bool:
+    """Return whether what was given as a text is more likely meant as a file."""
+    return os.path.isfile(text) and bool(os.path.splitext(text)[1])
+
+
 def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     """Yield the items in lists of `size`; the last may be shorter."""
     each = iter(items)
@@ -78,7 +85,7 @@ class Feeder:
         self.host, self._given, self.max_tokens, self.kwargs = host, processor, max_tokens, dict(kwargs or {})
         self.kwargs.pop("padding_side", None)
         self._text_options = {name: self.kwargs.pop(name) for name in ["prepend_bos"] if name in self.kwargs}
-        host.check_arguments(self.kwargs)
+        check_arguments(host.model, host.root, self.kwargs)
         self._weight = next(iter(host.model.parameters()), torch.empty(0))
 
     @cached_property
@@ -107,11 +114,13 @@ class Feeder:
                     f"{tuple(rows[0].shape)}. Give all examples one shape, or pass batch_size=1."
                 )
         if not is_tokens:
-            return Batch(torch.stack(rows).to(self._weight), self.kwargs, first, examples)
+            self.host.expect(stacked := torch.stack(rows).to(self._weight), self.kwargs)
+            return Batch(stacked, self.kwargs, first, examples)
         tokens, mask = (
             pad_sequence(parts, batch_first=True).to(self._weight.device, torch.long)
             for parts in (rows, [torch.ones_like(row) for row in rows])
         )
+        self.host.expect(tokens, self.kwargs)
         takes_mask = self.host.takes_mask or not mask.all()
         return Batch(tokens, {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs, first, examples)
 
@@ -149,6 +158,10 @@ class Batches:
             self.length: int | None = len(self._given)
             together = True
         else:
+            if isinstance(input, str) and names_a_file(input):
+                raise DataError(
+                    f"Here a str is a text, but {input!r} is a file. Pass Path({input!r}), or a list of texts."
+                )
             self._given = open_data([input] if isinstance(input, str | Image.Image) else input)
             self.length = self._given.length
             together &= isinstance(input, list | tuple)

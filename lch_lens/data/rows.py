@@ -107,6 +107,11 @@ class RowMaker:
         position = places[example, column]
         token = batch.input[example, position] if batch.is_text and axis else torch.full_like(position, -1)
         centroids = [as_rows(recording.centroids[span]) for span in self.spans]
+        if self.end_pos is not None and not all(rows.any(dim=1).all() for rows in centroids):
+            raise SpanError(
+                f"With end_pos={self.end_pos!r}, some of these tokens have no bearing on the span's end, so their rows "
+                "would be zero. Leave out end_pos (--end-pos), or choose only its token, as with tokens='last'."
+            )
         return Rows(centroids, activations, batch.first + example, position, token)
 
     def _pos(self, batch: Batch) -> Pos:

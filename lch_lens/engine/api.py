@@ -17,6 +17,7 @@ from lch_lens.engine.readout import Readout, checked
 from lch_lens.engine.recording import record, run_spans
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.hosts import host_for
+from lch_lens.hosts.checks import check_arguments
 from lch_lens.spans import Span
 
 Input = str | list[str] | Tensor | Mapping[str, Any]
@@ -49,7 +50,7 @@ def run_with_centroid_cache(
         What `run_with_cache` returns, and the centroids. Each has its start tensor's shape.
     """
     host, kwargs = host_for(model), run_with_cache_kwargs
-    host.check_arguments(kwargs, caching=True)
+    check_arguments(host.model, host.root, kwargs, caching=True)
     host.expect(input, kwargs)
     sliced = pos is None and kwargs.get("pos_slice") is not None
     request = Request(checked(readout), end_pos, Columns(host.cached_columns(kwargs["pos_slice"])) if sliced else pos)
@@ -106,10 +107,13 @@ def compute_centroids(
     The arguments are those of `run_with_centroid_cache`; `model_kwargs` go to the model's forward pass.
     """
     if not isinstance(span, Span):
-        raise SpanError(f"compute_centroids takes one Span, not {span!r}. For several, use run_with_centroid_cache.")
+        raise SpanError(
+            f"compute_centroids takes one Span, such as Span.mlp(6), not {span!r}. "
+            "For several, use run_with_centroid_cache."
+        )
     host = host_for(model)
     host.expect(input, model_kwargs)
-    host.check_arguments(model_kwargs)
+    check_arguments(host.model, host.root, model_kwargs)
     recording = run_spans(host, span, Request(checked(readout), end_pos, pos), input, model_kwargs)
     (centroids,) = recording.centroids.values()
     return centroids

@@ -76,6 +76,8 @@ def find_nonlinear_features(
         grid: The landscape's points a side. Left out: 80 for a model of vectors, and else 24.
     """
     check_count("seed", seed, least=0)
+    if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
+        raise DataError("test must be a pair: (inputs, labels).")
     if logits is None and isinstance(labels, Mapping | pd.DataFrame):
         logits = list(map(str, labels))
     train = Tail(model, layer, input, logits, **options)
@@ -125,6 +127,7 @@ def _evidence(
         notes.append(
             f"{dead} of the layer's {train.activations.shape[1]} units are dead: constant on the training set."
         )
+    mismatched = []
     for index, name in enumerate(train.names):
         y, truth = known[name].to_numpy(), truths[name].to_numpy()
 
@@ -140,6 +143,9 @@ def _evidence(
             row = {f"linear_{key}": value for key, value in linear.items()}
             row["standardised_auc"] = probed(train.activations, held.activations)["auc"]
             row |= {"tail_auc": tail["auc"], "tail_accuracy": tail["accuracy"]}
+            fits = [abs(roc_auc_score(truth, column) - 0.5) for column in logits.T]
+            if max(fits) > fits[index] + 0.25:
+                mismatched.append(f"{name!r} fits the logit of {train.names[int(np.argmax(fits))]!r}")
             row["centroid_auc"] = probed(centroids, held_centroids)["auc"]
             if len(held) - pca.table["zero_gradients"][name] >= 2:
                 row["consistency"] = gradient_consistency(held_slopes[name])
@@ -154,6 +160,9 @@ def _evidence(
                 row |= {f"{key}_auc": roc_auc_score(truth, score) for key, score in scores.items()}
         rows[name] = row
         notes += [f"{name}: {str(warning.message).splitlines()[0]}" for warning in caught]
+    if mismatched:
+        notes.insert(0, f"Labels and logits may be paired wrongly: {'; '.join(mismatched)}. Pair them with logits=.")
+        warnings.warn(notes[0], stacklevel=3)
     return pd.DataFrame.from_dict(rows, orient="index").reindex(columns=_COLUMNS), pca, projections, notes
 
 

@@ -103,8 +103,8 @@ def relu_regions(
     """
     check_count("grid", grid, least=2)
     check_count("batch_size", batch_size)
-    if grid > MOST_GRID or not (x[0] < x[1] and y[0] < y[1]):
-        raise CentroidError(f"grid is at most {MOST_GRID} points a side, and x and y each run from low to high.")
+    if grid > MOST_GRID or not all(np.shape(side) == (2,) and side[0] < side[1] for side in (x, y)):
+        raise CentroidError(f"grid is at most {MOST_GRID} points a side, and x and y are each a range, (low, high).")
     host_for(model).check_deterministic()
     corners = torch.tensor([[0.0, 0], [1, 0], [0, 1]]) if plane is None else torch.stack(list(plane))
     if len(corners) != 3:

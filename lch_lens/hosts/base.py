@@ -16,18 +16,12 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError, SpanError
+from lch_lens.hosts.checks import check_input, training_behaviour
 from lch_lens.hosts.decoding import Decoder, transformers_decoder
 from lch_lens.hosts.head import Head, head_of
 from lch_lens.hosts.mlp import Mlp, MlpWeights
 from lch_lens.hosts.sites import Site, main_input, passive
 from lch_lens.spans import Span, counted_from_start
-
-# What the libraries read from `**kwargs`.
-_UNNAMED_ARGUMENTS = {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "use_cache"}
-_UNNAMED_ARGUMENTS |= {"cache_position", "interpolate_pos_encoding", "past_key_values", "past_kv_cache", "position_ids"}
-_UNNAMED_ARGUMENTS |= {"one_zero_attention_mask", "decoder_input", "use_past_kv_cache"}
-_UNNAMED_CACHING = {"names_filter", "device", "remove_batch_dim", "pos_slice", "stop_at_layer", "incl_bwd"}
-_UNNAMED_CACHING |= {"reset_hooks_end", "clear_contexts"}
 
 
 @dataclass(frozen=True)
@@ -219,28 +213,9 @@ class Host(ABC):
 
         return Slice.unwrap(pos_slice).apply
 
-    def check_arguments(self, kwargs: Mapping[str, Any], *, caching: bool = False) -> None:
-        """Refuse an argument that the model doesn't name. Its library would let a mistyped option pass unread."""
-        methods = [self.model.forward, self.root.forward, *[getattr(self.model, "run_with_cache", None)] * caching]
-        parameters = [each for method in methods if method for each in inspect.signature(method).parameters.values()]
-        is_ours_to_judge = type(self.root).__module__.startswith(("transformers.", "transformer_lens.", "vit_prisma."))
-        if not is_ours_to_judge and any(each.kind is each.VAR_KEYWORD for each in parameters):
-            return
-        known = {each.name for each in parameters} | _UNNAMED_ARGUMENTS | (_UNNAMED_CACHING if caching else set())
-        if unknown := sorted(kwargs.keys() - known):
-            raise CentroidError(
-                f"{unknown[0]}= is neither an option of this function nor an argument of {type(self.model).__name__}'s "
-                "forward pass. Check its spelling, with help() on the function."
-            )
-
     def expect(self, input: Any, kwargs: Mapping[str, Any]) -> None:
         """Check the input of the coming forward pass."""
-        items = input if isinstance(input, list | tuple) else [input]
-        items = list(input.values()) if isinstance(input, Mapping) else items
-        for index, item in enumerate(items or [""]):
-            if item.numel() == 0 if isinstance(item, Tensor) else isinstance(item, str) and not item:
-                which = f"Input {index}" if len(items) > 1 else "The input"
-                raise CentroidError(f"{which} is empty. Pass at least one token or example.")
+        check_input(self.root, input)
 
     @cached_property
     def modules(self) -> list[nn.Module]:
@@ -250,7 +225,7 @@ class Host(ABC):
     def check_deterministic(self) -> None:
         """Refuse a model whose function is random, or mixes the examples of a batch."""
         for module in self.modules:
-            if module.training and (cause := _training_behaviour(module)):
+            if module.training and (cause := training_behaviour(module)):
                 raise CentroidError(
                     f"{cause} is active in {type(module).__name__}, so the model isn't one fixed function "
                     "of each example. Call model.eval() first."
@@ -311,13 +286,3 @@ class Host(ABC):
 def is_hook_point(module: nn.Module) -> bool:
     """Return whether the module is TransformerLens's HookPoint or Prisma's copy of it."""
     return any(cls.__name__ == "HookPoint" for cls in type(module).__mro__)
-
-
-def _training_behaviour(module: nn.Module) -> str | None:
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
-        return "Batch normalisation's training mode"
-    if isinstance(module, nn.RReLU) or (isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0):
-        return "Dropout"
-    # transformers and timm keep the rates of functional dropout as attributes.
-    rates = (value for name, value in vars(module).items() if "drop" in name and isinstance(value, float))
-    return "Dropout" if any(rate > 0 for rate in rates) else None

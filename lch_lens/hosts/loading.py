@@ -25,6 +25,8 @@ def load_model(
     device = _usable(device)
     if Path(name).is_dir() and not any(Path(name).glob("*.safetensors")):
         raise CentroidError(f"The folder {name} holds no .safetensors weights. Write it with model.save_pretrained.")
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise CentroidError(f"There is no folder {name!r}. Give a model's folder, or its name on the Hugging Face hub.")
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)

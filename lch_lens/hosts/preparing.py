@@ -38,7 +38,7 @@ def own_processor(model: nn.Module, *, images: bool) -> Any:
     what = "image processor" if images else "tokenizer"
     refusal = CentroidError(
         f"{name or type(model).__name__} has no {what}, so it can't take {'images' if images else 'text'}. "
-        f"Check that the data suits the model; then pass its {what} as processor=, or pass tensors."
+        f"Check that the data suits the model. If it does, pass its {what} as processor=, in Python."
     )
     config = _config(model)
     if name is None or (config is not None and not images and not hasattr(config.get_text_config(), "vocab_size")):

@@ -76,7 +76,7 @@ def compare(
     elif not hasattr(probe, "decision_function"):
         raise CentroidError(f"probe must be one of {list(_PROBES)}, or an estimator with a decision_function.")
     if layers is not None and spans is not None:
-        raise CentroidError("layers= and spans= each say what to probe. Choose one.")
+        raise CentroidError("layers= (--layers) and spans= (--span) each say what to probe. Choose one.")
     host, sets = host_for(model), [_Set.of("train", train), *(_Set.of(*named) for named in by_name(tests).items())]
     classes = Classes.of(sets[0].labels, "the training set")
     truths = [classes.codes(each.labels, f"the set {each.name!r}") for each in sets]

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from lch_lens.data.rows import RowMaker
 from lch_lens.engine.api import run_with_centroid_cache
 from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.positions import Pos, plain
 from lch_lens.engine.readout import Readout, described
 from lch_lens.engine.recording import record, run_spans
 from lch_lens.errors import CentroidError, SpanError
@@ -38,7 +37,7 @@ class CentroidModel:
     Args:
         model: A language model of any supported kind.
         span: One span, or several for the multi-SAE runner, which may also ask for the model's own hooks.
-        readout: A vector or a function, as in `run_with_centroid_cache`; so is `end_pos`.
+        readout: A vector or a function, as in `run_with_centroid_cache`.
         processor: The tokenizer, if not the model's own.
     """
 
@@ -48,27 +47,27 @@ class CentroidModel:
         span: Span | Sequence[Span],
         *,
         readout: Readout = None,
-        end_pos: Pos = None,
         processor: Any = None,
     ) -> None:
         host = host_for(model)
         host.check_deterministic()
-        maker = RowMaker(host, span, "all", readout, end_pos)
-        self.model, self._processor, self._request = model, processor, Request(maker.readout, end_pos)
+        maker = RowMaker(host, span, "all", readout)
+        self.model, self._processor, self._request = model, processor, Request(maker.readout)
         suffix = ""
-        if readout is not None or end_pos is not None:
-            suffix = CUSTOM + hashlib.sha256(repr((described(maker.readout), plain(end_pos))).encode()).hexdigest()[:8]
+        if readout is not None:
+            suffix = CUSTOM + hashlib.sha256(repr(described(maker.readout)).encode()).hexdigest()[:8]
         self._spans = {span.name + suffix: span for span in maker.spans}
         for name, own in self._spans.items():
             if any(part in name for part in _PER_HEAD) and not any(part in (own.start or "") for part in _PER_HEAD):
                 raise SpanError(f"SAELens would read {name!r} as having a head axis. Train it with lch.train_sae.")
         with record(host, maker.spans, self._request):
             pass  # Whatever processed weights can't give is refused now.
-        self._gave_centroids = False
+        self._companions: set[str] = set()
+        """The model's own hooks that were last trained on beside a centroid. Evaluation asks for each alone."""
 
     @property
     def hook_names(self) -> list[str]:
-        """Each span's name: `Span.name`, with a suffix if there is a `readout` or `end_pos`."""
+        """Each span's name: `Span.name`, with a suffix if there is a `readout`."""
         return list(self._spans)
 
     @property
@@ -89,9 +88,7 @@ class CentroidModel:
         if name not in self._spans:
             raise SpanError(f"This SAE is of {name!r}, which isn't among this model's centroids, {self.hook_names}.")
         host, request = host_for(self.model), self._request
-        recipe = Recipe(
-            self._spans[name], "centroids", described(request.readout), plain(request.end_pos), model=identity_of(host)
-        )
+        recipe = Recipe(self._spans[name], "centroids", described(request.readout), model=identity_of(host))
         metadata.lch_lens = recipe.probed(host, torch.tensor([len(self.W_E) - 1]), request.readout).to_dict()
         return sae
 
@@ -132,7 +129,7 @@ class CentroidModel:
         names = [names_filter] if isinstance(names_filter, str) else list(names_filter)
         spans = {name: self._spans[name] for name in names if name in self._spans}
         others = [name for name in names if name not in spans]
-        if any("hook_centroid" in name for name in others) or not (spans or self._gave_centroids):
+        if any("hook_centroid" in name for name in others) or not (spans or self._companions.issuperset(others)):
             raise SpanError(
                 f"SAELens asks for {others}, but this model's centroids are named {self.hook_names}. Set hook_name to "
                 "one of those. Under a real hook's name, a centroid SAE would be spliced into the forward pass."
@@ -151,11 +148,12 @@ class CentroidModel:
                 kwargs["stop_at_layer"] = stop_at_layer
             kwargs["names_filter"] = others
             if spans:
-                kwargs |= {"readout": self._request.readout, "end_pos": self._request.end_pos}
+                kwargs["readout"] = self._request.readout
                 _, cache, centroids = run_with_centroid_cache(self.model, tokens, list(spans.values()), **kwargs)
             else:
                 _, cache = host.run_with_cache(tokens, kwargs)
-        self._gave_centroids = True
+        if spans and others:
+            self._companions = set(others)
         return None, {name: centroids[spans[name]] if name in spans else cache[name] for name in names}
 
     def __call__(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from typing import Any
 
@@ -44,8 +43,8 @@ def encode(
         tokens: Which get a row. Left out: those that the SAE was trained on. Padding and BOS never do.
         readout: The readout function that it was trained with, if any. A vector is in its metadata.
     """
-    if isinstance(sae, str | os.PathLike):
-        raise CentroidError("encode takes an SAE, not its folder. Open that with sae_lens.SAE.load_from_disk.")
+    if not isinstance(sae, SAE):
+        raise CentroidError(f"encode takes an SAE first, not a {type(sae).__name__}. Open one with SAE.load_from_disk.")
     recipe, coder = Recipe.of(sae), Coder(sae)
     if not isinstance(input, str) and (store := as_store(input)) is not None:
         require_made_as(store, model, {"tokens": tokens, "max_tokens": max_tokens} | model_kwargs)

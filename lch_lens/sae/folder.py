@@ -22,6 +22,7 @@ from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 from lch_lens.data.atomic import PARTIAL, write_atomically
 from lch_lens.errors import DataError
 from lch_lens.sae.feed import Place
+from lch_lens.store.layout import MANIFEST
 
 FORMAT, VERSION = "lch_lens.sae_checkpoint", 1
 CHECKPOINT, MATCHED = "checkpoint.safetensors", "activations"
@@ -39,6 +40,8 @@ class RunFolder:
         self.is_finished, self.state, self._overwrite = False, None, overwrite
         if path.exists() and not path.is_dir():
             raise DataError(f"{path} is a file. Name a folder for the SAE.")
+        if (path / MANIFEST).exists():
+            raise DataError(f"{path} is a store. Name another folder for the SAE.")
         path.mkdir(parents=True, exist_ok=True)
         if overwrite:
             return

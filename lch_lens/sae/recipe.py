@@ -27,7 +27,7 @@ from lch_lens.spans import Span, from_fields, from_name, to_fields
 
 VERSION = 1
 CUSTOM = "_with_readout_"
-"""In a hook name, this and a digest follow the span's name unless the readout and `end_pos` are the defaults."""
+"""In a hook name, this and a digest follow the span's name if there is a readout."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Recipe:
             value = torch.tensor(probe["tokens"])
         else:  # No generator's stream is promised to outlast a release of torch.
             value = torch.arange(math.prod(probe["shape"]), dtype=torch.float64).square().sin().view(probe["shape"])
-        rows = self.maker(host, readout, "all")(Feeder(host).batch([Example(value, "a test input")]))
+        rows = self.maker(host, readout)(Feeder(host).batch([Example(value, "a test input")]))
         (tensor,) = rows.activations or rows.centroids
         return tensor[-4:, :: math.ceil(tensor.shape[1] / 32)].flatten().double().cpu()
 

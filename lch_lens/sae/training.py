@@ -110,7 +110,7 @@ def train_sae(
         require_made_as(store, model, asked | model_kwargs)
         supply = _from_store(store, span, activations, held_out, seed)
     elif host is None or not isinstance(span, Span):
-        raise SpanError("Unless the data is a store, train_sae needs a model and one Span, such as Span.mlp(6).")
+        raise SpanError("Without a store, training needs a model and one Span, such as Span.mlp(6) (--span mlp:6).")
     else:
         feeder = Feeder(host, processor, max_tokens, model_kwargs)
         maker = RowMaker(host, span, tokens or "all", readout, end_pos, activations)

@@ -162,7 +162,7 @@ class CentroidStore:
         if isinstance(span, Span):
             span = counted_from_start(span, self._manifest.model["n_layers"])
         if span not in self.spans:
-            raise SpanError(f"This store holds {self.spans}. Choose one of them with span=.")
+            raise SpanError(f"This store holds {self.spans}. Pass one of those Span objects as span=.")
         return self.spans.index(span)
 
     def _file(self, index: int) -> Any:

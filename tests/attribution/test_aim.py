@@ -90,3 +90,13 @@ def test_mistakes(options, message):
 def test_a_head_with_more_layers_is_refused(host):
     with pytest.raises(lch.CentroidError, match="ends at the output"):
         lch.neuron_attribution(zoo.shared(host, "bert"), zoo.placed(TOKENS), toward=3)
+
+
+def test_a_class_by_a_synonym_or_a_number():
+    model, pixels = zoo.load("module", "vit"), zoo.placed(zoo.example("vit"))
+    model.config.id2label = dict(enumerate(["tench, Tinca tinca", "crane, bird", "crane, hoist", "cat", "dog"]))
+    expected = lch.neuron_attribution(model, pixels, pos=0, toward=0)[2]
+    for name in ("tench", "tench, Tinca tinca", "0"):
+        assert torch.equal(lch.neuron_attribution(model, pixels, pos=0, toward=name)[2], expected)
+    with pytest.raises(lch.CentroidError, match="crane, bird.*crane, hoist"):
+        lch.neuron_attribution(model, pixels, pos=0, toward="crane")

@@ -74,3 +74,17 @@ def test_a_bad_output_path_is_met_before_the_work(capsys):
 )
 def test_spans(text, span):
     assert arguments.span(text) == span
+
+
+def test_a_file_is_neither_a_prompt_nor_overwritten(tmp_path, capsys):
+    (file := tmp_path / "a.csv").write_text("text\na cat\n")
+    for words, message in [
+        ([file], "--data"),
+        (["--data", file, "--csv", file], "overwrite"),
+        (["a cat", "--csv", tmp_path / "b", "--html", tmp_path / "b"], "overwrite"),
+    ]:
+        assert sweep(*words) == 1
+        assert message in capsys.readouterr().err
+    with pytest.raises(lch.DataError, match="Pass Path"):
+        lch.neuron_attribution(zoo.shared("bridge"), str(file))
+    assert file.read_text() == "text\na cat\n"

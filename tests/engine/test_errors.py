@@ -114,3 +114,18 @@ def test_a_model_given_by_name():
 def test_a_mistyped_option_does_not_pass_for_an_argument_of_the_model(host, call):
     with pytest.raises(lch.CentroidError, match=f"{list(call.keywords)[-1]}= is neither"):
         call(zoo.shared(host), zoo.placed(zoo.tokens()))
+
+
+@pytest.mark.parametrize("host", ["module", "bridge"])
+@pytest.mark.parametrize(
+    ("input", "message"),
+    [
+        (zoo.tokens().numpy(), "not a ndarray"),
+        (zoo.tokens().float(), "integer tokens"),
+        (zoo.noise(1, 3, 8, 8), "integer tokens"),
+        (zoo.tokens() + 99, "own tokenizer"),
+    ],
+)
+def test_an_input_of_the_wrong_kind(host, input, message):
+    with pytest.raises(lch.CentroidError, match=message):
+        lch.compute_centroids(zoo.shared(host), input, Span.mlp(1))

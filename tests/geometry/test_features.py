@@ -205,3 +205,11 @@ def test_the_page_in_a_browser(tmp_path):
         eye = basin.evaluate("plot => plot._fullLayout.scene._scene.getCamera().eye")
         assert abs(eye["x"] - 1.25) + abs(eye["y"] - 1.25) > 0.2
         assert basin.screenshot() != before
+
+
+def test_labels_in_another_order_than_the_outputs():
+    shuffled = TRAIN[1][["xor", "linear", "radial", "absent"]]
+    with pytest.warns(UserWarning, match="'xor' fits the logit of 'radial'"):
+        geometry.find_nonlinear_features(net(), "1", TRAIN[0], shuffled, steps=2)
+    found = geometry.find_nonlinear_features(net(), "1", TRAIN[0], shuffled, logits=planted.NAMES, steps=2)
+    assert found.table["verdict"].to_dict() == VERDICTS

@@ -116,8 +116,11 @@ def test_the_multi_runner_with_wandb(host, hook, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["blocks.1.hook_mlp_out", "blocks.2.mlp.hook_centroid"])
 def test_another_hook_name_is_refused_at_the_start(name, tmp_path):
-    with pytest.raises(lch.SpanError, match="blocks.1.mlp.hook_centroid"):
-        train(lch.CentroidModel(zoo.shared("bridge"), SPAN), tmp_path, hook_name=name)
+    model = lch.CentroidModel(zoo.shared("bridge"), SPAN)
+    for _ in ("when new", "and after a run on centroids"):
+        with pytest.raises(lch.SpanError, match="blocks.1.mlp.hook_centroid"):
+            train(model, tmp_path, hook_name=name)
+        train(model, tmp_path, training_tokens=128)
 
 
 def test_what_processed_weights_lost_is_refused_at_once():

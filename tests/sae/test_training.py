@@ -249,6 +249,8 @@ def test_a_store_must_be_of_the_model_and_the_options(tmp_path):
         lch.train_sae(zoo.shared("bridge", "llama"), store, SPAN, **SMALL)
     with pytest.raises(lch.CentroidError, match="tokens = 'all'"):
         lch.train_sae(None, store, tokens="last", **SMALL)
+    with pytest.raises(lch.DataError, match="is a store"):
+        lch.train_sae(None, store, out=tmp_path, **SMALL)
     with pytest.raises(lch.SpanError, match="holds"):
         lch.train_sae(None, store, Span.mlp(0), **SMALL)
 

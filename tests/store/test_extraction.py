@@ -125,3 +125,10 @@ def test_the_example_that_is_not_finite_is_named(tmp_path):
     x[6, 2] = torch.nan
     with pytest.raises(lch.DataError, match="example 6 of"):
         lch.extract(zoo.placed(zoo.relu_net()), x, Span.mlp(0), tmp_path)
+
+
+@pytest.mark.parametrize(("span", "end_pos"), [(Span.mlp(1), -1), (Span.blocks(0, 1), 1)])
+def test_rows_that_end_pos_leaves_zero_are_refused(span, end_pos, tmp_path):
+    with pytest.raises(lch.SpanError, match="would be zero"):
+        lch.extract(zoo.shared("bridge"), zoo.PROMPTS, span, tmp_path, end_pos=end_pos)
+    assert len(lch.extract(zoo.shared("bridge"), zoo.PROMPTS, span, tmp_path, end_pos=-1, tokens="last")) == 3
