@@ -55,8 +55,10 @@ def test_the_ball_is_uniform():
 
 
 def test_the_seed_alone_decides_the_samples(monkeypatch):
+    model = zoo.shared("bridge")
+
     def sweep(**options):
-        return lch.neuron_attribution(zoo.shared("bridge"), zoo.PROMPTS, radius=8, n_samples=5, pos=None, **options)[1]
+        return lch.neuron_attribution(model, zoo.PROMPTS, radius=8, n_samples=5, pos=None, **options)[1]
 
     state, first = torch.get_rng_state(), sweep()
     assert torch.equal(state, torch.get_rng_state())

@@ -39,14 +39,15 @@ def state_of(model):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_every_grad_mode(host, mode, name, frozen):
     model = zoo.load(host, name).requires_grad_(not frozen)
+    expected = {span: oracle.row_sum(name, *points) for span, points in SPANS.items()}
     with mode():
         tokens = TOKENS.clone()
         needs_grad = model(tokens)[0].requires_grad
         before = state_of(model)
         out, _, centroids = lch.run_with_centroid_cache(model, tokens, list(SPANS))
-        for span, points in SPANS.items():
+        for span in SPANS:
             for centroid in (centroids[span], lch.compute_centroids(model, tokens, span)):
-                assert_close(centroid, oracle.row_sum(name, *points))
+                assert_close(centroid, expected[span])
                 assert not centroid.requires_grad
         assert state_of(model) == before
     assert out[0].requires_grad == needs_grad
