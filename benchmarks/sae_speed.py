@@ -4,14 +4,10 @@ import logging
 import warnings
 
 import datasets
-import pandas as pd
 import sae_lens
 
 import lch_lens as lch
 from benchmarks.measure import model_of, paired, show
-from benchmarks.pictures import add_pictures, save_picture
-from lch_lens.plots.markup import joined
-from lch_lens.plots.page import Html
 
 
 def add_arguments(parser):
@@ -21,7 +17,6 @@ def add_arguments(parser):
     parser.add_argument("--tokens", type=int, default=16384, help="in each run")
     parser.add_argument("--batch", type=int, default=8, help="sequences of 128 tokens, in a pass and in a step")
     parser.add_argument("--rounds", type=int, default=7)
-    add_pictures(parser)
 
 
 def run(args):
@@ -56,12 +51,3 @@ def run(args):
         f"{args.tokens:,} tokens",
         table.assign(**{"tokens/s": 1000 * args.tokens / table["ms"], "rate": 1 / table["ratio"]}),
     )
-
-    if args.pictures:
-        texts.sort(key=len)
-        sae = lch.train_sae(model, texts[::3], span, d_sae=2048, k=16, training_tokens=500_000)
-        codes = lch.sae.encode(sae, model, texts[1::6])
-        show("On other texts", pd.DataFrame([codes.report()]))
-        latents = (codes.frequencies - 0.003).abs().argsort(stable=True)[:3].tolist()
-        parts = [(Html(f"<b>Latent {latent}</b>"), lch.plots.top_examples(codes, latent, 3)) for latent in latents]
-        save_picture(joined([part for pair in parts for part in pair]), args.pictures / "latents.png", width=1000)

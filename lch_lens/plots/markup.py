@@ -11,12 +11,14 @@ from PIL import Image
 
 from lch_lens.plots.page import Html
 
+_LINE_BREAKS = str.maketrans({"\n": "↵", "\r": "␍"})  # A real one has no width on which to show its highlight.
+
 
 def highlighted(tokens: Sequence[str], values: Sequence[float], most: float, caption: str = "") -> Html:
     """Return tokens on backgrounds whose depth is their value as a share of `most`."""
     spans = (
         f'<span title="{value:.4g}" style="background: rgba(221, 107, 32, {0.85 * abs(value) / (most or 1):.2f})">'
-        f"{html.escape(token)}</span>"
+        f"{html.escape(token).translate(_LINE_BREAKS)}</span>"
         for token, value in zip(tokens, values, strict=True)
     )
     lead = f'<small style="color: #718096">{html.escape(caption)} </small>' if caption else ""

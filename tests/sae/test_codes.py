@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 import lch_lens as lch
 from lch_lens import Span
+from lch_lens.plots.markup import highlighted
 from lch_lens.sae import codes as codes_module
 from tests import oracle, zoo
 from tests.browser import opened
@@ -113,6 +114,12 @@ def test_neighbours_pooling_and_top_examples_against_brute_force(monkeypatch):
     latent = int(codes.frequencies.argmax())
     highest = torch.stack([dense[owners == i, latent].max() for i in range(60)]).topk(5).values
     assert codes.top(latent, 5)["value"].tolist() == pytest.approx(highest.tolist(), rel=1e-3)
+
+
+def test_a_line_break_has_a_visible_highlight():
+    markup = highlighted(["<a", "\r\n"], [0, 2], 2).markup
+    assert '0.00)">&lt;a</span>' in markup
+    assert '0.85)">␍↵</span>' in markup
 
 
 def test_a_hundred_thousand_rows():
