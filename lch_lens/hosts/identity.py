@@ -11,6 +11,9 @@ from lch_lens.hosts.base import Host
 from lch_lens.hosts.preparing import origin_of
 
 _STRIP = 2**22
+"""Part of the checksum's definition."""
+_PIECE = 2**19
+"""A sum widens its input first, and a small copy reuses memory where a large one maps new pages."""
 
 
 def identity_of(host: Host) -> dict[str, Any]:
@@ -19,7 +22,7 @@ def identity_of(host: Host) -> dict[str, Any]:
     weights = [*host.root.parameters(), *(b for name, b in host.root.named_buffers() if ".running_" in f".{name}")]
     # Sums of the weights' bits are exact in any order, so they are the same on every device.
     sums = [
-        strip.sum(dtype=torch.int64).item()
+        int(sum(piece.sum(dtype=torch.int64) for piece in strip.split(_PIECE)))
         for weight in weights
         for strip in weight.detach().reshape(-1).view(torch.int8 if weight.itemsize == 1 else torch.int16).split(_STRIP)
     ]

@@ -31,7 +31,7 @@ from lch_lens.hosts import host_for
 from lch_lens.hosts.identity import identity_of
 from lch_lens.hosts.preparing import context_of
 from lch_lens.spans import Span, to_fields
-from lch_lens.store.layout import MANIFEST, Manifest, Shard, whole_shards, write_shard
+from lch_lens.store.layout import MANIFEST, Manifest, Shard, shard_tensors, whole_shards, write_shard
 from lch_lens.store.reader import CentroidStore
 from lch_lens.store.resuming import claim, reopen, require_same_examples
 
@@ -206,7 +206,7 @@ class _Work:
 
     def _shards(
         self, stretch: Iterator[tuple[int, Example]], batch_size: int, tick: Any
-    ) -> Iterator[tuple[int, list[Example], list[Rows]]]:
+    ) -> Iterator[tuple[int, list[Example], dict[str, Tensor]]]:
         examples: list[Example] = []
         parts: list[Rows] = []
         for chunk in chunked(stretch, batch_size):
@@ -215,7 +215,7 @@ class _Work:
             examples += batch
             tick(len(batch))
             if sum(t.nbytes for part in parts for t in (*part.centroids, *part.activations)) >= SHARD_BYTES:
-                yield end - len(examples), examples, parts
-                examples, parts = [], []
+                yield end - len(examples), examples, shard_tensors(parts)
+                examples = []
         if examples:
-            yield end - len(examples), examples, parts
+            yield end - len(examples), examples, shard_tensors(parts)

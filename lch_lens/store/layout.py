@@ -78,13 +78,21 @@ class Manifest:
         raise DataError(f"{folder} was written by a newer lch_lens, in format {version}. Upgrade to read it.")
 
 
-def write_shard(folder: Path, first: int, examples: Sequence[Example], parts: list[Rows]) -> None:
-    """Write the rows of a run of examples. `parts` is emptied, to free them early."""
+def shard_tensors(parts: list[Rows]) -> dict[str, torch.Tensor]:
+    """Join batches of rows into a shard's tensors. `parts` is emptied, to free them early."""
     tensors = {name: torch.cat([getattr(part, name) for part in parts]) for name in ("example", "position", "token")}
     for kind in ("centroids", "activations"):
         for index, pieces in enumerate(zip(*(getattr(part, kind) for part in parts), strict=True)):
             tensors[f"{kind}.{index}"] = torch.cat(pieces)
     parts.clear()
+    return tensors
+
+
+def write_shard(folder: Path, first: int, examples: Sequence[Example], tensors: dict[str, torch.Tensor]) -> None:
+    """Write the rows of a run of examples.
+
+    It does no arithmetic: on a second thread, torch would start a second pool of workers, which slows the model's.
+    """
     shard = Shard(first, len(examples), len(tensors["example"]), digest(examples))
     metadata = {"shard": asdict(shard), "labels": [example.label for example in examples]}
     if all(isinstance(example.value, Path) for example in examples):
