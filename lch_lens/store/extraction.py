@@ -216,6 +216,6 @@ class _Work:
             tick(len(batch))
             if sum(t.nbytes for part in parts for t in (*part.centroids, *part.activations)) >= SHARD_BYTES:
                 yield end - len(examples), examples, shard_tensors(parts)
-                examples = []
+                examples, parts = [], []
         if examples:
             yield end - len(examples), examples, shard_tensors(parts)
