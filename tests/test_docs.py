@@ -1,6 +1,7 @@
 """Every example in the docs: a page's `python` blocks and `lch-lens` commands run in order, in an empty folder.
 
-Blocks marked `sh` need other machines or an install, and one marked `py` needs the puzzle's files. Those aren't run.
+Blocks marked `sh` need other machines or an install, and aren't run. The one marked `py` needs the puzzle's files,
+so it runs on a stand-in.
 """
 
 import inspect
@@ -12,9 +13,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from PIL import Image
+from torch import nn
 
 import lch_lens as lch
 from lch_lens.cli import main
+from tests.geometry import planted
 from tests.sae import corpus
 
 ROOT = Path(__file__).parent.parent
@@ -50,6 +53,17 @@ def test_examples(page):
         for command in re.findall(r"lch-lens (.*)", code.replace("\\\n", " ")):
             assert main(shlex.split(command)) == 0, command
     names.clear()
+
+
+def test_the_puzzles_example_on_a_planted_network(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "nonlinear-features.md").read_text("utf-8"), re.DOTALL)
+    first, *tail = planted.network()
+    head = nn.Sequential(first, *(nn.Identity() for _ in range(5)), *tail).eval()  # The puzzle's tail starts at "6".
+    names = {"head": head, "train": planted.data(1500, 0), "test": planted.data(800, 1), "names": planted.NAMES}
+    exec(code, {"lch": lch}, names)
+    assert names["report"].table["verdict"].tolist() == ["linear", "nonlinear", "nonlinear", "absent"]
+    assert "radial" in Path("report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
