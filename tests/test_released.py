@@ -1,0 +1,69 @@
+"""Programs written against a release keep working: its names, arguments, defaults and flags are all still there.
+
+`fixtures/released.json` holds them. Add a new release's to it, and never remove or change an entry.
+"""
+
+import argparse
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+
+import lch_lens as lch
+from lch_lens.cli import main
+
+RELEASED = json.loads((Path(__file__).parent / "fixtures" / "released.json").read_text())
+
+
+def parameters_of(function):
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def flags_of(command, monkeypatch):
+    """Return each argument of a subcommand, with its default, its choices, its count and whether it is required."""
+    parsers = []
+    monkeypatch.setattr(argparse.ArgumentParser, "print_help", lambda parser: parsers.append(parser))
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    return {
+        name: [repr(action.default), list(action.choices or []), action.nargs, action.required]
+        for action in parsers[0]._actions
+        for name in action.option_strings or [action.dest]
+    }
+
+
+def find(name):
+    thing = lch
+    for part in name.split("."):
+        thing = getattr(thing, part)
+    return thing
+
+
+@pytest.mark.parametrize("name", RELEASED["signatures"])
+def test_a_released_call_still_binds_as_it_did(name):
+    then, now = RELEASED["signatures"][name], parameters_of(find(name))
+    positional = [each for each in then if each[1] == "POSITIONAL_OR_KEYWORD"]
+    assert now[: len(positional)] == positional
+    assert [each for each in then if each not in now] == []
+    assert [each for each in now if each not in then and each[2] is None and "VAR" not in each[1]] == []
+
+
+@pytest.mark.parametrize("name", RELEASED["attributes"])
+def test_a_released_class_keeps_its_attributes(name):
+    cls = find(name)
+    fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    assert set(RELEASED["attributes"][name]) <= {*dir(cls), *fields}
+
+
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_a_released_command_keeps_its_flags(command, monkeypatch):
+    then, now = RELEASED["commands"][command], flags_of(command, monkeypatch)
+    for flag, (default, choices, *rest) in then.items():
+        assert [now[flag][0], *now[flag][2:]] == [default, *rest], flag
+        assert set(choices) <= set(now[flag][1]), flag
+    assert [flag for flag, (*_, required) in now.items() if required and flag not in then] == []
