@@ -9,7 +9,7 @@ import transformers
 import lch_lens as lch
 from benchmarks.measure import paired, show
 from benchmarks.single_mlp import PROMPT
-from lch_lens.hosts.decoding import transformers_decoder
+from lch_lens.models.kv_cache import transformers_kv_cache
 
 BEHAVIOURS = {
     "a or an": [
@@ -66,7 +66,7 @@ def traced(model, tokens, **options):
 @torch.no_grad()
 def true_effects(model, tokens, toward, versus):
     """Zero every neuron at the last token, one at a time, and finish the forward pass."""
-    body, decoder = model.transformer, transformers_decoder(["past_key_values", "use_cache"])
+    body, decoder = model.transformer, transformers_kv_cache(model)
     model(tokens[:, :-1], **decoder.kwargs)
     decoder.freeze()
     logits, posts, streams = traced(model, tokens)

@@ -11,8 +11,8 @@ import torch
 
 import lch_lens as lch
 from benchmarks.measure import model_of, paired, show
-from lch_lens.data.batches import Batches, Feeder
-from lch_lens.hosts import host_for
+from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.models import anatomy_of
 
 
 def add_arguments(parser):
@@ -60,7 +60,7 @@ def run(args):
     model = model_of(args)
     with tempfile.TemporaryDirectory() as folder:
         path = texts_file(args, args.examples, folder)
-        batches = list(Batches(Feeder(host_for(model)), path, args.batch_size))
+        batches = list(Batches(Preprocessor(anatomy_of(model)), path, args.batch_size))
 
         @torch.no_grad()
         def bare():

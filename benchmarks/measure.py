@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from lch_lens.hosts.loading import load_model
+from lch_lens.models.loading import load_model
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces each start and stop.
 

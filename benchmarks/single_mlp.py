@@ -6,9 +6,11 @@ import lch_lens as lch
 from benchmarks.measure import model_of, paired, show, timed
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.single_mlp import mlp_scores
-from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.recording import run_spans
-from lch_lens.hosts import host_for
+from lch_lens.engine import forward
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroid import Request
+from lch_lens.engine.closed_form import Neurons
+from lch_lens.models import anatomy_of
 
 PROMPT = "I climbed up the pear tree and picked a pear. I climbed up the apple tree and picked"
 
@@ -44,8 +46,8 @@ def run(args):
         x = model.run_with_cache(PROMPT, names_filter=name, stop_at_layer=layer + 1)[1][name][:, -1:]
         return (x + Ball(0.25, 256, 0).offsets(x.shape[-1], x.device).to(x)).requires_grad_()
 
-    samples, states = points(), []
-    run_spans(host_for(model), lch.Span.mlp(layer), Request(pos=-1), PROMPT, {}, states.append)
+    samples, anatomy = points(), anatomy_of(model)
+    states = forward.run(anatomy, Batch(PROMPT), {0: Neurons(anatomy.locate(lch.Span.mlp(layer)), Request(pos=-1))})
     from_the_mlp = {
         "one step of the loop": lambda: centroids_without(mlp, samples, [0]),
         "all neurons": lambda: list(mlp_scores(states[0], Ball(0.25, 256, 0))),

@@ -11,8 +11,8 @@ import lch_lens as lch
 from benchmarks.measure import model_of, show
 from benchmarks.pictures import add_pictures, save_picture, side_by_side
 from lch_lens import Span, geometry
-from lch_lens.data.batches import Batches, Feeder
-from lch_lens.hosts import host_for
+from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.models import anatomy_of
 
 SPANS = {
     "whole network": Span(),
@@ -39,7 +39,7 @@ def run(args):
         for x, y in corners
     ]
     parts = []
-    for batch in Batches(Feeder(host_for(model)), crops, 6):
+    for batch in Batches(Preprocessor(anatomy_of(model)), crops, 6):
         with torch.no_grad():
             _, cache, centroids = lch.run_with_centroid_cache(
                 model, batch.input, SPANS.values(), names_filter="resnet.pooler"

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from lch_lens import geometry, plots, probes, sae
     from lch_lens.attribution import Attribution, group_attribution, intervene, neuron_attribution, rank_stability
     from lch_lens.data.sources import open_data
-    from lch_lens.engine import CentroidCache, attach, centroid_hooks, compute_centroids, run_with_centroid_cache
+    from lch_lens.engine.api import attach, centroid_hooks, compute_centroids, run_with_centroid_cache
+    from lch_lens.engine.cache import CentroidCache
     from lch_lens.sae.centroid_model import CentroidModel
     from lch_lens.sae.training import train_sae
     from lch_lens.saliency import Saliency, local_centroid, saliency_maps
@@ -58,7 +59,8 @@ _HOMES = {
     "sae.training": ["train_sae"],
     "saliency": ["Saliency", "local_centroid", "saliency_maps"],
     "store": ["CentroidStore", "StoreBatch", "extract"],
-    "engine": ["CentroidCache", "attach", "centroid_hooks", "compute_centroids", "run_with_centroid_cache"],
+    "engine.cache": ["CentroidCache"],
+    "engine.api": ["attach", "centroid_hooks", "compute_centroids", "run_with_centroid_cache"],
 }
 
 

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
+from einops import repeat
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from lch_lens.attribution.aim import Aim, LogitDifference, Target
-from lch_lens.attribution.job import is_per_example
-from lch_lens.attribution.neurons import Neuron, checked_neurons, neurons_of, width_of
+from lch_lens.attribution.logit_readout import LogitDifference, LogitReadout, Target
+from lch_lens.attribution.neurons import Neuron, checked_neurons
 from lch_lens.attribution.result import Attribution
-from lch_lens.data.batches import Batch, Batches, Feeder
-from lch_lens.data.team import Team
-from lch_lens.engine.positions import Pos, framed, from_plain
+from lch_lens.attribution.sweep_runner import fingerprint, is_per_example
+from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.distributed import Processes
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.layout import Pos, from_plain, plain
+from lch_lens.engine.reads import mean_activations, read_at
+from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError, check_choice, check_count
-from lch_lens.hosts import Host, host_for
-from lch_lens.hosts.sites import Site, is_hooked, main_output, tap
+from lch_lens.models import Anatomy, anatomy_of
+from lch_lens.models.units import Units
 
 _VALUES_AT_ONCE = 512
 """Tokens in one batch of copies. An image counts as more, so it gets a pass of its own."""
@@ -54,7 +58,7 @@ def intervene(
         neurons: How many of its top neurons to ablate, or their (layer, neuron) pairs.
         ablation: Set a neuron to zero, or to its mean over every real token of `reference`.
         toward: Measure this logit less that of `versus`, or less the mean logit. Left out: the sweep's aim, or
-            else the token or class that the model predicts.
+            else the token or class that the model predicts. A sweep's answers for each prompt serve only its prompts.
         metric: Measure this instead: a function from the logits at each example's last token, `[batch, vocab]`,
             to one number for each example.
         reference: The data for the means. Left out: `input`.
@@ -62,39 +66,46 @@ def intervene(
 
     Returns:
         A row for each neuron: its score, whether it is a control, the measure's mean before the ablation, its mean
-        change, and that change's standard error over examples. The other arguments are `neuron_attribution`'s.
+        change, that change's standard error over examples, and the measure's name.
+        The other arguments are `neuron_attribution`'s.
     """
     check_choice("ablation", ablation, ("zero", "mean"))
     check_count("n_controls", n_controls, least=0)
     if metric is not None and (toward is not None or versus is not None):
         raise CentroidError("metric= and toward= each say what to measure. Choose one.")
-    host = host_for(model)
-    feeder = Feeder(host, processor, max_tokens, model_kwargs)
-    batches = Batches(feeder, input, batch_size, together=is_per_example(metric, model_kwargs))
-    if metric is None and toward is None and versus is None:
+    anatomy = anatomy_of(model)
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
+    batches = Batches(preprocessor, input, batch_size, together=is_per_example(metric, model_kwargs))
+    is_inherited = metric is None and toward is None and versus is None
+    if is_inherited:
         toward, versus = result.settings.toward, result.settings.versus
-    aim = None if toward is None and versus is None else Aim(feeder, toward, versus, batches.length)
-    chosen = checked_neurons(host, result.top(neurons) if isinstance(neurons, int) else neurons)
-    if any(len(result.get(layer, ())) != width_of(host, layer) for layer, _ in chosen):
+        _check_inherited(result, batches)
+    aim = None if toward is None and versus is None else LogitReadout(preprocessor, toward, versus, batches.length)
+    chosen = checked_neurons(anatomy, result.top(neurons) if isinstance(neurons, int) else neurons)
+    units = {layer: anatomy.units("neurons", layer) for layer in sorted({layer for layer, _ in chosen})}
+    if any(len(result.get(layer, ())) != own.count for layer, own in units.items()):
         raise CentroidError("The sweep has no scores for some of these neurons. Pass a sweep of them, on this model.")
-    everyone = chosen + _controls(host, chosen, n_controls, seed)
+    everyone = chosen + _controls(units, chosen, n_controls, seed)
 
-    values = [0.0] * len(everyone)
+    baselines = {}
     if ablation == "mean":
-        values = _means(host, batches if reference is None else Batches(feeder, reference, batch_size), everyone)
+        data = batches if reference is None else Batches(preprocessor, reference, batch_size)
+        baselines = dict(zip(units, mean_activations(anatomy, data, list(units.values())), strict=True))
+    pos, has_hooks = from_plain(result.settings.pos), any(map(has_users_code, anatomy.modules))
     before, changes = [], []
-    with Team().bar(None, "Ablate", shown=progress, delay=2, unit=" ablations") as bar:
+    with Processes().bar(None, "Ablate", shown=progress, delay=2, unit=" ablations") as bar:
         bar.total = batches.length and batches.length * len(everyone)
         for batch in batches:
-            (logits,) = _logits(host, batch, [], [], None)
+            logits = _last_logits(anatomy, batch)
             measure = metric or (aim.difference(batch) if aim else LogitDifference(logits.argmax(-1).cpu(), None))
             before.append(_measured(measure, logits))
             # A user's hook may be written for this very batch, so it gets no copies.
-            copies = 1 if any(map(is_hooked, host.modules)) else max(1, _VALUES_AT_ONCE // batch.input.numel())
+            copies = 1 if has_hooks else max(1, _VALUES_AT_ONCE // batch.input.numel())
             after = []
             for low in range(0, len(everyone), copies):
-                some = slice(low, low + copies)
-                ablated = _logits(host, batch, everyone[some], values[some], from_plain(result.settings.pos))
+                some = everyone[low : low + copies]
+                edits = [_ablation(units[layer], some, len(batch), baselines.get(layer), pos) for layer in dict(some)]
+                ablated = _last_logits(anatomy, batch.repeated(len(some)), *edits).split(len(batch))
                 after += [_measured(measure, copy) for copy in ablated]
                 bar.update(len(ablated) * len(batch))
             changes.append(torch.stack(after, dim=1) - before[-1][:, None])
@@ -105,15 +116,45 @@ def intervene(
         before=float(torch.cat(before).mean()),
         change=change.mean(),
         stderr=change.sem(),
+        measure=_measure_name(metric, toward, versus),
     )
 
 
-def _controls(host: Host, chosen: Sequence[Neuron], count: int, seed: int) -> list[Neuron]:
+def _check_inherited(result: Attribution, batches: Batches) -> None:
+    """Speak up where the sweep's aim doesn't carry over to this input."""
+    settings = result.settings
+    if settings.readout == "custom":
+        warnings.warn(
+            "The sweep's readout= isn't a measure of the output, so this table measures the predicted token's logit. "
+            "Pass toward= or metric= to say what to measure.",
+            stacklevel=3,
+        )
+    is_per_prompt = any(isinstance(targets, list) for targets in (settings.toward, settings.versus))
+    if is_per_prompt and (
+        batches.length != settings.n_examples or f"{sum(map(fingerprint, batches)):x}" != result._inputs
+    ):
+        raise CentroidError(
+            "The sweep had an answer for each of its prompts, and these aren't known to be the same prompts in the "
+            "same order. Give their answers again, with toward= and versus=."
+        )
+
+
+def _measure_name(metric: Any, toward: Any, versus: Any) -> str:
+    def logit(target: Any, otherwise: str) -> str:
+        own = plain(target)
+        return otherwise if own is None else "each example's own logit" if isinstance(own, list) else f"logit {own!r}"
+
+    if metric is not None:
+        return f"metric {getattr(metric, '__name__', type(metric).__name__)}"
+    return f"{logit(toward, 'the predicted logit')} - {logit(versus, 'the mean logit')}"
+
+
+def _controls(units: Mapping[int, Units], chosen: Sequence[Neuron], count: int, seed: int) -> list[Neuron]:
     """Draw other neurons, from each chosen neuron's layer in turn."""
     random, taken = np.random.default_rng(seed), set(chosen)
     pools = {
-        layer: [(layer, int(n)) for n in random.permutation(width_of(host, layer)) if (layer, n) not in taken]
-        for layer in sorted({layer for layer, _ in chosen})
+        layer: [(layer, int(n)) for n in random.permutation(own.count) if (layer, n) not in taken]
+        for layer, own in units.items()
     }
     turns = (pools[chosen[turn % len(chosen)][0]] for turn in range(count))
     return [pool.pop() for pool in turns if pool]
@@ -128,49 +169,15 @@ def _measured(measure: Callable[[Tensor], Tensor], logits: Tensor) -> Float[Tens
     return value.detach().flatten().double().cpu()
 
 
-def _run(host: Host, batch: Batch, visitors: dict[int, Callable[[Site, Tensor], Tensor | None]]) -> Tensor:
-    """Return the logits at each example's last token, with a visitor at the neurons of some layers."""
-    with ExitStack() as stack, torch.no_grad():
-        host.watch(stack, host.check_deterministic)
-        stack.callback(host.end_passes)
-        for layer, visit in visitors.items():
-            site = neurons_of(host, layer).out.site
-            tap(stack, site, partial(visit, site), edits=True)
-        output: Any = main_output(host.call(batch.input, batch.kwargs))
-        logits, frame = framed(Site("the model's output", host.root), output, host.real)
-        return logits if frame.axis is None else frame.select(logits, -1)
+def _last_logits(anatomy: Anatomy, batch: Batch, *edits: Edit) -> Float[Tensor, "batch vocab"]:
+    logits, layout = read_at(anatomy, batch, anatomy.output_site(), *edits)
+    return logits if layout.axis is None else layout.select(logits, -1)
 
 
-def _logits(
-    host: Host, batch: Batch, neurons: Sequence[Neuron], values: Sequence[float], pos: Pos
-) -> Float[Tensor, "copy batch vocab"]:
-    """Run a copy of the batch for each neuron, with that neuron set to its value; or one copy unchanged."""
-    copies = max(1, len(neurons))
-
-    def ablate(layer: int, site: Site, raw: Tensor) -> Tensor:
-        post, frame = framed(site, raw.clone(), host.real, tokenwise=True)
-        here = frame.mask(post, frame.default(pos), "pos")
-        here = torch.ones_like(post[..., 0], dtype=torch.bool) if here is None else here[..., 0]
-        for copy, (own_layer, neuron) in enumerate(neurons):
-            if own_layer == layer:
-                rows = slice(copy * len(batch), (copy + 1) * len(batch))
-                post[rows, ..., neuron].masked_fill_(here[rows], values[copy])
-        return post.reshape(raw.shape)
-
-    logits = _run(host, batch.repeated(copies), {layer: partial(ablate, layer) for layer, _ in neurons})
-    return logits.unflatten(0, (copies, -1))
-
-
-def _means(host: Host, batches: Batches, neurons: Sequence[Neuron]) -> list[float]:
-    sums: dict[int, Any] = dict.fromkeys({layer for layer, _ in neurons}, 0)
-    counts = dict(sums)
-
-    def add(layer: int, site: Site, raw: Tensor) -> None:
-        post, frame = framed(site, raw, host.real, tokenwise=True)
-        rows = post.flatten(end_dim=-2) if frame.real is None else post[frame.real]
-        sums[layer] += rows.sum(dim=0, dtype=torch.float64)
-        counts[layer] += len(rows)
-
-    for batch in batches:
-        _run(host, batch, {layer: partial(add, layer) for layer in sums})
-    return [float(sums[layer][neuron]) / counts[layer] for layer, neuron in neurons]
+def _ablation(units: Units, neurons: Sequence[Neuron], size: int, baseline: Tensor | None, pos: Pos) -> Edit:
+    """Return one layer's part in ablating each neuron in its own copy of a batch of `size` examples."""
+    keep = torch.ones(len(neurons), units.count)
+    for copy, (layer, neuron) in enumerate(neurons):
+        if layer == units.layer:
+            keep[copy, neuron] = 0
+    return Edit(units.site, repeat(keep, "copy neuron -> (copy example) neuron", example=size), baseline, pos=pos)

@@ -11,30 +11,36 @@ A neuron is removed at the scored position only, and the centroid is the one at 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from einops import rearrange, reduce, repeat
 from jaxtyping import Int
 from torch import Tensor
 
+from lch_lens.attribution.running_stats import Rows, ScoreChunk, Scores
 from lch_lens.attribution.sampling import Ball
-from lch_lens.attribution.tally import Block, Rows
-from lch_lens.data.batches import Batch
-from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.positions import Frame, framed
-from lch_lens.engine.recording import record
-from lch_lens.engine.replay import Point, Replay, replay_of
+from lch_lens.engine.batch import Batch, each_argument
+from lch_lens.engine.centroid import Request, SpanResult
+from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.forward import Read, run
+from lch_lens.engine.layout import TokenLayout
+from lch_lens.engine.reads import Activation
+from lch_lens.engine.replay import Replay, cheapest
 from lch_lens.errors import SpanError
-from lch_lens.hosts import Host, Located
-from lch_lens.hosts.sites import Site, tap
+from lch_lens.models import Anatomy, Located
 
 _NEURONS_AT_ONCE = {"cpu": 2**23, "cuda": 2**25}
 """Neuron activations in one batch of copies. Its graph holds about fifteen times as many numbers."""
+_N_TOP, _MARGIN = 20, 1.5
+_ROUNDING = (
+    "Inside {span}, the screen's estimates are largely rounding error, so trust only the scores marked exact. "
+    'Pass method="exact", or load the model in float64.'
+)
 
 
 @dataclass(frozen=True)
@@ -51,93 +57,92 @@ class Removals:
         return cls(len(neurons), torch.arange(len(neurons)), neurons)
 
 
-class Inside:
+class SpanPass:
     """A batch's pass through a span: the MLPs that it met, and a replay of each scored position."""
 
     def __init__(
-        self, host: Host, located: Located, request: Request, batch: Batch, layers: Sequence[int] | None
+        self, anatomy: Anatomy, located: Located, request: Request, batch: Batch, layers: Sequence[int] | None
     ) -> None:
-        self.host, self.located, self.batch = host, located, batch
-        self.widths: dict[int, int] = {}
-        self._sites: dict[int, Site] = {}
-        self._lengths: set[int | None] = set()
-        with record(host, located.span, replace(request, pos=None, details=True)) as recording, ExitStack() as stack:
-            (run,) = recording.runs
-            for layer in host.mlp_layers() if layers is None else layers:
-                mlp = host.mlp(layer)
-                site = mlp.start if mlp.neurons is None else mlp.neurons.out.site
-                tap(stack, site, partial(self._meet, run, layer, site))
-            recording.run(batch.input, batch.kwargs)
-            self._real = host.real
-        if outside := sorted(set(layers or []) - set(self.widths)):
+        self.anatomy, self.located, self.batch = anatomy, located, batch
+        mlps = {layer: anatomy.mlp(layer) for layer in (anatomy.mlp_layers() if layers is None else layers)}
+        reads: dict[Any, Read] = {"end": Centroid(located, replace(request, pos=None, with_end=True))}
+        for layer, mlp in mlps.items():
+            site = mlp.start if mlp.hidden is None else mlp.hidden.out.site
+            reads[layer] = Activation(site, shape_only=True, optional=True)
+        found = run(anatomy, batch, reads | {"start": Activation(located.start, shape_only=True)})
+        reached: list[Any] = list(found)
+        inside = reached[reached.index("start") + 1 : reached.index("end")]
+        if outside := sorted(set(layers or []) - set(inside)):
             raise SpanError(f"The neurons of layer {outside[0]} lie outside {located.span}. Widen the span.")
-        if not self.widths:
+        if not inside:
             raise SpanError(f"{located.span} has no MLP neurons inside it. Choose a span that does.")
-        self._centroids, self._details = recording.centroids[located.span], recording.details[located.span]
-        if self._details.start.axis is not None:
-            self._lengths.add(self._centroids.shape[self._details.start.axis])
-        if len(self._lengths) > 1:
+        if others := [layer for layer in inside if mlps[layer].hidden is None]:
+            raise SpanError(
+                f"The neurons of layer {others[0]} can't be scored: it isn't a plain or gated MLP. "
+                "Name others in layers=."
+            )
+        self.units = [anatomy.units("neurons", layer) for layer in inside]
+        self._result: SpanResult = found["end"]
+        lengths = {found[layer].layout.axis and found[layer].tensor.shape[1] for layer in inside}
+        if len(lengths | ({self._result.length} if self._result.layout.axis else set())) > 1:
             raise SpanError(f"The layers of {located.span} don't share their positions. Choose a shorter span.")
-        (length,) = self._lengths
-        places = torch.empty(len(batch), length or 1, 1)
-        frame = Frame("the neurons", length and 1, self._real if length else None)
-        chosen = frame.mask(places, frame.default(request.pos), "pos")
-        self._chosen = torch.ones(places.shape[:2], dtype=torch.bool) if chosen is None else chosen[..., 0].cpu()
+        self._layout: TokenLayout = found[inside[0]].layout
+        places = torch.ones(len(batch), lengths.pop() or 1, 1, dtype=torch.bool, device="cpu")
+        chosen = self._layout.mask(places, self._layout.default(request.pos), "pos")
+        self._chosen = (places if chosen is None else chosen)[..., 0]
         self._replays: dict[tuple[int, int], Replay] = {}
 
-    def _meet(self, run: Any, layer: int, site: Site, tensor: Tensor) -> None:
-        is_start = any((start.module, start.side) == (site.module, site.side) for start in self.located.starts)
-        if not run.started or run.ended or is_start:
-            return
-        if self.host.mlp(layer).neurons is None:
-            raise SpanError(
-                f"The neurons of layer {layer} can't be scored: it isn't a plain or gated MLP. Name others in layers=."
-            )
-        post, frame = framed(site, tensor, self.host.real, tokenwise=True)
-        self.widths[layer], self._sites[layer] = post.shape[-1], site
-        self._lengths.add(None if frame.axis is None else post.shape[frame.axis])
+    @property
+    def widths(self) -> dict[int, int]:
+        """How many neurons each layer has."""
+        return {units.layer: units.count for units in self.units}
 
     def replays(self) -> Iterator[tuple[Rows, Replay]]:
-        """Yield each scored position with its replay. The first few replays are kept for a second round."""
-        neurons = [(self._sites[layer], width) for layer, width in self.widths.items()]
+        """Yield each scored position with its replay. The first few replays are kept for later rounds."""
+        mask = self._layout.token_mask
         for example, column in self._chosen.nonzero().tolist():
+            position = column if mask is None else int(mask[example, :column].sum())
             if (replay := self._replays.get((example, column))) is None:
-                point = self._point(example, column)
-                replay = replay_of(self.host, self.located, neurons, point)
+                replay = cheapest(self._whole_model(example, column, position))
                 if len(self._replays) < 16:
                     self._replays[example, column] = replay
-            place = torch.tensor([0, example, replay.point.position], device=self._centroids.device)
-            yield Rows(*place[:, None]), replay
+            yield Rows(*torch.tensor([[0], [example], [position]], device=replay.v.device)), replay
 
-    def _point(self, example: int, column: int) -> Point:
-        details, one = self._details, self.batch.part(slice(example, example + 1))
-        centroid = self._centroids[example]
-        if details.start.axis is not None:
-            centroid = centroid.select(details.start.axis - 1 if details.start.axis > 0 else details.start.axis, column)
-        v = details.v[example : example + 1]
-        if self._real is None or self._real.all():
-            return Point(one.input.clone(), one.kwargs, column, self._chosen.shape[1], v.clone(), centroid.flatten())
-        real = self._real[example]
+    def _whole_model(self, example: int, column: int, position: int) -> Replay:
+        result, mask, one = self._result, self._layout.token_mask, self.batch.part(slice(example, example + 1))
+        centroid, axis = result.centroid[example : example + 1], result.layout.axis
 
-        def unpadded(value: Any) -> Any:
-            return value[:, real] if isinstance(value, Tensor) and value.shape[:2] == (1, len(real)) else value
+        def unpadded(tensor: Tensor) -> Tensor:
+            has_padding = mask is not None and tensor.shape[:2] == (1, mask.shape[1])
+            return tensor[:, mask[example]] if mask is not None and has_padding else tensor.clone()
 
-        kwargs = {name: unpadded(value) for name, value in one.kwargs.items()}
-        position, length = int(real[:column].sum()), int(real.sum())
-        return Point(unpadded(one.input), kwargs, position, length, unpadded(v), centroid.flatten())
+        return Replay(
+            self.anatomy,
+            self.located,
+            self.units,
+            Batch(unpadded(one.input), each_argument(one.kwargs, unpadded)),
+            unpadded(result.end.v[example : example + 1]),
+            (centroid if axis is None else centroid.select(axis, column))[0],
+            pos=None if self._layout.axis is None else position,
+            start_pos=None if axis is None else position,
+            cost=self._chosen.shape[1] if mask is None else int(mask[example].sum()),
+        )
 
 
 def _capacity(replay: Replay) -> int:
     budget = _NEURONS_AT_ONCE.get(replay.v.device.type, _NEURONS_AT_ONCE["cpu"])
-    per_copy = replay.cost * sum(width for _, width in replay.neurons) + len(replay.point.centroid)
+    per_copy = replay.cost * sum(units.count for units in replay.units) + replay.centroid.numel()
     return min(4096, max(1, int(budget / per_copy)))
 
 
-def exact_blocks(inside: Inside, ball: Ball, removals: Removals, tick: Any) -> Iterator[Block]:
-    """Yield the effect of really removing each set."""
+def exact_chunks(
+    inside: SpanPass, tick: Callable[[int], None], *, ball: Ball, removals: Removals | None
+) -> Iterator[ScoreChunk]:
+    """Yield the effect of really removing each set; without any, each neuron."""
     total = sum(inside.widths.values())
+    removals = removals or Removals.singly(torch.arange(total))
     for rows, replay in inside.replays():
-        centroid, capacity = replay.point.centroid, _capacity(replay)
+        centroid, capacity = replay.centroid.flatten(), _capacity(replay)
         sets_at_once = math.ceil(removals.count / math.ceil(removals.count / capacity))
         first = 0
         for offsets in ball.offsets(len(centroid), centroid.device).split(capacity // sets_at_once):
@@ -147,31 +152,58 @@ def exact_blocks(inside: Inside, ball: Ball, removals: Removals, tick: Any) -> I
                 members = (removals.sets >= low) & (removals.sets < low + count)
                 factors = centroid.new_ones(count, total)
                 factors[removals.sets[members] - low, removals.neurons[members]] = 0
-                without = replay.centroids(offsets.repeat_interleave(count, dim=0), factors.repeat(len(offsets), 1))
-                shifts.append((without.unflatten(0, (-1, count)) - whole[:, None]).norm(dim=-1))
+                copies = repeat(offsets, "sample d -> (sample set) d", set=count)
+                without = replay.centroids(copies, repeat(factors, "set n -> (sample set) n", sample=len(offsets)))
+                shifts.append(
+                    (rearrange(without, "(sample set) d -> sample set d", set=count) - whole[:, None]).norm(dim=-1)
+                )
                 tick(len(without))
-            yield Block(rows, first, torch.cat(shifts, dim=1)[None], whole.norm(dim=-1)[None])
+            yield ScoreChunk(rows, first, torch.cat(shifts, dim=1)[None], whole.norm(dim=-1)[None])
             first += len(offsets)
 
 
-def screened_blocks(inside: Inside, ball: Ball, n_draws: int, tick: Any) -> Iterator[Block]:
+def screened_chunks(inside: SpanPass, tick: Callable[[int], None], *, ball: Ball, n_draws: int) -> Iterator[ScoreChunk]:
     """Yield first-order estimates for every neuron. The draws are shared out among the samples."""
     total, draws = sum(inside.widths.values()), math.ceil(n_draws / len(ball))
     for rows, replay in inside.replays():
-        centroid, capacity = replay.point.centroid, max(1, _capacity(replay) // 3)
+        centroid, capacity = replay.centroid.flatten(), max(1, _capacity(replay) // 3)
         dtype = torch.promote_types(centroid.dtype, torch.float32)
-        random = np.random.default_rng([ball.seed, inside.batch.first + int(rows.example), replay.point.position])
+        random = np.random.default_rng([ball.seed, inside.batch.first + int(rows.example), int(rows.position)])
         first = 0
         for offsets in ball.offsets(len(centroid), centroid.device).split(max(1, capacity // draws)):
             sizes = centroid.new_zeros(len(offsets), total, dtype=dtype)
             for low in range(0, draws, capacity):
                 count = min(capacity, draws - low)
-                factors = centroid.new_ones(len(offsets) * count, total, requires_grad=True)
-                centroids = replay.centroids(offsets.repeat_interleave(count, dim=0), factors, differentiable=True)
-                u = torch.from_numpy(random.standard_normal(tuple(centroids.shape))).to(centroids)
-                (slopes,) = torch.autograd.grad(centroids, factors, u, materialize_grads=True)
-                sizes += slopes.abs().unflatten(0, (-1, count)).sum(dim=1, dtype=dtype)
+                # One more copy repeats the first with its direction rescaled, which changes nothing but the rounding.
+                copies = torch.cat([repeat(offsets, "sample d -> (sample draw) d", draw=count), offsets[:1]])
+                factors = centroid.new_ones(len(copies), total, requires_grad=True)
+                centroids = replay.centroids(copies, factors, differentiable=True)
+                u = torch.from_numpy(random.standard_normal((len(copies) - 1, len(centroid)))).to(centroids)
+                (slopes,) = torch.autograd.grad(centroids, factors, torch.cat([u, 0.7 * u[:1]]), materialize_grads=True)
+                if (slopes[-1] / 0.7 - slopes[0]).float().norm() > 0.2 * slopes[0].float().norm():
+                    warnings.warn(_ROUNDING.format(span=inside.located.span), stacklevel=2)
+                sizes += reduce(slopes[:-1].abs().to(dtype), "(sample draw) n -> sample n", "sum", draw=count)
                 tick(len(centroids))
-            lengths = centroids.detach()[::count].to(dtype).norm(dim=-1)
-            yield Block(rows, first, sizes[None] * (math.sqrt(math.pi / 2) / draws), lengths[None])
+            lengths = centroids.detach()[:-1:count].to(dtype).norm(dim=-1)
+            yield ScoreChunk(rows, first, sizes[None] * (math.sqrt(math.pi / 2) / draws), lengths[None])
             first += len(offsets)
+
+
+def verify(scores: Scores, n_exact: int, remove: Callable[[Int[Tensor, " neuron"]], Scores]) -> None:
+    """Put exact scores in place of the best estimates, and go on until no estimate is near the exact top."""
+    estimates, n_top = scores.mean.clone(), min(_N_TOP, math.ceil(n_exact / 3), len(scores.mean))
+    best = estimates.argsort(descending=True)[:n_exact]
+    while len(best):
+        exact = remove(best)
+        for name in ("mean", "stderr", "exact", "kept"):
+            if (values := getattr(scores, name)) is not None:
+                values[..., best] = getattr(exact, name)
+        bar = scores.mean[scores.exact].topk(n_top).values[-1]
+        best = (~scores.exact & (_MARGIN * estimates > bar)).nonzero()[:, 0]
+    top = scores.mean.topk(n_top).indices
+    if (ratio := (estimates[top] / scores.mean[top]).log().abs().nanmedian().exp()) > 2:
+        warnings.warn(
+            f"The exact top scores contradict the screen, typically by a factor of {ratio:.1f}, so a neuron that it "
+            'ranked low may be missing from the top. Pass method="exact" to be sure.',
+            stacklevel=4,
+        )

@@ -7,28 +7,15 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from lch_lens.errors import CentroidError, SpanError
-from lch_lens.hosts import Host
-from lch_lens.hosts.mlp import Neurons
+from lch_lens.errors import CentroidError
+from lch_lens.models import Anatomy
 from lch_lens.spans import Span
 
 Neuron = tuple[int, int]
 """A layer, and a neuron's number in it."""
 
 
-def neurons_of(host: Host, layer: int) -> Neurons:
-    """Return a layer's neurons."""
-    if (neurons := host.mlp(layer).neurons) is None:
-        raise SpanError(f"Layer {layer} has no single row of neurons: it isn't a plain or gated MLP. Choose another.")
-    return neurons
-
-
-def width_of(host: Host, layer: int) -> int:
-    """Return how many neurons a layer has."""
-    return len(neurons_of(host, layer).weights().w_out)
-
-
-def checked_neurons(host: Host, neurons: Iterable[Neuron] | pd.DataFrame) -> list[Neuron]:
+def checked_neurons(anatomy: Anatomy, neurons: Iterable[Neuron] | pd.DataFrame) -> list[Neuron]:
     """Return each of the neurons once, with its layer counted from the start. A table from `top` will do."""
     try:
         if isinstance(neurons, pd.DataFrame):
@@ -38,8 +25,8 @@ def checked_neurons(host: Host, neurons: Iterable[Neuron] | pd.DataFrame) -> lis
         pairs = []
     if not pairs:
         raise CentroidError("Neurons are given as a list of one or more (layer, neuron) pairs, such as [(31, 892)].")
-    layers = {layer: host.locate(Span.mlp(layer)).span._layers[0] for layer in {layer for layer, _ in pairs}}
-    widths = {layer: width_of(host, counted) for layer, counted in layers.items()}
+    layers = {layer: anatomy.locate(Span.mlp(layer)).span._layers[0] for layer in {layer for layer, _ in pairs}}
+    widths = {layer: anatomy.units("neurons", counted).count for layer, counted in layers.items()}
     for layer, neuron in pairs:
         if not 0 <= neuron < widths[layer]:
             raise CentroidError(f"Layer {layer} has neurons 0 to {widths[layer] - 1}, not {neuron}.")

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.attribution.tally import KEYS, Keep, Scores
+from lch_lens.attribution.running_stats import KEYS, Keep, Scores
 from lch_lens.data.atomic import write_atomically
 from lch_lens.data.spreadsheet import write_csv
 from lch_lens.errors import CentroidError, DataError, check_count
@@ -52,6 +52,8 @@ class Attribution(Mapping[int, Tensor]):
 
     def __init__(self, scores: Mapping[int, Scores], settings: Settings) -> None:
         self._scores, self.settings = dict(sorted(scores.items())), settings
+        self._inputs = ""
+        """If each example had its own targets, a digest of the examples that they belong to."""
 
     def _of(self, layer: int) -> Scores:
         counted = layer + self.settings.n_layers if layer < 0 else layer
@@ -120,7 +122,9 @@ class Attribution(Mapping[int, Tensor]):
             if tensor is not None
         }
         metadata = {"format": _FORMAT, "version": str(_VERSION), "settings": json.dumps(asdict(self.settings))}
-        write_atomically(path, safetensors.torch.save(tensors, metadata))
+        write_atomically(
+            path, safetensors.torch.save(tensors, metadata | ({"inputs": self._inputs} if self._inputs else {}))
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Attribution:
@@ -137,6 +141,8 @@ class Attribution(Mapping[int, Tensor]):
                     layer, field = name.split(".")
                     layers.setdefault(int(layer), {})[field] = file.get_tensor(name).clone()
             scores = {layer: Scores(**fields) for layer, fields in layers.items()}
-            return cls(scores, Settings(**json.loads(metadata["settings"])))
+            result = cls(scores, Settings(**json.loads(metadata["settings"])))
+            result._inputs = metadata.get("inputs", "")
+            return result
         except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
             raise DataError(f"{path} is damaged, or wasn't written by Attribution.save ({error}).") from error

@@ -14,19 +14,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lch_lens.attribution.running_stats import Rows, ScoreChunk
 from lch_lens.attribution.sampling import Ball
-from lch_lens.attribution.tally import Block, Rows
-from lch_lens.engine.closed_form import Gains, mlp_centroid, neuron_gains
-from lch_lens.engine.mlp_run import NeuronState
+from lch_lens.engine.closed_form import Gains, NeuronState, differs, mlp_centroid, neuron_gains
 from lch_lens.errors import CentroidError
-from lch_lens.hosts.mlp import MlpWeights
+from lch_lens.models.mlp import MlpWeights
 
 _CHUNK = 2**22
 """Scores held at once: 16 MB."""
 _WEIGHT_CHUNK = 2**18
 
 
-def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[Block]:
+def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[ScoreChunk]:
     """Yield the score of every neuron, for each chosen position and each sample around it."""
     weights, dtype = state.weights, torch.promote_types(state.pre.dtype, torch.float32)
     squares = [_column_dots(weights.w_pre, weights.w_pre, dtype)]
@@ -34,10 +33,10 @@ def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[Block]:
         squares += [_column_dots(w, weights.w_up, dtype) for w in (weights.w_up, weights.w_pre)]
     for rows, first, gains in _sampled_gains(state, ball):
         lengths = _length(gains, weights)
-        yield Block(rows, first, _shifts(gains, squares), lengths)
+        yield ScoreChunk(rows, first, _shifts(gains, squares), lengths)
 
 
-def group_scores(state: NeuronState, ball: Ball, groups: Sequence[Sequence[int]]) -> Iterator[Block]:
+def group_scores(state: NeuronState, ball: Ball, groups: Sequence[Sequence[int]]) -> Iterator[ScoreChunk]:
     """Yield the score of each group: removing it takes out the centroid that its neurons alone would give."""
     whole = state.weights
 
@@ -50,7 +49,7 @@ def group_scores(state: NeuronState, ball: Ball, groups: Sequence[Sequence[int]]
             _length(Gains(part(gains.pre, group), part(gains.up, group)), weights)
             for group, weights in zip(groups, parts, strict=True)
         ]
-        yield Block(rows, first, torch.stack(shifts, dim=-1), _length(gains, whole))
+        yield ScoreChunk(rows, first, torch.stack(shifts, dim=-1), _length(gains, whole))
 
 
 def _length(gains: Gains, weights: MlpWeights) -> Float[Tensor, "row sample"]:
@@ -59,9 +58,9 @@ def _length(gains: Gains, weights: MlpWeights) -> Float[Tensor, "row sample"]:
 
 def _sampled_gains(state: NeuronState, ball: Ball) -> Iterator[tuple[Rows, int, Gains]]:
     """Yield some rows, the number of a first sample, and their gains from that sample on, in full precision."""
-    if state.edited_gains is not None and ball.radius:
+    if ball.radius and _is_edited(state):
         raise CentroidError(
-            f"A hook edits the neurons of layer {state.layer}, and what it would do to the samples around "
+            f"A hook or a patch edits the neurons of layer {state.layer}, and what it would do to the samples around "
             "the point is unknown. Pass radius=0, or remove the hook."
         )
     weights, n = state.weights, state.pre.shape[-1]
@@ -85,11 +84,20 @@ def _sampled_gains(state: NeuronState, ball: Ball) -> Iterator[tuple[Rows, int, 
             shift_pre = offsets @ weights.w_pre
             shift_up = 0 if weights.w_up is None else offsets @ weights.w_up
         for chunk in rows.split(max(1, _CHUNK // (samples * n))):
-            if (edited := state.edited_gains) is not None:
+            if (edited := state.observed) is not None and not ball.radius:
                 yield chunk, first, Gains(at(edited.pre, chunk), None if edited.up is None else at(edited.up, chunk))
                 continue
             up = None if state.up is None else at(state.up, chunk) + shift_up
-            yield chunk, first, neuron_gains(state.neurons, at(state.pre, chunk) + shift_pre, up, at(state.r, chunk))
+            yield chunk, first, neuron_gains(state.hidden, at(state.pre, chunk) + shift_pre, up, at(state.r, chunk))
+
+
+def _is_edited(state: NeuronState) -> bool:
+    """Return whether autograd found other gains at the point than the MLP as written has."""
+    if state.observed is None:
+        return False
+    written = neuron_gains(replace(state.hidden, gelu=None), state.pre, state.up, state.r)
+    pairs = zip(vars(state.observed).values(), vars(written).values(), strict=True)
+    return any(differs(actual, expected, state.pre.dtype) for actual, expected in pairs if actual is not None)
 
 
 def _shifts(gains: Gains, squares: list[Float[Tensor, " neuron"]]) -> Float[Tensor, "row sample neuron"]:

@@ -12,7 +12,7 @@ from lch_lens.attribution.neurons import Neuron, checked_neurons
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.sweep import neuron_attribution
 from lch_lens.errors import CentroidError
-from lch_lens.hosts import host_for
+from lch_lens.models import anatomy_of
 
 
 def rank_stability(
@@ -30,7 +30,7 @@ def rank_stability(
         neurons: Their (layer, neuron) pairs, or a table from `Attribution.top`.
         **options: Passed to `neuron_attribution`.
     """
-    wanted = pd.DataFrame(checked_neurons(host_for(model), neurons), columns=["layer", "neuron"])
+    wanted = pd.DataFrame(checked_neurons(anatomy_of(model), neurons), columns=["layer", "neuron"])
     balls = dict.fromkeys((radius, len(Ball(radius, count, 0))) for radius in radii for count in sample_counts)
     if not balls:
         raise CentroidError("radii and sample_counts each need at least one value.")

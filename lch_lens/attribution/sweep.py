@@ -10,25 +10,24 @@ from typing import Any, Literal
 
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lch_lens.attribution.aim import Aim, Target
-from lch_lens.attribution.job import Job, is_per_example
-from lch_lens.attribution.long_span import Inside, Removals, exact_blocks, screened_blocks
+from lch_lens.attribution.logit_readout import LogitReadout, Target
+from lch_lens.attribution.long_span import Removals, SpanPass, exact_chunks, screened_chunks, verify
 from lch_lens.attribution.neurons import Neuron, checked_neurons
 from lch_lens.attribution.result import Attribution, Settings
+from lch_lens.attribution.running_stats import KEYS, Keep, RunningStats, ScoreChunk, Scores
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.single_mlp import group_scores, mlp_scores
-from lch_lens.attribution.tally import KEYS, MOST_KEPT, Block, Keep, Scores, Tally
-from lch_lens.data.batches import Batches, Feeder
-from lch_lens.data.team import joined
-from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.positions import Pos, plain
+from lch_lens.attribution.sweep_runner import SweepRunner, is_per_example
+from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.distributed import joined
+from lch_lens.engine.centroid import Request
+from lch_lens.engine.layout import Pos, plain
 from lch_lens.engine.readout import Readout, checked
-from lch_lens.engine.replay import differentiating
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count
-from lch_lens.hosts import Located, host_for
-from lch_lens.hosts.preparing import origin_of
+from lch_lens.models import Located, anatomy_of
+from lch_lens.models.preprocessing import origin_of
 from lch_lens.spans import Span
 
 Method = Literal["auto", "exact", "screen"]
@@ -73,7 +72,7 @@ def neuron_attribution(
         versus: Aim at the difference from this logit. Left out: from the mean logit.
         keep: Also keep the scores of each "position", "example" or "sample", for `Attribution.kept`.
         method: Inside a longer span: "exact" removes every neuron, "screen" estimates all at once, and
-            "auto" screens, then removes the best `n_exact`.
+            "auto" screens, then removes the best `n_exact`, and more until the top 20 are exact.
         n_draws: The screen's random directions for each position.
         batch_size: Examples in a forward pass. Left out: 16, but a tensor is one batch.
         processor: The tokenizer or image processor, if not the model's own.
@@ -87,35 +86,39 @@ def neuron_attribution(
     check_count("n_draws", n_draws)
     options: dict[str, Any] = {"toward": toward, "versus": versus, "end_pos": end_pos, "batch_size": batch_size}
     options |= {"processor": processor, "max_tokens": max_tokens, "progress": progress, "distributed": distributed}
-    with _job(model, input, pos, radius, n_samples, readout, seed, **options, **model_kwargs) as job:
-        host, located = job.host, None if span is None else job.host.locate(span)
+    with _runner(model, input, pos, radius, n_samples, readout, seed, **options, **model_kwargs) as runner:
+        anatomy, located = runner.anatomy, None if span is None else runner.anatomy.locate(span)
         wanted = None
         if layers is not None:
             listed = layers if isinstance(layers, Iterable) else [layers]
-            wanted = sorted({host.locate(Span.mlp(layer)).span._layers[0] for layer in listed})
+            wanted = sorted({anatomy.locate(Span.mlp(layer)).span._layers[0] for layer in listed})
             if not wanted:
                 raise SpanError("layers is empty. Pass at least one layer, or None for all.")
         if located is None or located.mlp is not None:
-            scores = _each_mlp(job, located, wanted, keep)
+            scores = _each_mlp(runner, located, wanted, keep)
         else:
-            scores = _in_span(job, located, wanted, keep, method, n_exact, n_draws)
+            scores = _in_span(runner, located, wanted, keep, method, n_exact, n_draws)
     settings = Settings(
         model=origin_of(model)[0] or type(model).__name__,
-        n_layers=host.n_layers,
+        n_layers=anatomy.n_layers,
         span=None if located is None else repr(located.span),
-        readout="aimed" if job.aim else "ones" if readout is None else "custom",
+        readout="aimed" if runner.aim else "ones" if readout is None else "custom",
         radius=float(radius),
-        n_samples=len(job.ball),
+        n_samples=len(runner.ball),
         seed=int(seed),
-        n_examples=job.n_examples,
+        n_examples=runner.n_examples,
         keep=keep,
-        tokens=_tokens(job),
+        tokens=_tokens(runner),
         pos=plain(pos),
         end_pos=plain(end_pos),
         toward=plain(toward),
         versus=plain(versus),
     )
-    return Attribution(scores, settings)
+    if runner.aim is not None and runner.first_batch is not None:
+        runner.aim.warn_if_earlier(runner.first_batch, located, pos, end_pos)
+    result = Attribution(scores, settings)
+    result._inputs = f"{runner.inputs:x}" if runner.inputs else ""
+    return result
 
 
 def group_attribution(
@@ -138,33 +141,33 @@ def group_attribution(
     """
     if not isinstance(groups, Mapping) or not groups:
         raise CentroidError("groups must name at least one group, as in {'pair': [(8, 12), (9, 40)]}.")
-    with _job(model, input, **options) as job:
-        members = [checked_neurons(job.host, group) for group in groups.values()]
+    with _runner(model, input, **options) as runner:
+        members = [checked_neurons(runner.anatomy, group) for group in groups.values()]
         layers = sorted({layer for group in members for layer, _ in group})
         own = Span.mlp(layers[0]) if len(layers) == 1 else Span.blocks(layers[0], layers[-1])
-        located = job.host.locate(span or own)
+        located = runner.anatomy.locate(span or own)
         if located.mlp is not None:
             _require_layers(located, layers)
             indices = [[neuron for _, neuron in group] for group in members]
-            blocks = partial(group_scores, ball=job.ball, groups=indices)
-            (tally,) = job.in_mlps([located.span], blocks, lambda name: Tally(name, len(job.ball))).values()
+            (stats,) = runner.in_mlps(layers, partial(group_scores, ball=runner.ball, groups=indices)).values()
         else:
-            job.require_full_precision()
+            runner.require_full_precision()
 
-            def removed(inside: Inside, tick: Any) -> Iterator[Block]:
+            def removed(inside: SpanPass, tick: Any) -> Iterator[ScoreChunk]:
                 starts = dict(zip(inside.widths, accumulate([0, *inside.widths.values()]), strict=False))
                 pairs = [(i, starts[layer] + neuron) for i, group in enumerate(members) for layer, neuron in group]
-                return exact_blocks(inside, job.ball, Removals(len(members), *torch.tensor(pairs).T), tick)
+                return exact_chunks(
+                    inside, tick, ball=runner.ball, removals=Removals(len(members), *torch.tensor(pairs).T)
+                )
 
-            with differentiating():
-                tally, _ = job.in_span("Remove", located, layers, removed)
-    scores = tally.scores()
+            stats, _ = runner.in_span("Remove", located, layers, removed)
+    scores = stats.scores()
     table = {"group": list(groups), "size": list(map(len, members)), "score": scores.mean, "stderr": scores.stderr}
     return pd.DataFrame(table)
 
 
 @contextmanager
-def _job(
+def _runner(
     model: nn.Module,
     input: Any,
     pos: Pos = -1,
@@ -182,17 +185,17 @@ def _job(
     progress: bool = True,
     distributed: bool = False,
     **model_kwargs: Any,
-) -> Iterator[Job]:
-    host, ball, request = host_for(model), Ball(radius, n_samples, seed), Request(checked(readout), end_pos, pos)
-    feeder = Feeder(host, processor, max_tokens, model_kwargs)
-    batches = Batches(feeder, input, batch_size, together=is_per_example(request.readout, model_kwargs))
+) -> Iterator[SweepRunner]:
+    anatomy, ball, request = anatomy_of(model), Ball(radius, n_samples, seed), Request(checked(readout), end_pos, pos)
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
+    batches = Batches(preprocessor, input, batch_size, together=is_per_example(request.readout, model_kwargs))
     aim = None
     if toward is not None or versus is not None:
         if readout is not None:
             raise CentroidError("toward= makes a readout, so it can't be given with readout=. Choose one.")
-        aim = Aim(feeder, toward, versus, batches.length)
-    with joined(distributed) as team:
-        yield Job(host, batches, request, aim, ball, team, progress)
+        aim = LogitReadout(preprocessor, toward, versus, batches.length)
+    with joined(distributed) as processes:
+        yield SweepRunner(anatomy, batches, request, aim, ball, processes, progress)
 
 
 def _require_layers(located: Located, layers: Sequence[int] | None) -> None:
@@ -200,51 +203,49 @@ def _require_layers(located: Located, layers: Sequence[int] | None) -> None:
         raise SpanError(f"The neurons of layers {layers} don't all lie inside {located.span}. Widen the span.")
 
 
-def _each_mlp(job: Job, located: Located | None, layers: list[int] | None, keep: Keep) -> dict[int, Scores]:
-    spans = None if layers is None else [Span.mlp(layer) for layer in layers]
+def _each_mlp(runner: SweepRunner, located: Located | None, layers: list[int] | None, keep: Keep) -> dict[int, Scores]:
     if located is not None:
         _require_layers(located, layers)
-        spans = [located.span]
-    share = MOST_KEPT // len(spans or job.host.mlp_spans())
-    tallies = job.in_mlps(
-        spans, partial(mlp_scores, ball=job.ball), lambda name: Tally(name, len(job.ball), keep, share)
-    )
-    return {layer: tally.scores() for layer, tally in tallies.items()}
+        layers = list(located.span._layers)
+    by_layer = runner.in_mlps(layers, partial(mlp_scores, ball=runner.ball), keep)
+    return {layer: stats.scores() for layer, stats in by_layer.items()}
 
 
 def _in_span(
-    job: Job, located: Located, layers: list[int] | None, keep: Keep, method: Method, n_exact: int, n_draws: int
+    runner: SweepRunner,
+    located: Located,
+    layers: list[int] | None,
+    keep: Keep,
+    method: Method,
+    n_exact: int,
+    n_draws: int,
 ) -> dict[int, Scores]:
     if method != "screen":
-        job.require_full_precision(', or pass method="screen"')
-    if method == "auto" and job.batches.once:
+        runner.require_full_precision(', or pass method="screen"')
+    if method == "auto" and runner.batches.once:
         raise CentroidError(
             'method="auto" reads the data twice, and an iterator can be read once. Pass a list or a dataset.'
         )
 
-    def remove(neurons: Tensor | None, inside: Inside, tick: Any) -> Iterator[Block]:
-        neurons = torch.arange(sum(inside.widths.values())) if neurons is None else neurons
-        return exact_blocks(inside, job.ball, Removals.singly(neurons), tick)
+    def scored(label: str, score: Any, **options: Any) -> tuple[RunningStats, dict[int, int]]:
+        return runner.in_span(label, located, layers, partial(score, ball=runner.ball, **options), keep)
 
-    with differentiating():
-        first = partial(remove, None) if method == "exact" else partial(screened_blocks, ball=job.ball, n_draws=n_draws)
-        tally, widths = job.in_span("Remove" if method == "exact" else "Screen", located, layers, first, keep)
-        scores = tally.scores(exact=method == "exact")
-        if method == "auto":
-            best = scores.mean.argsort(descending=True)[:n_exact]
-            exact = job.in_span("Remove", located, layers, partial(remove, best), keep)[0].scores()
-            for name in ("mean", "stderr", "exact", "kept"):
-                if (values := getattr(scores, name)) is not None:
-                    values[..., best] = getattr(exact, name)
+    if method == "exact":
+        stats, widths = scored("Remove", exact_chunks, removals=None)
+    else:
+        stats, widths = scored("Screen", screened_chunks, n_draws=n_draws)
+    scores = stats.scores(exact=method == "exact")
+    if method == "auto":
+        verify(scores, n_exact, lambda best: scored("Remove", exact_chunks, removals=Removals.singly(best))[0].scores())
     edges = list(accumulate([0, *widths.values()]))
     return {layer: scores.columns(slice(*edges[i : i + 2])) for i, layer in enumerate(widths)}
 
 
-def _tokens(job: Job) -> list[str] | None:
+def _tokens(runner: SweepRunner) -> list[str] | None:
     """Return the tokens of the prompt, if there was only one."""
-    batch = job.first_batch
-    if job.n_examples != 1 or batch is None or batch.input.is_floating_point():
+    batch = runner.first_batch
+    if runner.n_examples != 1 or batch is None or batch.input.is_floating_point():
         return None
-    tokenizer = job.batches.feeder.known_tokenizer
-    real = batch.kwargs.get("attention_mask", torch.ones_like(batch.input)) != 0
+    tokenizer = runner.batches.preprocessor.known_tokenizer
+    real = batch.token_mask
     return None if tokenizer is None else [tokenizer.decode([token]) for token in batch.input[real].tolist()]

@@ -28,12 +28,12 @@ def add_to(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Extract, and say what the store holds."""
-    from lch_lens.data.team import joined
+    from lch_lens.data.distributed import joined
     from lch_lens.store import extract
 
     data = arguments.data_of(args, args.data)
     options = pick(args, "tokens activations end_pos store_dtype batch_size shard_size max_tokens overwrite")
-    with joined(True) as team:
+    with joined(True) as processes:
         store = extract(arguments.model_of(args), data, args.span, args.out, **options)
-        if not team.rank:
+        if not processes.rank:
             print(store)

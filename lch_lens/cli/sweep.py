@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from typing import Any
 
 from lch_lens.cli import arguments
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         raise CentroidError("--limit, --column, --label-column, --split and --subset go with --data.")
     import lch_lens as lch
     from lch_lens.data.batches import names_a_file
-    from lch_lens.data.team import joined
+    from lch_lens.data.distributed import joined
 
     if files := list(filter(names_a_file, args.prompts)):
         raise CentroidError(f"{files[0]!r} is a file, and here it would be read as a prompt. Pass it as --data.")
@@ -62,8 +63,8 @@ def run(args: argparse.Namespace) -> None:
     options = pick(args, "span pos radius n_samples seed method n_exact")
     keep: Any = "position" if has_one_prompt or (args.pos is None and args.html) else None
     result = lch.neuron_attribution(model, data, keep=keep, distributed=True, **aim, **options, **feeding)
-    with joined(True) as team:
-        if team.rank:
+    with joined(True) as processes:
+        if processes.rank:
             return
     _print(result.top(args.top))
     if args.csv:
@@ -78,7 +79,9 @@ def run(args: argparse.Namespace) -> None:
     if args.html:
         positions = None
         if has_one_prompt and args.pos is not None and args.span is None:
-            positions = lch.neuron_attribution(model, data, pos=None, radius=0, keep="position", **aim, **feeding)
+            with warnings.catch_warnings():  # The map's title says what an aimed score at an earlier position is.
+                warnings.filterwarnings("ignore", "An aimed score")
+                positions = lch.neuron_attribution(model, data, pos=None, radius=0, keep="position", **aim, **feeding)
         lch.plots.write_sweep_page(args.html, result, n=args.top, positions=positions, interventions=effects)
 
 

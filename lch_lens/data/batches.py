@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -17,50 +16,14 @@ from torch.nn.utils.rnn import pad_sequence
 from lch_lens.data.example import Example, Source
 from lch_lens.data.images import decoded
 from lch_lens.data.sources import open_data
+from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError, DataError, check_count
-from lch_lens.hosts import Host
-from lch_lens.hosts.checks import check_arguments
-from lch_lens.hosts.preparing import context_of, own_processor, to_pixels, to_tokens
+from lch_lens.models import Anatomy
+from lch_lens.models.checks import check_arguments
+from lch_lens.models.preprocessing import context_of, own_processor, to_pixels, to_tokens
 
 Item = TypeVar("Item")
 BATCH_SIZE = 16
-
-
-@dataclass(frozen=True)
-class Batch:
-    """The arguments of one forward pass."""
-
-    input: Tensor
-    kwargs: Mapping[str, Any]
-    first: int = 0
-    """The index of its first example in the data."""
-    examples: Sequence[Example] = ()
-    """What it was made from, unless it was given as a tensor."""
-
-    def __len__(self) -> int:
-        return len(self.input)
-
-    @property
-    def is_text(self) -> bool:
-        """Whether the input is tokens."""
-        return self.input.ndim == 2 and not self.input.is_floating_point()
-
-    def name(self, row: int) -> str:
-        """Return how a message refers to one of the examples."""
-        return self.examples[row].name if self.examples else f"example {self.first + row}"
-
-    def part(self, rows: slice | Tensor) -> Batch:
-        """Return some of the examples, in every argument that has a row for each."""
-
-        def cut(value: Any) -> Any:
-            return value[rows] if isinstance(value, Tensor) and value.shape[:1] == (len(self),) else value
-
-        first = self.first + (rows.start if isinstance(rows, slice) else 0)
-        return Batch(cut(self.input), {name: cut(value) for name, value in self.kwargs.items()}, first)
-
-    def repeated(self, copies: int) -> Batch:
-        """Return so many copies of the whole batch, one after another."""
-        return self if copies == 1 else self.part(torch.arange(len(self)).repeat(copies))
 
 
 def names_a_file(text: str) -> bool:
@@ -74,34 +37,38 @@ def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     return iter(lambda: list(islice(each, size)), [])
 
 
-class Feeder:
+class Preprocessor:
     """Prepares examples for one model: texts with its tokenizer, and images with its processor."""
 
     def __init__(
-        self, host: Host, processor: Any = None, max_tokens: int | None = None, kwargs: Mapping[str, Any] | None = None
+        self,
+        anatomy: Anatomy,
+        processor: Any = None,
+        max_tokens: int | None = None,
+        kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
-        self.host, self._given, self.max_tokens, self.kwargs = host, processor, max_tokens, dict(kwargs or {})
+        self.anatomy, self._given, self.max_tokens, self.kwargs = anatomy, processor, max_tokens, dict(kwargs or {})
         self.kwargs.pop("padding_side", None)
         self._text_options = {name: self.kwargs.pop(name) for name in ["prepend_bos"] if name in self.kwargs}
-        check_arguments(host.model, host.root, self.kwargs)
-        self._weight = next(iter(host.model.parameters()), torch.empty(0))
+        check_arguments(anatomy.model, anatomy.root, self.kwargs)
+        self._weight = next(iter(anatomy.model.parameters()), torch.empty(0))
 
     @cached_property
     def tokenizer(self) -> Any:
         """What turns texts into tokens."""
-        return self._given or own_processor(self.host.model, images=False)
+        return self._given or own_processor(self.anatomy.model, images=False)
 
     @cached_property
     def image_processor(self) -> Any:
         """What turns images into pixels."""
-        return self._given or own_processor(self.host.model, images=True)
+        return self._given or own_processor(self.anatomy.model, images=True)
 
     @property
     def known_tokenizer(self) -> Any:
         """The tokenizer, if one was given, has been used, or comes with the model; else None."""
-        return self._given or vars(self).get("tokenizer", getattr(self.host.model, "tokenizer", None))
+        return self._given or vars(self).get("tokenizer", getattr(self.anatomy.model, "tokenizer", None))
 
     def batch(self, examples: Sequence[Example], first: int = 0) -> Batch:
         """Return the examples as one batch on the model's device. Tokens are padded on the right."""
@@ -114,25 +81,25 @@ class Feeder:
                     f"{tuple(rows[0].shape)}. Give all examples one shape, or pass batch_size=1."
                 )
         if not is_tokens:
-            self.host.expect(stacked := torch.stack(rows).to(self._weight), self.kwargs)
+            self.anatomy.check_input(stacked := torch.stack(rows).to(self._weight), self.kwargs)
             return Batch(stacked, self.kwargs, first, examples)
         tokens, mask = (
             pad_sequence(parts, batch_first=True).to(self._weight.device, torch.long)
             for parts in (rows, [torch.ones_like(row) for row in rows])
         )
-        self.host.expect(tokens, self.kwargs)
-        takes_mask = self.host.takes_mask or not mask.all()
+        self.anatomy.check_input(tokens, self.kwargs)
+        takes_mask = self.anatomy.takes_mask or not mask.all()
         return Batch(tokens, {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs, first, examples)
 
     def _tensor(self, example: Example) -> Tensor:
         value = example.value
         if isinstance(value, str):
-            value = to_tokens(self.host.model, self.tokenizer, value, self.max_tokens, self._text_options)
+            value = to_tokens(self.anatomy.model, self.tokenizer, value, self.max_tokens, self._text_options)
         elif not isinstance(value, Tensor):
             return to_pixels(self.image_processor, decoded(example))
         if value.is_floating_point() or value.ndim != 1:
             return value
-        value, context = value[: self.max_tokens], context_of(self.host.model)
+        value, context = value[: self.max_tokens], context_of(self.anatomy.model)
         if not len(value):
             raise DataError(f"There are no tokens in {example.name}. Remove it.")
         if context is not None and len(value) > context:
@@ -146,15 +113,17 @@ class Feeder:
 class Batches:
     """An analysis's input, as batches. It may be what the model takes, or any data."""
 
-    def __init__(self, feeder: Feeder, input: Any, batch_size: int | None, *, together: bool = False) -> None:
+    def __init__(
+        self, preprocessor: Preprocessor, input: Any, batch_size: int | None, *, together: bool = False
+    ) -> None:
         """Without a `batch_size`, a tensor is one batch; so is a list if other arguments need it `together`."""
         if batch_size is not None:
             check_count("batch_size", batch_size)
-        self.feeder = feeder
+        self.preprocessor = preprocessor
         self._given: Batch | Source
         if isinstance(input, Tensor | Mapping) and not type(input).__module__.startswith("datasets."):
-            feeder.host.expect(input, feeder.kwargs)
-            self._given = _as_batch(input, feeder.kwargs)
+            preprocessor.anatomy.check_input(input, preprocessor.kwargs)
+            self._given = _as_batch(input, preprocessor.kwargs)
             self.length: int | None = len(self._given)
             together = True
         else:
@@ -181,7 +150,7 @@ class Batches:
         index = -1
         for index, examples in enumerate(chunked(self._given.read(), self.size)):
             if index % world == rank:
-                yield self.feeder.batch(examples, index * self.size)
+                yield self.preprocessor.batch(examples, index * self.size)
         if index < 0:
             raise DataError("The data is empty. An iterator can be read only once: make it again, or pass a list.")
 

@@ -10,14 +10,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lch_lens.data.batches import Batch
-from lch_lens.engine.autograd_run import NotFinite, Request
-from lch_lens.engine.positions import Pos
+from lch_lens.engine.api import centroid_reads
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroid import NotFinite, Request
+from lch_lens.engine.forward import run
+from lch_lens.engine.layout import Pos
 from lch_lens.engine.readout import Readout, checked
-from lch_lens.engine.recording import run_spans
 from lch_lens.errors import CentroidError, DataError, SpanError, check_choice
-from lch_lens.hosts import Host
-from lch_lens.hosts.preparing import has_class_token, patch_size_of
+from lch_lens.models import Anatomy
+from lch_lens.models.preprocessing import has_class_token, patch_size_of
 from lch_lens.spans import Span
 
 Tokens = Literal["all", "last", "cls", "patches"]
@@ -49,7 +50,7 @@ class RowMaker:
 
     def __init__(
         self,
-        host: Host,
+        anatomy: Anatomy,
         spans: Span | Sequence[Span],
         tokens: Tokens = "all",
         readout: Readout = None,
@@ -58,10 +59,10 @@ class RowMaker:
     ) -> None:
         check_choice("tokens", tokens, ("all", "last", "cls", "patches"))
         listed = spans if isinstance(spans, Sequence) and not isinstance(spans, str) else [spans]
-        self.spans = list(dict.fromkeys(host.locate(span).span for span in listed))
+        self.spans = list(dict.fromkeys(anatomy.locate(span).span for span in listed))
         if not self.spans:
             raise SpanError("spans is empty. Pass at least one Span.")
-        self.host, self.tokens, self.end_pos, self.activations = host, tokens, end_pos, activations
+        self.anatomy, self.tokens, self.end_pos, self.activations = anatomy, tokens, end_pos, activations
         self.readout = checked(readout)
         if isinstance(self.readout, Tensor) and self.readout.ndim != 1:
             raise CentroidError("Over a dataset, the readout is one vector for every token, or a function.")
@@ -80,17 +81,16 @@ class RowMaker:
 
     def _rows(self, batch: Batch) -> Rows:
         pos = self._pos(batch)
-        recording = run_spans(
-            self.host, self.spans, Request(self.readout, self.end_pos, pos, self.activations), batch.input, batch.kwargs
-        )
-        layouts = {(frame.axis, length) for frame, length in recording.layouts.values()}
-        ((axis, length), *others), (frame, _) = layouts, recording.layouts[self.spans[0]]
+        request = Request(self.readout, self.end_pos, pos, self.activations)
+        found = run(self.anatomy, batch, centroid_reads(self.anatomy, self.spans, request))
+        (axis, length), *others = {(result.layout.axis, result.length) for result in found.values()}
+        layout = found[self.spans[0]].layout
         if others or axis not in (None, 1):
             raise SpanError(
                 f"Rows need spans that all start at [batch, pos, ...] tensors of one length, or all at tensors "
                 f"without positions, and {self.spans} don't. Choose others, or take them separately."
             )
-        places = frame.select(frame.places(batch.input.new_empty(len(batch), length, 1)), pos)[..., 0] - 1
+        places = layout.select(layout.places(batch.input.new_empty(len(batch), length, 1)), pos)[..., 0] - 1
         example, column = (places >= 0).nonzero(as_tuple=True)
         is_dense = len(example) == places.numel()
 
@@ -100,13 +100,13 @@ class RowMaker:
 
         activations = []
         for span in self.spans if self.activations else []:
-            details = recording.details[span]
-            if axis is not None and (details.end.axis != 1 or details.activation.shape[1] != length):
+            end = found[span].end
+            if axis is not None and (end.layout.axis != 1 or end.activation.shape[1] != length):
                 raise SpanError(f"{span} doesn't end with a vector for each token, so it has no matching activations.")
-            activations.append(as_rows(details.end.select(details.activation, pos)))
+            activations.append(as_rows(end.layout.select(end.activation, pos)))
         position = places[example, column]
         token = batch.input[example, position] if batch.is_text and axis else torch.full_like(position, -1)
-        centroids = [as_rows(recording.centroids[span]) for span in self.spans]
+        centroids = [as_rows(found[span].centroid) for span in self.spans]
         if self.end_pos is not None and not all(rows.any(dim=1).all() for rows in centroids):
             raise SpanError(
                 f"With end_pos={self.end_pos!r}, some of these tokens have no bearing on the span's end, so their rows "
@@ -117,11 +117,11 @@ class RowMaker:
     def _pos(self, batch: Batch) -> Pos:
         if self.tokens == "all":
             return None
-        model, is_image = self.host.model, batch.input.ndim == 4
+        model, is_image = self.anatomy.model, batch.input.ndim == 4
         patch = patch_size_of(model) if is_image else None
         if self.tokens == "last" and not is_image:
             return [-1]
-        if self.tokens == "cls" and (has_class_token(model) if is_image else not self.host.is_causal):
+        if self.tokens == "cls" and (has_class_token(model) if is_image else not self.anatomy.is_causal):
             return [0]
         if self.tokens == "patches" and patch is not None:
             # They come last, after the class token and any registers.

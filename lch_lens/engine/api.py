@@ -9,19 +9,39 @@ from typing import Any, TypeVar
 
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from lch_lens.engine.autograd_run import Request
+from lch_lens.engine.batch import Batch
 from lch_lens.engine.cache import CentroidCache
-from lch_lens.engine.positions import Columns, Pos
+from lch_lens.engine.centroid import Request, SpanResult
+from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.forward import ForwardPass, following, run
+from lch_lens.engine.layout import Columns, Pos
 from lch_lens.engine.readout import Readout, checked
-from lch_lens.engine.recording import record, run_spans
+from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.hosts import host_for
-from lch_lens.hosts.checks import check_arguments
+from lch_lens.models import Anatomy, Located, anatomy_of
+from lch_lens.models.checks import check_arguments
+from lch_lens.models.mlp import is_library_code
+from lch_lens.models.module_cache import cached_columns
 from lch_lens.spans import Span
 
 Input = str | list[str] | Tensor | Mapping[str, Any]
 Model = TypeVar("Model", bound=nn.Module)
+
+
+def centroid_reads(anatomy: Anatomy, spans: Span | Sequence[Span] | None, request: Request) -> dict[Span, Centroid]:
+    """Return a read for each span. None means each MLP that runs."""
+    wanted = anatomy.mlp_spans() if spans is None else [spans] if isinstance(spans, Span | str) else list(spans)
+    if not wanted:
+        raise SpanError("spans is empty. Pass at least one Span, or None for every MLP.")
+    return {place.span: Centroid(place, request, optional=spans is None) for place in map(anatomy.locate, wanted)}
+
+
+def run_span(anatomy: Anatomy, batch: Batch, located: Located, request: Request, *edits: Edit) -> SpanResult:
+    """Return what one pass finds of one span."""
+    return run(anatomy, batch, {located.span: Centroid(located, request)}, edits)[located.span]
 
 
 def run_with_centroid_cache(
@@ -49,26 +69,38 @@ def run_with_centroid_cache(
     Returns:
         What `run_with_cache` returns, and the centroids. Each has its start tensor's shape.
     """
-    host, kwargs = host_for(model), run_with_cache_kwargs
-    check_arguments(host.model, host.root, kwargs, caching=True)
-    host.expect(input, kwargs)
+    anatomy, kwargs = anatomy_of(model), run_with_cache_kwargs
+    check_arguments(anatomy.model, anatomy.root, kwargs, caching=True)
+    lengths = anatomy.check_input(input, kwargs)
     sliced = pos is None and kwargs.get("pos_slice") is not None
-    request = Request(checked(readout), end_pos, Columns(host.cached_columns(kwargs["pos_slice"])) if sliced else pos)
-    with record(host, spans, request) as recording:
-        recording.passes += 1
-        out, cache = host.run_with_cache(input, kwargs)
-        out = recording.graph.strip(out)
-    centroids = {span: centroid.to(kwargs.get("device")) for span, centroid in recording.centroids.items()}
+    request = Request(checked(readout), end_pos, Columns(cached_columns(kwargs["pos_slice"])) if sliced else pos)
+    with following(anatomy, reads := centroid_reads(anatomy, spans, request)) as forward:
+        forward.is_ours, forward.text_lengths = True, lengths
+        if _only_adds_caching_hooks(anatomy.model, kwargs):
+            forward.caching_from = RemovableHandle.next_id
+        out, cache = anatomy.run_with_cache(input, kwargs)
+        out = forward.graph.strip(out)
+    centroids = {span: centroid.to(kwargs.get("device")) for span, centroid in _centroids(reads, forward).items()}
     if kwargs.get("remove_batch_dim"):
         if any(len(centroid) != 1 for centroid in centroids.values()):
             raise CentroidError("remove_batch_dim needs a batch of one example. Leave it out.")
         centroids = {span: centroid[0] for span, centroid in centroids.items()}
-    return out, cache, CentroidCache(centroids, host.n_layers)
+    return out, cache, CentroidCache(centroids, anatomy.n_layers)
+
+
+def _only_adds_caching_hooks(model: nn.Module, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether nothing but a library's own `run_with_cache` runs between our call and the pass."""
+    methods = [getattr(model, name) for name in ("run_with_cache", "forward") if hasattr(model, "run_with_cache")]
+    return all(map(is_library_code, methods)) and not (has_users_code(model) or kwargs.get("fwd_hooks"))
+
+
+def _centroids(reads: Mapping[Span, Centroid], forward: ForwardPass) -> dict[Span, Tensor]:
+    return {span: forward.results[span].centroid for span in reads if span in forward.results}
 
 
 def attach(model: Model) -> Model:
     """Give this one instance a `run_with_centroid_cache` method, and return it."""
-    host_for(model)
+    anatomy_of(model)
     # Unlike a bound method, a partial survives both copying and saving the model.
     vars(model)["run_with_centroid_cache"] = partial(run_with_centroid_cache, model)
     return model
@@ -83,13 +115,20 @@ def centroid_hooks(
     end_pos: Pos = None,
     pos: Pos = None,
 ) -> Iterator[CentroidCache]:
-    """Record centroids around any forward call. The mapping holds those of the latest forward pass.
+    """Record centroids around any forward call in this thread. The mapping holds those of the latest pass.
 
     The arguments are those of `run_with_centroid_cache`.
     """
-    host = host_for(model)
-    with record(host, spans, Request(checked(readout), end_pos, pos)) as recording:
-        yield CentroidCache(recording.centroids, host.n_layers)
+    anatomy = anatomy_of(model)
+    reads, latest = centroid_reads(anatomy, spans, Request(checked(readout), end_pos, pos)), dict[Span, Tensor]()
+
+    def update(forward: ForwardPass) -> None:
+        latest.clear()
+        latest.update(_centroids(reads, forward))
+
+    with following(anatomy, reads) as forward:
+        forward.on_result = update
+        yield CentroidCache(latest, anatomy.n_layers)
 
 
 def compute_centroids(
@@ -105,15 +144,14 @@ def compute_centroids(
     """Return one span's centroids, running the model no further than they need.
 
     The arguments are those of `run_with_centroid_cache`; `model_kwargs` go to the model's forward pass.
+    A key-value cache among them is read, and left as it was.
     """
     if not isinstance(span, Span):
         raise SpanError(
             f"compute_centroids takes one Span, such as Span.mlp(6), not {span!r}. "
             "For several, use run_with_centroid_cache."
         )
-    host = host_for(model)
-    host.expect(input, model_kwargs)
-    check_arguments(host.model, host.root, model_kwargs)
-    recording = run_spans(host, span, Request(checked(readout), end_pos, pos), input, model_kwargs)
-    (centroids,) = recording.centroids.values()
-    return centroids
+    anatomy = anatomy_of(model)
+    batch = Batch(input, model_kwargs, text_lengths=anatomy.check_input(input, model_kwargs))
+    check_arguments(anatomy.model, anatomy.root, model_kwargs)
+    return run_span(anatomy, batch, anatomy.locate(span), Request(checked(readout), end_pos, pos)).centroid

@@ -32,7 +32,7 @@ class CentroidCache(Mapping[Span, Tensor]):
         for known, centroid in self._centroids.items():
             if span in (known, known.name):
                 return centroid
-        held = ", ".join(map(repr, self)) or "nothing, as no forward pass has run"
+        held = ", ".join(map(repr, self)) or "nothing, as no forward pass has run in this thread"
         raise KeyError(f"No centroid for {key!r}; pass it in spans=. This cache holds {held}.")
 
     def __iter__(self) -> Iterator[Span]:

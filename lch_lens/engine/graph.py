@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from lch_lens.errors import CentroidError
+from lch_lens.models.kv_cache import mapped
 
 
 class _Fork(torch.autograd.Function):
@@ -25,29 +30,31 @@ class _Fork(torch.autograd.Function):
 class Graph:
     """Turns gradients on while any span is open, and puts the caller's mode back afterwards."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self.used = False
-        self.is_private = False
-        """Whether the pass is ours, so that no backward pass of the user's follows it."""
+    def __init__(self) -> None:
+        self._used = False
         self._open = 0
         self._holds = 0
         self._grad_was_on = True
         self._outside_inference: ExitStack | None = None
         self._abandoned = ExitStack()
-        # This guard changes nothing. Leaving it restores the thread's mode, however a pass was cut short.
-        self._grad_at_exit = grad_mode = torch.is_grad_enabled()
-        stack.callback(lambda: torch.set_grad_enabled(self._grad_at_exit))
-        stack.enter_context(torch.inference_mode(torch.is_inference_mode_enabled()))
-        torch.set_grad_enabled(grad_mode)
-        stack.callback(self._finish)
         with torch.inference_mode(False):
             self._anchor = torch.empty(0, requires_grad=True)
 
-    def _finish(self) -> None:
-        if not (self._open or self._holds):
-            self._grad_at_exit = torch.is_grad_enabled()
-        self.reset()
-        self._abandoned.close()
+    def guard(self, stack: ExitStack) -> None:
+        """Restore the thread's mode when `stack` closes, however a pass was cut short."""
+        grad_at_exit = torch.is_grad_enabled()
+
+        def finish() -> None:
+            nonlocal grad_at_exit
+            if not (self._open or self._holds):
+                grad_at_exit = torch.is_grad_enabled()
+            self.reset()
+            self._abandoned.close()
+
+        stack.callback(lambda: torch.set_grad_enabled(grad_at_exit))
+        stack.enter_context(torch.inference_mode(torch.is_inference_mode_enabled()))
+        torch.set_grad_enabled(grad_at_exit)
+        stack.callback(finish)
 
     def reset(self) -> None:
         """Forget a forward pass that ended with spans open."""
@@ -56,11 +63,6 @@ class Graph:
         if self._outside_inference is not None:
             self._abandoned.push(self._outside_inference)
         self._open, self._holds, self._outside_inference = 0, 0, None
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether another span, or the user, may still need what has been recorded."""
-        return self._open > 1 or not self.is_private
 
     def hold(self) -> None:
         """Stay out of inference mode until `release`: a graph can't save the tensors made in it."""
@@ -83,7 +85,7 @@ class Graph:
         if not self._open:
             self._grad_was_on = torch.is_grad_enabled()
         self._open += 1
-        self.used = True
+        self._used = True
         torch.set_grad_enabled(True)
 
     def close(self) -> None:
@@ -99,29 +101,57 @@ class Graph:
 
     def strip(self, value: Any) -> Any:
         """Return a model's output without any graph that only our spans gave it."""
-        if not self.used or self._open:
-            return value
-        if isinstance(value, Tensor):
-            return value.detach() if value.grad_fn is not None and self._is_ours(value) else value
-        if isinstance(value, tuple | list):
-            return getattr(value, "_make", type(value))([self.strip(item) for item in value])
-        is_kv_cache = type(value).__module__ == "transformers.cache_utils" and hasattr(value, "__dict__")
-        if is_kv_cache or isinstance(value, MutableMapping):
-            fields = vars(value) if is_kv_cache else value
-            for key in list(fields):
-                fields[key] = self.strip(fields[key])
-        return value
+        return mapped(value, self._stripped, in_place=True) if self._used and not self._open else value
 
-    def _is_ours(self, tensor: Tensor) -> bool:
-        if not self._grad_was_on:
-            return True
-        nodes: list[Any] = [tensor.grad_fn]
-        seen = set(nodes)
-        while nodes:
-            node = nodes.pop()
-            if getattr(node, "variable", self._anchor) is not self._anchor:
-                return False
-            fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
-            seen |= fresh
-            nodes += fresh
-        return True
+    def detach_kept(self, modules: Iterable[nn.Module]) -> None:
+        """Take our graph from the tensors that modules kept of the pass. With one, a model can't be copied."""
+        for attributes in map(vars, modules if self._used else ()):
+            kept = {name: value for name, value in list(attributes.items()) if type(value) is Tensor}
+            attributes.update({name: new for name, old in kept.items() if (new := self._stripped(old)) is not old})
+
+    def _stripped(self, tensor: Tensor) -> Tensor:
+        if tensor.grad_fn is None:
+            return tensor
+        leaves = (getattr(node, "variable", self._anchor) for node in _nodes(tensor))
+        return tensor if self._grad_was_on and any(leaf is not self._anchor for leaf in leaves) else tensor.detach()
+
+
+def _nodes(tensor: Tensor) -> Iterator[Any]:
+    waiting: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    seen = set(waiting)
+    while waiting:
+        yield (node := waiting.pop())
+        fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
+        seen |= fresh
+        waiting += fresh
+
+
+@contextmanager
+def require_second_derivative(end: Tensor) -> Iterator[None]:
+    """Refuse a backward pass within the block that can't itself be differentiated.
+
+    torch's own kernels say so. A custom function, as flash attention is, silently gives gradients without a graph.
+    """
+    seen: list[tuple[str, list[Tensor], list[Tensor]]] = []
+
+    def tracked(gradients: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(g if g is None or g.requires_grad else g.detach().requires_grad_() for g in gradients)
+
+    def note(name: str, results: Sequence[Any], gradients: Sequence[Any]) -> None:
+        seen.append((name, [g for g in results if g is not None], [g for g in gradients if g is not None]))
+
+    with ExitStack() as stack:
+        for node in _nodes(end):
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                stack.enter_context(node.register_prehook(tracked))
+                stack.enter_context(node.register_hook(partial(note, type(node).__name__)))
+        yield
+    for name, results, gradients in seen:
+        sources = {get_gradient_edge(gradient).node for gradient in gradients}
+        if results and not all(
+            any(node in sources for node in _nodes(r)) or any(r is g for g in gradients) for r in results
+        ):
+            raise CentroidError(
+                f"The screen differentiates twice, and {name} can't be. If that is flash attention, call "
+                'model.set_attn_implementation("eager") first. Otherwise pass method="exact".'
+            )

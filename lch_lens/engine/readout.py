@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from lch_lens.engine.positions import plain
+from lch_lens.engine.layout import plain
+from lch_lens.engine.modes import differentiating
 from lch_lens.errors import CentroidError
 
 Readout = Tensor | Sequence[float] | Callable[[Tensor], Tensor] | None
@@ -38,9 +39,15 @@ def described(readout: Readout) -> Any:
 def direction(
     readout: Tensor | Callable[[Tensor], Tensor] | None,
     end: Float[Tensor, "batch ..."],
-    keep: Bool[Tensor, "..."] | None,
+    keep: Bool[Tensor, "..."] | None = None,
+    later: Callable[[Tensor, Callable[[], Any]], None] | None = None,
 ) -> Float[Tensor, "..."]:
-    """Return `v`, in a shape that broadcasts to `end`. Only a function reads the values of `end`."""
+    """Return `v`, in a shape that broadcasts to `end`. Only a function reads the values of `end`.
+
+    Args:
+        keep: The positions that are summed.
+        later: `ForwardPass.later`, for the check that `v` reads some of those.
+    """
     if readout is None:
         return end.new_ones(end.shape[-1:])
     if callable(readout):
@@ -52,20 +59,23 @@ def direction(
                 f"A readout of shape {tuple(readout.shape)} doesn't broadcast to the span's end, of shape "
                 f"{tuple(end.shape)}. Give a vector of length {end.shape[-1]}, or a tensor of that shape."
             )
-        v = readout.to(end)
+        v = readout.to(end.dtype).to(end.device, non_blocking=end.is_cuda)
         v = v.expand(*v.shape[:-1], *end.shape[-1:])
-    if keep is not None and v.ndim > 1:
+    if keep is not None and later is not None and v.ndim > 1:
         read, kept = ((mask & (v != 0)).flatten(1).any(dim=1) for mask in (torch.ones_like(keep), keep))
-        if (read & ~kept).any():
-            raise CentroidError(
-                "For some example, the readout reads only padding or positions outside end_pos. To read each "
-                "example's last token, let the readout sum over positions and pass end_pos=-1."
-            )
+        later((read & ~kept).any(), _refuse_padding)
     return v
 
 
+def _refuse_padding() -> None:
+    raise CentroidError(
+        "For some example, the readout reads only padding or positions outside end_pos. To read each "
+        "example's last token, let the readout sum over positions and pass end_pos=-1."
+    )
+
+
 def _gradient(readout: Callable[[Tensor], Tensor], end: Tensor) -> Tensor:
-    with torch.inference_mode(False), torch.enable_grad():
+    with differentiating():
         leaf = end.detach().clone().requires_grad_()
         value = readout(leaf.clone())
         batch = len(end) if end.ndim > 1 else 1

@@ -10,16 +10,18 @@ import torch
 from torch import nn
 
 from lch_lens.attribution.sampling import Ball
-from lch_lens.data.batches import BATCH_SIZE, Batch, Batches, Feeder
-from lch_lens.data.team import Team
-from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.moving import moved, start_of
-from lch_lens.engine.positions import Pos
+from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
+from lch_lens.data.distributed import Processes
+from lch_lens.engine.api import run_span
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroid import Request
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.layout import Pos
 from lch_lens.engine.readout import Readout, checked
-from lch_lens.engine.recording import run_spans
+from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.clouds import effective_dimension
-from lch_lens.hosts import host_for
+from lch_lens.models import anatomy_of
 from lch_lens.spans import Span
 
 
@@ -53,25 +55,24 @@ def dimension_along_path(
     check_count("batch_size", size := BATCH_SIZE if batch_size is None else batch_size)
     if not radius:
         raise CentroidError("A neighbourhood needs a radius above 0.")
-    host, ball = host_for(model), Ball(radius, n_samples, seed)
-    whole, located, feeder = host.locate(Span()), host.locate(span), Feeder(host, processor)
-    ends: list[Batch] = [next(iter(Batches(feeder, [example], 1))) for example in (first, last)]
-    start, stop = (start_of(host, whole, end.input, end.kwargs)[0].double() for end in ends)
+    anatomy, ball = anatomy_of(model), Ball(radius, n_samples, seed)
+    whole, located, preprocessor = anatomy.locate(Span()), anatomy.locate(span), Preprocessor(anatomy, processor)
+    ends: list[Batch] = [next(iter(Batches(preprocessor, [example], 1))) for example in (first, last)]
+    start, stop = (read_at(anatomy, end, whole.start).tensor.double() for end in ends)
     if start.shape != stop.shape:
         raise CentroidError(
             f"The two inputs have the shapes {tuple(start.shape[1:])} and {tuple(stop.shape[1:])}. Match them."
         )
     offsets = ball.offsets(start.numel(), start.device).view(-1, *start.shape[1:])
-    request, table = Request(checked(readout), end_pos, details=True, allows_zero=True), []
-    with Team().bar(steps, "Walk", shown=progress, delay=2, unit=" steps") as bar:
+    request, table = Request(checked(readout), end_pos, with_end=True, allows_zero=True), []
+    with Processes().bar(steps, "Walk", shown=progress, delay=2, unit=" steps") as bar:
         for t in np.linspace(0, 1, steps):
             centroids, outputs = [], []
             for part in offsets.split(size):
                 copies, points = ends[0].repeated(len(part)), start.lerp(stop, t) + part
-                with moved(host, whole, lambda *_, points=points: points):
-                    recording = run_spans(host, located.span, request, copies.input, copies.kwargs)
-                centroids.append(recording.centroids[located.span])
-                outputs.append(recording.details[located.span].activation)
+                result = run_span(anatomy, copies, located, request, Edit(whole.start, baseline=points))
+                centroids.append(result.centroid)
+                outputs.append(result.end.activation)
             if centroids[0].itemsize < 4:
                 raise CentroidError("In half precision, rounding fills every dimension. Load the model in float32.")
             table.append([t, *(effective_dimension(torch.cat(rows)) for rows in (centroids, outputs))])

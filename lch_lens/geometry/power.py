@@ -9,15 +9,17 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from lch_lens.data.batches import Batch, Batches, Feeder
-from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.moving import moved
-from lch_lens.engine.positions import Frame
+from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroid import Request
+from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.forward import Read, run
 from lch_lens.engine.readout import checked
-from lch_lens.engine.recording import run_spans
+from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
-from lch_lens.hosts import Host, Located, host_for
-from lch_lens.hosts.mlp import tolerance
+from lch_lens.models import Anatomy, Located, anatomy_of
+from lch_lens.models.mlp import tolerance
 from lch_lens.spans import Span
 
 
@@ -50,15 +52,15 @@ def power_diagram(
         input: As in `neuron_attribution`. Unless the span is an MLP, all examples need one shape.
         readout: A vector. Left out: all ones.
     """
-    host, v = host_for(model), checked(readout)
-    located = host.locate(span)
+    anatomy, v = anatomy_of(model), checked(readout)
+    located = anatomy.locate(span)
     if v is not None and (callable(v) or v.ndim != 1):
         raise CentroidError("A radius needs a readout that is one vector.")
-    host.require_unprocessed(f"The radius of {located.span}")
-    request, parts = Request(v, details=True, allows_zero=True), []
-    for batch in Batches(Feeder(host, processor, max_tokens, model_kwargs), input, batch_size):
-        raw, centroids, radii, scale = _regions(host, located, batch, request, None)
-        _, there, radii_there, scale_there = _regions(host, located, batch, request, raw)
+    anatomy.require_unprocessed(f"The radius of {located.span}")
+    request, parts = Request(v, with_end=True, allows_zero=True), []
+    for batch in Batches(Preprocessor(anatomy, processor, max_tokens, model_kwargs), input, batch_size):
+        raw, centroids, radii, scale = _regions(anatomy, located, batch, request, None)
+        _, there, radii_there, scale_there = _regions(anatomy, located, batch, request, raw)
         small = tolerance(raw.dtype)
         same = (there - centroids).norm(dim=1) <= small * centroids.norm(dim=1)
         parts.append((centroids, radii, same & ((radii_there - radii).abs() <= small * (scale + scale_there))))
@@ -68,21 +70,15 @@ def power_diagram(
 
 
 def _regions(
-    host: Host, located: Located, batch: Batch, request: Request, start: Tensor | None
+    anatomy: Anatomy, located: Located, batch: Batch, request: Request, start: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the centroids as the engine gives them, and as rows; the radii; and the size of a radius's terms."""
-    starts = []
-
-    def move(tensor: Tensor, _: Frame) -> Tensor | None:
-        starts.append((tensor if start is None else start).detach().clone())
-        return None if start is None else start.clone()
-
-    with moved(host, located, move):
-        recording = run_spans(host, located.span, request, batch.input, batch.kwargs)
-    raw, details = recording.centroids[located.span], recording.details[located.span]
+    reads: dict[str, Read] = {"start": Activation(located.start), "span": Centroid(located, request)}
+    found = run(anatomy, batch, reads, [] if start is None else [Edit(located.start, baseline=start)])
+    raw, end = found["span"].centroid, found["span"].end
     if raw.itemsize < 4:
         raise CentroidError("A radius is a small difference of large terms. Load the model in float32.")
-    real = details.start.real
+    real = found["span"].layout.token_mask
     if located.mlp is None and real is not None:
         raise CentroidError(
             "These examples differ in length, so their regions lie in different spaces. Pass one length."
@@ -94,6 +90,6 @@ def _regions(
         return (tensor.flatten(end_dim=-2) if real is None else tensor[real]).double()
 
     mu = rows(raw)
-    value, slope = rows(details.activation * details.v), mu * rows(starts[0])
+    value, slope = rows(end.activation * end.v), mu * rows(found["start"].tensor)
     radii = mu.square().sum(dim=1) + 2 * (value.sum(dim=1) - slope.sum(dim=1))
     return raw, mu.to(raw), radii.to(raw), value.abs().sum(dim=1) + slope.abs().sum(dim=1)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +17,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lch_lens.engine import compute_centroids
+from lch_lens.engine.api import compute_centroids
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.arrays import Points
 from lch_lens.geometry.landscape import MOST_GRID, zero_lines
-from lch_lens.hosts import host_for
+from lch_lens.models import anatomy_of
+from lch_lens.models.checks import check_deterministic
 from lch_lens.spans import Span
 
 _IN_PLACE = (torch.relu_, Tensor.relu_)
@@ -53,21 +53,15 @@ def soft_centroids(
     """Return `compute_centroids` with every ReLU as ``gelu(sharpness * x) / sharpness``, which tends to ReLU."""
     if not 0 < sharpness < math.inf:
         raise CentroidError(f"sharpness must be above 0, not {sharpness!r}.")
-    in_pass = softened = False
-
-    def begin(*_: Any) -> None:
-        nonlocal in_pass
-        in_pass = True
+    softened = False
 
     def gelu(x: Tensor) -> Tensor:
         nonlocal softened
-        softened |= in_pass  # Before that, the engine tries ReLU on MLPs that it doesn't know.
+        softened = True
         return functional.gelu(sharpness * x) / sharpness
 
-    with ExitStack() as stack:
-        host_for(model).watch(stack, begin)
-        with _EachRelu(gelu):
-            centroids = compute_centroids(model, input, span, **options)
+    with _EachRelu(gelu):
+        centroids = compute_centroids(model, input, span, **options)
     if not softened:
         raise CentroidError(
             f"{_NO_RELU} before the end of {span}, so there is nothing to soften. Use compute_centroids."
@@ -105,7 +99,7 @@ def relu_regions(
     check_count("batch_size", batch_size)
     if grid > MOST_GRID or not all(np.shape(side) == (2,) and side[0] < side[1] for side in (x, y)):
         raise CentroidError(f"grid is at most {MOST_GRID} points a side, and x and y are each a range, (low, high).")
-    host_for(model).check_deterministic()
+    check_deterministic(anatomy_of(model).modules)
     corners = torch.tensor([[0.0, 0], [1, 0], [0, 1]]) if plane is None else torch.stack(list(plane))
     if len(corners) != 3:
         raise CentroidError(f"A plane goes through three examples, not {len(corners)}.")

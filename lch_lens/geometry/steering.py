@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lch_lens.data.team import Team
+from lch_lens.data.distributed import Processes
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.arrays import as_labels, as_points
 from lch_lens.geometry.tail import Tail
@@ -47,7 +47,7 @@ def steer(
         {},
     )
     truths = as_labels(labels, len(points), tail.names)
-    with Team().bar(steps * len(tail.names), "Steer", shown=progress, delay=2, unit=" steps") as bar:
+    with Processes().bar(steps * len(tail.names), "Steer", shown=progress, delay=2, unit=" steps") as bar:
         for name, truth in truths.items():
             difference = points[truth].mean(axis=0) - points[~truth].mean(axis=0)
             if not (length := np.linalg.norm(difference)) > 1e-12 * np.abs(points).max():

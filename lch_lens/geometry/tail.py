@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,17 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from lch_lens.attribution.aim import logit_number
-from lch_lens.data.batches import BATCH_SIZE, Batch, Batches, Feeder
-from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.moving import end_of, start_of
-from lch_lens.engine.positions import Frame
-from lch_lens.engine.recording import run_spans
+from lch_lens.attribution.logit_readout import logit_number
+from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
+from lch_lens.engine.api import run_span
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroid import Request
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError
 from lch_lens.geometry.arrays import as_points
-from lch_lens.hosts import host_for
-from lch_lens.hosts.preparing import has_class_token
+from lch_lens.models import anatomy_of
+from lch_lens.models.preprocessing import has_class_token
 from lch_lens.spans import Span
 
 Logit = str | int | tuple[str | int, str | int]
@@ -58,30 +58,31 @@ class Tail:
         max_tokens: int | None = None,
         **model_kwargs: Any,
     ) -> None:
-        self._host = host = host_for(model)
-        self._located = host.locate(layer if isinstance(layer, Span) else Span(layer))
+        self._anatomy = anatomy = anatomy_of(model)
+        self._located = anatomy.locate(layer if isinstance(layer, Span) else Span(layer))
         self._pos = pos if pos is not None else 0 if has_class_token(model) else -1
         if not isinstance(self._pos, int):
             raise CentroidError(f"pos must be one position, such as -1, not {pos!r}.")
-        feeder = Feeder(host, processor, max_tokens, model_kwargs)
+        preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
         input = torch.from_numpy(input) if isinstance(input, np.ndarray) and input.dtype.kind in "if" else input
         self._takes_vectors = isinstance(input, Tensor) and input.ndim == 2 and input.is_floating_point()
         if self._takes_vectors:
             input = input.to(next(model.parameters()))
         self._size = batch_size or (_VECTORS_AT_ONCE if self._takes_vectors else BATCH_SIZE)
-        self._batches = list(Batches(feeder, input, self._size))
+        self._batches = list(Batches(preprocessor, input, self._size))
 
         first = self._batches[0].part(slice(0, 1))
-        end, frame = end_of(host, self._located, first.input, first.kwargs, lambda *_: None)
-        if end.ndim != 2 + (frame.axis is not None):
+        end, layout = read_at(anatomy, first, self._located.end)
+        if end.ndim != 2 + (layout.axis is not None):
             raise CentroidError(f"A tail must end at logits, and this one ends at shape {tuple(end.shape)}.")
-        self._end_pos = None if frame.axis is None else -1 if host.is_causal else self._pos
-        self.names, self._readouts = _readouts(feeder, logits, end.shape[-1])
+        self._end_pos = None if layout.axis is None else -1 if anatomy.is_causal else self._pos
+        self.names, self._readouts = _readouts(preprocessor, logits, end.shape[-1])
         rows = []
         for batch in self._batches:
-            start, frame = start_of(host, self._located, batch.input, batch.kwargs)
-            self._start_pos = None if frame.axis is None and pos is None else self._pos
-            rows.append(_as_rows(frame.select(start, self._start_pos)))
+            start, layout = read_at(anatomy, batch, self._located.start)
+            self._start_pos = None if layout.axis is None and pos is None else self._pos
+            rows.append(_as_rows(chosen := layout.select(start, self._start_pos)))
+        self._shape = chosen.shape[1:]
         self.activations = torch.cat(rows)
         as_points(self.activations, "The layer's activation", least=1)
 
@@ -108,24 +109,18 @@ class Tail:
 
         def centroids(readout: Tensor, batch: Batch) -> Tensor:
             request = Request(readout, self._end_pos, self._start_pos, allows_zero=True)
-            recording = run_spans(self._host, self._located.span, request, batch.input, batch.kwargs)
-            return _as_rows(recording.centroids[self._located.span])
+            return _as_rows(run_span(self._anatomy, batch, self._located, request).centroid)
 
         pairs = zip(self.names, self._readouts, strict=True)
         return {name: torch.cat([centroids(readout, batch) for batch in self._batches]) for name, readout in pairs}
 
     def _logits(self, batch: Batch, rows: Tensor) -> Tensor:
-        end, frame = end_of(self._host, self._located, batch.input, batch.kwargs, partial(self._put, rows))
-        end = _as_rows(frame.select(end, self._end_pos))
+        moved = Edit(self._located.start, baseline=rows.reshape(-1, *self._shape), pos=self._start_pos)
+        end, layout = read_at(self._anatomy, batch, self._located.end, moved)
+        end = _as_rows(layout.select(end, self._end_pos))
         if not (logits := end @ self._readouts.T.to(end)).isfinite().all():
             raise CentroidError("The tail's logits aren't finite at these activations. Check them, and the dtype.")
         return logits
-
-    def _put(self, rows: Tensor, start: Tensor, frame: Frame) -> Tensor:
-        if frame.axis is None:
-            return rows.to(start, copy=True).view(start.shape)
-        new = rows.to(start).view(start.select(frame.axis, 0).shape).unsqueeze(frame.axis)
-        return new.where(frame.mask(start, self._start_pos, "pos"), start)  # type: ignore[arg-type]
 
     def _subset(self, keep: Bool[Tensor, " example"]) -> Tail:
         part, masks = copy.copy(self), keep.split(list(map(len, self._batches)))
@@ -140,7 +135,7 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(1).to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 
-def _readouts(feeder: Feeder, logits: Any, width: int) -> tuple[list[str], Float[Tensor, "feature vocab"]]:
+def _readouts(preprocessor: Preprocessor, logits: Any, width: int) -> tuple[list[str], Float[Tensor, "feature vocab"]]:
     if not isinstance(logits, Mapping):
         names = list(map(str, range(width))) if logits is None else list(logits)
         if len(set(names)) != width or width > _MOST_FEATURES:
@@ -153,7 +148,9 @@ def _readouts(feeder: Feeder, logits: Any, width: int) -> tuple[list[str], Float
         raise CentroidError(f"logits must name from 1 to {_MOST_FEATURES} features, not {len(logits)}.")
     readouts = torch.zeros(len(logits), width)
     for readout, (name, logit) in zip(readouts, logits.items(), strict=True):
-        numbers = [logit_number(feeder, "logits", each) for each in (logit if isinstance(logit, tuple) else [logit])]
+        numbers = [
+            logit_number(preprocessor, "logits", each) for each in (logit if isinstance(logit, tuple) else [logit])
+        ]
         if len(set(numbers)) != len(numbers) or len(numbers) not in (1, 2) or max(numbers) >= width:
             raise CentroidError(f"The logits of {name!r} must be one, or two different, of this model's {width}.")
         readout[numbers] = torch.tensor([1.0, -1.0])[: len(numbers)]

@@ -62,7 +62,10 @@ def position_map(result: Attribution) -> go.Figure:
         colorbar={"title": "top score"},
         hovertemplate="layer %{y}, at %{text}<br>neuron %{customdata}: %{z:.4g}<extra></extra>",
     )
-    figure = styled(go.Figure(heatmap), "The top neuron at each layer and position", "position", "layer")
+    title = "The top neuron at each layer and position"
+    if result.settings.readout == "aimed":
+        title += ", aimed at that position's own next token"
+    figure = styled(go.Figure(heatmap), title, "position", "layer")
     figure.update_yaxes(type="category")
     if len(names) <= 80:
         figure.update_xaxes(tickvals=list(range(len(names))), ticktext=names, automargin=True)

@@ -14,16 +14,16 @@ import torch
 from sklearn.base import clone
 from torch import Tensor, nn
 
-from lch_lens.data.batches import Batches, Feeder
+from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Source
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import open_data
-from lch_lens.data.team import Team
-from lch_lens.engine.positions import Pos
+from lch_lens.engine.layout import Pos
 from lch_lens.engine.readout import Readout
 from lch_lens.errors import CentroidError, DataError, check_choice
-from lch_lens.hosts import host_for
-from lch_lens.hosts.preparing import has_class_token
+from lch_lens.models import anatomy_of
+from lch_lens.models.preprocessing import has_class_token
 from lch_lens.probes.estimators import MassMeanProbe, as_array, logistic_probe, metrics, quadratic_probe
 from lch_lens.probes.labels import Classes
 from lch_lens.spans import Span
@@ -77,7 +77,7 @@ def compare(
         raise CentroidError(f"probe must be one of {list(_PROBES)}, or an estimator with a decision_function.")
     if layers is not None and spans is not None:
         raise CentroidError("layers= (--layers) and spans= (--span) each say what to probe. Choose one.")
-    host, sets = host_for(model), [_Set.of("train", train), *(_Set.of(*named) for named in by_name(tests).items())]
+    anatomy, sets = anatomy_of(model), [_Set.of("train", train), *(_Set.of(*named) for named in by_name(tests).items())]
     classes = Classes.of(sets[0].labels, "the training set")
     truths = [classes.codes(each.labels, f"the set {each.name!r}") for each in sets]
 
@@ -85,17 +85,17 @@ def compare(
     if layers is not None:
         spans = [Span.mlp(layer) for layer in (layers if isinstance(layers, Iterable) else [layers])]
     elif spans is None:
-        spans = stores[0].spans if stores else host.mlp_spans()
-    usual: Tokens = "cls" if has_class_token(model) else "last" if host.is_causal else "all"
+        spans = stores[0].spans if stores else anatomy.mlp_spans()
+    usual: Tokens = "cls" if has_class_token(model) else "last" if anatomy.is_causal else "all"
     tokens = tokens or (stores[0].metadata["settings"]["tokens"] if stores else usual)
-    maker = RowMaker(host, spans, tokens, readout, end_pos, activations=True)
+    maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations=True)
     for store in stores:
         require_made_as(store, model, {"tokens": tokens, "readout": readout, "end_pos": end_pos}, exactly=True)
-    feeder, table, fitted = Feeder(host, processor, max_tokens, model_kwargs), [], []
+    preprocessor, table, fitted = Preprocessor(anatomy, processor, max_tokens, model_kwargs), [], []
     keys = [(span, kind) for kind in _KINDS for span in maker.spans]
-    with Team().bar(sum(map(len, truths)), "Probe", shown=progress, delay=2) as bar:
+    with Processes().bar(sum(map(len, truths)), "Probe", shown=progress, delay=2) as bar:
         for each, truth in zip(sets, truths, strict=True):
-            features = _means(each.rows(maker, feeder, batch_size), len(truth), bar)
+            features = _means(each.rows(maker, preprocessor, batch_size), len(truth), bar)
             for index, ((span, kind), tensor) in enumerate(zip(keys, features, strict=True)):
                 x = as_array(tensor)
                 x = x - x.mean(axis=0) if centre_each else x
@@ -141,10 +141,10 @@ class _Set:
             raise DataError(f"The set {name!r} has {len(own)} inputs and {len(labels)} labels. Give one for each.")
         return cls(name, source, own if labels is None else labels)
 
-    def rows(self, maker: RowMaker, feeder: Feeder, batch_size: int | None) -> Iterator[Rows]:
+    def rows(self, maker: RowMaker, preprocessor: Preprocessor, batch_size: int | None) -> Iterator[Rows]:
         if isinstance(self.data, CentroidStore):
             return rows_of(self.data, maker.spans, activations=True)
-        return map(maker, Batches(feeder, self.data, batch_size))
+        return map(maker, Batches(preprocessor, self.data, batch_size))
 
 
 def _is_column(part: Any) -> bool:

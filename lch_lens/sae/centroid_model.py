@@ -14,16 +14,19 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lch_lens.data.rows import RowMaker
-from lch_lens.engine.api import run_with_centroid_cache
-from lch_lens.engine.autograd_run import Request
+from lch_lens.engine.api import centroid_reads, run_with_centroid_cache
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroid import Request
+from lch_lens.engine.forward import following, run
 from lch_lens.engine.readout import Readout, described
-from lch_lens.engine.recording import record, run_spans
+from lch_lens.engine.taps import tap
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.hosts import host_for
-from lch_lens.hosts.identity import identity_of
-from lch_lens.hosts.preparing import own_processor
-from lch_lens.hosts.sites import main_output, tap
-from lch_lens.sae.recipe import CUSTOM, Recipe
+from lch_lens.models import anatomy_of
+from lch_lens.models.checks import check_deterministic
+from lch_lens.models.identity import identity_of
+from lch_lens.models.preprocessing import own_processor
+from lch_lens.models.sites import main_output
+from lch_lens.sae.metadata import CUSTOM, RowMetadata
 from lch_lens.spans import Span
 
 Stamped = TypeVar("Stamped")
@@ -49,9 +52,9 @@ class CentroidModel:
         readout: Readout = None,
         processor: Any = None,
     ) -> None:
-        host = host_for(model)
-        host.check_deterministic()
-        maker = RowMaker(host, span, "all", readout)
+        anatomy = anatomy_of(model)
+        check_deterministic(anatomy.modules)
+        maker = RowMaker(anatomy, span, "all", readout)
         self.model, self._processor, self._request = model, processor, Request(maker.readout)
         suffix = ""
         if readout is not None:
@@ -60,7 +63,7 @@ class CentroidModel:
         for name, own in self._spans.items():
             if any(part in name for part in _PER_HEAD) and not any(part in (own.start or "") for part in _PER_HEAD):
                 raise SpanError(f"SAELens would read {name!r} as having a head axis. Train it with lch.train_sae.")
-        with record(host, maker.spans, self._request):
+        with following(anatomy, centroid_reads(anatomy, maker.spans, self._request)):
             pass  # Whatever processed weights can't give is refused now.
         self._companions: set[str] = set()
         """The model's own hooks that were last trained on beside a centroid. Evaluation asks for each alone."""
@@ -87,9 +90,9 @@ class CentroidModel:
         name = hook_name or metadata.hook_name or self.hook_name
         if name not in self._spans:
             raise SpanError(f"This SAE is of {name!r}, which isn't among this model's centroids, {self.hook_names}.")
-        host, request = host_for(self.model), self._request
-        recipe = Recipe(self._spans[name], "centroids", described(request.readout), model=identity_of(host))
-        metadata.lch_lens = recipe.probed(host, torch.tensor([len(self.W_E) - 1]), request.readout).to_dict()
+        anatomy, request = anatomy_of(self.model), self._request
+        record = RowMetadata(self._spans[name], "centroids", described(request.readout), model=identity_of(anatomy))
+        metadata.lch_lens = record.probed(anatomy, torch.tensor([len(self.W_E) - 1]), request.readout).to_dict()
         return sae
 
     # ---- What SAELens calls
@@ -134,14 +137,14 @@ class CentroidModel:
                 f"SAELens asks for {others}, but this model's centroids are named {self.hook_names}. Set hook_name to "
                 "one of those. Under a real hook's name, a centroid SAE would be spliced into the forward pass."
             )
-        host = host_for(self.model)
+        anatomy = anatomy_of(self.model)
         # SAELens packs texts end to end, so a separator at the end of a row is a real token.
-        kwargs = ({"attention_mask": torch.ones_like(tokens)} if host.takes_mask else {}) | model_kwargs
-        host.expect(tokens, kwargs)
+        kwargs = ({"attention_mask": torch.ones_like(tokens)} if anatomy.takes_mask else {}) | model_kwargs
+        anatomy.check_input(tokens, kwargs)
         cache: Any = {}
         if not others:
-            recording = run_spans(host, list(spans.values()), self._request, tokens, kwargs)
-            centroids: Any = recording.centroids
+            found = run(anatomy, Batch(tokens, kwargs), centroid_reads(anatomy, list(spans.values()), self._request))
+            centroids: Any = {span: result.centroid for span, result in found.items()}
         else:
             # SAELens takes the layer from the first number in each name, which is where a named span starts.
             if hasattr(self.model, "run_with_cache") and all(span._kind for span in spans.values()):
@@ -151,7 +154,7 @@ class CentroidModel:
                 kwargs["readout"] = self._request.readout
                 _, cache, centroids = run_with_centroid_cache(self.model, tokens, list(spans.values()), **kwargs)
             else:
-                _, cache = host.run_with_cache(tokens, kwargs)
+                _, cache = anatomy.run_with_cache(tokens, kwargs)
         if spans and others:
             self._companions = set(others)
         return None, {name: centroids[spans[name]] if name in spans else cache[name] for name in names}
@@ -178,9 +181,9 @@ class CentroidModel:
             return undefined.expand(*tokens.shape, 1), undefined.expand_as(tokens[:, 1:])
         if hasattr(self.model, "run_with_hooks"):
             return self.model.run_with_hooks(tokens, fwd_hooks=list(fwd_hooks), **options)  # type: ignore[operator]
-        host = host_for(self.model)
+        anatomy = anatomy_of(self.model)
         with ExitStack() as stack:
             for name, hook in fwd_hooks:
-                tap(stack, host.locate(Span(end=name)).end, partial(hook, hook=None), edits=True)
+                tap(stack, anatomy.locate(Span(end=name)).end, partial(hook, hook=None), edits=True)
             logits: Any = main_output(self.model(tokens))
         return logits, nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:], reduction="none")

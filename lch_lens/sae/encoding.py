@@ -8,16 +8,16 @@ from typing import Any
 from sae_lens import SAE
 from torch import nn
 
-from lch_lens.data.batches import Batches, Feeder
+from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.distributed import Processes
 from lch_lens.data.rows import Tokens
-from lch_lens.data.team import Team
 from lch_lens.engine.readout import Readout
 from lch_lens.errors import CentroidError, DataError
-from lch_lens.hosts import host_for
-from lch_lens.hosts.preparing import own_processor
+from lch_lens.models import anatomy_of
+from lch_lens.models.preprocessing import own_processor
 from lch_lens.sae.codes import Coder, Codes
-from lch_lens.sae.feed import stored_without_bos, without_bos
-from lch_lens.sae.recipe import Recipe
+from lch_lens.sae.metadata import RowMetadata
+from lch_lens.sae.row_stream import stored_without_bos, without_bos
 from lch_lens.store import CentroidStore
 from lch_lens.store.matching import as_store, labels_of, require_made_as, rows_of
 
@@ -45,12 +45,12 @@ def encode(
     """
     if not isinstance(sae, SAE):
         raise CentroidError(f"encode takes an SAE first, not a {type(sae).__name__}. Open one with SAE.load_from_disk.")
-    recipe, coder = Recipe.of(sae), Coder(sae)
+    record, coder = RowMetadata.of(sae), Coder(sae)
     if not isinstance(input, str) and (store := as_store(input)) is not None:
         require_made_as(store, model, {"tokens": tokens, "max_tokens": max_tokens} | model_kwargs)
-        _require_rows_of(recipe, store, model, readout)
+        _require_rows_of(record, store, model, readout)
         index = stored_without_bos(store).nonzero()[:, 0]
-        for rows in rows_of(store, [recipe.span], recipe.kind == "activations", index):
+        for rows in rows_of(store, [record.span], record.kind == "activations", index):
             coder.add((rows.activations or rows.centroids)[0], rows)
         if model is not None and processor is None and store.token_ids[0] >= 0:
             with suppress(CentroidError):
@@ -59,26 +59,29 @@ def encode(
     if model is None:
         raise CentroidError("Unless the input is a store, encode needs the model.")
 
-    host, labels = host_for(model), []
-    recipe.require_model(host, readout)
-    maker, feeder = recipe.maker(host, readout, tokens), Feeder(host, processor, max_tokens, model_kwargs)
-    batches = Batches(feeder, input, batch_size)
-    with Team().bar(batches.length, "Encode", shown=progress, delay=2) as bar:
+    anatomy, labels = anatomy_of(model), []
+    record.require_model(anatomy, readout)
+    maker, preprocessor = (
+        record.maker(anatomy, readout, tokens),
+        Preprocessor(anatomy, processor, max_tokens, model_kwargs),
+    )
+    batches = Batches(preprocessor, input, batch_size)
+    with Processes().bar(batches.length, "Encode", shown=progress, delay=2) as bar:
         for batch in batches:
-            rows = without_bos(maker(batch), feeder) if maker.tokens == "all" else maker(batch)
+            rows = without_bos(maker(batch), preprocessor) if maker.tokens == "all" else maker(batch)
             coder.add((rows.activations or rows.centroids)[0], rows)
             labels += [example.label for example in batch.examples]
             bar.update(len(batch))
-    return coder.codes(_if_any(labels), None if batches.once else batches.source, feeder.known_tokenizer)
+    return coder.codes(_if_any(labels), None if batches.once else batches.source, preprocessor.known_tokenizer)
 
 
 def _if_any(labels: list[Any]) -> list[Any] | None:
     return labels if any(label is not None for label in labels) else None
 
 
-def _require_rows_of(recipe: Recipe, store: CentroidStore, model: nn.Module | None, readout: Readout) -> None:
-    made, trained = store.metadata, recipe.model or {}
-    if (made["settings"]["readout"], made["settings"]["end_pos"]) != (recipe.readout, recipe.end_pos):
+def _require_rows_of(record: RowMetadata, store: CentroidStore, model: nn.Module | None, readout: Readout) -> None:
+    made, trained = store.metadata, record.model or {}
+    if (made["settings"]["readout"], made["settings"]["end_pos"]) != (record.readout, record.end_pos):
         raise DataError(f"The store {store.path} has another readout or end_pos than this SAE. Extract it again.")
     if made["model"]["weights"] == trained.get("weights"):
         return
@@ -87,4 +90,4 @@ def _require_rows_of(recipe: Recipe, store: CentroidStore, model: nn.Module | No
             f"This SAE was trained on {trained['name']}, and the store {store.path} is of other weights "
             f"({made['model']['name']}). If only the dtype or the library differs, pass the store's model."
         )
-    recipe.require_model(host_for(model), readout)
+    record.require_model(anatomy_of(model), readout)

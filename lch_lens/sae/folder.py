@@ -21,7 +21,7 @@ from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
 from lch_lens.data.atomic import PARTIAL, write_atomically
 from lch_lens.errors import DataError
-from lch_lens.sae.feed import Place
+from lch_lens.sae.row_stream import Place
 from lch_lens.store.layout import MANIFEST
 
 FORMAT, VERSION = "lch_lens.sae_checkpoint", 1

@@ -16,21 +16,21 @@ import torch
 from sae_lens import SAE, SAETrainer
 from torch import Tensor, nn
 
-from lch_lens.data.batches import BATCH_SIZE, Feeder
+from lch_lens.data.batches import BATCH_SIZE, Preprocessor
+from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Source
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import open_data
-from lch_lens.data.team import Team
-from lch_lens.engine.positions import Pos, plain
+from lch_lens.engine.layout import Pos, plain
+from lch_lens.engine.modes import differentiating
 from lch_lens.engine.readout import Readout, described
-from lch_lens.engine.replay import differentiating
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
-from lch_lens.hosts import Host, host_for
-from lch_lens.hosts.identity import identity_of
+from lch_lens.models import Anatomy, anatomy_of
+from lch_lens.models.identity import identity_of
 from lch_lens.sae.codes import Coder
-from lch_lens.sae.feed import Feed, ModelFeed, StoreFeed, Stream
 from lch_lens.sae.folder import RunFolder
-from lch_lens.sae.recipe import Recipe
+from lch_lens.sae.metadata import RowMetadata
+from lch_lens.sae.row_stream import ModelRows, RowSource, RowStream, StoreRows
 from lch_lens.sae.trainer import Plan, finished
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
@@ -104,49 +104,49 @@ def train_sae(
         train_batch_size = 2 ** min(12, max(6, int(training_tokens // 2000).bit_length() - 1))
     plan = Plan(architecture, d_sae, k, training_tokens, train_batch_size, lr, seed, dict(sae_options or {}))
 
-    host = None if model is None else host_for(model)
+    anatomy = None if model is None else anatomy_of(model)
     if (store := as_store(data)) is not None:
         asked = {"tokens": tokens, "readout": readout, "end_pos": end_pos, "max_tokens": max_tokens}
         require_made_as(store, model, asked | model_kwargs)
         supply = _from_store(store, span, activations, held_out, seed)
-    elif host is None or not isinstance(span, Span):
+    elif anatomy is None or not isinstance(span, Span):
         raise SpanError("Without a store, training needs a model and one Span, such as Span.mlp(6) (--span mlp:6).")
     else:
-        feeder = Feeder(host, processor, max_tokens, model_kwargs)
-        maker = RowMaker(host, span, tokens or "all", readout, end_pos, activations)
-        supply = _from_model(feeder, maker, open_data(data), batch_size or BATCH_SIZE, held_out, seed)
-    recipes = [supply.recipe] + [replace(supply.recipe, kind="activations")] * bool(activations)
-    if host is not None and supply.like is not None:
-        recipes = [recipe.probed(host, supply.like, readout) for recipe in recipes]
+        preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
+        maker = RowMaker(anatomy, span, tokens or "all", readout, end_pos, activations)
+        supply = _from_model(preprocessor, maker, open_data(data), batch_size or BATCH_SIZE, held_out, seed)
+    records = [supply.record] + [replace(supply.record, kind="activations")] * bool(activations)
+    if anatomy is not None and supply.like is not None:
+        records = [record.probed(anatomy, supply.like, readout) for record in records]
 
-    described_rows = {name: supply.recipe.to_dict()[name] for name in ("span", "readout", "end_pos", "tokens")}
+    described_rows = {name: supply.record.to_dict()[name] for name in ("span", "readout", "end_pos", "tokens")}
     settings = {"weights": supply.identity["weights"], "data": supply.data, **described_rows, **asdict(plan)}
     settings |= {"activations": activations, "buffer_size": buffer_size, "held_out": held_out, "max_tokens": max_tokens}
     folder = None if out is None else RunFolder(Path(out).expanduser(), settings, overwrite=overwrite)
     device = torch.device(device or ("cpu" if model is None else next(model.parameters()).device))
     if folder is not None and folder.is_finished:
         sae = SAE.load_from_disk(folder.path, device=str(device))
-        if host is not None:
-            Recipe.of(sae).require_model(host, readout if callable(readout) else None)
+        if anatomy is not None:
+            RowMetadata.of(sae).require_model(anatomy, readout if callable(readout) else None)
         return sae
 
     with differentiating():
         size = min(buffer_size, training_tokens)
-        stream = Stream(supply.feed, None if folder is None else folder.place, size, train_batch_size, seed)
+        stream = RowStream(supply.row_source, None if folder is None else folder.place, size, train_batch_size, seed)
         trainers = [plan.trainer(rows, device, logs=wandb_project is not None) for rows in stream.buffer]
         if folder is not None and folder.state is not None:
             folder.restore(trainers, _check(stream), 1e-3 if stream.buffer[0].itemsize >= 4 else 5e-2)
         _fit(trainers, stream, plan.steps, folder, wandb_project, progress)
         saes = [finished(trainer) for trainer in trainers]
-    reports = _reports(saes, supply.feed.held_out())
-    for sae, recipe, report in zip(saes, recipes, reports, strict=True):
+    reports = _reports(saes, supply.row_source.held_out())
+    for sae, record, report in zip(saes, records, reports, strict=True):
         sae.cfg.metadata.model_name = supply.identity["name"]
-        sae.cfg.metadata.hook_name = _hook_name(host, recipe)
-        sae.cfg.metadata.lch_lens = recipe.to_dict() | {"training": settings, "held_out": report}
+        sae.cfg.metadata.hook_name = _hook_name(anatomy, record)
+        sae.cfg.metadata.lch_lens = record.to_dict() | {"training": settings, "held_out": report}
     if folder is not None:
         folder.finish(saes)
     if progress and all(reports):
-        table = pd.DataFrame(reports, index=[recipe.kind for recipe in recipes])
+        table = pd.DataFrame(reports, index=[record.kind for record in records])
         print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)
     return saes[0]
 
@@ -155,8 +155,8 @@ def train_sae(
 class _Supply:
     """Where the rows come from."""
 
-    feed: Feed
-    recipe: Recipe
+    row_source: RowSource
+    record: RowMetadata
     identity: Mapping[str, Any]
     data: Any
     """What changes with the data."""
@@ -166,31 +166,35 @@ class _Supply:
 
 def _from_store(store: CentroidStore, span: Span | None, activations: bool, held_out: float, seed: int) -> _Supply:
     span, made, identity = store.spans[store._number(span)], store.metadata["settings"], store.metadata["model"]
-    recipe = Recipe(span, "centroids", made["readout"], made["end_pos"], made["tokens"], identity)
+    record = RowMetadata(span, "centroids", made["readout"], made["end_pos"], made["tokens"], identity)
     like = store.token_ids if store.token_ids[0] >= 0 else None
-    return _Supply(StoreFeed(store, span, activations, held_out, seed), recipe, identity, store._digest, like)
+    return _Supply(StoreRows(store, span, activations, held_out, seed), record, identity, store._digest, like)
 
 
 def _from_model(
-    feeder: Feeder, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int
+    preprocessor: Preprocessor, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int
 ) -> _Supply:
     if source.once:
         raise DataError("Training reads the data again, and an iterator can be read once. Pass a list or a dataset.")
     if (first := next(source.read(), None)) is None:
         raise DataError("The data is empty. Pass at least one text, image or example.")
-    identity = identity_of(feeder.host)
-    recipe = Recipe(maker.spans[0], "centroids", described(maker.readout), plain(maker.end_pos), maker.tokens, identity)
-    feed = ModelFeed(feeder, maker, source, batch_size, held_out, seed)
-    return _Supply(feed, recipe, identity, [source.length, source.identity()], feeder.batch([first]).input[0])
+    identity = identity_of(preprocessor.anatomy)
+    record = RowMetadata(
+        maker.spans[0], "centroids", described(maker.readout), plain(maker.end_pos), maker.tokens, identity
+    )
+    row_source = ModelRows(preprocessor, maker, source, batch_size, held_out, seed)
+    return _Supply(
+        row_source, record, identity, [source.length, source.identity()], preprocessor.batch([first]).input[0]
+    )
 
 
-def _check(stream: Stream) -> float:
+def _check(stream: RowStream) -> float:
     return float(stream.buffer[0].norm(dim=1, dtype=torch.promote_types(stream.buffer[0].dtype, torch.float32)).std())
 
 
 def _fit(
     trainers: Sequence[SAETrainer],
-    stream: Stream,
+    stream: RowStream,
     steps: int,
     folder: RunFolder | None,
     wandb_project: str | None,
@@ -199,7 +203,7 @@ def _fit(
     """Step the trainers in turn, as SAELens's own `MultiSAETrainer` does."""
     first, due = trainers[0].n_training_steps, time.monotonic() + CHECKPOINT_SECONDS
     with ExitStack() as stack:
-        bar = stack.enter_context(Team().bar(steps, "Train", shown=progress, initial=first, unit=" steps"))
+        bar = stack.enter_context(Processes().bar(steps, "Train", shown=progress, initial=first, unit=" steps"))
         if wandb_project is not None:
             import wandb
 
@@ -228,10 +232,10 @@ def _reports(saes: Sequence[SAE], held_out: Iterator[Rows]) -> list[dict[str, fl
     return [coder.codes().report() if count > 1 else None for coder in coders]
 
 
-def _hook_name(host: Host | None, recipe: Recipe) -> str:
+def _hook_name(anatomy: Anatomy | None, record: RowMetadata) -> str:
     """Only an activation SAE gets the name of a real hook, by which `add_sae` splices it in."""
-    if recipe.kind == "centroids":
-        return recipe.span.name
-    end = None if host is None else host.locate(recipe.span).end.name
-    is_hook = host is not None and end in getattr(host.model, "hook_dict", {})
-    return end if end and is_hook else recipe.span.name.replace("hook_centroid", "span_output")
+    if record.kind == "centroids":
+        return record.span.name
+    end = None if anatomy is None else anatomy.locate(record.span).end.name
+    is_hook = anatomy is not None and end in getattr(anatomy.model, "hook_dict", {})
+    return end if end and is_hook else record.span.name.replace("hook_centroid", "span_output")

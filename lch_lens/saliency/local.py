@@ -17,19 +17,21 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from lch_lens.attribution.job import is_per_example
-from lch_lens.data.batches import BATCH_SIZE, Batch, Batches, Feeder
-from lch_lens.data.team import Team
-from lch_lens.engine import CentroidCache
-from lch_lens.engine.autograd_run import Request
-from lch_lens.engine.moving import moved
-from lch_lens.engine.positions import Frame, Pos
+from lch_lens.attribution.sweep_runner import is_per_example
+from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
+from lch_lens.data.distributed import Processes
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.cache import CentroidCache
+from lch_lens.engine.centroid import Request
+from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.forward import run
+from lch_lens.engine.layout import Pos, TokenLayout
 from lch_lens.engine.readout import Readout, checked, direction
-from lch_lens.engine.recording import run_spans
 from lch_lens.errors import CentroidError, SpanError, check_count
-from lch_lens.hosts import Host, Located, host_for
-from lch_lens.hosts.lens import ignores_mean
-from lch_lens.saliency.answer import Answer, LogProbability, ends_at_output
+from lch_lens.models import Anatomy, Located, anatomy_of
+from lch_lens.models.transformer_lens import ignores_mean
+from lch_lens.saliency.logprob_readout import LogProbability, LogprobReadout, ends_at_output
 from lch_lens.spans import Span
 
 
@@ -64,22 +66,22 @@ def local_centroid(
     check_count("seed", seed, least=0)
     if not 0 <= noise < math.inf:
         raise CentroidError(f"noise is a share of each example's range, from 0 up, not {noise!r}.")
-    host, readout = host_for(model), checked(readout)
-    located = _sharing_a_start(host, [span] if isinstance(span, Span | str) else list(span))
+    anatomy, readout = anatomy_of(model), checked(readout)
+    located = _sharing_a_start(anatomy, [span] if isinstance(span, Span | str) else list(span))
     if noise and located[0].mlp is not None:
-        host.require_unprocessed(f"The local centroid of {located[0].span}")
-    feeder = Feeder(host, processor, max_tokens, model_kwargs)
-    aim = None if answer is None else Answer(feeder, answer, located, readout is None and end_pos is None)
+        anatomy.require_unprocessed(f"The local centroid of {located[0].span}")
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
+    aim = None if answer is None else LogprobReadout(preprocessor, answer, located, readout is None and end_pos is None)
     size = BATCH_SIZE if batch_size is None else batch_size
     check_count("batch_size", size)
     together = is_per_example(readout, model_kwargs)
-    batches = Batches(feeder, input, None if together else size, together=together)
+    batches = Batches(preprocessor, input, None if together else size, together=together)
     count, parts = n_samples if noise else 1, []
-    with Team().bar(
+    with Processes().bar(
         batches.length and batches.length * count, "Sample", shown=progress, delay=2, unit=" copies"
     ) as bar:
         for batch in batches:
-            sampler = _Sampler(host, located, batch, Request(readout, end_pos, allows_zero=True), aim, noise, seed)
+            sampler = _Sampler(anatomy, located, batch, Request(readout, end_pos, allows_zero=True), aim, noise, seed)
             copies = max(1, size // len(batch))
             for first in range(0, count, copies):
                 sampler.add(samples := range(first, min(first + copies, count)))
@@ -88,12 +90,12 @@ def local_centroid(
     means = {place.span: _joined([part[place.span] for part in parts]) for place in located}
     if zero := [span for span, mean in means.items() if not mean.any()]:
         raise SpanError(f"The centroid of {zero[0]} is zero at every sample: the end doesn't vary with the start.")
-    return next(iter(means.values())) if isinstance(span, Span) else CentroidCache(means, host.n_layers)
+    return next(iter(means.values())) if isinstance(span, Span) else CentroidCache(means, anatomy.n_layers)
 
 
-def _sharing_a_start(host: Host, spans: Sequence[Span]) -> list[Located]:
-    located = list({place.span: place for place in map(host.locate, spans)}.values())
-    if len({tuple((site.module, site.side) for site in place.starts) for place in located}) != 1:
+def _sharing_a_start(anatomy: Anatomy, spans: Sequence[Span]) -> list[Located]:
+    located = list({place.span: place for place in map(anatomy.locate, spans)}.values())
+    if len({(place.start.module, place.start.side) for place in located}) != 1:
         raise SpanError(f"Noise is added at the start, so the spans must share one, and {list(spans)} don't.")
     return located
 
@@ -115,7 +117,7 @@ class _EachCopy:
         return ignores_mean(self.readout)
 
     def __call__(self, end: Float[Tensor, "row ..."]) -> Float[Tensor, " row"]:
-        v = torch.cat([direction(self.readout, copy, None).expand_as(copy) for copy in end.split(self.size)])
+        v = torch.cat([direction(self.readout, copy).expand_as(copy) for copy in end.split(self.size)])
         return (end * v).reshape(len(end), -1).sum(dim=1)
 
 
@@ -124,15 +126,15 @@ class _Sampler:
 
     def __init__(
         self,
-        host: Host,
+        anatomy: Anatomy,
         located: Sequence[Located],
         batch: Batch,
         request: Request,
-        answer: Answer | None,
+        answer: LogprobReadout | None,
         noise: float,
         seed: int,
     ) -> None:
-        self.host, self.located, self.request, self.noise, self.seed = host, located, request, noise, seed
+        self.anatomy, self.located, self.request, self.noise, self.seed = anatomy, located, request, noise, seed
         self.batch, self._sums, self._dtype = batch, dict[Span, Tensor](), batch.input.dtype
         self._aimed: LogProbability | None = None
         self._prompt: Bool[Tensor, "batch pos"] | None = None
@@ -146,7 +148,8 @@ class _Sampler:
         is_shared = readout is None or (isinstance(readout, Tensor) and readout.ndim <= 1)
         return replace(self.request, readout=readout if is_shared else _EachCopy(readout, len(self.batch)))
 
-    def _noisy(self, samples: range, start: Tensor, frame: Frame) -> Tensor:
+    def _noisy(self, samples: range, start: Tensor, layout: TokenLayout) -> Tensor:
+
         @cache
         def normal(sample: int, shape: torch.Size) -> Tensor:
             seed = int(np.random.SeedSequence([self.seed, sample]).generate_state(1)[0])
@@ -154,7 +157,7 @@ class _Sampler:
                 start.device
             )
 
-        size, real = len(self.batch), frame.real if self._prompt is None else self._prompt
+        size, real = len(self.batch), layout.token_mask if self._prompt is None else self._prompt
         noisy = start.detach().to(torch.promote_types(start.dtype, torch.float32), copy=True)
         for example in range(size):
             here: Any = slice(None) if real is None else real[example]
@@ -165,10 +168,10 @@ class _Sampler:
 
     def add(self, samples: range) -> None:
         """Run one copy of the batch for each sample."""
-        copies, spans = self.batch.repeated(len(samples)), [place.span for place in self.located]
-        with moved(self.host, self.located[0], partial(self._noisy, samples)):
-            recording = run_spans(self.host, spans, self._request, copies.input, copies.kwargs)
-        for span, centroids in recording.centroids.items():
+        reads = {place.span: Centroid(place, self._request(place)) for place in self.located}
+        edits = [Edit(self.located[0].start, baseline=partial(self._noisy, samples))] if self.noise else []
+        for span, result in run(self.anatomy, self.batch.repeated(len(samples)), reads, edits).items():
+            centroids = result.centroid
             self._dtype, dtype = centroids.dtype, torch.promote_types(centroids.dtype, torch.float32)
             total = centroids.unflatten(0, (len(samples), -1)).sum(dim=0, dtype=dtype)
             self._sums[span] = total + self._sums.get(span, 0)

@@ -12,9 +12,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from lch_lens.data.batches import Batch, Batches, Feeder
+from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError
-from lch_lens.hosts import host_for
+from lch_lens.models import anatomy_of
 from lch_lens.saliency.local import local_centroid
 from lch_lens.spans import Span
 
@@ -67,11 +68,11 @@ def saliency_maps(
     if any(not isinstance(span, Span) or span._kind or span.start for span in listed):
         raise CentroidError("A map's span starts at the model's input. Write Span(), or Span(end=...) for a layer.")
     text_options = {name: options.pop(name) for name in ["prepend_bos"] if name in options}
-    feeder = Feeder(host_for(model), processor, max_tokens, text_options)
-    batch = next(iter(batches := Batches(feeder, input, 2)))
+    preprocessor = Preprocessor(anatomy_of(model), processor, max_tokens, text_options)
+    batch = next(iter(batches := Batches(preprocessor, input, 2)))
     if len(batch) != 1 or batches.length not in (1, None) or not (batch.is_text or batch.input.ndim == 4):
         raise CentroidError("saliency_maps takes one image or one text. For other inputs, use local_centroid.")
-    processor = feeder.known_tokenizer if batch.is_text else None
+    processor = preprocessor.known_tokenizer if batch.is_text else None
 
     def centroids(model: nn.Module) -> dict[Span, Tensor]:
         found = local_centroid(model, batch.input, listed, seed=seed, processor=processor, **batch.kwargs, **options)
@@ -79,13 +80,13 @@ def saliency_maps(
 
     own, random = centroids(model), centroids(reinitialised(model, seed)) if check else {}
     if not batch.is_text:
-        return Saliency(own, random, _as_seen(batch, feeder), None)
+        return Saliency(own, random, _as_seen(batch, preprocessor), None)
     decode = str if processor is None else lambda token: processor.decode([token])
     return Saliency(own, random, None, [decode(token) for token in batch.input[0].tolist()])
 
 
-def _as_seen(batch: Batch, feeder: Feeder) -> Tensor:
-    pixels, processor = batch.input[0].float().cpu(), vars(feeder).get("image_processor")
+def _as_seen(batch: Batch, preprocessor: Preprocessor) -> Tensor:
+    pixels, processor = batch.input[0].float().cpu(), vars(preprocessor).get("image_processor")
     if getattr(processor, "do_normalize", False):
         spread, mean = (torch.tensor(getattr(processor, name)).view(-1, 1, 1) for name in ("image_std", "image_mean"))
         return (pixels * spread + mean).clamp(0, 1)
@@ -101,10 +102,10 @@ def reinitialised(model: nn.Module, seed: int) -> nn.Module:
     """
     with torch.inference_mode(False):
         # The bridge of transformer-lens 3 keeps tensors of its last pass, and one with a graph can't be copied.
-        kept = (value for module in host_for(model).modules for value in vars(module).values())
+        kept = (value for module in anatomy_of(model).modules for value in vars(module).values())
         detached = {id(value): value.detach() for value in kept if getattr(value, "grad_fn", None) is not None}
         twin, generator = copy.deepcopy(model, detached), torch.Generator().manual_seed(seed)
-        root = host_for(twin).root
+        root = anatomy_of(twin).root
         weights = {
             id(w): (module, name, w) for module in root.modules() for name, w in module.named_parameters(recurse=False)
         }

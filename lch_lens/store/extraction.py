@@ -19,17 +19,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lch_lens.data.batches import BATCH_SIZE, Feeder, chunked
+from lch_lens.data.batches import BATCH_SIZE, Preprocessor, chunked
+from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Example, Source
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import Data, open_data
-from lch_lens.data.team import Team, joined
-from lch_lens.engine.positions import Pos, plain
+from lch_lens.engine.layout import Pos, plain
 from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
-from lch_lens.hosts import host_for
-from lch_lens.hosts.identity import identity_of
-from lch_lens.hosts.preparing import context_of
+from lch_lens.models import anatomy_of
+from lch_lens.models.identity import identity_of
+from lch_lens.models.preprocessing import context_of
 from lch_lens.spans import Span, to_fields
 from lch_lens.store.layout import MANIFEST, Manifest, Shard, shard_tensors, whole_shards, write_shard
 from lch_lens.store.reader import CentroidStore
@@ -77,14 +77,14 @@ def extract(
     """
     for name, value in {"batch_size": batch_size, "shard_size": shard_size}.items():
         check_count(name, 1 if value is None else value)
-    host, source, folder = host_for(model), open_data(data), Path(out).expanduser()
+    anatomy, source, folder = anatomy_of(model), open_data(data), Path(out).expanduser()
     if source.once:
         raise DataError("Resuming reads the data again, and an iterator can be read once. Pass a list or a dataset.")
-    identity = identity_of(host)
+    identity = identity_of(anatomy)
     dtype = str(store_dtype or identity["dtype"]).removeprefix("torch.")
     check_choice("store_dtype", dtype, _DTYPES)
-    maker = RowMaker(host, spans, tokens, readout, end_pos, activations)
-    work = _Work(Feeder(host, processor, max_tokens, model_kwargs), maker, getattr(torch, dtype), folder)
+    maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations)
+    work = _Work(Preprocessor(anatomy, processor, max_tokens, model_kwargs), maker, getattr(torch, dtype), folder)
     settings = {
         "spans": [to_fields(span) for span in maker.spans],
         "tokens": tokens,
@@ -95,7 +95,7 @@ def extract(
         "max_tokens": max_tokens,
         "model_kwargs": {name: repr(value) for name, value in model_kwargs.items()},
     }
-    with joined(distributed) as team:
+    with joined(distributed) as processes:
 
         def begin() -> tuple[Manifest, list[Shard], int | None]:
             known = {"length": source.length, "digest": source.identity()}
@@ -105,22 +105,24 @@ def extract(
             total = None if found.shards is None else found.shards[-1].end
             return replace(wanted, shard_size=found.shard_size, shards=found.shards), whole_shards(folder), total
 
-        manifest, done, total = team.first(begin)
+        manifest, done, total = processes.first(begin)
         if not (folder / MANIFEST).exists():
-            raise DataError(f"Process {team.rank} doesn't see {folder}. Every machine needs that one shared folder.")
-        share = done[team.rank :: team.world]
-        team.together(lambda: require_same_examples(folder, source, share, None if team.rank else total))
+            raise DataError(
+                f"Process {processes.rank} doesn't see {folder}. Every machine needs that one shared folder."
+            )
+        share = done[processes.rank :: processes.world]
+        processes.together(lambda: require_same_examples(folder, source, share, None if processes.rank else total))
         if manifest.shards != done:
             manifest.shards = None
-            team.first(lambda: reopen(folder, manifest, done))
+            processes.first(lambda: reopen(folder, manifest, done))
             try:
-                count = work.run(source, manifest.shard_size, batch_size or BATCH_SIZE, done, team, progress)
+                count = work.run(source, manifest.shard_size, batch_size or BATCH_SIZE, done, processes, progress)
             except DataError:
                 # The data is about to be corrected, so from here on only the finished shards must match it.
                 replace(manifest, data=None).write(folder)
                 raise
-            counts = team.gather(count)
-            team.first(lambda: _finish(folder, manifest, counts))
+            counts = processes.gather(count)
+            processes.first(lambda: _finish(folder, manifest, counts))
     return CentroidStore(folder)
 
 
@@ -144,8 +146,8 @@ def _finish(folder: Path, manifest: Manifest, counts: list[int]) -> None:
 class _Work:
     """One process's forward passes, and the writing of their rows."""
 
-    def __init__(self, feeder: Feeder, maker: RowMaker, dtype: torch.dtype, folder: Path) -> None:
-        self.feeder, self.maker, self.dtype, self.folder = feeder, maker, dtype, folder
+    def __init__(self, preprocessor: Preprocessor, maker: RowMaker, dtype: torch.dtype, folder: Path) -> None:
+        self.preprocessor, self.maker, self.dtype, self.folder = preprocessor, maker, dtype, folder
         self._widths: list[int] | None = None
 
     def sample(self, source: Source) -> list[list[float]]:
@@ -157,7 +159,7 @@ class _Work:
         return [[float(f"{value:.5g}") for value in mean[:: math.ceil(len(mean) / 64)]] for mean in means]
 
     def _rows(self, examples: Sequence[Example], first: int) -> Rows:
-        rows = self.maker(self.feeder.batch(examples, first))
+        rows = self.maker(self.preprocessor.batch(examples, first))
         widths = [tensor.shape[1] for tensor in (*rows.centroids, *rows.activations)]
         self._widths = self._widths or widths
         if widths != self._widths:
@@ -178,7 +180,9 @@ class _Work:
         places = (tensor.cpu() for tensor in (rows.example, rows.position, rows.token))
         return Rows(list(map(stored, rows.centroids)), list(map(stored, rows.activations)), *places)
 
-    def run(self, source: Source, size: int, batch_size: int, done: list[Shard], team: Team, progress: bool) -> int:
+    def run(
+        self, source: Source, size: int, batch_size: int, done: list[Shard], processes: Processes, progress: bool
+    ) -> int:
         """Write this process's share of the examples that `done` lacks. Return how many examples there are."""
         count, starts = 0, [shard.first for shard in done]
 
@@ -186,16 +190,16 @@ class _Work:
             nonlocal count
             for index, example in enumerate(source.read()):
                 count, before = index + 1, bisect_right(starts, index)
-                if index // size % team.world == team.rank and not (before and index < done[before - 1].end):
+                if index // size % processes.world == processes.rank and not (before and index < done[before - 1].end):
                     yield index, example
 
         # Examples are of one stretch if they share a run, and no finished shard lies between them.
         stretches = groupby(todo(), lambda item: (item[0] // size, bisect_right(starts, item[0])))
         pending: list[Future[None]] = []
-        bar = team.bar(source.length, "Extract", shown=progress, initial=sum(shard.examples for shard in done))
+        bar = processes.bar(source.length, "Extract", shown=progress, initial=sum(shard.examples for shard in done))
         with ThreadPoolExecutor(1) as writer, bar:
             for _, stretch in stretches:
-                for shard in self._shards(stretch, batch_size, lambda n: team.advance(bar, n)):
+                for shard in self._shards(stretch, batch_size, lambda n: processes.advance(bar, n)):
                     if pending:  # One shard is written while the next is computed.
                         pending.pop().result()
                     pending.append(writer.submit(write_shard, self.folder, *shard))

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from lch_lens.data.rows import Rows
 from lch_lens.engine.readout import described
 from lch_lens.errors import CentroidError, DataError
-from lch_lens.hosts import host_for
-from lch_lens.hosts.identity import identity_of
+from lch_lens.models import anatomy_of
+from lch_lens.models.identity import identity_of
 from lch_lens.spans import Span
 from lch_lens.store.layout import MANIFEST, SHARDS
 from lch_lens.store.reader import CentroidStore
@@ -36,7 +36,7 @@ def require_made_as(
 ) -> None:
     """Refuse a store of another model, or made with other options. Unless `exactly`, None means any value."""
     made = store.metadata
-    if model is not None and (own := identity_of(host_for(model)))["weights"] != made["model"]["weights"]:
+    if model is not None and (own := identity_of(anatomy_of(model)))["weights"] != made["model"]["weights"]:
         named = "{name} in {dtype}".format
         raise DataError(
             f"The store {store.path} holds other weights' centroids: {named(**made['model'])}, not "

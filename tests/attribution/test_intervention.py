@@ -76,3 +76,29 @@ def test_mistakes(options, message):
     model = zoo.shared("bridge")
     with pytest.raises(lch.CentroidError, match=message):
         lch.intervene(model, "a cat", lch.neuron_attribution(model, "a cat", [1]), **options)
+
+
+def test_answers_for_each_prompt_serve_only_those_prompts(tmp_path):
+    model, targets = zoo.shared("bridge", "gpt2", torch.float32), [" an", " cat", " mat"]
+    lch.neuron_attribution(model, zoo.PROMPTS, toward=targets, versus=" a", batch_size=2).save(tmp_path / "a")
+    result, others = lch.Attribution.load(tmp_path / "a"), zoo.PROMPTS[::-1]
+    with pytest.raises(lch.CentroidError, match="answers again"):
+        lch.intervene(model, others, result)
+    for table in (
+        lch.intervene(model, zoo.PROMPTS, result, 2, n_controls=0),
+        lch.intervene(model, others, result, 2, n_controls=0, toward=targets[::-1], versus=" a"),
+    ):
+        changes = [
+            effects("gpt2", [model.to_tokens(prompt).cpu()], table, lambda z, t=token: z[0, -1, t] - z[0, -1, A])
+            for prompt, token in zip(zoo.PROMPTS, map(model.to_single_token, targets), strict=True)
+        ]
+        assert_column(table, "change", torch.cat(changes).mean(dim=0))
+        assert set(table["measure"]) == {"each example's own logit - logit ' a'"}
+
+
+def test_the_table_names_its_measure_and_a_readout_is_not_taken_for_one():
+    model = zoo.shared("bridge")
+    result = lch.neuron_attribution(model, "a cat", readout=zoo.noise(zoo.D_MODEL))
+    with pytest.warns(UserWarning, match="toward= or metric="):
+        assert lch.intervene(model, "a cat", result, 1)["measure"][0] == "the predicted logit - the mean logit"
+    assert lch.intervene(model, "a cat", result, 1, toward=" an")["measure"][0] == "logit ' an' - the mean logit"

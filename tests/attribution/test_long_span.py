@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from lch_lens import Span
 from lch_lens.attribution import long_span
 from tests import oracle, zoo
 from tests.attribution import brute
-from tests.settings import assert_close, error_of
+from tests.settings import DEVICE, assert_close, error_of
 
 SOME = [(layer, neuron) for layer in (1, 2) for neuron in range(0, zoo.D_MLP, 13)]
 TOKENS = zoo.tokens(1)
@@ -50,8 +51,8 @@ def test_exact_scores_are_brute_forces(host, name, pos):
 def test_a_causal_model_runs_one_token_for_each_removal(host, name, monkeypatch):
     if host == "bridge":
         zoo.require_lens(4)
-    replays, make = [], long_span.replay_of
-    monkeypatch.setattr(long_span, "replay_of", lambda *args: replays.append(make(*args)) or replays[-1])
+    replays, make = [], long_span.cheapest
+    monkeypatch.setattr(long_span, "cheapest", lambda *args: replays.append(make(*args)) or replays[-1])
     sweep(model_of(host, name))
     result = sweep(model_of(host, name), pos=2, end_pos=2)
     assert [replay.v.shape[1] for replay in replays] == [1, 1]
@@ -162,3 +163,62 @@ def test_what_cannot_be_right_is_refused():
         sweep(model_of("processed bridge"))
     with pytest.raises(lch.CentroidError, match="twice"):
         sweep(model_of(), iter(zoo.PROMPTS), method="auto")
+
+
+def test_auto_goes_on_until_the_top_is_exact_and_says_when_the_screen_misleads(monkeypatch):
+    def inflated(*args, **options):
+        for chunk in long_span.screened_chunks(*args, **options):
+            yield replace(chunk, shifts=chunk.shifts * (3 + 30 * (torch.arange(128) % 3 == 0)).to(chunk.shifts))
+
+    monkeypatch.setattr("lch_lens.attribution.sweep.screened_chunks", inflated)
+    with pytest.warns(UserWarning, match="contradict the screen"):
+        top = sweep(model_of(), method="auto", n_exact=15).top(5)
+    assert top["exact"].all()
+    assert top[["layer", "neuron"]].equals(sweep(model_of()).top(5)[["layer", "neuron"]])
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "span", "is_badly_conditioned"),
+    [("EleutherAI/pythia-70m", Span.blocks(4, 5), True), ("gpt2", Span.blocks(11), False)],
+)
+def test_the_default_top_on_real_models_is_float64s(name, span, is_badly_conditioned, recwarn):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    model, prompt = TransformerBridge.boot_transformers(name, device=DEVICE), "The keys to the cabinet"
+    top = sweep(model, prompt, span=span, method="auto").top(20)
+    assert any("rounding error" in str(warning.message) for warning in recwarn) == is_badly_conditioned
+    truth = sweep(TransformerBridge.boot_transformers(name, device=DEVICE, dtype=torch.float64), prompt, span=span).top(
+        20
+    )
+    assert top["exact"].all()
+    assert top[["layer", "neuron"]][:5].equals(truth[["layer", "neuron"]][:5])
+    assert top["score"].to_numpy() == pytest.approx(truth["score"].to_numpy(), rel=0.03)
+
+
+@pytest.mark.parametrize("keeps_a_graph", [False, True])
+def test_a_kernel_without_a_second_derivative_is_refused(keeps_a_graph):
+    class Kernel(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: 1 * (gradient if keeps_a_graph else gradient.detach()))
+
+    model = zoo.load("module", "llama", torch.float32)
+    clean = sweep(model, method="screen")[1]
+    model.model.layers[2].self_attn.o_proj.register_forward_pre_hook(lambda _, args: Kernel.apply(args[0]))
+    assert_matches(sweep(model), brute.of("llama", TOKENS, ("blocks", 1, 2), SOME))
+    if keeps_a_graph:
+        assert_close(sweep(model, method="screen")[1], clean, torch.float32)
+    else:
+        with pytest.raises(lch.CentroidError, match="flash attention"):
+            sweep(model, method="screen")
+
+
+def test_tf32_is_off_for_the_call_and_on_again_after_it():
+    model, seen = zoo.load("module", dtype=torch.float32), set()
+    model.transformer.h[1].register_forward_hook(lambda *_: seen.add(torch.backends.cuda.matmul.allow_tf32))
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert_matches(sweep(model), brute.of("gpt2", TOKENS, ("blocks", 1, 2), SOME))
+        assert (seen, torch.get_float32_matmul_precision()) == ({False}, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import lch_lens as lch
-from lch_lens.attribution import job, sweep
+from lch_lens.attribution import running_stats, sweep_runner
 from tests import zoo
 from tests.attribution import brute
 from tests.settings import assert_close
@@ -27,15 +27,27 @@ def test_a_dataset_gives_the_mean_over_its_tokens(kind, tmp_path):
 
 
 def test_progress(monkeypatch, capsys):
-    monkeypatch.setattr(job, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(sweep_runner, "_QUIET_SECONDS", 0)
     for progress in (True, False):
         lch.neuron_attribution(zoo.shared("bridge"), zoo.PROMPTS, batch_size=1, progress=progress)
         assert ("3/3" in capsys.readouterr().err) == progress
 
 
 def test_only_keep_makes_memory_grow_and_it_has_a_limit(monkeypatch):
-    monkeypatch.setattr(sweep, "MOST_KEPT", 3000)
+    monkeypatch.setattr(running_stats, "MOST_KEPT", 3000)
     model, texts = zoo.shared("bridge"), zoo.PROMPTS * 20
     assert len(lch.neuron_attribution(model, texts, pos=None, radius=0, keep="position", batch_size=2).kept(0)) == 7
     with pytest.raises(lch.CentroidError, match="fewer layers"):
         lch.neuron_attribution(model, texts, radius=0, keep="example")
+
+
+def test_a_batch_too_large_to_hold_at_every_position_is_cut(monkeypatch):
+    model, sizes = zoo.load("bridge"), []
+    whole = lch.neuron_attribution(model, zoo.PROMPTS, pos=None, radius=0, keep="example")
+    monkeypatch.setattr(sweep_runner, "_NEURONS_HELD", 3000)
+    monkeypatch.setattr(
+        sweep_runner, "run", lambda *args, run=sweep_runner.run: sizes.append(len(args[1])) or run(*args)
+    )
+    cut = lch.neuron_attribution(model, zoo.PROMPTS, pos=None, radius=0, keep="example")
+    assert sizes == [2, 1]
+    assert_close(torch.tensor(cut.kept(1).to_numpy()), torch.tensor(whole.kept(1).to_numpy()))

@@ -14,7 +14,7 @@ import wandb
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
-from lch_lens.sae import feed, training
+from lch_lens.sae import row_stream, training
 from tests import oracle, zoo
 from tests.sae import corpus
 from tests.settings import assert_close
@@ -122,7 +122,7 @@ def test_rows_leave_out_padding_bos_and_held_out_examples(kind, tmp_path, monkey
 
 def killed(monkeypatch, after, *arguments, **options):
     """Run with a checkpoint at every step, until the stream has given so many batches."""
-    give, left = feed.Stream.__next__, iter(range(after))
+    give, left = row_stream.RowStream.__next__, iter(range(after))
 
     def dying(stream):
         if next(left, None) is None:
@@ -131,7 +131,7 @@ def killed(monkeypatch, after, *arguments, **options):
 
     with monkeypatch.context() as patch:
         patch.setattr(training, "CHECKPOINT_SECONDS", 0)
-        patch.setattr(feed.Stream, "__next__", dying)
+        patch.setattr(row_stream.RowStream, "__next__", dying)
         with pytest.raises(KeyboardInterrupt):
             lch.train_sae(*arguments, **options)
 

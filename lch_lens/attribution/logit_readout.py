@@ -1,0 +1,155 @@
+"""Readouts that point toward a token or a class."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import cast
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.nn import functional
+
+from lch_lens.data.batches import Preprocessor
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.layout import Pos, TokenLayout
+from lch_lens.errors import CentroidError
+from lch_lens.models import Located
+from lch_lens.models.unembed import Unembed, through_norm
+
+Target = str | int | Sequence[str | int] | None
+EARLIER_POSITION = (
+    "An aimed score at an earlier position is about that position's own next token, not about what follows the prompt. "
+    "For a neuron's effect on the answer, ablate it with intervene."
+)
+
+
+@dataclass(frozen=True)
+class LogitDifference:
+    """Each example's logit for one token, less that for another or else the mean logit."""
+
+    toward: Int[Tensor, " batch"]
+    versus: Int[Tensor, " batch"] | None
+    ignores_mean = True
+
+    def weights(self, vocab: int) -> Float[Tensor, "batch vocab"]:
+        """Return the weight of each logit."""
+        for ids in (self.toward, self.versus):
+            if ids is not None and ids.max() >= vocab:
+                raise CentroidError(f"This model has {vocab} logits, so there is none numbered {int(ids.max())}.")
+        other = 1 / vocab if self.versus is None else functional.one_hot(self.versus, vocab)
+        return functional.one_hot(self.toward, vocab).float() - other
+
+    def __call__(self, logits: Float[Tensor, "batch *pos vocab"]) -> Float[Tensor, " batch"]:
+        dtype = torch.promote_types(logits.dtype, torch.float32)
+        summed = logits.reshape(len(logits), -1, logits.shape[-1]).sum(dim=1, dtype=dtype)
+        return (summed * self.weights(logits.shape[-1]).to(summed)).sum(dim=-1)
+
+
+def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int:
+    """Return the logit that a token, a class name or a number stands for."""
+    if isinstance(target, Integral) and int(target) >= 0:
+        return int(target)
+    if not isinstance(target, str):
+        raise CentroidError(f"{option}= takes a token, a class name or the number of a logit, not {target!r}.")
+    if classes := preprocessor.anatomy.classes:
+        return _class_number(classes, option, target)
+    tokenizer = preprocessor.tokenizer
+    ids = tokenizer.encode(target, add_special_tokens=False)
+    pieces = [tokenizer.decode([piece]) for piece in ids]
+    if len(ids) != 1:
+        raise CentroidError(
+            f"{option}={target!r} is {len(ids)} tokens, {pieces}, and a logit belongs to one. "
+            "Give one token, such as the first, or its number. A word within a sentence starts with a space."
+        )
+    if ids[0] == tokenizer.unk_token_id and pieces != [target]:
+        raise CentroidError(f"{option}={target!r} isn't in this model's vocabulary. Choose a token that is.")
+    return int(ids[0])
+
+
+def _class_number(classes: Mapping[str, int], option: str, target: str) -> int:
+    """A class may be given by its name, by one of the synonyms that ImageNet's names list, or by its number."""
+    named = [name for name in classes if name == target] or [name for name in classes if target in name.split(", ")]
+    if len(named) == 1:
+        return classes[named[0]]
+    if not named and target.isdecimal():
+        return int(target)
+    nearest = named or difflib.get_close_matches(target, classes, cutoff=0.3) or list(classes)[:3]
+    raise CentroidError(f"{option}={target!r} doesn't name one of this model's classes. The nearest are {nearest}.")
+
+
+class LogitReadout:
+    """`toward=` and `versus=`: each is one target, or a list with one for each example."""
+
+    def __init__(self, preprocessor: Preprocessor, toward: Target, versus: Target, n_examples: int | None) -> None:
+        if toward is None:
+            raise CentroidError("versus= needs toward=: the readout is the first's logit less the second's.")
+        self.preprocessor, self.anatomy = preprocessor, preprocessor.anatomy
+        self._toward, self._versus = self._ids("toward", toward, n_examples), None
+        if versus is not None:
+            self._versus = self._ids("versus", versus, n_examples)
+            if (self._toward == self._versus).any():
+                raise CentroidError("toward= and versus= are the same token, so their difference is zero.")
+        self._last: tuple[Batch, Tensor] | None = None
+
+    def _ids(self, option: str, targets: Target, n_examples: int | None) -> Tensor:
+        if isinstance(targets, Tensor):
+            targets = targets.tolist()
+        if not isinstance(targets, Sequence) or isinstance(targets, str):
+            return torch.tensor(logit_number(self.preprocessor, option, targets))
+        if len(targets) != n_examples:
+            raise CentroidError(f"{option}= lists {len(targets)} targets for {n_examples} examples. Give one for each.")
+        return torch.tensor([logit_number(self.preprocessor, option, target) for target in targets])
+
+    def difference(self, batch: Batch) -> LogitDifference:
+        """Return the logit difference of a batch's examples."""
+
+        def of(ids: Tensor) -> Tensor:
+            return ids[batch.first : batch.first + len(batch)] if ids.ndim else ids[None]
+
+        return LogitDifference(of(self._toward), None if self._versus is None else of(self._versus))
+
+    @cached_property
+    def _unembed(self) -> Unembed:
+        if (unembed := self.anatomy.unembed()) is None:
+            raise CentroidError(
+                "toward= needs one norm and one linear map between the last block and the logits, and this model has "
+                "something else. Pass a span that ends at the output, such as span=Span(), or a readout=."
+            )
+        return unembed
+
+    def readout(self, located: Located, batch: Batch) -> Tensor | Callable[[Tensor], Tensor]:
+        """Return what raises the logit difference at a span's end, by the direct path to the logits."""
+        span = located.span
+        if span._kind is None and span.end is None:
+            return self.difference(batch)
+        unembedding = self._unembed.unembedding
+        if not (span._kind or self.anatomy.is_residual(located.end)):
+            raise CentroidError(f"toward= needs a span that ends in the residual stream or at the output, not {span}.")
+        if self._last is None or (self._last[0] is not batch and self.is_per_example):
+            dtype = torch.promote_types(unembedding.dtype, torch.float32)
+            weights = self.difference(batch).weights(unembedding.shape[1]).to(unembedding.device, dtype)
+            self._last = batch, through_norm(self._unembed.norm, weights @ unembedding.T.to(dtype), unembedding)
+        direction = self._last[1]
+        if located.mlp is not None and (norm := self.anatomy.norm_after_mlp(located.mlp.layer)) is not None:
+            direction = through_norm(norm, direction, unembedding)
+        return direction[:, None] if self.is_per_example else direction[0]
+
+    def warn_if_earlier(self, batch: Batch, located: Located | None, pos: Pos, end_pos: Pos) -> None:
+        """Point out that a score before the last token isn't about the answer that follows the prompt."""
+        if not (batch.is_text and self.anatomy.is_causal):
+            return
+        read = pos if end_pos is None or located is None or located.mlp is not None else end_pos
+        layout = TokenLayout("the tokens", 1, batch.token_mask.cpu().numpy())
+        if not torch.equal(*(cast(Tensor, layout.mask(batch.input, each, "pos")) for each in (read, -1))):
+            warnings.warn(EARLIER_POSITION, stacklevel=2)
+
+    @property
+    def is_per_example(self) -> bool:
+        """Whether each example has targets of its own."""
+        return bool(self._toward.ndim or (self._versus is not None and self._versus.ndim))

@@ -1,0 +1,81 @@
+"""The processes of one `torchrun` or `accelerate launch` job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from torch import distributed as dist
+from tqdm.auto import tqdm
+
+from lch_lens.errors import CentroidError
+
+Value = TypeVar("Value")
+# A process that has finished its share waits for the slowest. The launcher ends the job if one dies.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Processes:
+    """This process's place among them. Alone, it is rank 0 of 1."""
+
+    rank: int = 0
+    world: int = 1
+    group: Any = None
+
+    def gather(self, value: Value) -> list[Value]:
+        """Wait for every process, and return each one's value."""
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def together(self, step: Callable[[], Value]) -> list[Value]:
+        """Take a step in every process. If any is refused, all are, so that none waits or goes on."""
+        if self.world == 1:
+            return [step()]
+        try:
+            outcome: Any = step()
+        except (CentroidError, OSError) as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+        return outcomes
+
+    def first(self, step: Callable[[], Value]) -> Value:
+        """Take a step in the first process alone, and give all of them its outcome."""
+        nothing: Any = None
+        return self.together(lambda: nothing if self.rank else step())[0]
+
+    def advance(self, bar: tqdm, count: int) -> None:
+        """Count this process's examples, and as many for each of the others."""
+        step = count * self.world
+        bar.update(step if bar.total is None else min(step, bar.total - bar.n))
+
+    def bar(self, total: int | None, label: str, *, shown: bool, **options: Any) -> tqdm:
+        """Return a progress bar, which only the first process draws."""
+        return tqdm(total=total, desc=label, disable=not shown or self.rank > 0, **{"unit": " examples"} | options)
+
+
+@contextmanager
+def joined(wanted: bool) -> Iterator[Processes]:
+    """Join the launcher's other processes, if there are any and that is `wanted`."""
+    is_running = dist.is_available() and dist.is_initialized()
+    if not wanted or not (is_running or int(os.environ.get("WORLD_SIZE", 1)) > 1):
+        yield Processes()
+        return
+    if not is_running:
+        # It stays for the life of the process: a launcher's store can't be joined twice.
+        dist.init_process_group("gloo", timeout=_PATIENCE)
+    # Only small objects pass between the processes, so gloo serves whatever device the model is on.
+    group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    try:
+        yield Processes(dist.get_rank(), dist.get_world_size(), group)
+    finally:
+        dist.destroy_process_group(group)

@@ -1,0 +1,238 @@
+"""The centroid of any span: one backward pass, taken as the forward pass reaches the span's end."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from lch_lens.engine.forward import ForwardPass, Reader, raising
+from lch_lens.engine.layout import Pos, TokenLayout
+from lch_lens.engine.readout import direction
+from lch_lens.errors import CentroidError, SpanError
+from lch_lens.models import Located
+from lch_lens.models.mlp import tolerance
+from lch_lens.models.sites import Site
+
+
+class NotFinite(CentroidError):
+    """A centroid holds NaN or infinity."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which product is wanted of a span, and at which positions."""
+
+    readout: Tensor | Callable[[Tensor], Tensor] | None = None
+    end_pos: Pos = None
+    pos: Any = None
+    """A `Pos`, or `Columns`."""
+    with_end: bool = False
+    """Whether to keep the `SpanEnd` too."""
+    allows_zero: bool = False
+    """Whether a batch whose centroids are all zero is a result, as it is for a caller that sees other batches too."""
+
+
+@dataclass(frozen=True)
+class SpanEnd:
+    """A span's end tensor, at every position."""
+
+    activation: Tensor
+    layout: TokenLayout
+    v: Tensor
+    """The readout, in that tensor's shape, and zero where it isn't summed."""
+
+
+@dataclass(frozen=True)
+class SpanResult:
+    """What a pass found of one span."""
+
+    centroid: Tensor
+    layout: TokenLayout
+    """That of the start tensor."""
+    length: int
+    """The start tensor's number of positions, before `pos` chose among them."""
+    end: Any = None
+    """The `SpanEnd`, if it was asked for."""
+
+
+class AutogradReader(Reader):
+    """Follows one span through each pass, and delivers its `SpanResult`."""
+
+    def __init__(self, forward: ForwardPass, key: Any, located: Located, request: Request, optional: bool) -> None:
+        super().__init__(forward, key, [located.start, located.end], optional=optional)
+        self.located, self.span, self.request, self.graph = located, located.span, request, forward.graph
+        self.reset()
+        forward.tap(located.start, self._at_start)
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Refuse what is already known to be unanswerable, and tap the span's end."""
+        self.forward.anatomy.check_recoverable(self.located, self.request.readout)
+        self.forward.tap(self.located.end, self.at_end)
+
+    def reset(self) -> None:
+        self.started = self.ended = self._held = False
+        self._start = self.located.start
+        self._edges: list[GradientEdge] = []
+
+    def begin_pass(self) -> None:
+        self.graph.hold()
+        self._held = True
+
+    def _at_start(self, site: Site, tensor: Tensor) -> Tensor | None:
+        if self.started and not 0 < len(self._edges) < site.copies:
+            raise self.ran_twice(site)
+        if self.ended:
+            raise SpanError(
+                f"{self.span} is reversed: the model reaches {self.located.end.name!r} before {site.name!r}. "
+                "Swap the start and the end."
+            )
+        if not tensor.is_floating_point():
+            raise SpanError(f"{site.name!r} holds integers, which have no gradient. Start after the embedding.")
+        self.started, self._start = True, site
+        return self.enter(tensor)
+
+    def enter(self, tensor: Tensor) -> Tensor | None:
+        """Open the span at its start tensor."""
+        if not self._edges:
+            self.graph.open()
+        fork = self.graph.fork(tensor)
+        # The edge stays at the start even if an in-place operation later moves the tensor on.
+        self._edges.append(get_gradient_edge(fork))
+        return fork
+
+    def at_end(self, site: Site, tensor: Tensor) -> Tensor | None:
+        """Visit the span's end."""
+        if self.ended:
+            raise self.ran_twice(site)
+        self.ended = True
+        return self.leave(tensor) if self.started else None
+
+    def leave(self, tensor: Tensor) -> Tensor | None:
+        """Close the span at its end tensor."""
+        self.require_connected(tensor)
+        forward, request = self.forward, self.request
+        end, layout = forward.laid_out(self.located.end, tensor)
+        keep = layout.mask(end, request.end_pos)
+        v = direction(request.readout, end, keep, forward.later)
+        v = (v if keep is None else v.where(keep, 0)).expand_as(end)
+        # ReLU's slope at NaN is 1, so the centroid wouldn't show it.
+        forward.later((end.isnan() & (v != 0)).any(), raising(partial(self._not_finite, end.dtype)))
+        centroid, start = self._pull_back(end, v)
+        forward.later(_may_cancel(end.detach(), v), partial(self._check_against_random_readout, centroid, end, v))
+        selected = self.checked(start.select(centroid, request.pos))
+        forward.settle()  # Now, as one check needs the graph, and keeping each span's would add up.
+        kept = SpanEnd(end.detach().clone(), layout, v) if request.with_end else None
+        self.close()
+        forward.deliver(self.key, SpanResult(selected, start, start.length(centroid), kept))
+        return self.graph.strip(tensor)
+
+    def close(self) -> None:
+        """Stop recording a graph for this span."""
+        self._edges = []
+        self.graph.close()
+        if self._held:
+            self.graph.release()
+
+    def require_connected(self, end: Tensor) -> None:
+        """Refuse an end tensor that has no graph, and point out hooks that may change its gradients."""
+        if not (end.requires_grad and torch.is_grad_enabled()):
+            raise self.disconnected()
+        if any(module._backward_hooks or module._backward_pre_hooks for module in self.forward.anatomy.modules):
+            warnings.warn(
+                f"Your backward hooks also run in the backward pass of {self.span}. One that edits gradients "
+                "edits the centroid; remove it to get the Jacobian's.",
+                stacklevel=2,
+            )
+
+    def _pull_back(self, end: Tensor, v: Tensor) -> tuple[Tensor, TokenLayout]:
+        gradients = torch.autograd.grad(end, self._edges, v, retain_graph=True, allow_unused=True)
+        parts = [self.forward.laid_out(self._start, gradient) for gradient in gradients if gradient is not None]
+        if not parts:
+            raise self.disconnected()
+        centroid, layout = sum((part for part, _ in parts[1:]), parts[0][0]), parts[0][1]
+        real = layout.mask(centroid)
+        # A span that is the identity hands back `v` itself, which may be the user's tensor or a broadcast.
+        return centroid.clone(memory_format=torch.contiguous_format) if real is None else centroid.where(
+            real, 0
+        ), layout
+
+    def _check_against_random_readout(self, centroid: Tensor, end: Tensor, v: Tensor) -> None:
+        noise = torch.randn(v.shape, generator=torch.Generator().manual_seed(0)).to(v)
+        if is_rounding_error(centroid, self._pull_back(end, v * noise)[0]):
+            raise self.cancelled()
+
+    def checked(self, centroid: Tensor) -> Tensor:
+        """Return the centroid, having arranged that it is refused if it is zero or not finite."""
+        extremes = torch.stack(centroid.aminmax())
+        self.forward.later(~extremes.isfinite().all(), raising(partial(self._not_finite, centroid.dtype)))
+        if not self.request.allows_zero:
+            self.forward.later(~extremes.any(), raising(self._zero))
+        return centroid
+
+    # ---- Refusals
+
+    def cancelled(self) -> SpanError:
+        return SpanError(
+            f"The centroid of {self.span} is identically zero: the sum of the tensor at "
+            f"{self.located.end.name!r} doesn't depend on the input, as after a softmax, a unit-gain "
+            "LayerNorm or centred weights. End the span earlier, or pass a readout=."
+        )
+
+    def _zero(self) -> SpanError:
+        return SpanError(
+            f"The centroid of {self.span} is identically zero: here the end doesn't vary with the start. "
+            "A hook may overwrite the span, every ReLU may be off, or pos may lie beyond end_pos."
+        )
+
+    def _not_finite(self, dtype: torch.dtype) -> CentroidError:
+        overflow = "; if they are finite, use bfloat16 or float32" if dtype == torch.float16 else ""
+        return NotFinite(
+            f"The centroid of {self.span} is not finite: it holds NaN or infinity. Check the input, the "
+            f"weights and your hooks{overflow}."
+        )
+
+    def ran_twice(self, site: Site) -> SpanError:
+        return SpanError(
+            f"{site.name!r} runs more than once in a forward pass, so {self.span} is ambiguous. "
+            "Use a point that runs once, or Span.attn, Span.mlp or Span.blocks."
+        )
+
+    def disconnected(self) -> SpanError:
+        return SpanError(
+            f"{self.span} has no centroid: its end is disconnected from its start. The forward pass doesn't "
+            f"use the tensor at {self._start.name!r} on the way to {self.located.end.name!r}, or a "
+            "hook replaces or detaches it. Choose points on one path, such as Span.mlp or Span.blocks."
+        )
+
+    def unfinished(self) -> SpanError:
+        name = (self.located.end if self.started else self.located.start).name
+        return SpanError(
+            f"{self.span} has no centroid: the forward pass never reached {name!r}. It may lie outside "
+            "start_at_layer or stop_at_layer, need a flag such as model.set_use_hook_mlp_in(True), or be unused "
+            "by this model. The model's own input and output are seen only if you call model(...), not forward()."
+        )
+
+
+def is_rounding_error(value: Tensor, typical: Tensor) -> Bool[Tensor, ""]:
+    """Return whether a sum is only rounding error, beside what the same terms give with random weights."""
+    return value.float().norm() < tolerance(value.dtype) * typical.float().norm()
+
+
+def _may_cancel(end: Tensor, v: Tensor) -> Bool[Tensor, ""]:
+    """Return whether ``v·end`` looks constant, as it is when the centroid is only rounding error."""
+    terms, flags = torch.atleast_2d(end * v), []
+    for rows in [terms.flatten(end_dim=-2)] + [terms.flatten(1)] * (terms.ndim > 3):
+        sizes, sums = rows.abs().sum(dim=1, dtype=torch.float32), rows.sum(dim=1, dtype=torch.float32)
+        spread = sums.where(sizes > 0, -torch.inf).max() - sums.where(sizes > 0, torch.inf).min()
+        has_several_terms = (sizes > torch.linalg.vector_norm(rows, torch.inf, dim=1)).any()
+        flags.append((spread <= tolerance(end.dtype) * sizes.max()) & has_several_terms)
+    return torch.stack(flags).any()

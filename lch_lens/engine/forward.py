@@ -1,0 +1,314 @@
+"""The one way to run a pass: `run(anatomy, batch, reads, edits)`; or `following`, where the user makes the call.
+
+A `ForwardPass` owns all the state of a pass: its thread, its input and padding, its autograd graph, when it may stop,
+and the checks whose flags are still on the device.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
+from typing import Any, NoReturn, Protocol, TypeVar
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.graph import Graph
+from lch_lens.engine.layout import TokenLayout, laid_out
+from lch_lens.engine.modes import uncompiled
+from lch_lens.engine.taps import Hook, tap
+from lch_lens.errors import CentroidError, SpanError
+from lch_lens.models.anatomy import Anatomy, Entry, ModelInput, TokenMask
+from lch_lens.models.checks import check_deterministic
+from lch_lens.models.kv_cache import is_kv_cache, mapped
+from lch_lens.models.sites import Site
+
+Key = TypeVar("Key", bound=Hashable)
+Visit = Callable[[Site, Tensor], Tensor | None]
+_THREAD = threading.local()
+
+
+class _Stop(Exception):
+    """Ends a forward pass that has given all that was asked of it."""
+
+
+class Read(Protocol):
+    """Something that is wanted of a pass, as data."""
+
+    def reader(self, forward: ForwardPass, key: Any) -> Reader:
+        """Tap the model, and return what follows this read through each pass."""
+
+
+class Reader:
+    """The state of one read."""
+
+    def __init__(self, forward: ForwardPass, key: Any, sites: Sequence[Site], *, optional: bool = False) -> None:
+        self.forward, self.key, self.sites = forward, key, sites
+        self.optional = optional
+        """Whether a pass may leave it out altogether."""
+        self.started = False
+
+    def begin_pass(self) -> None:
+        """Prepare for a pass."""
+
+    def reset(self) -> None:
+        """Forget the last pass, and let go of its tensors."""
+        self.started = False
+
+    def unfinished(self) -> SpanError:
+        """Return the error for a pass that ended before this read did."""
+        return never_reached(self.sites[0])
+
+
+def never_reached(site: Site) -> SpanError:
+    """Return the error for a site that a pass didn't use."""
+    return SpanError(f"The forward pass never reached {site.name!r}. Choose a point that this model uses.")
+
+
+def raising(error: Callable[[], Exception]) -> Callable[[], NoReturn]:
+    """Return a check, for `ForwardPass.later`, that always fails."""
+
+    def check() -> NoReturn:
+        raise error()
+
+    return check
+
+
+class ForwardPass:
+    """The latest pass of one model in one thread."""
+
+    def __init__(self, anatomy: Anatomy, stack: ExitStack, enclosing: Sequence[ForwardPass]) -> None:
+        self.anatomy, self.stack, self._enclosing = anatomy, stack, enclosing
+        # Blocks that are nested see the same passes, so one's span may be open while the other's closes.
+        self.graph: Graph = enclosing[0].graph if enclosing else Graph()
+        self.graph.guard(stack)
+        self.results: dict[Any, Any] = {}
+        """What has been read, in the order in which the pass reached it."""
+        self.readers: list[Reader] = []
+        self.input = ModelInput()
+        self.passes = 0
+        self.text_lengths: Sequence[int] | None = None
+        self.is_ours = False
+        """Whether lch_lens makes the call, so that the model stays as it is from the taps to the pass."""
+        self.stops_early = False
+        self.caching_from: int | None = None
+        """The hooks registered from this id until the pass begins are known only to cache."""
+        self.caching: Container[int] = ()
+        self.on_result: Callable[[ForwardPass], None] = lambda _: None
+        self._pending: list[tuple[Tensor, Callable[[], Any]]] = []
+        self._unapplied: list[Site] = []
+
+    # ---- What readers use
+
+    @cached_property
+    def token_mask(self) -> TokenMask | None:
+        """Which positions aren't padding; None if the pass has neither tokens nor a mask."""
+        return self.anatomy.token_mask(self.input, self.text_lengths)
+
+    def laid_out(self, site: Site, raw: Tensor) -> tuple[Tensor, TokenLayout]:
+        """Return a site's tensor as users see it, examples first, and its layout."""
+        return laid_out(site, raw, self.token_mask)
+
+    def tap(self, site: Site, visit: Visit, *, edits: bool = False) -> None:
+        """Call `visit` at a site in each pass. A tensor that it returns takes the place of the one there."""
+
+        def visit_if(is_for_floats: bool, own: Site, tensor: Tensor) -> Tensor | None:
+            is_floats = self.input.main is not None and self.input.main.is_floating_point()
+            return visit(own, tensor) if site.for_floats is None or is_floats == is_for_floats else None
+
+        if site.branch_of is not None:
+            visit = self._on_the_whole_tensor(*site.branch_of, visit)
+        for own in filter(None, (site.for_floats, site)):
+            tap(self.stack, own, partial(visit_if, own is not site, own), edits=edits)
+
+    def _on_the_whole_tensor(self, block: Site, whole: Site, visit: Visit) -> Visit:
+        """A bridge's `hook_resid_mid` is only the next norm's input, so a tensor put there misses the skip connection.
+        Writing it into the tensor that the norm was given reaches both."""
+        given: list[Tensor] = []
+
+        def keep(tensor: Tensor) -> None:
+            self.graph.close()
+            given.append(tensor)
+
+        def in_place(site: Site, branch: Tensor) -> Tensor | None:
+            if (tensor := given.pop()).data_ptr() != branch.data_ptr():
+                raise SpanError(
+                    f"A hook replaced the tensor at {site.name!r}, but on a bridge the skip connection keeps "
+                    "the old one, so the span has no single start. Edit that tensor in place instead."
+                )
+            return None if (new := visit(site, tensor.clone())) is None else tensor.copy_(new)
+
+        tap(self.stack, block, lambda _: self.graph.open())  # A view made without gradients could never be given any.
+        tap(self.stack, whole, keep, first=True)
+        return in_place
+
+    def later(self, flag: Bool[Tensor, ""], check: Callable[[], Any]) -> None:
+        """Run `check` before any result is used, if the flag is set. Reading it now would wait for the device."""
+        self._pending.append((flag, check))
+
+    def settle(self) -> None:
+        """Read all the flags at once, and run their checks."""
+        pending, self._pending = self._pending, []
+        flags = torch.stack([flag.to(pending[0][0].device) for flag, _ in pending]).tolist() if pending else []
+        for is_set, (_, check) in zip(flags, pending, strict=True):
+            if is_set:
+                check()
+
+    def deliver(self, key: Any, result: Any) -> None:
+        """Keep a result, and stop the pass if it was the last."""
+        self.results[key] = result
+        if self._is_done and not self.is_ours:
+            self.settle()
+        self.on_result(self)
+        if not any(site.settled_by for reader in self.readers for site in reader.sites):
+            self._stop_if_done()
+
+    # ---- From pass to pass
+
+    @property
+    def _is_done(self) -> bool:
+        wanted = [reader for reader in self.readers if not reader.optional] or self.readers
+        return all(reader.key in self.results for reader in wanted)
+
+    def _stop_if_done(self, *_: Any) -> None:
+        if self.stops_early and all(forward._is_done for forward in (self, *self._enclosing)):
+            raise _Stop
+
+    def _install(self, reads: Mapping[Any, Read], edits: Sequence[Edit], *, entries: bool) -> None:
+        root, enter = self.anatomy.root, self.stack.enter_context
+        for module, entry in self.anatomy.entries() if entries else []:
+            enter(module.register_forward_pre_hook(Hook(partial(self._enter, entry)), with_kwargs=True, prepend=True))
+        enter(root.register_forward_pre_hook(Hook(self._before_root), with_kwargs=True))
+        self._unapplied = [edit.site for edit in edits]
+        for edit in edits:
+            self.tap(edit.site, partial(self._apply, edit), edits=True)
+        for key, read in reads.items():
+            self.readers.append(read.reader(self, key))
+        for module in filter(None, (site.settled_by for reader in self.readers for site in reader.sites)):
+            enter(module.register_forward_hook(Hook(self._stop_if_done)))
+        enter(root.register_forward_hook(Hook(self._after_root), with_kwargs=True))
+
+    def _enter(self, entry: Entry, _: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        given, begins = entry(self.input, args, kwargs)
+        if given.mask is not self.input.mask or begins:
+            vars(self).pop("token_mask", None)
+        self.input = given
+        if begins:
+            self._begin()
+        if given.next_block != 0:  # Until its first block, a HookedTransformer hasn't shown its mask.
+            with suppress(CentroidError):  # It is raised again if the mask is needed.
+                self.token_mask  # noqa: B018  (Read now, while nothing is queued on the device.)
+
+    def _begin(self) -> None:
+        self.settle()
+        check_deterministic(self.anatomy.modules)
+        if not any(self in forward._enclosing for forward in _THREAD.passes):  # The innermost is entered first.
+            self.graph.reset()
+        if self.caching_from is not None:
+            self.caching = range(self.caching_from, RemovableHandle.next_id)
+        self.passes += 1
+        self.results.clear()
+        self.on_result(self)
+        for reader in self.readers:
+            reader.reset()
+            reader.begin_pass()
+
+    def _before_root(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Copy the inputs that were made in inference mode, which a graph can't save."""
+
+        def normal(value: Any) -> Any:
+            return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+
+        if torch.is_inference_mode_enabled():
+            return None
+        return tuple(map(normal, args)), {key: normal(value) for key, value in kwargs.items()}
+
+    def _after_root(self, _: nn.Module, __: Any, kwargs: Mapping[str, Any], output: Any) -> Any:
+        if not self.is_ours:
+            self.settle()
+        self.graph.strip(list(filter(is_kv_cache, kwargs.values())))
+        return self.graph.strip(output)
+
+    def _apply(self, edit: Edit, site: Site, raw: Tensor) -> Tensor:
+        if not raw.is_floating_point():
+            raise SpanError(f"{site.name!r} holds integers, which can't be moved. Start after the embedding.")
+        if edit.requires_grad:
+            self.graph.open()
+        tensor, layout = self.laid_out(site, raw)
+        if tensor.shape != raw.shape and tensor.data_ptr() != raw.data_ptr():
+            raise SpanError(f"The tensor at {site.name!r} can't be moved. Start the span at a block or an MLP.")
+        self._unapplied = [other for other in self._unapplied if other is not edit.site]
+        return edit.applied(tensor, layout).reshape(raw.shape)
+
+    def _finish(self) -> None:
+        self.settle()
+        if self.readers and (self.passes or self.is_ours or any(reader.started for reader in self.readers)):
+            missing = [r for r in self.readers if r.key not in self.results and (r.started or not r.optional)]
+            if missing or not self.results:
+                raise (missing or self.readers)[0].unfinished()
+
+    def _dismantle(self) -> None:
+        """Free every tensor and break every cycle, so that nothing waits for the garbage collector."""
+        _THREAD.passes.remove(self)
+        for reader in self.readers:
+            reader.reset()
+        self.readers, self._pending, self.input = [], [], ModelInput()
+        self.graph.detach_kept(self.anatomy.modules)
+
+
+@contextmanager
+def following(
+    anatomy: Anatomy, reads: Mapping[Any, Read], edits: Sequence[Edit] = (), *, entries: bool = True
+) -> Iterator[ForwardPass]:
+    """Read and edit every pass that this thread makes within the block. Reads see what the edits left."""
+    passes = vars(_THREAD).setdefault("passes", [])
+    with ExitStack() as stack:
+        stack.enter_context(uncompiled())
+        forward = ForwardPass(anatomy, stack, [other for other in passes if other.anatomy.root is anatomy.root])
+        passes.append(forward)
+        stack.callback(forward._dismantle)
+        forward._install(reads, edits, entries=entries)
+        yield forward
+        forward._finish()
+
+
+def run(
+    anatomy: Anatomy,
+    batch: Batch,
+    reads: Mapping[Key, Read],
+    edits: Sequence[Edit] = (),
+    *,
+    call: Callable[[Batch], Any] | None = None,
+) -> dict[Key, Any]:
+    """Run one pass with the edits, no further than the reads need, and return what was read.
+
+    The pass gets a copy of any key-value cache, so the user's stays as it was.
+
+    Args:
+        call: What to call in place of the whole model, on a batch without padding.
+    """
+    with following(anatomy, reads, edits, entries=call is None) as forward, torch.no_grad():
+        forward.is_ours = forward.stops_early = True
+        forward.text_lengths = batch.text_lengths
+        with suppress(_Stop):
+            if call is None:
+                anatomy.call(_with_own_caches(batch.input), _with_own_caches(batch.kwargs))
+            else:
+                forward.input = ModelInput(batch.input, torch.ones(batch.input.shape[:2], device="cpu"))
+                forward._begin()
+                call(batch)
+    if forward._unapplied:
+        raise never_reached(forward._unapplied[0])
+    return forward.results
+
+
+def _with_own_caches(arguments: Any) -> Any:
+    if not isinstance(arguments, Mapping):
+        return arguments
+    return {name: mapped(value, torch.clone) if is_kv_cache(value) else value for name, value in arguments.items()}

@@ -1,0 +1,287 @@
+"""What the engine needs to know of any model. An anatomy holds no state of a pass."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+
+from lch_lens.errors import CentroidError, SpanError
+from lch_lens.models.checks import check_input
+from lch_lens.models.kv_cache import SharedKvCache, transformers_kv_cache
+from lch_lens.models.mlp import Mlp, MlpWeights
+from lch_lens.models.sites import Site, is_hook_point, main_input
+from lch_lens.models.unembed import Unembed, unembed_of
+from lch_lens.models.units import Units
+from lch_lens.spans import Span, counted_from_start
+
+TokenMask = Bool[np.ndarray, "batch pos"]
+"""Which positions aren't padding. It stays on the host, so that asking it never waits for the device."""
+
+
+@dataclass(frozen=True)
+class Located:
+    """A span, found on a model."""
+
+    span: Span
+    start: Site
+    end: Site
+    mlp: Mlp | None = None
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """What a forward pass was given."""
+
+    main: Tensor | None = None
+    mask: Any = None
+    has_position_ids: bool = False
+    next_block: int | None = None
+    """Where passes are followed from block to block: the one that goes on with this pass."""
+
+    @property
+    def tokens(self) -> Int[Tensor, "batch pos"] | None:
+        """The input, if it is tokens."""
+        main = self.main
+        return main if main is not None and main.ndim == 2 and not main.is_floating_point() else None
+
+
+Entry = Callable[[ModelInput, tuple[Any, ...], Mapping[str, Any]], tuple[ModelInput, bool]]
+"""Given the input so far and a module's arguments, returns the input from now on, and whether a new pass begins."""
+
+
+class Anatomy(ABC):
+    """Where a model's spans and units lie, and how it is called. One serves one public call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+        self.root: nn.Module = model
+        """The module whose call is one forward pass."""
+
+    # ---- Sites and units
+
+    @property
+    @abstractmethod
+    def blocks(self) -> Sequence[nn.Module]:
+        """The transformer's blocks, in order."""
+
+    @property
+    def n_layers(self) -> int:
+        """The number of layers that `Span.mlp` and its kin count."""
+        return len(self.blocks)
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        """Every module of a forward pass."""
+        return list(self.root.modules())
+
+    def mlp_layers(self) -> list[int]:
+        """Return the layers that have an MLP."""
+        return list(range(self.n_layers))
+
+    @abstractmethod
+    def mlp(self, layer: int) -> Mlp:
+        """Return the MLP of a layer, as it is now."""
+
+    @abstractmethod
+    def _attn(self, layer: int) -> tuple[Site, Site]: ...
+
+    @abstractmethod
+    def _block(self, layer: int) -> tuple[Site, Site]: ...
+
+    @abstractmethod
+    def _input_site(self) -> Site: ...
+
+    def output_site(self) -> Site:
+        """Return the site of the logits, or of whatever else the model returns."""
+        return Site("the model's output", self.root)
+
+    def units(self, kind: str, layer: int) -> Units:
+        """Return a layer's units of one kind."""
+        if (hidden := self.mlp(layer).hidden) is None:
+            raise SpanError(
+                f"Layer {layer} has no single row of neurons: it isn't a plain or gated MLP. Choose another."
+            )
+        return Units(kind, layer, hidden.out.site, len(hidden.out.read()[0]))
+
+    def mlp_spans(self) -> list[Span]:
+        """Return the span of every MLP."""
+        if not self.mlp_layers():
+            raise SpanError(
+                f"{type(self.model).__name__} has no MLP neurons that lch_lens can find. For centroids, "
+                "name a span by hooks or module paths: Span('first.module', 'last.module')."
+            )
+        return [Span.mlp(layer) for layer in self.mlp_layers()]
+
+    def locate(self, span: Span) -> Located:
+        """Return where a span starts and ends on this model."""
+        if not isinstance(span, Span):
+            raise SpanError(f"{span!r} is not a Span. Write Span.mlp(6), Span.blocks(4, 8) or Span(start, end).")
+        if span._kind is None:
+            start = self._input_site() if span.start is None else self._named(span.start, "input")
+            return Located(span, start, self.output_site() if span.end is None else self._named(span.end, "output"))
+        if not self.n_layers:
+            raise SpanError(
+                f"{span} needs numbered layers, and lch_lens finds no single stack of them in "
+                f"{type(self.model).__name__}. Name the span by module paths: Span('first.module', 'last.module')."
+            )
+        span = counted_from_start(span, self.n_layers)
+        first, last = span._layers[0], span._layers[-1]
+        if span._kind == "mlp":
+            if first not in self.mlp_layers():
+                raise SpanError(f"Layer {first} of this model has no MLP. Use Span.attn or Span.blocks.")
+            mlp = self.mlp(first)
+            return Located(span, mlp.start, mlp.end, mlp)
+        if span._kind == "attn":
+            return Located(span, *self._attn(first))
+        return Located(span, self._block(first)[0], self._block(last)[1])
+
+    @cached_property
+    def _points(self) -> Mapping[str, nn.Module]:
+        """Every module that can be named, by each of its names."""
+        points = dict(self.model.named_modules(remove_duplicate=False))
+        del points[""]
+        return points | dict(getattr(self.model, "hook_dict", {}))
+
+    def _named(self, name: str, side: Literal["input", "output"]) -> Site:
+        module = self._points.get(name)
+        if module is None:
+            names = [known for known in self._points if "_original_component" not in known]
+            nearest = difflib.get_close_matches(name, names, n=3, cutoff=0.3) or names[:3]
+            raise SpanError(
+                f"This model has no hook or module named {name!r}. "
+                f"The nearest names are {', '.join(map(repr, nearest))}."
+            )
+        # SAELens puts an attached SAE in a hook point's place.
+        is_hook = is_hook_point(module) or name.rpartition(".")[2].startswith("hook_")
+        return self._hook_site(name, module) if is_hook else self._module_site(name, module, side)
+
+    def _hook_site(self, name: str, hook: nn.Module) -> Site:
+        site = Site(name, hook, pos_dim=-2 if name.endswith(("hook_pattern", "hook_attn_scores")) else 1)
+        if (pos_dim := getattr(hook, "pos_dim", None)) is not None:
+            site = replace(site, pos_dim=pos_dim)
+        if (conversion := getattr(hook, "hook_conversion", None)) is not None:
+            site = replace(site, view=conversion.convert)
+        return site
+
+    def _module_site(self, name: str, module: nn.Module, side: Literal["input", "output"]) -> Site:
+        return Site(name, module, side)
+
+    # ---- The way to the logits
+
+    def unembed(self) -> Unembed | None:
+        """Return what follows the last block, if that is one norm and one linear map."""
+        return unembed_of(self.root, self.blocks)
+
+    def norm_after_mlp(self, layer: int) -> nn.Module | None:
+        """Return the norm between an MLP and the residual stream, as in Gemma 2 and OLMo 2."""
+        block = self.blocks[layer]
+        return getattr(getattr(block, "original_component", block), "post_feedforward_layernorm", None)
+
+    def is_residual(self, site: Site) -> bool:
+        """Return whether a site's tensor is the residual stream."""
+        ends = [end.module for layer in range(len(self.blocks)) for end in self._block(layer)]
+        return "hook_resid_" in site.name or site.module in ends or site.module in self.blocks
+
+    @property
+    def classes(self) -> Mapping[str, int]:
+        """The number of each of a classifier's logits, by name."""
+        names = getattr(self._config, "id2label", {}) if "Classification" in type(self.root).__name__ else {}
+        return {name: number for number, name in names.items()}
+
+    @property
+    def _config(self) -> Any:
+        return getattr(self.root, "config", None)
+
+    # ---- Processed weights
+
+    @cached_property
+    def processing(self) -> Any:
+        """What TransformerLens did to the checkpoint's weights, if anything."""
+        return None
+
+    def check_recoverable(self, located: Located, readout: object) -> None:  # noqa: B027
+        """Refuse a span whose centroid, taken by autograd, would not be the checkpoint's."""
+
+    def require_unprocessed(self, what: str) -> None:  # noqa: B027
+        """Refuse what needs a span's own start and end tensors, if processing changed those."""
+
+    def checkpoint_weights(self, mlp: Mlp, later: Callable[[Tensor, Callable[[], Any]], None]) -> MlpWeights | None:
+        """Return the checkpoint's weights for an MLP whose own were processed, or else None.
+
+        Args:
+            later: Takes a flag on the device, and a check to run before any result is used if that flag is set.
+        """
+        return None
+
+    # ---- Calling the model
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether a token sees only those before it."""
+        if getattr(self._config, "is_encoder_decoder", False):
+            return False
+        # A bridge's wrappers say that they are causal whatever they wrap.
+        own = (module for module in self.modules if not type(module).__module__.startswith("transformer_lens."))
+        return hasattr(self.root, "generate") or any(vars(module).get("is_causal") for module in own)
+
+    @property
+    def takes_mask(self) -> bool:
+        """Whether a forward pass takes an `attention_mask`."""
+        return "attention_mask" in inspect.signature(self.model.forward).parameters
+
+    def check_input(self, input: Any, kwargs: Mapping[str, Any]) -> list[int] | None:
+        """Refuse an input that the model can't take. If it is text, return each text's number of tokens."""
+        check_input(self.root, input)
+        return None
+
+    def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Call the model."""
+        return self.model(**input, **kwargs) if isinstance(input, Mapping) else self.model(input, **kwargs)
+
+    def run_with_cache(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        """Return the output and the activation cache."""
+        return self.model.run_with_cache(input, **kwargs)
+
+    def shared_kv_cache(self) -> SharedKvCache | None:
+        """Return a new key-value cache, if keys and values are all that the model keeps of earlier tokens."""
+        return transformers_kv_cache(self.root)
+
+    def entries(self) -> list[tuple[nn.Module, Entry]]:
+        """Return the modules whose calls show that a pass begins, each with the reader of its arguments."""
+        parameters = list(inspect.signature(self.root.forward).parameters)
+
+        def at_root(_: ModelInput, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[ModelInput, bool]:
+            given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
+            key = next(iter(main_input(args, kwargs)), None)
+            main = None if key is None else args[key] if isinstance(key, int) else kwargs[key]
+            mask = given.get("attention_mask", given.get("one_zero_attention_mask"))
+            return ModelInput(main, mask, given.get("position_ids") is not None), True
+
+        return [(self.root, at_root)]
+
+    def token_mask(self, given: ModelInput, text_lengths: Sequence[int] | None) -> TokenMask | None:
+        """Return which positions of a pass aren't padding; None if it has neither tokens nor a mask."""
+        if given.mask is None:
+            return None if given.tokens is None else self._mask_from_tokens(given.tokens, text_lengths)
+        if not isinstance(given.mask, Tensor) or given.mask.ndim != 2:
+            raise CentroidError("lch_lens can't tell padding from this attention_mask. Pass it as [batch, pos].")
+        mask = (given.mask != 0).cpu().numpy()
+        if given.main is not None and given.main.ndim in (2, 3):
+            mask = mask[:, -given.main.shape[1] :]  # With a key-value cache, the mask covers the past too.
+        if not mask.any(axis=1).all():
+            raise CentroidError("An example is empty: its attention_mask is all zero. Leave that example out.")
+        if getattr(self._config, "is_encoder_decoder", False) and not mask.all():
+            raise CentroidError("Padding isn't supported on encoder-decoder models. Pass one example at a time.")
+        return mask
+
+    def _mask_from_tokens(self, tokens: Int[Tensor, "batch pos"], text_lengths: Sequence[int] | None) -> TokenMask:
+        return np.ones(tokens.shape, dtype=bool)

@@ -1,0 +1,159 @@
+"""The original MLP weights of a model that TransformerLens processed.
+
+Folding norms and centring weights leave a model's outputs and its neurons' inputs as they were, but
+change or erase its centroids, and the model keeps no copy of the originals. They are read from the
+checkpoint that the model names, and used only while processing them gives the live weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from lch_lens.models.mlp import MlpWeights, tolerance
+from lch_lens.models.module import ModuleAnatomy
+
+# Centring leaves a mean of about 0.002 of its usual size in bfloat16, and less in other types.
+_CENTRED = 0.01
+_SAMPLE = 32
+
+
+class Unrecoverable(Exception):
+    """The original weights can't be had. The message is a clause that says why."""
+
+
+@dataclass(frozen=True)
+class Processing:
+    """What TransformerLens did to a model's weights."""
+
+    folded: bool
+    """The norms' gains were moved into the weights that read from them."""
+    centred: bool
+    """The weights that write to the residual stream lost their means."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Where a model says its weights came from."""
+
+    name: str | None
+    revision: str | None
+    reload: str
+    """The expression that loads the model without processing."""
+
+
+@dataclass
+class _Originals:
+    checkpoint: Checkpoint
+    layers: list[tuple[MlpWeights | None, list[Tensor]]]
+    """Each layer's MLP weights, and the vectors among which is the gain of the norm before it."""
+    checked: dict[int, tuple[Tensor, MlpWeights]] = field(default_factory=dict)
+    """For each layer in use: the fingerprint of the live weights that matched, and the originals beside them."""
+
+
+_ORIGINALS: WeakKeyDictionary[nn.Module, _Originals] = WeakKeyDictionary()
+
+
+def is_centred(weight: Float[Tensor, "rows columns"], *, dim: int) -> Bool[Tensor, ""]:
+    """Return whether the weight's means along `dim` are far smaller than chance would make them."""
+    rows = weight.detach().movedim(dim, -1)
+    rows = rows[:: max(1, len(rows) // _SAMPLE)].float()
+    return rows.sum(dim=-1).norm() < _CENTRED * rows.norm()
+
+
+def any_of_each(*groups: Sequence[Tensor | bool]) -> list[bool]:
+    """Return whether any flag of each group is set, with one wait for the device."""
+    flags = [flag for group in groups for flag in group if isinstance(flag, Tensor)]
+    read = iter(torch.stack([flag.to(flags[0].device) for flag in flags]).tolist() if flags else [])
+    return [sum(next(read) if isinstance(flag, Tensor) else flag for flag in group) > 0 for group in groups]
+
+
+def last_recovered(
+    model: nn.Module, checkpoint: Checkpoint, layer: int, live: MlpWeights
+) -> tuple[MlpWeights, Bool[Tensor, ""]] | None:
+    """Return what `original_weights` last gave, if it can serve, and whether the live weights have changed since."""
+    originals = _ORIGINALS.get(model)
+    if originals is None or originals.checkpoint != checkpoint or layer not in originals.checked:
+        return None
+    (known, weights), now = originals.checked[layer], _fingerprint(live)
+    is_alike = (known.device, known.dtype, known.shape) == (now.device, now.dtype, now.shape)
+    return (weights, (known != now).any()) if is_alike else None
+
+
+def original_weights(model: nn.Module, checkpoint: Checkpoint, layer: int, live: MlpWeights) -> MlpWeights:
+    """Return the checkpoint's weights for one MLP, on the device and in the dtype of the live ones."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(live.w_pre.device.type, enabled=False):
+        originals = _ORIGINALS.get(model)
+        if originals is None or originals.checkpoint != checkpoint:
+            originals = _ORIGINALS[model] = _load(checkpoint)
+        stored, gains = originals.layers[layer] if layer < len(originals.layers) else (None, [])
+        if stored is None:
+            raise Unrecoverable(f"lch_lens can't find this MLP's weights in {checkpoint.name!r}")
+        if not _processes_to(stored, gains, live):
+            raise Unrecoverable(
+                f"this MLP's weights don't match those of {checkpoint.name!r}: they were edited, or came from elsewhere"
+            )
+        moved: list[Any] = [t if t is None else t.to(live.w_pre, copy=True) for t in vars(stored).values()]
+        originals.checked[layer] = (_fingerprint(live), MlpWeights(*moved))
+        return originals.checked[layer][1]
+
+
+def _load(checkpoint: Checkpoint) -> _Originals:
+    import transformers
+
+    if not checkpoint.name:
+        raise Unrecoverable("it names no checkpoint to read the originals from")
+    source = {"revision": checkpoint.revision, "trust_remote_code": False}
+    try:
+        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **source)
+        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+        with torch.random.fork_rng(devices=[]):
+            model = kind.from_pretrained(checkpoint.name, use_safetensors=True, **source).eval()
+    except (OSError, ValueError) as error:
+        raise Unrecoverable(f"the originals can't be read from {checkpoint.name!r} as safetensors") from error
+    anatomy = ModuleAnatomy(model)
+    layers = []
+    for layer, block in enumerate(anatomy.blocks):
+        hidden = anatomy.mlp(layer).hidden
+        gains = [p.detach() for name, p in block.named_parameters() if p.ndim == 1 and name.endswith("weight")]
+        layers.append((None if hidden is None else hidden.weights(), gains))
+    return _Originals(checkpoint, layers)
+
+
+def _fingerprint(live: MlpWeights) -> Tensor:
+    """Return a projection of each weight. Version counters would miss edits made through `.data`."""
+    weights = [weight for weight in (live.w_pre, live.w_up, live.w_out) if weight is not None]
+    with torch.autocast(live.w_pre.device.type, enabled=False):
+        return torch.cat([torch.arange(len(w), device=w.device).cos().to(w) @ w for w in weights])
+
+
+def _processes_to(stored: MlpWeights, gains: list[Tensor], live: MlpWeights) -> bool:
+    def matches(candidates: Iterator[Tensor], weight: Tensor) -> bool:
+        actual = weight.float()
+        allowed = tolerance(weight.dtype) * (actual.abs() + actual.square().mean().sqrt())
+        return any(((candidate - actual).abs() <= allowed).all() for candidate in candidates)
+
+    def as_read(weight: Tensor) -> Iterator[Tensor]:
+        weight = weight.to(live.w_pre.device, torch.float32)
+        fitting = [gain.to(weight)[:, None] for gain in gains if len(gain) == len(weight)]
+        # Gemma stores each gain less one.
+        for gain, centre in product(
+            [*fitting[::-1], weight.new_ones(1), *(gain + 1 for gain in fitting)], (True, False)
+        ):
+            folded = weight * gain
+            yield folded - folded.mean(dim=0) if centre else folded
+
+    pairs = [(stored.w_pre, live.w_pre), (stored.w_up, live.w_up), (stored.w_out, live.w_out)]
+    if any(getattr(old, "shape", None) != getattr(new, "shape", None) for old, new in pairs):
+        return False
+    w_out = stored.w_out.to(live.w_out.device, torch.float32)
+    return matches(iter([w_out - w_out.mean(dim=1, keepdim=True), w_out]), live.w_out) and all(
+        matches(as_read(old), new) for old, new in pairs[:2] if old is not None and new is not None
+    )

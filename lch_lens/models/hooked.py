@@ -1,0 +1,83 @@
+"""What `HookedTransformer` shares with Prisma's `HookedViT`, which began as a copy of it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from lch_lens.models.checkpoint import Processing, any_of_each, is_centred
+from lch_lens.models.mlp import Linear, Mlp
+from lch_lens.models.sites import Site
+from lch_lens.models.transformer_lens import TransformerLensAnatomy
+
+
+class HookedAnatomy(TransformerLensAnatomy):
+    """A model whose blocks hold `W_in`, `W_out` and their hook points directly."""
+
+    def mlp(self, layer: int) -> Mlp:
+        mlp: Any = self.blocks[layer].mlp
+        start = Site(f"blocks.{layer}.mlp", mlp, "input", tokenwise=True)
+        end = Site(start.name, mlp) if self._has_post_norm else self._hook(layer, "hook_mlp_out")
+        weights, layouts = mlp._parameters, []
+
+        def linear(hook: str, weight: str, bias: str | None) -> Linear:
+            return Linear(self._mlp_hook(layer, hook), lambda: (weights[weight], weights.get(bias)))
+
+        if all(type(weights.get(name)) is nn.Parameter for name in ("W_in", "W_out")):
+            feeding = [linear("hook_pre", "W_in", "b_in")]
+            if "W_gate" in weights:
+                feeding = [linear("hook_pre", "W_gate", None), linear("hook_pre_linear", "W_in", None)]
+            layouts = [(*feeding, linear("hook_post", "W_out", "b_out"))]
+        return Mlp(layer, start, replace(end, tokenwise=True), [mlp], layouts, mlp, [end.module])
+
+    def _attn(self, layer: int) -> tuple[Site, Site]:
+        name, attn = f"blocks.{layer}.attn", self._require_attn(layer)
+        end = Site(name, attn) if self._has_post_norm else self._hook(layer, "hook_attn_out")
+        return self._module_site(name, attn, "input"), end
+
+    def _block(self, layer: int) -> tuple[Site, Site]:
+        return self._hook(layer, "hook_resid_pre"), self._hook(layer, "hook_resid_post")
+
+    def _module_site(self, name: str, module: nn.Module, side: Literal["input", "output"]) -> Site:
+        site = Site(name, module, side)
+        if side == "input" and name.endswith(".attn"):
+            # With `use_attn_in` or `use_split_qkv_input`, each head has its own copy as well.
+            return replace(site, copies=3, view=lambda x: x.sum(dim=2) if x.ndim == 4 else x)
+        return replace(site, settled_by=self._thrice_called_in(name))
+
+    def _hook_site(self, name: str, hook: nn.Module) -> Site:
+        return replace(super()._hook_site(name, hook), settled_by=self._thrice_called_in(name))
+
+    def _thrice_called_in(self, name: str) -> nn.Module | None:
+        """Return the block if the name is of its first norm, which runs for queries, keys and values."""
+        parts = name.split(".")
+        return self.blocks[int(parts[1])] if parts[0] == "blocks" and parts[2:3] == ["ln1"] else None
+
+    @property
+    def is_causal(self) -> bool:
+        return bool(self.model.cfg.attention_dir == "causal")
+
+    @property
+    def _has_post_norm(self) -> bool:
+        """Whether a norm lies between a layer's own output and `hook_mlp_out` or `hook_attn_out`."""
+        return False
+
+    @cached_property
+    def processing(self) -> Processing | None:
+        # No flag records processing, so it is read off the weights. Folding a LayerNorm centres its readers.
+        folded, centred = [self.model.cfg.normalization_type == "RMSPre"], []
+        for block in self.blocks[:1] + self.blocks[-1:]:
+            weights = dict(block.named_parameters())
+            for name in weights.keys() & {"attn.W_Q", "mlp.W_in"}:
+                weight = weights[name]
+                folded.append(is_centred(weight[0] if weight.ndim == 3 else weight, dim=0))
+            for name in weights.keys() & {"attn.W_O", "mlp.W_out"}:
+                centred.append(is_centred(weights[name].flatten(end_dim=-2), dim=1))
+        found = any_of_each(folded, centred, self._other_signs_of_processing())
+        return Processing(*found[:2]) if any(found) else None
+
+    def _other_signs_of_processing(self) -> list[Tensor]:
+        return []

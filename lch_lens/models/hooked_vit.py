@@ -1,0 +1,44 @@
+"""ViT-Prisma's `HookedViT`. The package itself is never imported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from lch_lens.errors import CentroidError
+from lch_lens.models.anatomy import Entry, ModelInput
+from lch_lens.models.checkpoint import Checkpoint
+from lch_lens.models.hooked import HookedAnatomy
+from lch_lens.models.sites import Site
+from lch_lens.models.unembed import Unembed
+
+
+class HookedViTAnatomy(HookedAnatomy):
+    """Only the patch embedding reads the pixels, so it stands for the model's input."""
+
+    def _input_site(self) -> Site:
+        return Site("the model's input", self.model.embed, "input")
+
+    def output_site(self) -> Site:
+        has_head = self.model.cfg.return_type != "pre_logits"
+        return Site("the model's output", self.model.head if has_head else self.model)
+
+    def unembed(self) -> Unembed | None:
+        has_head = self.model.cfg.return_type != "pre_logits"
+        return Unembed(self.model.ln_final, self.model.head.W_H.detach()) if has_head else None
+
+    def entries(self) -> list[tuple[nn.Module, Entry]]:
+        return [(self.model.embed, lambda *_: (ModelInput(), True))]
+
+    def check_input(self, input: Any, kwargs: Mapping[str, Any]) -> list[int] | None:
+        if "pos_slice" in kwargs:
+            raise CentroidError("HookedViT's run_with_cache has no pos_slice. Use pos= for the centroids.")
+        return super().check_input(input, kwargs)
+
+    @property
+    def _checkpoint(self) -> Checkpoint:
+        name = self.model.cfg.model_name
+        options = "fold_ln=False, center_writing_weights=False, fold_value_biases=False"
+        return Checkpoint(None if name == "custom" else name, None, f'HookedViT.from_pretrained("{name}", {options})')

@@ -1,0 +1,203 @@
+"""What the TransformerLens family shares: numbered blocks, text input and processed weights."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+from torch import Tensor
+
+from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
+from lch_lens.models.anatomy import Anatomy, Located, TokenMask
+from lch_lens.models.checkpoint import (
+    Checkpoint,
+    Unrecoverable,
+    is_centred,
+    last_recovered,
+    original_weights,
+)
+from lch_lens.models.mlp import Mlp, MlpWeights
+from lch_lens.models.sites import Site
+
+# Processing keeps these tensors, but for the mean that centring takes from each residual vector.
+_RESIDUAL = re.compile(
+    r"the embeddings|the model's input|hook_(pos_)?embed|(pos_)?embed\.hook_out"
+    r"|blocks\.\d+(\.hook_(in|out|resid_pre|resid_mid|resid_post|attn_out|mlp_out))?"
+)
+_NEURONS = re.compile(r"blocks\.\d+\.mlp\.(hook_(pre|pre_linear|post)|(in|gate)\.hook_out|out\.hook_in)")
+
+
+class TransformerLensAnatomy(Anatomy):
+    """A model with `cfg`, `blocks` and TransformerLens's hook names."""
+
+    @cached_property
+    def blocks(self) -> list[Any]:
+        return list(self.model._modules.get("blocks") or [])
+
+    def mlp_layers(self) -> list[int]:
+        return [layer for layer, block in enumerate(self.blocks) if "mlp" in block._modules]
+
+    def _hook(self, layer: int, name: str) -> Site:
+        """Return the site of a block's hook point, without listing every hook of the model."""
+        return self._hook_site(f"blocks.{layer}.{name}", self.blocks[layer].get_submodule(name))
+
+    def _mlp_hook(self, layer: int, name: str) -> Site:
+        return replace(self._hook(layer, f"mlp.{name}"), tokenwise=True)
+
+    # ---- Processed weights
+
+    @property
+    @abstractmethod
+    def _checkpoint(self) -> Checkpoint:
+        """The checkpoint that the model names."""
+
+    def _refusal(self, what: str, why: str) -> ProcessedWeightsError:
+        return ProcessedWeightsError(
+            f"{what} would not be the checkpoint's: TransformerLens processed this model's weights, and "
+            f"{why}. Reload the model without processing:\n    model = {self._checkpoint.reload}"
+        )
+
+    def check_recoverable(self, located: Located, readout: object) -> None:
+        if (done := self.processing) is None:
+            return
+        start, end = located.start.name, located.end.name
+        what = f"The centroid of {located.span}"
+        if located.span._kind in ("mlp", "attn"):
+            if not (done.folded or done.centred):
+                return
+            if located.mlp is None:
+                raise self._refusal(what, "attention's are not recovered")
+            cause = "this one isn't a plain or gated MLP"
+            if located.mlp.hidden is not None:
+                cause = "a hook or a patch inside this one, away from its neurons, edits a processed tensor"
+            raise self._refusal(what, f"though most MLPs can be recovered, {cause}")
+        if not (_RESIDUAL.fullmatch(start) or _NEURONS.fullmatch(start)):
+            raise self._refusal(what, f"that can change the tensor at {start!r}")
+        if _NEURONS.fullmatch(end):
+            return
+        if located.span.end is None and located.span._kind is None:
+            lost_mean = hasattr(self.model, "unembed") and bool(is_centred(self.model.W_U, dim=1))
+        elif _RESIDUAL.fullmatch(end):
+            lost_mean = done.centred
+        else:
+            raise self._refusal(what, f"that can change the tensor at {end!r}")
+        if lost_mean and not ignores_mean(readout):
+            raise self._refusal(what, f"centring removed the very sum that is differentiated at {end}")
+
+    def require_unprocessed(self, what: str) -> None:
+        if self.processing is not None:
+            raise self._refusal(what, "that changes the tensors at a span's start and end")
+
+    def checkpoint_weights(self, mlp: Mlp, later: Callable[[Tensor, Callable[[], Any]], None]) -> MlpWeights | None:
+        done = self.processing
+        if done is None or not (done.folded or done.centred) or (hidden := mlp.hidden) is None:
+            return None
+        arguments = (self.model, self._checkpoint, mlp.layer, hidden.weights())
+
+        def checked() -> MlpWeights:
+            try:
+                return original_weights(*arguments)
+            except Unrecoverable as cause:
+                raise self._refusal(f"The centroid of Span.mlp({mlp.layer})", str(cause)) from cause
+
+        if (known := last_recovered(*arguments)) is None:
+            return checked()
+        later(known[1], checked)
+        return known[0]
+
+    # ---- Text
+
+    def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
+        input, kwargs = _unpacked(input, kwargs)
+        return self.model(input, **kwargs)
+
+    def run_with_cache(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+        return super().run_with_cache(*_unpacked(input, kwargs))
+
+    def check_input(self, input: Any, kwargs: Mapping[str, Any]) -> list[int] | None:
+        super().check_input(input, kwargs)
+        input, kwargs = _unpacked(input, kwargs)
+        cfg = self.model.cfg
+        if isinstance(input, str | list):
+            if getattr(self.model, "tokenizer", None) is None:
+                raise CentroidError("This model has no tokenizer, so it takes tensors, not text or lists.")
+            options = {key: kwargs[key] for key in ["prepend_bos"] if key in kwargs}
+            texts = [input] if isinstance(input, str) else input
+            if not all(isinstance(text, str) for text in texts):
+                raise CentroidError("A list must hold strings. Pass tokens as one [batch, pos] tensor.")
+            lengths = [
+                self.model.to_tokens(text, truncate=False, move_to_device=False, **options).shape[1] for text in texts
+            ]
+        elif isinstance(input, Tensor) and not input.is_floating_point():
+            # Rotary and ALiBi models can run past their context; learned positions can't.
+            lengths = [input.shape[-1]] if "pos_embed" in self.model._modules else []
+        else:
+            return None
+        for index, length in enumerate(lengths):
+            if length > cfg.n_ctx:
+                raise CentroidError(
+                    f"{f'Prompt {index}' if len(lengths) > 1 else 'The prompt'} has {length} tokens, more "
+                    f"than this model's context of {cfg.n_ctx}. Shorten or split it."
+                )
+        return None if isinstance(input, Tensor) else lengths
+
+    def _mask_from_tokens(self, tokens: Int[Tensor, "batch pos"], text_lengths: Sequence[int] | None) -> TokenMask:
+        """Find the padding of a pass that has no mask: TransformerLens passes none for right padding."""
+        tokenizer = getattr(self.model, "tokenizer", None)
+        if tokenizer is None or tokenizer.pad_token_id is None:
+            return super()._mask_from_tokens(tokens, text_lengths)
+        columns, is_pad = np.arange(tokens.shape[1]), tokens.cpu().numpy() == tokenizer.pad_token_id
+        if text_lengths is not None:
+            real = columns < np.array(text_lengths)[:, None]
+            if (real | is_pad).all() and (real.all() or not getattr(self._config, "is_encoder_decoder", False)):
+                return real
+        is_also_text = tokenizer.pad_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        lengths = ((columns + 1) * ~is_pad).max(axis=1, keepdims=True).clip(min=1)
+        leading = is_pad[:, : 1 + is_also_text].all(axis=1) & (tokens.shape[1] > is_also_text)
+        if is_also_text:
+            # A tokenizer pads to the longest text. If one token follows that, it is an end of text.
+            lengths += lengths.max() == len(columns) - 1
+            leading &= tokenizer.padding_side == "left"
+        real = columns < lengths
+        if leading.any() or (not self.is_causal and not real.all()):
+            raise CentroidError(
+                "These tokens hold padding that the model would attend to. Pass attention_mask= with them."
+            )
+        if is_also_text and not real.all():
+            warnings.warn(
+                f"Trailing {tokenizer.pad_token!r} tokens are taken as padding, and get zero centroids. "
+                "Pass attention_mask= to say which tokens are real.",
+                stacklevel=2,
+            )
+        return real
+
+    def _require_attn(self, layer: int) -> Any:
+        if "attn" not in self.blocks[layer]._modules:
+            raise SpanError(f"Layer {layer} of this model has no attention. Use Span.mlp or Span.blocks.")
+        return self.blocks[layer].attn
+
+
+def _unpacked(input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """Turn a tokenizer's or an image processor's output into TransformerLens's arguments."""
+    if not isinstance(input, Mapping):
+        return input, kwargs
+    rest = dict(input)
+    for key in ("input_ids", "pixel_values"):
+        if key in rest:
+            return rest.pop(key), rest | dict(kwargs)
+    raise CentroidError(f"The input needs 'input_ids' or 'pixel_values', but it has {list(rest)}.")
+
+
+def ignores_mean(readout: object) -> bool:
+    """Return whether a readout is known to sum to zero, so that centring the end tensor can't change it."""
+    if not isinstance(readout, Tensor) or readout.ndim == 0:
+        return getattr(readout, "ignores_mean", False)
+    v = readout.double()
+    return bool((v.sum(dim=-1).abs() <= 1e-6 * v.abs().sum(dim=-1)).all())

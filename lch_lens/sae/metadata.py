@@ -1,0 +1,138 @@
+"""What an SAE's rows are, as its metadata records it, and whether a model gives those rows.
+
+A checksum of the weights would refuse the same checkpoint in another dtype or from another library. So a model is
+known by what it does: the rows that it gives for one made-up input.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lch_lens.data.batches import Preprocessor
+from lch_lens.data.example import Example
+from lch_lens.data.rows import RowMaker, Tokens
+from lch_lens.engine.layout import from_plain
+from lch_lens.engine.readout import Readout
+from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError
+from lch_lens.models import Anatomy
+from lch_lens.models.identity import identity_of
+from lch_lens.models.preprocessing import origin_of
+from lch_lens.spans import Span, from_fields, from_name, to_fields
+
+VERSION = 1
+CUSTOM = "_with_readout_"
+"""In a hook name, this and a digest follow the span's name if there is a readout."""
+
+
+@dataclass(frozen=True)
+class RowMetadata:
+    """The value of `sae.cfg.metadata.lch_lens`."""
+
+    span: Span
+    kind: Literal["centroids", "activations"] = "centroids"
+    readout: Any = None
+    """None, a list of numbers, or "function"."""
+    end_pos: Any = None
+    tokens: Tokens = "all"
+    model: Mapping[str, Any] | None = None
+    """As `identity_of` gives it; or the name alone, if SAELens's runner wrote the metadata."""
+    probe: Mapping[str, Any] | None = None
+    """The made-up input's "tokens" or "shape", and some "values" of its rows."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return it as JSON holds it."""
+        return {"version": VERSION, **asdict(self), "span": to_fields(self.span)}
+
+    @classmethod
+    def of(cls, sae: Any) -> RowMetadata:
+        """Return the record in an SAE's metadata, or else the one that its hook name stands for."""
+        metadata = sae.cfg.metadata
+        if (fields := metadata.lch_lens) is not None:
+            if fields["version"] > VERSION:
+                raise DataError("This SAE was written by a newer lch_lens. Upgrade to use it.")
+            known = {name: fields[name] for name in cls.__dataclass_fields__}
+            return replace(cls(**known), span=from_fields(fields["span"]))
+        name, model = metadata.hook_name, {"name": metadata.model_name}
+        if not name or CUSTOM in name or metadata.hook_head_index is not None:
+            raise CentroidError(
+                f"This SAE's metadata doesn't say what its rows are: its hook name is {name!r}. If SAELens's runner "
+                "trained it on centroids, call centroid_model.stamp(sae) first."
+            )
+        if (span := from_name(name)) is not None:
+            return cls(span, model=model)
+        # Only the activation at this hook is used. Weight processing leaves a readout that sums to zero alone.
+        return cls(Span(name, name), "activations", [1.0, -1.0] + [0.0] * (sae.cfg.d_in - 2), model=model)
+
+    def maker(self, anatomy: Anatomy, readout: Readout = None, tokens: Tokens | None = None) -> RowMaker:
+        """Return what computes these rows. `readout` is needed only if it was a function, which no file can hold."""
+        if (self.readout == "function") != callable(readout) or not (readout is None or callable(readout)):
+            raise CentroidError(
+                "This SAE was trained with a readout function. Pass the same one as readout=."
+                if self.readout == "function"
+                else "This SAE's metadata holds its readout. Leave out readout=."
+            )
+        arguments = (readout or self.readout, from_plain(self.end_pos), self.kind == "activations")
+        return RowMaker(anatomy, self.span, tokens or self.tokens, *arguments)
+
+    def probed(self, anatomy: Anatomy, like: Tensor, readout: Readout) -> RowMetadata:
+        """Return the record with the model's answer to an input of the same kind as the one example `like`."""
+        probe: dict[str, Any] = {"shape": list(like.shape)}
+        if not like.is_floating_point():
+            probe = {"tokens": [number % (int(like.max()) + 1) for number in range(1, 9)]}
+        try:
+            values = self._answer(anatomy, probe, readout if callable(readout) else None)
+        except CentroidError:
+            return self  # Every ReLU may be off there, or `end_pos` out of range. The checksum will serve.
+        return replace(self, probe=probe | {"values": [float(f"{value:.5g}") for value in values]})
+
+    def _answer(self, anatomy: Anatomy, probe: Mapping[str, Any], readout: Readout) -> Tensor:
+        if "tokens" in probe:
+            value = torch.tensor(probe["tokens"])
+        else:  # No generator's stream is promised to outlast a release of torch.
+            value = torch.arange(math.prod(probe["shape"]), dtype=torch.float64).square().sin().view(probe["shape"])
+        rows = self.maker(anatomy, readout)(Preprocessor(anatomy).batch([Example(value, "a test input")]))
+        (tensor,) = rows.activations or rows.centroids
+        return tensor[-4:, :: math.ceil(tensor.shape[1] / 32)].flatten().double().cpu()
+
+    def require_model(self, anatomy: Anatomy, readout: Readout) -> None:
+        """Refuse a model that doesn't give the rows that the SAE was trained on."""
+        assert self.model is not None
+        self.maker(anatomy, readout)
+        trained, name = self.model["name"], origin_of(anatomy.model)[0] or type(anatomy.model).__name__
+        refusal = CentroidError(
+            f"This SAE was trained on {trained}, and this model ({name}) doesn't give the same {self.kind}. Load "
+            "that model, with the same hooks and readout."
+        )
+        if self.probe is not None:
+            expected, dtype = torch.tensor(self.probe["values"]), next(anatomy.model.parameters()).dtype
+            try:
+                found = self._answer(anatomy, self.probe, readout)
+            except ProcessedWeightsError:
+                raise
+            except (RuntimeError, IndexError, ValueError) as error:
+                raise refusal from error
+            is_precise = self.model["dtype"] in ("float32", "float64") and dtype.itemsize >= 4
+            if (
+                found.shape != expected.shape
+                or (found - expected).norm() > (1e-2 if is_precise else 0.15) * expected.norm()
+            ):
+                raise refusal
+        elif "weights" in self.model:
+            if identity_of(anatomy)["weights"] != self.model["weights"]:
+                raise refusal
+        elif _short(trained) != _short(name):
+            raise CentroidError(
+                f"This SAE's model_name is {trained!r}, and this model is {name!r}. Load that model. If they are the "
+                "same, correct sae.cfg.metadata.model_name."
+            )
+
+
+def _short(name: str | None) -> str:
+    """Return a model's name without its organisation. TransformerLens calls "gpt2" "gpt2-small"."""
+    return str(name).rstrip("/").rpartition("/")[2].lower().replace("gpt2-small", "gpt2")

@@ -1,0 +1,83 @@
+"""The log-probability of an answer, as a readout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from lch_lens.attribution.logit_readout import logit_number
+from lch_lens.data.batches import Preprocessor
+from lch_lens.engine.batch import Batch
+from lch_lens.errors import CentroidError
+from lch_lens.models import Located
+
+
+@dataclass(frozen=True)
+class LogProbability:
+    """Sums the log-probabilities of some logits, each read at its own position."""
+
+    logits: Int[Tensor, " token"]
+    positions: Int[Tensor, "batch token"] | None
+    """None for a classifier."""
+    ignores_mean = True
+
+    def __call__(self, end: Float[Tensor, "batch *pos vocab"]) -> Float[Tensor, " batch"]:
+        if self.logits.max() >= end.shape[-1] or end.ndim != (2 if self.positions is None else 3):
+            raise CentroidError(f"answer= doesn't fit this model's output, of shape {tuple(end.shape)}. Use readout=.")
+        read = end[:, None] if self.positions is None else end[torch.arange(len(end))[:, None], self.positions]
+        logs = read.log_softmax(dim=-1, dtype=torch.promote_types(end.dtype, torch.float32))
+        return logs[:, torch.arange(len(self.logits)), self.logits].sum(dim=1)
+
+
+def ends_at_output(located: Located) -> bool:
+    """Return whether a span ends at the logits."""
+    return located.span._kind is None and located.span.end is None
+
+
+class LogprobReadout:
+    """A class, or a continuation of any number of tokens."""
+
+    def __init__(
+        self, preprocessor: Preprocessor, answer: str | int, located: Sequence[Located], is_alone: bool
+    ) -> None:
+        anatomy = preprocessor.anatomy
+        if not is_alone:
+            raise CentroidError("answer= makes a readout, so it can't be given with readout= or end_pos=. Choose one.")
+        if not any(map(ends_at_output, located)):
+            raise CentroidError("answer= needs a span that ends at the model's output, such as Span().")
+        if not (anatomy.is_causal or anatomy.classes or anatomy.unembed() is not None or not anatomy.blocks):
+            raise CentroidError("answer= needs a model that predicts the next token or a class. Use readout=.")
+        self._continues = anatomy.is_causal and not anatomy.classes
+        if isinstance(answer, str) and self._continues:
+            ids = preprocessor.tokenizer.encode(answer, add_special_tokens=False)
+            if not ids or (preprocessor.tokenizer.unk_token_id in ids and preprocessor.tokenizer.decode(ids) != answer):
+                raise CentroidError(f"answer={answer!r} is empty, or isn't in this model's vocabulary.")
+        else:
+            ids = [logit_number(preprocessor, "answer", answer)]
+        self._ids, self._anatomy, self._is_only = torch.tensor(ids), anatomy, len(located) == 1
+
+    def appended_to(self, batch: Batch) -> tuple[Batch, LogProbability, Bool[Tensor, "batch pos"] | None]:
+        """Return the batch with all but the answer's last token after each prompt; the readout; and if any were
+        appended, which positions are the prompt's."""
+        if not self._continues:
+            return batch, LogProbability(self._ids, None), None
+        if not batch.is_text:
+            raise CentroidError("answer= needs text or tokens on this model. Use readout=.")
+        real = batch.token_mask
+        ids, columns = self._ids.to(real.device), torch.arange(real.shape[1], device=real.device)
+        positions = (real * columns).amax(dim=1, keepdim=True) + torch.arange(len(ids), device=real.device)
+        if len(ids) == 1:
+            return batch, LogProbability(ids, positions), None
+        if not self._is_only:
+            raise CentroidError("An answer of several tokens would enter hidden layers' sums too. Ask for them apart.")
+        tokens, prompt = (nn.functional.pad(tensor, (0, len(ids) - 1)) for tensor in (batch.input, real))
+        tokens = tokens.scatter(1, positions[:, 1:], ids[:-1].expand(len(tokens), -1))
+        past = batch.kwargs.get("attention_mask", real)[:, : -real.shape[1]].long()  # What a key-value cache holds.
+        whole = torch.cat([past, prompt.scatter(1, positions[:, 1:], True).long()], dim=1)
+        mask = {"attention_mask": whole} if self._anatomy.takes_mask else {}
+        self._anatomy.check_input(tokens, mask)
+        return replace(batch, input=tokens, kwargs={**batch.kwargs, **mask}), LogProbability(ids, positions), prompt
