@@ -10,7 +10,7 @@ from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError, Spa
 from lch_lens.spans import Span
 
 if TYPE_CHECKING:
-    from lch_lens import geometry, plots, probes, sae
+    from lch_lens import circuits, geometry, plots, probes, sae
     from lch_lens.attribution import Attribution, group_attribution, intervene, neuron_attribution, rank_stability
     from lch_lens.data.sources import open_data
     from lch_lens.engine.api import attach, centroid_hooks, compute_centroids, run_with_centroid_cache
@@ -34,6 +34,7 @@ __all__ = [
     "StoreBatch",
     "attach",
     "centroid_hooks",
+    "circuits",
     "compute_centroids",
     "extract",
     "geometry",

@@ -34,6 +34,9 @@ def readers_files(tmp_path, monkeypatch):
     rows = [(f"{city} is in {country}.", int(CAPITALS[city] == country)) for city, country in pairs]
     for name, part in (("statements.csv", rows[:18]), ("other-statements.csv", rows[18:])):
         pd.DataFrame(part, columns=["statement", "label"]).to_csv(name, index=False)
+    lch.circuits.Task.example()[:8].to_frame().set_axis(["clean", "corrupted", "correct", "incorrect"], axis=1).to_csv(
+        "pairs.csv"
+    )
     Path("texts.txt").write_text("\n".join(corpus.texts()))
     Image.open(next(corpus.image_folder(Path("images"), count=6).glob("*/*"))).save("photo.jpg")
 
@@ -77,7 +80,9 @@ def test_links_lead_somewhere(page):
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text("utf-8")
 
 
-@pytest.mark.parametrize("module", [lch, lch.sae, lch.probes, lch.geometry, lch.plots], ids=lambda m: m.__name__)
+@pytest.mark.parametrize(
+    "module", [lch, lch.circuits, lch.sae, lch.probes, lch.geometry, lch.plots], ids=lambda m: m.__name__
+)
 def test_the_reference_is_the_public_surface(module):
     section = (ROOT / "docs" / "api.md").read_text("utf-8").split(f"## `{module.__name__}`\n")[1].split("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)\(?([^)`]*)", section, re.MULTILINE))

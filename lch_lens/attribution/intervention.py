@@ -22,7 +22,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.layout import Pos, from_plain, plain
-from lch_lens.engine.reads import mean_activations, read_at
+from lch_lens.engine.reads import read_at, summed_activations
 from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import Anatomy, anatomy_of
@@ -90,7 +90,8 @@ def intervene(
     baselines = {}
     if ablation == "mean":
         data = batches if reference is None else Batches(preprocessor, reference, batch_size)
-        baselines = dict(zip(units, mean_activations(anatomy, data, list(units.values())), strict=True))
+        sums, count = summed_activations(anatomy, data, list(units.values()))
+        baselines = {layer: total / count for layer, total in zip(units, sums, strict=True)}
     pos, has_hooks = from_plain(result.settings.pos), any(map(has_users_code, anatomy.modules))
     before, changes = [], []
     with Processes().bar(None, "Ablate", shown=progress, delay=2, unit=" ablations") as bar:

@@ -20,12 +20,13 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.layout import Pos, TokenLayout
 from lch_lens.errors import CentroidError
 from lch_lens.models import Located
+from lch_lens.models.preprocessing import continuation_ids
 from lch_lens.models.unembed import Unembed, through_norm
 
 Target = str | int | Sequence[str | int] | None
 EARLIER_POSITION = (
     "An aimed score at an earlier position is about that position's own next token, not about what follows the prompt. "
-    "For a neuron's effect on the answer, ablate it with intervene."
+    "For a neuron's effect on the answer, use circuits.effects with by_position=True."
 )
 
 
@@ -60,15 +61,13 @@ def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int
     if classes := preprocessor.anatomy.classes:
         return _class_number(classes, option, target)
     tokenizer = preprocessor.tokenizer
-    ids = tokenizer.encode(target, add_special_tokens=False)
+    ids = continuation_ids(tokenizer, target, option)
     pieces = [tokenizer.decode([piece]) for piece in ids]
     if len(ids) != 1:
         raise CentroidError(
             f"{option}={target!r} is {len(ids)} tokens, {pieces}, and a logit belongs to one. "
             "Give one token, such as the first, or its number. A word within a sentence starts with a space."
         )
-    if ids[0] == tokenizer.unk_token_id and pieces != [target]:
-        raise CentroidError(f"{option}={target!r} isn't in this model's vocabulary. Choose a token that is.")
     return int(ids[0])
 
 

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from lch_lens.cli import extract, probe, saliency, sweep, train_sae
+from lch_lens.cli import circuit, extract, probe, saliency, sweep, train_sae
 from lch_lens.errors import CentroidError
 
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="lch-lens", description="Find what a network's layers do, by their centroids."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (sweep, extract, train_sae, probe, saliency):
+    for command in (circuit, sweep, extract, train_sae, probe, saliency):
         command.add_to(commands)
     args = parser.parse_args(argv)
     outputs = [value.resolve() for value in vars(args).values() if isinstance(value, Path)]

@@ -104,3 +104,9 @@ def model_of(args: argparse.Namespace) -> nn.Module:
 def pick(args: argparse.Namespace, names: str) -> dict[str, Any]:
     """Return the named options as keyword arguments."""
     return {name: getattr(args, name) for name in names.split()}
+
+
+def print_table(table: Any) -> None:
+    """Print a DataFrame without its empty columns."""
+    shown = table.dropna(axis="columns", how="all")
+    print(shown.to_string(index=False, float_format="{:.4g}".format, formatters={"token": repr}), flush=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import warnings
+from pathlib import Path
 from typing import Any
 
 from lch_lens.cli import arguments
-from lch_lens.cli.arguments import count, output_file, pick
+from lch_lens.cli.arguments import count, output_file, pick, print_table
 from lch_lens.errors import CentroidError
 
 
@@ -26,7 +27,7 @@ def add_to(commands: Any) -> None:
     add("--data", help=f"in place of prompts: {arguments.DATA_HELP}")
     add("--layers", type=int, nargs="+", help="layers to score (default: all)")
     add("--pos", type=_position, default=-1, help="the token to score, or 'all' (default: -1, the last)")
-    add("--toward", metavar="TOKEN", help='aim at this token, such as " an", or at this class')
+    add("--toward", metavar="TOKEN", help='aim at this token, such as " an", at this class, or at a column of --data')
     add("--versus", metavar="TOKEN", help="aim at the difference from this one")
     add("--radius", type=float, default=0.25, help="of the ball of samples; 0 is the point alone (default: 0.25)")
     add("--n-samples", type=count, default=256, metavar="N", help="samples in the ball (default: 256)")
@@ -52,21 +53,23 @@ def run(args: argparse.Namespace) -> None:
     if args.data is None and (args.limit or args.column or args.label_column or args.split or args.subset):
         raise CentroidError("--limit, --column, --label-column, --split and --subset go with --data.")
     import lch_lens as lch
+    from lch_lens.attribution.summary import controls_summary
     from lch_lens.data.batches import names_a_file
     from lch_lens.data.distributed import joined
 
     if files := list(filter(names_a_file, args.prompts)):
         raise CentroidError(f"{files[0]!r} is a file, and here it would be read as a prompt. Pass it as --data.")
     data = args.prompts or arguments.data_of(args, args.data)
+    targets = _targets(args)
     model, feeding = arguments.model_of(args), pick(args, "batch_size max_tokens")
-    aim, has_one_prompt = pick(args, "layers toward versus"), len(args.prompts) == 1
+    aim, has_one_prompt = pick(args, "layers") | targets, len(args.prompts) == 1
     options = pick(args, "span pos radius n_samples seed method n_exact")
     keep: Any = "position" if has_one_prompt or (args.pos is None and args.html) else None
     result = lch.neuron_attribution(model, data, keep=keep, distributed=True, **aim, **options, **feeding)
     with joined(True) as processes:
         if processes.rank:
             return
-    _print(result.top(args.top))
+    print_table(result.top(args.top))
     if args.csv:
         result.to_csv(args.csv)
     if args.save:
@@ -74,8 +77,11 @@ def run(args: argparse.Namespace) -> None:
     effects = None
     if args.ablation:
         effects = lch.intervene(model, data, result, args.top, ablation=args.ablation, seed=args.seed, **feeding)
-        print(f"\nThe change in the logit under {args.ablation} ablation:")
-        _print(effects)
+        print(
+            f"\nUnder {args.ablation} ablation, the change in {effects['measure'][0]}, from {effects['before'][0]:.4g}:"
+        )
+        print_table(effects[~effects["control"]].drop(columns=["control", "measure", "before"]))
+        print(controls_summary(effects))
     if args.html:
         positions = None
         if has_one_prompt and args.pos is not None and args.span is None:
@@ -85,6 +91,18 @@ def run(args: argparse.Namespace) -> None:
         lch.plots.write_sweep_page(args.html, result, n=args.top, positions=positions, interventions=effects)
 
 
-def _print(table: Any) -> None:
-    shown = table.dropna(axis="columns", how="all")
-    print(shown.to_string(index=False, float_format="{:.4g}".format, formatters={"token": repr}), flush=True)
+def _targets(args: argparse.Namespace) -> dict[str, Any]:
+    """Return --toward and --versus. One that names a column of the table stands for each example's own answer."""
+    from lch_lens.data.answer_files import answers_in
+    from lch_lens.data.sources import has_column
+    from lch_lens.data.text_files import TABLE_SUFFIXES, table_rows
+
+    targets = pick(args, "toward versus")
+    for name, given in targets.items() if args.data else []:
+        if given and has_column(args.data, given, **pick(args, "column split subset streaming")):
+            if not args.data.lower().endswith(TABLE_SUFFIXES):
+                raise CentroidError(
+                    f"--{name} {given!r} names a column. To aim at its values, save the data as a table."
+                )
+            targets[name] = answers_in(list(table_rows(Path(args.data).expanduser()))[: args.limit], given)
+    return targets

@@ -72,7 +72,7 @@ class Preprocessor:
 
     def batch(self, examples: Sequence[Example], first: int = 0) -> Batch:
         """Return the examples as one batch on the model's device. Tokens are padded on the right."""
-        rows = [self._tensor(example) for example in examples]
+        rows = [self.tensor(example) for example in examples]
         is_tokens = rows[0].ndim == 1 and not rows[0].is_floating_point()
         for row, example in zip(rows, examples, strict=True):
             if row.shape[is_tokens:] != rows[0].shape[is_tokens:] or row.ndim != rows[0].ndim:
@@ -91,7 +91,13 @@ class Preprocessor:
         takes_mask = self.anatomy.takes_mask or not mask.all()
         return Batch(tokens, {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs, first, examples)
 
-    def _tensor(self, example: Example) -> Tensor:
+    def token_texts(self, tokens: Tensor | None) -> list[str]:
+        """Return each token as text, or as its number if no tokenizer is known."""
+        ids, tokenizer = [] if tokens is None else tokens.tolist(), self.known_tokenizer
+        return [str(token) if tokenizer is None else tokenizer.decode([token]) for token in ids]
+
+    def tensor(self, example: Example) -> Tensor:
+        """Return one example as the model takes it, without a batch axis."""
         value = example.value
         if isinstance(value, str):
             value = to_tokens(self.anatomy.model, self.tokenizer, value, self.max_tokens, self._text_options)

@@ -37,6 +37,8 @@ class Source:
     """Returns a digest that changes with the data, where that is cheap to have."""
     classes: list[str] | None = None
     """The names of integer labels."""
+    columns: tuple[str, ...] = ()
+    """All those of a `datasets` dataset."""
     once: bool = False
     """Whether reading uses it up."""
     at: Callable[[int], Example] | None = None

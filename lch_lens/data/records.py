@@ -30,7 +30,7 @@ class Fields:
     def among(self, names: Iterable[str], where: str) -> tuple[str, str | None]:
         """Return the names of the input's column and of the label's, as the table spells them."""
         names = list(names)
-        column = _only(names, self.column, INPUT_NAMES, where, "input", "column= (--column)")
+        column = only_column(names, self.column, INPUT_NAMES, where, "input", "column= (--column)")
         if column is None:
             raise DataError(
                 f"Which column of {where} holds the input? It has {names}. Name one with column= (--column). "
@@ -38,13 +38,18 @@ class Fields:
             )
         others = [name for name in names if name != column]
         option = "label_column= (--label-column)"
-        found = (_only(others, self.label_column, usual, where, "label", option) for usual in _LABEL_NAMES)
+        found = (only_column(others, self.label_column, usual, where, "label", option) for usual in _LABEL_NAMES)
         return column, next(filter(None, found), None)
 
 
-def _only(names: list[str], given: str | None, usual: Iterable[str], where: str, role: str, option: str) -> str | None:
+def only_column(
+    names: list[str], given: str | None, usual: Iterable[str], where: str, role: str, option: str
+) -> str | None:
+    """Return the column that was named, or else the one with a usual name, as the table spells it."""
     wanted = list(usual) if given is None else [given.strip().casefold()]
-    found = [name for name in names if name == given] or [n for n in names if str(n).strip().casefold() in wanted]
+    found = [name for name in names if given in (name, str(name).rstrip(" "))] or [
+        n for n in names if str(n).strip().casefold() in wanted
+    ]
     if len(found) > 1:
         raise DataError(f"The {role} column of {where} is ambiguous: it may be {found}. Choose one with {option}.")
     if given is not None and not found:

@@ -15,7 +15,7 @@ import torch
 from lch_lens.data.example import Example, Source, digest
 from lch_lens.data.images import SUFFIXES, image_folder
 from lch_lens.data.records import Fields, as_label, as_value, from_record
-from lch_lens.data.text_files import READERS, text_file
+from lch_lens.data.text_files import READERS, TABLE_SUFFIXES, table_rows, text_file
 from lch_lens.errors import DataError, check_count
 
 Data = str | os.PathLike[str] | Iterable[Any] | Source
@@ -57,6 +57,13 @@ def open_data(
     check_count("limit", limit)
     length = None if source.length is None else min(limit, source.length)
     return replace(source, read=lambda: islice(source.read(), limit), length=length)
+
+
+def has_column(data: str, name: str, **options: Any) -> bool:
+    """Return whether some data has a column of just this name."""
+    if (path := Path(data).expanduser()).suffix.lower() in TABLE_SUFFIXES:
+        return name in next(table_rows(path), ({},))[0]
+    return name in open_data(data, **options).columns
 
 
 def _named(
@@ -111,7 +118,9 @@ def _dataset(dataset: Any, fields: Fields, split: str | None, where: str) -> Sou
     is_transformed = isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
     if isinstance(dataset.features[column], datasets.Image) and not is_transformed:
         dataset = dataset.cast_column(column, datasets.Image(decode=False))
-    return replace(_iterable(dataset, Fields(column, label_column), where), classes=classes)
+    return replace(
+        _iterable(dataset, Fields(column, label_column), where), classes=classes, columns=tuple(dataset.features)
+    )
 
 
 def _iterable(items: Any, fields: Fields, where: str = "the data") -> Source:

@@ -13,7 +13,7 @@ from jaxtyping import Bool
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from lch_lens.engine.forward import ForwardPass, Reader, raising
+from lch_lens.engine.forward import ForwardPass, Reader, may_be_set, raising
 from lch_lens.engine.layout import Pos, TokenLayout
 from lch_lens.engine.readout import direction
 from lch_lens.errors import CentroidError, SpanError
@@ -126,8 +126,10 @@ class AutogradReader(Reader):
         v = (v if keep is None else v.where(keep, 0)).expand_as(end)
         # ReLU's slope at NaN is 1, so the centroid wouldn't show it.
         forward.later((end.isnan() & (v != 0)).any(), raising(partial(self._not_finite, end.dtype)))
-        centroid, start = self._pull_back(end, v)
-        forward.later(_may_cancel(end.detach(), v), partial(self._check_against_random_readout, centroid, end, v))
+        may_cancel = _may_cancel(end.detach(), v)
+        is_needed_again = self.graph.is_shared or not forward.stops_early or may_be_set(may_cancel)
+        centroid, start = self._pull_back(end, v, retain=is_needed_again)
+        forward.later(may_cancel, partial(self._check_against_random_readout, centroid, end, v))
         selected = self.checked(start.select(centroid, request.pos))
         forward.settle()  # Now, as one check needs the graph, and keeping each span's would add up.
         kept = SpanEnd(end.detach().clone(), layout, v) if request.with_end else None
@@ -153,8 +155,8 @@ class AutogradReader(Reader):
                 stacklevel=2,
             )
 
-    def _pull_back(self, end: Tensor, v: Tensor) -> tuple[Tensor, TokenLayout]:
-        gradients = torch.autograd.grad(end, self._edges, v, retain_graph=True, allow_unused=True)
+    def _pull_back(self, end: Tensor, v: Tensor, *, retain: bool = True) -> tuple[Tensor, TokenLayout]:
+        gradients = torch.autograd.grad(end, self._edges, v, retain_graph=retain, allow_unused=True)
         parts = [self.forward.laid_out(self._start, gradient) for gradient in gradients if gradient is not None]
         if not parts:
             raise self.disconnected()

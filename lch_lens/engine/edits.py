@@ -11,6 +11,9 @@ from torch import Tensor
 from lch_lens.engine.layout import Pos, TokenLayout
 from lch_lens.models.sites import Site
 
+Value = Tensor | Callable[[Tensor, TokenLayout], Tensor] | None
+"""A function makes the value from the live tensor, where it must follow that tensor's size or length."""
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -21,11 +24,11 @@ class Edit:
     """
 
     site: Site
-    keep: Tensor | None = None
+    keep: Value = None
     """Left out: one, or zero if there is a baseline, which then replaces the tensor."""
-    baseline: Tensor | Callable[[Tensor, TokenLayout], Tensor] | None = None
-    """Left out: zero. A function makes it from the live tensor, as noise in proportion to that must be."""
-    shift: Tensor | None = None
+    baseline: Value = None
+    """Left out: zero."""
+    shift: Value = None
     pos: Pos = None
 
     @property
@@ -38,18 +41,17 @@ class Edit:
     def applied(self, tensor: Tensor, layout: TokenLayout) -> Tensor:
         """Return the edited tensor."""
 
-        def fitted(value: Tensor) -> Tensor:
-            while 1 < value.ndim < tensor.ndim:
+        def fitted(value: Value) -> Tensor | None:
+            value = value(tensor, layout) if callable(value) else value
+            while value is not None and 1 < value.ndim < tensor.ndim:
                 value = value.unsqueeze(layout.axis or 1)
-            return value.to(tensor)
+            return None if value is None else value.to(tensor)
 
-        baseline = self.baseline(tensor, layout) if callable(self.baseline) else self.baseline
+        keep, baseline, shift = map(fitted, (self.keep, self.baseline, self.shift))
         if baseline is None:
-            new = tensor if self.keep is None else tensor * fitted(self.keep)
-        elif self.keep is None:
-            new = fitted(baseline).expand_as(tensor).clone()
+            new = tensor if keep is None else tensor * keep
         else:
-            new = torch.lerp(fitted(baseline), tensor, fitted(self.keep))
-        new = new if self.shift is None else new + fitted(self.shift)
+            new = baseline.expand_as(tensor).clone() if keep is None else torch.lerp(baseline, tensor, keep)
+        new = new if shift is None else new + shift
         here = None if self.pos is None else layout.mask(tensor, layout.default(self.pos), "pos")
         return new if here is None else new.where(here, tensor)

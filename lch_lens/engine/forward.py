@@ -12,8 +12,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
+import numpy as np
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -80,6 +81,11 @@ def raising(error: Callable[[], Exception]) -> Callable[[], NoReturn]:
     return check
 
 
+def may_be_set(flag: Bool[Tensor, ""]) -> bool:
+    """Return the flag if reading it takes no wait, and else True."""
+    return not flag.is_cpu or bool(flag)
+
+
 class ForwardPass:
     """The latest pass of one model in one thread."""
 
@@ -88,6 +94,7 @@ class ForwardPass:
         # Blocks that are nested see the same passes, so one's span may be open while the other's closes.
         self.graph: Graph = enclosing[0].graph if enclosing else Graph()
         self.graph.guard(stack)
+        self.is_nested = bool(enclosing)
         self.results: dict[Any, Any] = {}
         """What has been read, in the order in which the pass reached it."""
         self.readers: list[Reader] = []
@@ -110,6 +117,13 @@ class ForwardPass:
     def token_mask(self) -> TokenMask | None:
         """Which positions aren't padding; None if the pass has neither tokens nor a mask."""
         return self.anatomy.token_mask(self.input, self.text_lengths)
+
+    def positions(self, length: int) -> Int[np.ndarray, "#batch pos"]:
+        """Return each token's place among its example's real ones, those in a key-value cache included."""
+        given, mask = self.input, self.token_mask
+        if isinstance(given.mask, Tensor) and given.mask.shape[-1] > length:
+            return (given.mask != 0).cpu().numpy().cumsum(axis=1)[:, -length:] - 1
+        return given.n_past + (np.arange(length)[None] if mask is None else mask.cumsum(axis=1) - 1)
 
     def laid_out(self, site: Site, raw: Tensor) -> tuple[Tensor, TokenLayout]:
         """Return a site's tensor as users see it, examples first, and its layout."""
@@ -186,10 +200,11 @@ class ForwardPass:
             enter(module.register_forward_pre_hook(Hook(partial(self._enter, entry)), with_kwargs=True, prepend=True))
         enter(root.register_forward_pre_hook(Hook(self._before_root), with_kwargs=True))
         self._unapplied = [edit.site for edit in edits]
+        early = {key: read for key, read in reads.items() if getattr(read, "before_edits", False)}
+        self.readers += [read.reader(self, key) for key, read in early.items()]
         for edit in edits:
             self.tap(edit.site, partial(self._apply, edit), edits=True)
-        for key, read in reads.items():
-            self.readers.append(read.reader(self, key))
+        self.readers += [read.reader(self, key) for key, read in reads.items() if key not in early]
         for module in filter(None, (site.settled_by for reader in self.readers for site in reader.sites)):
             enter(module.register_forward_hook(Hook(self._stop_if_done)))
         enter(root.register_forward_hook(Hook(self._after_root), with_kwargs=True))
@@ -241,7 +256,7 @@ class ForwardPass:
         if edit.requires_grad:
             self.graph.open()
         tensor, layout = self.laid_out(site, raw)
-        if tensor.shape != raw.shape and tensor.data_ptr() != raw.data_ptr():
+        if tensor.shape != raw.shape and not site.tokenwise and tensor.data_ptr() != raw.data_ptr():
             raise SpanError(f"The tensor at {site.name!r} can't be moved. Start the span at a block or an MLP.")
         self._unapplied = [other for other in self._unapplied if other is not edit.site]
         return edit.applied(tensor, layout).reshape(raw.shape)

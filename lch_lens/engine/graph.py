@@ -64,6 +64,11 @@ class Graph:
             self._abandoned.push(self._outside_inference)
         self._open, self._holds, self._outside_inference = 0, 0, None
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether another span is open too, and may still need what has been recorded."""
+        return self._open > 1
+
     def hold(self) -> None:
         """Stay out of inference mode until `release`: a graph can't save the tensors made in it."""
         self._holds += 1

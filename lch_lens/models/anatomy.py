@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.checks import check_input
-from lch_lens.models.kv_cache import SharedKvCache, transformers_kv_cache
+from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
 from lch_lens.models.mlp import Mlp, MlpWeights
 from lch_lens.models.sites import Site, is_hook_point, main_input
 from lch_lens.models.unembed import Unembed, unembed_of
@@ -44,6 +44,8 @@ class ModelInput:
     main: Tensor | None = None
     mask: Any = None
     has_position_ids: bool = False
+    n_past: int = 0
+    """How many earlier positions a key-value cache holds."""
     next_block: int | None = None
     """Where passes are followed from block to block: the one that goes on with this pass."""
 
@@ -95,6 +97,9 @@ class Anatomy(ABC):
     def _attn(self, layer: int) -> tuple[Site, Site]: ...
 
     @abstractmethod
+    def _heads(self, layer: int) -> Units: ...
+
+    @abstractmethod
     def _block(self, layer: int) -> tuple[Site, Site]: ...
 
     @abstractmethod
@@ -106,7 +111,9 @@ class Anatomy(ABC):
 
     def units(self, kind: str, layer: int) -> Units:
         """Return a layer's units of one kind."""
-        if (hidden := self.mlp(layer).hidden) is None:
+        if kind == "heads":
+            return self._heads(layer)
+        if layer not in self.mlp_layers() or (hidden := self.mlp(layer).hidden) is None:
             raise SpanError(
                 f"Layer {layer} has no single row of neurons: it isn't a plain or gated MLP. Choose another."
             )
@@ -181,6 +188,10 @@ class Anatomy(ABC):
         """Return what follows the last block, if that is one norm and one linear map."""
         return unembed_of(self.root, self.blocks)
 
+    def unembed_module(self) -> nn.Module | None:
+        """Return a language model's last linear map, from which on each position is on its own."""
+        return getattr(self.root, "get_output_embeddings", lambda: None)()
+
     def norm_after_mlp(self, layer: int) -> nn.Module | None:
         """Return the norm between an MLP and the residual stream, as in Gemma 2 and OLMo 2."""
         block = self.blocks[layer]
@@ -213,6 +224,10 @@ class Anatomy(ABC):
 
     def require_unprocessed(self, what: str) -> None:  # noqa: B027
         """Refuse what needs a span's own start and end tensors, if processing changed those."""
+
+    def unprocessed_model(self, what: str) -> nn.Module:
+        """Return the model as its checkpoint has it, which `what` needs."""
+        return self.model
 
     def checkpoint_weights(self, mlp: Mlp, later: Callable[[Tensor, Callable[[], Any]], None]) -> MlpWeights | None:
         """Return the checkpoint's weights for an MLP whose own were processed, or else None.
@@ -264,7 +279,9 @@ class Anatomy(ABC):
             key = next(iter(main_input(args, kwargs)), None)
             main = None if key is None else args[key] if isinstance(key, int) else kwargs[key]
             mask = given.get("attention_mask", given.get("one_zero_attention_mask"))
-            return ModelInput(main, mask, given.get("position_ids") is not None), True
+            caches = [value for value in given.values() if is_kv_cache(value) and hasattr(value, "get_seq_length")]
+            n_past = int(caches[0].get_seq_length()) if caches else 0
+            return ModelInput(main, mask, given.get("position_ids") is not None, n_past), True
 
         return [(self.root, at_root)]
 

@@ -12,10 +12,12 @@ from torch import nn
 
 from lch_lens.errors import SpanError
 from lch_lens.models.checkpoint import Checkpoint, Processing, any_of_each, is_centred
+from lch_lens.models.heads import no_heads
 from lch_lens.models.mlp import Linear, Mlp, reader_of, takes_residual
 from lch_lens.models.module import loose_mlp
 from lch_lens.models.sites import Site
 from lch_lens.models.transformer_lens import TransformerLensAnatomy
+from lch_lens.models.units import Units
 
 
 class BridgeAnatomy(TransformerLensAnatomy):
@@ -52,6 +54,13 @@ class BridgeAnatomy(TransformerLensAnatomy):
         # Bloom's module goes on to add the residual stream, and BERT's to normalise it as well.
         goes_on = takes_residual(attn) or hasattr(getattr(inner, "output", None), "LayerNorm")
         return self._hook(layer, "attn.hook_in"), self._hook(layer, "attn.o.hook_out" if goes_on else "attn.hook_out")
+
+    def _heads(self, layer: int) -> Units:
+        projection = self._require_attn(layer)._modules.get("o")
+        if projection is None or (read := reader_of(projection.original_component)) is None:
+            raise no_heads(layer)
+        site, count = Site(f"blocks.{layer}.attn.hook_z", projection.hook_in, tokenwise=True), self.model.cfg.n_heads
+        return Units("heads", layer, self._guarded(site), count, len(read()[0]) // count)
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         return self._hook(layer, "hook_in"), self._hook(layer, "hook_out")

@@ -105,7 +105,8 @@ def original_weights(model: nn.Module, checkpoint: Checkpoint, layer: int, live:
         return originals.checked[layer][1]
 
 
-def _load(checkpoint: Checkpoint) -> _Originals:
+def load_checkpoint(checkpoint: Checkpoint) -> nn.Module:
+    """Return the plain transformers model, on the CPU."""
     import transformers
 
     if not checkpoint.name:
@@ -115,11 +116,13 @@ def _load(checkpoint: Checkpoint) -> _Originals:
         config = transformers.AutoConfig.from_pretrained(checkpoint.name, **source)
         kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
         with torch.random.fork_rng(devices=[]):
-            model = kind.from_pretrained(checkpoint.name, use_safetensors=True, **source).eval()
+            return kind.from_pretrained(checkpoint.name, use_safetensors=True, **source).eval()
     except (OSError, ValueError) as error:
         raise Unrecoverable(f"the originals can't be read from {checkpoint.name!r} as safetensors") from error
-    anatomy = ModuleAnatomy(model)
-    layers = []
+
+
+def _load(checkpoint: Checkpoint) -> _Originals:
+    anatomy, layers = ModuleAnatomy(load_checkpoint(checkpoint)), []
     for layer, block in enumerate(anatomy.blocks):
         hidden = anatomy.mlp(layer).hidden
         gains = [p.detach() for name, p in block.named_parameters() if p.ndim == 1 and name.endswith("weight")]

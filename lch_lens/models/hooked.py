@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
+from einops import rearrange
 from torch import Tensor, nn
 
 from lch_lens.models.checkpoint import Processing, any_of_each, is_centred
 from lch_lens.models.mlp import Linear, Mlp
 from lch_lens.models.sites import Site
 from lch_lens.models.transformer_lens import TransformerLensAnatomy
+from lch_lens.models.units import Units
 
 
 class HookedAnatomy(TransformerLensAnatomy):
@@ -37,6 +39,11 @@ class HookedAnatomy(TransformerLensAnatomy):
         name, attn = f"blocks.{layer}.attn", self._require_attn(layer)
         end = Site(name, attn) if self._has_post_norm else self._hook(layer, "hook_attn_out")
         return self._module_site(name, attn, "input"), end
+
+    def _heads(self, layer: int) -> Units:
+        view = partial(rearrange, pattern="batch pos head d_head -> batch pos (head d_head)")
+        site = Site(f"blocks.{layer}.attn.hook_z", self._require_attn(layer).hook_z, view=view, tokenwise=True)
+        return Units("heads", layer, site, self.model.cfg.n_heads, self.model.cfg.d_head)
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         return self._hook(layer, "hook_resid_pre"), self._hook(layer, "hook_resid_post")

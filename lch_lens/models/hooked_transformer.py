@@ -39,6 +39,9 @@ class HookedTransformerAnatomy(HookedAnatomy):
     def unembed(self) -> Unembed | None:
         return Unembed(getattr(self.model, "ln_final", nn.Identity()), self.model.W_U.detach())
 
+    def unembed_module(self) -> nn.Module:
+        return self.model.unembed
+
     def norm_after_mlp(self, layer: int) -> nn.Module | None:
         block = self.blocks[layer]
         return getattr(block, "ln2_post", block.ln2) if self._has_post_norm else None
@@ -50,7 +53,9 @@ class HookedTransformerAnatomy(HookedAnatomy):
         def at_block(layer: int, so_far: ModelInput, args: tuple[Any, ...], kwargs: Any) -> tuple[ModelInput, bool]:
             begins = layer != so_far.next_block  # As it does with `start_at_layer`.
             main = args[0] if begins else so_far.main
-            return ModelInput(main, kwargs.get("attention_mask"), next_block=layer + 1), begins
+            entry = kwargs.get("past_kv_cache_entry")
+            n_past = 0 if entry is None else entry.past_keys.shape[1]
+            return ModelInput(main, kwargs.get("attention_mask"), n_past=n_past, next_block=layer + 1), begins
 
         return [(self.model.embed, at_embed), *((block, partial(at_block, i)) for i, block in enumerate(self.blocks))]
 

@@ -16,9 +16,11 @@ from torch import nn
 
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy, ModelInput, TokenMask
+from lch_lens.models.heads import heads_in
 from lch_lens.models.mlp import Mlp, candidate_layouts, takes_residual
 from lch_lens.models.module_cache import cache_outputs, cached_columns
 from lch_lens.models.sites import Site
+from lch_lens.models.units import Units
 
 _MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe")
 _ATTN_NAMES = ("attn", "attention", "self_attn", "self_attention")
@@ -85,6 +87,10 @@ class ModuleAnatomy(Anatomy):
             name = "dense" if hasattr(module, "dense") else "output.dense"
             end = Site(f"{path}.{name}", module.get_submodule(name))
         return Site(path, module, "input"), end
+
+    def _heads(self, layer: int) -> Units:
+        start, _ = self._attn(layer)
+        return heads_in(layer, start.name, start.module, self._config)
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         path, block = self._require_block(layer)

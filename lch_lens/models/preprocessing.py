@@ -68,6 +68,15 @@ def to_tokens(
     return torch.tensor(encoded["input_ids"], dtype=torch.long)
 
 
+def continuation_ids(tokenizer: Any, text: str, option: str) -> list[int]:
+    """Return a text's tokens where it follows other text. On its own, SentencePiece would put a space before it."""
+    before, joined = (tokenizer.encode("\n" + each, add_special_tokens=False) for each in ("", text))
+    ids = joined[len(before) :] if joined[: len(before)] == before else tokenizer.encode(text, add_special_tokens=False)
+    if not ids or (tokenizer.unk_token_id in ids and tokenizer.decode(ids) != text):
+        raise CentroidError(f"{option}={text!r} is empty, or isn't in this model's vocabulary. Choose one that is.")
+    return ids
+
+
 def to_pixels(processor: Any, image: Image.Image) -> Float[Tensor, "channel height width"]:
     """Return an image's pixels, by a transformers processor or any function from an image to a tensor."""
     if hasattr(processor, "preprocess") or hasattr(processor, "image_processor"):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
 from lch_lens.models.anatomy import Anatomy, Located, TokenMask
@@ -21,6 +21,7 @@ from lch_lens.models.checkpoint import (
     Unrecoverable,
     is_centred,
     last_recovered,
+    load_checkpoint,
     original_weights,
 )
 from lch_lens.models.mlp import Mlp, MlpWeights
@@ -93,7 +94,13 @@ class TransformerLensAnatomy(Anatomy):
 
     def require_unprocessed(self, what: str) -> None:
         if self.processing is not None:
-            raise self._refusal(what, "that changes the tensors at a span's start and end")
+            raise self._refusal(what, "that changes the tensors that it depends on")
+
+    def unprocessed_model(self, what: str) -> nn.Module:
+        try:
+            return load_checkpoint(self._checkpoint)
+        except Unrecoverable as cause:
+            raise self._refusal(what, str(cause)) from cause
 
     def checkpoint_weights(self, mlp: Mlp, later: Callable[[Tensor, Callable[[], Any]], None]) -> MlpWeights | None:
         done = self.processing

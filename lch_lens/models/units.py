@@ -10,6 +10,9 @@ from torch import Tensor
 
 from lch_lens.models.sites import Site
 
+KINDS = ("heads", "neurons")
+"""In the order in which a block computes them."""
+
 
 @dataclass(frozen=True)
 class Units:

@@ -1,5 +1,6 @@
 """Plotly figures of results, and self-contained pages. Nothing is computed here."""
 
+from lch_lens.plots.circuit import circuit_curve, effect_map, write_circuit_page
 from lch_lens.plots.clouds import cloud, path_dimensions, regions
 from lch_lens.plots.features import basin, gradient_clouds, landscape, steering_curves, write_feature_page
 from lch_lens.plots.probes import probe_comparison, write_probe_page
@@ -9,7 +10,9 @@ from lch_lens.plots.sweep import layer_scatter, position_map, write_sweep_page
 
 __all__ = [
     "basin",
+    "circuit_curve",
     "cloud",
+    "effect_map",
     "firing_frequencies",
     "gradient_clouds",
     "landscape",
@@ -24,6 +27,7 @@ __all__ = [
     "similarity_histogram",
     "steering_curves",
     "top_examples",
+    "write_circuit_page",
     "write_feature_page",
     "write_probe_page",
     "write_sae_page",

@@ -11,14 +11,29 @@ from PIL import Image
 
 from lch_lens.plots.page import Html
 
+_BLUE, _ORANGE = "99, 164, 230", "221, 107, 32"
 _LINE_BREAKS = str.maketrans({"\n": "↵", "\r": "␍"})  # A real one has no width on which to show its highlight.
+
+
+def token_markup(token: str) -> str:
+    """Return a token as text that shows its line breaks."""
+    return html.escape(token).translate(_LINE_BREAKS)
 
 
 def highlighted(tokens: Sequence[str], values: Sequence[float], most: float, caption: str = "") -> Html:
     """Return tokens on backgrounds whose depth is their value as a share of `most`."""
+    return _shaded(tokens, values, most, caption, _ORANGE)
+
+
+def signed(tokens: Sequence[str], values: Sequence[float], most: float, caption: str = "") -> Html:
+    """Return the same, in blue for positive values and orange for negative ones."""
+    return _shaded(tokens, values, most, caption, _BLUE)
+
+
+def _shaded(tokens: Sequence[str], values: Sequence[float], most: float, caption: str, positive: str) -> Html:
     spans = (
-        f'<span title="{value:.4g}" style="background: rgba(221, 107, 32, {0.85 * abs(value) / (most or 1):.2f})">'
-        f"{html.escape(token).translate(_LINE_BREAKS)}</span>"
+        f'<span title="{value:.4g}" style="background: rgba({positive if value > 0 else _ORANGE}, '
+        f'{0.85 * abs(value) / (most or 1):.2f})">{token_markup(token)}</span>'
         for token, value in zip(tokens, values, strict=True)
     )
     lead = f'<small style="color: #718096">{html.escape(caption)} </small>' if caption else ""

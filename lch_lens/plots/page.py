@@ -13,12 +13,14 @@ from plotly.offline import get_plotlyjs
 
 from lch_lens.data.atomic import write_atomically
 
-BLUE, ORANGE = "#2b6cb0", "#dd6b20"
+BLUE, ORANGE, GREY = "#2b6cb0", "#dd6b20", "#718096"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e2e8f0; white-space: pre-wrap; }
 p { white-space: pre-wrap; overflow-wrap: anywhere; }
+.lead { font-size: 1.2rem; }
+details { margin: .6rem 0; overflow: auto; } summary { cursor: pointer; }
 """
 
 
@@ -42,18 +44,26 @@ def styled(figure: go.Figure, title: str, x: str, y: str) -> go.Figure:
     return figure.update_layout(template="plotly_white", title=label(title), xaxis_title=label(x), yaxis_title=label(y))
 
 
+def as_markup(content: str | Html | pd.DataFrame) -> Html:
+    """Return a paragraph or a table as markup."""
+    if isinstance(content, pd.DataFrame):
+        return Html(content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True))
+    return Html(f"<p>{html.escape(content)}</p>") if isinstance(content, str) else content
+
+
+def folded(title: str, content: Html) -> Html:
+    """Return content that is hidden until its title is chosen."""
+    return Html(f"<details><summary>{html.escape(title)}</summary>{content.markup}</details>")
+
+
 def write_page(
     path: str | os.PathLike[str], title: str, sections: Iterable[tuple[str, str | Html | pd.DataFrame | go.Figure]]
 ) -> None:
     """Write one file that needs no network, with a heading over each paragraph, table or figure."""
     body, script = [], ""
     for index, (heading, content) in enumerate(sections):
-        if isinstance(content, pd.DataFrame):
-            shown = content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True)
-        elif isinstance(content, str):
-            shown = f"<p>{html.escape(content)}</p>"
-        elif isinstance(content, Html):
-            shown = content.markup
+        if not isinstance(content, go.Figure):
+            shown = as_markup(content).markup
         else:
             script = script or f"<script>{get_plotlyjs()}</script>"
             height = f"{content.layout.height or 480}px"

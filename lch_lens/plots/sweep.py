@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import os
 from typing import Any
 
@@ -9,8 +10,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lch_lens.attribution import Attribution
+from lch_lens.attribution.summary import controls_summary, sweep_summary
 from lch_lens.errors import CentroidError
-from lch_lens.plots.page import BLUE, ORANGE, label, styled, write_page
+from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, as_markup, folded, label, styled, write_page
 
 
 def layer_scatter(result: Attribution, layer: int | None = None, *, n_labelled: int = 5) -> go.Figure:
@@ -72,6 +74,18 @@ def position_map(result: Attribution) -> go.Figure:
     return figure
 
 
+def _ablation_bars(interventions: pd.DataFrame) -> go.Figure:
+    """Plot each neuron's change, over a band that holds all the controls'."""
+    own, controls = (interventions[interventions["control"] == side] for side in (False, True))
+    names = [f"{layer}.{neuron}" for layer, neuron in zip(own["layer"], own["neuron"], strict=True)]
+    errors = {"array": own["stderr"].fillna(0), "width": 0}
+    figure = go.Figure(go.Bar(x=names, y=own["change"], error_y=errors, marker_color=BLUE))
+    if len(controls):
+        figure.add_hrect(controls["change"].min(), controls["change"].max(), fillcolor=GREY, opacity=0.3, line_width=0)
+    figure = styled(figure, "", "layer.neuron, by score", "change").update_xaxes(type="category")
+    return figure.update_layout(height=280, margin={"t": 10, "b": 50})
+
+
 def write_sweep_page(
     path: str | os.PathLike[str],
     result: Attribution,
@@ -80,7 +94,7 @@ def write_sweep_page(
     positions: Attribution | None = None,
     interventions: pd.DataFrame | None = None,
 ) -> None:
-    """Write one self-contained page: the top neurons, their layers' scatters, and the map.
+    """Write one self-contained page: the result in a sentence, what ablation does, the map, and the layers' scatters.
 
     Args:
         positions: The sweep that the map is drawn from. Left out: `result`, if it kept its positions.
@@ -89,13 +103,17 @@ def write_sweep_page(
     settings, top = result.settings, result.top(n)
     described = {name: value for name, value in vars(settings).items() if name not in ("tokens", "keep", "n_layers")}
     summary = ", ".join(f"{name} = {value!r}" for name, value in described.items() if value is not None)
-    sections: list[tuple[str, Any]] = [("Settings", summary)]
+    sections: list[tuple[str, Any]] = [
+        ("", Html(f'<p class="lead">{html.escape(sweep_summary(result, interventions))}</p>'))
+    ]
     if settings.tokens:
-        sections.append(("Prompt", "".join(settings.tokens)))
-    sections.append(("Top neurons", top))
+        sections.append(("", f"Prompt: {''.join(settings.tokens)}"))
+    tables = {"The top neurons": top, "Settings": summary}
     if interventions is not None:
-        sections.append(("What ablating them does", interventions))
+        sections += [("What ablating them does", _ablation_bars(interventions)), ("", controls_summary(interventions))]
+        tables = {"The ablations": interventions[~interventions["control"]].drop(columns="control")} | tables
     if positions is not None or settings.keep == "position":
         sections.append(("Layers and positions", position_map(result if positions is None else positions)))
     sections += [(f"Layer {layer}", layer_scatter(result, layer)) for layer in top["layer"].unique()[:4]]
+    sections += [("", folded(title, as_markup(content))) for title, content in tables.items()]
     write_page(path, f"Neuron sweep of {settings.model}", sections)

@@ -14,6 +14,7 @@ from lch_lens.data.batches import Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError
 from lch_lens.models import Located
+from lch_lens.models.preprocessing import continuation_ids
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,7 @@ class LogprobReadout:
             raise CentroidError("answer= needs a model that predicts the next token or a class. Use readout=.")
         self._continues = anatomy.is_causal and not anatomy.classes
         if isinstance(answer, str) and self._continues:
-            ids = preprocessor.tokenizer.encode(answer, add_special_tokens=False)
-            if not ids or (preprocessor.tokenizer.unk_token_id in ids and preprocessor.tokenizer.decode(ids) != answer):
-                raise CentroidError(f"answer={answer!r} is empty, or isn't in this model's vocabulary.")
+            ids = continuation_ids(preprocessor.tokenizer, answer, "answer")
         else:
             ids = [logit_number(preprocessor, "answer", answer)]
         self._ids, self._anatomy, self._is_only = torch.tensor(ids), anatomy, len(located) == 1

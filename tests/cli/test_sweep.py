@@ -88,3 +88,17 @@ def test_a_file_is_neither_a_prompt_nor_overwritten(tmp_path, capsys):
     with pytest.raises(lch.DataError, match="Pass Path"):
         lch.neuron_attribution(zoo.shared("bridge"), str(file))
     assert file.read_text() == "text\na cat\n"
+
+
+def test_toward_a_column_aims_at_its_values_and_the_controls_are_one_line(tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("text,cat\na cat, sat\nthe dog, ran\n")
+    assert (
+        sweep(
+            "--data", tmp_path / "a.csv", "--toward", "cat", "--top", 2, "--ablation", "zero", "--save", tmp_path / "b"
+        )
+        == 0
+    )
+    assert lch.Attribution.load(tmp_path / "b").settings.toward == [" sat", " ran"]
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-1].startswith("Control: 20 random neurons")
+    assert len(lines) < 12

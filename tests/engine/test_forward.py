@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import lch_lens as lch
 from lch_lens import Span
+from lch_lens.engine.forward import may_be_set
 from tests import oracle, zoo
 from tests.settings import DEVICE, assert_close
 
@@ -129,8 +130,9 @@ class Waits(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         reads = ("item", "tolist", "__bool__", "__int__", "__float__", "equal", "nonzero", "numpy")
-        if getattr(func, "__name__", "") in reads and "/lch_lens/" in sys._getframe(1).f_code.co_filename:
-            self.count += 1
+        caller = sys._getframe(1).f_code
+        if getattr(func, "__name__", "") in reads and "/lch_lens/" in caller.co_filename:
+            self.count += caller is not may_be_set.__code__  # That reads only a CPU's flags.
         return func(*args, **kwargs or {})
 
 

@@ -25,11 +25,12 @@ def test_the_page_in_a_browser(tmp_path):
     options = ["--pos", "all", "--ablation", "zero", "--html", str(file)]
     assert main(["sweep", zoo.checkpoint("gpt2"), PROMPT, *options]) == 0
     with opened(file) as page:
-        ticks = page.locator(".js-plotly-plot").first.locator(".xtick text")
+        ticks = page.locator(".js-plotly-plot").nth(1).locator(".xtick text")
         playwright.expect(ticks).to_have_text(["<|endoftext|>", "the", "<b>", "=1+1", "</script>", " cat"])
         assert f"<|endoftext|>{PROMPT}" in page.inner_text("body")
-        assert page.locator("b").count() == 0
+        assert page.locator("b").count() == page.locator("tr:visible").count() == 0
+        playwright.expect(page.locator("p").first).to_contain_text("matters most")
 
-        scatter = page.locator(".js-plotly-plot").nth(1)
+        scatter = page.locator(".js-plotly-plot").nth(2)
         scatter.locator(".trace").last.locator(".point").first.hover(force=True)
         playwright.expect(scatter.locator(".hovertext")).to_contain_text("highest at")

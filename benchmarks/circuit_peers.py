@@ -1,0 +1,91 @@
+"""The three peers of the circuit benchmark, on a bridge, with plain hooks. None uses lch_lens's patching."""
+
+from contextlib import ExitStack
+
+import torch
+
+
+def sites_of(model, kinds):
+    """Return the module that reads each layer's units, and their number, in the order of a `UnitTable`."""
+    readers = {"heads": lambda b: (b.attn.o, model.cfg.n_heads), "neurons": lambda b: (b.mlp.out, model.cfg.d_mlp)}
+    return [readers[kind](block) for block in model.blocks for kind in readers if kind in kinds]
+
+
+def _pass(model, sites, batch, *, embeddings=None, grad=False):
+    """Return the embeddings, the units' values, and with `grad` the gradient of the summed metric in those."""
+    values, seen = [], []
+
+    def at_embeddings(_, __, output):
+        seen.append(output.detach())
+        return (output if embeddings is None else embeddings).detach().requires_grad_(grad)
+
+    with ExitStack() as stack, torch.set_grad_enabled(grad):
+        stack.enter_context(model.embed.register_forward_hook(at_embeddings))
+        for module, _ in sites:
+            stack.enter_context(module.register_forward_pre_hook(lambda _, args: values.append(args[0])))
+        rows = torch.arange(len(batch.rows))[:, None]
+        stack.enter_context(model.unembed.register_forward_pre_hook(lambda _, args: args[0][rows, batch.positions]))
+        logits = model.original_model(batch.rows.input, **batch.rows.kwargs).logits
+        slopes = torch.autograd.grad(batch.measure(logits).sum(), values) if grad else None
+    return seen[0], [value.detach() for value in values], slopes
+
+
+def _relp_rules(model):
+    """Norms' scales, attention patterns and activations' ratios are constants, and a gated product passes half."""
+
+    def as_if(output, linear):
+        return output.detach() + linear - linear.detach()
+
+    def norm(module, args, output):
+        x = args[0] if model.cfg.normalization_type.startswith("RMS") else args[0] - args[0].mean(-1, keepdim=True)
+        return as_if(output, module.weight * x / (x.square().mean(-1, keepdim=True) + model.cfg.eps).sqrt().detach())
+
+    def activation(_, args, output):
+        return as_if(output, args[0] * (output / args[0]).nan_to_num(0.5).detach())
+
+    stack = ExitStack()
+    hooks = [(model.ln_final, norm)]
+    for block in model.blocks:
+        inner = block.mlp.original_component
+        hooks += [
+            (block.ln1, norm),
+            (block.ln2, norm),
+            (inner.act if hasattr(inner, "act") else inner.act_fn, activation),
+        ]
+        hooks += [(block.attn.hook_pattern, lambda _, __, pattern: pattern.detach())]
+        if "gate" in block.mlp._modules:
+            hooks += [(block.mlp._modules[name], lambda _, __, x: as_if(x, x / 2)) for name in ("gate", "in")]
+    for module, hook in hooks:
+        stack.enter_context(module.register_forward_hook(hook))
+    return stack
+
+
+def peer_scores(model, kinds, batches, shape, means=None, steps=5):
+    """Return each peer's summed scores, as flat masks. Without `means`, the baseline is the counterfactual."""
+    sites, totals = sites_of(model, kinds), {}
+    for batch in batches:
+        clean, values, gradient = _pass(model, sites, batch, grad=True)
+        if means is None:
+            start, baselines, _ = _pass(model, sites, batch.of_counterfactuals())
+        else:
+            start, baselines = clean.mean(dim=(0, 1)), [mean.to(clean) for mean in means]
+        along = [
+            _pass(model, sites, batch, embeddings=start + (clean - start) * (step + 0.5) / steps, grad=True)[2]
+            for step in range(steps)
+        ]
+        with _relp_rules(model):
+            relp = _pass(model, sites, batch, grad=True)[2]
+        integrated = [sum(each) / steps for each in zip(*along, strict=True)]
+        for name, slopes in {
+            "attribution patching": gradient,
+            "integrated gradients": integrated,
+            "RelP": relp,
+        }.items():
+            parts = [
+                (slope * (value - baseline)).sum(dim=0).unflatten(-1, (count, -1)).sum(dim=-1)
+                for slope, value, baseline, (_, count) in zip(slopes, values, baselines, sites, strict=True)
+            ]
+            scores = torch.cat(parts, dim=-1).float().cpu()
+            scores = scores.sum(dim=0, keepdim=True) if shape[0] == 1 else scores
+            totals[name] = totals.get(name, 0) + torch.nn.functional.pad(scores, (0, 0, 0, shape[0] - len(scores)))
+    return {name: total.flatten() for name, total in totals.items()}

@@ -1,0 +1,161 @@
+"""What a circuit's units do: to each other, to the logits, and where in the prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from einops import einsum, reduce
+from jaxtyping import Float
+from torch import Tensor
+
+from lch_lens.circuits.edges import edges_of
+from lch_lens.circuits.pairs import Pair
+from lch_lens.circuits.patching import PatchedBatch, Patching
+from lch_lens.circuits.unit_effects import STEPS, path_effects
+from lch_lens.engine.attention import Pattern
+from lch_lens.engine.forward import run
+from lch_lens.models.unembed import through_norm
+from lch_lens.spans import Span
+
+_N_TOKENS, _N_EXAMPLES = 8, 4
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Tables about a circuit's units. In each, `unit` is a row of the circuit's `to_frame`."""
+
+    edges: pd.DataFrame
+    """As `Circuit.edges` gives them."""
+    tokens: pd.DataFrame
+    """unit, token, logit: what a neuron's firing most promotes and suppresses, by the direct path to the logits."""
+    examples: pd.DataFrame
+    """unit, example, effect, tokens, effects: where a unit's path effect is largest, and that effect at each token."""
+    attention: pd.DataFrame
+    """unit, example, query, tokens, weights: where a head attends in those examples, from where it matters most."""
+    places: pd.DataFrame
+    """unit, position, token: where a unit's mean effect is largest."""
+    effect_map: pd.DataFrame
+    """kind, layer, position, token, effect: the path effects of all units, summed. If the prompts differ in length,
+    positions here and in `places` count back from the last token, which is -1."""
+    n_examples: int
+    n_edge_examples: int
+
+    def __repr__(self) -> str:
+        return f"Explanation of {len(self.places)} units and {len(self.edges)} edges, on {self.n_examples} examples"
+
+
+def _spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
+    return [pairs[index] for index in np.unique(np.linspace(0, len(pairs) - 1, count).round().astype(int))]
+
+
+def explain(setting: Patching, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
+    """Return the explanation of the units in a table."""
+    pairs = _spread(setting.pairs, n_examples)
+    edge_pairs = _spread(pairs, max(1, n_examples // 4))
+    seen = [each for batch in setting.batches(pairs) for each in _by_token(setting, batch, table)]
+    seen = sorted((each for part in setting.processes.gather(seen) for each in part), key=lambda each: each.index)
+
+    # Prompts of several lengths are lined up at their ends, under the tokens of the longest.
+    longest = max(seen, key=lambda each: each.n_prompt)
+    is_aligned = setting.table.by_position or len({each.n_prompt for each in seen}) == 1
+    width = setting.n_positions
+    own, layers = torch.zeros(len(table), width), torch.zeros(len(setting.table.units), width)
+    for each in seen:
+        first = 0 if is_aligned else longest.n_prompt - each.n_prompt
+        for total, part in ((own, each.own), (layers, each.layers)):
+            total[:, first : first + len(each.tokens)] += part / len(seen)
+    positions = np.arange(width) - (0 if is_aligned else longest.n_prompt)
+    names = np.array([*longest.tokens, *[""] * width][:width], dtype=object)
+    where = (
+        table["position"].to_numpy(int).clip(max=width - 1)
+        if setting.table.by_position
+        else own.abs().argmax(dim=1).numpy()
+    )
+    effect_map = [
+        (units.kind, units.layer, *cell)
+        for units, row in zip(setting.table.units, layers.tolist(), strict=True)
+        for cell in zip(positions, names, row, strict=True)
+    ]
+
+    examples, attention = [], []
+    for unit in table.index:
+        for each in sorted(seen, key=lambda each: -abs(each.own[unit].sum()))[:_N_EXAMPLES]:
+            examples.append((unit, each.index, float(each.own[unit].sum()), each.tokens, each.own[unit].tolist()))
+            if unit in each.attention:
+                attention.append((unit, each.index, each.attention[unit][0], each.tokens, each.attention[unit][1]))
+    return Explanation(
+        edges_of(setting, table, edge_pairs, n_exact),
+        _direct_tokens(setting, table),
+        pd.DataFrame(examples, columns=["unit", "example", "effect", "tokens", "effects"]),
+        pd.DataFrame(attention, columns=["unit", "example", "query", "tokens", "weights"]),
+        pd.DataFrame({"unit": table.index, "position": positions[where], "token": names[where]}),
+        pd.DataFrame(effect_map, columns=["kind", "layer", "position", "token", "effect"]),
+        len(pairs),
+        len(edge_pairs),
+    )
+
+
+@dataclass(frozen=True)
+class _ByToken:
+    """One example's path effects at each of its positions."""
+
+    index: int
+    tokens: list[str]
+    n_prompt: int
+    own: Float[Tensor, "chosen position"]
+    layers: Float[Tensor, "layer position"]
+    attention: dict[int, tuple[int, list[float]]]
+
+
+def _by_token(setting: Patching, batch: PatchedBatch, table: pd.DataFrame) -> list[_ByToken]:
+    anatomy, ids = setting.anatomy, setting.table.ids(table)
+    effects = path_effects(batch, torch.zeros(setting.n_positions, setting.table.count), STEPS)
+    own = effects[..., ids % setting.table.count].mT
+    if setting.table.by_position:
+        own = own * (torch.arange(setting.n_positions) == (ids // setting.table.count)[:, None])
+    layers = torch.stack(
+        [reduce(part, "pair pos unit -> pair pos", "sum") for part in setting.table.split(effects)], dim=1
+    )
+    heads = table[table["kind"] == "heads"]
+    reads = {layer: Pattern(anatomy.locate(Span.attn(layer))) for layer in set(heads["layer"])}
+    patterns = run(anatomy, batch.batch.prompts, reads) if reads else {}
+    found = []
+    for i, pair in enumerate(batch.pairs):
+        tokens = setting.preprocessor.token_texts(pair.tokens) or [f"{n} " for n in range(setting.n_positions)]
+        n_prompt, row, attention = len(tokens), i * batch.batch.rows_each, {}
+        tokens += ["…"] * max((len(answer) - 1 for answer in pair.answers), default=0)  # The answers' own tokens.
+        for unit, layer, index in heads[["layer", "index"]].itertuples():
+            if patterns[layer] is not None:
+                query = int(own[i, unit, : len(tokens)].abs().argmax())
+                attention[unit] = query, patterns[layer][row, index, query, : len(tokens)].tolist()
+        parts = (part[i, :, : len(tokens)].clone() for part in (own, layers))
+        found.append(_ByToken(pair.case.index, tokens, n_prompt, next(parts), next(parts), attention))
+    return found
+
+
+@torch.no_grad()
+def _direct_tokens(setting: Patching, table: pd.DataFrame) -> pd.DataFrame:
+    """Return the logits that each neuron's output weights move most, leaving out the final norm's scale."""
+    anatomy, rows = setting.anatomy, list[Any]()
+    columns, classes = ["unit", "token", "logit"], {number: name for name, number in anatomy.classes.items()}
+    if (unembed := anatomy.unembed()) is None:
+        return pd.DataFrame(columns=columns)
+    for layer, neurons in table[table["kind"] == "neurons"].groupby("layer"):
+        hidden, w_u = anatomy.mlp(layer).hidden, unembed.unembedding
+        assert hidden is not None
+        to_norm = through_norm(unembed.norm, torch.eye(len(w_u), device=w_u.device), w_u)
+        if (norm := anatomy.norm_after_mlp(layer)) is not None:
+            to_norm = through_norm(norm, to_norm, w_u)
+        w_out = hidden.weights().w_out[neurons["index"].tolist()].to(to_norm)
+        logits = (einsum(w_out, to_norm, "neuron before, after before -> neuron after").to(w_u) @ w_u).float().cpu()
+        for unit, own in zip(neurons.index, logits - logits.mean(dim=-1, keepdim=True), strict=True):
+            order, n = own.argsort(descending=True), min(_N_TOKENS, len(own) // 2 or 1)
+            best = torch.cat([order[:n], order[n:][-n:]])
+            names = [classes[i] for i in best.tolist()] if classes else setting.preprocessor.token_texts(best)
+            rows += [(unit, name, logit) for name, logit in zip(names, own[best].tolist(), strict=True)]
+    return pd.DataFrame(rows, columns=columns).sort_values("unit", kind="stable", ignore_index=True)

@@ -1,0 +1,92 @@
+"""A model's units in a row, and the tables that name them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lch_lens.errors import CentroidError, SpanError, check_choice
+from lch_lens.models import Anatomy
+from lch_lens.models.units import KINDS, Units
+from lch_lens.spans import Span, counted_from_start
+
+NAME = ["kind", "layer", "index", "position"]
+"""The columns that name a unit."""
+
+
+def label(kind: str, layer: int, index: int, position: object = None) -> str:
+    """Return a unit's short name, such as "head 9.6" or "neuron 31.892 at 4"."""
+    return f"{kind.removesuffix('s')} {layer}.{index}" + ("" if pd.isna(position) else f" at {position}")
+
+
+class UnitTable:
+    """The units of some kinds and layers, in the order in which the model computes them."""
+
+    def __init__(
+        self, anatomy: Anatomy, kinds: str | Sequence[str], layers: int | Iterable[int] | None, by_position: bool
+    ) -> None:
+        listed = list(kinds) if isinstance(kinds, list | tuple | set) else [kinds]
+        for kind in listed or [None]:
+            check_choice("units", kind, KINDS)
+        self.anatomy, self.by_position, self.kinds = anatomy, by_position, [kind for kind in KINDS if kind in listed]
+        self.layers = None
+        if layers is not None:
+            spans = map(Span.mlp, layers if isinstance(layers, Iterable) else [layers])
+            self.layers = sorted({counted_from_start(span, anatomy.n_layers)._layers[0] for span in spans})
+        chosen = range(anatomy.n_layers) if self.layers is None else self.layers
+        self.units = [anatomy.units(kind, layer) for layer in chosen for kind in self.kinds]
+        if not self.units:
+            raise SpanError(
+                f"There are no units here: layers is empty, or {type(anatomy.model).__name__} has no layers."
+            )
+        self._starts = np.cumsum([0, *(units.count for units in self.units)])
+        self.count = int(self._starts[-1])
+
+    @cached_property
+    def every_kind(self) -> list[Units]:
+        """All the units that the model has, whether or not they were asked for."""
+        own, found = {(units.kind, units.layer): units for units in self.units}, []
+        for key in ((kind, layer) for layer in range(self.anatomy.n_layers) for kind in KINDS):
+            with suppress(SpanError):
+                found.append(own.get(key) or self.anatomy.units(*key))
+        return found
+
+    @cached_property
+    def model_entries(self) -> int:
+        """How many numbers all those hold for one token."""
+        return sum(units.count * units.width for units in self.every_kind)
+
+    def split(self, values: Float[Tensor, "*rows unit"]) -> Sequence[Float[Tensor, "*rows own"]]:
+        """Return the part that belongs to each of `units`."""
+        return values.split([units.count for units in self.units], dim=-1)
+
+    def group_of(self, ids: Int[Tensor, " chosen"]) -> Int[np.ndarray, " chosen"]:
+        """Return which of `units` each id belongs to."""
+        return np.searchsorted(self._starts, ids.numpy() % self.count, side="right") - 1
+
+    def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
+        """Return the kind, layer, index and position of each id."""
+        group, (position, unit) = self.group_of(ids), np.divmod(ids.numpy(), self.count)
+        kinds = np.array([units.kind for units in self.units], dtype=object)
+        layers = np.array([units.layer for units in self.units])
+        positions = pd.arrays.IntegerArray(position, np.full(len(position), not self.by_position))
+        return pd.DataFrame(
+            dict(zip(NAME, (kinds[group], layers[group], unit - self._starts[group], positions), strict=True))
+        )
+
+    def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
+        """Undo `to_frame`."""
+        groups, ids = {(units.kind, units.layer): i for i, units in enumerate(self.units)}, []
+        for kind, layer, index, position in table[NAME].itertuples(index=False):
+            group = groups.get((kind, layer))
+            if group is None or not 0 <= index < self.units[group].count:
+                raise CentroidError(f"This model has no {label(kind, layer, index)}. Use the circuit's own model.")
+            ids.append((position if self.by_position else 0) * self.count + self._starts[group] + index)
+        return torch.tensor(ids, dtype=torch.long)

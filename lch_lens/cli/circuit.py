@@ -1,0 +1,130 @@
+"""`lch-lens circuit`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from lch_lens.cli import arguments
+from lch_lens.cli.arguments import count, output_file, pick, print_table
+from lch_lens.errors import CentroidError
+
+if TYPE_CHECKING:
+    from lch_lens.circuits import Task
+
+
+def add_to(commands: Any) -> None:
+    """Add the subcommand."""
+    summary = "find the neurons and heads behind a behaviour, and test them on unseen prompts"
+    parser = arguments.add_command(commands, "circuit", summary)
+    add = parser.add_argument_group("the task").add_argument
+    add(
+        "input",
+        nargs="*",
+        metavar="TASK",
+        help="a table of prompt pairs; or a prompt and its counterfactual (default: a built-in task on "
+        "subject-verb agreement)",
+    )
+    add(
+        "--toward",
+        help='the right answer, such as " Mary"; for a table, its column (default: the one with a usual name)',
+    )
+    add("--versus", help="the wrong answer, likewise")
+    add("--prompts", metavar="COLUMN", help="a table's column of prompts")
+    add("--counterfactuals", metavar="COLUMN", help="and of their counterfactuals")
+    add("--numbers", choices=["tokens", "text", "years"], help="what a table's answers in digits are")
+    add("--metric", choices=["logit_diff", "prob_diff", "kl"], default="logit_diff")
+    add("--limit", type=count, default=128, metavar="N", help="take only a table's first N pairs (default: 128)")
+    add("--skip-unequal", action="store_true", help="leave out pairs whose halves differ in length")
+    add = parser.add_argument_group("the circuit").add_argument
+    add("--size", type=count, metavar="N", help="how many units (default: 20; with --error, as many as that takes)")
+    add("--error", type=float, help="stop once this share of the behaviour is left unexplained, such as 0.2")
+    add("--units", nargs="+", choices=["neurons", "heads"], default=["neurons", "heads"], help="(default: both)")
+    add("--layers", type=int, nargs="+", help="take only these layers' units (default: all)")
+    add(
+        "--baseline",
+        choices=["counterfactual", "mean", "zero"],
+        help="what a removed unit becomes (default: the first that the task allows)",
+    )
+    add("--by-position", action="store_true", help="keep or remove a unit at each position on its own")
+    add("--held-out", type=float, default=0.25, metavar="SHARE", help="of the pairs, for the test (default: 0.25)")
+    add("--seed", type=int, default=0)
+    add("--batch-size", type=count, metavar="N", help="pairs in a forward pass (default: by their length)")
+    add = parser.add_argument_group("the results").add_argument
+    add("--top", type=count, default=10, metavar="N", help="units to print (default: 10)")
+    add("--html", type=output_file, metavar="FILE", help="write a self-contained page that explains the circuit")
+    add("--csv", type=output_file, metavar="FILE", help="write the units")
+    add("--save", type=output_file, metavar="FILE", help="write a file for Circuit.load")
+    parser.set_defaults(run=run)
+
+
+def _task(args: argparse.Namespace) -> tuple[Task, str]:
+    """Return the task, and a line that says what it is."""
+    from lch_lens.circuits import Task
+    from lch_lens.data.batches import names_a_file
+    from lch_lens.data.text_files import TABLE_SUFFIXES
+
+    is_table = [names_a_file(text) or text.lower().endswith(TABLE_SUFFIXES) for text in args.input]
+    if len(is_table) > 2 - any(is_table):
+        raise CentroidError("Give one table, or one prompt and its counterfactual. Put quotes around each prompt.")
+    if any(is_table):
+        whole = Task.load(
+            args.input[0], **pick(args, "prompts counterfactuals toward versus metric numbers skip_unequal")
+        )
+        rest = f": its first {args.limit} of {len(whole):,} rows (--limit takes more)" * (len(whole) > args.limit)
+        return whole[: args.limit], args.input[0] + rest
+    if args.prompts or args.counterfactuals or args.numbers:
+        raise CentroidError("--prompts, --counterfactuals and --numbers go with a table.")
+    if not args.input:
+        if args.toward or args.versus:
+            raise CentroidError("--toward and --versus need a prompt or a table before them.")
+        task = Task.example()
+        task.metric = args.metric
+        return task, "subject-verb agreement (built in)"
+    if args.toward is None and args.metric != "kl":
+        raise CentroidError('Give the right answer, as in --toward " Mary" --versus " John"; or --metric kl.')
+    return Task(*args.input, **pick(args, "toward versus metric")), "one example"
+
+
+def run(args: argparse.Namespace) -> None:
+    """Print what the circuit explains and its top units, and write the files."""
+    from lch_lens import circuits
+    from lch_lens.data.distributed import joined
+    from lch_lens.data.spreadsheet import write_csv
+
+    task, described = _task(args)
+    model, shared = arguments.model_of(args), {"batch_size": args.batch_size, "distributed": True}
+    size = args.size or (20 if args.error is None else None)
+    circuit = circuits.find(
+        model, task, size, **pick(args, "error units layers baseline by_position held_out seed"), **shared
+    )
+    with joined(True) as processes:
+        is_first = not processes.rank
+    if is_first:
+        print(f"Task: {described}, such as {_first_example(task)}.\n\n{circuit.summary()}\n")
+        print_table(circuit.to_frame()[: args.top])
+        if args.csv:
+            write_csv(args.csv, circuit.to_frame())
+        if args.save:
+            circuit.save(args.save)
+    if args.html:
+        explanation = circuit.explain(model, task, n_examples=32, **shared)
+        if is_first:
+            from lch_lens import plots
+
+            plots.write_circuit_page(args.html, circuit, explanation)
+            print(f"\nOpen {args.html} to explore it.")
+
+
+def _first_example(task: Task) -> str:
+    prompt, _, toward, versus = task[0].to_frame().to_numpy().tolist()[0]
+    answers = [
+        f"any of {len(answer)} tokens"
+        if isinstance(answer, frozenset)
+        else f"number {answer}"
+        if isinstance(answer, int)
+        else repr(answer)
+        for answer in (toward, versus)
+        if answer is not None
+    ]
+    return f"{str(prompt)!r}" + (f" -> {', not '.join(answers)}" if answers else "")

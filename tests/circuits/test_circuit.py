@@ -1,0 +1,288 @@
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import lch_lens as lch
+from lch_lens import circuits
+from tests import oracle, zoo
+from tests.circuits.brute import BOTH, task_and_brute, units_in
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do|The prompts don't align")
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "circuit-1.safetensors"
+UNITS = [("heads", 0, 1, 1), ("neurons", 0, 5, 2), ("heads", 1, 0, 2), ("neurons", 1, 7, 2), ("neurons", 2, 9, 2)]
+
+
+def model_of(host="bridge", name="gpt2"):
+    return zoo.shared(host, name, torch.float32)
+
+
+def figures(report):
+    return [report.faithfulness, report.error, report.knockout]
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+@pytest.mark.parametrize("baseline", ["counterfactual", "mean", "zero"])
+@pytest.mark.parametrize(("host", "name"), [("module", "llama"), ("bridge", "gpt2"), ("processed hooked", "gpt2")])
+def test_the_report_and_the_curve_are_brute_forces_on_the_held_out_pairs(host, name, baseline, by_position):
+    task, whole = task_and_brute(name, 12)
+    circuit = circuits.find(model_of(host, name), task, 12, BOTH, baseline, by_position)
+    held, rows = circuit.held_out, task.to_frame()
+    assert (len(circuit), len(held), circuit.report.held_out, circuit.report.n_examples) == (12, 3, True, 3)
+    brute = type(whole)(
+        name,
+        list(rows["prompt"][held]),
+        list(rows["counterfactual"][held]),
+        lambda z, i: whole.metric(z, held[i]),
+        baseline,
+    )
+    assert figures(circuit.report) == pytest.approx(brute.report(circuit.to_frame()), abs=1e-3)
+    for row in circuit.curve.itertuples():
+        assert figures(row) == pytest.approx(brute.report(circuit.to_frame()[: row.size]), abs=1e-3)
+    again = circuit.evaluate(model_of(host, name), task[held])
+    assert (figures(again), again.held_out) == (pytest.approx(figures(circuit.report), abs=1e-4), True)
+    assert circuit.evaluate(model_of(host, name), task).n_fitted == 9
+
+
+def planted():
+    """Of 40 neurons, three carry the answer, two large ones cancel each other, and the others hardly matter."""
+    net = zoo.randomised(nn.Sequential(nn.Linear(6, 40), nn.ReLU(), nn.Linear(40, 2)))
+    with torch.no_grad():
+        net[2].weight.mul_(0.001)
+        net[0].weight[:5], net[0].bias[:5] = torch.eye(6)[[0, 1, 2, 3, 3]], 0
+        net[2].weight[0, :5] = torch.tensor([1, 1, 1, 9, -9])
+    x = zoo.noise(80, 6).abs() + 0.5
+    return zoo.placed(net, torch.float32), circuits.Task(x, -x, toward=0, versus=1)
+
+
+def test_a_planted_circuit_is_found_by_size_and_by_error():
+    net, task = planted()
+    assert set(circuits.effects(net, task).top(2)["index"]) == {3, 4}
+    for options in ({"size": 3}, {"error": 0.02}):
+        circuit = circuits.find(net, task, **options)
+        assert set(circuit.to_frame()["index"]) == {0, 1, 2}
+        assert circuit.report.error < 0.02 < 0.9 < circuit.curve["random_error"].iloc[-1]
+    with pytest.warns(UserWarning, match="misses the target"):
+        circuits.find(net, task, size=2, error=0.02)
+
+
+def test_a_fitted_figure_is_never_called_held_out():
+    net, task = planted()
+    for circuit in (circuits.find(net, task, 3, held_out=0), circuits.find(net, task[[0, 0, 0, 0]], 3)):
+        assert (circuit.report.held_out, circuit.curve["held_out"].any(), circuit.held_out) == (False, False, [])
+        assert "Nothing was held out" in circuit.summary()
+    x = torch.stack(list(task.to_frame()["prompt"][:8]))
+    mirrored = circuits.Task(torch.cat([x, -x]), torch.cat([-x, x]), [0] * 8 + [1] * 8, [1] * 8 + [0] * 8)
+    held = circuits.find(net, mirrored, 3).held_out
+    assert held[2:] == [index + 8 for index in held[:2]]
+
+
+def test_the_seed_alone_decides():
+    (net, task), state = planted(), torch.get_rng_state()
+    first, same, other = (circuits.find(net, task, 8, seed=seed) for seed in (0, 0, 1))
+    assert first.curve.equals(same.curve)
+    assert first.held_out != other.held_out
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_gap_near_zero_is_not_divided_by():
+    net, task = planted()
+    x = torch.stack(list(task.to_frame()["prompt"][:4]))
+    with pytest.raises(lch.CentroidError, match="gap is near zero"):
+        circuits.find(net, circuits.Task(x, x, 0, 1))
+    with pytest.warns(UserWarning, match="mean gap is near zero"):
+        report = circuits.Circuit([("neurons", 0, 0)]).evaluate(
+            net, circuits.Task(torch.cat([x, -x]), torch.cat([-x, x]), 0, 1)
+        )
+    assert pd.isna(figures(report)).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+@pytest.mark.parametrize(
+    ("host", "name"),
+    [
+        ("module", "neox"),
+        ("module", "vit"),
+        ("bridge", "gpt2"),
+        ("bridge", "llama"),
+        ("bridge", "opt"),
+        ("hooked", "gemma2"),
+        ("processed hooked", "gpt2"),
+    ],
+)
+def test_edges_are_brute_force_path_patchings(host, name, by_position):
+    task, brute = task_and_brute(name)
+    units = [(*unit[:3], unit[3] if by_position else None) for unit in UNITS]
+    circuit = circuits.Circuit(units)
+    exact = circuit.edges(model_of(host, name), task, batch_size=2)
+    found = exact.set_index(["source", "target"])["effect"]
+    assert exact["exact"].all()
+    assert found.abs().max() > 1e-4
+    for source, target in ((s, t) for s in range(5) for t in (*range(s + 1, 5), -1)):
+        expected = float(brute.edge(units[source], None if target < 0 else units[target]).mean())
+        assert found.get((source, target), 0) == pytest.approx(expected, abs=2e-6)
+
+
+def test_an_edges_estimate_is_right_for_a_small_change():
+    model, (pixels, change) = zoo.shared("module", "vit", torch.float64), zoo.noise(2, 3, 3, 8, 8)
+    task, circuit = circuits.Task(pixels, pixels + 0.001 * change, 0, 1), circuits.Circuit([unit[:3] for unit in UNITS])
+    exact, estimated = (
+        circuit.edges(model, task, n_exact=n).set_index(["source", "target"]).sort_index() for n in (99, 0)
+    )
+    assert estimated["effect"].to_numpy() == pytest.approx(exact["effect"].to_numpy(), rel=0.02)
+    assert estimated["exact"].sum() == len(UNITS)
+
+
+@pytest.mark.parametrize("host", ["module", "sdpa", "bridge", "processed hooked"])
+def test_the_explanation(host):
+    model = model_of(host, "llama") if host != "sdpa" else zoo.load("module", "llama", torch.float32)
+    if host == "sdpa":
+        model.set_attn_implementation("sdpa")
+    task, brute = task_and_brute("llama")
+    found = circuits.Circuit([unit[:3] for unit in UNITS]).explain(model, task, processor=zoo.tokenizer())
+    plain, path = oracle.model("llama"), brute.path()
+    logits = plain.lm_head.weight @ (plain.model.norm.weight * plain.model.layers[1].mlp.down_proj.weight[:, 7])
+    own = found.tokens[found.tokens["unit"] == 3]
+    assert own["token"].iloc[[0, -1]].tolist() == [
+        zoo.tokenizer().decode([i]) for i in (logits.argmax(), logits.argmin())
+    ]
+    assert own["logit"].iloc[0] == pytest.approx(float(logits.max() - logits.mean()), rel=1e-3)
+    effects, own = path[..., 2 + zoo.D_MLP + 2 + 7], found.examples[found.examples["unit"] == 3]
+    assert own["example"].tolist() == effects.sum(dim=1).abs().argsort(descending=True).tolist()
+    assert found.effect_map["effect"].sum() == pytest.approx(float(path.sum()) / 3, rel=0.05)
+    assert set(found.attention["unit"]) == {0, 2}
+    for row in found.attention.itertuples():
+        _, layer, head, _ = UNITS[row.unit]
+        pattern = plain(brute.prompts[row.example][None], output_attentions=True).attentions[layer]
+        assert row.weights == pytest.approx(pattern[0, head, row.query].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+@pytest.mark.parametrize("baseline", ["counterfactual", "mean", "zero"])
+@pytest.mark.parametrize("host", ["module", "bridge", "processed hooked"])
+def test_knocking_out_and_keeping_only_in_ones_own_code(host, baseline, by_position):
+    model, (task, brute) = model_of(host), task_and_brute("gpt2", 4, ragged=False, baseline=baseline)
+    tokens, others = (zoo.placed(torch.stack(list(task.to_frame()[side]))) for side in ("prompt", "counterfactual"))
+    circuit = circuits.find(model, task, 8, BOTH, baseline, by_position, held_out=0)
+    options = {"counterfactuals": others} if baseline == "counterfactual" else {}
+
+    def metrics():
+        output = model(tokens)
+        return [float(brute.metric(row, i)) for i, row in enumerate(getattr(output, "logits", output).detach())]
+
+    for context, value in ((circuit.knockout, 1), (circuit.only, 0)):
+        with context(model, **options):
+            assert metrics() == pytest.approx(
+                brute.values(brute.mask(value, units_in(circuit.to_frame()))).tolist(), abs=1e-4
+            )
+    assert metrics() == pytest.approx(brute.values({}).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("host", ["module", "bridge", "hooked"])
+def test_positions_follow_a_key_value_cache_in_generate(host):
+    model, tokens = model_of(host), zoo.placed(zoo.tokens(1, 2))
+    circuit = circuits.Circuit([("neurons", layer, index, 3) for layer in range(3) for index in range(zoo.D_MLP)])
+    outputs, (block, *_) = [], reversed(model.transformer.h if host == "module" else model.blocks)
+    watching = block.mlp.register_forward_hook(lambda _, __, output: outputs.append(output[0, -1]))
+    with circuit.knockout(model, baseline="zero"), torch.no_grad(), watching:
+        model.generate(
+            tokens,
+            max_new_tokens=4,
+            do_sample=False,
+            **{"min_new_tokens": 4} if host == "module" else {"stop_at_eos": False, "verbose": False},
+        )
+    bias = oracle.model("gpt2").transformer.h[2].mlp.c_proj.bias.float()
+    assert [torch.allclose(output.cpu(), bias) for output in outputs] == [False, False, True, False]
+
+
+def test_saving_and_damage(tmp_path):
+    net, task = planted()
+    circuit, file, rng = circuits.find(net, task, 6), tmp_path / "a.safetensors", random.Random(0)
+    circuit.save(file)
+    whole = file.read_bytes()
+    for place in [None, *rng.sample(range(len(whole)), 200)]:
+        file.write_bytes(
+            whole
+            if place is None
+            else whole[:place] + bytes([whole[place] ^ 1 << rng.randrange(8)]) + whole[place + 1 :]
+        )
+        try:
+            loaded = circuits.Circuit.load(file)
+        except lch.DataError:
+            assert place is not None
+            continue
+        assert loaded.to_frame().equals(circuit.to_frame())
+        assert loaded.curve.equals(circuit.curve)
+        assert (loaded.report, loaded.held_out, loaded.evaluate(net, task)) == (
+            circuit.report,
+            circuit.held_out,
+            circuit.evaluate(net, task),
+        )
+
+
+def test_version_1_opens():
+    circuit, (task, brute) = circuits.Circuit.load(FIXTURE), task_and_brute("gpt2", 12, baseline="mean")
+    assert (len(circuit), circuit.units, circuit.by_position, circuit.baseline) == (6, BOTH, True, "mean")
+    assert (circuit.curve["size"].tolist(), circuit.report.held_out, len(circuit.held_out)) == ([1, 5, 6], True, 3)
+    report = circuit.evaluate(model_of(), task)
+    assert (figures(report), report.n_fitted) == (pytest.approx(brute.report(circuit.to_frame()), abs=1e-3), 9)
+    with circuit.only(model_of()):
+        assert model_of()("a cat").isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("units", "message"),
+    [
+        ([], "one or more"),
+        ([(1, 2)], "tuples"),
+        ([("heads", 0, 0), ("heads", 0, 1, 2)], "or none"),
+        ([("heads", 0, 2)], "no head 0.2"),
+    ],
+)
+def test_mistaken_units(units, message):
+    with pytest.raises(lch.CentroidError, match=message):
+        circuits.Circuit(units).evaluate(model_of(), circuits.Task("a cat", toward=" sat"))
+
+
+def test_two_processes_find_what_one_does(tmp_path):
+    from lch_lens.cli import main
+
+    rows = [
+        (f"{a} {b}", f"{a} {c}", " sat", " ran")
+        for a in ("the", "a", "an", "on")
+        for b, c in (("cat", "dog"), ("mat", "on"))
+    ]
+    pd.DataFrame(rows, columns=["clean", "corrupted", "correct", "incorrect"]).to_csv(tmp_path / "a.csv")
+    words = [
+        "circuit",
+        zoo.checkpoint("gpt2"),
+        str(tmp_path / "a.csv"),
+        "--size",
+        "7",
+        "--batch-size",
+        "2",
+        "--device",
+        "cpu",
+        "--baseline",
+        "mean",
+    ]
+    assert main([*words, "--save", str(tmp_path / "one")]) == 0
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+        "-m",
+        "lch_lens",
+    ]
+    subprocess.run([*launch, *words, "--save", tmp_path / "two", "--html", tmp_path / "two.html"], check=True)
+    one, two = (circuits.Circuit.load(tmp_path / name) for name in ("one", "two"))
+    pd.testing.assert_frame_equal(one.to_frame(), two.to_frame(), rtol=1e-3)
+    pd.testing.assert_frame_equal(one.curve, two.curve, rtol=1e-3)

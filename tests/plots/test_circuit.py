@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+import lch_lens as lch
+from lch_lens import circuits
+from lch_lens.cli import main
+from tests import zoo
+from tests.browser import opened
+from tests.circuits.brute import BOTH, task_and_brute
+
+
+def test_figures_show_the_results():
+    model, task = zoo.shared("bridge", "gpt2", torch.float32), task_and_brute("gpt2", 8, ragged=False)[0]
+    circuit, effects = circuits.find(model, task, 6), circuits.effects(model, task, BOTH, by_position=True)
+    lines = {line.name: list(line.y) for line in lch.plots.circuit_curve(circuit).data}
+    assert lines["unexplained, on held-out pairs"] == circuit.curve["error"].tolist()
+    heads, _ = lch.plots.effect_map(effects).data
+    assert heads.z[1, 4] == pytest.approx(
+        effects.to_frame().query("kind == 'heads' and layer == 1 and position == 4")["effect"].sum()
+    )
+    with pytest.raises(lch.CentroidError, match="needs a path, a circuit"):
+        lch.plots.write_circuit_page("a.html", effects, circuit)
+
+
+def test_two_prompts_on_the_command_line_and_their_page_in_a_browser(tmp_path, capsys):
+    playwright = pytest.importorskip("playwright.sync_api")
+    words = ["the<b></script> cat", "a<b></script> dog", "--toward", " sat", "--versus", " ran", "--size", "12"]
+    files = ["--html", str(tmp_path / "a.html"), "--save", str(tmp_path / "a")]
+    assert main(["circuit", zoo.checkpoint("gpt2"), *words, *files]) == 0
+    circuit = circuits.Circuit.load(tmp_path / "a")
+    assert circuit.summary() in capsys.readouterr().out
+    with opened(tmp_path / "a.html") as page:
+        playwright.expect(page.locator("p").first).to_have_text(circuit.summary())
+        playwright.expect(page.locator(".token")).to_contain_text(["the", "<b>", "</script>", " cat"])
+        assert page.locator("b").count() == 0
+        panel = page.locator("aside > section:visible")
+        for kind, part in (("heads", "Where it attends"), ("neurons", "promotes")):
+            unit = next(circuit.to_frame().query("kind == @kind").itertuples())
+            page.locator(f'.unit[data-pick="{unit.Index}"] rect').click()
+            playwright.expect(panel.locator("h3")).to_have_text(f"{kind[:-1]} {unit.layer}.{unit.index}")
+            playwright.expect(panel).to_contain_text(part)
+        other = (link := panel.locator("button").first).inner_text()
+        link.click()
+        playwright.expect(panel.locator("h3")).to_contain_text(other)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a cat", "a dog"], "--toward"),
+        (["missing.csv"], "no table"),
+        (["a", "b", "c"], "quotes"),
+        (["--toward", " a"], "need a prompt"),
+    ],
+)
+def test_a_mistake_on_the_command_line_is_met_before_the_model_is_loaded(words, message, capsys):
+    assert main(["circuit", "no model is loaded", *words]) == 1
+    assert message in capsys.readouterr().err
