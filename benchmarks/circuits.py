@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 from benchmarks.circuit_peers import peer_scores
 from benchmarks.measure import model_of, show
 from lch_lens import circuits
+from lch_lens.circuits.fitting import Growth
 from lch_lens.circuits.patching import patching
 from lch_lens.circuits.report import measure
 
@@ -29,7 +31,7 @@ def add_arguments(parser):
     parser.add_argument("data", type=Path, help="the folder of the task files")
     parser.add_argument("--settings", nargs="+", default=list(SETTINGS), choices=list(SETTINGS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--pairs", type=int, default=64, help="for fitting, and as many again for testing")
+    parser.add_argument("--pairs", type=int, help="for fitting, and again for testing (default: 64; 32 with heads)")
     parser.add_argument("--baseline", default="counterfactual", choices=["counterfactual", "mean"])
     parser.add_argument("--tuning", action="store_true", help="draw from the third of each file that is never reported")
     parser.add_argument("--csv", type=Path, help="write every figure")
@@ -70,13 +72,14 @@ class PeerBatch:
         return replace(self, rows=self.pairs.counterfactuals)
 
 
-def peer_rankings(model, train, kinds, baseline, by_position):
-    """Return each peer's best units, ranked by signed and by absolute score."""
+def rankings_of(model, train, kinds, baseline, by_position):
+    """Return the units that `find` fits, without its own test, and each peer's best by signed and by absolute score."""
     with patching(model, train, kinds, None, baseline, by_position, label="", progress=False) as setting:
         means = setting.means(setting.pairs) if baseline == "mean" else None
         batches = (PeerBatch(batch, batch.prompts) for batch in setting.pair_batches(setting.pairs))
         scores = peer_scores(model, kinds, batches, setting.shape, means)
-        return {
+        (growth := Growth(setting, setting.pairs)).grow(SIZES[-1], None, [])
+        return {"fitted": setting.table.to_frame(torch.tensor(growth.chosen))} | {
             f"{name}, {order}": setting.table.to_frame(values.topk(SIZES[-1]).indices)
             for name, own in scores.items()
             for order, values in (("signed", own), ("absolute", own.abs()))
@@ -104,9 +107,10 @@ def run(args):
         name, file, kinds, by_position = SETTINGS[setting]
         model, ratios, options = model_of(args, name), [], (kinds, args.baseline, by_position)
         for seed in args.seeds:
-            train, test = draw(model, args.data / file, by_position, args.pairs, seed, tuning=args.tuning)
-            circuit = circuits.find(model, train, SIZES[-1], *options, held_out=0, progress=False)
-            rankings = {"fitted": circuit.to_frame()} | peer_rankings(model, train, *options)
+            train, test = draw(
+                model, args.data / file, by_position, args.pairs or 64 // len(kinds), seed, tuning=args.tuning
+            )
+            rankings = rankings_of(model, train, *options)
             table = tables[setting, seed] = evaluated(model, test, *options, rankings)
             table.loc["best peer"] = [*table[1:][list(SIZES)].min(), table[1:]["knockout"].max()]
             ratios.append(table.loc["fitted", list(SIZES)].mean() / table.loc["best peer", list(SIZES)].mean())

@@ -54,6 +54,14 @@ def gradient(model, input, start, end, scalar=torch.sum, **options):
     return torch.autograd.grad(scalar(last), first)[0]
 
 
+def own(model, input, start, end, v=1, **options):
+    """Return each position's gradient of the end's sum at that same position, one position at a time."""
+    first, last = trace(model, input, start, end, **options)
+    last = (last * v).view(len(input), -1, last.shape[-1])
+    rows = [torch.autograd.grad(last[:, i].sum(), first, retain_graph=True)[0] for i in range(last.shape[1])]
+    return torch.stack([row.view(len(input), -1, row.shape[-1])[:, i] for i, row in enumerate(rows)], dim=1)
+
+
 def paths(name, kind, *layers):
     """Return the modules at which an MLP, an attention layer or a run of blocks starts and ends."""
     architecture = zoo.ARCHITECTURES[name]

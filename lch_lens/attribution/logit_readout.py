@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from lch_lens.data.batches import Preprocessor
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.layout import Pos, TokenLayout
+from lch_lens.engine.layout import EndPos, Pos, TokenLayout, is_own
 from lch_lens.errors import CentroidError
 from lch_lens.models import Located
 from lch_lens.models.preprocessing import continuation_ids
@@ -139,11 +139,11 @@ class LogitReadout:
             direction = through_norm(norm, direction, unembedding)
         return direction[:, None] if self.is_per_example else direction[0]
 
-    def warn_if_earlier(self, batch: Batch, located: Located | None, pos: Pos, end_pos: Pos) -> None:
+    def warn_if_earlier(self, batch: Batch, located: Located | None, pos: Pos, end_pos: EndPos) -> None:
         """Point out that a score before the last token isn't about the answer that follows the prompt."""
         if not (batch.is_text and self.anatomy.is_causal):
             return
-        read = pos if end_pos is None or located is None or located.mlp is not None else end_pos
+        read = pos if end_pos is None or is_own(end_pos) or located is None or located.mlp is not None else end_pos
         layout = TokenLayout("the tokens", 1, batch.token_mask.cpu().numpy())
         if not torch.equal(*(cast(Tensor, layout.mask(batch.input, each, "pos")) for each in (read, -1))):
             warnings.warn(EARLIER_POSITION, stacklevel=2)

@@ -28,7 +28,7 @@ from lch_lens.engine.batch import Batch, each_argument
 from lch_lens.engine.centroid import Request, SpanResult
 from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.forward import Read, run
-from lch_lens.engine.layout import TokenLayout
+from lch_lens.engine.layout import TokenLayout, is_own
 from lch_lens.engine.reads import Activation
 from lch_lens.engine.replay import Replay, cheapest
 from lch_lens.errors import SpanError
@@ -64,6 +64,9 @@ class SpanPass:
         self, anatomy: Anatomy, located: Located, request: Request, batch: Batch, layers: Sequence[int] | None
     ) -> None:
         self.anatomy, self.located, self.batch = anatomy, located, batch
+        if anatomy.check_recoverable(located, request.readout) == "mean" and not callable(request.readout):
+            anatomy.require_unprocessed(f"Without toward=, the scores inside {located.span}")
+        self._is_own = is_own(request.end_pos)
         mlps = {layer: anatomy.mlp(layer) for layer in (anatomy.mlp_layers() if layers is None else layers)}
         reads: dict[Any, Read] = {"end": Centroid(located, replace(request, pos=None, with_end=True))}
         for layer, mlp in mlps.items():
@@ -116,12 +119,15 @@ class SpanPass:
             has_padding = mask is not None and tensor.shape[:2] == (1, mask.shape[1])
             return tensor[:, mask[example]] if mask is not None and has_padding else tensor.clone()
 
+        v = result.end.v[example : example + 1]
+        if self._is_own and (end_axis := result.end.layout.axis) is not None:
+            v = torch.zeros_like(v).select_scatter(v.select(end_axis, column), end_axis, column)
         return Replay(
             self.anatomy,
             self.located,
             self.units,
             Batch(unpadded(one.input), each_argument(one.kwargs, unpadded)),
-            unpadded(result.end.v[example : example + 1]),
+            unpadded(v),
             (centroid if axis is None else centroid.select(axis, column))[0],
             pos=None if self._layout.axis is None else position,
             start_pos=None if axis is None else position,

@@ -17,9 +17,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.attribution.running_stats import KEYS, Keep, Scores
-from lch_lens.data.atomic import write_atomically
 from lch_lens.data.spreadsheet import write_csv
 from lch_lens.errors import CentroidError, DataError, check_count
+from lch_lens.files import write_atomically
 
 _FORMAT, _VERSION = "lch_lens.attribution", 1
 

@@ -23,7 +23,7 @@ from lch_lens.attribution.sweep_runner import SweepRunner, is_per_example
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.data.distributed import joined
 from lch_lens.engine.centroid import Request
-from lch_lens.engine.layout import Pos, plain
+from lch_lens.engine.layout import EndPos, Pos, plain
 from lch_lens.engine.readout import Readout, checked
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count
 from lch_lens.models import Located, anatomy_of
@@ -46,7 +46,7 @@ def neuron_attribution(
     *,
     toward: Target = None,
     versus: Target = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     keep: Keep = None,
     method: Method = "auto",
     n_exact: int = 200,
@@ -178,7 +178,7 @@ def _runner(
     *,
     toward: Target = None,
     versus: Target = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     batch_size: int | None = None,
     processor: Any = None,
     max_tokens: int | None = None,

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -25,17 +20,17 @@ from lch_lens.circuits.report import Report, measure
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.unit_effects import warn_if_not_done, warn_if_unaligned
 from lch_lens.circuits.unit_table import NAME, UnitTable
-from lch_lens.data.atomic import write_atomically
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import following, run
 from lch_lens.engine.layout import TokenLayout
 from lch_lens.engine.reads import Activation
-from lch_lens.errors import CentroidError, DataError, check_choice, check_count
+from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.files import Format
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.units import KINDS, Units
 
-_FORMAT, _VERSION = "lch_lens.circuit", 1
+_FORMAT = Format("circuit", 1, "Circuit.save")
 
 
 class Circuit:
@@ -257,26 +252,12 @@ class Circuit:
         fields = {name: getattr(self, name) for name in ("units", "baseline", "layers", "held_out", "model")}
         fields |= {"table": _as_lists(self._table), "curve": _as_lists(self.curve)}
         fields |= {"report": self.report and asdict(self.report), "fitted": sorted(self._fitted_keys)}
-        tensors, text = {name: mean.float().contiguous() for name, mean in self._means.items()}, json.dumps(fields)
-        metadata = {"format": _FORMAT, "version": str(_VERSION), "circuit": text, "sha256": _checksum(text, tensors)}
-        write_atomically(path, safetensors.torch.save(tensors, metadata))
+        _FORMAT.save(path, self._means, fields)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Circuit:
         """Read what `save` wrote."""
-        damaged = f"{path} is damaged, or wasn't written by Circuit.save. Find the circuit again, or use a copy."
-        try:
-            with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-                metadata, names = file.metadata() or {}, file.keys()
-                tensors = {name: file.get_tensor(name).clone() for name in names}
-        except safetensors.SafetensorError as error:
-            raise DataError(damaged) from error
-        version = metadata.get("version", "")
-        if metadata.get("format") == _FORMAT and version.isdecimal() and int(version) > _VERSION:
-            raise DataError(f"{path} was written by a newer lch_lens. Upgrade to read it.")
-        if metadata.get("sha256") != _checksum(metadata.get("circuit", ""), tensors):
-            raise DataError(damaged)
-        fields = json.loads(metadata["circuit"])
+        tensors, fields = _FORMAT.load(path)
         circuit = cls(pd.DataFrame(fields["table"]), fields["units"], fields["baseline"], layers=fields["layers"])
         circuit.report = fields["report"] and Report(**fields["report"])
         circuit.curve = None if fields["curve"] is None else pd.DataFrame(fields["curve"])
@@ -315,13 +296,3 @@ def _of_the_same_shape(baseline: Tensor, tensor: Tensor, _: TokenLayout) -> Tens
 
 def _as_lists(table: pd.DataFrame | None) -> Any:
     return None if table is None else table.to_dict("list")
-
-
-def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
-    total = hashlib.sha256(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        total.update(
-            f"{name} {tensor.dtype} {list(tensor.shape)}".encode()
-            + tensor.flatten().view(torch.uint8).numpy().tobytes()
-        )
-    return total.hexdigest()

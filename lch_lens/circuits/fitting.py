@@ -93,7 +93,7 @@ def find(
         random = np.random.default_rng(seed)
         used, tested = _split(setting.pairs, held_out, random)
         fitted, validation = (used, []) if error is None else _split(used, 0.25, random)
-        growth = _Growth(setting, fitted)
+        growth = Growth(setting, fitted)
         warn_if_not_done(task, growth.sums.wholes)
         warn_if_incomplete(setting, growth.sums, "The report and curve are exact; for better effects, call effects")
         growth.grow(min(size, setting.shape[0] * setting.shape[1]), error, validation or fitted)
@@ -168,7 +168,7 @@ class _Shares:
         return candidates, shares[:, :-1], residuals
 
 
-class _Growth:
+class Growth:
     """A circuit, as it grows on some pairs."""
 
     def __init__(self, setting: Patching, pairs: Sequence[Pair]) -> None:
@@ -224,7 +224,7 @@ def _sizes_up_to(size: int, usual: Sequence[int]) -> list[int]:
 
 def _shrinkage(size: int) -> float:
     """With many units to choose, chance correlations among a few examples would decide. Tuned on pairs not reported."""
-    return 0 if size <= 10 else 0.3 if size <= 50 else 0.6
+    return 0 if size <= 10 else 0.3 if size <= 20 else 0.5
 
 
 def _greedy(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -52,11 +51,8 @@ class UnitTable:
     @cached_property
     def every_kind(self) -> list[Units]:
         """All the units that the model has, whether or not they were asked for."""
-        own, found = {(units.kind, units.layer): units for units in self.units}, []
-        for key in ((kind, layer) for layer in range(self.anatomy.n_layers) for kind in KINDS):
-            with suppress(SpanError):
-                found.append(own.get(key) or self.anatomy.units(*key))
-        return found
+        own = {(units.kind, units.layer): units for units in self.units}
+        return [own.get((units.kind, units.layer), units) for units in self.anatomy.every_unit()]
 
     @cached_property
     def model_entries(self) -> int:

@@ -50,6 +50,17 @@ def output_file(text: str) -> Path:
     return path
 
 
+def add_end_pos(add: Any) -> None:
+    """Add --end-pos, by a parser's or a group's `add_argument`."""
+
+    def position(text: str) -> int | str:
+        return text if text == "own" else int(text)
+
+    add(
+        "--end-pos", type=position, metavar="N", help="sum only this end position, or each token's 'own' (default: all)"
+    )
+
+
 def add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
     """Add a subcommand that runs a model."""
     parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")

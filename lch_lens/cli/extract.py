@@ -18,7 +18,7 @@ def add_to(commands: Any) -> None:
     add("--out", required=True, metavar="DIR", help="the store's folder")
     add("--tokens", choices=arguments.TOKENS, default="all", help="which get a row (default: all)")
     add("--activations", action="store_true", help="also store each span's output at those tokens")
-    add("--end-pos", type=int, metavar="N", help="sum only this end position (default: all)")
+    arguments.add_end_pos(add)
     add("--store-dtype", choices=["float32", "bfloat16", "float16"], help="default: the model's")
     add("--shard-size", type=count, metavar="N", help="the most examples in a shard")
     add("--overwrite", action="store_true", help="empty a store that is already there")

@@ -20,7 +20,7 @@ def add_to(commands: Any) -> None:
     add("--probe", choices=["mass-mean", "covariance", "logistic"], default="mass-mean", help="default: mass-mean")
     add("--centre-each", action="store_true", help="subtract each set's own mean from it, as the paper does")
     add("--tokens", choices=arguments.TOKENS, help="whose mean stands for an example (default: last, cls or all)")
-    add("--end-pos", type=int, metavar="N", help="sum only this end position (default: all)")
+    arguments.add_end_pos(add)
     add("--html", type=output_file, metavar="FILE", help="write a self-contained page with the plots")
     add("--csv", type=output_file, metavar="FILE", help="write the table")
     arguments.add_data_options(parser)

@@ -23,7 +23,7 @@ def add_to(commands: Any) -> None:
     add("--k", type=count, metavar="N", help="latents that fire on a row (default: 32)")
     add("--training-tokens", type=count, default=2_000_000, metavar="N", help="rows to train on (default: 2000000)")
     add("--tokens", choices=arguments.TOKENS, help="which get a row (default: all but padding and BOS)")
-    add("--end-pos", type=int, metavar="N", help="sum only this end position (default: all)")
+    arguments.add_end_pos(add)
     add("--activations", action="store_true", help="also train the matched activation SAE, into DIR/activations")
     add("--html", type=output_file, metavar="FILE", help=f"write a page of top examples, from the first {_SHOWN}")
     add("--overwrite", action="store_true", help="replace a run that is already there")

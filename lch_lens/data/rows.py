@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -13,9 +14,10 @@ from torch import Tensor
 from lch_lens.engine.api import centroid_reads
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroid import NotFinite, Request
-from lch_lens.engine.forward import run
-from lch_lens.engine.layout import Pos
+from lch_lens.engine.forward import Read, run
+from lch_lens.engine.layout import EndPos, Pos, is_own
 from lch_lens.engine.readout import Readout, checked
+from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, DataError, SpanError, check_choice
 from lch_lens.models import Anatomy
 from lch_lens.models.preprocessing import has_class_token, patch_size_of
@@ -54,9 +56,13 @@ class RowMaker:
         spans: Span | Sequence[Span],
         tokens: Tokens = "all",
         readout: Readout = None,
-        end_pos: Pos = None,
+        end_pos: EndPos = None,
         activations: bool = False,
+        *,
+        warns: bool = True,
     ) -> None:
+        """Unless `warns` is off, the first batch brings a warning if its rows depend on later tokens."""
+        self._warns = warns and not is_own(end_pos) and end_pos is None and tokens == "all"
         check_choice("tokens", tokens, ("all", "last", "cls", "patches"))
         listed = spans if isinstance(spans, Sequence) and not isinstance(spans, str) else [spans]
         self.spans = list(dict.fromkeys(anatomy.locate(span).span for span in listed))
@@ -69,6 +75,7 @@ class RowMaker:
 
     def __call__(self, batch: Batch) -> Rows:
         """Return the batch's rows. If they aren't finite, say which example is the cause."""
+        self.warn_of_leak(batch)
         try:
             return self._rows(batch)
         except NotFinite:
@@ -78,6 +85,33 @@ class RowMaker:
                 except NotFinite as error:
                     raise DataError(f"In {batch.name(row)}: {error}") from error
             raise
+
+    def warn_of_leak(self, batch: Batch) -> None:
+        """Point out, once, a span whose centroid at a token depends on the text after it."""
+        if not (self._warns and batch.is_text):
+            return
+        self._warns, anatomy = False, self.anatomy
+        leaking = (
+            span for span in self.spans if span._kind != "mlp" and (span._kind or self._has_attention(span, batch))
+        )
+        if anatomy.is_causal and (span := next(leaking, None)):
+            warnings.warn(
+                f"{span} crosses attention, so each token's centroid depends on the text after it, and whatever "
+                "is trained "
+                'on these rows can seem to predict the future. Pass end_pos="own" (--end-pos own) for each '
+                "token's own.",
+                stacklevel=4,
+            )
+
+    def _has_attention(self, span: Span, batch: Batch) -> bool:
+        located, heads = (
+            self.anatomy.locate(span),
+            [units for units in self.anatomy.every_unit() if units.kind == "heads"],
+        )
+        reads: dict[Any, Read] = {units: Activation(units.site, shape_only=True, optional=True) for units in heads}
+        ends = {"start": Activation(located.start, shape_only=True), "end": Activation(located.end, shape_only=True)}
+        reached = list(run(self.anatomy, batch.part(slice(0, 1)), reads | ends))
+        return reached.index("end") > reached.index("start") + 1
 
     def _rows(self, batch: Batch) -> Rows:
         pos = self._pos(batch)
@@ -107,7 +141,7 @@ class RowMaker:
         position = places[example, column]
         token = batch.input[example, position] if batch.is_text and axis else torch.full_like(position, -1)
         centroids = [as_rows(found[span].centroid) for span in self.spans]
-        if self.end_pos is not None and not all(rows.any(dim=1).all() for rows in centroids):
+        if not (self.end_pos is None or is_own(self.end_pos)) and not all(rows.any(dim=1).all() for rows in centroids):
             raise SpanError(
                 f"With end_pos={self.end_pos!r}, some of these tokens have no bearing on the span's end, so their rows "
                 "would be zero. Leave out end_pos (--end-pos), or choose only its token, as with tokens='last'."

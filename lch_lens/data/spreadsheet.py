@@ -6,7 +6,7 @@ import os
 
 import pandas as pd
 
-from lch_lens.data.atomic import write_atomically
+from lch_lens.files import write_atomically
 
 
 def write_csv(path: str | os.PathLike[str], table: pd.DataFrame) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -16,11 +16,12 @@ from lch_lens.engine.cache import CentroidCache
 from lch_lens.engine.centroid import Request, SpanResult
 from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import ForwardPass, following, run
-from lch_lens.engine.layout import Columns, Pos
+from lch_lens.engine.forward import following, run
+from lch_lens.engine.generation import LatestPass, WholeSequence
+from lch_lens.engine.layout import Columns, EndPos, Pos, is_own
 from lch_lens.engine.readout import Readout, checked
 from lch_lens.engine.taps import has_users_code
-from lch_lens.errors import CentroidError, SpanError
+from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.models import Anatomy, Located, anatomy_of
 from lch_lens.models.checks import check_arguments
 from lch_lens.models.mlp import is_library_code
@@ -50,7 +51,7 @@ def run_with_centroid_cache(
     spans: Span | Sequence[Span] | None = None,
     *,
     readout: Readout = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     pos: Pos = None,
     **run_with_cache_kwargs: Any,
 ) -> tuple[Any, Any, CentroidCache]:
@@ -61,7 +62,8 @@ def run_with_centroid_cache(
         spans: One span or several. Left out: every MLP that runs.
         readout: The `v` of `Jᵀv`: a tensor that broadcasts to the end tensor, or a function from the
             end tensor to one scalar for each example. Left out: all ones.
-        end_pos: The end positions that are summed. Left out: all but padding.
+        end_pos: The end positions that are summed. Left out: all but padding. With "own", each position reads the end
+            at that same position, so that in a causal model its centroid doesn't depend on later tokens.
         pos: The start positions that are returned, counted along each example's real tokens.
         **run_with_cache_kwargs: Passed to `run_with_cache`. `pos_slice` (unless `pos` is given),
             `remove_batch_dim` and `device` apply to the centroids too.
@@ -80,7 +82,9 @@ def run_with_centroid_cache(
             forward.caching_from = RemovableHandle.next_id
         out, cache = anatomy.run_with_cache(input, kwargs)
         out = forward.graph.strip(out)
-    centroids = {span: centroid.to(kwargs.get("device")) for span, centroid in _centroids(reads, forward).items()}
+    centroids = {
+        span: forward.results[span].centroid.to(kwargs.get("device")) for span in reads if span in forward.results
+    }
     if kwargs.get("remove_batch_dim"):
         if any(len(centroid) != 1 for centroid in centroids.values()):
             raise CentroidError("remove_batch_dim needs a batch of one example. Leave it out.")
@@ -92,10 +96,6 @@ def _only_adds_caching_hooks(model: nn.Module, kwargs: Mapping[str, Any]) -> boo
     """Return whether nothing but a library's own `run_with_cache` runs between our call and the pass."""
     methods = [getattr(model, name) for name in ("run_with_cache", "forward") if hasattr(model, "run_with_cache")]
     return all(map(is_library_code, methods)) and not (has_users_code(model) or kwargs.get("fwd_hooks"))
-
-
-def _centroids(reads: Mapping[Span, Centroid], forward: ForwardPass) -> dict[Span, Tensor]:
-    return {span: forward.results[span].centroid for span in reads if span in forward.results}
 
 
 def attach(model: Model) -> Model:
@@ -112,23 +112,31 @@ def centroid_hooks(
     spans: Span | Sequence[Span] | None = None,
     *,
     readout: Readout = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     pos: Pos = None,
+    keep: Literal["last", "all"] = "last",
 ) -> Iterator[CentroidCache]:
-    """Record centroids around any forward call in this thread. The mapping holds those of the latest pass.
+    """Record centroids around any forward call in this thread.
 
-    The arguments are those of `run_with_centroid_cache`.
+    Args:
+        keep: "last" holds the centroids of the latest pass. "all", around `generate`, holds one for each token that the
+            model read, in order. Spans other than MLPs then need `end_pos="own"`.
+
+    The other arguments are those of `run_with_centroid_cache`.
     """
     anatomy = anatomy_of(model)
-    reads, latest = centroid_reads(anatomy, spans, Request(checked(readout), end_pos, pos)), dict[Span, Tensor]()
-
-    def update(forward: ForwardPass) -> None:
-        latest.clear()
-        latest.update(_centroids(reads, forward))
-
+    check_choice("keep", keep, ("last", "all"))
+    reads = centroid_reads(anatomy, spans, Request(checked(readout), end_pos, pos))
+    if keep == "all" and (pos is not None or not (end_pos is None or is_own(end_pos)) or not anatomy.is_causal):
+        raise CentroidError('keep="all" keeps every token of a causal model. Leave out pos, and any end_pos but "own".')
+    if keep == "all" and end_pos is None and (longer := [span for span, read in reads.items() if not read.located.mlp]):
+        raise CentroidError(
+            f"By default a token's centroid of {longer[0]} depends on later tokens, which generation hasn't made yet. "
+            'Pass end_pos="own".'
+        )
     with following(anatomy, reads) as forward:
-        forward.on_result = update
-        yield CentroidCache(latest, anatomy.n_layers)
+        forward.record = (LatestPass if keep == "last" else WholeSequence)(list(reads))
+        yield CentroidCache(forward.record, anatomy.n_layers)
 
 
 def compute_centroids(
@@ -138,7 +146,7 @@ def compute_centroids(
     pos: Pos = None,
     *,
     readout: Readout = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     **model_kwargs: Any,
 ) -> Float[Tensor, "batch ..."]:
     """Return one span's centroids, running the model no further than they need.

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from lch_lens.engine.forward import ForwardPass, Reader
 from lch_lens.models import Located
 
-_SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
+SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _PatternWatcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if self.is_on and func in _SOFTMAXES and result.ndim >= 3:
+        if self.is_on and func in SOFTMAXES and result.ndim >= 3:
             self.pattern = result
         elif self.is_on and func is functional.scaled_dot_product_attention and len(args) >= 3:
             batch, heads, length, _ = args[2].shape

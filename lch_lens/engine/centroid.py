@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from lch_lens.engine.forward import ForwardPass, Reader, may_be_set, raising
-from lch_lens.engine.layout import Pos, TokenLayout
-from lch_lens.engine.readout import direction
+from lch_lens.engine.layout import Columns, EndPos, TokenLayout, is_own
+from lch_lens.engine.own import OwnAttention
+from lch_lens.engine.readout import direction, reads_the_mean
+from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models import Located
 from lch_lens.models.mlp import tolerance
@@ -31,7 +33,7 @@ class Request:
     """Which product is wanted of a span, and at which positions."""
 
     readout: Tensor | Callable[[Tensor], Tensor] | None = None
-    end_pos: Pos = None
+    end_pos: EndPos = None
     pos: Any = None
     """A `Pos`, or `Columns`."""
     with_end: bool = False
@@ -69,19 +71,31 @@ class AutogradReader(Reader):
     def __init__(self, forward: ForwardPass, key: Any, located: Located, request: Request, optional: bool) -> None:
         super().__init__(forward, key, [located.start, located.end], optional=optional)
         self.located, self.span, self.request, self.graph = located, located.span, request, forward.graph
+        self._needs_mean, self._writer_sites = False, list[Site]()
+        self._own: OwnAttention | None = None
         self.reset()
         forward.tap(located.start, self._at_start)
         self.prepare()
 
     def prepare(self) -> None:
         """Refuse what is already known to be unanswerable, and tap the span's end."""
-        self.forward.anatomy.check_recoverable(self.located, self.request.readout)
+        forward, readout = self.forward, self.request.readout
+        self._needs_mean = forward.anatomy.check_recoverable(self.located, readout) == "mean"
+        if self._needs_mean and not callable(readout):
+            for site, sums in forward.anatomy.lost_row_sums(self.located, forward.later):
+                forward.tap(site, partial(self._at_writer, sums))
+                self._writer_sites.append(site)
+        if is_own(self.request.end_pos):
+            self._own = OwnAttention.of(forward)
         self.forward.tap(self.located.end, self.at_end)
 
     def reset(self) -> None:
         self.started = self.ended = self._held = False
         self._start = self.located.start
         self._edges: list[GradientEdge] = []
+        self._writers: list[tuple[Tensor, Tensor]] = []
+        if self._own is not None:
+            self._own.reset()
 
     def begin_pass(self) -> None:
         self.graph.hold()
@@ -104,10 +118,16 @@ class AutogradReader(Reader):
         """Open the span at its start tensor."""
         if not self._edges:
             self.graph.open()
+        if self._own is not None:
+            self._own.is_watching = True
+        self._start_like = torch.empty(tensor.shape, device="meta")
         fork = self.graph.fork(tensor)
         # The edge stays at the start even if an in-place operation later moves the tensor on.
         self._edges.append(get_gradient_edge(fork))
         return fork
+
+    def _at_writer(self, sums: Tensor, site: Site, raw: Tensor) -> None:
+        self._writers.append((self.forward.laid_out(site, raw)[0], sums))
 
     def at_end(self, site: Site, tensor: Tensor) -> Tensor | None:
         """Visit the span's end."""
@@ -123,13 +143,26 @@ class AutogradReader(Reader):
         end, layout = forward.laid_out(self.located.end, tensor)
         keep = layout.mask(end, request.end_pos)
         v = direction(request.readout, end, keep, forward.later)
+        self._check_processed(end, v)
         v = (v if keep is None else v.where(keep, 0)).expand_as(end)
         # ReLU's slope at NaN is 1, so the centroid wouldn't show it.
         forward.later((end.isnan() & (v != 0)).any(), raising(partial(self._not_finite, end.dtype)))
-        may_cancel = _may_cancel(end.detach(), v)
+        may_cancel = _may_cancel(end.detach(), v) & (not self._writers)
         is_needed_again = self.graph.is_shared or not forward.stops_early or may_be_set(may_cancel)
-        centroid, start = self._pull_back(end, v, retain=is_needed_again)
-        forward.later(may_cancel, partial(self._check_against_random_readout, centroid, end, v))
+        like, start = forward.laid_out(self._start, self._start_like)
+        pull_back: Callable[[Tensor], Tensor] = partial(
+            self._pull_back, end, retain=is_needed_again or is_own(request.end_pos)
+        )
+        if is_own(request.end_pos) and (start.axis is not None or layout.axis is not None):
+            if start.axis is None or layout.axis is None or start.length(like) != layout.length(end):
+                raise SpanError(
+                    f'end_pos="own" needs a span whose start and end have the same positions, and those of {self.span} '
+                    "don't. Leave it out."
+                )
+            pos = None if isinstance(request.pos, Columns) else request.pos
+            pull_back = (self._own or OwnAttention(forward)).pull_back(pull_back, end, v, (start, layout), pos)
+        centroid = pull_back(v)
+        forward.later(may_cancel, partial(self._check_against_random_readout, centroid, pull_back, v))
         selected = self.checked(start.select(centroid, request.pos))
         forward.settle()  # Now, as one check needs the graph, and keeping each span's would add up.
         kept = SpanEnd(end.detach().clone(), layout, v) if request.with_end else None
@@ -139,7 +172,7 @@ class AutogradReader(Reader):
 
     def close(self) -> None:
         """Stop recording a graph for this span."""
-        self._edges = []
+        self._edges, self._writers = [], []
         self.graph.close()
         if self._held:
             self.graph.release()
@@ -155,21 +188,35 @@ class AutogradReader(Reader):
                 stacklevel=2,
             )
 
-    def _pull_back(self, end: Tensor, v: Tensor, *, retain: bool = True) -> tuple[Tensor, TokenLayout]:
-        gradients = torch.autograd.grad(end, self._edges, v, retain_graph=retain, allow_unused=True)
+    def _check_processed(self, end: Tensor, v: Tensor) -> None:
+        """On centred weights, refuse what the lost row sums can't make up for."""
+        anatomy, what = self.forward.anatomy, f"The centroid of {self.span}"
+        if self._needs_mean and callable(readout := self.request.readout):
+            refuse = partial(anatomy.require_unprocessed, f"{what}, with a readout that reads the end's mean,")
+            self.forward.later(reads_the_mean(readout, end.detach(), v), refuse)
+        elif self._needs_mean:
+            first, last = self.span._layers
+            inside = {module for block in anatomy.blocks[first : last + 1] for module in block.modules()}
+            inside -= {self.located.start.module, *(site.module for site in self._writer_sites)}
+            if any(has_users_code(module, self.forward.caching) for module in inside):
+                anatomy.require_unprocessed(f"{what}, with a hook or a patch inside it,")
+
+    def _pull_back(self, end: Tensor, v: Tensor, *, retain: bool) -> Tensor:
+        # The sum of the checkpoint's residual stream is this one's, and each layer's input times its lost row sums.
+        outputs = [end, *(tensor for tensor, _ in self._writers)]
+        cotangents = [v, *(v.mean(dim=-1, keepdim=True) * sums for _, sums in self._writers)]
+        gradients = torch.autograd.grad(outputs, self._edges, cotangents, retain_graph=retain, allow_unused=True)
         parts = [self.forward.laid_out(self._start, gradient) for gradient in gradients if gradient is not None]
         if not parts:
             raise self.disconnected()
         centroid, layout = sum((part for part, _ in parts[1:]), parts[0][0]), parts[0][1]
         real = layout.mask(centroid)
         # A span that is the identity hands back `v` itself, which may be the user's tensor or a broadcast.
-        return centroid.clone(memory_format=torch.contiguous_format) if real is None else centroid.where(
-            real, 0
-        ), layout
+        return centroid.clone(memory_format=torch.contiguous_format) if real is None else centroid.where(real, 0)
 
-    def _check_against_random_readout(self, centroid: Tensor, end: Tensor, v: Tensor) -> None:
+    def _check_against_random_readout(self, centroid: Tensor, pull_back: Callable[[Tensor], Tensor], v: Tensor) -> None:
         noise = torch.randn(v.shape, generator=torch.Generator().manual_seed(0)).to(v)
-        if is_rounding_error(centroid, self._pull_back(end, v * noise)[0]):
+        if is_rounding_error(centroid, pull_back(v * noise)):
             raise self.cancelled()
 
     def checked(self, centroid: Tensor) -> Tensor:

@@ -240,16 +240,16 @@ class _MlpReader(AutogradReader):
         live, post, edges = self._hidden.weights(), self._seen["post"], self._inner_edges
         inputs = [edges[name] for name in ("pre", "up") if name in edges]
         u = torch.randn(end.shape[-1], generator=torch.Generator().manual_seed(0)).to(end)
+        # Each row has its own factor, so that an edit which mixes positions shows too.
+        factors = (2 + torch.arange(end.numel() // len(u)).cos()).to(end).view(*end.shape[:-1], 1)
         wanted = [*self._edges, edges["post"], *inputs]
-        at_start, at_post, *gains = torch.autograd.grad(
-            end, wanted, u.expand_as(end), retain_graph=True, allow_unused=True
-        )
+        at_start, at_post, *gains = torch.autograd.grad(end, wanted, factors * u, retain_graph=True, allow_unused=True)
         if at_start is None or at_post is None:
             raise self.disconnected()
         r = r.reshape(post.shape).to(post.dtype)
         own: Any = torch.autograd.grad([edges["post"]], inputs, [r], retain_graph=True, allow_unused=True)
         gains, own = ([torch.zeros_like(r) if gain is None else gain for gain in each] for each in (gains, own))
-        pairs = [(at_post, (live.w_out @ u.to(live.w_out)).expand_as(post))]
+        pairs = [(at_post, (factors * (live.w_out @ u.to(live.w_out))).view_as(post))]
         pairs += [(at_start, mlp_centroid(Gains(*gains), live).view_as(at_start))]
         pairs += [(gain.float() * r, mine.float() * at_post) for gain, mine in zip(gains, own, strict=True)]
         if self._is_recovered and callable(self.request.readout):

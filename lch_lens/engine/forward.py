@@ -107,7 +107,12 @@ class ForwardPass:
         self.caching_from: int | None = None
         """The hooks registered from this id until the pass begins are known only to cache."""
         self.caching: Container[int] = ()
-        self.on_result: Callable[[ForwardPass], None] = lambda _: None
+        self.record: Any = None
+        """What is told as each pass begins, gives a result and ends."""
+        self.caches: list[Any] = []
+        """The key-value caches that this pass was given or returned."""
+        self.shared: dict[type, Any] = {}
+        """What several readers have one of between them."""
         self._pending: list[tuple[Tensor, Callable[[], Any]]] = []
         self._unapplied: list[Site] = []
 
@@ -179,7 +184,8 @@ class ForwardPass:
         self.results[key] = result
         if self._is_done and not self.is_ours:
             self.settle()
-        self.on_result(self)
+        if self.record is not None:
+            self.record.add(self, key)
         if not any(site.settled_by for reader in self.readers for site in reader.sites):
             self._stop_if_done()
 
@@ -216,6 +222,7 @@ class ForwardPass:
         self.input = given
         if begins:
             self._begin()
+        self.caches += [given.cache] * (given.cache is not None)
         if given.next_block != 0:  # Until its first block, a HookedTransformer hasn't shown its mask.
             with suppress(CentroidError):  # It is raised again if the mask is needed.
                 self.token_mask  # noqa: B018  (Read now, while nothing is queued on the device.)
@@ -225,11 +232,13 @@ class ForwardPass:
         check_deterministic(self.anatomy.modules)
         if not any(self in forward._enclosing for forward in _THREAD.passes):  # The innermost is entered first.
             self.graph.reset()
+        self._release_caches()
         if self.caching_from is not None:
             self.caching = range(self.caching_from, RemovableHandle.next_id)
         self.passes += 1
         self.results.clear()
-        self.on_result(self)
+        if self.record is not None:
+            self.record.begin(self)
         for reader in self.readers:
             reader.reset()
             reader.begin_pass()
@@ -247,8 +256,18 @@ class ForwardPass:
     def _after_root(self, _: nn.Module, __: Any, kwargs: Mapping[str, Any], output: Any) -> Any:
         if not self.is_ours:
             self.settle()
-        self.graph.strip(list(filter(is_kv_cache, kwargs.values())))
-        return self.graph.strip(output)
+        output = self.graph.strip(output)
+        self.caches += filter(
+            is_kv_cache, [*kwargs.values(), *(output.values() if isinstance(output, Mapping) else ())]
+        )
+        self.graph.strip(self.caches)
+        if self.record is not None:
+            self.record.end(self)
+        return output
+
+    def _release_caches(self) -> None:
+        self.graph.strip(self.caches)
+        self.caches = []
 
     def _apply(self, edit: Edit, site: Site, raw: Tensor) -> Tensor:
         if not raw.is_floating_point():
@@ -274,6 +293,8 @@ class ForwardPass:
         for reader in self.readers:
             reader.reset()
         self.readers, self._pending, self.input = [], [], ModelInput()
+        self._release_caches()
+        self.shared.clear()
         self.graph.detach_kept(self.anatomy.modules)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -129,6 +130,11 @@ def _nodes(tensor: Tensor) -> Iterator[Any]:
         fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
         seen |= fresh
         waiting += fresh
+
+
+def structure_of(tensor: Tensor) -> int:
+    """Return a hash of the operations in a tensor's graph, by kind and number."""
+    return hash(frozenset(Counter(map(type, _nodes(tensor))).items()))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,6 +17,14 @@ from lch_lens.models.anatomy import TokenMask
 from lch_lens.models.sites import Site
 
 Pos = int | slice | Sequence[int] | Tensor | None
+EndPos = Pos | Literal["own"]
+
+
+def is_own(end_pos: EndPos) -> bool:
+    """Return whether each position is to read the span's end at that same position."""
+    if isinstance(end_pos, str) and end_pos != "own":
+        raise CentroidError(f'end_pos is an integer, a slice, a list or "own", not {end_pos!r}.')
+    return isinstance(end_pos, str)
 
 
 def plain(value: Any) -> Any:
@@ -106,10 +114,10 @@ class TokenLayout:
         real = tensor.new_ones(shape, dtype=torch.bool) if (real := self._real(tensor)) is None else real
         return (real.flatten(1).cumsum(dim=1) * real.flatten(1)).view(shape)
 
-    def mask(self, tensor: Tensor, pos: Pos = None, argument: str = "end_pos") -> Bool[Tensor, "..."] | None:
+    def mask(self, tensor: Tensor, pos: Any = None, argument: str = "end_pos") -> Bool[Tensor, "..."] | None:
         """Return a mask of the real positions within `pos` that broadcasts to the tensor, or None for all."""
         keep = self._real(tensor)
-        if pos is not None:
+        if pos is not None and not (argument == "end_pos" and is_own(pos)):
             index = self._index(tensor, pos, argument).reshape(len(tensor), -1, 1)
             assert self.axis is not None
             keep = (index == torch.arange(tensor.shape[self.axis], device=tensor.device)).any(dim=1)

@@ -12,6 +12,7 @@ from torch import Tensor
 from lch_lens.engine.layout import plain
 from lch_lens.engine.modes import differentiating
 from lch_lens.errors import CentroidError
+from lch_lens.models.mlp import tolerance
 
 Readout = Tensor | Sequence[float] | Callable[[Tensor], Tensor] | None
 
@@ -65,6 +66,14 @@ def direction(
         read, kept = ((mask & (v != 0)).flatten(1).any(dim=1) for mask in (torch.ones_like(keep), keep))
         later((read & ~kept).any(), _refuse_padding)
     return v
+
+
+def reads_the_mean(readout: Callable[[Tensor], Tensor], end: Tensor, v: Tensor) -> Bool[Tensor, ""]:
+    """Return whether a function's gradient `v` would be another if each vector of `end` had another mean."""
+    shifts = torch.randn((*end.shape[:-1], 1), generator=torch.Generator().manual_seed(0)).to(end)
+    moved, small = _gradient(readout, end + shifts * end.std()).float(), 8 * tolerance(end.dtype)
+    v = v.float()
+    return (v.sum(dim=-1).abs() > small * v.abs().sum(dim=-1)).any() | ((moved - v).norm() > 10 * small * v.norm())
 
 
 def _refuse_padding() -> None:

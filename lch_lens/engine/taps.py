@@ -6,8 +6,9 @@ them leaves the user's hooks alone. Each acts only in the thread that made it.
 
 from __future__ import annotations
 
+import inspect
 import threading
-from collections.abc import Callable, Container, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.nn.modules import module as torch_modules
 
 from lch_lens.errors import SpanError
 from lch_lens.models.mlp import is_library_code
-from lch_lens.models.sites import Site, is_hook_point, main_input, main_output, wiring_hooks
+from lch_lens.models.sites import Site, home_of, is_hook_point, main_input, main_output, wiring_hooks
 
 Visitor = Callable[[Tensor], Tensor | None]
 
@@ -100,10 +101,18 @@ def any_global_hook() -> bool:
     return bool(torch_modules._global_forward_pre_hooks or torch_modules._global_forward_hooks)
 
 
-def has_users_code(module: nn.Module) -> bool:
+def has_users_code(module: nn.Module, caching: Container[int] = ()) -> bool:
     """Return whether a hook or a patch of the user's is on the module. Libraries put their own on some layers."""
     tables = [table for table in (module._forward_pre_hooks, module._forward_hooks) if table]
     if tables and not is_hook_point(module):  # On a hook point, a function of the library's wraps each of the user's.
         tables = [{n: hook for n, hook in list(table.items()) if not is_library_code(hook)} for table in tables]
     is_patched = "forward" in vars(module) and not is_library_code(module.forward)
-    return is_patched or any(may_edit(module, table) for table in tables) or any_global_hook()
+    return is_patched or any(may_edit(module, table, caching) for table in tables) or any_global_hook()
+
+
+def runs_only_library_code(modules: Sequence[nn.Module], caching: Container[int]) -> bool:
+    """Return whether every module is torch's or a model library's, with no hook or patch of the user's."""
+    forwards = {type(module).forward for module in modules}
+    forwards = {inspect.unwrap(each) if home_of(each) == "torch.utils._contextlib" else each for each in forwards}
+    is_known = all(is_library_code(forward) or home_of(forward).startswith("torch.nn.") for forward in forwards)
+    return is_known and not any(has_users_code(module, caching) for module in modules)

@@ -16,7 +16,7 @@ from lch_lens.engine.api import run_span
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroid import Request
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.layout import Pos
+from lch_lens.engine.layout import EndPos
 from lch_lens.engine.readout import Readout, checked
 from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError, check_count
@@ -36,7 +36,7 @@ def dimension_along_path(
     n_samples: int = 256,
     seed: int = 0,
     readout: Readout = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     batch_size: int | None = None,
     processor: Any = None,
     progress: bool = True,

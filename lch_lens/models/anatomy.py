@@ -5,9 +5,11 @@ from __future__ import annotations
 import difflib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import product
 from typing import Any, Literal
 
 import numpy as np
@@ -20,11 +22,13 @@ from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv
 from lch_lens.models.mlp import Mlp, MlpWeights
 from lch_lens.models.sites import Site, is_hook_point, main_input
 from lch_lens.models.unembed import Unembed, unembed_of
-from lch_lens.models.units import Units
+from lch_lens.models.units import KINDS, Units
 from lch_lens.spans import Span, counted_from_start
 
 TokenMask = Bool[np.ndarray, "batch pos"]
 """Which positions aren't padding. It stays on the host, so that asking it never waits for the device."""
+Later = Callable[[Tensor, Callable[[], Any]], None]
+"""Takes a flag on the device, and a check to run before any result is used if that flag is set."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class ModelInput:
     has_position_ids: bool = False
     n_past: int = 0
     """How many earlier positions a key-value cache holds."""
+    cache: Any = None
     next_block: int | None = None
     """Where passes are followed from block to block: the one that goes on with this pass."""
 
@@ -117,7 +122,15 @@ class Anatomy(ABC):
             raise SpanError(
                 f"Layer {layer} has no single row of neurons: it isn't a plain or gated MLP. Choose another."
             )
-        return Units(kind, layer, hidden.out.site, len(hidden.out.read()[0]))
+        return Units(kind, layer, hidden.out.site, len(hidden.out.read()[0]), writer=lambda: hidden.out.read()[0])
+
+    def every_unit(self, layers: Iterable[int] | None = None) -> list[Units]:
+        """Return whichever kinds of unit some layers have, or all layers, in the order in which they are computed."""
+        found = []
+        for layer, kind in product(range(self.n_layers) if layers is None else layers, KINDS):
+            with suppress(SpanError):
+                found.append(self.units(kind, layer))
+        return found
 
     def mlp_spans(self) -> list[Span]:
         """Return the span of every MLP."""
@@ -219,8 +232,15 @@ class Anatomy(ABC):
         """What TransformerLens did to the checkpoint's weights, if anything."""
         return None
 
-    def check_recoverable(self, located: Located, readout: object) -> None:  # noqa: B027
-        """Refuse a span whose centroid, taken by autograd, would not be the checkpoint's."""
+    def check_recoverable(self, located: Located, readout: object) -> Literal["mean", None]:
+        """Refuse a span whose centroid, taken by autograd, would not be the checkpoint's. Return "mean" if that turns
+        on whether the readout reads the end tensor's mean, which only the pass can show or make up for."""
+        return None
+
+    def lost_row_sums(self, located: Located, later: Later) -> list[tuple[Site, Tensor]]:
+        """Return what centring took from each layer that writes to the residual stream inside a span of blocks: the
+        site that it reads, and its checkpoint weights' row sums."""
+        return []
 
     def require_unprocessed(self, what: str) -> None:  # noqa: B027
         """Refuse what needs a span's own start and end tensors, if processing changed those."""
@@ -229,12 +249,8 @@ class Anatomy(ABC):
         """Return the model as its checkpoint has it, which `what` needs."""
         return self.model
 
-    def checkpoint_weights(self, mlp: Mlp, later: Callable[[Tensor, Callable[[], Any]], None]) -> MlpWeights | None:
-        """Return the checkpoint's weights for an MLP whose own were processed, or else None.
-
-        Args:
-            later: Takes a flag on the device, and a check to run before any result is used if that flag is set.
-        """
+    def checkpoint_weights(self, mlp: Mlp, later: Later) -> MlpWeights | None:
+        """Return the checkpoint's weights for an MLP whose own were processed, or else None."""
         return None
 
     # ---- Calling the model
@@ -281,7 +297,7 @@ class Anatomy(ABC):
             mask = given.get("attention_mask", given.get("one_zero_attention_mask"))
             caches = [value for value in given.values() if is_kv_cache(value) and hasattr(value, "get_seq_length")]
             n_past = int(caches[0].get_seq_length()) if caches else 0
-            return ModelInput(main, mask, given.get("position_ids") is not None, n_past), True
+            return ModelInput(main, mask, given.get("position_ids") is not None, n_past, next(iter(caches), None)), True
 
         return [(self.root, at_root)]
 

@@ -60,7 +60,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         if projection is None or (read := reader_of(projection.original_component)) is None:
             raise no_heads(layer)
         site, count = Site(f"blocks.{layer}.attn.hook_z", projection.hook_in, tokenwise=True), self.model.cfg.n_heads
-        return Units("heads", layer, self._guarded(site), count, len(read()[0]) // count)
+        return Units("heads", layer, self._guarded(site), count, len(read()[0]) // count, lambda: read()[0])
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         return self._hook(layer, "hook_in"), self._hook(layer, "hook_out")
@@ -124,7 +124,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
     def processing(self) -> Processing | None:
         if not vars(self.model).get("_weights_processed"):
             return None
-        parts = dict(self.blocks[0].named_modules())
+        parts = dict(self.blocks[0].named_modules(remove_duplicate=False))
         gains = [getattr(parts.get(name), "weight", None) for name in ("ln1", "ln2")]
         writers = [reader_of(parts[name].original_component) for name in ("attn.o", "mlp.out") if name in parts]
         # A folded gain is all ones, or all zeros where it is stored less one.

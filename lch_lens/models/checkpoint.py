@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from lch_lens.models.mlp import MlpWeights, tolerance
 from lch_lens.models.module import ModuleAnatomy
+from lch_lens.models.units import Units
 
 # Centring leaves a mean of about 0.002 of its usual size in bfloat16, and less in other types.
 _CENTRED = 0.01
@@ -54,6 +55,8 @@ class _Originals:
     checkpoint: Checkpoint
     layers: list[tuple[MlpWeights | None, list[Tensor]]]
     """Each layer's MLP weights, and the vectors among which is the gain of the norm before it."""
+    writers: dict[tuple[str, int], tuple[Tensor, Tensor]]
+    """By kind of unit and layer, the row sums of the weight that writes them out, and `_centred_projection` of it."""
     checked: dict[int, tuple[Tensor, MlpWeights]] = field(default_factory=dict)
     """For each layer in use: the fingerprint of the live weights that matched, and the originals beside them."""
 
@@ -90,9 +93,7 @@ def last_recovered(
 def original_weights(model: nn.Module, checkpoint: Checkpoint, layer: int, live: MlpWeights) -> MlpWeights:
     """Return the checkpoint's weights for one MLP, on the device and in the dtype of the live ones."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(live.w_pre.device.type, enabled=False):
-        originals = _ORIGINALS.get(model)
-        if originals is None or originals.checkpoint != checkpoint:
-            originals = _ORIGINALS[model] = _load(checkpoint)
+        originals = _originals(model, checkpoint)
         stored, gains = originals.layers[layer] if layer < len(originals.layers) else (None, [])
         if stored is None:
             raise Unrecoverable(f"lch_lens can't find this MLP's weights in {checkpoint.name!r}")
@@ -103,6 +104,31 @@ def original_weights(model: nn.Module, checkpoint: Checkpoint, layer: int, live:
         moved: list[Any] = [t if t is None else t.to(live.w_pre, copy=True) for t in vars(stored).values()]
         originals.checked[layer] = (_fingerprint(live), MlpWeights(*moved))
         return originals.checked[layer][1]
+
+
+def original_row_sums(model: nn.Module, checkpoint: Checkpoint, units: Units) -> tuple[Tensor, Bool[Tensor, ""]]:
+    """Return the row sums that centring took from the units' output weights, and whether those fail to match."""
+    with torch.inference_mode(False), torch.no_grad():
+        sums, expected = _originals(model, checkpoint).writers.get((units.kind, units.layer), (None, None))
+        if sums is None or expected is None or units.writer is None or len(live := units.writer()) != len(sums):
+            raise Unrecoverable(f"lch_lens can't find the weights of layer {units.layer} in {checkpoint.name!r}")
+        expected = expected.to(live.device)
+        allowed = 4 * tolerance(live.dtype) * (expected.abs() + expected.square().mean().sqrt())
+        lost = sums.to(live.device) - live.sum(dim=1, dtype=torch.float32)
+        return lost.to(live), ((_centred_projection(live) - expected).abs() > allowed).any()
+
+
+def _centred_projection(weight: Float[Tensor, "entry d_model"]) -> Float[Tensor, " entry"]:
+    """Return a number for each row that centring leaves as it is."""
+    direction = torch.arange(weight.shape[1], device=weight.device).cos()
+    with torch.autocast(weight.device.type, enabled=False):
+        return weight.detach().float() @ (direction - direction.mean())
+
+
+def _originals(model: nn.Module, checkpoint: Checkpoint) -> _Originals:
+    if (originals := _ORIGINALS.get(model)) is None or originals.checkpoint != checkpoint:
+        originals = _ORIGINALS[model] = _load(checkpoint)
+    return originals
 
 
 def load_checkpoint(checkpoint: Checkpoint) -> nn.Module:
@@ -127,7 +153,11 @@ def _load(checkpoint: Checkpoint) -> _Originals:
         hidden = anatomy.mlp(layer).hidden
         gains = [p.detach() for name, p in block.named_parameters() if p.ndim == 1 and name.endswith("weight")]
         layers.append((None if hidden is None else hidden.weights(), gains))
-    return _Originals(checkpoint, layers)
+    weights = {(u.kind, u.layer): u.writer().detach() for u in anatomy.every_unit() if u.writer is not None}
+    writers = {
+        key: (weight.sum(dim=1, dtype=torch.float32), _centred_projection(weight)) for key, weight in weights.items()
+    }
+    return _Originals(checkpoint, layers, writers)
 
 
 def _fingerprint(live: MlpWeights) -> Tensor:

@@ -6,6 +6,7 @@ from __future__ import annotations
 from torch import nn
 
 from lch_lens.errors import SpanError
+from lch_lens.models.mlp import reader_of
 from lch_lens.models.sites import Site
 from lch_lens.models.units import Units
 
@@ -22,7 +23,8 @@ def heads_in(layer: int, path: str, attention: nn.Module, config: object) -> Uni
     size = None if name is None else getattr(parts[name], "in_features", getattr(parts[name], "nx", None))
     if name is None or count is None or size is None or size % count:
         raise no_heads(layer)
-    return Units("heads", layer, Site(f"{path}.{name}", parts[name], "input", tokenwise=True), count, size // count)
+    site, read = Site(f"{path}.{name}", parts[name], "input", tokenwise=True), reader_of(parts[name])
+    return Units("heads", layer, site, count, size // count, read and (lambda: read()[0]))
 
 
 def no_heads(layer: int) -> SpanError:

@@ -43,7 +43,8 @@ class HookedAnatomy(TransformerLensAnatomy):
     def _heads(self, layer: int) -> Units:
         view = partial(rearrange, pattern="batch pos head d_head -> batch pos (head d_head)")
         site = Site(f"blocks.{layer}.attn.hook_z", self._require_attn(layer).hook_z, view=view, tokenwise=True)
-        return Units("heads", layer, site, self.model.cfg.n_heads, self.model.cfg.d_head)
+        cfg, attn = self.model.cfg, self.blocks[layer].attn
+        return Units("heads", layer, site, cfg.n_heads, cfg.d_head, lambda: attn.W_O.flatten(end_dim=1))
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         return self._hook(layer, "hook_resid_pre"), self._hook(layer, "hook_resid_post")

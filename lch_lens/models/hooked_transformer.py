@@ -55,7 +55,9 @@ class HookedTransformerAnatomy(HookedAnatomy):
             main = args[0] if begins else so_far.main
             entry = kwargs.get("past_kv_cache_entry")
             n_past = 0 if entry is None else entry.past_keys.shape[1]
-            return ModelInput(main, kwargs.get("attention_mask"), n_past=n_past, next_block=layer + 1), begins
+            return ModelInput(
+                main, kwargs.get("attention_mask"), n_past=n_past, cache=entry, next_block=layer + 1
+            ), begins
 
         return [(self.model.embed, at_embed), *((block, partial(at_block, i)) for i, block in enumerate(self.blocks))]
 

@@ -27,6 +27,11 @@ def is_kv_cache(value: Any) -> bool:
     return any("cache" in cls.__module__ or cls.__name__.endswith("Cache") for cls in type(value).__mro__)
 
 
+def first_keys(cache: Any) -> Tensor | None:
+    """Return the first layer's keys, if this is a transformers cache that has any."""
+    return getattr(next(iter(getattr(cache, "layers", ())), None), "keys", None)
+
+
 def mapped(value: Any, function: Callable[[Tensor], Tensor], *, in_place: bool = False) -> Any:
     """Return a tensor, a container or a key-value cache with `function` applied to each of its tensors."""
     if isinstance(value, Tensor):

@@ -5,23 +5,25 @@ from __future__ import annotations
 import re
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
-from lch_lens.models.anatomy import Anatomy, Located, TokenMask
+from lch_lens.models.anatomy import Anatomy, Later, Located, TokenMask
 from lch_lens.models.checkpoint import (
     Checkpoint,
     Unrecoverable,
     is_centred,
     last_recovered,
     load_checkpoint,
+    original_row_sums,
     original_weights,
 )
 from lch_lens.models.mlp import Mlp, MlpWeights
@@ -33,6 +35,8 @@ _RESIDUAL = re.compile(
     r"|blocks\.\d+(\.hook_(in|out|resid_pre|resid_mid|resid_post|attn_out|mlp_out))?"
 )
 _NEURONS = re.compile(r"blocks\.\d+\.mlp\.(hook_(pre|pre_linear|post)|(in|gate)\.hook_out|out\.hook_in)")
+# So it does these, up to a constant. The gradient at the pattern isn't kept.
+_INSIDE_HEADS = re.compile(r"blocks\.\d+\.attn\.(hook_([qkvz]|rot_[qk]|attn_scores)|[qkv]\.hook_out|o\.hook_in)")
 
 
 class TransformerLensAnatomy(Anatomy):
@@ -65,32 +69,65 @@ class TransformerLensAnatomy(Anatomy):
             f"{why}. Reload the model without processing:\n    model = {self._checkpoint.reload}"
         )
 
-    def check_recoverable(self, located: Located, readout: object) -> None:
+    def check_recoverable(self, located: Located, readout: object) -> Literal["mean", None]:
         if (done := self.processing) is None:
-            return
+            return None
         start, end = located.start.name, located.end.name
         what = f"The centroid of {located.span}"
         if located.span._kind in ("mlp", "attn"):
             if not (done.folded or done.centred):
-                return
+                return None
             if located.mlp is None:
                 raise self._refusal(what, "attention's are not recovered")
             cause = "this one isn't a plain or gated MLP"
             if located.mlp.hidden is not None:
                 cause = "a hook or a patch inside this one, away from its neurons, edits a processed tensor"
             raise self._refusal(what, f"though most MLPs can be recovered, {cause}")
-        if not (_RESIDUAL.fullmatch(start) or _NEURONS.fullmatch(start)):
+        for name in (start, end):
+            if _INSIDE_HEADS.fullmatch(name) and self._is_refactored(int(name.split(".")[1])):
+                raise self._refusal(what, f"refactoring attention's matrices changed the tensor at {name!r}")
+        if not any(kind.fullmatch(start) for kind in (_RESIDUAL, _NEURONS, _INSIDE_HEADS)):
             raise self._refusal(what, f"that can change the tensor at {start!r}")
-        if _NEURONS.fullmatch(end):
-            return
+        is_shifted = end.endswith(("hook_v", "hook_z", "v.hook_out", "o.hook_in"))  # By the value biases.
+        if _NEURONS.fullmatch(end) or (_INSIDE_HEADS.fullmatch(end) and not (is_shifted and callable(readout))):
+            return None
         if located.span.end is None and located.span._kind is None:
             lost_mean = hasattr(self.model, "unembed") and bool(is_centred(self.model.W_U, dim=1))
         elif _RESIDUAL.fullmatch(end):
             lost_mean = done.centred
         else:
             raise self._refusal(what, f"that can change the tensor at {end!r}")
-        if lost_mean and not ignores_mean(readout):
-            raise self._refusal(what, f"centring removed the very sum that is differentiated at {end}")
+        if not lost_mean or ignores_mean(readout):
+            return None
+        if callable(readout) or located.span._kind == "blocks":
+            return "mean"
+        raise self._refusal(what, f"centring removed the very sum that is differentiated at {end}")
+
+    def _is_refactored(self, layer: int) -> bool:
+        """Return whether a head's output weights have orthonormal rows, as refactoring leaves them."""
+        heads = self.units("heads", layer)
+        if heads.writer is None:
+            return True
+        rows = heads.writer()[: heads.width].detach().float()
+        return bool((rows @ rows.T - torch.eye(heads.width).to(rows)).abs().max() < 0.05)
+
+    def lost_row_sums(self, located: Located, later: Later) -> list[tuple[Site, Tensor]]:
+        what, layers = f"The centroid of {located.span}", range(located.span._layers[0], located.span._layers[1] + 1)
+        every, found = self.every_unit(layers), []
+        if len(every) != 2 * len(layers) or any(self.norm_after_mlp(layer) is not None for layer in layers):
+            raise self._refusal(what, "only blocks that add attention and a plain or gated MLP are recovered")
+
+        def refuse() -> None:
+            raise self._refusal(what, f"they don't match those of {self._checkpoint.name!r}: they were edited")
+
+        for units in every:
+            try:
+                sums, is_edited = original_row_sums(self.model, self._checkpoint, units)
+            except Unrecoverable as cause:
+                raise self._refusal(what, str(cause)) from cause
+            later(is_edited, refuse)
+            found.append((units.site, sums))
+        return found
 
     def require_unprocessed(self, what: str) -> None:
         if self.processing is not None:
@@ -102,7 +139,7 @@ class TransformerLensAnatomy(Anatomy):
         except Unrecoverable as cause:
             raise self._refusal(what, str(cause)) from cause
 
-    def checkpoint_weights(self, mlp: Mlp, later: Callable[[Tensor, Callable[[], Any]], None]) -> MlpWeights | None:
+    def checkpoint_weights(self, mlp: Mlp, later: Later) -> MlpWeights | None:
         done = self.processing
         if done is None or not (done.folded or done.centred) or (hidden := mlp.hidden) is None:
             return None

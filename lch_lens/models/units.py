@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from einops import reduce, repeat
@@ -24,6 +25,8 @@ class Units:
     count: int
     width: int = 1
     """How many entries of the last axis belong to each unit."""
+    writer: Callable[[], Float[Tensor, "entry d_model"]] | None = None
+    """Returns the weight by which they write to the residual stream, if that is one matrix."""
 
     def spread(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows entry"]:
         """Return each unit's value at each of its entries."""

@@ -11,7 +11,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from lch_lens.data.atomic import write_atomically
+from lch_lens.files import write_atomically
 
 BLUE, ORANGE, GREY = "#2b6cb0", "#dd6b20", "#718096"
 _STYLE = """

@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw, ImageFont
 from plotly.colors import sample_colorscale, unlabel_rgb
 from torch import Tensor
 
-from lch_lens.data.atomic import write_atomically
 from lch_lens.errors import CentroidError
+from lch_lens.files import write_atomically
 from lch_lens.plots.markup import highlighted, joined
 from lch_lens.plots.page import Html, write_page
 from lch_lens.saliency import Saliency

@@ -19,7 +19,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Source
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import open_data
-from lch_lens.engine.layout import Pos
+from lch_lens.engine.layout import EndPos
 from lch_lens.engine.readout import Readout
 from lch_lens.errors import CentroidError, DataError, check_choice
 from lch_lens.models import anatomy_of
@@ -50,7 +50,7 @@ def compare(
     centre_each: bool = False,
     tokens: Tokens | None = None,
     readout: Readout = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     batch_size: int | None = None,
     processor: Any = None,
     max_tokens: int | None = None,

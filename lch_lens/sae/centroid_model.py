@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from jaxtyping import Float, Int
@@ -20,13 +20,13 @@ from lch_lens.engine.centroid import Request
 from lch_lens.engine.forward import following, run
 from lch_lens.engine.readout import Readout, described
 from lch_lens.engine.taps import tap
-from lch_lens.errors import CentroidError, SpanError
+from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.models import anatomy_of
 from lch_lens.models.checks import check_deterministic
 from lch_lens.models.identity import identity_of
 from lch_lens.models.preprocessing import own_processor
 from lch_lens.models.sites import main_output
-from lch_lens.sae.metadata import CUSTOM, RowMetadata
+from lch_lens.sae.metadata import CUSTOM, OWN, RowMetadata
 from lch_lens.spans import Span
 
 Stamped = TypeVar("Stamped")
@@ -41,6 +41,7 @@ class CentroidModel:
         model: A language model of any supported kind.
         span: One span, or several for the multi-SAE runner, which may also ask for the model's own hooks.
         readout: A vector or a function, as in `run_with_centroid_cache`.
+        end_pos: "own" gives each token its own centroid, which a span that crosses attention needs.
         processor: The tokenizer, if not the model's own.
     """
 
@@ -50,15 +51,18 @@ class CentroidModel:
         span: Span | Sequence[Span],
         *,
         readout: Readout = None,
+        end_pos: Literal["own"] | None = None,
         processor: Any = None,
     ) -> None:
         anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
-        maker = RowMaker(anatomy, span, "all", readout)
-        self.model, self._processor, self._request = model, processor, Request(maker.readout)
+        check_choice("end_pos", end_pos, (None, "own"))
+        maker = self._maker = RowMaker(anatomy, span, "all", readout, end_pos)
+        self.model, self._processor, self._request = model, processor, Request(maker.readout, end_pos)
         suffix = ""
         if readout is not None:
             suffix = CUSTOM + hashlib.sha256(repr(described(maker.readout)).encode()).hexdigest()[:8]
+        suffix += OWN if end_pos else ""
         self._spans = {span.name + suffix: span for span in maker.spans}
         for name, own in self._spans.items():
             if any(part in name for part in _PER_HEAD) and not any(part in (own.start or "") for part in _PER_HEAD):
@@ -70,7 +74,7 @@ class CentroidModel:
 
     @property
     def hook_names(self) -> list[str]:
-        """Each span's name: `Span.name`, with a suffix if there is a `readout`."""
+        """Each span's name: `Span.name`, with a suffix if there is a `readout` or an `end_pos`."""
         return list(self._spans)
 
     @property
@@ -91,7 +95,9 @@ class CentroidModel:
         if name not in self._spans:
             raise SpanError(f"This SAE is of {name!r}, which isn't among this model's centroids, {self.hook_names}.")
         anatomy, request = anatomy_of(self.model), self._request
-        record = RowMetadata(self._spans[name], "centroids", described(request.readout), model=identity_of(anatomy))
+        record = RowMetadata(
+            self._spans[name], "centroids", described(request.readout), request.end_pos, model=identity_of(anatomy)
+        )
         metadata.lch_lens = record.probed(anatomy, torch.tensor([len(self.W_E) - 1]), request.readout).to_dict()
         return sae
 
@@ -141,6 +147,7 @@ class CentroidModel:
         # SAELens packs texts end to end, so a separator at the end of a row is a real token.
         kwargs = ({"attention_mask": torch.ones_like(tokens)} if anatomy.takes_mask else {}) | model_kwargs
         anatomy.check_input(tokens, kwargs)
+        self._maker.warn_of_leak(Batch(tokens, kwargs))
         cache: Any = {}
         if not others:
             found = run(anatomy, Batch(tokens, kwargs), centroid_reads(anatomy, list(spans.values()), self._request))
@@ -151,7 +158,7 @@ class CentroidModel:
                 kwargs["stop_at_layer"] = stop_at_layer
             kwargs["names_filter"] = others
             if spans:
-                kwargs["readout"] = self._request.readout
+                kwargs |= {"readout": self._request.readout, "end_pos": self._request.end_pos}
                 _, cache, centroids = run_with_centroid_cache(self.model, tokens, list(spans.values()), **kwargs)
             else:
                 _, cache = anatomy.run_with_cache(tokens, kwargs)

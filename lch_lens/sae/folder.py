@@ -19,8 +19,8 @@ import torch
 from sae_lens import SAE, SAETrainer
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
-from lch_lens.data.atomic import PARTIAL, write_atomically
 from lch_lens.errors import DataError
+from lch_lens.files import PARTIAL, write_atomically
 from lch_lens.sae.row_stream import Place
 from lch_lens.store.layout import MANIFEST
 

@@ -28,6 +28,8 @@ from lch_lens.spans import Span, from_fields, from_name, to_fields
 VERSION = 1
 CUSTOM = "_with_readout_"
 """In a hook name, this and a digest follow the span's name if there is a readout."""
+OWN = "_own"
+"""And this ends it, for `end_pos="own"`."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,8 @@ class RowMetadata:
                 f"This SAE's metadata doesn't say what its rows are: its hook name is {name!r}. If SAELens's runner "
                 "trained it on centroids, call centroid_model.stamp(sae) first."
             )
-        if (span := from_name(name)) is not None:
-            return cls(span, model=model)
+        if (span := from_name(name.removesuffix(OWN))) is not None:
+            return cls(span, end_pos="own" if name.endswith(OWN) else None, model=model)
         # Only the activation at this hook is used. Weight processing leaves a readout that sums to zero alone.
         return cls(Span(name, name), "activations", [1.0, -1.0] + [0.0] * (sae.cfg.d_in - 2), model=model)
 
@@ -78,7 +80,7 @@ class RowMetadata:
                 else "This SAE's metadata holds its readout. Leave out readout=."
             )
         arguments = (readout or self.readout, from_plain(self.end_pos), self.kind == "activations")
-        return RowMaker(anatomy, self.span, tokens or self.tokens, *arguments)
+        return RowMaker(anatomy, self.span, tokens or self.tokens, *arguments, warns=False)
 
     def probed(self, anatomy: Anatomy, like: Tensor, readout: Readout) -> RowMetadata:
         """Return the record with the model's answer to an input of the same kind as the one example `like`."""

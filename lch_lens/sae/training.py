@@ -21,7 +21,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Source
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import open_data
-from lch_lens.engine.layout import Pos, plain
+from lch_lens.engine.layout import EndPos, plain
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
@@ -29,7 +29,7 @@ from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.identity import identity_of
 from lch_lens.sae.codes import Coder
 from lch_lens.sae.folder import RunFolder
-from lch_lens.sae.metadata import RowMetadata
+from lch_lens.sae.metadata import OWN, RowMetadata
 from lch_lens.sae.row_stream import ModelRows, RowSource, RowStream, StoreRows
 from lch_lens.sae.trainer import Plan, finished
 from lch_lens.spans import Span
@@ -53,7 +53,7 @@ def train_sae(
     activations: bool = False,
     tokens: Tokens | None = None,
     readout: Readout = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     architecture: str = "topk",
     sae_options: Mapping[str, Any] | None = None,
     lr: float = 2e-3,
@@ -235,7 +235,7 @@ def _reports(saes: Sequence[SAE], held_out: Iterator[Rows]) -> list[dict[str, fl
 def _hook_name(anatomy: Anatomy | None, record: RowMetadata) -> str:
     """Only an activation SAE gets the name of a real hook, by which `add_sae` splices it in."""
     if record.kind == "centroids":
-        return record.span.name
+        return record.span.name + OWN * (record.end_pos == "own")
     end = None if anatomy is None else anatomy.locate(record.span).end.name
     is_hook = anatomy is not None and end in getattr(anatomy.model, "hook_dict", {})
     return end if end and is_hook else record.span.name.replace("hook_centroid", "span_output")

@@ -26,7 +26,7 @@ from lch_lens.engine.centroid import Request
 from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
-from lch_lens.engine.layout import Pos, TokenLayout
+from lch_lens.engine.layout import EndPos, TokenLayout
 from lch_lens.engine.readout import Readout, checked, direction
 from lch_lens.errors import CentroidError, SpanError, check_count
 from lch_lens.models import Anatomy, Located, anatomy_of
@@ -45,7 +45,7 @@ def local_centroid(
     seed: int = 0,
     *,
     answer: str | int | None = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     batch_size: int | None = None,
     processor: Any = None,
     max_tokens: int | None = None,

@@ -24,7 +24,7 @@ from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Example, Source
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import Data, open_data
-from lch_lens.engine.layout import Pos, plain
+from lch_lens.engine.layout import EndPos, plain
 from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import anatomy_of
@@ -49,7 +49,7 @@ def extract(
     tokens: Tokens = "all",
     activations: bool = False,
     readout: Readout = None,
-    end_pos: Pos = None,
+    end_pos: EndPos = None,
     store_dtype: torch.dtype | str | None = None,
     batch_size: int | None = None,
     shard_size: int | None = None,

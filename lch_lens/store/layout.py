@@ -12,10 +12,10 @@ import safetensors
 import safetensors.torch
 import torch
 
-from lch_lens.data.atomic import write_atomically
 from lch_lens.data.example import Example, digest
 from lch_lens.data.rows import Rows
 from lch_lens.errors import DataError
+from lch_lens.files import write_atomically
 
 FORMAT, VERSION = "lch_lens.store", 1
 MANIFEST = "manifest.json"

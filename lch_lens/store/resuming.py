@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from lch_lens.data.atomic import PARTIAL
 from lch_lens.data.example import Source, digest
 from lch_lens.errors import DataError
+from lch_lens.files import PARTIAL
 from lch_lens.store.layout import MANIFEST, SHARDS, Manifest, Shard, whole_shards
 
 _REMEDY = "Write to another folder, or start again with overwrite=True (--overwrite)."

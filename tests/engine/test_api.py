@@ -3,6 +3,7 @@
 import copy
 import io
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -195,3 +196,17 @@ class TestProducts:
     def test_positions(self, host, kind, pos):
         assert_close(self.actual(host, kind, pos=pos), self.expected(kind, torch.sum)[:, pos])
         assert_close(self.actual(host, kind, end_pos=pos), self.expected(kind, lambda end: end[:, pos].sum()))
+
+
+def test_a_cache_moves_stacks_and_is_saved(tmp_path):
+    spans = [Span.mlp(2), Span.mlp(0), Span.blocks(0, 1), Span("blocks.1.hook_resid_pre")]
+    centroids = lch.run_with_centroid_cache(zoo.shared("bridge"), TOKENS, spans)[2].to("cpu", torch.float64)
+    assert centroids.stack().dtype == torch.float64
+    centroids.save(tmp_path / "a")
+    for file in (tmp_path / "a", Path(__file__).parent.parent / "fixtures" / "centroids-1.safetensors"):
+        loaded = lch.CentroidCache.load(file)
+        assert list(loaded) == spans
+        assert_close(loaded.stack(), torch.stack([oracle.row_sum("gpt2", "mlp", layer) for layer in (0, 2)]))
+        assert loaded["mlp", -1] is loaded["mlp", 2]
+    with pytest.raises(lch.CentroidError, match="'attn' spans"):
+        centroids.stack("attn")

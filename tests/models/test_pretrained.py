@@ -48,7 +48,10 @@ def gpt2(way, dtype=torch.float32):
     ],
 )
 def test_gpt2_has_one_centroid_however_it_is_loaded(way):
-    _, _, centroids = lch.run_with_centroid_cache(gpt2(way), TOKENS.to(DEVICE), map(Span.mlp, LAYERS))
+    _, _, centroids = lch.run_with_centroid_cache(model := gpt2(way), TOKENS.to(DEVICE), map(Span.mlp, LAYERS))
+    plain = transformers.GPT2LMHeadModel.from_pretrained("gpt2").double()
+    truth = oracle.gradient(plain, TOKENS, *oracle.paths("gpt2", "blocks", 4, 8))
+    assert_close(lch.compute_centroids(model, TOKENS.to(DEVICE), Span.blocks(4, 8)), truth, torch.float32)
     for centroid, truth in zip(centroids.values(), expected(), strict=True):
         assert_close(centroid, truth, torch.float32)
 
@@ -58,7 +61,7 @@ def test_processed_gpt2_in_bfloat16(way):
     model = gpt2(way, torch.bfloat16)
     assert_close(lch.compute_centroids(model, TOKENS.to(DEVICE), Span.mlp(6)), expected()[1], torch.bfloat16)
     with pytest.raises(lch.ProcessedWeightsError):
-        lch.compute_centroids(model, TOKENS.to(DEVICE), Span.blocks(4, 8))
+        lch.compute_centroids(model, TOKENS.to(DEVICE), Span.attn(4))
 
 
 def test_the_last_mlp_of_dinov2():

@@ -1,0 +1,80 @@
+"""Files that are whole or absent, and safetensors files that carry their format, version and checksum."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lch_lens.errors import DataError
+
+PARTIAL = ".partial"
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    """Write a file so that a kill or a full disk leaves whatever was there before."""
+    path = Path(path).expanduser()
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of file: tensors, and fields as JSON in the metadata under its name."""
+
+    name: str
+    version: int
+    writer: str
+    """The method that writes it, for messages."""
+
+    def save(self, path: str | os.PathLike[str], tensors: Mapping[str, Tensor], fields: Any) -> None:
+        """Write a file."""
+        own = {
+            name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+        }
+        metadata = {"format": f"lch_lens.{self.name}", "version": str(self.version), self.name: json.dumps(fields)}
+        write_atomically(path, safetensors.torch.save(own, metadata | {"sha256": checksum(own, metadata[self.name])}))
+
+    def load(self, path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Any]:
+        """Return a file's tensors and fields."""
+        damaged = DataError(f"{path} is damaged, or wasn't written by {self.writer}. Write it again, or use a copy.")
+        try:
+            with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
+                metadata, names = file.metadata() or {}, file.keys()
+                tensors = {name: file.get_tensor(name).clone() for name in names}
+        except safetensors.SafetensorError as error:
+            raise damaged from error
+        version = metadata.get("version", "")
+        if metadata.get("format") == f"lch_lens.{self.name}" and version.isdecimal() and int(version) > self.version:
+            raise DataError(f"{path} was written by a newer lch_lens. Upgrade to read it.")
+        if metadata.get("sha256") != checksum(tensors, metadata.get(self.name, "")):
+            raise damaged
+        return tensors, json.loads(metadata[self.name])
+
+
+def checksum(tensors: Mapping[str, Tensor], text: str) -> str:
+    """Return a hash of a text, and of some tensors on the CPU with their names, types and shapes."""
+    total = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        total.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        total.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return total.hexdigest()
