@@ -24,6 +24,8 @@ PARTIAL = ".partial"
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """Write a file so that a kill or a full disk leaves whatever was there before."""
     path = Path(path).expanduser()
+    if path.is_dir():
+        raise DataError(f"{path} is a folder. Name a file.")
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
     try:
         with partial.open("xb") as file:
@@ -64,7 +66,9 @@ class Format:
         except safetensors.SafetensorError as error:
             raise damaged from error
         version = metadata.get("version", "")
-        if metadata.get("format") == f"lch_lens.{self.name}" and version.isdecimal() and int(version) > self.version:
+        if (kind := metadata.get("format", "")).startswith("lch_lens.") and kind != f"lch_lens.{self.name}":
+            raise DataError(f"{path} is of the format {kind!r}. Give a file written by {self.writer}.")
+        if kind.startswith("lch_lens.") and version.isdecimal() and int(version) > self.version:
             raise DataError(f"{path} was written by a newer lch_lens. Upgrade to read it.")
         if metadata.get("sha256") != checksum(tensors, metadata.get(self.name, "")):
             raise damaged

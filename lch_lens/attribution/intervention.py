@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -35,7 +36,7 @@ _VALUES_AT_ONCE = 512
 def intervene(
     model: nn.Module,
     input: Any,
-    result: Attribution,
+    result: Attribution | None,
     neurons: int | Iterable[Neuron] = 10,
     *,
     ablation: Literal["zero", "mean"] = "zero",
@@ -54,7 +55,8 @@ def intervene(
     """Ablate neurons one at a time, at the positions that a sweep scored, and report how the output changes.
 
     Args:
-        result: The sweep, for its scores, its positions and its aim.
+        result: The sweep, for its scores, its positions and its aim. With None, name the neurons, as a table from
+            `sae.latent_neurons` does; they are then ablated at every position.
         neurons: How many of its top neurons to ablate, or their (layer, neuron) pairs.
         ablation: Set a neuron to zero, or to its mean over every real token of `reference`.
         toward: Measure this logit less that of `versus`, or less the mean logit. Left out: the sweep's aim, or
@@ -77,13 +79,19 @@ def intervene(
     preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
     batches = Batches(preprocessor, input, batch_size, together=is_per_example(metric, model_kwargs))
     is_inherited = metric is None and toward is None and versus is None
-    if is_inherited:
+    if not isinstance(result, Attribution) and (result is not None or isinstance(neurons, int)):
+        raise CentroidError(
+            "The third argument is a sweep from neuron_attribution; or None, followed by the neurons to ablate."
+        )
+    if is_inherited and result is not None:
         toward, versus = result.settings.toward, result.settings.versus
         _check_inherited(result, batches)
     aim = None if toward is None and versus is None else LogitReadout(preprocessor, toward, versus, batches.length)
-    chosen = checked_neurons(anatomy, result.top(neurons) if isinstance(neurons, int) else neurons)
+    chosen = checked_neurons(
+        anatomy, result.top(neurons) if result and isinstance(neurons, int) else cast(Any, neurons)
+    )
     units = {layer: anatomy.units("neurons", layer) for layer in sorted({layer for layer, _ in chosen})}
-    if any(len(result.get(layer, ())) != own.count for layer, own in units.items()):
+    if result and any(len(result.get(layer, ())) != own.count for layer, own in units.items()):
         raise CentroidError("The sweep has no scores for some of these neurons. Pass a sweep of them, on this model.")
     everyone = chosen + _controls(units, chosen, n_controls, seed)
 
@@ -92,7 +100,7 @@ def intervene(
         data = batches if reference is None else Batches(preprocessor, reference, batch_size)
         sums, count = summed_activations(anatomy, data, list(units.values()))
         baselines = {layer: total / count for layer, total in zip(units, sums, strict=True)}
-    pos, has_hooks = from_plain(result.settings.pos), any(map(has_users_code, anatomy.modules))
+    pos, has_hooks = from_plain(result.settings.pos) if result else None, any(map(has_users_code, anatomy.modules))
     before, changes = [], []
     with Processes().bar(None, "Ablate", shown=progress, delay=2, unit=" ablations") as bar:
         bar.total = batches.length and batches.length * len(everyone)
@@ -112,7 +120,7 @@ def intervene(
             changes.append(torch.stack(after, dim=1) - before[-1][:, None])
     table, change = pd.DataFrame(everyone, columns=["layer", "neuron"]), pd.DataFrame(torch.cat(changes).numpy())
     return table.assign(
-        score=[float(result[layer][neuron]) for layer, neuron in everyone],
+        score=[float(result[layer][neuron]) if result else math.nan for layer, neuron in everyone],
         control=table.index >= len(chosen),
         before=float(torch.cat(before).mean()),
         change=change.mean(),

@@ -152,19 +152,18 @@ def exact_chunks(
         sets_at_once = math.ceil(removals.count / math.ceil(removals.count / capacity))
         first = 0
         for offsets in ball.offsets(len(centroid), centroid.device).split(capacity // sets_at_once):
-            whole, shifts = replay.centroids(offsets), []
+            shifts = []
             for low in range(0, removals.count, sets_at_once):
                 count = min(sets_at_once, removals.count - low)
                 members = (removals.sets >= low) & (removals.sets < low + count)
-                factors = centroid.new_ones(count, total)
+                factors = centroid.new_ones(count + 1, total)  # The last copy is left whole.
                 factors[removals.sets[members] - low, removals.neurons[members]] = 0
-                copies = repeat(offsets, "sample d -> (sample set) d", set=count)
-                without = replay.centroids(copies, repeat(factors, "set n -> (sample set) n", sample=len(offsets)))
-                shifts.append(
-                    (rearrange(without, "(sample set) d -> sample set d", set=count) - whole[:, None]).norm(dim=-1)
-                )
-                tick(len(without))
-            yield ScoreChunk(rows, first, torch.cat(shifts, dim=1)[None], whole.norm(dim=-1)[None])
+                copies = repeat(offsets, "sample d -> (sample set) d", set=count + 1)
+                found = replay.centroids(copies, repeat(factors, "set n -> (sample set) n", sample=len(offsets)))
+                without, whole = rearrange(found, "(sample set) d -> sample set d", set=count + 1).split(count, dim=1)
+                shifts.append((without - whole).norm(dim=-1))
+                tick(len(found))
+            yield ScoreChunk(rows, first, torch.cat(shifts, dim=1)[None], whole[:, 0].norm(dim=-1)[None])
             first += len(offsets)
 
 

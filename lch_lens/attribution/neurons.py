@@ -19,7 +19,7 @@ def checked_neurons(anatomy: Anatomy, neurons: Iterable[Neuron] | pd.DataFrame) 
     """Return each of the neurons once, with its layer counted from the start. A table from `top` will do."""
     try:
         if isinstance(neurons, pd.DataFrame):
-            neurons = zip(neurons["layer"], neurons["neuron"], strict=True)
+            neurons = neurons[["layer", "neuron"]].dropna().itertuples(index=False)
         pairs = [(operator.index(layer), operator.index(neuron)) for layer, neuron in neurons]
     except (TypeError, ValueError, KeyError):
         pairs = []

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -24,7 +26,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import following, run
 from lch_lens.engine.layout import TokenLayout
-from lch_lens.engine.reads import Activation
+from lch_lens.engine.reads import Activation, SiteTensor
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.files import Format
 from lch_lens.models import Anatomy, anatomy_of
@@ -38,8 +40,10 @@ class Circuit:
 
     Args:
         table: A row for each unit, with `kind`, `layer`, `index` and perhaps `position`, as `Effects.top` gives. Or a
-            list of such tuples, such as `[("heads", 9, 6)]`.
-        units: The kinds of which all other units are removed. Left out: the kinds in the table.
+            list of such tuples, such as `[("heads", 9, 6)]`. Or a table of `layer` and `neuron`, as from a sweep or
+            `latent_neurons`.
+        units: The kinds of which all other units are removed. Left out: the kinds in the table. A table from
+            `to_frame` brings its circuit's `units`, `baseline` and `layers`.
         baseline: As in `effects`.
         layers: The layers in which they are removed. Left out: all.
 
@@ -64,6 +68,10 @@ class Circuit:
     ) -> None:
         check_choice("baseline", baseline, (None, "counterfactual", "mean", "zero"))
         self._table = _checked(table)
+        # A table from `to_frame`, edited or not, remembers which other units its circuit removes.
+        made = getattr(table, "attrs", {}).get("circuit", {})
+        units, baseline = units or made.get("units"), baseline or made.get("baseline")
+        layers = made.get("layers") if layers is None else layers
         listed = [units] if isinstance(units, str) else self._table["kind"] if units is None else units
         self.units, self.baseline = list(dict.fromkeys(listed)), baseline
         self.layers = None if layers is None else list(map(int, layers))
@@ -92,7 +100,9 @@ class Circuit:
             report.n_examples > 1
         )
         random = self.curve.iloc[-1]["random_error"]
-        text = f"With only {parts} kept, {report.error:.0%} of the behaviour is unexplained on {examples}; "
+        where = "" if self.layers is None else f" in layers {', '.join(map(str, self.layers))}"
+        text = f"With only {parts} kept, of all the {' and '.join(self.units)}{where}, "
+        text += f"{report.error:.0%} of the behaviour is unexplained on {examples}; "
         text += f"with as many random units, {random:.0%}."
         if not pd.isna(report.knockout):
             text += f" Knocking the circuit out removes {report.knockout:.0%} of the behaviour."
@@ -101,10 +111,13 @@ class Circuit:
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each unit, in the order chosen: kind, layer, index, position, and its path effect on the
         fitted pairs with that effect's standard error."""
-        return self._table.copy()
+        table = self._table.copy()
+        table.attrs = {"circuit": {"units": self.units, "baseline": self.baseline, "layers": self.layers}}
+        return table
 
     def top(self, n: int) -> Circuit:
-        """Return the circuit of the first `n` units, which is the one at that size of the curve."""
+        """Return the circuit of the first `n` units, which is the one at that size of the curve. It has no
+        report until you `evaluate` it."""
         check_count("n", n)
         part = Circuit(self._table[:n], self.units, self.baseline, layers=self.layers)
         part.model, part.held_out, part._fitted_keys, part._means = (
@@ -136,6 +149,10 @@ class Circuit:
         with self._patching(model, task, "Evaluate", options) as setting:
             warn_if_unaligned(setting)
             ids = setting.table.ids(self._table)
+            if self.by_position and (last := self._table["position"].max()) >= setting.n_positions:
+                warnings.warn(
+                    f"The circuit has units at position {last}, which none of these prompts reaches.", stacklevel=2
+                )
             measured = measure(setting, setting.pairs, {"kept": (ids, 1), "removed": (ids, 0)})
             warn_if_not_done(task, measured.whole)
             n_fitted = sum(not self._fitted_keys.isdisjoint(pair.keys) for pair in setting.pairs)
@@ -191,7 +208,8 @@ class Circuit:
         Args:
             model: The circuit's model.
             baseline: "mean", over the task that it was found on, or "zero". Left out: the counterfactuals if they are
-                given, zero if the circuit was found with that, and else the mean.
+                given, zero if the circuit was found with that, and else the mean. Only the circuit's own baseline
+                gives the figures of its report.
             counterfactuals: An input as the model takes it, of the same shape as the one that you will pass.
 
         Example:
@@ -230,20 +248,36 @@ class Circuit:
 
     def _baselines(
         self, anatomy: Anatomy, units: Sequence[Units], baseline: Baseline, counterfactuals: Any
-    ) -> list[Tensor]:
+    ) -> list[Tensor | SiteTensor]:
         usual = "counterfactual" if counterfactuals is not None else "zero" if self.baseline == "zero" else "mean"
         check_choice(
             "baseline", baseline or usual, ("mean", "zero") if counterfactuals is None else ("counterfactual",)
         )
         if counterfactuals is not None:
+            if isinstance(counterfactuals, Task):
+                raise CentroidError(
+                    "counterfactuals= takes texts or tensors, as the model does. For a task, use evaluate."
+                )
             batch = Batch(counterfactuals, text_lengths=anatomy.check_input(counterfactuals, {}))
             found = run(anatomy, batch, {each: Activation(each.site) for each in units})
-            return [found[each].tensor for each in units]
+            return [found[each] for each in units]
         if (baseline or usual) == "zero":
-            return zeros_of(anatomy, units)
+            return list(zeros_of(anatomy, units))
         if not self._means:
             raise CentroidError('Only a circuit from find has means. Pass baseline="zero", or counterfactuals=.')
-        return [self._means[f"{each.kind}.{each.layer}"] for each in units]
+        names = [f"{each.kind}.{each.layer}" for each in units]
+        if set(names) != self._means.keys():
+            raise CentroidError(
+                f"This circuit's means are those of {self.model}, which has other layers. Use that model."
+            )
+        if baseline is None and self.baseline == "counterfactual":
+            warnings.warn(
+                "This circuit was found against counterfactuals, and without them its units take their means, "
+                "which has "
+                'other effects than its report says. Pass counterfactuals=, or baseline="mean".',
+                stacklevel=4,
+            )
+        return [self._means[name] for name in names]
 
     # ---- Its file
 
@@ -275,6 +309,8 @@ def _checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     try:
         if not isinstance(table, pd.DataFrame):
             table = pd.DataFrame([dict(zip(NAME, unit, strict=False)) for unit in table])
+        elif "neuron" in table:
+            table = table[["layer", "neuron"]].dropna().set_axis(["layer", "index"], axis=1).assign(kind="neurons")
         table = table.reindex(columns=[*NAME, "effect", "stderr"]).drop_duplicates(NAME).reset_index(drop=True)
         table = table.astype(dict.fromkeys(NAME[1:], "Int64")).astype({"layer": int, "index": int, "kind": str})
     except (TypeError, ValueError):
@@ -285,7 +321,14 @@ def _checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     return table
 
 
-def _of_the_same_shape(baseline: Tensor, tensor: Tensor, _: TokenLayout) -> Tensor:
+def _of_the_same_shape(baseline: Tensor | SiteTensor, tensor: Tensor, layout: TokenLayout) -> Tensor:
+    if isinstance(baseline, SiteTensor):
+        own, other = np.asarray(baseline[1].token_mask), np.asarray(layout.token_mask)
+        baseline = baseline[0]
+        if baseline.shape == tensor.shape and not np.array_equal(own, other):
+            raise CentroidError(
+                "Each counterfactual needs as many tokens as its prompt, and these differ. Reword them."
+            )
     if baseline.shape not in (tensor.shape, tensor.shape[-1:]):
         raise CentroidError(
             f"The baseline has the shape {tuple(baseline.shape)}, and this pass's units {tuple(tensor.shape)}. "

@@ -105,7 +105,7 @@ def prepare(task: Task, preprocessor: Preprocessor, *, paired: bool) -> tuple[li
         warnings.warn(
             f"{len(unequal)} of {len(task)} pairs are skipped, as their halves differ in length.", stacklevel=4
         )
-    _warn_of_a_missing_space(task._cases[0], preprocessor)
+    _warn_of_spaces(task._cases[0], preprocessor)
     return pairs, len(unequal)
 
 
@@ -118,10 +118,14 @@ def _unequal(pair: Pair, preprocessor: Preprocessor) -> DataError:
     )
 
 
-def _warn_of_a_missing_space(case: Case, preprocessor: Preprocessor) -> None:
+def _warn_of_spaces(case: Case, preprocessor: Preprocessor) -> None:
     prompt, answer = case.prompt.value, case.toward
     if isinstance(prompt, str) and isinstance(answer, str) and not preprocessor.anatomy.classes:
         joint = prompt[-1] + answer[0]
+        if joint == "  ":
+            warnings.warn(
+                f"{prompt!r} ends with a space, and its answer starts with one. Take the first out.", stacklevel=5
+            )
         if joint.isascii() and joint.isalpha():
             warnings.warn(
                 f"The answer {answer!r} joins the prompt's last word, as in {prompt.split()[-1] + answer!r}. "

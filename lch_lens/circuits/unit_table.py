@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from numbers import Integral
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,6 @@ from torch import Tensor
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.models import Anatomy
 from lch_lens.models.units import KINDS, Units
-from lch_lens.spans import Span, counted_from_start
 
 NAME = ["kind", "layer", "index", "position"]
 """The columns that name a unit."""
@@ -37,8 +37,10 @@ class UnitTable:
         self.anatomy, self.by_position, self.kinds = anatomy, by_position, [kind for kind in KINDS if kind in listed]
         self.layers = None
         if layers is not None:
-            spans = map(Span.mlp, layers if isinstance(layers, Iterable) else [layers])
-            self.layers = sorted({counted_from_start(span, anatomy.n_layers)._layers[0] for span in spans})
+            given, n = list(layers) if isinstance(layers, Iterable) else [layers], anatomy.n_layers
+            if wrong := [layer for layer in given if not (isinstance(layer, Integral) and -n <= int(layer) < n)]:
+                raise SpanError(f"This model has {n} layers, so layers= takes 0 to {n - 1}, not {wrong[0]!r}.")
+            self.layers = sorted({int(layer) % n for layer in given})
         chosen = range(anatomy.n_layers) if self.layers is None else self.layers
         self.units = [anatomy.units(kind, layer) for layer in chosen for kind in self.kinds]
         if not self.units:

@@ -87,19 +87,19 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--batch-size", type=count, metavar="N", help="examples in a forward pass (default: 16)")
 
 
-def data_of(args: argparse.Namespace, data: str) -> Source:
+def data_of(args: argparse.Namespace, data: str, *, allow_empty: bool = False) -> Source:
     """Open data as the options say."""
     from lch_lens.data.sources import open_data
 
-    return open_data(data, **pick(args, _READING))
+    return open_data(data, allow_empty=allow_empty, **pick(args, _READING))
 
 
-def store_or_data_of(args: argparse.Namespace, data: str) -> Any:
+def store_or_data_of(args: argparse.Namespace, data: str, *, allow_empty: bool = False) -> Any:
     """Open a store, or else data as the options say."""
     from lch_lens.store.matching import as_store
 
     if (store := as_store(data)) is None:
-        return data_of(args, data)
+        return data_of(args, data, allow_empty=allow_empty)
     if any(pick(args, _READING).values()):
         raise CentroidError(f"{data} is a store, which is read whole. Leave out --limit, --column and the like.")
     return store

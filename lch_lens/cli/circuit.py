@@ -101,7 +101,10 @@ def run(args: argparse.Namespace) -> None:
     with joined(True) as processes:
         is_first = not processes.rank
     if is_first:
-        print(f"Task: {described}, such as {_first_example(task)}.\n\n{circuit.summary()}\n")
+        print(
+            f"Task: {described}, such as {_first_example(task, model)}.\nA removed unit takes its "
+            f"{circuit.baseline} value.\n\n{circuit.summary()}\n"
+        )
         print_table(circuit.to_frame()[: args.top])
         if args.csv:
             write_csv(args.csv, circuit.to_frame())
@@ -116,15 +119,16 @@ def run(args: argparse.Namespace) -> None:
             print(f"\nOpen {args.html} to explore it.")
 
 
-def _first_example(task: Task) -> str:
-    prompt, _, toward, versus = task[0].to_frame().to_numpy().tolist()[0]
-    answers = [
-        f"any of {len(answer)} tokens"
-        if isinstance(answer, frozenset)
-        else f"number {answer}"
-        if isinstance(answer, int)
-        else repr(answer)
-        for answer in (toward, versus)
-        if answer is not None
-    ]
-    return f"{str(prompt)!r}" + (f" -> {', not '.join(answers)}" if answers else "")
+def _first_example(task: Task, model: Any) -> str:
+    """Return it with token numbers spelt out, so that another tokenizer's are seen to be wrong."""
+
+    def spelt(answer: Any) -> str:
+        if isinstance(answer, int) and getattr(model, "tokenizer", None) is not None:
+            return repr(model.tokenizer.decode([answer]))
+        return f"any of {len(answer)} tokens" if isinstance(answer, frozenset) else repr(answer)
+
+    prompt, other, *answers = task[0].to_frame().to_numpy().tolist()[0]
+    text = " -> ".join(
+        filter(None, [repr(str(prompt)), ", not ".join(spelt(each) for each in answers if each is not None)])
+    )
+    return text + ("" if other is None else f", against {str(other)!r}")

@@ -19,6 +19,7 @@ def add_to(commands: Any) -> None:
     add("--tokens", choices=arguments.TOKENS, default="all", help="which get a row (default: all)")
     add("--activations", action="store_true", help="also store each span's output at those tokens")
     arguments.add_end_pos(add)
+    add("--pack", type=count, metavar="N", help="put the texts end to end, in contexts of N tokens")
     add("--store-dtype", choices=["float32", "bfloat16", "float16"], help="default: the model's")
     add("--shard-size", type=count, metavar="N", help="the most examples in a shard")
     add("--overwrite", action="store_true", help="empty a store that is already there")
@@ -31,8 +32,8 @@ def run(args: argparse.Namespace) -> None:
     from lch_lens.data.distributed import joined
     from lch_lens.store import extract
 
-    data = arguments.data_of(args, args.data)
-    options = pick(args, "tokens activations end_pos store_dtype batch_size shard_size max_tokens overwrite")
+    data = arguments.data_of(args, args.data, allow_empty=args.pack is not None)
+    options = pick(args, "tokens activations end_pos store_dtype batch_size shard_size max_tokens pack overwrite")
     with joined(True) as processes:
         store = extract(arguments.model_of(args), data, args.span, args.out, **options)
         if not processes.rank:

@@ -24,8 +24,9 @@ def add_to(commands: Any) -> None:
     add("--training-tokens", type=count, default=2_000_000, metavar="N", help="rows to train on (default: 2000000)")
     add("--tokens", choices=arguments.TOKENS, help="which get a row (default: all but padding and BOS)")
     arguments.add_end_pos(add)
+    add("--pack", type=count, metavar="N", help="put the texts end to end, in contexts of N tokens")
     add("--activations", action="store_true", help="also train the matched activation SAE, into DIR/activations")
-    add("--html", type=output_file, metavar="FILE", help=f"write a page of top examples, from the first {_SHOWN}")
+    add("--html", type=output_file, metavar="FILE", help=f"write a page of its latents, from the first {_SHOWN}")
     add("--overwrite", action="store_true", help="replace a run that is already there")
     add = parser.add_argument_group("the training").add_argument
     add("--architecture", default="topk", help="any that SAELens trains (default: topk)")
@@ -42,16 +43,25 @@ def add_to(commands: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     """Train, and say where the SAE is."""
     import lch_lens as lch
+    from lch_lens.data.batches import Preprocessor
+    from lch_lens.data.distributed import joined
+    from lch_lens.data.packing import fitted
+    from lch_lens.models import anatomy_of
 
-    data = arguments.store_or_data_of(args, args.data)
+    data = arguments.store_or_data_of(args, args.data, allow_empty=True)
     is_store = isinstance(data, lch.CentroidStore)
     if is_store and args.html and data.token_ids[0] < 0:
         raise lch.CentroidError("--html shows images, which a store doesn't hold. Train from the folder itself.")
     model, feeding = arguments.model_of(args), pick(args, "batch_size max_tokens")
     options = pick(args, "d_sae k training_tokens out activations tokens end_pos overwrite architecture lr seed")
-    options |= pick(args, "train_batch_size buffer_size held_out wandb_project")
-    sae = lch.train_sae(model, data, args.span, **options, **feeding)
+    options |= pick(args, "train_batch_size buffer_size held_out wandb_project pack")
+    sae = lch.train_sae(model, data, args.span, distributed=True, **options, **feeding)
+    with joined(True) as processes:
+        if processes.rank:
+            return
     print(f"An SAE of {sae.cfg.d_sae} latents is in {args.out}. Open it with sae_lens.SAE.load_from_disk.")
     if args.html:
-        shown = data if is_store else lch.open_data(data, limit=_SHOWN)
-        lch.plots.write_sae_page(args.html, lch.sae.encode(sae, model, shown, **feeding))
+        if not is_store and sae.cfg.metadata.lch_lens["tokens"] == "all":
+            data = fitted(data, Preprocessor(anatomy_of(model), max_tokens=args.max_tokens), args.pack)
+        codes = lch.sae.encode(sae, model, data if is_store else lch.open_data(data, limit=_SHOWN), **feeding)
+        lch.plots.write_sae_page(args.html, codes, sae=sae, model=model)

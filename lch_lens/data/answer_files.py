@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ _USUAL = {
     "toward": "toward answer correct correct_idx correct_answer clean_answer clean_answer_idx",
     "versus": "versus wrong incorrect incorrect_idx wrong_answer incorrect_answer patch_answer corrupted_answer "
     "corrupted_answer_idx",
+}
+_SUGGESTIVE = {
+    "counterfactuals": "corrupt|counter|patch|source|contrast|alt|other",
+    "versus": "wrong|incorrect|versus|foil|false|distract",
 }
 Rows = Sequence[tuple[Mapping[str, Any], str]]
 
@@ -38,6 +43,13 @@ def read_pairs(path: Path, named: Mapping[str, str | None], numbers: str | None,
             raise DataError(
                 f"Which column of {path.name} holds the {'prompts' if role == 'prompts' else 'right answers'}? "
                 f"It has {names}. Name one with {role}= (--{role})."
+            )
+    for role, pattern in _SUGGESTIVE.items():
+        unused = [name for name in names if name not in found.values() and re.search(pattern, name.lower())]
+        if unused and role not in found:
+            warnings.warn(
+                f"{path.name} is read without {role}. If {unused[0]!r} is that column, pass {role}= (--{role}).",
+                stacklevel=3,
             )
     task: dict[str, Any] = {
         role: [_prompt(row.get(found[role]), name, path.parent) for row, name in rows]
@@ -60,6 +72,12 @@ def answers_in(rows: Rows, column: str, numbers: str | None = None) -> list[Any]
     for cell, (_, name) in zip(cells, rows, strict=True):
         if cell is None or cell == "" or cell != cell:
             raise DataError(f"The {column!r} of {name} is missing. Fill it in, or remove the row.")
+        if numbers != "text" and re.fullmatch(r"(frozenset\()?[\[{(].*,.*[\]})]", str(cell)) and isinstance(cell, str):
+            raise DataError(
+                f"The {column!r} of {name} looks like a set written out as text. Save sets as lists in .json, "
+                ".jsonl or "
+                '.parquet; or if it is the answer itself, pass numbers="text" (--numbers).'
+            )
     if numbers == "text":
         return [cell if isinstance(cell, list) else str(cell) for cell in cells]
     digits = [re.fullmatch(r"\s*(\d+)(\.0*)?\s*", str(cell)) for cell in cells]

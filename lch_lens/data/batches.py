@@ -96,11 +96,17 @@ class Preprocessor:
         ids, tokenizer = [] if tokens is None else tokens.tolist(), self.known_tokenizer
         return [str(token) if tokenizer is None else tokenizer.decode([token]) for token in ids]
 
+    def tokens(self, text: str) -> Tensor:
+        """Return a text's tokens, however many there are."""
+        return to_tokens(self.anatomy.model, self.tokenizer, text, self.max_tokens, self._text_options)
+
     def tensor(self, example: Example) -> Tensor:
         """Return one example as the model takes it, without a batch axis."""
         value = example.value
+        if isinstance(value, str) and not value:
+            raise DataError(f"The input of {example.name} is empty. Fill it in, or remove it.")
         if isinstance(value, str):
-            value = to_tokens(self.anatomy.model, self.tokenizer, value, self.max_tokens, self._text_options)
+            value = self.tokens(value)
         elif not isinstance(value, Tensor):
             return to_pixels(self.image_processor, decoded(example))
         if value.is_floating_point() or value.ndim != 1:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jaxtyping import Int
 from PIL import Image
 from torch import Tensor
 
@@ -25,6 +26,8 @@ class Example:
     name: str
     """How a message refers to it, such as "line 12 of reviews.csv"."""
     label: Any = None
+    origin: Int[Tensor, "pos 2"] | None = None
+    """If it was packed, each token's document and its place there; -1 for BOS."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Fields:
 
     column: str | None = None
     label_column: str | None = None
+    allow_empty: bool = field(default=False, compare=False)
 
     def among(self, names: Iterable[str], where: str) -> tuple[str, str | None]:
         """Return the names of the input's column and of the label's, as the table spells them."""
@@ -57,15 +58,15 @@ def only_column(
     return found[0] if found else None
 
 
-def from_record(record: Mapping[str, Any], columns: tuple[str, str | None], name: str) -> Example:
+def from_record(record: Mapping[str, Any], columns: tuple[str, str | None], name: str, fields: Fields) -> Example:
     """Return the example in a row."""
     column, label_column = columns
     if label_column is None:
-        return Example(as_value(record.get(column), name), name)
+        return Example(as_value(record.get(column), name, allow_empty=fields.allow_empty), name)
     label = as_label(record.get(label_column))
     if label is None or label == "" or label != label:
         raise DataError(f"The {label_column!r} of {name} is missing. Fill it in, or remove the row.")
-    return Example(as_value(record.get(column), name), name, label)
+    return Example(as_value(record.get(column), name, allow_empty=fields.allow_empty), name, label)
 
 
 def as_label(label: Any) -> Any:
@@ -73,10 +74,15 @@ def as_label(label: Any) -> Any:
     return label.tolist() if isinstance(label, Tensor | np.ndarray | np.generic) else label
 
 
-def as_value(item: Any, name: str) -> Value:
+def as_value(item: Any, name: str, *, allow_empty: bool = False) -> Value:
     """Return an input in one of the forms that a model can be fed from."""
     if item is None or (isinstance(item, str) and not item):
-        raise DataError(f"The input of {name} is empty. Fill it in, or remove it.")
+        if allow_empty:
+            return ""
+        raise DataError(
+            f"The input of {name} is empty. Fill it in, or remove it. For training or packing, which skip such rows, "
+            "open the data with allow_empty=True."
+        )
     if isinstance(item, str | Path | Image.Image | Tensor):
         return item
     if isinstance(item, Mapping) and {"bytes", "path"} <= item.keys():  # An image in `datasets`, not yet decoded.

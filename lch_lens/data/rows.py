@@ -20,6 +20,7 @@ from lch_lens.engine.readout import Readout, checked
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, DataError, SpanError, check_choice
 from lch_lens.models import Anatomy
+from lch_lens.models.kv_cache import mapped
 from lch_lens.models.preprocessing import has_class_token, patch_size_of
 from lch_lens.spans import Span
 
@@ -38,6 +39,20 @@ class Rows:
     position: Int[Tensor, " row"]
     token: Int[Tensor, " row"]
     """-1 where the input isn't tokens."""
+
+    def to(self, device: torch.device | str) -> Rows:
+        """Return the rows on a device."""
+        return Rows(*mapped(list(vars(self).values()), lambda tensor: tensor.to(device)))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        """Return the rows of several batches, one after another."""
+        kinds: list[Any] = [
+            list(map(torch.cat, zip(*(getattr(part, kind) for part in parts), strict=True)))
+            for kind in ("centroids", "activations")
+        ]
+        places = [torch.cat([getattr(part, name) for part in parts]) for name in ("example", "position", "token")]
+        return cls(kinds[0], kinds[1], *places)
 
     def where(self, keep: Bool[Tensor, " row"]) -> Rows:
         """Return some of the rows."""

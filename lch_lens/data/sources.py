@@ -30,6 +30,7 @@ def open_data(
     subset: str | None = None,
     streaming: bool = False,
     limit: int | None = None,
+    allow_empty: bool = False,
 ) -> Source:
     """Return the examples of a file, a folder, a `datasets` dataset or its name, or any iterable.
 
@@ -40,8 +41,9 @@ def open_data(
         subset: The configuration of a dataset given by name.
         streaming: Stream a dataset given by name, rather than download it.
         limit: Take only this many examples, from the start.
+        allow_empty: Let empty texts through, for `train_sae` and packing, which skip them.
     """
-    fields = Fields(column, label_column)
+    fields = Fields(column, label_column, allow_empty)
     if isinstance(data, Source):
         source = data
     elif isinstance(data, str | os.PathLike):
@@ -119,7 +121,9 @@ def _dataset(dataset: Any, fields: Fields, split: str | None, where: str) -> Sou
     if isinstance(dataset.features[column], datasets.Image) and not is_transformed:
         dataset = dataset.cast_column(column, datasets.Image(decode=False))
     return replace(
-        _iterable(dataset, Fields(column, label_column), where), classes=classes, columns=tuple(dataset.features)
+        _iterable(dataset, replace(fields, column=column, label_column=label_column), where),
+        classes=classes,
+        columns=tuple(dataset.features),
     )
 
 
@@ -143,10 +147,10 @@ def _iterable(items: Any, fields: Fields, where: str = "the data") -> Source:
         name = str(item) if isinstance(item, Path) else f"example {index} of {where}"
         if isinstance(item, Mapping) and item.keys() != {"bytes", "path"}:
             columns = columns or fields.among(item, where)
-            return _unpadded(from_record(item, columns, name), item)
+            return _unpadded(from_record(item, columns, name, fields), item)
         if isinstance(item, tuple) and len(item) == 2:
-            return Example(as_value(item[0], name), name, as_label(item[1]))
-        return Example(as_value(item, name), name)
+            return Example(as_value(item[0], name, allow_empty=fields.allow_empty), name, as_label(item[1]))
+        return Example(as_value(item, name, allow_empty=fields.allow_empty), name)
 
     def read() -> Iterator[Example]:
         each = iter(items) if isinstance(items, Iterable) else map(items.__getitem__, range(len(items)))

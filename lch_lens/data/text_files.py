@@ -55,10 +55,10 @@ def _txt(file: TextIO, where: str, fields: Fields) -> Iterator[Example]:
 def table_rows(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
     """Yield each row of a table by its columns' names, and how a message refers to it."""
     suffix = path.suffix.lower()
-    if not path.is_file() or suffix not in TABLE_SUFFIXES:
-        raise DataError(
-            f"There is no table {str(path)!r}. Give a file that ends in one of {', '.join(TABLE_SUFFIXES)}."
-        )
+    if not path.is_file():
+        raise DataError(f"There is no table {str(path)!r}. Check the path.")
+    if suffix not in TABLE_SUFFIXES:
+        raise DataError(f"{path.name} isn't a table. Give a file that ends in one of {', '.join(TABLE_SUFFIXES)}.")
     if suffix == ".parquet":
         from pyarrow import ArrowException, parquet
 
@@ -93,7 +93,7 @@ def _jsonl(file: TextIO, where: str, fields: Fields) -> Iterator[Example]:
         columns = columns or fields.among(record, where)
         if columns[1] is None and (late := fields.among(record, name)[1]):
             raise DataError(f"There is a {late!r} on {name}, but not on the first line. Label every line, or none.")
-        yield from_record(record, columns, name)
+        yield from_record(record, columns, name, fields)
 
 
 def _delimited_rows(file: TextIO, where: str) -> Iterator[tuple[dict[str, Any], str]]:
@@ -119,7 +119,7 @@ def _table(file: TextIO, where: str, fields: Fields) -> Iterator[Example]:
     columns = None
     for record, name in _delimited_rows(file, where):
         columns = columns or fields.among(record, where)
-        example = from_record(record, columns, name)
+        example = from_record(record, columns, name, fields)
         yield replace(example, label=_typed(example.label))
 
 

@@ -115,6 +115,7 @@ class ForwardPass:
         """What several readers have one of between them."""
         self._pending: list[tuple[Tensor, Callable[[], Any]]] = []
         self._unapplied: list[Site] = []
+        self._input_taps: list[tuple[Any, int]] = []
 
     # ---- What readers use
 
@@ -144,7 +145,8 @@ class ForwardPass:
         if site.branch_of is not None:
             visit = self._on_the_whole_tensor(*site.branch_of, visit)
         for own in filter(None, (site.for_floats, site)):
-            tap(self.stack, own, partial(visit_if, own is not site, own), edits=edits)
+            number = tap(self.stack, own, partial(visit_if, own is not site, own), edits=edits)
+            self._input_taps += [(own.module._forward_pre_hooks, number)] * (own.side == "input")
 
     def _on_the_whole_tensor(self, block: Site, whole: Site, visit: Visit) -> Visit:
         """A bridge's `hook_resid_mid` is only the next norm's input, so a tensor put there misses the skip connection.
@@ -232,6 +234,8 @@ class ForwardPass:
         check_deterministic(self.anatomy.modules)
         if not any(self in forward._enclosing for forward in _THREAD.passes):  # The innermost is entered first.
             self.graph.reset()
+            for hooks, number in (each for forward in (*self._enclosing, self) for each in forward._input_taps):
+                hooks.move_to_end(number)  # After any hook that the user has added since.
         self._release_caches()
         if self.caching_from is not None:
             self.caching = range(self.caching_from, RemovableHandle.next_id)

@@ -112,8 +112,9 @@ class Graph:
     def detach_kept(self, modules: Iterable[nn.Module]) -> None:
         """Take our graph from the tensors that modules kept of the pass. With one, a model can't be copied."""
         for attributes in map(vars, modules if self._used else ()):
-            kept = {name: value for name, value in list(attributes.items()) if type(value) is Tensor}
-            attributes.update({name: new for name, old in kept.items() if (new := self._stripped(old)) is not old})
+            if Tensor in map(type, list(attributes.values())):
+                kept = {name: value for name, value in list(attributes.items()) if type(value) is Tensor}
+                attributes.update({name: new for name, old in kept.items() if (new := self._stripped(old)) is not old})
 
     def _stripped(self, tensor: Tensor) -> Tensor:
         if tensor.grad_fn is None:

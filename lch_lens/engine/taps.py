@@ -32,12 +32,15 @@ class Hook:
         return self.function(*args) if threading.get_ident() == self.thread else None
 
 
-def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, edits: bool = False) -> None:
+def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, edits: bool = False) -> int:
     """Call `visit` with the site's tensor until `stack` closes. A tensor that it returns takes its place.
 
     Args:
         first: Visit before the user's hooks on the module, not after them.
         edits: Say that `visit` changes values, as a user's hook might.
+
+    Returns:
+        The hook's id.
     """
 
     def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -63,8 +66,7 @@ def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, ed
 
     if site.side == "input":
         hook = Hook(on_input, edits=edits)
-        stack.enter_context(site.module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first))
-        return
+        return stack.enter_context(site.module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)).id
     handle = stack.enter_context(site.module.register_forward_hook(Hook(on_output, edits=edits), prepend=first))
 
     def keep_place(module: Any, _: Any) -> None:
@@ -73,6 +75,7 @@ def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, ed
             module._forward_hooks.move_to_end(handle.id, last=not first)
 
     stack.enter_context(site.module.register_forward_pre_hook(Hook(keep_place)))
+    return handle.id
 
 
 def _swapped(holder: Any, old: Tensor, new: Tensor) -> Any:

@@ -306,12 +306,18 @@ class Anatomy(ABC):
         if given.mask is None:
             return None if given.tokens is None else self._mask_from_tokens(given.tokens, text_lengths)
         if not isinstance(given.mask, Tensor) or given.mask.ndim != 2:
-            raise CentroidError("lch_lens can't tell padding from this attention_mask. Pass it as [batch, pos].")
+            raise CentroidError(
+                "lch_lens can't tell padding from this attention_mask. Pass it as [batch, pos]; and in generate, "
+                "use the default cache, as a static one makes its own mask."
+            )
         mask = (given.mask != 0).cpu().numpy()
         if given.main is not None and given.main.ndim in (2, 3):
             mask = mask[:, -given.main.shape[1] :]  # With a key-value cache, the mask covers the past too.
         if not mask.any(axis=1).all():
-            raise CentroidError("An example is empty: its attention_mask is all zero. Leave that example out.")
+            raise CentroidError(
+                "An example is empty: its attention_mask is all zero. Leave that example out, or in generate, "
+                "prefill_chunk_size."
+            )
         if getattr(self._config, "is_encoder_decoder", False) and not mask.all():
             raise CentroidError("Padding isn't supported on encoder-decoder models. Pass one example at a time.")
         return mask

@@ -90,6 +90,13 @@ def context_of(model: nn.Module) -> int | None:
     return known or getattr(_config(model), "max_position_embeddings", None)
 
 
+def bos_of(model: nn.Module, tokenizer: Any = None) -> int | None:
+    """Return the token that starts a text, by the tokenizer or else by the model's config."""
+    sources = (tokenizer or getattr(model, "tokenizer", None), _config(model))
+    ids = (getattr(source, name, None) for source in sources for name in ("bos_token_id", "cls_token_id"))
+    return next((number for number in ids if number is not None), None)
+
+
 def patch_size_of(model: nn.Module) -> int | None:
     """Return the side of a vision transformer's patches, in pixels."""
     size = getattr(_config(model) or getattr(model, "cfg", None), "patch_size", None)

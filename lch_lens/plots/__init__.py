@@ -3,8 +3,9 @@
 from lch_lens.plots.circuit import circuit_curve, effect_map, write_circuit_page
 from lch_lens.plots.clouds import cloud, path_dimensions, regions
 from lch_lens.plots.features import basin, gradient_clouds, landscape, steering_curves, write_feature_page
+from lch_lens.plots.latent_page import write_sae_page
 from lch_lens.plots.probes import probe_comparison, write_probe_page
-from lch_lens.plots.sae import firing_frequencies, nearest_examples, similarity_histogram, top_examples, write_sae_page
+from lch_lens.plots.sae import firing_frequencies, nearest_examples, similarity_histogram, top_examples
 from lch_lens.plots.saliency import saliency_picture, saliency_text, write_saliency
 from lch_lens.plots.sweep import layer_scatter, position_map, write_sweep_page
 

@@ -15,7 +15,7 @@ from lch_lens.circuits.unit_table import NAME
 from lch_lens.circuits.unit_table import label as unit_label
 from lch_lens.errors import CentroidError
 from lch_lens.plots.circuit_graph import graph
-from lch_lens.plots.markup import highlighted, signed
+from lch_lens.plots.markup import highlighted, signed, token_chips
 from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, as_markup, folded, label, styled, write_page
 
 _STYLE = """<style>
@@ -23,7 +23,6 @@ _STYLE = """<style>
 .circuit > .drawing { flex: 3 1 28rem; overflow: auto; }
 .circuit > aside { flex: 2 1 20rem; position: sticky; top: 1rem; max-height: 95vh; overflow: auto; }
 .circuit h3 { margin: 0; } .circuit h4 { margin: .9rem 0 .2rem; } .circuit ul { margin: 0; padding-left: 1.1rem; }
-.circuit code { background: #edf2f7; padding: 0 .2rem; white-space: pre; display: inline-block; }
 .circuit [data-pick] { cursor: pointer; }
 .circuit button { all: unset; color: #2b6cb0; text-decoration: underline; } .circuit button:focus { outline: auto; }
 .circuit .unit.chosen > :nth-child(2), .circuit .unit:focus > :nth-child(2) { stroke: #1a202c; stroke-width: 3; }
@@ -157,7 +156,7 @@ def _panel(unit: int, names: Sequence[str], table: pd.DataFrame, explanation: Ex
         )
     tokens, examples = own(explanation.tokens), own(explanation.examples)
     sections = {
-        title: " ".join(f"<code>{html.escape(repr(token))}</code>" for token in chosen["token"])
+        title: token_chips(chosen["token"].tolist()).markup
         for title, chosen in (
             ("When it fires, it promotes", tokens[tokens["logit"] > 0]),
             ("and suppresses", tokens[tokens["logit"] < 0][::-1]),

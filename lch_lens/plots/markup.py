@@ -40,6 +40,18 @@ def _shaded(tokens: Sequence[str], values: Sequence[float], most: float, caption
     return Html(f'<p style="white-space: pre-wrap; margin: .3rem 0">{lead}{"".join(spans)}</p>')
 
 
+def token_chips(tokens: Sequence[str], notes: Sequence[str] | None = None) -> Html:
+    """Return tokens side by side, quoted so that their spaces show, each perhaps with a note."""
+    style = "background: #edf2f7; padding: 0 .2rem; white-space: pre; display: inline-block"
+    afters = [""] * len(tokens) if notes is None else [f" <small>{html.escape(note)}</small>" for note in notes]
+    return Html(
+        " ".join(
+            f'<code style="{style}">{html.escape(repr(t))}{after}</code>'
+            for t, after in zip(tokens, afters, strict=True)
+        )
+    )
+
+
 def image_grid(images: Sequence[Image.Image], captions: Sequence[str], side: int = 112) -> Html:
     """Return thumbnails, each above its caption."""
     cells = []

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,7 @@ from lch_lens.data.images import decoded
 from lch_lens.data.sources import Data, open_data
 from lch_lens.errors import CentroidError
 from lch_lens.plots.markup import highlighted, image_grid, joined
-from lch_lens.plots.page import Html, label, styled, write_page
+from lch_lens.plots.page import Html, label, styled
 
 if TYPE_CHECKING:
     from lch_lens.sae import Codes
@@ -53,19 +52,24 @@ def top_examples(codes: Codes, latent: int, n: int = 9, *, data: Data | None = N
     Args:
         data: What the codes were computed from. It is needed only if they came from a store.
     """
-    top = codes.top(latent, n)
-    if top.empty:
+    return examples_in(codes, latent, codes.top(latent, n), data)
+
+
+def examples_in(codes: Codes, latent: int, table: pd.DataFrame, data: Data | None, most: float | None = None) -> Html:
+    """Show some rows of `Codes.top`. The deepest colour stands for `most`, or else for their highest value."""
+    if table.empty:
         return Html("<p>It never fires on this data.</p>")
-    captions = [f"{value:.3g}" for value in top["value"]]
-    if codes._tokenizer is None or codes.token_ids[0] < 0 or len(codes.examples.unique()) == len(codes):
-        return _whole_examples(codes, top["example"].tolist(), captions, data)
-    values, lines = codes._column(latent), []
-    for (example, row), caption in zip(top[["example", "row"]].to_numpy(), captions, strict=True):
-        near = np.arange(max(0, row - _CONTEXT), min(len(codes), row + _CONTEXT + 1))
-        near = near[codes.examples[near].numpy() == example]
-        tokens = [codes._tokenizer.decode([token]) for token in codes.token_ids[near].tolist()]
-        lines.append(highlighted(tokens, values[near].tolist(), top["value"][0], caption))
-    return joined(lines)
+    captions = [f"{value:.3g}" for value in table["value"]]
+    if not codes._is_text or len(codes.examples.unique()) == len(codes):
+        return _whole_examples(codes, table["example"].tolist(), captions, data)
+    values, most = codes._column(latent), most or table["value"].max()
+    nears = (codes._near(row, _CONTEXT) for row in table["row"])
+    return joined(
+        [
+            highlighted(codes._texts(near), values[near].tolist(), most, caption)
+            for near, caption in zip(nears, captions, strict=True)
+        ]
+    )
 
 
 def nearest_examples(codes: Codes, row: int, n: int = 8, *, data: Data | None = None) -> Html:
@@ -85,30 +89,3 @@ def _whole_examples(codes: Codes, indices: Sequence[int], captions: Sequence[str
         return image_grid([decoded(example) for example in examples], names)
     texts = [example.value[:600] if isinstance(example.value, str) else "" for example in examples]
     return joined([highlighted([text], [0], 1, name) for text, name in zip(texts, names, strict=True)])
-
-
-def write_sae_page(
-    path: str | os.PathLike[str],
-    codes: Codes,
-    latents: Sequence[int] | None = None,
-    *,
-    n: int = 9,
-    data: Data | None = None,
-) -> None:
-    """Write one self-contained page: the report, the firing frequencies, and latents' top examples.
-
-    Args:
-        latents: Left out: twenty, spread evenly over the half of the live latents that fire most often.
-    """
-    if latents is None:
-        shares, order = codes.frequencies.sort(descending=True, stable=True)
-        common = order[: (int((shares > 0).sum()) + 1) // 2]
-        latents = common[:: max(1, len(common) // 20)][:20].tolist()
-    sections: list[tuple[str, Any]] = [
-        ("On this data", pd.DataFrame([codes.report()])),
-        ("", firing_frequencies(codes)),
-    ]
-    for latent in latents:
-        examples = top_examples(codes, latent, n, data=data)
-        sections.append((f"Latent {latent}, on {float(codes.frequencies[latent]):.2%} of rows", examples))
-    write_page(path, "An SAE's latents", sections)

@@ -1,7 +1,19 @@
-"""Sparse autoencoders of centroids. SAELens trains them; this package feeds it, and evaluates the result."""
+"""Sparse autoencoders of centroids. SAELens trains them; this package feeds it, and studies the result."""
 
 from lch_lens.sae.codes import Codes
 from lch_lens.sae.comparing import dictionary_similarity, probe_accuracy
 from lch_lens.sae.encoding import encode
+from lch_lens.sae.latent_effects import latent_effects
+from lch_lens.sae.latent_neurons import latent_neurons
+from lch_lens.sae.steering import Steering, steer
 
-__all__ = ["Codes", "dictionary_similarity", "encode", "probe_accuracy"]
+__all__ = [
+    "Codes",
+    "Steering",
+    "dictionary_similarity",
+    "encode",
+    "latent_effects",
+    "latent_neurons",
+    "probe_accuracy",
+    "steer",
+]

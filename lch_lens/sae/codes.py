@@ -82,13 +82,39 @@ class Codes:
         return pd.concat(tables, ignore_index=True)
 
     def top(self, latent: int, n: int = 9) -> pd.DataFrame:
-        """Return the `n` examples on which a latent fires hardest, each with its row, position and value."""
+        """Return the `n` examples on which a latent fires hardest, each with its row, position and value. For texts,
+        also the `token`, and the `text` around it with the token in «guillemets»."""
         check_count("n", n)
+        table = self._ranked(latent).head(n)
+        if not self._is_text:
+            return table
+        marked = (
+            "".join(f"«{text}»" if each == row else text for each, text in zip(near, self._texts(near), strict=True))
+            for row in table["row"]
+            for near in [self._near(row, 12)]
+        )
+        return table.assign(token=self._texts(table["row"].tolist()), text=list(marked))
+
+    def _ranked(self, latent: int) -> pd.DataFrame:
+        """Return each example's highest row, highest first."""
         values = self._column(latent)
         (rows,) = values.nonzero()
         table = {"example": self.examples[rows], "row": rows, "position": self.positions[rows], "value": values[rows]}
         ranked = pd.DataFrame(table).sort_values("value", ascending=False, kind="stable")
-        return ranked.drop_duplicates("example").head(n).reset_index(drop=True)
+        return ranked.drop_duplicates("example").reset_index(drop=True)
+
+    @property
+    def _is_text(self) -> bool:
+        return self._tokenizer is not None and bool(self.token_ids[0] >= 0)
+
+    def _near(self, row: int, reach: int) -> list[int]:
+        """Return the rows of the same example around a row."""
+        near = torch.arange(max(0, row - reach), min(len(self), row + reach + 1))
+        return near[self.examples[near] == self.examples[row]].tolist()
+
+    def _texts(self, rows: list[int]) -> list[str]:
+        """Return the rows' tokens as text, if they are text."""
+        return [self._tokenizer.decode([token]) for token in self.token_ids[rows].tolist()] if self._is_text else []
 
     def _column(self, latent: int) -> np.ndarray:
         if not 0 <= latent < self.matrix.shape[1]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
@@ -18,9 +19,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lch_lens.data.batches import Preprocessor, chunked
+from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, Source
+from lch_lens.data.packing import is_empty, pieces_of
 from lch_lens.data.rows import RowMaker, Rows
 from lch_lens.errors import DataError
+from lch_lens.models.preprocessing import bos_of
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
 from lch_lens.store.matching import rows_of
@@ -63,29 +67,37 @@ def _n_held_out(n_examples: int, share: float) -> int:
 
 
 def without_bos(rows: Rows, preprocessor: Preprocessor) -> Rows:
-    """Leave out the token that starts every text. Its rows are all alike, and several times longer than the rest."""
-    sources = (preprocessor.known_tokenizer, getattr(preprocessor.anatomy.root, "config", None))
-    ids = (getattr(source, name, None) for source in sources for name in ("bos_token_id", "cls_token_id"))
-    bos = next((number for number in ids if number is not None), None)
-    return rows if bos is None else rows.where((rows.position != 0) | (rows.token != bos))
+    """Leave out the token that starts and parts texts. Its rows are much alike, and several times longer than the
+    rest."""
+    bos = bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
+    return rows if bos is None else rows.where(rows.token != bos)
 
 
 def stored_without_bos(store: CentroidStore) -> Bool[Tensor, " row"]:
-    """Return which rows aren't BOS. A store has no tokenizer, so BOS is a token with which every text starts."""
-    is_first = store.positions == 0
+    """Return which rows aren't BOS. If a store doesn't name that token, it is one with which every text starts."""
+    made, is_first = store.metadata, store.positions == 0
+    if made["settings"]["tokens"] == "all" and made["model"].get("bos_token_id") is not None:
+        return store.token_ids != made["model"]["bos_token_id"]
     firsts = store.token_ids[is_first]
-    has_bos = store.metadata["settings"]["tokens"] == "all" and len(firsts) > 1 and not is_first.all()
+    has_bos = made["settings"]["tokens"] == "all" and len(firsts) > 1 and not is_first.all()
     return ~is_first if has_bos and firsts[0] >= 0 and (firsts == firsts[0]).all() else torch.ones_like(is_first)
 
 
 class ModelRows:
-    """Rows computed as they are needed. The cursor counts examples, which are shuffled if they can be indexed."""
+    """Rows computed as they are needed. The cursor counts examples, which are shuffled if they can be indexed.
+
+    The processes take batches in turn and exchange their rows, so each has the rows that one process would make.
+    """
+
+    processes = Processes()
 
     def __init__(
         self, preprocessor: Preprocessor, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int
     ) -> None:
         self.preprocessor, self.maker, self.source, self.batch_size = preprocessor, maker, source, batch_size
         self._order = None
+        self.empty: set[int] = set()
+        """The places of the empty examples that were met."""
         if source.length is None:  # Every so many of the first examples of a stream.
             self._held = set(range(1, _MOST_HELD_OUT, max(2, round(1 / held_out))) if held_out else ())
         else:
@@ -100,9 +112,32 @@ class ModelRows:
         return ((place, example) for place, example in each if (place in self._held) == held)
 
     def _rows(self, examples: Iterator[tuple[int, Example]]) -> Iterator[tuple[Rows, int]]:
-        for chunk in chunked(examples, self.batch_size):
-            rows = self.maker(self.preprocessor.batch([example for _, example in chunk]))
-            yield without_bos(rows, self.preprocessor) if self.maker.tokens == "all" else rows, chunk[-1][0] + 1
+        device = next(self.preprocessor.anatomy.model.parameters()).device
+        for chunks in chunked(chunked(self._not_empty(examples), self.batch_size), self.processes.world):
+            own = chunks[self.processes.rank : self.processes.rank + 1]
+            made = self.processes.together(partial(self._made, [example for chunk in own for _, example in chunk]))
+            yield from (
+                (rows.to(device), chunk[-1][0] + 1)
+                for rows, chunk in zip(made, chunks, strict=False)
+                if rows is not None
+            )
+
+    def _not_empty(self, examples: Iterator[tuple[int, Example]]) -> Iterator[tuple[int, Example]]:
+        for place, example in examples:
+            if is_empty(example):
+                self.empty.add(place)
+            else:
+                yield place, example
+
+    def _made(self, examples: list[Example]) -> Rows | None:
+        if self.maker.tokens == "all":
+            examples = [piece for example in examples for piece in pieces_of(example, self.preprocessor)]
+        parts = [self.maker(self.preprocessor.batch(batch)) for batch in chunked(examples, self.batch_size)]
+        if not parts:
+            return None
+        rows = parts[0] if len(parts) == 1 else Rows.joined(parts)
+        rows = without_bos(rows, self.preprocessor) if self.maker.tokens == "all" else rows
+        return rows if self.processes.world == 1 else rows.to("cpu")
 
     def training(self, cursor: int) -> Iterator[tuple[Rows, int]]:
         return self._rows(self._examples(cursor, held=False))

@@ -6,6 +6,8 @@ import math
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from importlib.metadata import version
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +21,13 @@ from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 
 # These are set here, or would undo the scaling that is folded into the finished SAE.
 _OURS = ("d_in", "d_sae", "k", "device", "dtype", "metadata", "normalize_activations", "reshape_activations")
+# `fit` can't be entered at a step, so the trainer is stepped from outside. A test holds that to what `fit` does.
+_INTERNALS = (
+    *("step", "maybe_reset_sparsity", "build_train_step_log_dict", "set_final_sae_metadata", "optimizer"),
+    *("lr_scheduler", "coefficient_schedulers", "activation_scaler.scaling_factor", "act_freq_scores"),
+    *("n_forward_passes_since_fired", "n_training_samples", "n_training_steps", "n_frac_active_samples"),
+    *("sae.fold_activation_norm_scaling_factor", "sae.save_inference_model"),
+)
 
 
 @dataclass(frozen=True)
@@ -83,9 +92,23 @@ class Plan:
             logger=LoggingConfig(log_to_wandb=logs),
         )
         trainer = SAETrainer(schedule, sae, iter(()))
+        _require_internals(trainer)
         scale = trainer.activation_scaler.scaling_factor = float(variance.mean().rsqrt())
         sae.b_dec.data = (scale * mean).to(sae.b_dec)
         return trainer
+
+
+def _require_internals(trainer: SAETrainer) -> None:
+    """Refuse a release of SAELens whose trainer lacks something that stepping, saving or finishing uses."""
+    for name in _INTERNALS:
+        try:
+            attrgetter(name)(trainer)
+        except AttributeError:
+            raise CentroidError(
+                f"train_sae doesn't know sae-lens {version('sae-lens')}: its trainer has no {name}. Upgrade lch_lens, "
+                'or pip install "sae-lens==6.57.2". Training through SAELens\'s runner, with CentroidModel, '
+                "needs neither."
+            ) from None
 
 
 def finished(trainer: SAETrainer) -> SAE:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +20,9 @@ from sae_lens import SAE, SAETrainer
 from torch import Tensor, nn
 
 from lch_lens.data.batches import BATCH_SIZE, Preprocessor
-from lch_lens.data.distributed import Processes
+from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Source
+from lch_lens.data.packing import is_empty, packed, pieces_of
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import open_data
 from lch_lens.engine.layout import EndPos, plain
@@ -66,15 +70,17 @@ def train_sae(
     batch_size: int | None = None,
     processor: Any = None,
     max_tokens: int | None = None,
+    pack: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
+    distributed: bool = False,
     **model_kwargs: Any,
 ) -> SAE:
     """Train a SAELens SAE on a span's centroids, or finish the run that the same call began in `out`.
 
     Args:
         model: May be None if `data` is a store.
-        data: As in `extract`, or a store.
+        data: As in `extract`, or a store. A text beyond the context is split, and an empty one is skipped and counted.
         span: May be left out if `data` is a store of one span.
         d_sae: Latents. Left out: eight for each dimension.
         k: Latents that fire on a row. Left out: 32, or half the dimension if that is less.
@@ -88,6 +94,8 @@ def train_sae(
         held_out: The share of examples, up to 4,096 of them, that is kept for the closing report.
         device: The SAE's. Left out: the model's.
         wandb_project: Log to this project.
+        pack: Put the texts end to end, in contexts of this many tokens.
+        distributed: Under `torchrun`, share the model's passes. Every process makes this call, and gets the one SAE.
 
     Returns:
         The centroid SAE. `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. The other
@@ -106,7 +114,7 @@ def train_sae(
 
     anatomy = None if model is None else anatomy_of(model)
     if (store := as_store(data)) is not None:
-        asked = {"tokens": tokens, "readout": readout, "end_pos": end_pos, "max_tokens": max_tokens}
+        asked = {"tokens": tokens, "readout": readout, "end_pos": end_pos, "max_tokens": max_tokens, "pack": pack}
         require_made_as(store, model, asked | model_kwargs)
         supply = _from_store(store, span, activations, held_out, seed)
     elif anatomy is None or not isinstance(span, Span):
@@ -114,7 +122,9 @@ def train_sae(
     else:
         preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
         maker = RowMaker(anatomy, span, tokens or "all", readout, end_pos, activations)
-        supply = _from_model(preprocessor, maker, open_data(data), batch_size or BATCH_SIZE, held_out, seed)
+        source = open_data(data, allow_empty=True)
+        source = source if pack is None else packed(source, preprocessor, pack)
+        supply = _from_model(preprocessor, maker, source, batch_size or BATCH_SIZE, held_out, seed)
     records = [supply.record] + [replace(supply.record, kind="activations")] * bool(activations)
     if anatomy is not None and supply.like is not None:
         records = [record.probed(anatomy, supply.like, readout) for record in records]
@@ -122,33 +132,55 @@ def train_sae(
     described_rows = {name: supply.record.to_dict()[name] for name in ("span", "readout", "end_pos", "tokens")}
     settings = {"weights": supply.identity["weights"], "data": supply.data, **described_rows, **asdict(plan)}
     settings |= {"activations": activations, "buffer_size": buffer_size, "held_out": held_out, "max_tokens": max_tokens}
-    folder = None if out is None else RunFolder(Path(out).expanduser(), settings, overwrite=overwrite)
+    settings |= {"pack": pack}
     device = torch.device(device or ("cpu" if model is None else next(model.parameters()).device))
-    if folder is not None and folder.is_finished:
-        sae = SAE.load_from_disk(folder.path, device=str(device))
-        if anatomy is not None:
-            RowMetadata.of(sae).require_model(anatomy, readout if callable(readout) else None)
-        return sae
+    with joined(distributed) as processes:
+        is_first, rows = not processes.rank, supply.row_source
+        if isinstance(rows, ModelRows):
+            rows.processes = processes
+        opened = partial(RunFolder, Path(out or "").expanduser(), settings, overwrite=overwrite)
+        folder = None if out is None else processes.first(opened)
+        if folder is not None and folder.is_finished:
+            sae = SAE.load_from_disk(folder.path, device=str(device))
+            if anatomy is not None:
+                RowMetadata.of(sae).require_model(anatomy, readout if callable(readout) else None)
+            return sae
 
-    with differentiating():
-        size = min(buffer_size, training_tokens)
-        stream = RowStream(supply.row_source, None if folder is None else folder.place, size, train_batch_size, seed)
-        trainers = [plan.trainer(rows, device, logs=wandb_project is not None) for rows in stream.buffer]
-        if folder is not None and folder.state is not None:
-            folder.restore(trainers, _check(stream), 1e-3 if stream.buffer[0].itemsize >= 4 else 5e-2)
-        _fit(trainers, stream, plan.steps, folder, wandb_project, progress)
-        saes = [finished(trainer) for trainer in trainers]
-    reports = _reports(saes, supply.row_source.held_out())
-    for sae, record, report in zip(saes, records, reports, strict=True):
-        sae.cfg.metadata.model_name = supply.identity["name"]
-        sae.cfg.metadata.hook_name = _hook_name(anatomy, record)
-        sae.cfg.metadata.lch_lens = record.to_dict() | {"training": settings, "held_out": report}
-    if folder is not None:
-        folder.finish(saes)
-    if progress and all(reports):
+        with differentiating():
+            size = min(buffer_size, training_tokens)
+            stream = RowStream(rows, None if folder is None else folder.place, size, train_batch_size, seed)
+            trainers = [plan.trainer(part, device, logs=wandb_project is not None) for part in stream.buffer]
+            if folder is not None and folder.state is not None:
+                processes.together(
+                    partial(folder.restore, trainers, _check(stream), 1e-3 if stream.buffer[0].itemsize >= 4 else 5e-2)
+                )
+            _fit(
+                trainers, stream, plan.steps, *((folder, wandb_project, progress) if is_first else (None, None, False))
+            )
+            saes = [finished(trainer) for trainer in trainers]
+        for sae in saes if processes.world > 1 else []:  # GPUs may round differently, and one SAE is to come out.
+            sae.load_state_dict(processes.first(partial(_weights_of, sae)))
+        reports, n_empty = _reports(saes, rows.held_out()), len(getattr(rows, "empty", ()))
+        for sae, record, report in zip(saes, records, reports, strict=True):
+            sae.cfg.metadata.model_name = supply.identity["name"]
+            sae.cfg.metadata.hook_name = _hook_name(anatomy, record)
+            sae.cfg.metadata.lch_lens = record.to_dict() | {
+                "training": settings,
+                "held_out": report,
+                "n_empty": n_empty,
+            }
+        if folder is not None:
+            processes.first(partial(folder.finish, saes))
+    if is_first and n_empty:
+        warnings.warn(f"{n_empty:,} empty examples were skipped.", stacklevel=2)
+    if is_first and progress and all(reports):
         table = pd.DataFrame(reports, index=[record.kind for record in records])
         print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)
     return saes[0]
+
+
+def _weights_of(sae: SAE) -> dict[str, Tensor]:
+    return {name: weight.cpu() for name, weight in sae.state_dict().items()}
 
 
 @dataclass(frozen=True)
@@ -176,7 +208,7 @@ def _from_model(
 ) -> _Supply:
     if source.once:
         raise DataError("Training reads the data again, and an iterator can be read once. Pass a list or a dataset.")
-    if (first := next(source.read(), None)) is None:
+    if (first := next(filterfalse(is_empty, source.read()), None)) is None:
         raise DataError("The data is empty. Pass at least one text, image or example.")
     identity = identity_of(preprocessor.anatomy)
     record = RowMetadata(
@@ -184,7 +216,11 @@ def _from_model(
     )
     row_source = ModelRows(preprocessor, maker, source, batch_size, held_out, seed)
     return _Supply(
-        row_source, record, identity, [source.length, source.identity()], preprocessor.batch([first]).input[0]
+        row_source,
+        record,
+        identity,
+        [source.length, source.identity()],
+        preprocessor.batch(pieces_of(first, preprocessor)[:1]).input[0],
     )
 
 

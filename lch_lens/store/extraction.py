@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from lch_lens.data.batches import BATCH_SIZE, Preprocessor, chunked
 from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Example, Source
+from lch_lens.data.packing import packed
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import Data, open_data
 from lch_lens.engine.layout import EndPos, plain
@@ -29,7 +30,7 @@ from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import anatomy_of
 from lch_lens.models.identity import identity_of
-from lch_lens.models.preprocessing import context_of
+from lch_lens.models.preprocessing import bos_of, context_of
 from lch_lens.spans import Span, to_fields
 from lch_lens.store.layout import MANIFEST, Manifest, Shard, shard_tensors, whole_shards, write_shard
 from lch_lens.store.reader import CentroidStore
@@ -55,6 +56,7 @@ def extract(
     shard_size: int | None = None,
     processor: Any = None,
     max_tokens: int | None = None,
+    pack: int | None = None,
     overwrite: bool = False,
     progress: bool = True,
     distributed: bool = True,
@@ -72,12 +74,14 @@ def extract(
         shard_size: The most examples in a shard, and the share that a process takes at a time.
         processor: The tokenizer or image processor, if not the model's own.
         max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        pack: Put the texts end to end, in contexts of this many tokens. Those are then the store's examples, and its
+            `documents` and `document_positions` say where each token came from.
         overwrite: Empty a store that is already there.
         distributed: Under `torchrun`, share the work. Every process must then make this call.
     """
     for name, value in {"batch_size": batch_size, "shard_size": shard_size}.items():
         check_count(name, 1 if value is None else value)
-    anatomy, source, folder = anatomy_of(model), open_data(data), Path(out).expanduser()
+    anatomy, source, folder = anatomy_of(model), open_data(data, allow_empty=pack is not None), Path(out).expanduser()
     if source.once:
         raise DataError("Resuming reads the data again, and an iterator can be read once. Pass a list or a dataset.")
     identity = identity_of(anatomy)
@@ -85,6 +89,9 @@ def extract(
     check_choice("store_dtype", dtype, _DTYPES)
     maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations)
     work = _Work(Preprocessor(anatomy, processor, max_tokens, model_kwargs), maker, getattr(torch, dtype), folder)
+    if pack is not None:
+        check_choice("With pack, tokens", tokens, ("all",))
+        source = packed(source, work.preprocessor, pack)
     settings = {
         "spans": [to_fields(span) for span in maker.spans],
         "tokens": tokens,
@@ -93,6 +100,7 @@ def extract(
         "end_pos": plain(end_pos),
         "dtype": dtype,
         "max_tokens": max_tokens,
+        "pack": pack,
         "model_kwargs": {name: repr(value) for name, value in model_kwargs.items()},
     }
     with joined(distributed) as processes:
@@ -100,7 +108,9 @@ def extract(
         def begin() -> tuple[Manifest, list[Shard], int | None]:
             known = {"length": source.length, "digest": source.identity()}
             size = shard_size or _shard_size(source.length, batch_size or BATCH_SIZE)
-            wanted = Manifest(identity, settings, known, source.classes, size, work.sample(source))
+            sample = work.sample(source)
+            made_by = identity | {"bos_token_id": bos_of(anatomy.model, work.preprocessor.known_tokenizer)}
+            wanted = Manifest(made_by, settings, known, source.classes, size, sample)
             found = claim(folder, wanted, overwrite=overwrite, context=context_of(model))
             total = None if found.shards is None else found.shards[-1].end
             return replace(wanted, shard_size=found.shard_size, shards=found.shards), whole_shards(folder), total
@@ -219,7 +229,7 @@ class _Work:
             examples += batch
             tick(len(batch))
             if sum(t.nbytes for part in parts for t in (*part.centroids, *part.activations)) >= SHARD_BYTES:
-                yield end - len(examples), examples, shard_tensors(parts)
+                yield end - len(examples), examples, shard_tensors(parts, examples)
                 examples, parts = [], []
         if examples:
-            yield end - len(examples), examples, shard_tensors(parts)
+            yield end - len(examples), examples, shard_tensors(parts, examples)

@@ -17,7 +17,8 @@ from lch_lens.data.rows import Rows
 from lch_lens.errors import DataError
 from lch_lens.files import write_atomically
 
-FORMAT, VERSION = "lch_lens.store", 1
+FORMAT, VERSION = "lch_lens.store", 2
+"""Version 2 is a packed store. Any other is still written as version 1, which earlier releases read."""
 MANIFEST = "manifest.json"
 SHARDS = "shard-*.safetensors"
 
@@ -57,7 +58,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         """Replace the folder's manifest."""
-        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        content = {"format": FORMAT, "version": VERSION if self.settings.get("pack") else 1, **asdict(self)}
         write_atomically(folder / MANIFEST, json.dumps(content, indent=1).encode())
 
     @classmethod
@@ -78,12 +79,14 @@ class Manifest:
         raise DataError(f"{folder} was written by a newer lch_lens, in format {version}. Upgrade to read it.")
 
 
-def shard_tensors(parts: list[Rows]) -> dict[str, torch.Tensor]:
-    """Join batches of rows into a shard's tensors. `parts` is emptied, to free them early."""
-    tensors = {name: torch.cat([getattr(part, name) for part in parts]) for name in ("example", "position", "token")}
+def shard_tensors(parts: list[Rows], examples: Sequence[Example]) -> dict[str, torch.Tensor]:
+    """Join the rows of some examples into a shard's tensors. `parts` is emptied, to free them early."""
+    rows = Rows.joined(parts)
+    tensors = {name: getattr(rows, name) for name in ("example", "position", "token")}
     for kind in ("centroids", "activations"):
-        for index, pieces in enumerate(zip(*(getattr(part, kind) for part in parts), strict=True)):
-            tensors[f"{kind}.{index}"] = torch.cat(pieces)
+        tensors |= {f"{kind}.{index}": tensor for index, tensor in enumerate(getattr(rows, kind))}
+    if origins := [example.origin for example in examples if example.origin is not None]:
+        tensors["origin"] = torch.cat(origins)
     parts.clear()
     return tensors
 

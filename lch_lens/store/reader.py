@@ -119,6 +119,17 @@ class CentroidStore:
         """Each row's token; -1 where the input wasn't text."""
         return self._gather("token", None)
 
+    @cached_property
+    def documents(self) -> Int[Tensor, " row"]:
+        """Each row's text, by its place in the data; -1 for the BOS that packing adds. Unless packed, it is
+        `examples`."""
+        return self._gather("origin", None)[:, 0] if self._manifest.settings.get("pack") else self.examples
+
+    @cached_property
+    def document_positions(self) -> Int[Tensor, " row"]:
+        """Each row's place among that text's own tokens, likewise. Unless packed, it is `positions`."""
+        return self._gather("origin", None)[:, 1] if self._manifest.settings.get("pack") else self.positions
+
     @property
     def labels(self) -> Tensor | None:
         """Each row's label. Numbers are kept as they are; names become indices into `classes`."""

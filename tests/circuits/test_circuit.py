@@ -1,6 +1,7 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -286,3 +287,21 @@ def test_two_processes_find_what_one_does(tmp_path):
     one, two = (circuits.Circuit.load(tmp_path / name) for name in ("one", "two"))
     pd.testing.assert_frame_equal(one.to_frame(), two.to_frame(), rtol=1e-3)
     pd.testing.assert_frame_equal(one.curve, two.curve, rtol=1e-3)
+
+
+def test_a_circuit_keeps_its_scope_and_says_when_it_is_used_otherwise():
+    model, task = model_of(), circuits.Task(["the cat", "a dog sat"], ["the dog", "a cat sat"], " on", " ran")
+    circuit = circuits.find(model, task, 4, layers=[2], by_position=True, held_out=0)
+    assert "of all the neurons in layers 2" in circuit.summary()
+    assert circuits.Circuit(circuit.to_frame()[:3]).evaluate(model, task) == replace(
+        circuit.top(3).evaluate(model, task), n_fitted=0
+    )
+    with pytest.warns(UserWarning, match="found against counterfactuals"), circuit.knockout(model):
+        pass
+    with pytest.warns(UserWarning, match="position 9"):
+        circuits.Circuit([("heads", 0, 0, 9)]).evaluate(model, task)
+    with (
+        pytest.raises(lch.CentroidError, match="as many tokens"),
+        circuit.only(model, counterfactuals=["a cat sat", "the dog"]),
+    ):
+        model(["the cat", "a dog sat"])

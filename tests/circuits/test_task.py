@@ -34,6 +34,12 @@ def test_the_usual_columns_are_found(tmp_path, name, text, answers):
     assert loaded(tmp_path, name, text.format(*ROW)) == [ROW + answers]
 
 
+@pytest.mark.parametrize(("column", "role"), [("corrupted_text", "counterfactuals"), ("incorrect_token", "versus")])
+def test_a_likely_column_that_is_left_unused_is_pointed_out(tmp_path, column, role):
+    with pytest.warns(UserWarning, match=f"'{column}'.*--{role}"):
+        loaded(tmp_path, "a.csv", f"clean,answer,{column}\na, b, c\n")
+
+
 def test_parquet_named_columns_and_images(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
     pd.DataFrame({"x": ["a.png"], "y": [3]}).to_parquet(tmp_path / "a.parquet")
@@ -58,6 +64,7 @@ def test_greater_than_is_told_from_token_numbers(tmp_path):
         ("clean,answer\na,52\n", {}, "--numbers"),
         ("clean,answer\na, b\nc,\n", {}, "line 3"),
         ("clean,correct_idx\na,b\n", {}, "not a token's number"),
+        ('clean,answer\na,"frozenset({1, 2})"\n', {}, "set written out"),
         ("clean,answer\n", {}, "no rows"),
     ],
 )

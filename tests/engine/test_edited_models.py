@@ -165,3 +165,13 @@ def test_an_attached_sae_is_part_of_the_span_and_its_error_term_a_constant(host,
             model.run_with_saes(TOKENS, saes=[sae], use_error_term=error_term)
         for centroid in (*found, centroids[span]):
             assert_close(centroid, expected, torch.float32)
+
+
+@pytest.mark.parametrize("kind", ["mlp", "blocks"])
+def test_a_span_starts_after_a_pre_hook_that_is_added_within_the_block(kind):
+    model, plain, points = zoo.load("module"), oracle.in_float64(zoo.plain("gpt2")), oracle.paths("gpt2", kind, 1)
+    with lch.centroid_hooks(model, getattr(Span, kind)(1)) as centroids:
+        for each in (model, plain):
+            each.get_submodule(points[0]).register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:]))
+        model(TOKENS)
+    assert_close(centroids[kind, 1], oracle.gradient(plain, zoo.tokens(), *points))

@@ -1,0 +1,150 @@
+"""Making a centroid latent take a value, by a small change to its MLP's input."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool
+from sae_lens import SAE
+from torch import Tensor, nn
+
+from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.forward import ForwardPass, following
+from lch_lens.engine.layout import Pos, TokenLayout, plain
+from lch_lens.errors import CentroidError
+from lch_lens.models.preprocessing import bos_of
+from lch_lens.sae.latents import WITHIN, MlpLatents, Target
+
+_COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached"]
+
+
+class Steering:
+    """What `steer` did, as it goes on."""
+
+    def __init__(self, latents: MlpLatents, target: Target, pos: Pos, max_change: float) -> None:
+        self._latents, self._target, self._pos, self._max_change = latents, target, pos, max_change
+        self._tables: list[pd.DataFrame] = []
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return a row for each steered token of each pass: the latent's value `before` and `after`, the `change` to
+        the MLP's input as a share of its length, and whether the value was `reached`. `after` is from the pass's own
+        centroid."""
+        return pd.concat(self._tables, ignore_index=True) if self._tables else pd.DataFrame(columns=_COLUMNS)
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """The rows of `to_frame` where the value wasn't reached."""
+        return (table := self.to_frame())[~table["reached"].astype(bool)]
+
+    def __repr__(self) -> str:
+        table = self.to_frame()
+        return (
+            f"Latent {self._target.latent} reached {self._target.value:.4g} at {table['reached'].sum()} of "
+            f"{len(table)} tokens, "
+            f"with the input moved by {table['change'].mean():.1%} of its length on average"
+        )
+
+
+class _Steerer:
+    """The edit of each pass, and the record of its outcome."""
+
+    forward: ForwardPass
+
+    def __init__(self, steering: Steering) -> None:
+        self.steering, self.latents, self._bos = steering, steering._latents, bos_of(steering._latents.anatomy.model)
+
+    def _chosen(self, x: Tensor, layout: TokenLayout) -> tuple[Bool[np.ndarray, "batch pos"], np.ndarray]:
+        """Return which tokens are steered, and every token's position."""
+        pos, shape, tokens = self.steering._pos, (len(x), layout.length(x)), self.forward.input.tokens
+        places = np.broadcast_to(self.forward.positions(shape[1]), shape)
+        real = np.ones(shape, dtype=bool) if layout.token_mask is None else layout.token_mask
+        if pos is None and tokens is not None:
+            return real & (tokens.cpu().numpy() != self._bos), places
+        if pos is None:  # A HookedTransformer's generate passes no tokens.
+            return real & (
+                (places != 0)
+                | (not getattr(getattr(self.latents.anatomy.model, "cfg", None), "default_prepend_bos", False))
+            ), places
+        listed = None if isinstance(pos, slice) else np.atleast_1d(plain(pos))
+        wanted = [
+            np.arange(n)[pos] if listed is None else np.where(listed < 0, listed + n, listed)
+            for n in places.max(axis=1) + 1
+        ]
+        return real & np.stack(list(map(np.isin, places, wanted))), places
+
+    def shift(self, x: Tensor, layout: TokenLayout) -> Tensor:
+        """Return the change to the MLP's input."""
+        chosen, places = self._chosen(x, layout)
+        self._where = torch.from_numpy(chosen.flatten()).to(x.device)
+        rows, target = x.detach().reshape(chosen.size, -1)[self._where], self.steering._target
+        shift = self.latents.shift_for(rows, target, self.steering._max_change)
+        self._table = pd.DataFrame(
+            {"pass": self.forward.passes - 1, "example": chosen.nonzero()[0], "position": places[chosen]}
+        )
+        self._table["before"] = self.latents.values_at(rows, target.latent).cpu().numpy()
+        self._table["change"] = (shift.norm(dim=-1) / rows.to(shift).norm(dim=-1)).cpu().numpy()
+        return shift.new_zeros(chosen.size, shift.shape[-1]).index_put((self._where,), shift).view(x.shape)
+
+    def begin(self, forward: ForwardPass) -> None:
+        """Nothing is kept from one pass to the next."""
+
+    end = begin
+
+    @torch.no_grad()
+    def add(self, forward: ForwardPass, key: Any) -> None:
+        """Judge the pass by its own centroid, which includes whatever else edits the MLP."""
+        centroids, target = forward.results[key].centroid.flatten(end_dim=-2)[self._where], self.steering._target
+        after = self.latents.encoded(centroids.to(self.latents.dtype))[1][:, target.latent].cpu()
+        reached = target.is_met(after, max(WITHIN, 8 * torch.finfo(centroids.dtype).eps))
+        self.steering._tables.append(self._table.assign(after=after.numpy(), reached=reached.numpy())[_COLUMNS])
+
+
+@contextmanager
+def steer(
+    sae: SAE, model: nn.Module, latent: int, value: float, *, pos: Pos = None, max_change: float = 1.0
+) -> Iterator[Steering]:
+    """Within the block, change the input of the SAE's MLP a little, so that a latent takes a value.
+
+    Args:
+        sae: An SAE of a plain or gated MLP's centroids.
+        model: Its model. The skip connection around the MLP is left as it was.
+        latent: The latent's number.
+        value: What it should be, to within 2%. 0 switches it off. In a TopK SAE, a value below the others that fire
+            can't be reached.
+        pos: The positions, along each example's real tokens, those in a key-value cache included. In `generate`, -1 is
+            the last token of each step. Left out: all but BOS.
+        max_change: The longest change, as a share of the input's length.
+
+    Returns:
+        A context that gives a `Steering`: how far each input moved, and where the value wasn't reached. If any wasn't,
+        you also get a warning.
+
+    Example:
+        >>> with steer(sae, model, 12, 0) as steering:
+        ...     text = model.generate("The keys to the cabinet", max_new_tokens=8)
+        >>> steering.to_frame()
+    """
+    if not (0 <= value < math.inf and 0 < max_change < math.inf):
+        raise CentroidError(f"value must be at least 0 and max_change above 0, not {value!r} and {max_change!r}.")
+    if not (
+        pos is None or isinstance(pos, slice) or (np.asarray(plain(pos)).dtype.kind == "i" and np.ndim(plain(pos)) < 2)
+    ):
+        raise CentroidError(f"pos is an integer, a slice or a list of integers, not {pos!r}.")
+    latents = MlpLatents(sae, model)
+    steerer = _Steerer(steering := Steering(latents, Target(latents.checked(latent), float(value)), pos, max_change))
+    reads = {latents.located.span: Centroid(latents.located, latents.request)}
+    with following(latents.anatomy, reads, [Edit(latents.located.start, shift=steerer.shift)]) as forward:
+        steerer.forward, forward.record = forward, steerer
+        yield steering
+    if forward.passes and steering.to_frame().empty:
+        warnings.warn(f"No token lay at pos={pos!r}, so nothing was steered.", stacklevel=3)
+    if len(steering.failures):
+        warnings.warn(f"{steering}. See its failures, and try a larger value or max_change.", stacklevel=3)
