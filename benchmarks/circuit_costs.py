@@ -53,11 +53,11 @@ def time(args, task):
     gradient = partial(effects, model, task, BOTH, method="gradient")
     show(
         f"{len(task)} pairs of {clean.shape[1]} tokens",
-        paired({"one forward pass": forward, "gradient effects": gradient}, 2 * args.rounds),
+        paired({"one forward pass": forward, "gradient effects": gradient}, args.rounds),
     )
     show(
         "Beside TransformerLens",
-        paired({"gradient effects": gradient, "attribution_patch": transformer_lens}, min(3, args.rounds)),
+        paired({"gradient effects": gradient, "attribution_patch": transformer_lens}, 2),
     )
     show(
         "A circuit", paired({"one forward pass": forward, "find, 200 units": partial(find, model, task, 200, BOTH)}, 1)

@@ -28,7 +28,7 @@ def counted(monkeypatch, model, input, span=SPAN, **options):
 @pytest.mark.parametrize("host", ["module", "sdpa", "bridge", "compatible", "hooked"])
 def test_one_pass_gives_the_loop(host, name, monkeypatch):
     model = zoo.load("module", name) if host == "sdpa" else zoo.shared(host, name)
-    if host == "sdpa" and name not in ("gptj", "bloom"):  # Those have only their own attention.
+    if host == "sdpa" and model._supports_sdpa:
         model.set_attn_implementation("sdpa")
     plain = oracle.in_float64(model) if host == "sdpa" else oracle.model(name)  # Fused, Gemma 2 has no soft cap.
     for span, points in ((SPAN, POINTS), (Span.attn(1), ("attn", 1))):

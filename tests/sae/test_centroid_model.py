@@ -125,7 +125,7 @@ def test_another_hook_name_is_refused_at_the_start(name, tmp_path):
 
 def test_what_processed_weights_lost_is_refused_at_once():
     with pytest.raises(lch.ProcessedWeightsError):
-        lch.CentroidModel(zoo.shared("processed bridge"), Span.blocks(0, 1))
+        lch.CentroidModel(zoo.shared("processed bridge"), Span.attn(1))
 
 
 def test_a_readout_is_named_and_stamped(tmp_path):
