@@ -1,6 +1,8 @@
 """Where the suite runs: `LCH_TEST_DEVICE=cuda LCH_TEST_DTYPE=bfloat16 pytest`."""
 
 import os
+import subprocess
+import sys
 
 import torch
 
@@ -23,3 +25,9 @@ def assert_close(actual, expected, dtype=DTYPE):
 
 def assert_differs(actual, expected):
     assert error_of(actual, expected) > 0.1
+
+
+def torchrun(*words):
+    """Run a command of ours in two processes, and return what it printed."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return subprocess.check_output([sys.executable, *launch, "-m", "lch_lens", *words], text=True)

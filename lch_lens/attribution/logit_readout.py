@@ -8,18 +8,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import cast
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from lch_lens.data.batches import Preprocessor
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.forward import Read, run
 from lch_lens.engine.layout import EndPos, Pos, TokenLayout, is_own
+from lch_lens.engine.reads import Activation, Arguments
 from lch_lens.errors import CentroidError
-from lch_lens.models import Located
+from lch_lens.models import Anatomy, Located
 from lch_lens.models.preprocessing import continuation_ids
 from lch_lens.models.unembed import Unembed, through_norm
 
@@ -82,6 +84,29 @@ def _class_number(classes: Mapping[str, int], option: str, target: str) -> int:
     raise CentroidError(f"{option}={target!r} doesn't name one of this model's classes. The nearest are {nearest}.")
 
 
+def norms_after_mlps(anatomy: Anatomy, batch: Batch) -> dict[int, nn.Module | None]:
+    """Return the norm or the scale between each MLP and the residual stream, as in Gemma 2, GLM-4 and DINOv2.
+
+    Where a block has more of those than the two before its layers, a pass shows whether one is given the MLP's output.
+    """
+    found = {layer: anatomy.norm_after_mlp(layer) for layer in anatomy.mlp_layers() if anatomy.blocks}
+    scales: dict[int, list[nn.Module]] = {}
+    for layer in (layer for layer, known in found.items() if known is None):
+        children = getattr(anatomy.blocks[layer], "original_component", anatomy.blocks[layer]).children()
+        if len(own := [child for child in children if {weight.ndim for weight in child.parameters()} == {1}]) > 2:
+            scales[layer] = own
+    if scales:
+        reads: dict[Any, Read] = {layer: Activation(anatomy.mlp(layer).end, optional=True) for layer in scales}
+        reads |= {module: Arguments(module, optional=True) for own in scales.values() for module in own}
+        seen = run(anatomy, batch, reads)
+        for layer in scales.keys() & seen.keys():
+            given = ((module, tensor) for module in scales[layer] if module in seen for tensor in seen[module][0][:1])
+            found[layer] = next(
+                (m for m, tensor in given if torch.equal(tensor.flatten(), seen[layer].tensor.flatten())), None
+            )
+    return found
+
+
 class LogitReadout:
     """`toward=` and `versus=`: each is one target, or a list with one for each example."""
 
@@ -94,6 +119,7 @@ class LogitReadout:
             self._versus = self._ids("versus", versus, n_examples)
             if (self._toward == self._versus).any():
                 raise CentroidError("toward= and versus= are the same token, so their difference is zero.")
+        self._norms: dict[int, nn.Module | None] | None = None
         self._last: tuple[Batch, Tensor] | None = None
 
     def _ids(self, option: str, targets: Target, n_examples: int | None) -> Tensor:
@@ -135,9 +161,14 @@ class LogitReadout:
             weights = self.difference(batch).weights(unembedding.shape[1]).to(unembedding.device, dtype)
             self._last = batch, through_norm(self._unembed.norm, weights @ unembedding.T.to(dtype), unembedding)
         direction = self._last[1]
-        if located.mlp is not None and (norm := self.anatomy.norm_after_mlp(located.mlp.layer)) is not None:
+        if located.mlp is not None and (norm := self._norm_after(located.mlp.layer, batch)) is not None:
             direction = through_norm(norm, direction, unembedding)
         return direction[:, None] if self.is_per_example else direction[0]
+
+    def _norm_after(self, layer: int, batch: Batch) -> nn.Module | None:
+        if self._norms is None:
+            self._norms = norms_after_mlps(self.anatomy, batch)
+        return self._norms.get(layer)
 
     def warn_if_earlier(self, batch: Batch, located: Located | None, pos: Pos, end_pos: EndPos) -> None:
         """Point out that a score before the last token isn't about the answer that follows the prompt."""

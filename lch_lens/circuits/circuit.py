@@ -155,7 +155,7 @@ class Circuit:
                 )
             measured = measure(setting, setting.pairs, {"kept": (ids, 1), "removed": (ids, 0)})
             warn_if_not_done(task, measured.whole)
-            n_fitted = sum(not self._fitted_keys.isdisjoint(pair.keys) for pair in setting.pairs)
+            n_fitted = sum(pair.keys[0] in self._fitted_keys for pair in setting.pairs)
             return measured.report("kept", "removed", n_fitted, setting.n_skipped)
 
     def edges(self, model: nn.Module, task: Task, *, n_exact: int = 200, **options: Any) -> pd.DataFrame:

@@ -13,6 +13,7 @@ from einops import einsum, reduce
 from jaxtyping import Float
 from torch import Tensor
 
+from lch_lens.attribution.logit_readout import norms_after_mlps
 from lch_lens.circuits.edges import edges_of
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.patching import PatchedBatch, Patching
@@ -145,11 +146,12 @@ def _direct_tokens(setting: Patching, table: pd.DataFrame) -> pd.DataFrame:
     columns, classes = ["unit", "token", "logit"], {number: name for name, number in anatomy.classes.items()}
     if (unembed := anatomy.unembed()) is None:
         return pd.DataFrame(columns=columns)
+    norms = norms_after_mlps(anatomy, setting.preprocessor.batch([setting.pairs[0].prompt]))
     for layer, neurons in table[table["kind"] == "neurons"].groupby("layer"):
         hidden, w_u = anatomy.mlp(layer).hidden, unembed.unembedding
         assert hidden is not None
         to_norm = through_norm(unembed.norm, torch.eye(len(w_u), device=w_u.device), w_u)
-        if (norm := anatomy.norm_after_mlp(layer)) is not None:
+        if (norm := norms.get(layer)) is not None:
             to_norm = through_norm(norm, to_norm, w_u)
         w_out = hidden.weights().w_out[neurons["index"].tolist()].to(to_norm)
         logits = (einsum(w_out, to_norm, "neuron before, after before -> neuron after").to(w_u) @ w_u).float().cpu()

@@ -122,7 +122,9 @@ def find(
 def _split(pairs: Sequence[Pair], share: float, random: np.random.Generator) -> tuple[list[Pair], list[Pair]]:
     """Return the rest of the pairs, and about a share of them that have no prompt in common with the rest."""
     keys = np.unique([pair.keys for pair in pairs], return_inverse=True)[1].reshape(len(pairs), -1)
-    links = coo_array((np.ones(len(pairs)), (keys[:, 0], keys[:, -1])), shape=(keys.max() + 1,) * 2)
+    # A counterfactual links two pairs only if it is some pair's prompt. One may serve every prompt.
+    others = np.where(np.isin(keys[:, -1], keys[:, 0]), keys[:, -1], keys[:, 0])
+    links = coo_array((np.ones(len(pairs)), (keys[:, 0], others)), shape=(keys.max() + 1,) * 2)
     groups = connected_components(links, directed=False)[1][keys[:, 0]]
     names, counts = np.unique(groups, return_counts=True)
     taken, room = set[int](), max(1, round(share * len(pairs))) if share else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 import warnings
@@ -28,6 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if clashes := [path for path in outputs if outputs.count(path) > 1 or str(path) in inputs]:
         print(f"lch-lens: {clashes[0]} is named twice, so an output would overwrite it. Name another.", file=sys.stderr)
         return 1
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A console in cp1252 can't show every token.
+        sys.stdout.reconfigure(errors="backslashreplace")
     usual, warnings.formatwarning = warnings.formatwarning, _one_line
     try:
         args.run(args)

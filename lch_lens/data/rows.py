@@ -132,6 +132,12 @@ class RowMaker:
         pos = self._pos(batch)
         request = Request(self.readout, self.end_pos, pos, self.activations)
         found = run(self.anatomy, batch, centroid_reads(self.anatomy, self.spans, request))
+        if windowed := [span for span, result in found.items() if len(result.centroid) != len(batch)]:
+            raise SpanError(
+                f"{windowed[0]} starts at a tensor whose first axis isn't the examples, as where it holds Swin's "
+                "windows, "
+                "so it has no row for each token. Use Span.mlp or Span.blocks."
+            )
         (axis, length), *others = {(result.layout.axis, result.length) for result in found.values()}
         layout = found[self.spans[0]].layout
         if others or axis not in (None, 1):

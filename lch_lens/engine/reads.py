@@ -107,8 +107,9 @@ class Arguments:
     """Reads the positional and the named arguments that a module is called with."""
 
     module: nn.Module
+    optional: bool = False
 
     def reader(self, forward: ForwardPass, key: Any) -> Reader:
         hook = Hook(lambda _, args, kwargs: forward.deliver(key, (args, dict(kwargs))))
         forward.stack.enter_context(self.module.register_forward_pre_hook(hook, with_kwargs=True))
-        return Reader(forward, key, [Site(type(self.module).__name__, self.module, "input")])
+        return Reader(forward, key, [Site(type(self.module).__name__, self.module, "input")], optional=self.optional)

@@ -222,6 +222,11 @@ class Anatomy(ABC):
         return {name: number for number, name in names.items()}
 
     @property
+    def problem_type(self) -> str | None:
+        """What a transformers classifier was trained for, such as "regression" or "multi_label_classification"."""
+        return getattr(self._config, "problem_type", None)
+
+    @property
     def _config(self) -> Any:
         return getattr(self.root, "config", None)
 

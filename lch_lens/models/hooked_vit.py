@@ -11,6 +11,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy import Entry, ModelInput
 from lch_lens.models.checkpoint import Checkpoint
 from lch_lens.models.hooked import HookedAnatomy
+from lch_lens.models.mlp import is_library_code
 from lch_lens.models.sites import Site
 from lch_lens.models.unembed import Unembed
 
@@ -22,8 +23,12 @@ class HookedViTAnatomy(HookedAnatomy):
         return Site("the model's input", self.model.embed, "input")
 
     def output_site(self) -> Site:
-        has_head = self.model.cfg.return_type != "pre_logits"
-        return Site("the model's output", self.model.head if has_head else self.model)
+        # The head is seen also when `run_with_hooks` calls `forward` directly, but serves only if nothing follows it.
+        cfg = self.model.cfg
+        is_followed = getattr(cfg, "normalize_output", False) or not is_library_code(self.model.forward)
+        return Site(
+            "the model's output", self.model if is_followed or cfg.return_type == "pre_logits" else self.model.head
+        )
 
     def unembed(self) -> Unembed | None:
         has_head = self.model.cfg.return_type != "pre_logits"

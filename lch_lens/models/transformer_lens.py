@@ -66,7 +66,8 @@ class TransformerLensAnatomy(Anatomy):
     def _refusal(self, what: str, why: str) -> ProcessedWeightsError:
         return ProcessedWeightsError(
             f"{what} would not be the checkpoint's: TransformerLens processed this model's weights, and "
-            f"{why}. Reload the model without processing:\n    model = {self._checkpoint.reload}"
+            f"{why}. Reload it without processing, with any hf_model or revision that you passed before:\n    "
+            f"model = {self._checkpoint.reload}"
         )
 
     def check_recoverable(self, located: Located, readout: object) -> Literal["mean", None]:

@@ -24,13 +24,20 @@ class LogProbability:
     logits: Int[Tensor, " token"]
     positions: Int[Tensor, "batch token"] | None
     """None for a classifier."""
-    ignores_mean = True
+    is_multi_label: bool = False
+    """Whether each class has its own sigmoid, as has the only logit of a binary classifier."""
+
+    @property
+    def ignores_mean(self) -> bool:
+        """Whether moving all logits alike changes nothing."""
+        return not self.is_multi_label
 
     def __call__(self, end: Float[Tensor, "batch *pos vocab"]) -> Float[Tensor, " batch"]:
         if self.logits.max() >= end.shape[-1] or end.ndim != (2 if self.positions is None else 3):
             raise CentroidError(f"answer= doesn't fit this model's output, of shape {tuple(end.shape)}. Use readout=.")
         read = end[:, None] if self.positions is None else end[torch.arange(len(end))[:, None], self.positions]
-        logs = read.log_softmax(dim=-1, dtype=torch.promote_types(end.dtype, torch.float32))
+        read = read.to(torch.promote_types(end.dtype, torch.float32))
+        logs = nn.functional.logsigmoid(read) if self.is_multi_label or end.shape[-1] == 1 else read.log_softmax(dim=-1)
         return logs[:, torch.arange(len(self.logits)), self.logits].sum(dim=1)
 
 
@@ -52,6 +59,8 @@ class LogprobReadout:
             raise CentroidError("answer= needs a span that ends at the model's output, such as Span().")
         if not (anatomy.is_causal or anatomy.classes or anatomy.unembed() is not None or not anatomy.blocks):
             raise CentroidError("answer= needs a model that predicts the next token or a class. Use readout=.")
+        if anatomy.problem_type == "regression":
+            raise CentroidError("This model is a regression, whose output is no log-probability. Leave out answer=.")
         self._continues = anatomy.is_causal and not anatomy.classes
         if isinstance(answer, str) and self._continues:
             ids = continuation_ids(preprocessor.tokenizer, answer, "answer")
@@ -63,7 +72,11 @@ class LogprobReadout:
         """Return the batch with all but the answer's last token after each prompt; the readout; and if any were
         appended, which positions are the prompt's."""
         if not self._continues:
-            return batch, LogProbability(self._ids, None), None
+            return (
+                batch,
+                LogProbability(self._ids, None, self._anatomy.problem_type == "multi_label_classification"),
+                None,
+            )
         if not batch.is_text:
             raise CentroidError("answer= needs text or tokens on this model. Use readout=.")
         real = batch.token_mask

@@ -1,8 +1,12 @@
+import copy
+
 import pytest
 import torch
+import transformers
 
 import lch_lens as lch
 from lch_lens import Span
+from lch_lens.models.loading import load_model
 from tests import oracle, zoo
 from tests.attribution import brute
 from tests.settings import assert_close
@@ -110,3 +114,23 @@ def test_an_aimed_score_at_an_earlier_position_is_about_its_own_next_token(recwa
         everywhere = lch.neuron_attribution(model, zoo.placed(TOKENS), pos=None, **aim)
     assert_close(torch.tensor(everywhere.kept(2).loc[2].to_numpy()), cut[2])
     assert "own next token" in lch.plots.position_map(everywhere).layout.title.text
+
+
+@pytest.mark.parametrize("host", ["module", "bridge"])
+def test_a_norm_after_the_mlp_is_found_whatever_its_name(host, tmp_path):
+    config = transformers.Glm4Config(**zoo.ARCHITECTURES["llama"].options, attn_implementation="eager")
+    plain = zoo.randomised(transformers.Glm4ForCausalLM(config))
+    model = zoo.placed(copy.deepcopy(plain))
+    if host == "bridge":
+        plain.save_pretrained(tmp_path)
+        zoo.tokenizer().save_pretrained(tmp_path)
+        model = zoo.placed(load_model(str(tmp_path), device="cpu"))
+    gains = plain.model.layers[1].post_mlp_layernorm.weight * plain.model.norm.weight
+    v, sets = (
+        gains * (plain.lm_head.weight[AN] - plain.lm_head.weight[A]),
+        [[(brute.path_of("llama", 1), n)] for _, n in SOME],
+    )
+    points = oracle.paths("llama", "mlp", 1)
+    expected = brute.scores(oracle.in_float64(plain), TOKENS, points, sets, scalar=lambda end: (end * v).sum())
+    result = lch.neuron_attribution(model, zoo.placed(TOKENS), radius=0, toward=AN, versus=A)
+    assert_close(brute.picked(result, SOME), expected[0])

@@ -1,6 +1,4 @@
 import random
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +11,7 @@ import lch_lens as lch
 from lch_lens import circuits
 from tests import oracle, zoo
 from tests.circuits.brute import BOTH, task_and_brute, units_in
+from tests.settings import torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do|The prompts don't align")
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "circuit-1.safetensors"
@@ -81,6 +80,7 @@ def test_a_fitted_figure_is_never_called_held_out():
     mirrored = circuits.Task(torch.cat([x, -x]), torch.cat([-x, x]), [0] * 8 + [1] * 8, [1] * 8 + [0] * 8)
     held = circuits.find(net, mirrored, 3).held_out
     assert held[2:] == [index + 8 for index in held[:2]]
+    assert circuits.find(net, circuits.Task(x, 0 * x, 0, 1), 3).report.held_out  # One counterfactual serves them all.
 
 
 def test_the_seed_alone_decides():
@@ -273,17 +273,7 @@ def test_two_processes_find_what_one_does(tmp_path):
         "mean",
     ]
     assert main([*words, "--save", str(tmp_path / "one")]) == 0
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        "-m",
-        "lch_lens",
-    ]
-    subprocess.run([*launch, *words, "--save", tmp_path / "two", "--html", tmp_path / "two.html"], check=True)
+    torchrun(*words, "--save", tmp_path / "two", "--html", tmp_path / "two.html")
     one, two = (circuits.Circuit.load(tmp_path / name) for name in ("one", "two"))
     pd.testing.assert_frame_equal(one.to_frame(), two.to_frame(), rtol=1e-3)
     pd.testing.assert_frame_equal(one.curve, two.curve, rtol=1e-3)

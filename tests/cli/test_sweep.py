@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -102,3 +103,10 @@ def test_toward_a_column_aims_at_its_values_and_the_controls_are_one_line(tmp_pa
     lines = capsys.readouterr().out.splitlines()
     assert lines[-1].startswith("Control: 20 random neurons")
     assert len(lines) < 12
+
+
+def test_a_console_that_cannot_show_a_token(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["circuit", zoo.checkpoint("gpt2"), "a 猫 cat", "a 猫 dog", "--toward", " sat", "--size", "1"]) == 0
+    console.flush()
+    assert rb"\u732b" in console.buffer.getvalue()

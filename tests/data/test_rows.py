@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import transformers
 
 import lch_lens as lch
 from lch_lens import Span
@@ -75,3 +76,10 @@ def test_stores_and_saes_hold_own_centroids_and_say_so(tmp_path):
         zoo.checkpoint("gpt2"),
     )  # As SAELens's runner leaves it.
     assert_close(lch.sae.encode(sae, model, zoo.PROMPTS).dense(), expected, torch.float32)
+
+
+def test_windows_are_not_taken_for_examples(tmp_path):
+    config = transformers.SwinConfig(image_size=16, patch_size=2, embed_dim=8, depths=[1], num_heads=[2], window_size=4)
+    model = zoo.placed(zoo.randomised(transformers.SwinModel(config)))
+    with pytest.raises(lch.SpanError, match="windows"):
+        lch.extract(model, zoo.noise(2, 3, 16, 16), Span.attn(0), tmp_path)

@@ -42,3 +42,14 @@ def test_a_plain_module_imports_no_model_library():
         "print([name for name in ('vit_prisma', 'transformer_lens', 'plotly') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_the_output_includes_what_follows_the_head():
+    model, exact, pixels = zoo.load("prisma"), zoo.hooked_vit(torch.float64).cpu(), zoo.example("vit")
+
+    class Normalised(type(model)):
+        def forward(self, *args, **kwargs):
+            return torch.nn.functional.normalize(super().forward(*args, **kwargs), dim=-1)
+
+    model.__class__ = exact.__class__ = Normalised
+    assert_close(lch.compute_centroids(model, zoo.placed(pixels), Span()), oracle.gradient(exact, pixels, "", ""))

@@ -1,7 +1,5 @@
 """Corpora as they come: long and empty documents, packing, and several processes."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +14,7 @@ from lch_lens.cli import main
 from lch_lens.sae.trainer import Plan, finished
 from tests import oracle, zoo
 from tests.sae import corpus
-from tests.settings import assert_close
+from tests.settings import assert_close, torchrun
 
 SPAN, POINTS = Span.mlp(1), oracle.paths("gpt2", "mlp", 1)
 DOCUMENTS = ["the cat sat", "", "a dog" + " ran on a mat" * 5, "an", "the dog<|endoftext|>a cat"]
@@ -108,19 +106,9 @@ def test_two_processes_train_the_sae_that_one_does(tmp_path):
     ]
     words += ["--training-tokens", "1500", "--buffer-size", "200", "--batch-size", "5", "--device", "cpu"]
     assert main([*words, "--out", str(tmp_path / "one"), "--html", str(tmp_path / "a.html")]) == 0
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    done = subprocess.run(
-        [*launch, "-m", "lch_lens", *words, "--out", tmp_path / "two"], check=True, capture_output=True, text=True
-    )
+    printed = torchrun(*words, "--out", tmp_path / "two")
     one, two = (sae_lens.SAE.load_from_disk(tmp_path / name) for name in ("one", "two"))
-    assert done.stdout.count("An SAE of 16 latents") == 1
+    assert printed.count("An SAE of 16 latents") == 1
     assert_close(two.W_dec, one.W_dec, torch.float32)
     assert two.cfg.metadata.lch_lens["held_out"] == pytest.approx(one.cfg.metadata.lch_lens["held_out"], rel=1e-3)
 

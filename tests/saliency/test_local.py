@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import lch_lens as lch
@@ -140,3 +141,14 @@ def test_samples_with_every_relu_off_count_as_zero():
 def test_mistakes(options, message):
     with pytest.raises(lch.CentroidError, match=message):
         lch.local_centroid(zoo.shared("bridge"), "a cat", **options)
+
+
+@pytest.mark.parametrize(("n_labels", "problem_type"), [(3, "multi_label_classification"), (1, None)])
+def test_an_answer_of_a_classifier_with_sigmoids(n_labels, problem_type):
+    options = zoo.ARCHITECTURES["vit"].options | {"num_labels": n_labels, "problem_type": problem_type}
+    plain, pixels = (
+        zoo.randomised(transformers.ViTForImageClassification(transformers.ViTConfig(**options))),
+        zoo.example("vit"),
+    )
+    expected = oracle.gradient(oracle.in_float64(plain), pixels, "", "", lambda z: z[:, 0].sigmoid().log().sum())
+    assert_close(lch.local_centroid(zoo.placed(plain), zoo.placed(pixels), noise=0, answer=0), expected)
