@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 import transformers
@@ -116,15 +114,24 @@ def test_an_aimed_score_at_an_earlier_position_is_about_its_own_next_token(recwa
     assert "own next token" in lch.plots.position_map(everywhere).layout.title.text
 
 
-@pytest.mark.parametrize("host", ["module", "bridge"])
-def test_a_norm_after_the_mlp_is_found_whatever_its_name(host, tmp_path):
+def glm():
     config = transformers.Glm4Config(**zoo.ARCHITECTURES["llama"].options, attn_implementation="eager")
-    plain = zoo.randomised(transformers.Glm4ForCausalLM(config))
-    model = zoo.placed(copy.deepcopy(plain))
-    if host == "bridge":
-        plain.save_pretrained(tmp_path)
-        zoo.tokenizer().save_pretrained(tmp_path)
-        model = zoo.placed(load_model(str(tmp_path), device="cpu"))
+    return zoo.randomised(transformers.Glm4ForCausalLM(config))
+
+
+def test_a_plain_module_with_fused_gate_and_up_weights_has_centroids_and_no_scores():
+    model, tokens = zoo.placed(glm()), zoo.placed(TOKENS)
+    expected = oracle.gradient(oracle.in_float64(glm()), TOKENS, *oracle.paths("llama", "mlp", 1))
+    assert_close(lch.compute_centroids(model, tokens, Span.mlp(1)), expected)
+    with pytest.raises(lch.CentroidError, match="plain or gated"):
+        lch.neuron_attribution(model, tokens, layers=1, radius=0)
+
+
+def test_a_norm_after_the_mlp_is_found_whatever_its_name(tmp_path):
+    plain = glm()
+    plain.save_pretrained(tmp_path)
+    zoo.tokenizer().save_pretrained(tmp_path)
+    model = zoo.placed(load_model(str(tmp_path), device="cpu"))
     gains = plain.model.layers[1].post_mlp_layernorm.weight * plain.model.norm.weight
     v, sets = (
         gains * (plain.lm_head.weight[AN] - plain.lm_head.weight[A]),
