@@ -95,7 +95,9 @@ def find(
         fitted, validation = (used, []) if error is None else _split(used, 0.25, random)
         growth = Growth(setting, fitted)
         warn_if_not_done(task, growth.sums.wholes)
-        warn_if_incomplete(setting, growth.sums, "The report and curve are exact; for better effects, call effects")
+        warn_if_incomplete(
+            setting, growth.sums, "So the effect column is an estimate; the report and the curve are exact"
+        )
         growth.grow(min(size, setting.shape[0] * setting.shape[1]), error, validation or fitted)
         ids = torch.tensor(growth.chosen)
         table = setting.table.to_frame(ids).assign(

@@ -63,7 +63,8 @@ class Effects:
         total = (
             "" if math.isnan(self.completeness) else f", summing to {self.completeness:.1%} of the gap {self.gap:.3g}"
         )
-        return f"Effects of {len(self._table):,} units by {self.method}, on {self.n_examples:,} examples{total}"
+        examples = f"{self.n_examples:,} example" + "s" * (self.n_examples > 1)
+        return f"Effects of {len(self._table):,} units by {self.method}, on {examples}{total}"
 
 
 def effects(
@@ -221,7 +222,8 @@ def path_sums(setting: Patching, pairs: Sequence[Pair], n_steps: int | None = No
     sums = sums_along(setting, pairs, n_steps or STEPS)
     while n_steps is None and sums.n_steps < _MOST_STEPS and is_rough(sums):
         sums = sums_along(setting, pairs, 2 * sums.n_steps)
-    warn_if_incomplete(setting, sums, "Raise n_steps")
+    causes = "The path can be rough under a mean or zero baseline, in half precision, or where experts switch"
+    warn_if_incomplete(setting, sums, f"{causes}. Raise n_steps")
     return sums
 
 
@@ -229,8 +231,7 @@ def warn_if_incomplete(setting: Patching, sums: Sums, remedy: str) -> None:
     """Point out path effects that don't add up to the gap."""
     if sums.misses_the_gap(setting):
         warnings.warn(
-            f"With {sums.n_steps} steps, the path effects sum to {sums.completeness:.1%} of the gap. The path is rough "
-            f"here, as it can be under a mean or zero baseline, in half precision, or where experts switch. {remedy}.",
+            f"With {sums.n_steps} steps, the path effects sum to {sums.completeness:.1%} of the gap. {remedy}.",
             stacklevel=4,
         )
 
