@@ -1,6 +1,5 @@
 """What effects and circuits cost, and whether they find what is known to be there."""
 
-import resource
 import subprocess
 import sys
 from functools import partial
@@ -9,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from benchmarks.measure import model_of, paired, show
+from benchmarks.measure import model_of, paired, process_peak, show
 from benchmarks.single_mlp import PROMPT
 from lch_lens import circuits
 
@@ -112,7 +111,7 @@ def run(args):
             BOTH,
             batch_size=None if "large" in args.peak_of[0] else 12,
         )
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
+        print(process_peak())
         return
     for part in args.parts:
         {"time": time, "known": known, "memory": memory}[part](args, task)

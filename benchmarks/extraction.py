@@ -1,7 +1,6 @@
 """Extraction's rate beside a bare forward pass to the same layer, and its peak memory at ten times the data."""
 
 import multiprocessing
-import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -10,7 +9,7 @@ import pandas as pd
 import torch
 
 import lch_lens as lch
-from benchmarks.measure import model_of, paired, show
+from benchmarks.measure import model_of, paired, process_peak, show
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.models import anatomy_of
 
@@ -44,7 +43,7 @@ def peak_memory(args, copies):
     with tempfile.TemporaryDirectory() as folder:
         store = extract(model_of(args), texts_file(args, args.memory_examples, folder, copies), args.memory_layer, args)
         size = sum(path.stat().st_size for path in store.path.iterdir())
-    peak = {"peak MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6}
+    peak = {"peak MB": process_peak()}
     if "cuda" in args.device:
         peak["peak GPU MB"] = torch.cuda.max_memory_allocated() / 1e6
     return {"rows": len(store), "store MB": size / 1e6, **peak}

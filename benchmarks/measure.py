@@ -5,6 +5,7 @@ import platform
 import time
 from importlib.metadata import version
 from itertools import accumulate
+from pathlib import Path
 
 import pandas as pd
 import torch
@@ -13,6 +14,12 @@ from torch.profiler import ProfilerActivity, profile
 from lch_lens.models.loading import load_model
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler announces each start and stop.
+
+
+def process_peak():
+    """Return this process's peak memory in MB, on Linux. `getrusage` would include that of the process that began
+    it."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 def machine(device):

@@ -1,13 +1,12 @@
 """Ten times the usual batch and context, and a thousand calls in a row."""
 
 import gc
-import resource
 
 import pandas as pd
 import torch
 
 import lch_lens as lch
-from benchmarks.measure import model_of, show, timed
+from benchmarks.measure import model_of, process_peak, show, timed
 from lch_lens import Span
 
 
@@ -20,7 +19,7 @@ def held(device):
     """Return the process's peak memory in MB, or what it now holds of a GPU's."""
     if "cuda" in device:
         return torch.cuda.memory_allocated() / 1e6
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return process_peak()
 
 
 def run(args):

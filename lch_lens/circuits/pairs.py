@@ -126,6 +126,12 @@ def _warn_of_spaces(case: Case, preprocessor: Preprocessor) -> None:
             warnings.warn(
                 f"{prompt!r} ends with a space, and its answer starts with one. Take the first out.", stacklevel=5
             )
+        if answer.startswith("  ") and answer.strip():
+            warnings.warn(
+                f"The answer {answer!r} starts with several spaces, as after a space that follows a CSV's commas. "
+                "Unless they are meant, leave one.",
+                stacklevel=5,
+            )
         if joint.isascii() and joint.isalpha():
             warnings.warn(
                 f"The answer {answer!r} joins the prompt's last word, as in {prompt.split()[-1] + answer!r}. "

@@ -190,6 +190,7 @@ def test_what_makes_effects_doubtful_is_said():
         (circuits.Task(prompts, others, [z.argmin() for z in logits], [z.argmax() for z in logits]), {}, "0 of 3"),
         (circuits.Task(prompts, others, toward, versus), {"by_position": True}, "3 to 5 tokens"),
         (circuits.Task("the cat", "a dog", "mat"), {}, "start it with a space"),
+        (circuits.Task("the cat", "a dog", "  mat"), {}, "several spaces"),
         (circuits.Task(prompts, prompts, toward, versus), {}, "gap is near zero"),
     ]:
         with pytest.warns(UserWarning, match=message):
