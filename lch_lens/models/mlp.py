@@ -124,7 +124,10 @@ class Mlp:
     @cached_property
     def hidden(self) -> HiddenLayer | None:
         """The neurons; None unless the MLP is plain or gated."""
-        layouts = list(filter(_shapes_fit, self.candidate_layouts))
+        # The first layout is the order in which the maps were made, so its first one reads the MLP's input.
+        widths = [len(layout[0].read()[0]) for layout in self.candidate_layouts]
+        fitting = (layout for layout, width in zip(self.candidate_layouts, widths, strict=True) if width == widths[0])
+        layouts = list(filter(_shapes_fit, fitting))
         guesses = list(product(layouts, map(_without_side_effects, self._activations()))) if layouts else []
         if not guesses:
             return None
@@ -220,25 +223,16 @@ def _first_that_reproduces(
             return None
         for module in twin.modules():
             vars(module).pop("forward", None)  # A patch calls the original, whose hooks would hear of the test.
-    # A layout of the right shapes may run backwards, so the MLP says which width of input it takes.
-    by_width: dict[int, Tensor] = {}
-    for weight in (layout[0].read()[0] for layout, _ in guesses):
-        by_width.setdefault(len(weight), weight)
-    for w_first in by_width.values():
-        x = torch.randn(1, len(_TEST_SIZES), len(w_first), generator=torch.Generator().manual_seed(0)).to(w_first)
-        size = (x @ w_first).float().square().mean(-1, keepdim=True).sqrt()
-        x = (x * torch.tensor(_TEST_SIZES).to(size)[:, None] / size.where(size > 0, 1)).to(w_first)
-        actual: Any = x.clone()
-        try:
-            for twin in twins:
-                actual = main_output(twin(actual, *[torch.zeros_like(x)] * takes_residual(twin)))
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
-            continue
-        for index, (layout, activation) in enumerate(guesses):
-            if len(layout[0].read()[0]) == len(w_first) and _gives(actual, x, layout, activation):
-                return index, _matching_gelu(activation)
+    w_first = guesses[0][0][0].read()[0]
+    x = torch.randn(1, len(_TEST_SIZES), len(w_first), generator=torch.Generator().manual_seed(0)).to(w_first)
+    size = (x @ w_first).float().square().mean(-1, keepdim=True).sqrt()
+    x = (x * torch.tensor(_TEST_SIZES).to(size)[:, None] / size.where(size > 0, 1)).to(w_first)
+    actual: Any = x.clone()
+    for twin in twins:
+        actual = main_output(twin(actual, *[torch.zeros_like(x)] * takes_residual(twin)))
+    for index, (layout, activation) in enumerate(guesses):
+        if _gives(actual, x, layout, activation):
+            return index, _matching_gelu(activation)
     return None
 
 
