@@ -30,12 +30,15 @@ def trace(model, input, start, end, *, start_side="input", shift=0, **kwargs):
             return (leaf(args[0]), *args[1:]), named
         return args, named | {"hidden_states": leaf(named["hidden_states"])}
 
+    def after(_, __, output):
+        return (leaf(output[0]), *output[1:]) if isinstance(output, tuple) else leaf(output)
+
     with ExitStack() as stack, torch.enable_grad():
         first = model.get_submodule(start)
         if start_side == "input":
             stack.enter_context(first.register_forward_pre_hook(before, with_kwargs=True))
         else:
-            stack.enter_context(first.register_forward_hook(lambda _, __, output: leaf(output)))
+            stack.enter_context(first.register_forward_hook(after))
         save = lambda _, __, output: seen.update(end=_first(output).clone())  # noqa: E731
         stack.enter_context(model.get_submodule(end).register_forward_hook(save))
         input = input.cpu()
@@ -64,7 +67,7 @@ def own(model, input, start, end, v=1, **options):
 
 def paths(name, kind, *layers):
     """Return the modules at which an MLP, an attention layer or a run of blocks starts and ends."""
-    architecture = zoo.ARCHITECTURES[name]
+    architecture = zoo.EVERY[name]
     start, end = (f"{architecture.blocks}.{layer}" for layer in (layers[0], layers[-1]))
     if kind == "blocks":
         return start, end
@@ -77,15 +80,24 @@ def model(name):
     return in_float64(zoo.plain(name))
 
 
+def _whole(name):
+    """Return the side and the module at which the whole model starts."""
+    if name in zoo.VISION:
+        return "input", ""
+    embedding = model(name).get_input_embeddings()
+    return "output", next(path for path, module in model(name).named_modules() if module is embedding)
+
+
+def whole(name, input):
+    side, start = _whole(name)
+    return gradient(model(name), input, start, "", start_side=side)
+
+
 @cache
 def row_sum(name, kind, *layers):
     """Return the Jacobian's row sum on the architecture's example. "whole" is input to output."""
-    side, points = "input", ("", "")
-    if kind != "whole":
-        points = paths(name, kind, *layers)
-    elif name not in zoo.VISION:
-        embedding = model(name).get_input_embeddings()
-        side, points = "output", (next(n for n, m in model(name).named_modules() if m is embedding), "")
+    side, start = _whole(name) if kind == "whole" else ("input", None)
+    points = (start, "") if kind == "whole" else paths(name, kind, *layers)
     start, end = trace(model(name), zoo.example(name), *points, start_side=side)
     total = jacobian(start, end).flatten(end_dim=end.ndim - 1).sum(dim=0)
     return total.view(2, -1, zoo.D_MODEL) if total.ndim == 2 else total  # OPT flattens its tokens.

@@ -1,6 +1,7 @@
 """Tiny random models. Norm gains and biases are random too: ones and zeros hide several faults."""
 
 import atexit
+import copy
 import tempfile
 from dataclasses import dataclass
 from functools import cache, partial
@@ -32,6 +33,8 @@ class Architecture:
     attn: tuple[str, str] = ("self_attn", "self_attn")
 
 
+LENS = int(version("transformer-lens").partition(".")[0])
+IS_TRANSFORMERS_4 = version("transformers").startswith("4.")
 _SIZES = {"hidden_size": D_MODEL, "num_hidden_layers": N_LAYERS, "num_attention_heads": 2}
 _TEXT = _SIZES | {"vocab_size": len(VOCAB), "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": None}
 _WIDE = _TEXT | {"intermediate_size": D_MLP, "max_position_embeddings": N_CTX}
@@ -68,16 +71,65 @@ ARCHITECTURES = {
         "MixtralForCausalLM",
         _LLAMA | {"num_local_experts": 3, "num_experts_per_tok": 2, "experts_implementation": "eager"},
         "model.layers",
+        mlp=("block_sparse_moe" if IS_TRANSFORMERS_4 else "mlp",) * 2,
     ),
     "vit": Architecture(
         "ViTForImageClassification",
         _IMAGE | {"intermediate_size": D_MLP, "num_labels": 5},
-        "vit.layers",
+        "vit.encoder.layer" if IS_TRANSFORMERS_4 else "vit.layers",
+        mlp=("intermediate.dense", "output.dense") if IS_TRANSFORMERS_4 else ("mlp", "mlp"),
         attn=("attention", "attention"),
     ),
     "dinov2": Architecture("Dinov2Model", _IMAGE | {"mlp_ratio": 4}, "encoder.layer", attn=("attention",) * 2),
 }
-VISION = ("vit", "dinov2")
+_MOE = _LLAMA | {"num_experts_per_tok": 2, "experts_implementation": "eager"}
+_TOWER = _IMAGE | {"intermediate_size": D_MLP}
+_T5 = {"d_model": D_MODEL, "d_ff": D_MLP, "d_kv": 8, "num_heads": 2, "num_layers": N_LAYERS, "vocab_size": len(VOCAB)}
+_GEMMA4 = _LLAMA | {
+    "pad_token_id": 1,
+    "global_head_dim": 8,
+    "vocab_size_per_layer_input": len(VOCAB),
+    "hidden_size_per_layer_input": 4,
+}
+MORE = {
+    "phi3": Architecture("Phi3ForCausalLM", _LLAMA, "model.layers"),
+    "glm4": Architecture("Glm4ForCausalLM", _LLAMA, "model.layers"),
+    "falcon": Architecture("FalconForCausalLM", _TEXT, "transformer.h", attn=("self_attention",) * 2),
+    "modernbert": Architecture(
+        "ModernBertForMaskedLM",
+        _WIDE | {"pad_token_id": 1, "cls_token_id": 0, "sep_token_id": 0, "reference_compile": False},
+        "model.layers",
+        attn=("attn", "attn"),
+    ),
+    "qwen3_moe": Architecture(
+        "Qwen3MoeForCausalLM", _MOE | {"num_experts": 3, "moe_intermediate_size": D_MLP}, "model.layers"
+    ),
+    "gpt_oss": Architecture("GptOssForCausalLM", _MOE | {"num_local_experts": 3, "swiglu_limit": 1.0}, "model.layers"),
+    "gemma3": Architecture(
+        "Gemma3ForConditionalGeneration",
+        {"text_config": _LLAMA, "vision_config": _TOWER, "mm_tokens_per_image": 1, "image_token_index": 1},
+        "language_model.model.layers" if IS_TRANSFORMERS_4 else "model.language_model.layers",
+    ),
+    "gemma4": Architecture("Gemma4ForConditionalGeneration", {"text_config": _GEMMA4}, "model.language_model.layers"),
+    "dinov2_classifier": Architecture(
+        "Dinov2ForImageClassification",
+        _IMAGE | {"mlp_ratio": 4, "num_labels": 5},
+        "dinov2.encoder.layer",
+        attn=("attention",) * 2,
+    ),
+}
+"""Architectures that get one test of each kind, where those above are also used throughout the suite."""
+ODD = {
+    "t5": Architecture("T5ForConditionalGeneration", _T5 | {"decoder_start_token_id": 0, "dropout_rate": 0}, ""),
+    "clip": Architecture(
+        "CLIPModel",
+        {"text_config": _WIDE | {"eos_token_id": 2}, "vision_config": _TOWER, "projection_dim": 8},
+        "vision_model.encoder.layers",
+    ),
+}
+EVERY = ARCHITECTURES | MORE | ODD
+MIXTURES = ("mixtral", "qwen3_moe", "gpt_oss")
+VISION = ("vit", "dinov2", "dinov2_classifier", "clip")
 
 
 def randomised(model, seed=0):
@@ -98,8 +150,9 @@ def placed(thing, dtype=DTYPE):
 
 def plain(name):
     """Return the transformers model, in float32 on the CPU."""
-    kind = getattr(transformers, ARCHITECTURES[name].model)
-    return randomised(kind(kind.config_class(**ARCHITECTURES[name].options, attn_implementation="eager")))
+    if (kind := getattr(transformers, EVERY[name].model, None)) is None:
+        pytest.skip(f"this transformers has no {EVERY[name].model}")
+    return randomised(kind(kind.config_class(**copy.deepcopy(EVERY[name].options), attn_implementation="eager")))
 
 
 def tokenizer():
@@ -119,15 +172,19 @@ def checkpoint(name):
     folder = f"{root.name}/tiny"
     plain(name).save_pretrained(folder)
     if name in VISION:
-        transformers.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(folder)
+        kind = transformers.ViTImageProcessor if IS_TRANSFORMERS_4 else transformers.ViTImageProcessorPil
+        kind(size={"height": 8, "width": 8}).save_pretrained(folder)
     else:
         tokenizer().save_pretrained(folder)
     return folder
 
 
 def bridge(name, dtype=DTYPE):
+    require_lens(3, 4)
     from transformer_lens.model_bridge import TransformerBridge
 
+    if name in ("gemma3", "gemma4"):  # Without it, TransformerLens would run pip.
+        pytest.importorskip("torchvision")
     return TransformerBridge.boot_transformers(checkpoint(name), device=DEVICE, dtype=dtype).eval()
 
 
@@ -210,15 +267,18 @@ LOADERS = {
 }
 
 
-def require_lens(major):
-    if not version("transformer-lens").startswith(f"{major}."):
-        pytest.skip(f"needs transformer-lens {major}")
+def require_lens(*majors):
+    if LENS not in majors:
+        pytest.skip(f"needs transformer-lens {' or '.join(map(str, majors))}")
 
 
 def load(host, name="gpt2", dtype=DTYPE):
     """Return a new model of an architecture on a host, or skip the test if that host isn't installed."""
+    if host == "lens":  # Whatever this TransformerLens loads a model as.
+        host = "hooked" if LENS == 2 else "bridge"
+        host = "module" if host == "hooked" and name in ("bert", *VISION) else host
     if "hooked" in host:
-        require_lens(3)
+        require_lens(2, 3)
     if host == "prisma":
         pytest.importorskip("vit_prisma")
     return LOADERS[host](name, dtype)

@@ -98,8 +98,8 @@ def intervene(
     baselines = {}
     if ablation == "mean":
         data = batches if reference is None else Batches(preprocessor, reference, batch_size)
-        sums, count = summed_activations(anatomy, data, list(units.values()))
-        baselines = {layer: total / count for layer, total in zip(units, sums, strict=True)}
+        sums, counts = summed_activations(anatomy, data, list(units.values()))
+        baselines = {layer: total / count for layer, total, count in zip(units, sums, counts, strict=True)}
     pos, has_hooks = from_plain(result.settings.pos) if result else None, any(map(has_users_code, anatomy.modules))
     before, changes = [], []
     with Processes().bar(None, "Ablate", shown=progress, delay=2, unit=" ablations") as bar:
@@ -175,7 +175,7 @@ def _measured(measure: Callable[[Tensor], Tensor], logits: Tensor) -> Float[Tens
         raise CentroidError(
             f"The metric must give one finite number for each example. It gets logits of shape {tuple(logits.shape)}."
         )
-    return value.detach().flatten().double().cpu()
+    return value.detach().flatten().cpu().double()
 
 
 def _last_logits(anatomy: Anatomy, batch: Batch, *edits: Edit) -> Float[Tensor, "batch vocab"]:

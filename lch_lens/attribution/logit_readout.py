@@ -17,13 +17,16 @@ from torch.nn import functional
 
 from lch_lens.data.batches import Preprocessor
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroid import Request
+from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.forward import Read, run
 from lch_lens.engine.layout import EndPos, Pos, TokenLayout, is_own
 from lch_lens.engine.reads import Activation, Arguments
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located
-from lch_lens.models.preprocessing import continuation_ids
+from lch_lens.models.sites import Site
 from lch_lens.models.unembed import Unembed, through_norm
+from lch_lens.spans import Span
 
 Target = str | int | Sequence[str | int] | None
 EARLIER_POSITION = (
@@ -63,7 +66,7 @@ def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int
     if classes := preprocessor.anatomy.classes:
         return _class_number(classes, option, target)
     tokenizer = preprocessor.tokenizer
-    ids = continuation_ids(tokenizer, target, option)
+    ids = preprocessor.answer_ids(target, option)
     pieces = [tokenizer.decode([piece]) for piece in ids]
     if len(ids) != 1:
         raise CentroidError(
@@ -140,30 +143,61 @@ class LogitReadout:
         return LogitDifference(of(self._toward), None if self._versus is None else of(self._versus))
 
     @cached_property
-    def _unembed(self) -> Unembed:
-        if (unembed := self.anatomy.unembed()) is None:
-            raise CentroidError(
-                "toward= needs one norm and one linear map between the last block and the logits, and this model has "
-                "something else. Pass a span that ends at the output, such as span=Span(), or a readout=."
-            )
-        return unembed
+    def _unembed(self) -> Unembed | None:
+        return self.anatomy.unembed()
 
     def readout(self, located: Located, batch: Batch) -> Tensor | Callable[[Tensor], Tensor]:
         """Return what raises the logit difference at a span's end, by the direct path to the logits."""
         span = located.span
         if span._kind is None and span.end is None:
             return self.difference(batch)
-        unembedding = self._unembed.unembedding
         if not (span._kind or self.anatomy.is_residual(located.end)):
             raise CentroidError(f"toward= needs a span that ends in the residual stream or at the output, not {span}.")
+        if span._kind and self.anatomy.is_in_encoder(span._layers[-1]):
+            raise CentroidError(
+                f"{span} is in the encoder, which has no direct path to the logits. Aim a decoder's layer, or use "
+                "circuits.effects."
+            )
+        norm = None if located.mlp is None else self._norm_after(located.mlp.layer, batch)
+        if self._unembed is None:
+            if self._last is None or self._last[0] is not batch:
+                self._last = batch, self._through_head(batch)
+            return self._last[1] if norm is None else through_norm(norm, self._last[1], self.anatomy.like)
+        unembedding = self._unembed.unembedding
         if self._last is None or (self._last[0] is not batch and self.is_per_example):
             dtype = torch.promote_types(unembedding.dtype, torch.float32)
             weights = self.difference(batch).weights(unembedding.shape[1]).to(unembedding.device, dtype)
             self._last = batch, through_norm(self._unembed.norm, weights @ unembedding.T.to(dtype), unembedding)
         direction = self._last[1]
-        if located.mlp is not None and (norm := self._norm_after(located.mlp.layer, batch)) is not None:
+        if norm is not None:
             direction = through_norm(norm, direction, unembedding)
         return direction[:, None] if self.is_per_example else direction[0]
+
+    def _through_head(self, batch: Batch) -> Float[Tensor, "batch pos d_model"]:
+        """Return the gradient of the logit difference in the last block's output, whatever lies between them."""
+        anatomy = self.anatomy
+        refusal = CentroidError(
+            "toward= follows the residual stream to the logits, and this model has no such direct path: it has no "
+            "blocks, or each ends in a norm, as BERT's do. Pass a span that ends at the output, such as span=Span(), "
+            "or a readout=."
+        )
+        if not anatomy.blocks:
+            raise refusal
+        if not anatomy.has_logits:
+            raise CentroidError(
+                "toward= names a logit, and this model has no head that gives any. Load one that has, or pass readout=."
+            )
+        last = anatomy.locate(Span.blocks(-1)).end
+        norms = [m for m in anatomy.blocks[-1].modules() if {w.ndim for w in m.parameters(recurse=False)} == {1}]
+        reads: dict[Any, Read] = {
+            norm: Activation(Site("a norm", norm, tokenwise=True), optional=True) for norm in norms
+        }
+        reads |= {"last": Activation(last)}
+        reads["head"] = Centroid(Located(Span(last.name), last, anatomy.output_site()), Request(self.difference(batch)))
+        seen = run(anatomy, batch, reads)
+        if any(norm in seen and torch.equal(seen[norm].tensor, seen["last"].tensor) for norm in norms):
+            raise refusal
+        return seen["head"].centroid.to(torch.promote_types(anatomy.like.dtype, torch.float32))
 
     def _norm_after(self, layer: int, batch: Batch) -> nn.Module | None:
         if self._norms is None:

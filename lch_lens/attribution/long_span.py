@@ -79,11 +79,6 @@ class SpanPass:
             raise SpanError(f"The neurons of layer {outside[0]} lie outside {located.span}. Widen the span.")
         if not inside:
             raise SpanError(f"{located.span} has no MLP neurons inside it. Choose a span that does.")
-        if others := [layer for layer in inside if mlps[layer].hidden is None]:
-            raise SpanError(
-                f"The neurons of layer {others[0]} can't be scored: it isn't a plain or gated MLP. "
-                "Name others in layers=."
-            )
         self.units = [anatomy.units("neurons", layer) for layer in inside]
         self._result: SpanResult = found["end"]
         lengths = {found[layer].layout.axis and found[layer].tensor.shape[1] for layer in inside}

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError
 
 Keep = Literal["position", "example", "sample"] | None
@@ -28,6 +29,12 @@ class Rows:
     example: Int[Tensor, " row"]
     position: Int[Tensor, " row"]
     """Its place among its example's real tokens."""
+
+    @classmethod
+    def where_scored(cls, positions: Int[Tensor, "batch pos"]) -> Rows:
+        """Return the rows whose position isn't -1."""
+        example, column = (positions >= 0).nonzero(as_tuple=True)
+        return cls(example * positions.shape[1] + column, example, positions[example, column])
 
     def split(self, size: int) -> Iterator[Rows]:
         """Yield the rows, `size` at a time."""
@@ -83,8 +90,8 @@ class RunningStats:
             self.skipped += int((~valid).sum())
             by_row, by_sample = (_with_count(scores.sum(dim=dim), valid.sum(dim=dim)) for dim in (1, 0))
             if by_example is None:
-                by_example = by_row.new_zeros(n_examples, by_row.shape[1], dtype=torch.float64)
-            by_example.index_add_(0, chunk.rows.example, by_row.double())
+                by_example = widened(by_row.new_zeros(n_examples, by_row.shape[1]))
+            by_example.index_add_(0, chunk.rows.example.to(by_example.device), widened(by_row))
             samples = chunk.first_sample + torch.arange(len(by_sample), device=by_sample.device)
             if isinstance(self._by_offset, int):
                 self._by_offset = by_sample.new_zeros(min(self.n_samples, _BUCKETS), by_sample.shape[1])
@@ -137,7 +144,7 @@ class RunningStats:
             )
         mean = (moments[0, :-1] / moments[0, -1]).float()
         # Every example meets the same offsets, so the two sources of variance are crossed, and add.
-        sources = torch.stack([_variance(moments), _variance(_moments(self._by_offset.double()).cpu())])
+        sources = torch.stack([_variance(moments), _variance(_moments(widened(self._by_offset)).cpu())])
         stderr = sources.nansum(dim=0).where(~sources.isnan().all(dim=0), torch.nan).sqrt().float()
         flags = torch.full(mean.shape, exact)
         if not self._kept:

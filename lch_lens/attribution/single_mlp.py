@@ -14,6 +14,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lch_lens.attribution.expert_scores import MixtureState, mixture_scores
 from lch_lens.attribution.running_stats import Rows, ScoreChunk
 from lch_lens.attribution.sampling import Ball
 from lch_lens.engine.closed_form import Gains, NeuronState, differs, mlp_centroid, neuron_gains
@@ -25,8 +26,11 @@ _CHUNK = 2**22
 _WEIGHT_CHUNK = 2**18
 
 
-def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[ScoreChunk]:
+def mlp_scores(state: NeuronState | MixtureState, ball: Ball) -> Iterator[ScoreChunk]:
     """Yield the score of every neuron, for each chosen position and each sample around it."""
+    if isinstance(state, MixtureState):
+        yield from mixture_scores(state, ball, None)
+        return
     weights, dtype = state.weights, torch.promote_types(state.pre.dtype, torch.float32)
     squares = [_column_dots(weights.w_pre, weights.w_pre, dtype)]
     if weights.w_up is not None:
@@ -36,8 +40,13 @@ def mlp_scores(state: NeuronState, ball: Ball) -> Iterator[ScoreChunk]:
         yield ScoreChunk(rows, first, _shifts(gains, squares), lengths)
 
 
-def group_scores(state: NeuronState, ball: Ball, groups: Sequence[Sequence[int]]) -> Iterator[ScoreChunk]:
+def group_scores(
+    state: NeuronState | MixtureState, ball: Ball, groups: Sequence[Sequence[int]]
+) -> Iterator[ScoreChunk]:
     """Yield the score of each group: removing it takes out the centroid that its neurons alone would give."""
+    if isinstance(state, MixtureState):
+        yield from mixture_scores(state, ball, groups)
+        return
     whole = state.weights
 
     def part(tensor: Tensor | None, group: Sequence[int]) -> Any:
@@ -66,9 +75,7 @@ def _sampled_gains(state: NeuronState, ball: Ball) -> Iterator[tuple[Rows, int, 
     weights, n = state.weights, state.pre.shape[-1]
     dtype = torch.promote_types(state.pre.dtype, torch.float32)
     assert state.positions is not None
-    positions = state.positions.reshape(len(state.pre), -1)
-    example, column = (positions >= 0).nonzero(as_tuple=True)
-    rows = Rows(example * positions.shape[1] + column, example, positions[example, column])
+    rows = Rows.where_scored(state.positions.reshape(len(state.pre), -1))
 
     def at(tensor: Tensor, chunk: Rows) -> Float[Tensor, "row 1 neuron"]:
         # In half precision, a small shift added to a large input would be rounded away.

@@ -27,7 +27,7 @@ from lch_lens.engine.layout import EndPos, Pos, plain
 from lch_lens.engine.readout import Readout, checked
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count
 from lch_lens.models import Located, anatomy_of
-from lch_lens.models.preprocessing import origin_of
+from lch_lens.models.origin import name_of
 from lch_lens.spans import Span
 
 Method = Literal["auto", "exact", "screen"]
@@ -99,7 +99,7 @@ def neuron_attribution(
         else:
             scores = _in_span(runner, located, wanted, keep, method, n_exact, n_draws)
     settings = Settings(
-        model=origin_of(model)[0] or type(model).__name__,
+        model=name_of(model) or type(model).__name__,
         n_layers=anatomy.n_layers,
         span=None if located is None else repr(located.span),
         readout="aimed" if runner.aim else "ones" if readout is None else "custom",

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lch_lens.attribution.expert_scores import MixtureState
 from lch_lens.attribution.logit_readout import LogitReadout
 from lch_lens.attribution.long_span import SpanPass
 from lch_lens.attribution.running_stats import Keep, RunningStats, ScoreChunk
@@ -20,12 +21,14 @@ from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, digest
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroid import Request
-from lch_lens.engine.closed_form import Neurons, NeuronState
-from lch_lens.engine.forward import run
+from lch_lens.engine.closed_form import Centroid, Neurons, NeuronState
+from lch_lens.engine.forward import Read, run
 from lch_lens.engine.modes import differentiating, full_precision
+from lch_lens.engine.reads import Activation
 from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located
+from lch_lens.models.experts import Mixture, mixture_of
 from lch_lens.spans import Span
 
 _QUIET_SECONDS = 2
@@ -93,18 +96,39 @@ class SweepRunner:
         self.n_examples, self.inputs = (sum(self.processes.gather(own)) for own in (self.n_examples, self.inputs))
 
     def in_mlps(
-        self, layers: Sequence[int] | None, score: Callable[[NeuronState], Iterator[ScoreChunk]], keep: Keep = None
+        self, layers: Sequence[int] | None, score: Callable[[Any], Iterator[ScoreChunk]], keep: Keep = None
     ) -> dict[int, RunningStats]:
         """Score the neurons of each MLP, or of each that runs, from one forward pass for each batch."""
         spans = self.anatomy.mlp_spans() if layers is None else map(Span.mlp, layers)
         mlps, by_layer = list(map(self.anatomy.locate, spans)), dict[int, RunningStats]()
+        if layers is None and self.aim is not None:
+            mlps = [place for place in mlps if not self.anatomy.is_in_encoder(place.span._layers[0])]
+        mixtures = {place.span: own for place in mlps if place.mlp and (own := mixture_of(place.mlp))}
         with self._walk("Sweep") as (batches, _):
             for batch in (part for whole in batches for part in self._cut_to_fit(whole, mlps)):
-                reads = {mlp.span: Neurons(mlp, self._request(batch, mlp), optional=layers is None) for mlp in mlps}
-                for state in run(self.anatomy, batch, reads).values():
+                for state in self._states(batch, mlps, mixtures, optional=layers is None):
                     new = RunningStats(f"layer {state.layer}", len(self.ball), keep, sharing=len(mlps))
                     by_layer.setdefault(state.layer, new).add(score(state), batch.first, len(batch))
         return self._merged(by_layer)
+
+    def _states(
+        self, batch: Batch, mlps: Sequence[Located], mixtures: Mapping[Span, Mixture], *, optional: bool
+    ) -> Iterator[NeuronState | MixtureState]:
+        """Yield what one pass finds of each MLP, and let go of it."""
+        reads: dict[Any, Read] = {}
+        for place in mlps:
+            request = self._request(batch, place)
+            if place.span in mixtures:
+                reads[place.span, "start"] = Activation(place.start, optional=optional)
+                reads[place.span] = Centroid(place, replace(request, pos=None, with_end=True), optional)
+            else:
+                reads[place.span] = Neurons(place, request, optional)
+        found = run(self.anatomy, batch, reads)
+        for span in [key for key in found if isinstance(key, Span)]:
+            if span in mixtures:
+                yield MixtureState.of(mixtures[span], found.pop((span, "start")), found.pop(span), self.request)
+            else:
+                yield found.pop(span)
 
     def _cut_to_fit(self, batch: Batch, mlps: Sequence[Located]) -> list[Batch]:
         if (
@@ -113,7 +137,7 @@ class SweepRunner:
             or is_per_example(self.request.readout, self.batches.preprocessor.kwargs)
         ):
             return [batch]
-        width = sum(len(hidden.out.read()[0]) for place in mlps if place.mlp and (hidden := place.mlp.hidden))
+        width = sum(hidden.width for place in mlps if place.mlp and (hidden := place.mlp.hidden))
         size = max(1, _NEURONS_HELD // max(1, width * batch.input.shape[1]))
         if size >= len(batch) or any(map(has_users_code, self.anatomy.modules)):
             return [batch]
@@ -148,7 +172,7 @@ class SweepRunner:
 
     def require_full_precision(self, remedy: str = "") -> None:
         """Refuse exact removal where rounding would outweigh a neuron's effect."""
-        weight = next(self.anatomy.model.parameters())
+        weight = self.anatomy.like
         if torch.finfo(weight.dtype).bits < 32 or torch.is_autocast_enabled(weight.device.type):
             raise CentroidError(
                 "An exact score inside a longer span is a small difference of two centroids, which half precision "

@@ -28,6 +28,7 @@ from lch_lens.models.sites import Site
 
 def edges_of(setting: Patching, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
     """Return the edges among the units of a table, and from each to the logits."""
+    setting.require_one_sequence("An edge")
     groups = setting.table.group_of(setting.table.ids(table))
     positions, is_causal = table["position"].fillna(0).tolist(), setting.anatomy.is_causal
 
@@ -65,9 +66,11 @@ class _Paths:
         self.batch, self._table, self._groups, anatomy = batch, table, groups, setting.anatomy
         self._sites = {group: batch.units[group].site for group in groups}
         every = setting.table.every_kind
-        # An MLP without a row of neurons, such as a mixture of experts, is held as a whole.
-        whole_mlps = set(anatomy.mlp_layers()) - {units.layer for units in every if units.kind == "neurons"}
-        held: list[Site] = [*(units.site for units in every), *(anatomy.mlp(layer).end for layer in whole_mlps)]
+        # An MLP without a row of neurons is held as a whole; and an expert's bias, which is no neuron, with its expert.
+        whole_mlps = set(anatomy.mlp_layers()) - {units.layer for units in every if units.kind != "heads"}
+        mixed = [units.layer for units in every if units.kind == "neurons" and units.site.derived]
+        held: list[Site] = [anatomy.units("experts", layer).site for layer in mixed]
+        held += [*(units.site for units in every), *(anatomy.mlp(layer).end for layer in whole_mlps)]
         clean = run(anatomy, batch.batch.prompts, {site: Activation(site) for site in held})
         self._clean = {site: found.tensor for site, found in clean.items()}
         self._direct: dict[int, tuple[Tensor, list[Tensor]]] = {}

@@ -20,6 +20,7 @@ from lch_lens.circuits.patching import PatchedBatch, Patching
 from lch_lens.circuits.unit_effects import STEPS, path_effects
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.forward import run
+from lch_lens.models.experts import mixture_of
 from lch_lens.models.unembed import through_norm
 from lch_lens.spans import Span
 
@@ -56,6 +57,7 @@ def _spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
 
 def explain(setting: Patching, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
     """Return the explanation of the units in a table."""
+    setting.require_one_sequence("An explanation")
     pairs = _spread(setting.pairs, n_examples)
     edge_pairs = _spread(pairs, max(1, n_examples // 4))
     seen = [each for batch in setting.batches(pairs) for each in _by_token(setting, batch, table)]
@@ -148,12 +150,12 @@ def _direct_tokens(setting: Patching, table: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame(columns=columns)
     norms = norms_after_mlps(anatomy, setting.preprocessor.batch([setting.pairs[0].prompt]))
     for layer, neurons in table[table["kind"] == "neurons"].groupby("layer"):
-        hidden, w_u = anatomy.mlp(layer).hidden, unembed.unembedding
-        assert hidden is not None
+        mlp, w_u, chosen = anatomy.mlp(layer), unembed.unembedding, neurons["index"].tolist()
+        writer: Any = mlp.hidden or mixture_of(mlp)
         to_norm = through_norm(unembed.norm, torch.eye(len(w_u), device=w_u.device), w_u)
         if (norm := norms.get(layer)) is not None:
             to_norm = through_norm(norm, to_norm, w_u)
-        w_out = hidden.weights().w_out[neurons["index"].tolist()].to(to_norm)
+        w_out = (writer.weights().w_out[chosen] if mlp.hidden else writer.w_out(chosen)).to(to_norm)
         logits = (einsum(w_out, to_norm, "neuron before, after before -> neuron after").to(w_u) @ w_u).float().cpu()
         for unit, own in zip(neurons.index, logits - logits.mean(dim=-1, keepdim=True), strict=True):
             order, n = own.argsort(descending=True), min(_N_TOKENS, len(own) // 2 or 1)

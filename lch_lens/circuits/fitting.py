@@ -35,7 +35,7 @@ from lch_lens.circuits.unit_effects import (
     warn_if_unaligned,
 )
 from lch_lens.errors import CentroidError, check_count
-from lch_lens.models.preprocessing import origin_of
+from lch_lens.models.origin import name_of
 
 _USUAL_SIZE, _MOST_FOR_AN_ERROR = 50, 1000
 _CANDIDATES = 4096
@@ -62,7 +62,7 @@ def find(
         model: A model of any supported kind.
         task: The behaviour.
         size: How many units. Left out: 50; or with `error`, as many as that takes, up to 1,000.
-        units: "neurons", "heads", or a list of both.
+        units: As in `effects`.
         baseline: As in `effects`.
         by_position: Keep or remove a unit at each position on its own.
         error: Stop at the smallest circuit with this error. That is judged on a quarter of the pairs that aren't held
@@ -107,7 +107,7 @@ def find(
         _test(circuit, setting, ids, tested or used, growth.errors, random, held_out=bool(tested))
         names = (f"{each.kind}.{each.layer}" for each in setting.table.units)
         circuit._means = {name: mean.float() for name, mean in zip(names, setting.means(used), strict=True)}
-    circuit.model = origin_of(setting.anatomy.model)[0] or type(setting.anatomy.model).__name__
+    circuit.model = name_of(setting.anatomy.model) or type(setting.anatomy.model).__name__
     places = {id(case): place for place, case in enumerate(task._cases)}
     circuit.held_out = sorted(places[id(pair.case)] for pair in tested)
     circuit._fitted_keys = {key for pair in used for key in pair.keys}

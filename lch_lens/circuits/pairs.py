@@ -21,7 +21,6 @@ from lch_lens.data.example import Example, digest
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.models.anatomy import ModelInput
-from lch_lens.models.preprocessing import continuation_ids
 
 Steps = tuple[tuple[int, ...], ...]
 """An answer: for each of its positions, the logits that count."""
@@ -82,7 +81,7 @@ def prepare(task: Task, preprocessor: Preprocessor, *, paired: bool) -> tuple[li
         if isinstance(answer, tuple):
             return tuple(step for part in answer for step in steps(option, part))
         if isinstance(answer, str) and anatomy.is_causal and not anatomy.classes:
-            return tuple((token,) for token in continuation_ids(preprocessor.tokenizer, answer, option))
+            return tuple((token,) for token in preprocessor.answer_ids(answer, option))
         return ((steps_of_one(option, answer),),)
 
     steps_of_one = cache(lambda option, target: logit_number(preprocessor, option, target))
@@ -94,7 +93,7 @@ def prepare(task: Task, preprocessor: Preprocessor, *, paired: bool) -> tuple[li
         other = tokenised(case.counterfactual) if paired and case.counterfactual else None
         pair = Pair(case, tokenised(case.prompt), other, answers)
         if any(len(answer) > 1 for answer in answers) and not (pair.length and anatomy.is_causal):
-            raise CentroidError("An answer of several tokens needs a model that predicts the next token.")
+            raise CentroidError("An answer of several tokens needs a decoder-only model. Give its first token.")
         is_equal = other is None or pair.length == (0 if (tokens := _tokens(other)) is None else len(tokens))
         if not (is_equal or task.skip_unequal):
             raise _unequal(pair, preprocessor)
@@ -162,7 +161,7 @@ class PairBatch:
             raise DataError(f"{pairs[0].prompt.name} and its counterfactual differ in shape. Give them the same.")
         self.positions: Int[Tensor, "row step"] | None = None
         """Where each row's logits are read, if it is text."""
-        if pairs[0].length:
+        if pairs[0].length and not self._anatomy.is_encoder_decoder:
             firsts = torch.tensor([_answer_position(pair, preprocessor) for pair in owners])
             steps = torch.arange(1 + max(map(len, tails))).minimum(torch.tensor(list(map(len, tails)))[:, None])
             self.positions = firsts[:, None] + steps

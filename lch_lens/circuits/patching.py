@@ -54,6 +54,8 @@ class Patching:
         self.baseline = baseline or ("counterfactual" if has_pairs else "mean")
         self.anatomy, self.preprocessor, self.task = preprocessor.anatomy, preprocessor, task
         self.processes, self.bar, self._batch_size = processes, bar, batch_size
+        if by_position:
+            self.require_one_sequence("by_position")
         self.table = UnitTable(self.anatomy, kinds, layers, by_position)
         self.pairs, self.n_skipped = prepare(task, preprocessor, paired=self.baseline == "counterfactual")
         self._tail = max((len(answer) - 1 for pair in self.pairs for answer in pair.answers), default=0)
@@ -68,6 +70,14 @@ class Patching:
         """That of a mask. A unit's id is its place in one, flattened."""
         self._means: dict[tuple[int, ...], list[Any]] = {}
 
+    def require_one_sequence(self, what: str) -> None:
+        """Refuse what needs all units to share their positions."""
+        if self.anatomy.is_encoder_decoder:
+            raise CentroidError(
+                f"{what} needs units that all lie along one sequence, and this model's encoder and decoder each have "
+                "their own. Use effects or find, without by_position."
+            )
+
     def mask(self, ids: Int[Tensor, " chosen"], *, inside: float = 1) -> Keep:
         """Return a mask with `inside` at some units, and one less that at the others."""
         keep = torch.full((self.shape[0] * self.shape[1],), 1.0 - inside)
@@ -76,7 +86,7 @@ class Patching:
     def batch_size(self, length: int) -> int:
         """Return how many examples of a length go in one pass."""
         tokens = min(_TOKENS_AT_ONCE, _ENTRIES_AT_ONCE // self.table.model_entries)
-        tokens *= 8 if next(self.anatomy.model.parameters()).is_cuda else 1
+        tokens *= 8 if self.anatomy.like.is_cuda else 1
         return self._batch_size or max(
             1, tokens // ((length + self._tail or self.n_positions) * (1 + bool(self._tail)))
         )
@@ -105,9 +115,8 @@ class Patching:
         if (key := tuple(map(id, pairs))) not in self._means:
             batches = (self.preprocessor.batch([pair.prompt for pair in some]) for some in self._share(pairs))
             shares = self.processes.gather(summed_activations(self.anatomy, batches, self.table.units))
-            self._means[key] = [
-                sum(sums) / sum(n for _, n in shares) for sums in zip(*(s for s, _ in shares), strict=True)
-            ]
+            sums, counts = (zip(*part, strict=True) for part in zip(*shares, strict=True))
+            self._means[key] = [sum(own) / sum(count) for own, count in zip(sums, counts, strict=True)]
         return self._means[key]
 
     @cached_property
@@ -125,7 +134,7 @@ def zeros_of(anatomy: Anatomy, units: Sequence[Units]) -> list[Float[Tensor, " e
         return zeros
     what = "A zero baseline for heads"
     original = anatomy_of(anatomy.unprocessed_model(what))
-    config, weight = original.model.config, next(anatomy.model.parameters())
+    config, weight = original.model.config, anatomy.like
     input = torch.arange(2, 6)[None]
     if original.model.main_input_name == "pixel_values":
         input = torch.linspace(-1, 1, config.image_size).expand(1, config.num_channels, config.image_size, -1)
@@ -163,7 +172,8 @@ def patching(
     check_choice("baseline", baseline, (None, "counterfactual", "mean", "zero"))
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    if per_row := [name for name, value in model_kwargs.items() if isinstance(value, Tensor)]:
+    shared = anatomy.completed(anatomy.like, model_kwargs) if not anatomy.is_encoder_decoder else model_kwargs
+    if per_row := [name for name, value in shared.items() if isinstance(value, Tensor)]:
         raise CentroidError(
             f"{per_row[0]}= can't follow the task's batches. For padding, give Task a tokenizer's output."
         )
@@ -235,7 +245,7 @@ class PatchedBatch:
 
     def gradient(self, keep: Keep) -> tuple[Float[Tensor, " pair"], Float[Tensor, "pair position unit"]]:
         """Return the metric under a mask, and its gradient in each pair's own copy of that mask."""
-        weight, rows = next(self.patching.anatomy.model.parameters()), len(self.batch.prompts)
+        weight, rows = self.patching.anatomy.like, len(self.batch.prompts)
         parts = self.patching.table.split(self._fitted(keep).to(weight.device))
         leaves = [part.expand(rows, -1, -1).requires_grad_() for part in parts]
         value = self.measure(self.logits(list(map(self._edit, self.units, leaves, self.baselines)))["logits"])

@@ -85,7 +85,7 @@ def effects(
     Args:
         model: A model of any supported kind.
         task: The behaviour.
-        units: "neurons", "heads", or a list of both.
+        units: "neurons", "heads" or a mixture's "experts"; or a list of heads and one of the others.
         baseline: What a removed unit becomes: its value on the "counterfactual", its "mean" over every token of the
             task's prompts, or "zero". Left out: the first if the task has counterfactuals, and else the second.
         method: "path" shares out the gap between the whole model and the one with all these units removed. "gradient"
@@ -258,7 +258,7 @@ def _removed_singly(setting: Patching, ids: Int[Tensor, " chosen"]) -> Sums:
 
 def has_no_gap(setting: Patching, wholes: Tensor, gaps: Tensor) -> str | None:
     """Return a clause that says so, if removing every unit changes the metric by no more than rounding does."""
-    dtype = next(setting.anatomy.model.parameters()).dtype
+    dtype = setting.anatomy.like.dtype
     if gaps.abs().mean() > tolerance(dtype) * max(float(wholes.abs().mean()), 0.1):
         return None
     return f"The gap is near zero: removing all these units moves the metric by {gaps.abs().mean():.1g}"

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.models import Anatomy
+from lch_lens.models.experts import is_mixture
 from lch_lens.models.units import KINDS, Units
 
 NAME = ["kind", "layer", "index", "position"]
@@ -34,6 +35,8 @@ class UnitTable:
         listed = list(kinds) if isinstance(kinds, list | tuple | set) else [kinds]
         for kind in listed or [None]:
             check_choice("units", kind, KINDS)
+        if {"experts", "neurons"} <= set(listed):
+            raise CentroidError('An expert is made of neurons, so units= takes "experts" or "neurons", not both.')
         self.anatomy, self.by_position, self.kinds = anatomy, by_position, [kind for kind in KINDS if kind in listed]
         self.layers = None
         if layers is not None:
@@ -42,7 +45,12 @@ class UnitTable:
                 raise SpanError(f"This model has {n} layers, so layers= takes 0 to {n - 1}, not {wrong[0]!r}.")
             self.layers = sorted({int(layer) % n for layer in given})
         chosen = range(anatomy.n_layers) if self.layers is None else self.layers
-        self.units = [anatomy.units(kind, layer) for layer in chosen for kind in self.kinds]
+        # Some models with experts begin with a few ordinary MLPs.
+        mixed = [layer for layer in anatomy.mlp_layers() if "experts" in listed and is_mixture(anatomy.mlp(layer))]
+        skipped = {("experts", layer) for layer in chosen if mixed and self.layers is None and layer not in mixed}
+        self.units = [
+            anatomy.units(kind, layer) for layer in chosen for kind in self.kinds if (kind, layer) not in skipped
+        ]
         if not self.units:
             raise SpanError(
                 f"There are no units here: layers is empty, or {type(anatomy.model).__name__} has no layers."
@@ -53,8 +61,8 @@ class UnitTable:
     @cached_property
     def every_kind(self) -> list[Units]:
         """All the units that the model has, whether or not they were asked for."""
-        own = {(units.kind, units.layer): units for units in self.units}
-        return [own.get((units.kind, units.layer), units) for units in self.anatomy.every_unit()]
+        own = {(units.kind == "heads", units.layer): units for units in self.units}
+        return [own.get((units.kind == "heads", units.layer), units) for units in self.anatomy.every_unit()]
 
     @cached_property
     def model_entries(self) -> int:

@@ -39,7 +39,13 @@ def add_to(commands: Any) -> None:
     add = parser.add_argument_group("the circuit").add_argument
     add("--size", type=count, metavar="N", help="how many units (default: 20; with --error, as many as that takes)")
     add("--error", type=float, help="stop once this share of the behaviour is left unexplained, such as 0.2")
-    add("--units", nargs="+", choices=["neurons", "heads"], default=["neurons", "heads"], help="(default: both)")
+    add(
+        "--units",
+        nargs="+",
+        choices=["neurons", "heads", "experts"],
+        default=["neurons", "heads"],
+        help="(default: neurons heads)",
+    )
     add("--layers", type=int, nargs="+", help="take only these layers' units (default: all)")
     add(
         "--baseline",

@@ -17,10 +17,10 @@ from lch_lens.data.example import Example, Source
 from lch_lens.data.images import decoded
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import Batch
-from lch_lens.errors import CentroidError, DataError, check_count
+from lch_lens.errors import DataError, check_count
 from lch_lens.models import Anatomy
 from lch_lens.models.checks import check_arguments
-from lch_lens.models.preprocessing import context_of, own_processor, to_pixels, to_tokens
+from lch_lens.models.preprocessing import context_of, continuation_ids, own_processor, to_pixels, to_tokens
 
 Item = TypeVar("Item")
 BATCH_SIZE = 16
@@ -53,7 +53,6 @@ class Preprocessor:
         self.kwargs.pop("padding_side", None)
         self._text_options = {name: self.kwargs.pop(name) for name in ["prepend_bos"] if name in self.kwargs}
         check_arguments(anatomy.model, anatomy.root, self.kwargs)
-        self._weight = next(iter(anatomy.model.parameters()), torch.empty(0))
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -72,7 +71,7 @@ class Preprocessor:
 
     def batch(self, examples: Sequence[Example], first: int = 0) -> Batch:
         """Return the examples as one batch on the model's device. Tokens are padded on the right."""
-        rows = [self.tensor(example) for example in examples]
+        rows, like = [self.tensor(example) for example in examples], self.anatomy.like
         is_tokens = rows[0].ndim == 1 and not rows[0].is_floating_point()
         for row, example in zip(rows, examples, strict=True):
             if row.shape[is_tokens:] != rows[0].shape[is_tokens:] or row.ndim != rows[0].ndim:
@@ -81,20 +80,25 @@ class Preprocessor:
                     f"{tuple(rows[0].shape)}. Give all examples one shape, or pass batch_size=1."
                 )
         if not is_tokens:
-            self.anatomy.check_input(stacked := torch.stack(rows).to(self._weight), self.kwargs)
-            return Batch(stacked, self.kwargs, first, examples)
+            self.anatomy.check_input(stacked := torch.stack(rows).to(like.dtype).to(like.device), self.kwargs)
+            return Batch(stacked, self.anatomy.completed(stacked, self.kwargs), first, examples)
         tokens, mask = (
-            pad_sequence(parts, batch_first=True).to(self._weight.device, torch.long)
+            pad_sequence(parts, batch_first=True).to(like.device, torch.long)
             for parts in (rows, [torch.ones_like(row) for row in rows])
         )
         self.anatomy.check_input(tokens, self.kwargs)
         takes_mask = self.anatomy.takes_mask or not mask.all()
-        return Batch(tokens, {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs, first, examples)
+        kwargs = {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs
+        return Batch(tokens, self.anatomy.completed(tokens, kwargs), first, examples)
 
     def token_texts(self, tokens: Tensor | None) -> list[str]:
         """Return each token as text, or as its number if no tokenizer is known."""
         ids, tokenizer = [] if tokens is None else tokens.tolist(), self.known_tokenizer
         return [str(token) if tokenizer is None else tokenizer.decode([token]) for token in ids]
+
+    def answer_ids(self, text: str, option: str) -> list[int]:
+        """Return an answer's tokens where it follows a prompt; or for a decoder, where it begins the output."""
+        return continuation_ids(self.tokenizer, text, option, "" if self.anatomy.is_encoder_decoder else "\n")
 
     def tokens(self, text: str) -> Tensor:
         """Return a text's tokens, however many there are."""
@@ -135,7 +139,9 @@ class Batches:
         self._given: Batch | Source
         if isinstance(input, Tensor | Mapping) and not type(input).__module__.startswith("datasets."):
             preprocessor.anatomy.check_input(input, preprocessor.kwargs)
-            self._given = _as_batch(input, preprocessor.kwargs)
+            tensor, kwargs = preprocessor.anatomy.unpacked(input, preprocessor.kwargs)
+            tensor = tensor[None] if tensor.ndim == 1 else tensor  # One sequence of tokens, or one vector.
+            self._given = Batch(tensor, preprocessor.anatomy.completed(tensor, kwargs))
             self.length: int | None = len(self._given)
             together = True
         else:
@@ -165,14 +171,3 @@ class Batches:
                 yield self.preprocessor.batch(examples, index * self.size)
         if index < 0:
             raise DataError("The data is empty. An iterator can be read only once: make it again, or pass a list.")
-
-
-def _as_batch(input: Tensor | Mapping[str, Any], kwargs: Mapping[str, Any]) -> Batch:
-    if isinstance(input, Tensor):
-        # One example without a batch axis: a sequence of tokens, or a vector.
-        return Batch(input[None] if input.ndim == 1 else input, kwargs)
-    rest = dict(input)
-    for name in ("input_ids", "pixel_values"):
-        if isinstance(rest.get(name), Tensor):
-            return Batch(rest.pop(name), rest | dict(kwargs))
-    raise CentroidError(f"The input needs a tensor of 'input_ids' or 'pixel_values', but it has {list(rest)}.")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 from torch import distributed as dist
@@ -17,6 +19,7 @@ from lch_lens.errors import CentroidError
 Value = TypeVar("Value")
 # A process that has finished its share waits for the slowest. The launcher ends the job if one dies.
 _PATIENCE = timedelta(days=7)
+_JOINS = count()
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,20 @@ def joined(wanted: bool) -> Iterator[Processes]:
     if not wanted or not (is_running or int(os.environ.get("WORLD_SIZE", 1)) > 1):
         yield Processes()
         return
-    if not is_running:
-        # It stays for the life of the process: a launcher's store can't be joined twice.
-        dist.init_process_group("gloo", timeout=_PATIENCE)
-    # Only small objects pass between the processes, so gloo serves whatever device the model is on.
-    group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    try:
+    with ExitStack() as stack:
+        if not is_running:
+            # The launcher's store keeps its keys, so each group that we make has its own.
+            store, rank, world = _rendezvous()
+            prefix = f"lch_lens/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}"
+            own = dist.PrefixStore(prefix, store)
+            dist.init_process_group("gloo", store=own, rank=rank, world_size=world, timeout=_PATIENCE)
+            stack.callback(dist.destroy_process_group)  # The user may want another backend as the default.
+        # Only small objects pass between the processes, so gloo serves whatever device the model is on.
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        stack.callback(dist.destroy_process_group, group)
         yield Processes(dist.get_rank(), dist.get_world_size(), group)
-    finally:
-        dist.destroy_process_group(group)
+
+
+@cache
+def _rendezvous() -> tuple[Any, int, int]:
+    return next(dist.rendezvous("env://", timeout=_PATIENCE))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ from lch_lens.models import Anatomy, Located, anatomy_of
 from lch_lens.models.checks import check_arguments
 from lch_lens.models.mlp import is_library_code
 from lch_lens.models.module_cache import cached_columns
+from lch_lens.models.origin import TOLD, Origin
 from lch_lens.spans import Span
 
 Input = str | list[str] | Tensor | Mapping[str, Any]
@@ -98,9 +100,35 @@ def _only_adds_caching_hooks(model: nn.Module, kwargs: Mapping[str, Any]) -> boo
     return all(map(is_library_code, methods)) and not (has_users_code(model) or kwargs.get("fwd_hooks"))
 
 
-def attach(model: Model) -> Model:
-    """Give this one instance a `run_with_centroid_cache` method, and return it."""
-    anatomy_of(model)
+def attach(
+    model: Model,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    token: str | None = None,
+) -> Model:
+    """Give one model a `run_with_centroid_cache` method, and say where its checkpoint is if it doesn't say so itself.
+
+    The checkpoint is read for a tokenizer or an image processor, and to recover centroids from processed weights.
+
+    Args:
+        model: A model of any supported kind. Its class is left alone.
+        checkpoint: The name on the hub, or the folder, of its weights; as for a fine-tune passed as `hf_model`.
+        revision: A branch, tag or commit there.
+        cache_dir: The `cache_dir` that the model was loaded with.
+        token: For a gated repository. Left out: that of `HF_TOKEN`, or of your login. It isn't saved with the model.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> logits, cache, centroids = lch.attach(model).run_with_centroid_cache("The cat sat")
+    """
+    anatomy = anatomy_of(model)
+    if checkpoint or revision or cache_dir or token:
+        name, folder = (None if path is None else os.fspath(path) for path in (checkpoint, cache_dir))
+        TOLD[anatomy.model] = Origin(name, revision, folder, token)
     # Unlike a bound method, a partial survives both copying and saving the model.
     vars(model)["run_with_centroid_cache"] = partial(run_with_centroid_cache, model)
     return model

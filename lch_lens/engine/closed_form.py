@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -28,10 +28,8 @@ from lch_lens.engine.readout import direction
 from lch_lens.engine.taps import any_global_hook, may_edit, tap
 from lch_lens.errors import SpanError
 from lch_lens.models import Located
-from lch_lens.models.mlp import HiddenLayer, Mlp, MlpWeights, tolerance
-from lch_lens.models.sites import Site
+from lch_lens.models.mlp import HiddenLayer, Linear, Mlp, MlpWeights, tolerance, why_no_neurons
 
-_NOT_PLAIN = "it isn't a plain or gated MLP (it may be a mixture of experts, SoLU, adapted or quantised)"
 _EDITED = "a hook, a patch or an SAE inside it does something other than edit its neurons one by one"
 
 
@@ -69,7 +67,8 @@ class NeuronState:
 
     layer: int
     hidden: HiddenLayer
-    weights: MlpWeights
+    recovered: MlpWeights | None
+    """The checkpoint's weights, if the model's own were processed."""
     pre: Float[Tensor, "*rows neuron"]
     up: Float[Tensor, "*rows neuron"] | None
     r: Float[Tensor, "*#rows neuron"]
@@ -77,6 +76,11 @@ class NeuronState:
     """The gains by autograd, if something may have edited the neurons."""
     positions: Int[Tensor, "*rows 1"] | None = None
     """Each row's place among its example's real tokens; -1 for padding, and outside `end_pos`."""
+
+    @cached_property
+    def weights(self) -> MlpWeights:
+        """They are read only now, since all layers' offloaded or quantised weights wouldn't fit together."""
+        return self.recovered or self.hidden.weights()
 
 
 def neuron_gains(
@@ -120,7 +124,7 @@ class _MlpReader(AutogradReader):
     def prepare(self) -> None:
         mlp, needs_neurons = self.located.mlp, self.forward.anatomy.processing or self.wants_neurons
         if mlp is not None and (needs_neurons or mlp.is_library_code) and mlp.hidden is None:
-            self._require_autograd(_NOT_PLAIN)
+            self._require_autograd(why_no_neurons(mlp) if self.wants_neurons else "")
 
     def _require_autograd(self, cause: str) -> None:
         """Refuse unless autograd through the whole MLP would give what was asked for."""
@@ -151,12 +155,12 @@ class _MlpReader(AutogradReader):
         is_as_written = mlp.is_library_code and not self._is_hooked(mlp)
         recovered = forward.anatomy.checkpoint_weights(mlp, forward.later)
         if not (is_as_written or recovered or self.wants_neurons) or (hidden := mlp.hidden) is None:
-            self._require_autograd(_NOT_PLAIN)
+            self._require_autograd(why_no_neurons(mlp) if self.wants_neurons else "")
             return super().enter(tensor)
         self._hidden, self._weights, self._is_recovered = hidden, recovered or hidden.weights(), recovered is not None
         for name, linear in (("pre", hidden.pre), ("up", hidden.up), ("post", hidden.out)):
             if linear is not None:
-                tap(taps, linear.site, partial(self._at_neurons, name, linear.site), first=name != "post")
+                tap(taps, linear.site, partial(self._at_neurons, name, linear), first=name != "post")
         return None if is_as_written else super().enter(tensor)
 
     def _is_hooked(self, mlp: Mlp) -> bool:
@@ -168,13 +172,13 @@ class _MlpReader(AutogradReader):
         tables += [(m, m._forward_hooks) for m in mlp.body if m not in outside]
         return any_global_hook() or any(table and may_edit(m, table, self.forward.caching) for m, table in tables)
 
-    def _at_neurons(self, name: str, site: Site, tensor: Tensor) -> Tensor | None:
+    def _at_neurons(self, name: str, linear: Linear, tensor: Tensor) -> Tensor | None:
         if name in self._seen:
-            raise self.ran_twice(site)
+            raise self.ran_twice(linear.site)
         is_last_input = len(self._seen) + 1 == (1 if self._hidden.up is None else 2)
         now = is_last_input and not (self._edges or self.request.with_end or callable(self.request.readout))
         # Unless it is used at once, an in-place hook or activation could overwrite it.
-        self._seen[name] = tensor.detach() if now or name == "post" else tensor.detach().clone()
+        self._seen[name] = linear.of(tensor.detach()) if now or name == "post" else linear.of(tensor.detach()).clone()
         if now:
             self._conclude(None)
         if not self._edges:
@@ -219,7 +223,9 @@ class _MlpReader(AutogradReader):
             observed = Gains(*map(pick, self._observed_gains(raw_end, (v @ w_out.T).expand_as(pre))))
             self.close()
         up = pick(self._seen["up"]) if "up" in self._seen else None
-        state = NeuronState(self.span._layers[0], hidden, weights, pick(pre), up, r, observed)
+        state = NeuronState(
+            self.span._layers[0], hidden, weights if self._is_recovered else None, pick(pre), up, r, observed
+        )
         self._forget()
         if self.wants_neurons:
             # It is used after the pass, by when an in-place activation may have overwritten what wasn't copied.
@@ -248,13 +254,18 @@ class _MlpReader(AutogradReader):
             raise self.disconnected()
         r = r.reshape(post.shape).to(post.dtype)
         own: Any = torch.autograd.grad([edges["post"]], inputs, [r], retain_graph=True, allow_unused=True)
-        gains, own = ([torch.zeros_like(r) if gain is None else gain for gain in each] for each in (gains, own))
+        maps = list(filter(None, (self._hidden.pre, self._hidden.up)))
+        gains, own = (
+            [torch.zeros_like(r) if gain is None else linear.of(gain) for linear, gain in zip(maps, each, strict=True)]
+            for each in (gains, own)
+        )
         pairs = [(at_post, (factors * (live.w_out @ u.to(live.w_out))).view_as(post))]
         pairs += [(at_start, mlp_centroid(Gains(*gains), live).view_as(at_start))]
         pairs += [(gain.float() * r, mine.float() * at_post) for gain, mine in zip(gains, own, strict=True)]
         if self._is_recovered and callable(self.request.readout):
             pairs += [(end.detach(), nn.functional.linear(post, live.w_out.T, live.b_out).view_as(end))]
-        is_edited = torch.stack([differs(actual, expected, post.dtype) for actual, expected in pairs]).any()
+        dtype = torch.bfloat16 if self._hidden.is_quantised else post.dtype
+        is_edited = torch.stack([differs(actual, expected, dtype) for actual, expected in pairs]).any()
         self.forward.later(is_edited, partial(self._require_autograd, _EDITED))
         return list(own)
 

@@ -45,7 +45,7 @@ class Edit:
             value = value(tensor, layout) if callable(value) else value
             while value is not None and 1 < value.ndim < tensor.ndim:
                 value = value.unsqueeze(layout.axis or 1)
-            return None if value is None else value.to(tensor)
+            return None if value is None else value.to(tensor.dtype).to(tensor.device)
 
         keep, baseline, shift = map(fitted, (self.keep, self.baseline, self.shift))
         if baseline is None:

@@ -29,6 +29,7 @@ from lch_lens.models.anatomy import Anatomy, Entry, ModelInput, TokenMask
 from lch_lens.models.checks import check_deterministic
 from lch_lens.models.kv_cache import is_kv_cache, mapped
 from lch_lens.models.sites import Site
+from lch_lens.models.weights import offload_again
 
 Key = TypeVar("Key", bound=Hashable)
 Visit = Callable[[Site, Tensor], Tensor | None]
@@ -133,7 +134,17 @@ class ForwardPass:
 
     def laid_out(self, site: Site, raw: Tensor) -> tuple[Tensor, TokenLayout]:
         """Return a site's tensor as users see it, examples first, and its layout."""
-        return laid_out(site, raw, self.token_mask)
+        mask = self.token_mask
+        if self.anatomy.follows_tokens(site):
+            return laid_out(site, raw, mask)
+        tensor, layout = laid_out(site, raw, None)
+        is_known = site.tokenwise or site.module is self.anatomy.root or self.anatomy.is_residual(site)
+        if mask is not None and not (is_known or mask.all()) and mask.shape[1] in tensor.shape[1:-1]:
+            raise SpanError(
+                f"The tensor at {site.name!r} may follow the input's padded tokens, as a decoder's keys for them do. "
+                "Pass one example at a time."
+            )
+        return tensor, layout
 
     def tap(self, site: Site, visit: Visit, *, edits: bool = False) -> None:
         """Call `visit` at a site in each pass. A tensor that it returns takes the place of the one there."""
@@ -300,6 +311,7 @@ class ForwardPass:
         self._release_caches()
         self.shared.clear()
         self.graph.detach_kept(self.anatomy.modules)
+        offload_again(self.anatomy.modules)
 
 
 @contextmanager

@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from operator import attrgetter
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lch_lens import versions
 
 Setting = Callable[[], AbstractContextManager[object]]
 
@@ -19,6 +20,11 @@ def differentiating() -> Iterator[None]:
     """Allow gradients, whatever the caller's mode."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor in float64. Apple's GPUs have none, so unless it is on CUDA it moves to the CPU."""
+    return (tensor if tensor.is_cuda else tensor.cpu()).double()
 
 
 def _process_wide(setting: Setting) -> Setting:
@@ -59,13 +65,6 @@ def unfused_attention() -> AbstractContextManager[object]:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """Keep float32 products in float32. TF32 has ten bits, which is less than one neuron's effect needs."""
-    backends = attrgetter("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")(torch.backends)
     with ExitStack() as stack:
-        for backend in backends:
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-        with suppress(RuntimeError):  # This older setting can't be read once the user has set the newer ones.
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        for backend in backends:
-            backend.fp32_precision = "ieee"
+        versions.switch_off_tf32(stack.callback)
         yield

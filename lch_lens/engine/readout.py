@@ -22,7 +22,11 @@ def checked(readout: Readout) -> Tensor | Callable[[Tensor], Tensor] | None:
     if readout is None or callable(readout):
         return readout
     try:
-        v = readout.detach() if isinstance(readout, Tensor) else torch.tensor(readout, dtype=torch.float64)
+        v = (
+            readout.detach()
+            if isinstance(readout, Tensor)
+            else torch.tensor(readout, dtype=torch.float64, device="cpu")
+        )
     except (TypeError, ValueError, RuntimeError):
         raise CentroidError(
             f"readout must be a tensor or a function of the end tensor, not {type(readout).__name__}."

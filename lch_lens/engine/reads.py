@@ -60,15 +60,15 @@ def read_at(anatomy: Anatomy, batch: Batch, site: Site, *edits: Edit, call: Any 
 
 def summed_activations(
     anatomy: Anatomy, batches: Iterable[Batch], units: Sequence[Units]
-) -> tuple[list[Float[Tensor, " entry"]], int]:
-    """Return the sum of each layer's units over every real token, and the number of those."""
-    sums, count = [torch.zeros(1, dtype=torch.float64, device="cpu")] * len(units), 0
+) -> tuple[list[Float[Tensor, " entry"]], list[int]]:
+    """Return the sum of each layer's units over every real token, and each one's number of those."""
+    sums, counts = [torch.zeros(1, dtype=torch.float64, device="cpu")] * len(units), [0] * len(units)
     for batch in batches:
         for i, (tensor, layout) in run(anatomy, batch, {i: Activation(u.site) for i, u in enumerate(units)}).items():
             rows = tensor.flatten(end_dim=-2) if layout.token_mask is None else tensor[layout.token_mask]
             sums[i] = sums[i] + rows.sum(dim=0, dtype=torch.promote_types(rows.dtype, torch.float32)).cpu()
-        count += len(rows)
-    return sums, count
+            counts[i] += len(rows)
+    return sums, counts
 
 
 @dataclass(frozen=True)

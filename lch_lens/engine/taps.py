@@ -12,14 +12,27 @@ from collections.abc import Callable, Container, Mapping, MutableMapping, Sequen
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lch_lens.errors import SpanError
 from lch_lens.models.mlp import is_library_code
-from lch_lens.models.sites import Site, home_of, is_hook_point, main_input, main_output, wiring_hooks
+from lch_lens.models.sites import (
+    Derived,
+    Site,
+    home_of,
+    is_hook_point,
+    main_input,
+    main_output,
+    own_forward,
+    wiring_hooks,
+)
 
 Visitor = Callable[[Tensor], Tensor | None]
+_DERIVED = WeakIdKeyDictionary()
+"""By a module's output, the values that stand for it, so that the next tap on that call sees what the last one left."""
 
 
 class Hook:
@@ -55,19 +68,24 @@ def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, ed
                 args, kwargs = _swapped(args, old, new), _swapped(dict(kwargs), old, new)
         return args, kwargs
 
-    def on_output(_: nn.Module, __: Any, output: Any) -> Any:
+    def on_output(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if not site.active():
             return None
-        old = main_output(output)
+        old = main_output(output if site.field is None else output[site.field()])
         if old is None:
             raise SpanError(f"{site.name!r} gives {type(output).__name__}, not a tensor. Choose another.")
-        new = visit(old)
+        if site.derived is None:
+            new = visit(old)
+        else:
+            key = main_input(args, kwargs)[0]
+            new = _visit_derived(site.derived, visit, args[key] if isinstance(key, int) else kwargs[key], old)
         return None if new is None else _swapped(output, old, new)
 
     if site.side == "input":
         hook = Hook(on_input, edits=edits)
         return stack.enter_context(site.module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)).id
-    handle = stack.enter_context(site.module.register_forward_hook(Hook(on_output, edits=edits), prepend=first))
+    hook = Hook(on_output, edits=edits)
+    handle = stack.enter_context(site.module.register_forward_hook(hook, with_kwargs=True, prepend=first))
 
     def keep_place(module: Any, _: Any) -> None:
         # `run_with_hooks` adds the user's hooks after ours were registered.
@@ -76,6 +94,17 @@ def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, ed
 
     stack.enter_context(site.module.register_forward_pre_hook(Hook(keep_place)))
     return handle.id
+
+
+def _visit_derived(derived: Derived, visit: Visitor, input: Tensor, output: Tensor) -> Tensor | None:
+    if (values := _DERIVED.get(output)) is None:
+        values = _DERIVED[output] = derived.values(input, output)
+    shown, rest = values[..., : derived.entries], values[..., derived.entries :]
+    if (new := visit(shown.flatten(-2))) is None:
+        return None
+    values = torch.cat([new.view(shown.shape), rest], dim=-1) if rest.numel() else new.view(shown.shape)
+    _DERIVED[edited := derived.output(values).reshape(output.shape)] = values
+    return edited
 
 
 def _swapped(holder: Any, old: Tensor, new: Tensor) -> Any:
@@ -109,7 +138,7 @@ def has_users_code(module: nn.Module, caching: Container[int] = ()) -> bool:
     tables = [table for table in (module._forward_pre_hooks, module._forward_hooks) if table]
     if tables and not is_hook_point(module):  # On a hook point, a function of the library's wraps each of the user's.
         tables = [{n: hook for n, hook in list(table.items()) if not is_library_code(hook)} for table in tables]
-    is_patched = "forward" in vars(module) and not is_library_code(module.forward)
+    is_patched = "forward" in vars(module) and not ((own := own_forward(module)) is None or is_library_code(own))
     return is_patched or any(may_edit(module, table, caching) for table in tables) or any_global_hook()
 
 

@@ -17,6 +17,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroid import Request
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.layout import EndPos
+from lch_lens.engine.modes import widened
 from lch_lens.engine.readout import Readout, checked
 from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError, check_count
@@ -58,7 +59,7 @@ def dimension_along_path(
     anatomy, ball = anatomy_of(model), Ball(radius, n_samples, seed)
     whole, located, preprocessor = anatomy.locate(Span()), anatomy.locate(span), Preprocessor(anatomy, processor)
     ends: list[Batch] = [next(iter(Batches(preprocessor, [example], 1))) for example in (first, last)]
-    start, stop = (read_at(anatomy, end, whole.start).tensor.double() for end in ends)
+    start, stop = (widened(read_at(anatomy, end, whole.start).tensor) for end in ends)
     if start.shape != stop.shape:
         raise CentroidError(
             f"The two inputs have the shapes {tuple(start.shape[1:])} and {tuple(stop.shape[1:])}. Match them."

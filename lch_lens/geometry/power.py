@@ -15,6 +15,7 @@ from lch_lens.engine.centroid import Request
 from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import Read, run
+from lch_lens.engine.modes import widened
 from lch_lens.engine.readout import checked
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
@@ -86,8 +87,8 @@ def _regions(
 
     def rows(tensor: Tensor) -> Tensor:
         if located.mlp is None:
-            return tensor.flatten(1).double()
-        return (tensor.flatten(end_dim=-2) if real is None else tensor[real]).double()
+            return widened(tensor.flatten(1))
+        return widened(tensor.flatten(end_dim=-2) if real is None else tensor[real])
 
     mu = rows(raw)
     value, slope = rows(end.activation * end.v), mu * rows(found["start"].tensor)

@@ -22,6 +22,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.geometry.arrays import as_points
 from lch_lens.models import anatomy_of
 from lch_lens.models.preprocessing import has_class_token
+from lch_lens.models.weights import like_weights
 from lch_lens.spans import Span
 
 Logit = str | int | tuple[str | int, str | int]
@@ -67,7 +68,7 @@ class Tail:
         input = torch.from_numpy(input) if isinstance(input, np.ndarray) and input.dtype.kind in "if" else input
         self._takes_vectors = isinstance(input, Tensor) and input.ndim == 2 and input.is_floating_point()
         if self._takes_vectors:
-            input = input.to(next(model.parameters()))
+            input = input.to(like_weights(model).dtype).to(like_weights(model).device)
         self._size = batch_size or (_VECTORS_AT_ONCE if self._takes_vectors else BATCH_SIZE)
         self._batches = list(Batches(preprocessor, input, self._size))
 

@@ -1,18 +1,20 @@
 """The anatomy of each kind of model: its sites and units, its way to the logits, its processed weights.
 
-This is the only place that knows hook names or library versions.
+This is the only place that knows hook names.
 """
 
 from torch import nn
 
+from lch_lens import versions
 from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy import Anatomy, Located
 from lch_lens.models.bridge import BridgeAnatomy
+from lch_lens.models.dual_encoder import DualEncoderAnatomy, is_dual_encoder
 from lch_lens.models.hooked_transformer import HookedTransformerAnatomy
 from lch_lens.models.hooked_vit import HookedViTAnatomy
 from lch_lens.models.module import ModuleAnatomy
 
-__all__ = ["Host", "Located", "host_for"]
+__all__ = ["Anatomy", "Located", "anatomy_of"]
 
 # Matched by package and class name, so that no library is imported to recognise another's model.
 _ANATOMIES: dict[tuple[str, str], type[Anatomy]] = {
@@ -27,10 +29,10 @@ def anatomy_of(model: nn.Module) -> Anatomy:
     if not isinstance(model, nn.Module):
         raise CentroidError(
             f"The model must be a torch.nn.Module, not {type(model).__name__}. "
-            'To load one by name, use TransformerBridge.boot_transformers("gpt2").'
+            f"To load one by name, use {versions.loading_line('gpt2')}."
         )
     model = getattr(model, "_orig_mod", model)
     for cls in type(model).__mro__:
         if kind := _ANATOMIES.get((cls.__module__.partition(".")[0], cls.__name__)):
             return kind(model)
-    return ModuleAnatomy(model)
+    return DualEncoderAnatomy(model) if is_dual_encoder(model) else ModuleAnatomy(model)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,16 +15,19 @@ from itertools import product
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.checks import check_input
+from lch_lens.models.experts import is_mixture, mixture_of
 from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
-from lch_lens.models.mlp import Mlp, MlpWeights
+from lch_lens.models.mlp import Mlp, MlpWeights, why_no_neurons
 from lch_lens.models.sites import Site, is_hook_point, main_input
 from lch_lens.models.unembed import Unembed, unembed_of
-from lch_lens.models.units import KINDS, Units
+from lch_lens.models.units import Units
+from lch_lens.models.weights import like_weights
 from lch_lens.spans import Span, counted_from_start
 
 TokenMask = Bool[np.ndarray, "batch pos"]
@@ -90,6 +95,11 @@ class Anatomy(ABC):
         """Every module of a forward pass."""
         return list(self.root.modules())
 
+    @cached_property
+    def like(self) -> Tensor:
+        """An empty tensor in the model's dtype, on the device of its input."""
+        return like_weights(self.model)
+
     def mlp_layers(self) -> list[int]:
         """Return the layers that have an MLP."""
         return list(range(self.n_layers))
@@ -118,16 +128,20 @@ class Anatomy(ABC):
         """Return a layer's units of one kind."""
         if kind == "heads":
             return self._heads(layer)
-        if layer not in self.mlp_layers() or (hidden := self.mlp(layer).hidden) is None:
-            raise SpanError(
-                f"Layer {layer} has no single row of neurons: it isn't a plain or gated MLP. Choose another."
-            )
-        return Units(kind, layer, hidden.out.site, len(hidden.out.read()[0]), writer=lambda: hidden.out.read()[0])
+        mlp = self.mlp(layer) if layer in self.mlp_layers() else None
+        if mlp is not None and (mixture := mixture_of(mlp)) is not None:
+            return mixture.units(kind, mlp.start)
+        if kind == "experts" and not (mlp and is_mixture(mlp)):
+            raise SpanError(f'Layer {layer} has no experts. Name other layers, or pass units="neurons".')
+        if mlp is None or (hidden := mlp.hidden) is None:
+            cause = "it has no MLP" if mlp is None else why_no_neurons(mlp)
+            raise SpanError(f"The {kind} of layer {layer} can't be followed: {cause}. Name others in layers=.")
+        return Units(kind, layer, hidden.out.site, hidden.width, writer=lambda: hidden.out.map.read()[0])
 
     def every_unit(self, layers: Iterable[int] | None = None) -> list[Units]:
-        """Return whichever kinds of unit some layers have, or all layers, in the order in which they are computed."""
+        """Return the heads and neurons of some layers, or of all, in the order in which they are computed."""
         found = []
-        for layer, kind in product(range(self.n_layers) if layers is None else layers, KINDS):
+        for layer, kind in product(range(self.n_layers) if layers is None else layers, ("heads", "neurons")):
             with suppress(SpanError):
                 found.append(self.units(kind, layer))
         return found
@@ -195,11 +209,73 @@ class Anatomy(ABC):
     def _module_site(self, name: str, module: nn.Module, side: Literal["input", "output"]) -> Site:
         return Site(name, module, side)
 
+    # ---- Models of several parts
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether the input goes to an encoder, and the logits come from a decoder with positions of its own."""
+        return bool(getattr(self._config, "is_encoder_decoder", False))
+
+    @cached_property
+    def _language_model(self) -> nn.Module | None:
+        """The part that reads the tokens and leads to the logits, where there are other towers beside it."""
+        if not getattr(self._config, "sub_configs", None) or self.is_encoder_decoder:
+            return None
+        return next((m for path, m in self.root.named_modules() if path.rpartition(".")[2] == "language_model"), None)
+
+    @cached_property
+    def _elsewhere(self) -> frozenset[nn.Module]:
+        """The modules whose positions aren't the input's tokens: a decoder's, or a vision tower's."""
+        if self.is_encoder_decoder:
+            return frozenset([*self.modules, self.model]) - frozenset(self.root.get_encoder().modules()) | {self.root}  # type: ignore[operator]
+        if self._language_model is None:
+            return frozenset()
+        own = [self._language_model, *filter(None, [self.unembed_module()])]
+        return frozenset(self.modules) - {self.root, *(module for part in own for module in part.modules())}
+
+    def follows_tokens(self, site: Site) -> bool:
+        """Return whether a site's positions are those of the input's tokens."""
+        return site.module not in self._elsewhere or site.name == "the embeddings"
+
+    def is_in_encoder(self, layer: int) -> bool:
+        """Return whether a layer reaches the logits only through a decoder's attention."""
+        return self.is_encoder_decoder and self.blocks[layer] not in self._elsewhere
+
+    def _encoder_embeddings(self) -> Site:
+        """One module may embed the decoder's tokens too, so a call counts only if the encoder makes it."""
+        encoder = self.root.get_encoder()  # type: ignore[operator]
+
+        def is_encoding() -> bool:
+            return any(frame.f_locals.get("self") is encoder for frame, _ in traceback.walk_stack(sys._getframe()))
+
+        return Site("the embeddings", encoder.embed_tokens, active=is_encoding)
+
+    def unpacked(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+        """Return the main tensor of a tokenizer's or a processor's output, and all the other arguments."""
+        if not isinstance(input, Mapping):
+            return input, kwargs
+        rest = dict(input)
+        for key in ("input_ids", "pixel_values"):
+            if isinstance(rest.get(key), Tensor):
+                return rest.pop(key), rest | dict(kwargs)
+        raise CentroidError(f"The input needs a tensor of 'input_ids' or 'pixel_values', but it has {list(rest)}.")
+
+    def completed(self, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the arguments for a batch. A decoder that was given nothing gets its start token."""
+        if not self.is_encoder_decoder or kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}:
+            return kwargs
+        start = getattr(self._config, "decoder_start_token_id", None)
+        if start is None:
+            raise CentroidError("This model's config has no decoder_start_token_id. Pass decoder_input_ids=.")
+        return {**kwargs, "decoder_input_ids": torch.full((len(input), 1), start, device=input.device)}
+
     # ---- The way to the logits
 
     def unembed(self) -> Unembed | None:
         """Return what follows the last block, if that is one norm and one linear map."""
-        return unembed_of(self.root, self.blocks)
+        if self.is_encoder_decoder:
+            return unembed_of(self.root, self.blocks, frozenset(self.modules) - self._elsewhere)
+        return unembed_of(self.root, self.blocks, self._elsewhere)
 
     def unembed_module(self) -> nn.Module | None:
         """Return a language model's last linear map, from which on each position is on its own."""
@@ -220,6 +296,11 @@ class Anatomy(ABC):
         """The number of each of a classifier's logits, by name."""
         names = getattr(self._config, "id2label", {}) if "Classification" in type(self.root).__name__ else {}
         return {name: number for number, name in names.items()}
+
+    @property
+    def has_logits(self) -> bool:
+        """Whether the output is one score for each token or class."""
+        return bool(self.classes) or self.unembed_module() is not None or self.unembed() is not None
 
     @property
     def problem_type(self) -> str | None:
@@ -263,7 +344,7 @@ class Anatomy(ABC):
     @property
     def is_causal(self) -> bool:
         """Whether a token sees only those before it."""
-        if getattr(self._config, "is_encoder_decoder", False):
+        if self.is_encoder_decoder:
             return False
         # A bridge's wrappers say that they are causal whatever they wrap.
         own = (module for module in self.modules if not type(module).__module__.startswith("transformer_lens."))
@@ -281,6 +362,9 @@ class Anatomy(ABC):
 
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
         """Call the model."""
+        if self.is_encoder_decoder and (not isinstance(input, Mapping) or "input_ids" in input):
+            input, kwargs = self.unpacked(input, kwargs)
+            kwargs = self.completed(input, kwargs)
         return self.model(**input, **kwargs) if isinstance(input, Mapping) else self.model(input, **kwargs)
 
     def run_with_cache(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -299,6 +383,8 @@ class Anatomy(ABC):
             given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
             key = next(iter(main_input(args, kwargs)), None)
             main = None if key is None else args[key] if isinstance(key, int) else kwargs[key]
+            if isinstance(own := given.get("decoder_attention_mask"), Tensor) and not own.all():
+                raise CentroidError("The decoder's input holds padding. Give every example the same number of tokens.")
             mask = given.get("attention_mask", given.get("one_zero_attention_mask"))
             caches = [value for value in given.values() if is_kv_cache(value) and hasattr(value, "get_seq_length")]
             n_past = int(caches[0].get_seq_length()) if caches else 0
@@ -323,8 +409,6 @@ class Anatomy(ABC):
                 "An example is empty: its attention_mask is all zero. Leave that example out, or in generate, "
                 "prefill_chunk_size."
             )
-        if getattr(self._config, "is_encoder_decoder", False) and not mask.all():
-            raise CentroidError("Padding isn't supported on encoder-decoder models. Pass one example at a time.")
         return mask
 
     def _mask_from_tokens(self, tokens: Int[Tensor, "batch pos"], text_lengths: Sequence[int] | None) -> TokenMask:

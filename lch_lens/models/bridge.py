@@ -11,13 +11,14 @@ from typing import Any, Literal
 from torch import nn
 
 from lch_lens.errors import SpanError
-from lch_lens.models.checkpoint import Checkpoint, Processing, any_of_each, is_centred
+from lch_lens.models.checkpoint import Processing, any_of_each, is_centred
 from lch_lens.models.heads import no_heads
-from lch_lens.models.mlp import Linear, Mlp, reader_of, takes_residual
+from lch_lens.models.mlp import Linear, Mlp, takes_residual
 from lch_lens.models.module import loose_mlp
 from lch_lens.models.sites import Site
-from lch_lens.models.transformer_lens import TransformerLensAnatomy
+from lch_lens.models.transformer_lens import OWN_MODEL, TransformerLensAnatomy
 from lch_lens.models.units import Units
+from lch_lens.models.weights import linear_map
 
 
 class BridgeAnatomy(TransformerLensAnatomy):
@@ -27,6 +28,11 @@ class BridgeAnatomy(TransformerLensAnatomy):
         super().__init__(model)
         self.root = model.original_model
 
+    @cached_property
+    def blocks(self) -> list[Any]:
+        stacks = (self.model._modules.get(name) or [] for name in ("blocks", "encoder_blocks", "decoder_blocks"))
+        return [block for stack in stacks for block in stack]
+
     def mlp(self, layer: int) -> Mlp:
         block = self.blocks[layer]
         mlp, start, end = block.mlp, self._mlp_hook(layer, "hook_in"), self._mlp_hook(layer, "hook_out")
@@ -34,9 +40,9 @@ class BridgeAnatomy(TransformerLensAnatomy):
         if names[-2:] != ["in", "out"]:
             return Mlp(layer, start, end, [mlp])
         linears = tuple(
-            Linear(self._mlp_hook(layer, f"{name}.hook_{'in' if name == 'out' else 'out'}"), read)
+            Linear(self._mlp_hook(layer, f"{name}.hook_{'in' if name == 'out' else 'out'}"), own)
             for name in names
-            if (read := reader_of(mlp._modules[name].original_component))
+            if (own := linear_map(mlp._modules[name]))
         )
         layouts = [linears] if len(linears) == len(names) else []
         if mlp.name is None:
@@ -53,20 +59,23 @@ class BridgeAnatomy(TransformerLensAnatomy):
         inner = attn.original_component
         # Bloom's module goes on to add the residual stream, and BERT's to normalise it as well.
         goes_on = takes_residual(attn) or hasattr(getattr(inner, "output", None), "LayerNorm")
-        return self._hook(layer, "attn.hook_in"), self._hook(layer, "attn.o.hook_out" if goes_on else "attn.hook_out")
+        name = self._attn_name(layer)
+        return self._hook(layer, f"{name}.hook_in"), self._hook(layer, f"{name}{'.o' * goes_on}.hook_out")
 
     def _heads(self, layer: int) -> Units:
-        projection = self._require_attn(layer)._modules.get("o")
-        if projection is None or (read := reader_of(projection.original_component)) is None:
+        attn = self._require_attn(layer)
+        if (projection := attn._modules.get("o")) is None or (own := linear_map(projection)) is None:
             raise no_heads(layer)
         site, count = Site(f"blocks.{layer}.attn.hook_z", projection.hook_in, tokenwise=True), self.model.cfg.n_heads
-        return Units("heads", layer, self._guarded(site), count, len(read()[0]) // count, lambda: read()[0])
+        return Units("heads", layer, self._guarded(site), count, own.shape[0] // count, lambda: own.read()[0])
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         return self._hook(layer, "hook_in"), self._hook(layer, "hook_out")
 
     def _input_site(self) -> Site:
         floats = Site("the model's input", self.root, "input", active=lambda: not self._skips(0))
+        if self.is_encoder_decoder and hasattr(self.root.get_encoder(), "embed_tokens"):  # type: ignore[operator]
+            return replace(self._encoder_embeddings(), for_floats=floats)
         return Site("the embeddings", self.model.embed, for_floats=floats)
 
     @cached_property
@@ -126,15 +135,16 @@ class BridgeAnatomy(TransformerLensAnatomy):
             return None
         parts = dict(self.blocks[0].named_modules(remove_duplicate=False))
         gains = [getattr(parts.get(name), "weight", None) for name in ("ln1", "ln2")]
-        writers = [reader_of(parts[name].original_component) for name in ("attn.o", "mlp.out") if name in parts]
+        writers = [linear_map(parts[name]) for name in ("attn.o", "mlp.out") if name in parts]
         # A folded gain is all ones, or all zeros where it is stored less one.
         folded = [gain is None or (gain == gain[0]).all() for gain in gains]
-        centred = [not writers, *(read is None or is_centred(read()[0], dim=1) for read in writers)]
+        centred = [not writers, *(own is None or is_centred(own.read()[0], dim=1) for own in writers)]
         return Processing(*any_of_each(folded, centred))
 
-    @property
-    def _checkpoint(self) -> Checkpoint:
-        name = getattr(self._config, "_name_or_path", None)
-        reload = f'TransformerBridge.boot_transformers("{name or self.model.cfg.model_name}")'
+    def _reload_line(self, is_checkpoint: bool | None) -> str:
+        origin = self._origin
+        line = f'TransformerBridge.boot_transformers("{origin.name or self.model.cfg.model_name}"'
+        if is_checkpoint is False or not origin.name:
+            return f"{line}, hf_model=hf_model)  # {OWN_MODEL}, loaded afresh"
         note = "  # for the old hook names, then: model.enable_compatibility_mode(no_processing=True)"
-        return Checkpoint(name, getattr(self._config, "_commit_hash", None), reload + note)
+        return line + f', revision="{origin.revision}"' * bool(origin.revision) + ")" + note

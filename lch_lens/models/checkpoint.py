@@ -19,11 +19,13 @@ from torch import Tensor, nn
 
 from lch_lens.models.mlp import MlpWeights, tolerance
 from lch_lens.models.module import ModuleAnatomy
+from lch_lens.models.origin import Origin, load_plain
 from lch_lens.models.units import Units
 
 # Centring leaves a mean of about 0.002 of its usual size in bfloat16, and less in other types.
 _CENTRED = 0.01
 _SAMPLE = 32
+_ELSEWHERE = " (lch.attach takes the checkpoint's name, revision, cache_dir and token)"
 
 
 class Unrecoverable(Exception):
@@ -40,19 +42,9 @@ class Processing:
     """The weights that write to the residual stream lost their means."""
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """Where a model says its weights came from."""
-
-    name: str | None
-    revision: str | None
-    reload: str
-    """The expression that loads the model without processing."""
-
-
 @dataclass
 class _Originals:
-    checkpoint: Checkpoint
+    checkpoint: Origin
     layers: list[tuple[MlpWeights | None, list[Tensor]]]
     """Each layer's MLP weights, and the vectors among which is the gain of the norm before it."""
     writers: dict[tuple[str, int], tuple[Tensor, Tensor]]
@@ -79,7 +71,7 @@ def any_of_each(*groups: Sequence[Tensor | bool]) -> list[bool]:
 
 
 def last_recovered(
-    model: nn.Module, checkpoint: Checkpoint, layer: int, live: MlpWeights
+    model: nn.Module, checkpoint: Origin, layer: int, live: MlpWeights
 ) -> tuple[MlpWeights, Bool[Tensor, ""]] | None:
     """Return what `original_weights` last gave, if it can serve, and whether the live weights have changed since."""
     originals = _ORIGINALS.get(model)
@@ -90,7 +82,7 @@ def last_recovered(
     return (weights, (known != now).any()) if is_alike else None
 
 
-def original_weights(model: nn.Module, checkpoint: Checkpoint, layer: int, live: MlpWeights) -> MlpWeights:
+def original_weights(model: nn.Module, checkpoint: Origin, layer: int, live: MlpWeights) -> MlpWeights:
     """Return the checkpoint's weights for one MLP, on the device and in the dtype of the live ones."""
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(live.w_pre.device.type, enabled=False):
         originals = _originals(model, checkpoint)
@@ -99,14 +91,15 @@ def original_weights(model: nn.Module, checkpoint: Checkpoint, layer: int, live:
             raise Unrecoverable(f"lch_lens can't find this MLP's weights in {checkpoint.name!r}")
         if not _processes_to(stored, gains, live):
             raise Unrecoverable(
-                f"this MLP's weights don't match those of {checkpoint.name!r}: they were edited, or came from elsewhere"
+                f"this MLP's weights don't match those of {checkpoint.name!r}: they were edited, or came from "
+                f"elsewhere{_ELSEWHERE}"
             )
         moved: list[Any] = [t if t is None else t.to(live.w_pre, copy=True) for t in vars(stored).values()]
         originals.checked[layer] = (_fingerprint(live), MlpWeights(*moved))
         return originals.checked[layer][1]
 
 
-def original_row_sums(model: nn.Module, checkpoint: Checkpoint, units: Units) -> tuple[Tensor, Bool[Tensor, ""]]:
+def original_row_sums(model: nn.Module, checkpoint: Origin, units: Units) -> tuple[Tensor, Bool[Tensor, ""]]:
     """Return the row sums that centring took from the units' output weights, and whether those fail to match."""
     with torch.inference_mode(False), torch.no_grad():
         sums, expected = _originals(model, checkpoint).writers.get((units.kind, units.layer), (None, None))
@@ -125,29 +118,25 @@ def _centred_projection(weight: Float[Tensor, "entry d_model"]) -> Float[Tensor,
         return weight.detach().float() @ (direction - direction.mean())
 
 
-def _originals(model: nn.Module, checkpoint: Checkpoint) -> _Originals:
+def _originals(model: nn.Module, checkpoint: Origin) -> _Originals:
     if (originals := _ORIGINALS.get(model)) is None or originals.checkpoint != checkpoint:
         originals = _ORIGINALS[model] = _load(checkpoint)
     return originals
 
 
-def load_checkpoint(checkpoint: Checkpoint) -> nn.Module:
+def load_checkpoint(checkpoint: Origin) -> nn.Module:
     """Return the plain transformers model, on the CPU."""
-    import transformers
-
     if not checkpoint.name:
         raise Unrecoverable("it names no checkpoint to read the originals from")
-    source = {"revision": checkpoint.revision, "trust_remote_code": False}
     try:
-        config = transformers.AutoConfig.from_pretrained(checkpoint.name, **source)
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-        with torch.random.fork_rng(devices=[]):
-            return kind.from_pretrained(checkpoint.name, use_safetensors=True, **source).eval()
+        return load_plain(checkpoint)
     except (OSError, ValueError) as error:
-        raise Unrecoverable(f"the originals can't be read from {checkpoint.name!r} as safetensors") from error
+        raise Unrecoverable(
+            f"the originals can't be read from {checkpoint.name!r} as safetensors{_ELSEWHERE}"
+        ) from error
 
 
-def _load(checkpoint: Checkpoint) -> _Originals:
+def _load(checkpoint: Origin) -> _Originals:
     anatomy, layers = ModuleAnatomy(load_checkpoint(checkpoint)), []
     for layer, block in enumerate(anatomy.blocks):
         hidden = anatomy.mlp(layer).hidden

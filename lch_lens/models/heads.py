@@ -6,11 +6,23 @@ from __future__ import annotations
 from torch import nn
 
 from lch_lens.errors import SpanError
-from lch_lens.models.mlp import reader_of
 from lch_lens.models.sites import Site
 from lch_lens.models.units import Units
+from lch_lens.models.weights import linear_map
 
-_PROJECTIONS = ("o_proj", "c_proj", "out_proj", "dense", "output.dense", "proj", "projection", "Wo", "wo", "out_lin")
+_PROJECTIONS = (
+    "o_proj",
+    "c_proj",
+    "out_proj",
+    "dense",
+    "output.dense",
+    "proj",
+    "projection",
+    "Wo",
+    "wo",
+    "out_lin",
+    "o",
+)
 _COUNTS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
 
 
@@ -20,11 +32,12 @@ def heads_in(layer: int, path: str, attention: nn.Module, config: object) -> Uni
     name = next((name for name in _PROJECTIONS if name in parts), None)
     counts = (getattr(holder, count, None) for holder in (*parts.values(), config) for count in _COUNTS)
     count = next((count for count in counts if isinstance(count, int)), None)
-    size = None if name is None else getattr(parts[name], "in_features", getattr(parts[name], "nx", None))
+    own = None if name is None else linear_map(parts[name])
+    size = None if name is None else own.shape[0] if own else getattr(parts[name], "in_features", None)
     if name is None or count is None or size is None or size % count:
         raise no_heads(layer)
-    site, read = Site(f"{path}.{name}", parts[name], "input", tokenwise=True), reader_of(parts[name])
-    return Units("heads", layer, site, count, size // count, read and (lambda: read()[0]))
+    site = Site(f"{path}.{name}", parts[name], "input", tokenwise=True)
+    return Units("heads", layer, site, count, size // count, None if own is None else lambda: own.read()[0])
 
 
 def no_heads(layer: int) -> SpanError:

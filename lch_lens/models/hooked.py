@@ -14,6 +14,7 @@ from lch_lens.models.mlp import Linear, Mlp
 from lch_lens.models.sites import Site
 from lch_lens.models.transformer_lens import TransformerLensAnatomy
 from lch_lens.models.units import Units
+from lch_lens.models.weights import LinearMap
 
 
 class HookedAnatomy(TransformerLensAnatomy):
@@ -26,7 +27,8 @@ class HookedAnatomy(TransformerLensAnatomy):
         weights, layouts = mlp._parameters, []
 
         def linear(hook: str, weight: str, bias: str | None) -> Linear:
-            return Linear(self._mlp_hook(layer, hook), lambda: (weights[weight], weights.get(bias)))
+            own = LinearMap(tuple(weights[weight].shape), lambda: (weights[weight], weights.get(bias)))
+            return Linear(self._mlp_hook(layer, hook), own)
 
         if all(type(weights.get(name)) is nn.Parameter for name in ("W_in", "W_out")):
             feeding = [linear("hook_pre", "W_in", "b_in")]

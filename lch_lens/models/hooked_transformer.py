@@ -1,21 +1,25 @@
-"""TransformerLens 3's `HookedTransformer`."""
+"""TransformerLens 2's and 3's `HookedTransformer`."""
 
 from __future__ import annotations
 
 import inspect
 import sys
 import traceback
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
 
+from lch_lens import versions
 from lch_lens.models.anatomy import Entry, ModelInput
-from lch_lens.models.checkpoint import Checkpoint, is_centred
+from lch_lens.models.checkpoint import is_centred
 from lch_lens.models.hooked import HookedAnatomy
 from lch_lens.models.kv_cache import SharedKvCache, hooked_kv_cache
+from lch_lens.models.origin import TOLD, Origin, origin_of
 from lch_lens.models.sites import Site
+from lch_lens.models.transformer_lens import OWN_MODEL
 from lch_lens.models.unembed import Unembed
 
 
@@ -28,10 +32,8 @@ class HookedTransformerAnatomy(HookedAnatomy):
         return Site("the embeddings", self.model.hook_embed, active=self._is_in_forward)
 
     def output_site(self) -> Site:
-        from transformer_lens.utilities.activation_functions import apply_softcap
-
         cap = self.model.cfg.output_logits_soft_cap
-        return Site("the model's output", self.model.unembed, view=lambda logits: apply_softcap(logits, cap))
+        return Site("the model's output", self.model.unembed, view=lambda logits: versions.soft_capped(logits, cap))
 
     def shared_kv_cache(self) -> SharedKvCache:
         return hooked_kv_cache(self.model.cfg)
@@ -71,23 +73,27 @@ class HookedTransformerAnatomy(HookedAnatomy):
 
     @property
     def _has_post_norm(self) -> bool:
-        from transformer_lens.utilities.architectures import POST_NORM_ARCHITECTURES
-
         cfg = self.model.cfg
-        return bool(cfg.use_normalization_before_and_after or cfg.original_architecture in POST_NORM_ARCHITECTURES)
+        return bool(
+            cfg.use_normalization_before_and_after or cfg.original_architecture in versions.post_norm_architectures()
+        )
 
     def _other_signs_of_processing(self) -> list[Tensor]:
         attn = self.blocks[0].attn
         return [~attn.b_V.any() & attn.b_Q.any(), is_centred(self.model.W_U, dim=1)]  # The first: moved value biases.
 
-    @property
-    def _checkpoint(self) -> Checkpoint:
-        cfg = self.model.cfg
-        # `model_name` has lost its organisation; `tokenizer_name` is the repository that was loaded.
-        name = cfg.tokenizer_name if (cfg.tokenizer_name or "").split("/")[-1] == cfg.model_name else None
-        revision, step = None, ""
-        if name and cfg.from_checkpoint:
-            revision = f"{'checkpoint-' if name.startswith('stanford-crfm') else 'step'}{cfg.checkpoint_value}"
-            step = f", checkpoint_value={cfg.checkpoint_value}"
-        reload = f'HookedTransformer.from_pretrained_no_processing("{name or cfg.model_name}"{step})'
-        return Checkpoint(name, revision, reload)
+    @cached_property
+    def _origin(self) -> Origin:
+        """The config's `model_name` has lost its organisation, without which TransformerLens doesn't know it."""
+        origin, own = origin_of(self.model), self.model.cfg.model_name
+        official = [name for name in versions.official_names() if name.rpartition("/")[2] == own]
+        return replace(origin, name=official[0]) if official and origin.name == own else origin
+
+    def _reload_line(self, is_checkpoint: bool | None) -> str:
+        cfg, origin = self.model.cfg, self._origin
+        is_told = TOLD.get(self.model, Origin()).name is not None
+        options = [f'"{origin.name}"' if origin.name and not is_told else repr(cfg.model_name)]
+        options += [f"checkpoint_value={cfg.checkpoint_value}"] * (cfg.checkpoint_value is not None)
+        is_own = is_checkpoint is False or is_told
+        line = f"HookedTransformer.from_pretrained_no_processing({', '.join(options + ['hf_model=hf_model'] * is_own)})"
+        return line + f"  # {OWN_MODEL}" * is_own

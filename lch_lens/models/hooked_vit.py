@@ -1,4 +1,4 @@
-"""ViT-Prisma's `HookedViT`. The package itself is never imported."""
+"""ViT-Prisma's `HookedViT`. The package is never imported to recognise one."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from torch import nn
 
 from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy import Entry, ModelInput
-from lch_lens.models.checkpoint import Checkpoint
 from lch_lens.models.hooked import HookedAnatomy
 from lch_lens.models.mlp import is_library_code
 from lch_lens.models.sites import Site
@@ -42,8 +41,9 @@ class HookedViTAnatomy(HookedAnatomy):
             raise CentroidError("HookedViT's run_with_cache has no pos_slice. Use pos= for the centroids.")
         return super().check_input(input, kwargs)
 
-    @property
-    def _checkpoint(self) -> Checkpoint:
-        name = self.model.cfg.model_name
+    def _is_checkpoint(self) -> None:
+        return None
+
+    def _reload_line(self, is_checkpoint: bool | None) -> str:
         options = "fold_ln=False, center_writing_weights=False, fold_value_biases=False"
-        return Checkpoint(None if name == "custom" else name, None, f'HookedViT.from_pretrained("{name}", {options})')
+        return f'HookedViT.from_pretrained("{self.model.cfg.model_name}", {options})'

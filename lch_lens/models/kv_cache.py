@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lch_lens import versions
+
 
 @dataclass(frozen=True)
 class SharedKvCache:
@@ -29,7 +31,7 @@ def is_kv_cache(value: Any) -> bool:
 
 def first_keys(cache: Any) -> Tensor | None:
     """Return the first layer's keys, if this is a transformers cache that has any."""
-    return getattr(next(iter(getattr(cache, "layers", ())), None), "keys", None)
+    return next((keys for keys, _ in versions.keys_and_values(cache)), None)
 
 
 def mapped(value: Any, function: Callable[[Tensor], Tensor], *, in_place: bool = False) -> Any:
@@ -66,8 +68,8 @@ def transformers_kv_cache(model: nn.Module) -> SharedKvCache | None:
         def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
             if not self.frozen:
                 return super().update(keys, values, layer_idx, *args, **kwargs)
-            past = self.layers[layer_idx]
-            return _after(past.keys, keys, -2), _after(past.values, values, -2)
+            past = versions.keys_and_values(self)[layer_idx]
+            return _after(past[0], keys, -2), _after(past[1], values, -2)
 
     cache = Lending()
     return SharedKvCache({name: cache, "use_cache": True}, lambda: setattr(cache, "frozen", True))
@@ -84,9 +86,7 @@ class _LendingEntry:
 
 def hooked_kv_cache(cfg: Any) -> SharedKvCache:
     """Return one for a `HookedTransformer`."""
-    from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
-
-    cache = TransformerLensKeyValueCache.init_cache(cfg, cfg.device)
+    cache = versions.kv_cache_class().init_cache(cfg, cfg.device)
 
     def freeze() -> None:
         cache.freeze()

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from lch_lens import versions
 from lch_lens.errors import CentroidError
+from lch_lens.models.origin import Origin, load_plain
 
 
 def load_model(
@@ -19,8 +23,6 @@ def load_model(
     It is a `TransformerBridge` if TransformerLens knows its architecture, and else the plain transformers model.
     """
     import transformers
-    from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
-    from transformer_lens.model_bridge import TransformerBridge
 
     device = _usable(device)
     if Path(name).is_dir() and not any(Path(name).glob("*.safetensors")):
@@ -31,16 +33,39 @@ def load_model(
     try:
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         architecture = (config.architectures or ["AutoModel"])[0]
-        options = {"revision": revision, "dtype": getattr(torch, dtype)}
-        if architecture in SUPPORTED_ARCHITECTURES:
-            return TransformerBridge.boot_transformers(name, device=device, **options).eval()
-        kind = getattr(transformers, architecture, transformers.AutoModel)
-        return kind.from_pretrained(name, use_safetensors=True, **options).to(device).eval()
+        if (bridge := versions.bridge_class(architecture)) is None:
+            return load_plain(Origin(name, revision), getattr(torch, dtype)).to(device)
+        _require_processor(name, config)
+        os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # Or transformers asks the hub to convert a .bin checkpoint.
+        return bridge.boot_transformers(name, device=device, revision=revision, dtype=getattr(torch, dtype)).eval()
+    except CentroidError:
+        raise
     except (OSError, ValueError) as error:
         raise CentroidError(
             f"The model {name!r} can't be loaded: {str(error).splitlines()[0][:300]}\n"
             "Give a name from the Hugging Face hub, or a folder written by save_pretrained."
         ) from error
+
+
+def _require_processor(name: str, config: Any) -> None:
+    """Where a multimodal model's processor fails to load, TransformerLens runs `pip install torchvision`, which can
+    replace torch."""
+    import transformers
+
+    if not any(hasattr(config, part) for part in ("vision_config", "audio_config", "vq_config")):
+        return
+    try:
+        import_module("torchvision")
+    except (ImportError, RuntimeError) as missing:
+        try:
+            transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        except Exception as error:  # As wide as TransformerLens's own.
+            raise CentroidError(
+                f"{name} is multimodal, and its processor can't be loaded "
+                f"({str(error).strip().splitlines()[0][:200]}). "
+                f"torchvision is missing too ({missing}). Install the torchvision that is built for torch "
+                f"{torch.__version__}, and check that the processor's files are there."
+            ) from error
 
 
 def _usable(device: str | None) -> str:

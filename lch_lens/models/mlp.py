@@ -12,7 +12,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import permutations, product
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -23,7 +23,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lch_lens.models.sites import Site, home_of, is_hook_point, main_output, unhooked_copy
+from lch_lens.models.sites import Site, home_of, is_hook_point, main_output, own_forward, unhooked_copy
+from lch_lens.models.weights import LinearMap, like_weights, linear_map
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -42,6 +43,7 @@ _LIBRARIES: tuple[str, ...] = (
     "transformer_lens.",
     "vit_prisma.",
     "timm.",
+    "accelerate.hooks",
     "torch.nn.functional",
 )
 _LIBRARIES += tuple(f"torch.nn.modules.{name}" for name in ("linear", "activation", "dropout", "container"))
@@ -63,8 +65,13 @@ class Linear:
 
     site: Site
     """Its side that faces the neurons: the output of a map that feeds them, the input of the last."""
-    read: Callable[[], tuple[Tensor, Tensor | None]]
-    """Returns today's ``[in, out]`` weight and the bias."""
+    map: LinearMap
+    part: Any = ...
+    """Its own entries of that tensor, where one module holds two maps."""
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Return its part of the site's tensor."""
+        return tensor if self.part is ... else tensor[..., self.part]
 
 
 Layout = tuple[Linear, ...]
@@ -82,12 +89,24 @@ class HiddenLayer:
     gelu: str | None
     """The `approximate` of torch's GELU whose slope is the activation's, if there is one."""
 
+    dtype: torch.dtype
+
+    @property
+    def width(self) -> int:
+        """The number of neurons."""
+        return self.out.map.shape[0]
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the MLP's own products are coarser than its dtype."""
+        return any(linear.map.is_quantised for linear in (self.pre, self.up, self.out) if linear is not None)
+
     def weights(self) -> MlpWeights:
         """Return the weights as the model holds them now."""
-        w_up = None if self.up is None else self.up.read()[0]
-        parts: list[Any] = [self.pre.read()[0], w_up, *self.out.read()]
+        w_up = None if self.up is None else self.up.map.read()[0]
+        parts: list[Any] = [self.pre.map.read()[0], w_up, *self.out.map.read()]
         parts = [part if part is None else part.detach() for part in parts]
-        return MlpWeights(*parts)
+        return MlpWeights(*(part.to(self.dtype) if part is not None and self.is_quantised else part for part in parts))
 
 
 # For library code, the test's outcome is a function of `Mlp._settings`, so it is kept beside them.
@@ -119,29 +138,32 @@ class Mlp:
         """Whether all that runs inside is the model libraries' own code, hooks aside."""
         held = (value for module in self.body for value in (type(module).forward, *vars(module).values()))
         functions = (value for value in held if callable(value) and not isinstance(value, nn.Module))
-        return not any("forward" in vars(module) for module in self.body) and all(map(is_library_code, functions))
+        return all(own_forward(module) is None for module in self.body) and all(map(is_library_code, functions))
 
     @cached_property
     def hidden(self) -> HiddenLayer | None:
         """The neurons; None unless the MLP is plain or gated."""
         # The first layout is the order in which the maps were made, so its first one reads the MLP's input.
-        widths = [len(layout[0].read()[0]) for layout in self.candidate_layouts]
+        widths = [layout[0].map.shape[0] for layout in self.candidate_layouts]
         fitting = (layout for layout, width in zip(self.candidate_layouts, widths, strict=True) if width == widths[0])
         layouts = list(filter(_shapes_fit, fitting))
         guesses = list(product(layouts, map(_without_side_effects, self._activations()))) if layouts else []
         if not guesses:
             return None
-        settings = self._settings(layouts[0])
+        like = like_weights(self.parts[0])
+        if layouts[0][0].map.is_quantised:
+            like = like.new_empty(0, device=next(self.parts[0].parameters()).device)
+        settings = self._settings(layouts[0], like)
         known, outcome = _OUTCOMES.get(self.parts[0], (None, None))
         if settings is None or settings != known:
             # A mode, such as the one that softens ReLU, is no part of the model.
             with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
-                outcome = _first_that_reproduces(self.parts, guesses)
+                outcome = _first_that_reproduces(self.parts, guesses, like)
             _OUTCOMES[self.parts[0]] = (settings, outcome)
         if outcome is None:
             return None
         (pre, *up, out), activation = guesses[outcome[0]]
-        return HiddenLayer(pre, up[0] if up else None, out, activation, outcome[1])
+        return HiddenLayer(pre, up[0] if up else None, out, activation, outcome[1], like.dtype)
 
     def _activations(self) -> list[Activation]:
         modules = self.parts[1:-1] if self.holder is None else self.holder.children()
@@ -152,13 +174,16 @@ class Mlp:
         named = (value for name, value in vars(self.holder).items() if "act" in name and callable(value))
         return [*held, *named, *_FUNCTIONS]
 
-    def _settings(self, layout: Layout) -> Any:
+    def _settings(self, layout: Layout, like: Tensor) -> Any:
         """Return all that the test's outcome depends on, or None if that can't be listed."""
         held = {t for m in self.body for t in (*m._parameters.values(), *m._buffers.values()) if t is not None}
-        own = [tensor for linear in layout for tensor in linear.read() if tensor is not None]
-        if not self.is_library_code or sum(t.numel() for t in held) > sum(t.numel() for t in own):
+        maps = sum((linear.map.shape[0] + 1) * linear.map.shape[1] for linear in layout)
+        n_matrices = len({(linear.site.module, linear.site.side) for linear in layout})
+        if not self.is_library_code or sum(t.numel() for t in held) > maps or len(held) > 2 * n_matrices:
             return None
-        settings: list[Any] = [own[0].dtype, own[0].is_meta, *(type(module).forward for module in self.body)]
+        if any(t.ndim < 2 and not name.startswith(("bias", "b_")) for m in self.body for name, t in _tensors(m)):
+            return None
+        settings: list[Any] = [like.dtype, like.is_meta, *(type(module).forward for module in self.body)]
         for name, value in (item for module in self.body for item in vars(module).items()):
             if isinstance(value, int | float | str) and not name.startswith(("_fired", "_suppress")):
                 settings.append((name, value))
@@ -172,29 +197,64 @@ def is_library_code(function: Any) -> bool:
     return home_of(function).startswith(_LIBRARIES)
 
 
-def reader_of(module: Any) -> Callable[[], tuple[Tensor, Tensor | None]] | None:
-    """Return a reader of the module's weights, if it is a linear layer and nothing more."""
-    is_conv1d = (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
-    if not (type(module) is nn.Linear or is_conv1d):
-        return None
-    if type(module.weight) not in (nn.Parameter, Tensor) or not module.weight.is_floating_point():
-        return None
-    return lambda: (module.weight if is_conv1d else module.weight.T, module.bias)
+def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, t) for name, t in (*module._parameters.items(), *module._buffers.items()) if t is not None]
+
+
+def weighted_parts(module: nn.Module, path: str) -> list[tuple[nn.Module, str]]:
+    """Return the layers with weights inside a module, and their paths. An adapted layer is one, with all it holds."""
+    found = []
+    for name, child in module.named_children():
+        own = f"{path}.{name}".lstrip(".")
+        found += [(child, own)] if child._parameters or linear_map(child) else weighted_parts(child, own)
+    return found
 
 
 def candidate_layouts(linears: Sequence[tuple[nn.Module, str]]) -> list[Layout]:
-    """Return every way to take two or three linear modules as an MLP's maps."""
-    parts: list[Any] = [(module, name, reader_of(module)) for module, name in linears]
-    if len(parts) not in (2, 3) or not all(read for *_, read in parts):
+    """Return every way to take two or three linear modules as an MLP's maps. The first of two may hold both of a gated
+    MLP's, as halves or in turns."""
+    parts: list[Any] = [(module, name, linear_map(module)) for module, name in linears]
+    if len(parts) not in (2, 3) or not all(own for *_, own in parts):
         return []
     sides: list[Any] = ["output"] * (len(parts) - 1) + ["input"]
-    return [
+    layouts = [
         tuple(
-            Linear(Site(name, module, side, tokenwise=True), read)
-            for (module, name, read), side in zip(order, sides, strict=True)
+            Linear(Site(name, module, side, tokenwise=True), own)
+            for (module, name, own), side in zip(order, sides, strict=True)
         )
         for order in permutations(parts)
     ]
+    fused, out = layouts[0][0], layouts[0][-1]
+    if len(parts) == 2 and fused.map.shape[1] == 2 * (n := out.map.shape[0]):
+        for pair in ((slice(n), slice(n, None)), (slice(0, None, 2), slice(1, None, 2))):
+            halves = [Linear(fused.site, fused.map.columns(part), part) for part in pair]
+            layouts += [(*halves, out), (*halves[::-1], out)]
+    return layouts
+
+
+def hidden_layer_of(module: nn.Module, path: str) -> HiddenLayer | None:
+    """Return the neurons of a module that is a plain or gated MLP."""
+    ends = Site(path, module, "input"), Site(path, module)
+    return Mlp(0, *ends, [module], candidate_layouts(weighted_parts(module, path)), module).hidden
+
+
+def why_no_neurons(mlp: Mlp) -> str:
+    """Return a clause that says why an MLP's neurons aren't known."""
+    inner = [getattr(part, "original_component", part) for part in mlp.parts]
+    if "experts" in inner[0]._modules:
+        return (
+            "its mixture of experts isn't a weighted sum of gated experts with ordinary weights; it may have a shared "
+            "expert, or quantised ones"
+        )
+    layers = [(part, "") for part in inner] if len(inner) > 1 else weighted_parts(inner[0], "")
+    for module in (getattr(module, "original_component", module) for module, _ in layers):
+        if hasattr(module, "in_features") and linear_map(module) is None:
+            return f"lch_lens can't read the weights of its {type(module).__module__}.{type(module).__name__}"
+    return (
+        "it isn't a plain or gated MLP. On test inputs it does more than two or three linear maps and an "
+        "activation, as "
+        "a norm, a clamp, SoLU or DoRA does"
+    )
 
 
 def takes_residual(module: nn.Module) -> bool:
@@ -203,7 +263,7 @@ def takes_residual(module: nn.Module) -> bool:
 
 
 def _shapes_fit(layout: Layout) -> bool:
-    *feeding, out = (linear.read()[0].shape for linear in layout)
+    *feeding, out = (linear.map.shape for linear in layout)
     return len(set(feeding)) == 1 and feeding[0][1] == out[0]
 
 
@@ -214,16 +274,19 @@ def _without_side_effects(activation: Activation) -> Activation:
 
 
 def _first_that_reproduces(
-    parts: Sequence[nn.Module], guesses: Sequence[tuple[Layout, Activation]]
+    parts: Sequence[nn.Module], guesses: Sequence[tuple[Layout, Activation]], like: Tensor
 ) -> tuple[int, str | None] | None:
     twins = list(map(unhooked_copy, parts))
     for twin in twins:
         own = list(inspect.signature(type(getattr(twin, "original_component", twin)).forward).parameters.values())[2:]
         if any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "residual" for p in own):
             return None
-        for module in twin.modules():
-            vars(module).pop("forward", None)  # A patch calls the original, whose hooks would hear of the test.
-    w_first = guesses[0][0][0].read()[0]
+
+    @cache
+    def read(own: LinearMap) -> list[Any]:
+        return [part if part is None else part.to(like.dtype) for part in own.read()]
+
+    w_first = read(guesses[0][0][0].map)[0]
     x = torch.randn(1, len(_TEST_SIZES), len(w_first), generator=torch.Generator().manual_seed(0)).to(w_first)
     size = (x @ w_first).float().square().mean(-1, keepdim=True).sqrt()
     x = (x * torch.tensor(_TEST_SIZES).to(size)[:, None] / size.where(size > 0, 1)).to(w_first)
@@ -231,14 +294,14 @@ def _first_that_reproduces(
     for twin in twins:
         actual = main_output(twin(actual, *[torch.zeros_like(x)] * takes_residual(twin)))
     for index, (layout, activation) in enumerate(guesses):
-        if _gives(actual, x, layout, activation):
+        if _gives(actual, x, layout, activation, read):
             return index, _matching_gelu(activation)
     return None
 
 
-def _gives(actual: Tensor, x: Float[Tensor, "1 size d_in"], layout: Layout, activation: Activation) -> bool:
+def _gives(actual: Tensor, x: Float[Tensor, "1 size d_in"], layout: Layout, activation: Activation, read: Any) -> bool:
     def apply(linear: Linear, x: Tensor) -> Tensor:
-        weight, bias = linear.read()
+        weight, bias = read(linear.map)
         return functional.linear(x, weight.T, bias)
 
     pre = apply(layout[0], x)
@@ -250,8 +313,11 @@ def _gives(actual: Tensor, x: Float[Tensor, "1 size d_in"], layout: Layout, acti
     expected = apply(layout[-1], post * apply(layout[1], x) if len(layout) == 3 else post).float()
     if actual.shape != expected.shape:
         return False
-    agrees = (actual - expected).norm(dim=-1) <= tolerance(x.dtype) * expected.norm(dim=-1)
-    overflows = ~(expected.isfinite().all(dim=-1) | actual.isfinite().all(dim=-1))  # As large inputs do in float16.
+    # An 8-bit layer rounds its input too, and LoRA adds two products that are rounded apart.
+    allowed = max(tolerance(x.dtype) * (4 if linear.map.is_adapted else 1) for linear in layout)
+    allowed = 0.1 if any(linear.map.is_quantised for linear in layout) else allowed
+    agrees = (actual - expected).norm(dim=-1) <= allowed * expected.norm(dim=-1)
+    overflows = ~(expected.isfinite().all(dim=-1) & actual.isfinite().all(dim=-1))  # As large inputs do in float16.
     return bool((agrees | overflows).all() and not overflows[0, 0])
 
 

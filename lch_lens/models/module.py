@@ -17,13 +17,13 @@ from torch import nn
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy, ModelInput, TokenMask
 from lch_lens.models.heads import heads_in
-from lch_lens.models.mlp import Mlp, candidate_layouts, takes_residual
+from lch_lens.models.mlp import Mlp, candidate_layouts, takes_residual, weighted_parts
 from lch_lens.models.module_cache import cache_outputs, cached_columns
 from lch_lens.models.sites import Site
 from lch_lens.models.units import Units
 
-_MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe")
-_ATTN_NAMES = ("attn", "attention", "self_attn", "self_attention")
+_MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe", "layer.1.DenseReluDense", "layer.2.DenseReluDense")
+_ATTN_NAMES = ("attn", "attention", "self_attn", "self_attention", "layer.0.SelfAttention")
 
 
 class ModuleAnatomy(Anatomy):
@@ -31,15 +31,19 @@ class ModuleAnatomy(Anatomy):
 
     @cached_property
     def _named_blocks(self) -> list[tuple[str, nn.Module]]:
-        """The transformer blocks and their paths, if the model has one stack of them."""
+        """The transformer blocks and their paths, if the model has one stack of them; or an encoder's and then a
+        decoder's."""
         found = [
             (f"{path}.{name}".lstrip("."), block)
             for path, stack in self.model.named_modules()
-            if isinstance(stack, nn.ModuleList | nn.Sequential)
+            if isinstance(stack, nn.ModuleList | nn.Sequential) and self._is_numbered(stack)
             for name, block in stack.named_children()
             if _child(block, _MLP_NAMES) or loose_mlp(block)
         ]
-        return found if len({re.sub(r"\d+", "", path) for path, _ in found}) == 1 else []
+        return found if len({re.sub(r"\d+", "", path) for path, _ in found}) == 1 + self.is_encoder_decoder else []
+
+    def _is_numbered(self, stack: nn.Module) -> bool:
+        return self.is_encoder_decoder or stack not in self._elsewhere
 
     @cached_property
     def _hidden_layers(self) -> list[list[tuple[nn.Module, str]]]:
@@ -71,7 +75,7 @@ class ModuleAnatomy(Anatomy):
         if (name := _child(block, _MLP_NAMES)) is None:
             return _chained_mlp(layer, [(part, f"{path}.{name}") for part, name in loose_mlp(block)])
         module, path = block.get_submodule(name), f"{path}.{name}"
-        weighted = [(m, n) for n, m in module.named_modules(prefix=path) if m is not module and m._parameters]
+        weighted = weighted_parts(module, path)
         last, last_name = weighted[-1] if takes_residual(module) else (module, path)
         start, end = Site(path, module, "input", tokenwise=True), Site(last_name, last, tokenwise=True)
         return Mlp(layer, start, end, [module], candidate_layouts(weighted), module)
@@ -90,7 +94,7 @@ class ModuleAnatomy(Anatomy):
 
     def _heads(self, layer: int) -> Units:
         start, _ = self._attn(layer)
-        return heads_in(layer, start.name, start.module, self._config)
+        return heads_in(layer, start.name, start.module, getattr(self._config, "text_config", self._config))
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         path, block = self._require_block(layer)
@@ -106,6 +110,8 @@ class ModuleAnatomy(Anatomy):
 
     def _input_site(self) -> Site:
         site = Site("the model's input", self.root, "input")
+        if self.is_encoder_decoder and hasattr(self.model.get_encoder(), "embed_tokens"):
+            return replace(self._encoder_embeddings(), for_floats=site)
         embed = next((module for module in self.model.modules() if isinstance(module, nn.Embedding)), None)
         if embed is not None and hasattr(self.model, "get_input_embeddings"):
             embed = self.model.get_input_embeddings()
@@ -143,7 +149,7 @@ class ModuleAnatomy(Anatomy):
         if isinstance(input[0] if isinstance(input, list) else input, str):
             raise CentroidError(
                 f"{type(self.model).__name__} has no tokenizer, so it can't take text. "
-                "Pass tokenizer(text, return_tensors='pt'), or load the model as a TransformerBridge."
+                "Pass tokenizer(text, return_tensors='pt'), or load the model with TransformerLens."
             )
         if "stop_at_layer" in kwargs and "stop_at_layer" not in inspect.signature(self.model.forward).parameters:
             raise CentroidError(
@@ -169,7 +175,13 @@ class ModuleAnatomy(Anatomy):
 
 
 def _child(module: nn.Module, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if module._modules.get(name) is not None), None)
+    def has(path: str) -> bool:
+        found: Any = module
+        for name in path.split("."):
+            found = None if found is None else found._modules.get(name)
+        return found is not None
+
+    return next(filter(has, names), None)
 
 
 def loose_mlp(block: nn.Module) -> list[tuple[nn.Module, str]]:

@@ -11,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lch_lens import versions
 from lch_lens.errors import CentroidError
 from lch_lens.models.sites import main_output
 
 
 def cached_columns(pos_slice: Any) -> Callable[..., Tensor]:
     """Return the function by which an activation cache picks positions."""
-    from transformer_lens.utilities import Slice
-
-    return Slice.unwrap(pos_slice).apply
+    return versions.slice_class().unwrap(pos_slice).apply
 
 
 def cache_outputs(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,21 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError
-
-
-def _config(model: Any) -> Any:
-    return getattr(getattr(model, "original_model", model), "config", None)
-
-
-def origin_of(model: nn.Module) -> tuple[str | None, str | None]:
-    """Return the name or folder that the model says it was loaded from, and the revision."""
-    if (config := _config(model)) is not None:
-        return getattr(config, "_name_or_path", None) or None, getattr(config, "_commit_hash", None)
-    cfg = getattr(model, "cfg", None)
-    name = getattr(cfg, "tokenizer_name", None) or ""
-    own = getattr(cfg, "model_name", None)
-    # `model_name` has lost its organisation; `tokenizer_name` is the repository that was loaded.
-    return name if name.split("/")[-1] == own else None if own == "custom" else own, None
+from lch_lens.models.origin import config_of, name_of, origin_of
 
 
 def own_processor(model: nn.Module, *, images: bool) -> Any:
@@ -34,26 +22,42 @@ def own_processor(model: nn.Module, *, images: bool) -> Any:
 
     if not images and (tokenizer := getattr(model, "tokenizer", None)) is not None:
         return tokenizer
-    name, revision = origin_of(model)
+    if images and (transforms := _prisma_transforms(model)) is not None:
+        return transforms
+    origin = origin_of(model)
+    name = origin.name
     what = "image processor" if images else "tokenizer"
     refusal = CentroidError(
         f"{name or type(model).__name__} has no {what}, so it can't take {'images' if images else 'text'}. "
         f"Check that the data suits the model. If it does, pass its {what} as processor=, in Python."
     )
-    config = _config(model)
+    config = config_of(model)
     if name is None or (config is not None and not images and not hasattr(config.get_text_config(), "vocab_size")):
         raise refusal
     try:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         loader = AutoImageProcessor if images else transformers.AutoTokenizer
-        processor = loader.from_pretrained(name, revision=revision, trust_remote_code=False)
+        processor = loader.from_pretrained(name, trust_remote_code=False, **origin.options)
+    except ImportError as error:
+        raise CentroidError(f"The {what} of {name} needs a package that isn't installed: {error}".strip()) from error
     except (OSError, ValueError) as error:
         raise refusal from error
     # For a folder without a tokenizer's files, transformers makes one that knows only its special tokens.
     if not images and len(processor) <= len(processor.all_special_tokens) + 1:
         raise refusal
     return processor
+
+
+def _prisma_transforms(model: Any) -> Any:
+    """Return the image transforms that ViT-Prisma has for one of its models, from its release 2 on."""
+    is_prismas = any(cls.__module__.startswith("vit_prisma.") for cls in type(model).__mro__)
+    if not (is_prismas and find_spec("vit_prisma.transforms") and name_of(model)):
+        return None
+    for path in filter(find_spec, ("vit_prisma.transforms.model_transforms", "vit_prisma.transforms")):
+        if (transforms_for := getattr(import_module(path), "get_model_transforms", None)) is not None:
+            return transforms_for(model.cfg.model_name)
+    return None
 
 
 def to_tokens(
@@ -68,9 +72,9 @@ def to_tokens(
     return torch.tensor(encoded["input_ids"], dtype=torch.long)
 
 
-def continuation_ids(tokenizer: Any, text: str, option: str) -> list[int]:
+def continuation_ids(tokenizer: Any, text: str, option: str, context: str) -> list[int]:
     """Return a text's tokens where it follows other text. On its own, SentencePiece would put a space before it."""
-    before, joined = (tokenizer.encode("\n" + each, add_special_tokens=False) for each in ("", text))
+    before, joined = (tokenizer.encode(context + each, add_special_tokens=False) for each in ("", text))
     ids = joined[len(before) :] if joined[: len(before)] == before else tokenizer.encode(text, add_special_tokens=False)
     if not ids or (tokenizer.unk_token_id in ids and tokenizer.decode(ids) != text):
         raise CentroidError(f"{option}={text!r} is empty, or isn't in this model's vocabulary. Choose one that is.")
@@ -87,19 +91,19 @@ def to_pixels(processor: Any, image: Image.Image) -> Float[Tensor, "channel heig
 def context_of(model: nn.Module) -> int | None:
     """Return the most tokens that the model takes, if it says."""
     known = getattr(getattr(model, "cfg", None), "n_ctx", None)
-    return known or getattr(_config(model), "max_position_embeddings", None)
+    return known or getattr(config_of(model), "max_position_embeddings", None)
 
 
 def bos_of(model: nn.Module, tokenizer: Any = None) -> int | None:
     """Return the token that starts a text, by the tokenizer or else by the model's config."""
-    sources = (tokenizer or getattr(model, "tokenizer", None), _config(model))
+    sources = (tokenizer or getattr(model, "tokenizer", None), config_of(model))
     ids = (getattr(source, name, None) for source in sources for name in ("bos_token_id", "cls_token_id"))
     return next((number for number in ids if number is not None), None)
 
 
 def patch_size_of(model: nn.Module) -> int | None:
     """Return the side of a vision transformer's patches, in pixels."""
-    size = getattr(_config(model) or getattr(model, "cfg", None), "patch_size", None)
+    size = getattr(config_of(model) or getattr(model, "cfg", None), "patch_size", None)
     return size if isinstance(size, int) else None
 
 

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
+from lch_lens.models.weights import stored
+
 _MAIN_INPUTS = ("hidden_states", "input_ids", "inputs_embeds", "pixel_values", "query_input", "input", "x")
 _MAIN_OUTPUTS = ("logits", "last_hidden_state")
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -18,6 +20,18 @@ _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_bac
 
 def _unchanged(tensor: Tensor) -> Tensor:
     return tensor
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A tensor that a module never holds whole, as a mixture of experts doesn't its neurons."""
+
+    values: Callable[[Tensor, Tensor], Tensor]
+    """Computes `[*rows, group, entry]` from the module's input, and checks it against its output."""
+    output: Callable[[Tensor], Tensor]
+    """Computes the module's output from such values."""
+    entries: int
+    """How many of each group's first entries this site shows, in a row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +57,17 @@ class Site:
     """The module that must return before it is certain that this one runs only once."""
     branch_of: tuple[Site, Site] | None = None
     """For a hook on one branch of the tensor that it is named after: its block's start, and the whole tensor's site."""
+    field: Callable[[], str] | None = None
+    """Names the part of the module's output, where that isn't its main one."""
+    derived: Derived | None = None
+    """If set, the tensor is this one, and not the module's output."""
 
 
 def main_input(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[int | str]:
     """Return the keys of a call's tensor arguments, the main one first."""
     keys: list[int | str] = [i for i, value in enumerate(args) if isinstance(value, Tensor)]
     named = [key for key, value in kwargs.items() if isinstance(value, Tensor)]
-    return keys + sorted(named, key=lambda key: key not in _MAIN_INPUTS)
+    return keys + sorted(named, key=lambda key: (*_MAIN_INPUTS, key).index(key))
 
 
 def main_output(output: Any) -> Tensor | None:
@@ -82,10 +100,31 @@ def home_of(function: Any) -> str:
     return "builtins" if inspect.isbuiltin(function) else getattr(function, "__globals__", {}).get("__name__", "")
 
 
-def unhooked_copy(module: nn.Module) -> nn.Module:
-    """Return a copy that shares the module's weights and has none of its hooks, to call outside a pass."""
+def own_forward(module: nn.Module) -> Any:
+    """Return the function that was put in place of a module's `forward`, if any. The wrapper by which accelerate
+    moves tensors between devices doesn't count."""
+    forward = vars(module).get("forward")
+    if forward is None or home_of(forward) != "accelerate.hooks":
+        return forward
+    hooks = getattr(module._hf_hook, "hooks", [module._hf_hook])
+    if any(type(hook).__module__ != "accelerate.hooks" or hook.no_grad for hook in hooks):
+        return module._hf_hook
+    inner = module._old_forward
+    return None if getattr(inner, "__func__", None) is type(module).forward else inner
+
+
+def unhooked_copy(module: nn.Module, *, without: str | None = None) -> nn.Module:
+    """Return a copy that shares the module's weights and has none of its hooks or patches, to call outside a pass.
+    A patch would call the original, whose hooks would hear of it."""
     twin = object.__new__(type(module))
-    children = {name: child if child is None else unhooked_copy(child) for name, child in module._modules.items()}
+    children = {
+        name: child if child is None else unhooked_copy(child)
+        for name, child in module._modules.items()
+        if name != without
+    }
     vars(twin).update(vars(module), _modules=children, **{table: OrderedDict() for table in _HOOK_TABLES})
-    vars(twin).pop("_compiled_call_impl", None)
+    if vars(twin).pop("_hf_hook", None) is not None:
+        vars(twin)["_parameters"] = {name: stored(module, name) for name in module._parameters}
+    for name in ("_compiled_call_impl", "forward"):
+        vars(twin).pop(name, None)
     return twin

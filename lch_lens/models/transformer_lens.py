@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
 from lch_lens.models.anatomy import Anatomy, Later, Located, TokenMask
 from lch_lens.models.checkpoint import (
-    Checkpoint,
     Unrecoverable,
     is_centred,
     last_recovered,
@@ -27,8 +26,10 @@ from lch_lens.models.checkpoint import (
     original_weights,
 )
 from lch_lens.models.mlp import Mlp, MlpWeights
-from lch_lens.models.sites import Site
+from lch_lens.models.origin import Origin, load_plain, origin_of
+from lch_lens.models.sites import Site, main_output, unhooked_copy
 
+OWN_MODEL = "the transformers model with your weights"
 # Processing keeps these tensors, but for the mean that centring takes from each residual vector.
 _RESIDUAL = re.compile(
     r"the embeddings|the model's input|hook_(pos_)?embed|(pos_)?embed\.hook_out"
@@ -58,16 +59,41 @@ class TransformerLensAnatomy(Anatomy):
 
     # ---- Processed weights
 
-    @property
+    @cached_property
+    def _origin(self) -> Origin:
+        return origin_of(self.model)
+
     @abstractmethod
-    def _checkpoint(self) -> Checkpoint:
-        """The checkpoint that the model names."""
+    def _reload_line(self, is_checkpoint: bool | None) -> str:
+        """Return the expression that loads these weights without processing."""
+
+    def _is_checkpoint(self) -> bool | None:
+        """Return whether the model predicts what the checkpoint that it names does; None if that isn't at hand. Nothing
+        records that a fine-tune was passed as `hf_model`."""
+        try:
+            original = load_plain(self._origin, offline=True) if self._origin.name else None
+        except (OSError, ValueError):
+            return None
+        if original is None or original.main_input_name != "input_ids" or self.is_encoder_decoder:
+            return None
+        tokens = torch.arange(2, 10)[None]
+        with torch.no_grad():
+            outputs: Any = original(tokens), unhooked_copy(self.root)(tokens.to(self.like.device))
+        theirs, own = (cast(Tensor, main_output(output)).cpu().float() for output in outputs)
+        if theirs.shape != own.shape:
+            return False
+        allowed = max(1e-3, *(8 * torch.finfo(dtype).eps for dtype in (self.like.dtype, original.dtype)))  # type: ignore[arg-type]
+        theirs, own = (logits - logits.mean(dim=-1, keepdim=True) for logits in (theirs, own))
+        return bool((theirs - own).norm() <= allowed * theirs.norm())
 
     def _refusal(self, what: str, why: str) -> ProcessedWeightsError:
+        is_checkpoint = self._is_checkpoint()
+        how = {None: ", adding any hf_model or revision that you passed before", True: ""}.get(
+            is_checkpoint, f". Its weights aren't those of {self._origin.name!r}, so pass your own"
+        )
         return ProcessedWeightsError(
-            f"{what} would not be the checkpoint's: TransformerLens processed this model's weights, and "
-            f"{why}. Reload it without processing, with any hf_model or revision that you passed before:\n    "
-            f"model = {self._checkpoint.reload}"
+            f"{what} would not be the checkpoint's: TransformerLens processed this model's weights, and {why}. "
+            f"Reload it without processing{how}:\n    model = {self._reload_line(is_checkpoint)}"
         )
 
     def check_recoverable(self, located: Located, readout: object) -> Literal["mean", None]:
@@ -119,11 +145,11 @@ class TransformerLensAnatomy(Anatomy):
             raise self._refusal(what, "only blocks that add attention and a plain or gated MLP are recovered")
 
         def refuse() -> None:
-            raise self._refusal(what, f"they don't match those of {self._checkpoint.name!r}: they were edited")
+            raise self._refusal(what, f"they don't match those of {self._origin.name!r}: they were edited")
 
         for units in every:
             try:
-                sums, is_edited = original_row_sums(self.model, self._checkpoint, units)
+                sums, is_edited = original_row_sums(self.model, self._origin, units)
             except Unrecoverable as cause:
                 raise self._refusal(what, str(cause)) from cause
             later(is_edited, refuse)
@@ -136,7 +162,7 @@ class TransformerLensAnatomy(Anatomy):
 
     def unprocessed_model(self, what: str) -> nn.Module:
         try:
-            return load_checkpoint(self._checkpoint)
+            return load_checkpoint(self._origin)
         except Unrecoverable as cause:
             raise self._refusal(what, str(cause)) from cause
 
@@ -144,7 +170,7 @@ class TransformerLensAnatomy(Anatomy):
         done = self.processing
         if done is None or not (done.folded or done.centred) or (hidden := mlp.hidden) is None:
             return None
-        arguments = (self.model, self._checkpoint, mlp.layer, hidden.weights())
+        arguments = (self.model, self._origin, mlp.layer, hidden.weights())
 
         def checked() -> MlpWeights:
             try:
@@ -160,15 +186,15 @@ class TransformerLensAnatomy(Anatomy):
     # ---- Text
 
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
-        input, kwargs = _unpacked(input, kwargs)
+        input, kwargs = self.unpacked(input, kwargs)
         return self.model(input, **kwargs)
 
     def run_with_cache(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        return super().run_with_cache(*_unpacked(input, kwargs))
+        return super().run_with_cache(*self.unpacked(input, kwargs))
 
     def check_input(self, input: Any, kwargs: Mapping[str, Any]) -> list[int] | None:
         super().check_input(input, kwargs)
-        input, kwargs = _unpacked(input, kwargs)
+        input, kwargs = self.unpacked(input, kwargs)
         cfg = self.model.cfg
         if isinstance(input, str | list):
             if getattr(self.model, "tokenizer", None) is None:
@@ -201,7 +227,7 @@ class TransformerLensAnatomy(Anatomy):
         columns, is_pad = np.arange(tokens.shape[1]), tokens.cpu().numpy() == tokenizer.pad_token_id
         if text_lengths is not None:
             real = columns < np.array(text_lengths)[:, None]
-            if (real | is_pad).all() and (real.all() or not getattr(self._config, "is_encoder_decoder", False)):
+            if (real | is_pad).all() and (real.all() or not self.is_encoder_decoder):
                 return real
         is_also_text = tokenizer.pad_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
         lengths = ((columns + 1) * ~is_pad).max(axis=1, keepdims=True).clip(min=1)
@@ -223,26 +249,18 @@ class TransformerLensAnatomy(Anatomy):
             )
         return real
 
-    def _require_attn(self, layer: int) -> Any:
-        if "attn" not in self.blocks[layer]._modules:
+    def _attn_name(self, layer: int) -> str:
+        if not (names := [name for name in ("attn", "self_attn") if name in self.blocks[layer]._modules]):
             raise SpanError(f"Layer {layer} of this model has no attention. Use Span.mlp or Span.blocks.")
-        return self.blocks[layer].attn
+        return names[0]
 
-
-def _unpacked(input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
-    """Turn a tokenizer's or an image processor's output into TransformerLens's arguments."""
-    if not isinstance(input, Mapping):
-        return input, kwargs
-    rest = dict(input)
-    for key in ("input_ids", "pixel_values"):
-        if key in rest:
-            return rest.pop(key), rest | dict(kwargs)
-    raise CentroidError(f"The input needs 'input_ids' or 'pixel_values', but it has {list(rest)}.")
+    def _require_attn(self, layer: int) -> Any:
+        return self.blocks[layer]._modules[self._attn_name(layer)]
 
 
 def ignores_mean(readout: object) -> bool:
     """Return whether a readout is known to sum to zero, so that centring the end tensor can't change it."""
     if not isinstance(readout, Tensor) or readout.ndim == 0:
         return getattr(readout, "ignores_mean", False)
-    v = readout.double()
+    v = readout.cpu().double()
     return bool((v.sum(dim=-1).abs() <= 1e-6 * v.abs().sum(dim=-1)).all())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from lch_lens.models.sites import unhooked_copy
+from lch_lens.models.weights import like_weights, linear_map
 
 _FINAL_NORMS = ("ln_f", "norm", "norm_f", "layernorm", "final_layer_norm", "final_layernorm")
 
@@ -23,17 +24,22 @@ class Unembed:
     unembedding: Float[Tensor, "d_model vocab"]
 
 
-def unembed_of(root: nn.Module, blocks: Sequence[nn.Module]) -> Unembed | None:
+def unembed_of(root: nn.Module, blocks: Sequence[nn.Module], elsewhere: Container[nn.Module]) -> Unembed | None:
     """Return the final norm and unembedding of a transformers or timm model, if nothing else follows its blocks."""
     inside = {module for block in blocks for module in block.modules()}
     outside = [
         (path.removesuffix("._original_component").rpartition(".")[2], module)
         for path, module in root.named_modules()
-        if module not in inside
+        if module not in inside and module not in elsewhere
     ]
-    linears = [module for _, module in outside if isinstance(module, nn.Linear)]
+    linears = [(name, module) for name, module in outside if isinstance(module, nn.Linear)]
     norms = [module for name, module in outside if name in _FINAL_NORMS and not module._modules]
-    return Unembed(norms[0], linears[0].weight.detach().T) if blocks and len(linears) == len(norms) == 1 else None
+    if not (blocks and len(linears) == len(norms) == 1) or (own := linear_map(linears[0][1])) is None:
+        return None
+    # A pooler isn't on the way to the output, and DINOv2's classifier reads two vectors side by side.
+    if linears[0][0] == "dense" or any(len(gain) != own.shape[0] for gain in norms[0].parameters()):
+        return None
+    return Unembed(norms[0], own.read()[0].detach())
 
 
 def through_norm(
@@ -44,9 +50,13 @@ def through_norm(
     The gain is found by calling the norm, since libraries store it in several ways or fold it away.
     """
     # Entries of both signs, none near zero, with a mean of zero: each comes out as itself times its gain.
-    x = torch.ones(direction.shape[-1], dtype=torch.float64)
+    x = torch.ones(direction.shape[-1], dtype=torch.float64, device="cpu")
     x[1::2] = -1
-    x = (x - x.mean()).to(like)
+    x = (
+        (x - x.mean())
+        .to(like.dtype)
+        .to(like_weights(norm).device if any(True for _ in norm.parameters()) else like.device)
+    )
     with torch.no_grad():
         plus, minus, moved = unhooked_copy(norm)(16 * torch.stack([x, -x, x + 1])[None])[0].to(direction)
     direction = direction * (plus - minus) / (2 * x.to(direction))

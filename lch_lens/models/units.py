@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lch_lens.models.sites import Site
 
-KINDS = ("heads", "neurons")
-"""In the order in which a block computes them."""
+KINDS = ("heads", "experts", "neurons")
+"""In the order in which a block computes them. An expert is a run of neurons."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lch_lens.data.example import Source
 from lch_lens.data.rows import Rows
+from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError, check_count
 
 _VALUES_AT_ONCE = 2**24
@@ -143,7 +144,7 @@ class Coder:
         for part in tensor.split(max(1, _VALUES_AT_ONCE // self.sae.cfg.d_sae)):
             x = part.to(self.sae.W_dec)
             codes = self.sae.encode(x)
-            error, x = (self.sae.decode(codes) - x).double(), x.double()
+            error, x = widened(self.sae.decode(codes) - x), widened(x)
             self._sums += torch.stack([x.sum(dim=0), x.square().sum(dim=0), error.square().sum(dim=0)])
             entries = codes.to_dense().float().to_sparse().cpu()
             self._codes.append(sparse.csr_array((entries.values().numpy(), entries.indices().numpy()), codes.shape))

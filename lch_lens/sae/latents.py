@@ -109,7 +109,7 @@ class MlpLatents:
         return Gains(*(w_enc @ w.to(w_enc) for w in (self.weights.w_pre, self.weights.w_up) if w is not None))
 
     def _inputs(self, x: Float[Tensor, "row d"]) -> list[Float[Tensor, "row neuron"]]:
-        maps = (linear.read() for linear in (self.hidden.pre, self.hidden.up) if linear is not None)
+        maps = (linear.map.read() for linear in (self.hidden.pre, self.hidden.up) if linear is not None)
         return [functional.linear(x, w.detach().T.to(x), None if b is None else b.detach().to(x)) for w, b in maps]
 
     def _gains(self, inputs: list[Tensor]) -> Gains:
@@ -137,7 +137,7 @@ class MlpLatents:
                 slope = torch.sigmoid(8 * pre / pre.detach().std(dim=-1, keepdim=True))  # ReLU's step, softened.
             terms = slope * weights.pre if weights.up is None else slope * up[0] * weights.pre + post * weights.up
             at_inputs = torch.autograd.grad((terms * self.r).sum(), leaves)
-        maps = (linear.read()[0].detach() for linear in (self.hidden.pre, self.hidden.up) if linear is not None)
+        maps = (linear.map.read()[0].detach() for linear in (self.hidden.pre, self.hidden.up) if linear is not None)
         parts = [einsum(g, w.to(g), "row neuron, d neuron -> row d") for g, w in zip(at_inputs, maps, strict=True)]
         return sum(parts[1:], parts[0])
 

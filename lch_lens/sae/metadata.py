@@ -22,7 +22,7 @@ from lch_lens.engine.readout import Readout
 from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError
 from lch_lens.models import Anatomy
 from lch_lens.models.identity import identity_of
-from lch_lens.models.preprocessing import origin_of
+from lch_lens.models.origin import name_of
 from lch_lens.spans import Span, from_fields, from_name, to_fields
 
 VERSION = 1
@@ -100,19 +100,19 @@ class RowMetadata:
             value = torch.arange(math.prod(probe["shape"]), dtype=torch.float64).square().sin().view(probe["shape"])
         rows = self.maker(anatomy, readout)(Preprocessor(anatomy).batch([Example(value, "a test input")]))
         (tensor,) = rows.activations or rows.centroids
-        return tensor[-4:, :: math.ceil(tensor.shape[1] / 32)].flatten().double().cpu()
+        return tensor[-4:, :: math.ceil(tensor.shape[1] / 32)].flatten().cpu().double()
 
     def require_model(self, anatomy: Anatomy, readout: Readout) -> None:
         """Refuse a model that doesn't give the rows that the SAE was trained on."""
         assert self.model is not None
         self.maker(anatomy, readout)
-        trained, name = self.model["name"], origin_of(anatomy.model)[0] or type(anatomy.model).__name__
+        trained, name = self.model["name"], name_of(anatomy.model) or type(anatomy.model).__name__
         refusal = CentroidError(
             f"This SAE was trained on {trained}, and this model ({name}) doesn't give the same {self.kind}. Load "
             "that model, with the same hooks and readout."
         )
         if self.probe is not None:
-            expected, dtype = torch.tensor(self.probe["values"]), next(anatomy.model.parameters()).dtype
+            expected, dtype = torch.tensor(self.probe["values"]), anatomy.like.dtype
             try:
                 found = self._answer(anatomy, self.probe, readout)
             except ProcessedWeightsError:

@@ -112,7 +112,7 @@ class ModelRows:
         return ((place, example) for place, example in each if (place in self._held) == held)
 
     def _rows(self, examples: Iterator[tuple[int, Example]]) -> Iterator[tuple[Rows, int]]:
-        device = next(self.preprocessor.anatomy.model.parameters()).device
+        device = self.preprocessor.anatomy.like.device
         for chunks in chunked(chunked(self._not_empty(examples), self.batch_size), self.processes.world):
             own = chunks[self.processes.rank : self.processes.rank + 1]
             made = self.processes.together(partial(self._made, [example for chunk in own for _, example in chunk]))

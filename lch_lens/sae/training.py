@@ -133,7 +133,7 @@ def train_sae(
     settings = {"weights": supply.identity["weights"], "data": supply.data, **described_rows, **asdict(plan)}
     settings |= {"activations": activations, "buffer_size": buffer_size, "held_out": held_out, "max_tokens": max_tokens}
     settings |= {"pack": pack}
-    device = torch.device(device or ("cpu" if model is None else next(model.parameters()).device))
+    device = torch.device(device or ("cpu" if anatomy is None else anatomy.like.device))
     with joined(distributed) as processes:
         is_first, rows = not processes.rank, supply.row_source
         if isinstance(rows, ModelRows):

@@ -14,7 +14,6 @@ from lch_lens.data.batches import Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError
 from lch_lens.models import Located
-from lch_lens.models.preprocessing import continuation_ids
 
 
 @dataclass(frozen=True)
@@ -57,13 +56,13 @@ class LogprobReadout:
             raise CentroidError("answer= makes a readout, so it can't be given with readout= or end_pos=. Choose one.")
         if not any(map(ends_at_output, located)):
             raise CentroidError("answer= needs a span that ends at the model's output, such as Span().")
-        if not (anatomy.is_causal or anatomy.classes or anatomy.unembed() is not None or not anatomy.blocks):
+        if not (anatomy.is_causal or anatomy.has_logits or not anatomy.blocks):
             raise CentroidError("answer= needs a model that predicts the next token or a class. Use readout=.")
         if anatomy.problem_type == "regression":
             raise CentroidError("This model is a regression, whose output is no log-probability. Leave out answer=.")
-        self._continues = anatomy.is_causal and not anatomy.classes
+        self._continues = (anatomy.is_causal or anatomy.is_encoder_decoder) and not anatomy.classes
         if isinstance(answer, str) and self._continues:
-            ids = continuation_ids(preprocessor.tokenizer, answer, "answer")
+            ids = preprocessor.answer_ids(answer, "answer")
         else:
             ids = [logit_number(preprocessor, "answer", answer)]
         self._ids, self._anatomy, self._is_only = torch.tensor(ids), anatomy, len(located) == 1
@@ -77,6 +76,14 @@ class LogprobReadout:
                 LogProbability(self._ids, None, self._anatomy.problem_type == "multi_label_classification"),
                 None,
             )
+        if self._anatomy.is_encoder_decoder:
+            if (given := batch.kwargs.get("decoder_input_ids")) is None:
+                raise CentroidError("answer= follows the decoder's tokens, so it can't be given with labels=.")
+            ids = self._ids.to(given.device)
+            positions = (given.shape[1] - 1 + torch.arange(len(ids), device=ids.device)).expand(len(given), -1)
+            kwargs = {name: value for name, value in batch.kwargs.items() if name != "decoder_attention_mask"}
+            kwargs["decoder_input_ids"] = torch.cat([given, ids[:-1].expand(len(given), -1)], dim=1)
+            return replace(batch, kwargs=kwargs), LogProbability(ids, positions), None
         if not batch.is_text:
             raise CentroidError("answer= needs text or tokens on this model. Use readout=.")
         real = batch.token_mask

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError
 from lch_lens.models import anatomy_of
 from lch_lens.saliency.local import local_centroid
@@ -42,7 +43,7 @@ class Saliency:
         rows = []
         for span, other in self.random.items():
             own, random = (pd.Series(self.strengths(span, random=side).flatten()) for side in (False, True))
-            units = (tensor.flatten().double() / tensor.double().norm() for tensor in (self.centroids[span], other))
+            units = (tensor.flatten() / tensor.norm() for tensor in map(widened, (self.centroids[span], other)))
             rows.append([repr(span), float(torch.dot(*units)), own.corr(random, method="spearman")])
         return pd.DataFrame(rows, columns=["span", "cosine", "rank_correlation"])
 

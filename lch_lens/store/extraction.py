@@ -165,7 +165,7 @@ class _Work:
         if (first := next(source.read(), None)) is None:
             raise DataError("The data is empty. Pass at least one text, image or example.")
         rows = self._rows([first], 0)
-        means = [tensor.double().mean(dim=0) for tensor in rows.centroids]
+        means = [tensor.cpu().double().mean(dim=0) for tensor in rows.centroids]
         return [[float(f"{value:.5g}") for value in mean[:: math.ceil(len(mean) / 64)]] for mean in means]
 
     def _rows(self, examples: Sequence[Example], first: int) -> Rows:

@@ -16,14 +16,18 @@ NEURONS = {
     "opt": "fc2",
     "bloom": "mlp.dense_4h_to_h",
     "bert": "output.dense",
-    "vit": "mlp.fc2",
+    "vit": "output.dense" if zoo.IS_TRANSFORMERS_4 else "mlp.fc2",
+    **dict.fromkeys(["phi3", "glm4", "gemma3", "gemma4"], "mlp.down_proj"),
+    "falcon": "mlp.dense_4h_to_h",
+    "modernbert": "mlp.Wo",
+    "dinov2_classifier": "mlp.fc2",
     "dinov2": "mlp.fc2",
 }
 
 
 def path_of(name, layer):
     """Return the module whose input is a layer's neurons."""
-    return f"{zoo.ARCHITECTURES[name].blocks}.{layer}.{NEURONS[name]}"
+    return f"{zoo.EVERY[name].blocks}.{layer}.{NEURONS[name]}"
 
 
 def setting(model, removed, pos, length, value=0.0):

@@ -73,13 +73,13 @@ def test_a_metric_and_the_default_on_images():
     ],
 )
 def test_mistakes(options, message):
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
     with pytest.raises(lch.CentroidError, match=message):
         lch.intervene(model, "a cat", lch.neuron_attribution(model, "a cat", [1]), **options)
 
 
 def test_answers_for_each_prompt_serve_only_those_prompts(tmp_path):
-    model, targets = zoo.shared("bridge", "gpt2", torch.float32), [" an", " cat", " mat"]
+    model, targets = zoo.shared("lens", "gpt2", torch.float32), [" an", " cat", " mat"]
     lch.neuron_attribution(model, zoo.PROMPTS, toward=targets, versus=" a", batch_size=2).save(tmp_path / "a")
     result, others = lch.Attribution.load(tmp_path / "a"), zoo.PROMPTS[::-1]
     with pytest.raises(lch.CentroidError, match="answers again"):
@@ -97,7 +97,7 @@ def test_answers_for_each_prompt_serve_only_those_prompts(tmp_path):
 
 
 def test_the_table_names_its_measure_and_a_readout_is_not_taken_for_one():
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
     result = lch.neuron_attribution(model, "a cat", readout=zoo.noise(zoo.D_MODEL))
     with pytest.warns(UserWarning, match="toward= or metric="):
         assert lch.intervene(model, "a cat", result, 1)["measure"][0] == "the predicted logit - the mean logit"

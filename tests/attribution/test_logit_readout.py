@@ -1,10 +1,8 @@
 import pytest
 import torch
-import transformers
 
 import lch_lens as lch
 from lch_lens import Span
-from lch_lens.models.loading import load_model
 from tests import oracle, zoo
 from tests.attribution import brute
 from tests.settings import assert_close
@@ -51,7 +49,7 @@ def test_aimed_longer_spans_work_on_processed_weights_too(host):
 
 
 def test_a_target_for_each_prompt():
-    model, targets = zoo.shared("bridge"), [" an", " cat", " mat"]
+    model, targets = zoo.shared("lens"), [" an", " cat", " mat"]
     together = lch.neuron_attribution(model, zoo.PROMPTS, toward=targets, versus=" a", batch_size=2)
     alone = [
         lch.neuron_attribution(model, p, toward=t, versus=" a")[1] for p, t in zip(zoo.PROMPTS, targets, strict=True)
@@ -85,7 +83,7 @@ def test_toward_a_class(host):
 )
 def test_mistakes(options, message):
     with pytest.raises(lch.CentroidError, match=message):
-        lch.neuron_attribution(zoo.shared("bridge"), "a cat", **options)
+        lch.neuron_attribution(zoo.shared("lens"), "a cat", **options)
 
 
 @pytest.mark.parametrize("host", ["module", "bridge"])
@@ -105,39 +103,10 @@ def test_a_class_by_a_synonym_or_a_number():
 
 
 def test_an_aimed_score_at_an_earlier_position_is_about_its_own_next_token(recwarn):
-    model, aim = zoo.shared("bridge"), {"toward": " an", "versus": " a", "radius": 0, "keep": "position"}
+    model, aim = zoo.shared("lens"), {"toward": " an", "versus": " a", "radius": 0, "keep": "position"}
     cut = lch.neuron_attribution(model, zoo.placed(TOKENS[:, :3]), pos=2, **aim)
     assert not [warning for warning in recwarn if "own next token" in str(warning.message)]
     with pytest.warns(UserWarning, match="own next token"):
         everywhere = lch.neuron_attribution(model, zoo.placed(TOKENS), pos=None, **aim)
     assert_close(torch.tensor(everywhere.kept(2).loc[2].to_numpy()), cut[2])
     assert "own next token" in lch.plots.position_map(everywhere).layout.title.text
-
-
-def glm():
-    config = transformers.Glm4Config(**zoo.ARCHITECTURES["llama"].options, attn_implementation="eager")
-    return zoo.randomised(transformers.Glm4ForCausalLM(config))
-
-
-def test_a_plain_module_with_fused_gate_and_up_weights_has_centroids_and_no_scores():
-    model, tokens = zoo.placed(glm()), zoo.placed(TOKENS)
-    expected = oracle.gradient(oracle.in_float64(glm()), TOKENS, *oracle.paths("llama", "mlp", 1))
-    assert_close(lch.compute_centroids(model, tokens, Span.mlp(1)), expected)
-    with pytest.raises(lch.CentroidError, match="plain or gated"):
-        lch.neuron_attribution(model, tokens, layers=1, radius=0)
-
-
-def test_a_norm_after_the_mlp_is_found_whatever_its_name(tmp_path):
-    plain = glm()
-    plain.save_pretrained(tmp_path)
-    zoo.tokenizer().save_pretrained(tmp_path)
-    model = zoo.placed(load_model(str(tmp_path), device="cpu"))
-    gains = plain.model.layers[1].post_mlp_layernorm.weight * plain.model.norm.weight
-    v, sets = (
-        gains * (plain.lm_head.weight[AN] - plain.lm_head.weight[A]),
-        [[(brute.path_of("llama", 1), n)] for _, n in SOME],
-    )
-    points = oracle.paths("llama", "mlp", 1)
-    expected = brute.scores(oracle.in_float64(plain), TOKENS, points, sets, scalar=lambda end: (end * v).sum())
-    result = lch.neuron_attribution(model, zoo.placed(TOKENS), radius=0, toward=AN, versus=A)
-    assert_close(brute.picked(result, SOME), expected[0])

@@ -16,7 +16,7 @@ TOKENS = zoo.tokens(1)
 SPAN = Span.blocks(1, 2)
 
 
-def model_of(host="bridge", name="gpt2"):
+def model_of(host="lens", name="gpt2"):
     return zoo.shared(host, name, torch.float32)
 
 
@@ -83,7 +83,7 @@ def test_a_relu_network_from_input_to_output():
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padded_prompts_in_small_batches(side, monkeypatch):
     monkeypatch.setitem(long_span._NEURONS_AT_ONCE, "cpu", 5000)
-    model = zoo.load("bridge", dtype=torch.float32)
+    model = zoo.load("lens", dtype=torch.float32)
     model.tokenizer.padding_side = side
     tokens = model.to_tokens(zoo.PROMPTS).cpu()
     real = torch.arange(tokens.shape[1]) < torch.tensor([len(model.to_str_tokens(p)) for p in zoo.PROMPTS])[:, None]
@@ -128,7 +128,7 @@ def test_the_screen_converges_on_the_derivative(name):
                 sides.append(oracle.gradient(plain, TOKENS, *points)[0, -1])
         slopes.append((sides[0] - sides[1]).norm() / 0.02 / ((sides[0] + sides[1]) / 2).norm())
     result = lch.neuron_attribution(
-        zoo.shared("bridge", name), zoo.placed(TOKENS), span=SPAN, radius=0, method="screen", n_draws=4000
+        zoo.shared("lens", name), zoo.placed(TOKENS), span=SPAN, radius=0, method="screen", n_draws=4000
     )
     assert error_of(brute.picked(result, SOME), torch.stack(slopes)) < 0.08
     assert not result.to_frame()["exact"].any()
@@ -158,7 +158,7 @@ def test_auto_gives_the_exact_top_and_says_which_scores_are_exact(options):
 
 def test_what_cannot_be_right_is_refused():
     with pytest.raises(lch.CentroidError, match="half precision"):
-        sweep(zoo.shared("bridge", "gpt2", torch.bfloat16))
+        sweep(zoo.shared("lens", "gpt2", torch.bfloat16))
     with pytest.raises(lch.ProcessedWeightsError):
         sweep(model_of("processed bridge"))
     with pytest.raises(lch.CentroidError, match="twice"):

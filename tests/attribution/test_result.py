@@ -14,7 +14,7 @@ PROMPT = "the<b>=1+1</script> cat"
 
 @pytest.fixture
 def result():
-    return lch.neuron_attribution(zoo.shared("bridge"), PROMPT, pos=slice(None), keep="position", toward=" an")
+    return lch.neuron_attribution(zoo.shared("lens"), PROMPT, pos=slice(None), keep="position", toward=" an")
 
 
 def test_top_and_rank_agree_with_the_scores(result):
@@ -41,7 +41,7 @@ def test_a_saved_result_comes_back_whole(result, tmp_path):
 
 def test_a_file_of_version_1_opens():
     result = lch.Attribution.load(Path(__file__).parent.parent / "fixtures" / "attribution-1.safetensors")
-    model = zoo.shared("bridge", "gpt2", torch.float32)
+    model = zoo.shared("lens", "gpt2", torch.float32)
     fresh = lch.neuron_attribution(model, "a cat", [1], pos=None, keep="position", toward=" an", n_samples=4)
     assert result.settings.tokens == ["<|endoftext|>", "a", " cat"]
     pd.testing.assert_frame_equal(result.to_frame(), fresh.to_frame(), atol=1e-5)

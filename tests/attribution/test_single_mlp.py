@@ -55,7 +55,7 @@ def test_the_ball_is_uniform():
 
 
 def test_the_seed_alone_decides_the_samples(monkeypatch):
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
 
     def sweep(**options):
         return lch.neuron_attribution(model, zoo.PROMPTS, radius=8, n_samples=5, pos=None, **options)[1]
@@ -68,7 +68,7 @@ def test_the_seed_alone_decides_the_samples(monkeypatch):
 
 
 def test_standard_errors():
-    model, tokens = zoo.shared("bridge"), zoo.tokens(4)
+    model, tokens = zoo.shared("lens"), zoo.tokens(4)
     around = brute.of("gpt2", TOKENS, ("mlp", 1), SOME, radius=4, n_samples=6)
     across = torch.cat([brute.of("gpt2", row[None], ("mlp", 1), SOME) for row in tokens])
     for samples, result in (
@@ -82,7 +82,7 @@ def test_standard_errors():
 
 @pytest.mark.parametrize("keep", ["position", "example", "sample"])
 def test_kept_scores(keep):
-    model, options = zoo.shared("bridge"), {"radius": 2, "n_samples": 2}
+    model, options = zoo.shared("lens"), {"radius": 2, "n_samples": 2}
     result = lch.neuron_attribution(model, zoo.PROMPTS[1:], pos=[1, -1], keep=keep, batch_size=1, **options)
     expected = {}
     for example, prompt in enumerate(zoo.PROMPTS[1:]):
@@ -98,7 +98,7 @@ def test_kept_scores(keep):
 
 
 def test_a_hook_on_the_neurons_counts_at_the_point():
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
     whole = lch.neuron_attribution(model, "a cat", [1], radius=0)[1]
     with model.hooks([("blocks.1.mlp.hook_post", lambda post, hook: post * (torch.arange(64).to(post) >= 32))]):
         halved = lch.neuron_attribution(model, "a cat", [1], radius=0)[1]
@@ -114,7 +114,7 @@ def test_a_hook_on_the_neurons_counts_at_the_point():
 def test_groups(name, span):
     other = span[-1]
     groups = {"three": [(1, 0), (1, 5), (other, 9)], "one": [(1, 7), (-2, 7)]}
-    model, input = zoo.shared("bridge", name, torch.float32), zoo.placed(TOKENS)
+    model, input = zoo.shared("lens", name, torch.float32), zoo.placed(TOKENS)
     table = lch.group_attribution(model, input, groups, getattr(Span, span[0])(*span[1:]), radius=1, n_samples=2)
     sets = [[(brute.path_of(name, layer % 3), neuron) for layer, neuron in group] for group in groups.values()]
     expected = brute.scores(oracle.model(name), TOKENS, oracle.paths(name, *span), sets, radius=1, n_samples=2)
@@ -123,7 +123,7 @@ def test_groups(name, span):
 
 
 def test_rank_stability():
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
     table = lch.rank_stability(model, "a cat", [(1, 5)], radii=[0, 6], sample_counts=[2, 3])
     assert table[["radius", "n_samples"]].to_numpy().tolist() == [[0, 1], [6, 2], [6, 3]]
     for row in table.itertuples():
@@ -150,11 +150,9 @@ def test_rank_stability():
 )
 def test_mistakes(options, message):
     with pytest.raises(lch.CentroidError, match=message):
-        lch.neuron_attribution(zoo.shared("bridge", "gpt2", torch.float32), **{"input": "a cat"} | options)
+        lch.neuron_attribution(zoo.shared("lens", "gpt2", torch.float32), **{"input": "a cat"} | options)
 
 
 def test_models_without_neurons():
     with pytest.raises(lch.SpanError, match="no MLP neurons"):
         lch.neuron_attribution(torch.nn.Conv1d(2, 2, 1), torch.ones(1, 2, 3))
-    with pytest.raises(lch.SpanError, match="mixture of experts"):
-        lch.neuron_attribution(zoo.shared("bridge", "mixtral"), "a cat")

@@ -13,7 +13,7 @@ SOME = [(1, neuron) for neuron in range(0, zoo.D_MLP, 9)]
 
 @pytest.mark.parametrize("kind", ["list", "iterator", "dataset", "stream", "file"])
 def test_a_dataset_gives_the_mean_over_its_tokens(kind, tmp_path):
-    model, dataset = zoo.shared("bridge"), datasets.Dataset.from_dict({"text": zoo.PROMPTS})
+    model, dataset = zoo.shared("lens"), datasets.Dataset.from_dict({"text": zoo.PROMPTS})
     (tmp_path / "a.txt").write_text("\n".join(zoo.PROMPTS))
     data = {"list": zoo.PROMPTS, "iterator": iter(zoo.PROMPTS), "dataset": dataset, "file": tmp_path / "a.txt"}
     result = lch.neuron_attribution(
@@ -29,20 +29,20 @@ def test_a_dataset_gives_the_mean_over_its_tokens(kind, tmp_path):
 def test_progress(monkeypatch, capsys):
     monkeypatch.setattr(sweep_runner, "_QUIET_SECONDS", 0)
     for progress in (True, False):
-        lch.neuron_attribution(zoo.shared("bridge"), zoo.PROMPTS, batch_size=1, progress=progress)
+        lch.neuron_attribution(zoo.shared("lens"), zoo.PROMPTS, batch_size=1, progress=progress)
         assert ("3/3" in capsys.readouterr().err) == progress
 
 
 def test_only_keep_makes_memory_grow_and_it_has_a_limit(monkeypatch):
     monkeypatch.setattr(running_stats, "MOST_KEPT", 3000)
-    model, texts = zoo.shared("bridge"), zoo.PROMPTS * 20
+    model, texts = zoo.shared("lens"), zoo.PROMPTS * 20
     assert len(lch.neuron_attribution(model, texts, pos=None, radius=0, keep="position", batch_size=2).kept(0)) == 7
     with pytest.raises(lch.CentroidError, match="fewer layers"):
         lch.neuron_attribution(model, texts, radius=0, keep="example")
 
 
 def test_a_batch_too_large_to_hold_at_every_position_is_cut(monkeypatch):
-    model, sizes = zoo.load("bridge"), []
+    model, sizes = zoo.load("lens"), []
     whole = lch.neuron_attribution(model, zoo.PROMPTS, pos=None, radius=0, keep="example")
     monkeypatch.setattr(sweep_runner, "_NEURONS_HELD", 3000)
     monkeypatch.setattr(

@@ -14,6 +14,9 @@ PROJECTIONS = {
     "bert": "output.dense",
     "gptj": "out_proj",
     "opt": "out_proj",
+    "falcon": "dense",
+    "modernbert": "Wo",
+    **dict.fromkeys(["vit", "dinov2_classifier"] * zoo.IS_TRANSFORMERS_4, "output.dense"),
 }
 COUNTS = {"heads": 2, "neurons": zoo.D_MLP}
 BOTH = ["heads", "neurons"]
@@ -23,7 +26,7 @@ class Brute:
     """A mask is a dict from (kind, layer) to a [position, unit] tensor."""
 
     def __init__(self, name, prompts, counterfactuals, metric, baseline="counterfactual", kinds=BOTH):
-        self.model, self.metric, architecture = oracle.model(name), metric, zoo.ARCHITECTURES[name]
+        self.model, self.metric, architecture = oracle.model(name), metric, zoo.EVERY[name]
         paths = {"heads": f"{architecture.attn[0]}.{PROJECTIONS.get(name, 'o_proj')}", "neurons": NEURONS.get(name)}
         self.readers = {
             (kind, layer): self.model.get_submodule(f"{architecture.blocks}.{layer}.{paths[kind]}")

@@ -18,7 +18,7 @@ FIXTURE = Path(__file__).parent.parent / "fixtures" / "circuit-1.safetensors"
 UNITS = [("heads", 0, 1, 1), ("neurons", 0, 5, 2), ("heads", 1, 0, 2), ("neurons", 1, 7, 2), ("neurons", 2, 9, 2)]
 
 
-def model_of(host="bridge", name="gpt2"):
+def model_of(host="lens", name="gpt2"):
     return zoo.shared(host, name, torch.float32)
 
 

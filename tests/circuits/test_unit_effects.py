@@ -18,7 +18,7 @@ MODELS = [
 ]
 
 
-def model_of(host="bridge", name="gpt2"):
+def model_of(host="lens", name="gpt2"):
     return zoo.shared(host, name, torch.float32)
 
 

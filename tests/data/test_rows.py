@@ -47,12 +47,12 @@ MAKERS = {
 def test_a_leak_from_later_tokens_is_pointed_out_once(maker, span, options, count, tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        MAKERS[maker](zoo.shared("bridge"), span, tmp_path / "out", **options)
+        MAKERS[maker](zoo.shared("lens"), span, tmp_path / "out", **options)
     assert sum("--end-pos own" in str(warning.message) for warning in caught) == count
 
 
 def test_stores_and_saes_hold_own_centroids_and_say_so(tmp_path):
-    model = zoo.shared("bridge", "gpt2", torch.float32)
+    model = zoo.shared("lens", "gpt2", torch.float32)
     rows = [
         oracle.own(oracle.model("gpt2"), model.to_tokens(text).cpu(), *oracle.paths("gpt2", "blocks", 0, 1))[0]
         for text in zoo.PROMPTS

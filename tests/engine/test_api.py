@@ -68,7 +68,7 @@ def test_start_at_layer(host):
 
 
 def test_a_centroid_has_several_keys():
-    _, _, centroids = lch.run_with_centroid_cache(zoo.shared("bridge"), TOKENS, [Span.mlp(-1), Span.blocks(0, 1)])
+    _, _, centroids = lch.run_with_centroid_cache(zoo.shared("lens"), TOKENS, [Span.mlp(-1), Span.blocks(0, 1)])
     for key in (Span.mlp(-1), ("mlp", 2), ("mlp", -1), "blocks.2.mlp.hook_centroid"):
         assert centroids[key] is centroids[Span.mlp(2)]
     assert centroids["blocks", 0, 1] is centroids[Span.blocks(0, 1)]
@@ -90,7 +90,7 @@ def test_an_attached_model_can_be_saved(host):
 def test_two_models_at_once():
     """Nested in one thread, and then each in its own."""
     names, span = ("gpt2", "llama"), Span.blocks(0, 1)
-    first, second = models = [zoo.shared("bridge", name) for name in names]
+    first, second = models = [zoo.shared("lens", name) for name in names]
     tokens = zoo.placed(zoo.tokens())
     with torch.no_grad(), lch.centroid_hooks(first, span) as one, lch.centroid_hooks(second, span) as other:
         second(tokens), first(tokens)
@@ -164,7 +164,7 @@ def test_an_ablation_inside_a_span_shows_in_its_centroid(host, name, hook, modul
 
 
 def test_centroid_hooks_hold_the_latest_pass():
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
     with lch.centroid_hooks(model, Span.mlp(1)) as centroids:
         assert len(centroids) == 0
         model("a cat")
@@ -200,7 +200,7 @@ class TestProducts:
 
 def test_a_cache_moves_stacks_and_is_saved(tmp_path):
     spans = [Span.mlp(2), Span.mlp(0), Span.blocks(0, 1), Span("blocks.1.hook_resid_pre")]
-    centroids = lch.run_with_centroid_cache(zoo.shared("bridge"), TOKENS, spans)[2].to("cpu", torch.float64)
+    centroids = lch.run_with_centroid_cache(zoo.shared("lens"), TOKENS, spans)[2].to("cpu", torch.float64)
     assert centroids.stack().dtype == torch.float64
     centroids.save(tmp_path / "a")
     for file in (tmp_path / "a", Path(__file__).parent.parent / "fixtures" / "centroids-1.safetensors"):

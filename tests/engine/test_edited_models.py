@@ -107,7 +107,7 @@ def test_scores_follow_a_patch_on_the_neurons_and_ignore_one_that_changes_nothin
     ids=["mixes the neurons", "before them", "after them"],
 )
 def test_scores_are_refused_where_an_edit_breaks_the_closed_form(name, hook):
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
     with model.hooks([(f"blocks.1.{name}", hook)]), pytest.raises(lch.SpanError, match="one by one"):
         lch.neuron_attribution(model, TOKENS, [1], radius=0)
 

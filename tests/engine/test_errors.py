@@ -46,7 +46,7 @@ def test_a_bad_request_names_its_cause(host, input, span, options, message):
 def test_parallel_branches_are_disconnected():
     span = Span("blocks.1.attn.hook_out", "blocks.1.mlp.hook_out")
     with pytest.raises(lch.SpanError, match="disconnected"):
-        lch.compute_centroids(zoo.shared("bridge", "neox"), TOKENS, span)
+        lch.compute_centroids(zoo.shared("lens", "neox"), TOKENS, span)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -61,6 +61,6 @@ def test_beam_search_is_refused(cached):
     [(Span.blocks(0), {}, "own"), (Span.mlp(0), {"pos": -1}, "Leave out pos"), (Span.mlp(0), {}, "new block")],
 )
 def test_mistakes(span, options, message):
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
     with pytest.raises(lch.CentroidError, match=message), lch.centroid_hooks(model, span, keep="all", **options):
         list(map(model, zoo.PROMPTS))

@@ -123,7 +123,7 @@ def test_overlapping_spans_a_readout_and_the_users_own_backward_pass(host):
 
 
 def test_sweeps_and_local_centroids_take_it():
-    model, tokens, some = zoo.shared("bridge", "gpt2", torch.float32), TOKENS[:1], [(1, 3), (2, 8)]
+    model, tokens, some = zoo.shared("lens", "gpt2", torch.float32), TOKENS[:1], [(1, 3), (2, 8)]
     result = lch.neuron_attribution(
         model, zoo.placed(tokens), span=SPAN, pos=[2, 5], end_pos="own", radius=0, method="exact"
     )
@@ -135,8 +135,8 @@ def test_sweeps_and_local_centroids_take_it():
 
 def test_mistakes():
     with pytest.raises(lch.CentroidError, match='or "own"'):
-        lch.compute_centroids(zoo.shared("bridge"), "a cat", Span.mlp(0), end_pos="self")
+        lch.compute_centroids(zoo.shared("lens"), "a cat", Span.mlp(0), end_pos="self")
     with pytest.raises(lch.SpanError, match="same positions"):
         lch.compute_centroids(
-            zoo.shared("bridge", "vit"), zoo.placed(zoo.example("vit")), Span("blocks.0.hook_in"), end_pos="own"
+            zoo.shared("lens", "vit"), zoo.placed(zoo.example("vit")), Span("blocks.0.hook_in"), end_pos="own"
         )

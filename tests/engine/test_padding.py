@@ -55,7 +55,7 @@ def test_tokens_with_a_mask(host, name, side):
 
 
 def test_a_bidirectional_model():
-    model, tokens = zoo.shared("bridge", "bert"), zoo.placed(zoo.tokens())
+    model, tokens = zoo.shared("lens", "bert"), zoo.placed(zoo.tokens())
     real = zoo.placed(torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])).bool()
     alone = [lch.run_with_centroid_cache(model, row, SPANS)[2] for row in (tokens[:1], tokens[1:, :3])]
     assert_as_alone(lch.run_with_centroid_cache(model, tokens, SPANS, attention_mask=real.long())[2], real, alone)
@@ -72,7 +72,7 @@ def test_the_padding_of_to_tokens_is_recognised(host):
 
 
 def test_an_end_of_text_that_the_user_wrote_is_real():
-    assert lch.compute_centroids(zoo.shared("bridge"), ["a cat<|endoftext|>"], Span.mlp(0))[0, -1].any()
+    assert lch.compute_centroids(zoo.shared("lens"), ["a cat<|endoftext|>"], Span.mlp(0))[0, -1].any()
 
 
 def test_left_padding_that_shifts_a_plain_models_positions_is_pointed_out():
@@ -83,4 +83,4 @@ def test_left_padding_that_shifts_a_plain_models_positions_is_pointed_out():
 
 def test_a_readout_of_padding_is_refused():
     with pytest.raises(lch.CentroidError, match="end_pos=-1"):
-        lch.compute_centroids(zoo.shared("bridge"), zoo.PROMPTS, Span(), readout=lambda logits: logits[:, -1, 3])
+        lch.compute_centroids(zoo.shared("lens"), zoo.PROMPTS, Span(), readout=lambda logits: logits[:, -1, 3])

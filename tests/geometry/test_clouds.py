@@ -69,7 +69,7 @@ def test_dimension_along_a_path():
 
 
 def test_a_path_between_texts_ends_at_the_last():
-    model, options = zoo.shared("bridge", "gpt2", torch.float32), {"span": Span.mlp(1), "steps": 2, "n_samples": 20}
+    model, options = zoo.shared("lens", "gpt2", torch.float32), {"span": Span.mlp(1), "steps": 2, "n_samples": 20}
     there, back = (
         geometry.dimension_along_path(model, *pair, **options)
         for pair in (("a cat sat", "the dog on"), ("the dog on", "a cat sat"))
@@ -93,7 +93,7 @@ def test_one_relu_layer_is_a_power_diagram(seed):
 
 
 def test_an_mlps_radii_are_for_each_real_token():
-    model, rows = zoo.shared("bridge", "gpt2", torch.float32), []
+    model, rows = zoo.shared("lens", "gpt2", torch.float32), []
     for prompt in zoo.PROMPTS:
         x, end = oracle.trace(oracle.model("gpt2"), model.to_tokens(prompt), *oracle.paths("gpt2", "mlp", 1))
         (mu,) = torch.autograd.grad(end.sum(), x)
@@ -134,7 +134,7 @@ def test_softening_is_gelu_and_leaves_no_trace(make, span, points):
 
 def test_nothing_to_soften():
     with pytest.raises(lch.CentroidError, match="No ReLU"):
-        geometry.soft_centroids(zoo.shared("bridge"), "a cat", Span.mlp(1))
+        geometry.soft_centroids(zoo.shared("lens"), "a cat", Span.mlp(1))
 
 
 def test_three_lines_cut_seven_regions():

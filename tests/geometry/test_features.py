@@ -142,7 +142,7 @@ def test_a_transformers_tail(host, layer):
 
 def test_the_middle_of_a_bridges_block_moves_its_skip_connection_too():
     texts, logits = zoo.PROMPTS[:1], {"a": " a"}
-    tail = geometry.Tail(zoo.shared("bridge", "gpt2", torch.float32), "blocks.2.hook_resid_mid", texts, logits)
+    tail = geometry.Tail(zoo.shared("lens", "gpt2", torch.float32), "blocks.2.hook_resid_mid", texts, logits)
     plain, points = zoo.plain("gpt2"), zoo.noise(4, zoo.D_MODEL)
     last = plain.transformer.h[2]
     expected = plain.lm_head(plain.transformer.ln_f(points + last.mlp(last.ln_2(points))))[:, [zoo.VOCAB.index("Ġa")]]
@@ -157,7 +157,7 @@ def test_the_one_call_on_a_transformer():
         "coin": np.random.default_rng(1).random(400) < 0.5,
     }
     found = geometry.find_nonlinear_features(
-        zoo.shared("bridge"),
+        zoo.shared("lens"),
         "blocks.0.hook_in",
         texts,
         labels,

@@ -6,7 +6,6 @@ import pytest
 import torch
 import transformer_lens
 import transformers
-from transformer_lens.model_bridge import TransformerBridge
 
 import lch_lens as lch
 from lch_lens import Span
@@ -28,8 +27,11 @@ def gpt2(way, dtype=torch.float32):
     if way == "transformers":
         return transformers.GPT2LMHeadModel.from_pretrained("gpt2", dtype=dtype).to(DEVICE)
     if way.startswith("from_pretrained"):
-        zoo.require_lens(3)
+        zoo.require_lens(2, 3)
         return getattr(transformer_lens.HookedTransformer, way)("gpt2", device=DEVICE, dtype=dtype)
+    zoo.require_lens(3, 4)
+    from transformer_lens.model_bridge import TransformerBridge
+
     model = TransformerBridge.boot_transformers("gpt2", device=DEVICE, dtype=dtype)
     if way != "bridge":
         model.enable_compatibility_mode(disable_warnings=True, no_processing=way == "unprocessed")

@@ -10,7 +10,7 @@ from tests.circuits.brute import BOTH, task_and_brute
 
 
 def test_figures_show_the_results():
-    model, task = zoo.shared("bridge", "gpt2", torch.float32), task_and_brute("gpt2", 8, ragged=False)[0]
+    model, task = zoo.shared("lens", "gpt2", torch.float32), task_and_brute("gpt2", 8, ragged=False)[0]
     circuit, effects = circuits.find(model, task, 6), circuits.effects(model, task, BOTH, by_position=True)
     lines = {line.name: list(line.y) for line in lch.plots.circuit_curve(circuit).data}
     assert lines["unexplained, on held-out pairs"] == circuit.curve["error"].tolist()

@@ -9,11 +9,11 @@ PROMPT = "the<b>=1+1</script> cat"
 
 
 def test_figures_show_the_scores():
-    result = lch.neuron_attribution(zoo.shared("bridge"), "a cat", pos=None, keep="position")
+    result = lch.neuron_attribution(zoo.shared("lens"), "a cat", pos=None, keep="position")
     drawn = {x: y for trace in lch.plots.layer_scatter(result, 1).data for x, y in zip(trace.x, trace.y, strict=True)}
     assert [drawn[neuron] for neuron in range(zoo.D_MLP)] == result[1].tolist()
     (heatmap,) = lch.plots.position_map(result).data
-    at_the_end = lch.neuron_attribution(zoo.shared("bridge"), "a cat")
+    at_the_end = lch.neuron_attribution(zoo.shared("lens"), "a cat")
     assert heatmap.z[:, -1] == pytest.approx([float(scores.max()) for scores in at_the_end.values()], rel=0.02)
     with pytest.raises(lch.CentroidError, match="keep="):
         lch.plots.position_map(at_the_end)

@@ -14,7 +14,7 @@ TRAIN, TEST = corpus.texts(40), corpus.texts(30, seed=1)
 
 
 def model(name="gpt2"):
-    return zoo.shared("bridge", name, torch.float32)
+    return zoo.shared("lens", name, torch.float32)
 
 
 def labels(texts, spelling=(0, 1)):

@@ -60,7 +60,7 @@ def test_saelens_gets_the_true_centroids(span):
     """Its rows end in separators that aren't padding, and its `stop_at_layer` is the span's first layer."""
     tokens, model = (
         zoo.tokens().index_fill(1, torch.tensor([0, 3, 4]), 0),
-        lch.CentroidModel(zoo.shared("bridge"), span),
+        lch.CentroidModel(zoo.shared("lens"), span),
     )
     expected = oracle.gradient(
         oracle.model("gpt2"), tokens, *oracle.paths("gpt2", *(("mlp", 1) if span == SPAN else ("blocks", 0, 2)))
@@ -78,12 +78,12 @@ def test_any_architecture(kind, tmp_path):
     if kind in ("Standard", "Gated"):
         options["l1_coefficient"] = 0.01
     config = getattr(sae_lens, f"{kind}TrainingSAEConfig")(**SIZES, **options)
-    train(lch.CentroidModel(zoo.shared("bridge"), SPAN), tmp_path, config, compile_llm=kind == "Gated")
+    train(lch.CentroidModel(zoo.shared("lens"), SPAN), tmp_path, config, compile_llm=kind == "Gated")
     assert explained(sae_lens.SAE.load_from_disk(tmp_path)) > 0
 
 
 def test_checkpoints_resume(tmp_path):
-    model = lch.CentroidModel(zoo.shared("bridge"), SPAN)
+    model = lch.CentroidModel(zoo.shared("lens"), SPAN)
     train(model, tmp_path, n_checkpoints=1)
     (checkpoint,) = tmp_path.glob("*/*/trainer_state.pt")
     train(model, tmp_path / "again", resume_from_checkpoint=str(checkpoint.parent))
@@ -116,7 +116,7 @@ def test_the_multi_runner_with_wandb(host, hook, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["blocks.1.hook_mlp_out", "blocks.2.mlp.hook_centroid"])
 def test_another_hook_name_is_refused_at_the_start(name, tmp_path):
-    model = lch.CentroidModel(zoo.shared("bridge"), SPAN)
+    model = lch.CentroidModel(zoo.shared("lens"), SPAN)
     for _ in ("when new", "and after a run on centroids"):
         with pytest.raises(lch.SpanError, match="blocks.1.mlp.hook_centroid"):
             train(model, tmp_path, hook_name=name)
@@ -129,7 +129,7 @@ def test_what_processed_weights_lost_is_refused_at_once():
 
 
 def test_a_readout_is_named_and_stamped(tmp_path):
-    model, readout = zoo.shared("bridge"), zoo.noise(zoo.D_MODEL)
+    model, readout = zoo.shared("lens"), zoo.noise(zoo.D_MODEL)
     centroids = lch.CentroidModel(model, SPAN, readout=readout)
     assert centroids.hook_name != SPAN.name
     unstamped = train(centroids, tmp_path, training_tokens=640)
@@ -142,7 +142,7 @@ def test_a_readout_is_named_and_stamped(tmp_path):
 
 
 def test_an_unstamped_sae_knows_its_model_by_name(tmp_path):
-    model = zoo.shared("bridge")
+    model = zoo.shared("lens")
     sae = train(lch.CentroidModel(model, SPAN), tmp_path, training_tokens=640, model_name="someone/other")
     with pytest.raises(lch.CentroidError, match="someone/other"):
         lch.sae.encode(sae, model, "a cat")

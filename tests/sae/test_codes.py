@@ -21,7 +21,7 @@ SPAN, TEXTS = Span.mlp(1), corpus.texts(60)
 SMALL = {"d_sae": 48, "k": 4, "training_tokens": 64 * 60, "lr": 1e-2, "progress": False}
 
 
-def model(host="bridge", name="gpt2"):
+def model(host="lens", name="gpt2"):
     return zoo.shared(host, name, torch.float32)
 
 
@@ -68,11 +68,11 @@ def test_encoding_computes_the_right_centroids(way, tmp_path, monkeypatch):
 
 
 def test_the_same_checkpoint_in_another_dtype_is_accepted():
-    assert lch.sae.encode(trained(), zoo.shared("bridge", "gpt2", torch.bfloat16), TEXTS).explained_variance > 0.3
+    assert lch.sae.encode(trained(), zoo.shared("lens", "gpt2", torch.bfloat16), TEXTS).explained_variance > 0.3
 
 
 def test_another_model_is_refused(tmp_path):
-    tuned = zoo.load("bridge", "gpt2", torch.float32)
+    tuned = zoo.load("lens", "gpt2", torch.float32)
     tuned.blocks[0].mlp.out.original_component.weight.data *= 1.2
     for other in (tuned, model(name="neox"), model(name="vit")):
         with pytest.raises(lch.CentroidError, match="doesn't give the same centroids"):

@@ -22,7 +22,7 @@ SMALL = {"d_sae": 8, "k": 2, "progress": False, "held_out": 0}
 
 
 def model():
-    return zoo.shared("bridge", "gpt2", torch.float32)
+    return zoo.shared("lens", "gpt2", torch.float32)
 
 
 def ids(text):

@@ -61,7 +61,7 @@ def test_a_plain_network():
 
 
 def test_saelens_alone_opens_it(tmp_path):
-    sae = lch.train_sae(zoo.shared("bridge"), TEXTS, SPAN, out=tmp_path, **SMALL | {"training_tokens": 640})
+    sae = lch.train_sae(zoo.shared("lens"), TEXTS, SPAN, out=tmp_path, **SMALL | {"training_tokens": 640})
     script = (
         "import sys, torch, sae_lens; sys.modules['lch_lens'] = None;"
         "print(sae_lens.SAE.load_from_disk(sys.argv[1])(torch.ones(16)).tolist())"
@@ -98,7 +98,7 @@ def test_both_saes_come_from_one_pass_which_is_reused(tmp_path):
 
 @pytest.mark.parametrize("kind", ["list", "file", "stream", "store"])
 def test_rows_leave_out_padding_bos_and_held_out_examples(kind, tmp_path, monkeypatch):
-    model, data, seen = zoo.shared("bridge", "gpt2", torch.float32), TEXTS[:40], []
+    model, data, seen = zoo.shared("lens", "gpt2", torch.float32), TEXTS[:40], []
     if kind == "file":
         (data := tmp_path / "a.txt").write_text("\n".join(TEXTS[:40]))
     elif kind == "stream":
@@ -146,7 +146,7 @@ def killed(monkeypatch, after, *arguments, **options):
     ],
 )
 def test_a_resumed_run_ends_where_an_uninterrupted_one_does(kind, options, tmp_path, monkeypatch):
-    model, data = zoo.shared("bridge"), TEXTS[:100]
+    model, data = zoo.shared("lens"), TEXTS[:100]
     if kind == "file":
         (data := tmp_path / "a.txt").write_text("\n".join(TEXTS[:100]))
     elif kind == "store":
@@ -163,7 +163,7 @@ def test_a_resumed_run_ends_where_an_uninterrupted_one_does(kind, options, tmp_p
 
 @pytest.mark.parametrize("is_finished", [False, True])
 def test_another_run_is_not_overwritten(is_finished, tmp_path, monkeypatch):
-    model, options = zoo.load("bridge"), SMALL | {"training_tokens": 640, "out": tmp_path}
+    model, options = zoo.load("lens"), SMALL | {"training_tokens": 640, "out": tmp_path}
     if is_finished:
         first = lch.train_sae(model, TEXTS, SPAN, **options)
         assert torch.equal(lch.train_sae(model, TEXTS, SPAN, **options).W_dec, first.W_dec)
@@ -195,7 +195,7 @@ def test_a_row_that_is_not_finite_is_named(tmp_path):
 
 
 def test_the_seed_alone_decides_and_the_global_generator_is_left_alone():
-    options, model = SMALL | {"training_tokens": 640}, zoo.shared("bridge")
+    options, model = SMALL | {"training_tokens": 640}, zoo.shared("lens")
     state = torch.get_rng_state()
     first = lch.train_sae(model, TEXTS, SPAN, **options)
     assert torch.equal(torch.get_rng_state(), state)
@@ -216,9 +216,9 @@ def test_wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     logged = []
     monkeypatch.setattr(sae_lens.SAETrainer, "build_train_step_log_dict", lambda *_: logged.append(wandb.run) or {})
-    lch.train_sae(zoo.shared("bridge"), TEXTS, SPAN, **SMALL | {"training_tokens": 1280})
+    lch.train_sae(zoo.shared("lens"), TEXTS, SPAN, **SMALL | {"training_tokens": 1280})
     assert not logged
-    lch.train_sae(zoo.shared("bridge"), TEXTS, SPAN, wandb_project="p", **SMALL | {"training_tokens": 1280})
+    lch.train_sae(zoo.shared("lens"), TEXTS, SPAN, wandb_project="p", **SMALL | {"training_tokens": 1280})
     assert len(logged) == 2
     assert None not in logged
 
@@ -240,13 +240,13 @@ def test_wandb(tmp_path, monkeypatch):
 )
 def test_mistakes(options, message):
     with pytest.raises(lch.CentroidError, match=message):
-        lch.train_sae(zoo.shared("bridge"), **{"data": TEXTS, "span": SPAN} | SMALL | options)
+        lch.train_sae(zoo.shared("lens"), **{"data": TEXTS, "span": SPAN} | SMALL | options)
 
 
 def test_a_store_must_be_of_the_model_and_the_options(tmp_path):
-    store = lch.extract(zoo.shared("bridge"), TEXTS[:8], SPAN, tmp_path, progress=False)
+    store = lch.extract(zoo.shared("lens"), TEXTS[:8], SPAN, tmp_path, progress=False)
     with pytest.raises(lch.DataError, match="other weights"):
-        lch.train_sae(zoo.shared("bridge", "llama"), store, SPAN, **SMALL)
+        lch.train_sae(zoo.shared("lens", "llama"), store, SPAN, **SMALL)
     with pytest.raises(lch.CentroidError, match="tokens = 'all'"):
         lch.train_sae(None, store, tokens="last", **SMALL)
     with pytest.raises(lch.DataError, match="is a store"):

@@ -140,7 +140,7 @@ def test_samples_with_every_relu_off_count_as_zero():
 )
 def test_mistakes(options, message):
     with pytest.raises(lch.CentroidError, match=message):
-        lch.local_centroid(zoo.shared("bridge"), "a cat", **options)
+        lch.local_centroid(zoo.shared("lens"), "a cat", **options)
 
 
 @pytest.mark.parametrize(("n_labels", "problem_type"), [(3, "multi_label_classification"), (1, None)])

@@ -56,7 +56,7 @@ def test_the_command_on_a_photo(tmp_path, capsys):
         assert sheet.size == (5 * 230 - 6, 2 * 250 - 6)
         photo, strength = (sheet.crop((x, 20, x + 224, 244)).resize((8, 8), Image.Resampling.NEAREST) for x in (0, 920))
     assert photo.tobytes() == PHOTO.tobytes()
-    expected = lch.local_centroid(zoo.shared("bridge", "vit", torch.float32), PHOTO, answer=3)[0].norm(dim=0)
+    expected = lch.local_centroid(zoo.shared("lens", "vit", torch.float32), PHOTO, answer=3)[0].norm(dim=0)
     assert spearmanr(np.asarray(strength.convert("L")).flatten(), expected.flatten().cpu())[0] > 0.99
 
 
@@ -76,9 +76,9 @@ def test_the_command_on_a_text(tmp_path, capsys):
         == 0
     )
     assert "'</script>'" in capsys.readouterr().out
-    expected = lch.local_centroid(zoo.shared("bridge", "gpt2", torch.float32), "the<b></script>", answer=" cat")[
-        0
-    ].norm(dim=1)
+    expected = lch.local_centroid(zoo.shared("lens", "gpt2", torch.float32), "the<b></script>", answer=" cat")[0].norm(
+        dim=1
+    )
     with opened(tmp_path / "a.html") as page:
         tokens = page.locator("p").first.locator("span")
         assert tokens.all_inner_texts() == ["<|endoftext|>", "the", "<b>", "</script>"]

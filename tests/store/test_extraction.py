@@ -75,7 +75,7 @@ def test_an_image_folder_from_the_command_line(tmp_path, photos, name, tokens, p
 def test_an_image_dataset_and_a_span_from_the_pixels(tmp_path, photos):
     files = sorted(map(str, photos[0].glob("*/*")))
     dataset = datasets.Dataset.from_dict({"image": files}).cast_column("image", datasets.Image())
-    store = lch.extract(zoo.shared("bridge", "vit"), dataset.to_iterable_dataset(), Span(), tmp_path / "s")
+    store = lch.extract(zoo.shared("lens", "vit"), dataset.to_iterable_dataset(), Span(), tmp_path / "s")
     assert_close(store.read(), oracle.gradient(oracle.model("vit"), torch.cat(photos[1]), "", "").flatten(1))
     assert store.labels is None
 
@@ -90,7 +90,7 @@ def test_prismas_vit_with_a_transform(tmp_path, photos):
 
 
 def test_a_readout_a_narrower_dtype_and_cut_texts(tmp_path):
-    v, model = zoo.noise(zoo.D_MODEL), zoo.shared("bridge")
+    v, model = zoo.noise(zoo.D_MODEL), zoo.shared("lens")
     store = lch.extract(model, zoo.PROMPTS, Span.mlp(1), tmp_path, readout=v, store_dtype=torch.bfloat16, max_tokens=3)
     tokens = model.to_tokens(zoo.PROMPTS)[:, :3]
     expected = oracle.gradient(
@@ -116,7 +116,7 @@ def test_a_readout_a_narrower_dtype_and_cut_texts(tmp_path):
 def test_a_mistake_is_met_before_anything_is_written(tmp_path, options, message):
     arguments = {"data": zoo.PROMPTS, "spans": Span.mlp(0), "out": tmp_path / "s"} | options
     with pytest.raises(lch.CentroidError, match=message):
-        lch.extract(zoo.shared("bridge", "gpt2", torch.float32), **arguments)
+        lch.extract(zoo.shared("lens", "gpt2", torch.float32), **arguments)
     assert not (tmp_path / "s").exists()
 
 
@@ -130,5 +130,5 @@ def test_the_example_that_is_not_finite_is_named(tmp_path):
 @pytest.mark.parametrize(("span", "end_pos"), [(Span.mlp(1), -1), (Span.blocks(0, 1), 1)])
 def test_rows_that_end_pos_leaves_zero_are_refused(span, end_pos, tmp_path):
     with pytest.raises(lch.SpanError, match="would be zero"):
-        lch.extract(zoo.shared("bridge"), zoo.PROMPTS, span, tmp_path, end_pos=end_pos)
-    assert len(lch.extract(zoo.shared("bridge"), zoo.PROMPTS, span, tmp_path, end_pos=-1, tokens="last")) == 3
+        lch.extract(zoo.shared("lens"), zoo.PROMPTS, span, tmp_path, end_pos=end_pos)
+    assert len(lch.extract(zoo.shared("lens"), zoo.PROMPTS, span, tmp_path, end_pos=-1, tokens="last")) == 3

@@ -130,7 +130,7 @@ def stream(texts):
 def test_another_extraction_is_refused_and_changes_nothing(tmp_path, options, message, finished):
     def extract(model="gpt2", **changes):
         arguments = {"data": TEXTS, "spans": Span.mlp(1), "readout": lambda end: end[..., 0].sum(dim=1)} | changes
-        return lch.extract(zoo.shared("bridge", model), out=tmp_path, **arguments)
+        return lch.extract(zoo.shared("lens", model), out=tmp_path, **arguments)
 
     extract()
     if not finished:
@@ -145,7 +145,7 @@ def test_another_extraction_is_refused_and_changes_nothing(tmp_path, options, me
 
 
 def test_a_finished_store_is_left_alone(tmp_path):
-    model = zoo.load("bridge")
+    model = zoo.load("lens")
     lch.extract(model, stream(TEXTS), Span.mlp(1), tmp_path)
     before = files(tmp_path)
     lch.extract(model, stream(TEXTS), Span.mlp(1), tmp_path)
@@ -168,9 +168,7 @@ def test_a_folder_of_other_things_is_never_emptied(tmp_path, name):
 @pytest.mark.parametrize("remedy", ["correct", "cut"])
 def test_the_work_before_a_long_text_is_not_lost(tmp_path, remedy):
     def extract(out, **options):
-        return lch.extract(
-            zoo.shared("bridge"), tmp_path / "a.txt", Span.mlp(1), tmp_path / out, batch_size=2, **options
-        )
+        return lch.extract(zoo.shared("lens"), tmp_path / "a.txt", Span.mlp(1), tmp_path / out, batch_size=2, **options)
 
     (tmp_path / "a.txt").write_text("\n".join([*TEXTS, "a" + " cat" * 20]))
     with pytest.raises(lch.DataError, match=r"22 tokens in line 28 of a.txt.*--max-tokens"):

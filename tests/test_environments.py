@@ -1,0 +1,100 @@
+"""lch_lens works in the environment that it finds, and leaves it as it was."""
+
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from PIL import Image
+
+import lch_lens as lch
+from lch_lens import Span, circuits
+from lch_lens.cli import main
+from tests import zoo
+from tests.accelerator import Accelerator
+from tests.settings import error_of
+
+TEXTS = [f"{a} {b} sat on {c} mat" for a in ("the", "a") for b in ("cat", "dog") for c in ("the", "a", "an")]
+TASK = circuits.Task(TEXTS[:6], TEXTS[6:], " cat", " dog")
+TEXT = {"processor": zoo.tokenizer()}
+
+
+def trained(model, folder):
+    options = {"d_sae": 8, "k": 2, "training_tokens": 256, "progress": False}
+    sae = lch.train_sae(model, TEXTS, Span.mlp(1), **options, **TEXT)
+    return sae.W_dec
+
+
+def explained(model, _):
+    circuit = circuits.find(model, TASK, 4, ["heads", "neurons"], **TEXT)
+    return torch.tensor(circuit.explain(model, TASK, **TEXT).edges["effect"].to_numpy())
+
+
+ANALYSES = {
+    "sweep": lambda model, _: lch.neuron_attribution(model, TEXTS, n_samples=4, toward=3, keep="position", **TEXT)[1],
+    "span": lambda model, _: lch.neuron_attribution(model, TEXTS[0], 1, Span.blocks(1, 2), radius=0, n_exact=4, **TEXT)[
+        1
+    ],
+    "ablation": lambda model, _: torch.tensor(
+        lch.intervene(model, TEXTS, None, [(1, 2)], ablation="mean", **TEXT)["change"]
+    ),
+    "extraction": lambda model, folder: lch.extract(
+        model, TEXTS, Span.mlp(1), folder, readout=[1.0, 2.0] * 8, overwrite=True, progress=False, **TEXT
+    ).read(),
+    "training": trained,
+    "circuit": explained,
+    "saliency": lambda model, _: lch.local_centroid(model, TEXTS[:2], n_samples=2, answer=" a cat", **TEXT),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "analysis"), [*(("llama", each) for each in ANALYSES), ("mixtral", "sweep"), ("mixtral", "circuit")]
+)
+def test_a_device_without_float64_gives_the_cpus_results(name, analysis, tmp_path):
+    model = zoo.plain(name)
+    expected = ANALYSES[analysis](model, tmp_path)
+    with Accelerator(model):
+        with pytest.raises(TypeError, match="float64"):
+            model.lm_head.weight.double()
+        found = ANALYSES[analysis](model, tmp_path)
+    assert error_of(found, expected) < 1e-3
+
+
+def test_no_process_group_is_left_as_the_default(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import torch, torch.distributed as dist, lch_lens as lch\n"
+        "model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))\n"
+        "for _ in range(2):\n"
+        "    found = lch.neuron_attribution(model, list(torch.rand(4, 2)), batch_size=1, distributed=True)\n"
+        "    assert found.settings.n_examples == 4 and not dist.is_initialized()\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.all_reduce(total := torch.ones(1))\n"
+        "assert total == 2\n"
+    )
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    subprocess.run([sys.executable, *launch, script], check=True, timeout=120)
+
+
+def test_the_command_installs_nothing_for_a_multimodal_model(monkeypatch, capsys):
+    zoo.require_lens(3, 4)
+    folder, installs = zoo.checkpoint("gemma3"), []
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    monkeypatch.setattr(subprocess, "check_call", installs.append)
+    assert main(["sweep", folder, "a cat"]) != 0
+    assert "torchvision is missing" in capsys.readouterr().err
+    assert not installs
+
+
+def test_prismas_own_image_transforms_are_used(monkeypatch):
+    """ViT-Prisma 2 is only in its git repository, so its module is stood in for."""
+    model, transforms = zoo.load("prisma"), types.ModuleType("vit_prisma.transforms")
+    pixels, transforms.__path__ = zoo.example("vit")[0], []
+    transforms.__spec__ = sys.modules["vit_prisma"].__spec__
+    transforms.get_model_transforms = {"open-clip:tiny": lambda image: pixels}.get
+    monkeypatch.setitem(sys.modules, transforms.__name__, transforms)
+    monkeypatch.setattr(model.cfg, "model_name", "open-clip:tiny")
+    found = lch.local_centroid(model, Image.new("RGB", (8, 8)), noise=0)
+    assert torch.equal(found, lch.compute_centroids(model, zoo.placed(pixels[None]), Span()))
