@@ -6,6 +6,7 @@ Each function imports its library when it is called, so that a plain module need
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from importlib.metadata import version
 from operator import attrgetter
@@ -16,6 +17,7 @@ from packaging.version import Version
 from torch import Tensor
 
 
+@cache
 def _is_at_least(package: str, release: str) -> bool:
     return Version(version(package)).release >= Version(release).release
 
@@ -34,6 +36,14 @@ def bridge_class(architecture: str) -> Any:
     from transformer_lens.model_bridge import TransformerBridge
 
     return TransformerBridge if architecture in SUPPORTED_ARCHITECTURES else None
+
+
+def hooked_class(name: str) -> Any:
+    """Return `HookedTransformer`, if this TransformerLens has no bridge and knows a model by that name."""
+    if _is_at_least("transformer-lens", "3"):
+        return None
+    aliases = import_module("transformer_lens.loading_from_pretrained").make_model_alias_map()
+    return import_module("transformer_lens").HookedTransformer if name.lower() in aliases else None
 
 
 def loading_line(name: str) -> str:
@@ -82,9 +92,29 @@ def dtype_option(dtype: torch.dtype | str) -> dict[str, Any]:
 
 def keys_and_values(cache: Any) -> list[tuple[Tensor, Tensor]]:
     """Return what a transformers cache holds for each layer; nothing, for any other object."""
+    if is_legacy_cache(cache):
+        return [layer[:2] for layer in cache]
     if hasattr(cache, "layers"):
         return [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in cache.layers]  # type: ignore[misc]
     return list(zip(getattr(cache, "key_cache", ()), getattr(cache, "value_cache", ()), strict=True))
+
+
+def is_legacy_cache(value: Any) -> bool:
+    """Return whether a value is a key-value cache as tuples, which transformers 4 has for some models."""
+    first = value[0] if isinstance(value, tuple) and value else None
+    return isinstance(first, tuple) and len(first) in (2, 4) and all(getattr(each, "ndim", 0) == 4 for each in first)
+
+
+def cached_length(cache: Any) -> int | None:
+    """Return how many positions a transformers cache holds; None for any other object."""
+    if is_legacy_cache(cache):
+        return int(cache[0][0].shape[-2])
+    return int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else None
+
+
+def takes_cache_objects(model: Any) -> bool:
+    """Return whether a transformers model's cache is an object that it appends to."""
+    return _is_at_least("transformers", "4.54") or bool(getattr(model, "_supports_cache_class", False))
 
 
 def switch_off_tf32(undo: Callable[..., Any]) -> None:

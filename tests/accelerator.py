@@ -13,7 +13,7 @@ _MAY_MIX = ("__getitem__", "__setitem__", "copy_", "to", "expand_as", "view_as",
 class Accelerator(TorchFunctionMode):
     def __init__(self, model):
         super().__init__()
-        self.held = WeakIdKeyDictionary({tensor: True for tensor in (*model.parameters(), *model.buffers())})
+        self.held = WeakIdKeyDictionary(dict.fromkeys([*model.parameters(), *model.buffers()], True))
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")

@@ -94,10 +94,14 @@ def whole(name, input):
 
 
 @cache
-def row_sum(name, kind, *layers):
+def row_sum(name, kind, *layers, host=""):
     """Return the Jacobian's row sum on the architecture's example. "whole" is input to output."""
     side, start = _whole(name) if kind == "whole" else ("input", None)
     points = (start, "") if kind == "whole" else paths(name, kind, *layers)
     start, end = trace(model(name), zoo.example(name), *points, start_side=side)
     total = jacobian(start, end).flatten(end_dim=end.ndim - 1).sum(dim=0)
+    if (name, kind) == ("gemma2", "whole") and zoo.IS_TRANSFORMERS_4 and "hooked" in host:
+        return (
+            total / zoo.D_MODEL**0.5
+        )  # TransformerLens's embeddings include Gemma's scale, and transformers 4's don't.
     return total.view(2, -1, zoo.D_MODEL) if total.ndim == 2 else total  # OPT flattens its tokens.

@@ -148,11 +148,16 @@ def placed(thing, dtype=DTYPE):
     return thing.to(DEVICE) if is_integer else thing.to(DEVICE).to(dtype)
 
 
-def plain(name):
+def plain(name, attention="eager"):
     """Return the transformers model, in float32 on the CPU."""
     if (kind := getattr(transformers, EVERY[name].model, None)) is None:
         pytest.skip(f"this transformers has no {EVERY[name].model}")
-    return randomised(kind(kind.config_class(**copy.deepcopy(EVERY[name].options), attn_implementation="eager")))
+    return randomised(kind(kind.config_class(**copy.deepcopy(EVERY[name].options), attn_implementation=attention)))
+
+
+def fused(name, dtype=DTYPE):
+    """Return the plain model with torch's fused attention, if it has that."""
+    return placed(plain(name, "sdpa" if plain(name)._supports_sdpa else "eager"), dtype)
 
 
 def tokenizer():
@@ -161,7 +166,9 @@ def tokenizer():
     words.decoder = tokenizers.decoders.ByteLevel()
     words.add_tokens(MARKUP)
     special = dict.fromkeys(["bos_token", "eos_token", "pad_token"], VOCAB[0])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>", **special)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, unk_token="<unk>", model_input_names=["input_ids", "attention_mask"], **special
+    )
 
 
 @cache
@@ -258,6 +265,7 @@ def example(name):
 
 LOADERS = {
     "module": lambda name, dtype=DTYPE: placed(plain(name), dtype),
+    "sdpa": fused,
     "bridge": bridge,
     "compatible": partial(compatible, no_processing=True),
     "hooked": hooked,
@@ -275,8 +283,9 @@ def require_lens(*majors):
 def load(host, name="gpt2", dtype=DTYPE):
     """Return a new model of an architecture on a host, or skip the test if that host isn't installed."""
     if host == "lens":  # Whatever this TransformerLens loads a model as.
+        if LENS == 2 and name in ("bert", *VISION):
+            return placed(type(plain(name)).from_pretrained(checkpoint(name), attn_implementation="eager"), dtype)
         host = "hooked" if LENS == 2 else "bridge"
-        host = "module" if host == "hooked" and name in ("bert", *VISION) else host
     if "hooked" in host:
         require_lens(2, 3)
     if host == "prisma":

@@ -164,6 +164,6 @@ def require_second_derivative(end: Tensor) -> Iterator[None]:
             any(node in sources for node in _nodes(r)) or any(r is g for g in gradients) for r in results
         ):
             raise CentroidError(
-                f"The screen differentiates twice, and {name} can't be. If that is flash attention, call "
-                'model.set_attn_implementation("eager") first. Otherwise pass method="exact".'
+                f"The screen differentiates twice, and {name} can't be. If that is flash attention, load "
+                'the model with attn_implementation="eager". Otherwise pass method="exact".'
             )

@@ -29,6 +29,7 @@ from lch_lens.models.unembed import Unembed, unembed_of
 from lch_lens.models.units import Units
 from lch_lens.models.weights import like_weights
 from lch_lens.spans import Span, counted_from_start
+from lch_lens.versions import cached_length
 
 TokenMask = Bool[np.ndarray, "batch pos"]
 """Which positions aren't padding. It stays on the host, so that asking it never waits for the device."""
@@ -386,8 +387,8 @@ class Anatomy(ABC):
             if isinstance(own := given.get("decoder_attention_mask"), Tensor) and not own.all():
                 raise CentroidError("The decoder's input holds padding. Give every example the same number of tokens.")
             mask = given.get("attention_mask", given.get("one_zero_attention_mask"))
-            caches = [value for value in given.values() if is_kv_cache(value) and hasattr(value, "get_seq_length")]
-            n_past = int(caches[0].get_seq_length()) if caches else 0
+            caches = [value for value in given.values() if is_kv_cache(value) and cached_length(value) is not None]
+            n_past = (cached_length(caches[0]) or 0) if caches else 0
             return ModelInput(main, mask, given.get("position_ids") is not None, n_past, next(iter(caches), None)), True
 
         return [(self.root, at_root)]

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
@@ -173,8 +172,7 @@ def _stacked(mlp: Mlp, module: Any) -> Iterator[Mixture]:
     parts = (slice(width), slice(width, None)) if are_halves else (slice(0, None, 2), slice(1, None, 2))
 
     def activation(pre: Tensor, up: Tensor) -> Tensor:
-        pattern = "two ... n -> ... (two n)" if are_halves else "two ... n -> ... (n two)"
-        return held._apply_gate(rearrange([pre, up], pattern))
+        return held._apply_gate(torch.stack([pre, up], dim=-2 if are_halves else -1).flatten(-2))
 
     def experts() -> list[Expert]:
         w_in, b_in, w_out, b_out = (stored(held, name) for name in names)

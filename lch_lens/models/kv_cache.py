@@ -26,6 +26,8 @@ class SharedKvCache:
 
 def is_kv_cache(value: Any) -> bool:
     """Return whether an argument is a cache that a forward pass appends to, or a part of one."""
+    if versions.is_legacy_cache(value):
+        return True
     return any("cache" in cls.__module__ or cls.__name__.endswith("Cache") for cls in type(value).__mro__)
 
 
@@ -58,7 +60,7 @@ def transformers_kv_cache(model: nn.Module) -> SharedKvCache | None:
     name = next((name for name in ("past_key_values", "cache") if name in parameters), None)
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     is_plain = not (kinds or getattr(model, "_is_stateful", False) or getattr(config, "is_encoder_decoder", False))
-    if name is None or "use_cache" not in parameters or not is_plain:
+    if name is None or "use_cache" not in parameters or not (is_plain and versions.takes_cache_objects(model)):
         return None
     from transformers import DynamicCache
 

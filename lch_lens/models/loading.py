@@ -20,7 +20,8 @@ def load_model(
 ) -> nn.Module:
     """Return a model from the Hugging Face hub or a folder, with its weights as they were saved.
 
-    It is a `TransformerBridge` if TransformerLens knows its architecture, and else the plain transformers model.
+    It is a `TransformerBridge` if TransformerLens knows its architecture, or in release 2 a `HookedTransformer` if that
+    knows its name, and else the plain transformers model.
     """
     import transformers
 
@@ -29,14 +30,20 @@ def load_model(
         raise CentroidError(f"The folder {name} holds no .safetensors weights. Write it with model.save_pretrained.")
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise CentroidError(f"There is no folder {name!r}. Give a model's folder, or its name on the Hugging Face hub.")
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # Or transformers asks the hub to convert a .bin checkpoint.
     transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         architecture = (config.architectures or ["AutoModel"])[0]
+        if (
+            architecture.endswith(("CausalLM", "LMHeadModel"))
+            and not revision
+            and (hooked := versions.hooked_class(name))
+        ):
+            return hooked.from_pretrained_no_processing(name, device=device, dtype=getattr(torch, dtype)).eval()
         if (bridge := versions.bridge_class(architecture)) is None:
             return load_plain(Origin(name, revision), getattr(torch, dtype)).to(device)
         _require_processor(name, config)
-        os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # Or transformers asks the hub to convert a .bin checkpoint.
         return bridge.boot_transformers(name, device=device, revision=revision, dtype=getattr(torch, dtype)).eval()
     except CentroidError:
         raise

@@ -18,7 +18,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
@@ -306,10 +305,11 @@ def _gives(actual: Tensor, x: Float[Tensor, "1 size d_in"], layout: Layout, acti
 
     pre = apply(layout[0], x)
     # The neurons are shuffled among the rows, so that an activation which mixes them can't pass.
-    post = activation(rearrange(pre, "1 size neuron -> neuron size").reshape(pre.shape))
+    # Not by einops: its first use imports a part of torch 2.6 that fails while function modes are off.
+    post = activation(pre[0].T.reshape(pre.shape))
     if post.shape != pre.shape:
         return False
-    post = rearrange(post.flatten(), "(neuron size) -> 1 size neuron", size=len(_TEST_SIZES))
+    post = post.reshape(-1, len(_TEST_SIZES)).T[None]
     expected = apply(layout[-1], post * apply(layout[1], x) if len(layout) == 3 else post).float()
     if actual.shape != expected.shape:
         return False

@@ -124,7 +124,6 @@ class CentroidModel:
         tokenizer = self.tokenizer or own_processor(self.model, images=False)
         return torch.tensor([tokenizer(input, add_special_tokens=False, verbose=False)["input_ids"]], dtype=torch.long)
 
-    @torch.compiler.disable  # `compile_llm` would trace the hooks away.
     def run_with_cache(
         self,
         tokens: Int[Tensor, "batch pos"],
@@ -135,6 +134,12 @@ class CentroidModel:
         **model_kwargs: Any,
     ) -> tuple[None, dict[str, Tensor]]:
         """Return the named centroids and activations, from one forward pass that goes no further than they need."""
+        return self._cached(tokens, names_filter, stop_at_layer, model_kwargs)
+
+    @torch.compiler.disable  # `compile_llm` would trace the hooks away.
+    def _cached(
+        self, tokens: Tensor, names_filter: Sequence[str], stop_at_layer: int | None, model_kwargs: dict[str, Any]
+    ) -> tuple[None, dict[str, Tensor]]:
         names = [names_filter] if isinstance(names_filter, str) else list(names_filter)
         spans = {name: self._spans[name] for name in names if name in self._spans}
         others = [name for name in names if name not in spans]

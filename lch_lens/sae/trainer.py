@@ -117,7 +117,7 @@ def finished(trainer: SAETrainer) -> SAE:
     trainer.set_final_sae_metadata()
     with tempfile.TemporaryDirectory() as folder:
         trainer.sae.save_inference_model(folder)
-        sae = SAE.load_from_disk(folder, device=trainer.cfg.device)
+        sae = SAE.load_from_disk(folder, device="cpu").to(trainer.cfg.device)
         for weight in sae.parameters():
             weight.data = weight.data.clone()  # They may be mapped from the file.
     if not all(weight.isfinite().all() for weight in sae.parameters()):

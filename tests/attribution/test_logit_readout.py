@@ -82,6 +82,7 @@ def test_toward_a_class(host):
     ],
 )
 def test_mistakes(options, message):
+    zoo.require_lens(3, 4)
     with pytest.raises(lch.CentroidError, match=message):
         lch.neuron_attribution(zoo.shared("lens"), "a cat", **options)
 

@@ -137,7 +137,7 @@ def test_the_screen_converges_on_the_derivative(name):
 def test_the_screen_differentiates_fused_attention_twice():
     model = zoo.load("module", "llama", torch.float32)
     eager = sweep(model, method="screen")[1]
-    model.set_attn_implementation("sdpa")
+    model = zoo.load("sdpa", "llama", torch.float32)
     assert_close(sweep(model, method="screen")[1], eager, torch.float32)
 
 

@@ -141,9 +141,7 @@ def test_an_edges_estimate_is_right_for_a_small_change():
 
 @pytest.mark.parametrize("host", ["module", "sdpa", "bridge", "processed hooked"])
 def test_the_explanation(host):
-    model = model_of(host, "llama") if host != "sdpa" else zoo.load("module", "llama", torch.float32)
-    if host == "sdpa":
-        model.set_attn_implementation("sdpa")
+    model = model_of(host, "llama")
     task, brute = task_and_brute("llama")
     found = circuits.Circuit([unit[:3] for unit in UNITS]).explain(model, task, processor=zoo.tokenizer())
     plain, path = oracle.model("llama"), brute.path()

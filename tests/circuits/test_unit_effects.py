@@ -201,7 +201,7 @@ def test_what_makes_effects_doubtful_is_said():
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        ({}, {"units": "layers"}, "'heads', 'neurons'"),
+        ({}, {"units": "layers"}, "'heads', 'experts', 'neurons'"),
         ({}, {"baseline": "counterfactual"}, "no counterfactuals"),
         ({}, {"layers": [3]}, "3 layers"),
         ({}, {"by_positions": True}, "neither an option"),

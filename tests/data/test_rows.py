@@ -54,7 +54,11 @@ def test_a_leak_from_later_tokens_is_pointed_out_once(maker, span, options, coun
 def test_stores_and_saes_hold_own_centroids_and_say_so(tmp_path):
     model = zoo.shared("lens", "gpt2", torch.float32)
     rows = [
-        oracle.own(oracle.model("gpt2"), model.to_tokens(text).cpu(), *oracle.paths("gpt2", "blocks", 0, 1))[0]
+        oracle.own(
+            oracle.model("gpt2"),
+            model.to_tokens(text, prepend_bos=zoo.LENS > 2).cpu(),
+            *oracle.paths("gpt2", "blocks", 0, 1),
+        )[0]
         for text in zoo.PROMPTS
     ]
     (tmp_path / "a.txt").write_text("\n".join(zoo.PROMPTS))

@@ -107,6 +107,7 @@ def test_scores_follow_a_patch_on_the_neurons_and_ignore_one_that_changes_nothin
     ids=["mixes the neurons", "before them", "after them"],
 )
 def test_scores_are_refused_where_an_edit_breaks_the_closed_form(name, hook):
+    zoo.require_lens(3, 4)
     model = zoo.shared("lens")
     with model.hooks([(f"blocks.1.{name}", hook)]), pytest.raises(lch.SpanError, match="one by one"):
         lch.neuron_attribution(model, TOKENS, [1], radius=0)
@@ -143,6 +144,7 @@ def with_saes(host):
 @pytest.mark.parametrize("error_term", [False, True])
 @pytest.mark.parametrize(("name", "path"), [("hook_mlp_out", "mlp"), ("mlp.hook_post", "mlp.act")])
 def test_an_attached_sae_is_part_of_the_span_and_its_error_term_a_constant(host, error_term, name, path):
+    zoo.require_lens(3, 4)
     from sae_lens import StandardSAE, StandardSAEConfig
 
     config = StandardSAEConfig(zoo.D_MODEL if path == "mlp" else zoo.D_MLP, 24, device=str(DEVICE))

@@ -44,6 +44,7 @@ def test_a_bad_request_names_its_cause(host, input, span, options, message):
 
 
 def test_parallel_branches_are_disconnected():
+    zoo.require_lens(3, 4)
     span = Span("blocks.1.attn.hook_out", "blocks.1.mlp.hook_out")
     with pytest.raises(lch.SpanError, match="disconnected"):
         lch.compute_centroids(zoo.shared("lens", "neox"), TOKENS, span)
@@ -96,7 +97,7 @@ def test_relu_does_not_hide_a_nan(span):
 
 
 def test_a_model_given_by_name():
-    with pytest.raises(lch.CentroidError, match="boot_transformers"):
+    with pytest.raises(lch.CentroidError, match="boot_transformers|from_pretrained_no_processing"):
         lch.run_with_centroid_cache("gpt2", "a cat")
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import lch_lens as lch
-from lch_lens import Span
+from lch_lens import Span, versions
 from lch_lens.engine.forward import may_be_set
 from tests import oracle, zoo
 from tests.settings import DEVICE, assert_close
@@ -49,9 +49,7 @@ def test_another_thread_on_the_same_model(host):
 def filled_cache(model, host):
     """Return the arguments with which the last two tokens follow the first three."""
     if host == "hooked":
-        from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
-
-        kwargs = {"past_kv_cache": TransformerLensKeyValueCache.init_cache(model.cfg, DEVICE, 2)}
+        kwargs = {"past_kv_cache": versions.kv_cache_class().init_cache(model.cfg, DEVICE, 2)}
     else:
         from transformers import DynamicCache
 

@@ -18,6 +18,8 @@ def generated(model, host, prompts, cached):
         tokens = model.generate(**batch, max_new_tokens=4, min_new_tokens=4, do_sample=False, use_cache=cached)
         lengths = batch["attention_mask"].sum(dim=1).cpu()
     else:
+        if len(prompts) > 1 or model.cfg.positional_embedding_type == "standard":
+            zoo.require_lens(3, 4)  # In 2, generate passes no mask, and takes token 0 for padding in its positions.
         options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "return_type": "tokens"}
         tokens = model.generate(prompts if len(prompts) > 1 else prompts[0], 4, use_past_kv_cache=cached, **options)
         lengths = torch.tensor([len(model.to_str_tokens(prompt)) for prompt in prompts])

@@ -27,9 +27,7 @@ def counted(monkeypatch, model, input, span=SPAN, **options):
 @pytest.mark.parametrize("name", CAUSAL)
 @pytest.mark.parametrize("host", ["module", "sdpa", "bridge", "compatible", "hooked"])
 def test_one_pass_gives_the_loop(host, name, monkeypatch):
-    model = zoo.load("module", name) if host == "sdpa" else zoo.shared(host, name)
-    if host == "sdpa" and model._supports_sdpa:
-        model.set_attn_implementation("sdpa")
+    model = zoo.shared(host, name)
     plain = oracle.in_float64(model) if host == "sdpa" else oracle.model(name)  # Fused, Gemma 2 has no soft cap.
     for span, points in ((SPAN, POINTS), (Span.attn(1), ("attn", 1))):
         centroids, passes = counted(monkeypatch, model, zoo.placed(TOKENS), span)
@@ -60,9 +58,7 @@ def test_a_sliding_window_and_many_queries(attention, monkeypatch):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("host", ["module", "sdpa", "bridge", "hooked"])
 def test_padding(host, side, monkeypatch):
-    model = zoo.load("module" if host == "sdpa" else host, "llama")
-    if host == "sdpa":
-        model.set_attn_implementation("sdpa")
+    model = zoo.load(host, "llama")
     real = torch.arange(9) < torch.tensor([[9], [5]])
     real = real.flip(1) if side == "left" else real
     centroids, passes = counted(monkeypatch, model, zoo.placed(TOKENS), attention_mask=zoo.placed(real.long()))
@@ -138,5 +134,5 @@ def test_mistakes():
         lch.compute_centroids(zoo.shared("lens"), "a cat", Span.mlp(0), end_pos="self")
     with pytest.raises(lch.SpanError, match="same positions"):
         lch.compute_centroids(
-            zoo.shared("lens", "vit"), zoo.placed(zoo.example("vit")), Span("blocks.0.hook_in"), end_pos="own"
+            zoo.shared("lens", "vit"), zoo.placed(zoo.example("vit")), Span("blocks.0.hook_resid_pre"), end_pos="own"
         )

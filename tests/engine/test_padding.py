@@ -55,6 +55,7 @@ def test_tokens_with_a_mask(host, name, side):
 
 
 def test_a_bidirectional_model():
+    zoo.require_lens(3, 4)
     model, tokens = zoo.shared("lens", "bert"), zoo.placed(zoo.tokens())
     real = zoo.placed(torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])).bool()
     alone = [lch.run_with_centroid_cache(model, row, SPANS)[2] for row in (tokens[:1], tokens[1:, :3])]

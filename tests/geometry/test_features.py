@@ -115,7 +115,7 @@ def test_basin_scores():
 @pytest.mark.parametrize(
     ("host", "layer"),
     [
-        ("bridge", "blocks.1.hook_in"),
+        ("bridge", "blocks.1.hook_resid_pre"),
         ("processed bridge", "blocks.1.hook_resid_pre"),
         ("hooked", "blocks.1.hook_resid_pre"),
     ],
@@ -158,7 +158,7 @@ def test_the_one_call_on_a_transformer():
     }
     found = geometry.find_nonlinear_features(
         zoo.shared("lens"),
-        "blocks.0.hook_in",
+        "blocks.0.hook_resid_pre",
         texts,
         labels,
         logits={"coin": " cat", "short": (" a", " the")},

@@ -28,11 +28,11 @@ SPANS = {
 @pytest.mark.parametrize(("host", "name"), MODELS)
 def test_a_centroid_is_the_jacobians_row_sum(host, name, span):
     centroid = lch.compute_centroids(zoo.shared(host, name), zoo.placed(zoo.example(name)), span)
-    assert_close(centroid, oracle.row_sum(name, *SPANS[span]))
+    assert_close(centroid, oracle.row_sum(name, *SPANS[span], host=host))
 
 
 @pytest.mark.parametrize(("host", "name"), MODELS)
 def test_overlapping_spans_share_one_pass(host, name):
     _, _, centroids = lch.run_with_centroid_cache(zoo.shared(host, name), zoo.placed(zoo.example(name)), list(SPANS))
     for span, points in SPANS.items():
-        assert_close(centroids[span], oracle.row_sum(name, *points))
+        assert_close(centroids[span], oracle.row_sum(name, *points, host=host))

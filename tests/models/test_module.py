@@ -76,7 +76,7 @@ def test_torchvisions_resnet_with_its_shared_in_place_relu():
 def test_hooked_root_module():
     import transformer_lens
 
-    class Toy(transformer_lens.HookedRootModule):
+    class Toy((transformer_lens.hook_points if zoo.LENS == 2 else transformer_lens).HookedRootModule):
         def __init__(self):
             super().__init__()
             self.first, self.hook_hidden, self.second = nn.Linear(6, 9), HookPoint(), nn.Linear(9, 3)

@@ -53,7 +53,7 @@ def aim(name, input):
         norm = model.get_submodule(
             zoo.EVERY[name].blocks.rpartition(".")[0] + (".ln_f" if name == "falcon" else ".norm")
         )
-        v = (norm.weight + (name == "gemma3")) * (model.lm_head.weight[3] - model.lm_head.weight[4])
+        v = (norm.weight + (name == "gemma3")) * model.get_output_embeddings().weight[[4, 3]].diff(dim=0)[0]
         v = v - v.mean() if name == "falcon" else v
     gains = {
         "glm4": lambda: block.post_mlp_layernorm.weight,
@@ -168,7 +168,8 @@ def clip_texts():
 class Classifier(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.clip = oracle.model("clip")
+        # transformers 4 has no text mask in float64.
+        self.clip = zoo.plain("clip") if zoo.IS_TRANSFORMERS_4 else oracle.model("clip")
 
     def forward(self, pixels):
         return self.clip(pixel_values=pixels, **clip_texts()).logits_per_image
@@ -179,7 +180,7 @@ def test_clip_from_its_pixels():
     input = {name: zoo.placed(value) for name, value in (clip_texts() | {"pixel_values": pixels}).items()}
     assert_close(lch.compute_centroids(model, input, Span()), oracle.gradient(Classifier(), pixels, "", ""))
     leaf = pixels.double().requires_grad_()
-    embeddings = oracle.model("clip")(pixel_values=leaf, **clip_texts()).image_embeds
+    embeddings = Classifier().clip(pixel_values=leaf, **clip_texts()).image_embeds
     assert_close(
         lch.compute_centroids(model, zoo.placed(pixels), Span()), torch.autograd.grad(embeddings.sum(), leaf)[0]
     )

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.parametrize("host", ["processed bridge", "processed hoo
 
 @pytest.mark.parametrize("name", ["gpt2", "neox", "gptj", "llama", "gemma2", "opt", "bloom", "mixtral"])
 def test_every_kind_of_span_is_the_checkpoints_or_refused(host, name):
+    if name == "mixtral":
+        zoo.require_lens(3, 4)  # In 2, processing a mixture of experts changes the model's own logits.
     model, answered = zoo.shared(host, name), set()
     for span, points in {
         Span.mlp(1): ("mlp", 1),
@@ -28,7 +30,7 @@ def test_every_kind_of_span_is_the_checkpoints_or_refused(host, name):
             centroid = lch.compute_centroids(model, TOKENS, span)
         except lch.ProcessedWeightsError:
             continue
-        assert_close(centroid, oracle.row_sum(name, *points))
+        assert_close(centroid, oracle.row_sum(name, *points, host=host))
         answered.add(span)
     assert {Span.mlp(1), Span.blocks(0, 1)} <= answered or name == "mixtral"
 

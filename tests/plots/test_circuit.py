@@ -23,6 +23,7 @@ def test_figures_show_the_results():
 
 
 def test_two_prompts_on_the_command_line_and_their_page_in_a_browser(tmp_path, capsys):
+    zoo.require_lens(3, 4)
     playwright = pytest.importorskip("playwright.sync_api")
     words = ["the<b></script> cat", "a<b></script> dog", "--toward", " sat", "--versus", " ran", "--size", "12"]
     files = ["--html", str(tmp_path / "a.html"), "--save", str(tmp_path / "a")]

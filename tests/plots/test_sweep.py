@@ -20,6 +20,7 @@ def test_figures_show_the_scores():
 
 
 def test_the_page_in_a_browser(tmp_path):
+    zoo.require_lens(3, 4)
     playwright = pytest.importorskip("playwright.sync_api")
     file = tmp_path / "sweep.html"
     options = ["--pos", "all", "--ablation", "zero", "--html", str(file)]

@@ -89,6 +89,7 @@ def test_bad_labels_are_met_before_the_model_runs(train, test, message):
 
 
 def test_the_command(tmp_path, capsys):
+    zoo.require_lens(3, 4)
     files = [tmp_path / "a.csv", tmp_path / "=<b>.csv"]
     for file, texts in zip(files, (TRAIN, TEST), strict=True):
         pd.DataFrame({"text": texts, "label": labels(texts)}).to_csv(file, index=False)

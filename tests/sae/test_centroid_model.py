@@ -55,7 +55,7 @@ def test_the_runner_trains_an_sae_that_beats_the_mean(host, tmp_path):
     assert explained(sae) > 0.5
 
 
-@pytest.mark.parametrize("span", [SPAN, Span.blocks(0, 2), Span("blocks.0.hook_in", "blocks.2.hook_out")])
+@pytest.mark.parametrize("span", [SPAN, Span.blocks(0, 2), Span("blocks.0.hook_resid_pre", "blocks.2.hook_resid_post")])
 def test_saelens_gets_the_true_centroids(span):
     """Its rows end in separators that aren't padding, and its `stop_at_layer` is the span's first layer."""
     tokens, model = (
@@ -66,7 +66,7 @@ def test_saelens_gets_the_true_centroids(span):
         oracle.model("gpt2"), tokens, *oracle.paths("gpt2", *(("mlp", 1) if span == SPAN else ("blocks", 0, 2)))
     )
     stop = sae_lens.util.extract_stop_at_layer_from_tlens_hook_name(span.name)
-    for names in ([span.name], [span.name, "blocks.0.hook_out"]):
+    for names in ([span.name], [span.name, "blocks.0.hook_resid_post"]):
         _, cache = model.run_with_cache(zoo.placed(tokens), names_filter=names, stop_at_layer=stop, prepend_bos=False)
         assert list(cache) == names
         assert_close(cache[span.name], expected)

@@ -72,6 +72,7 @@ def test_the_same_checkpoint_in_another_dtype_is_accepted():
 
 
 def test_another_model_is_refused(tmp_path):
+    zoo.require_lens(3, 4)
     tuned = zoo.load("lens", "gpt2", torch.float32)
     tuned.blocks[0].mlp.out.original_component.weight.data *= 1.2
     for other in (tuned, model(name="neox"), model(name="vit")):

@@ -174,7 +174,10 @@ def test_another_run_is_not_overwritten(is_finished, tmp_path, monkeypatch):
         lch.train_sae(model, TEXTS, SPAN, **options | {"k": 4})
     with pytest.raises(lch.DataError, match="other data"):
         lch.train_sae(model, TEXTS[1:], SPAN, **options)
-    with model.hooks([("blocks.0.hook_out", lambda x, hook: -x)]), pytest.raises(lch.CentroidError, match="hooks"):
+    with (
+        model.hooks([("blocks.0.hook_resid_post", lambda x, hook: -x)]),
+        pytest.raises(lch.CentroidError, match="hooks"),
+    ):
         lch.train_sae(model, TEXTS, SPAN, **options)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     assert lch.train_sae(model, TEXTS, SPAN, overwrite=True, **options | {"k": 4}).cfg.k == 4

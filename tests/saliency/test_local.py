@@ -35,6 +35,7 @@ def looped(model, example, start="", end="", scalar=torch.sum, *, n=5, noise=0.1
     ],
 )
 def test_images_at_several_depths_from_shared_passes(host, name, hidden):
+    zoo.require_lens(3, 4)
     model, passes = zoo.load(host, name), []
     getattr(model, "original_model", model).register_forward_pre_hook(lambda *_: passes.append(1))
     pixels = zoo.example(name) * torch.tensor([1, 4]).view(2, 1, 1, 1)  # Each has its own range.

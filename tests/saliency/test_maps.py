@@ -45,6 +45,7 @@ def test_a_random_model_that_ends_at_a_layer_norm_has_a_map():
 
 
 def test_the_command_on_a_photo(tmp_path, capsys):
+    zoo.require_lens(3, 4)
     PHOTO.save(tmp_path / "a.PNG")
     spans = ["--span", "..blocks.0.hook_out", "--span", "..", "--answer", "LABEL_3"]
     assert (
@@ -61,6 +62,7 @@ def test_the_command_on_a_photo(tmp_path, capsys):
 
 
 def test_the_command_on_a_text(tmp_path, capsys):
+    zoo.require_lens(3, 4)
     assert (
         main(
             [
