@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
+from PIL import Image
 
 import lch_lens as lch
 from benchmarks.measure import model_of, paired, process_peak, show
@@ -21,6 +22,7 @@ def add_arguments(parser):
     parser.add_argument("--examples", type=int, default=256, help="for the rate")
     parser.add_argument("--memory-examples", type=int, default=1024, help="for the memory, and ten times as many")
     parser.add_argument("--memory-layer", type=int, default=0)
+    parser.add_argument("--photos", type=int, default=256, help="for the memory on images, and ten times as many")
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
 
@@ -49,11 +51,35 @@ def peak_memory(args, copies):
     return {"rows": len(store), "store MB": size / 1e6, **peak}
 
 
+class Photos(torch.utils.data.Dataset):
+    """Decoded photos of 640 by 480 pixels, made as they are asked for."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return Image.effect_noise((640, 480), 20 + index % 50).convert("RGB")
+
+
+def peak_on_photos(args, copies):
+    model, options = model_of(args, "facebook/dinov2-small"), {"batch_size": args.batch_size, "progress": False}
+    with tempfile.TemporaryDirectory() as folder:
+        store = lch.extract(
+            model, Photos(copies * args.photos), lch.Span.mlp(0), folder, tokens="cls", shard_size=4096, **options
+        )
+    return {"rows": len(store), "peak MB": process_peak()}
+
+
 def run(args):
     peaks = {}
     for copies in (1, 10):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             peaks[f"{copies * args.memory_examples} texts"] = pool.submit(peak_memory, args, copies).result()
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peaks[f"{copies * args.photos} photos"] = pool.submit(peak_on_photos, args, copies).result()
     show("Memory", pd.DataFrame(peaks).T)
 
     model = model_of(args)

@@ -19,10 +19,21 @@ class DataError(CentroidError):
     """A file, a dataset or one of its examples can't be used."""
 
 
+LIMITS = {
+    **dict.fromkeys(["n_samples", "n_draws", "batch_size", "train_batch_size", "steps", "n_controls"], 2**20),
+    **dict.fromkeys(["d_sae", "k", "pack"], 2**24),
+    **dict.fromkeys(["n_steps", "grid"], 2**12),
+    "buffer_size": 2**30,
+}
+"""The largest value of some options. Beyond it, a call could only end with the memory."""
+
+
 def check_count(name: str, value: object, *, least: int = 1) -> None:
-    """Refuse an option that isn't a whole number of at least `least`."""
+    """Refuse an option that isn't a whole number of at least `least`, or that is past its limit."""
     if not isinstance(value, Integral) or int(value) < least:
         raise CentroidError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if name in LIMITS and int(value) > LIMITS[name]:
+        raise CentroidError(f"{name}={value} is past the limit of {LIMITS[name]:,}. Pass less.")
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from torch import Tensor
 from lch_lens.errors import DataError
 
 PARTIAL = ".partial"
+UNREADABLE = (safetensors.SafetensorError, RuntimeError, AttributeError)
+"""What opening a damaged safetensors file may raise."""
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -37,6 +40,15 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def is_writable(folder: Path) -> bool:
+    """Return whether a file can be written in a folder."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            return bool(file.write(b"."))
+    except OSError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -63,7 +75,7 @@ class Format:
             with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
                 metadata, names = file.metadata() or {}, file.keys()
                 tensors = {name: file.get_tensor(name).clone() for name in names}
-        except safetensors.SafetensorError as error:
+        except UNREADABLE as error:
             raise damaged from error
         version = metadata.get("version", "")
         if (kind := metadata.get("format", "")).startswith("lch_lens.") and kind != f"lch_lens.{self.name}":
@@ -75,10 +87,15 @@ class Format:
         return tensors, json.loads(metadata[self.name])
 
 
-def checksum(tensors: Mapping[str, Tensor], text: str) -> str:
+def checksum(tensors: Mapping[str, Tensor], text: str, kind: Any = hashlib.sha256) -> str:
     """Return a hash of a text, and of some tensors on the CPU with their names, types and shapes."""
-    total = hashlib.sha256(text.encode())
+    total = kind(text.encode())
     for name, tensor in sorted(tensors.items()):
         total.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        total.update(tensor.flatten().view(torch.uint8).numpy().data)
+        total.update(tensor.flatten().view(torch.uint8).numpy().data if tensor.numel() else b"")
     return total.hexdigest()
+
+
+def json_checksum(content: Any) -> str:
+    """Return a hash of what JSON holds, however its file is laid out."""
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(content)), sort_keys=True).encode()).hexdigest()

@@ -22,7 +22,7 @@ def trace(model, input, start, end, *, start_side="input", shift=0, **kwargs):
     seen = {}
 
     def leaf(tensor):
-        seen["start"] = (tensor.detach() + shift).requires_grad_()
+        seen["start"] = (tensor.detach() + shift).to(tensor.dtype).requires_grad_()
         return seen["start"].clone()
 
     def before(_, args, named):

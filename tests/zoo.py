@@ -190,6 +190,8 @@ def bridge(name, dtype=DTYPE):
     require_lens(3, 4)
     from transformer_lens.model_bridge import TransformerBridge
 
+    if name == "t5":
+        require_lens(4)  # In 3.9, that bridge's own forward pass fails.
     if name in ("gemma3", "gemma4"):  # Without it, TransformerLens would run pip.
         pytest.importorskip("torchvision")
     return TransformerBridge.boot_transformers(checkpoint(name), device=DEVICE, dtype=dtype).eval()

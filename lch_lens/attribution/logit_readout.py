@@ -25,6 +25,7 @@ from lch_lens.engine.reads import Activation, Arguments
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located
 from lch_lens.models.sites import Site
+from lch_lens.models.tokens import vocabulary_texts
 from lch_lens.models.unembed import Unembed, through_norm
 from lch_lens.spans import Span
 
@@ -65,9 +66,8 @@ def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int
         raise CentroidError(f"{option}= takes a token, a class name or the number of a logit, not {target!r}.")
     if classes := preprocessor.anatomy.classes:
         return _class_number(classes, option, target)
-    tokenizer = preprocessor.tokenizer
     ids = preprocessor.answer_ids(target, option)
-    pieces = [tokenizer.decode([piece]) for piece in ids]
+    pieces = vocabulary_texts(preprocessor.tokenizer, ids)
     if len(ids) != 1:
         raise CentroidError(
             f"{option}={target!r} is {len(ids)} tokens, {pieces}, and a logit belongs to one. "

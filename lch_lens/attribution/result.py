@@ -19,7 +19,7 @@ from torch import Tensor
 from lch_lens.attribution.running_stats import KEYS, Keep, Scores
 from lch_lens.data.spreadsheet import write_csv
 from lch_lens.errors import CentroidError, DataError, check_count
-from lch_lens.files import write_atomically
+from lch_lens.files import UNREADABLE, checksum, write_atomically
 
 _FORMAT, _VERSION = "lch_lens.attribution", 1
 
@@ -122,9 +122,8 @@ class Attribution(Mapping[int, Tensor]):
             if tensor is not None
         }
         metadata = {"format": _FORMAT, "version": str(_VERSION), "settings": json.dumps(asdict(self.settings))}
-        write_atomically(
-            path, safetensors.torch.save(tensors, metadata | ({"inputs": self._inputs} if self._inputs else {}))
-        )
+        metadata |= {"inputs": self._inputs} if self._inputs else {}
+        write_atomically(path, safetensors.torch.save(tensors, metadata | {"sha256": _checksum(tensors, metadata)}))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Attribution:
@@ -136,13 +135,22 @@ class Attribution(Mapping[int, Tensor]):
                     raise DataError(f"{path} holds tensors, but no sweep. Give a file written by Attribution.save.")
                 if int(metadata["version"]) > _VERSION:
                     raise DataError(f"{path} was written by a newer lch_lens. Upgrade to read it.")
-                layers: dict[int, dict[str, Tensor]] = {}
-                for name in names:
-                    layer, field = name.split(".")
-                    layers.setdefault(int(layer), {})[field] = file.get_tensor(name).clone()
+                tensors = {name: file.get_tensor(name).clone() for name in names}
+            if "sha256" in metadata and metadata["sha256"] != _checksum(tensors, metadata):  # The first files had none.
+                raise ValueError("its checksum differs")
+            layers: dict[int, dict[str, Tensor]] = {}
+            for name, tensor in tensors.items():
+                layer, field = name.split(".")
+                layers.setdefault(int(layer), {})[field] = tensor
             scores = {layer: Scores(**fields) for layer, fields in layers.items()}
             result = cls(scores, Settings(**json.loads(metadata["settings"])))
             result._inputs = metadata.get("inputs", "")
             return result
-        except (safetensors.SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+        except DataError:
+            raise
+        except (*UNREADABLE, KeyError, TypeError, ValueError) as error:
             raise DataError(f"{path} is damaged, or wasn't written by Attribution.save ({error}).") from error
+
+
+def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+    return checksum(tensors, metadata["settings"] + metadata.get("inputs", ""))

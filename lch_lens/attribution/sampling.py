@@ -37,6 +37,10 @@ class Ball:
     def offsets(self, size: int, device: torch.device) -> Float[Tensor, "sample size"]:
         """Return the offsets from the centre, which are the same on every device."""
         if (size, device) not in self._drawn:
+            if len(self) * size > 2**30:
+                raise CentroidError(
+                    f"{len(self):,} samples of {size:,} values each are past the limit of 2³⁰ values. Lower n_samples."
+                )
             generator = torch.Generator().manual_seed(int(self.seed))
             # The first coordinates of a point on the sphere in two more dimensions are uniform in the ball.
             points = torch.randn(len(self), size + 2, generator=generator, dtype=torch.float32, device="cpu")

@@ -28,6 +28,7 @@ from lch_lens.engine.readout import Readout, checked
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count
 from lch_lens.models import Located, anatomy_of
 from lch_lens.models.origin import name_of
+from lch_lens.models.tokens import token_texts
 from lch_lens.spans import Span
 
 Method = Literal["auto", "exact", "screen"]
@@ -248,4 +249,4 @@ def _tokens(runner: SweepRunner) -> list[str] | None:
         return None
     tokenizer = runner.batches.preprocessor.known_tokenizer
     real = batch.token_mask
-    return None if tokenizer is None else [tokenizer.decode([token]) for token in batch.input[real].tolist()]
+    return None if tokenizer is None else token_texts(tokenizer, batch.input[real].tolist())

@@ -21,6 +21,7 @@ from lch_lens.circuits.unit_effects import STEPS, path_effects
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.forward import run
 from lch_lens.models.experts import mixture_of
+from lch_lens.models.tokens import vocabulary_texts
 from lch_lens.models.unembed import through_norm
 from lch_lens.spans import Span
 
@@ -160,6 +161,10 @@ def _direct_tokens(setting: Patching, table: pd.DataFrame) -> pd.DataFrame:
         for unit, own in zip(neurons.index, logits - logits.mean(dim=-1, keepdim=True), strict=True):
             order, n = own.argsort(descending=True), min(_N_TOKENS, len(own) // 2 or 1)
             best = torch.cat([order[:n], order[n:][-n:]])
-            names = [classes[i] for i in best.tolist()] if classes else setting.preprocessor.token_texts(best)
+            names = (
+                [classes[i] for i in best.tolist()]
+                if classes
+                else vocabulary_texts(setting.preprocessor.known_tokenizer, best.tolist())
+            )
             rows += [(unit, name, logit) for name, logit in zip(names, own[best].tolist(), strict=True)]
     return pd.DataFrame(rows, columns=columns).sort_values("unit", kind="stable", ignore_index=True)

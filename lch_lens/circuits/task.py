@@ -22,6 +22,7 @@ from lch_lens.data.answer_files import read_pairs
 from lch_lens.data.example import Example
 from lch_lens.data.records import as_value
 from lch_lens.errors import CentroidError, DataError, check_choice
+from lch_lens.models.tokens import Chat
 
 Answer = str | int | frozenset[str | int] | tuple[str | int, ...]
 Metric = Literal["logit_diff", "prob_diff", "kl"] | Callable[..., Tensor] | None
@@ -95,6 +96,7 @@ class Task:
         *,
         numbers: Literal["tokens", "text", "years"] | None = None,
         skip_unequal: bool = False,
+        encoding: str | None = None,
     ) -> Task:
         """Read a task from a table with a row for each prompt.
 
@@ -108,6 +110,7 @@ class Task:
             numbers: What answers in digits are: "tokens" or classes by number; "text"; or "years", for greater-than,
                 where any later two digits are right and the others wrong. Left out: whichever the file makes plain.
             skip_unequal: As for `Task`.
+            encoding: The file's, such as "cp1252". Left out: UTF-8.
 
         Returns:
             The task. Its messages name the file's lines.
@@ -117,7 +120,7 @@ class Task:
         """
         named = {"prompts": prompts, "counterfactuals": counterfactuals, "toward": toward, "versus": versus}
         needs_answers = not (callable(metric) or metric == "kl")
-        columns = read_pairs(Path(path).expanduser(), named, numbers, needs_answers=needs_answers)
+        columns = read_pairs(Path(path).expanduser(), named, numbers, encoding, needs_answers=needs_answers)
         return cls(**columns, metric=metric, skip_unequal=skip_unequal)
 
     @classmethod
@@ -163,12 +166,14 @@ class Task:
 
 def _examples(given: Any, noun: str) -> list[Example]:
     if isinstance(given, Mapping) and "input_ids" in given:
+        if any(torch.as_tensor(row).any() for row in given.get("token_type_ids", ())):
+            raise DataError("A task's prompts are single sequences, and these have token_type_ids for a second one.")
         masks = given.get("attention_mask", [[1] * len(row) for row in given["input_ids"]])
         pairs = zip(given["input_ids"], masks, strict=True)
         given = [torch.as_tensor(row)[torch.as_tensor(mask) != 0] for row, mask in pairs]
     elif isinstance(given, Mapping) and "pixel_values" in given:
         given = given["pixel_values"]
-    if isinstance(given, str | Path | Image.Image) or (isinstance(given, Tensor) and given.ndim == 1):
+    if isinstance(given, str | Path | Image.Image) or Chat.of(given) or (isinstance(given, Tensor) and given.ndim == 1):
         given = [given]
     if isinstance(given, Mapping | set) or not isinstance(given, Iterable):
         raise DataError(f"Prompts are texts, token tensors or images, or a list of them, not {type(given).__name__}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,11 @@ if TYPE_CHECKING:
     from lch_lens.data.example import Source
 
 SPAN_HELP = "mlp:6, attn:6, blocks:4-8, or START..END by hook names or module paths, either of which may be left out"
-_READING = "column label_column split subset streaming limit"
+_READING = "column label_column split subset streaming limit encoding"
 TOKENS = ["all", "last", "cls", "patches"]
-DATA_HELP = "a .txt, .jsonl, .csv, .tsv or .parquet file, a folder of images, or a dataset's name"
+DATA_HELP = (
+    "a .txt, .json, .jsonl, .csv, .tsv or .parquet file, a folder or pattern of those or of images, or a dataset's name"
+)
 
 
 def span(text: str) -> Span:
@@ -47,6 +50,8 @@ def output_file(text: str) -> Path:
     path = Path(text).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} isn't a file's name in a folder that exists.")
+    if not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"The folder of {text!r} is read-only.")
     return path
 
 
@@ -85,6 +90,26 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
         "--max-tokens", type=count, metavar="N", help="cut texts to N tokens (default: refuse long ones)"
     )
     group.add_argument("--batch-size", type=count, metavar="N", help="examples in a forward pass (default: 16)")
+    add_encoding(group.add_argument)
+    add_prepend_bos(group.add_argument)
+
+
+def add_encoding(add: Any) -> None:
+    """Add --encoding."""
+    add("--encoding", help="of a text file, such as cp1252 or utf-16 (default: UTF-8)")
+
+
+def add_prepend_bos(add: Any) -> None:
+    """Add --prepend-bos and --no-prepend-bos."""
+    add(
+        "--prepend-bos", action=argparse.BooleanOptionalAction, help="start texts with BOS (default: as the model does)"
+    )
+
+
+def feeding(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the options that were given for how a model is fed."""
+    given = {name: vars(args).get(name) for name in ("batch_size", "max_tokens", "prepend_bos")}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def data_of(args: argparse.Namespace, data: str, *, allow_empty: bool = False) -> Source:

@@ -36,6 +36,8 @@ def add_to(commands: Any) -> None:
     add("--metric", choices=["logit_diff", "prob_diff", "kl"], default="logit_diff")
     add("--limit", type=count, default=128, metavar="N", help="take only a table's first N pairs (default: 128)")
     add("--skip-unequal", action="store_true", help="leave out pairs whose halves differ in length")
+    arguments.add_encoding(add)
+    arguments.add_prepend_bos(add)
     add = parser.add_argument_group("the circuit").add_argument
     add("--size", type=count, metavar="N", help="how many units (default: 20; with --error, as many as that takes)")
     add("--error", type=float, help="stop once this share of the behaviour is left unexplained, such as 0.2")
@@ -75,7 +77,7 @@ def _task(args: argparse.Namespace) -> tuple[Task, str]:
         raise CentroidError("Give one table, or one prompt and its counterfactual. Put quotes around each prompt.")
     if any(is_table):
         whole = Task.load(
-            args.input[0], **pick(args, "prompts counterfactuals toward versus metric numbers skip_unequal")
+            args.input[0], **pick(args, "prompts counterfactuals toward versus metric numbers skip_unequal encoding")
         )
         rest = f": its first {args.limit} of {len(whole):,} rows (--limit takes more)" * (len(whole) > args.limit)
         return whole[: args.limit], args.input[0] + rest
@@ -99,7 +101,8 @@ def run(args: argparse.Namespace) -> None:
     from lch_lens.data.spreadsheet import write_csv
 
     task, described = _task(args)
-    model, shared = arguments.model_of(args), {"batch_size": args.batch_size, "distributed": True}
+    model, shared = arguments.model_of(args), arguments.feeding(args)
+    shared["distributed"] = True
     size = args.size or (20 if args.error is None else None)
     circuit = circuits.find(
         model, task, size, **pick(args, "error units layers baseline by_position held_out seed"), **shared
@@ -127,10 +130,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _first_example(task: Task, model: Any) -> str:
     """Return it with token numbers spelt out, so that another tokenizer's are seen to be wrong."""
+    from lch_lens.models.tokens import vocabulary_texts
 
     def spelt(answer: Any) -> str:
         if isinstance(answer, int) and getattr(model, "tokenizer", None) is not None:
-            return repr(model.tokenizer.decode([answer]))
+            return repr(vocabulary_texts(model.tokenizer, [answer])[0])
         return f"any of {len(answer)} tokens" if isinstance(answer, frozenset) else repr(answer)
 
     prompt, other, *answers = task[0].to_frame().to_numpy().tolist()[0]

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from lch_lens.store import extract
 
     data = arguments.data_of(args, args.data, allow_empty=args.pack is not None)
-    options = pick(args, "tokens activations end_pos store_dtype batch_size shard_size max_tokens pack overwrite")
+    options = pick(args, "tokens activations end_pos store_dtype shard_size pack overwrite") | arguments.feeding(args)
     with joined(True) as processes:
         store = extract(arguments.model_of(args), data, args.span, args.out, **options)
         if not processes.rank:

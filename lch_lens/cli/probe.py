@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
     train = arguments.store_or_data_of(args, args.train)
     tests = {name: arguments.store_or_data_of(args, data) for name, data in by_name(args.tests).items()}
-    options = pick(args, "layers probe centre_each tokens end_pos batch_size max_tokens")
+    options = pick(args, "layers probe centre_each tokens end_pos") | arguments.feeding(args)
     table = lch.probes.compare(arguments.model_of(args), train, tests, spans=args.span, **options)
     shown = table.pivot_table(["accuracy", "auc"], ["test", "span"], "kind", sort=False)
     print(shown.to_string(float_format="{:.3f}".format))

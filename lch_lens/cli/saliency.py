@@ -26,6 +26,7 @@ def add_to(commands: Any) -> None:
     add("--seed", type=int, default=0)
     add("--batch-size", type=count, metavar="N", help="copies in a forward pass (default: 16)")
     add("--no-check", dest="check", action="store_false", help="skip the same maps from random weights")
+    arguments.add_prepend_bos(add)
     parser.set_defaults(run=run)
 
 
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         raise CentroidError("An image's maps need a file. Add --out map.png.")
     input, options = (
         [args.input if is_text else Path(args.input)],
-        pick(args, "answer n_samples noise seed batch_size check"),
+        pick(args, "answer n_samples noise seed check") | arguments.feeding(args),
     )
     maps = lch.saliency_maps(arguments.model_of(args), input, args.span or Span(), **options)
     if maps.tokens is not None:

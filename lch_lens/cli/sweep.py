@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         raise CentroidError(f"{files[0]!r} is a file, and here it would be read as a prompt. Pass it as --data.")
     data = args.prompts or arguments.data_of(args, args.data)
     targets = _targets(args)
-    model, feeding = arguments.model_of(args), pick(args, "batch_size max_tokens")
+    model, feeding = arguments.model_of(args), arguments.feeding(args)
     aim, has_one_prompt = pick(args, "layers") | targets, len(args.prompts) == 1
     options = pick(args, "span pos radius n_samples seed method n_exact")
     keep: Any = "position" if has_one_prompt or (args.pos is None and args.html) else None
@@ -95,14 +95,15 @@ def _targets(args: argparse.Namespace) -> dict[str, Any]:
     """Return --toward and --versus. One that names a column of the table stands for each example's own answer."""
     from lch_lens.data.answer_files import answers_in
     from lch_lens.data.sources import has_column
-    from lch_lens.data.text_files import TABLE_SUFFIXES, table_rows
+    from lch_lens.data.text_files import TABLE_SUFFIXES, TextFile, kind_of
 
     targets = pick(args, "toward versus")
     for name, given in targets.items() if args.data else []:
-        if given and has_column(args.data, given, **pick(args, "column split subset streaming")):
-            if not args.data.lower().endswith(TABLE_SUFFIXES):
+        if given and has_column(args.data, given, **pick(args, "column split subset streaming encoding")):
+            if kind_of(path := Path(args.data).expanduser()) not in TABLE_SUFFIXES:
                 raise CentroidError(
                     f"--{name} {given!r} names a column. To aim at its values, save the data as a table."
                 )
-            targets[name] = answers_in(list(table_rows(Path(args.data).expanduser()))[: args.limit], given)
+            rows = TextFile(path, path.name, args.encoding).rows([given.casefold()])
+            targets[name] = answers_in(list(rows)[: args.limit], given)
     return targets

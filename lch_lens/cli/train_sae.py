@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     is_store = isinstance(data, lch.CentroidStore)
     if is_store and args.html and data.token_ids[0] < 0:
         raise lch.CentroidError("--html shows images, which a store doesn't hold. Train from the folder itself.")
-    model, feeding = arguments.model_of(args), pick(args, "batch_size max_tokens")
+    model, feeding = arguments.model_of(args), arguments.feeding(args)
     options = pick(args, "d_sae k training_tokens out activations tokens end_pos overwrite architecture lr seed")
     options |= pick(args, "train_batch_size buffer_size held_out wandb_project pack")
     sae = lch.train_sae(model, data, args.span, distributed=True, **options, **feeding)
@@ -62,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     print(f"An SAE of {sae.cfg.d_sae} latents is in {args.out}. Open it with sae_lens.SAE.load_from_disk.")
     if args.html:
         if not is_store and sae.cfg.metadata.lch_lens["tokens"] == "all":
-            data = fitted(data, Preprocessor(anatomy_of(model), max_tokens=args.max_tokens), args.pack)
+            data = fitted(
+                data, Preprocessor(anatomy_of(model), None, args.max_tokens, pick(args, "prepend_bos")), args.pack
+            )
         codes = lch.sae.encode(sae, model, data if is_store else lch.open_data(data, limit=_SHOWN), **feeding)
         lch.plots.write_sae_page(args.html, codes, sae=sae, model=model)

@@ -11,7 +11,7 @@ from typing import Any
 from lch_lens.data.example import Example
 from lch_lens.data.images import SUFFIXES
 from lch_lens.data.records import as_value, only_column
-from lch_lens.data.text_files import table_rows
+from lch_lens.data.text_files import TextFile
 from lch_lens.errors import DataError, check_choice
 
 _USUAL = {
@@ -28,10 +28,16 @@ _SUGGESTIVE = {
 Rows = Sequence[tuple[Mapping[str, Any], str]]
 
 
-def read_pairs(path: Path, named: Mapping[str, str | None], numbers: str | None, *, needs_answers: bool) -> Any:
+def read_pairs(
+    path: Path, named: Mapping[str, str | None], numbers: str | None, encoding: str | None, *, needs_answers: bool
+) -> Any:
     """Return the prompts, counterfactuals, and right and wrong answers of a file, by those of `Task`'s names."""
     check_choice("numbers", numbers, (None, "tokens", "text", "years"))
-    rows = list(table_rows(path))
+    rows = list(
+        TextFile(path, path.name, encoding).rows(
+            (named["prompts"] or "").casefold().splitlines() or _USUAL["prompts"].split()
+        )
+    )
     if not rows:
         raise DataError(f"{path.name} has no rows. Give it a header and a row for each prompt.")
     names, found = list(dict.fromkeys(name for row, _ in rows for name in row)), {}

@@ -15,12 +15,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lch_lens.data.example import Example, Source
 from lch_lens.data.images import decoded
+from lch_lens.data.records import as_value, is_by_token
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import Batch
-from lch_lens.errors import DataError, check_count
+from lch_lens.errors import DataError, check_choice, check_count
 from lch_lens.models import Anatomy
 from lch_lens.models.checks import check_arguments
-from lch_lens.models.preprocessing import context_of, continuation_ids, own_processor, to_pixels, to_tokens
+from lch_lens.models.preprocessing import context_of, own_processor, to_pixels
+from lch_lens.models.tokens import continuation_ids, to_tokens, token_texts
 
 Item = TypeVar("Item")
 BATCH_SIZE = 16
@@ -51,7 +53,8 @@ class Preprocessor:
             check_count("max_tokens", max_tokens)
         self.anatomy, self._given, self.max_tokens, self.kwargs = anatomy, processor, max_tokens, dict(kwargs or {})
         self.kwargs.pop("padding_side", None)
-        self._text_options = {name: self.kwargs.pop(name) for name in ["prepend_bos"] if name in self.kwargs}
+        self.prepend_bos = self.kwargs.pop("prepend_bos", None)
+        check_choice("prepend_bos", self.prepend_bos, (None, True, False))
         check_arguments(anatomy.model, anatomy.root, self.kwargs)
 
     @cached_property
@@ -89,38 +92,66 @@ class Preprocessor:
         self.anatomy.check_input(tokens, self.kwargs)
         takes_mask = self.anatomy.takes_mask or not mask.all()
         kwargs = {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs
+        kwargs = self._columns(examples, list(map(len, rows))) | kwargs
         return Batch(tokens, self.anatomy.completed(tokens, kwargs), first, examples)
 
+    def taken_columns(self, example: Example) -> list[str]:
+        """Return the names of an example's other columns that are arguments of the model."""
+        return [name for name in example.columns if name in self.anatomy.arguments]
+
+    def _columns(self, examples: Sequence[Example], lengths: Sequence[int]) -> dict[str, Tensor]:
+        """Return those as a batch. One that follows the tokens is cut and padded as they are."""
+        found, like = {}, self.anatomy.like
+        for name in dict.fromkeys(name for example in examples for name in self.taken_columns(example)):
+            if lacking := [example.name for example in examples if name not in example.columns]:
+                raise DataError(f"There is no {name!r} in {lacking[0]}, and other examples have it. Fill it in.")
+            rows: Any = [as_value(each.columns[name], f"{name!r} in {each.name}") for each in examples]
+            if all(is_by_token(name, row, len(each.value)) for row, each in zip(rows, examples, strict=True)):  # type: ignore[arg-type]
+                column = pad_sequence([row[:n] for row, n in zip(rows, lengths, strict=True)], batch_first=True)
+            elif name.endswith("type_ids") or len({row.shape for row in rows}) > 1:
+                raise DataError(
+                    f"The {name!r} of {examples[0].name} and those after it fit neither their tokens nor each other. "
+                    "Tokenise them again, or pass batch_size=1 (--batch-size)."
+                )
+            else:
+                column = torch.stack(rows)
+            found[name] = column.to(like.dtype if column.is_floating_point() else torch.long).to(like.device)
+        return found
+
     def token_texts(self, tokens: Tensor | None) -> list[str]:
-        """Return each token as text, or as its number if no tokenizer is known."""
-        ids, tokenizer = [] if tokens is None else tokens.tolist(), self.known_tokenizer
-        return [str(token) if tokenizer is None else tokenizer.decode([token]) for token in ids]
+        """Return each of a text's tokens as it reads there, or as its number if no tokenizer is known."""
+        return token_texts(self.known_tokenizer, [] if tokens is None else tokens.tolist())
 
     def answer_ids(self, text: str, option: str) -> list[int]:
-        """Return an answer's tokens where it follows a prompt; or for a decoder, where it begins the output."""
-        return continuation_ids(self.tokenizer, text, option, "" if self.anatomy.is_encoder_decoder else "\n")
+        """Return an answer's tokens where it follows a prompt; or else where it stands alone, as for a mask or a
+        decoder."""
+        return continuation_ids(self.tokenizer, text, option, follows_text=self.anatomy.is_causal)
 
-    def tokens(self, text: str) -> Tensor:
-        """Return a text's tokens, however many there are."""
-        return to_tokens(self.anatomy.model, self.tokenizer, text, self.max_tokens, self._text_options)
+    def tokens(self, text: str, *, enough: int | None = None) -> Tensor:
+        """Return a text's tokens: all of them, or at least one more than `enough` or `max_tokens`."""
+        ids = to_tokens(
+            self.anatomy.model, self.tokenizer, text, self.prepend_bos, self.max_tokens, self.max_tokens or enough
+        )
+        return torch.tensor(ids, dtype=torch.long)
 
     def tensor(self, example: Example) -> Tensor:
         """Return one example as the model takes it, without a batch axis."""
-        value = example.value
+        value, context = example.value, context_of(self.anatomy.model)
         if isinstance(value, str) and not value:
             raise DataError(f"The input of {example.name} is empty. Fill it in, or remove it.")
         if isinstance(value, str):
-            value = self.tokens(value)
+            value = self.tokens(value, enough=context and 4 * context)
         elif not isinstance(value, Tensor):
             return to_pixels(self.image_processor, decoded(example))
         if value.is_floating_point() or value.ndim != 1:
             return value
-        value, context = value[: self.max_tokens], context_of(self.anatomy.model)
+        value = value[: self.max_tokens]
         if not len(value):
             raise DataError(f"There are no tokens in {example.name}. Remove it.")
         if context is not None and len(value) > context:
             raise DataError(
-                f"There are {len(value)} tokens in {example.name}, more than this model's context of {context}. "
+                f"There are {'over ' * (len(value) > 4 * context)}{len(value)} tokens in {example.name}, more "
+                f"than this model's context of {context}. "
                 f"Shorten or split it, or cut every text with max_tokens={context} (--max-tokens)."
             )
         return value

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 
 Value = str | Path | bytes | Image.Image | Tensor
 """A text; an image as a file, a file's bytes or an object; or a tensor that the model takes as it is."""
+_SAMPLED = 2**14
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Example:
     label: Any = None
     origin: Int[Tensor, "pos 2"] | None = None
     """If it was packed, each token's document and its place there; -1 for BOS."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """Beside tokens, the row's other lists of numbers, such as `token_type_ids`. A model gets those that it takes."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,20 @@ class Source:
     at: Callable[[int], Example] | None = None
     """Returns any one example, where that needs no reading from the start."""
 
+    def fingerprint(self) -> str:
+        """Return a digest of the examples. Of more than 16,384 it takes that many, evenly spread; of a stream, its
+        first."""
+        if self.at is None or self.length is None:
+            return digest(islice(self.read(), _SAMPLED if self.length else _SAMPLED // 4))
+        return digest(map(self.at, range(0, self.length, -(-self.length // _SAMPLED))))
+
     def pick(self, indices: Iterable[int]) -> list[Example]:
         """Return the examples at some indices."""
         wanted = list(indices)
         if self.at is not None:
             return list(map(self.at, wanted))
-        each = enumerate(islice(self.read(), max(wanted, default=-1) + 1))
-        found = {index: example for index, example in each if index in wanted}
+        each, chosen = enumerate(islice(self.read(), max(wanted, default=-1) + 1)), set(wanted)
+        found = {index: example for index, example in each if index in chosen}
         return [found[index] for index in wanted]
 
 
@@ -61,10 +71,18 @@ def digest(examples: Iterable[Example]) -> str:
     """Return a hash of the examples' contents and labels."""
     total = hashlib.sha256()
     for example in examples:
-        content = _content(example.value)
-        total.update(f"{len(content)} {example.label!r}".encode())
-        total.update(content)
+        add_to_digest(total, example)
     return total.hexdigest()
+
+
+def add_to_digest(total: Any, example: Example) -> None:
+    """Take one more example into a SHA-256 hash."""
+    content = _content(example.value)
+    total.update(f"{len(content)} {example.label!r}".encode())
+    total.update(content)
+    for name in ("token_type_ids", "position_ids", "decoder_input_ids", "pixel_values"):
+        if name in example.columns and (column := torch.as_tensor(example.columns[name])).any():
+            total.update(name.encode() + _content(column))
 
 
 def _content(value: Value) -> bytes:

@@ -4,39 +4,38 @@ from __future__ import annotations
 
 import io
 import os
-import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from PIL import Image, ImageOps
 
 from lch_lens.data.example import Example, Source, digest
+from lch_lens.data.file_sources import warn_of_strays
 from lch_lens.errors import DataError
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 
 
-def image_folder(root: Path) -> Source:
-    """Return the images below a folder, in the order of their paths. A subfolder's path is its images' label."""
+def files_below(root: Path) -> list[Path]:
+    """Return the visible files below a folder, relative to it and in order. Links are followed, but not in a circle."""
 
-    def visible(names: list[str]) -> list[str]:
-        return [name for name in names if not name.startswith(".") and name.lower() not in _SYSTEM_FILES]
+    def walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+        if (real := folder.resolve()) in above:
+            return
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_FILES:
+                yield from (
+                    walk(Path(entry), above | {real}) if os.path.isdir(entry) else [Path(entry).relative_to(root)]
+                )
 
-    def fail(error: OSError) -> None:
-        raise error
+    return list(walk(root, frozenset(root.resolve().parents)))
 
-    files = []
-    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
-        subfolders[:] = visible(subfolders)
-        files += [Path(folder, name).relative_to(root) for name in visible(names)]
-    files.sort(key=lambda file: file.parts)
+
+def image_files(root: Path, files: Sequence[Path]) -> Source:
+    """Return the images among some files below a folder. A subfolder's path is its images' label."""
     images = [file for file in files if file.suffix.lower() in SUFFIXES]
-    if not images:
-        raise DataError(f"The folder {root} holds no images ({', '.join(SUFFIXES)}). For texts, name the file itself.")
-    if strays := [file.as_posix() for file in files if file.suffix.lower() not in SUFFIXES]:
-        warnings.warn(
-            f"Files in {root} that aren't images are left out: {len(strays)}, such as {strays[:3]}.", stacklevel=2
-        )
+    warn_of_strays(root, [file for file in files if file.suffix.lower() not in SUFFIXES], "images")
     loose = [file for file in images if len(file.parts) == 1]
     if 0 < len(loose) < len(images):
         raise DataError(

@@ -12,7 +12,8 @@ from torch import Tensor
 from lch_lens.data.batches import Preprocessor
 from lch_lens.data.example import Example, Source
 from lch_lens.errors import CentroidError, DataError, check_count
-from lch_lens.models.preprocessing import bos_of, context_of
+from lch_lens.models.preprocessing import context_of
+from lch_lens.models.tokens import bos_of
 
 
 def is_empty(example: Example) -> bool:
@@ -31,6 +32,8 @@ def pieces_of(example: Example, preprocessor: Preprocessor) -> list[Example]:
     """Return a document in pieces that fit the context. If it starts with BOS, each piece does."""
     tokens, context = _tokens(example, preprocessor), context_of(preprocessor.anatomy.model)
     if tokens is None or context is None:
+        return [example]
+    if preprocessor.taken_columns(example):  # Pieces would lose them, so one that is too long is refused.
         return [example]
     tokens = tokens[: preprocessor.max_tokens]
     lead = int(len(tokens) > 1 and int(tokens[0]) == bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer))
@@ -56,6 +59,10 @@ def packed(source: Source, preprocessor: Preprocessor, size: int) -> Source:
                 continue
             if (tokens := _tokens(example, preprocessor)) is None:
                 raise DataError(f"Only texts and tokens can be packed, and {example.name} is neither. Leave out pack.")
+            if names := [
+                name for name in preprocessor.taken_columns(example) if torch.as_tensor(example.columns[name]).any()
+            ]:
+                raise DataError(f"Packing would lose the {names[0]!r} of {example.name}. Leave out pack (--pack).")
             tokens = tokens[int(int(tokens[0]) == separator()[0, 0]) :]
             yield torch.stack([tokens, torch.full_like(tokens, index), torch.arange(len(tokens))], dim=1)
 

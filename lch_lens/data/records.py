@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,14 @@ from torch import Tensor
 
 from lch_lens.data.example import Example, Value
 from lch_lens.errors import DataError
+from lch_lens.models.tokens import Chat
 
-INPUT_NAMES = ("text", "statement", "sentence", "prompt", "content", "image", "img", "input_ids", "pixel_values")
+_INPUT_NAMES = (
+    ("text", "statement", "sentence", "prompt", "content", "image", "img", "input_ids", "pixel_values"),
+    ("tokens", "messages", "conversation", "conversations"),
+)
 _LABEL_NAMES = (("label", "labels"), ("class", "target"))
-"""The second kind counts only in a table without the first."""
+"""Of both, the second kind counts only in a table without the first."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +34,21 @@ class Fields:
     label_column: str | None = None
     allow_empty: bool = field(default=False, compare=False)
 
+    @property
+    def wanted(self) -> list[str]:
+        """The names that the input's column may have, in lower case."""
+        return [*_INPUT_NAMES[0], *_INPUT_NAMES[1]] if self.column is None else [self.column.strip().casefold()]
+
     def among(self, names: Iterable[str], where: str) -> tuple[str, str | None]:
         """Return the names of the input's column and of the label's, as the table spells them."""
         names = list(names)
-        column = only_column(names, self.column, INPUT_NAMES, where, "input", "column= (--column)")
-        if column is None:
+        inputs = (
+            only_column(names, self.column, usual, where, "input", "column= (--column)") for usual in _INPUT_NAMES
+        )
+        if (column := next(filter(None, inputs), None)) is None:
             raise DataError(
                 f"Which column of {where} holds the input? It has {names}. Name one with column= (--column). "
-                "A table's first line must be its header."
+                "A table needs a header."
             )
         others = [name for name in names if name != column]
         option = "label_column= (--label-column)"
@@ -61,12 +74,30 @@ def only_column(
 def from_record(record: Mapping[str, Any], columns: tuple[str, str | None], name: str, fields: Fields) -> Example:
     """Return the example in a row."""
     column, label_column = columns
-    if label_column is None:
-        return Example(as_value(record.get(column), name, allow_empty=fields.allow_empty), name)
-    label = as_label(record.get(label_column))
-    if label is None or label == "" or label != label:
-        raise DataError(f"The {label_column!r} of {name} is missing. Fill it in, or remove the row.")
-    return Example(as_value(record.get(column), name, allow_empty=fields.allow_empty), name, label)
+    value, label = as_value(record.get(column), name, allow_empty=fields.allow_empty), None
+    if label_column is not None:
+        label = as_label(record.get(label_column))
+        if label is None or label == "" or label != label:
+            raise DataError(f"The {label_column!r} of {name} is missing. Fill it in, or remove the row.")
+    if not isinstance(value, Tensor) or value.is_floating_point():
+        return Example(value, name, label)
+    lists = {key: each for key, each in record.items() if isinstance(each, list | np.ndarray | Tensor)}
+    others = {key: each for key, each in lists.items() if key not in (*columns, "attention_mask", "labels")}
+    if "attention_mask" in lists:  # The row was padded when it was tokenised.
+        if (real := torch.as_tensor(as_value(lists["attention_mask"], name)).bool()).shape != value.shape:
+            raise DataError(f"The attention_mask of {name} isn't as long as its tokens. Tokenise it again.")
+        follow = (key for key, each in others.items() if is_by_token(key, each, len(value)))
+        value, others = value[real], others | {key: list(compress(others[key], real.tolist())) for key in follow}
+    return Example(value, name, label, columns=others)
+
+
+def is_by_token(name: str, column: Any, length: int) -> bool:
+    """Return whether a column has a value for each of the input's tokens."""
+    return (
+        getattr(column, "ndim", 1) > 0
+        and len(column) == length
+        and not name.startswith(("decoder_", "pixel_", "image_"))
+    )
 
 
 def as_label(label: Any) -> Any:
@@ -83,13 +114,24 @@ def as_value(item: Any, name: str, *, allow_empty: bool = False) -> Value:
             f"The input of {name} is empty. Fill it in, or remove it. For training or packing, which skip such rows, "
             "open the data with allow_empty=True."
         )
+    item = Chat.of(item) or item
+    if isinstance(item, str) and not item.isascii() and (half := re.search("[\ud800-\udfff]", item)):
+        raise DataError(
+            f"The input of {name} holds half a character, {half[0]!a}, as where an emoji was cut. Remove it."
+        )
     if isinstance(item, str | Path | Image.Image | Tensor):
         return item
     if isinstance(item, Mapping) and {"bytes", "path"} <= item.keys():  # An image in `datasets`, not yet decoded.
         return item["bytes"] or Path(item["path"])
-    if isinstance(item, list | np.ndarray) and np.asarray(item).dtype.kind in "iuf":
-        return torch.tensor(item)
+    if isinstance(item, list | np.ndarray):
+        try:
+            if np.asarray(item).dtype.kind in "iufb":
+                return torch.tensor(item)
+        except (ValueError, RuntimeError):
+            raise DataError(
+                f"The input of {name} is ragged: its lists differ in length or in depth. Correct it."
+            ) from None
     raise DataError(
-        f"The input of {name} is {type(item).__name__} ({item!r:.40}), not a text, an image or a tensor. "
+        f"The input of {name} is {type(item).__name__} ({item!r:.40}), not a text, messages, an image or a tensor. "
         "Correct it, or choose another column with column= (--column)."
     )

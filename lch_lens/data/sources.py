@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
@@ -13,10 +14,13 @@ import pandas as pd
 import torch
 
 from lch_lens.data.example import Example, Source, digest
-from lch_lens.data.images import SUFFIXES, image_folder
+from lch_lens.data.file_sources import file_source, files_among
+from lch_lens.data.images import SUFFIXES, files_below, image_files
 from lch_lens.data.records import Fields, as_label, as_value, from_record
-from lch_lens.data.text_files import READERS, TABLE_SUFFIXES, table_rows, text_file
+from lch_lens.data.text_files import SUFFIXES as TEXT_SUFFIXES
+from lch_lens.data.text_files import TABLE_SUFFIXES, TextFile, kind_of
 from lch_lens.errors import DataError, check_count
+from lch_lens.models.tokens import Chat
 
 Data = str | os.PathLike[str] | Iterable[Any] | Source
 
@@ -31,6 +35,7 @@ def open_data(
     streaming: bool = False,
     limit: int | None = None,
     allow_empty: bool = False,
+    encoding: str | None = None,
 ) -> Source:
     """Return the examples of a file, a folder, a `datasets` dataset or its name, or any iterable.
 
@@ -42,16 +47,17 @@ def open_data(
         streaming: Stream a dataset given by name, rather than download it.
         limit: Take only this many examples, from the start.
         allow_empty: Let empty texts through, for `train_sae` and packing, which skip them.
+        encoding: That of text files, such as "cp1252" or "utf-16". Left out: UTF-8.
     """
     fields = Fields(column, label_column, allow_empty)
     if isinstance(data, Source):
         source = data
     elif isinstance(data, str | os.PathLike):
-        source = _named(data, fields, split, subset, streaming)
+        source = _named(data, fields, split, subset, streaming, encoding)
     elif any(cls.__module__.startswith("datasets.") for cls in type(data).__mro__):
         source = _dataset(data, fields, split, "the dataset")
     else:
-        source = _iterable(data, fields)
+        source = _iterable([data] if Chat.of(data) else data, fields)
     if source.length == 0:
         raise DataError("The data is empty. Pass at least one text, image or example.")
     if limit is None:
@@ -63,47 +69,69 @@ def open_data(
 
 def has_column(data: str, name: str, **options: Any) -> bool:
     """Return whether some data has a column of just this name."""
-    if (path := Path(data).expanduser()).suffix.lower() in TABLE_SUFFIXES:
-        return name in next(table_rows(path), ({},))[0]
+    if kind_of(path := Path(data).expanduser()) in TABLE_SUFFIXES and path.is_file():
+        return name in next(TextFile(path, path.name, options.get("encoding")).rows([name.casefold()]), ({},))[0]
     return name in open_data(data, **options).columns
 
 
 def _named(
-    name: str | os.PathLike[str], fields: Fields, split: str | None, subset: str | None, streaming: bool
+    name: str | os.PathLike[str],
+    fields: Fields,
+    split: str | None,
+    subset: str | None,
+    streaming: bool,
+    encoding: str | None,
 ) -> Source:
     path = Path(name).expanduser()
-    suffix, known = path.suffix.lower(), (*READERS, ".parquet")
     is_saved_dataset = any((path / marker).is_file() for marker in ("dataset_info.json", "dataset_dict.json"))
-    if path.exists() and not is_saved_dataset and (split or subset):
+    if (path.is_file() and split) or (path.exists() and subset and not is_saved_dataset):
         raise DataError(f"{path} is a file or a folder, which has no split or subset. Name the part's own path.")
-    if path.is_dir() and not is_saved_dataset:
-        return image_folder(path)
-    if path.is_file() and suffix in READERS:
-        return text_file(path, fields)
-    if path.is_file() and suffix in SUFFIXES:
-        return _iterable([path], fields)
-    if path.is_file() and suffix != ".parquet":
-        raise DataError(f"{path.name} isn't a kind of file that lch_lens reads. Save it as {', '.join(known)}.")
-    is_hub_name = isinstance(name, str) and suffix not in (*known, *SUFFIXES) and name[:1].isalnum()
-    if not path.exists() and not (is_hub_name and len(path.parts) <= 2):
+    if path.is_file():
+        if path.suffix.lower() in SUFFIXES:
+            return _iterable([path], fields)
+        if kind_of(path) not in TEXT_SUFFIXES:
+            raise DataError(
+                f"{path.name} isn't a kind of file that lch_lens reads. Save it as {', '.join(TEXT_SUFFIXES)}."
+            )
+        return file_source([TextFile(path, path.name, encoding)], fields)
+    if not is_saved_dataset and (found := _files_of(path)) is not None:
+        root, files = found
+        if not any(file.suffix.lower() in SUFFIXES for file in files):
+            return file_source(files_among(root, files, split, encoding), fields)
+        if split:
+            raise DataError(
+                f"{path} holds images, whose folders are their labels, not splits. Name the part's own path."
+            )
+        return image_files(root, files)
+    is_hub_name = isinstance(name, str) and kind_of(path) not in (*TEXT_SUFFIXES, *SUFFIXES) and name[:1].isalnum()
+    if not path.exists() and not (is_hub_name and len(path.parts) <= 2 and not glob.has_magic(str(name))):
         raise DataError(f"There is no file or folder {str(name)!r}. Check the path; pass texts themselves in a list.")
 
     import datasets
-    from pyarrow import parquet
 
     try:
-        if path.is_file():
-            length = parquet.read_metadata(path).num_rows
-            dataset = datasets.IterableDataset.from_parquet(str(path))
-        elif is_saved_dataset:
+        if is_saved_dataset:
             dataset = datasets.load_from_disk(str(path))
         else:
             dataset = datasets.load_dataset(str(name), subset, streaming=streaming)
     except (OSError, ValueError, RuntimeError) as error:
         what = "can't be read" if path.exists() else "is no file or folder, and no dataset that can be loaded"
         raise DataError(f"{str(name)!r} {what}: {str(error).splitlines()[0][:300]}") from error
-    source = _dataset(dataset, fields, split, path.name)
-    return replace(source, length=length, identity=lambda: digest(source.read())) if path.is_file() else source
+    return _dataset(dataset, fields, split, path.name)
+
+
+def _files_of(path: Path) -> tuple[Path, list[Path]] | None:
+    """Return a folder and the files below it, or those that a pattern matches. Only * and ? make a pattern, so that a
+    mistyped "p[1].csv" isn't read as its neighbour "p1.csv"."""
+    if path.is_dir():
+        return path, files_below(path)
+    if not {"*", "?"} & set(str(path)):
+        return None
+    root = next(parent for parent in path.parents if not {"*", "?"} & set(str(parent)))
+    matches = map(Path, glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True))
+    files = {(root / file).resolve(): file for file in sorted(matches, key=lambda file: -len(file.parts))}
+    files = {real: file for real, file in files.items() if real.is_file()}
+    return (root, sorted(files.values(), key=lambda file: file.parts)) if files else None
 
 
 def _dataset(dataset: Any, fields: Fields, split: str | None, where: str) -> Source:
@@ -147,8 +175,8 @@ def _iterable(items: Any, fields: Fields, where: str = "the data") -> Source:
         name = str(item) if isinstance(item, Path) else f"example {index} of {where}"
         if isinstance(item, Mapping) and item.keys() != {"bytes", "path"}:
             columns = columns or fields.among(item, where)
-            return _unpadded(from_record(item, columns, name, fields), item)
-        if isinstance(item, tuple) and len(item) == 2:
+            return from_record(item, columns, name, fields)
+        if isinstance(item, tuple) and len(item) == 2 and not Chat.of(item):
             return Example(as_value(item[0], name, allow_empty=fields.allow_empty), name, as_label(item[1]))
         return Example(as_value(item, name, allow_empty=fields.allow_empty), name)
 
@@ -166,10 +194,3 @@ def _iterable(items: Any, fields: Fields, where: str = "the data") -> Source:
         once=isinstance(items, Iterator),
         at=(lambda index: example(index, items[index])) if is_indexed else None,
     )
-
-
-def _unpadded(example: Example, record: Mapping[str, Any]) -> Example:
-    """Take the padding out of a row that was tokenised beforehand."""
-    if "attention_mask" not in record or not isinstance(example.value, torch.Tensor):
-        return example
-    return replace(example, value=example.value[torch.as_tensor(record["attention_mask"]).bool()])

@@ -1,163 +1,171 @@
-"""Texts in .txt, .jsonl, .csv and .tsv files, read a line at a time."""
+"""Files of texts and tables, as rows. pyarrow decompresses them, Python decodes them, and `delimited` parses the
+tables."""
 
 from __future__ import annotations
 
-import csv
+import codecs
+import io
 import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+import lzma
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from lch_lens.data.example import Example, Source, digest
-from lch_lens.data.records import Fields, from_record
+from lch_lens.data.delimited import SPARE_CELLS, parsed_table
 from lch_lens.errors import DataError
 
-_LONGEST_CELL = 2**26
-_NUMBER = re.compile(r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d+([eE][-+]?\d+)?")
+LONGEST_LINE, LONGEST_ARRAY, DEEPEST = 2**26, 2**30, 100
+"""In characters, and in levels of JSON."""
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+SUFFIXES = (".txt", *TABLE_SUFFIXES)
+_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".xz")
+_TITLE_LINES = 30
+Row = tuple[dict[str, Any], str]
+"""A row by its columns' names, and how a message refers to it."""
 
 
-def text_file(path: Path, fields: Fields) -> Source:
-    """Return the file's texts. It is read through once now, so that a bad line is met before any work is done."""
-
-    def read() -> Iterator[Example]:
-        with _opened(path) as file:
-            yield from READERS[path.suffix.lower()](file, path.name, fields)
-
-    return Source(read, sum(1 for _ in read()), lambda: digest(read()))
+def kind_of(path: Path) -> str:
+    """Return the suffix that says what a file holds: ".jsonl" for "a.jsonl.gz"."""
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    with path.open(encoding="utf-8-sig") as file:
+@dataclass(frozen=True)
+class TextFile:
+    """One file, and how to read it."""
+
+    path: Path
+    name: str
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
         try:
-            yield file
-        except UnicodeDecodeError:
-            raise DataError(f"{path.name} isn't UTF-8 text. Save it again as UTF-8.") from None
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise DataError(f'There is no encoding {self.encoding!r}. Give one such as "cp1252" or "utf-16".') from None
 
+    def numbered_lines(self, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
+        """Yield every line, with "\\n" for any kind of line break."""
+        import pyarrow
 
-def _lines(file: TextIO, where: str) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(file, start=1):
-        if "\0" in line:
-            raise DataError(f"Line {number} of {where} holds a NUL character. Save the file again as UTF-8 text.")
-        if line.strip():
-            yield line.removesuffix("\n"), f"line {number} of {where}"
+        remedy = 'Name its encoding with encoding= (--encoding), such as "cp1252" or "utf-16", or save it as UTF-8.'
+        raw = lzma.open(self.path) if self.path.suffix.lower() == ".xz" else pyarrow.input_stream(self.path)  # noqa: SIM115
+        try:
+            with io.TextIOWrapper(raw, self.encoding or "utf-8") as file:
+                for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), start=1):
+                    if len(line) > longest:
+                        raise DataError(f"Line {number} of {self.name} has over {longest:,} characters. Split it.")
+                    if "\0" in line:
+                        raise DataError(f"Line {number} of {self.name} holds a NUL character. {remedy}")
+                    yield number, line.removeprefix("\ufeff")
+        except UnicodeError:
+            raise DataError(f"{self.name} isn't {self.encoding or 'UTF-8'} text. {remedy}") from None
+        except (OSError, EOFError, lzma.LZMAError) as error:
+            raise DataError(f"{self.name} can't be read: {error}. Copy it again.") from error
 
+    def lines(self) -> Iterator[tuple[str, str]]:
+        """Yield the lines that aren't blank, and how a message refers to each."""
+        return (
+            (line.removesuffix("\n"), f"line {n} of {self.name}") for n, line in self.numbered_lines() if line.strip()
+        )
 
-def _txt(file: TextIO, where: str, fields: Fields) -> Iterator[Example]:
-    if fields != Fields():
-        raise DataError(f"{where} has one text a line, and no columns. Leave out column= and label_column=.")
-    return (Example(line, name) for line, name in _lines(file, where))
+    def rows(self, wanted: Sequence[str]) -> Iterator[Row]:
+        """Yield a table's rows. Its header is the first line that names one of the `wanted` columns."""
+        kind = kind_of(self.path)
+        if not self.path.is_file():
+            raise DataError(f"There is no table {str(self.path)!r}. Check the path.")
+        if kind not in SUFFIXES:
+            raise DataError(f"{self.name} isn't a table. Give a file that ends in one of {', '.join(TABLE_SUFFIXES)}.")
+        return (
+            self._parquet_rows() if kind == ".parquet" else self._json_rows() if "json" in kind else self._cells(wanted)
+        )
 
-
-def table_rows(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
-    """Yield each row of a table by its columns' names, and how a message refers to it."""
-    suffix = path.suffix.lower()
-    if not path.is_file():
-        raise DataError(f"There is no table {str(path)!r}. Check the path.")
-    if suffix not in TABLE_SUFFIXES:
-        raise DataError(f"{path.name} isn't a table. Give a file that ends in one of {', '.join(TABLE_SUFFIXES)}.")
-    if suffix == ".parquet":
+    def parquet(self, read: Callable[[Any], Any]) -> Any:
+        """Return what a function reads of a Parquet file."""
         from pyarrow import ArrowException, parquet
 
         try:
-            rows = parquet.ParquetFile(path).read().to_pylist()
-        except ArrowException as error:
-            raise DataError(f"{path.name} can't be read: {error}") from error
-        yield from ((row, f"row {number} of {path.name}") for number, row in enumerate(rows, start=1))
-        return
-    with _opened(path) as file:
-        yield from _TABLES[suffix](file, path.name)
+            return read(parquet.ParquetFile(self.path))
+        except (ArrowException, OSError) as error:
+            raise DataError(f"{self.name} can't be read: {error}. Copy it again.") from error
 
+    def _parquet_rows(self) -> Iterator[Row]:
+        batches = self.parquet(lambda file: file.iter_batches(256))
+        rows = (
+            row
+            for batch in iter(lambda: self.parquet(lambda _: next(batches, None)), None)
+            for row in batch.to_pylist()
+        )
+        return ((row, f"row {number} of {self.name}") for number, row in enumerate(rows, start=1))
 
-def _json_rows(file: TextIO, where: str) -> Iterator[tuple[dict[str, Any], str]]:
-    def parsed(text: str, name: str) -> Any:
-        try:
-            return json.loads(text)
-        except json.JSONDecodeError as error:
-            raise DataError(f"The JSON on {name} is invalid: {error.msg}. Put one whole object on a line.") from None
+    def _json_rows(self) -> Iterator[Row]:
+        first = next((line for _, line in self.numbered_lines(LONGEST_ARRAY) if line.strip()), "")
+        rows: Any = ((_parsed(line, name), name) for line, name in self.lines())
+        if kind_of(self.path) == ".json" and first.lstrip().startswith("["):
+            whole = io.StringIO()
+            for _, line in self.numbered_lines(LONGEST_ARRAY):
+                if whole.tell() + whole.write(line) > LONGEST_ARRAY:
+                    raise DataError(
+                        f"{self.name} is one array of over {LONGEST_ARRAY:,} characters. Save it as .jsonl."
+                    )
+            items = enumerate(_parsed(whole.getvalue(), self.name), start=1)
+            rows = ((row, f"item {number} of {self.name}") for number, row in items)
+        return ((row if isinstance(row, dict) else {"text": row}, name) for row, name in rows)
 
-    is_array = where.lower().endswith(".json") and next(_lines(file, where), ("",))[0].lstrip().startswith("[")
-    file.seek(0)
-    rows: Any = ((parsed(line, name), name) for line, name in _lines(file, where))
-    if is_array:
-        rows = ((row, f"item {number} of {where}") for number, row in enumerate(parsed(file.read(), where), start=1))
-    return ((row if isinstance(row, dict) else {"text": row}, name) for row, name in rows)
-
-
-def _jsonl(file: TextIO, where: str, fields: Fields) -> Iterator[Example]:
-    columns = None
-    for record, name in _json_rows(file, where):
-        columns = columns or fields.among(record, where)
-        if columns[1] is None and (late := fields.among(record, name)[1]):
-            raise DataError(f"There is a {late!r} on {name}, but not on the first line. Label every line, or none.")
-        yield from_record(record, columns, name, fields)
-
-
-def _delimited_rows(file: TextIO, where: str) -> Iterator[tuple[dict[str, Any], str]]:
-    first = next((line for line, _ in _lines(file, where)), "")
-    marks = "\t;," if where.lower().endswith(".tsv") else ",;\t"
-    delimiter = max(marks, key=re.sub(r'"[^"]*"', "", first).count)
-    file.seek(0)
-    header: list[str] = []
-    for cells, name in _cells(file, where, delimiter):
-        if not header:
-            # A name that is repeated gets a space each time, so that it is found to be ambiguous if it is needed.
-            header = [cell and cell + " " * cells[:i].count(cell) for i, cell in enumerate(cells)]
-            continue
-        if any(cells[len(header) :]) or any(header[len(cells) :]):
-            raise DataError(
-                f"There are {len(cells)} cells on {name}, but {len(header)} in the header. A table's first line must "
-                f"be its header. Put quotes around any text that holds {delimiter!r} or a line break."
-            )
-        yield dict(zip(header, cells, strict=False)), name
-
-
-def _table(file: TextIO, where: str, fields: Fields) -> Iterator[Example]:
-    columns = None
-    for record, name in _delimited_rows(file, where):
-        columns = columns or fields.among(record, where)
-        example = from_record(record, columns, name, fields)
-        yield replace(example, label=_typed(example.label))
-
-
-def _cells(file: TextIO, where: str, delimiter: str) -> Iterator[tuple[list[str], str]]:
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
-    while True:
-        name = f"line {reader.line_num + 1} of {where}"
-        try:
-            with _long_cells():
-                cells = next(reader, None)
-        except csv.Error as error:
-            raise DataError(
-                f"The row on {name} can't be read: {error}. A cell that starts with \" must end with one, "
-                'and have every " inside it doubled.'
-            ) from None
-        if cells is None:
-            return
-        if "".join(cells).strip():
-            yield cells, name
-
-
-@contextmanager
-def _long_cells() -> Iterator[None]:
-    usual = csv.field_size_limit(_LONGEST_CELL)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(usual)
-
-
-def _typed(label: str | None) -> Any:
-    """Return a cell's label as JSON would give it. "007" stays a name."""
-    if label is None:
+    def header(self, wanted: Sequence[str]) -> tuple[int, str, list[str]] | None:
+        """Return the number of the first line that names a wanted column, the delimiter that makes it do so, and its
+        cells. Above it may be a title: lines with fewer cells, or any that a blank line sets apart."""
+        head = [line.rstrip("\n") for _, line in islice(self.numbered_lines(), _TITLE_LINES)]
+        marks = ",;\t|" if kind_of(self.path) == ".csv" else "\t,;|"
+        for place, line in enumerate(head):
+            for mark in marks:
+                cells, *above = ([cell.strip(' "') for cell in each.split(mark)] for each in (line, *head[:place]))
+                counts = [sum(map(bool, each)) for each in (cells, *above)]
+                is_below_title = not place or not counts[-1] or max(counts[1:]) < counts[0]
+                if is_below_title and {cell.casefold() for cell in cells} & set(wanted):
+                    return place + 1, mark, cells
         return None
-    label = label.strip()
-    return json.loads(label.lower()) if _NUMBER.fullmatch(label) or label.lower() in ("true", "false") else label
+
+    def _cells(self, wanted: Sequence[str]) -> Iterator[Row]:
+        usual = "," if kind_of(self.path) == ".csv" else "\t"
+        start, mark, _ = self.header(wanted) or (1, usual, [])
+        header: list[str] = []
+        for cells, number in parsed_table(lambda: islice(self.numbered_lines(), start - 1, None), mark, self.name):
+            name = f"line {number} of {self.name}"
+            if not header:
+                # A name that is repeated gets a space each time, so that it is found to be ambiguous if it is needed.
+                header, first = [cell and cell + " " * cells[:i].count(cell) for i, cell in enumerate(cells)], cells
+                named = list(filter(None, cells))
+                is_spaced = len(named) > 1 and all(cell[0] == " " for cell in named[1:]) and named[0][0] != " "
+                width = max(i + 1 for i, cell in enumerate(cells) if cell)
+            elif any(cells[max(width, len(header) - SPARE_CELLS) :]):
+                count = max(i + 1 for i, cell in enumerate(cells) if cell)
+                raise DataError(
+                    f"There are {count} cells on {name}, but {width} in the header. Put quotes around any text that "
+                    f"holds {mark!r} or a line break."
+                )
+            elif cells != first or len(named) == 1:  # Files that were joined each bring their header.
+                cells = [cells[0], *(cell.removeprefix(" ") for cell in cells[1:])] if is_spaced else cells
+                yield dict(zip(header[:width], cells, strict=False)), name
 
 
-_TABLES = {".csv": _delimited_rows, ".tsv": _delimited_rows, ".json": _json_rows, ".jsonl": _json_rows}
-TABLE_SUFFIXES = (*_TABLES, ".parquet")
-READERS = {".txt": _txt, ".jsonl": _jsonl, ".csv": _table, ".tsv": _table}
+def _parsed(text: str, name: str) -> Any:
+    too_deep = DataError(f"The JSON on {name} is nested more than {DEEPEST} deep. Flatten it.")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        place = f", at line {error.lineno}" if getattr(error, "lineno", 1) > 1 else ""  # type: ignore[attr-defined]
+        raise DataError(
+            f"The JSON on {name} is invalid: {getattr(error, 'msg', error)}{place}. Put one whole object on a "
+            "line, or in "
+            "a .json file, all of them in one array."
+        ) from None
+    level = [value] if isinstance(value, dict | list) and text.count("[") + text.count("{") > DEEPEST else []
+    for _ in range(DEEPEST):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+            return value
+    raise too_deep

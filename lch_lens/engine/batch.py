@@ -64,3 +64,8 @@ def each_argument(kwargs: Mapping[str, Any], function: Callable[[Tensor], Tensor
         name: mapped(value, function) if isinstance(value, Tensor) or is_kv_cache(value) else value
         for name, value in kwargs.items()
     }
+
+
+def described_arguments(kwargs: Mapping[str, Any]) -> dict[str, str]:
+    """Return a model's other arguments as files record them."""
+    return {name: repr(value) for name, value in kwargs.items()}

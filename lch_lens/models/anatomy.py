@@ -356,6 +356,12 @@ class Anatomy(ABC):
         """Whether a forward pass takes an `attention_mask`."""
         return "attention_mask" in inspect.signature(self.model.forward).parameters
 
+    @cached_property
+    def arguments(self) -> frozenset[str]:
+        """The names of a forward pass's arguments."""
+        inner = getattr(self.root, "get_base_model", lambda: self.root)()  # peft passes on what it doesn't name.
+        return frozenset(inspect.signature(inner.forward).parameters)
+
     def check_input(self, input: Any, kwargs: Mapping[str, Any]) -> list[int] | None:
         """Refuse an input that the model can't take. If it is text, return each text's number of tokens."""
         check_input(self.root, input)

@@ -28,7 +28,9 @@ def is_kv_cache(value: Any) -> bool:
     """Return whether an argument is a cache that a forward pass appends to, or a part of one."""
     if versions.is_legacy_cache(value):
         return True
-    return any("cache" in cls.__module__ or cls.__name__.endswith("Cache") for cls in type(value).__mro__)
+    return any(
+        "cache" in cls.__module__ or cls.__name__.endswith(("Cache", "CacheEntry")) for cls in type(value).__mro__
+    )
 
 
 def first_keys(cache: Any) -> Tensor | None:

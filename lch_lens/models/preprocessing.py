@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from PIL import Image
 from torch import Tensor, nn
 
@@ -60,27 +58,6 @@ def _prisma_transforms(model: Any) -> Any:
     return None
 
 
-def to_tokens(
-    model: Any, tokenizer: Any, text: str, max_tokens: int | None, options: Mapping[str, Any]
-) -> Int[Tensor, " pos"]:
-    """Return a text's tokens, as the model's own library makes them: TransformerLens prepends BOS."""
-    if hasattr(model, "to_tokens") and tokenizer is model.tokenizer:
-        return model.to_tokens(text, truncate=False, move_to_device=False, **options)[0]
-    if options:
-        raise CentroidError(f"{list(options)} applies only to a TransformerLens model with its own tokenizer.")
-    encoded = tokenizer(text, truncation=max_tokens is not None, max_length=max_tokens, verbose=False)
-    return torch.tensor(encoded["input_ids"], dtype=torch.long)
-
-
-def continuation_ids(tokenizer: Any, text: str, option: str, context: str) -> list[int]:
-    """Return a text's tokens where it follows other text. On its own, SentencePiece would put a space before it."""
-    before, joined = (tokenizer.encode(context + each, add_special_tokens=False) for each in ("", text))
-    ids = joined[len(before) :] if joined[: len(before)] == before else tokenizer.encode(text, add_special_tokens=False)
-    if not ids or (tokenizer.unk_token_id in ids and tokenizer.decode(ids) != text):
-        raise CentroidError(f"{option}={text!r} is empty, or isn't in this model's vocabulary. Choose one that is.")
-    return ids
-
-
 def to_pixels(processor: Any, image: Image.Image) -> Float[Tensor, "channel height width"]:
     """Return an image's pixels, by a transformers processor or any function from an image to a tensor."""
     if hasattr(processor, "preprocess") or hasattr(processor, "image_processor"):
@@ -92,13 +69,6 @@ def context_of(model: nn.Module) -> int | None:
     """Return the most tokens that the model takes, if it says."""
     known = getattr(getattr(model, "cfg", None), "n_ctx", None)
     return known or getattr(config_of(model), "max_position_embeddings", None)
-
-
-def bos_of(model: nn.Module, tokenizer: Any = None) -> int | None:
-    """Return the token that starts a text, by the tokenizer or else by the model's config."""
-    sources = (tokenizer or getattr(model, "tokenizer", None), config_of(model))
-    ids = (getattr(source, name, None) for source in sources for name in ("bos_token_id", "cls_token_id"))
-    return next((number for number in ids if number is not None), None)
 
 
 def patch_size_of(model: nn.Module) -> int | None:

@@ -6,6 +6,7 @@ import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, cast
@@ -27,7 +28,8 @@ from lch_lens.models.checkpoint import (
 )
 from lch_lens.models.mlp import Mlp, MlpWeights
 from lch_lens.models.origin import Origin, load_plain, origin_of
-from lch_lens.models.sites import Site, main_output, unhooked_copy
+from lch_lens.models.sites import Site, main_output, wiring_hooks
+from lch_lens.models.tokens import Chat, to_tokens
 
 OWN_MODEL = "the transformers model with your weights"
 # Processing keeps these tensors, but for the mean that centring takes from each residual vector.
@@ -70,6 +72,8 @@ class TransformerLensAnatomy(Anatomy):
     def _is_checkpoint(self) -> bool | None:
         """Return whether the model predicts what the checkpoint that it names does; None if that isn't at hand. Nothing
         records that a fine-tune was passed as `hf_model`."""
+        if any(len(vars(module).get("fwd_hooks", ())) > len(wiring_hooks(module)) for module in self.modules):
+            return None
         try:
             original = load_plain(self._origin, offline=True) if self._origin.name else None
         except (OSError, ValueError):
@@ -77,8 +81,9 @@ class TransformerLensAnatomy(Anatomy):
         if original is None or original.main_input_name != "input_ids" or self.is_encoder_decoder:
             return None
         tokens = torch.arange(2, 10)[None]
-        with torch.no_grad():
-            outputs: Any = original(tokens), unhooked_copy(self.root)(tokens.to(self.like.device))
+        with ThreadPoolExecutor(1) as elsewhere:  # This thread may be in a pass, whose taps act in no other.
+            live = elsewhere.submit(torch.no_grad()(self.root.__call__), tokens.to(self.like.device))
+            outputs = torch.no_grad()(original.__call__)(tokens), live.result()
         theirs, own = (cast(Tensor, main_output(output)).cpu().float() for output in outputs)
         if theirs.shape != own.shape:
             return False
@@ -185,26 +190,41 @@ class TransformerLensAnatomy(Anatomy):
 
     # ---- Text
 
+    def _as_called(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+        """Return TransformerLens's arguments. It would put a second BOS before a text that has its own."""
+        tokenizer = getattr(self.model, "tokenizer", None)
+        if tokenizer is None or not isinstance(input, str | list):
+            return self.unpacked(input, kwargs)
+        if (chat := Chat.of(input)) is not None:
+            input, kwargs = chat.rendered(tokenizer), {"prepend_bos": False, **kwargs}
+        texts, bos = [input] if isinstance(input, str) else input, tokenizer.bos_token
+        has_own = [bool(bos) and isinstance(text, str) and text.startswith(bos) for text in texts]
+        prepends = self.model.cfg.default_prepend_bos if kwargs.get("prepend_bos") is None else kwargs["prepend_bos"]
+        if prepends and any(has_own) and not all(has_own):
+            return [text.removeprefix(bos) if own else text for text, own in zip(texts, has_own, strict=True)], kwargs
+        return input, {**kwargs, "prepend_bos": False} if texts and all(has_own) else kwargs
+
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
-        input, kwargs = self.unpacked(input, kwargs)
+        input, kwargs = self._as_called(input, kwargs)
         return self.model(input, **kwargs)
 
     def run_with_cache(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        return super().run_with_cache(*self.unpacked(input, kwargs))
+        return super().run_with_cache(*self._as_called(input, kwargs))
 
     def check_input(self, input: Any, kwargs: Mapping[str, Any]) -> list[int] | None:
         super().check_input(input, kwargs)
-        input, kwargs = self.unpacked(input, kwargs)
+        input, kwargs = self._as_called(input, kwargs)
         cfg = self.model.cfg
         if isinstance(input, str | list):
             if getattr(self.model, "tokenizer", None) is None:
                 raise CentroidError("This model has no tokenizer, so it takes tensors, not text or lists.")
-            options = {key: kwargs[key] for key in ["prepend_bos"] if key in kwargs}
             texts = [input] if isinstance(input, str) else input
             if not all(isinstance(text, str) for text in texts):
                 raise CentroidError("A list must hold strings. Pass tokens as one [batch, pos] tensor.")
+            prepend_bos = kwargs.get("prepend_bos")
             lengths = [
-                self.model.to_tokens(text, truncate=False, move_to_device=False, **options).shape[1] for text in texts
+                len(to_tokens(self.model, self.model.tokenizer, text, prepend_bos, None, 4 * cfg.n_ctx))
+                for text in texts
             ]
         elif isinstance(input, Tensor) and not input.is_floating_point():
             # Rotary and ALiBi models can run past their context; learned positions can't.
@@ -214,7 +234,8 @@ class TransformerLensAnatomy(Anatomy):
         for index, length in enumerate(lengths):
             if length > cfg.n_ctx:
                 raise CentroidError(
-                    f"{f'Prompt {index}' if len(lengths) > 1 else 'The prompt'} has {length} tokens, more "
+                    f"{f'Prompt {index}' if len(lengths) > 1 else 'The prompt'} has "
+                    f"{'over ' * (length > 4 * cfg.n_ctx)}{length} tokens, more "
                     f"than this model's context of {cfg.n_ctx}. Shorten or split it."
                 )
         return None if isinstance(input, Tensor) else lengths

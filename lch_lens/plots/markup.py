@@ -9,15 +9,14 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from lch_lens.plots.page import Html
+from lch_lens.plots.page import Html, with_line_breaks_shown
 
 _BLUE, _ORANGE = "99, 164, 230", "221, 107, 32"
-_LINE_BREAKS = str.maketrans({"\n": "↵", "\r": "␍"})  # A real one has no width on which to show its highlight.
 
 
 def token_markup(token: str) -> str:
     """Return a token as text that shows its line breaks."""
-    return html.escape(token).translate(_LINE_BREAKS)
+    return html.escape(with_line_breaks_shown(token))
 
 
 def highlighted(tokens: Sequence[str], values: Sequence[float], most: float, caption: str = "") -> Html:
@@ -33,7 +32,7 @@ def signed(tokens: Sequence[str], values: Sequence[float], most: float, caption:
 def _shaded(tokens: Sequence[str], values: Sequence[float], most: float, caption: str, positive: str) -> Html:
     spans = (
         f'<span title="{value:.4g}" style="background: rgba({positive if value > 0 else _ORANGE}, '
-        f'{0.85 * abs(value) / (most or 1):.2f})">{token_markup(token)}</span>'
+        f'{0.85 * abs(value) / (most or 1):.2f}){"; padding: 0 .15rem" * (not token)}">{token_markup(token)}</span>'
         for token, value in zip(tokens, values, strict=True)
     )
     lead = f'<small style="color: #718096">{html.escape(caption)} </small>' if caption else ""

@@ -34,9 +34,14 @@ class Html:
         return self.markup
 
 
+def with_line_breaks_shown(text: str) -> str:
+    """Return a text with its line breaks as Python writes them, which is how every page and table shows them."""
+    return text.replace("\n", "\\n").replace("\r", "\\r")
+
+
 def label(text: object) -> str:
     """Return text that plotly shows as it is: it reads some HTML in any label, and TeX between dollar signs."""
-    return html.escape(str(text), quote=False).replace("\n", "\\n").replace("$", "&#36;")
+    return html.escape(with_line_breaks_shown(str(text)), quote=False).replace("$", "&#36;")
 
 
 def styled(figure: go.Figure, title: str, x: str, y: str) -> go.Figure:

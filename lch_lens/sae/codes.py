@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from lch_lens.data.example import Source
 from lch_lens.data.rows import Rows
 from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError, check_count
+from lch_lens.models.tokens import token_texts
 
 _VALUES_AT_ONCE = 2**24
 _DENSE = 0.1
@@ -115,7 +117,16 @@ class Codes:
 
     def _texts(self, rows: list[int]) -> list[str]:
         """Return the rows' tokens as text, if they are text."""
-        return [self._tokenizer.decode([token]) for token in self.token_ids[rows].tolist()] if self._is_text else []
+        return self._in_context(rows) if self._is_text and rows else []
+
+    def _in_context(self, rows: list[int]) -> list[str]:
+        """Decode each run of rows after the few before it, in which a character may begin."""
+        texts = []
+        for _, run in groupby(enumerate(rows), lambda item: (item[1] - item[0], int(self.examples[item[1]]))):
+            own = [row for _, row in run]
+            ids = self.token_ids[self._near(own[0], 4)[0] : own[-1] + 1].tolist()
+            texts += token_texts(self._tokenizer, ids)[-len(own) :]
+        return texts
 
     def _column(self, latent: int) -> np.ndarray:
         if not 0 <= latent < self.matrix.shape[1]:

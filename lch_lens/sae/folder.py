@@ -6,8 +6,10 @@ whole or absent, and safe to open.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -20,58 +22,70 @@ from sae_lens import SAE, SAETrainer
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
 from lch_lens.errors import DataError
-from lch_lens.files import PARTIAL, write_atomically
-from lch_lens.sae.row_stream import Place
+from lch_lens.files import PARTIAL, UNREADABLE, checksum, json_checksum, write_atomically
+from lch_lens.sae.row_stream import Place, Witness
 from lch_lens.store.layout import MANIFEST
 
 FORMAT, VERSION = "lch_lens.sae_checkpoint", 1
 CHECKPOINT, MATCHED = "checkpoint.safetensors", "activations"
 _TENSORS = ("act_freq_scores", "n_forward_passes_since_fired")
 _COUNTS = ("n_training_samples", "n_training_steps", "n_frac_active_samples")
-_DIGESTS = ("weights", "data")
+_DIGESTS = {"weights": "other weights", "data": "other data", "examples": "other data"}
+_ADDED_LATER = ("examples", "model_kwargs")
 _REMEDY = "Write to another folder, or start again with overwrite=True (--overwrite)."
 
 
 class RunFolder:
-    """Refuses to go on with, or to replace, a run that had other `settings`."""
+    """Refuses to go on with, or to replace, a run that had other `settings`. Even with `overwrite`, an unfinished run
+    with these very settings is resumed, so that a command which was killed can be given again as it was."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], *, overwrite: bool) -> None:
+    def __init__(self, path: Path, settings: Mapping[str, Any], witness: Witness | None, *, overwrite: bool) -> None:
         self.path, self.settings = path, json.loads(json.dumps(settings))
-        self.is_finished, self.state, self._overwrite = False, None, overwrite
-        if path.exists() and not path.is_dir():
-            raise DataError(f"{path} is a file. Name a folder for the SAE.")
+        self.is_finished, self.state, self.overwrite = False, None, overwrite
+        self.witness = None if witness is None else witness.record()
         if (path / MANIFEST).exists():
             raise DataError(f"{path} is a store. Name another folder for the SAE.")
-        path.mkdir(parents=True, exist_ok=True)
-        if overwrite:
-            return
-        if (path / CHECKPOINT).exists():
-            self.state = self._read_state()
-            self._require_same(self.state["settings"])
-        elif (path / SAE_CFG_FILENAME).exists():
-            try:
-                found = json.loads((path / SAE_CFG_FILENAME).read_bytes())["metadata"]["lch_lens"]["training"]
-            except (ValueError, KeyError, TypeError):
-                raise DataError(f"{path} holds a {SAE_CFG_FILENAME} that train_sae didn't write. {_REMEDY}") from None
-            self._require_same(found)
-            self.is_finished = True
+        try:
+            if (path / CHECKPOINT).exists():
+                state = self._read_checkpoint()[0]
+                self._require_same(state["settings"], state.get("witness"), witness)
+                self.state = state
+            elif not overwrite:
+                matched, own = _record_in(path / MATCHED) if settings["activations"] else {}, _record_in(path)
+                if own or matched:
+                    self._require_same((own or matched)["training"], (own or matched).get("witness"), witness)
+                    self.is_finished = bool(own) and (path / SAE_WEIGHTS_FILENAME).exists()
+        except DataError:
+            if not overwrite:
+                raise
 
-    def _require_same(self, found: Mapping[str, Any]) -> None:
+    def _require_same(self, found: Mapping[str, Any], recorded: Any, witness: Witness | None) -> None:
         for name, value in self.settings.items():
-            if found.get(name) != value:
+            if found.get(name) != value and (name in found or name not in _ADDED_LATER):
                 what = f"{name} = {found.get(name)!r:.80}, not {value!r:.80}"
-                raise DataError(
-                    f"The run in {self.path} had {f'other {name}' if name in _DIGESTS else what}. {_REMEDY}"
-                )
+                raise DataError(f"The run in {self.path} had {_DIGESTS.get(name, what)}. {_REMEDY}")
+        if recorded and witness and not witness.agrees_with(recorded):
+            raise DataError(
+                f"The run in {self.path} had other hooks, or another readout function or processor. {_REMEDY}"
+            )
+        if "examples" not in found and isinstance(found["data"], list) and found["data"][1] is None:
+            warnings.warn(
+                f"The run in {self.path} recorded only its data's length, so check that it was this data.", stacklevel=2
+            )
 
-    def _read_state(self) -> dict[str, Any]:
+    def _read_checkpoint(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         file = self.path / CHECKPOINT
         try:
             with safetensors.safe_open(file, "pt") as opened:
-                metadata = opened.metadata()
+                metadata, names = opened.metadata(), opened.keys()
+                tensors = {name: opened.get_tensor(name) for name in names}
             if metadata["format"] == FORMAT and int(metadata["version"]) <= VERSION:
-                return json.loads(metadata["state"])
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+                if "sha256" in metadata and metadata["sha256"] != checksum(
+                    tensors, metadata["state"]
+                ):  # The first had none.
+                    raise ValueError("its checksum differs")
+                return json.loads(metadata["state"]), tensors
+        except (*UNREADABLE, KeyError, TypeError, ValueError) as error:
             raise DataError(f"The checkpoint {file} is damaged ({error}). {_REMEDY}") from error
         raise DataError(f"{file} was written by a newer lch_lens, or by another program. Upgrade to resume it.")
 
@@ -96,16 +110,31 @@ class RunFolder:
                 | {"coefficients": {name: each.state_dict() for name, each in trainer.coefficient_schedulers.items()}}
                 | {"scale": trainer.activation_scaler.scaling_factor}
             )
-        state = {"settings": self.settings, "place": asdict(place), "check": check, "trainers": states}
+        state = {
+            "settings": self.settings,
+            "place": asdict(place),
+            "check": check,
+            "trainers": states,
+            "witness": self.witness,
+        }
         metadata = {"format": FORMAT, "version": str(VERSION), "state": json.dumps(state)}
+        metadata["sha256"] = checksum(tensors, metadata["state"])
         write_atomically(self.path / CHECKPOINT, safetensors.torch.save(tensors, metadata))
 
-    def restore(self, trainers: Sequence[SAETrainer], check: float, tolerance: float) -> None:
+    def had_these_rows(self, check: float, tolerance: float) -> bool:
+        """Return whether the checkpoint was written over the same buffer. If not, refuse; or with `overwrite`, forget
+        it."""
+        assert self.state is not None
+        if abs(check - self.state["check"]) <= tolerance * self.state["check"]:
+            return True
+        if not self.overwrite:
+            raise DataError(f"The run in {self.path} had other data, hooks, readout function or processor. {_REMEDY}")
+        return False
+
+    def restore(self, trainers: Sequence[SAETrainer]) -> None:
         """Put the trainers back as `save` found them."""
         assert self.state is not None
-        if abs(check - self.state["check"]) > tolerance * self.state["check"]:
-            raise DataError(f"The run in {self.path} had other data, hooks, readout function or processor. {_REMEDY}")
-        tensors = safetensors.torch.load((self.path / CHECKPOINT).read_bytes())
+        tensors = self._read_checkpoint()[1]
 
         def under(prefix: str) -> dict[str, torch.Tensor]:
             return {name.removeprefix(prefix): t.clone() for name, t in tensors.items() if name.startswith(prefix)}
@@ -124,14 +153,52 @@ class RunFolder:
             trainer.activation_scaler.scaling_factor = state["scale"]
 
     def finish(self, saes: Sequence[SAE]) -> None:
-        """Write the SAEs as SAELens does. The checkpoint goes last, so a kill here still resumes."""
-        (self.path / SAE_CFG_FILENAME).unlink(missing_ok=True)
-        for name in (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME) if self._overwrite else ():
-            (self.path / MATCHED / name).unlink(missing_ok=True)
+        """Write the SAEs as SAELens does. The checkpoint goes last, so a kill here still resumes; and each config
+        before its weights, since it says that they are ours."""
+        for folder in (self.path, self.path / MATCHED):
+            if self.overwrite or len(saes) > 1 or folder == self.path or _is_ours(folder):
+                for name in (SAE_WEIGHTS_FILENAME, SAE_CFG_FILENAME):
+                    (folder / name).unlink(missing_ok=True)
         for sae, folder in reversed(list(zip(saes, (self.path, self.path / MATCHED), strict=False))):
             folder.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory() as scratch:
-                for file in sae.save_model(scratch):
-                    write_atomically(folder / file.name, file.read_bytes())
+                sae.save_model(scratch)
+                weights, config = (
+                    Path(scratch, SAE_WEIGHTS_FILENAME).read_bytes(),
+                    json.loads(Path(scratch, SAE_CFG_FILENAME).read_bytes()),
+                )
+            record = config["metadata"]["lch_lens"]
+            record |= {"witness": self.witness, "weights_sha256": hashlib.sha256(weights).hexdigest()}
+            record["sha256"] = json_checksum(config)
+            write_atomically(folder / SAE_CFG_FILENAME, json.dumps(config).encode())
+            write_atomically(folder / SAE_WEIGHTS_FILENAME, weights)
         for leftover in [*self.path.glob(f".*{PARTIAL}"), self.path / CHECKPOINT]:
             leftover.unlink(missing_ok=True)
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return bool(_record_in(folder))
+    except DataError:
+        return False
+
+
+def _record_in(folder: Path) -> dict[str, Any]:
+    """Return what `train_sae` recorded of the SAE in a folder, if it holds one. Refuse another's, or a damaged one."""
+    config_file, weights = folder / SAE_CFG_FILENAME, folder / SAE_WEIGHTS_FILENAME
+    if not (config_file.exists() or weights.exists()):
+        return {}
+    try:
+        config = json.loads(config_file.read_bytes())
+        record = config["metadata"]["lch_lens"]
+        record["training"].keys()
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        name = SAE_CFG_FILENAME if config_file.exists() else SAE_WEIGHTS_FILENAME
+        raise DataError(f"{folder} holds a {name} that train_sae didn't write, or that is damaged. {_REMEDY}") from None
+    if "sha256" in record:  # The first had none.
+        is_whole = record.pop("sha256") == json_checksum(config)
+        if not is_whole or (
+            weights.exists() and hashlib.sha256(weights.read_bytes()).hexdigest() != record["weights_sha256"]
+        ):
+            raise DataError(f"The SAE in {folder} is damaged, or was changed after its training. {_REMEDY}")
+    return record

@@ -21,7 +21,7 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import Read, run
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_count
-from lch_lens.models.preprocessing import bos_of
+from lch_lens.models.tokens import bos_of
 from lch_lens.sae.latents import MlpLatents, Target
 
 

@@ -18,7 +18,7 @@ from lch_lens.engine.closed_form import Gains, Neurons, mlp_centroid, neuron_gai
 from lch_lens.engine.forward import run
 from lch_lens.engine.layout import Pos
 from lch_lens.errors import CentroidError
-from lch_lens.models.preprocessing import bos_of
+from lch_lens.models.tokens import bos_of
 from lch_lens.sae.latents import MlpLatents
 
 

@@ -16,7 +16,8 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Logits, read_at
 from lch_lens.errors import CentroidError
-from lch_lens.models.preprocessing import bos_of, context_of
+from lch_lens.models.preprocessing import context_of
+from lch_lens.models.tokens import bos_of, vocabulary_texts
 from lch_lens.sae.codes import Codes
 from lch_lens.sae.latent_neurons import contributions, mean_gains
 from lch_lens.sae.latents import MlpLatents, Target
@@ -77,7 +78,13 @@ def profiles(
             before, after = (run(anatomy, batch, last, edits)[0][:, 0].float().softmax(-1) for edits in ([], [edit]))
             changes, tokens = (after - before).mean(dim=0).cpu().sort(descending=True)
             pairs = [
-                list(zip(preprocessor.token_texts(tokens[end]), changes[end].tolist(), strict=True))
+                list(
+                    zip(
+                        vocabulary_texts(preprocessor.known_tokenizer, tokens[end].tolist()),
+                        changes[end].tolist(),
+                        strict=True,
+                    )
+                )
                 for end in (slice(_N_SHOWN), slice(-_N_SHOWN, None))
             ]
             found[latent] = Profile(neurons, [p for p in pairs[0] if p[1] > 0], [p for p in pairs[1][::-1] if p[1] < 0])

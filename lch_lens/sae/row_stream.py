@@ -7,11 +7,11 @@ in that stream is three numbers, so a resumed run refills one buffer and goes on
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from typing import Protocol
+from itertools import filterfalse, islice
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -23,8 +23,9 @@ from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, Source
 from lch_lens.data.packing import is_empty, pieces_of
 from lch_lens.data.rows import RowMaker, Rows
+from lch_lens.data.same_rows import gives_again, machine_of
 from lch_lens.errors import DataError
-from lch_lens.models.preprocessing import bos_of
+from lch_lens.models.tokens import bos_of
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
 from lch_lens.store.matching import rows_of
@@ -144,6 +145,34 @@ class ModelRows:
 
     def held_out(self) -> Iterator[Rows]:
         return (rows for rows, _ in self._rows(self._examples(0, held=True)))
+
+
+class Witness:
+    """A few numbers for each row of the first examples, by which a change to a hook, a readout or a processor shows."""
+
+    def __init__(self, rows: ModelRows) -> None:
+        self._rows, self._anatomy = rows, rows.preprocessor.anatomy
+
+    def _values(self) -> list[Tensor]:
+        first = islice(filterfalse(is_empty, self._rows.source.read()), 8)
+        pieces = (pieces_of(example, self._rows.preprocessor)[:1] for example in first)
+        rows = torch.cat(
+            [self._rows.maker(self._rows.preprocessor.batch(each)).centroids[0][-16:].cpu() for each in pieces]
+        )
+        return [rows.double() @ torch.arange(4 * rows.shape[1], dtype=torch.float64).square().sin().view(-1, 4)]
+
+    def record(self) -> dict[str, Any]:
+        """Return it as JSON holds it."""
+        values = [[float(f"{value:.8g}") for value in row] for row in self._values()[0].tolist()]
+        return {"machine": machine_of(self._anatomy), "values": values}
+
+    def agrees_with(self, recorded: Mapping[str, Any]) -> bool:
+        """Return whether the model still gives what was recorded."""
+        old, alike = (
+            torch.tensor(recorded["values"], dtype=torch.float64),
+            recorded["machine"] == machine_of(self._anatomy),
+        )
+        return gives_again([old], self._values, self._anatomy.like.dtype, alike=alike)
 
 
 class StoreRows:

@@ -20,7 +20,7 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.layout import Pos, TokenLayout, plain
 from lch_lens.errors import CentroidError
-from lch_lens.models.preprocessing import bos_of
+from lch_lens.models.tokens import bos_of
 from lch_lens.sae.latents import WITHIN, MlpLatents, Target
 
 _COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached"]

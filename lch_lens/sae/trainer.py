@@ -69,6 +69,10 @@ class Plan:
         """Return a trainer that scales rows like these to unit variance, with the decoder bias at their mean."""
         d_in = rows.shape[1]
         options = {"d_in": d_in, "d_sae": self.d_sae or 8 * d_in, **self.sae_options}
+        if options["d_sae"] * d_in > 2**34:
+            raise CentroidError(
+                f"{options['d_sae']:,} latents of {d_in:,} weights each are past the limit of 2³⁴. Lower d_sae."
+            )
         if "k" in self._fields:
             options["k"] = self.k or max(1, min(32, d_in // 2, options["d_sae"]))
             if options["k"] > options["d_sae"]:

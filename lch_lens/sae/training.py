@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -22,9 +22,11 @@ from torch import Tensor, nn
 from lch_lens.data.batches import BATCH_SIZE, Preprocessor
 from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Source
+from lch_lens.data.locking import locked, read_only
 from lch_lens.data.packing import is_empty, packed, pieces_of
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import open_data
+from lch_lens.engine.batch import described_arguments
 from lch_lens.engine.layout import EndPos, plain
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.readout import Readout, described
@@ -34,7 +36,7 @@ from lch_lens.models.identity import identity_of
 from lch_lens.sae.codes import Coder
 from lch_lens.sae.folder import RunFolder
 from lch_lens.sae.metadata import OWN, RowMetadata
-from lch_lens.sae.row_stream import ModelRows, RowSource, RowStream, StoreRows
+from lch_lens.sae.row_stream import ModelRows, RowSource, RowStream, StoreRows, Witness
 from lch_lens.sae.trainer import Plan, finished
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
@@ -132,14 +134,20 @@ def train_sae(
     described_rows = {name: supply.record.to_dict()[name] for name in ("span", "readout", "end_pos", "tokens")}
     settings = {"weights": supply.identity["weights"], "data": supply.data, **described_rows, **asdict(plan)}
     settings |= {"activations": activations, "buffer_size": buffer_size, "held_out": held_out, "max_tokens": max_tokens}
-    settings |= {"pack": pack}
+    settings |= {"pack": pack, "examples": supply.examples() if out is not None else None}
+    settings |= {"model_kwargs": described_arguments(model_kwargs) if store is None else {}}
     device = torch.device(device or ("cpu" if anatomy is None else anatomy.like.device))
-    with joined(distributed) as processes:
+    with joined(distributed) as processes, ExitStack() as stack:
         is_first, rows = not processes.rank, supply.row_source
         if isinstance(rows, ModelRows):
             rows.processes = processes
-        opened = partial(RunFolder, Path(out or "").expanduser(), settings, overwrite=overwrite)
-        folder = None if out is None else processes.first(opened)
+        folder, can_write = None, True
+        if out is not None:
+            path, witness = Path(out).expanduser(), Witness(rows) if isinstance(rows, ModelRows) else None
+            can_write = stack.enter_context(locked(path, processes))
+            folder = processes.first(partial(RunFolder, path, settings, witness, overwrite=overwrite))
+        if folder is not None and not (can_write or folder.is_finished):
+            raise read_only(folder.path)
         if folder is not None and folder.is_finished:
             sae = SAE.load_from_disk(folder.path, device=str(device))
             if anatomy is not None:
@@ -149,11 +157,16 @@ def train_sae(
         with differentiating():
             size = min(buffer_size, training_tokens)
             stream = RowStream(rows, None if folder is None else folder.place, size, train_batch_size, seed)
+            allowed = 1e-3 if stream.buffer[0].itemsize >= 4 else 5e-2
+            if (
+                folder is not None
+                and folder.state
+                and not processes.first(partial(folder.had_these_rows, _check(stream), allowed))
+            ):
+                folder.state, stream = None, RowStream(rows, None, size, train_batch_size, seed)
             trainers = [plan.trainer(part, device, logs=wandb_project is not None) for part in stream.buffer]
             if folder is not None and folder.state is not None:
-                processes.together(
-                    partial(folder.restore, trainers, _check(stream), 1e-3 if stream.buffer[0].itemsize >= 4 else 5e-2)
-                )
+                processes.together(partial(folder.restore, trainers))
             _fit(
                 trainers, stream, plan.steps, *((folder, wandb_project, progress) if is_first else (None, None, False))
             )
@@ -194,13 +207,22 @@ class _Supply:
     """What changes with the data."""
     like: Tensor | None
     """One input of the model, if any is known."""
+    examples: Callable[[], Any]
+    """Returns what changes with the examples themselves, or with a store's rows."""
 
 
 def _from_store(store: CentroidStore, span: Span | None, activations: bool, held_out: float, seed: int) -> _Supply:
     span, made, identity = store.spans[store._number(span)], store.metadata["settings"], store.metadata["model"]
     record = RowMetadata(span, "centroids", made["readout"], made["end_pos"], made["tokens"], identity)
     like = store.token_ids if store.token_ids[0] >= 0 else None
-    return _Supply(StoreRows(store, span, activations, held_out, seed), record, identity, store._digest, like)
+    return _Supply(
+        StoreRows(store, span, activations, held_out, seed),
+        record,
+        identity,
+        store._digest,
+        like,
+        lambda: [store.metadata["settings"], store._manifest.sample],
+    )
 
 
 def _from_model(
@@ -221,6 +243,7 @@ def _from_model(
         identity,
         [source.length, source.identity()],
         preprocessor.batch(pieces_of(first, preprocessor)[:1]).input[0],
+        source.fingerprint,
     )
 
 

@@ -82,8 +82,7 @@ def saliency_maps(
     own, random = centroids(model), centroids(reinitialised(model, seed)) if check else {}
     if not batch.is_text:
         return Saliency(own, random, _as_seen(batch, preprocessor), None)
-    decode = str if processor is None else lambda token: processor.decode([token])
-    return Saliency(own, random, None, [decode(token) for token in batch.input[0].tolist()])
+    return Saliency(own, random, None, preprocessor.token_texts(batch.input[0]))
 
 
 def _as_seen(batch: Batch, preprocessor: Preprocessor) -> Tensor:

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import math
 import os
+import uuid
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
@@ -22,19 +25,30 @@ from torch import Tensor, nn
 from lch_lens.data.batches import BATCH_SIZE, Preprocessor, chunked
 from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Example, Source
+from lch_lens.data.locking import locked, read_only
 from lch_lens.data.packing import packed
 from lch_lens.data.rows import RowMaker, Rows, Tokens
+from lch_lens.data.same_rows import machine_of
 from lch_lens.data.sources import Data, open_data
+from lch_lens.engine.batch import described_arguments
 from lch_lens.engine.layout import EndPos, plain
 from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import anatomy_of
 from lch_lens.models.identity import identity_of
-from lch_lens.models.preprocessing import bos_of, context_of
+from lch_lens.models.preprocessing import context_of
+from lch_lens.models.tokens import bos_of
 from lch_lens.spans import Span, to_fields
-from lch_lens.store.layout import MANIFEST, Manifest, Shard, shard_tensors, whole_shards, write_shard
+from lch_lens.store.layout import Manifest, Shard, ShardWriter, whole_shards
 from lch_lens.store.reader import CentroidStore
-from lch_lens.store.resuming import claim, reopen, require_same_examples
+from lch_lens.store.resuming import (
+    OtherExtraction,
+    begun,
+    reopen,
+    require_same,
+    require_same_examples,
+    require_same_rows,
+)
 
 SHARD_BYTES = 2**24
 """Writing a shard holds several copies of it, so a larger one shows in the peak memory."""
@@ -76,7 +90,7 @@ def extract(
         max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
         pack: Put the texts end to end, in contexts of this many tokens. Those are then the store's examples, and its
             `documents` and `document_positions` say where each token came from.
-        overwrite: Empty a store that is already there.
+        overwrite: Empty a store that is already there, unless it is this very extraction's and unfinished.
         distributed: Under `torchrun`, share the work. Every process must then make this call.
     """
     for name, value in {"batch_size": batch_size, "shard_size": shard_size}.items():
@@ -88,7 +102,13 @@ def extract(
     dtype = str(store_dtype or identity["dtype"]).removeprefix("torch.")
     check_choice("store_dtype", dtype, _DTYPES)
     maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations)
-    work = _Work(Preprocessor(anatomy, processor, max_tokens, model_kwargs), maker, getattr(torch, dtype), folder)
+    work = _Work(
+        Preprocessor(anatomy, processor, max_tokens, model_kwargs),
+        maker,
+        getattr(torch, dtype),
+        folder,
+        batch_size or BATCH_SIZE,
+    )
     if pack is not None:
         check_choice("With pack, tokens", tokens, ("all",))
         source = packed(source, work.preprocessor, pack)
@@ -101,39 +121,58 @@ def extract(
         "dtype": dtype,
         "max_tokens": max_tokens,
         "pack": pack,
-        "model_kwargs": {name: repr(value) for name, value in model_kwargs.items()},
+        "model_kwargs": described_arguments(model_kwargs),
     }
-    with joined(distributed) as processes:
 
-        def begin() -> tuple[Manifest, list[Shard], int | None]:
-            known = {"length": source.length, "digest": source.identity()}
-            size = shard_size or _shard_size(source.length, batch_size or BATCH_SIZE)
-            sample = work.sample(source)
-            made_by = identity | {"bos_token_id": bos_of(anatomy.model, work.preprocessor.known_tokenizer)}
-            wanted = Manifest(made_by, settings, known, source.classes, size, sample)
-            found = claim(folder, wanted, overwrite=overwrite, context=context_of(model))
-            total = None if found.shards is None else found.shards[-1].end
-            return replace(wanted, shard_size=found.shard_size, shards=found.shards), whole_shards(folder), total
+    def describe() -> Manifest:
+        known = {"length": source.length, "digest": source.identity()}
+        size, sample = shard_size or _shard_size(source.length, work.batch_size), work.sample(source)
+        made_by = identity | {"bos_token_id": bos_of(anatomy.model, work.preprocessor.known_tokenizer)}
+        return Manifest(made_by, settings, known, source.classes, size, sample, id=uuid.uuid4().hex)
 
-        manifest, done, total = processes.first(begin)
-        if not (folder / MANIFEST).exists():
-            raise DataError(
-                f"Process {processes.rank} doesn't see {folder}. Every machine needs that one shared folder."
-            )
-        share = done[processes.rank :: processes.world]
-        processes.together(lambda: require_same_examples(folder, source, share, None if processes.rank else total))
+    with joined(distributed) as processes, ExitStack() as stack:
+        wanted = processes.first(describe)
+        can_write = stack.enter_context(locked(folder, processes))
+        manifest, done = _start(folder, wanted, source, work, processes, overwrite=overwrite)
         if manifest.shards != done:
+            if not can_write:
+                raise read_only(folder)
             manifest.shards = None
             processes.first(lambda: reopen(folder, manifest, done))
             try:
-                count = work.run(source, manifest.shard_size, batch_size or BATCH_SIZE, done, processes, progress)
+                count = work.run(source, manifest, done, processes, progress)
             except DataError:
                 # The data is about to be corrected, so from here on only the finished shards must match it.
                 replace(manifest, data=None).write(folder)
                 raise
             counts = processes.gather(count)
             processes.first(lambda: _finish(folder, manifest, counts))
-    return CentroidStore(folder)
+        return CentroidStore(folder)
+
+
+def _start(
+    folder: Path, wanted: Manifest, source: Source, work: _Work, processes: Processes, *, overwrite: bool
+) -> tuple[Manifest, list[Shard]]:
+    """Return the manifest to go on with, and the shards that are done. Even with `overwrite`, an unfinished store of
+    this very extraction is resumed, so that a command which was killed can be given again as it was."""
+    if (found := processes.first(partial(begun, folder, overwrite=overwrite))) is None:
+        return wanted, []
+    try:
+        processes.first(partial(require_same, folder, found, wanted, context_of(work.preprocessor.anatomy.model)))
+        done = processes.first(partial(whole_shards, folder, found, verify=True))
+        total = None if found.shards is None or processes.rank else found.shards[-1].end
+        processes.together(
+            partial(require_same_examples, folder, source, done[processes.rank :: processes.world], total)
+        )
+        dtype = min(work.dtype, work.preprocessor.anatomy.like.dtype, key=lambda each: each.itemsize)
+        processes.first(
+            partial(require_same_rows, folder, source, done, work.centroids, work.machine, dtype, work.batch_size)
+        )
+    except OtherExtraction:
+        if overwrite:
+            return wanted, []
+        raise
+    return replace(wanted, shard_size=found.shard_size, shards=found.shards, id=found.id), done
 
 
 def _shard_size(length: int | None, batch_size: int) -> int:
@@ -143,12 +182,12 @@ def _shard_size(length: int | None, batch_size: int) -> int:
 
 
 def _finish(folder: Path, manifest: Manifest, counts: list[int]) -> None:
-    shards = whole_shards(folder)
+    shards = whole_shards(folder, manifest)
     edges = [0, *(edge for shard in shards for edge in (shard.first, shard.end)), counts[0]]
     if len(set(counts)) > 1 or any(a != b for a, b in list(pairwise(edges))[::2]):
         raise DataError(
             f"The shards in {folder} don't hold each example once. Every process needs the same data and that one "
-            "shared folder, and no other job may write to it. Start again with overwrite=True (--overwrite)."
+            "shared folder. Start again with overwrite=True (--overwrite)."
         )
     replace(manifest, shards=shards).write(folder)
 
@@ -156,7 +195,10 @@ def _finish(folder: Path, manifest: Manifest, counts: list[int]) -> None:
 class _Work:
     """One process's forward passes, and the writing of their rows."""
 
-    def __init__(self, preprocessor: Preprocessor, maker: RowMaker, dtype: torch.dtype, folder: Path) -> None:
+    def __init__(
+        self, preprocessor: Preprocessor, maker: RowMaker, dtype: torch.dtype, folder: Path, batch_size: int
+    ) -> None:
+        self.batch_size, self.machine = batch_size, machine_of(preprocessor.anatomy)
         self.preprocessor, self.maker, self.dtype, self.folder = preprocessor, maker, dtype, folder
         self._widths: list[int] | None = None
 
@@ -167,6 +209,10 @@ class _Work:
         rows = self._rows([first], 0)
         means = [tensor.cpu().double().mean(dim=0) for tensor in rows.centroids]
         return [[float(f"{value:.5g}") for value in mean[:: math.ceil(len(mean) / 64)]] for mean in means]
+
+    def centroids(self, examples: Sequence[Example], first: int) -> list[Tensor]:
+        """Return the centroids of some examples, as they are stored."""
+        return self._rows(examples, first).centroids
 
     def _rows(self, examples: Sequence[Example], first: int) -> Rows:
         rows = self.maker(self.preprocessor.batch(examples, first))
@@ -190,11 +236,9 @@ class _Work:
         places = (tensor.cpu() for tensor in (rows.example, rows.position, rows.token))
         return Rows(list(map(stored, rows.centroids)), list(map(stored, rows.activations)), *places)
 
-    def run(
-        self, source: Source, size: int, batch_size: int, done: list[Shard], processes: Processes, progress: bool
-    ) -> int:
+    def run(self, source: Source, manifest: Manifest, done: list[Shard], processes: Processes, progress: bool) -> int:
         """Write this process's share of the examples that `done` lacks. Return how many examples there are."""
-        count, starts = 0, [shard.first for shard in done]
+        count, starts, size = 0, [shard.first for shard in done], manifest.shard_size
 
         def todo() -> Iterator[tuple[int, Example]]:
             nonlocal count
@@ -209,27 +253,26 @@ class _Work:
         bar = processes.bar(source.length, "Extract", shown=progress, initial=sum(shard.examples for shard in done))
         with ThreadPoolExecutor(1) as writer, bar:
             for _, stretch in stretches:
-                for shard in self._shards(stretch, batch_size, lambda n: processes.advance(bar, n)):
+                for shard in self._shards(stretch, lambda n: processes.advance(bar, n)):
                     if pending:  # One shard is written while the next is computed.
                         pending.pop().result()
-                    pending.append(writer.submit(write_shard, self.folder, *shard))
+                    pending.append(writer.submit(shard.write, self.folder, manifest.id))
                     del shard
             for future in pending:
                 future.result()
         return count
 
-    def _shards(
-        self, stretch: Iterator[tuple[int, Example]], batch_size: int, tick: Any
-    ) -> Iterator[tuple[int, list[Example], dict[str, Tensor]]]:
-        examples: list[Example] = []
-        parts: list[Rows] = []
-        for chunk in chunked(stretch, batch_size):
-            batch, end = [example for _, example in chunk], chunk[-1][0] + 1
-            parts.append(self._rows(batch, chunk[0][0]))
-            examples += batch
-            tick(len(batch))
-            if sum(t.nbytes for part in parts for t in (*part.centroids, *part.activations)) >= SHARD_BYTES:
-                yield end - len(examples), examples, shard_tensors(parts, examples)
-                examples, parts = [], []
-        if examples:
-            yield end - len(examples), examples, shard_tensors(parts, examples)
+    def _shards(self, stretch: Iterator[tuple[int, Example]], tick: Any) -> Iterator[ShardWriter]:
+        shard = None
+        for chunk in chunked(stretch, self.batch_size):
+            first, examples = chunk[0][0], [example for _, example in chunk]
+            shard = shard or ShardWriter(first, {"size": len(examples), "machine": self.machine})
+            shard.add(examples, self._rows(examples, first))
+            tick(len(examples))
+            if shard.n_bytes >= SHARD_BYTES:
+                shard.close()
+                yield shard
+                shard = None
+        if shard is not None:
+            shard.close()
+            yield shard

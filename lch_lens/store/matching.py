@@ -43,9 +43,12 @@ def require_made_as(
             f"{named(**own)}. Pass that model, or None."
         )
     for name, value in options.items():
-        if (exactly or value is not None) and described(value) != made["settings"].get(name):
+        is_setting = name in made["settings"] or name == "pack"
+        then = made["settings"].get(name) if is_setting else made["settings"]["model_kwargs"].get(name)
+        now = described(value) if is_setting or value is None else repr(value)
+        if (exactly or value is not None) and now != then:
             raise CentroidError(
-                f"The store {store.path} was made with {name} = {made['settings'].get(name)!r:.80}, and its rows "
+                f"The store {store.path} was made with {name} = {then!r:.80}, and its rows "
                 f"can't be changed. Pass the same, or extract again."
             )
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
 from lch_lens.spans import Span, counted_from_start, from_fields
-from lch_lens.store.layout import Manifest, open_shard, whole_shards
+from lch_lens.store.layout import Manifest, Shard, open_shard, whole_shards
 
 Index = int | slice | Sequence[int] | Tensor | None
 _MOST_OPEN = 16384
@@ -36,7 +36,8 @@ class StoreBatch:
 
 
 class CentroidStore:
-    """The rows that an extraction wrote, in example then position order. Only the rows asked for are read.
+    """The rows that an extraction wrote, in example then position order. Only the shards asked for are read, each
+    checked against its checksum when it is first used.
 
     Args:
         span: Which span to read, if the store has several.
@@ -46,15 +47,14 @@ class CentroidStore:
         self.path = Path(path).expanduser()
         self._manifest = manifest = Manifest.read(self.path)
         if manifest.shards is None:
-            done = sum(shard.examples for shard in whole_shards(self.path))
+            done = sum(shard.examples for shard in whole_shards(self.path, manifest))
             raise DataError(
                 f"The store {self.path} is unfinished: {done:,} examples have been extracted. "
                 "Run the same extraction again to finish it."
             )
         self._shards = manifest.shards
         for shard in self._shards:
-            if open_shard(self.path / shard.file)[0] != shard:
-                raise DataError(f"{self.path / shard.file} belongs to another store. Delete it, and extract again.")
+            self._opened(shard, verify=False)
         self._starts = torch.tensor([0, *(shard.rows for shard in self._shards)]).cumsum(dim=0)
         self._open: dict[int, Any] = {}
         self.spans: list[Span] = [from_fields(span) for span in manifest.settings["spans"]]
@@ -180,8 +180,18 @@ class CentroidStore:
         if index not in self._open:
             if len(self._open) >= _MOST_OPEN:
                 self._open.popitem()
-            self._open[index] = open_shard(self.path / self._shards[index].file)[1]
+            self._open[index] = self._opened(self._shards[index], verify=True)
         return self._open[index]
+
+    def _opened(self, shard: Shard, *, verify: bool) -> Any:
+        found, file = open_shard(self.path / shard.file, verify=verify)
+        if found != shard:
+            raise DataError(
+                f"{self.path / shard.file} belongs to another store. If this one was overwritten, open it again. "
+                "Otherwise "
+                "run its extraction again, which redoes only that shard."
+            )
+        return file
 
     def _gather(self, name: str, rows: Index) -> Tensor:
         if rows is None:

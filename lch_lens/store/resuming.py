@@ -2,38 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lch_lens.data.example import Source, digest
+from lch_lens.data.example import Example, Source, digest
+from lch_lens.data.same_rows import gives_again
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL
-from lch_lens.store.layout import MANIFEST, SHARDS, Manifest, Shard, whole_shards
+from lch_lens.store.layout import FORMAT, MANIFEST, SHARDS, DamagedManifest, Manifest, Shard, open_shard, whole_shards
 
 _REMEDY = "Write to another folder, or start again with overwrite=True (--overwrite)."
 
 
-def claim(folder: Path, wanted: Manifest, *, overwrite: bool, context: int | None) -> Manifest:
-    """Return the manifest to go on with: the folder's own if it is of this extraction, or else a new one."""
-    if folder.exists() and not folder.is_dir():
-        raise DataError(f"{folder} is a file. Name a new folder for the store.")
-    folder.mkdir(parents=True, exist_ok=True)
+class OtherExtraction(DataError):
+    """A folder holds another extraction than the one that was asked for."""
+
+
+def begun(folder: Path, *, overwrite: bool) -> Manifest | None:
+    """Return the manifest of the folder's store, or None if there is nothing to go on with. Refuse any other folder."""
     if not (folder / MANIFEST).exists():
-        if others := [path.name for path in folder.iterdir() if not path.name.startswith(".")]:
-            raise DataError(f"{folder} holds {others[0]!r}, and isn't a centroid store. Name a new or empty folder.")
-    else:
+        others = [
+            path
+            for path in folder.iterdir()
+            if not path.name.startswith(".") and not (overwrite and path.match(SHARDS))
+        ]
+        if others:
+            raise DataError(
+                f"{folder} holds {others[0].name!r}, and isn't a centroid store. Name a new or empty folder."
+            )
+        return None
+    try:
         found = Manifest.read(folder)
-        if not overwrite and (found.data is not None or whole_shards(folder)):
-            _require_same(folder, found, wanted, context)
-            return found
-        reopen(folder, replace(found, shards=None), [])
-    wanted.write(folder)
-    return wanted
+    except DamagedManifest:
+        content = (folder / MANIFEST).read_bytes()
+        if overwrite and (any(folder.glob(SHARDS)) or FORMAT.encode() in content or not content.strip(b"\0")):
+            return None
+        raise
+    if overwrite and found.shards is not None:
+        return None
+    return found if found.data is not None or whole_shards(folder, found) else None
 
 
 def reopen(folder: Path, manifest: Manifest, kept: Sequence[Shard]) -> None:
@@ -45,9 +59,9 @@ def reopen(folder: Path, manifest: Manifest, kept: Sequence[Shard]) -> None:
             path.unlink()
 
 
-def _require_same(folder: Path, found: Manifest, wanted: Manifest, context: int | None) -> None:
+def require_same(folder: Path, found: Manifest, wanted: Manifest, context: int | None) -> None:
     def refuse(what: str) -> DataError:
-        return DataError(f"The store {folder} was made with {what}. {_REMEDY}")
+        return OtherExtraction(f"The store {folder} was made with {what}. {_REMEDY}")
 
     if found.model["weights"] != wanted.model["weights"]:
         described = "{name} in {dtype}".format
@@ -76,10 +90,39 @@ def require_same_examples(folder: Path, source: Source, shards: Sequence[Shard],
     examples, place = source.read(), 0
     for shard in shards:
         if digest(islice(examples, shard.first - place, shard.end - place)) != shard.digest:
-            raise DataError(
+            raise OtherExtraction(
                 f"The store {folder} was made with other data: examples {shard.first} to {shard.end - 1} differ. "
                 f"{_REMEDY}"
             )
         place = shard.end
     if total is not None and place + sum(1 for _ in islice(examples, total - place + 1)) != total:
-        raise DataError(f"The store {folder} was made with other data, of {total:,} examples. {_REMEDY}")
+        raise OtherExtraction(f"The store {folder} was made with other data, of {total:,} examples. {_REMEDY}")
+
+
+def require_same_rows(
+    folder: Path,
+    source: Source,
+    shards: Sequence[Shard],
+    centroids_of: Callable[[Sequence[Example], int], list[Tensor]],
+    machine: str,
+    dtype: torch.dtype,
+    batch_size: int,
+) -> None:
+    """Refuse a model that doesn't give the rows with which the first and the last shard begin."""
+    for shard in dict.fromkeys([*shards[:1], *shards[-1:]]):
+        file = open_shard(folder / shard.file, verify=False)[1]
+        batch = json.loads(file.metadata().get("batch", "{}"))
+        size = min(batch.get("size", batch_size), batch_size, shard.examples)
+        examples = source.pick(range(shard.first, shard.first + size))
+        count = int((file.get_tensor("example") < shard.first + size).sum())
+        old = [
+            file.get_tensor(name)[:count]
+            for name in sorted(file.keys(), key=lambda name: (len(name), name))
+            if name.startswith("centroids")
+        ]
+        alike = (batch.get("machine"), batch.get("size")) == (machine, size)
+        if not gives_again(old, partial(centroids_of, examples, shard.first), dtype, alike=alike):
+            raise OtherExtraction(
+                f"The store {folder} was made with other hooks, or another readout function or processor: the rows of "
+                f"{examples[0].name} and those after it differ. {_REMEDY}"
+            )

@@ -51,6 +51,8 @@ def test_exact_scores_are_brute_forces(host, name, pos):
 def test_a_causal_model_runs_one_token_for_each_removal(host, name, monkeypatch):
     if host == "bridge":
         zoo.require_lens(4)
+    if (host, name) == ("module", "gpt2") and zoo.IS_TRANSFORMERS_4:
+        pytest.skip("its cache is tuples, which can't be lent")
     replays, make = [], long_span.cheapest
     monkeypatch.setattr(long_span, "cheapest", lambda *args: replays.append(make(*args)) or replays[-1])
     sweep(model_of(host, name))

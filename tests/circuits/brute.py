@@ -11,12 +11,10 @@ PROJECTIONS = {
     "gpt2": "c_proj",
     "neox": "dense",
     "bloom": "dense",
-    "bert": "output.dense",
     "gptj": "out_proj",
     "opt": "out_proj",
     "falcon": "dense",
     "modernbert": "Wo",
-    **dict.fromkeys(["vit", "dinov2_classifier"] * zoo.IS_TRANSFORMERS_4, "output.dense"),
 }
 COUNTS = {"heads": 2, "neurons": zoo.D_MLP}
 BOTH = ["heads", "neurons"]
@@ -27,7 +25,9 @@ class Brute:
 
     def __init__(self, name, prompts, counterfactuals, metric, baseline="counterfactual", kinds=BOTH):
         self.model, self.metric, architecture = oracle.model(name), metric, zoo.EVERY[name]
-        paths = {"heads": f"{architecture.attn[0]}.{PROJECTIONS.get(name, 'o_proj')}", "neurons": NEURONS.get(name)}
+        attention = self.model.get_submodule(f"{architecture.blocks}.0.{architecture.attn[0]}")
+        projection = "output.dense" if hasattr(attention, "output") else PROJECTIONS.get(name, "o_proj")
+        paths = {"heads": f"{architecture.attn[0]}.{projection}", "neurons": NEURONS.get(name)}
         self.readers = {
             (kind, layer): self.model.get_submodule(f"{architecture.blocks}.{layer}.{paths[kind]}")
             for layer in range(zoo.N_LAYERS)

@@ -32,11 +32,14 @@ def test_help_loads_nothing_heavy():
     ],
 )
 def test_it_prints_and_writes_what_the_function_gives(words, options, tmp_path, capsys):
-    assert sweep("a cat sat", "--top", 3, "--csv", tmp_path / "a.csv", "--save", tmp_path / "a.st", *words) == 0
+    assert (
+        sweep(
+            "a cat sat", "--prepend-bos", "--top", 3, "--csv", tmp_path / "a.csv", "--save", tmp_path / "a.st", *words
+        )
+        == 0
+    )
     printed = [line.split()[:2] for line in capsys.readouterr().out.splitlines()[-3:]]
-    expected = lch.neuron_attribution(
-        zoo.shared("lens", "gpt2", torch.float32), "a cat sat", prepend_bos=zoo.LENS > 2, **options
-    ).top(3)
+    expected = lch.neuron_attribution(zoo.shared("lens", "gpt2", torch.float32), "a cat sat", **options).top(3)
     assert printed == expected[["layer", "neuron"]].astype(str).to_numpy().tolist()
     for table in (pd.read_csv(tmp_path / "a.csv"), lch.Attribution.load(tmp_path / "a.st").top(3)):
         assert table["score"][:3].tolist() == pytest.approx(expected["score"].tolist(), rel=1e-4)

@@ -56,13 +56,21 @@ def test_stores_and_saes_hold_own_centroids_and_say_so(tmp_path):
     rows = [
         oracle.own(
             oracle.model("gpt2"),
-            model.to_tokens(text, prepend_bos=zoo.LENS > 2).cpu(),
+            model.to_tokens(text).cpu(),
             *oracle.paths("gpt2", "blocks", 0, 1),
         )[0]
         for text in zoo.PROMPTS
     ]
     (tmp_path / "a.txt").write_text("\n".join(zoo.PROMPTS))
-    words = [zoo.checkpoint("gpt2"), str(tmp_path / "a.txt"), "--span", "blocks:0-1", "--end-pos", "own"]
+    words = [
+        zoo.checkpoint("gpt2"),
+        str(tmp_path / "a.txt"),
+        "--span",
+        "blocks:0-1",
+        "--end-pos",
+        "own",
+        "--prepend-bos",
+    ]
     assert main(["extract", *words, "--out", str(tmp_path / "store")]) == 0
     store = lch.CentroidStore(tmp_path / "store")
     assert store.metadata["settings"]["end_pos"] == "own"

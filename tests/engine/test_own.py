@@ -134,5 +134,5 @@ def test_mistakes():
         lch.compute_centroids(zoo.shared("lens"), "a cat", Span.mlp(0), end_pos="self")
     with pytest.raises(lch.SpanError, match="same positions"):
         lch.compute_centroids(
-            zoo.shared("lens", "vit"), zoo.placed(zoo.example("vit")), Span("blocks.0.hook_resid_pre"), end_pos="own"
+            zoo.shared("bridge", "vit"), zoo.placed(zoo.example("vit")), Span("blocks.0.hook_in"), end_pos="own"
         )

@@ -47,6 +47,8 @@ def dispatched(name, folder, *, everything):
     ("name", "everything"), [("gpt2", True), ("llama", False), ("llama", True), ("mixtral", False)]
 )
 def test_a_model_that_accelerate_has_offloaded(name, everything, tmp_path):
+    if name == "gpt2" and zoo.IS_TRANSFORMERS_4:
+        pytest.skip("transformers 4 loses a tied weight that is on disk")
     model = dispatched(name, tmp_path / "offloaded", everything=everything)
     offloaded = {path for path, weight in model.named_parameters() if weight.is_meta}
     assert offloaded

@@ -238,7 +238,7 @@ def test_wandb(tmp_path, monkeypatch):
         ({"data": TEXTS[:1]}, "held_out=0"),
         ({"data": iter(TEXTS)}, "iterator"),
         ({"span": None}, "one Span"),
-        ({"span": Span("blocks.1.mlp.out", "blocks.1.mlp.out")}, "all the same"),
+        ({"span": Span("blocks.1.mlp.hook_post", "blocks.1.hook_mlp_out")}, "all the same"),
     ],
 )
 def test_mistakes(options, message):

@@ -28,7 +28,7 @@ def contents(store):
 
 
 def files(folder):
-    return {path.name: (path.stat().st_ino, path.read_bytes()) for path in folder.iterdir()}
+    return {path.name: (path.stat().st_ino, path.read_bytes()) for path in folder.iterdir() if "lock" not in path.name}
 
 
 def launch(processes, *words):
@@ -43,13 +43,13 @@ def launch(processes, *words):
     )
 
 
-@pytest.mark.parametrize("fatal", [1, 3, 6, 11], ids=["manifest", "first shard", "middle", "last manifest"])
+@pytest.mark.parametrize("fatal", [1, 2, 5, 10], ids=["manifest", "first shard", "middle", "last manifest"])
 def test_a_killed_extraction_resumes(tmp_path, fatal):
     assert launch(1, "tests.store.worker", tmp_path / "killed", fatal).returncode == -signal.SIGKILL
     with pytest.raises(lch.DataError, match="unfinished|no manifest"):
         lch.CentroidStore(tmp_path / "killed")
     finished = {name: file for name, file in files(tmp_path / "killed").items() if name.startswith("shard")}
-    assert len(finished) == max(0, fatal - 3)
+    assert len(finished) == max(0, fatal - 2)
     resumed, whole = job(tmp_path / "killed"), job(tmp_path / "whole")
     assert (contents(resumed), resumed.labels.tolist()) == (contents(whole), whole.labels.tolist())
     assert finished.items() <= files(resumed.path).items(), "finished shards should not be written again"

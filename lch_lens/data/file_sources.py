@@ -1,0 +1,140 @@
+"""The examples in one file of texts, or in a folder or a pattern of such files."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lch_lens.data.example import Example, Source, digest
+from lch_lens.data.records import Fields, from_record
+from lch_lens.data.text_files import SUFFIXES, TextFile, kind_of
+from lch_lens.errors import DataError
+
+_NUMBER = re.compile(r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d+([eE][-+]?\d+)?")
+_MISSING = re.compile(r"#?n/?a|<na>|-?nan|null|none|-+|\?|#[a-z/0]+[!?]|", re.IGNORECASE)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
+
+
+def files_among(root: Path, paths: Sequence[Path], split: str | None, encoding: str | None) -> list[TextFile]:
+    """Return the shards among some files below `root`. Where there are tables, a .txt file is taken for a note."""
+    kinds = {kind_of(path) for path in paths} & set(SUFFIXES)
+    kinds = kinds - {".txt"} or kinds
+    if len(kinds) != 1:
+        raise DataError(
+            f"{root} holds {' and '.join(sorted(kinds))} files. Choose one kind with a pattern, as in "
+            f"'{root}/*{min(kinds)}'."
+            if kinds
+            else f"{root} holds no images, and no files of {', '.join(SUFFIXES)}. Check the path."
+        )
+    warn_of_strays(root, [path for path in paths if kind_of(path) not in kinds], min(kinds) + " files")
+    splits = {path: _SPLIT.findall(path.as_posix().lower())[:1] for path in paths if kind_of(path) in kinds}
+    found = sorted({name for names in splits.values() for name in names})
+    if split not in found and (split is not None or len(found) > 1):
+        raise DataError(f"The files of {root} have the splits {found}. Choose one with split= (--split), or a pattern.")
+    chosen = (path for path, names in splits.items() if split is None or names == [split])
+    return [TextFile(root / path, path.as_posix(), encoding) for path in chosen]
+
+
+def warn_of_strays(root: Path, strays: Sequence[Path], what: str) -> None:
+    """Point out the files that are left out."""
+    if strays:
+        names = [path.as_posix() for path in strays[:3]]
+        warnings.warn(f"Files in {root} that aren't {what} are left out: {len(strays)}, such as {names}.", stacklevel=3)
+
+
+def file_source(files: Sequence[TextFile], fields: Fields) -> Source:
+    """Return the files' examples, in order. Text is read through now, so that a bad line is met before any work."""
+    kind = kind_of(files[0].path)
+    is_lines = kind == ".txt" and fields == Fields()
+
+    def read() -> Iterator[Example]:
+        has_labels = None
+        for example in (each for file in files for each in (_lines(file) if is_lines else _rows(file, fields))):
+            has_labels = example.label is not None if has_labels is None else has_labels
+            if has_labels != (example.label is not None):
+                raise DataError(f"Of the first example and {example.name}, only one has a label. Label all, or none.")
+            yield example
+
+    if kind == ".parquet":
+        length = sum(file.parquet(lambda opened: opened.metadata.num_rows) for file in files)
+        classes, *others = (_classes(file, fields) for file in files)
+        if any(other != classes for other in others):
+            raise DataError(f"The files beside {files[0].name} number their classes differently. Read them apart.")
+        return Source(read, length, lambda: digest(read()), classes)
+    if is_lines and len(cells := (files[0].header(fields.wanted) or (0, "", []))[2]) > 1 and _is_even(files[0], fields):
+        warnings.warn(
+            f"{files[0].name} is read as one text a line, but looks like a table of {cells}. To read it as one, "
+            "name its "
+            "column with column= (--column).",
+            stacklevel=2,
+        )
+    return Source(read, _count(read()), lambda: digest(read()))
+
+
+def _is_even(file: TextFile, fields: Fields) -> bool:
+    """Return whether the line after what may be a header has its delimiter too."""
+    start, mark, _ = file.header(fields.wanted) or (0, "", [])
+    return mark in next((line for number, line in file.numbered_lines() if number > start and line.strip()), "")
+
+
+def _lines(file: TextFile) -> Iterator[Example]:
+    """As for images, a file's subfolder is its label."""
+    return (Example(line, name, file.name.rpartition("/")[0] or None) for line, name in file.lines())
+
+
+def _rows(file: TextFile, fields: Fields) -> Iterator[Example]:
+    columns, is_typed = None, kind_of(file.path) not in (".csv", ".tsv", ".txt")
+    for record, name in file.rows(fields.wanted):
+        columns = columns or fields.among(record, file.name)
+        if is_typed and columns[1] is None and (late := fields.among(record, name)[1]):
+            raise DataError(f"There is a {late!r} on {name}, but not on the first line. Label every line, or none.")
+        example = from_record(record, columns, name, fields)
+        yield example if is_typed else replace(example, label=_typed(example.label))
+
+
+def _classes(file: TextFile, fields: Fields) -> list[str] | None:
+    """Return the names that `datasets` saved for a Parquet file's labels."""
+    import datasets
+
+    features = datasets.Features.from_arrow_schema(file.parquet(lambda opened: opened.schema_arrow))
+    return getattr(features.get(fields.among(features, file.name)[1]), "names", None)
+
+
+def _typed(label: str | None) -> Any:
+    """Return a cell's label as JSON would give it. "007" stays a name."""
+    if label is None:
+        return None
+    label = label.strip()
+    return json.loads(label.lower()) if _NUMBER.fullmatch(label) or label.lower() in ("true", "false") else label
+
+
+def _count(examples: Iterable[Example]) -> int:
+    """Count the examples. Refuse labels that are meant as numbers, but would all become names."""
+    count, has_numbers, has_names, missing, comma = 0, False, False, None, None
+    for count, example in enumerate(examples, start=1):  # noqa: B007
+        if not isinstance(label := example.label, str):
+            has_numbers |= label is not None
+        elif _MISSING.fullmatch(label):
+            missing = missing or example
+        elif re.fullmatch(r"-?\d+,\d+", label):
+            comma = comma or example
+        else:
+            has_names = True
+    if has_numbers and missing and not has_names:
+        raise DataError(
+            f"The label of {missing.name} is missing: it is {missing.label!r}, among numbers. Fill it in, or "
+            "remove the row."
+        )
+    if comma and not has_names:
+        warnings.warn(
+            f"Labels such as {comma.label!r}, on {comma.name}, are read as names. If they are numbers, write them "
+            "with a "
+            "decimal point.",
+            stacklevel=3,
+        )
+    return count
