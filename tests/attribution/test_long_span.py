@@ -34,8 +34,12 @@ def assert_matches(result, expected):
 @pytest.mark.parametrize(
     ("host", "name"),
     [
-        *(("module", name) for name in brute.NEURONS),
-        *(("bridge", name) for name in brute.NEURONS if name != "dinov2"),
+        *(("module", name) for name in [name for name in brute.NEURONS if name in zoo.ARCHITECTURES]),
+        *(
+            ("bridge", name)
+            for name in [name for name in brute.NEURONS if name in zoo.ARCHITECTURES]
+            if name != "dinov2"
+        ),
         *(("hooked", name) for name in ("gpt2", "llama", "neox", "bloom")),
     ],
 )
