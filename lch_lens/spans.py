@@ -8,18 +8,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lch_lens.calls import public
 from lch_lens.errors import SpanError
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Span:
     """A piece of a network, from a start tensor to an end tensor.
 
     Args:
-        start: A hook name, or a module path for that module's input. Left out: the model's input
-            (the embeddings, for tokens).
-        end: A hook name, or a module path for that module's output. Left out: the model's output
-            (the logits).
+        start: A hook name, or a module path for that module's input. Left out: the model's input (the embeddings, for
+            tokens).
+        end: A hook name, or a module path for that module's output. Left out: the model's output (the logits).
+
+    Example:
+        >>> lch.Span("blocks.2.hook_resid_pre", "blocks.5.hook_resid_post")
     """
 
     start: str | None = None
@@ -37,17 +41,30 @@ class Span:
 
     @classmethod
     def mlp(cls, layer: int) -> Span:
-        """Return the span from an MLP's own input (after the norm and its gain) to its own output."""
+        """Return the span from an MLP's own input (after the norm and its gain) to its own output.
+
+        Args:
+            layer: The layer's number.
+        """
         return _of_layers("mlp", layer)
 
     @classmethod
     def attn(cls, layer: int) -> Span:
-        """Return the span from an attention layer's own input to its own output."""
+        """Return the span from an attention layer's own input to its own output.
+
+        Args:
+            layer: The layer's number.
+        """
         return _of_layers("attn", layer)
 
     @classmethod
     def blocks(cls, first: int, last: int | None = None) -> Span:
-        """Return the span from the residual stream entering block `first` to that leaving `last`."""
+        """Return the span from the residual stream entering block `first` to that leaving `last`.
+
+        Args:
+            first: The first block's number.
+            last: The last one's. Left out: the same block.
+        """
         return _of_layers("blocks", first, first if last is None else last)
 
     @property

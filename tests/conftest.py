@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -5,6 +6,11 @@ import transformers
 
 pytest.register_assert_rewrite("tests.settings")
 transformers.logging.disable_progress_bar()
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # Workers that each took every core would mostly wait for each other.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture

@@ -4,24 +4,29 @@ Blocks marked `sh` need other machines or an install, and aren't run. The one ma
 so it runs on a stand-in.
 """
 
+import doctest
 import inspect
 import itertools
+import json
 import re
 import shlex
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import transformers
 from PIL import Image
 from torch import nn
 
 import lch_lens as lch
 from lch_lens.cli import main
+from tests import zoo
 from tests.geometry import planted
 from tests.sae import corpus
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULES = [lch, lch.circuits, lch.sae, lch.probes, lch.geometry, lch.plots]
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CAPITALS = {"Paris": "France", "Rome": "Italy", "Tokyo": "Japan", "Cairo": "Egypt", "Lima": "Peru", "Oslo": "Norway"}
 
@@ -42,10 +47,14 @@ def readers_files(tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
-@pytest.mark.docs
 @pytest.mark.usefixtures("readers_files", "signal_handlers")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, marks=pytest.mark.large if page.name == "an-neuron.md" else pytest.mark.docs, id=page.name)
+        for page in PAGES
+        if BLOCK.search(page.read_text("utf-8"))
+    ],
 )
 def test_examples(page):
     names = {"__name__": "example"}
@@ -56,6 +65,94 @@ def test_examples(page):
         for command in re.findall(r"lch-lens (.*)", code.replace("\\\n", " ")):
             assert main(shlex.split(command)) == 0, command
     names.clear()
+
+
+@pytest.mark.hub
+@pytest.mark.docs
+@pytest.mark.parametrize("notebook", sorted((ROOT / "docs").glob("*.ipynb")), ids=lambda path: path.name)
+def test_notebooks(notebook, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells, names = json.loads(notebook.read_bytes())["cells"], {"__name__": "example"}
+    for cell in cells:
+        if cell["cell_type"] == "code":
+            exec(compile("".join(cell["source"]), str(notebook), "exec"), names)
+    assert f"docs/{notebook.name}" in PAGES[0].read_text("utf-8")
+
+
+def public_callables():
+    """Yield each public function and class, and each method that users call."""
+    things = (getattr(module, name) for module in MODULES for name in module.__all__)
+    for thing in dict.fromkeys(thing for thing in things if callable(thing)):
+        yield thing
+        if inspect.isclass(thing) and thing is not lch.CentroidModel:  # SAELens calls its methods.
+            own = (getattr(thing, name) for name in vars(thing) if not name.startswith("_"))
+            yield from (
+                each for each in own if callable(each) and getattr(each, "__module__", "").startswith("lch_lens")
+            )
+
+
+@pytest.mark.parametrize(
+    "thing",
+    [each for each in public_callables() if not inspect.isclass(each) or "Args:" in each.__doc__],
+    ids=lambda each: each.__qualname__,
+)
+def test_help_has_every_argument_the_result_and_an_example(thing):
+    text, signature = inspect.getdoc(thing), inspect.signature(thing)
+    assert re.findall(r"^    \**(\w+): ", text.partition("Args:")[2].partition("\n\n")[0], re.MULTILINE) == [
+        name for name in signature.parameters if name != "self"
+    ]
+    if "." not in thing.__qualname__:
+        assert ">>> " in text
+        assert "Returns:" in text or inspect.isclass(thing) or signature.return_annotation == "None"
+
+
+@pytest.mark.hub
+@pytest.mark.docs
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("readers_files")
+def test_the_docstrings_examples():
+    """They run on a model with GPT-2's layers, heads and tokenizer, and little width."""
+    from transformer_lens.model_bridge import TransformerBridge
+
+    zoo.randomised(transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=24, n_positions=64))).save_pretrained(
+        "narrow"
+    )
+    transformers.AutoTokenizer.from_pretrained("gpt2").save_pretrained("narrow")
+    model, rows, task = (
+        TransformerBridge.boot_transformers("narrow"),
+        zoo.noise(400, 6),
+        lch.circuits.Task.example()[:8],
+    )
+    net = zoo.randomised(nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 1)))
+    labels, circuit = rows[:, :2].norm(dim=1) < 1.2, lch.circuits.find(model, task, 3)
+    sae = lch.train_sae(model, "texts.txt", lch.Span.mlp(6), d_sae=16, k=4, training_tokens=2000)
+    codes = lch.sae.encode(sae, model, Path("statements.csv"))
+    names = {
+        "lch": lch,
+        "Path": Path,
+        "model": model,
+        "net": net,
+        "rows": rows,
+        "labels": labels,
+        "task": task,
+        "sae": sae,
+    }
+    names |= {
+        "codes": codes,
+        "latent": int(codes.frequencies.argmax()),
+        "circuit": circuit,
+        "explanation": circuit.explain(model, task),
+        "sweep": lch.neuron_attribution(model, "The keys", keep="position"),
+        "store": lch.extract(model, ["The cat sat"], lch.Span.mlp(6), "kept"),
+        "table": lch.probes.compare(model, "statements.csv", ["other-statements.csv"], 4),
+        "saliency": lch.saliency_maps(model, "The keys", n_samples=2),
+        "tail": lch.geometry.Tail(net, "1", rows, ["basin"]),
+        "report": lch.geometry.find_nonlinear_features(net, "1", rows, {"basin": labels}),
+        "vision_model": transformers.AutoModel.from_pretrained(zoo.checkpoint("vit")).eval(),
+    }
+    for thing in public_callables():
+        code = "".join(example.source for example in doctest.DocTestParser().get_examples(inspect.getdoc(thing)))
+        exec(compile(code, thing.__qualname__, "exec"), dict(names))
 
 
 def test_the_puzzles_example_on_a_planted_network(tmp_path, monkeypatch):
@@ -80,9 +177,7 @@ def test_links_lead_somewhere(page):
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text("utf-8")
 
 
-@pytest.mark.parametrize(
-    "module", [lch, lch.circuits, lch.sae, lch.probes, lch.geometry, lch.plots], ids=lambda m: m.__name__
-)
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
 def test_the_reference_is_the_public_surface(module):
     section = (ROOT / "docs" / "api.md").read_text("utf-8").split(f"## `{module.__name__}`\n")[1].split("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)\(?([^)`]*)", section, re.MULTILINE))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, cast
 
@@ -18,6 +17,7 @@ from lch_lens.attribution.logit_readout import LogitDifference, LogitReadout, Ta
 from lch_lens.attribution.neurons import Neuron, checked_neurons
 from lch_lens.attribution.result import Attribution
 from lch_lens.attribution.sweep_runner import fingerprint, is_per_example
+from lch_lens.calls import public, warn
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
@@ -33,6 +33,7 @@ _VALUES_AT_ONCE = 512
 """Tokens in one batch of copies. An image counts as more, so it gets a pass of its own."""
 
 
+@public
 def intervene(
     model: nn.Module,
     input: Any,
@@ -55,21 +56,33 @@ def intervene(
     """Ablate neurons one at a time, at the positions that a sweep scored, and report how the output changes.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
         result: The sweep, for its scores, its positions and its aim. With None, name the neurons, as a table from
             `sae.latent_neurons` does; they are then ablated at every position.
         neurons: How many of its top neurons to ablate, or their (layer, neuron) pairs.
         ablation: Set a neuron to zero, or to its mean over every real token of `reference`.
-        toward: Measure this logit less that of `versus`, or less the mean logit. Left out: the sweep's aim, or
-            else the token or class that the model predicts. A sweep's answers for each prompt serve only its prompts.
-        metric: Measure this instead: a function from the logits at each example's last token, `[batch, vocab]`,
-            to one number for each example.
+        toward: Measure this logit less that of `versus`, or less the mean logit. Left out: the sweep's aim, or else the
+            token or class that the model predicts. A sweep's answers for each prompt serve only its prompts.
+        versus: The token, class or logit number whose logit is subtracted.
+        metric: Measure this instead: a function from the logits at each example's last token, `[batch, vocab]`, to one
+            number for each example.
         reference: The data for the means. Left out: `input`.
         n_controls: How many other neurons to ablate, drawn at random from the same layers.
+        seed: Seeds all that is random. The global generator is left alone.
+        batch_size: Examples in a forward pass. Left out: 16.
+        processor: The tokenizer or image processor, if not the model's own.
+        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        progress: Whether to show a progress bar.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
-        A row for each neuron: its score, whether it is a control, the measure's mean before the ablation, its mean
-        change, that change's standard error over examples, and the measure's name.
-        The other arguments are `neuron_attribution`'s.
+        A row for each neuron: its `score`, whether it is a `control`, the measure's mean `before` the ablation, its
+        mean `change`, that change's `stderr` over examples, and the `measure`'s name.
+
+    Example:
+        >>> sweep = lch.neuron_attribution(model, "The keys", toward=" are", versus=" is")
+        >>> lch.intervene(model, "The keys", sweep, 5)
     """
     check_choice("ablation", ablation, ("zero", "mean"))
     check_count("n_controls", n_controls, least=0)
@@ -133,10 +146,9 @@ def _check_inherited(result: Attribution, batches: Batches) -> None:
     """Speak up where the sweep's aim doesn't carry over to this input."""
     settings = result.settings
     if settings.readout == "custom":
-        warnings.warn(
+        warn(
             "The sweep's readout= isn't a measure of the output, so this table measures the predicted token's logit. "
-            "Pass toward= or metric= to say what to measure.",
-            stacklevel=3,
+            "Pass toward= or metric= to say what to measure."
         )
     is_per_prompt = any(isinstance(targets, list) for targets in (settings.toward, settings.versus))
     if is_per_prompt and (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lch_lens.calls import warn
 from lch_lens.data.batches import Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroid import Request
@@ -211,7 +211,7 @@ class LogitReadout:
         read = pos if end_pos is None or is_own(end_pos) or located is None or located.mlp is not None else end_pos
         layout = TokenLayout("the tokens", 1, batch.token_mask.cpu().numpy())
         if not torch.equal(*(cast(Tensor, layout.mask(batch.input, each, "pos")) for each in (read, -1))):
-            warnings.warn(EARLIER_POSITION, stacklevel=2)
+            warn(EARLIER_POSITION)
 
     @property
     def is_per_example(self) -> bool:

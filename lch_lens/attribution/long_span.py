@@ -11,7 +11,6 @@ A neuron is removed at the scored position only, and the centroid is the one at 
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +23,7 @@ from torch import Tensor
 
 from lch_lens.attribution.running_stats import Rows, ScoreChunk, Scores
 from lch_lens.attribution.sampling import Ball
+from lch_lens.calls import warn
 from lch_lens.engine.batch import Batch, each_argument
 from lch_lens.engine.centroid import Request, SpanResult
 from lch_lens.engine.closed_form import Centroid
@@ -181,7 +181,7 @@ def screened_chunks(inside: SpanPass, tick: Callable[[int], None], *, ball: Ball
                 u = torch.from_numpy(random.standard_normal((len(copies) - 1, len(centroid)))).to(centroids)
                 (slopes,) = torch.autograd.grad(centroids, factors, torch.cat([u, 0.7 * u[:1]]), materialize_grads=True)
                 if (slopes[-1] / 0.7 - slopes[0]).float().norm() > 0.2 * slopes[0].float().norm():
-                    warnings.warn(_ROUNDING.format(span=inside.located.span), stacklevel=2)
+                    warn(_ROUNDING.format(span=inside.located.span))
                 sizes += reduce(slopes[:-1].abs().to(dtype), "(sample draw) n -> sample n", "sum", draw=count)
                 tick(len(centroids))
             lengths = centroids.detach()[:-1:count].to(dtype).norm(dim=-1)
@@ -202,8 +202,7 @@ def verify(scores: Scores, n_exact: int, remove: Callable[[Int[Tensor, " neuron"
         best = (~scores.exact & (_MARGIN * estimates > bar)).nonzero()[:, 0]
     top = scores.mean.topk(n_top).indices
     if (ratio := (estimates[top] / scores.mean[top]).log().abs().nanmedian().exp()) > 2:
-        warnings.warn(
+        warn(
             f"The exact top scores contradict the screen, typically by a factor of {ratio:.1f}, so a neuron that it "
-            'ranked low may be missing from the top. Pass method="exact" to be sure.',
-            stacklevel=4,
+            'ranked low may be missing from the top. Pass method="exact" to be sure.'
         )

@@ -17,6 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.attribution.running_stats import KEYS, Keep, Scores
+from lch_lens.calls import public
 from lch_lens.data.spreadsheet import write_csv
 from lch_lens.errors import CentroidError, DataError, check_count
 from lch_lens.files import UNREADABLE, checksum, write_atomically
@@ -47,6 +48,7 @@ class Settings:
     """The prompt's tokens, if there was one prompt."""
 
 
+@public
 class Attribution(Mapping[int, Tensor]):
     """Each scored layer's neuron scores, on the CPU. `settings` says how they were made."""
 
@@ -74,8 +76,12 @@ class Attribution(Mapping[int, Tensor]):
         return f"Attribution of {sum(map(len, self.values())):,} neurons in layers {list(self)}"
 
     def to_frame(self, layer: int | None = None) -> pd.DataFrame:
-        """Return a row for each neuron, of one layer or all: its score, standard error, rank in its layer,
-        and whether the score is exact. With `keep="position"`, also where it scores highest."""
+        """Return a row for each neuron, of one layer or all: its score, standard error, rank in its layer, and whether
+        the score is exact. With `keep="position"`, also where it scores highest.
+
+        Args:
+            layer: Left out: every layer.
+        """
         if layer is None:
             return pd.concat(map(self.to_frame, self), ignore_index=True)
         scores = self._of(layer)
@@ -90,19 +96,33 @@ class Attribution(Mapping[int, Tensor]):
         return table
 
     def top(self, n: int = 10, layer: int | None = None) -> pd.DataFrame:
-        """Return the rows of `to_frame` with the `n` highest scores."""
+        """Return the rows of `to_frame` with the `n` highest scores.
+
+        Args:
+            n: How many rows.
+            layer: Left out: every layer.
+        """
         check_count("n", n)
         return self.to_frame(layer).nlargest(n, "score").reset_index(drop=True)
 
     def rank(self, layer: int, neuron: int) -> int:
-        """Return a neuron's place in its layer: 1 is the highest score."""
+        """Return a neuron's place in its layer: 1 is the highest score.
+
+        Args:
+            layer: The layer's number.
+            neuron: The neuron's number in it.
+        """
         scores = self[layer]
         if not 0 <= neuron < len(scores):
             raise CentroidError(f"Layer {layer} has neurons 0 to {len(scores) - 1}, not {neuron}.")
         return int((scores > scores[neuron]).sum()) + 1
 
     def kept(self, layer: int) -> pd.DataFrame:
-        """Return a layer's scores with a row for each position, example or sample, and a column for each neuron."""
+        """Return a layer's scores with a row for each position, example or sample, and a column for each neuron.
+
+        Args:
+            layer: The layer's number.
+        """
         scores, keep = self._of(layer), self.settings.keep
         if keep is None or scores.kept is None or scores.keys is None:
             raise CentroidError('Only the means were kept. Sweep with keep="position", "example" or "sample".')
@@ -110,11 +130,19 @@ class Attribution(Mapping[int, Tensor]):
         return pd.DataFrame(scores.kept.numpy(), index=keys).rename_axis(columns="neuron")
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_frame`, highest score first. A token that a spreadsheet would run gets an apostrophe before it."""
+        """Write `to_frame`, highest score first. A token that a spreadsheet would run gets an apostrophe before it.
+
+        Args:
+            path: The file to write.
+        """
         write_csv(path, self.to_frame().sort_values("score", ascending=False, kind="stable"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the result as a safetensors file."""
+        """Write the result as a safetensors file.
+
+        Args:
+            path: The file to write.
+        """
         tensors = {
             f"{layer}.{name}": tensor.clone(memory_format=torch.contiguous_format)
             for layer, scores in self._scores.items()
@@ -127,7 +155,11 @@ class Attribution(Mapping[int, Tensor]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Attribution:
-        """Read what `save` wrote."""
+        """Read what `save` wrote.
+
+        Args:
+            path: The file to read.
+        """
         try:
             with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
                 metadata, names = file.metadata() or {}, file.keys()

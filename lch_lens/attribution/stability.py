@@ -11,10 +11,12 @@ from torch import nn
 from lch_lens.attribution.neurons import Neuron, checked_neurons
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.sweep import neuron_attribution
+from lch_lens.calls import public
 from lch_lens.errors import CentroidError
 from lch_lens.models import anatomy_of
 
 
+@public
 def rank_stability(
     model: nn.Module,
     input: Any,
@@ -27,8 +29,18 @@ def rank_stability(
     """Sweep at each radius and sample count, and return the named neurons' scores, standard errors and ranks.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
         neurons: Their (layer, neuron) pairs, or a table from `Attribution.top`.
+        radii: The radii to sweep at.
+        sample_counts: The numbers of samples to take at each.
         **options: Passed to `neuron_attribution`.
+
+    Returns:
+        A row for each neuron, radius and sample count, with its score, standard error and rank.
+
+    Example:
+        >>> lch.rank_stability(model, "The cat sat", [(6, 12)], radii=[0, 1], sample_counts=[16])
     """
     wanted = pd.DataFrame(checked_neurons(anatomy_of(model), neurons), columns=["layer", "neuron"])
     balls = dict.fromkeys((radius, len(Ball(radius, count, 0))) for radius in radii for count in sample_counts)

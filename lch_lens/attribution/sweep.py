@@ -20,6 +20,7 @@ from lch_lens.attribution.running_stats import KEYS, Keep, RunningStats, ScoreCh
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.single_mlp import group_scores, mlp_scores
 from lch_lens.attribution.sweep_runner import SweepRunner, is_per_example
+from lch_lens.calls import public
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.data.distributed import joined
 from lch_lens.engine.centroid import Request
@@ -34,6 +35,7 @@ from lch_lens.spans import Span
 Method = Literal["auto", "exact", "screen"]
 
 
+@public
 def neuron_attribution(
     model: nn.Module,
     input: Any,
@@ -62,24 +64,35 @@ def neuron_attribution(
     """Score MLP neurons by how far removing each one moves a centroid, relative to the centroid's length.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
         layers: The layers to score. Left out: every MLP, or every MLP inside `span`.
         span: The span whose centroid is watched. Left out: each neuron's own MLP.
         pos: The positions scored, among each example's real tokens. None is all of them.
-        radius: Of the ball of samples around the span's start. 0 scores the point alone.
-        n_samples: In the ball.
+        radius: The radius of the ball of samples around the span's start. 0 scores the point alone.
+        n_samples: How many points to draw in the ball around each activation.
         readout: As in `run_with_centroid_cache`. A function is differentiated once, at the point.
+        seed: Seeds all that is random. The global generator is left alone.
         toward: Aim the readout at this token, class name or logit number; or at a list, one for each example.
         versus: Aim at the difference from this logit. Left out: from the mean logit.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
         keep: Also keep the scores of each "position", "example" or "sample", for `Attribution.kept`.
-        method: Inside a longer span: "exact" removes every neuron, "screen" estimates all at once, and
-            "auto" screens, then removes the best `n_exact`, and more until the top 20 are exact.
+        method: Inside a longer span: "exact" removes every neuron, "screen" estimates all at once, and "auto" screens,
+            then removes the best `n_exact`, and more until the top 20 are exact.
+        n_exact: How many neurons "auto" removes at least.
         n_draws: The screen's random directions for each position.
         batch_size: Examples in a forward pass. Left out: 16, but a tensor is one batch.
         processor: The tokenizer or image processor, if not the model's own.
         max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
         progress: Show a bar once the sweep has taken two seconds.
         distributed: Share the data among the processes of `torchrun`, each of which gets the whole result.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+
+    Returns:
+        The scores, as a mapping from layers to `[neuron]` tensors, with `top`, `to_frame` and `save`.
+
+    Example:
+        >>> lch.neuron_attribution(model, "The keys", toward=" are", versus=" is").top(5)
     """
     check_choice("keep", keep, (None, *KEYS))
     check_choice("method", method, ("auto", "exact", "screen"))
@@ -122,6 +135,7 @@ def neuron_attribution(
     return result
 
 
+@public
 def group_attribution(
     model: nn.Module,
     input: Any,
@@ -132,13 +146,19 @@ def group_attribution(
     """Score groups of neurons, each removed together. Every score is exact.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
         groups: Each group's (layer, neuron) pairs, by name.
-        span: The span whose centroid is watched. Left out: the one MLP that holds every group, or else the
-            blocks from the first layer named to the last.
-        **options: As in `neuron_attribution`, but for `layers`, `keep` and the screen's.
+        span: The span whose centroid is watched. Left out: the one MLP that holds every group, or else the blocks from
+            the first layer named to the last.
+        **options: `pos`, `radius`, `n_samples`, `readout`, `seed`, `toward`, `versus`, `end_pos`, `batch_size`,
+            `processor`, `max_tokens`, `progress`, `distributed` and the model's arguments, as in `neuron_attribution`.
 
     Returns:
         A row for each group: its name, size, score and standard error.
+
+    Example:
+        >>> lch.group_attribution(model, "The cat sat", {"pair": [(6, 12), (6, 40)]})
     """
     if not isinstance(groups, Mapping) or not groups:
         raise CentroidError("groups must name at least one group, as in {'pair': [(8, 12), (9, 40)]}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from lch_lens.attribution.logit_readout import LogitReadout
 from lch_lens.attribution.long_span import SpanPass
 from lch_lens.attribution.running_stats import Keep, RunningStats, ScoreChunk
 from lch_lens.attribution.sampling import Ball
+from lch_lens.calls import warn
 from lch_lens.data.batches import Batches
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, digest
@@ -167,7 +167,7 @@ class SweepRunner:
             for key, stats in other.items():
                 by_layer[key].merge(stats)
         if skipped := sum(stats.skipped for stats in by_layer.values()):
-            warnings.warn(f"{skipped} samples with a zero centroid were left out of the scores.", stacklevel=5)
+            warn(f"{skipped} samples with a zero centroid were left out of the scores.")
         return by_layer
 
     def require_full_precision(self, remedy: str = "") -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
@@ -15,6 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from lch_lens.calls import public, warn
 from lch_lens.circuits.edges import edges_of
 from lch_lens.circuits.explanation import Explanation, explain
 from lch_lens.circuits.patching import Baseline, Patching, patching, zeros_of
@@ -35,6 +35,7 @@ from lch_lens.models.units import KINDS, Units
 _FORMAT = Format("circuit", 1, "Circuit.save")
 
 
+@public
 class Circuit:
     """Some of a model's neurons and heads. `find` returns one; make one yourself to test units that you chose.
 
@@ -55,7 +56,7 @@ class Circuit:
         model: From `find`, the model's name.
 
     Example:
-        >>> Circuit([("heads", 9, 6), ("heads", 9, 9)]).evaluate(model, task).knockout
+        >>> lch.circuits.Circuit([("heads", 9, 6), ("heads", 9, 9)]).evaluate(model, task).knockout
     """
 
     def __init__(
@@ -116,8 +117,12 @@ class Circuit:
         return table
 
     def top(self, n: int) -> Circuit:
-        """Return the circuit of the first `n` units, which is the one at that size of the curve. It has no
-        report until you `evaluate` it."""
+        """Return the circuit of the first `n` units, which is the one at that size of the curve. It has no report until
+        you `evaluate` it.
+
+        Args:
+            n: How many units.
+        """
         check_count("n", n)
         part = Circuit(self._table[:n], self.units, self.baseline, layers=self.layers)
         part.model, part.held_out, part._fitted_keys, part._means = (
@@ -150,9 +155,7 @@ class Circuit:
             warn_if_unaligned(setting)
             ids = setting.table.ids(self._table)
             if self.by_position and (last := self._table["position"].max()) >= setting.n_positions:
-                warnings.warn(
-                    f"The circuit has units at position {last}, which none of these prompts reaches.", stacklevel=2
-                )
+                warn(f"The circuit has units at position {last}, which none of these prompts reaches.")
             measured = measure(setting, setting.pairs, {"kept": (ids, 1), "removed": (ids, 0)})
             warn_if_not_done(task, measured.whole)
             n_fitted = sum(pair.keys[0] in self._fitted_keys for pair in setting.pairs)
@@ -221,7 +224,13 @@ class Circuit:
     def only(
         self, model: nn.Module, *, baseline: Baseline = None, counterfactuals: Any = None
     ) -> AbstractContextManager[None]:
-        """Return a context in which all other units of the circuit's kinds are at their baseline. See `knockout`."""
+        """Return a context in which all other units of the circuit's kinds are at their baseline. See `knockout`.
+
+        Args:
+            model: The circuit's model.
+            baseline: "mean" or "zero", as in `knockout`.
+            counterfactuals: An input of the same shape as the one that you will pass.
+        """
         return self._applied(anatomy_of(model), 1, baseline, counterfactuals)
 
     @contextmanager
@@ -271,18 +280,21 @@ class Circuit:
                 f"This circuit's means are those of {self.model}, which has other layers. Use that model."
             )
         if baseline is None and self.baseline == "counterfactual":
-            warnings.warn(
+            warn(
                 "This circuit was found against counterfactuals, and without them its units take their means, "
                 "which has "
-                'other effects than its report says. Pass counterfactuals=, or baseline="mean".',
-                stacklevel=4,
+                'other effects than its report says. Pass counterfactuals=, or baseline="mean".'
             )
         return [self._means[name] for name in names]
 
     # ---- Its file
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the circuit, with its curve, report and means, as a safetensors file."""
+        """Write the circuit, with its curve, report and means, as a safetensors file.
+
+        Args:
+            path: The file to write.
+        """
         fields = {name: getattr(self, name) for name in ("units", "baseline", "layers", "held_out", "model")}
         fields |= {"table": _as_lists(self._table), "curve": _as_lists(self.curve)}
         fields |= {"report": self.report and asdict(self.report), "fitted": sorted(self._fitted_keys)}
@@ -290,7 +302,11 @@ class Circuit:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Circuit:
-        """Read what `save` wrote."""
+        """Read what `save` wrote.
+
+        Args:
+            path: The file to read.
+        """
         tensors, fields = _FORMAT.load(path)
         circuit = cls(pd.DataFrame(fields["table"]), fields["units"], fields["baseline"], layers=fields["layers"])
         circuit.report = fields["report"] and Report(**fields["report"])

@@ -8,7 +8,6 @@ that help, and leaves out those that hold them back.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +20,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 
+from lch_lens.calls import public, warn
 from lch_lens.circuits.circuit import Circuit
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.patching import Baseline, PatchedBatch, Patching, patching
@@ -42,6 +42,7 @@ _CANDIDATES = 4096
 _ROUNDS, _CURVE = (2, 5, 10, 15, 20, 35, 50, 70, 100, 140, 200), (1, 5, 10, 20, 50, 100, 200)
 
 
+@public
 def find(
     model: nn.Module,
     task: Task,
@@ -70,13 +71,13 @@ def find(
         held_out: The share of the pairs that have no part in the choice. Pairs that share a prompt stay on one side.
         layers: Take only these layers' units. The others run as usual.
         seed: For the split, and for the random units.
-        **options: As in `effects`.
+        **options: `batch_size`, `processor`, `progress`, `distributed` and the model's own arguments, as in `effects`.
 
     Returns:
         The circuit, with its `report` and its `curve` against size.
 
     Example:
-        >>> circuit = find(model, Task.example(), size=20)
+        >>> circuit = lch.circuits.find(model, lch.circuits.Task.example(), size=20)
         >>> circuit.report.error
     """
     size = (_USUAL_SIZE if error is None else _MOST_FOR_AN_ERROR) if size is None else size
@@ -112,11 +113,10 @@ def find(
     circuit.held_out = sorted(places[id(pair.case)] for pair in tested)
     circuit._fitted_keys = {key for pair in used for key in pair.keys}
     if error is not None and circuit.report is not None and circuit.report.error > error:
-        warnings.warn(
+        warn(
             f"The circuit of {len(circuit)} units misses the target error of {error}: it has "
             f"{circuit.report.error:.3f} "
-            f"on the {'held-out' if tested else 'fitted'} pairs. Give more pairs, or a larger size or a lower target.",
-            stacklevel=2,
+            f"on the {'held-out' if tested else 'fitted'} pairs. Give more pairs, or a larger size or a lower target."
         )
     return circuit
 

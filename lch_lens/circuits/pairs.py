@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,6 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.attribution.logit_readout import logit_number
+from lch_lens.calls import warn
 from lch_lens.circuits.task import Answer, Case, Task
 from lch_lens.data.batches import Preprocessor, chunked
 from lch_lens.data.example import Example, digest
@@ -101,9 +101,7 @@ def prepare(task: Task, preprocessor: Preprocessor, *, paired: bool) -> tuple[li
     if not pairs:
         raise _unequal(unequal[0], preprocessor)
     if unequal:
-        warnings.warn(
-            f"{len(unequal)} of {len(task)} pairs are skipped, as their halves differ in length.", stacklevel=4
-        )
+        warn(f"{len(unequal)} of {len(task)} pairs are skipped, as their halves differ in length.")
     _warn_of_spaces(task._cases[0], preprocessor)
     return pairs, len(unequal)
 
@@ -122,20 +120,16 @@ def _warn_of_spaces(case: Case, preprocessor: Preprocessor) -> None:
     if isinstance(prompt, str) and isinstance(answer, str) and not preprocessor.anatomy.classes:
         joint = prompt[-1] + answer[0]
         if joint == "  ":
-            warnings.warn(
-                f"{prompt!r} ends with a space, and its answer starts with one. Take the first out.", stacklevel=5
-            )
+            warn(f"{prompt!r} ends with a space, and its answer starts with one. Take the first out.")
         if answer.startswith("  ") and answer.strip():
-            warnings.warn(
+            warn(
                 f"The answer {answer!r} starts with several spaces, as after a space that follows a CSV's commas. "
-                "Unless they are meant, leave one.",
-                stacklevel=5,
+                "Unless they are meant, leave one."
             )
         if joint.isascii() and joint.isalpha():
-            warnings.warn(
+            warn(
                 f"The answer {answer!r} joins the prompt's last word, as in {prompt.split()[-1] + answer!r}. "
-                "If it is a word of its own, start it with a space.",
-                stacklevel=5,
+                "If it is a word of its own, start it with a space."
             )
 
 

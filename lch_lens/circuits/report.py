@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lch_lens.calls import warn
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.patching import Keep, Patching
 from lch_lens.circuits.unit_effects import has_no_gap, unusable_gap
@@ -82,7 +82,7 @@ def measure(setting: Patching, pairs: Sequence[Pair], masks: Masks, *, quiet: bo
     whole, empty, *others = torch.cat(setting.processes.gather(torch.cat(rows, dim=1)), dim=1)
     require_gap(setting, whole, whole - empty)
     if (cause := unusable_gap(setting, whole, whole - empty)) and not quiet:
-        warnings.warn(f"{cause}. Faithfulness and knockout are shares of it, so they are NaN.", stacklevel=3)
+        warn(f"{cause}. Faithfulness and knockout are shares of it, so they are NaN.")
     return Measured(
         whole, empty, dict(zip(masks, others, strict=True)), math.nan if cause else float((whole - empty).mean())
     )

@@ -18,6 +18,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lch_lens.calls import public
 from lch_lens.data.answer_files import read_pairs
 from lch_lens.data.example import Example
 from lch_lens.data.records import as_value
@@ -40,6 +41,7 @@ class Case:
     versus: Answer | None
 
 
+@public
 class Task:
     """Prompts, each with its answer and perhaps a counterfactual, and the metric that says how well a model does.
 
@@ -59,7 +61,7 @@ class Task:
     A task has a length, and `task[:64]` or `task[[0, 5]]` is a part of it.
 
     Example:
-        >>> task = Task(["The keys", "The dog"], ["The key", "The dogs"], [" are", " is"], [" is", " are"])
+        >>> task = lch.circuits.Task(["The keys", "The dog"], ["The key", "The dogs"], [" are", " is"], [" is", " are"])
     """
 
     def __init__(
@@ -116,7 +118,7 @@ class Task:
             The task. Its messages name the file's lines.
 
         Example:
-            >>> task = Task.load("ioi.csv", prompts="clean", counterfactuals="corrupted")
+            >>> task = lch.circuits.Task.load("pairs.csv", prompts="clean", counterfactuals="corrupted")
         """
         named = {"prompts": prompts, "counterfactuals": counterfactuals, "toward": toward, "versus": versus}
         needs_answers = not (callable(metric) or metric == "kl")

@@ -8,7 +8,6 @@ centroid, and the effects add up to the gap ``m(M) − m(∅)``.
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,6 +18,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from lch_lens.calls import public, warn
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.patching import Baseline, Keep, PatchedBatch, Patching, patching
 from lch_lens.circuits.task import Task
@@ -28,6 +28,7 @@ from lch_lens.models.mlp import tolerance
 STEPS, _MOST_STEPS, _WITHIN = 5, 160, 0.02
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Effects:
     """Each unit's mean effect on a task. A positive one helps the behaviour."""
@@ -55,7 +56,11 @@ class Effects:
         return self._table.copy()
 
     def top(self, n: int = 10) -> pd.DataFrame:
-        """Return the `n` rows of `to_frame` with the largest effects, of either sign."""
+        """Return the `n` rows of `to_frame` with the largest effects, of either sign.
+
+        Args:
+            n: How many rows.
+        """
         check_count("n", n)
         return self._table.loc[self._table["effect"].abs().nlargest(n).index].reset_index(drop=True)
 
@@ -67,6 +72,7 @@ class Effects:
         return f"Effects of {len(self._table):,} units by {self.method}, on {examples}{total}"
 
 
+@public
 def effects(
     model: nn.Module,
     task: Task,
@@ -102,7 +108,7 @@ def effects(
         The effects, with `to_frame()` and `top(n)`.
 
     Example:
-        >>> effects(model, Task.example(), units="heads").top(5)
+        >>> lch.circuits.effects(model, lch.circuits.Task.example(), units="heads").top(5)
     """
     check_choice("method", method, ("path", "gradient", "exact"))
     check_count("n_steps", 1 if n_steps is None else n_steps)
@@ -123,7 +129,7 @@ def effects(
             _make_exact(setting, table, n_exact)
         completeness = math.nan
         if method == "path" and (cause := unusable_gap(setting, sums.wholes, sums.gaps)):
-            warnings.warn(f"{cause}, so the effects can't be read as shares of it.", stacklevel=2)
+            warn(f"{cause}, so the effects can't be read as shares of it.")
         elif method == "path":
             completeness = sums.completeness
         first = setting.pairs[0].tokens
@@ -230,10 +236,7 @@ def path_sums(setting: Patching, pairs: Sequence[Pair], n_steps: int | None = No
 def warn_if_incomplete(setting: Patching, sums: Sums, remedy: str) -> None:
     """Point out path effects that don't add up to the gap."""
     if sums.misses_the_gap(setting):
-        warnings.warn(
-            f"With {sums.n_steps} steps, the path effects sum to {sums.completeness:.1%} of the gap. {remedy}.",
-            stacklevel=4,
-        )
+        warn(f"With {sums.n_steps} steps, the path effects sum to {sums.completeness:.1%} of the gap. {remedy}.")
 
 
 def _make_exact(setting: Patching, table: pd.DataFrame, n_exact: int) -> None:
@@ -276,10 +279,9 @@ def warn_if_not_done(task: Task, wholes: Float[Tensor, " pair"]) -> None:
     if task.metric in ("logit_diff", "prob_diff") and task._cases[0].versus is not None:
         right = int((wholes > 0).sum())
         if right < 0.6 * len(wholes) or wholes.mean() <= 0:
-            warnings.warn(
+            warn(
                 f"The model doesn't do this task: it prefers the right answer in {right} of {len(wholes)} examples, by "
-                f"{wholes.mean():.2g} on average. Check the answers, and that any token numbers are this model's.",
-                stacklevel=3,
+                f"{wholes.mean():.2g} on average. Check the answers, and that any token numbers are this model's."
             )
 
 
@@ -287,8 +289,7 @@ def warn_if_unaligned(setting: Patching) -> None:
     """Point out that a position isn't the same thing in every prompt."""
     lengths = {pair.length for pair in setting.pairs}
     if setting.table.by_position and len(lengths) > 1:
-        warnings.warn(
+        warn(
             f"The prompts don't align: they have {min(lengths)} to {max(lengths)} tokens, so with by_position one "
-            "position is different words in different prompts. Use prompts of one template, or leave it out.",
-            stacklevel=3,
+            "position is different words in different prompts. Use prompts of one template, or leave it out."
         )

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from lch_lens.cli import circuit, extract, probe, saliency, sweep, train_sae
+from lch_lens.cli.messages import with_flags
 from lch_lens.errors import CentroidError
 
 
@@ -19,10 +22,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="lch-lens", description="Find what a network's layers do, by their centroids."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for command in (circuit, sweep, extract, train_sae, probe, saliency):
         command.add_to(commands)
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    flags = re.findall(r"--[a-z-]+", commands.choices[args.command].format_usage())
+    if unknown:
+        nearest = [
+            f" Did you mean {flag}?" for flag in difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
+        ]
+        parser.exit(2, f"lch-lens: unrecognized arguments: {' '.join(unknown)}.{''.join(nearest)}\n")
     outputs = [value.resolve() for value in vars(args).values() if isinstance(value, Path)]
     named = [vars(args).get(name) or [] for name in ("data", "train", "tests", "input")]
     inputs = [os.path.realpath(item) for each in named for item in (each if isinstance(each, list) else [each])]
@@ -31,11 +40,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     if isinstance(sys.stdout, io.TextIOWrapper):  # A console in cp1252 can't show every token.
         sys.stdout.reconfigure(errors="backslashreplace")
-    usual, warnings.formatwarning = warnings.formatwarning, _one_line
+
+    def one_line(message: Warning | str, *_: object, **__: object) -> str:
+        return f"lch-lens: warning: {with_flags(str(message), flags)}\n"
+
+    usual, warnings.formatwarning = warnings.formatwarning, one_line
     try:
         args.run(args)
     except (CentroidError, OSError) as error:
-        print(f"lch-lens: {error}", file=sys.stderr)
+        print(f"lch-lens: {with_flags(str(error), flags)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("lch-lens: interrupted", file=sys.stderr)
@@ -43,7 +56,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         warnings.formatwarning = usual
     return 0
-
-
-def _one_line(message: Warning | str, *_: object, **__: object) -> str:
-    return f"lch-lens: warning: {message}\n"

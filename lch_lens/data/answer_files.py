@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lch_lens.calls import warn
 from lch_lens.data.example import Example
 from lch_lens.data.images import SUFFIXES
 from lch_lens.data.records import as_value, only_column
@@ -53,10 +53,7 @@ def read_pairs(
     for role, pattern in _SUGGESTIVE.items():
         unused = [name for name in names if name not in found.values() and re.search(pattern, name.lower())]
         if unused and role not in found:
-            warnings.warn(
-                f"{path.name} is read without {role}. If {unused[0]!r} is that column, pass {role}= (--{role}).",
-                stacklevel=3,
-            )
+            warn(f"{path.name} is read without {role}. If {unused[0]!r} is that column, pass {role}= (--{role}).")
     task: dict[str, Any] = {
         role: [_prompt(row.get(found[role]), name, path.parent) for row, name in rows]
         for role in found.keys() & {"prompts", "counterfactuals"}

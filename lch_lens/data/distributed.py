@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ Value = TypeVar("Value")
 # A process that has finished its share waits for the slowest. The launcher ends the job if one dies.
 _PATIENCE = timedelta(days=7)
 _JOINS = count()
+_LAST_GROUPS: deque[Any] = deque(maxlen=4)
+"""Freeing a gloo group just after its last exchange can deadlock with its own thread, so the last few are kept."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ def joined(wanted: bool) -> Iterator[Processes]:
         # Only small objects pass between the processes, so gloo serves whatever device the model is on.
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)
         stack.callback(dist.destroy_process_group, group)
+        _LAST_GROUPS.append(group)
         yield Processes(dist.get_rank(), dist.get_world_size(), group)
 
 

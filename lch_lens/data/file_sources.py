@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lch_lens.calls import warn
 from lch_lens.data.example import Example, Source, digest
 from lch_lens.data.records import Fields, from_record
 from lch_lens.data.text_files import SUFFIXES, TextFile, kind_of
@@ -44,7 +44,7 @@ def warn_of_strays(root: Path, strays: Sequence[Path], what: str) -> None:
     """Point out the files that are left out."""
     if strays:
         names = [path.as_posix() for path in strays[:3]]
-        warnings.warn(f"Files in {root} that aren't {what} are left out: {len(strays)}, such as {names}.", stacklevel=3)
+        warn(f"Files in {root} that aren't {what} are left out: {len(strays)}, such as {names}.")
 
 
 def file_source(files: Sequence[TextFile], fields: Fields) -> Source:
@@ -67,11 +67,10 @@ def file_source(files: Sequence[TextFile], fields: Fields) -> Source:
             raise DataError(f"The files beside {files[0].name} number their classes differently. Read them apart.")
         return Source(read, length, lambda: digest(read()), classes)
     if is_lines and len(cells := (files[0].header(fields.wanted) or (0, "", []))[2]) > 1 and _is_even(files[0], fields):
-        warnings.warn(
+        warn(
             f"{files[0].name} is read as one text a line, but looks like a table of {cells}. To read it as one, "
             "name its "
-            "column with column= (--column).",
-            stacklevel=2,
+            "column with column= (--column)."
         )
     return Source(read, _count(read()), lambda: digest(read()))
 
@@ -131,10 +130,9 @@ def _count(examples: Iterable[Example]) -> int:
             "remove the row."
         )
     if comma and not has_names:
-        warnings.warn(
+        warn(
             f"Labels such as {comma.label!r}, on {comma.name}, are read as names. If they are numbers, write them "
             "with a "
-            "decimal point.",
-            stacklevel=3,
+            "decimal point."
         )
     return count

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from lch_lens.calls import warn
 from lch_lens.engine.api import centroid_reads
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroid import NotFinite, Request
@@ -110,12 +110,11 @@ class RowMaker:
             span for span in self.spans if span._kind != "mlp" and (span._kind or self._has_attention(span, batch))
         )
         if anatomy.is_causal and (span := next(leaking, None)):
-            warnings.warn(
+            warn(
                 f"{span} crosses attention, so each token's centroid depends on the text after it, and whatever "
                 "is trained "
                 'on these rows can seem to predict the future. Pass end_pos="own" (--end-pos own) for each '
-                "token's own.",
-                stacklevel=4,
+                "token's own."
             )
 
     def _has_attention(self, span: Span, batch: Batch) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 import torch
 
+from lch_lens.calls import public
 from lch_lens.data.example import Example, Source, digest
 from lch_lens.data.file_sources import file_source, files_among
 from lch_lens.data.images import SUFFIXES, files_below, image_files
@@ -25,6 +26,7 @@ from lch_lens.models.tokens import Chat
 Data = str | os.PathLike[str] | Iterable[Any] | Source
 
 
+@public
 def open_data(
     data: Data,
     *,
@@ -40,6 +42,7 @@ def open_data(
     """Return the examples of a file, a folder, a `datasets` dataset or its name, or any iterable.
 
     Args:
+        data: A file, a folder, a pattern of files, a dataset or its name, a DataFrame, a list, or any iterable.
         column: The column that holds the text or the image. Left out: the one with a usual name.
         label_column: Likewise for the label, if there is one.
         split: The split of a dataset that has several.
@@ -48,6 +51,12 @@ def open_data(
         limit: Take only this many examples, from the start.
         allow_empty: Let empty texts through, for `train_sae` and packing, which skip them.
         encoding: That of text files, such as "cp1252" or "utf-16". Left out: UTF-8.
+
+    Returns:
+        The examples, which any function takes as its data.
+
+    Example:
+        >>> data = lch.open_data("statements.csv", column="statement", limit=10)
     """
     fields = Fields(column, label_column, allow_empty)
     if isinstance(data, Source):

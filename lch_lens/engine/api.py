@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lch_lens.calls import public
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.cache import CentroidCache
 from lch_lens.engine.centroid import Request, SpanResult
@@ -47,6 +48,7 @@ def run_span(anatomy: Anatomy, batch: Batch, located: Located, request: Request,
     return run(anatomy, batch, {located.span: Centroid(located, request)}, edits)[located.span]
 
 
+@public
 def run_with_centroid_cache(
     model: nn.Module,
     input: Input,
@@ -60,18 +62,23 @@ def run_with_centroid_cache(
     """Run the model once, and return its output, its activation cache and the spans' centroids.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: Whatever the model takes: text, tokens, pixels, or a tokenizer's output.
         spans: One span or several. Left out: every MLP that runs.
-        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the end tensor, or a function from the
-            end tensor to one scalar for each example. Left out: all ones.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the end tensor, or a function from the end tensor to one
+            scalar for each example. Left out: all ones.
         end_pos: The end positions that are summed. Left out: all but padding. With "own", each position reads the end
             at that same position, so that in a causal model its centroid doesn't depend on later tokens.
         pos: The start positions that are returned, counted along each example's real tokens.
-        **run_with_cache_kwargs: Passed to `run_with_cache`. `pos_slice` (unless `pos` is given),
-            `remove_batch_dim` and `device` apply to the centroids too.
+        **run_with_cache_kwargs: Passed to `run_with_cache`. `pos_slice` (unless `pos` is given), `remove_batch_dim` and
+            `device` apply to the centroids too.
 
     Returns:
         What `run_with_cache` returns, and the centroids. Each has its start tensor's shape.
+
+    Example:
+        >>> logits, cache, centroids = lch.run_with_centroid_cache(model, "The cat sat")
+        >>> centroids["mlp", 6]
     """
     anatomy, kwargs = anatomy_of(model), run_with_cache_kwargs
     check_arguments(anatomy.model, anatomy.root, kwargs, caching=True)
@@ -100,6 +107,7 @@ def _only_adds_caching_hooks(model: nn.Module, kwargs: Mapping[str, Any]) -> boo
     return all(map(is_library_code, methods)) and not (has_users_code(model) or kwargs.get("fwd_hooks"))
 
 
+@public
 def attach(
     model: Model,
     *,
@@ -134,6 +142,7 @@ def attach(
     return model
 
 
+@public
 @contextmanager
 def centroid_hooks(
     model: nn.Module,
@@ -147,10 +156,22 @@ def centroid_hooks(
     """Record centroids around any forward call in this thread.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        spans: One span or several. Left out: every MLP that runs.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Left out: all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+        pos: The start positions that are returned, counted along each example's real tokens. Left out: all.
         keep: "last" holds the centroids of the latest pass. "all", around `generate`, holds one for each token that the
             model read, in order. Spans other than MLPs then need `end_pos="own"`.
 
-    The other arguments are those of `run_with_centroid_cache`.
+    Returns:
+        A context that gives a `CentroidCache`, which fills as the model runs.
+
+    Example:
+        >>> with lch.centroid_hooks(model, lch.Span.mlp(6)) as centroids:
+        ...     logits = model("The cat sat")
+        >>> centroids["mlp", 6]
     """
     anatomy = anatomy_of(model)
     check_choice("keep", keep, ("last", "all"))
@@ -167,6 +188,7 @@ def centroid_hooks(
         yield CentroidCache(forward.record, anatomy.n_layers)
 
 
+@public
 def compute_centroids(
     model: nn.Module,
     input: Input,
@@ -179,8 +201,23 @@ def compute_centroids(
 ) -> Float[Tensor, "batch ..."]:
     """Return one span's centroids, running the model no further than they need.
 
-    The arguments are those of `run_with_centroid_cache`; `model_kwargs` go to the model's forward pass.
-    A key-value cache among them is read, and left as it was.
+    A key-value cache among the model's arguments is read, and left as it was.
+
+    Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        input: Whatever the model takes: text, tokens, pixels, or a tokenizer's output.
+        span: The piece of the network, such as `Span.mlp(6)`.
+        pos: The start positions that are returned, counted along each example's real tokens. Left out: all.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Left out: all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+
+    Returns:
+        A tensor in the shape of the span's start, such as `[batch, pos, d_model]`; with one `pos`, without that axis.
+
+    Example:
+        >>> lch.compute_centroids(model, "The cat sat", lch.Span.mlp(6), pos=-1)
     """
     if not isinstance(span, Span):
         raise SpanError(

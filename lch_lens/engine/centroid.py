@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from jaxtyping import Bool
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from lch_lens.calls import warn
 from lch_lens.engine.forward import ForwardPass, Reader, may_be_set, raising
 from lch_lens.engine.layout import Columns, EndPos, TokenLayout, is_own
 from lch_lens.engine.own import OwnAttention
@@ -182,10 +182,9 @@ class AutogradReader(Reader):
         if not (end.requires_grad and torch.is_grad_enabled()):
             raise self.disconnected()
         if any(module._backward_hooks or module._backward_pre_hooks for module in self.forward.anatomy.modules):
-            warnings.warn(
+            warn(
                 f"Your backward hooks also run in the backward pass of {self.span}. One that edits gradients "
-                "edits the centroid; remove it to get the Jacobian's.",
-                stacklevel=2,
+                "edits the centroid; remove it to get the Jacobian's."
             )
 
     def _check_processed(self, end: Tensor, v: Tensor) -> None:

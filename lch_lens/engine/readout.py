@@ -17,6 +17,10 @@ from lch_lens.models.mlp import tolerance
 Readout = Tensor | Sequence[float] | Callable[[Tensor], Tensor] | None
 
 
+class ReadoutError(CentroidError, RuntimeError):
+    """A user's readout function raised an error."""
+
+
 def checked(readout: Readout) -> Tensor | Callable[[Tensor], Tensor] | None:
     """Return the readout as None, a function or a finite tensor."""
     if readout is None or callable(readout):
@@ -90,7 +94,14 @@ def _refuse_padding() -> None:
 def _gradient(readout: Callable[[Tensor], Tensor], end: Tensor) -> Tensor:
     with differentiating():
         leaf = end.detach().clone().requires_grad_()
-        value = readout(leaf.clone())
+        try:
+            value = readout(leaf.clone())
+        except (IndexError, RuntimeError, TypeError, AttributeError) as error:
+            raise ReadoutError(
+                f"The readout function failed on the span's end, of shape {tuple(end.shape)}: {error}. If it is "
+                "written for "
+                "logits, name a span that ends at them, such as Span(); an MLP's end is its own output."
+            ) from error
         batch = len(end) if end.ndim > 1 else 1
         if not isinstance(value, Tensor) or value.numel() != batch:
             got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from sklearn.decomposition import PCA
 
 from lch_lens.errors import CentroidError, DataError
-from lch_lens.probes.estimators import as_array
+from lch_lens.probes.estimators import as_array, as_numbers
 from lch_lens.probes.labels import Classes
 
 Points = Float[np.ndarray, "row d"]
@@ -19,7 +19,7 @@ Points = Float[np.ndarray, "row d"]
 
 def as_points(values: Any, name: str, *, least: int = 2) -> Points:
     """Return a tensor or array in float64, with each row flattened."""
-    points = np.asarray(as_array(values), dtype=np.float64)
+    points = as_numbers(values, name)
     if points.ndim < 2 or len(points) < least or not points.size:
         raise CentroidError(f"{name} must have at least {least} rows, as [rows, ...], not shape {points.shape}.")
     if not np.isfinite(points).all():

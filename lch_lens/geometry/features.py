@@ -14,6 +14,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
+from lch_lens.calls import public, warn
 from lch_lens.errors import DataError, check_count
 from lch_lens.geometry.arrays import Points, as_labels, as_points, principal_axes
 from lch_lens.geometry.basin import basin_scores, decoder_subspace
@@ -49,6 +50,7 @@ class FeatureReport:
     landscape: Landscape | None
 
 
+@public
 def find_nonlinear_features(
     model: nn.Module,
     layer: str | Span,
@@ -67,13 +69,26 @@ def find_nonlinear_features(
     """Say of each labelled feature whether a layer holds it linearly, nonlinearly or not at all, and why.
 
     Args:
-        layer: As in `Tail`; so are `input`, `logits` and the other `options`.
-        labels: A table or mapping with a column of two classes for each feature, or a `[rows, features]` array.
-            Without `logits`, the columns are in the order of the model's outputs.
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        layer: A hook name, or the path of the module whose input is meant; or a `Span`, to end before the output.
+        input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
+        labels: A table or mapping with a column of two classes for each feature, or a `[rows, features]` array. Without
+            `logits`, the columns are in the order of the model's outputs.
         test: Other inputs and their labels. Left out: a random quarter of the examples is held out.
+        logits: For each feature's name, a logit's number, a token or a class, or a pair of them for their difference. A
+            list of names stands for the outputs in order.
         strength: As in `steer`.
         steps: In each steering curve. Left out: 50 for a model of vectors; else 11, on 32 of the examples.
         grid: The landscape's points a side. Left out: 80 for a model of vectors, and else 24.
+        seed: Seeds all that is random. The global generator is left alone.
+        progress: Whether to show a progress bar.
+        **options: `pos`, `batch_size`, `processor`, `max_tokens` and the model's own arguments, as in `Tail`.
+
+    Returns:
+        The report, whose `table` has a verdict and its evidence for each feature.
+
+    Example:
+        >>> report = lch.geometry.find_nonlinear_features(net, "1", rows, {"basin": labels})
     """
     check_count("seed", seed, least=0)
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
@@ -150,11 +165,11 @@ def _evidence(
             if len(held) - pca.table["zero_gradients"][name] >= 2:
                 row["consistency"] = gradient_consistency(held_slopes[name])
             else:
-                warnings.warn("Its gradients are zero, so they have no consistency.", stacklevel=1)
+                warn("Its gradients are zero, so they have no consistency.")
             subspace = decoder_subspace(train.activations, slopes[name])
             z = projections[name] = subspace.project(held.activations)
             if z.shape[1] < 3:
-                warnings.warn(f"Its gradients vary along {z.shape[1]} axes, so its subspace has no more.", stacklevel=1)
+                warn(f"Its gradients vary along {z.shape[1]} axes, so its subspace has no more.")
             if z.shape[1]:
                 scores = basin_scores(subspace.project(train.activations), y, z).rename(columns={"linear": "subspace"})
                 row |= {f"{key}_auc": roc_auc_score(truth, score) for key, score in scores.items()}
@@ -162,7 +177,7 @@ def _evidence(
         notes += [f"{name}: {str(warning.message).splitlines()[0]}" for warning in caught]
     if mismatched:
         notes.insert(0, f"Labels and logits may be paired wrongly: {'; '.join(mismatched)}. Pair them with logits=.")
-        warnings.warn(notes[0], stacklevel=3)
+        warn(notes[0])
     return pd.DataFrame.from_dict(rows, orient="index").reindex(columns=_COLUMNS), pca, projections, notes
 
 

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from scipy import ndimage
 
+from lch_lens.calls import public
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.arrays import Points, as_labels, as_points, principal_axes
 from lch_lens.geometry.tail import Tail
@@ -41,8 +42,21 @@ def zero_lines(x: np.ndarray, y: np.ndarray, values: Float[np.ndarray, "y x"]) -
     return lines
 
 
+@public
 def score_landscape(tail: Tail, labels: Any = None, *, grid: int = 80) -> Landscape:
-    """Evaluate the tail on a square grid that reaches 5% beyond its activations on every side."""
+    """Evaluate the tail on a square grid that reaches 5% beyond its activations on every side.
+
+    Args:
+        tail: A layer's activations, and the rest of the model.
+        labels: The activations' labels, for the distance between the classes' means.
+        grid: How many points each side has.
+
+    Returns:
+        The grid, each feature's `scores` and zero `contours` on it, and a `table`.
+
+    Example:
+        >>> landscape = lch.geometry.score_landscape(tail, {"basin": labels}, grid=20)
+    """
     check_count("grid", grid, least=2)
     if grid > MOST_GRID:
         raise CentroidError(f"grid is at most {MOST_GRID} points a side, not {grid}.")

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lch_lens.attribution.sampling import Ball
+from lch_lens.calls import public
 from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.api import run_span
@@ -26,6 +27,7 @@ from lch_lens.models import anatomy_of
 from lch_lens.spans import Span
 
 
+@public
 def dimension_along_path(
     model: nn.Module,
     first: Any,
@@ -45,11 +47,27 @@ def dimension_along_path(
     """Walk the straight line between two inputs, and take the `effective_dimension` of a ball of samples at each step.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         first: One example: an image, a text, or a tensor without a batch axis. `last` has its shape. The line and the
             balls lie in the model's input, which for texts is their embeddings.
+        last: The example at the other end.
+        span: The piece of the network, such as `Span.mlp(6)`.
+        steps: How many points of the line to visit.
+        radius: The radius of the ball at each.
+        n_samples: How many points to draw in each ball.
+        seed: Seeds all that is random. The global generator is left alone.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Left out: all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+        batch_size: Samples in a forward pass. Left out: 16.
+        processor: The tokenizer or image processor, if not the model's own.
+        progress: Whether to show a progress bar.
 
     Returns:
         For each share of the way, `t`, the dimension of the span's centroids, and that of its outputs.
+
+    Example:
+        >>> path = lch.geometry.dimension_along_path(net, rows[0], rows[1], steps=5)
     """
     check_count("steps", steps, least=2)
     check_count("n_samples", n_samples, least=2)

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from lch_lens.calls import public
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroid import Request
@@ -36,6 +37,7 @@ class PowerDiagram:
     regions wider than a point."""
 
 
+@public
 def power_diagram(
     model: nn.Module,
     input: Any,
@@ -50,8 +52,20 @@ def power_diagram(
     """Return the centroid and the radius of the region that each input lies in.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: As in `neuron_attribution`. Unless the span is an MLP, all examples need one shape.
+        span: The piece of the network, such as `Span.mlp(6)`.
         readout: A vector. Left out: all ones.
+        batch_size: Examples in a forward pass. Left out: 16.
+        processor: The tokenizer or image processor, if not the model's own.
+        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+
+    Returns:
+        The `centroids`, the `radii`, and whether each centroid lies `inside` its own region.
+
+    Example:
+        >>> lch.geometry.power_diagram(net, rows, lch.Span("1", "2")).radii
     """
     anatomy, v = anatomy_of(model), checked(readout)
     located = anatomy.locate(span)

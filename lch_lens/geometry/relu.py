@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from lch_lens.calls import public
 from lch_lens.engine.api import compute_centroids
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.arrays import Points
@@ -47,10 +48,25 @@ class _EachRelu(TorchFunctionMode):
         return x.copy_(self.function(x.clone())) if in_place else self.function(x)
 
 
+@public
 def soft_centroids(
     model: nn.Module, input: Any, span: Span = Span(), *, sharpness: float = 1.0, **options: Any
 ) -> Tensor:
-    """Return `compute_centroids` with every ReLU as ``gelu(sharpness * x) / sharpness``, which tends to ReLU."""
+    """Return `compute_centroids` with every ReLU as ``gelu(sharpness * x) / sharpness``, which tends to ReLU.
+
+    Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        input: Whatever the model takes.
+        span: The piece of the network, such as `Span.mlp(6)`.
+        sharpness: How closely the smooth function follows ReLU.
+        **options: `pos`, `readout`, `end_pos` and the model's own arguments, as in `compute_centroids`.
+
+    Returns:
+        A tensor in the shape of the span's start.
+
+    Example:
+        >>> lch.geometry.soft_centroids(net, rows, sharpness=2)
+    """
     if not 0 < sharpness < math.inf:
         raise CentroidError(f"sharpness must be above 0, not {sharpness!r}.")
     softened = False
@@ -81,6 +97,7 @@ class Regions:
     """For each ReLU layer, the lines on which each neuron switches, if it does here."""
 
 
+@public
 def relu_regions(
     model: nn.Module,
     x: tuple[float, float] = (-1, 1),
@@ -93,7 +110,18 @@ def relu_regions(
     """Find the linear regions and the neurons' boundaries on a rectangle of the input.
 
     Args:
+        model: A network with ReLUs.
+        x: The rectangle's range along the first input.
+        y: Its range along the second.
         plane: For a wider input, three examples `a, b, c`. The point `(x, y)` is then `a + x (b − a) + y (c − a)`.
+        grid: How many points each side has.
+        batch_size: Points in a forward pass.
+
+    Returns:
+        The grid's `x` and `y`, each point's region in `labels`, and each layer's `boundaries`.
+
+    Example:
+        >>> regions = lch.geometry.relu_regions(net, plane=list(rows[:3]), grid=50)
     """
     check_count("grid", grid, least=2)
     check_count("batch_size", batch_size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from lch_lens.calls import public, warn
 from lch_lens.data.distributed import Processes
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.arrays import as_labels, as_points
@@ -28,14 +28,25 @@ class Steering:
     change of another; and the ratio of those two."""
 
 
+@public
 def steer(
     tail: Tail, activations: Any, labels: Any, *, strength: float = 5.0, steps: int = 50, progress: bool = True
 ) -> Steering:
     """Add each feature's unit direction, times `-strength` to `strength`, to the tail's own activations.
 
     Args:
+        tail: A layer's activations, and the rest of the model.
         activations: Training activations. A direction is the difference of their two classes' means.
         labels: Theirs: a table, a mapping or an array, with a column for each of the tail's features.
+        strength: The longest step, in the activations' own units.
+        steps: How many strengths to try.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The logits' `curves`, and a `table` that sums them up.
+
+    Example:
+        >>> steering = lch.geometry.steer(tail, tail.activations, {"basin": labels})
     """
     check_count("steps", steps, least=2)
     if not 0 < strength < math.inf:
@@ -51,7 +62,7 @@ def steer(
         for name, truth in truths.items():
             difference = points[truth].mean(axis=0) - points[~truth].mean(axis=0)
             if not (length := np.linalg.norm(difference)) > 1e-12 * np.abs(points).max():
-                warnings.warn(f"The two classes of {name!r} have one mean, so it can't be steered.", stacklevel=2)
+                warn(f"The two classes of {name!r} have one mean, so it can't be steered.")
                 continue
             direction, means = torch.from_numpy(difference / length).to(tail.activations), []
             for alpha in alphas:

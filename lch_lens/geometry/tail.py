@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from lch_lens.attribution.logit_readout import logit_number
+from lch_lens.calls import public
 from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.engine.api import run_span
 from lch_lens.engine.batch import Batch
@@ -30,20 +31,29 @@ _VECTORS_AT_ONCE = 4096
 _MOST_FEATURES = 256
 
 
+@public
 class Tail:
     """A layer's activations on some inputs, and the rest of the model as a function of them.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         layer: A hook name, or the path of the module whose input is meant; or a `Span`, to end before the output.
         input: As in `neuron_attribution`.
-        logits: For each feature's name, a logit's number, a token or a class; or a pair of them, for the first less
-            the second. A list of names stands for the outputs in order. Left out: every output, by number.
+        logits: For each feature's name, a logit's number, a token or a class; or a pair of them, for the first less the
+            second. A list of names stands for the outputs in order. Left out: every output, by number.
         pos: The position whose activation is meant; the others stay as they were. Left out: the class token, or else
             the last. The logits are those of the last position in a causal model, and else of this one.
+        batch_size: Examples in a forward pass. Left out: 16.
+        processor: The tokenizer or image processor, if not the model's own.
+        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Attributes:
         activations: `[example, d]`, in float32 or wider, on the CPU, as is all that the methods return.
         names: The features.
+
+    Example:
+        >>> tail = lch.geometry.Tail(net, "1", rows, logits=["basin"])
     """
 
     def __init__(
@@ -91,7 +101,11 @@ class Tail:
         return len(self.activations)
 
     def logits(self, activations: Float[Tensor, "example d"] | None = None) -> Float[Tensor, "example feature"]:
-        """Return each feature's logit, with the layer's activations replaced by these."""
+        """Return each feature's logit, with the layer's activations replaced by these.
+
+        Args:
+            activations: `[example, d]`. Left out: the tail's own.
+        """
         rows = self.activations if activations is None else torch.as_tensor(activations)
         if rows.shape != self.activations.shape:
             raise CentroidError(f"These activations must have the shape {tuple(self.activations.shape)}.")
@@ -99,7 +113,11 @@ class Tail:
 
     def logits_at(self, points: Float[Tensor, "point d"]) -> Float[Tensor, "point feature"]:
         """Return the logits at any activations. If the tail reads anything else, such as other positions, that comes
-        from the example whose activation is nearest the mean."""
+        from the example whose activation is nearest the mean.
+
+        Args:
+            points: `[point, d]`.
+        """
         distances = (self.activations - self.activations.mean(dim=0)).norm(dim=1)
         (context,) = self._subset(torch.arange(len(self)) == distances.argmin())._batches
         parts = torch.as_tensor(points).split(self._size)

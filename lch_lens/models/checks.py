@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from lch_lens.calls import UnknownArgument
 from lch_lens.errors import CentroidError
 
 # What the libraries read from `**kwargs`.
@@ -30,10 +31,7 @@ def check_arguments(model: nn.Module, root: nn.Module, kwargs: Mapping[str, Any]
         return
     known = {each.name for each in parameters} | _UNNAMED_ARGUMENTS | (_UNNAMED_CACHING if caching else set())
     if unknown := sorted(kwargs.keys() - known):
-        raise CentroidError(
-            f"{unknown[0]}= is neither an option of this function nor an argument of {type(model).__name__}'s "
-            "forward pass. Check its spelling, with help() on the function."
-        )
+        raise UnknownArgument(unknown[0], type(model).__name__, known | {"prepend_bos"})
 
 
 def check_input(root: nn.Module, input: Any) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,6 +13,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from lch_lens.calls import warn
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy, ModelInput, TokenMask
 from lch_lens.models.heads import heads_in
@@ -166,10 +166,9 @@ class ModuleAnatomy(Anatomy):
         mask = super().token_mask(given, text_lengths)
         is_shifted = mask is not None and not (given.has_position_ids or mask[:, 0].all())
         if is_shifted and any(name.endswith(("wpe", "position_embeddings")) for name in self._points):
-            warnings.warn(
+            warn(
                 "Left padding shifts this model's positions, and with them its activations and centroids. "
-                "Pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0), or pad on the right.",
-                stacklevel=2,
+                "Pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0), or pad on the right."
             )
         return mask
 

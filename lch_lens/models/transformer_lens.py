@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
+from lch_lens.calls import warn
 from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
 from lch_lens.models.anatomy import Anatomy, Later, Located, TokenMask
 from lch_lens.models.checkpoint import (
@@ -263,10 +263,9 @@ class TransformerLensAnatomy(Anatomy):
                 "These tokens hold padding that the model would attend to. Pass attention_mask= with them."
             )
         if is_also_text and not real.all():
-            warnings.warn(
+            warn(
                 f"Trailing {tokenizer.pad_token!r} tokens are taken as padding, and get zero centroids. "
-                "Pass attention_mask= to say which tokens are real.",
-                stacklevel=2,
+                "Pass attention_mask= to say which tokens are real."
             )
         return real
 

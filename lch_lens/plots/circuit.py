@@ -10,6 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
+from lch_lens.calls import public
 from lch_lens.circuits import Circuit, Effects, Explanation
 from lch_lens.circuits.unit_table import NAME
 from lch_lens.circuits.unit_table import label as unit_label
@@ -45,11 +46,18 @@ choose("0");
 </script>"""
 
 
+@public
 def circuit_curve(circuit: Circuit) -> go.Figure:
     """Plot a circuit's error and knockout against its size, beside random units.
 
     Args:
         circuit: One from `circuits.find`.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.circuit_curve(circuit)
     """
     if not isinstance(circuit, Circuit) or (curve := circuit.curve) is None:
         raise CentroidError("The curve needs a circuit that circuits.find returned.")
@@ -69,12 +77,19 @@ def circuit_curve(circuit: Circuit) -> go.Figure:
     return figure.update_layout(height=320, margin={"t": 10, "b": 50}, hovermode="x unified")
 
 
+@public
 def effect_map(effects: Effects | Explanation) -> go.Figure:
     """Plot signed effects, with a panel for each kind of unit. Blue helps the behaviour, and orange hinders it.
 
     Args:
-        effects: If they are by position, or an explanation's, each cell sums a layer's units at one position.
-            Otherwise each cell is a unit.
+        effects: If they are by position, or an explanation's, each cell sums a layer's units at one position. Otherwise
+            each cell is a unit.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.effect_map(explanation)
     """
     if not isinstance(effects, Effects | Explanation):
         raise CentroidError("The map needs what circuits.effects or Circuit.explain returned.")
@@ -103,6 +118,7 @@ def effect_map(effects: Effects | Explanation) -> go.Figure:
     return styled(figure, "", across, "layer")
 
 
+@public
 def write_circuit_page(path: str | os.PathLike[str], circuit: Circuit, explanation: Explanation) -> None:
     """Write one self-contained page: the result in a sentence, the curve, a graph to explore, and a map of effects.
 
@@ -110,6 +126,9 @@ def write_circuit_page(path: str | os.PathLike[str], circuit: Circuit, explanati
         path: The file to write.
         circuit: The circuit.
         explanation: What `circuit.explain(model, task)` returned.
+
+    Example:
+        >>> lch.plots.write_circuit_page("circuit.html", circuit, explanation)
     """
     if not (isinstance(circuit, Circuit) and isinstance(explanation, Explanation)) or len(explanation.places) != len(
         circuit

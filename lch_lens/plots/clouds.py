@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.colors import qualitative
-from torch import Tensor
 
+from lch_lens.calls import public
 from lch_lens.errors import CentroidError
 from lch_lens.plots.page import BLUE, ORANGE, label, styled
+from lch_lens.probes.estimators import as_numbers
 
 if TYPE_CHECKING:
     from lch_lens.geometry.relu import Regions
@@ -20,9 +21,22 @@ if TYPE_CHECKING:
 _COLOURS = [BLUE, ORANGE, *qualitative.Dark2[:1], *qualitative.Dark2[2:], *qualitative.Set2]
 
 
+@public
 def cloud(points: Any, labels: Any = None, *, title: str = "") -> go.Figure:
-    """Plot rows of two or three numbers, as `geometry.embed` gives them, with a colour for each label."""
-    rows = points.detach().cpu().double().numpy() if isinstance(points, Tensor) else np.asarray(points)
+    """Plot rows of two or three numbers, as `geometry.embed` gives them, with a colour for each label.
+
+    Args:
+        points: `[row, 2]` or `[row, 3]`.
+        labels: One for each row.
+        title: The figure's title.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.cloud(lch.geometry.embed(rows), labels)
+    """
+    rows = np.atleast_1d(as_numbers(points, "points"))
     names = np.asarray([""] * len(rows) if labels is None else getattr(labels, "tolist", lambda: labels)())
     if rows.ndim != 2 or rows.shape[1] not in (2, 3) or names.shape != (len(rows),):
         raise CentroidError("A cloud has rows of 2 or 3 numbers, as geometry.embed gives, and one label for each.")
@@ -40,8 +54,19 @@ def lines(parts: Sequence[np.ndarray], name: str, colour: str) -> go.Scatter:
     return go.Scatter(x=x, y=y, mode="lines", name=name, line={"color": colour, "width": 1.2}, hoverinfo="name")
 
 
+@public
 def path_dimensions(paths: pd.DataFrame | Mapping[str, pd.DataFrame]) -> go.Figure:
-    """Plot a table from `dimension_along_path`, or several by name. Activations are dotted."""
+    """Plot a table from `dimension_along_path`, or several by name. Activations are dotted.
+
+    Args:
+        paths: One table, or a mapping from names to tables.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.path_dimensions(lch.geometry.dimension_along_path(net, rows[0], rows[1]))
+    """
     figure = go.Figure()
     for index, (name, table) in enumerate((paths if isinstance(paths, Mapping) else {"": paths}).items()):
         for kind, dash in (("centroids", "solid"), ("activations", "dot")):
@@ -52,8 +77,19 @@ def path_dimensions(paths: pd.DataFrame | Mapping[str, pd.DataFrame]) -> go.Figu
     return styled(figure, "", "share of the way", "effective dimension")
 
 
+@public
 def regions(regions: Regions) -> go.Figure:
-    """Plot a ReLU network's regions in shades of grey, and each layer's neuron boundaries in a colour."""
+    """Plot a ReLU network's regions in shades of grey, and each layer's neuron boundaries in a colour.
+
+    Args:
+        regions: What `geometry.relu_regions` returned.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.regions(lch.geometry.relu_regions(net, plane=list(rows[:3]), grid=50))
+    """
     shades = np.random.default_rng(0).random(regions.labels.max() + 1)[regions.labels]
     greys = [[0, "#fff"], [1, "#b8c0cc"]]
     figure = go.Figure(

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
+from lch_lens.calls import public
 from lch_lens.errors import check_choice
 from lch_lens.plots.clouds import cloud, lines
 from lch_lens.plots.page import label, styled, write_page
@@ -32,30 +33,77 @@ _MOST_SHOWN = 6
 """Features with figures of their own. A browser allows few 3D plots on a page."""
 
 
+@public
 def steering_curves(steering: Steering) -> go.Figure:
-    """Plot each feature's own logit as it is steered."""
+    """Plot each feature's own logit as it is steered.
+
+    Args:
+        steering: What `geometry.steer` returned.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.steering_curves(report.steering)
+    """
     figure = go.Figure()
     for name, curve in steering.curves.items():
         figure.add_scatter(x=curve.index, y=curve[name], name=label(name), mode="lines")
     return styled(figure, "Steering each feature along its class-mean direction", "strength", "its mean logit")
 
 
+@public
 def gradient_clouds(pca: GradientPca) -> go.Figure:
-    """Plot every feature's unit gradients. A linear feature's make a tight cluster."""
+    """Plot every feature's unit gradients. A linear feature's make a tight cluster.
+
+    Args:
+        pca: What `geometry.gradient_pca` returned.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.gradient_clouds(report.gradients)
+    """
     names = [name for name, points in pca.points.items() for _ in points]
     return cloud(np.concatenate(list(pca.points.values())), names, title="Unit gradients, in one PCA")
 
 
+@public
 def basin(report: FeatureReport, feature: str) -> go.Figure:
-    """Plot the test activations in a feature's decoder subspace, in 3D."""
+    """Plot the test activations in a feature's decoder subspace, in 3D.
+
+    Args:
+        report: What `geometry.find_nonlinear_features` returned.
+        feature: The name of one feature.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.basin(report, "basin")
+    """
     check_choice("feature", feature, tuple(report.projections))
     z, kinds = report.projections[feature], np.where(report.labels[feature], "positive", "negative")
     figure = cloud(np.pad(z, [(0, 0), (0, 3 - z.shape[1])]), kinds, title=f"{feature}, in its decoder's subspace")
     return figure.update_layout(height=600)
 
 
+@public
 def landscape(landscape: Landscape, feature: str, labels: Any = None) -> go.Figure:
-    """Plot a feature's logit over the plane, with its zero contour; and with their `labels`, the activations."""
+    """Plot a feature's logit over the plane, with its zero contour; and with their `labels`, the activations.
+
+    Args:
+        landscape: What `geometry.score_landscape` returned.
+        feature: The name of one feature.
+        labels: That feature's label for each activation.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.landscape(report.landscape, "basin")
+    """
     check_choice("feature", feature, tuple(landscape.scores))
     figure = go.Figure() if labels is None else cloud(landscape.points, np.where(labels, "positive", "negative"))
     scores = landscape.scores[feature]
@@ -66,8 +114,17 @@ def landscape(landscape: Landscape, feature: str, labels: Any = None) -> go.Figu
     return styled(figure, f"The logit of {feature}", "first principal axis", "second")
 
 
+@public
 def write_feature_page(path: str | os.PathLike[str], report: FeatureReport) -> None:
-    """Write one self-contained page: the tables, the notes, and figures of the nonlinear features and of one other."""
+    """Write one self-contained page: the tables, the notes, and figures of the nonlinear features and of one other.
+
+    Args:
+        path: The file to write.
+        report: What `geometry.find_nonlinear_features` returned.
+
+    Example:
+        >>> lch.plots.write_feature_page("features.html", report)
+    """
     table, sections = report.table, list[tuple[str, Any]]()
     figures: Mapping[str, go.Figure] = {
         "Steering": steering_curves(report.steering),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from lch_lens.calls import public
 from lch_lens.data.sources import Data, open_data
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.plots.markup import token_chips
@@ -50,6 +51,7 @@ choose(0);
 </script>"""
 
 
+@public
 def write_sae_page(
     path: str | os.PathLike[str],
     codes: Codes,
@@ -71,6 +73,9 @@ def write_sae_page(
         sae: With `model`, for an SAE of an MLP's centroids: also show each latent's neurons, and the tokens that
             switching it off promotes and suppresses.
         model: The SAE's model.
+
+    Example:
+        >>> lch.plots.write_sae_page("sae.html", codes)
     """
     if (sae is None) != (model is None):
         raise CentroidError("The latents' neurons need both sae= and model=. Pass both, or neither.")

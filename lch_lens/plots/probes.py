@@ -7,12 +7,25 @@ import os
 import pandas as pd
 import plotly.graph_objects as go
 
+from lch_lens.calls import public
 from lch_lens.errors import check_choice
 from lch_lens.plots.page import BLUE, ORANGE, label, styled, write_page
 
 
+@public
 def probe_comparison(table: pd.DataFrame, metric: str = "accuracy") -> go.Figure:
-    """Plot a table from `probes.compare`: a pair of bars for each test set, and for each span if there are several."""
+    """Plot a table from `probes.compare`: a pair of bars for each test set, and for each span if there are several.
+
+    Args:
+        table: What `probes.compare` returned.
+        metric: Which of its columns to plot, such as "auc".
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.probe_comparison(table, "auc")
+    """
     check_choice("metric", metric, ("auc", "accuracy", "margin_gap", "overlap"))
     figure, has_several = go.Figure(), table["span"].nunique() > 1
     for kind, colour in (("centroids", ORANGE), ("activations", BLUE)):
@@ -25,7 +38,16 @@ def probe_comparison(table: pd.DataFrame, metric: str = "accuracy") -> go.Figure
     return styled(figure, "Probes" if has_several else f"Probes at {table['span'].iloc[0]}", "", metric)
 
 
+@public
 def write_probe_page(path: str | os.PathLike[str], table: pd.DataFrame) -> None:
-    """Write one self-contained page with the comparison's figures and its table."""
+    """Write one self-contained page with the comparison's figures and its table.
+
+    Args:
+        path: The file to write.
+        table: What `probes.compare` returned.
+
+    Example:
+        >>> lch.plots.write_probe_page("probes.html", table)
+    """
     figures = [("", probe_comparison(table, metric)) for metric in ("accuracy", "auc")]
     write_page(path, "Centroids against activations", [*figures, ("Every score", table)])

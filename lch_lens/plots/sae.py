@@ -10,6 +10,7 @@ import pandas as pd
 import plotly.graph_objects as go
 from torch import Tensor
 
+from lch_lens.calls import public
 from lch_lens.data.images import decoded
 from lch_lens.data.sources import Data, open_data
 from lch_lens.errors import CentroidError
@@ -23,8 +24,19 @@ _CONTEXT = 24
 """Tokens shown on each side of the highest."""
 
 
+@public
 def firing_frequencies(codes: Codes | Mapping[str, Codes]) -> go.Figure:
-    """Plot how often each live latent fires, most often first, for one set of codes or several by name."""
+    """Plot how often each live latent fires, most often first, for one set of codes or several by name.
+
+    Args:
+        codes: What `sae.encode` returned.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.firing_frequencies(codes)
+    """
     figure = go.Figure()
     for name, each in (codes if isinstance(codes, Mapping) else {"codes": codes}).items():
         shares, latents = each.frequencies.sort(descending=True)
@@ -36,8 +48,19 @@ def firing_frequencies(codes: Codes | Mapping[str, Codes]) -> go.Figure:
     return styled(figure, "Firing frequencies", "live latents, in order", "share of rows").update_yaxes(type="log")
 
 
+@public
 def similarity_histogram(similarity: pd.DataFrame) -> go.Figure:
-    """Plot a table from `dictionary_similarity`, beside its random baseline."""
+    """Plot a table from `dictionary_similarity`, beside its random baseline.
+
+    Args:
+        similarity: What `sae.dictionary_similarity` returned.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.similarity_histogram(lch.sae.dictionary_similarity(sae, sae))
+    """
     figure, edges = go.Figure(), np.linspace(min(0, similarity[["cosine", "random"]].min(axis=None)), 1, 51)
     for column, name in (("cosine", "the other SAE"), ("random", "a random dictionary")):
         counts, _ = np.histogram(similarity[column].clip(upper=1), edges)
@@ -46,11 +69,21 @@ def similarity_histogram(similarity: pd.DataFrame) -> go.Figure:
     return styled(figure, "Each latent's nearest direction", "cosine", "latents")
 
 
+@public
 def top_examples(codes: Codes, latent: int, n: int = 9, *, data: Data | None = None) -> Html:
     """Show the examples on which a latent fires hardest, as highlighted text or a grid of images.
 
     Args:
+        codes: What `sae.encode` returned.
+        latent: The latent's number.
+        n: How many examples to show.
         data: What the codes were computed from. It is needed only if they came from a store.
+
+    Returns:
+        HTML, which a notebook shows.
+
+    Example:
+        >>> lch.plots.top_examples(codes, latent)
     """
     return examples_in(codes, latent, codes.top(latent, n), data)
 
@@ -72,8 +105,22 @@ def examples_in(codes: Codes, latent: int, table: pd.DataFrame, data: Data | Non
     )
 
 
+@public
 def nearest_examples(codes: Codes, row: int, n: int = 8, *, data: Data | None = None) -> Html:
-    """Show a row's example, and then those of its Jaccard neighbours. `data` is as in `top_examples`."""
+    """Show a row's example, and then those of its Jaccard neighbours. `data` is as in `top_examples`.
+
+    Args:
+        codes: What `sae.encode` returned.
+        row: The row's number.
+        n: How many neighbours to show.
+        data: What the codes were computed from. It is needed only if they came from a store.
+
+    Returns:
+        HTML, which a notebook shows.
+
+    Example:
+        >>> lch.plots.nearest_examples(codes, 0)
+    """
     table = codes.neighbours(row, n)
     captions = ["this one", *(f"{value:.2f}" for value in table["jaccard"])]
     return _whole_examples(codes, [int(codes.examples[row]), *table["example"]], captions, data)

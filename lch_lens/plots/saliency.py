@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from plotly.colors import sample_colorscale, unlabel_rgb
 from torch import Tensor
 
+from lch_lens.calls import public
 from lch_lens.errors import CentroidError
 from lch_lens.files import write_atomically
 from lch_lens.plots.markup import highlighted, joined
@@ -25,10 +26,20 @@ def _name(span: Span) -> str:
     return f"to {span.end or 'the output'}"
 
 
+@public
 def saliency_picture(saliency: Saliency) -> Image.Image:
     """Draw the image and, for each span, its centroid in colour and that centroid's strength.
 
     Those of random weights come below. Each map has its own scale, which saturates at its 99th percentile.
+
+    Args:
+        saliency: What `saliency_maps` returned.
+
+    Returns:
+        A Pillow image.
+
+    Example:
+        >>> lch.plots.saliency_picture(lch.saliency_maps(vision_model, Path("photo.jpg"), n_samples=2))
     """
     if saliency.pixels is None:
         raise CentroidError("These maps are of a text. Use saliency_text, or write them to an .html file.")
@@ -60,8 +71,19 @@ def _rgb(values: Tensor) -> Image.Image:
     return Image.fromarray((255 * three).round().byte().permute(1, 2, 0).numpy())
 
 
+@public
 def saliency_text(saliency: Saliency) -> Html:
-    """Show the tokens once for each span, each as dark as its centroid is long. Random weights' come below."""
+    """Show the tokens once for each span, each as dark as its centroid is long. Random weights' come below.
+
+    Args:
+        saliency: What `saliency_maps` returned.
+
+    Returns:
+        HTML, which a notebook shows.
+
+    Example:
+        >>> lch.plots.saliency_text(saliency)
+    """
     if saliency.tokens is None:
         raise CentroidError("These maps are of an image. Use saliency_picture, or write them to a .png file.")
     lines = []
@@ -72,8 +94,17 @@ def saliency_text(saliency: Saliency) -> Html:
     return joined(lines)
 
 
+@public
 def write_saliency(path: str | os.PathLike[str], saliency: Saliency) -> None:
-    """Write an image's maps to a .png file, or a text's to an .html file."""
+    """Write an image's maps to a .png file, or a text's to an .html file.
+
+    Args:
+        path: The file to write.
+        saliency: What `saliency_maps` returned.
+
+    Example:
+        >>> lch.plots.write_saliency("map.html", saliency)
+    """
     check_saliency_path(path, is_text=saliency.tokens is not None)
     if saliency.tokens is not None:
         check = [("Beside random weights", saliency.similarity())] if saliency.random else []

@@ -11,12 +11,26 @@ import plotly.graph_objects as go
 
 from lch_lens.attribution import Attribution
 from lch_lens.attribution.summary import controls_summary, sweep_summary
+from lch_lens.calls import public
 from lch_lens.errors import CentroidError
 from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, as_markup, folded, label, styled, write_page
 
 
+@public
 def layer_scatter(result: Attribution, layer: int | None = None, *, n_labelled: int = 5) -> go.Figure:
-    """Plot each neuron's score in a layer; left out, the layer with the highest score. Estimates are hollow."""
+    """Plot each neuron's score in a layer; left out, the layer with the highest score. Estimates are hollow.
+
+    Args:
+        result: What `neuron_attribution` returned.
+        layer: The layer's number.
+        n_labelled: How many of the top neurons to name.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.layer_scatter(sweep, 6)
+    """
     layer = int(result.top(1)["layer"][0]) if layer is None else layer
     table = result.to_frame(layer)
     hover = "neuron %{x}<br>score %{y:.4g}<br>rank %{customdata[0]}%{customdata[1]}<extra></extra>"
@@ -44,8 +58,19 @@ def layer_scatter(result: Attribution, layer: int | None = None, *, n_labelled: 
     return styled(figure, f"Layer {table['layer'][0]}", "neuron", "score")
 
 
+@public
 def position_map(result: Attribution) -> go.Figure:
-    """Plot the highest score at each layer and position, from a sweep with `keep="position"`."""
+    """Plot the highest score at each layer and position, from a sweep with `keep="position"`.
+
+    Args:
+        result: What `neuron_attribution` returned.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.position_map(sweep)
+    """
     if result.settings.keep != "position":
         raise CentroidError('The map needs each position\'s scores. Sweep with pos=None, keep="position".')
     kept = {layer: result.kept(layer).dropna(how="all") for layer in result}
@@ -86,6 +111,7 @@ def _ablation_bars(interventions: pd.DataFrame) -> go.Figure:
     return figure.update_layout(height=280, margin={"t": 10, "b": 50})
 
 
+@public
 def write_sweep_page(
     path: str | os.PathLike[str],
     result: Attribution,
@@ -97,8 +123,14 @@ def write_sweep_page(
     """Write one self-contained page: the result in a sentence, what ablation does, the map, and the layers' scatters.
 
     Args:
+        path: The file to write.
+        result: What `neuron_attribution` returned.
+        n: How many of the top neurons to list.
         positions: The sweep that the map is drawn from. Left out: `result`, if it kept its positions.
         interventions: A table from `intervene`, to show too.
+
+    Example:
+        >>> lch.plots.write_sweep_page("sweep.html", sweep)
     """
     settings, top = result.settings, result.top(n)
     described = {name: value for name, value in vars(settings).items() if name not in ("tokens", "keep", "n_layers")}

@@ -14,6 +14,7 @@ import torch
 from sklearn.base import clone
 from torch import Tensor, nn
 
+from lch_lens.calls import public
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Source
@@ -39,6 +40,7 @@ _PROBES = {
 _KINDS = ("centroids", "activations")
 
 
+@public
 def compare(
     model: nn.Module,
     train: Any,
@@ -60,15 +62,28 @@ def compare(
     """Fit a probe on one labelled set and test it on others, on each span's centroids and on its outputs.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         train: Labelled data, a store with activations, or a pair `(inputs, labels)`.
         tests: One such set, several by name, or a list of files.
         layers: The MLPs to probe. Left out: all, unless `spans` names others.
+        spans: Any other spans, in place of `layers`.
         probe: "mass-mean", "covariance", "logistic", "quadratic", or an estimator with a `decision_function`.
         centre_each: Subtract each set's own mean from it. That looks at the test set, and suits only balanced ones.
         tokens: Whose mean stands for an example. Left out: "last" in a causal model, else "cls" or "all".
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Left out: all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+        batch_size: Examples in a forward pass. Left out: 16.
+        processor: The tokenizer or image processor, if not the model's own.
+        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        progress: Whether to show a progress bar.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
-        A row for each span, kind and test set, with the `metrics`. The other arguments are `extract`'s.
+        A row for each span, kind and test set, with the `metrics`.
+
+    Example:
+        >>> table = lch.probes.compare(model, "statements.csv", ["other-statements.csv"], layers=[4, 8])
     """
     if isinstance(probe, str):
         check_choice("probe", probe, tuple(_PROBES))

@@ -16,6 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from lch_lens.calls import public
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.probes.labels import Classes
 
@@ -30,6 +31,14 @@ def as_array(values: Any) -> Any:
     return values
 
 
+def as_numbers(values: Any, name: str) -> np.ndarray:
+    """Return a tensor, an array or nested lists in float64."""
+    try:
+        return np.asarray(as_array(values), dtype=np.float64)
+    except (TypeError, ValueError):
+        raise DataError(f"{name} must be a tensor or an array of numbers, not this {type(values).__name__}.") from None
+
+
 class MassMeanProbe(ClassifierMixin, BaseEstimator):
     """Classifies along the difference of two classes' means, with the boundary half-way between them.
 
@@ -38,13 +47,21 @@ class MassMeanProbe(ClassifierMixin, BaseEstimator):
 
     Attributes:
         coef_: The direction, `[1, d]`, toward `classes_[1]`.
+
+    Example:
+        >>> lch.probes.MassMeanProbe().fit(rows, labels).score(rows, labels)
     """
 
     def __init__(self, covariance: bool = False) -> None:
         self.covariance = covariance
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> MassMeanProbe:
-        """Fit to rows and their labels, which may be tensors."""
+        """Fit to rows and their labels, which may be tensors.
+
+        Args:
+            X: The rows, `[row, d]`.
+            y: Their labels.
+        """
         x, labels = validate_data(self, as_array(X), as_array(y), dtype=np.float64)
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
@@ -63,17 +80,31 @@ class MassMeanProbe(ClassifierMixin, BaseEstimator):
         return self
 
     def decision_function(self, X: ArrayLike) -> Float[np.ndarray, " row"]:
-        """Return each row's score, which is above zero on the side of `classes_[1]`."""
+        """Return each row's score, which is above zero on the side of `classes_[1]`.
+
+        Args:
+            X: The rows, `[row, d]`.
+        """
         check_is_fitted(self)
         return validate_data(self, as_array(X), reset=False, dtype=np.float64) @ self.coef_[0] + self.intercept_[0]
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Return each row's class."""
+        """Return each row's class.
+
+        Args:
+            X: The rows, `[row, d]`.
+        """
         is_second = self.decision_function(X) > 0
         return self.classes_[is_second.astype(int)]
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return the accuracy."""
+        """Return the accuracy.
+
+        Args:
+            X: The rows, `[row, d]`.
+            y: Their labels.
+            sample_weight: A weight for each row.
+        """
         return super().score(X, as_array(y), sample_weight)
 
     def __sklearn_tags__(self) -> Any:
@@ -82,13 +113,36 @@ class MassMeanProbe(ClassifierMixin, BaseEstimator):
         return tags
 
 
+@public
 def logistic_probe(*, C: float = 1.0, standardise: bool = True) -> Pipeline:
-    """Return scikit-learn's L2 logistic regression, with the classes weighted equally. It takes tensors too."""
+    """Return scikit-learn's L2 logistic regression, with the classes weighted equally. It takes tensors too.
+
+    Args:
+        C: The inverse strength of the L2 penalty.
+        standardise: Whether to scale each feature to unit variance first.
+
+    Returns:
+        An estimator to `fit`.
+
+    Example:
+        >>> lch.probes.logistic_probe().fit(rows, labels).score(rows, labels)
+    """
     return make_pipeline(FunctionTransformer(as_array), *[StandardScaler()] * standardise, _logistic(C))
 
 
+@public
 def quadratic_probe(*, C: float = 1.0) -> Pipeline:
-    """Return the same on standardised linear, squared and product terms, of at most 128 dimensions."""
+    """Return the same on standardised linear, squared and product terms, of at most 128 dimensions.
+
+    Args:
+        C: The inverse strength of the L2 penalty.
+
+    Returns:
+        An estimator to `fit`.
+
+    Example:
+        >>> lch.probes.quadratic_probe().fit(rows, labels).score(rows, labels)
+    """
     terms = PolynomialFeatures(2, include_bias=False)
     return make_pipeline(FunctionTransformer(_narrow), StandardScaler(), terms, StandardScaler(), _logistic(C))
 
@@ -106,14 +160,22 @@ def _narrow(x: Any) -> Any:
     return as_array(x)
 
 
+@public
 def metrics(scores: ArrayLike | Tensor, labels: ArrayLike | Tensor) -> dict[str, float]:
     """Score a probe's `decision_function`, which is above zero for 1, true, or the later of two words.
 
+    Args:
+        scores: One score for each row.
+        labels: Each row's label, of two classes.
+
     Returns:
-        `auc`; `accuracy`; `margin_gap`, the difference of the classes' mean scores; and `overlap`, the share of rows
-        on the wrong side of zero.
+        `auc`; `accuracy`; `margin_gap`, the difference of the classes' mean scores; and `overlap`, the share of rows on
+        the wrong side of zero.
+
+    Example:
+        >>> lch.probes.metrics([0.9, -0.2, 0.3], [1, 0, 0])
     """
-    values, listed = np.asarray(as_array(scores), dtype=np.float64), np.asarray(as_array(labels), dtype=object).tolist()
+    values, listed = as_numbers(scores, "scores"), np.asarray(as_array(labels), dtype=object).tolist()
     if values.shape != (len(listed),) or not np.isfinite(values).all():
         raise DataError(f"There must be one finite score for each of the {len(listed)} labels, not {values.shape}.")
     truth = Classes.of(listed, "these scores").codes(listed, "these scores")

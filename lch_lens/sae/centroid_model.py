@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -13,6 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from lch_lens.calls import warn
 from lch_lens.data.rows import RowMaker
 from lch_lens.engine.api import centroid_reads, run_with_centroid_cache
 from lch_lens.engine.batch import Batch
@@ -43,6 +43,9 @@ class CentroidModel:
         readout: A vector or a function, as in `run_with_centroid_cache`.
         end_pos: "own" gives each token its own centroid, which a span that crosses attention needs.
         processor: The tokenizer, if not the model's own.
+
+    Example:
+        >>> lch.CentroidModel(model, lch.Span.mlp(6)).hook_name
     """
 
     def __init__(
@@ -88,6 +91,7 @@ class CentroidModel:
         """Record the span, the readout and the model in the metadata of an SAE or of its config, and return that.
 
         Args:
+            sae: An SAE that a runner trained on this model, or its config.
             hook_name: Which of several spans it is for. Left out: the one that its metadata names.
         """
         metadata = getattr(sae, "cfg", sae).metadata  # type: ignore[union-attr]
@@ -184,10 +188,9 @@ class CentroidModel:
     ) -> tuple[Tensor, Tensor]:
         """Return the same with an SAE spliced in. For a centroid there is nowhere to splice it, so they are NaN."""
         if any(name in self._spans for name, _ in fwd_hooks):
-            warnings.warn(
+            warn(
                 "A centroid isn't part of the forward pass, so SAELens's cross-entropy and KL metrics with the SAE "
-                "or an ablation spliced in are logged as NaN. Its other metrics hold.",
-                stacklevel=2,
+                "or an ablation spliced in are logged as NaN. Its other metrics hold."
             )
             undefined = self.W_E.new_full((), torch.nan)
             return undefined.expand(*tokens.shape, 1), undefined.expand_as(tokens[:, 1:])

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from scipy import sparse
 from torch import Tensor
 
+from lch_lens.calls import public
 from lch_lens.data.example import Source
 from lch_lens.data.rows import Rows
 from lch_lens.engine.modes import widened
@@ -25,6 +26,7 @@ _DENSE = 0.1
 """A latent that fires on more than this share of rows is dense."""
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class Codes:
     """Each latent's value on each row, on the CPU."""
@@ -68,7 +70,12 @@ class Codes:
         return replace(self, matrix=means @ self.matrix, examples=examples, positions=none, token_ids=none)
 
     def neighbours(self, rows: int | Sequence[int] | None = None, n: int = 8) -> pd.DataFrame:
-        """Return each of the `rows`' `n` nearest other rows, by the Jaccard similarity of the latents that fire."""
+        """Return each of the `rows`' `n` nearest other rows, by the Jaccard similarity of the latents that fire.
+
+        Args:
+            rows: The rows' numbers. Left out: all.
+            n: How many neighbours each gets.
+        """
         check_count("n", n)
         queries = np.arange(len(self)) if rows is None else np.atleast_1d(rows)
         if queries.dtype.kind != "i" or not ((queries >= 0) & (queries < len(self))).all():
@@ -86,7 +93,12 @@ class Codes:
 
     def top(self, latent: int, n: int = 9) -> pd.DataFrame:
         """Return the `n` examples on which a latent fires hardest, each with its row, position and value. For texts,
-        also the `token`, and the `text` around it with the token in «guillemets»."""
+        also the `token`, and the `text` around it with the token in «guillemets».
+
+        Args:
+            latent: The latent's number.
+            n: How many examples.
+        """
         check_count("n", n)
         table = self._ranked(latent).head(n)
         if not self._is_text:

@@ -7,20 +7,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from sae_lens import SAE
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from lch_lens.calls import public
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.sae.codes import Codes
 
 _VALUES_AT_ONCE = 2**24
 
 
+@public
 def probe_accuracy(train: Codes, test: Codes, *, C: float = 1.0) -> float:
     """Fit a logistic probe to each training example's mean code, and return its accuracy on the test examples.
 
     The codes are first divided by their mean length, so that `C` means the same for any SAE.
+
+    Args:
+        train: The codes of labelled examples to fit on.
+        test: Those to test on.
+        C: The inverse strength of the L2 penalty.
+
+    Returns:
+        The share of the test examples that it gets right.
+
+    Example:
+        >>> lch.sae.probe_accuracy(codes, codes)
     """
     if train.matrix.shape[1] != test.matrix.shape[1]:
         raise CentroidError("These codes are of different SAEs. Encode both sets with one.")
@@ -41,12 +55,24 @@ def _labelled(codes: Codes, name: str) -> tuple[Any, list[str]]:
     return pooled.matrix.astype(np.float64), list(map(str, labels))
 
 
+@public
 @torch.no_grad()
-def dictionary_similarity(sae: Any, other: Any, *, seed: int = 0) -> pd.DataFrame:
+def dictionary_similarity(sae: SAE, other: SAE, *, seed: int = 0) -> pd.DataFrame:
     """Return each latent's nearest decoder direction in another SAE, and the cosine between them.
 
     The column `random` has the cosine with the nearest of as many random directions. Models that were trained apart
     share no basis, so between them expect no more than that.
+
+    Args:
+        sae: A SAELens SAE.
+        other: Another, of the same width.
+        seed: Seeds all that is random. The global generator is left alone.
+
+    Returns:
+        A row for each latent of `sae`.
+
+    Example:
+        >>> similarity = lch.sae.dictionary_similarity(sae, sae)
     """
     own, theirs = sae.W_dec.float(), other.W_dec.to(sae.W_dec.device, torch.float32)
     if own.shape[1] != theirs.shape[1]:

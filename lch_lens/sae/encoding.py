@@ -8,6 +8,7 @@ from typing import Any
 from sae_lens import SAE
 from torch import nn
 
+from lch_lens.calls import public
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.data.rows import Tokens
@@ -22,6 +23,7 @@ from lch_lens.store import CentroidStore
 from lch_lens.store.matching import as_store, labels_of, require_made_as, rows_of
 
 
+@public
 def encode(
     sae: SAE,
     model: nn.Module | None,
@@ -38,10 +40,22 @@ def encode(
     """Compute the centroids or activations that an SAE was trained on, and encode them. Another model is refused.
 
     Args:
-        model: May be None if `input` is a store.
+        sae: A SAELens SAE.
+        model: The SAE's model, or None if `input` is a store.
         input: As in `neuron_attribution`, or a store.
         tokens: Which get a row. Left out: those that the SAE was trained on. Padding and BOS never do.
         readout: The readout function that it was trained with, if any. A vector is in its metadata.
+        batch_size: Examples in a forward pass. Left out: 16.
+        processor: The tokenizer or image processor, if not the model's own.
+        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        progress: Whether to show a progress bar.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+
+    Returns:
+        The codes: a sparse row for each token, with `top`, `frequencies` and `report`.
+
+    Example:
+        >>> codes = lch.sae.encode(sae, model, ["The cat sat", "The dogs ran"])
     """
     if not isinstance(sae, SAE):
         raise CentroidError(f"encode takes an SAE first, not a {type(sae).__name__}. Open one with SAE.load_from_disk.")

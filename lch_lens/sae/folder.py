@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import json
 import tempfile
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -21,6 +20,7 @@ import torch
 from sae_lens import SAE, SAETrainer
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
+from lch_lens.calls import warn
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL, UNREADABLE, checksum, json_checksum, write_atomically
 from lch_lens.sae.row_stream import Place, Witness
@@ -69,9 +69,7 @@ class RunFolder:
                 f"The run in {self.path} had other hooks, or another readout function or processor. {_REMEDY}"
             )
         if "examples" not in found and isinstance(found["data"], list) and found["data"][1] is None:
-            warnings.warn(
-                f"The run in {self.path} recorded only its data's length, so check that it was this data.", stacklevel=2
-            )
+            warn(f"The run in {self.path} recorded only its data's length, so check that it was this data.")
 
     def _read_checkpoint(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         file = self.path / CHECKPOINT

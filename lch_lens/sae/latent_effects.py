@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float
 from sae_lens import SAE
 from torch import Tensor, nn
 
+from lch_lens.calls import public
 from lch_lens.circuits import Task
 from lch_lens.circuits.patching import PatchedBatch, Patching, patching
 from lch_lens.circuits.unit_effects import warn_if_not_done
@@ -25,6 +26,7 @@ from lch_lens.models.tokens import bos_of
 from lch_lens.sae.latents import MlpLatents, Target
 
 
+@public
 def latent_effects(
     sae: SAE,
     model: nn.Module,
@@ -55,7 +57,7 @@ def latent_effects(
         length moved.
 
     Example:
-        >>> latent_effects(sae, model, circuits.Task.example(), 10)
+        >>> lch.sae.latent_effects(sae, model, lch.circuits.Task.example(), 10)
     """
     check_count("n_controls", n_controls)
     check_count("seed", seed, least=0)

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from sae_lens import SAE
 from torch import Tensor, nn
 
+from lch_lens.calls import public
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.closed_form import Gains, Neurons, mlp_centroid, neuron_gains
@@ -22,6 +23,7 @@ from lch_lens.models.tokens import bos_of
 from lch_lens.sae.latents import MlpLatents
 
 
+@public
 def latent_neurons(
     sae: SAE,
     model: nn.Module,
@@ -57,7 +59,7 @@ def latent_neurons(
         over. The first rows can be passed to `intervene` and to `circuits.Circuit`.
 
     Example:
-        >>> latent_neurons(sae, model, "The keys to the cabinet", 12).head(10)
+        >>> lch.sae.latent_neurons(sae, model, "The keys to the cabinet", latent, pos=-1).head(10)
     """
     latents = MlpLatents(sae, model)
     preprocessor = Preprocessor(latents.anatomy, processor, max_tokens, model_kwargs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +14,7 @@ from jaxtyping import Bool
 from sae_lens import SAE
 from torch import Tensor, nn
 
+from lch_lens.calls import public, warn
 from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, following
@@ -107,6 +107,7 @@ class _Steerer:
         self.steering._tables.append(self._table.assign(after=after.numpy(), reached=reached.numpy())[_COLUMNS])
 
 
+@public
 @contextmanager
 def steer(
     sae: SAE, model: nn.Module, latent: int, value: float, *, pos: Pos = None, max_change: float = 1.0
@@ -128,23 +129,23 @@ def steer(
         you also get a warning.
 
     Example:
-        >>> with steer(sae, model, 12, 0) as steering:
+        >>> with lch.sae.steer(sae, model, latent, 0) as steering:
         ...     text = model.generate("The keys to the cabinet", max_new_tokens=8)
         >>> steering.to_frame()
     """
-    if not (0 <= value < math.inf and 0 < max_change < math.inf):
+    latents = MlpLatents(sae, model)
+    if value is None or isinstance(value, str) or not (0 <= value < math.inf and 0 < max_change < math.inf):
         raise CentroidError(f"value must be at least 0 and max_change above 0, not {value!r} and {max_change!r}.")
     if not (
         pos is None or isinstance(pos, slice) or (np.asarray(plain(pos)).dtype.kind == "i" and np.ndim(plain(pos)) < 2)
     ):
         raise CentroidError(f"pos is an integer, a slice or a list of integers, not {pos!r}.")
-    latents = MlpLatents(sae, model)
     steerer = _Steerer(steering := Steering(latents, Target(latents.checked(latent), float(value)), pos, max_change))
     reads = {latents.located.span: Centroid(latents.located, latents.request)}
     with following(latents.anatomy, reads, [Edit(latents.located.start, shift=steerer.shift)]) as forward:
         steerer.forward, forward.record = forward, steerer
         yield steering
     if forward.passes and steering.to_frame().empty:
-        warnings.warn(f"No token lay at pos={pos!r}, so nothing was steered.", stacklevel=3)
+        warn(f"No token lay at pos={pos!r}, so nothing was steered.")
     if len(steering.failures):
-        warnings.warn(f"{steering}. See its failures, and try a larger value or max_change.", stacklevel=3)
+        warn(f"{steering}. See its failures, and try a larger value or max_change.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -19,6 +18,7 @@ import torch
 from sae_lens import SAE, SAETrainer
 from torch import Tensor, nn
 
+from lch_lens.calls import public, warn
 from lch_lens.data.batches import BATCH_SIZE, Preprocessor
 from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Source
@@ -47,6 +47,7 @@ CHECKPOINT_SECONDS = 15
 _REPORT_ROWS = 2**15
 
 
+@public
 def train_sae(
     model: nn.Module | None,
     data: Any,
@@ -81,27 +82,41 @@ def train_sae(
     """Train a SAELens SAE on a span's centroids, or finish the run that the same call began in `out`.
 
     Args:
-        model: May be None if `data` is a store.
+        model: The model, or None if `data` is a store.
         data: As in `extract`, or a store. A text beyond the context is split, and an empty one is skipped and counted.
-        span: May be left out if `data` is a store of one span.
+        span: The span whose centroids are learned. It may be left out if `data` is a store of one span.
         d_sae: Latents. Left out: eight for each dimension.
         k: Latents that fire on a row. Left out: 32, or half the dimension if that is less.
         training_tokens: Rows to train on. The data is reused if it has fewer.
         out: The folder for the SAE, and for checkpoints until then.
         activations: Also train an SAE on the span's outputs, from the same passes, into `out`/activations.
         tokens: Which get a row, as in `extract`. Left out: all but padding and BOS.
-        architecture: Any that SAELens can train. `sae_options` sets other fields of its config.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Left out: all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+        architecture: Any that SAELens can train.
+        sae_options: Other fields of that architecture's config.
+        lr: The learning rate.
         train_batch_size: Rows in a step. Left out: a two-thousandth of the run, from 64 to 4,096.
         buffer_size: Rows that are held and shuffled together.
         held_out: The share of examples, up to 4,096 of them, that is kept for the closing report.
+        seed: Seeds all that is random. The global generator is left alone.
         device: The SAE's. Left out: the model's.
         wandb_project: Log to this project.
+        batch_size: Examples in a forward pass. Left out: 16.
+        processor: The tokenizer or image processor, if not the model's own.
+        max_tokens: Cut texts to this length. Left out: a long text is split.
         pack: Put the texts end to end, in contexts of this many tokens.
+        overwrite: Replace a run that is already in `out`, unless it is this very run and unfinished.
+        progress: Whether to show a progress bar.
         distributed: Under `torchrun`, share the model's passes. Every process makes this call, and gets the one SAE.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
-        The centroid SAE. `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. The other
-        arguments are `extract`'s.
+        The centroid SAE. `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report.
+
+    Example:
+        >>> sae = lch.train_sae(model, "texts.txt", lch.Span.mlp(6), d_sae=64, k=4, training_tokens=10_000)
     """
     for name, value in {"training_tokens": training_tokens, "buffer_size": buffer_size}.items():
         check_count(name, value)
@@ -185,7 +200,7 @@ def train_sae(
         if folder is not None:
             processes.first(partial(folder.finish, saes))
     if is_first and n_empty:
-        warnings.warn(f"{n_empty:,} empty examples were skipped.", stacklevel=2)
+        warn(f"{n_empty:,} empty examples were skipped.")
     if is_first and progress and all(reports):
         table = pd.DataFrame(reports, index=[record.kind for record in records])
         print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)

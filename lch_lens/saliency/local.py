@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from lch_lens.attribution.sweep_runner import is_per_example
+from lch_lens.calls import public
 from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
@@ -35,6 +36,7 @@ from lch_lens.saliency.logprob_readout import LogProbability, LogprobReadout, en
 from lch_lens.spans import Span
 
 
+@public
 def local_centroid(
     model: nn.Module,
     input: Any,
@@ -55,12 +57,28 @@ def local_centroid(
     """Return the mean centroid over noisy copies of the span's start: the pixels, or a text's embeddings.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: As in `neuron_attribution`. Texts are padded on the right.
         span: One span, for a tensor; or a list with one start, which share their passes, for a mapping.
+        n_samples: How many noisy copies to average over.
         noise: The standard deviation, as a share of each example's range. 0 gives the plain centroid.
-        answer: Read out the log-probability of this continuation, class name or logit number. It applies to spans
-            that end at the model's output.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Left out: all ones.
+        seed: Seeds all that is random. The global generator is left alone.
+        answer: Read out the log-probability of this continuation, class name or logit number. It applies to spans that
+            end at the model's output.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
         batch_size: Noisy copies in a forward pass, which is what memory follows. Left out: 16.
+        processor: The tokenizer or image processor, if not the model's own.
+        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        progress: Whether to show a progress bar.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+
+    Returns:
+        A tensor in the shape of the span's start; for a list of spans, a `CentroidCache`.
+
+    Example:
+        >>> lch.local_centroid(model, "The tower is in", answer=" Paris", noise=0.02)
     """
     check_count("n_samples", n_samples)
     check_count("seed", seed, least=0)

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from lch_lens.calls import public
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.modes import widened
@@ -21,6 +22,7 @@ from lch_lens.saliency.local import local_centroid
 from lch_lens.spans import Span
 
 
+@public
 @dataclass(frozen=True)
 class Saliency:
     """Local centroids of one image or text, on the CPU."""
@@ -34,7 +36,12 @@ class Saliency:
     tokens: list[str] | None
 
     def strengths(self, span: Span, *, random: bool = False) -> Tensor:
-        """Return the length of the centroid at each pixel or token."""
+        """Return the length of the centroid at each pixel or token.
+
+        Args:
+            span: Which map.
+            random: Take that of the random weights.
+        """
         return (self.random if random else self.centroids)[span].norm(dim=-1 if self.pixels is None else 0)
 
     def similarity(self) -> pd.DataFrame:
@@ -48,6 +55,7 @@ class Saliency:
         return pd.DataFrame(rows, columns=["span", "cosine", "rank_correlation"])
 
 
+@public
 def saliency_maps(
     model: nn.Module,
     input: Any,
@@ -62,8 +70,20 @@ def saliency_maps(
     """Return the local centroids of one image or text, from the model's input to each span's end.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        input: One image, the `Path` of one, or one text.
+        spans: Spans from the model's input: `Span()`, or `Span(end=...)` for a hidden layer.
         check: Also compute them, with the same noise, on a copy of the model whose weights are random.
+        seed: Seeds all that is random. The global generator is left alone.
+        processor: The tokenizer or image processor, if not the model's own.
+        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
         **options: Passed to `local_centroid`.
+
+    Returns:
+        The maps, with `strengths(span)` and `similarity()`.
+
+    Example:
+        >>> saliency = lch.saliency_maps(model, "The tower is in", answer=" Paris", noise=0.02)
     """
     listed = [spans] if isinstance(spans, Span) else list(spans)
     if any(not isinstance(span, Span) or span._kind or span.start for span in listed):

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lch_lens.calls import public
 from lch_lens.data.batches import BATCH_SIZE, Preprocessor, chunked
 from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Example, Source
@@ -55,6 +56,7 @@ SHARD_BYTES = 2**24
 _DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
+@public
 def extract(
     model: nn.Module,
     data: Data,
@@ -79,10 +81,14 @@ def extract(
     """Write the centroids of a dataset to a store, or finish a store that the same call began.
 
     Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         data: A file, a folder, a dataset or its name, a list, or what `open_data` returns.
+        spans: One span or several.
+        out: The store's folder.
         tokens: Which tokens get a row: "all", "last", "cls" or "patches". Padding never does.
         activations: Also store each span's end tensor at those tokens, from the same pass.
-        readout: A vector or a function, as in `run_with_centroid_cache`; so is `end_pos`.
+        readout: One vector for every token, or a function from the span's end to one number for each example.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
         store_dtype: Left out: the model's.
         batch_size: Examples in a forward pass. Left out: 16.
         shard_size: The most examples in a shard, and the share that a process takes at a time.
@@ -91,7 +97,16 @@ def extract(
         pack: Put the texts end to end, in contexts of this many tokens. Those are then the store's examples, and its
             `documents` and `document_positions` say where each token came from.
         overwrite: Empty a store that is already there, unless it is this very extraction's and unfinished.
+        progress: Whether to show a progress bar.
         distributed: Under `torchrun`, share the work. Every process must then make this call.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+
+    Returns:
+        The finished store.
+
+    Example:
+        >>> store = lch.extract(model, "texts.txt", lch.Span.mlp(6), "store")
+        >>> store[:10]
     """
     for name, value in {"batch_size": batch_size, "shard_size": shard_size}.items():
         check_count(name, 1 if value is None else value)

@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lch_lens.calls import public
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
 from lch_lens.spans import Span, counted_from_start, from_fields
 from lch_lens.store.layout import Manifest, Shard, open_shard, whole_shards
@@ -35,12 +36,17 @@ class StoreBatch:
     positions: Int[Tensor, " row"]
 
 
+@public
 class CentroidStore:
     """The rows that an extraction wrote, in example then position order. Only the shards asked for are read, each
     checked against its checksum when it is first used.
 
     Args:
+        path: The store's folder.
         span: Which span to read, if the store has several.
+
+    Example:
+        >>> lch.CentroidStore(store.path)[:10]
     """
 
     def __init__(self, path: str | os.PathLike[str], span: Span | None = None) -> None:
@@ -78,7 +84,13 @@ class CentroidStore:
         return json.loads(json.dumps({"model": self._manifest.model, "settings": self._manifest.settings}))
 
     def read(self, rows: Index = None, *, span: Span | None = None, activations: bool = False) -> Tensor:
-        """Return centroids as `[rows, d]`, or the matching activations. `rows` indexes; left out, it is all."""
+        """Return centroids as `[rows, d]`, or the matching activations. `rows` indexes; left out, it is all.
+
+        Args:
+            rows: An integer, a slice, a list or a mask. Left out: all.
+            span: Which span, if the store has several.
+            activations: Read the span's outputs instead.
+        """
         if activations and not self._manifest.settings["activations"]:
             raise CentroidError("This store has no activations. Extract it with activations=True (--activations).")
         return self._gather(f"{'activations' if activations else 'centroids'}.{self._number(span)}", rows)
@@ -86,7 +98,14 @@ class CentroidStore:
     def batches(
         self, batch_size: int, *, shuffle: bool = True, seed: int = 0, span: Span | None = None
     ) -> Iterator[StoreBatch]:
-        """Yield every row once. The order depends on the seed alone; the last batch may be short."""
+        """Yield every row once. The order depends on the seed alone; the last batch may be short.
+
+        Args:
+            batch_size: Rows in a batch.
+            shuffle: Whether to take them in a random order.
+            seed: Seeds all that is random. The global generator is left alone.
+            span: Which span, if the store has several.
+        """
         check_count("batch_size", batch_size)
         self._number(span)
         generator = torch.Generator().manual_seed(seed)
