@@ -16,12 +16,14 @@ from typing import Any
 from lch_lens.errors import DataError
 
 Lines = Iterator[tuple[int, str]]
-SPARE_CELLS = 16
+_SPARE_CELLS = 16
 """Cells that are read beyond the header's, for spreadsheets' empty ones and for messages."""
 _END = "the end of the table"
 """Put after the last row. A quote that is never closed swallows it, which DuckDB doesn't report."""
+_ABSENT = "\x01absent\x01"
+"""No cell holds this, so an empty cell is "", and only one that a short row lacks is None."""
 _QUERY = (
-    "FROM read_csv(?, delim = ?, quote = ?, escape = ?, columns = ?, max_line_size = ?, header = false, "
+    "FROM read_csv(?, delim = ?, quote = ?, escape = ?, columns = ?, max_line_size = ?, nullstr = ?, header = false, "
     "auto_detect = false, null_padding = true, parallel = false, store_rejects = true)"
 )
 
@@ -31,24 +33,29 @@ def parsed_table(lines: Callable[[], Lines], mark: str, name: str) -> Iterator[t
     import duckdb
 
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as database:
-        copy, counts, size, first, unclosed = Path(folder, "table.csv"), dict[int, None](), 0, 0, 0
+        copy, counts, width, size, first, unclosed = Path(folder, "table.csv"), set[int](), 0, 0, 0, 0
         with copy.open("w", encoding="utf-8", newline="") as file:
             for number, line in lines():
                 first, size = first or number, size + file.write(line)
+                width = width or (line.count(mark) + 1) * bool(line.strip())
                 unclosed = number if line.count('"') % 2 else unclosed
-                counts |= {line.count(mark) + 1: None} if line.strip() else {}
+                counts |= {line.count(mark) + 1} if line.strip() else set()
             file.write(f"\n{_END}\n")
         if not counts:
             return
-        columns = {f"cell{i}": "VARCHAR" for i in range(next(iter(counts)) + SPARE_CELLS)}
+        columns = {f"cell{i}": "VARCHAR" for i in range(width + _SPARE_CELLS)}
 
         def rows(quote: str) -> Iterator[list[str]]:
-            arguments: Any = [str(copy), mark, quote, quote, columns, min(4 * size, 2**28) + 64]
+            arguments: Any = [str(copy), mark, quote, quote, columns, min(4 * size, 2**28) + 64, _ABSENT]
             result = database.execute(_QUERY, arguments)
-            return ([cell or "" for cell in row] for some in iter(lambda: result.fetchmany(256), []) for row in some)
+            return (
+                [cell for cell in row if cell is not None]
+                for some in iter(lambda: result.fetchmany(256), [])
+                for row in some
+            )
 
         quote, is_even = '"', mark == "\t" and len(counts) == 1 and 1 not in counts
-        is_closed = [row[0] for row in deque(rows(quote), maxlen=1)] == [_END]
+        is_closed = list(deque(rows(quote), maxlen=1)) == [[_END]]
         ((place,),) = database.sql("SELECT min(line_byte_position) FROM reject_errors").fetchall()
         if (place is not None or not is_closed) and not is_even:
             number = unclosed if place is None else first + copy.read_bytes()[:place].count(b"\n")

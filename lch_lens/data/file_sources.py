@@ -15,7 +15,7 @@ from lch_lens.data.records import Fields, from_record
 from lch_lens.data.text_files import SUFFIXES, TextFile, kind_of
 from lch_lens.errors import DataError
 
-_NUMBER = re.compile(r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d+([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d+([eE][-+]?\d+)?|-?\d[eE][-+]\d\d")
 _MISSING = re.compile(r"#?n/?a|<na>|-?nan|null|none|-+|\?|#[a-z/0]+[!?]|", re.IGNORECASE)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
@@ -113,26 +113,25 @@ def _typed(label: str | None) -> Any:
 
 
 def _count(examples: Iterable[Example]) -> int:
-    """Count the examples. Refuse labels that are meant as numbers, but would all become names."""
-    count, has_numbers, has_names, missing, comma = 0, False, False, None, None
+    """Count the examples. Speak up about labels that are meant as numbers, since one name makes names of them all."""
+    count, n_numbers = 0, 0
+    firsts: dict[str, Example] = {}
     for count, example in enumerate(examples, start=1):  # noqa: B007
-        if not isinstance(label := example.label, str):
-            has_numbers |= label is not None
-        elif _MISSING.fullmatch(label):
-            missing = missing or example
-        elif re.fullmatch(r"-?\d+,\d+", label):
-            comma = comma or example
+        if isinstance(label := example.label, str):
+            kind = "missing" if _MISSING.fullmatch(label) else "comma" if re.fullmatch(r"-?\d+,\d+", label) else "name"
+            firsts.setdefault(kind, example)
         else:
-            has_names = True
-    if has_numbers and missing and not has_names:
+            n_numbers += label is not None
+    if n_numbers and "missing" in firsts and "name" not in firsts:
         raise DataError(
-            f"The label of {missing.name} is missing: it is {missing.label!r}, among numbers. Fill it in, or "
-            "remove the row."
+            f"The label of {firsts['missing'].name} is missing: it is {firsts['missing'].label!r}, among numbers. "
+            "Fill it "
+            "in, or remove the row."
         )
-    if comma and not has_names:
+    if (odd := firsts.get("name") or firsts.get("comma")) and (2 * n_numbers >= count or "name" not in firsts):
         warn(
-            f"Labels such as {comma.label!r}, on {comma.name}, are read as names. If they are numbers, write them "
-            "with a "
-            "decimal point."
+            f"The label of {odd.name} is {odd.label!r}, which isn't a number, so all labels are taken as names "
+            "and numbered "
+            "afresh. If they are meant as numbers, correct it; a decimal takes a point."
         )
     return count

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lch_lens.data.delimited import SPARE_CELLS, parsed_table
+from lch_lens.data.delimited import parsed_table
 from lch_lens.errors import DataError
 
 LONGEST_LINE, LONGEST_ARRAY, DEEPEST = 2**26, 2**30, 100
@@ -138,16 +138,14 @@ class TextFile:
                 header, first = [cell and cell + " " * cells[:i].count(cell) for i, cell in enumerate(cells)], cells
                 named = list(filter(None, cells))
                 is_spaced = len(named) > 1 and all(cell[0] == " " for cell in named[1:]) and named[0][0] != " "
-                width = max(i + 1 for i, cell in enumerate(cells) if cell)
-            elif any(cells[max(width, len(header) - SPARE_CELLS) :]):
-                count = max(i + 1 for i, cell in enumerate(cells) if cell)
+            elif any(cells[len(header) :]) or any(header[len(cells) :]):
                 raise DataError(
-                    f"There are {count} cells on {name}, but {width} in the header. Put quotes around any text that "
-                    f"holds {mark!r} or a line break."
+                    f"There are {len(cells)} cells on {name}, but {len(header)} in the header. Put quotes around any "
+                    f"text that holds {mark!r} or a line break."
                 )
             elif cells != first or len(named) == 1:  # Files that were joined each bring their header.
                 cells = [cells[0], *(cell.removeprefix(" ") for cell in cells[1:])] if is_spaced else cells
-                yield dict(zip(header[:width], cells, strict=False)), name
+                yield dict(zip(header, cells, strict=False)), name
 
 
 def _parsed(text: str, name: str) -> Any:

@@ -35,6 +35,7 @@ A = [("a", 1)]
         ("padded.csv", "text,label\na,1,,,\n", A),
         ("quotes.csv", 'text,label\n"""",1\n",",0\n"\nb",1\n', [('"', 1), (",", 0), ("\nb", 1)]),
         ("names.csv", "text,label\na,NA\nb,EU\nc,1\n", [("a", "NA"), ("b", "EU"), ("c", 1)]),
+        ("scientific.csv", "text,label\na,1E+00\n", A),
         ("array.json", FRAME.to_json(orient="records", indent=1), ROWS),
         ("lines.json", JSONL, ROWS),
         ("a.jsonl.gz", gzip.compress(JSONL.encode()), ROWS),
@@ -55,6 +56,7 @@ def test_files_as_people_save_them(tmp_path, name, content, rows):
         ("a.csv", 'Title\n\ntext,label\n"a\n\nb",1\n\n,\nc,nan\n', "line 9 of a.csv is missing"),
         ("a.csv", 'text,label\na,1\n"b\nc",0\n"Hello," he said.,1\n', "line 5 of a.csv can't be read"),
         ("a.csv", 'text\na\n"open\nb\n', "line 3 of a.csv can't be read"),
+        ("a.csv", 'text,"a, b"\nno, quotes,1\n', "3 cells on line 2"),
         ("a.csv", "question,kind\nwhy,text\nhow,image\n", "Which column"),
         ("a.csv", "text\ncafé".encode("cp1252"), "encoding="),
         ("a.txt", "a cat".encode("utf-16"), "encoding="),
@@ -69,6 +71,12 @@ def test_files_as_people_save_them(tmp_path, name, content, rows):
 def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
     with pytest.raises(lch.DataError, match=message):
         lch.open_data(saved(tmp_path, name, content))
+
+
+@pytest.mark.parametrize("content", ["text,label\na,0\nb,about 1\nc,1\n", "text;label\na;0\nb;0,5\nc;1,5\n"])
+def test_a_name_among_numbers_is_pointed_out(tmp_path, content):
+    with pytest.warns(UserWarning, match="line 3 of a.csv .* isn't a number"):
+        lch.open_data(saved(tmp_path, "a.csv", content))
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path):
