@@ -189,6 +189,8 @@ class LogitReadout:
             )
         last = anatomy.locate(Span.blocks(-1)).end
         norms = [m for m in anatomy.blocks[-1].modules() if {w.ndim for w in m.parameters(recurse=False)} == {1}]
+        width = max((len(next(norm.parameters())) for norm in norms), default=0)
+        norms = [norm for norm in norms if len(next(norm.parameters())) == width]  # Not those within a head.
         reads: dict[Any, Read] = {
             norm: Activation(Site("a norm", norm, tokenwise=True), optional=True) for norm in norms
         }

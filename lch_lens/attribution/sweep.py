@@ -265,7 +265,7 @@ def _in_span(
 def _tokens(runner: SweepRunner) -> list[str] | None:
     """Return the tokens of the prompt, if there was only one."""
     batch = runner.first_batch
-    if runner.n_examples != 1 or batch is None or batch.input.is_floating_point():
+    if runner.n_examples != 1 or batch is None or batch.input.is_floating_point() or runner.anatomy.is_encoder_decoder:
         return None
     tokenizer = runner.batches.preprocessor.known_tokenizer
     real = batch.token_mask

@@ -83,6 +83,13 @@ class RowMaker:
         self.spans = list(dict.fromkeys(anatomy.locate(span).span for span in listed))
         if not self.spans:
             raise SpanError("spans is empty. Pass at least one Span.")
+        self._follow_tokens, *others = {anatomy.follows_tokens(anatomy.locate(span).start) for span in self.spans}
+        if others:
+            raise SpanError(
+                f"Of {self.spans}, some follow the input's tokens and some have positions of their own, as a "
+                "decoder's do. "
+                "Take them separately, with spans= or layers=."
+            )
         self.anatomy, self.tokens, self.end_pos, self.activations = anatomy, tokens, end_pos, activations
         self.readout = checked(readout)
         if isinstance(self.readout, Tensor) and self.readout.ndim != 1:
@@ -159,7 +166,8 @@ class RowMaker:
                 raise SpanError(f"{span} doesn't end with a vector for each token, so it has no matching activations.")
             activations.append(as_rows(end.layout.select(end.activation, pos)))
         position = places[example, column]
-        token = batch.input[example, position] if batch.is_text and axis else torch.full_like(position, -1)
+        has_tokens = batch.is_text and axis and self._follow_tokens
+        token = batch.input[example, position] if has_tokens else torch.full_like(position, -1)
         centroids = [as_rows(found[span].centroid) for span in self.spans]
         if not (self.end_pos is None or is_own(self.end_pos)) and not all(rows.any(dim=1).all() for rows in centroids):
             raise SpanError(

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import difflib
 import inspect
-import sys
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +13,6 @@ from itertools import product
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
@@ -25,6 +22,7 @@ from lch_lens.models.experts import is_mixture, mixture_of
 from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
 from lch_lens.models.mlp import Mlp, MlpWeights, why_no_neurons
 from lch_lens.models.sites import Site, is_hook_point, main_input
+from lch_lens.models.towers import modules_elsewhere, with_start_token
 from lch_lens.models.unembed import Unembed, unembed_of
 from lch_lens.models.units import Units
 from lch_lens.models.weights import like_weights
@@ -218,21 +216,8 @@ class Anatomy(ABC):
         return bool(getattr(self._config, "is_encoder_decoder", False))
 
     @cached_property
-    def _language_model(self) -> nn.Module | None:
-        """The part that reads the tokens and leads to the logits, where there are other towers beside it."""
-        if not getattr(self._config, "sub_configs", None) or self.is_encoder_decoder:
-            return None
-        return next((m for path, m in self.root.named_modules() if path.rpartition(".")[2] == "language_model"), None)
-
-    @cached_property
     def _elsewhere(self) -> frozenset[nn.Module]:
-        """The modules whose positions aren't the input's tokens: a decoder's, or a vision tower's."""
-        if self.is_encoder_decoder:
-            return frozenset([*self.modules, self.model]) - frozenset(self.root.get_encoder().modules()) | {self.root}  # type: ignore[operator]
-        if self._language_model is None:
-            return frozenset()
-        own = [self._language_model, *filter(None, [self.unembed_module()])]
-        return frozenset(self.modules) - {self.root, *(module for part in own for module in part.modules())}
+        return modules_elsewhere(self.root)
 
     def follows_tokens(self, site: Site) -> bool:
         """Return whether a site's positions are those of the input's tokens."""
@@ -241,15 +226,6 @@ class Anatomy(ABC):
     def is_in_encoder(self, layer: int) -> bool:
         """Return whether a layer reaches the logits only through a decoder's attention."""
         return self.is_encoder_decoder and self.blocks[layer] not in self._elsewhere
-
-    def _encoder_embeddings(self) -> Site:
-        """One module may embed the decoder's tokens too, so a call counts only if the encoder makes it."""
-        encoder = self.root.get_encoder()  # type: ignore[operator]
-
-        def is_encoding() -> bool:
-            return any(frame.f_locals.get("self") is encoder for frame, _ in traceback.walk_stack(sys._getframe()))
-
-        return Site("the embeddings", encoder.embed_tokens, active=is_encoding)
 
     def unpacked(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
         """Return the main tensor of a tokenizer's or a processor's output, and all the other arguments."""
@@ -263,12 +239,7 @@ class Anatomy(ABC):
 
     def completed(self, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the arguments for a batch. A decoder that was given nothing gets its start token."""
-        if not self.is_encoder_decoder or kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}:
-            return kwargs
-        start = getattr(self._config, "decoder_start_token_id", None)
-        if start is None:
-            raise CentroidError("This model's config has no decoder_start_token_id. Pass decoder_input_ids=.")
-        return {**kwargs, "decoder_input_ids": torch.full((len(input), 1), start, device=input.device)}
+        return with_start_token(self._config, input, kwargs) if self.is_encoder_decoder else kwargs
 
     # ---- The way to the logits
 

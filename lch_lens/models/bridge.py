@@ -16,6 +16,7 @@ from lch_lens.models.heads import no_heads
 from lch_lens.models.mlp import Linear, Mlp, takes_residual
 from lch_lens.models.module import loose_mlp
 from lch_lens.models.sites import Site
+from lch_lens.models.towers import encoder_embeddings
 from lch_lens.models.transformer_lens import OWN_MODEL, TransformerLensAnatomy
 from lch_lens.models.units import Units
 from lch_lens.models.weights import linear_map
@@ -74,9 +75,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
 
     def _input_site(self) -> Site:
         floats = Site("the model's input", self.root, "input", active=lambda: not self._skips(0))
-        if self.is_encoder_decoder and hasattr(self.root.get_encoder(), "embed_tokens"):  # type: ignore[operator]
-            return replace(self._encoder_embeddings(), for_floats=floats)
-        return Site("the embeddings", self.model.embed, for_floats=floats)
+        return encoder_embeddings(self.root, floats) or Site("the embeddings", self.model.embed, for_floats=floats)
 
     @cached_property
     def _points(self) -> Mapping[str, nn.Module]:

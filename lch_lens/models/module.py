@@ -20,6 +20,7 @@ from lch_lens.models.heads import heads_in
 from lch_lens.models.mlp import Mlp, candidate_layouts, takes_residual, weighted_parts
 from lch_lens.models.module_cache import cache_outputs, cached_columns
 from lch_lens.models.sites import Site
+from lch_lens.models.towers import encoder_embeddings
 from lch_lens.models.units import Units
 
 _MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe", "layer.1.DenseReluDense", "layer.2.DenseReluDense")
@@ -110,8 +111,8 @@ class ModuleAnatomy(Anatomy):
 
     def _input_site(self) -> Site:
         site = Site("the model's input", self.root, "input")
-        if self.is_encoder_decoder and hasattr(self.model.get_encoder(), "embed_tokens"):
-            return replace(self._encoder_embeddings(), for_floats=site)
+        if (own := encoder_embeddings(self.root, site)) is not None:
+            return own
         embed = next((module for module in self.model.modules() if isinstance(module, nn.Embedding)), None)
         if embed is not None and hasattr(self.model, "get_input_embeddings"):
             embed = self.model.get_input_embeddings()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,9 +84,10 @@ def _holds(file: Path, live: Tensor) -> bool:
         return rows - rows.mean(dim=1, keepdim=True)
 
     own, allowed = sample(live), max(1e-5, 2 * torch.finfo(live.dtype).eps)
-    with safetensors.safe_open(file, "pt") as opened:
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(file, "pt") as opened:
         alike = (name for name in opened.offset_keys() if opened.get_slice(name).get_shape() == list(live.shape))
         return any((sample(opened.get_tensor(name)) - own).norm() <= allowed * own.norm() for name in alike)
+    return False  # A download may have been cut short.
 
 
 def load_plain(origin: Origin, dtype: torch.dtype | str = "auto", *, offline: bool = False) -> nn.Module:

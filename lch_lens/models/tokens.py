@@ -50,7 +50,7 @@ def to_tokens(
     text = text if enough is None else _start_of(text, tokenizer, enough)
     if len(text) > LONGEST_TEXT:
         raise DataError(f"A text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}. Split it.")
-    has_own = bos is not None and text.startswith(tokenizer.convert_ids_to_tokens(bos))
+    has_own = bos is not None and text.startswith(tokenizer.convert_ids_to_tokens(bos) or "\0")
     if is_chat:
         ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     elif hasattr(model, "to_tokens") and tokenizer is model.tokenizer:

@@ -140,8 +140,7 @@ def train_sae(
         preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
         maker = RowMaker(anatomy, span, tokens or "all", readout, end_pos, activations)
         source = open_data(data, allow_empty=True)
-        source = source if pack is None else packed(source, preprocessor, pack)
-        supply = _from_model(preprocessor, maker, source, batch_size or BATCH_SIZE, held_out, seed)
+        supply = _from_model(preprocessor, maker, source, pack, batch_size or BATCH_SIZE, held_out, seed)
     records = [supply.record] + [replace(supply.record, kind="activations")] * bool(activations)
     if anatomy is not None and supply.like is not None:
         records = [record.probed(anatomy, supply.like, readout) for record in records]
@@ -241,8 +240,15 @@ def _from_store(store: CentroidStore, span: Span | None, activations: bool, held
 
 
 def _from_model(
-    preprocessor: Preprocessor, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int
+    preprocessor: Preprocessor,
+    maker: RowMaker,
+    documents: Source,
+    pack: int | None,
+    batch_size: int,
+    held_out: float,
+    seed: int,
 ) -> _Supply:
+    source = documents if pack is None else packed(documents, preprocessor, pack)
     if source.once:
         raise DataError("Training reads the data again, and an iterator can be read once. Pass a list or a dataset.")
     if (first := next(filterfalse(is_empty, source.read()), None)) is None:
@@ -258,7 +264,7 @@ def _from_model(
         identity,
         [source.length, source.identity()],
         preprocessor.batch(pieces_of(first, preprocessor)[:1]).input[0],
-        source.fingerprint,
+        lambda: [documents.length, documents.fingerprint()],
     )
 
 

@@ -131,6 +131,13 @@ def test_t5s_scores_on_texts_of_several_lengths(host):
         lch.neuron_attribution(model, rows, 1, toward=3)
 
 
+def test_a_decoders_rows_are_not_given_the_encoders_tokens(tmp_path):
+    model, rows = zoo.shared("module", "t5"), list(zoo.tokens())
+    assert lch.extract(model, rows, Span.mlp(4), tmp_path / "a").token_ids.tolist() == [-1, -1]
+    with pytest.raises(lch.SpanError, match="positions of their own"):
+        lch.extract(model, rows, [Span.mlp(1), Span.mlp(4)], tmp_path / "b", tokens="last")
+
+
 def zeroed_effect(plain, module, neuron, run):
     whole = run(plain)
     keep = torch.arange(zoo.D_MLP) != neuron
