@@ -75,11 +75,17 @@ def public(thing: Public) -> Public:
         except CentroidError:
             raise
         except (TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
-            if (mistake := _mistake(thing, args, kwargs)) is None:
+            if _is_our_own(error) or (mistake := _mistake(thing, args, kwargs)) is None:
                 raise
             raise ArgumentError(mistake) from error
 
     return typing.cast(Public, explained)
+
+
+def _is_our_own(error: Exception) -> bool:
+    """Return whether lch_lens raised it on purpose, as a container does its `KeyError`, which callers may catch."""
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    return origin.filename.startswith(_HOME) and (origin.line or "").startswith("raise ")
 
 
 def _mistake(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

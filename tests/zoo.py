@@ -160,8 +160,8 @@ def fused(name, dtype=DTYPE):
     return placed(plain(name, "sdpa" if plain(name)._supports_sdpa else "eager"), dtype)
 
 
-def tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({t: i for i, t in enumerate(VOCAB)}, "<unk>"))
+def tokenizer(vocabulary=VOCAB):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({t: i for i, t in enumerate(vocabulary)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     words.decoder = tokenizers.decoders.ByteLevel()
     words.add_tokens(MARKUP)

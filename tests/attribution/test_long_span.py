@@ -184,6 +184,7 @@ def test_auto_goes_on_until_the_top_is_exact_and_says_when_the_screen_misleads(m
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "span", "is_badly_conditioned"),
     [("EleutherAI/pythia-70m", Span.blocks(4, 5), True), ("gpt2", Span.blocks(11), False)],

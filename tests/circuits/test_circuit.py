@@ -248,6 +248,7 @@ def test_mistaken_units(units, message):
         circuits.Circuit(units).evaluate(model_of(), circuits.Task("a cat", toward=" sat"))
 
 
+@pytest.mark.slow
 def test_two_processes_find_what_one_does(tmp_path):
     from lch_lens.cli import main
 

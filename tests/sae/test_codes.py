@@ -120,7 +120,7 @@ def test_neighbours_pooling_and_top_examples_against_brute_force(monkeypatch):
 def test_a_line_break_has_a_visible_highlight():
     markup = highlighted(["<a", "\r\n"], [0, 2], 2).markup
     assert '0.00)">&lt;a</span>' in markup
-    assert '0.85)">␍↵</span>' in markup
+    assert r'0.85)">\r\n</span>' in markup
 
 
 def test_a_hundred_thousand_rows():

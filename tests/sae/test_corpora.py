@@ -91,6 +91,7 @@ def test_mistakes_in_packing(options, message, tmp_path):
         lch.extract(model(), DOCUMENTS, SPAN, tmp_path, **options)
 
 
+@pytest.mark.slow
 def test_two_processes_train_the_sae_that_one_does(tmp_path):
     pd.DataFrame({"text": DOCUMENTS + corpus.texts(60), "n": 1}).to_csv(tmp_path / "a.csv")
     words = [

@@ -43,7 +43,7 @@ def test_text(host, tmp_path):
     recorded = sae.cfg.metadata.lch_lens
     assert (recorded["span"], recorded["readout"]) == ({"mlp": [1]}, None)
     assert recorded["held_out"]["explained_variance"] > 0.5
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["cfg.json", "sae_weights.safetensors"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["cfg.json", "sae_weights.safetensors"]
 
 
 @pytest.mark.parametrize(("host", "name"), [("bridge", "vit"), ("module", "dinov2"), ("prisma", "vit")])
@@ -93,7 +93,8 @@ def test_both_saes_come_from_one_pass_which_is_reused(tmp_path):
     model, seen = zoo.load("module"), []
     model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     lch.train_sae(model, zoo.tokens(50, 8), SPAN, out=tmp_path, activations=True, **SMALL)
-    assert sum(seen) == 50 + 2  # Each SAE also records the model's answer to one test input.
+    # Each SAE also records the model's answer to one test input, and the folder its answers to eight examples.
+    assert sum(seen) == 50 + 2 + 8
 
 
 @pytest.mark.parametrize("kind", ["list", "file", "stream", "store"])
@@ -185,16 +186,14 @@ def test_another_run_is_not_overwritten(is_finished, tmp_path, monkeypatch):
 
 def test_a_row_that_is_not_finite_is_named(tmp_path):
     pixels, model = zoo.noise(40, 3, 8, 8), zoo.shared("module", "dinov2")
-    store = lch.extract(model, pixels, SPAN, tmp_path, shard_size=40, progress=False)
     pixels[17, 0, 0, 0] = torch.nan
     with pytest.raises(lch.DataError, match="example 17 .* not finite"):
         lch.train_sae(model, pixels, SPAN, held_out=0, **SMALL)
-    (shard,) = tmp_path.glob("*.safetensors")
-    shard.write_bytes(
-        shard.read_bytes().replace(store[31].view(torch.uint8).numpy().tobytes(), b"\xff" * store[31].nbytes)
-    )
-    with pytest.raises(lch.DataError, match="Row 31 .* example 6"):
-        lch.train_sae(None, tmp_path, held_out=0, **SMALL)
+    shutil.copytree(FIXTURES / "store-1", tmp_path, dirs_exist_ok=True)  # It has no checksums to refuse it sooner.
+    row, shard = lch.CentroidStore(FIXTURES / "store-1", SPAN)[9], tmp_path / "shard-000000000000.safetensors"
+    shard.write_bytes(shard.read_bytes().replace(row.numpy().tobytes(), b"\xff" * row.nbytes))
+    with pytest.raises(lch.DataError, match="Row 9 .* example 1"):
+        lch.train_sae(None, tmp_path, SPAN, held_out=0, **SMALL)
 
 
 def test_the_seed_alone_decides_and_the_global_generator_is_left_alone():

@@ -142,12 +142,17 @@ def test_a_folder_is_one_jobs_until_its_last_process_dies(tmp_path):
             lch.train_sae(zoo.shared("lens"), TEXTS, SPAN, out=tmp_path, **TRAINING)
         survivor.kill()
 
+    refusals = []
+
     def meanwhile(end):
-        with pytest.raises(lch.DataError, match="Another job"):
-            job(tmp_path, overwrite=True)
+        if (tmp_path / "manifest.json").exists():  # One example is tried before the folder is touched.
+            with pytest.raises(lch.DataError, match="Another job") as refusal:
+                job(tmp_path, overwrite=True)
+            refusals.append(refusal)
         return end.sum(dim=1)
 
     assert len(job(tmp_path, readout=meanwhile)) == 30
+    assert refusals
 
 
 def test_an_open_store_never_gives_its_successors_rows(tmp_path):

@@ -56,6 +56,7 @@ def test_a_killed_extraction_resumes(tmp_path, fatal):
     assert files(resumed.path).keys() == files(whole.path).keys()
 
 
+@pytest.mark.slow
 def test_a_job_resumes_with_another_number_of_processes(tmp_path):
     expected = contents(job(tmp_path / "whole"))
     assert launch(1, "tests.store.worker", tmp_path / "up", 6).returncode
@@ -66,6 +67,7 @@ def test_a_job_resumes_with_another_number_of_processes(tmp_path):
     assert contents(job(tmp_path / "down")) == expected
 
 
+@pytest.mark.slow
 def test_two_torchrun_processes_give_what_one_does(tmp_path):
     (tmp_path / "texts.txt").write_text("\n".join(TEXTS))
     model, data, common = zoo.checkpoint("gpt2"), str(tmp_path / "texts.txt"), ["--batch-size", "2", "--device", "cpu"]
