@@ -282,8 +282,7 @@ class Circuit:
         if baseline is None and self.baseline == "counterfactual":
             warn(
                 "This circuit was found against counterfactuals, and without them its units take their means, "
-                "which has "
-                'other effects than its report says. Pass counterfactuals=, or baseline="mean".'
+                'which has other effects than its report says. Pass counterfactuals=, or baseline="mean".'
             )
         return [self._means[name] for name in names]
 
@@ -319,8 +318,7 @@ class Circuit:
 def _checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     refusal = CentroidError(
         f"A circuit is a table, or a list of one or more tuples, of kind ({' or '.join(map(repr, KINDS))}), "
-        "layer, index "
-        "and perhaps position, each from 0. Either every unit has a position, or none."
+        "layer, index and perhaps position, each from 0. Either every unit has a position, or none."
     )
     try:
         if not isinstance(table, pd.DataFrame):

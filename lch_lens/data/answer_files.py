@@ -78,8 +78,7 @@ def answers_in(rows: Rows, column: str, numbers: str | None = None) -> list[Any]
         if numbers != "text" and re.fullmatch(r"(frozenset\()?[\[{(].*,.*[\]})]", str(cell)) and isinstance(cell, str):
             raise DataError(
                 f"The {column!r} of {name} looks like a set written out as text. Save sets as lists in .json, "
-                ".jsonl or "
-                '.parquet; or if it is the answer itself, pass numbers="text" (--numbers).'
+                '.jsonl or .parquet; or if it is the answer itself, pass numbers="text" (--numbers).'
             )
     if numbers == "text":
         return [cell if isinstance(cell, list) else str(cell) for cell in cells]

@@ -34,7 +34,8 @@ def files_among(root: Path, paths: Sequence[Path], split: str | None, encoding: 
     warn_of_strays(root, [path for path in paths if kind_of(path) not in kinds], min(kinds) + " files")
     splits = {path: _SPLIT.findall(path.as_posix().lower())[:1] for path in paths if kind_of(path) in kinds}
     found = sorted({name for names in splits.values() for name in names})
-    if split not in found and (split is not None or len(found) > 1):
+    is_mixed = len(found) > 1 and 2 * sum(map(len, splits.values())) > len(splits)  # Not two titles among many books.
+    if split not in found and (split is not None or is_mixed):
         raise DataError(f"The files of {root} have the splits {found}. Choose one with split= (--split), or a pattern.")
     chosen = (path for path, names in splits.items() if split is None or names == [split])
     return [TextFile(root / path, path.as_posix(), encoding) for path in chosen]
@@ -69,8 +70,7 @@ def file_source(files: Sequence[TextFile], fields: Fields) -> Source:
     if is_lines and len(cells := (files[0].header(fields.wanted) or (0, "", []))[2]) > 1 and _is_even(files[0], fields):
         warn(
             f"{files[0].name} is read as one text a line, but looks like a table of {cells}. To read it as one, "
-            "name its "
-            "column with column= (--column)."
+            "name its column with column= (--column)."
         )
     return Source(read, _count(read()), lambda: digest(read()))
 
@@ -125,13 +125,11 @@ def _count(examples: Iterable[Example]) -> int:
     if n_numbers and "missing" in firsts and "name" not in firsts:
         raise DataError(
             f"The label of {firsts['missing'].name} is missing: it is {firsts['missing'].label!r}, among numbers. "
-            "Fill it "
-            "in, or remove the row."
+            "Fill it in, or remove the row."
         )
     if (odd := firsts.get("name") or firsts.get("comma")) and (2 * n_numbers >= count or "name" not in firsts):
         warn(
             f"The label of {odd.name} is {odd.label!r}, which isn't a number, so all labels are taken as names "
-            "and numbered "
-            "afresh. If they are meant as numbers, correct it; a decimal takes a point."
+            "and numbered afresh. If they are meant as numbers, correct it; a decimal takes a point."
         )
     return count

@@ -87,8 +87,7 @@ class RowMaker:
         if others:
             raise SpanError(
                 f"Of {self.spans}, some follow the input's tokens and some have positions of their own, as a "
-                "decoder's do. "
-                "Take them separately, with spans= or layers=."
+                "decoder's do. Take them separately, with spans= or layers=."
             )
         self.anatomy, self.tokens, self.end_pos, self.activations = anatomy, tokens, end_pos, activations
         self.readout = checked(readout)
@@ -119,8 +118,7 @@ class RowMaker:
         if anatomy.is_causal and (span := next(leaking, None)):
             warn(
                 f"{span} crosses attention, so each token's centroid depends on the text after it, and whatever "
-                "is trained "
-                'on these rows can seem to predict the future. Pass end_pos="own" (--end-pos own) for each '
+                'is trained on these rows can seem to predict the future. Pass end_pos="own" (--end-pos own) for each '
                 "token's own."
             )
 
@@ -141,8 +139,7 @@ class RowMaker:
         if windowed := [span for span, result in found.items() if len(result.centroid) != len(batch)]:
             raise SpanError(
                 f"{windowed[0]} starts at a tensor whose first axis isn't the examples, as where it holds Swin's "
-                "windows, "
-                "so it has no row for each token. Use Span.mlp or Span.blocks."
+                "windows, so it has no row for each token. Use Span.mlp or Span.blocks."
             )
         (axis, length), *others = {(result.layout.axis, result.length) for result in found.values()}
         layout = found[self.spans[0]].layout

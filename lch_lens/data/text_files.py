@@ -158,8 +158,7 @@ def _parsed(text: str, name: str) -> Any:
         place = f", at line {error.lineno}" if getattr(error, "lineno", 1) > 1 else ""  # type: ignore[attr-defined]
         raise DataError(
             f"The JSON on {name} is invalid: {getattr(error, 'msg', error)}{place}. Put one whole object on a "
-            "line, or in "
-            "a .json file, all of them in one array."
+            "line, or in a .json file, all of them in one array."
         ) from None
     level = [value] if isinstance(value, dict | list) and text.count("[") + text.count("{") > DEEPEST else []
     for _ in range(DEEPEST):

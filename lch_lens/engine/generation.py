@@ -64,9 +64,8 @@ class WholeSequence(LatestPass):
             if not goes_on:
                 raise CentroidError(
                     'keep="all" follows one sequence in each row, and this pass doesn\'t go on from the last. '
-                    "Beam search and "
-                    "assisted decoding reorder or take back tokens: pass their finished text to compute_centroids. "
-                    "For a second generation, open a new block."
+                    "Beam search and assisted decoding reorder or take back tokens: pass their finished text to "
+                    "compute_centroids. For a second generation, open a new block."
                 )
         self._last, self._keys = now, None
 

@@ -99,8 +99,7 @@ def _gradient(readout: Callable[[Tensor], Tensor], end: Tensor) -> Tensor:
         except (IndexError, RuntimeError, TypeError, AttributeError) as error:
             raise ReadoutError(
                 f"The readout function failed on the span's end, of shape {tuple(end.shape)}: {error}. If it is "
-                "written for "
-                "logits, name a span that ends at them, such as Span(); an MLP's end is its own output."
+                "written for logits, name a span that ends at them, such as Span(); an MLP's end is its own output."
             ) from error
         batch = len(end) if end.ndim > 1 else 1
         if not isinstance(value, Tensor) or value.numel() != batch:

@@ -251,8 +251,7 @@ def why_no_neurons(mlp: Mlp) -> str:
             return f"lch_lens can't read the weights of its {type(module).__module__}.{type(module).__name__}"
     return (
         "it isn't a plain or gated MLP. On test inputs it does more than two or three linear maps and an "
-        "activation, as "
-        "a norm, a clamp, SoLU or DoRA does"
+        "activation, as a norm, a clamp, SoLU or DoRA does"
     )
 
 

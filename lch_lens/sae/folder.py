@@ -78,9 +78,8 @@ class RunFolder:
                 metadata, names = opened.metadata(), opened.keys()
                 tensors = {name: opened.get_tensor(name) for name in names}
             if metadata["format"] == FORMAT and int(metadata["version"]) <= VERSION:
-                if "sha256" in metadata and metadata["sha256"] != checksum(
-                    tensors, metadata["state"]
-                ):  # The first had none.
+                # The earliest files have no checksum.
+                if "sha256" in metadata and metadata["sha256"] != checksum(tensors, metadata["state"]):
                     raise ValueError("its checksum differs")
                 return json.loads(metadata["state"]), tensors
         except (*UNREADABLE, KeyError, TypeError, ValueError) as error:
@@ -193,7 +192,7 @@ def _record_in(folder: Path) -> dict[str, Any]:
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         name = SAE_CFG_FILENAME if config_file.exists() else SAE_WEIGHTS_FILENAME
         raise DataError(f"{folder} holds a {name} that train_sae didn't write, or that is damaged. {_REMEDY}") from None
-    if "sha256" in record:  # The first had none.
+    if "sha256" in record:  # The earliest records have none.
         is_whole = record.pop("sha256") == json_checksum(config)
         if not is_whole or (
             weights.exists() and hashlib.sha256(weights.read_bytes()).hexdigest() != record["weights_sha256"]

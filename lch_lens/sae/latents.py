@@ -65,8 +65,7 @@ class MlpLatents:
         if mlp is None or mlp.hidden is None or record.readout == "function":
             raise SpanError(
                 "Only the latents of a plain or gated MLP, with no readout function, are sums over neurons. This "
-                "SAE is of "
-                f"{record.span}. Train one on Span.mlp."
+                f"SAE is of {record.span}. Train one on Span.mlp."
             )
         if sae.cfg.normalize_activations not in ("none", "expected_average_only_in"):
             raise CentroidError(

@@ -48,8 +48,7 @@ class Steering:
         table = self.to_frame()
         return (
             f"Latent {self._target.latent} reached {self._target.value:.4g} at {table['reached'].sum()} of "
-            f"{len(table)} tokens, "
-            f"with the input moved by {table['change'].mean():.1%} of its length on average"
+            f"{len(table)} tokens, with the input moved by {table['change'].mean():.1%} of its length on average"
         )
 
 

@@ -93,8 +93,7 @@ class Manifest:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedManifest(
                 f"{path} is damaged, or isn't a centroid store's manifest ({error}). Copy it again, or start "
-                "again with "
-                "overwrite=True (--overwrite)."
+                "again with overwrite=True (--overwrite)."
             ) from error
         raise DataError(f"{folder} was written by a newer lch_lens, in format {version}. Upgrade to read it.")
 

@@ -207,8 +207,7 @@ class CentroidStore:
         if found != shard:
             raise DataError(
                 f"{self.path / shard.file} belongs to another store. If this one was overwritten, open it again. "
-                "Otherwise "
-                "run its extraction again, which redoes only that shard."
+                "Otherwise run its extraction again, which redoes only that shard."
             )
         return file
 

@@ -116,6 +116,13 @@ def test_a_folder_of_texts_is_labelled_by_its_subfolders(tmp_path):
         assert read(tmp_path) == [("bad", "neg"), ("good", "pos"), ("fine", "pos")]
 
 
+def test_titles_are_not_splits(tmp_path):
+    titles = ["a-test-of-time", "emma", "persuasion", "the-train-robbery"]
+    for title in titles:
+        saved(tmp_path, f"{title}.txt", title)
+    assert read(tmp_path) == [(title, None) for title in titles]
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])
 def test_brackets_in_a_name_are_no_pattern(tmp_path, suffix):
     getattr(FRAME[:1], f"to_{suffix}")(tmp_path / f"p1.{suffix}")
