@@ -1,6 +1,7 @@
 """What every public function shares: a mistake in its arguments is named, and a warning points at the user's line.
 
-Arguments are judged only after a call has failed, so whatever works is never refused, and costs nothing.
+Arguments are judged only after a call has failed, so whatever works is never refused. The one exception is a word such
+as "no" for a switch, which Python takes as true.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import builtins
 import difflib
 import inspect
 import os
+import re
 import sys
 import traceback
 import types
@@ -24,6 +26,7 @@ from lch_lens.errors import CentroidError
 
 Public = TypeVar("Public", bound=Callable[..., Any])
 _HOME = os.path.dirname(__file__) + os.sep
+_OF_DATA = ("column", "label_column", "split", "subset", "streaming", "limit", "encoding")
 
 
 class ArgumentError(CentroidError, TypeError):
@@ -37,7 +40,11 @@ class UnknownArgument(ArgumentError):
         self.name, self.model, self.known = name, model, set(known)
         super().__init__(
             f"{name}= is neither an option of this function nor an argument of {model}'s forward pass. "
-            + (_suggestion(name, self.known) or "Check its spelling, with help() on the function.")
+            + (
+                f"Pass lch.open_data(data, {name}=...) as the data."
+                if name in _OF_DATA
+                else _suggestion(name, self.known) or "Check its spelling, with help() on the function."
+            )
         )
 
     def __reduce__(self) -> Any:
@@ -65,12 +72,18 @@ def public(thing: Public) -> Public:
                 setattr(thing, name, public(function) if member is function else type(member)(public(function)))
         return thing
 
+    parameters = inspect.signature(thing).parameters
+    switches = {"prepend_bos", *(name for name, each in parameters.items() if isinstance(each.default, bool))}
+
     @wraps(thing)
     def explained(*args: Any, **kwargs: Any) -> Any:
+        for name in switches.intersection(kwargs):
+            if isinstance(word := kwargs[name], str) and word.lower() in ("no", "n", "false", "off", "0"):
+                raise ArgumentError(f"{name}= takes True or False, and the text {word!r} would count as True.")
         try:
             return thing(*args, **kwargs)
         except UnknownArgument as error:
-            own = [*inspect.signature(thing).parameters, *(thing.__doc__ or "").split("`")[1::2]]
+            own = [*parameters, *(thing.__doc__ or "").split("`")[1::2]]
             raise UnknownArgument(error.name, error.model, [*error.known, *filter(str.isidentifier, own)]) from None
         except CentroidError:
             raise
@@ -108,7 +121,10 @@ def _mistake(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
             hint = parameters[key].annotation
             hint = eval(hint, {}, _Names(inspect.unwrap(function).__globals__)) if isinstance(hint, str) else hint
             if not _fits(given[key], hint):
-                return f"In {name}, {key}= takes {parameters[key].annotation}, not {type(given[key]).__name__}. {usage}"
+                wanted = parameters[key].annotation
+                if wanted.isidentifier() and typing.get_origin(hint):  # An alias's name tells users nothing.
+                    wanted = re.sub(r"\w+\.(?=\w)", "", str(hint))
+                return f"In {name}, {key}= takes {wanted}, not {type(given[key]).__name__}. {usage}"
     return None
 
 

@@ -135,7 +135,7 @@ class RunningStats:
         if isinstance(self._moments, int) or isinstance(self._by_offset, int) or not self._moments[0, -1]:
             raise CentroidError(
                 f"The centroid is identically zero, so {self.name} has no scores. A hook may overwrite the span, "
-                "every ReLU may be off, or pos may lie outside end_pos."
+                "every ReLU may be off, or pos may lie outside end_pos. A vision transformer's logits read pos=0."
             )
         moments = self._moments.cpu()
         if not moments.isfinite().all():

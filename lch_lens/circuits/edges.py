@@ -17,7 +17,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.circuits.pairs import Pair
-from lch_lens.circuits.patching import PatchedBatch, Patching
+from lch_lens.circuits.patching import PatchedBatch, Patching, require_one_sequence
 from lch_lens.circuits.unit_effects import Sums
 from lch_lens.circuits.unit_table import NAME, label
 from lch_lens.engine.edits import Edit
@@ -28,7 +28,7 @@ from lch_lens.models.sites import Site
 
 def edges_of(setting: Patching, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
     """Return the edges among the units of a table, and from each to the logits."""
-    setting.require_one_sequence("An edge")
+    require_one_sequence(setting.anatomy, "An edge")
     groups = setting.table.group_of(setting.table.ids(table))
     positions, is_causal = table["position"].fillna(0).tolist(), setting.anatomy.is_causal
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from lch_lens.attribution.logit_readout import norms_after_mlps
 from lch_lens.circuits.edges import edges_of
 from lch_lens.circuits.pairs import Pair
-from lch_lens.circuits.patching import PatchedBatch, Patching
+from lch_lens.circuits.patching import PatchedBatch, Patching, require_one_sequence
 from lch_lens.circuits.unit_effects import STEPS, path_effects
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.forward import run
@@ -30,21 +30,27 @@ _N_TOKENS, _N_EXAMPLES = 8, 4
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Tables about a circuit's units. In each, `unit` is a row of the circuit's `to_frame`."""
+    """Tables about a circuit's units. In each, `unit` is a row of the circuit's `to_frame`.
+
+    Attributes:
+        edges: As `Circuit.edges` gives them.
+        tokens: unit, token, logit: what a neuron's firing most promotes and suppresses, by the direct path to the
+            logits.
+        examples: unit, example, effect, tokens, effects: where a unit's path effect is largest, and that effect at each
+            token.
+        attention: unit, example, query, tokens, weights: where a head attends in those examples, from where it matters
+            most.
+        places: unit, position, token: where a unit's mean effect is largest.
+        effect_map: kind, layer, position, token, effect: the path effects of all units, summed. If the prompts differ
+            in length, positions here and in `places` count back from the last token, which is -1.
+    """
 
     edges: pd.DataFrame
-    """As `Circuit.edges` gives them."""
     tokens: pd.DataFrame
-    """unit, token, logit: what a neuron's firing most promotes and suppresses, by the direct path to the logits."""
     examples: pd.DataFrame
-    """unit, example, effect, tokens, effects: where a unit's path effect is largest, and that effect at each token."""
     attention: pd.DataFrame
-    """unit, example, query, tokens, weights: where a head attends in those examples, from where it matters most."""
     places: pd.DataFrame
-    """unit, position, token: where a unit's mean effect is largest."""
     effect_map: pd.DataFrame
-    """kind, layer, position, token, effect: the path effects of all units, summed. If the prompts differ in length,
-    positions here and in `places` count back from the last token, which is -1."""
     n_examples: int
     n_edge_examples: int
 
@@ -58,7 +64,7 @@ def _spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
 
 def explain(setting: Patching, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
     """Return the explanation of the units in a table."""
-    setting.require_one_sequence("An explanation")
+    require_one_sequence(setting.anatomy, "An explanation")
     pairs = _spread(setting.pairs, n_examples)
     edge_pairs = _spread(pairs, max(1, n_examples // 4))
     seen = [each for batch in setting.batches(pairs) for each in _by_token(setting, batch, table)]

@@ -116,8 +116,8 @@ def _unequal(pair: Pair, preprocessor: Preprocessor) -> DataError:
 
 
 def _warn_of_spaces(case: Case, preprocessor: Preprocessor) -> None:
-    prompt, answer = case.prompt.value, case.toward
-    if isinstance(prompt, str) and isinstance(answer, str) and not preprocessor.anatomy.classes:
+    prompt, answer, anatomy = case.prompt.value, case.toward, preprocessor.anatomy
+    if isinstance(prompt, str) and isinstance(answer, str) and not (anatomy.classes or anatomy.is_encoder_decoder):
         joint = prompt[-1] + answer[0]
         if joint == "  ":
             warn(f"{prompt!r} ends with a space, and its answer starts with one. Take the first out.")

@@ -25,7 +25,7 @@ from lch_lens.engine.modes import differentiating, full_precision
 from lch_lens.engine.reads import Activation, Logits, summed_activations
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.models.units import Units
+from lch_lens.models.units import HEADS, Units
 
 Baseline = Literal["counterfactual", "mean", "zero"] | None
 Keep = Float[Tensor, "#position unit"]
@@ -55,7 +55,7 @@ class Patching:
         self.anatomy, self.preprocessor, self.task = preprocessor.anatomy, preprocessor, task
         self.processes, self.bar, self._batch_size = processes, bar, batch_size
         if by_position:
-            self.require_one_sequence("by_position")
+            require_one_sequence(self.anatomy, "by_position")
         self.table = UnitTable(self.anatomy, kinds, layers, by_position)
         self.pairs, self.n_skipped = prepare(task, preprocessor, paired=self.baseline == "counterfactual")
         self._tail = max((len(answer) - 1 for pair in self.pairs for answer in pair.answers), default=0)
@@ -69,14 +69,6 @@ class Patching:
         self.shape = (self.n_positions if by_position else 1, self.table.count)
         """That of a mask. A unit's id is its place in one, flattened."""
         self._means: dict[tuple[int, ...], list[Any]] = {}
-
-    def require_one_sequence(self, what: str) -> None:
-        """Refuse what needs all units to share their positions."""
-        if self.anatomy.is_encoder_decoder:
-            raise CentroidError(
-                f"{what} needs units that all lie along one sequence, and this model's encoder and decoder each have "
-                "their own. Use effects or find, without by_position."
-            )
 
     def mask(self, ids: Int[Tensor, " chosen"], *, inside: float = 1) -> Keep:
         """Return a mask with `inside` at some units, and one less that at the others."""
@@ -125,11 +117,20 @@ class Patching:
         return zeros_of(self.anatomy, self.table.units)
 
 
+def require_one_sequence(anatomy: Anatomy, what: str) -> None:
+    """Refuse what needs all units to share their positions."""
+    if anatomy.is_encoder_decoder:
+        raise CentroidError(
+            f"{what} needs units that all lie along one sequence, and this model's encoder and decoder each have their "
+            "own. Leave it out: the circuit and its tests don't need it."
+        )
+
+
 def zeros_of(anatomy: Anatomy, units: Sequence[Units]) -> list[Float[Tensor, " entry"]]:
     """Return each unit's value where the checkpoint's is zero. Processing moves the value biases out of the heads, and
     one made-up example through both models shows by how much."""
     zeros = [torch.zeros(each.count * each.width) for each in units]
-    heads = [i for i, each in enumerate(units) if each.kind == "heads"]
+    heads = [i for i, each in enumerate(units) if each.kind in HEADS]
     if not (heads and anatomy.processing):
         return zeros
     what = "A zero baseline for heads"
@@ -140,7 +141,8 @@ def zeros_of(anatomy: Anatomy, units: Sequence[Units]) -> list[Float[Tensor, " e
         input = torch.linspace(-1, 1, config.image_size).expand(1, config.num_channels, config.image_size, -1)
     placed = input.to(weight) if input.is_floating_point() else input.to(weight.device)
     live = run(anatomy, Batch(placed), {i: Activation(units[i].site) for i in heads})
-    own = run(original, Batch(input), {i: Activation(original.units("heads", units[i].layer).site) for i in heads})
+    sites = {i: original.units(units[i].kind, units[i].layer).site for i in heads}
+    own = run(original, Batch(input), {i: Activation(site) for i, site in sites.items()})
     for i in heads:
         moved, theirs = live[i].tensor.float().cpu() - own[i].tensor, own[i].tensor.float()
         zeros[i] = moved.mean(dim=(0, 1))

@@ -19,19 +19,22 @@ from lch_lens.errors import CentroidError
 
 @dataclass(frozen=True)
 class Report:
-    """A circuit `C` beside the whole model `M` and the empty circuit `∅`, by the task's metric `m`."""
+    """A circuit `C` beside the whole model `M` and the empty circuit `∅`, by the task's metric `m`.
+
+    Attributes:
+        faithfulness: ``mean(m(C) − m(∅)) / mean(m(M) − m(∅))``. It can pass 1, and errors of both signs cancel in it.
+        error: ``mean |m(C) − m(M)| / mean |m(M) − m(∅)|``: the share of the behaviour that is unexplained.
+        knockout: ``mean(m(M) − m(M without C)) / mean(m(M) − m(∅))``: the share that removing the circuit takes away.
+        gap: ``mean(m(M) − m(∅))``.
+        n_fitted: How many of those examples had a part in choosing the circuit.
+    """
 
     faithfulness: float
-    """``mean(m(C) − m(∅)) / mean(m(M) − m(∅))``. It can pass 1, and errors of both signs cancel in it."""
     error: float
-    """``mean |m(C) − m(M)| / mean |m(M) − m(∅)|``: the share of the behaviour that is unexplained."""
     knockout: float
-    """``mean(m(M) − m(M without C)) / mean(m(M) − m(∅))``: the share that removing the circuit takes away."""
     gap: float
-    """``mean(m(M) − m(∅))``."""
     n_examples: int
     n_fitted: int
-    """How many of those examples had a part in choosing the circuit."""
     n_skipped: int
 
     @property

@@ -31,24 +31,28 @@ STEPS, _MOST_STEPS, _WITHIN = 5, 160, 0.02
 @public
 @dataclass(frozen=True, repr=False)
 class Effects:
-    """Each unit's mean effect on a task. A positive one helps the behaviour."""
+    """Each unit's mean effect on a task. A positive one helps the behaviour.
+
+    Attributes:
+        metric: The whole model's mean.
+        gap: The mean of ``m(M) − m(∅)``. NaN for gradients, which don't need that pass.
+        completeness: The sum of the path effects as a share of the gap: 1 but for the integral's error. NaN for other
+            methods.
+        n_steps: The points on the path at which a gradient was taken.
+        n_skipped: Pairs that were left out because their halves differ in length.
+        tokens: Those of the first prompt.
+    """
 
     _table: pd.DataFrame
     method: str
     baseline: str
     metric: float
-    """The whole model's mean."""
     gap: float
-    """The mean of ``m(M) − m(∅)``. NaN for gradients, which don't need that pass."""
     completeness: float
-    """The sum of the path effects as a share of the gap: 1 but for the integral's error. NaN for other methods."""
     n_steps: int
-    """The points on the path at which a gradient was taken."""
     n_examples: int
     n_skipped: int
-    """Pairs that were left out because their halves differ in length."""
     tokens: list[str] | None
-    """Those of the first prompt."""
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each unit: kind, layer, index, position, effect, and its standard error over examples.

@@ -15,7 +15,7 @@ from torch import Tensor
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.models import Anatomy
 from lch_lens.models.experts import is_mixture
-from lch_lens.models.units import KINDS, Units
+from lch_lens.models.units import HEADS, KINDS, Units
 
 NAME = ["kind", "layer", "index", "position"]
 """The columns that name a unit."""
@@ -48,9 +48,10 @@ class UnitTable:
         # Some models with experts begin with a few ordinary MLPs.
         mixed = [layer for layer in anatomy.mlp_layers() if "experts" in listed and is_mixture(anatomy.mlp(layer))]
         skipped = {("experts", layer) for layer in chosen if mixed and self.layers is None and layer not in mixed}
-        self.units = [
-            anatomy.units(kind, layer) for layer in chosen for kind in self.kinds if (kind, layer) not in skipped
-        ]
+        # A decoder's heads include those that read the encoder.
+        kinds = [kind for kind in KINDS if kind in listed or (kind == "cross_heads" and "heads" in listed)]
+        skipped |= {("cross_heads", layer) for layer in chosen if not anatomy.is_in_decoder(layer)}
+        self.units = [anatomy.units(kind, layer) for layer in chosen for kind in kinds if (kind, layer) not in skipped]
         if not self.units:
             raise SpanError(
                 f"There are no units here: layers is empty, or {type(anatomy.model).__name__} has no layers."
@@ -61,8 +62,8 @@ class UnitTable:
     @cached_property
     def every_kind(self) -> list[Units]:
         """All the units that the model has, whether or not they were asked for."""
-        own = {(units.kind == "heads", units.layer): units for units in self.units}
-        return [own.get((units.kind == "heads", units.layer), units) for units in self.anatomy.every_unit()]
+        own = {(units.kind if units.kind in HEADS else "neurons", units.layer): units for units in self.units}
+        return [own.get((units.kind, units.layer), units) for units in self.anatomy.every_unit()]
 
     @cached_property
     def model_entries(self) -> int:

@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         nearest = [
             f" Did you mean {flag}?" for flag in difflib.get_close_matches(unknown[0].partition("=")[0], flags, n=1)
         ]
+        nearest += [" To read several files, give their folder, or a pattern in quotes."] * os.path.isfile(unknown[0])
         parser.exit(2, f"lch-lens: unrecognized arguments: {' '.join(unknown)}.{''.join(nearest)}\n")
     outputs = [value.resolve() for value in vars(args).values() if isinstance(value, Path)]
     named = [vars(args).get(name) or [] for name in ("data", "train", "tests", "input")]

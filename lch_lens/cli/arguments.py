@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lch_lens.cli.messages import with_flags
 from lch_lens.errors import CentroidError
 from lch_lens.spans import Span
 
@@ -31,7 +32,7 @@ def span(text: str) -> Span:
             kind, *layers = filter(None, match.groups())
             return getattr(Span, kind)(*map(int, layers))
     except CentroidError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+        raise argparse.ArgumentTypeError(with_flags(str(error), ())) from None
     start, dots, end = text.partition("..")
     if not dots:
         raise argparse.ArgumentTypeError(f"{text!r} isn't a span. Write {SPAN_HELP}.")

@@ -34,7 +34,7 @@ def add_to(commands: Any) -> None:
     add("--counterfactuals", metavar="COLUMN", help="and of their counterfactuals")
     add("--numbers", choices=["tokens", "text", "years"], help="what a table's answers in digits are")
     add("--metric", choices=["logit_diff", "prob_diff", "kl"], default="logit_diff")
-    add("--limit", type=count, default=128, metavar="N", help="take only a table's first N pairs (default: 128)")
+    add("--limit", type=count, default=128, metavar="N", help="take only the task's first N pairs (default: 128)")
     add("--skip-unequal", action="store_true", help="leave out pairs whose halves differ in length")
     arguments.add_encoding(add)
     arguments.add_prepend_bos(add)
@@ -86,23 +86,30 @@ def _task(args: argparse.Namespace) -> tuple[Task, str]:
     if not args.input:
         if args.toward or args.versus:
             raise CentroidError("--toward and --versus need a prompt or a table before them.")
-        task = Task.example()
+        task = Task.example()[: args.limit]
         task.metric = args.metric
         return task, "subject-verb agreement (built in)"
     if args.toward is None and args.metric != "kl":
-        raise CentroidError('Give the right answer, as in --toward " Mary" --versus " John"; or --metric kl.')
+        raise CentroidError(
+            f"{args.input[0]!r} is no file, so it is taken as a prompt. Give the right answer, as in "
+            '--toward " Mary" --versus " John"; or --metric kl.'
+        )
     return Task(*args.input, **pick(args, "toward versus metric")), "one example"
 
 
 def run(args: argparse.Namespace) -> None:
     """Print what the circuit explains and its top units, and write the files."""
     from lch_lens import circuits
+    from lch_lens.circuits.patching import require_one_sequence
     from lch_lens.data.distributed import joined
     from lch_lens.data.spreadsheet import write_csv
+    from lch_lens.models import anatomy_of
 
     task, described = _task(args)
     model, shared = arguments.model_of(args), arguments.feeding(args)
     shared["distributed"] = True
+    if args.html:
+        require_one_sequence(anatomy_of(model), "--html")
     size = args.size or (20 if args.error is None else None)
     circuit = circuits.find(
         model, task, size, **pick(args, "error units layers baseline by_position held_out seed"), **shared

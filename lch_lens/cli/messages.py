@@ -22,7 +22,9 @@ def with_flags(message: str, flags: Collection[str]) -> str:
         if not (name := match["name"]):
             return match[0]
         flag, value = match["flag"] or f"--{name.replace('_', '-')}", match["value"]
-        is_subject = not match.start() and message[match.end() :].startswith((" must ", " is a ", " is the "))
+        is_subject = not match.start() and message[match.end() :].startswith(
+            (" must ", " doesn't ", " is a ", " is the ")
+        )
         if not (match["equals"] or match["flag"] or "_" in name or is_subject):
             return match[0]
         if flag not in flags:

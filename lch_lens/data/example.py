@@ -50,6 +50,11 @@ class Source:
     at: Callable[[int], Example] | None = None
     """Returns any one example, where that needs no reading from the start."""
 
+    def __repr__(self) -> str:
+        first = () if self.once else islice(self.read(), 5)
+        lines = (f"\n  {each.name}: {each.value!r:.80}, label {each.label!r}" for each in first)
+        return ("Examples" if self.length is None else f"{self.length:,} examples") + "".join(lines)
+
     def fingerprint(self) -> str:
         """Return a digest of the examples. Of more than 16,384 it takes that many, evenly spread; of a stream, its
         first."""

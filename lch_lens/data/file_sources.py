@@ -54,11 +54,11 @@ def file_source(files: Sequence[TextFile], fields: Fields) -> Source:
     is_lines = kind == ".txt" and fields == Fields()
 
     def read() -> Iterator[Example]:
-        has_labels = None
+        first = None
         for example in (each for file in files for each in (_lines(file) if is_lines else _rows(file, fields))):
-            has_labels = example.label is not None if has_labels is None else has_labels
-            if has_labels != (example.label is not None):
-                raise DataError(f"Of the first example and {example.name}, only one has a label. Label all, or none.")
+            first = first or example
+            if (first.label is None) != (example.label is None):
+                raise DataError(f"Of {first.name} and {example.name}, only one has a label. Label all, or none.")
             yield example
 
     if kind == ".parquet":

@@ -46,7 +46,7 @@ def packed(source: Source, preprocessor: Preprocessor, size: int) -> Source:
     check_count("pack", size, least=2)
     model = preprocessor.anatomy.model
     if size > (context := context_of(model) or size):
-        raise CentroidError(f"pack={size} is more than this model's context. Pass {context} or less (--pack).")
+        raise CentroidError(f"pack={size} is more than this model's context. Pass {context} or less.")
     if preprocessor.max_tokens is not None:
         raise CentroidError(
             "Packing keeps every token, so it can't be given with max_tokens (--max-tokens). Choose one."

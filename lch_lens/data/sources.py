@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import islice, starmap
 from pathlib import Path
@@ -42,7 +42,7 @@ def open_data(
     """Return the examples of a file, a folder, a `datasets` dataset or its name, or any iterable.
 
     Args:
-        data: A file, a folder, a pattern of files, a dataset or its name, a DataFrame, a list, or any iterable.
+        data: A file, a folder, a pattern or a list of `Path`s; a dataset or its name; a DataFrame; or any iterable.
         column: The column that holds the text or the image. Left out: the one with a usual name.
         label_column: Likewise for the label, if there is one.
         split: The split of a dataset that has several.
@@ -53,7 +53,7 @@ def open_data(
         encoding: That of text files, such as "cp1252" or "utf-16". Left out: UTF-8.
 
     Returns:
-        The examples, which any function takes as its data.
+        The examples, which any function takes as its data. Print them to see how the first ones were read.
 
     Example:
         >>> data = lch.open_data("statements.csv", column="statement", limit=10)
@@ -65,6 +65,8 @@ def open_data(
         source = _named(data, fields, split, subset, streaming, encoding)
     elif any(cls.__module__.startswith("datasets.") for cls in type(data).__mro__):
         source = _dataset(data, fields, split, "the dataset")
+    elif isinstance(data, list | tuple) and data and all(map(_is_text_file, data)):
+        source = _listed(data, fields, encoding)
     else:
         source = _iterable([data] if Chat.of(data) else data, fields)
     if source.length == 0:
@@ -74,6 +76,19 @@ def open_data(
     check_count("limit", limit)
     length = None if source.length is None else min(limit, source.length)
     return replace(source, read=lambda: islice(source.read(), limit), length=length)
+
+
+def _is_text_file(item: Any) -> bool:
+    return isinstance(item, str | Path) and os.path.isfile(item) and kind_of(Path(item)) in TEXT_SUFFIXES
+
+
+def _listed(paths: Sequence[str | Path], fields: Fields, encoding: str | None) -> Source:
+    if texts := [path for path in paths if isinstance(path, str)]:
+        raise DataError(f"In a list a str is a text, but {texts[0]!r} is a file. Pass Paths, or one pattern.")
+    files = [TextFile(Path(path), Path(path).name, encoding) for path in paths]
+    if len({kind_of(file.path) for file in files}) > 1:
+        raise DataError("These files are of several kinds. Pass files of one kind.")
+    return file_source(files, fields)
 
 
 def has_column(data: str, name: str, **options: Any) -> bool:

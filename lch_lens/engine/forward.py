@@ -135,7 +135,7 @@ class ForwardPass:
     def laid_out(self, site: Site, raw: Tensor) -> tuple[Tensor, TokenLayout]:
         """Return a site's tensor as users see it, examples first, and its layout."""
         mask = self.token_mask
-        if self.anatomy.follows_tokens(site):
+        if self.anatomy.follows_tokens(site) or self.input.is_echoed:
             return laid_out(site, raw, mask)
         tensor, layout = laid_out(site, raw, None)
         is_known = site.tokenwise or site.module is self.anatomy.root or self.anatomy.is_residual(site)

@@ -36,15 +36,18 @@ _COLUMNS = [
 
 @dataclass(frozen=True)
 class FeatureReport:
-    """The verdicts and their evidence, all on the test set. `plots.write_feature_page` shows it."""
+    """The verdicts and their evidence, all on the test set. `plots.write_feature_page` shows it.
+
+    Attributes:
+        table: A row for each feature.
+        notes: Dead units, zero gradients, singular covariances, and whatever else limits a number.
+        projections: The activations in each feature's decoder subspace.
+    """
 
     table: pd.DataFrame
-    """A row for each feature."""
     notes: list[str]
-    """Dead units, zero gradients, singular covariances, and whatever else limits a number."""
     labels: pd.DataFrame
     projections: Mapping[str, Points]
-    """The activations in each feature's decoder subspace."""
     steering: Steering
     gradients: GradientPca
     landscape: Landscape | None

@@ -19,12 +19,13 @@ from torch import Tensor, nn
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.checks import check_input
 from lch_lens.models.experts import is_mixture, mixture_of
+from lch_lens.models.heads import no_heads
 from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
 from lch_lens.models.mlp import Mlp, MlpWeights, why_no_neurons
 from lch_lens.models.sites import Site, is_hook_point, main_input
-from lch_lens.models.towers import modules_elsewhere, with_start_token
+from lch_lens.models.towers import decoder_echoes, modules_elsewhere, with_start_token
 from lch_lens.models.unembed import Unembed, unembed_of
-from lch_lens.models.units import Units
+from lch_lens.models.units import HEADS, Units
 from lch_lens.models.weights import like_weights
 from lch_lens.spans import Span, counted_from_start
 from lch_lens.versions import cached_length
@@ -57,6 +58,8 @@ class ModelInput:
     cache: Any = None
     next_block: int | None = None
     """Where passes are followed from block to block: the one that goes on with this pass."""
+    is_echoed: bool = False
+    """Whether a decoder is fed the encoder's tokens, one place later, so that it has the same padding."""
 
     @property
     def tokens(self) -> Int[Tensor, "batch pos"] | None:
@@ -113,6 +116,9 @@ class Anatomy(ABC):
     @abstractmethod
     def _heads(self, layer: int) -> Units: ...
 
+    def _cross_heads(self, layer: int) -> Units:
+        raise no_heads(layer)
+
     @abstractmethod
     def _block(self, layer: int) -> tuple[Site, Site]: ...
 
@@ -127,6 +133,10 @@ class Anatomy(ABC):
         """Return a layer's units of one kind."""
         if kind == "heads":
             return self._heads(layer)
+        if kind == "cross_heads":
+            if not self.is_in_decoder(layer):
+                raise SpanError(f'Layer {layer} attends to no encoder. Name other layers, or pass units="heads".')
+            return replace(self._cross_heads(layer), kind=kind)
         mlp = self.mlp(layer) if layer in self.mlp_layers() else None
         if mlp is not None and (mixture := mixture_of(mlp)) is not None:
             return mixture.units(kind, mlp.start)
@@ -140,7 +150,7 @@ class Anatomy(ABC):
     def every_unit(self, layers: Iterable[int] | None = None) -> list[Units]:
         """Return the heads and neurons of some layers, or of all, in the order in which they are computed."""
         found = []
-        for layer, kind in product(range(self.n_layers) if layers is None else layers, ("heads", "neurons")):
+        for layer, kind in product(range(self.n_layers) if layers is None else layers, (*HEADS, "neurons")):
             with suppress(SpanError):
                 found.append(self.units(kind, layer))
         return found
@@ -226,6 +236,10 @@ class Anatomy(ABC):
     def is_in_encoder(self, layer: int) -> bool:
         """Return whether a layer reaches the logits only through a decoder's attention."""
         return self.is_encoder_decoder and self.blocks[layer] not in self._elsewhere
+
+    def is_in_decoder(self, layer: int) -> bool:
+        """Return whether a layer attends to an encoder."""
+        return self.is_encoder_decoder and not self.is_in_encoder(layer)
 
     def unpacked(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
         """Return the main tensor of a tokenizer's or a processor's output, and all the other arguments."""
@@ -361,12 +375,12 @@ class Anatomy(ABC):
             given = dict(zip(parameters, args, strict=False)) | dict(kwargs)
             key = next(iter(main_input(args, kwargs)), None)
             main = None if key is None else args[key] if isinstance(key, int) else kwargs[key]
-            if isinstance(own := given.get("decoder_attention_mask"), Tensor) and not own.all():
-                raise CentroidError("The decoder's input holds padding. Give every example the same number of tokens.")
+            is_echoed = self.is_encoder_decoder and decoder_echoes(self._config, main, given)
             mask = given.get("attention_mask", given.get("one_zero_attention_mask"))
             caches = [value for value in given.values() if is_kv_cache(value) and cached_length(value) is not None]
             n_past = (cached_length(caches[0]) or 0) if caches else 0
-            return ModelInput(main, mask, given.get("position_ids") is not None, n_past, next(iter(caches), None)), True
+            has_positions, cache = given.get("position_ids") is not None, next(iter(caches), None)
+            return ModelInput(main, mask, has_positions, n_past, cache, is_echoed=is_echoed), True
 
         return [(self.root, at_root)]
 

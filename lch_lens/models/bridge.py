@@ -64,10 +64,15 @@ class BridgeAnatomy(TransformerLensAnatomy):
         return self._hook(layer, f"{name}.hook_in"), self._hook(layer, f"{name}{'.o' * goes_on}.hook_out")
 
     def _heads(self, layer: int) -> Units:
-        attn = self._require_attn(layer)
+        return self._heads_of(layer, "attn", self._require_attn(layer))
+
+    def _cross_heads(self, layer: int) -> Units:
+        return self._heads_of(layer, "cross_attn", self.blocks[layer]._modules.get("cross_attn", nn.Module()))
+
+    def _heads_of(self, layer: int, name: str, attn: Any) -> Units:
         if (projection := attn._modules.get("o")) is None or (own := linear_map(projection)) is None:
             raise no_heads(layer)
-        site, count = Site(f"blocks.{layer}.attn.hook_z", projection.hook_in, tokenwise=True), self.model.cfg.n_heads
+        site, count = Site(f"blocks.{layer}.{name}.hook_z", projection.hook_in, tokenwise=True), self.model.cfg.n_heads
         return Units("heads", layer, self._guarded(site), count, own.shape[0] // count, lambda: own.read()[0])
 
     def _block(self, layer: int) -> tuple[Site, Site]:

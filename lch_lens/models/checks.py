@@ -24,6 +24,8 @@ _UNNAMED_CACHING |= {"reset_hooks_end", "clear_contexts"}
 
 def check_arguments(model: nn.Module, root: nn.Module, kwargs: Mapping[str, Any], *, caching: bool = False) -> None:
     """Refuse an argument that the model doesn't name. Its library would let a mistyped option pass unread."""
+    if isinstance(kwargs.get("attention_mask"), list | tuple | np.ndarray):
+        raise CentroidError("attention_mask= takes a tensor of [batch, pos]. Tokenise with return_tensors='pt'.")
     methods = [model.forward, root.forward, *[getattr(model, "run_with_cache", None)] * caching]
     parameters = [each for method in methods if method for each in inspect.signature(method).parameters.values()]
     is_ours_to_judge = type(root).__module__.startswith(("transformers.", "transformer_lens.", "vit_prisma."))

@@ -28,6 +28,8 @@ def load_model(
     device = _usable(device)
     if Path(name).is_dir() and not any(Path(name).glob("*.safetensors")):
         raise CentroidError(f"The folder {name} holds no .safetensors weights. Write it with model.save_pretrained.")
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+        raise CentroidError(f"{name} holds only a peft adapter. Write model.merge_and_unload() with save_pretrained.")
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise CentroidError(f"There is no folder {name!r}. Give a model's folder, or its name on the Hugging Face hub.")
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # Or transformers asks the hub to convert a .bin checkpoint.

@@ -20,11 +20,13 @@ from lch_lens.models.heads import heads_in
 from lch_lens.models.mlp import Mlp, candidate_layouts, takes_residual, weighted_parts
 from lch_lens.models.module_cache import cache_outputs, cached_columns
 from lch_lens.models.sites import Site
+from lch_lens.models.tokens import Chat
 from lch_lens.models.towers import encoder_embeddings
 from lch_lens.models.units import Units
 
 _MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe", "layer.1.DenseReluDense", "layer.2.DenseReluDense")
 _ATTN_NAMES = ("attn", "attention", "self_attn", "self_attention", "layer.0.SelfAttention")
+_CROSS_NAMES = ("encoder_attn", "cross_attn", "crossattention", "layer.1.EncDecAttention")
 
 
 class ModuleAnatomy(Anatomy):
@@ -97,6 +99,12 @@ class ModuleAnatomy(Anatomy):
         start, _ = self._attn(layer)
         return heads_in(layer, start.name, start.module, getattr(self._config, "text_config", self._config))
 
+    def _cross_heads(self, layer: int) -> Units:
+        path, block = self._require_block(layer)
+        if (name := _child(block, _CROSS_NAMES)) is None:
+            return super()._cross_heads(layer)
+        return heads_in(layer, f"{path}.{name}", block.get_submodule(name), self._config)
+
     def _block(self, layer: int) -> tuple[Site, Site]:
         path, block = self._require_block(layer)
         return Site(path, block, "input"), Site(path, block)
@@ -147,10 +155,10 @@ class ModuleAnatomy(Anatomy):
         super().check_input(input, kwargs)
         if hasattr(self.model, "run_with_cache"):
             return
-        if isinstance(input[0] if isinstance(input, list) else input, str):
+        if isinstance(input[0] if isinstance(input, list) else input, str) or Chat.of(input):
             raise CentroidError(
-                f"{type(self.model).__name__} has no tokenizer, so it can't take text. "
-                "Pass tokenizer(text, return_tensors='pt'), or load the model with TransformerLens."
+                f"{type(self.model).__name__} has no tokenizer, so it can't take text. Pass tokenizer(text, "
+                "return_tensors='pt'), or for messages apply_chat_template's result; or load it with TransformerLens."
             )
         if "stop_at_layer" in kwargs and "stop_at_layer" not in inspect.signature(self.model.forward).parameters:
             raise CentroidError(

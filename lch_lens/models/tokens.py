@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.models.origin import config_of
 
 LONGEST_TEXT = 2**24
 """Characters that are tokenised at once. A tokenizer takes about 200 bytes for each."""
@@ -51,9 +52,11 @@ def to_tokens(
     if len(text) > LONGEST_TEXT:
         raise DataError(f"A text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}. Split it.")
     has_own = bos is not None and text.startswith(tokenizer.convert_ids_to_tokens(bos) or "\0")
+    # TransformerLens would move an encoder's end token to the front, as if it were BOS.
+    has_encoder = getattr(config_of(model), "is_encoder_decoder", False)
     if is_chat:
         ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    elif hasattr(model, "to_tokens") and tokenizer is model.tokenizer:
+    elif hasattr(model, "to_tokens") and tokenizer is model.tokenizer and not has_encoder:
         wanted = False if has_own else prepend_bos
         ids = model.to_tokens(text, prepend_bos=wanted, truncate=False, move_to_device=False)[0].tolist()
     else:
@@ -79,8 +82,7 @@ def _start_of(text: str, tokenizer: Any, count: int) -> str:
 
 def bos_of(model: Any, tokenizer: Any = None) -> int | None:
     """Return the token that starts a text, by the tokenizer or else by the model's config."""
-    config = getattr(getattr(model, "original_model", model), "config", None)
-    sources = (tokenizer or getattr(model, "tokenizer", None), config)
+    sources = (tokenizer or getattr(model, "tokenizer", None), config_of(model))
     ids = (getattr(source, name, None) for source in sources for name in ("bos_token_id", "cls_token_id"))
     return next((number for number in ids if number is not None), None)
 

@@ -40,6 +40,25 @@ def encoder_embeddings(root: Any, for_floats: Site) -> Site | None:
     return None if embed is None else Site("the embeddings", embed, active=is_encoding, for_floats=for_floats)
 
 
+def decoder_echoes(config: Any, input: Tensor | None, arguments: Mapping[str, Any]) -> bool:
+    """Return whether a decoder is fed the encoder's own right-padded tokens, as a bridge's is by default. Refuse any
+    other padding in it."""
+    ids, mask, own_mask = map(arguments.get, ("decoder_input_ids", "attention_mask", "decoder_attention_mask"))
+    is_padded = isinstance(own_mask, Tensor) and not own_mask.all()
+    if isinstance(ids, Tensor) and ids.shape[-1] > 1 and not is_padded:
+        if input is not None and torch.equal(ids[:, 1:], input[:, :-1]):
+            if mask is None or mask[:, 0].all():
+                return True
+            is_padded = True
+        elif own_mask is None and config.pad_token_id not in (None, config.eos_token_id):
+            is_padded = bool((ids[:, -1] == config.pad_token_id).any())
+    if is_padded:
+        raise CentroidError(
+            "The decoder's input holds padding. Pass decoder_input_ids with as many tokens for every example."
+        )
+    return False
+
+
 def with_start_token(config: Any, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return an encoder-decoder's arguments. If the decoder was given nothing, it gets its start token."""
     if kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}:

@@ -195,8 +195,10 @@ class TransformerLensAnatomy(Anatomy):
         tokenizer = getattr(self.model, "tokenizer", None)
         if tokenizer is None or not isinstance(input, str | list):
             return self.unpacked(input, kwargs)
-        if (chat := Chat.of(input)) is not None:
-            input, kwargs = chat.rendered(tokenizer), {"prepend_bos": False, **kwargs}
+        chats = [Chat.of(input)] if Chat.of(input) or isinstance(input, str) else list(map(Chat.of, input))
+        if chats and all(chats):
+            rendered = [chat.rendered(tokenizer) for chat in chats if chat]
+            input, kwargs = rendered[0] if Chat.of(input) else rendered, {"prepend_bos": False, **kwargs}
         texts, bos = [input] if isinstance(input, str) else input, tokenizer.bos_token
         has_own = [bool(bos) and isinstance(text, str) and text.startswith(bos) for text in texts]
         prepends = self.model.cfg.default_prepend_bos if kwargs.get("prepend_bos") is None else kwargs["prepend_bos"]
@@ -222,6 +224,8 @@ class TransformerLensAnatomy(Anatomy):
             if not all(isinstance(text, str) for text in texts):
                 raise CentroidError("A list must hold strings. Pass tokens as one [batch, pos] tensor.")
             prepend_bos = kwargs.get("prepend_bos")
+            if self.is_encoder_decoder:
+                self._warn_of_other_tokens(texts[0], prepend_bos)
             lengths = [
                 len(to_tokens(self.model, self.model.tokenizer, text, prepend_bos, None, 4 * cfg.n_ctx))
                 for text in texts
@@ -239,6 +243,13 @@ class TransformerLensAnatomy(Anatomy):
                     f"than this model's context of {cfg.n_ctx}. Shorten or split it."
                 )
         return None if isinstance(input, Tensor) else lengths
+
+    def _warn_of_other_tokens(self, text: str, prepend_bos: bool | None) -> None:
+        if self.model.to_tokens(text, prepend_bos=prepend_bos)[0].tolist() != self.model.tokenizer.encode(text):
+            warn(
+                "TransformerLens gives this text other special tokens than the encoder was trained with, and others "
+                'again in a batch. Pass model.tokenizer(text, padding=True, return_tensors="pt") in its place.'
+            )
 
     def _mask_from_tokens(self, tokens: Int[Tensor, "batch pos"], text_lengths: Sequence[int] | None) -> TokenMask:
         """Find the padding of a pass that has no mask: TransformerLens passes none for right padding."""

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from lch_lens.models.sites import Site
 
-KINDS = ("heads", "experts", "neurons")
-"""In the order in which a block computes them. An expert is a run of neurons."""
+HEADS = ("heads", "cross_heads")
+KINDS = (*HEADS, "experts", "neurons")
+"""In the order in which a block computes them. Cross heads are those by which a decoder reads its encoder. An expert is
+a run of neurons."""
 
 
 @dataclass(frozen=True)

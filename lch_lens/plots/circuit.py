@@ -74,7 +74,7 @@ def circuit_curve(circuit: Circuit) -> go.Figure:
         )
     figure = styled(figure, "", "units in the circuit", "share of the behaviour")
     figure.update_xaxes(type="log", tickvals=curve["size"]).update_yaxes(tickformat=".0%", rangemode="tozero")
-    return figure.update_layout(height=320, margin={"t": 10, "b": 50}, hovermode="x unified")
+    return figure.update_layout(height=320, margin={"t": 30, "b": 50}, hovermode="x unified")
 
 
 @public

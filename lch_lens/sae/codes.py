@@ -29,17 +29,20 @@ _DENSE = 0.1
 @public
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """Each latent's value on each row, on the CPU."""
+    """Each latent's value on each row, on the CPU.
+
+    Attributes:
+        matrix: `[row, latent]`.
+        explained_variance: One less the SAE's squared error over that of these rows' own mean.
+        labels: Each example's, if the data has them.
+    """
 
     matrix: sparse.csr_array
-    """`[row, latent]`."""
     examples: Int[Tensor, " row"]
     positions: Int[Tensor, " row"]
     token_ids: Int[Tensor, " row"]
     explained_variance: float
-    """One less the SAE's squared error over that of these rows' own mean."""
     labels: Sequence[Any] | None = field(default=None, repr=False)
-    """Each example's, if the data has them."""
     _source: Source | None = field(default=None, repr=False)
     _tokenizer: Any = field(default=None, repr=False)
 

@@ -25,14 +25,17 @@ from lch_lens.spans import Span
 @public
 @dataclass(frozen=True)
 class Saliency:
-    """Local centroids of one image or text, on the CPU."""
+    """Local centroids of one image or text, on the CPU.
+
+    Attributes:
+        centroids: For each span, `[channel, height, width]` or `[pos, d_model]`.
+        random: The same from random weights; empty if there was no check.
+        pixels: The image as the model saw it, from 0 to 1.
+    """
 
     centroids: Mapping[Span, Tensor]
-    """For each span, `[channel, height, width]` or `[pos, d_model]`."""
     random: Mapping[Span, Tensor]
-    """The same from random weights; empty if there was no check."""
     pixels: Float[Tensor, "channel height width"] | None
-    """The image as the model saw it, from 0 to 1."""
     tokens: list[str] | None
 
     def strengths(self, span: Span, *, random: bool = False) -> Tensor:

@@ -125,7 +125,7 @@ def extract(
         batch_size or BATCH_SIZE,
     )
     if pack is not None:
-        check_choice("With pack, tokens", tokens, ("all",))
+        check_choice("With pack=, tokens=", tokens, ("all",))
         source = packed(source, work.preprocessor, pack)
     settings = {
         "spans": [to_fields(span) for span in maker.spans],

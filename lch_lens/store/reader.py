@@ -27,7 +27,15 @@ _MOST_OPEN = 16384
 
 @dataclass(frozen=True)
 class StoreBatch:
-    """Rows of a store, with everything that belongs to them."""
+    """Rows of a store, with everything that belongs to them.
+
+    Attributes:
+        centroids: `[row, d]`.
+        activations: The span's outputs, if they were stored.
+        labels: Each row's example's, if the data has them.
+        examples: Each row's example, counted from 0.
+        positions: Each row's place in its example.
+    """
 
     centroids: Float[Tensor, "row d"]
     activations: Float[Tensor, "row d_end"] | None

@@ -116,6 +116,14 @@ def test_a_folder_of_texts_is_labelled_by_its_subfolders(tmp_path):
         assert read(tmp_path) == [("bad", "neg"), ("good", "pos"), ("fine", "pos")]
 
 
+def test_a_list_of_files(tmp_path):
+    paths = [saved(tmp_path, name, CLEAN) for name in ("a.csv", "b.csv")]
+    assert read(paths) == ROWS * 2
+    assert f"line 2 of a.csv: {ROWS[0][0]!r}, label {ROWS[0][1]!r}" in repr(lch.open_data(paths))
+    with pytest.raises(lch.DataError, match="is a file. Pass Paths"):
+        read(list(map(str, paths)))
+
+
 def test_titles_are_not_splits(tmp_path):
     titles = ["a-test-of-time", "emma", "persuasion", "the-train-robbery"]
     for title in titles:

@@ -88,6 +88,9 @@ def test_messages_are_one_example_through_the_chat_template(tmp_path):
         assert fed(model, data, tmp_path).token_ids.tolist() == [0, THE, CAT, zoo.VOCAB.index("Ġsat")]
     assert lch.neuron_attribution(model, MESSAGES[:1], radius=0).settings.tokens == [BOS, "the", " cat", " on"]
     assert lch.compute_centroids(model, MESSAGES, Span.mlp(0)).shape[:2] == (1, 4)
+    assert lch.compute_centroids(model, [MESSAGES, MESSAGES], Span.mlp(0)).shape[:2] == (2, 4)
+    with pytest.raises(lch.CentroidError, match="apply_chat_template"):
+        lch.compute_centroids(zoo.shared("module"), MESSAGES, Span.mlp(0))
 
 
 def sentencepiece(*, keeps_line_breaks):

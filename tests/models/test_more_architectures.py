@@ -1,10 +1,12 @@
 """Centroids, scores, aiming and circuits on architectures whose MLPs, towers or heads are unusual."""
 
 import pytest
+import tokenizers
 import torch
 
 import lch_lens as lch
 from lch_lens import Span, circuits
+from lch_lens.cli import main
 from tests import oracle, zoo
 from tests.attribution import brute
 from tests.circuits.brute import BOTH, task_and_brute
@@ -162,6 +164,56 @@ def test_t5s_circuits(host):
     assert len(circuits.find(model, task, 3, BOTH, held_out=0)) == 3
     with pytest.raises(lch.CentroidError, match="one sequence"):
         circuits.effects(model, task, by_position=True)
+
+
+@pytest.mark.parametrize("host", ["module", "bridge"])
+def test_a_decoders_heads_include_those_that_read_the_encoder(host):
+    model, row, plain = model_of(host, "t5"), zoo.tokens(1), oracle.model("t5")
+    task, expected = circuits.Task(row, toward=3, versus=4), {}
+
+    def metric():
+        return float(-plain(row, decoder_input_ids=START).logits[0, 0, 3:5].diff().detach())
+
+    for kind, path in {"heads": "0.SelfAttention", "cross_heads": "1.EncDecAttention"}.items():
+        for head in range(2):
+            keep, projection = torch.arange(16) // 8 != head, plain.get_submodule(f"decoder.block.1.layer.{path}.o")
+            with projection.register_forward_pre_hook(lambda _, args, keep=keep: args[0] * keep):
+                without = metric()
+            expected[kind, head] = metric() - without
+    found = circuits.effects(model, task, "heads", "zero", "exact", layers=4).to_frame()
+    assert found.set_index(["kind", "index"])["effect"].to_dict() == pytest.approx(expected, rel=1e-2, abs=1e-5)
+    report = circuits.Circuit([("cross_heads", 4, 1)], "heads", "zero").evaluate(model, task)
+    assert report.knockout * report.gap == pytest.approx(expected["cross_heads", 1], rel=1e-2)
+
+
+def test_a_bridges_default_decoder_input_has_the_encoders_padding():
+    model, tokens = zoo.shared("bridge", "t5"), zoo.tokens()
+    mask, short = torch.tensor([[1] * 5, [1, 1, 1, 0, 0]]), tokens[1:, :3]
+    shifted, points = torch.cat([START, short[:, :-1]], dim=1), [T5_MLPS[4]] * 2
+    expected = oracle.gradient(oracle.model("t5"), short, *points, decoder_input_ids=shifted)
+    found = lch.compute_centroids(model, zoo.placed(tokens * mask), Span.mlp(4), -1, attention_mask=zoo.placed(mask))
+    assert_close(found[1], expected[0, -1])
+    with pytest.raises(lch.CentroidError, match="decoder's input holds padding"):
+        lch.compute_centroids(model, zoo.placed(tokens), Span.mlp(4), decoder_input_ids=zoo.placed(tokens * mask))
+
+
+def test_an_encoder_gets_its_tokenizers_own_tokens(tmp_path):
+    model, (the, cat) = zoo.bridge("t5"), (zoo.VOCAB.index(word) for word in ("the", "Ġcat"))
+    model.tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        f"$A {zoo.VOCAB[0]}", special_tokens=[(zoo.VOCAB[0], 0)]
+    )
+    model.cfg.tokenizer_prepends_bos, model.cfg.tokenizer_appends_eos = False, True
+    assert lch.extract(model, ["the cat"], Span.mlp(1), tmp_path).token_ids.tolist() == [the, cat, 0]
+    with pytest.warns(UserWarning, match="other special tokens"):
+        lch.run_with_centroid_cache(model, "the cat", Span.mlp(1))
+
+
+def test_an_encoder_decoders_page_is_refused_before_the_search(tmp_path, capsys):
+    zoo.require_lens(4)
+    assert main(["circuit", zoo.checkpoint("t5"), "a cat", "--toward", "a", "--html", str(tmp_path / "a.html")]) == 1
+    printed = capsys.readouterr()
+    assert "--html needs" in printed.err
+    assert "Task:" not in printed.out
 
 
 # ---- CLIP: as many texts as images, and padded, so that neither can be taken for the other.
