@@ -38,6 +38,7 @@ class Graph:
         self._grad_was_on = True
         self._outside_inference: ExitStack | None = None
         self._abandoned = ExitStack()
+        self._differentiable: set[type] = set()
         with torch.inference_mode(False):
             self._anchor = torch.empty(0, requires_grad=True)
 
@@ -104,6 +105,22 @@ class Graph:
     def fork(self, tensor: Tensor) -> Tensor:
         """Return the tensor as a new point of the graph, which only its later users depend on."""
         return _Fork.apply(tensor.clone() if tensor.is_inference() else tensor, self._anchor)
+
+    def require_gradient(self, layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        """Refuse a layer in a span if no gradient comes back through it. Around it, the skip connection would still
+        give one. The first layer of each class stands for the rest."""
+        inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+        if not (self._open and inputs and isinstance(output, Tensor)) or type(layer) in self._differentiable:
+            return
+        if not torch.is_grad_enabled():  # What the model's own code holds constant is a constant.
+            return
+        options: dict[str, Any] = {"retain_graph": True, "allow_unused": True}
+        if not output.requires_grad or torch.autograd.grad(output.sum(), inputs, **options)[0] is None:
+            raise CentroidError(
+                f"The quantised layer {type(layer).__name__} has no gradient. Load the model with ordinary weights, "
+                "or quantise it with bitsandbytes."
+            )
+        self._differentiable.add(type(layer))
 
     def strip(self, value: Any) -> Any:
         """Return a model's output without any graph that only our spans gave it."""

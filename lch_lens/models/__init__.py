@@ -9,6 +9,7 @@ from lch_lens import versions
 from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy import Anatomy, Located
 from lch_lens.models.bridge import BridgeAnatomy
+from lch_lens.models.checks import check_not_repacked
 from lch_lens.models.dual_encoder import DualEncoderAnatomy, is_dual_encoder
 from lch_lens.models.hooked_transformer import HookedTransformerAnatomy
 from lch_lens.models.hooked_vit import HookedViTAnatomy
@@ -32,6 +33,7 @@ def anatomy_of(model: nn.Module) -> Anatomy:
             f"To load one by name, use {versions.loading_line('gpt2')}."
         )
     model = getattr(model, "_orig_mod", model)
+    check_not_repacked(model.modules())
     for cls in type(model).__mro__:
         if kind := _ANATOMIES.get((cls.__module__.partition(".")[0], cls.__name__)):
             return kind(model)

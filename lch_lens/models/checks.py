@@ -68,6 +68,19 @@ def check_deterministic(modules: Iterable[nn.Module]) -> None:
             )
 
 
+def check_not_repacked(modules: Iterable[nn.Module]) -> None:
+    """Refuse 4-bit layers that a pass would change for good, or that one already has."""
+    for module in modules:
+        weight: Any = module._parameters.get("weight")
+        will_be = vars(module).get("support_avx512bf16_for_cpu") and weight.is_cpu and not module.training
+        if will_be or getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
+            raise CentroidError(
+                "On this CPU, bitsandbytes repacks 4-bit weights in their first pass, for a kernel that has no "
+                "gradient. Load the model again, and before any pass run "
+                "`for module in model.modules(): module.support_avx512bf16_for_cpu = False`."
+            )
+
+
 def _training_behaviour(module: nn.Module) -> str | None:
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
         return "Batch normalisation's training mode"

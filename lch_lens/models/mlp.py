@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lch_lens.models.sites import Site, home_of, is_hook_point, main_output, own_forward, unhooked_copy
-from lch_lens.models.weights import LinearMap, like_weights, linear_map
+from lch_lens.models.weights import LinearMap, like_weights, linear_map, unknown_quantised
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -205,7 +205,8 @@ def weighted_parts(module: nn.Module, path: str) -> list[tuple[nn.Module, str]]:
     found = []
     for name, child in module.named_children():
         own = f"{path}.{name}".lstrip(".")
-        found += [(child, own)] if child._parameters or linear_map(child) else weighted_parts(child, own)
+        is_layer = child._parameters or linear_map(child) or unknown_quantised([child])
+        found += [(child, own)] if is_layer else weighted_parts(child, own)
     return found
 
 

@@ -111,6 +111,16 @@ def linear_map(module: Any) -> LinearMap | None:
     return LinearMap((rows, columns) if is_conv1d else (columns, rows), read)
 
 
+def unknown_quantised(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return the linear layers that hold no ordinary matrix, and that `linear_map` can't read either."""
+
+    def is_matrix(weight: Tensor) -> bool:
+        return type(weight) in (nn.Parameter, Tensor) and weight.is_floating_point() and weight.ndim > 1
+
+    linear = (module for module in modules if "in_features" in vars(module))
+    return [each for each in linear if not any(map(is_matrix, each.parameters())) and linear_map(each) is None]
+
+
 def _adapted(module: Any) -> LinearMap | None:
     if (base := linear_map(module.get_base_layer())) is None:
         return None

@@ -202,7 +202,7 @@ def test_what_makes_effects_doubtful_is_said():
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
-        ({}, {"units": "layers"}, "'heads', 'experts', 'neurons'"),
+        ({}, {"units": "layers"}, "'heads', 'cross_heads', 'experts', 'neurons'"),
         ({}, {"baseline": "counterfactual"}, "no counterfactuals"),
         ({}, {"layers": [3]}, "3 layers"),
         ({}, {"by_positions": True}, "neither an option"),

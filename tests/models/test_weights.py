@@ -98,15 +98,21 @@ def test_an_adapter_that_is_not_lora_is_refused():
         lch.neuron_attribution(zoo.placed(adapted(zoo.plain("llama"), use_dora=True)), zoo.placed(TOKENS))
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantised_weights_are_those_that_the_layers_compute_with(bits):
+def quantised(bits, *, repacks=False):
+    """Whether bitsandbytes repacks 4-bit weights depends on the CPU."""
     pytest.importorskip("bitsandbytes")
     config = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
     options = {"quantization_config": config, "device_map": {"": DEVICE}, "dtype": torch.float32}
-    model, plain = (
-        transformers.AutoModelForCausalLM.from_pretrained(zoo.checkpoint("llama"), **options),
-        zoo.plain("llama"),
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(zoo.checkpoint("llama"), **options)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = repacks
+    return model
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_weights_are_those_that_the_layers_compute_with(bits):
+    model, plain = quantised(bits), zoo.plain("llama")
     for path, module in plain.named_modules():
         if isinstance(module, torch.nn.Linear):  # Each layer's weights, as it shows them on unit vectors.
             module.weight.data = model.get_submodule(path)(torch.eye(module.in_features).to(DEVICE)).detach().T.cpu()
@@ -114,6 +120,45 @@ def test_quantised_weights_are_those_that_the_layers_compute_with(bits):
         error_of(plain.model.layers[1].mlp.up_proj.weight, zoo.plain("llama").model.layers[1].mlp.up_proj.weight) > 1e-3
     )
     assert_like(model.eval(), plain, 1e-3 if bits == 4 else 0.1)  # In 8 bits, the activations are rounded too.
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only a CPU's weights are repacked")
+def test_weights_that_bitsandbytes_repacks_are_refused_with_a_remedy_that_works():
+    model = quantised(4, repacks=True)
+    with pytest.raises(lch.CentroidError, match="repacks") as refusal:
+        lch.compute_centroids(model, TOKENS, Span())
+    exec(str(refusal.value).split("`")[1], {"model": model})
+    assert torch.equal(*(lch.compute_centroids(each, TOKENS, Span()) for each in (model, quantised(4))))
+    model.model.layers[1].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True
+    with pytest.raises(lch.CentroidError, match="repacks"):
+        lch.neuron_attribution(model, TOKENS)
+
+
+class Integers(torch.nn.Module):
+    """A linear layer with integer weights, whose kernel may be one that autograd doesn't see."""
+
+    def __init__(self, linear, *, has_gradient):
+        super().__init__()
+        self.in_features, self.has_gradient = linear.in_features, has_gradient
+        self.register_buffer("counts", (linear.weight.data * 2**20).int())
+
+    def forward(self, x):
+        return (x if self.has_gradient else x.detach()) @ (self.counts.T.to(x.dtype) / 2**20)
+
+
+def test_a_quantised_layer_without_a_gradient_is_refused_only_within_a_span():
+    model, plain = (zoo.placed(zoo.plain("llama"), torch.float32) for _ in range(2))
+    mlp, tokens = model.model.layers[1].mlp, zoo.placed(TOKENS)
+    mlp.down_proj = Integers(mlp.down_proj, has_gradient=True)
+    assert error_of(*(lch.compute_centroids(each, tokens, Span()) for each in (model, plain))) < 1e-4
+    with pytest.raises(lch.SpanError, match=r"can't read the weights of its .*Integers"):
+        lch.neuron_attribution(model, tokens, 1)
+    mlp.down_proj.has_gradient = False
+    assert error_of(*(lch.compute_centroids(each, tokens, Span.blocks(2, 2)) for each in (model, plain))) < 1e-4
+    with pytest.raises(lch.CentroidError, match="Integers has no gradient"):
+        lch.compute_centroids(model, tokens, Span.blocks(1, 2))
+    with pytest.raises(lch.CentroidError, match="Integers has no gradient"):
+        circuits.effects(model, TASK, "heads", method="gradient")
 
 
 def test_large_test_inputs_may_overflow_in_float16():
