@@ -168,6 +168,8 @@ def screened_chunks(inside: SpanPass, tick: Callable[[int], None], *, ball: Ball
     for rows, replay in inside.replays():
         centroid, capacity = replay.centroid.flatten(), max(1, _capacity(replay) // 3)
         dtype = torch.promote_types(centroid.dtype, torch.float32)
+        # The repeat below sees only the last pass's rounding. In float32, 0.17 went with estimates that were 100% off.
+        allowed = 0.05 if dtype == centroid.dtype else 0.2
         random = np.random.default_rng([ball.seed, inside.batch.first + int(rows.example), int(rows.position)])
         first = 0
         for offsets in ball.offsets(len(centroid), centroid.device).split(max(1, capacity // draws)):
@@ -180,7 +182,7 @@ def screened_chunks(inside: SpanPass, tick: Callable[[int], None], *, ball: Ball
                 centroids = replay.centroids(copies, factors, differentiable=True)
                 u = torch.from_numpy(random.standard_normal((len(copies) - 1, len(centroid)))).to(centroids)
                 (slopes,) = torch.autograd.grad(centroids, factors, torch.cat([u, 0.7 * u[:1]]), materialize_grads=True)
-                if (slopes[-1] / 0.7 - slopes[0]).float().norm() > 0.2 * slopes[0].float().norm():
+                if (slopes[-1] / 0.7 - slopes[0]).float().norm() > allowed * slopes[0].float().norm():
                     warn(_ROUNDING.format(span=inside.located.span))
                 sizes += reduce(slopes[:-1].abs().to(dtype), "(sample draw) n -> sample n", "sum", draw=count)
                 tick(len(centroids))

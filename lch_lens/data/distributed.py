@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from functools import cache
 from itertools import count
 from typing import Any, TypeVar
 
+import torch
 from torch import distributed as dist
 from tqdm.auto import tqdm
 
@@ -21,8 +23,9 @@ Value = TypeVar("Value")
 # A process that has finished its share waits for the slowest. The launcher ends the job if one dies.
 _PATIENCE = timedelta(days=7)
 _JOINS = count()
-_LAST_GROUPS: deque[Any] = deque(maxlen=4)
-"""Freeing a gloo group just after its last exchange can deadlock with its own thread, so the last few are kept."""
+_LAST_EXCHANGES: deque[Any] = deque(maxlen=16)
+"""A gloo thread that is the last to hold an exchange needs Python's lock to free it. That aborts a process which is
+exiting, and deadlocks one which is freeing the group. So the last few are held here, with their groups."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,23 @@ class Processes:
 
     def gather(self, value: Value) -> list[Value]:
         """Wait for every process, and return each one's value."""
-        values = [value] * self.world
-        if self.world > 1:
-            dist.all_gather_object(values, value, group=self.group)
-        return values
+        if self.world == 1:
+            return [value]
+        own = pickle.dumps(value)
+        sizes = [int(size) for size in self._exchanged(str(len(own)).encode().ljust(20))]
+        return [pickle.loads(each) for each in self._exchanged(own.ljust(max(sizes)))]
+
+    def _exchanged(self, own: bytes) -> list[bytes]:
+        """Return every process's bytes, which are of one length."""
+        sent = torch.frombuffer(bytearray(own), dtype=torch.uint8)
+        parts = [torch.empty_like(sent) for _ in range(self.world)]
+        exchange = dist.all_gather(parts, sent, group=self.group, async_op=True)
+        exchange.wait()
+        _LAST_EXCHANGES.append((self.group, exchange))
+        found = [part.numpy().tobytes() for part in parts]
+        for tensor in (sent, *parts):
+            tensor.set_(torch.UntypedStorage())  # What is held takes no memory.
+        return found
 
     def together(self, step: Callable[[], Value]) -> list[Value]:
         """Take a step in every process. If any is refused, all are, so that none waits or goes on."""
@@ -87,7 +103,6 @@ def joined(wanted: bool) -> Iterator[Processes]:
         # Only small objects pass between the processes, so gloo serves whatever device the model is on.
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)
         stack.callback(dist.destroy_process_group, group)
-        _LAST_GROUPS.append(group)
         yield Processes(dist.get_rank(), dist.get_world_size(), group)
 
 

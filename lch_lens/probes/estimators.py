@@ -175,7 +175,7 @@ def metrics(scores: ArrayLike | Tensor, labels: ArrayLike | Tensor) -> dict[str,
     Example:
         >>> lch.probes.metrics([0.9, -0.2, 0.3], [1, 0, 0])
     """
-    values, listed = as_numbers(scores, "scores"), np.asarray(as_array(labels), dtype=object).tolist()
+    values, listed = as_numbers(scores, "scores"), np.array(as_array(labels), dtype=object, ndmin=1).tolist()
     if values.shape != (len(listed),) or not np.isfinite(values).all():
         raise DataError(f"There must be one finite score for each of the {len(listed)} labels, not {values.shape}.")
     truth = Classes.of(listed, "these scores").codes(listed, "these scores")
