@@ -112,6 +112,9 @@ class ShardWriter:
     def add(self, examples: Sequence[Example], rows: Rows) -> None:
         """Take in a batch."""
         self._parts.append(rows)
+        # Many small tensors that outlive their passes keep the allocator from reusing the memory between them.
+        while len(self._parts) > 1 and len(self._parts[-2].example) <= len(self._parts[-1].example):
+            self._parts[-2:] = [Rows.joined(self._parts[-2:])]
         self.n_bytes += sum(tensor.nbytes for tensor in (*rows.centroids, *rows.activations))
         for example in examples:
             add_to_digest(self._digest, example)
