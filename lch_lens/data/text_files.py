@@ -118,12 +118,19 @@ class TextFile:
         cells. Above it may be a title: lines with fewer cells, or any that a blank line sets apart."""
         head = [line.rstrip("\n") for _, line in islice(self.numbered_lines(), _TITLE_LINES)]
         marks = ",;\t|" if kind_of(self.path) == ".csv" else "\t,;|"
-        for place, line in enumerate(head):
-            for mark in marks:
-                cells, *above = ([cell.strip(' "') for cell in each.split(mark)] for each in (line, *head[:place]))
-                counts = [sum(map(bool, each)) for each in (cells, *above)]
-                is_below_title = not place or not counts[-1] or max(counts[1:]) < counts[0]
-                if is_below_title and {cell.casefold() for cell in cells} & set(wanted):
+        tables = {mark: [[cell.strip(' "') for cell in line.split(mark)] for line in head] for mark in marks}
+
+        def names_one(cells: list[str]) -> bool:
+            return any(cell.casefold() in wanted for cell in cells)
+
+        for place in range(len(head)):
+            for mark, table in tables.items():
+                cells, below = table[place], next(filter(any, table[place + 1 :]), [])
+                *above, count = (sum(map(bool, each)) for each in table[: place + 1])
+                is_below_title = not above or not above[-1] or max(above) < count
+                # A spreadsheet pads its title with empty cells, and the title may be a column's name, as "Text" is.
+                is_title = len(cells) > 1 and not any(cells[1:]) and sum(map(bool, below)) > 1 and names_one(below)
+                if is_below_title and names_one(cells) and not is_title:
                     return place + 1, mark, cells
         return None
 
