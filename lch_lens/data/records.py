@@ -131,9 +131,8 @@ def as_value(item: Any, name: str, *, allow_empty: bool = False) -> Value:
             raise DataError(
                 f"The input of {name} is ragged: its lists differ in length or in depth. Correct it."
             ) from None
+    hint = " If pandas wrote this JSON, write it with orient 'records'." if isinstance(item, Mapping) else ""
     raise DataError(
         f"The input of {name} is {type(item).__name__} ({item!r:.40}), not a text, messages, an image or a tensor. "
-        "Correct it, or choose another column with column= (--column)."
-        + " If pandas wrote this JSON, write it with orient 'records'."
-        * isinstance(item, Mapping)
+        f"Correct it, or choose another column with column= (--column).{hint}"
     )

@@ -29,7 +29,7 @@ from lch_lens.models.anatomy import Anatomy, Entry, ModelInput, TokenMask
 from lch_lens.models.checks import check_deterministic
 from lch_lens.models.kv_cache import is_kv_cache, mapped
 from lch_lens.models.sites import Site
-from lch_lens.models.weights import offload_again, unknown_quantised
+from lch_lens.models.weights import offload_again
 
 Key = TypeVar("Key", bound=Hashable)
 Visit = Callable[[Site, Tensor], Tensor | None]
@@ -218,7 +218,7 @@ class ForwardPass:
         for module, entry in self.anatomy.entries() if entries else []:
             enter(module.register_forward_pre_hook(Hook(partial(self._enter, entry)), with_kwargs=True, prepend=True))
         enter(root.register_forward_pre_hook(Hook(self._before_root), with_kwargs=True))
-        for module in unknown_quantised(self.anatomy.modules):
+        for module in self.anatomy.unknown_quantised:
             enter(module.register_forward_hook(Hook(self.graph.require_gradient), prepend=True))
         self._unapplied = [edit.site for edit in edits]
         early = {key: read for key, read in reads.items() if getattr(read, "before_edits", False)}

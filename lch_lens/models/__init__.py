@@ -33,8 +33,13 @@ def anatomy_of(model: nn.Module) -> Anatomy:
             f"To load one by name, use {versions.loading_line('gpt2')}."
         )
     model = getattr(model, "_orig_mod", model)
-    check_not_repacked(model.modules())
+    anatomy = _kind_of(model)(model)
+    check_not_repacked(anatomy.modules)
+    return anatomy
+
+
+def _kind_of(model: nn.Module) -> type[Anatomy]:
     for cls in type(model).__mro__:
         if kind := _ANATOMIES.get((cls.__module__.partition(".")[0], cls.__name__)):
-            return kind(model)
-    return DualEncoderAnatomy(model) if is_dual_encoder(model) else ModuleAnatomy(model)
+            return kind
+    return DualEncoderAnatomy if is_dual_encoder(model) else ModuleAnatomy

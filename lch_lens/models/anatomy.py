@@ -26,7 +26,7 @@ from lch_lens.models.sites import Site, is_hook_point, main_input
 from lch_lens.models.towers import decoder_echoes, modules_elsewhere, with_start_token
 from lch_lens.models.unembed import Unembed, unembed_of
 from lch_lens.models.units import HEADS, Units
-from lch_lens.models.weights import like_weights
+from lch_lens.models.weights import like_weights, unknown_quantised
 from lch_lens.spans import Span, counted_from_start
 from lch_lens.versions import cached_length
 
@@ -96,6 +96,11 @@ class Anatomy(ABC):
     def modules(self) -> list[nn.Module]:
         """Every module of a forward pass."""
         return list(self.root.modules())
+
+    @cached_property
+    def unknown_quantised(self) -> list[nn.Module]:
+        """The quantised layers that aren't known to have a gradient."""
+        return unknown_quantised(self.modules)
 
     @cached_property
     def like(self) -> Tensor:

@@ -195,10 +195,10 @@ class TransformerLensAnatomy(Anatomy):
         tokenizer = getattr(self.model, "tokenizer", None)
         if tokenizer is None or not isinstance(input, str | list):
             return self.unpacked(input, kwargs)
-        chats = [Chat.of(input)] if Chat.of(input) or isinstance(input, str) else list(map(Chat.of, input))
-        if chats and all(chats):
-            rendered = [chat.rendered(tokenizer) for chat in chats if chat]
-            input, kwargs = rendered[0] if Chat.of(input) else rendered, {"prepend_bos": False, **kwargs}
+        if (chat := Chat.of(input)) is not None:
+            input, kwargs = chat.rendered(tokenizer), {"prepend_bos": False, **kwargs}
+        elif isinstance(input, list) and input and all(chats := list(map(Chat.of, input))):
+            input, kwargs = [each.rendered(tokenizer) for each in chats if each], {"prepend_bos": False, **kwargs}
         texts, bos = [input] if isinstance(input, str) else input, tokenizer.bos_token
         has_own = [bool(bos) and isinstance(text, str) and text.startswith(bos) for text in texts]
         prepends = self.model.cfg.default_prepend_bos if kwargs.get("prepend_bos") is None else kwargs["prepend_bos"]
