@@ -71,8 +71,11 @@ def test_no_process_group_is_left_as_the_default(tmp_path):
         "    found = lch.neuron_attribution(model, list(torch.rand(4, 2)), batch_size=1, distributed=True)\n"
         "    assert found.settings.n_examples == 4 and not dist.is_initialized()\n"
         "dist.init_process_group('gloo')\n"
-        "dist.all_reduce(total := torch.ones(1))\n"
+        # PyTorch can abort a script that exits with its group open, or while a gloo thread frees an exchange.
+        "exchange = dist.all_reduce(total := torch.ones(1), async_op=True)\n"
+        "exchange.wait()\n"
         "assert total == 2\n"
+        "dist.destroy_process_group()\n"
     )
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     subprocess.run([sys.executable, *launch, script], check=True, timeout=120)
