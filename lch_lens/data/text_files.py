@@ -15,6 +15,7 @@ from typing import Any
 
 from lch_lens.data.delimited import parsed_table
 from lch_lens.errors import DataError
+from lch_lens.models.tokens import Chat
 
 LONGEST_LINE, LONGEST_ARRAY, DEEPEST = 2**26, 2**30, 100
 """In characters, and in levels of JSON."""
@@ -77,9 +78,9 @@ class TextFile:
             raise DataError(f"There is no table {str(self.path)!r}. Check the path.")
         if kind not in SUFFIXES:
             raise DataError(f"{self.name} isn't a table. Give a file that ends in one of {', '.join(TABLE_SUFFIXES)}.")
-        return (
-            self._parquet_rows() if kind == ".parquet" else self._json_rows() if "json" in kind else self._cells(wanted)
-        )
+        if kind == ".parquet":
+            return self._parquet_rows()
+        return self._json_rows(wanted) if "json" in kind else self._cells(wanted)
 
     def parquet(self, read: Callable[[Any], Any]) -> Any:
         """Return what a function reads of a Parquet file."""
@@ -99,17 +100,19 @@ class TextFile:
         )
         return ((row, f"row {number} of {self.name}") for number, row in enumerate(rows, start=1))
 
-    def _json_rows(self) -> Iterator[Row]:
-        first = next((line for _, line in self.numbered_lines(LONGEST_ARRAY) if line.strip()), "")
+    def _json_rows(self, wanted: Sequence[str]) -> Iterator[Row]:
+        filled = (line.strip() for _, line in self.numbered_lines(LONGEST_ARRAY) if line.strip())
+        first = next(filled, "")
+        is_one_value = first.startswith("[") or first == "{" or ('"data"' in first and not next(filled, ""))
         rows: Any = ((_parsed(line, name), name) for line, name in self.lines())
-        if kind_of(self.path) == ".json" and first.lstrip().startswith("["):
+        if kind_of(self.path) == ".json" and is_one_value:
             whole = io.StringIO()
             for _, line in self.numbered_lines(LONGEST_ARRAY):
                 if whole.tell() + whole.write(line) > LONGEST_ARRAY:
                     raise DataError(
                         f"{self.name} is one array of over {LONGEST_ARRAY:,} characters. Save it as .jsonl."
                     )
-            items = enumerate(_parsed(whole.getvalue(), self.name), start=1)
+            items = enumerate(_listed(_parsed(whole.getvalue(), self.name), wanted), start=1)
             rows = ((row, f"item {number} of {self.name}") for number, row in items)
         return ((row if isinstance(row, dict) else {"text": row}, name) for row, name in rows)
 
@@ -153,6 +156,15 @@ class TextFile:
             elif cells != first or len(named) == 1:  # Files that were joined each bring their header.
                 cells = [cells[0], *(cell.removeprefix(" ") for cell in cells[1:])] if is_spaced else cells
                 yield dict(zip(header, cells, strict=False)), name
+
+
+def _listed(value: Any, wanted: Sequence[str]) -> list[Any]:
+    """Return the rows in a file's one value. An object is itself a row, unless it only wraps those under "data"."""
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
+    data: Any = value.get("data")
+    has_rows = isinstance(data, list) and all(isinstance(row, dict) for row in data) and not Chat.of(data)
+    return data if has_rows and not any(key.strip().casefold() in wanted for key in value) else [value]
 
 
 def _parsed(text: str, name: str) -> Any:
