@@ -52,7 +52,10 @@ class UnknownArgument(ArgumentError):
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, sorted(set(known) - {name}), n=1)
+    others = sorted(set(known) - {name})
+    # By its letters alone, "position" is nearer to the model's "position_ids" than to "pos".
+    shortened = [short] if (short := re.sub("positions?$", "pos", name)) in others else []
+    nearest = shortened or difflib.get_close_matches(name, others, n=1)
     return f"Did you mean {nearest[0]}=?" if nearest else ""
 
 

@@ -20,6 +20,8 @@ from tests import zoo
         (lambda m, s: lch.group_attribution(m, "a cat", {"a": [(0, 1)]}, n_sample=2), "Did you mean n_samples=?"),
         (lambda m, s: lch.run_with_centroid_cache(m, "a cat", name_filter="x"), "Did you mean names_filter=?"),
         (lambda m, s: circuits.find(m, circuits.Task("a cat", toward=3), unit="heads"), "Did you mean units=?"),
+        (lambda m, s: lch.neuron_attribution(m, "a cat", position=1), "Did you mean pos=?"),
+        (lambda m, s: lch.compute_centroids(m, "a cat", Span(), end_position=1), "Did you mean end_pos=?"),
         (lambda m, s: lch.open_data(["a"], colum="text"), "Did you mean column=?"),
         (lambda m, s: lch.neuron_attribution(m, ["a"], column="text"), "Pass lch.open_data(data, column=...)"),
         (lambda m, s: lch.neuron_attribution(m, "a cat", prepend_bos="False"), "would count as True"),
