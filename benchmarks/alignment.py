@@ -10,10 +10,12 @@ import torch
 import lch_lens as lch
 from benchmarks.measure import model_of, show
 
+SIZES = ["distilgpt2", "gpt2", "openai-community/gpt2-medium", "openai-community/gpt2-large"]
+
 
 def add_arguments(parser):
     parser.add_argument("folder", type=Path, help="of photos named as n01440764_great_white_shark.JPEG")
-    parser.add_argument("--models", nargs="+", default=["distilgpt2", "gpt2", "openai-community/gpt2-large"])
+    parser.add_argument("--models", nargs="+", default=SIZES)
     parser.add_argument("--vision", default="facebook/dinov2-small")
 
 
