@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lch_lens.attribution.running_stats import Rows, ScoreChunk
+from lch_lens.attribution.running_stats import ScoreChunk, ScoredRows
 from lch_lens.attribution.sampling import Ball
 from lch_lens.engine.centroid import Request, SpanResult
 from lch_lens.engine.modes import differentiating
@@ -56,7 +56,7 @@ class MixtureState:
 
 def mixture_scores(state: MixtureState, ball: Ball, groups: Sequence[Sequence[int]] | None) -> Iterator[ScoreChunk]:
     """Yield the score of every neuron, or of each group, for each chosen position and each sample around it."""
-    mixture, rows = state.mixture, Rows.where_scored(state.positions)
+    mixture, rows = state.mixture, ScoredRows.where_scored(state.positions)
     x, v, truth = (tensor.flatten(end_dim=1) for tensor in (state.x, state.v, state.centroid))
     total, members = mixture.count * mixture.width, None
     if groups is not None:

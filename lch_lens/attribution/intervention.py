@@ -13,7 +13,6 @@ from einops import repeat
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from lch_lens.attribution.logit_readout import LogitDifference, LogitReadout, Target
 from lch_lens.attribution.neurons import Neuron, checked_neurons
 from lch_lens.attribution.result import Attribution
 from lch_lens.attribution.sweep_runner import fingerprint, is_per_example
@@ -26,6 +25,7 @@ from lch_lens.engine.layout import Pos, from_plain, plain
 from lch_lens.engine.reads import read_at, summed_activations
 from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.logit_readout import LogitDifference, LogitReadout, Target
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.units import Units
 

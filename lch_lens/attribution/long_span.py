@@ -21,7 +21,7 @@ from einops import rearrange, reduce, repeat
 from jaxtyping import Int
 from torch import Tensor
 
-from lch_lens.attribution.running_stats import Rows, ScoreChunk, Scores
+from lch_lens.attribution.running_stats import ScoreChunk, ScoredRows, Scores
 from lch_lens.attribution.sampling import Ball
 from lch_lens.calls import warn
 from lch_lens.engine.batch import Batch, each_argument
@@ -95,7 +95,7 @@ class SpanPass:
         """How many neurons each layer has."""
         return {units.layer: units.count for units in self.units}
 
-    def replays(self) -> Iterator[tuple[Rows, Replay]]:
+    def replays(self) -> Iterator[tuple[ScoredRows, Replay]]:
         """Yield each scored position with its replay. The first few replays are kept for later rounds."""
         mask = self._layout.token_mask
         for example, column in self._chosen.nonzero().tolist():
@@ -104,7 +104,7 @@ class SpanPass:
                 replay = cheapest(self._whole_model(example, column, position))
                 if len(self._replays) < 16:
                     self._replays[example, column] = replay
-            yield Rows(*torch.tensor([[0], [example], [position]], device=replay.v.device)), replay
+            yield ScoredRows(*torch.tensor([[0], [example], [position]], device=replay.v.device)), replay
 
     def _whole_model(self, example: int, column: int, position: int) -> Replay:
         result, mask, one = self._result, self._layout.token_mask, self.batch.part(slice(example, example + 1))

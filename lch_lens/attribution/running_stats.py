@@ -21,7 +21,7 @@ _BUCKETS = 256
 
 
 @dataclass(frozen=True)
-class Rows:
+class ScoredRows:
     """Some of a batch's scored positions."""
 
     index: Int[Tensor, " row"]
@@ -31,22 +31,22 @@ class Rows:
     """Its place among its example's real tokens."""
 
     @classmethod
-    def where_scored(cls, positions: Int[Tensor, "batch pos"]) -> Rows:
+    def where_scored(cls, positions: Int[Tensor, "batch pos"]) -> ScoredRows:
         """Return the rows whose position isn't -1."""
         example, column = (positions >= 0).nonzero(as_tuple=True)
         return cls(example * positions.shape[1] + column, example, positions[example, column])
 
-    def split(self, size: int) -> Iterator[Rows]:
+    def split(self, size: int) -> Iterator[ScoredRows]:
         """Yield the rows, `size` at a time."""
         for first in range(0, len(self.index), size):
-            yield Rows(*(column[first : first + size] for column in (self.index, self.example, self.position)))
+            yield ScoredRows(*(column[first : first + size] for column in (self.index, self.example, self.position)))
 
 
 @dataclass(frozen=True)
 class ScoreChunk:
     """How far each removal moves the centroid, for some rows and a run of samples."""
 
-    rows: Rows
+    rows: ScoredRows
     first_sample: int
     shifts: Float[Tensor, "row sample neuron"]
     lengths: Float[Tensor, "row sample"]
@@ -101,7 +101,9 @@ class RunningStats:
         if by_example is not None:
             self._moments = self._moments + _moments(by_example)
 
-    def _retain(self, rows: Rows, first_example: int, samples: Tensor, sums: Float[Tensor, "row sample n"]) -> None:
+    def _retain(
+        self, rows: ScoredRows, first_example: int, samples: Tensor, sums: Float[Tensor, "row sample n"]
+    ) -> None:
         assert self.keep is not None
         parts = {"example": first_example + rows.example[:, None], "position": rows.position[:, None]}
         if self.keep == "sample":

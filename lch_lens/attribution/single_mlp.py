@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.attribution.expert_scores import MixtureState, mixture_scores
-from lch_lens.attribution.running_stats import Rows, ScoreChunk
+from lch_lens.attribution.running_stats import ScoreChunk, ScoredRows
 from lch_lens.attribution.sampling import Ball
 from lch_lens.engine.closed_form import Gains, NeuronState, differs, mlp_centroid, neuron_gains
 from lch_lens.errors import CentroidError
@@ -65,7 +65,7 @@ def _length(gains: Gains, weights: MlpWeights) -> Float[Tensor, "row sample"]:
     return torch.linalg.vector_norm(mlp_centroid(gains, weights), dim=-1, dtype=gains.pre.dtype)
 
 
-def _sampled_gains(state: NeuronState, ball: Ball) -> Iterator[tuple[Rows, int, Gains]]:
+def _sampled_gains(state: NeuronState, ball: Ball) -> Iterator[tuple[ScoredRows, int, Gains]]:
     """Yield some rows, the number of a first sample, and their gains from that sample on, in full precision."""
     if ball.radius and _is_edited(state):
         raise CentroidError(
@@ -75,9 +75,9 @@ def _sampled_gains(state: NeuronState, ball: Ball) -> Iterator[tuple[Rows, int, 
     weights, n = state.weights, state.pre.shape[-1]
     dtype = torch.promote_types(state.pre.dtype, torch.float32)
     assert state.positions is not None
-    rows = Rows.where_scored(state.positions.reshape(len(state.pre), -1))
+    rows = ScoredRows.where_scored(state.positions.reshape(len(state.pre), -1))
 
-    def at(tensor: Tensor, chunk: Rows) -> Float[Tensor, "row 1 neuron"]:
+    def at(tensor: Tensor, chunk: ScoredRows) -> Float[Tensor, "row 1 neuron"]:
         # In half precision, a small shift added to a large input would be rounded away.
         picked = tensor[None] if tensor.ndim == 1 else tensor.expand_as(state.pre).reshape(-1, n)[chunk.index]
         return picked[:, None].to(dtype)

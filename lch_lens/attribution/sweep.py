@@ -12,7 +12,6 @@ import pandas as pd
 import torch
 from torch import nn
 
-from lch_lens.attribution.logit_readout import LogitReadout, Target
 from lch_lens.attribution.long_span import Removals, SpanPass, exact_chunks, screened_chunks, verify
 from lch_lens.attribution.neurons import Neuron, checked_neurons
 from lch_lens.attribution.result import Attribution, Settings
@@ -27,6 +26,7 @@ from lch_lens.engine.centroid import Request
 from lch_lens.engine.layout import EndPos, Pos, plain
 from lch_lens.engine.readout import Readout, checked
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count
+from lch_lens.logit_readout import LogitReadout, Target
 from lch_lens.models import Located, anatomy_of
 from lch_lens.models.origin import name_of
 from lch_lens.models.tokens import token_texts

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from lch_lens.attribution.expert_scores import MixtureState
-from lch_lens.attribution.logit_readout import LogitReadout
 from lch_lens.attribution.long_span import SpanPass
 from lch_lens.attribution.running_stats import Keep, RunningStats, ScoreChunk
 from lch_lens.attribution.sampling import Ball
@@ -27,6 +26,7 @@ from lch_lens.engine.modes import differentiating, full_precision
 from lch_lens.engine.reads import Activation
 from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError
+from lch_lens.logit_readout import LogitReadout
 from lch_lens.models import Anatomy, Located
 from lch_lens.models.experts import Mixture, mixture_of
 from lch_lens.spans import Span

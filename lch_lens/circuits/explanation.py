@@ -13,13 +13,13 @@ from einops import einsum, reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.attribution.logit_readout import norms_after_mlps
 from lch_lens.circuits.edges import edges_of
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.patching import PatchedBatch, Patching, require_one_sequence
 from lch_lens.circuits.unit_effects import STEPS, path_effects
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.forward import run
+from lch_lens.logit_readout import norms_after_mlps
 from lch_lens.models.experts import mixture_of
 from lch_lens.models.tokens import vocabulary_texts
 from lch_lens.models.unembed import through_norm

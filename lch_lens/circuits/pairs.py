@@ -13,13 +13,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lch_lens.attribution.logit_readout import logit_number
 from lch_lens.calls import warn
 from lch_lens.circuits.task import Answer, Case, Task
 from lch_lens.data.batches import Preprocessor, chunked
 from lch_lens.data.example import Example, digest
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.logit_readout import logit_number
 from lch_lens.models.anatomy import ModelInput
 
 Steps = tuple[tuple[int, ...], ...]

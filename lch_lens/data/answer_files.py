@@ -25,7 +25,7 @@ _SUGGESTIVE = {
     "counterfactuals": "corrupt|counter|patch|source|contrast|alt|other",
     "versus": "wrong|incorrect|versus|foil|false|distract",
 }
-Rows = Sequence[tuple[Mapping[str, Any], str]]
+NamedRecords = Sequence[tuple[Mapping[str, Any], str]]
 
 
 def read_pairs(
@@ -69,7 +69,7 @@ def read_pairs(
     return task | {role: answers_in(rows, found[role], numbers) for role in found.keys() & {"toward", "versus"}}
 
 
-def answers_in(rows: Rows, column: str, numbers: str | None = None) -> list[Any]:
+def answers_in(rows: NamedRecords, column: str, numbers: str | None = None) -> list[Any]:
     """Return a column's answers. A table's cells are all text, so digits are numbers only if something says so."""
     cells = [row.get(column) for row, _ in rows]
     for cell, (_, name) in zip(cells, rows, strict=True):
@@ -109,7 +109,7 @@ def _start_year(prompt: Any, answer: Any) -> int | None:
     return int(match[2]) if match and str(answer).strip().zfill(2) == match[2] else None
 
 
-def _later_years(rows: Rows, starts: Sequence[Any]) -> dict[str, Any]:
+def _later_years(rows: NamedRecords, starts: Sequence[Any]) -> dict[str, Any]:
     if 99 in starts:
         raise DataError(f"No year of its century follows that of {rows[starts.index(99)][1]}. Remove the row.")
     years = [f"{year:02}" for year in range(100)]

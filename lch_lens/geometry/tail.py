@@ -11,7 +11,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from lch_lens.attribution.logit_readout import logit_number
 from lch_lens.calls import public
 from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.engine.api import run_span
@@ -21,6 +20,7 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError
 from lch_lens.geometry.arrays import as_points
+from lch_lens.logit_readout import logit_number
 from lch_lens.models import anatomy_of
 from lch_lens.models.preprocessing import has_class_token
 from lch_lens.models.weights import like_weights

@@ -25,10 +25,10 @@ from torch.nn import functional
 from lch_lens.models.sites import Site, home_of, is_hook_point, main_output, own_forward, unhooked_copy
 from lch_lens.models.weights import LinearMap, like_weights, linear_map, unknown_quantised
 
-Activation = Callable[[Tensor], Tensor]
+ActivationFunction = Callable[[Tensor], Tensor]
 
 # For MLPs whose activation is a call inside `forward`.
-_FUNCTIONS: tuple[Activation, ...] = (
+_FUNCTIONS: tuple[ActivationFunction, ...] = (
     functional.relu,
     functional.gelu,
     partial(functional.gelu, approximate="tanh"),
@@ -84,7 +84,7 @@ class HiddenLayer:
     pre: Linear
     up: Linear | None
     out: Linear
-    activation: Activation
+    activation: ActivationFunction
     gelu: str | None
     """The `approximate` of torch's GELU whose slope is the activation's, if there is one."""
 
@@ -164,10 +164,10 @@ class Mlp:
         (pre, *up, out), activation = guesses[outcome[0]]
         return HiddenLayer(pre, up[0] if up else None, out, activation, outcome[1], like.dtype)
 
-    def _activations(self) -> list[Activation]:
+    def _activations(self) -> list[ActivationFunction]:
         modules = self.parts[1:-1] if self.holder is None else self.holder.children()
         modules = [m for m in modules if next(m.parameters(), None) is None and not is_hook_point(m)]
-        held: list[Activation] = [partial(type(module).forward, module) for module in modules]
+        held: list[ActivationFunction] = [partial(type(module).forward, module) for module in modules]
         if self.holder is None:
             return held
         named = (value for name, value in vars(self.holder).items() if "act" in name and callable(value))
@@ -266,14 +266,14 @@ def _shapes_fit(layout: Layout) -> bool:
     return len(set(feeding)) == 1 and feeding[0][1] == out[0]
 
 
-def _without_side_effects(activation: Activation) -> Activation:
+def _without_side_effects(activation: ActivationFunction) -> ActivationFunction:
     if any(getattr(module, "inplace", False) for module in getattr(activation, "args", ())):
         return lambda pre: activation(pre.clone())
     return activation
 
 
 def _first_that_reproduces(
-    parts: Sequence[nn.Module], guesses: Sequence[tuple[Layout, Activation]], like: Tensor
+    parts: Sequence[nn.Module], guesses: Sequence[tuple[Layout, ActivationFunction]], like: Tensor
 ) -> tuple[int, str | None] | None:
     twins = list(map(unhooked_copy, parts))
     for twin in twins:
@@ -298,7 +298,9 @@ def _first_that_reproduces(
     return None
 
 
-def _gives(actual: Tensor, x: Float[Tensor, "1 size d_in"], layout: Layout, activation: Activation, read: Any) -> bool:
+def _gives(
+    actual: Tensor, x: Float[Tensor, "1 size d_in"], layout: Layout, activation: ActivationFunction, read: Any
+) -> bool:
     def apply(linear: Linear, x: Tensor) -> Tensor:
         weight, bias = read(linear.map)
         return functional.linear(x, weight.T, bias)
@@ -321,10 +323,10 @@ def _gives(actual: Tensor, x: Float[Tensor, "1 size d_in"], layout: Layout, acti
     return bool((agrees | overflows).all() and not overflows[0, 0])
 
 
-def _matching_gelu(activation: Activation) -> str | None:
+def _matching_gelu(activation: ActivationFunction) -> str | None:
     """GPT-2 spells GELU out in eight operations; torch has its slope in one, at a sixth of the cost."""
 
-    def slope(function: Activation) -> Tensor:
+    def slope(function: ActivationFunction) -> Tensor:
         with torch.enable_grad():
             grid = torch.linspace(-40, 40, 1601, dtype=torch.float64, device="cpu", requires_grad=True)
             return torch.autograd.grad(function(grid).sum(), grid)[0]

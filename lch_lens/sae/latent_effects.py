@@ -23,7 +23,7 @@ from lch_lens.engine.forward import Read, run
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.models.tokens import bos_of
-from lch_lens.sae.latents import MlpLatents, Target
+from lch_lens.sae.latents import LatentTarget, MlpLatents
 
 
 @public
@@ -132,7 +132,7 @@ def _on_batch(
     flat, effects, counts = x.flatten(end_dim=-2).to(latents.dtype), [], []
     for latent in chosen:
         fires = real & (values[:, latent] != 0)
-        shift = latents.shift_for(flat[fires], Target(latent, 0), most)
+        shift = latents.shift_for(flat[fires], LatentTarget(latent, 0), most)
         lengths, random = shift.norm(dim=-1, keepdim=True), np.random.default_rng([seed, latent])
         # Each control is one direction for all tokens, as the real changes are much alike too.
         directions = nn.functional.normalize(

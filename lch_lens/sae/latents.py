@@ -33,7 +33,7 @@ WITHIN = 0.02
 
 
 @dataclass(frozen=True)
-class Target:
+class LatentTarget:
     """A value that a latent is to take."""
 
     latent: int
@@ -140,7 +140,7 @@ class MlpLatents:
         parts = [einsum(g, w.to(g), "row neuron, d neuron -> row d") for g, w in zip(at_inputs, maps, strict=True)]
         return sum(parts[1:], parts[0])
 
-    def shift_for(self, x: Float[Tensor, "row d"], target: Target, most: float) -> Float[Tensor, "row d"]:
+    def shift_for(self, x: Float[Tensor, "row d"], target: LatentTarget, most: float) -> Float[Tensor, "row d"]:
         """Return a small change to each input with which the latent meets its target, or the nearest that was found.
 
         Each step is Newton's along the gradient, cut to a longest step that halves whenever it overshoots. To switch a

@@ -20,7 +20,7 @@ from lch_lens.models.preprocessing import context_of
 from lch_lens.models.tokens import bos_of, vocabulary_texts
 from lch_lens.sae.codes import Codes
 from lch_lens.sae.latent_neurons import contributions, mean_gains
-from lch_lens.sae.latents import MlpLatents, Target
+from lch_lens.sae.latents import LatentTarget, MlpLatents
 
 _N_EXAMPLES, _N_REFERENCE, _N_SHOWN, _MOST_TOKENS = 4, 32, 8, 64
 
@@ -72,7 +72,7 @@ def profiles(
         if is_text and anatomy.is_causal and anatomy.unembed_module() is not None:
             x, layout = read_at(anatomy, batch, latents.located.start)
             edit = Edit(
-                latents.located.start, shift=latents.shift_for(layout.select(x, -1), Target(latent, 0), 1), pos=-1
+                latents.located.start, shift=latents.shift_for(layout.select(x, -1), LatentTarget(latent, 0), 1), pos=-1
             )
             last = {0: Logits(batch.token_mask.sum(dim=1, keepdim=True).cpu() - 1)}
             before, after = (run(anatomy, batch, last, edits)[0][:, 0].float().softmax(-1) for edits in ([], [edit]))

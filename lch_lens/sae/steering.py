@@ -21,7 +21,7 @@ from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.layout import Pos, TokenLayout, plain
 from lch_lens.errors import CentroidError
 from lch_lens.models.tokens import bos_of
-from lch_lens.sae.latents import WITHIN, MlpLatents, Target
+from lch_lens.sae.latents import WITHIN, LatentTarget, MlpLatents
 
 _COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached"]
 
@@ -29,7 +29,7 @@ _COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached
 class Steering:
     """What `steer` did, as it goes on."""
 
-    def __init__(self, latents: MlpLatents, target: Target, pos: Pos, max_change: float) -> None:
+    def __init__(self, latents: MlpLatents, target: LatentTarget, pos: Pos, max_change: float) -> None:
         self._latents, self._target, self._pos, self._max_change = latents, target, pos, max_change
         self._tables: list[pd.DataFrame] = []
 
@@ -139,7 +139,9 @@ def steer(
         pos is None or isinstance(pos, slice) or (np.asarray(plain(pos)).dtype.kind == "i" and np.ndim(plain(pos)) < 2)
     ):
         raise CentroidError(f"pos is an integer, a slice or a list of integers, not {pos!r}.")
-    steerer = _Steerer(steering := Steering(latents, Target(latents.checked(latent), float(value)), pos, max_change))
+    steerer = _Steerer(
+        steering := Steering(latents, LatentTarget(latents.checked(latent), float(value)), pos, max_change)
+    )
     reads = {latents.located.span: Centroid(latents.located, latents.request)}
     with following(latents.anatomy, reads, [Edit(latents.located.start, shift=steerer.shift)]) as forward:
         steerer.forward, forward.record = forward, steerer
