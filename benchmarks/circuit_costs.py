@@ -8,22 +8,31 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from benchmarks.measure import model_of, paired, process_peak, show
+from benchmarks.circuit_tasks import BOTH, PUBLISHED, head_names
+from benchmarks.measure import model_of, paired, show
 from benchmarks.single_mlp import PROMPT
 from lch_lens import circuits
 
-BOTH = ["heads", "neurons"]
-# The 26 heads of Wang et al., Interpretability in the Wild, Figure 2.
-PUBLISHED = "0.1 0.10 3.0 2.2 4.11 5.5 5.8 5.9 6.9 7.3 7.9 8.6 8.10"
-PUBLISHED += " 9.6 9.9 10.0 10.7 11.10 9.0 9.7 10.1 10.2 10.6 10.10 11.2 11.9"
 effects, find = partial(circuits.effects, progress=False), partial(circuits.find, progress=False)
+
+# It uses only what every release has, and runs in a checkout's own folder.
+_ONE_FIND = """
+import sys, warnings
+from benchmarks.measure import load_model, process_peak, timed
+from lch_lens import circuits
+warnings.simplefilter("ignore")
+file, device, dtype, pairs, size, batch_size = sys.argv[1:]
+model, task = load_model("gpt2", device=device, dtype=dtype), circuits.Task.load(file)[: int(pairs)]
+options = {"units": ["heads", "neurons"], "progress": False, "batch_size": int(batch_size) or None}
+circuits.effects(model, task[:2], method="gradient", **options)
+print(timed(lambda: circuits.find(model, task, int(size), **options))[1], process_peak())
+"""
 
 
 def add_arguments(parser):
     parser.add_argument("data", type=Path, help="the folder of the task files")
-    parser.add_argument("--parts", nargs="+", default=["time", "known", "memory"], choices=["time", "known", "memory"])
+    parser.add_argument("--parts", nargs="+", default=["time", "known"], choices=["time", "known"])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peak-of", nargs=2, metavar=("MODEL", "PAIRS"), help="print one find's peak memory")
 
 
 def of_one_length(model, task, count):
@@ -65,10 +74,8 @@ def time(args, task):
 
 def known(args, task):
     heads = effects(model := model_of(args, "gpt2"), task[:32], "heads")
-    names = [f"{row.layer}.{row.index}" for row in heads.top(15).itertuples()]
-    print(
-        f"\n{heads}\nOf the top 15, {names}, {len(set(names) & set(PUBLISHED.split()))} are in the published circuit."
-    )
+    names = head_names(heads.top(15))
+    print(f"\n{heads}\nOf the top 15, {names}, {len(set(names) & PUBLISHED)} are in the published circuit.")
 
     # Every neuron of a layer is really removed, beside the default screen of 200.
     one = circuits.Task("The keys to the cabinet", toward=" are", versus=" is")
@@ -83,35 +90,32 @@ def known(args, task):
     show(f'{found}, for " an" in GPT-2 Large', found.top(3))
 
 
-def memory(args, _):
-    peaks = {}
-    for case in (("gpt2", "16"), ("gpt2", "160"), ("openai-community/gpt2-large", "12")):
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks",
-            "circuit-costs",
-            args.data,
-            "--device",
-            args.device,
-            "--peak-of",
-            *case,
-        ]
-        peaks[case] = float(subprocess.check_output(command, text=True).split()[-1])
-    show("The process's peak MB, for a model and a number of pairs", pd.Series(peaks))
+def one_find(args, checkout, pairs, size, batch_size=0):
+    """Return the seconds that find takes on indirect objects, in a process of its own, and that process's peak MB."""
+    words = map(str, [(args.data / "ioi.csv").resolve(), args.device, args.dtype, pairs, size, batch_size])
+    printed = subprocess.check_output([sys.executable, "-c", _ONE_FIND, *words], cwd=checkout, text=True)
+    return list(map(float, printed.split()[-2:]))
+
+
+def beside_earlier(args):
+    if args.before is None:
+        print("\nTo time find against an earlier release, pass --before with a checkout of it.")
+        return
+    checkouts = {"earlier": args.before, "now": Path(__file__).parent.parent}
+    seconds = pd.DataFrame([
+        {name: one_find(args, folder, args.pairs or 32, 200)[0] for name, folder in checkouts.items()}
+        for _ in args.seeds
+    ])  # fmt: skip
+    seconds["ratio"] = seconds["now"] / seconds["earlier"]
+    show(f"Seconds for 200 units on {args.pairs or 32} pairs, in turns", seconds)
+
+
+def memory(args):
+    peaks = {pairs: one_find(args, Path(__file__).parent.parent, pairs, 5, 12)[1] for pairs in (32, 160, 320)}
+    show("The process's peak MB for 5 units, by the number of pairs", pd.Series(peaks))
 
 
 def run(args):
     task = circuits.Task.load(args.data / "ioi.csv")
-    if args.peak_of:
-        find(
-            model_of(args, args.peak_of[0]),
-            task[: int(args.peak_of[1])],
-            5,
-            BOTH,
-            batch_size=None if "large" in args.peak_of[0] else 12,
-        )
-        print(process_peak())
-        return
     for part in args.parts:
-        {"time": time, "known": known, "memory": memory}[part](args, task)
+        {"time": time, "known": known}[part](args, task)

@@ -1,5 +1,10 @@
-"""The three peers of the circuit benchmark, on a bridge, with plain hooks. None uses lch_lens's patching."""
+"""The peers of the circuit benchmark.
 
+The three that score units in one sweep run on a bridge, with plain hooks. The mask learner takes the library's own
+steps, so that it has the same speed and the shared prefix, but starts with every unit's score at zero.
+"""
+
+import time
 from contextlib import ExitStack
 
 import torch
@@ -11,7 +16,7 @@ def sites_of(model, kinds):
     return [readers[kind](block) for block in model.blocks for kind in readers if kind in kinds]
 
 
-def _pass(model, sites, batch, *, embeddings=None, grad=False):
+def _pass(model, sites, batch, rows, *, embeddings=None, grad=False):
     """Return the embeddings, the units' values, and with `grad` the gradient of the summed metric in those."""
     values, seen = [], []
 
@@ -23,10 +28,10 @@ def _pass(model, sites, batch, *, embeddings=None, grad=False):
         stack.enter_context(model.embed.register_forward_hook(at_embeddings))
         for module, _ in sites:
             stack.enter_context(module.register_forward_pre_hook(lambda _, args: values.append(args[0])))
-        rows = torch.arange(len(batch.rows))[:, None]
-        stack.enter_context(model.unembed.register_forward_pre_hook(lambda _, args: args[0][rows, batch.positions]))
-        logits = model.original_model(batch.rows.input, **batch.rows.kwargs).logits
-        slopes = torch.autograd.grad(batch.measure(logits).sum(), values) if grad else None
+        each = torch.arange(len(rows))[:, None]
+        stack.enter_context(model.unembed.register_forward_pre_hook(lambda _, args: args[0][each, batch.columns]))
+        logits = model.original_model(rows.input, **rows.kwargs).logits
+        slopes = torch.autograd.grad(batch.metric(logits, None).sum(), values) if grad else None
     return seen[0], [value.detach() for value in values], slopes
 
 
@@ -64,17 +69,22 @@ def peer_scores(model, kinds, batches, shape, means=None, steps=5):
     """Return each peer's summed scores, as flat masks. Without `means`, the baseline is the counterfactual."""
     sites, totals = sites_of(model, kinds), {}
     for batch in batches:
-        clean, values, gradient = _pass(model, sites, batch, grad=True)
+        clean, values, gradient = _pass(model, sites, batch, batch.prompts, grad=True)
         if means is None:
-            start, baselines, _ = _pass(model, sites, batch.of_counterfactuals())
+            start, baselines, _ = _pass(model, sites, batch, batch.counterfactuals)
         else:
-            start, baselines = clean.mean(dim=(0, 1)), [mean.to(clean) for mean in means]
+            # The first token has no part in a mean, and isn't edited.
+            is_first = torch.arange(clean.shape[1], device=clean.device)[:, None] == 0
+            start = clean.where(is_first, clean[:, 1:].mean(dim=(0, 1)))
+            baselines = [value.where(is_first, mean) for value, mean in zip(values, means, strict=True)]
         along = [
-            _pass(model, sites, batch, embeddings=start + (clean - start) * (step + 0.5) / steps, grad=True)[2]
+            _pass(
+                model, sites, batch, batch.prompts, embeddings=start + (clean - start) * (step + 0.5) / steps, grad=True
+            )[2]
             for step in range(steps)
         ]
         with _relp_rules(model):
-            relp = _pass(model, sites, batch, grad=True)[2]
+            relp = _pass(model, sites, batch, batch.prompts, grad=True)[2]
         integrated = [sum(each) / steps for each in zip(*along, strict=True)]
         for name, slopes in {
             "attribution patching": gradient,
@@ -89,3 +99,14 @@ def peer_scores(model, kinds, batches, shape, means=None, steps=5):
             scores = scores.sum(dim=0, keepdim=True) if shape[0] == 1 else scores
             totals[name] = totals.get(name, 0) + torch.nn.functional.pad(scores, (0, 0, 0, shape[0] - len(scores)))
     return {name: total.flatten() for name, total in totals.items()}
+
+
+def cold_start(fitter, size, seconds, rate):
+    """Return the units that a mask over all of them has learnt in some time."""
+    start, count = time.perf_counter(), len(fitter.means)
+
+    def schedule():
+        while (progress := (time.perf_counter() - start) / seconds) < 1:
+            yield progress
+
+    return fitter.learn(torch.zeros(count), torch.arange(count), size, schedule(), rate)

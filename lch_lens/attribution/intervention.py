@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
 import torch
-from einops import repeat
 from jaxtyping import Float
 from torch import Tensor, nn
 
@@ -19,15 +19,18 @@ from lch_lens.attribution.sweep_runner import fingerprint, is_per_example
 from lch_lens.calls import public, warn
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
-from lch_lens.engine.batch import Batch
-from lch_lens.engine.edits import Edit
-from lch_lens.engine.layout import Pos, from_plain, plain
-from lch_lens.engine.reads import read_at, summed_activations
-from lch_lens.engine.taps import has_users_code
+from lch_lens.engine.layout import from_plain, plain
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.logit_readout import LogitDifference, LogitReadout, Target
-from lch_lens.models import Anatomy, anatomy_of
+from lch_lens.models import anatomy_of
 from lch_lens.models.units import Units
+from lch_lens.patching.baselines import zero_baseline
+from lch_lens.patching.batch import PatchBatch
+from lch_lens.patching.means import fit_means
+from lch_lens.patching.noise import RoundingNoise
+from lch_lens.patching.patcher import Patcher
+from lch_lens.patching.totals import EffectTotals
+from lch_lens.patching.units import UnitTable
 
 _VALUES_AT_ONCE = 512
 """Tokens in one batch of copies. An image counts as more, so it gets a pass of its own."""
@@ -61,7 +64,8 @@ def intervene(
         result: The sweep, for its scores, its positions and its aim. With None, name the neurons, as a table from
             `sae.latent_neurons` does; they are then ablated at every position.
         neurons: How many of its top neurons to ablate, or their (layer, neuron) pairs.
-        ablation: Set a neuron to zero, or to its mean over every real token of `reference`.
+        ablation: Set a neuron to zero, or to its mean over the tokens of `reference`. A causal model's first token is
+            no part of that mean, and is left as it is.
         toward: Measure this logit less that of `versus`, or less the mean logit. Left out: the sweep's aim, or else the
             token or class that the model predicts. A sweep's answers for each prompt serve only its prompts.
         versus: The token, class or logit number whose logit is subtracted.
@@ -103,41 +107,37 @@ def intervene(
     chosen = checked_neurons(
         anatomy, result.top(neurons) if result and isinstance(neurons, int) else cast(Any, neurons)
     )
-    units = {layer: anatomy.units("neurons", layer) for layer in sorted({layer for layer, _ in chosen})}
-    if result and any(len(result.get(layer, ())) != own.count for layer, own in units.items()):
+    units = UnitTable(anatomy, "neurons", {layer for layer, _ in chosen}, by_position=False)
+    if result and any(len(result.get(own.layer, ())) != own.count for own in units.groups):
         raise CentroidError("The sweep has no scores for some of these neurons. Pass a sweep of them, on this model.")
-    everyone = chosen + _controls(units, chosen, n_controls, seed)
+    everyone = chosen + _controls({own.layer: own for own in units.groups}, chosen, n_controls, seed)
+    table, alone = pd.DataFrame(everyone, columns=["layer", "neuron"]), Processes()
+    ids = units.ids(table.rename(columns={"neuron": "index"}).assign(kind="neurons", position=None))
 
-    baselines = {}
+    baseline, pos = zero_baseline(units), from_plain(result.settings.pos) if result else None
     if ablation == "mean":
         data = batches if reference is None else Batches(preprocessor, reference, batch_size)
-        sums, counts = summed_activations(anatomy, data, list(units.values()))
-        baselines = {layer: total / count for layer, total, count in zip(units, sums, counts, strict=True)}
-    pos, has_hooks = from_plain(result.settings.pos) if result else None, any(map(has_users_code, anatomy.modules))
-    before, changes = [], []
-    with Processes().bar(None, "Ablate", shown=progress, delay=2, unit=" ablations") as bar:
-        bar.total = batches.length and batches.length * len(everyone)
+        baseline = fit_means(units, data, alone, by_position=False).baseline("mean", units)
+    if baseline.first_position and plain(pos) in (0, [0]):
+        raise CentroidError('This sweep scored the first token, which a mean leaves as it is. Pass ablation="zero".')
+    before, changes, noise = EffectTotals(), EffectTotals(), RoundingNoise(anatomy, alone)
+    with alone.bar(None, "Ablate", shown=progress, delay=2, unit=" passes") as bar, torch.no_grad():
         for batch in batches:
-            logits = _last_logits(anatomy, batch)
-            measure = metric or (aim.difference(batch) if aim else LogitDifference(logits.argmax(-1).cpu(), None))
-            before.append(_measured(measure, logits))
-            # A user's hook may be written for this very batch, so it gets no copies.
-            copies = 1 if has_hooks else max(1, _VALUES_AT_ONCE // batch.input.numel())
-            after = []
-            for low in range(0, len(everyone), copies):
-                some = everyone[low : low + copies]
-                edits = [_ablation(units[layer], some, len(batch), baselines.get(layer), pos) for layer in dict(some)]
-                ablated = _last_logits(anatomy, batch.repeated(len(some)), *edits).split(len(batch))
-                after += [_measured(measure, copy) for copy in ablated]
-                bar.update(len(ablated) * len(batch))
-            changes.append(torch.stack(after, dim=1) - before[-1][:, None])
-    table, change = pd.DataFrame(everyone, columns=["layer", "neuron"]), pd.DataFrame(torch.cat(changes).numpy())
+            measure = partial(_measured, metric or (aim and aim.difference(batch)))
+            copies = _VALUES_AT_ONCE // batch.input.numel()
+            patcher = Patcher(units, baseline, PatchBatch(prompts=batch, metric=measure, pos=pos), copies, bar.update)
+            before.add(patcher.clean_metric[:, None])
+            changes.add(
+                (patcher.metrics(units.mask(one, 1, inside=0) for one in ids.split(1)) - patcher.clean_metric).T
+            )
+            noise.add(patcher)
+    noise.warn_of_effects(changes.mean[: len(chosen)], "changes")
     return table.assign(
         score=[float(result[layer][neuron]) if result else math.nan for layer, neuron in everyone],
         control=table.index >= len(chosen),
-        before=float(torch.cat(before).mean()),
-        change=change.mean(),
-        stderr=change.sem(),
+        before=before.mean[0],
+        change=changes.mean,
+        stderr=changes.stderr,
         measure=_measure_name(metric, toward, versus),
     )
 
@@ -181,24 +181,11 @@ def _controls(units: Mapping[int, Units], chosen: Sequence[Neuron], count: int, 
     return [pool.pop() for pool in turns if pool]
 
 
-def _measured(measure: Callable[[Tensor], Tensor], logits: Tensor) -> Float[Tensor, " batch"]:
-    value = measure(logits)
+def _measured(measure: Any, logits: Float[Tensor, "batch 1 vocab"], clean: Callable[[], Tensor]) -> Tensor:
+    """Return the measure; without one, the logit that the unedited model prefers."""
+    value = (measure or LogitDifference(clean()[:, 0].argmax(-1).cpu(), None))(logits := logits[:, 0])
     if not isinstance(value, Tensor) or value.numel() != len(logits) or not value.isfinite().all():
         raise CentroidError(
             f"The metric must give one finite number for each example. It gets logits of shape {tuple(logits.shape)}."
         )
-    return value.detach().flatten().cpu().double()
-
-
-def _last_logits(anatomy: Anatomy, batch: Batch, *edits: Edit) -> Float[Tensor, "batch vocab"]:
-    logits, layout = read_at(anatomy, batch, anatomy.output_site(), *edits)
-    return logits if layout.axis is None else layout.select(logits, -1)
-
-
-def _ablation(units: Units, neurons: Sequence[Neuron], size: int, baseline: Tensor | None, pos: Pos) -> Edit:
-    """Return one layer's part in ablating each neuron in its own copy of a batch of `size` examples."""
-    keep = torch.ones(len(neurons), units.count)
-    for copy, (layer, neuron) in enumerate(neurons):
-        if layer == units.layer:
-            keep[copy, neuron] = 0
-    return Edit(units.site, repeat(keep, "copy neuron -> (copy example) neuron", example=size), baseline, pos=pos)
+    return value.flatten()

@@ -5,34 +5,34 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lch_lens.calls import public, warn
+from lch_lens.circuits import provenance
+from lch_lens.circuits.applying import applied, on_counterfactuals
 from lch_lens.circuits.edges import edges_of
+from lch_lens.circuits.experiment import Experiment, baseline_for
 from lch_lens.circuits.explanation import Explanation, explain
-from lch_lens.circuits.patching import Baseline, Patching, patching, zeros_of
+from lch_lens.circuits.fitter import Fitter
+from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
+from lch_lens.circuits.goals import GOALS
+from lch_lens.circuits.provenance import Provenance
+from lch_lens.circuits.reference import means_of_reference, model_arguments
 from lch_lens.circuits.report import Report, measure
+from lch_lens.circuits.stored_means import StoredMeans
+from lch_lens.circuits.summary import summary_of
 from lch_lens.circuits.task import Task
-from lch_lens.circuits.unit_effects import warn_if_not_done, warn_if_unaligned
-from lch_lens.circuits.unit_table import NAME, UnitTable
-from lch_lens.engine.batch import Batch
-from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import following, run
-from lch_lens.engine.layout import TokenLayout
-from lch_lens.engine.reads import Activation, SiteTensor
+from lch_lens.circuits.task_data import Scope, task_data
 from lch_lens.errors import CentroidError, check_choice, check_count
-from lch_lens.files import Format
-from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.models.units import KINDS, Units
-
-_FORMAT = Format("circuit", 1, "Circuit.save")
+from lch_lens.models import anatomy_of
+from lch_lens.models.units import KINDS
+from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
+from lch_lens.patching.units import NAME, UnitTable
 
 
 @public
@@ -44,16 +44,18 @@ class Circuit:
             list of such tuples, such as `[("heads", 9, 6)]`. Or a table of `layer` and `neuron`, as from a sweep or
             `latent_neurons`.
         units: The kinds of which all other units are removed. Left out: the kinds in the table. A table from
-            `to_frame` brings its circuit's `units`, `baseline` and `layers`.
+            `to_frame` brings its circuit's `units`, `baseline`, `layers` and `prepend_bos`.
         baseline: As in `effects`.
         layers: The layers in which they are removed. Left out: all.
 
     Attributes:
         report: From `find`, its `Report` on the pairs that were held out, or on the fitted ones if none were.
-        curve: From `find`, a row for each size up to its own: `error`, `faithfulness` and `knockout` on those pairs,
-            the same for random units, `fitted_error`, and whether the first six are `held_out`.
+        curve: From `find`, a row for each size up to its own, on those pairs: the report's four shares, each with the
+            `_low` and `_high` of its interval; the same for `random_` units and for the `top_` ones by effect, where
+            they were measured; `fitted_error`; and whether the others are `held_out`.
         held_out: From `find`, the places in the task of the pairs that were held out.
         model: From `find`, the model's name.
+        goal: From `find`, what it was fitted to do.
 
     Example:
         >>> lch.circuits.Circuit([("heads", 9, 6), ("heads", 9, 9)]).evaluate(model, task).knockout
@@ -63,27 +65,36 @@ class Circuit:
         self,
         table: pd.DataFrame | Sequence[tuple[Any, ...]],
         units: str | Sequence[str] | None = None,
-        baseline: Baseline = None,
+        baseline: BaselineName | None = None,
         *,
         layers: Sequence[int] | None = None,
     ) -> None:
-        check_choice("baseline", baseline, (None, "counterfactual", "mean", "zero"))
-        self._table = _checked(table)
-        # A table from `to_frame`, edited or not, remembers which other units its circuit removes.
+        # A table from `to_frame`, edited or not, remembers how its circuit is run, but not how it was chosen.
         made = getattr(table, "attrs", {}).get("circuit", {})
         units, baseline = units or made.get("units"), baseline or made.get("baseline")
-        layers = made.get("layers") if layers is None else layers
+        known = Provenance(prepend_bos=made.get("prepend_bos"), had_bos=made.get("had_bos"))
+        self._assemble(table, known, units, baseline, made.get("layers") if layers is None else layers)
+
+    def _assemble(self, table: Any, known: Provenance, units: Any, baseline: str | None, layers: Any) -> None:
+        check_choice("baseline", baseline, (None, *BASELINES))
+        self._table, self._provenance = _checked(table), known
         listed = [units] if isinstance(units, str) else self._table["kind"] if units is None else units
         self.units, self.baseline = list(dict.fromkeys(listed)), baseline
         self.layers = None if layers is None else list(map(int, layers))
         self.by_position = bool(self._table["position"].notna().all())
-        self.report: Report | None = None
-        self.curve: pd.DataFrame | None = None
-        self.held_out: list[int] = []
-        self.model: str | None = None
-        self._fitted_keys: set[int] = set()
-        self._means: dict[str, Tensor] = {}
-        """By "kind.layer", each unit's mean over the task."""
+        self.report, self.curve, self.held_out = known.report, known.curve, list(known.held_out)
+        self.model, self.goal = known.model, known.goal
+
+    @classmethod
+    def _whole(cls, table: pd.DataFrame, known: Provenance, units: Any, baseline: str | None, layers: Any) -> Circuit:
+        """Return a circuit that knows where it came from."""
+        circuit = cls.__new__(cls)
+        circuit._assemble(table, known, units, baseline, layers)
+        return circuit
+
+    def _untested(self, table: pd.DataFrame, baseline: str | None, **changes: Any) -> Circuit:
+        known = replace(self._provenance, report=None, curve=None, **changes)
+        return self._whole(table, known, self.units, baseline, self.layers)
 
     def __len__(self) -> int:
         return len(self._table)
@@ -92,28 +103,15 @@ class Circuit:
         return self.summary()
 
     def summary(self) -> str:
-        """Return what the circuit is and how well it does, in a sentence or two."""
-        counts = self._table["kind"].value_counts()
-        parts = " and ".join(f"{n:,} {kind if n > 1 else kind[:-1]}" for kind, n in counts.items())
-        if (report := self.report) is None or self.curve is None:
-            return f"Circuit of {parts}"
-        examples = f"{report.n_examples:,} {'held-out' if report.held_out else 'fitted'} example" + "s" * (
-            report.n_examples > 1
-        )
-        random = self.curve.iloc[-1]["random_error"]
-        where = "" if self.layers is None else f" in layers {', '.join(map(str, self.layers))}"
-        text = f"With only {parts} kept, of all the {' and '.join(self.units)}{where}, "
-        text += f"{report.error:.0%} of the behaviour is unexplained on {examples}; "
-        text += f"with as many random units, {random:.0%}."
-        if not pd.isna(report.knockout):
-            text += f" Knocking the circuit out removes {report.knockout:.0%} of the behaviour."
-        return text + ("" if report.held_out else " Nothing was held out, so these figures flatter the circuit.")
+        """Return what the circuit is and how well it does, in a few sentences."""
+        return summary_of(self._table, self.units, self.layers, self.report, self.curve)
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each unit, in the order chosen: kind, layer, index, position, and its path effect on the
-        fitted pairs with that effect's standard error."""
-        table = self._table.copy()
-        table.attrs = {"circuit": {"units": self.units, "baseline": self.baseline, "layers": self.layers}}
+        """Return a row for each unit, in the order chosen: kind, layer, index, position, and its effect on the fitted
+        pairs by integrated gradients, with that effect's standard error."""
+        table, known = self._table.copy(), self._provenance
+        scope = {"units": self.units, "baseline": self.baseline, "layers": self.layers}
+        table.attrs = {"circuit": scope | {"prepend_bos": known.prepend_bos, "had_bos": known.had_bos}}
         return table
 
     def top(self, n: int) -> Circuit:
@@ -124,21 +122,46 @@ class Circuit:
             n: How many units.
         """
         check_count("n", n)
-        part = Circuit(self._table[:n], self.units, self.baseline, layers=self.layers)
-        part.model, part.held_out, part._fitted_keys, part._means = (
-            self.model,
-            self.held_out,
-            self._fitted_keys,
-            self._means,
-        )
-        return part
+        return self._untested(self._table[:n], self.baseline)
 
-    def _patching(
-        self, model: nn.Module, task: Task, label: str, options: Mapping[str, Any]
-    ) -> AbstractContextManager[Patching]:
-        options = dict(options)
-        baseline = options.pop("baseline", None) or self.baseline
-        return patching(model, task, self.units, self.layers, baseline, self.by_position, label=label, **options)
+    def with_means(
+        self, model: nn.Module, reference: Any, baseline: Literal["mean", "position_mean"] = "mean", **options: Any
+    ) -> Circuit:
+        """Return the same units, with means over some data as their baseline. They are taken once, and saved with it.
+
+        Args:
+            model: The model to take them from.
+            reference: Texts, tensors, a dataset, the `Path` of a file, or a task.
+            baseline: One mean for each unit, or one for each unit and position.
+            **options: `batch_size`, `processor`, `prepend_bos` and the model's own arguments.
+
+        Example:
+            >>> by_hand = lch.circuits.Circuit([("heads", 9, 6)]).with_means(model, ["The cat sat", "A dog ran off"])
+        """
+        check_choice("baseline", baseline, MEANS)
+        units = self._units_of(model)
+        means, kwargs = means_of_reference(units, reference, baseline, **self._provenance.options(options))
+        return self._untested(self._table, baseline, means=StoredMeans.of(means, units, kwargs))
+
+    def _units_of(self, model: nn.Module) -> UnitTable:
+        return UnitTable(anatomy_of(model), self.units, self.layers, self.by_position)
+
+    def _baseline_name(self, given: str | None, reference: Any) -> str | None:
+        return given or ("mean" if reference is not None and self.baseline not in MEANS else self.baseline)
+
+    @contextmanager
+    def _experiment(self, model: nn.Module, task: Task, label: str, given: Mapping[str, Any]) -> Iterator[Experiment]:
+        known = self._provenance
+        options = known.options(given)
+        reference = options.pop("reference", None)
+        scope = Scope(
+            self.units, self.layers, self.by_position, self._baseline_name(options.pop("baseline", None), reference)
+        )
+        with task_data(model, task, scope, label, known.had_bos, **options) as data:
+            means = None
+            if data.baseline_name in MEANS and reference is None and known.means is not None:
+                means = known.means.for_model(data.units, data.preprocessor.kwargs)
+            yield Experiment(data, baseline_for(data, means, reference))
 
     def evaluate(self, model: nn.Module, task: Task, **options: Any) -> Report:
         """Keep only the circuit, and then remove only it, on a task.
@@ -146,26 +169,56 @@ class Circuit:
         Args:
             model: The circuit's model.
             task: Any task. The report counts those of its pairs that the circuit was fitted on.
-            **options: `baseline`, if not the circuit's own, and the options of `effects`.
+            **options: `baseline`, if not the circuit's own, and the options of `effects`. Means are over `reference`
+                if you give one; else those that the circuit has; else over this task's prompts.
 
         Returns:
-            Its `faithfulness`, `error` and `knockout`.
+            Its `error`, `remainder`, `faithfulness` and `knockout`, with their `intervals`.
         """
-        with self._patching(model, task, "Evaluate", options) as setting:
-            warn_if_unaligned(setting)
-            ids = setting.table.ids(self._table)
-            if self.by_position and (last := self._table["position"].max()) >= setting.n_positions:
+        with self._experiment(model, task, "Evaluate", options) as experiment:
+            warn_if_unaligned(experiment)
+            ids, data, fitted = experiment.units.ids(self._table), experiment.data, self._provenance.fitted
+            if self.by_position and (last := self._table["position"].max()) >= data.n_positions:
                 warn(f"The circuit has units at position {last}, which none of these prompts reaches.")
-            measured = measure(setting, setting.pairs, {"kept": (ids, 1), "removed": (ids, 0)})
-            warn_if_not_done(task, measured.whole)
-            n_fitted = sum(pair.keys[0] in self._fitted_keys for pair in setting.pairs)
-            return measured.report("kept", "removed", n_fitted, setting.n_skipped)
+            measured = measure(experiment, data.pairs, {"circuit": (ids, GOALS["both"])})
+            warn_if_not_done(task, measured.gaps.clean)
+            keys = ({pair.keys[0], *pair.text_keys[:1]} for pair in data.pairs)
+            n_fitted = None if fitted is None else sum(not fitted.isdisjoint(own) for own in keys)
+            return measured.report("circuit", n_fitted, data.n_skipped)
+
+    def stability(
+        self, model: nn.Module, task: Task, *, n_resamples: int = 10, seed: int = 0, **options: Any
+    ) -> pd.DataFrame:
+        """Fit a circuit of this size and goal to resamples of a task, and count how often each unit is chosen again.
+
+        Args:
+            model: The circuit's model.
+            task: The pairs to resample, with replacement.
+            n_resamples: How many. Each costs about as much as `find`.
+            seed: For the resamples and their fitting.
+            **options: As for `evaluate`.
+
+        Returns:
+            The rows of `to_frame`, each with the `share` of the resamples that choose it.
+        """
+        check_count("n_resamples", n_resamples)
+        check_count("seed", seed, least=0)
+        with self._experiment(model, task, "Resample", options) as experiment:
+            ids, pairs, random = experiment.units.ids(self._table), experiment.pairs, np.random.default_rng(seed)
+            if len({pair.keys for pair in pairs}) < 2:
+                raise CentroidError("Every resample of one example is that example. Give a task of several.")
+            chosen = []
+            for _ in range(n_resamples):
+                resample = [pairs[index] for index in random.integers(len(pairs), size=len(pairs))]
+                fitter = Fitter(experiment, resample, GOALS[self.goal or "both"], random)
+                chosen.append(np.isin(ids, fitter.fit(len(self))))
+        return self.to_frame().assign(share=np.mean(chosen, axis=0))
 
     def edges(self, model: nn.Module, task: Task, *, n_exact: int = 200, **options: Any) -> pd.DataFrame:
         """Return the direct effects among the circuit's units, and from each to the logits, by path patching.
 
         An edge's effect is ``m(M)`` less the metric when the target alone sees the source at its baseline: every unit
-        between them is held as it was, and all that follows the target runs as usual.
+        of the circuit's kinds between them is held as it was, and all else runs as usual.
 
         Args:
             model: The circuit's model.
@@ -178,8 +231,8 @@ class Circuit:
             names, `effect`, `stderr` and `exact`.
         """
         check_count("n_exact", n_exact, least=0)
-        with self._patching(model, task, "Edges", options) as setting:
-            return edges_of(setting, self._table, setting.pairs, n_exact)
+        with self._experiment(model, task, "Edges", options) as experiment:
+            return edges_of(experiment, self._table, experiment.pairs, n_exact)
 
     def explain(
         self, model: nn.Module, task: Task, *, n_examples: int = 64, n_exact: int = 30, **options: Any
@@ -198,93 +251,91 @@ class Circuit:
         """
         check_count("n_examples", n_examples)
         check_count("n_exact", n_exact, least=0)
-        with self._patching(model, task, "Explain", options) as setting:
-            return explain(setting, self._table, n_examples, n_exact)
+        with self._experiment(model, task, "Explain", options) as experiment:
+            return explain(experiment, self._table, n_examples, n_exact)
 
     # ---- In the user's own code
 
     def knockout(
-        self, model: nn.Module, *, baseline: Baseline = None, counterfactuals: Any = None
+        self,
+        model: nn.Module,
+        *,
+        baseline: BaselineName | None = None,
+        counterfactuals: Any = None,
+        reference: Any = None,
+        **options: Any,
     ) -> AbstractContextManager[None]:
-        """Return a context in which the circuit's units are at their baseline, in every pass and in `generate`.
+        """Return a context in which the circuit's units are at their baseline: in every pass, in `generate`, and in
+        any thread.
 
         Args:
             model: The circuit's model.
-            baseline: "mean", over the task that it was found on, or "zero". Left out: the counterfactuals if they are
-                given, zero if the circuit was found with that, and else the mean. Only the circuit's own baseline
-                gives the figures of its report.
+            baseline: "mean", "position_mean" or "zero". Left out: the counterfactuals if they are given, and else the
+                circuit's own, with "mean" in place of counterfactuals. Only its own gives the figures of its report.
             counterfactuals: An input as the model takes it, of the same shape as the one that you will pass.
+            reference: The data for the means, as in `with_means`. Left out: the means that the circuit has.
+            **options: As in `with_means`.
 
         Example:
             >>> with circuit.knockout(model):
             ...     logits = model("The keys to the cabinet")
         """
-        return self._applied(anatomy_of(model), 0, baseline, counterfactuals)
+        return self._applied(model, 0, baseline, counterfactuals, reference, options)
 
     def only(
-        self, model: nn.Module, *, baseline: Baseline = None, counterfactuals: Any = None
+        self,
+        model: nn.Module,
+        *,
+        baseline: BaselineName | None = None,
+        counterfactuals: Any = None,
+        reference: Any = None,
+        **options: Any,
     ) -> AbstractContextManager[None]:
         """Return a context in which all other units of the circuit's kinds are at their baseline. See `knockout`.
 
         Args:
             model: The circuit's model.
-            baseline: "mean" or "zero", as in `knockout`.
+            baseline: "mean", "position_mean" or "zero", as in `knockout`.
             counterfactuals: An input of the same shape as the one that you will pass.
+            reference: The data for the means, if not the circuit's own.
+            **options: As in `with_means`.
         """
-        return self._applied(anatomy_of(model), 1, baseline, counterfactuals)
+        return self._applied(model, 1, baseline, counterfactuals, reference, options)
 
     @contextmanager
-    def _applied(self, anatomy: Anatomy, inside: int, baseline: Baseline, counterfactuals: Any) -> Iterator[None]:
-        table = UnitTable(anatomy, self.units, self.layers, self.by_position)
-        ids = table.ids(self._table)
-        # By position, the last row serves every position after those that the circuit names.
-        keep = torch.full((int(ids.max()) // table.count + 1 + self.by_position, table.count), 1.0 - inside)
-        keep.view(-1)[ids] = inside
-
-        def at_positions(keep: Tensor, tensor: Tensor, layout: TokenLayout) -> Tensor:
-            if not self.by_position:
-                return keep[0]
-            return keep[torch.from_numpy(forward.positions(layout.length(tensor))).clamp(0, len(keep) - 1)]
-
-        baselines = self._baselines(anatomy, table.units, baseline, counterfactuals)
-        edits = [
-            Edit(units.site, partial(at_positions, units.spread(part)), partial(_of_the_same_shape, values))
-            for units, part, values in zip(table.units, table.split(keep), baselines, strict=True)
-            if (part != 1).any()
-        ]
-        with following(anatomy, {}, edits) as forward:
+    def _applied(self, model: nn.Module, inside: int, *arguments: Any) -> Iterator[None]:
+        units = self._units_of(model)
+        with applied(units, units.ids(self._table), inside, self._live_baseline(units, *arguments)):
             yield
 
-    def _baselines(
-        self, anatomy: Anatomy, units: Sequence[Units], baseline: Baseline, counterfactuals: Any
-    ) -> list[Tensor | SiteTensor]:
-        usual = "counterfactual" if counterfactuals is not None else "zero" if self.baseline == "zero" else "mean"
-        check_choice(
-            "baseline", baseline or usual, ("mean", "zero") if counterfactuals is None else ("counterfactual",)
+    def _live_baseline(
+        self, units: UnitTable, given: str | None, counterfactuals: Any, reference: Any, options: Mapping[str, Any]
+    ) -> Constant:
+        options, own = self._provenance.options(options), self._baseline_name(None, reference)
+        name = given or (
+            "counterfactual" if counterfactuals is not None else own if own in (*MEANS, "zero") else "mean"
         )
+        check_choice("baseline", name, (*MEANS, "zero") if counterfactuals is None else ("counterfactual",))
+        if reference is not None:
+            check_choice("With reference=, the baseline", name, MEANS)
+            return means_of_reference(units, reference, name, **options)[0].baseline(name, units)
+        kwargs = model_arguments(units, options)
         if counterfactuals is not None:
-            if isinstance(counterfactuals, Task):
-                raise CentroidError(
-                    "counterfactuals= takes texts or tensors, as the model does. For a task, use evaluate."
-                )
-            batch = Batch(counterfactuals, text_lengths=anatomy.check_input(counterfactuals, {}))
-            found = run(anatomy, batch, {each: Activation(each.site) for each in units})
-            return [found[each] for each in units]
-        if (baseline or usual) == "zero":
-            return list(zeros_of(anatomy, units))
-        if not self._means:
-            raise CentroidError('Only a circuit from find has means. Pass baseline="zero", or counterfactuals=.')
-        names = [f"{each.kind}.{each.layer}" for each in units]
-        if set(names) != self._means.keys():
+            return on_counterfactuals(units, counterfactuals, options.get("prepend_bos"))
+        if name == "zero":
+            return zero_baseline(units)
+        if (stored := self._provenance.means) is None:
             raise CentroidError(
-                f"This circuit's means are those of {self.model}, which has other layers. Use that model."
+                'This circuit has no means. Pass reference=, the data to take them over; or baseline="zero", or '
+                "counterfactuals=."
             )
-        if baseline is None and self.baseline == "counterfactual":
+        baseline = stored.for_model(units, kwargs).baseline(name, units)
+        if given is None and self.baseline == "counterfactual":
             warn(
                 "This circuit was found against counterfactuals, and without them its units take their means, "
                 'which has other effects than its report says. Pass counterfactuals=, or baseline="mean".'
             )
-        return [self._means[name] for name in names]
+        return baseline
 
     # ---- Its file
 
@@ -294,10 +345,9 @@ class Circuit:
         Args:
             path: The file to write.
         """
-        fields = {name: getattr(self, name) for name in ("units", "baseline", "layers", "held_out", "model")}
-        fields |= {"table": _as_lists(self._table), "curve": _as_lists(self.curve)}
-        fields |= {"report": self.report and asdict(self.report), "fitted": sorted(self._fitted_keys)}
-        _FORMAT.save(path, self._means, fields)
+        shown = {name: getattr(self, name) for name in ("report", "curve", "held_out", "model")}
+        scope = Scope(self.units, self.layers, self.by_position, self.baseline)
+        provenance.save(path, self._table, scope, replace(self._provenance, **shown))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Circuit:
@@ -306,13 +356,8 @@ class Circuit:
         Args:
             path: The file to read.
         """
-        tensors, fields = _FORMAT.load(path)
-        circuit = cls(pd.DataFrame(fields["table"]), fields["units"], fields["baseline"], layers=fields["layers"])
-        circuit.report = fields["report"] and Report(**fields["report"])
-        circuit.curve = None if fields["curve"] is None else pd.DataFrame(fields["curve"])
-        circuit.model, circuit.held_out = fields["model"], fields["held_out"]
-        circuit._fitted_keys, circuit._means = set(fields["fitted"]), tensors
-        return circuit
+        table, scope, known = provenance.load(path)
+        return cls._whole(table, known, **scope)
 
 
 def _checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
@@ -333,23 +378,3 @@ def _checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     if is_mixed or not table["kind"].isin(KINDS).all() or (table[NAME[1:]] < 0).any(axis=None):
         raise refusal
     return table
-
-
-def _of_the_same_shape(baseline: Tensor | SiteTensor, tensor: Tensor, layout: TokenLayout) -> Tensor:
-    if isinstance(baseline, SiteTensor):
-        own, other = np.asarray(baseline[1].token_mask), np.asarray(layout.token_mask)
-        baseline = baseline[0]
-        if baseline.shape == tensor.shape and not np.array_equal(own, other):
-            raise CentroidError(
-                "Each counterfactual needs as many tokens as its prompt, and these differ. Reword them."
-            )
-    if baseline.shape not in (tensor.shape, tensor.shape[-1:]):
-        raise CentroidError(
-            f"The baseline has the shape {tuple(baseline.shape)}, and this pass's units {tuple(tensor.shape)}. "
-            'Counterfactuals need the shape of the input; around generate, use baseline="mean".'
-        )
-    return baseline
-
-
-def _as_lists(table: pd.DataFrame | None) -> Any:
-    return None if table is None else table.to_dict("list")

@@ -14,9 +14,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.circuits.edges import edges_of
+from lch_lens.circuits.experiment import Experiment, PairPatcher
+from lch_lens.circuits.integration import STEPS, integrated_gradients
 from lch_lens.circuits.pairs import Pair
-from lch_lens.circuits.patching import PatchedBatch, Patching, require_one_sequence
-from lch_lens.circuits.unit_effects import STEPS, path_effects
+from lch_lens.circuits.task_data import require_one_sequence
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.forward import run
 from lch_lens.logit_readout import norms_after_mlps
@@ -30,18 +31,19 @@ _N_TOKENS, _N_EXAMPLES = 8, 4
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Tables about a circuit's units. In each, `unit` is a row of the circuit's `to_frame`.
+    """Tables about a circuit's units. In each, `unit` is a row of the circuit's `to_frame`. Effects other than the
+    edges' are by integrated gradients.
 
     Attributes:
         edges: As `Circuit.edges` gives them.
         tokens: unit, token, logit: what a neuron's firing most promotes and suppresses, by the direct path to the
             logits.
-        examples: unit, example, effect, tokens, effects: where a unit's path effect is largest, and that effect at each
+        examples: unit, example, effect, tokens, effects: where a unit's effect is largest, and that effect at each
             token.
         attention: unit, example, query, tokens, weights: where a head attends in those examples, from where it matters
             most.
         places: unit, position, token: where a unit's mean effect is largest.
-        effect_map: kind, layer, position, token, effect: the path effects of all units, summed. If the prompts differ
+        effect_map: kind, layer, position, token, effect: the effects of all units, summed. If the prompts differ
             in length, positions here and in `places` count back from the last token, which is -1.
     """
 
@@ -62,19 +64,19 @@ def _spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
     return [pairs[index] for index in np.unique(np.linspace(0, len(pairs) - 1, count).round().astype(int))]
 
 
-def explain(setting: Patching, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
+def explain(experiment: Experiment, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
     """Return the explanation of the units in a table."""
-    require_one_sequence(setting.anatomy, "An explanation")
-    pairs = _spread(setting.pairs, n_examples)
+    require_one_sequence(experiment.units.anatomy, "An explanation")
+    pairs = _spread(experiment.pairs, n_examples)
     edge_pairs = _spread(pairs, max(1, n_examples // 4))
-    seen = [each for batch in setting.batches(pairs) for each in _by_token(setting, batch, table)]
-    seen = sorted((each for part in setting.processes.gather(seen) for each in part), key=lambda each: each.index)
+    seen = [each for patcher in experiment.patchers(pairs) for each in _by_token(experiment, patcher, table)]
+    seen = sorted((each for part in experiment.processes.gather(seen) for each in part), key=lambda each: each.index)
 
     # Prompts of several lengths are lined up at their ends, under the tokens of the longest.
     longest = max(seen, key=lambda each: each.n_prompt)
-    is_aligned = setting.table.by_position or len({each.n_prompt for each in seen}) == 1
-    width = setting.n_positions
-    own, layers = torch.zeros(len(table), width), torch.zeros(len(setting.table.units), width)
+    is_aligned = experiment.units.by_position or len({each.n_prompt for each in seen}) == 1
+    width = experiment.data.n_positions
+    own, layers = torch.zeros(len(table), width), torch.zeros(len(experiment.units.groups), width)
     for each in seen:
         first = 0 if is_aligned else longest.n_prompt - each.n_prompt
         for total, part in ((own, each.own), (layers, each.layers)):
@@ -83,12 +85,12 @@ def explain(setting: Patching, table: pd.DataFrame, n_examples: int, n_exact: in
     names = np.array([*longest.tokens, *[""] * width][:width], dtype=object)
     where = (
         table["position"].to_numpy(int).clip(max=width - 1)
-        if setting.table.by_position
+        if experiment.units.by_position
         else own.abs().argmax(dim=1).numpy()
     )
     effect_map = [
         (units.kind, units.layer, *cell)
-        for units, row in zip(setting.table.units, layers.tolist(), strict=True)
+        for units, row in zip(experiment.units.groups, layers.tolist(), strict=True)
         for cell in zip(positions, names, row, strict=True)
     ]
 
@@ -99,8 +101,8 @@ def explain(setting: Patching, table: pd.DataFrame, n_examples: int, n_exact: in
             if unit in each.attention:
                 attention.append((unit, each.index, each.attention[unit][0], each.tokens, each.attention[unit][1]))
     return Explanation(
-        edges_of(setting, table, edge_pairs, n_exact),
-        _direct_tokens(setting, table),
+        edges_of(experiment, table, edge_pairs, n_exact),
+        _direct_tokens(experiment, table),
         pd.DataFrame(examples, columns=["unit", "example", "effect", "tokens", "effects"]),
         pd.DataFrame(attention, columns=["unit", "example", "query", "tokens", "weights"]),
         pd.DataFrame({"unit": table.index, "position": positions[where], "token": names[where]}),
@@ -112,7 +114,7 @@ def explain(setting: Patching, table: pd.DataFrame, n_examples: int, n_exact: in
 
 @dataclass(frozen=True)
 class _ByToken:
-    """One example's path effects at each of its positions."""
+    """One example's effects at each of its positions."""
 
     index: int
     tokens: list[str]
@@ -122,22 +124,27 @@ class _ByToken:
     attention: dict[int, tuple[int, list[float]]]
 
 
-def _by_token(setting: Patching, batch: PatchedBatch, table: pd.DataFrame) -> list[_ByToken]:
-    anatomy, ids = setting.anatomy, setting.table.ids(table)
-    effects = path_effects(batch, torch.zeros(setting.n_positions, setting.table.count), STEPS)
-    own = effects[..., ids % setting.table.count].mT
-    if setting.table.by_position:
-        own = own * (torch.arange(setting.n_positions) == (ids // setting.table.count)[:, None])
-    layers = torch.stack(
-        [reduce(part, "pair pos unit -> pair pos", "sum") for part in setting.table.split(effects)], dim=1
+def _by_token(experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame) -> list[_ByToken]:
+    anatomy, ids = experiment.units.anatomy, experiment.units.ids(table)
+    batch, length = patcher.batch, experiment.n_positions(patcher.batch)
+    effects = integrated_gradients(
+        patcher, torch.zeros(length, experiment.units.count, device=anatomy.like.device), STEPS
     )
+    own = effects[..., (ids % experiment.units.count).to(effects.device)].mT.cpu()
+    if experiment.units.by_position:
+        own = own * (torch.arange(length) == (ids // experiment.units.count)[:, None])
+    layers = torch.stack(
+        [reduce(part, "pair pos unit -> pair pos", "sum") for part in experiment.units.split(effects)], dim=1
+    ).cpu()
     heads = table[table["kind"] == "heads"]
     reads = {layer: Pattern(anatomy.locate(Span.attn(layer))) for layer in set(heads["layer"])}
-    patterns = run(anatomy, batch.batch.prompts, reads) if reads else {}
+    patterns = run(anatomy, batch.whole_prompts, reads) if reads else {}
     found = []
     for i, pair in enumerate(batch.pairs):
-        tokens = setting.preprocessor.token_texts(pair.tokens) or [f"{n} " for n in range(setting.n_positions)]
-        n_prompt, row, attention = len(tokens), i * batch.batch.rows_each, {}
+        tokens = experiment.data.preprocessor.token_texts(pair.tokens) or [
+            f"{n} " for n in range(experiment.data.n_positions)
+        ]
+        n_prompt, row, attention = len(tokens), i * batch.rows_each, {}
         tokens += ["…"] * max((len(answer) - 1 for answer in pair.answers), default=0)  # The answers' own tokens.
         for unit, layer, index in heads[["layer", "index"]].itertuples():
             if patterns[layer] is not None:
@@ -149,13 +156,13 @@ def _by_token(setting: Patching, batch: PatchedBatch, table: pd.DataFrame) -> li
 
 
 @torch.no_grad()
-def _direct_tokens(setting: Patching, table: pd.DataFrame) -> pd.DataFrame:
+def _direct_tokens(experiment: Experiment, table: pd.DataFrame) -> pd.DataFrame:
     """Return the logits that each neuron's output weights move most, leaving out the final norm's scale."""
-    anatomy, rows = setting.anatomy, list[Any]()
+    anatomy, rows = experiment.units.anatomy, list[Any]()
     columns, classes = ["unit", "token", "logit"], {number: name for name, number in anatomy.classes.items()}
     if (unembed := anatomy.unembed()) is None:
         return pd.DataFrame(columns=columns)
-    norms = norms_after_mlps(anatomy, setting.preprocessor.batch([setting.pairs[0].prompt]))
+    norms = norms_after_mlps(anatomy, experiment.data.preprocessor.batch([experiment.pairs[0].prompt]))
     for layer, neurons in table[table["kind"] == "neurons"].groupby("layer"):
         mlp, w_u, chosen = anatomy.mlp(layer), unembed.unembedding, neurons["index"].tolist()
         writer: Any = mlp.hidden or mixture_of(mlp)
@@ -170,7 +177,7 @@ def _direct_tokens(setting: Patching, table: pd.DataFrame) -> pd.DataFrame:
             names = (
                 [classes[i] for i in best.tolist()]
                 if classes
-                else vocabulary_texts(setting.preprocessor.known_tokenizer, best.tolist())
+                else vocabulary_texts(experiment.data.preprocessor.known_tokenizer, best.tolist())
             )
             rows += [(unit, name, logit) for name, logit in zip(names, own[best].tolist(), strict=True)]
     return pd.DataFrame(rows, columns=columns).sort_values("unit", kind="stable", ignore_index=True)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from scipy import stats
 from torch import Tensor
 
 from lch_lens.calls import warn
+from lch_lens.circuits.experiment import Experiment
+from lch_lens.circuits.gaps import Gaps
+from lch_lens.circuits.goals import KEEP, REMOVE, Demand, Goal
 from lch_lens.circuits.pairs import Pair
-from lch_lens.circuits.patching import Keep, Patching
-from lch_lens.circuits.unit_effects import has_no_gap, unusable_gap
-from lch_lens.errors import CentroidError
+from lch_lens.patching.noise import RoundingNoise
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,13 @@ class Report:
         error: ``mean |m(C) − m(M)| / mean |m(M) − m(∅)|``: the share of the behaviour that is unexplained.
         knockout: ``mean(m(M) − m(M without C)) / mean(m(M) − m(∅))``: the share that removing the circuit takes away.
         gap: ``mean(m(M) − m(∅))``.
-        n_fitted: How many of those examples had a part in choosing the circuit.
+        n_examples: How many examples these figures are from.
+        n_fitted: How many of those had a part in choosing the circuit. None if that isn't known, as for one made by
+            hand.
+        n_skipped: Pairs that were left out because their halves differ in length.
+        remainder: ``mean |m(M without C) − m(∅)| / mean |m(M) − m(∅)|``: the share that is left after removing the
+            circuit, where overshooting counts too.
+        intervals: For each of those five figures, its 95% interval over examples, as (low, high). NaN for one example.
     """
 
     faithfulness: float
@@ -34,67 +44,129 @@ class Report:
     knockout: float
     gap: float
     n_examples: int
-    n_fitted: int
+    n_fitted: int | None
     n_skipped: int
+    remainder: float = math.nan
+    intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def held_out(self) -> bool:
-        """Whether the circuit was chosen without any of these examples."""
+        """Whether the circuit is known to have been chosen without any of these examples."""
         return self.n_fitted == 0
 
 
-Masks = Mapping[object, tuple[Tensor, float]]
-"""By name, some units' ids, and whether they are all that is kept (1) or all that is removed (0)."""
+class Estimate(NamedTuple):
+    """A figure, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def ratio_of_means(
+    above: Tensor, below: Tensor, groups: Int[np.ndarray, " pair"], *, is_size: bool = False
+) -> Estimate:
+    """Return one, with a t interval by the delta method. The examples of a group count as one observation.
+
+    Args:
+        is_size: Whether no term is negative. Such a ratio is skewed, so the interval is that of its logarithm.
+    """
+    top, bottom = (np.bincount(groups, each.numpy()) for each in (above, below))
+    value, n = float(top.sum() / bottom.sum()), len(top)
+    if n < 2:
+        return Estimate(value, math.nan, math.nan)
+    half = float(stats.t.ppf(0.975, n - 1) * (top - value * bottom).std(ddof=1) / (n**0.5 * abs(bottom.mean())))
+    if is_size and value > 0:
+        return Estimate(value, value * math.exp(-half / value), value * math.exp(half / value))
+    return Estimate(value, value - half, value + half)
 
 
 @dataclass(frozen=True)
 class Measured:
-    """Each example's metric under the whole model, under the empty circuit and under some masks."""
+    """Each example's metric under the whole model, under the empty circuit, and with some circuits kept or removed."""
 
-    whole: Float[Tensor, " pair"]
-    empty: Float[Tensor, " pair"]
-    under: Mapping[object, Float[Tensor, " pair"]]
-    gap: float
-    """NaN if it is too near zero to divide by."""
+    gaps: Gaps
+    under: Mapping[tuple[Hashable, Demand], Float[Tensor, " pair"]]
+    groups: Int[np.ndarray, " pair"]
+    """Pairs with the same prompt aren't independent, so they have the same number."""
+    is_usable: bool
+    """Whether the mean gap is far enough from zero to divide by."""
 
-    def error(self, name: object) -> float:
-        """Return the error of a mask that keeps some units."""
-        return float((self.under[name] - self.whole).abs().mean() / (self.whole - self.empty).abs().mean())
+    def _misses(self, name: Hashable, demand: Demand) -> Float[Tensor, " pair"]:
+        return (self.under[name, demand] - demand.target(self.gaps)).abs()
 
-    def faithfulness(self, name: object) -> float:
-        """Return its faithfulness."""
-        return float((self.under[name] - self.empty).mean()) / self.gap
+    def missed(self, name: Hashable, demand: Demand) -> Estimate:
+        """Return a circuit's error, or its remainder."""
+        return ratio_of_means(self._misses(name, demand), self.gaps.each.abs(), self.groups, is_size=True)
 
-    def knockout(self, name: object) -> float:
-        """Return the knockout of a mask that removes some units."""
-        return float((self.whole - self.under[name]).mean()) / self.gap
+    def loss(self, name: Hashable, goal: Goal) -> float:
+        """Return the sum of those that a goal counts."""
+        return sum(self.missed(name, demand).value for demand in goal)
 
-    def report(self, kept: object, removed: object, n_fitted: int, n_skipped: int) -> Report:
-        """Return the report of a circuit, given the names of its two masks."""
-        figures = self.faithfulness(kept), self.error(kept), self.knockout(removed)
-        return Report(*figures, float((self.whole - self.empty).mean()), len(self.whole), n_fitted, n_skipped)
+    def lead(self, name: Hashable, other: Hashable, goal: Goal) -> Estimate:
+        """Return by how much a circuit's loss is below another's."""
+        each = torch.stack([self._misses(other, demand) - self._misses(name, demand) for demand in goal])
+        return ratio_of_means(each.sum(dim=0), self.gaps.each.abs(), self.groups)
 
+    def figures(self, name: Hashable) -> dict[str, Estimate]:
+        """Return those of a circuit's figures that were measured."""
+        gaps, found = self.gaps, {}
+        whole = gaps.each if self.is_usable else gaps.each * math.nan
+        if (kept := self.under.get((name, KEEP))) is not None:
+            found["error"] = self.missed(name, KEEP)
+            found["faithfulness"] = ratio_of_means(kept - gaps.empty, whole, self.groups)
+        if (removed := self.under.get((name, REMOVE))) is not None:
+            found["knockout"] = ratio_of_means(gaps.clean - removed, whole, self.groups)
+            found["remainder"] = self.missed(name, REMOVE)
+        return found
 
-def measure(setting: Patching, pairs: Sequence[Pair], masks: Masks, *, quiet: bool = False) -> Measured:
-    """Run some pairs under each mask. Unless `quiet`, say so if the mean gap can't be divided by."""
-    rows = [torch.empty(len(masks) + 2, 0, dtype=torch.float64)]
-    for batch in setting.batches(pairs):
-        nothing: Keep = torch.zeros(setting.shape)
-        under = (batch.metric(setting.mask(ids, inside=inside)) for ids, inside in masks.values())
-        rows.append(torch.stack([batch.whole, batch.metric(nothing), *under]))
-    whole, empty, *others = torch.cat(setting.processes.gather(torch.cat(rows, dim=1)), dim=1)
-    require_gap(setting, whole, whole - empty)
-    if (cause := unusable_gap(setting, whole, whole - empty)) and not quiet:
-        warn(f"{cause}. Faithfulness and knockout are shares of it, so they are NaN.")
-    return Measured(
-        whole, empty, dict(zip(masks, others, strict=True)), math.nan if cause else float((whole - empty).mean())
-    )
-
-
-def require_gap(setting: Patching, wholes: Tensor, gaps: Tensor) -> None:
-    """Refuse a task on which the units make no difference."""
-    if cause := has_no_gap(setting, wholes, gaps):
-        raise CentroidError(
-            f"{cause}, so there is no behaviour here to explain. Check that the counterfactuals differ from the "
-            "prompts in a way that changes the answer, or choose another baseline."
+    def report(self, name: Hashable, n_fitted: int | None, n_skipped: int) -> Report:
+        """Return the report of a circuit that was both kept and removed."""
+        each = self.gaps.each
+        found = self.figures(name) | {"gap": ratio_of_means(each, torch.ones_like(each), self.groups)}
+        return Report(
+            **{figure: own.value for figure, own in found.items()},
+            n_examples=len(each),
+            n_fitted=n_fitted,
+            n_skipped=n_skipped,
+            intervals={figure: (own.low, own.high) for figure, own in found.items()},
         )
+
+
+def measure(
+    experiment: Experiment,
+    pairs: Sequence[Pair],
+    circuits: Mapping[Hashable, tuple[Int[Tensor, " chosen"], Goal]],
+    *,
+    quiet: bool = False,
+) -> Measured:
+    """Run some pairs with each circuit kept, removed or both. Unless `quiet`, say what makes the figures doubtful."""
+    units, processes = experiment.units, experiment.processes
+    wanted = {
+        (name, demand): (frozenset(ids.tolist()), demand.inside)
+        for name, (ids, goal) in circuits.items()
+        for demand in goal
+    }
+    distinct = list(dict.fromkeys([(frozenset[int](), 1), *wanted.values()]))
+    parts, rows, noise = [], [], RoundingNoise(units.anatomy, processes)
+    for patcher in experiment.patchers(pairs):
+        length = experiment.n_positions(patcher.batch)
+        rows.append(
+            patcher.metrics(
+                units.mask(torch.tensor(list(ids), dtype=torch.long), length, inside=inside) for ids, inside in distinct
+            )
+        )
+        parts.append(Gaps.of(patcher, patcher.clean_metric, rows[-1][0]))
+        if not quiet:
+            noise.add(patcher)
+    gaps = Gaps.gathered(parts, processes)
+    under = dict(zip(distinct, torch.cat([row for own in processes.gather(rows) for row in own], dim=1), strict=True))
+    if not quiet:
+        gaps.require(units.anatomy)
+    if (cause := gaps.why_unusable(units.anatomy)) and not quiet:
+        warn(f"{cause}. Faithfulness and knockout are shares of it, so they are NaN.")
+    if not quiet:
+        noise.warn_of_shares(float(gaps.each.abs().mean()))
+    prompts = {pair.place: pair.keys[0] for pair in pairs}
+    groups = np.unique([prompts[place] for place in gaps.places.tolist()], return_inverse=True)[1]
+    return Measured(gaps, {key: under[mask] for key, mask in wanted.items()}, groups, cause is None)

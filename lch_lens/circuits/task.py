@@ -22,11 +22,12 @@ from lch_lens.calls import public
 from lch_lens.data.answer_files import read_pairs
 from lch_lens.data.example import Example
 from lch_lens.data.records import as_value
-from lch_lens.errors import CentroidError, DataError, check_choice
+from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models.tokens import Chat
 
 Answer = str | int | frozenset[str | int] | tuple[str | int, ...]
 Metric = Literal["logit_diff", "prob_diff", "kl"] | Callable[..., Tensor] | None
+EXAMPLE_PAIRS = 288
 
 
 @dataclass(frozen=True)
@@ -126,13 +127,22 @@ class Task:
         return cls(**columns, metric=metric, skip_unequal=skip_unequal)
 
     @classmethod
-    def example(cls) -> Task:
-        """Return 48 pairs on subject-verb agreement, such as "The doctors near the car" → " are", not " is"."""
+    def example(cls, n: int = 48) -> Task:
+        """Return pairs on subject-verb agreement, such as "The doctors near the car" → " are", not " is".
+
+        Args:
+            n: How many, up to 288. A longer task begins with a shorter one's pairs.
+        """
+        check_count("n", n)
+        if n > EXAMPLE_PAIRS:
+            raise CentroidError(f"The built-in task has {EXAMPLE_PAIRS} pairs, not {n}. Ask for fewer.")
         nouns = "doctor pilot farmer teacher student singer lawyer soldier writer player officer worker".split()  # noqa: SIM905
         others = [f"{noun}{ending}" for noun in ("car", "door", "tree", "table") for ending in ("", "s")]
         verbs = [(" is", " are"), (" was", " were"), (" has", " have")]
         every, rng, rows = list(itertools.product(nouns, ("near", "behind", "beside"), others)), random.Random(0), []
-        for index, (noun, place, other) in enumerate(rng.sample(every, 48)):
+        first = rng.sample(every, 48)
+        rest = [each for each in random.Random(1).sample(every, len(every)) if each not in first]
+        for index, (noun, place, other) in enumerate([*first, *rest][:n]):
             step = 1 if index % 2 else -1
             rows.append(
                 (*[f"The {noun}{s} {place} the {other}" for s in ("", "s")][::step], *rng.choice(verbs)[::step])

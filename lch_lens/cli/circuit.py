@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lch_lens.cli import arguments
@@ -40,6 +41,12 @@ def add_to(commands: Any) -> None:
     arguments.add_prepend_bos(add)
     add = parser.add_argument_group("the circuit").add_argument
     add("--size", type=count, metavar="N", help="how many units (default: 20; with --error, as many as that takes)")
+    add(
+        "--goal",
+        choices=["both", "keep", "remove"],
+        default="both",
+        help="keep the behaviour with only the circuit, remove it with the circuit, or both (default: both)",
+    )
     add("--error", type=float, help="stop once this share of the behaviour is left unexplained, such as 0.2")
     add(
         "--units",
@@ -51,15 +58,21 @@ def add_to(commands: Any) -> None:
     add("--layers", type=int, nargs="+", help="take only these layers' units (default: all)")
     add(
         "--baseline",
-        choices=["counterfactual", "mean", "zero"],
+        choices=["counterfactual", "mean", "position_mean", "zero"],
         help="what a removed unit becomes (default: the first that the task allows)",
+    )
+    add(
+        "--reference",
+        type=Path,
+        metavar="DATA",
+        help="a file or folder to take means over (default: the fitted prompts)",
     )
     add("--by-position", action="store_true", help="keep or remove a unit at each position on its own")
     add("--held-out", type=float, default=0.25, metavar="SHARE", help="of the pairs, for the test (default: 0.25)")
     add("--seed", type=int, default=0)
     add("--batch-size", type=count, metavar="N", help="pairs in a forward pass (default: by their length)")
     add = parser.add_argument_group("the results").add_argument
-    add("--top", type=count, default=10, metavar="N", help="units to print (default: 10)")
+    add("--top", type=count, metavar="N", help="units to print (default: all)")
     add("--html", type=output_file, metavar="FILE", help="write a self-contained page that explains the circuit")
     add("--csv", type=output_file, metavar="FILE", help="write the units")
     add("--save", type=output_file, metavar="FILE", help="write a file for Circuit.load")
@@ -69,6 +82,7 @@ def add_to(commands: Any) -> None:
 def _task(args: argparse.Namespace) -> tuple[Task, str]:
     """Return the task, and a line that says what it is."""
     from lch_lens.circuits import Task
+    from lch_lens.circuits.task import EXAMPLE_PAIRS
     from lch_lens.data.batches import names_a_file
     from lch_lens.data.text_files import TABLE_SUFFIXES
 
@@ -86,7 +100,7 @@ def _task(args: argparse.Namespace) -> tuple[Task, str]:
     if not args.input:
         if args.toward or args.versus:
             raise CentroidError("--toward and --versus need a prompt or a table before them.")
-        task = Task.example()[: args.limit]
+        task = Task.example(min(args.limit, EXAMPLE_PAIRS))
         task.metric = args.metric
         return task, "subject-verb agreement (built in)"
     if args.toward is None and args.metric != "kl":
@@ -98,9 +112,9 @@ def _task(args: argparse.Namespace) -> tuple[Task, str]:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print what the circuit explains and its top units, and write the files."""
+    """Print what the circuit explains and its units, and write the files."""
     from lch_lens import circuits
-    from lch_lens.circuits.patching import require_one_sequence
+    from lch_lens.circuits.task_data import require_one_sequence
     from lch_lens.data.distributed import joined
     from lch_lens.data.spreadsheet import write_csv
     from lch_lens.models import anatomy_of
@@ -112,14 +126,18 @@ def run(args: argparse.Namespace) -> None:
         require_one_sequence(anatomy_of(model), "--html")
     size = args.size or (20 if args.error is None else None)
     circuit = circuits.find(
-        model, task, size, **pick(args, "error units layers baseline by_position held_out seed"), **shared
+        model,
+        task,
+        size,
+        **pick(args, "goal error units layers baseline reference by_position held_out seed"),
+        **shared,
     )
     with joined(True) as processes:
         is_first = not processes.rank
     if is_first:
         print(
             f"Task: {described}, such as {_first_example(task, model)}.\nA removed unit takes its "
-            f"{circuit.baseline} value.\n\n{circuit.summary()}\n"
+            f"{str(circuit.baseline).replace('_', ' ')} value.\n\n{circuit.summary()}\n"
         )
         print_table(circuit.to_frame()[: args.top])
         if args.csv:

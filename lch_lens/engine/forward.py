@@ -6,8 +6,10 @@ and the checks whose flags are still on the device.
 
 from __future__ import annotations
 
+import sys
 import threading
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -18,12 +20,13 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lch_lens.calls import warn
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.graph import Graph
 from lch_lens.engine.layout import TokenLayout, laid_out
 from lch_lens.engine.modes import uncompiled
-from lch_lens.engine.taps import Hook, tap
+from lch_lens.engine.taps import Hook, acts_here, tap
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy, Entry, ModelInput, TokenMask
 from lch_lens.models.checks import check_deterministic
@@ -33,7 +36,8 @@ from lch_lens.models.weights import offload_again
 
 Key = TypeVar("Key", bound=Hashable)
 Visit = Callable[[Site, Tensor], Tensor | None]
-_THREAD = threading.local()
+_OPEN: list[ForwardPass] = []
+"""Those of every block that is open, outermost first."""
 
 
 class _Stop(Exception):
@@ -88,14 +92,18 @@ def may_be_set(flag: Bool[Tensor, ""]) -> bool:
 
 
 class ForwardPass:
-    """The latest pass of one model in one thread."""
+    """The latest pass of one model in one thread, or in any."""
 
-    def __init__(self, anatomy: Anatomy, stack: ExitStack, enclosing: Sequence[ForwardPass]) -> None:
-        self.anatomy, self.stack, self._enclosing = anatomy, stack, enclosing
+    def __init__(self, anatomy: Anatomy, stack: ExitStack, *, every_thread: bool) -> None:
+        enclosing = [other for other in _open_here() if other.anatomy.root is anatomy.root]
+        self.anatomy, self.stack, self._enclosing, self._every_thread = anatomy, stack, enclosing, every_thread
+        self._thread = threading.current_thread()
+        """That of the latest pass."""
         # Blocks that are nested see the same passes, so one's span may be open while the other's closes.
         self.graph: Graph = enclosing[0].graph if enclosing else Graph()
         self.graph.guard(stack)
-        self.is_nested = bool(enclosing)
+        self.is_nested = any(forward.readers for forward in enclosing)
+        """Whether an outer block reads this pass too."""
         self.results: dict[Any, Any] = {}
         """What has been read, in the order in which the pass reached it."""
         self.readers: list[Reader] = []
@@ -116,6 +124,7 @@ class ForwardPass:
         """What several readers have one of between them."""
         self._pending: list[tuple[Tensor, Callable[[], Any]]] = []
         self._unapplied: list[Site] = []
+        self._positions: dict[tuple[int, torch.device], Tensor] = {}
         self._input_taps: list[tuple[Any, int]] = []
 
     # ---- What readers use
@@ -132,6 +141,12 @@ class ForwardPass:
             return (given.mask != 0).cpu().numpy().cumsum(axis=1)[:, -length:] - 1
         return given.n_past + (np.arange(length)[None] if mask is None else mask.cumsum(axis=1) - 1)
 
+    def _positions_of(self, tensor: Tensor, layout: TokenLayout) -> Int[Tensor, "#batch pos"]:
+        """Return them on a tensor's device, where they are put once in a pass."""
+        if (key := (layout.length(tensor), tensor.device)) not in self._positions:
+            self._positions[key] = torch.from_numpy(self.positions(key[0])).to(tensor.device)
+        return self._positions[key]
+
     def laid_out(self, site: Site, raw: Tensor) -> tuple[Tensor, TokenLayout]:
         """Return a site's tensor as users see it, examples first, and its layout."""
         mask = self.token_mask
@@ -146,18 +161,29 @@ class ForwardPass:
             )
         return tensor, layout
 
-    def tap(self, site: Site, visit: Visit, *, edits: bool = False) -> None:
+    def tap(self, site: Site, visit: Visit, *, edits: bool = False, first: bool = False) -> None:
         """Call `visit` at a site in each pass. A tensor that it returns takes the place of the one there."""
 
         def visit_if(is_for_floats: bool, own: Site, tensor: Tensor) -> Tensor | None:
             is_floats = self.input.main is not None and self.input.main.is_floating_point()
-            return visit(own, tensor) if site.for_floats is None or is_floats == is_for_floats else None
+            self._require_own_pass()
+            new = visit(own, tensor) if site.for_floats is None or is_floats == is_for_floats else None
+            self._require_own_pass()
+            return new
 
         if site.branch_of is not None:
             visit = self._on_the_whole_tensor(*site.branch_of, visit)
         for own in filter(None, (site.for_floats, site)):
-            number = tap(self.stack, own, partial(visit_if, own is not site, own), edits=edits)
-            self._input_taps += [(own.module._forward_pre_hooks, number)] * (own.side == "input")
+            options = {"edits": edits, "first": first, "every_thread": self._every_thread}
+            number = tap(self.stack, own, partial(visit_if, own is not site, own), **options)
+            self._input_taps += [(own.module._forward_pre_hooks, number)] * (own.side == "input" and not first)
+
+    def _require_own_pass(self) -> None:
+        if self._thread is not threading.current_thread():
+            raise CentroidError(
+                "Two threads are running this model at once, inside a block that edits its passes, and that block "
+                "follows one pass at a time. Let each pass finish before the next begins, or batch the inputs."
+            )
 
     def _on_the_whole_tensor(self, block: Site, whole: Site, visit: Visit) -> Visit:
         """A bridge's `hook_resid_mid` is only the next norm's input, so a tensor put there misses the skip connection.
@@ -215,24 +241,29 @@ class ForwardPass:
 
     def _install(self, reads: Mapping[Any, Read], edits: Sequence[Edit], *, entries: bool) -> None:
         root, enter = self.anatomy.root, self.stack.enter_context
+        hook = partial(Hook, every_thread=self._every_thread)
         for module, entry in self.anatomy.entries() if entries else []:
-            enter(module.register_forward_pre_hook(Hook(partial(self._enter, entry)), with_kwargs=True, prepend=True))
-        enter(root.register_forward_pre_hook(Hook(self._before_root), with_kwargs=True))
+            enter(module.register_forward_pre_hook(hook(partial(self._enter, entry)), with_kwargs=True, prepend=True))
+        enter(root.register_forward_pre_hook(hook(self._before_root), with_kwargs=True))
         for module in self.anatomy.unknown_quantised:
-            enter(module.register_forward_hook(Hook(self.graph.require_gradient), prepend=True))
+            enter(module.register_forward_hook(hook(self.graph.require_gradient), prepend=True))
         self._unapplied = [edit.site for edit in edits]
         early = {key: read for key, read in reads.items() if getattr(read, "before_edits", False)}
         self.readers += [read.reader(self, key) for key, read in early.items()]
         for edit in edits:
-            self.tap(edit.site, partial(self._apply, edit), edits=True)
+            self.tap(edit.site, partial(self._apply, edit), edits=True, first=edit.before_hooks)
         self.readers += [read.reader(self, key) for key, read in reads.items() if key not in early]
         for module in filter(None, (site.settled_by for reader in self.readers for site in reader.sites)):
-            enter(module.register_forward_hook(Hook(self._stop_if_done)))
-        enter(root.register_forward_hook(Hook(self._after_root), with_kwargs=True))
+            enter(module.register_forward_hook(hook(self._stop_if_done)))
+        enter(root.register_forward_hook(hook(self._after_root), with_kwargs=True))
 
     def _enter(self, entry: Entry, _: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         given, begins = entry(self.input, args, kwargs)
+        if begins:
+            self._thread = threading.current_thread()
+        self._require_own_pass()
         if given.mask is not self.input.mask or begins:
+            self._positions = {}
             vars(self).pop("token_mask", None)
         self.input = given
         if begins:
@@ -245,7 +276,7 @@ class ForwardPass:
     def _begin(self) -> None:
         self.settle()
         check_deterministic(self.anatomy.modules)
-        if not any(self in forward._enclosing for forward in _THREAD.passes):  # The innermost is entered first.
+        if not any(self in forward._enclosing for forward in _open_here()):  # The innermost is entered first.
             self.graph.reset()
             for hooks, number in (each for forward in (*self._enclosing, self) for each in forward._input_taps):
                 hooks.move_to_end(number)  # After any hook that the user has added since.
@@ -295,7 +326,7 @@ class ForwardPass:
         if tensor.shape != raw.shape and not site.tokenwise and tensor.data_ptr() != raw.data_ptr():
             raise SpanError(f"The tensor at {site.name!r} can't be moved. Start the span at a block or an MLP.")
         self._unapplied = [other for other in self._unapplied if other is not edit.site]
-        return edit.applied(tensor, layout).reshape(raw.shape)
+        return edit.applied(tensor, layout, partial(self._positions_of, tensor, layout)).reshape(raw.shape)
 
     def _finish(self) -> None:
         self.settle()
@@ -306,29 +337,58 @@ class ForwardPass:
 
     def _dismantle(self) -> None:
         """Free every tensor and break every cycle, so that nothing waits for the garbage collector."""
-        _THREAD.passes.remove(self)
+        _OPEN.remove(self)
         for reader in self.readers:
             reader.reset()
         self.readers, self._pending, self.input = [], [], ModelInput()
         self._release_caches()
         self.shared.clear()
+        self._positions = {}
         self.graph.detach_kept(self.anatomy.modules)
         offload_again(self.anatomy.modules)
 
 
+def _open_here() -> list[ForwardPass]:
+    return [each for each in list(_OPEN) if acts_here(None if each._every_thread else each._thread.ident)]
+
+
+def _warn_if_still_running(threads: Iterable[threading.Thread]) -> None:
+    """Point out a `generate` that outlives the block in which it began."""
+    for thread in threads:
+        thread.join(0.2)  # A streamer's last token comes just before its thread ends.
+        frame = sys._current_frames().get(thread.ident or 0)
+        callers = [] if frame is None else [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
+        if any(name.startswith(("generate", "forward")) for name in callers):
+            warn(
+                "Another thread is still running the model as this block ends, so the rest of its output is unedited. "
+                "Read the stream, or join the thread, inside the block."
+            )
+
+
 @contextmanager
 def following(
-    anatomy: Anatomy, reads: Mapping[Any, Read], edits: Sequence[Edit] = (), *, entries: bool = True
+    anatomy: Anatomy,
+    reads: Mapping[Any, Read],
+    edits: Sequence[Edit] = (),
+    *,
+    entries: bool = True,
+    every_thread: bool = False,
 ) -> Iterator[ForwardPass]:
-    """Read and edit every pass that this thread makes within the block. Reads see what the edits left."""
-    passes = vars(_THREAD).setdefault("passes", [])
+    """Read and edit every pass that this thread makes within the block. Reads see what the edits left.
+
+    Args:
+        every_thread: Follow other threads' passes too, as streaming makes them, one at a time.
+    """
+    earlier = set(threading.enumerate()) if every_thread else set()
     with ExitStack() as stack:
         stack.enter_context(uncompiled())
-        forward = ForwardPass(anatomy, stack, [other for other in passes if other.anatomy.root is anatomy.root])
-        passes.append(forward)
+        _OPEN.append(forward := ForwardPass(anatomy, stack, every_thread=every_thread))
         stack.callback(forward._dismantle)
         forward._install(reads, edits, entries=entries)
         yield forward
+        if every_thread:
+            started = {thread for thread in threading.enumerate() if thread.is_alive() and not thread.daemon} - earlier
+            _warn_if_still_running({*started, forward._thread} - {threading.current_thread()})
         forward._finish()
 
 

@@ -1,7 +1,7 @@
 """Taps: the hooks by which a pass reads and replaces the tensor at a site.
 
 They are torch's own module hooks. TransformerLens doesn't list them, so `reset_hooks` leaves them alone, and removing
-them leaves the user's hooks alone. Each acts only in the thread that made it.
+them leaves the user's hooks alone. Each acts only in the thread that made it, unless it is for every thread.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from lch_lens.models.sites import (
     Site,
     home_of,
     is_hook_point,
+    is_untapped,
     main_input,
     main_output,
     own_forward,
@@ -38,14 +39,27 @@ _DERIVED = WeakIdKeyDictionary()
 class Hook:
     """A hook of ours."""
 
-    def __init__(self, function: Callable[..., Any], *, edits: bool = False) -> None:
-        self.function, self.edits, self.thread = function, edits, threading.get_ident()
+    def __init__(self, function: Callable[..., Any], *, edits: bool = False, every_thread: bool = False) -> None:
+        self.function, self.edits, self.thread = function, edits, None if every_thread else threading.get_ident()
 
     def __call__(self, *args: Any) -> Any:
-        return self.function(*args) if threading.get_ident() == self.thread else None
+        return self.function(*args) if acts_here(self.thread) else None
 
 
-def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, edits: bool = False) -> int:
+def acts_here(thread: int | None) -> bool:
+    """Return whether what belongs to a thread, or with None to every thread, acts in this one."""
+    return not is_untapped() if thread is None else thread == threading.get_ident()
+
+
+def tap(
+    stack: ExitStack,
+    site: Site,
+    visit: Visitor,
+    *,
+    first: bool = False,
+    edits: bool = False,
+    every_thread: bool = False,
+) -> int:
     """Call `visit` with the site's tensor until `stack` closes. A tensor that it returns takes its place.
 
     Args:
@@ -82,9 +96,9 @@ def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, ed
         return None if new is None else _swapped(output, old, new)
 
     if site.side == "input":
-        hook = Hook(on_input, edits=edits)
+        hook = Hook(on_input, edits=edits, every_thread=every_thread)
         return stack.enter_context(site.module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)).id
-    hook = Hook(on_output, edits=edits)
+    hook = Hook(on_output, edits=edits, every_thread=every_thread)
     handle = stack.enter_context(site.module.register_forward_hook(hook, with_kwargs=True, prepend=first))
 
     def keep_place(module: Any, _: Any) -> None:
@@ -92,7 +106,7 @@ def tap(stack: ExitStack, site: Site, visit: Visitor, *, first: bool = False, ed
         if handle.id in module._forward_hooks:
             module._forward_hooks.move_to_end(handle.id, last=not first)
 
-    stack.enter_context(site.module.register_forward_pre_hook(Hook(keep_place)))
+    stack.enter_context(site.module.register_forward_pre_hook(Hook(keep_place, every_thread=every_thread)))
     return handle.id
 
 
@@ -121,7 +135,7 @@ def _swapped(holder: Any, old: Tensor, new: Tensor) -> Any:
 def may_edit(module: nn.Module, hooks: Mapping[int, Any], caching: Container[int] = ()) -> bool:
     """Return whether any of a module's hooks may change a tensor: any but our own readers, and those known to cache."""
     return any(
-        hook.edits and hook.thread == threading.get_ident()
+        hook.edits and acts_here(hook.thread)
         if isinstance(hook, Hook)
         else number not in caching and number not in wiring_hooks(module)
         for number, hook in list(hooks.items())

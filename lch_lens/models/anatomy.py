@@ -13,6 +13,7 @@ from itertools import product
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
@@ -24,9 +25,9 @@ from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv
 from lch_lens.models.mlp import Mlp, MlpWeights, why_no_neurons
 from lch_lens.models.sites import Site, is_hook_point, main_input
 from lch_lens.models.towers import decoder_echoes, modules_elsewhere, with_start_token
-from lch_lens.models.unembed import Unembed, unembed_of
+from lch_lens.models.unembed import LastLayers, Unembed, computes, in_float32, unembed_of
 from lch_lens.models.units import HEADS, Units
-from lch_lens.models.weights import like_weights, unknown_quantised
+from lch_lens.models.weights import LinearMap, like_weights, linear_map, unknown_quantised
 from lch_lens.spans import Span, counted_from_start
 from lch_lens.versions import cached_length
 
@@ -106,6 +107,38 @@ class Anatomy(ABC):
     def like(self) -> Tensor:
         """An empty tensor in the model's dtype, on the device of its input."""
         return like_weights(self.model)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """That of the model's matrix products, which autocast may lower."""
+        kind = self.like.device.type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else self.like.dtype
+
+    @property
+    def rounds_coarsely(self) -> bool:
+        """Whether that is half precision."""
+        return self.compute_dtype.itemsize < 4
+
+    def has_attention(self, layer: int) -> bool:
+        """Return whether a layer has attention."""
+        try:
+            return bool(self._attn(layer))
+        except SpanError:
+            return False
+
+    def other_parts(self, layer: int) -> list[Site]:
+        """Return the outputs of a block's layers that are neither its heads' nor its MLP, such as a convolution."""
+        if not self.blocks:
+            return []
+        block = getattr(self.blocks[layer], "original_component", self.blocks[layer])
+        known = {units.site.module for units in self.every_unit([layer])}
+        if layer in self.mlp_layers():
+            known |= {self.mlp(layer).start.module, self.mlp(layer).end.module, *self.mlp(layer).parts}
+        return [
+            Site(f"the {name} of layer {layer}", child)
+            for name, child in block.named_children()
+            if any(weight.ndim > 1 for weight in child.parameters()) and known.isdisjoint(child.modules())
+        ]
 
     def mlp_layers(self) -> list[int]:
         """Return the layers that have an MLP."""
@@ -272,6 +305,22 @@ class Anatomy(ABC):
         """Return a language model's last linear map, from which on each position is on its own."""
         return getattr(self.root, "get_output_embeddings", lambda: None)()
 
+    @cached_property
+    def last_layers(self) -> LastLayers | None:
+        """The linear map that gives the logits, and the norm before it if that is known."""
+        unembed, linear = self.unembed(), self.unembed_module()
+        linear = unembed.linear if linear is None and unembed is not None else linear
+        if linear is None or (own := self._unembedding_map(linear)) is None or not computes(linear, own, self.like):
+            return None
+        if unembed is None or unembed.norm not in self.modules:
+            return LastLayers(linear, own, None, None)
+        # A bridge's norm may compute by itself, and never call the one that it wraps.
+        wrappers = (module for module in self.modules if module._modules.get("_original_component") is unembed.norm)
+        return LastLayers(linear, own, next(wrappers, unembed.norm), in_float32(unembed.norm))
+
+    def _unembedding_map(self, linear: nn.Module) -> LinearMap | None:
+        return linear_map(linear)
+
     def norm_after_mlp(self, layer: int) -> nn.Module | None:
         """Return the norm between an MLP and the residual stream, as in Gemma 2 and OLMo 2."""
         block = self.blocks[layer]
@@ -368,7 +417,7 @@ class Anatomy(ABC):
         """Return the output and the activation cache."""
         return self.model.run_with_cache(input, **kwargs)
 
-    def shared_kv_cache(self) -> SharedKvCache | None:
+    def shared_kv_cache(self, rows: int = 1) -> SharedKvCache | None:
         """Return a new key-value cache, if keys and values are all that the model keeps of earlier tokens."""
         return transformers_kv_cache(self.root)
 

@@ -21,6 +21,7 @@ from lch_lens.models.origin import TOLD, Origin, origin_of
 from lch_lens.models.sites import Site
 from lch_lens.models.transformer_lens import OWN_MODEL
 from lch_lens.models.unembed import Unembed
+from lch_lens.models.weights import LinearMap
 
 
 class HookedTransformerAnatomy(HookedAnatomy):
@@ -35,14 +36,17 @@ class HookedTransformerAnatomy(HookedAnatomy):
         cap = self.model.cfg.output_logits_soft_cap
         return Site("the model's output", self.model.unembed, view=lambda logits: versions.soft_capped(logits, cap))
 
-    def shared_kv_cache(self) -> SharedKvCache:
-        return hooked_kv_cache(self.model.cfg)
+    def shared_kv_cache(self, rows: int = 1) -> SharedKvCache:
+        return hooked_kv_cache(self.model.cfg, rows)
 
     def unembed(self) -> Unembed | None:
-        return Unembed(getattr(self.model, "ln_final", nn.Identity()), self.model.W_U.detach())
+        return Unembed(getattr(self.model, "ln_final", nn.Identity()), self.model.W_U.detach(), self.model.unembed)
 
     def unembed_module(self) -> nn.Module:
         return self.model.unembed
+
+    def _unembedding_map(self, linear: Any) -> LinearMap:
+        return LinearMap(tuple(linear.W_U.shape), lambda: (linear.W_U, linear.b_U))
 
     def norm_after_mlp(self, layer: int) -> nn.Module | None:
         block = self.blocks[layer]

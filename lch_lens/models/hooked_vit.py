@@ -13,6 +13,7 @@ from lch_lens.models.hooked import HookedAnatomy
 from lch_lens.models.mlp import is_library_code
 from lch_lens.models.sites import Site
 from lch_lens.models.unembed import Unembed
+from lch_lens.models.weights import LinearMap
 
 
 class HookedViTAnatomy(HookedAnatomy):
@@ -31,7 +32,10 @@ class HookedViTAnatomy(HookedAnatomy):
 
     def unembed(self) -> Unembed | None:
         has_head = self.model.cfg.return_type != "pre_logits"
-        return Unembed(self.model.ln_final, self.model.head.W_H.detach()) if has_head else None
+        return Unembed(self.model.ln_final, self.model.head.W_H.detach(), self.model.head) if has_head else None
+
+    def _unembedding_map(self, linear: Any) -> LinearMap:
+        return LinearMap(tuple(linear.W_H.shape), lambda: (linear.W_H, linear.b_H))
 
     def entries(self) -> list[tuple[nn.Module, Entry]]:
         return [(self.model.embed, lambda *_: (ModelInput(), True))]

@@ -21,6 +21,18 @@ _PIECE = 2**19
 def identity_of(anatomy: Anatomy) -> dict[str, Any]:
     """Return the model's name, revision, size and dtype, and a checksum of its weights, in values that JSON holds."""
     origin = origin_of(anatomy.model)
+    return {
+        "name": origin.name or type(anatomy.model).__name__,
+        "revision": origin.revision,
+        "class": type(anatomy.model).__name__,
+        "n_layers": anatomy.n_layers,
+        "dtype": str(anatomy.like.dtype).removeprefix("torch."),
+        "weights": weights_checksum(anatomy),
+    }
+
+
+def weights_checksum(anatomy: Anatomy) -> str:
+    """Return one that is the same on every device."""
     statistics = [(b, False) for name, b in anatomy.root.named_buffers() if ".running_" in f".{name}"]
     sums: list[int] = []
     matrices: dict[tuple[int, ...], bool] = {}
@@ -35,11 +47,4 @@ def identity_of(anatomy: Anatomy) -> dict[str, Any]:
             sums += own
         if weight.ndim == 2:
             matrices[own] = is_offloaded
-    return {
-        "name": origin.name or type(anatomy.model).__name__,
-        "revision": origin.revision,
-        "class": type(anatomy.model).__name__,
-        "n_layers": anatomy.n_layers,
-        "dtype": str(anatomy.like.dtype).removeprefix("torch."),
-        "weights": hashlib.sha256(repr(sums).encode()).hexdigest(),
-    }
+    return hashlib.sha256(repr(sums).encode()).hexdigest()

@@ -16,12 +16,14 @@ from lch_lens import versions
 
 @dataclass(frozen=True)
 class SharedKvCache:
-    """A new cache, to be filled by one example and then to serve a batch of versions of its next token."""
+    """A new cache, to be filled once and then to serve many versions of the tokens that follow."""
 
     kwargs: dict[str, Any]
     """What a forward pass is given to use it."""
     freeze: Callable[[], None]
     """Makes it keep what it holds, and lend that to a batch of any size."""
+    holds_mask: bool = False
+    """Whether it keeps the earlier tokens' `attention_mask` too, so that a pass is given only that of its own."""
 
 
 def is_kv_cache(value: Any) -> bool:
@@ -88,12 +90,12 @@ class _LendingEntry:
         return _after(self.past_keys, keys, 1), _after(self.past_values, values, 1)
 
 
-def hooked_kv_cache(cfg: Any) -> SharedKvCache:
+def hooked_kv_cache(cfg: Any, rows: int) -> SharedKvCache:
     """Return one for a `HookedTransformer`."""
-    cache = versions.kv_cache_class().init_cache(cfg, cfg.device)
+    cache = versions.kv_cache_class().init_cache(cfg, cfg.device, rows)
 
     def freeze() -> None:
         cache.freeze()
         cache.entries = [_LendingEntry(entry.past_keys, entry.past_values) for entry in cache.entries]
 
-    return SharedKvCache({"past_kv_cache": cache}, freeze)
+    return SharedKvCache({"past_kv_cache": cache}, freeze, holds_mask=True)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
 from lch_lens.models.weights import stored
 
+Result = TypeVar("Result")
+_UNTAPPED = "lch_lens untapped"
 _MAIN_INPUTS = ("hidden_states", "input_ids", "inputs_embeds", "pixel_values", "query_input", "input", "x")
 _MAIN_OUTPUTS = ("logits", "last_hidden_state")
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -111,6 +115,17 @@ def own_forward(module: nn.Module) -> Any:
         return module._hf_hook
     inner = module._old_forward
     return None if getattr(inner, "__func__", None) is type(module).forward else inner
+
+
+def untapped(call: Callable[[], Result]) -> Result:
+    """Make a call that no open block of ours reads or edits, also from inside a pass."""
+    with ThreadPoolExecutor(1, _UNTAPPED) as elsewhere:
+        return elsewhere.submit(call).result()
+
+
+def is_untapped() -> bool:
+    """Return whether this thread is making such a call."""
+    return threading.current_thread().name.startswith(_UNTAPPED)
 
 
 def unhooked_copy(module: nn.Module, *, without: str | None = None) -> nn.Module:

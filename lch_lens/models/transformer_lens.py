@@ -5,9 +5,8 @@ from __future__ import annotations
 import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -28,7 +27,7 @@ from lch_lens.models.checkpoint import (
 )
 from lch_lens.models.mlp import Mlp, MlpWeights
 from lch_lens.models.origin import Origin, load_plain, origin_of
-from lch_lens.models.sites import Site, main_output, wiring_hooks
+from lch_lens.models.sites import Site, main_output, untapped, wiring_hooks
 from lch_lens.models.tokens import Chat, to_tokens
 
 OWN_MODEL = "the transformers model with your weights"
@@ -81,9 +80,8 @@ class TransformerLensAnatomy(Anatomy):
         if original is None or original.main_input_name != "input_ids" or self.is_encoder_decoder:
             return None
         tokens = torch.arange(2, 10)[None]
-        with ThreadPoolExecutor(1) as elsewhere:  # This thread may be in a pass, whose taps act in no other.
-            live = elsewhere.submit(torch.no_grad()(self.root.__call__), tokens.to(self.like.device))
-            outputs = torch.no_grad()(original.__call__)(tokens), live.result()
+        live = untapped(partial(torch.no_grad()(self.root.__call__), tokens.to(self.like.device)))
+        outputs = torch.no_grad()(original.__call__)(tokens), live
         theirs, own = (cast(Tensor, main_output(output)).cpu().float() for output in outputs)
         if theirs.shape != own.shape:
             return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from lch_lens.models.mlp import tolerance
 from lch_lens.models.sites import unhooked_copy
-from lch_lens.models.weights import like_weights, linear_map
+from lch_lens.models.weights import LinearMap, like_weights, linear_map
 
 _FINAL_NORMS = ("ln_f", "norm", "norm_f", "layernorm", "final_layer_norm", "final_layernorm")
 
@@ -22,6 +24,41 @@ class Unembed:
 
     norm: nn.Module
     unembedding: Float[Tensor, "d_model vocab"]
+    linear: nn.Module
+
+
+@dataclass(frozen=True)
+class LastLayers:
+    """The modules by which a pass ends, as it calls them, and what they compute."""
+
+    linear: nn.Module
+    map: LinearMap
+    norm: nn.Module | None
+    float32_norm: nn.Module | None
+
+
+def computes(linear: nn.Module, own: LinearMap, like: Tensor) -> bool:
+    """Return whether a module gives what its weights say, on one input."""
+    if own.is_quantised or own.is_adapted:
+        return False
+    with torch.no_grad():
+        weight, bias = own.read()
+        x = torch.arange(len(weight)).cos().to(like.dtype).to(weight.device)[None, None]
+        actual, expected = unhooked_copy(linear)(x).float(), x @ weight + (0 if bias is None else bias)
+    return actual.shape == expected.shape and bool(
+        (actual - expected).norm() <= 4 * tolerance(like.dtype) * actual.norm()
+    )
+
+
+def in_float32(norm: nn.Module) -> nn.Module:
+    """Return a copy of a norm that computes in float32."""
+    twin = unhooked_copy(norm)
+    weights = {name: None if weight is None else weight.detach().float() for name, weight in twin._parameters.items()}
+    vars(twin)["_parameters"] = weights
+    if hasattr(cfg := vars(twin).get("cfg"), "dtype"):  # TransformerLens rounds a norm's output to that.
+        vars(twin)["cfg"] = copy.copy(cfg)
+        vars(twin)["cfg"].dtype = torch.float32
+    return twin
 
 
 def unembed_of(root: nn.Module, blocks: Sequence[nn.Module], elsewhere: Container[nn.Module]) -> Unembed | None:
@@ -39,7 +76,7 @@ def unembed_of(root: nn.Module, blocks: Sequence[nn.Module], elsewhere: Containe
     # A pooler isn't on the way to the output, and DINOv2's classifier reads two vectors side by side.
     if linears[0][0] == "dense" or any(len(gain) != own.shape[0] for gain in norms[0].parameters()):
         return None
-    return Unembed(norms[0], own.read()[0].detach())
+    return Unembed(norms[0], own.read()[0].detach(), linears[0][1])
 
 
 def through_norm(

@@ -12,9 +12,9 @@ from plotly.subplots import make_subplots
 
 from lch_lens.calls import public
 from lch_lens.circuits import Circuit, Effects, Explanation
-from lch_lens.circuits.unit_table import NAME
-from lch_lens.circuits.unit_table import label as unit_label
 from lch_lens.errors import CentroidError
+from lch_lens.patching.units import NAME
+from lch_lens.patching.units import label as unit_label
 from lch_lens.plots.circuit_graph import graph
 from lch_lens.plots.markup import highlighted, signed, token_chips
 from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, as_markup, folded, label, styled, write_page
@@ -48,7 +48,7 @@ choose("0");
 
 @public
 def circuit_curve(circuit: Circuit) -> go.Figure:
-    """Plot a circuit's error and knockout against its size, beside random units.
+    """Plot a circuit's error and remainder against its size, with 95% intervals, beside those of its controls.
 
     Args:
         circuit: One from `circuits.find`.
@@ -64,14 +64,20 @@ def circuit_curve(circuit: Circuit) -> go.Figure:
     part = "held-out" if curve["held_out"].all() else "fitted"
     lines = [("error", f"unexplained, on {part} pairs", BLUE, "solid")]
     lines += [("fitted_error", "unexplained, on fitted pairs", BLUE, "dot")] * (part == "held-out")
+    lines += [("top_error", "unexplained by the top units by effect", GREY, "dash")]
     lines += [("random_error", "unexplained by random units", GREY, "solid")]
-    lines += [("knockout", f"lost by knockout, on {part} pairs", ORANGE, "solid")]
+    if "remainder" in curve:
+        lines += [("remainder", f"left after knockout, on {part} pairs", ORANGE, "solid")]
+        lines += [("top_remainder", "left after knocking out the top units", ORANGE, "dash")]
+    else:
+        lines += [("knockout", f"lost by knockout, on {part} pairs", ORANGE, "solid")]
     figure = go.Figure()
-    for column, name, colour, dash in lines:
-        line = {"color": colour, "dash": dash}
-        figure.add_scatter(
-            x=curve["size"], y=curve[column], name=name, line=line, mode="lines+markers", connectgaps=True
-        )
+    for column, name, colour, dash in (each for each in lines if each[0] in curve):
+        trace = {"name": name, "line": {"color": colour, "dash": dash}, "mode": "lines+markers", "connectgaps": True}
+        if f"{column}_low" in curve:
+            above, below = curve[f"{column}_high"] - curve[column], curve[column] - curve[f"{column}_low"]
+            trace["error_y"] = {"array": above, "arrayminus": below, "thickness": 1, "width": 3}
+        figure.add_scatter(x=curve["size"], y=curve[column], **trace)
     figure = styled(figure, "", "units in the circuit", "share of the behaviour")
     figure.update_xaxes(type="log", tickvals=curve["size"]).update_yaxes(tickformat=".0%", rangemode="tozero")
     return figure.update_layout(height=320, margin={"t": 30, "b": 50}, hovermode="x unified")

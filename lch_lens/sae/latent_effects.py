@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from sae_lens import SAE
 from torch import Tensor, nn
 
 from lch_lens.calls import public
 from lch_lens.circuits import Task
-from lch_lens.circuits.patching import PatchedBatch, Patching, patching
-from lch_lens.circuits.unit_effects import warn_if_not_done
+from lch_lens.circuits.experiment import Experiment, PairPatcher
+from lch_lens.circuits.gaps import warn_if_not_done
+from lch_lens.circuits.task_data import Scope, task_data
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.edits import Edit
@@ -23,6 +25,10 @@ from lch_lens.engine.forward import Read, run
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.models.tokens import bos_of
+from lch_lens.patching.baselines import zero_baseline
+from lch_lens.patching.noise import RoundingNoise
+from lch_lens.patching.patcher import finite
+from lch_lens.patching.totals import EffectTotals
 from lch_lens.sae.latents import LatentTarget, MlpLatents
 
 
@@ -63,28 +69,35 @@ def latent_effects(
     check_count("seed", seed, least=0)
     own = MlpLatents(sae, model)
     with (
-        patching(model, task, "neurons", own.layer, "zero", False, label="Switch off", **options) as setting,
+        task_data(model, task, Scope("neurons", own.layer, False, "zero"), "Switch off", **options) as data,
         torch.no_grad(),
     ):
+        experiment, processes = Experiment(data, zero_baseline(data.units)), data.processes
         bos = bos_of(own.anatomy.model, options.get("processor"))
         chosen = (
             list(dict.fromkeys(map(own.checked, latents)))
             if isinstance(latents, Iterable)
-            else _most_active(own, setting, bos, latents)
+            else _most_active(own, experiment, bos, latents)
         )
         if not chosen:
             raise CentroidError(
                 "There are no latents to switch off: the list is empty, or none fires on these prompts."
             )
-        found = [_on_batch(own, batch, chosen, bos, n_controls, max_change, seed) for batch in setting.batches()]
-        found = [part for parts in setting.processes.gather(found) for part in parts]
-    wholes, effects = (torch.cat([part[index] for part in found], dim=-1) for index in (0, 1))
-    warn_if_not_done(task, wholes)
-    tokens, failed, moved = torch.stack([part[2] for part in found]).sum(dim=0).T.numpy()
-    table = pd.DataFrame(
-        {"latent": chosen, "effect": effects[:, 0].mean(dim=-1), "stderr": pd.DataFrame(effects[:, 0].T).sem()}
-    )
-    table["control"] = effects[:, 1:].mean(dim=-1).square().mean(dim=-1).sqrt()
+        totals, noise, counts, clean = EffectTotals(), RoundingNoise(own.anatomy, processes), [], []
+        for patcher in experiment.patchers(data.pairs):
+            effects, count = _on_batch(own, patcher, chosen, bos, n_controls, max_change, seed)
+            totals.add(effects)
+            noise.add(patcher)
+            counts.append(count)
+            clean.append(patcher.clean_metric)
+        totals = totals.gathered(processes)
+        counts, clean = ([each for part in processes.gather(found) for each in part] for found in (counts, clean))
+        means, errors = (each.reshape(len(chosen), -1) for each in (totals.mean, totals.stderr))
+        noise.warn_of_effects(means[:, 0])
+    warn_if_not_done(task, torch.cat(clean))
+    tokens, failed, moved = torch.stack(counts).sum(dim=0).T.numpy()
+    table = pd.DataFrame({"latent": chosen, "effect": means[:, 0], "stderr": errors[:, 0]})
+    table["control"] = np.sqrt(np.square(means[:, 1:]).mean(axis=1))
     table = table.assign(tokens=tokens.astype(int), failed=failed.astype(int), change=moved / np.maximum(tokens, 1))
     return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
 
@@ -108,27 +121,27 @@ def _read(
     return found["x"].tensor, values, real
 
 
-def _most_active(latents: MlpLatents, setting: Patching, bos: int | None, count: int) -> list[int]:
+def _most_active(latents: MlpLatents, experiment: Experiment, bos: int | None, count: int) -> list[int]:
     check_count("latents", count)
     total = torch.zeros(latents.sae.cfg.d_sae)
-    for batch in setting.pair_batches(setting.pairs):
-        _, values, real = _read(latents, batch.prompts, bos)
+    for patcher in experiment.patchers(experiment.pairs):
+        _, values, real = _read(latents, patcher.batch.prompts, bos)
         total += values[real].sum(dim=0).cpu()
-    sums, best = torch.stack(setting.processes.gather(total)).sum(dim=0).topk(min(count, len(total)))
+    sums, best = torch.stack(experiment.processes.gather(total)).sum(dim=0).topk(min(count, len(total)))
     return best[sums > 0].tolist()
 
 
 def _on_batch(
     latents: MlpLatents,
-    batch: PatchedBatch,
+    patcher: PairPatcher,
     chosen: list[int],
     bos: int | None,
     n_controls: int,
     most: float,
     seed: int,
-) -> tuple[Float[Tensor, " pair"], Float[Tensor, "latent 1+control pair"], Float[Tensor, "latent 3"]]:
-    """Return the metric; each latent's effects and its controls'; and its tokens, failures and summed change."""
-    x, values, real = _read(latents, batch.batch.prompts, bos)
+) -> tuple[Float[Tensor, "pair latent 1+control"], Float[Tensor, "latent 3"]]:
+    """Return each latent's effects and its controls'; and its tokens, failures and summed change."""
+    x, values, real = _read(latents, patcher.batch.prompts, bos)
     flat, effects, counts = x.flatten(end_dim=-2).to(latents.dtype), [], []
     for latent in chosen:
         fires = real & (values[:, latent] != 0)
@@ -138,10 +151,10 @@ def _on_batch(
         directions = nn.functional.normalize(
             torch.from_numpy(random.standard_normal((n_controls, 1, x.shape[-1]))).to(flat), dim=-1
         )
-        effects.append(torch.zeros(1 + n_controls, len(batch.pairs), dtype=torch.float64))
+        effects.append(torch.zeros(1 + n_controls, len(patcher.batch), dtype=torch.float64))
         for index, own in enumerate([shift, *(directions * lengths)] if fires.any() else []):
             edit = Edit(latents.located.start, shift=torch.zeros_like(flat).index_put((fires,), own).view(x.shape))
-            effects[-1][index] = batch.whole - batch.measure(batch.logits([edit])["logits"]).cpu()
+            effects[-1][index] = patcher.clean_metric - finite(patcher.under([edit])[0][0])
         failed = latents.values_at(flat[fires] + shift, latent).count_nonzero()
         counts.append([float(each) for each in (fires.sum(), failed, (lengths[:, 0] / flat[fires].norm(dim=-1)).sum())])
-    return batch.whole, torch.stack(effects), torch.tensor(counts)
+    return rearrange(effects, "latent change pair -> pair latent change"), torch.tensor(counts)

@@ -14,7 +14,8 @@ from lch_lens.data.batches import Preprocessor, chunked
 from lch_lens.data.example import Example, Source
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
-from lch_lens.engine.reads import Logits, read_at
+from lch_lens.engine.logits import Logits
+from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError
 from lch_lens.models.preprocessing import context_of
 from lch_lens.models.tokens import bos_of, vocabulary_texts
@@ -74,7 +75,7 @@ def profiles(
             edit = Edit(
                 latents.located.start, shift=latents.shift_for(layout.select(x, -1), LatentTarget(latent, 0), 1), pos=-1
             )
-            last = {0: Logits(batch.token_mask.sum(dim=1, keepdim=True).cpu() - 1)}
+            last = {0: Logits()}
             before, after = (run(anatomy, batch, last, edits)[0][:, 0].float().softmax(-1) for edits in ([], [edit]))
             changes, tokens = (after - before).mean(dim=0).cpu().sort(descending=True)
             pairs = [

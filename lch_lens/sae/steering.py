@@ -90,7 +90,13 @@ class _Steerer:
         )
         self._table["before"] = self.latents.values_at(rows, target.latent).cpu().numpy()
         self._table["change"] = (shift.norm(dim=-1) / rows.to(shift).norm(dim=-1)).cpu().numpy()
-        return shift.new_zeros(chosen.size, shift.shape[-1]).index_put((self._where,), shift).view(x.shape)
+        shift = shift.new_zeros(chosen.size, shift.shape[-1]).index_put((self._where,), shift).view(x.shape)
+        self._steered = x.detach() + shift.to(x.dtype)
+        return shift
+
+    def shift_again(self, x: Tensor, layout: TokenLayout) -> Tensor:
+        """Return the further change, if a hook of the user's has moved the input since."""
+        return torch.zeros_like(x) if torch.equal(x, self._steered) else self.shift(x, layout)
 
     def begin(self, forward: ForwardPass) -> None:
         """Nothing is kept from one pass to the next."""
@@ -143,7 +149,9 @@ def steer(
         steering := Steering(latents, LatentTarget(latents.checked(latent), float(value)), pos, max_change)
     )
     reads = {latents.located.span: Centroid(latents.located, latents.request)}
-    with following(latents.anatomy, reads, [Edit(latents.located.start, shift=steerer.shift)]) as forward:
+    start = latents.located.start
+    edits = [Edit(start, shift=steerer.shift, before_hooks=True), Edit(start, shift=steerer.shift_again)]
+    with following(latents.anatomy, reads, edits, every_thread=True) as forward:
         steerer.forward, forward.record = forward, steerer
         yield steering
     if forward.passes and steering.to_frame().empty:

@@ -39,7 +39,7 @@ def test_changes_are_those_of_real_ablations(host, name, ablation):
 
     def mean(layer, neuron):
         path = brute.path_of(name, layer)
-        posts = [oracle.trace(oracle.model(name), input, path, path)[0][..., neuron].flatten() for input in inputs]
+        posts = [oracle.trace(oracle.model(name), input, path, path)[0][..., neuron].flatten()[1:] for input in inputs]
         return torch.cat(posts).mean().item() * (ablation == "mean")
 
     expected = effects(name, inputs, table, lambda logits: logits[0, -1, AN] - logits[0, -1, A], -2, mean)

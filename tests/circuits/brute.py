@@ -20,10 +20,20 @@ COUNTS = {"heads": 2, "neurons": zoo.D_MLP}
 BOTH = ["heads", "neurons"]
 
 
+def constant(baseline, own, seen, is_causal):
+    """Return what some units become at each position of a prompt, given their values there and on the reference."""
+    first = int(is_causal and baseline != "mean of all tokens")
+    mean = torch.cat([values[first:] for values in seen]).mean(dim=0)
+    if baseline == "position_mean":
+        at = ([values[position] for values in seen if position < len(values)] for position in range(len(own)))
+        return torch.stack([sum(values) / len(values) if values else mean for values in at])
+    return 0 * own if baseline == "zero" else torch.cat([own[:first], mean.expand(len(own) - first, -1)])
+
+
 class Brute:
     """A mask is a dict from (kind, layer) to a [position, unit] tensor."""
 
-    def __init__(self, name, prompts, counterfactuals, metric, baseline="counterfactual", kinds=BOTH):
+    def __init__(self, name, prompts, counterfactuals, metric, baseline="counterfactual", kinds=BOTH, reference=None):
         self.model, self.metric, architecture = oracle.model(name), metric, zoo.EVERY[name]
         attention = self.model.get_submodule(f"{architecture.blocks}.0.{architecture.attn[0]}")
         projection = "output.dense" if hasattr(attention, "output") else PROJECTIONS.get(name, "o_proj")
@@ -40,8 +50,12 @@ class Brute:
         if baseline == "counterfactual":
             self.baselines = [self.run(other, lambda key, a: a)[1] for other in counterfactuals]
         else:
-            means = {key: torch.cat([own[key] for own in self.clean]).mean(dim=0) for key in self.readers}
-            self.baselines = [{key: mean * (baseline == "mean") for key, mean in means.items()}] * len(prompts)
+            seen = self.clean if reference is None else [self.run(prompt, lambda key, a: a)[1] for prompt in reference]
+            is_causal = "CausalLM" in architecture.model or name == "gpt2"
+            self.baselines = [
+                {key: constant(baseline, own[key], [other[key] for other in seen], is_causal) for key in own}
+                for own in self.clean
+            ]
         self.length = max(len(own[self.keys[0]]) for own in self.clean)
 
     def run(self, input, change):
@@ -100,6 +114,7 @@ class Brute:
             (kept - empty).mean() / gap,
             (kept - whole).abs().mean() / (whole - empty).abs().mean(),
             (whole - removed).mean() / gap,
+            (removed - empty).abs().mean() / (whole - empty).abs().mean(),
         )
         return list(map(float, figures))
 
@@ -108,7 +123,9 @@ class Brute:
         effects = []
         for example, prompt in enumerate(self.prompts):
             clean, remove = self.clean[example], self.blended(example, self.mask(1, [source]))
-            logits, seen = self.run(prompt, lambda key, _, clean=clean, remove=remove: remove(key, clean[key]))
+            logits, seen = self.run(
+                prompt, lambda key, a, clean=clean, remove=remove: remove(key, clean[key]) if key in self.keys else a
+            )
             if target is not None:
                 here = self.mask(0, [target])
 
@@ -129,8 +146,11 @@ def last(logits):
     return logits if logits.ndim == 1 else logits[-1]
 
 
-def examples(name, count=3, *, ragged=True, seed=1):
-    """Return prompts, counterfactuals, and right and wrong answers, as the plain model prefers them."""
+def examples(name, count=3, *, ragged=True, seed=1, shared=()):
+    """Return prompts, counterfactuals, and right and wrong answers, as the plain model prefers them.
+
+    Each counterfactual begins with as many of its prompt's tokens as `shared` lists.
+    """
     if name in zoo.VISION:
         prompts, others = (list(zoo.noise(count, 3, 8, 8, seed=seed + side)) for side in (0, 1))
     else:
@@ -138,6 +158,8 @@ def examples(name, count=3, *, ragged=True, seed=1):
             [row[: 5 - ragged * (i % 3)] for i, row in enumerate(zoo.tokens(count, seed=seed + side))]
             for side in (0, 1)
         )
+    for i, length in enumerate(shared):
+        others[i] = torch.cat([prompts[i][:length], others[i][length:]])
     logits = [
         [last(oracle.model(name)(x[None].double() if name in zoo.VISION else x[None]).logits[0]) for x in side]
         for side in (prompts, others)
@@ -146,8 +168,8 @@ def examples(name, count=3, *, ragged=True, seed=1):
     return prompts, others, [int(change.argmax()) for change in changes], [int(change.argmin()) for change in changes]
 
 
-def task_and_brute(name, count=3, *, ragged=True, seed=1, **options):
+def task_and_brute(name, count=3, *, ragged=True, seed=1, shared=(), **options):
     from lch_lens.circuits import Task
 
-    prompts, others, toward, versus = parts = examples(name, count, ragged=ragged, seed=seed)
+    prompts, others, toward, versus = parts = examples(name, count, ragged=ragged, seed=seed, shared=shared)
     return Task(*parts), Brute(name, prompts, others, lambda z, i: last(z)[toward[i]] - last(z)[versus[i]], **options)

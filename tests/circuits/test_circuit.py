@@ -10,11 +10,13 @@ from torch import nn
 import lch_lens as lch
 from lch_lens import circuits
 from tests import oracle, zoo
-from tests.circuits.brute import BOTH, task_and_brute, units_in
+from tests.circuits.brute import BOTH, examples, task_and_brute, units_in
 from tests.settings import torchrun
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do|The prompts don't align")
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "circuit-1.safetensors"
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The model doesn't do|The prompts don't align|.* held out|The circuit (is|omits)"
+)
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 UNITS = [("heads", 0, 1, 1), ("neurons", 0, 5, 2), ("heads", 1, 0, 2), ("neurons", 1, 7, 2), ("neurons", 2, 9, 2)]
 
 
@@ -23,11 +25,11 @@ def model_of(host="lens", name="gpt2"):
 
 
 def figures(report):
-    return [report.faithfulness, report.error, report.knockout]
+    return [report.faithfulness, report.error, report.knockout, report.remainder]
 
 
 @pytest.mark.parametrize("by_position", [False, True])
-@pytest.mark.parametrize("baseline", ["counterfactual", "mean", "zero"])
+@pytest.mark.parametrize("baseline", ["counterfactual", "mean", "position_mean", "zero"])
 @pytest.mark.parametrize(("host", "name"), [("module", "llama"), ("bridge", "gpt2"), ("processed hooked", "gpt2")])
 def test_the_report_and_the_curve_are_brute_forces_on_the_held_out_pairs(host, name, baseline, by_position):
     task, whole = task_and_brute(name, 12)
@@ -40,6 +42,7 @@ def test_the_report_and_the_curve_are_brute_forces_on_the_held_out_pairs(host, n
         list(rows["counterfactual"][held]),
         lambda z, i: whole.metric(z, held[i]),
         baseline,
+        reference=list(rows["prompt"].drop(held)),
     )
     assert figures(circuit.report) == pytest.approx(brute.report(circuit.to_frame()), abs=1e-3)
     for row in circuit.curve.itertuples():
@@ -100,7 +103,7 @@ def test_a_gap_near_zero_is_not_divided_by():
         report = circuits.Circuit([("neurons", 0, 0)]).evaluate(
             net, circuits.Task(torch.cat([x, -x]), torch.cat([-x, x]), 0, 1)
         )
-    assert pd.isna(figures(report)).tolist() == [True, False, True]
+    assert pd.isna(figures(report)).tolist() == [True, False, True, False]
 
 
 @pytest.mark.parametrize("by_position", [False, True])
@@ -162,7 +165,7 @@ def test_the_explanation(host):
 
 
 @pytest.mark.parametrize("by_position", [False, True])
-@pytest.mark.parametrize("baseline", ["counterfactual", "mean", "zero"])
+@pytest.mark.parametrize("baseline", ["counterfactual", "mean", "position_mean", "zero"])
 @pytest.mark.parametrize("host", ["module", "bridge", "processed hooked"])
 def test_knocking_out_and_keeping_only_in_ones_own_code(host, baseline, by_position):
     model, (task, brute) = model_of(host), task_and_brute("gpt2", 4, ragged=False, baseline=baseline)
@@ -224,14 +227,29 @@ def test_saving_and_damage(tmp_path):
         )
 
 
-def test_version_1_opens():
-    circuit, (task, brute) = circuits.Circuit.load(FIXTURE), task_and_brute("gpt2", 12, baseline="mean")
-    assert (len(circuit), circuit.units, circuit.by_position, circuit.baseline) == (6, BOTH, True, "mean")
+@pytest.mark.filterwarnings("ignore:This circuit's means")
+@pytest.mark.parametrize(("version", "means"), [(1, "mean of all tokens"), (2, "position_mean")])
+def test_each_version_opens_and_keeps_its_own_means(version, means, tmp_path):
+    circuit = circuits.Circuit.load(FIXTURES / f"circuit-{version}.safetensors")
+    assert (len(circuit), circuit.units, circuit.by_position) == (6, BOTH, True)
+    assert (circuit.baseline, circuit.goal) == [("mean", "keep"), ("position_mean", "both")][version - 1]
     assert (circuit.curve["size"].tolist(), circuit.report.held_out, len(circuit.held_out)) == ([1, 5, 6], True, 3)
-    report = circuit.evaluate(model_of(), task)
-    assert (figures(report), report.n_fitted) == (pytest.approx(brute.report(circuit.to_frame()), abs=1e-3), 9)
-    with circuit.only(model_of()):
-        assert model_of()("a cat").isfinite().all()
+    fitted = [prompt for i, prompt in enumerate(examples("gpt2", 12)[0]) if i not in circuit.held_out]
+    task, brute = task_and_brute("gpt2", 12, baseline=means, reference=fitted)
+    circuit.save(tmp_path / "again")
+    for own in (circuit, circuits.Circuit.load(tmp_path / "again")):
+        report = own.evaluate(model_of(), task)
+        assert (figures(report), report.n_fitted) == (pytest.approx(brute.report(own.to_frame()), abs=1e-3), 9)
+        assert (own.report, own.report.intervals, own.summary()) == (
+            circuit.report,
+            circuit.report.intervals,
+            repr(circuit),
+        )
+        with own.only(model_of()):
+            kept = brute.metric(model_of()(zoo.placed(brute.prompts[0][None]))[0].detach(), 0)
+        assert float(kept) == pytest.approx(float(brute.values(brute.mask(0, units_in(own.to_frame())))[0]), abs=1e-4)
+    assert "unexplained" in circuit.summary()
+    assert lch.plots.circuit_curve(circuit).data
 
 
 @pytest.mark.parametrize(
@@ -283,7 +301,7 @@ def test_a_circuit_keeps_its_scope_and_says_when_it_is_used_otherwise():
     circuit = circuits.find(model, task, 4, layers=[2], by_position=True, held_out=0)
     assert "of all the neurons in layers 2" in circuit.summary()
     assert circuits.Circuit(circuit.to_frame()[:3]).evaluate(model, task) == replace(
-        circuit.top(3).evaluate(model, task), n_fitted=0
+        circuit.top(3).evaluate(model, task), n_fitted=None
     )
     with pytest.warns(UserWarning, match="found against counterfactuals"), circuit.knockout(model):
         pass

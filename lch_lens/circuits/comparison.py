@@ -1,0 +1,103 @@
+"""`compare`: what two circuits share, against what chance would give them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from torch import nn
+
+from lch_lens.calls import public
+from lch_lens.circuits.circuit import Circuit
+from lch_lens.errors import CentroidError
+from lch_lens.models import anatomy_of
+from lch_lens.patching.units import NAME
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """Two circuits, `a` and `b`. By chance, each would have random units of the same kinds, layers and positions.
+
+    Attributes:
+        shared: The units of both: kind, layer, index, position, `effect_a` and `effect_b`.
+        only_a: Those of `a` alone, likewise.
+        only_b: Those of `b` alone.
+        overlap: The shared units as a share of the units in either, which is the Jaccard index.
+        expected: How many units they would share by chance. NaN if neither circuit knows its model's size.
+        p_value: How often chance would give them at least as many shared units.
+    """
+
+    shared: pd.DataFrame
+    only_a: pd.DataFrame
+    only_b: pd.DataFrame
+    overlap: float
+    expected: float
+    p_value: float
+
+    def __repr__(self) -> str:
+        text = f"{len(self.shared):,} units are shared, an overlap of {self.overlap:.0%}. "
+        text += f"{len(self.only_a):,} are only in the first circuit, and {len(self.only_b):,} only in the second. "
+        if math.isnan(self.expected):
+            return text + "For what chance would give, pass the model."
+        return text + f"Random units of the same layers would share {self.expected:.2g} (p = {self.p_value:.2g})."
+
+
+@public
+def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Comparison:
+    """Return the units that two circuits share, those that each has alone, and their overlap against chance.
+
+    Args:
+        a: A circuit.
+        b: Another, of the same model. Unless both are by position, positions are left out.
+        model: That model. It is needed only for the figures of chance, and only if neither circuit is from `find`.
+
+    Returns:
+        The tables `shared`, `only_a` and `only_b`; the `overlap`; and from chance, `expected` and `p_value`.
+
+    Example:
+        >>> lch.circuits.compare(circuit, circuit.top(2)).shared
+    """
+    if not (isinstance(a, Circuit) and isinstance(b, Circuit)):
+        raise CentroidError("compare takes two circuits. For a table of units, pass Circuit(table).")
+    first, second = a._provenance.counts, b._provenance.counts
+    if any(first[key] != second[key] for key in first.keys() & second.keys()):
+        raise CentroidError(f"These circuits are of {a.model} and {b.model}, whose units don't correspond.")
+    tables = [circuit.to_frame()[[*NAME, "effect"]] for circuit in (a, b)]
+    if a.by_position != b.by_position:
+        tables = [
+            own.groupby(NAME[:3], as_index=False, sort=False)["effect"].sum(min_count=1).assign(position=pd.NA)
+            for own in tables
+        ]
+    both = pd.merge(
+        *(own.astype({"position": "Int64"}) for own in tables), "outer", NAME, suffixes=("_a", "_b"), indicator="side"
+    )
+    shared, only_a, only_b = (
+        both.loc[both["side"] == side, [*NAME, "effect_a", "effect_b"]].reset_index(drop=True)
+        for side in ("both", "left_only", "right_only")
+    )
+    counts = {**first, **second}
+    if model is not None:
+        anatomy, groups = anatomy_of(model), both[["kind", "layer"]].drop_duplicates().itertuples(index=False)
+        counts = {
+            f"{kind}.{layer}": anatomy.units(kind, layer).count for kind, layer in groups if layer < anatomy.n_layers
+        }
+    chances = _chances(both, counts)
+    expected, p_value = float(chances @ np.arange(len(chances))), float(chances[len(shared) :].sum().clip(max=1))
+    return Comparison(
+        shared, only_a, only_b, len(shared) / len(both), expected, math.nan if math.isnan(expected) else p_value
+    )
+
+
+def _chances(both: pd.DataFrame, counts: Mapping[str, int]) -> np.ndarray:
+    """Return the probability of each number of shared units, which is a sum of hypergeometric ones."""
+    chances = np.ones(1)
+    for (kind, layer, _), own in both.groupby(["kind", "layer", "position"], dropna=False):
+        in_a, in_b = (int((own["side"] != other).sum()) for other in ("right_only", "left_only"))
+        if in_a and in_b:
+            count, shared = counts.get(f"{kind}.{layer}", math.nan), np.arange(min(in_a, in_b) + 1)
+            chances = np.convolve(chances, stats.hypergeom.pmf(shared, count, in_a, in_b))
+    return chances

@@ -1,0 +1,106 @@
+"""What a circuit knows of where it came from, and the file that holds both."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from lch_lens.circuits.report import Report
+from lch_lens.circuits.stored_means import Probe, StoredMeans
+from lch_lens.circuits.task_data import Scope
+from lch_lens.files import Format
+from lch_lens.patching.means import Means
+
+_FORMAT = Format("circuit", 2, "Circuit.save")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """A circuit made by hand knows none of this."""
+
+    model: str | None = None
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """By "kind.layer", how many units there were to choose from."""
+    goal: str | None = None
+    prepend_bos: bool | None = None
+    """As it was given."""
+    had_bos: bool | None = None
+    """Whether texts began with BOS, which libraries decide differently."""
+    processor: Any = None
+    """As it was given. It isn't saved."""
+    fitted: frozenset[int] | None = None
+    """The keys of the prompts that had a part in the choice."""
+    held_out: Sequence[int] = ()
+    means: StoredMeans | None = None
+    report: Report | None = None
+    curve: pd.DataFrame | None = None
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a call's options, with the circuit's tokenisation wherever they leave it open."""
+        own = {"prepend_bos": self.prepend_bos, "processor": self.processor}
+        return {
+            **given,
+            **{name: value for name, value in own.items() if given.get(name) is None and value is not None},
+        }
+
+
+def save(path: str | os.PathLike[str], table: pd.DataFrame, scope: Scope, known: Provenance) -> None:
+    """Write a circuit."""
+    fields = {name: getattr(known, name) for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")}
+    fields |= {"units": scope.kinds, "baseline": scope.baseline, "layers": scope.layers, "table": table.to_dict("list")}
+    fields["curve"] = None if known.curve is None else known.curve.to_dict("list")
+    fields["report"] = known.report and asdict(known.report)
+    fields["fitted"] = None if known.fitted is None else sorted(known.fitted)
+    tensors: dict[str, Tensor] = {}
+    if (stored := known.means) is not None:
+        probe = stored.probe and asdict(stored.probe)
+        fields["means"] = {"first_position": stored.means.first_position, "model": stored.model, "probe": probe}
+        parts = {"": stored.means.overall, "by_position/": stored.means.by_position, "probed/": stored.probed}
+        tensors = {prefix + key: tensor for prefix, part in parts.items() for key, tensor in part.items()}
+    _FORMAT.save(path, tensors, fields)
+
+
+def load(path: str | os.PathLike[str]) -> tuple[pd.DataFrame, dict[str, Any], Provenance]:
+    """Return a saved circuit's table, its `units`, `baseline` and `layers`, and its provenance."""
+    tensors, fields = _FORMAT.load(path)
+    if "goal" not in fields:
+        fields = _from_version_1(fields)
+
+    def part(name: str) -> dict[str, Tensor]:
+        return {key.rpartition("/")[2]: own for key, own in tensors.items() if key.rpartition("/")[0] == name}
+
+    stored = None
+    if tensors:
+        about = fields["means"]
+        means = Means(part(""), part("by_position"), about["first_position"])
+        stored = StoredMeans(means, about["model"], about["probe"] and Probe(**about["probe"]), part("probed"))
+    if (report := fields["report"]) is not None:
+        intervals = {name: tuple(ends) for name, ends in report.get("intervals", {}).items()}
+        # NaN is equal only to itself, so reports compare as equal only if they hold the same one.
+        figures = {name: value for name, value in report.items() if name != "remainder" or not pd.isna(value)}
+        report = Report(**figures | {"intervals": intervals})
+    known = Provenance(
+        **{name: fields[name] for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")},
+        fitted=None if fields["fitted"] is None else frozenset(fields["fitted"]),
+        means=stored,
+        report=report,
+        curve=None if fields["curve"] is None else pd.DataFrame(fields["curve"]),
+    )
+    return pd.DataFrame(fields["table"]), {name: fields[name] for name in ("units", "baseline", "layers")}, known
+
+
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Its circuits were fitted only to keep a behaviour, against means that include the first token."""
+    return fields | {
+        "goal": "keep" if fields["fitted"] else None,
+        "fitted": fields["fitted"] or None,
+        "means": {"first_position": 0, "model": fields["model"], "probe": None},
+        "counts": {},
+        "prepend_bos": None,
+        "had_bos": None,
+    }

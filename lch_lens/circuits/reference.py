@@ -1,0 +1,48 @@
+"""The data that means are taken over."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lch_lens.circuits.task import Task
+from lch_lens.circuits.task_data import require_one_sequence
+from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor, chunked
+from lch_lens.data.distributed import Processes
+from lch_lens.engine.batch import Batch
+from lch_lens.patching.means import Means, fit_means
+from lch_lens.patching.units import UnitTable
+
+
+def reference_batches(
+    preprocessor: Preprocessor, reference: Any, batch_size: int | None, processes: Processes
+) -> Iterator[Batch]:
+    """Yield this process's batches of any data, or of a task's prompts."""
+    if not isinstance(reference, Task):
+        return Batches(preprocessor, reference, batch_size or BATCH_SIZE).share(processes.rank, processes.world)
+    parts = list(chunked((case.prompt for case in reference._cases), batch_size or BATCH_SIZE))
+    return map(preprocessor.batch, parts[processes.rank :: processes.world])
+
+
+def means_of_reference(
+    units: UnitTable,
+    reference: Any,
+    baseline: str,
+    /,
+    *,
+    batch_size: int | None = None,
+    processor: Any = None,
+    **model_kwargs: Any,
+) -> tuple[Means, Mapping[str, Any]]:
+    """Return the means for a baseline where there is no task, and the model's own arguments."""
+    if baseline == "position_mean":
+        require_one_sequence(units.anatomy, "A mean for each position")
+    preprocessor, alone = Preprocessor(units.anatomy, processor, None, model_kwargs), Processes()
+    batches = reference_batches(preprocessor, reference, batch_size, alone)
+    return fit_means(units, batches, alone, by_position=baseline == "position_mean"), preprocessor.kwargs
+
+
+def model_arguments(units: UnitTable, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the model's own arguments among such options, and refuse any that it doesn't take."""
+    rest = {name: value for name, value in options.items() if name not in ("batch_size", "processor")}
+    return Preprocessor(units.anatomy, kwargs=rest).kwargs

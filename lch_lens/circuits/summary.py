@@ -1,0 +1,40 @@
+"""A circuit's result, in sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from lch_lens.circuits.report import Report
+
+
+def summary_of(
+    table: pd.DataFrame,
+    kinds: Sequence[str],
+    layers: Sequence[int] | None,
+    report: Report | None,
+    curve: pd.DataFrame | None,
+) -> str:
+    """Return what a circuit is and, if it was tested, how well it does."""
+    counts = table["kind"].value_counts()
+    parts = " and ".join(f"{n:,} {kind if n > 1 else kind[:-1]}" for kind, n in counts.items())
+    if report is None or curve is None:
+        return f"Circuit of {parts}"
+
+    def share(figure: str) -> str:
+        low, high = report.intervals.get(figure, (None, None))
+        return f"{getattr(report, figure):.0%}" + ("" if pd.isna(low) else f" ({low:.0%} to {high:.0%})")
+
+    last, n = curve.iloc[-1], report.n_examples
+    examples = f"{n:,} {'held-out' if report.held_out else 'fitted'} example" + "s" * (n > 1)
+    where = "" if layers is None else f" in layers {', '.join(map(str, layers))}"
+    text = f"With only {parts} kept, of all the {' and '.join(kinds)}{where}, {share('error')} of the behaviour is "
+    text += f"unexplained on {examples}; with as many random units, {last['random_error']:.0%}."
+    if not pd.isna(report.remainder):
+        text += f" Knocking the circuit out leaves {share('remainder')} of it; knocking out random units leaves "
+        text += f"{last['random_remainder']:.0%}."
+    elif not pd.isna(report.knockout):
+        text += f" Knocking the circuit out removes {report.knockout:.0%} of the behaviour."
+    text += " Brackets hold 95% intervals." * ("% to " in text)
+    return text + ("" if report.held_out else " Nothing was held out, so these figures flatter the circuit.")

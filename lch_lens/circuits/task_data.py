@@ -1,0 +1,134 @@
+"""A task on one model: its pairs as tokens, the units in question, and the processes that share the work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from lch_lens.circuits.pair_batch import PairBatch, pair_batch
+from lch_lens.circuits.pairs import Pair, prepare
+from lch_lens.circuits.task import Task
+from lch_lens.data.batches import Preprocessor
+from lch_lens.data.distributed import Processes, joined
+from lch_lens.engine.forward import run
+from lch_lens.engine.modes import differentiating, full_precision
+from lch_lens.engine.reads import Activation
+from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.models import Anatomy, anatomy_of
+from lch_lens.models.tokens import bos_of
+from lch_lens.patching.baselines import BASELINES
+from lch_lens.patching.units import UnitTable
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which units can be removed, and what they then become."""
+
+    kinds: str | Sequence[str]
+    layers: int | Iterable[int] | None
+    by_position: bool
+    baseline: str | None
+
+
+@dataclass(frozen=True)
+class TaskData:
+    """All that a call on a task has before its baseline is fitted."""
+
+    task: Task
+    preprocessor: Preprocessor
+    units: UnitTable
+    baseline_name: str
+    pairs: list[Pair]
+    n_skipped: int
+    tail: int
+    """The most tokens of an answer that follow a prompt."""
+    n_positions: int
+    batch_size: int | None
+    processes: Processes
+    bar: Any
+
+    def batch(self, pairs: Sequence[Pair]) -> PairBatch:
+        """Return some pairs as one batch."""
+        return pair_batch(pairs, self.preprocessor, self.task.metric, continues=self.tail > 0)
+
+
+def require_one_sequence(anatomy: Anatomy, what: str) -> None:
+    """Refuse what needs all units to share their positions."""
+    if anatomy.is_encoder_decoder:
+        raise CentroidError(
+            f"{what} needs units that all lie along one sequence, and this model's encoder and decoder each have their "
+            "own. Leave it out: the circuit and its tests don't need it."
+        )
+
+
+def adds_bos(preprocessor: Preprocessor) -> bool:
+    """Return whether texts are given a BOS token."""
+    return preprocessor.tokens("a")[:1].tolist() == [bos_of(preprocessor.anatomy.model, preprocessor.tokenizer)]
+
+
+@contextmanager
+def task_data(
+    model: nn.Module,
+    task: Task,
+    scope: Scope,
+    label: str,
+    had_bos: bool | None = None,
+    /,
+    *,
+    batch_size: int | None = None,
+    processor: Any = None,
+    progress: bool = True,
+    distributed: bool = False,
+    **model_kwargs: Any,
+) -> Iterator[TaskData]:
+    """Check a call's arguments, and prepare its task.
+
+    Args:
+        had_bos: Whether texts are to begin with BOS unless `prepend_bos` says, as a circuit's did when it was found.
+    """
+    anatomy = anatomy_of(model)
+    if not isinstance(task, Task):
+        raise CentroidError(f"The task must be a circuits.Task, not {type(task).__name__}. Make one, or use Task.load.")
+    check_choice("baseline", scope.baseline, (None, *BASELINES))
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    shared = anatomy.completed(anatomy.like, model_kwargs) if not anatomy.is_encoder_decoder else model_kwargs
+    if per_row := [name for name, value in shared.items() if isinstance(value, Tensor)]:
+        raise CentroidError(
+            f"{per_row[0]}= can't follow the task's batches. For padding, give Task a tokenizer's output."
+        )
+    has_pairs = task._cases[0].counterfactual is not None
+    if (
+        baseline := scope.baseline or ("counterfactual" if has_pairs else "mean")
+    ) == "counterfactual" and not has_pairs:
+        raise CentroidError('This task has no counterfactuals. Give it some, or pass baseline="mean" or "zero".')
+    if scope.by_position or baseline == "position_mean":
+        require_one_sequence(anatomy, "by_position" if scope.by_position else "A mean for each position")
+    preprocessor = Preprocessor(anatomy, processor, None, model_kwargs)
+    is_open = had_bos is not None and preprocessor.prepend_bos is None and isinstance(task._cases[0].prompt.value, str)
+    if is_open and adds_bos(preprocessor) != had_bos:
+        preprocessor.prepend_bos = had_bos
+    units = UnitTable(anatomy, scope.kinds, scope.layers, scope.by_position)
+    pairs, n_skipped = prepare(task, preprocessor, paired=baseline == "counterfactual")
+    tail = max((len(answer) - 1 for pair in pairs for answer in pair.answers), default=0)
+    with (
+        joined(distributed) as processes,
+        processes.bar(None, label, shown=progress, delay=2, unit=" passes") as bar,
+        differentiating(),
+        full_precision(),
+    ):
+        length = max(pair.length for pair in pairs) + tail or _n_patches(preprocessor, pairs[0], units)
+        yield TaskData(task, preprocessor, units, baseline, pairs, n_skipped, tail, length, batch_size, processes, bar)
+
+
+def _n_patches(preprocessor: Preprocessor, pair: Pair, units: UnitTable) -> int:
+    """Return how many positions the units have, on an input that isn't tokens."""
+    read = Activation(units.groups[0].site, shape_only=True)
+    tensor, layout = run(units.anatomy, preprocessor.batch([pair.prompt]), {0: read})[0]
+    if layout.axis is None and units.by_position:
+        raise CentroidError("This model's units have no positions. Leave out by_position.")
+    return layout.length(tensor)

@@ -1,0 +1,85 @@
+"""Units' means over some data, as a baseline that is fitted once.
+
+A causal model's first token can have activations a hundred times the others'. With it in a mean, "removing" a silent
+neuron would switch it on. So the mean over all positions leaves that token out, and that token is never edited.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from lch_lens.data.distributed import Processes
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.edits import ByPosition
+from lch_lens.engine.modes import widened
+from lch_lens.errors import CentroidError
+from lch_lens.patching.baselines import Constant
+from lch_lens.patching.totals import added
+from lch_lens.patching.units import UnitTable
+
+
+class TooFewTokens(CentroidError):
+    """There is nothing to take a mean of."""
+
+
+@dataclass(frozen=True)
+class Means:
+    """By "kind.layer", each unit's means."""
+
+    overall: Mapping[str, Float[Tensor, " entry"]]
+    by_position: Mapping[str, Float[Tensor, "position entry"]]
+    """Empty unless they were asked for."""
+    first_position: int
+    """The first that is part of `overall`."""
+    example: Tensor | None = None
+    """One of the inputs, if they were just read."""
+
+    def baseline(self, name: str, units: UnitTable) -> Constant:
+        """Return the "mean" or the "position_mean". Past the data's last position, the second is the first."""
+        like = units.anatomy.like
+        if name == "mean":
+            return Constant(name, [self.overall[key].to(like) for key in units.keys], self.first_position)
+        if not self.by_position:
+            raise CentroidError('These means aren\'t by position. Pass reference=, or baseline="mean".')
+        rows = (torch.cat([self.by_position[key], self.overall[key][None]]) for key in units.keys)
+        return Constant(name, [ByPosition(each[None].to(like)) for each in rows])
+
+
+def fit_means(units: UnitTable, batches: Iterable[Batch], processes: Processes, *, by_position: bool) -> Means:
+    """Return the means over every process's batches."""
+    # The first row of a sum is that of all positions, and each later one is a position's own.
+    sums: list[Any] = [None] * len(units.groups)
+    first, example = 0, None
+    for batch in batches:
+        example = batch.input[0].cpu() if example is None else example
+        for i, (tensor, layout) in enumerate(units.read(batch)):
+            first = int(units.anatomy.is_causal and layout.axis is not None)
+            places = layout.places(tensor).flatten()
+            rows = nn.functional.pad(tensor.flatten(end_dim=-2).float(), (0, 1), value=1)  # The last column counts.
+            own = rows.new_zeros(layout.length(tensor) + 1 if by_position else 1, rows.shape[1])
+            if by_position:
+                own.index_add_(0, places, rows)
+            own[0] = rows.where(places[:, None] > first, 0).sum(dim=0)
+            sums[i] = added(sums[i], widened(own))
+    parts = processes.gather((first, example, [None if each is None else each.cpu() for each in sums]))
+    overall, positions = {}, {}
+    for i, key in enumerate(units.keys):
+        total: Any = None
+        for *_, shares in parts:
+            total = added(total, shares[i])
+        if not total[0, -1]:
+            raise TooFewTokens(
+                "A mean leaves out the first token, and these texts have no others. Give longer ones as reference=, "
+                "or use zero as the baseline."
+            )
+        total = total[total[:, -1] > 0]
+        means = (total[:, :-1] / total[:, -1:]).float()
+        overall[key] = means[0]
+        positions |= {key: means[1:]} if by_position else {}
+    return Means(overall, positions, *parts[0][:2])
