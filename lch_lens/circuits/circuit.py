@@ -302,11 +302,9 @@ class Circuit:
         """
         return self._applied(model, 1, baseline, counterfactuals, reference, options)
 
-    @contextmanager
-    def _applied(self, model: nn.Module, inside: int, *arguments: Any) -> Iterator[None]:
+    def _applied(self, model: nn.Module, inside: int, *arguments: Any) -> AbstractContextManager[None]:
         units = self._units_of(model)
-        with applied(units, units.ids(self._table), inside, self._live_baseline(units, *arguments)):
-            yield
+        return applied(units, units.ids(self._table), inside, self._live_baseline(units, *arguments))
 
     def _live_baseline(
         self, units: UnitTable, given: str | None, counterfactuals: Any, reference: Any, options: Mapping[str, Any]

@@ -64,7 +64,7 @@ def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair],
     if len(best):
         totals = EffectTotals()
         again: Any = (_DirectPaths(experiment, patcher, table, held) for patcher in experiment.patchers(pairs))
-        for paths in [last] if is_one_batch else again:
+        for paths in [last] if last and is_one_batch else again:
             totals.add(finite(torch.stack([paths.exact(*edges[i]) for i in best], dim=1)))
         totals = totals.gathered(processes)
         found.loc[best, "effect"], found.loc[best, "stderr"], found.loc[best, "exact"] = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -14,6 +15,9 @@ from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.reference import reference_batches
 from lch_lens.circuits.task_data import TaskData
 from lch_lens.data.batches import chunked
+from lch_lens.engine.forward import run
+from lch_lens.engine.logits import Logits
+from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import MEANS, Baseline, Counterfactual, zero_baseline
 from lch_lens.patching.means import Means, fit_means
@@ -74,6 +78,16 @@ class Experiment:
         own = torch.tensor([lengths[pair.place] for pair in trial]).repeat_interleave(batch.rows_each)
         return lengths if can_share(self.units.anatomy, batch, own) else {}
 
+    @cached_property
+    def _skips_other_logits(self) -> bool:
+        """Whether the metric is the same without the logits that it doesn't read. A model may go on to mix them."""
+        anatomy, batch = self.units.anatomy, self.data.batch(self.pairs[:1])
+        if batch.metric.tokens is None or any(map(has_users_code, anatomy.modules)):
+            return False
+        found = run(anatomy, batch.prompts, {0: Logits(batch.columns)})[0]
+        few = run(anatomy, batch.prompts, {0: Logits(batch.columns, batch.metric.tokens)})[0]
+        return torch.allclose(batch.metric(few, lambda: few), batch.metric(found, lambda: found), rtol=1e-3, atol=1e-7)
+
     def prefix_of(self, pair: Pair) -> int:
         """Return how many of a pair's first tokens are run only once."""
         return self._prefixes.get(pair.place, 0)
@@ -89,6 +103,8 @@ class Experiment:
     def patcher(self, pairs: Sequence[Pair]) -> PairPatcher:
         """Return the patcher of one batch."""
         batch, prefixes = self.data.batch(pairs), list(map(self.prefix_of, pairs))
+        if self._skips_other_logits:
+            batch = replace(batch, tokens=batch.metric.tokens)
         if min(prefixes):
             batch = after_prefix(self.units.anatomy, batch, torch.tensor(prefixes).repeat_interleave(batch.rows_each))
         return Patcher(self.units, self.baseline, batch, self.batch_size(pairs) // len(pairs), self.data.bar.update)

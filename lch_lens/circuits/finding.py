@@ -113,7 +113,7 @@ def find(
             processor=options.get("processor"),
             fitted=frozenset(key for pair in used for key in (*pair.keys, *pair.text_keys)),
             held_out=sorted(pair.place for pair in unseen),
-            means=means and StoredMeans.of(means, table, preprocessor.kwargs),
+            means=None if means is None else StoredMeans.of(means, table, preprocessor.kwargs),
             report=report,
             curve=curve,
         )

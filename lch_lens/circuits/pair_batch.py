@@ -20,6 +20,7 @@ from lch_lens.patching.batch import PatchBatch
 class PairBatch(PatchBatch):
     """If an answer has several tokens, each answer has a row, with all but its last token after the prompt."""
 
+    metric: TaskMetric
     pairs: Sequence[Pair]
     whole_prompts: Batch
     """The `prompts` from their first token on, also where a prefix is shared."""
@@ -45,11 +46,9 @@ def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: Any, *
         firsts = torch.tensor([_answer_position(pair, preprocessor) for pair in owners])
         steps = torch.arange(1 + max(map(len, tails))).minimum(torch.tensor(list(map(len, tails)))[:, None])
         columns = (firsts[:, None] + steps).to(prompts.input.device)
-    measure = TaskMetric(pairs, metric, anatomy, continues=continues)
     return PairBatch(
         prompts=prompts,
-        metric=measure,
-        tokens=measure.tokens,
+        metric=TaskMetric(pairs, metric, anatomy, continues=continues),
         counterfactuals=counterfactuals,
         columns=columns,
         rows_each=rows_each,

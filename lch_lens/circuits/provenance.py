@@ -82,7 +82,7 @@ def load(path: str | os.PathLike[str]) -> tuple[pd.DataFrame, dict[str, Any], Pr
     if (report := fields["report"]) is not None:
         intervals = {name: tuple(ends) for name, ends in report.get("intervals", {}).items()}
         # NaN is equal only to itself, so reports compare as equal only if they hold the same one.
-        figures = {name: value for name, value in report.items() if name != "remainder" or not pd.isna(value)}
+        figures: Any = {name: value for name, value in report.items() if name != "remainder" or not pd.isna(value)}
         report = Report(**figures | {"intervals": intervals})
     known = Provenance(
         **{name: fields[name] for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")},

@@ -95,8 +95,8 @@ class ForwardPass:
     """The latest pass of one model in one thread, or in any."""
 
     def __init__(self, anatomy: Anatomy, stack: ExitStack, *, every_thread: bool) -> None:
-        enclosing = [other for other in _open_here() if other.anatomy.root is anatomy.root]
-        self.anatomy, self.stack, self._enclosing, self._every_thread = anatomy, stack, enclosing, every_thread
+        self.anatomy, self.stack, self._every_thread = anatomy, stack, every_thread
+        self._enclosing = enclosing = [other for other in _open_here() if other.anatomy.root is anatomy.root]
         self._thread = threading.current_thread()
         """That of the latest pass."""
         # Blocks that are nested see the same passes, so one's span may be open while the other's closes.

@@ -51,6 +51,7 @@ class Counterfactual:
         return [each.tensor for each in units.read(counterfactuals)]
 
     def unchanged(self, prompt: Tensor, counterfactual: Tensor | None) -> int:
+        assert counterfactual is not None
         return int((prompt == counterfactual).cumprod(dim=0).sum())
 
 

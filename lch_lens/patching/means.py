@@ -68,7 +68,7 @@ def fit_means(units: UnitTable, batches: Iterable[Batch], processes: Processes, 
             own[0] = rows.where(places[:, None] > first, 0).sum(dim=0)
             sums[i] = added(sums[i], widened(own))
     parts = processes.gather((first, example, [None if each is None else each.cpu() for each in sums]))
-    overall, positions = {}, {}
+    overall, positions = dict[str, Tensor](), dict[str, Tensor]()
     for i, key in enumerate(units.keys):
         total: Any = None
         for *_, shares in parts:

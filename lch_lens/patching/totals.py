@@ -40,8 +40,8 @@ class EffectTotals:
 
     def gathered(self, processes: Processes) -> EffectTotals:
         """Return the sums over all processes, on the CPU."""
-        found, own = EffectTotals(), (each if each is None else each.cpu() for each in (self.total, self.squares))
-        for count, total, squares in processes.gather((self.count, *own)):
+        found, own = EffectTotals(), [each if each is None else each.cpu() for each in (self.total, self.squares)]
+        for count, (total, squares) in processes.gather((self.count, own)):
             found = EffectTotals(found.count + count, added(found.total, total), added(found.squares, squares))
         return found
 

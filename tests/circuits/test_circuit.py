@@ -5,27 +5,18 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from torch import nn
+import transformers
 
 import lch_lens as lch
 from lch_lens import circuits
 from tests import oracle, zoo
 from tests.circuits.brute import BOTH, examples, task_and_brute, units_in
+from tests.circuits.helpers import QUIET, figures, model_of, planted
 from tests.settings import torchrun
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:The model doesn't do|The prompts don't align|.* held out|The circuit (is|omits)"
-)
+pytestmark = QUIET
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 UNITS = [("heads", 0, 1, 1), ("neurons", 0, 5, 2), ("heads", 1, 0, 2), ("neurons", 1, 7, 2), ("neurons", 2, 9, 2)]
-
-
-def model_of(host="lens", name="gpt2"):
-    return zoo.shared(host, name, torch.float32)
-
-
-def figures(report):
-    return [report.faithfulness, report.error, report.knockout, report.remainder]
 
 
 @pytest.mark.parametrize("by_position", [False, True])
@@ -50,17 +41,6 @@ def test_the_report_and_the_curve_are_brute_forces_on_the_held_out_pairs(host, n
     again = circuit.evaluate(model_of(host, name), task[held])
     assert (figures(again), again.held_out) == (pytest.approx(figures(circuit.report), abs=1e-4), True)
     assert circuit.evaluate(model_of(host, name), task).n_fitted == 9
-
-
-def planted():
-    """Of 40 neurons, three carry the answer, two large ones cancel each other, and the others hardly matter."""
-    net = zoo.randomised(nn.Sequential(nn.Linear(6, 40), nn.ReLU(), nn.Linear(40, 2)))
-    with torch.no_grad():
-        net[2].weight.mul_(0.001)
-        net[0].weight[:5], net[0].bias[:5] = torch.eye(6)[[0, 1, 2, 3, 3]], 0
-        net[2].weight[0, :5] = torch.tensor([1, 1, 1, 9, -9])
-    x = zoo.noise(80, 6).abs() + 0.5
-    return zoo.placed(net, torch.float32), circuits.Task(x, -x, toward=0, versus=1)
 
 
 def test_a_planted_circuit_is_found_by_size_and_by_error():
@@ -130,6 +110,48 @@ def test_edges_are_brute_force_path_patchings(host, name, by_position):
     for source, target in ((s, t) for s in range(5) for t in (*range(s + 1, 5), -1)):
         expected = float(brute.edge(units[source], None if target < 0 else units[target]).mean())
         assert found.get((source, target), 0) == pytest.approx(expected, abs=2e-6)
+
+
+@pytest.mark.parametrize("kind", BOTH)
+def test_edges_pass_through_the_kinds_that_a_circuit_leaves_running(kind):
+    task, brute = task_and_brute("gpt2", ragged=False, kinds=[kind])
+    units = [(kind, 0, 1, 1), (kind, 1, 0, 3), (kind, 2, 1, 4)]
+    found = circuits.Circuit(units).edges(model_of(), task).set_index(["source", "target"])["effect"]
+    for source, target in ((0, 1), (0, 2), (1, 2), (0, -1), (2, -1)):
+        expected = float(brute.edge(units[source], None if target < 0 else units[target]).mean())
+        assert found[source, target] == pytest.approx(expected, abs=2e-6)
+    assert (abs(found[0, -1]) > 1e-5) == (kind == "neurons")  # From an early token, only attention leads to the logits.
+
+
+@pytest.mark.parametrize("host", ["module", "bridge"])
+def test_a_hybrid_models_other_mixing_layers_are_held_with_its_heads(host, tmp_path):
+    if not hasattr(transformers, "Lfm2ForCausalLM"):
+        pytest.skip("this transformers has no LFM2")
+    sizes = zoo.EVERY["llama"].options | {"layer_types": ["full_attention", "conv", "full_attention"]}
+    plain = zoo.randomised(
+        transformers.Lfm2ForCausalLM(transformers.Lfm2Config(**sizes, block_auto_adjust_ff_dim=False))
+    )
+    model, (tokens, others), layers = (
+        zoo.placed(plain, torch.float32),
+        zoo.placed(zoo.tokens()).split(1),
+        plain.model.layers,
+    )
+    if host == "bridge":
+        zoo.require_lens(4)
+        from transformer_lens.model_bridge import TransformerBridge
+
+        plain.save_pretrained(tmp_path)
+        zoo.tokenizer().save_pretrained(tmp_path)
+        model = TransformerBridge.boot_transformers(str(tmp_path), device=tokens.device)
+    seen = []
+    with layers[0].feed_forward.w2.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, -1, 5])):
+        residual = []
+        with plain.model.embedding_norm.register_forward_pre_hook(lambda _, args: residual.append(args[0][0, -1])):
+            plain(tokens), plain(others)
+    moved = residual[0] + (seen[1] - seen[0]) * layers[0].feed_forward.w2.weight[:, 5]
+    logits = plain.lm_head(plain.model.embedding_norm(torch.stack([residual[0], moved]))).detach()
+    edges = circuits.Circuit([("neurons", 0, 5)], BOTH).edges(model, circuits.Task(tokens, others, 3, 4))
+    assert edges["effect"][0] == pytest.approx(float(-(logits[:, 3] - logits[:, 4]).diff()), rel=1e-2)
 
 
 def test_an_edges_estimate_is_right_for_a_small_change():
@@ -267,7 +289,8 @@ def test_mistaken_units(units, message):
 
 
 @pytest.mark.slow
-def test_two_processes_find_what_one_does(tmp_path):
+@pytest.mark.parametrize("baseline", ["mean", "counterfactual"])
+def test_two_processes_find_what_one_does(tmp_path, baseline):
     from lch_lens.cli import main
 
     rows = [
@@ -287,7 +310,7 @@ def test_two_processes_find_what_one_does(tmp_path):
         "--device",
         "cpu",
         "--baseline",
-        "mean",
+        baseline,
     ]
     assert main([*words, "--save", str(tmp_path / "one")]) == 0
     torchrun(*words, "--save", tmp_path / "two", "--html", tmp_path / "two.html")

@@ -96,3 +96,12 @@ def test_the_built_in_task_is_grammatical():
         is_plural = prompt.split()[1].endswith("s")
         assert is_plural == (toward in (" are", " were", " have")) != (versus in (" are", " were", " have"))
         assert other.split()[1].endswith("s") != is_plural
+
+
+def test_a_longer_built_in_task_begins_with_the_usual_one():
+    whole = Task.example(288).to_frame()
+    assert whole[:48].equals(Task.example().to_frame())
+    assert whole["prompt"].nunique() == 288
+    assert whole.iloc[47].tolist() == ["The teacher near the car", "The teachers near the car", " was", " were"]
+    with pytest.raises(lch.CentroidError, match="288 pairs"):
+        Task.example(289)

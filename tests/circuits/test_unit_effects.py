@@ -130,6 +130,19 @@ def test_metrics(name):
     assert_close(column(found), expected[1:].mean(dim=0), torch.float32)
 
 
+def test_a_model_that_mixes_its_logits_has_them_all_computed():
+    model, (prompts, others, toward, versus) = zoo.load("module", "gpt2", torch.float32), examples("gpt2")
+
+    class Probabilities(type(model)):
+        def forward(self, input_ids, attention_mask=None):
+            return super().forward(input_ids, attention_mask=attention_mask).logits.softmax(-1)
+
+    model.__class__ = Probabilities
+    brute = Brute("gpt2", prompts, others, lambda z, i: z[-1].softmax(0)[toward[i]] - z[-1].softmax(0)[versus[i]])
+    found = circuits.effects(model, circuits.Task(prompts, others, toward, versus), BOTH, method="gradient")
+    assert_close(column(found), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+
+
 def test_the_kl_divergence():
     prompts, others, *_ = examples("gpt2")
     clean = [oracle.model("gpt2")(prompt[None]).logits[0, -1].log_softmax(0).detach() for prompt in prompts]

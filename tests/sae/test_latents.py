@@ -1,5 +1,6 @@
 """Latents' neurons, steering and effects, judged by plain autograd and the SAE."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
@@ -122,6 +123,21 @@ def test_steering_around_generate_is_steering_one_pass_over_the_text(host):
         model(tokens[:, :-1].clone(), attention_mask=torch.ones_like(tokens[:, :-1]))
     assert stepwise.to_frame()[["pass", "position"]].to_numpy().tolist() == [[0, 1], [2, 4], [3, 5]]
     assert stepwise.to_frame()["change"].tolist() == pytest.approx(at_once.to_frame()["change"].tolist(), abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:Latent")
+def test_steering_reaches_another_thread_and_a_cache_and_outlasts_a_hook():
+    model, sae, tokens, name = model_of("bridge"), sae_of(), zoo.placed(TOKENS[:1]), "blocks.1.mlp.hook_in"
+    values = judged("gpt2", inputs_of("gpt2"))[1].flatten(end_dim=1)
+    latent = int((values != 0).sum(dim=0).argmax())
+    with ThreadPoolExecutor(1) as other, lch.sae.steer(sae, model, latent, 0) as steering:
+        there, (here, cache) = other.submit(model, tokens).result(), model.run_with_cache(tokens)
+        model.run_with_hooks(tokens, fwd_hooks=[(name, lambda x, hook: inputs_of("gpt2", TOKENS[:1]).to(x))])
+    assert torch.allclose(there, here, atol=1e-5)
+    assert not torch.allclose(here, model(tokens), atol=1e-3)
+    table = steering.to_frame()
+    assert table.groupby("pass")["reached"].sum().tolist() == [table["reached"][:8].sum()] * 3
+    assert judged("gpt2", cache[name])[1][0, :, latent].tolist() == pytest.approx(table["after"][:8].tolist(), abs=1e-3)
 
 
 def test_a_failure_is_reported_and_bos_is_left_alone():

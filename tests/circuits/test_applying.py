@@ -1,0 +1,76 @@
+"""`knockout` and `only`, among the user's own hooks and threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import lch_lens as lch
+from lch_lens import circuits
+from tests import zoo
+from tests.circuits.helpers import logits_of, model_of
+
+CIRCUIT = circuits.Circuit([("neurons", 1, 7), ("heads", 0, 1)], baseline="zero")
+TOKENS = zoo.placed(zoo.tokens())
+
+
+@pytest.mark.parametrize("host", ["bridge", "compatible", "hooked"])
+def test_a_cache_holds_the_edited_values_and_a_hook_does_not_undo_them(host):
+    model, names = model_of(host), ["blocks.1.mlp.hook_post", "blocks.0.attn.hook_z"]
+    with CIRCUIT.knockout(model):
+        logits, cache = model.run_with_cache(TOKENS)
+        raised = model.run_with_hooks(TOKENS, fwd_hooks=[(names[0], lambda x, hook: x + (torch.arange(64) == 7).to(x))])
+    assert [bool(cache[names[0]][..., i].any()) for i in (6, 7)] == [True, False]
+    assert [bool(cache[names[1]][:, :, i].any()) for i in (0, 1)] == [True, False]
+    assert torch.equal(raised, logits)
+
+
+@pytest.mark.parametrize("host", ["module", "bridge", "hooked"])
+def test_a_pass_in_another_thread_is_edited(host):
+    model = model_of(host)
+    clean = logits_of(model(TOKENS))
+    with ThreadPoolExecutor(1) as other:
+        with CIRCUIT.knockout(model):
+            there, here = logits_of(other.submit(model, TOKENS).result()), logits_of(model(TOKENS))
+        after = logits_of(other.submit(model, TOKENS).result())
+    assert [torch.equal(there, here), torch.equal(there, clean), torch.equal(after, clean)] == [True, False, True]
+
+
+def paused(model):
+    """Start a pass in another thread, and return it with the event that lets it go on from the first block."""
+    reached, go, outcome = threading.Event(), threading.Event(), []
+
+    def wait(*_):
+        if threading.current_thread() is thread:
+            reached.set()
+            go.wait(30)
+
+    def work():
+        with model.transformer.h[0].register_forward_pre_hook(wait):
+            try:
+                outcome.append(model(TOKENS))
+            except lch.CentroidError as error:
+                outcome.append(error)
+
+    (thread := threading.Thread(target=work)).start()
+    reached.wait(30)
+    return thread, go, outcome
+
+
+def test_passes_that_overlap_are_refused():
+    model = model_of("module")
+    with CIRCUIT.knockout(model):
+        thread, go, outcome = paused(model)
+        model(TOKENS[:1, :3])
+        go.set()
+        thread.join()
+    assert "at once" in str(outcome[0])
+
+
+def test_a_pass_that_outlives_the_block_is_pointed_out():
+    model = model_of("module")
+    with pytest.warns(UserWarning, match="still running"), CIRCUIT.knockout(model):
+        thread, go, _ = paused(model)
+    go.set()
+    thread.join()

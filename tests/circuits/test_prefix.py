@@ -1,0 +1,85 @@
+"""A pair's shared first tokens are run once, and nothing changes for it."""
+
+import pytest
+import torch
+
+from lch_lens import circuits
+from tests import oracle, zoo
+from tests.circuits.brute import BOTH, task_and_brute, units_in
+from tests.circuits.helpers import QUIET, figures, model_of, widths_seen
+from tests.settings import assert_close
+
+pytestmark = QUIET
+SHARED = (3, 1, 2, 4)  # Of 5, 4, 3 and 5 tokens.
+UNITS = [("heads", 0, 1, 3), ("neurons", 0, 5, 2), ("heads", 1, 0, 4), ("neurons", 1, 7, 1), ("neurons", 2, 9, 4)]
+MODELS = [
+    *((host, name) for host in ("module", "bridge", "hooked") for name in ("gpt2", "neox", "llama", "gemma2", "opt")),
+    *(("module", "bloom"), ("bridge", "gptj"), ("sdpa", "llama"), ("processed bridge", "gpt2")),
+]
+
+
+@pytest.mark.parametrize(("host", "name"), MODELS)
+def test_effects_and_reports_are_those_of_whole_passes(host, name):
+    model, (task, brute) = model_of(host, name), task_and_brute(name, 4, shared=SHARED)
+    with widths_seen() as widths:
+        found = circuits.effects(model, task, BOTH, method="gradient", by_position=True).to_frame()
+    assert_close(torch.tensor(found["effect"]), brute.gradients(1).flatten(1).mean(dim=0), torch.float32)
+    if host == "hooked" or not zoo.IS_TRANSFORMERS_4:  # Some of its models have no cache to share.
+        assert widths[-1] == 3
+    circuit = circuits.Circuit(UNITS)
+    assert figures(circuit.evaluate(model, task)) == pytest.approx(brute.report(circuit.to_frame()), abs=1e-3)
+
+
+@pytest.mark.parametrize("host", ["module", "lens"])
+def test_edges_and_explanations_keep_their_positions(host):
+    model, (task, brute) = model_of(host), task_and_brute("gpt2", 4, shared=SHARED)
+    circuit = circuits.Circuit(UNITS)
+    found, units = circuit.explain(model, task, processor=zoo.tokenizer()), units_in(circuit.to_frame())
+    assert found.edges["effect"].abs().max() > 1e-4
+    for edge in found.edges.itertuples():
+        expected = brute.edge(units[edge.source], None if edge.target < 0 else units[edge.target])
+        assert edge.effect == pytest.approx(float(expected.mean()), abs=2e-6)
+    by_position = found.effect_map.groupby("position")["effect"].sum()
+    assert by_position.to_numpy() == pytest.approx(brute.path().sum(dim=2).mean(dim=0).numpy(), abs=2e-3)
+
+
+def test_a_hook_that_names_a_position_gets_whole_passes():
+    model = zoo.load("module", "gpt2", torch.float32)
+
+    def damp(_, __, output):
+        return output * (1 - 0.5 * (torch.arange(output.shape[1], device=output.device) == 1))[:, None]
+
+    with (
+        model.transformer.h[0].mlp.register_forward_hook(damp),
+        oracle.model("gpt2").transformer.h[0].mlp.register_forward_hook(damp),
+    ):
+        task, brute = task_and_brute("gpt2", 4, shared=SHARED)
+        found = circuits.effects(model, task, BOTH, method="gradient").to_frame()
+        assert_close(torch.tensor(found["effect"]), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+
+
+def test_a_model_whose_cache_gives_other_logits_gets_whole_passes():
+    model, (task, brute) = zoo.load("module", "gpt2", torch.float32), task_and_brute("gpt2", 4, shared=SHARED)
+
+    class DeafToPositions(type(model)):
+        def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None, position_ids=None):
+            return super().forward(input_ids, attention_mask=attention_mask, past_key_values=past_key_values)
+
+    model.__class__ = DeafToPositions
+    found = circuits.effects(model, task, BOTH, method="gradient").to_frame()
+    assert_close(torch.tensor(found["effect"]), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+
+
+def test_one_long_prompt_widens_no_other_batch(monkeypatch):
+    from lch_lens.patching.patcher import Patcher
+
+    model, shapes, gradients = zoo.load("module", "llama", torch.float32), [], Patcher.gradients
+    model.config.max_position_embeddings = 128
+    monkeypatch.setattr(
+        Patcher,
+        "gradients",
+        lambda self, masks: shapes.append((len(self.batch), masks.shape[2])) or gradients(self, masks),
+    )
+    task = circuits.Task([zoo.tokens(1, 100)[0], *zoo.tokens(7)], toward=3, versus=4)
+    found = circuits.Circuit([("heads", 0, 1)], baseline="zero").explain(model, task, processor=zoo.tokenizer())
+    assert (set(shapes), found.effect_map["position"].nunique()) == ({(7, 5), (1, 100)}, 100)
