@@ -399,6 +399,7 @@ def run(
     edits: Sequence[Edit] = (),
     *,
     call: Callable[[Batch], Any] | None = None,
+    fills_cache: bool = False,
 ) -> dict[Key, Any]:
     """Run one pass with the edits, no further than the reads need, and return what was read.
 
@@ -406,13 +407,16 @@ def run(
 
     Args:
         call: What to call in place of the whole model, on a batch without padding.
+        fills_cache: Give the pass the cache itself.
     """
     with following(anatomy, reads, edits, entries=call is None) as forward, torch.no_grad():
         forward.is_ours = forward.stops_early = True
         forward.text_lengths = batch.text_lengths
         with suppress(_Stop):
             if call is None:
-                anatomy.call(_with_own_caches(batch.input), _with_own_caches(batch.kwargs))
+                anatomy.call(
+                    _with_own_caches(batch.input), batch.kwargs if fills_cache else _with_own_caches(batch.kwargs)
+                )
             else:
                 forward.input = ModelInput(batch.input, torch.ones(batch.input.shape[:2], device="cpu"))
                 forward._begin()

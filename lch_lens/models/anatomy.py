@@ -388,7 +388,9 @@ class Anatomy(ABC):
             return False
         # A bridge's wrappers say that they are causal whatever they wrap.
         own = (module for module in self.modules if not type(module).__module__.startswith("transformer_lens."))
-        return hasattr(self.root, "generate") or any(vars(module).get("is_causal") for module in own)
+        # In transformers 4, every model has the method, and says whether it works.
+        generates = getattr(self.root, "can_generate", lambda: hasattr(self.root, "generate"))()
+        return generates or any(vars(module).get("is_causal") for module in own)
 
     @property
     def takes_mask(self) -> bool:

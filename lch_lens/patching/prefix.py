@@ -7,7 +7,7 @@ that prefix is run once, padded on the left, and its keys and values serve every
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Int
@@ -16,7 +16,7 @@ from torch import Tensor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
-from lch_lens.engine.reads import Activation, Arguments
+from lch_lens.engine.reads import Activation
 from lch_lens.engine.taps import has_users_code
 from lch_lens.models import Anatomy
 from lch_lens.models.mlp import tolerance
@@ -58,20 +58,18 @@ def after_prefix(anatomy: Anatomy, batch: AnyBatch, lengths: Int[Tensor, " row"]
     after = (lengths[:, None] + torch.arange(int((ends - lengths).max()))).to(device)
     past, own = before >= 0, after < ends.to(device)[:, None]
 
-    def part(rows: Batch, positions: Int[Tensor, "row pos"], mask: Bool[Tensor, "row seen"], **kwargs: Any) -> Batch:
+    def part(rows: Batch, positions: Int[Tensor, "row pos"], mask: Bool[Tensor, "row seen"]) -> Batch:
         positions = positions.clamp(0, rows.input.shape[1] - 1)
-        kwargs |= {"position_ids": positions} if "position_ids" in anatomy.arguments else {}
+        kwargs = cache.kwargs | ({"position_ids": positions} if "position_ids" in anatomy.arguments else {})
         return replace(rows, input=rows.input.gather(1, positions), kwargs=kwargs | {"attention_mask": mask.long()})
 
-    # A pass fills a copy of its cache, which is found among the model's arguments.
     last = Activation(anatomy.locate(Span.blocks(-1)).end, shape_only=True)
-    reads: dict[str, Any] = {"given": Arguments(anatomy.root), "last": last}
-    given = run(anatomy, part(batch.prompts, before, past, **cache.kwargs), reads)["given"][1]
-    filled, mask = {name: given[name] for name in cache.kwargs}, own if cache.holds_mask else torch.cat([past, own], 1)
+    run(anatomy, part(batch.prompts, before, past), {0: last}, fills_cache=True)
+    mask = own if cache.holds_mask else torch.cat([past, own], dim=1)
     return replace(
         batch,
-        prompts=part(batch.prompts, after, mask, **filled),
-        counterfactuals=batch.counterfactuals and part(batch.counterfactuals, after, mask, **filled),
+        prompts=part(batch.prompts, after, mask),
+        counterfactuals=batch.counterfactuals and part(batch.counterfactuals, after, mask),
         columns=batch.columns - lengths[:, None].to(batch.columns.device),
         offsets=lengths,
     )

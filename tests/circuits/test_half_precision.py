@@ -22,7 +22,8 @@ pytestmark = QUIET
 @pytest.mark.parametrize(
     ("host", "name"),
     [
-        *((host, name) for host in ("module", "bridge", "hooked") for name in ("gpt2", "gemma2")),
+        *((host, name) for host in ("module", "bridge") for name in ("gpt2", "gemma2")),
+        *(("hooked", name) for name in ("gpt2", "llama")),
         ("module", "vit"),
         ("bridge", "vit"),
     ],
@@ -31,7 +32,7 @@ def test_the_logits_are_rounded_no_more_than_the_residual_stream(host, name, tok
     anatomy, plain = anatomy_of(zoo.shared(host, name, torch.bfloat16)), oracle.model(name)
     reads = {0: Activation(anatomy.locate(lch.Span.blocks(-1)).end), 1: Logits(None, tokens and torch.tensor(tokens))}
     found = run(anatomy, Batch(zoo.placed(zoo.example(name), torch.bfloat16)), reads)
-    norm = plain.get_submodule({"gpt2": "transformer.ln_f", "gemma2": "model.norm", "vit": "vit.layernorm"}[name])
+    norm = plain.get_submodule({"gpt2": "transformer.ln_f", "vit": "vit.layernorm"}.get(name, "model.norm"))
     with norm.register_forward_pre_hook(lambda *_: found[0].tensor.cpu().double()):
         expected = plain(zoo.example(name).double() if name == "vit" else zoo.example(name)).logits.detach()
     expected, read = expected if name == "vit" else expected[:, -1], tokens or slice(None)

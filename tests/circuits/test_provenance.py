@@ -83,7 +83,7 @@ def test_removing_a_neuron_that_fires_only_on_the_first_token_does_nothing():
 
 
 @pytest.mark.parametrize("baseline", ["mean", "position_mean"])
-@pytest.mark.parametrize("host", ["module", "lens"])
+@pytest.mark.parametrize("host", ["module", "bridge"])
 def test_generating_under_means_is_a_whole_pass_at_each_step(host, baseline):
     model, tokens = model_of(host), zoo.placed(zoo.tokens(1, 2))
     circuit = circuits.Circuit([("neurons", 0, index) for index in range(40)]).with_means(
