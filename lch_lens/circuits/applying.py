@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,9 +12,12 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lch_lens.circuits.task import Task
+from lch_lens.circuits.task_data import begins_with_bos, warn_if_shifted
+from lch_lens.data.batches import Preprocessor
+from lch_lens.data.example import Example
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Value
-from lch_lens.engine.forward import following
+from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.layout import TokenLayout
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
@@ -23,8 +26,14 @@ from lch_lens.patching.units import UnitTable
 
 
 @contextmanager
-def applied(units: UnitTable, ids: Int[Tensor, " chosen"], inside: int, baseline: Constant) -> Iterator[None]:
-    """Within the block, every pass has the mask `inside` at some units, and one less that at the others."""
+def applied(
+    units: UnitTable, ids: Int[Tensor, " chosen"], inside: int, baseline: Constant, had_bos: bool | None
+) -> Iterator[None]:
+    """Within the block, every pass has the mask `inside` at some units, and one less that at the others.
+
+    Args:
+        had_bos: Whether positions were counted from a BOS token, if they matter.
+    """
     # By position, the last row serves every position after those that the circuit names.
     mask = units.mask(ids, int(ids.max()) // units.count + 2, inside=inside)[None]
     # Before the user's hooks, so that a cache holds the edited values; and after them, in case they edit these units.
@@ -35,17 +44,33 @@ def applied(units: UnitTable, ids: Int[Tensor, " chosen"], inside: int, baseline
             mask, baseline.constants, first_position=baseline.first_position, before_hooks=before_hooks
         )
     ]
-    with following(units.anatomy, {}, edits, every_thread=True):
+    with following(units.anatomy, {}, edits, every_thread=True) as forward:
+        if had_bos is not None:
+            forward.tap(units.groups[0].site, partial(_check_first_tokens, forward, had_bos))
         yield
 
 
-def on_counterfactuals(units: UnitTable, counterfactuals: Any, prepend_bos: bool | None) -> Constant:
+def _check_first_tokens(forward: ForwardPass, had_bos: bool, *_: Any) -> None:
+    if (tokens := forward.input.tokens) is not None and not forward.input.n_past:
+        firsts = tokens.cpu().numpy()[np.broadcast_to(forward.positions(tokens.shape[1]) == 0, tokens.shape)]
+        warn_if_shifted(had_bos, begins_with_bos(Preprocessor(forward.anatomy), firsts.tolist()))
+
+
+def on_counterfactuals(units: UnitTable, counterfactuals: Any, options: Mapping[str, Any]) -> Constant:
     """Return the units' values on one input, as the baseline of any pass of the same shape."""
     if isinstance(counterfactuals, Task):
         raise CentroidError("counterfactuals= takes texts or tensors, as the model does. For a task, use evaluate.")
-    is_text = isinstance(counterfactuals, str | list) and hasattr(units.anatomy.model, "to_tokens")
-    kwargs = {"prepend_bos": prepend_bos} if is_text and prepend_bos is not None else {}
-    found = units.read(Batch(counterfactuals, kwargs, text_lengths=units.anatomy.check_input(counterfactuals, kwargs)))
+    anatomy, texts = units.anatomy, [counterfactuals] if isinstance(counterfactuals, str) else counterfactuals
+    is_text, kwargs = isinstance(texts, list), {name: own for name, own in options.items() if name != "batch_size"}
+    processor = kwargs.pop("processor", None)
+    if is_text and all(isinstance(text, str) for text in texts) and not hasattr(anatomy.model, "to_tokens"):
+        batch = Preprocessor(anatomy, processor, None, kwargs).batch(
+            [Example(text, "a counterfactual") for text in texts]
+        )
+    else:
+        kwargs = {name: own for name, own in kwargs.items() if is_text or name not in ("prepend_bos", "padding_side")}
+        batch = Batch(counterfactuals, kwargs, text_lengths=anatomy.check_input(counterfactuals, kwargs))
+    found = units.read(batch)
     values: Sequence[Value] = [partial(_of_the_same_shape, each) for each in found]
     return Constant("counterfactual", values)
 
@@ -58,5 +83,8 @@ def _of_the_same_shape(baseline: SiteTensor, tensor: Tensor, layout: TokenLayout
             'baseline="mean".'
         )
     if not np.array_equal(np.asarray(baseline.layout.token_mask), np.asarray(layout.token_mask)):
-        raise CentroidError("Each counterfactual needs as many tokens as its prompt, and these differ. Reword them.")
+        raise CentroidError(
+            "Each counterfactual needs as many tokens as its prompt, and its padding on the same side. Reword them, or "
+            "pass the same padding_side= for both."
+        )
     return baseline.tensor

@@ -27,7 +27,7 @@ from lch_lens.circuits.report import Report, measure
 from lch_lens.circuits.stored_means import StoredMeans
 from lch_lens.circuits.summary import summary_of
 from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import Scope, task_data
+from lch_lens.circuits.task_data import Scope, task_data, warn_if_shifted
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import anatomy_of
 from lch_lens.models.units import KINDS
@@ -50,9 +50,9 @@ class Circuit:
 
     Attributes:
         report: From `find`, its `Report` on the pairs that were held out, or on the fitted ones if none were.
-        curve: From `find`, a row for each size up to its own, on those pairs: the report's four shares, each with the
-            `_low` and `_high` of its interval; the same for `random_` units and for the `top_` ones by effect, where
-            they were measured; `fitted_error`; and whether the others are `held_out`.
+        curve: From `find`, a row for the sizes 1, 5, 10, 20, 50 and so on up to its own, on those pairs: the report's
+            four shares, each with the `_low` and `_high` of its interval; those of `random_` units and of the `top_`
+            ones by effect, where they were measured; `fitted_error`; and whether the others are `held_out`.
         held_out: From `find`, the places in the task of the pairs that were held out.
         model: From `find`, the model's name.
         goal: From `find`, what it was fitted to do.
@@ -144,7 +144,16 @@ class Circuit:
         return self._untested(self._table, baseline, means=StoredMeans.of(means, units, kwargs))
 
     def _units_of(self, model: nn.Module) -> UnitTable:
-        return UnitTable(anatomy_of(model), self.units, self.layers, self.by_position)
+        return self._recognised(UnitTable(anatomy_of(model), self.units, self.layers, self.by_position))
+
+    def _recognised(self, units: UnitTable) -> UnitTable:
+        """Return the units, after pointing out if they aren't those that the circuit was chosen from."""
+        if self._provenance.counts and self._provenance.counts != units.counts:
+            warn(
+                f"This circuit was found in {self.model}, whose layers differ from this model's in number or size, so "
+                "its units mean nothing here. Use that model."
+            )
+        return units
 
     def _baseline_name(self, given: str | None, reference: Any) -> str | None:
         return given or ("mean" if reference is not None and self.baseline not in MEANS else self.baseline)
@@ -158,6 +167,9 @@ class Circuit:
             self.units, self.layers, self.by_position, self._baseline_name(options.pop("baseline", None), reference)
         )
         with task_data(model, task, scope, label, known.had_bos, **options) as data:
+            self._recognised(data.units)
+            if self.by_position or data.baseline_name == "position_mean":
+                warn_if_shifted(known.had_bos, data.has_bos)
             means = None
             if data.baseline_name in MEANS and reference is None and known.means is not None:
                 means = known.means.for_model(data.units, data.preprocessor.kwargs)
@@ -169,8 +181,8 @@ class Circuit:
         Args:
             model: The circuit's model.
             task: Any task. The report counts those of its pairs that the circuit was fitted on.
-            **options: `baseline`, if not the circuit's own, and the options of `effects`. Means are over `reference`
-                if you give one; else those that the circuit has; else over this task's prompts.
+            **options: `baseline`, if not the circuit's own, and the `**options` of `effects`. Means are over
+                `reference` if you give one; else those that the circuit has; else over this task's prompts.
 
         Returns:
             Its `error`, `remainder`, `faithfulness` and `knockout`, with their `intervals`.
@@ -274,7 +286,8 @@ class Circuit:
                 circuit's own, with "mean" in place of counterfactuals. Only its own gives the figures of its report.
             counterfactuals: An input as the model takes it, of the same shape as the one that you will pass.
             reference: The data for the means, as in `with_means`. Left out: the means that the circuit has.
-            **options: As in `with_means`.
+            **options: How the counterfactuals or the reference are run: `processor`, `prepend_bos`, `padding_side`,
+                `batch_size` and the model's own arguments.
 
         Example:
             >>> with circuit.knockout(model):
@@ -298,13 +311,15 @@ class Circuit:
             baseline: "mean", "position_mean" or "zero", as in `knockout`.
             counterfactuals: An input of the same shape as the one that you will pass.
             reference: The data for the means, if not the circuit's own.
-            **options: As in `with_means`.
+            **options: As in `knockout`.
         """
         return self._applied(model, 1, baseline, counterfactuals, reference, options)
 
     def _applied(self, model: nn.Module, inside: int, *arguments: Any) -> AbstractContextManager[None]:
         units = self._units_of(model)
-        return applied(units, units.ids(self._table), inside, self._live_baseline(units, *arguments))
+        ids, baseline = units.ids(self._table), self._live_baseline(units, *arguments)
+        had_bos = self._provenance.had_bos if self.by_position or baseline.name == "position_mean" else None
+        return applied(units, ids, inside, baseline, had_bos)
 
     def _live_baseline(
         self, units: UnitTable, given: str | None, counterfactuals: Any, reference: Any, options: Mapping[str, Any]
@@ -313,13 +328,15 @@ class Circuit:
         name = given or (
             "counterfactual" if counterfactuals is not None else own if own in (*MEANS, "zero") else "mean"
         )
+        if counterfactuals is not None and name != "counterfactual":
+            raise CentroidError(f"counterfactuals= and baseline={name!r} each say what a unit becomes. Choose one.")
         check_choice("baseline", name, (*MEANS, "zero") if counterfactuals is None else ("counterfactual",))
         if reference is not None:
             check_choice("With reference=, the baseline", name, MEANS)
             return means_of_reference(units, reference, name, **options)[0].baseline(name, units)
         kwargs = model_arguments(units, options)
         if counterfactuals is not None:
-            return on_counterfactuals(units, counterfactuals, options.get("prepend_bos"))
+            return on_counterfactuals(units, counterfactuals, options)
         if name == "zero":
             return zero_baseline(units)
         if (stored := self._provenance.means) is None:

@@ -52,7 +52,8 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
 
     Args:
         a: A circuit.
-        b: Another, of the same model. Unless both are by position, positions are left out.
+        b: Another, of the same model. Unless both are by position, positions are left out. If only one
+            was found with a BOS token, the other's positions are counted as if it had been too.
         model: That model. It is needed only for the figures of chance, and only if neither circuit is from `find`.
 
     Returns:
@@ -66,12 +67,14 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
     first, second = a._provenance.counts, b._provenance.counts
     if any(first[key] != second[key] for key in first.keys() & second.keys()):
         raise CentroidError(f"These circuits are of {a.model} and {b.model}, whose units don't correspond.")
-    tables = [circuit.to_frame()[[*NAME, "effect"]] for circuit in (a, b)]
+    tables = [circuit.to_frame()[[*NAME, "effect"]].copy() for circuit in (a, b)]
     if a.by_position != b.by_position:
         tables = [
             own.groupby(NAME[:3], as_index=False, sort=False)["effect"].sum(min_count=1).assign(position=pd.NA)
             for own in tables
         ]
+    elif {a._provenance.had_bos, b._provenance.had_bos} == {True, False}:
+        tables[bool(a._provenance.had_bos)]["position"] += 1
     both = pd.merge(
         *(own.astype({"position": "Int64"}) for own in tables), "outer", NAME, suffixes=("_a", "_b"), indicator="side"
     )

@@ -101,9 +101,9 @@ def _warn_if_like_random(measured: Measured, size: int, goal: Goal) -> None:
     # With every unit in the circuit, there are no others to draw.
     if loss > 0.01 and (lead.value < 0.02 or (lead.low <= 0 and len(measured.groups) >= _ENOUGH_PAIRS)):
         warn(
-            f"The circuit is no better than random units, as far as these pairs show: its "
+            f"The circuit is no better than random units, or these pairs can't show that it is: its "
             f"{' plus '.join(demand.figure for demand in goal)} is {loss:.2f}, and theirs "
-            f"{measured.loss(control, goal):.2f}. Try a larger size, more pairs, or counterfactuals as the baseline."
+            f"{measured.loss(control, goal):.2f}. Try a larger size, or more pairs."
         )
 
 

@@ -24,7 +24,7 @@ from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.report import measure
 from lch_lens.circuits.stored_means import StoredMeans, model_name
 from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import Scope, adds_bos, task_data
+from lch_lens.circuits.task_data import Scope, task_data
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.patching.baselines import MEANS, BaselineName
 from lch_lens.patching.means import TooFewTokens
@@ -103,13 +103,12 @@ def find(
         demand = REMOVE if goal == "remove" else KEEP
         ids = fitter.fit(int(size)) if error is None else _smallest(fitter, size, demand, error, validation or fitted)
         report, curve = tested(fitter, ids, unseen or used, random, held_out=bool(unseen), wants_held_out=held_out > 0)
-        is_text = isinstance(task._cases[0].prompt.value, str)
         known = Provenance(
             model=model_name(table),
-            counts={key: each.count for key, each in zip(table.keys, table.groups, strict=True)},
+            counts=table.counts,
             goal=goal,
             prepend_bos=preprocessor.prepend_bos,
-            had_bos=adds_bos(preprocessor) if is_text else None,
+            had_bos=data.has_bos,
             processor=options.get("processor"),
             fitted=frozenset(key for pair in used for key in (*pair.keys, *pair.text_keys)),
             held_out=sorted(pair.place for pair in unseen),
@@ -117,6 +116,8 @@ def find(
             report=report,
             curve=curve,
         )
+    if len(ids) == len(fitter.means):
+        warn(f"There are only {len(ids)} units to choose from, and the circuit has them all. Pass a smaller size.")
     if error is not None and (reached := getattr(report, demand.figure)) > error:
         warn(
             f"The circuit of {len(ids)} units misses the target {demand.figure} of {error}: it has {reached:.3f} "

@@ -30,7 +30,7 @@ class Provenance:
     prepend_bos: bool | None = None
     """As it was given."""
     had_bos: bool | None = None
-    """Whether texts began with BOS, which libraries decide differently."""
+    """Whether the prompts began with BOS, which libraries decide differently."""
     processor: Any = None
     """As it was given. It isn't saved."""
     fitted: frozenset[int] | None = None

@@ -37,6 +37,7 @@ class Report:
         remainder: ``mean |m(M without C) − m(∅)| / mean |m(M) − m(∅)|``: the share that is left after removing the
             circuit, where overshooting counts too.
         intervals: For each of those five figures, its 95% interval over examples, as (low, high). NaN for one example.
+            Those of faithfulness and knockout are infinite if that of the gap includes zero.
     """
 
     faithfulness: float
@@ -75,9 +76,13 @@ def ratio_of_means(
     value, n = float(top.sum() / bottom.sum()), len(top)
     if n < 2:
         return Estimate(value, math.nan, math.nan)
-    half = float(stats.t.ppf(0.975, n - 1) * (top - value * bottom).std(ddof=1) / (n**0.5 * abs(bottom.mean())))
+    scale = stats.t.ppf(0.975, n - 1) / (n**0.5 * abs(bottom.mean()))
+    half = float(scale * (top - value * bottom).std(ddof=1))
     if is_size and value > 0:
-        return Estimate(value, value * math.exp(-half / value), value * math.exp(half / value))
+        ratio = half / value  # Past one, the exponential would give absurd bounds.
+        return Estimate(value, value * math.exp(-ratio), value * math.exp(min(ratio, 1)) * max(ratio, 1))
+    if not is_size and scale * bottom.std(ddof=1) >= 1:  # What it is divided by may be zero.
+        half = math.inf
     return Estimate(value, value - half, value + half)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lch_lens.calls import warn
 from lch_lens.circuits.pair_batch import PairBatch, pair_batch
 from lch_lens.circuits.pairs import Pair, prepare
 from lch_lens.circuits.task import Task
@@ -19,7 +20,7 @@ from lch_lens.engine.modes import differentiating, full_precision
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.models.tokens import bos_of
+from lch_lens.models.tokens import Chat, bos_of
 from lch_lens.patching.baselines import BASELINES
 from lch_lens.patching.units import UnitTable
 
@@ -51,6 +52,13 @@ class TaskData:
     processes: Processes
     bar: Any
 
+    @property
+    def has_bos(self) -> bool | None:
+        """Whether the prompts begin with BOS."""
+        return begins_with_bos(
+            self.preprocessor, (int(pair.tokens[0]) for pair in self.pairs if pair.tokens is not None)
+        )
+
     def batch(self, pairs: Sequence[Pair]) -> PairBatch:
         """Return some pairs as one batch."""
         return pair_batch(pairs, self.preprocessor, self.task.metric, continues=self.tail > 0)
@@ -65,9 +73,21 @@ def require_one_sequence(anatomy: Anatomy, what: str) -> None:
         )
 
 
-def adds_bos(preprocessor: Preprocessor) -> bool:
-    """Return whether texts are given a BOS token."""
-    return preprocessor.tokens("a")[:1].tolist() == [bos_of(preprocessor.anatomy.model, preprocessor.tokenizer)]
+def begins_with_bos(preprocessor: Preprocessor, firsts: Iterable[int]) -> bool | None:
+    """Return whether prompts with these first tokens do. None if only some do, or if that can't be told."""
+    bos = bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
+    found = {token == bos for token in firsts}
+    return found.pop() if bos is not None and len(found) == 1 else None
+
+
+def warn_if_shifted(had_bos: bool | None, has_bos: bool | None) -> None:
+    """Point out that a circuit's positions were counted from another token."""
+    if None not in (had_bos, has_bos) and had_bos != has_bos:
+        warn(
+            f"This circuit's positions were counted on prompts {'with' if had_bos else 'without'} a BOS token, and "
+            f"this input has {'none' if had_bos else 'one'}, so each is one token off. Tokenise it with "
+            f"prepend_bos={had_bos}."
+        )
 
 
 @contextmanager
@@ -109,9 +129,11 @@ def task_data(
     if scope.by_position or baseline == "position_mean":
         require_one_sequence(anatomy, "by_position" if scope.by_position else "A mean for each position")
     preprocessor = Preprocessor(anatomy, processor, None, model_kwargs)
-    is_open = had_bos is not None and preprocessor.prepend_bos is None and isinstance(task._cases[0].prompt.value, str)
-    if is_open and adds_bos(preprocessor) != had_bos:
-        preprocessor.prepend_bos = had_bos
+    first = task._cases[0].prompt.value
+    is_open = had_bos is not None and preprocessor.prepend_bos is None and not isinstance(first, Chat)
+    if is_open and isinstance(first, str) and first:
+        has_bos = begins_with_bos(preprocessor, preprocessor.tokens("a")[:1].tolist())
+        preprocessor.prepend_bos = None if has_bos in (had_bos, None) else had_bos
     units = UnitTable(anatomy, scope.kinds, scope.layers, scope.by_position)
     pairs, n_skipped = prepare(task, preprocessor, paired=baseline == "counterfactual")
     tail = max((len(answer) - 1 for pair in pairs for answer in pair.answers), default=0)

@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         nearest += [" To read several files, give their folder, or a pattern in quotes."] * os.path.isfile(unknown[0])
         parser.exit(2, f"lch-lens: unrecognized arguments: {' '.join(unknown)}.{''.join(nearest)}\n")
     outputs = [value.resolve() for value in vars(args).values() if isinstance(value, Path)]
-    named = [vars(args).get(name) or [] for name in ("data", "train", "tests", "input")]
+    named = [vars(args).get(name) or [] for name in ("data", "train", "tests", "input", "reference")]
     inputs = [os.path.realpath(item) for each in named for item in (each if isinstance(each, list) else [each])]
     if clashes := [path for path in outputs if outputs.count(path) > 1 or str(path) in inputs]:
         print(f"lch-lens: {clashes[0]} is named twice, so an output would overwrite it. Name another.", file=sys.stderr)

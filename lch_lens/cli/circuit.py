@@ -47,7 +47,11 @@ def add_to(commands: Any) -> None:
         default="both",
         help="keep the behaviour with only the circuit, remove it with the circuit, or both (default: both)",
     )
-    add("--error", type=float, help="stop once this share of the behaviour is left unexplained, such as 0.2")
+    add(
+        "--error",
+        type=float,
+        help="take the smallest circuit with this error, such as 0.2; with --goal remove, this remainder",
+    )
     add(
         "--units",
         nargs="+",
@@ -63,7 +67,6 @@ def add_to(commands: Any) -> None:
     )
     add(
         "--reference",
-        type=Path,
         metavar="DATA",
         help="a file or folder to take means over (default: the fitted prompts)",
     )
@@ -124,12 +127,14 @@ def run(args: argparse.Namespace) -> None:
     shared["distributed"] = True
     if args.html:
         require_one_sequence(anatomy_of(model), "--html")
+    reference = args.reference and Path(args.reference)
     size = args.size or (20 if args.error is None else None)
     circuit = circuits.find(
         model,
         task,
         size,
-        **pick(args, "goal error units layers baseline reference by_position held_out seed"),
+        **pick(args, "goal error units layers baseline by_position held_out seed"),
+        reference=reference,
         **shared,
     )
     with joined(True) as processes:

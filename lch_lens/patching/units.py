@@ -88,6 +88,7 @@ class UnitTable:
         self._starts = np.cumsum([0, *(units.count for units in self.groups)])
         self.count = int(self._starts[-1])
         self.keys = [f"{units.kind}.{units.layer}" for units in self.groups]
+        self.counts = {key: units.count for key, units in zip(self.keys, self.groups, strict=True)}
         self.sites = [(units.site, units.count * units.width) for units in self.groups]
 
     @cached_property
@@ -151,6 +152,10 @@ class UnitTable:
         groups, ids = {(units.kind, units.layer): i for i, units in enumerate(self.groups)}, []
         for kind, layer, index, position in table[NAME].itertuples(index=False):
             group = groups.get((kind, layer))
+            if group is None and (kind not in (*self.kinds, "cross_heads") or layer not in (self.layers or [layer])):
+                raise CentroidError(
+                    f"The circuit has {label(kind, layer, index)}, which its units= or layers= leave out. Widen those."
+                )
             if group is None or not 0 <= index < self.groups[group].count:
                 raise CentroidError(f"This model has no {label(kind, layer, index)}. Use the circuit's own model.")
             ids.append((position if self.by_position else 0) * self.count + self._starts[group] + index)

@@ -1,5 +1,6 @@
 """A circuit knows its tokenisation, its means, its model and what it was fitted on."""
 
+import copy
 import warnings
 
 import pytest
@@ -36,6 +37,50 @@ def test_another_library_is_given_the_same_bos():
     circuit = circuits.find(model_of(), TASK, 6, BOTH, held_out=0)
     report = circuit.evaluate(model_of("module"), TASK, processor=zoo.tokenizer())
     assert figures(report) == pytest.approx(figures(circuit.report), abs=1e-4)
+
+
+def test_positions_counted_from_another_token_are_pointed_out(recwarn):
+    model, options = model_of(), {"by_position": True, "held_out": 0, "layers": 2}
+    bare, usual = (circuits.find(model, TASK, 3, prepend_bos=given, **options) for given in (False, None))
+    recwarn.clear()
+    with bare.knockout(model, baseline="zero"):
+        model("the cat sat", prepend_bos=False)
+        assert not recwarn
+        with pytest.warns(UserWarning, match="one token off.*prepend_bos=False"):
+            model("the cat sat")
+    with pytest.warns(UserWarning, match="one token off.*prepend_bos=True"):
+        usual.evaluate(model, TASK, prepend_bos=False)
+    moved = bare.to_frame().assign(position=3)
+    moved.attrs = usual.to_frame().attrs
+    assert (bare.to_frame()["position"].tolist(), circuits.compare(bare, circuits.Circuit(moved)).overlap) == (
+        [2] * 3,
+        1,
+    )
+
+
+def test_a_model_of_another_size_is_pointed_out():
+    circuit, deeper = circuits.find(model_of(), TASK, 1, held_out=0), zoo.load("module", "gpt2", torch.float32)
+    deeper.transformer.h.append(copy.deepcopy(deeper.transformer.h[0]))
+    with pytest.warns(UserWarning, match="mean nothing here"):
+        circuit.knockout(deeper, baseline="zero")
+    with pytest.raises(lch.CentroidError, match="layers= leave out"):
+        circuits.Circuit(BY_HAND, layers=[0]).evaluate(model_of(), TASK)
+
+
+def test_counterfactuals_are_tokenised_as_the_options_say():
+    circuit, plain, tokenizer = (
+        circuits.Circuit([("neurons", 0, i) for i in range(40)]),
+        model_of("module"),
+        zoo.tokenizer(),
+    )
+    prompt, other = (zoo.placed(torch.tensor([tokenizer.encode(text)])) for text in ("a cat sat", "a dog ran"))
+    with circuit.knockout(plain, counterfactuals=other):
+        expected = logits_of(plain(prompt))
+    with circuit.knockout(plain, counterfactuals="a dog ran", processor=tokenizer):
+        assert torch.equal(logits_of(plain(prompt)), expected)
+    options = {"padding_side": "left", "prepend_bos": False}
+    with circuit.knockout(model := model_of("bridge"), counterfactuals=["a dog ran", "the dog sat on"], **options):
+        assert_close(model(["a cat sat", "the cat sat on"], **options)[0, -1], expected[0, -1], torch.float32)
 
 
 def test_unknown_is_not_held_out():

@@ -53,6 +53,12 @@ def test_a_reports_intervals_are_near_a_bootstraps_and_repeats_do_not_narrow_the
     assert np.isnan(circuit.evaluate(model_of(), task[0]).intervals["error"]).all()
 
 
+def test_an_interval_from_two_pairs_is_wide_but_says_something():
+    above, below, groups = torch.tensor([0.1, 9.0]), torch.tensor([3.0, 0.5]), np.arange(2)
+    assert 10 < ratio_of_means(above, below, groups, is_size=True).high < 1000
+    assert ratio_of_means(above, below, groups)[1:] == (-math.inf, math.inf)
+
+
 def test_the_curve_and_the_summary_have_the_reports_intervals():
     circuit = circuits.find(*planted(), 2)
     last, (low, high) = circuit.curve.iloc[-1], circuit.report.intervals["error"]
