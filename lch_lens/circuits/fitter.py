@@ -2,8 +2,8 @@
 
 Each unit has a score, which starts at the logarithm of its effect. In each step, each of a few pairs gets a size of its
 own, and the mask that is a sigmoid of the scores, shifted to have that size. Adam then lowers each pair's residual. The
-sigmoid sharpens as the steps go on, and in the last of them the pass runs under the hard mask itself, most often at the
-size that was asked for. This follows Arora et al., *Matryoshka Attribution*.
+sigmoid sharpens as the steps go on, and in the last of them the pass runs under the hard mask itself, a fifth of the time at
+the size that was asked for. This follows Arora et al., *Matryoshka Attribution*.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ _SMALLEST, _AT_FULL_SIZE = 5, 0.2
 _SMOOTHING = 0.1
 """Within this share of the mean gap, the absolute residual is rounded off."""
 _CHECKED_UP_TO, _N_CHECKED, _CHECKING_PAIRS = 64, 6, 32
-"""In a circuit up to this size, one unit can matter much. So many of the run's last circuits are really tried."""
+"""In a circuit up to this size, one unit can matter much. So a few of the run's last circuits are really tried."""
 _BYTES_KEPT = 2**28
 """How much of the pairs' baselines is kept from one step to the next, on a CPU. The rest is computed again."""
 
@@ -137,11 +137,8 @@ class Fitter:
         """Return sizes that are spread evenly in their logarithm, with some at the largest."""
         smallest, random = max(1, min(_SMALLEST, largest // 4)), self._random
         spread = np.stack([random.permutation(count) + random.random(count) for _ in self.goal]) / count
-        return (
-            torch.from_numpy(smallest * (largest / smallest) ** (spread / (1 - _AT_FULL_SIZE)).clip(max=1))
-            .round()
-            .long()
-        )
+        sizes = smallest * (largest / smallest) ** (spread / (1 - _AT_FULL_SIZE)).clip(max=1)
+        return torch.from_numpy(sizes).round().long()
 
     def _gradient(
         self,
@@ -158,10 +155,9 @@ class Fitter:
             own = slice(rows[0], rows[-1] + 1)
             costs = self._costs(self._patcher((number, rows[0]), pairs[own]), candidates, chosen[:, own])
             # The size is fixed, so a unit comes in only as others at the threshold go out.
-            price = (costs * slopes[:, own]).sum(-1, keepdim=True) / slopes[:, own].sum(-1, keepdim=True).clamp(
-                min=1e-30
-            )
-            found[rows[0]] = ((costs - price) * slopes[:, own]).sum(dim=(0, 1))
+            weights = slopes[:, own]
+            price = (costs * weights).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True).clamp(min=1e-30)
+            found[rows[0]] = ((costs - price) * weights).sum(dim=(0, 1))
         if processes.world > 1:
             shares = processes.gather({first: part.cpu() for first, part in found.items()})
             found = {first: part.to(chosen.device) for share in shares for first, part in share.items()}

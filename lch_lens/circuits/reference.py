@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import require_one_sequence
-from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor, chunked
+from lch_lens.data.batches import Batches, Preprocessor, chunked
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
+from lch_lens.models.preprocessing import context_of
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.units import UnitTable
+
+_BATCH_SIZE = 4
+"""Every unit's values on a batch are held at once, and its texts may be long."""
 
 
 def reference_batches(
     preprocessor: Preprocessor, reference: Any, batch_size: int | None, processes: Processes
 ) -> Iterator[Batch]:
-    """Yield this process's batches of any data, or of a task's prompts."""
+    """Yield this process's batches of any data, or of a task's prompts. Texts are cut to the model's context."""
+    preprocessor = copy.copy(preprocessor)
+    preprocessor.max_tokens = context_of(preprocessor.anatomy.model)
     if not isinstance(reference, Task):
-        return Batches(preprocessor, reference, batch_size or BATCH_SIZE).share(processes.rank, processes.world)
-    parts = list(chunked((case.prompt for case in reference._cases), batch_size or BATCH_SIZE))
+        return Batches(preprocessor, reference, batch_size or _BATCH_SIZE).share(processes.rank, processes.world)
+    parts = list(chunked((case.prompt for case in reference._cases), batch_size or _BATCH_SIZE))
     return map(preprocessor.batch, parts[processes.rank :: processes.world])
 
 

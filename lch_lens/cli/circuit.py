@@ -70,6 +70,7 @@ def add_to(commands: Any) -> None:
         metavar="DATA",
         help="a file or folder to take means over (default: the fitted prompts)",
     )
+    add("--column", help="the column of the reference that holds its texts (default: the one with a usual name)")
     add("--by-position", action="store_true", help="keep or remove a unit at each position on its own")
     add("--held-out", type=float, default=0.25, metavar="SHARE", help="of the pairs, for the test (default: 0.25)")
     add("--seed", type=int, default=0)
@@ -119,6 +120,7 @@ def run(args: argparse.Namespace) -> None:
     from lch_lens import circuits
     from lch_lens.circuits.task_data import require_one_sequence
     from lch_lens.data.distributed import joined
+    from lch_lens.data.sources import open_data
     from lch_lens.data.spreadsheet import write_csv
     from lch_lens.models import anatomy_of
 
@@ -127,7 +129,7 @@ def run(args: argparse.Namespace) -> None:
     shared["distributed"] = True
     if args.html:
         require_one_sequence(anatomy_of(model), "--html")
-    reference = args.reference and Path(args.reference)
+    reference = args.reference and open_data(Path(args.reference), **pick(args, "column encoding"))
     size = args.size or (20 if args.error is None else None)
     circuit = circuits.find(
         model,

@@ -55,7 +55,11 @@ class Batch:
 
     def repeated(self, copies: int) -> Batch:
         """Return so many copies of the whole batch, one after another."""
-        return self if copies == 1 else self.part(torch.arange(len(self)).repeat(copies))
+
+        def again(tensor: Tensor) -> Tensor:
+            return torch.cat([tensor] * copies) if tensor.shape[:1] == (len(self),) else tensor
+
+        return self if copies == 1 else Batch(again(self.input), each_argument(self.kwargs, again), self.first)
 
 
 def each_argument(kwargs: Mapping[str, Any], function: Callable[[Tensor], Tensor]) -> dict[str, Any]:

@@ -6,10 +6,8 @@ and the checks whose flags are still on the device.
 
 from __future__ import annotations
 
-import sys
 import threading
-import traceback
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -20,13 +18,13 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lch_lens.calls import warn
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.graph import Graph
 from lch_lens.engine.layout import TokenLayout, laid_out
 from lch_lens.engine.modes import uncompiled
-from lch_lens.engine.taps import Hook, acts_here, tap
+from lch_lens.engine.taps import Hook, tap
+from lch_lens.engine.threads import acts_here, warn_if_still_running
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy, Entry, ModelInput, TokenMask
 from lch_lens.models.checks import check_deterministic
@@ -352,19 +350,6 @@ def _open_here() -> list[ForwardPass]:
     return [each for each in list(_OPEN) if acts_here(None if each._every_thread else each._thread.ident)]
 
 
-def _warn_if_still_running(threads: Iterable[threading.Thread]) -> None:
-    """Point out a `generate` that outlives the block in which it began."""
-    for thread in threads:
-        thread.join(0.2)  # A streamer's last token comes just before its thread ends.
-        frame = sys._current_frames().get(thread.ident or 0)
-        callers = [] if frame is None else [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
-        if any(name.startswith(("generate", "forward")) for name in callers):
-            warn(
-                "Another thread is still running the model as this block ends, so the rest of its output is unedited. "
-                "Read the stream, or join the thread, inside the block."
-            )
-
-
 @contextmanager
 def following(
     anatomy: Anatomy,
@@ -388,7 +373,7 @@ def following(
         yield forward
         if every_thread:
             started = {thread for thread in threading.enumerate() if thread.is_alive() and not thread.daemon} - earlier
-            _warn_if_still_running({*started, forward._thread} - {threading.current_thread()})
+            warn_if_still_running({*started, forward._thread} - {threading.current_thread()})
         forward._finish()
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lch_lens.engine.threads import acts_here
 from lch_lens.errors import SpanError
 from lch_lens.models.mlp import is_library_code
 from lch_lens.models.sites import (
@@ -24,7 +25,6 @@ from lch_lens.models.sites import (
     Site,
     home_of,
     is_hook_point,
-    is_untapped,
     main_input,
     main_output,
     own_forward,
@@ -44,11 +44,6 @@ class Hook:
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*args) if acts_here(self.thread) else None
-
-
-def acts_here(thread: int | None) -> bool:
-    """Return whether what belongs to a thread, or with None to every thread, acts in this one."""
-    return not is_untapped() if thread is None else thread == threading.get_ident()
 
 
 def tap(

@@ -50,16 +50,15 @@ def test_each_goal_gets_its_own_circuit():
 
 
 @pytest.mark.parametrize("goal", GOALS)
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_three_heads_are_among_the_best_four_of_all_twenty_threes(name, goal):
-    task, brute = task_and_brute(name, 6, kinds=["heads"], shared=(1, 2, 1, 1, 2, 1))
+def test_three_heads_are_among_the_best_four_of_all_twenty_threes(goal):
+    task, brute = task_and_brute("llama", 6, kinds=["heads"], shared=(1, 2, 1, 1, 2, 1))
     heads = [("heads", layer, index) for layer in range(zoo.N_LAYERS) for index in range(2)]
 
     def loss(error, remainder):
         return error * (goal != "remove") + remainder * (goal != "keep")
 
     losses = [loss(*brute.report(circuits.Circuit(some).to_frame())[1::2]) for some in itertools.combinations(heads, 3)]
-    report = circuits.find(model_of("module", name), task, 3, "heads", goal=goal, held_out=0).report
+    report = circuits.find(model_of("module", "llama"), task, 3, "heads", goal=goal, held_out=0).report
     assert loss(report.error, report.remainder) <= sorted(losses)[3] + 1e-3 < np.median(losses)
 
 

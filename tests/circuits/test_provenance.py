@@ -175,9 +175,11 @@ def test_mistakes_with_means():
 
 
 def test_the_command_takes_a_goal_and_a_reference_and_prints_every_unit(tmp_path, capsys):
-    (tmp_path / "texts.txt").write_text("\n".join(zoo.PROMPTS))
+    (tmp_path / "texts.csv").write_text(
+        "\n".join(["a,b", *(f"the,{text}" for text in [*zoo.PROMPTS, "a" + " cat" * 99])])
+    )
     words = ["the cat", "--toward", " sat", "--size", "14", "--goal", "remove", "--baseline", "position_mean"]
-    words += ["--reference", str(tmp_path / "texts.txt"), "--save", str(tmp_path / "a")]
+    words += ["--reference", str(tmp_path / "texts.csv"), "--column", "b", "--save", str(tmp_path / "a")]
     assert main(["circuit", zoo.checkpoint("gpt2"), *words]) == 0
     circuit, lines = circuits.Circuit.load(tmp_path / "a"), capsys.readouterr().out.splitlines()
     assert (circuit.goal, circuit.baseline) == ("remove", "position_mean")
