@@ -2,8 +2,8 @@
 
 Each unit has a score, which starts at the logarithm of its effect. In each step, each of a few pairs gets a size of its
 own, and the mask that is a sigmoid of the scores, shifted to have that size. Adam then lowers each pair's residual. The
-sigmoid sharpens as the steps go on, and in the last of them the pass runs under the hard mask itself, a fifth of the time at
-the size that was asked for. This follows Arora et al., *Matryoshka Attribution*.
+sigmoid sharpens as the steps go on, and in the last of them the pass runs under the hard mask itself. A fifth of the
+pairs get the size that was asked for. This follows Arora et al., *Matryoshka Attribution*.
 """
 
 from __future__ import annotations
