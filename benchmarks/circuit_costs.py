@@ -111,8 +111,12 @@ def beside_earlier(args):
 
 
 def memory(args):
-    peaks = {pairs: one_find(args, Path(__file__).parent.parent, pairs, 5, 12)[1] for pairs in (32, 160, 320)}
-    show("The process's peak MB for 5 units, by the number of pairs", pd.Series(peaks))
+    checkout = Path(__file__).parent.parent
+    peaks = {
+        name: {pairs: one_find(args, checkout, pairs, 5, size)[1] for pairs in (40, 160)}
+        for name, size in (("default batches", 0), ("batches of 12", 12))
+    }
+    show("The process's peak MB for 5 units, by the number of pairs", pd.DataFrame(peaks))
 
 
 def run(args):

@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import circuit_costs
 from benchmarks.circuit_ratios import SETTINGS, ratios, summarise
@@ -62,13 +64,23 @@ def induction_heads(args):
         show(f"{title}the strongest induction heads are {copying[:2]}", pd.DataFrame.from_dict(rows, "index"))
 
 
+class WideProducts(TorchDispatchMode):
+    """Sums a CPU's bfloat16 products in float32 and rounds once, as a GPU does. That is many times faster there."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_product = func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        if is_product and args[0].is_cpu and args[0].dtype == torch.bfloat16:
+            return func(*(each.float() for each in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})
+
+
 def half(args):
     rows = {}
     for name, file in (("gpt2", "gender-bias.csv"), ("EleutherAI/pythia-70m", "nounpp_train.json")):
         models = [load_model(name, device=args.device, dtype=dtype) for dtype in ("float32", "bfloat16")]
         for seed in args.seeds:
             task = draw(models[0], args.data / file, False, args.pairs or 8, seed, tuning=args.tuning)[0]
-            with warnings.catch_warnings(record=True) as said:
+            with warnings.catch_warnings(record=True) as said, WideProducts():
                 warnings.simplefilter("always")
                 exact, rounded = (
                     circuits.effects(model, task, "heads", method="exact", n_exact=20, progress=False)
