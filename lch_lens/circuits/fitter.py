@@ -150,7 +150,7 @@ class Fitter:
     ) -> Float[Tensor, " candidate"]:
         """Return the gradient of a batch's loss in the scores, given its masks and their slopes in the scores."""
         processes, found = self.experiment.processes, {}
-        at_once = min(self.experiment.batch_size(pairs), -(-len(pairs) // processes.world))
+        at_once = min(self.experiment.batch_size(pairs), -(-_PAIRS_A_STEP // processes.world))
         for rows in list(chunked(range(len(pairs)), at_once))[processes.rank :: processes.world]:
             own = slice(rows[0], rows[-1] + 1)
             costs = self._costs(self._patcher((number, rows[0]), pairs[own]), candidates, chosen[:, own])
