@@ -20,3 +20,9 @@ def signal_handlers():
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def few_steps(monkeypatch):
+    """For tests of what is done with a circuit, and not of how well it was chosen."""
+    monkeypatch.setattr("lch_lens.circuits.fitter._MOST_STEPS", 5)

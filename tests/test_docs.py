@@ -109,7 +109,7 @@ def test_help_has_every_argument_the_result_and_an_example(thing):
 @pytest.mark.hub
 @pytest.mark.docs
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.usefixtures("readers_files")
+@pytest.mark.usefixtures("readers_files", "few_steps")
 def test_the_docstrings_examples():
     """They run on a model with GPT-2's layers, heads and tokenizer, and little width."""
     from transformer_lens.model_bridge import TransformerBridge

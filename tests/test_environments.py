@@ -52,6 +52,7 @@ ANALYSES = {
 @pytest.mark.parametrize(
     ("name", "analysis"), [*(("llama", each) for each in ANALYSES), ("mixtral", "sweep"), ("mixtral", "circuit")]
 )
+@pytest.mark.usefixtures("few_steps")
 def test_a_device_without_float64_gives_the_cpus_results(name, analysis, tmp_path):
     model = zoo.plain(name)
     expected = ANALYSES[analysis](model, tmp_path)

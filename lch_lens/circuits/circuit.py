@@ -212,6 +212,9 @@ class Circuit:
 
         Returns:
             The rows of `to_frame`, each with the `share` of the resamples that choose it.
+
+        Example:
+            >>> circuit.stability(model, task, n_resamples=3)
         """
         check_count("n_resamples", n_resamples)
         check_count("seed", seed, least=0)

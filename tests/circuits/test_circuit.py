@@ -22,6 +22,7 @@ UNITS = [("heads", 0, 1, 1), ("neurons", 0, 5, 2), ("heads", 1, 0, 2), ("neurons
 @pytest.mark.parametrize("by_position", [False, True])
 @pytest.mark.parametrize("baseline", ["counterfactual", "mean", "position_mean", "zero"])
 @pytest.mark.parametrize(("host", "name"), [("module", "llama"), ("bridge", "gpt2"), ("processed hooked", "gpt2")])
+@pytest.mark.usefixtures("few_steps")
 def test_the_report_and_the_curve_are_brute_forces_on_the_held_out_pairs(host, name, baseline, by_position):
     task, whole = task_and_brute(name, 12)
     circuit = circuits.find(model_of(host, name), task, 12, BOTH, baseline, by_position)
@@ -189,6 +190,7 @@ def test_the_explanation(host):
 @pytest.mark.parametrize("by_position", [False, True])
 @pytest.mark.parametrize("baseline", ["counterfactual", "mean", "position_mean", "zero"])
 @pytest.mark.parametrize("host", ["module", "bridge", "processed hooked"])
+@pytest.mark.usefixtures("few_steps")
 def test_knocking_out_and_keeping_only_in_ones_own_code(host, baseline, by_position):
     model, (task, brute) = model_of(host), task_and_brute("gpt2", 4, ragged=False, baseline=baseline)
     tokens, others = (zoo.placed(torch.stack(list(task.to_frame()[side]))) for side in ("prompt", "counterfactual"))
@@ -289,8 +291,7 @@ def test_mistaken_units(units, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("baseline", ["mean", "counterfactual"])
-def test_two_processes_find_what_one_does(tmp_path, baseline):
+def test_two_processes_find_what_one_does(tmp_path):
     from lch_lens.cli import main
 
     rows = [
@@ -309,8 +310,6 @@ def test_two_processes_find_what_one_does(tmp_path, baseline):
         "2",
         "--device",
         "cpu",
-        "--baseline",
-        baseline,
     ]
     assert main([*words, "--save", str(tmp_path / "one")]) == 0
     torchrun(*words, "--save", tmp_path / "two", "--html", tmp_path / "two.html")

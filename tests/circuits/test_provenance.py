@@ -14,7 +14,7 @@ from tests.circuits.brute import BOTH, task_and_brute, units_in
 from tests.circuits.helpers import QUIET, figures, logits_of, model_of
 from tests.settings import assert_close
 
-pytestmark = QUIET
+pytestmark = [QUIET, pytest.mark.usefixtures("few_steps")]
 TASK = circuits.Task(
     ["the cat sat", "a dog sat", "the mat ran"], ["the dog sat", "a cat ran", "an mat on"], " on", " a"
 )

@@ -88,6 +88,7 @@ def test_neurons_and_experts_are_units(host, name):
 
 
 @pytest.mark.parametrize("name", zoo.MIXTURES)
+@pytest.mark.usefixtures("few_steps")
 def test_with_every_expert_and_head_patched_the_logits_are_the_counterfactuals(name, tmp_path):
     prompts, others = zoo.tokens(3), zoo.tokens(3, seed=2)
     others[:, -1] = prompts[:, -1]
