@@ -21,6 +21,7 @@ from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.layout import TokenLayout
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
+from lch_lens.models.tokens import bos_of
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.units import UnitTable
 
@@ -53,7 +54,7 @@ def applied(
 def _check_first_tokens(forward: ForwardPass, had_bos: bool, *_: Any) -> None:
     if (tokens := forward.input.tokens) is not None and not forward.input.n_past:
         firsts = tokens.cpu().numpy()[np.broadcast_to(forward.positions(tokens.shape[1]) == 0, tokens.shape)]
-        warn_if_shifted(had_bos, begins_with_bos(Preprocessor(forward.anatomy), firsts.tolist()))
+        warn_if_shifted(had_bos, begins_with_bos(bos_of(forward.anatomy.model), firsts.tolist()))
 
 
 def on_counterfactuals(units: UnitTable, counterfactuals: Any, options: Mapping[str, Any]) -> Constant:

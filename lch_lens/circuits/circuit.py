@@ -139,8 +139,8 @@ class Circuit:
             >>> by_hand = lch.circuits.Circuit([("heads", 9, 6)]).with_means(model, ["The cat sat", "A dog ran off"])
         """
         check_choice("baseline", baseline, MEANS)
-        units = self._units_of(model)
-        means, kwargs = means_of_reference(units, reference, baseline, **self._provenance.options(options))
+        units, options = self._units_of(model), self._provenance.options(options)
+        means, kwargs = means_of_reference(units, reference, baseline, **options), model_arguments(units, options)
         return self._untested(self._table, baseline, means=StoredMeans.of(means, units, kwargs))
 
     def _units_of(self, model: nn.Module) -> UnitTable:
@@ -333,10 +333,11 @@ class Circuit:
         )
         if counterfactuals is not None and name != "counterfactual":
             raise CentroidError(f"counterfactuals= and baseline={name!r} each say what a unit becomes. Choose one.")
-        check_choice("baseline", name, (*MEANS, "zero") if counterfactuals is None else ("counterfactual",))
+        if counterfactuals is None:
+            check_choice("baseline", name, (*MEANS, "zero"))
         if reference is not None:
             check_choice("With reference=, the baseline", name, MEANS)
-            return means_of_reference(units, reference, name, **options)[0].baseline(name, units)
+            return means_of_reference(units, reference, name, **options).baseline(name, units)
         kwargs = model_arguments(units, options)
         if counterfactuals is not None:
             return on_counterfactuals(units, counterfactuals, options)

@@ -35,7 +35,7 @@ def means_over(data: TaskData, pairs: Sequence[Pair], reference: Any = None) -> 
     """Return the units' means over the `reference`, or else over some pairs' prompts."""
     processes, preprocessor = data.processes, data.preprocessor
     if reference is None:
-        own = list(_batched(data, pairs, [0] * len(pairs)))[processes.rank :: processes.world]
+        own = processes.share(_batched(data, pairs, [0] * len(pairs)))
         batches: Any = (preprocessor.batch([pair.prompt for pair in some]) for some in own)
     else:
         batches = reference_batches(preprocessor, reference, data.batch_size, processes)
@@ -111,7 +111,7 @@ class Experiment:
 
     def patchers(self, pairs: Sequence[Pair]) -> Iterator[PairPatcher]:
         """Yield those of this process's share of some pairs."""
-        return map(self.patcher, list(self.batched(pairs))[self.processes.rank :: self.processes.world])
+        return map(self.patcher, self.processes.share(self.batched(pairs)))
 
     def n_positions(self, batch: PairBatch) -> int:
         """Return how many positions a batch's units have."""

@@ -151,7 +151,7 @@ class Fitter:
         """Return the gradient of a batch's loss in the scores, given its masks and their slopes in the scores."""
         processes, found = self.experiment.processes, {}
         at_once = min(self.experiment.batch_size(pairs), -(-_PAIRS_A_STEP // processes.world))
-        for rows in list(chunked(range(len(pairs)), at_once))[processes.rank :: processes.world]:
+        for rows in processes.share(chunked(range(len(pairs)), at_once)):
             own = slice(rows[0], rows[-1] + 1)
             costs = self._costs(self._patcher((number, rows[0]), pairs[own]), candidates, chosen[:, own])
             # The size is fixed, so a unit comes in only as others at the threshold go out.

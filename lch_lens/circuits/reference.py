@@ -27,8 +27,8 @@ def reference_batches(
     preprocessor.max_tokens = context_of(preprocessor.anatomy.model)
     if not isinstance(reference, Task):
         return Batches(preprocessor, reference, batch_size or _BATCH_SIZE).share(processes.rank, processes.world)
-    parts = list(chunked((case.prompt for case in reference._cases), batch_size or _BATCH_SIZE))
-    return map(preprocessor.batch, parts[processes.rank :: processes.world])
+    parts = chunked((case.prompt for case in reference._cases), batch_size or _BATCH_SIZE)
+    return map(preprocessor.batch, processes.share(parts))
 
 
 def means_of_reference(
@@ -40,13 +40,13 @@ def means_of_reference(
     batch_size: int | None = None,
     processor: Any = None,
     **model_kwargs: Any,
-) -> tuple[Means, Mapping[str, Any]]:
-    """Return the means for a baseline where there is no task, and the model's own arguments."""
+) -> Means:
+    """Return the means for a baseline where there is no task."""
     if baseline == "position_mean":
         require_one_sequence(units.anatomy, "A mean for each position")
     preprocessor, alone = Preprocessor(units.anatomy, processor, None, model_kwargs), Processes()
     batches = reference_batches(preprocessor, reference, batch_size, alone)
-    return fit_means(units, batches, alone, by_position=baseline == "position_mean"), preprocessor.kwargs
+    return fit_means(units, batches, alone, by_position=baseline == "position_mean")
 
 
 def model_arguments(units: UnitTable, options: Mapping[str, Any]) -> Mapping[str, Any]:

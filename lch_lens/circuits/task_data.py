@@ -55,9 +55,8 @@ class TaskData:
     @property
     def has_bos(self) -> bool | None:
         """Whether the prompts begin with BOS."""
-        return begins_with_bos(
-            self.preprocessor, (int(pair.tokens[0]) for pair in self.pairs if pair.tokens is not None)
-        )
+        bos = bos_of(self.units.anatomy.model, self.preprocessor.known_tokenizer)
+        return begins_with_bos(bos, (int(pair.tokens[0]) for pair in self.pairs if pair.tokens is not None))
 
     def batch(self, pairs: Sequence[Pair]) -> PairBatch:
         """Return some pairs as one batch."""
@@ -73,9 +72,8 @@ def require_one_sequence(anatomy: Anatomy, what: str) -> None:
         )
 
 
-def begins_with_bos(preprocessor: Preprocessor, firsts: Iterable[int]) -> bool | None:
+def begins_with_bos(bos: int | None, firsts: Iterable[int]) -> bool | None:
     """Return whether prompts with these first tokens do. None if only some do, or if that can't be told."""
-    bos = bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
     found = {token == bos for token in firsts}
     return found.pop() if bos is not None and len(found) == 1 else None
 
@@ -132,7 +130,7 @@ def task_data(
     first = task._cases[0].prompt.value
     is_open = had_bos is not None and preprocessor.prepend_bos is None and not isinstance(first, Chat)
     if is_open and isinstance(first, str) and first:
-        has_bos = begins_with_bos(preprocessor, preprocessor.tokens("a")[:1].tolist())
+        has_bos = begins_with_bos(bos_of(anatomy.model, preprocessor.tokenizer), preprocessor.tokens("a")[:1].tolist())
         preprocessor.prepend_bos = None if has_bos in (had_bos, None) else had_bos
     units = UnitTable(anatomy, scope.kinds, scope.layers, scope.by_position)
     pairs, n_skipped = prepare(task, preprocessor, paired=baseline == "counterfactual")

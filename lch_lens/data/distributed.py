@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -35,6 +35,10 @@ class Processes:
     rank: int = 0
     world: int = 1
     group: Any = None
+
+    def share(self, items: Iterable[Value]) -> list[Value]:
+        """Return those of some items that are this process's to work on."""
+        return list(items)[self.rank :: self.world]
 
     def gather(self, value: Value) -> list[Value]:
         """Wait for every process, and return each one's value."""

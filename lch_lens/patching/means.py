@@ -55,11 +55,11 @@ def fit_means(units: UnitTable, batches: Iterable[Batch], processes: Processes, 
     """Return the means over every process's batches."""
     # The first row of a sum is that of all positions, and each later one is a position's own.
     sums: list[Any] = [None] * len(units.groups)
-    first, example = 0, None
+    first, example, is_causal = 0, None, units.anatomy.is_causal
     for batch in batches:
         example = batch.input[0].cpu() if example is None else example
         for i, (tensor, layout) in enumerate(units.read(batch)):
-            first = int(units.anatomy.is_causal and layout.axis is not None)
+            first = int(is_causal and layout.axis is not None)
             places = layout.places(tensor).flatten()
             rows = nn.functional.pad(tensor.flatten(end_dim=-2).float(), (0, 1), value=1)  # The last column counts.
             own = rows.new_zeros(layout.length(tensor) + 1 if by_position else 1, rows.shape[1])
