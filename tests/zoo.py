@@ -2,10 +2,13 @@
 
 import atexit
 import copy
+import shutil
 import tempfile
+import uuid
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -174,9 +177,10 @@ def tokenizer(vocabulary=VOCAB):
 @cache
 def checkpoint(name):
     """Return a folder that holds the model as `save_pretrained` writes it."""
-    root = tempfile.TemporaryDirectory()
-    atexit.register(root.cleanup)
-    folder = f"{root.name}/tiny"
+    # TransformerLens looks for "phi", "llama" and so on in a path, which tempfile's random letters can spell.
+    root = Path(tempfile.gettempdir(), uuid.uuid4().hex)
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    folder = f"{root}/tiny"
     plain(name).save_pretrained(folder)
     if name in VISION:
         kind = transformers.ViTImageProcessor if IS_TRANSFORMERS_4 else transformers.ViTImageProcessorPil
