@@ -6,20 +6,16 @@ as "no" for a switch, which Python takes as true.
 
 from __future__ import annotations
 
-import builtins
 import difflib
 import inspect
 import os
 import re
 import sys
 import traceback
-import types
 import typing
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import wraps
-from numbers import Integral, Real
 from typing import Any, TypeVar
 
 from lch_lens.errors import CentroidError
@@ -77,6 +73,8 @@ def public(thing: Public) -> Public:
 
     parameters = inspect.signature(thing).parameters
     switches = {"prepend_bos", *(name for name, each in parameters.items() if isinstance(each.default, bool))}
+    # A container's `KeyError` or `IndexError` is one that callers catch.
+    explicable: Any = (TypeError, AttributeError, ValueError, RuntimeError, *[LookupError] * ("self" not in parameters))
 
     @wraps(thing)
     def explained(*args: Any, **kwargs: Any) -> Any:
@@ -90,63 +88,29 @@ def public(thing: Public) -> Public:
             raise UnknownArgument(error.name, error.model, [*error.known, *filter(str.isidentifier, own)]) from None
         except CentroidError:
             raise
-        except (TypeError, AttributeError, LookupError, ValueError, RuntimeError) as error:
-            if _is_our_own(error) or (mistake := _mistake(thing, args, kwargs)) is None:
+        except explicable as error:
+            if (mistake := _mistake(thing, args, kwargs)) is None:
                 raise
             raise ArgumentError(mistake) from error
 
     return typing.cast(Public, explained)
 
 
-def _is_our_own(error: Exception) -> bool:
-    """Return whether lch_lens raised it on purpose, as a container does its `KeyError`, which callers may catch."""
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    return origin.filename.startswith(_HOME) and (origin.line or "").startswith("raise ")
-
-
 def _mistake(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     """Return what is wrong with a call's arguments, if anything is."""
+    import numpy as np
+    import typeguard
+
     signature, name = inspect.signature(function), function.__qualname__.removesuffix(".__init__")
-    parameters = {key: each for key, each in signature.parameters.items() if key not in ("self", "cls")}
-    leading = [key for key, each in parameters.items() if each.kind < each.VAR_POSITIONAL]
-    usage = f"It is called as {name}({', '.join(leading)})."
     try:
         given = signature.bind(*args, **kwargs).arguments
     except TypeError as error:
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        if not takes_any and (unknown := [key for key in kwargs if key not in parameters]):
-            return f"{name} has no option {unknown[0]}=. {_suggestion(unknown[0], parameters) or f'See help({name}).'}"
-        return f"{name}: {error}. {usage}"
-    for key in (
-        key for key in given if key in parameters and parameters[key].kind is not inspect.Parameter.VAR_KEYWORD
-    ):
-        with suppress(AttributeError, TypeError):  # An annotation may need a module that was imported only for mypy.
-            hint = parameters[key].annotation
-            hint = eval(hint, {}, _Names(inspect.unwrap(function).__globals__)) if isinstance(hint, str) else hint
-            if not _fits(given[key], hint):
-                wanted = parameters[key].annotation
-                if wanted.isidentifier() and typing.get_origin(hint):  # An alias's name tells users nothing.
-                    wanted = re.sub(r"\w+\.(?=\w)", "", str(hint))
-                return f"In {name}, {key}= takes {wanted}, not {type(given[key]).__name__}. {usage}"
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        return f"{name}: {error}. {_suggestion(unknown[1], signature.parameters) if unknown else ''}".strip()
+    for key, hint in typing.get_type_hints(function).items():
+        try:
+            if key in given:  # NumPy's numbers pass for Python's.
+                typeguard.check_type(given[key].item() if isinstance(given[key], np.generic) else given[key], hint)
+        except typeguard.TypeCheckError as error:
+            return f"In {name}, {key}= is of the wrong kind: {error}"
     return None
-
-
-class _Names(dict[str, Any]):
-    """A module's names. One that it imports only for mypy stands for any class of that name."""
-
-    def __missing__(self, name: str) -> Any:
-        return getattr(builtins, name, None) or type(name, (), {})
-
-
-def _fits(value: Any, hint: Any) -> bool:
-    """Return whether a value is of an annotation's kind, as far as its class shows."""
-    origin = typing.get_origin(hint) or hint
-    if origin in (typing.Union, types.UnionType):
-        return any(_fits(value, each) for each in typing.get_args(hint))
-    if origin is typing.Literal:
-        return value in typing.get_args(hint)
-    kind: Any = {int: Integral, float: Real, None: type(None)}.get(origin, origin)
-    is_plain_class = inspect.isclass(kind) and kind not in (Any, inspect.Parameter.empty)
-    if not is_plain_class or kind.__module__.startswith("jaxtyping"):
-        return True
-    return isinstance(value, kind) or any(cls.__name__ == kind.__name__ for cls in type(value).__mro__)

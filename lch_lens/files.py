@@ -20,7 +20,7 @@ from torch import Tensor
 from lch_lens.errors import DataError
 
 PARTIAL = ".partial"
-UNREADABLE = (safetensors.SafetensorError, RuntimeError, AttributeError)
+UNREADABLE = (safetensors.SafetensorError, RuntimeError, AttributeError, KeyError, ValueError)
 """What opening a damaged safetensors file may raise."""
 
 
@@ -40,6 +40,14 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_tensors(path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return a safetensors file's tensors and metadata. It is read once, so it may be replaced meanwhile; and an
+    `OSError` says nothing of what it holds."""
+    content = Path(path).expanduser().read_bytes()
+    tensors = safetensors.torch.load(content)
+    return tensors, json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")]).get("__metadata__") or {}
 
 
 def is_writable(folder: Path) -> bool:
@@ -72,9 +80,7 @@ class Format:
         """Return a file's tensors and fields."""
         damaged = DataError(f"{path} is damaged, or wasn't written by {self.writer}. Write it again, or use a copy.")
         try:
-            with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-                metadata, names = file.metadata() or {}, file.keys()
-                tensors = {name: file.get_tensor(name).clone() for name in names}
+            tensors, metadata = read_tensors(path)
         except UNREADABLE as error:
             raise damaged from error
         version = metadata.get("version", "")

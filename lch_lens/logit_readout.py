@@ -129,10 +129,10 @@ class LogitReadout:
         if isinstance(targets, Tensor):
             targets = targets.tolist()
         if not isinstance(targets, Sequence) or isinstance(targets, str):
-            return torch.tensor(logit_number(self.preprocessor, option, targets))
+            return torch.tensor(logit_number(self.preprocessor, option, targets), device="cpu")
         if len(targets) != n_examples:
             raise CentroidError(f"{option}= lists {len(targets)} targets for {n_examples} examples. Give one for each.")
-        return torch.tensor([logit_number(self.preprocessor, option, target) for target in targets])
+        return torch.tensor([logit_number(self.preprocessor, option, target) for target in targets], device="cpu")
 
     def difference(self, batch: Batch) -> LogitDifference:
         """Return the logit difference of a batch's examples."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from lch_lens.calls import public
@@ -106,6 +107,16 @@ def counted_from_start(span: Span, n_layers: int) -> Span:
             f"{span} is out of range: this model has {n_layers} layers. Use 0 to {n_layers - 1}, or -1 for the last."
         )
     return _of_layers(span._kind, *(layer % n_layers for layer in span._layers))
+
+
+def checked_layers(layers: int | Iterable[int], n_layers: int) -> list[int]:
+    """Return some layers in order, each once and counted from the start."""
+    found = set[int]()
+    for layer in layers if isinstance(layers, Iterable) else [layers]:
+        if isinstance(layer, bool) or not (isinstance(layer, Integral) and -n_layers <= int(layer) < n_layers):
+            raise SpanError(f"This model has {n_layers} layers, so layers= takes 0 to {n_layers - 1}, not {layer!r}.")
+        found.add(int(layer) % n_layers)
+    return sorted(found)
 
 
 def from_name(name: str) -> Span | None:

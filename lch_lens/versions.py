@@ -6,6 +6,7 @@ Each function imports its library when it is called, so that a plain module need
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from importlib.metadata import version
@@ -119,16 +120,17 @@ def takes_cache_objects(model: Any) -> bool:
 
 def switch_off_tf32(undo: Callable[..., Any]) -> None:
     """Keep float32 products in float32, and give `undo` each call that puts a setting back."""
-    has_backends = _is_at_least("torch", "2.9")
-    names = ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv") if has_backends else ()
-    settings = [(attrgetter(name)(torch.backends), "fp32_precision", "ieee") for name in names]
-    settings = settings or [(torch.backends.cudnn, "allow_tf32", False)]  # type: ignore[list-item]
-    for holder, name, _ in settings:
-        undo(setattr, holder, name, getattr(holder, name))
-    try:
-        undo(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")
-    except RuntimeError:
-        pass  # This older setting can't be read once the user has set the newer ones.
-    for holder, name, value in settings:
-        setattr(holder, name, value)
+    # A setting that isn't made is inherited, and reads as its parent's. So from the top down, only one that still
+    # differs was made, and only that one is changed and put back.
+    names = ("", ".cudnn", ".cuda.matmul", ".cudnn.conv", ".mkldnn.matmul", ".mkldnn.conv")
+    settings: Any = []
+    if _is_at_least("torch", "2.9"):
+        settings = [(attrgetter(f"backends{name}")(torch), "fp32_precision", "ieee") for name in names]
+    with suppress(RuntimeError):  # This older setting can't be read once the user has set the newer ones.
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            undo(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+    for holder, name, value in settings or [(torch.backends.cudnn, "allow_tf32", False)]:
+        if (old := getattr(holder, name)) != value:
+            undo(setattr, holder, name, old)
+            setattr(holder, name, value)

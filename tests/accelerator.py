@@ -1,65 +1,81 @@
-"""A stand-in for Apple's GPU, on the CPU: a device that has no float64, and whose tensors don't mix with the host's."""
+"""Stand-ins for GPUs, on the CPU: devices that have no float64, as Apple's has none, and that mix as CUDA's do."""
 
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-DEVICE = torch.device("cpu", 1)
-_MAY_MIX = ("__getitem__", "__setitem__", "copy_", "to", "expand_as", "view_as", "_has_compatible_shallow_copy_type")
+DEVICE, SECOND = torch.device("cpu", 1), torch.device("cpu", 2)
+_MAY_MIX = ("copy_", "to", "expand_as", "view_as", "type_as", "_has_compatible_shallow_copy_type", "__set__", "grad")
+_INDEXING = ("__getitem__", "__setitem__", "index_put", "index_put_")
 
 
 class Accelerator(TorchFunctionMode):
-    def __init__(self, model):
+    """Holds a model on `DEVICE`, but for the modules on the `SECOND`, to which accelerate moves their inputs."""
+
+    def __init__(self, model, second=(), *, is_default=False):
         super().__init__()
-        self.held = WeakIdKeyDictionary(dict.fromkeys([*model.parameters(), *model.buffers()], True))
+        self.held, self.is_default = WeakIdKeyDictionary(), is_default
+        for module in second:
+            add_hook_to_module(module, hook := AlignDevicesHook())
+            hook.execution_device = SECOND
+        for module, device in [(model, DEVICE), *((module, SECOND) for module in second)]:
+            self.held.update(dict.fromkeys([*module.parameters(), *module.buffers()], device))
+
+    def _device_of(self, name, args, tensors):
+        """Return where an operation runs; None for the host."""
+        if name in _INDEXING:
+            own, indices = self.held.get(args[0]), [each for each in tree_leaves(args[1]) if isinstance(each, Tensor)]
+            values = [each for each in args[2:3] if isinstance(each, Tensor) and each.ndim and indices]
+            is_apart = {self.held.get(each) for each in indices if each.ndim} - {own, None}
+            if is_apart or any(self.held.get(each) != own for each in values):
+                raise RuntimeError(f"{name} has indices or values on another device.")
+            return own
+        if name in _MAY_MIX:
+            return self.held.get(tensors[name == "type_as"]) if tensors else None
+        devices = {self.held.get(each) for each in tensors if each in self.held or (each.ndim and each.numel())}
+        if len(devices) > 1:
+            raise RuntimeError(f"{name} mixes tensors of {devices}.")
+        return next(iter(devices), None)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        leaves = tree_leaves((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        is_here = any(tensor in self.held for tensor in tensors)
-        if name == "__get__" and is_here and func.__self__.__name__ in ("device", "is_cpu"):
-            return DEVICE if func.__self__.__name__ == "device" else False
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        device = self._device_of(name, args, tensors)
+        if name == "__get__" and device and func.__self__.__name__ in ("device", "is_cpu"):
+            return device if func.__self__.__name__ == "device" else False
         if name == "__set__" and func.__self__.__name__ == "data" and args[1] in self.held:
-            self.held[args[0]] = True
-        if is_here and name in ("numpy", "__array__"):
+            self.held[args[0]] = self.held[args[1]]
+        if device and name in ("numpy", "__array__"):
             raise TypeError("A tensor on the device can't be given to numpy.")
-        if (
-            is_here
-            and name not in (*_MAY_MIX, "__set__")
-            and any(t.ndim and t.numel() and t not in self.held for t in tensors)
-        ):
-            raise RuntimeError(f"{name} mixes tensors of the device with the host's.")
-        places = [*(args[1:] if name == "to" else ()), kwargs.get("device")]
-        for place in places:
+        if self.is_default and func in _device_constructors():
+            device = DEVICE
+        for place in [*(args[1:] if name == "to" else ()), kwargs.get("device"), "cpu" if name == "cpu" else None]:
             if isinstance(place, str | torch.device):
-                is_here = torch.device(place) == DEVICE
+                device = torch.device(place) if torch.device(place) in (DEVICE, SECOND) else None
             elif isinstance(place, Tensor):
-                is_here = place in self.held
-        is_here &= name != "cpu"
-        if name in ("copy_", "expand_as", "view_as", "__setitem__"):
-            is_here = args[0] in self.held
+                device = self.held.get(place)
+        if device and not tensors and kwargs.get("generator") is not None:
+            raise RuntimeError(f"{name} draws on the device with the host's generator.")
 
         def placed(tensor):
-            if is_here and tensor.dtype == torch.float64:
+            if device and tensor.dtype == torch.float64:
                 raise TypeError(f"{name} makes float64 on a device that has none.")
-            if (
-                name in ("to", "cpu", "as_tensor")
-                and any(tensor is t for t in tensors)
-                and (tensor in self.held) != is_here
-            ):
-                tensor = tensor.clone()
-            if is_here and not tensor.is_meta:
-                self.held[tensor] = True
+            is_moved = name in ("to", "cpu", "as_tensor", "type_as") and self.held.get(tensor) != device
+            tensor = tensor.clone() if is_moved and any(tensor is given for given in tensors) else tensor
+            if device and not tensor.is_meta:
+                self.held[tensor] = device
             return tensor
 
         result = func(*args, **kwargs)
-        return (
-            tree_map_only(Tensor, placed, result)
-            if isinstance(result, Tensor | list | tuple)
-            and name not in ("size", "tolist")
-            and not isinstance(result, torch.Size)
-            else result
-        )
+        if func is torch.autograd.grad:  # Each gradient is where its tensor is.
+            nodes = {tensor.grad_fn: own for tensor, own in self.held.items()}
+            for new, old in zip(result, [args[1]] if isinstance(args[1], Tensor) else args[1], strict=True):
+                own = self.held.get(old) if isinstance(old, Tensor) else nodes.get(old.node, device)
+                self.held.update({} if new is None or own is None else {new: own})
+            return result
+        is_tensors = isinstance(result, Tensor | list | tuple) and not isinstance(result, torch.Size)
+        return tree_map_only(Tensor, placed, result) if is_tensors and name != "tolist" else result

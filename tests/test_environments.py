@@ -4,6 +4,7 @@ import subprocess
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -16,19 +17,41 @@ from tests.accelerator import Accelerator
 from tests.settings import error_of
 
 TEXTS = [f"{a} {b} sat on {c} mat" for a in ("the", "a") for b in ("cat", "dog") for c in ("the", "a", "an")]
+RAGGED = [text[: text.index(" sat")] if index % 2 else text for index, text in enumerate(TEXTS)]
 TASK = circuits.Task(TEXTS[:6], TEXTS[6:], " cat", " dog")
 TEXT = {"processor": zoo.tokenizer()}
 
 
 def trained(model, folder):
     options = {"d_sae": 8, "k": 2, "training_tokens": 256, "progress": False}
-    sae = lch.train_sae(model, TEXTS, Span.mlp(1), **options, **TEXT)
-    return sae.W_dec
+    sae = lch.train_sae(model, RAGGED, Span.mlp(1), **options, **TEXT)
+    codes = lch.sae.encode(sae, model, RAGGED, **TEXT)
+    latent, tokens = int(codes.frequencies.argmax()), torch.tensor([[2, 12, 14]], device=model.device)
+    with lch.sae.steer(sae, model, latent, 0) as steering:
+        model(tokens)
+    parts = [
+        sae.W_dec.detach().cpu().flatten(),
+        codes.matrix.toarray().flatten(),
+        lch.sae.latent_neurons(sae, model, RAGGED, latent, **TEXT)["contribution"],
+        lch.sae.latent_effects(sae, model, TASK, 2, n_controls=1, **TEXT)["effect"],
+        steering.to_frame()["before"],
+    ]
+    return on_host(np.concatenate(parts))
+
+
+def on_host(values):
+    return torch.from_numpy(np.array(values))
+
+
+def applied(model, _):
+    effects = circuits.effects(model, TASK, ["heads", "neurons"], "mean", "exact", True, n_exact=3, **TEXT)
+    with circuits.Circuit(effects.top(3)).knockout(model, reference=RAGGED, **TEXT):
+        return model(torch.tensor([[2, 12, 14, 16, 17, 19]], device=model.device)).logits
 
 
 def explained(model, _):
     circuit = circuits.find(model, TASK, 4, ["heads", "neurons"], **TEXT)
-    return torch.tensor(circuit.explain(model, TASK, **TEXT).edges["effect"].to_numpy())
+    return on_host(circuit.explain(model, TASK, **TEXT).edges["effect"])
 
 
 ANALYSES = {
@@ -36,14 +59,15 @@ ANALYSES = {
     "span": lambda model, _: lch.neuron_attribution(model, TEXTS[0], 1, Span.blocks(1, 2), radius=0, n_exact=4, **TEXT)[
         1
     ],
-    "ablation": lambda model, _: torch.tensor(
+    "ablation": lambda model, _: on_host(
         lch.intervene(model, TEXTS, None, [(1, 2)], ablation="mean", **TEXT)["change"]
     ),
     "extraction": lambda model, folder: lch.extract(
-        model, TEXTS, Span.mlp(1), folder, readout=[1.0, 2.0] * 8, overwrite=True, progress=False, **TEXT
+        model, RAGGED, Span.mlp(1), folder, readout=[1.0, 2.0] * 8, overwrite=True, progress=False, **TEXT
     ).read(),
     "training": trained,
     "circuit": explained,
+    "knockout": applied,
     "saliency": lambda model, _: lch.local_centroid(model, TEXTS[:2], n_samples=2, answer=" a cat", **TEXT),
 }
 
@@ -53,12 +77,14 @@ ANALYSES = {
     ("name", "analysis"), [*(("llama", each) for each in ANALYSES), ("mixtral", "sweep"), ("mixtral", "circuit")]
 )
 @pytest.mark.usefixtures("few_steps")
-def test_a_device_without_float64_gives_the_cpus_results(name, analysis, tmp_path):
+def test_two_devices_without_float64_of_which_one_is_the_default_give_the_cpus_results(name, analysis, tmp_path):
     model = zoo.plain(name)
     expected = ANALYSES[analysis](model, tmp_path)
-    with Accelerator(model):
+    with Accelerator(model, [*model.model.layers[1:], model.model.norm, model.lm_head], is_default=True):
         with pytest.raises(TypeError, match="float64"):
             model.lm_head.weight.double()
+        with pytest.raises(RuntimeError, match="another device"):
+            model.lm_head.weight[torch.arange(2)]
         found = ANALYSES[analysis](model, tmp_path)
     assert error_of(found, expected) < 1e-3
 
@@ -102,3 +128,20 @@ def test_prismas_own_image_transforms_are_used(monkeypatch):
     monkeypatch.setattr(model.cfg, "model_name", "open-clip:tiny")
     found = lch.local_centroid(model, Image.new("RGB", (8, 8)), noise=0)
     assert torch.equal(found, lch.compute_centroids(model, zoo.placed(pixels[None]), Span()))
+
+
+def test_precision_that_was_inherited_still_is_after_a_call():
+    if not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("this torch has one setting")
+    script = (
+        "import torch, lch_lens as lch\n"
+        "net = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))\n"
+        "own = torch.backends\n"
+        "for setting in ('none', 'tf32'):\n"
+        "    own.fp32_precision = setting\n"
+        "    lch.circuits.effects(net, lch.circuits.Task(torch.eye(2), -torch.eye(2), 0, 1))\n"
+        "    for later in ('tf32', 'ieee'):\n"
+        "        own.fp32_precision = later\n"
+        "        assert own.cuda.matmul.fp32_precision == own.mkldnn.conv.fp32_precision == later\n"
+    )
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)

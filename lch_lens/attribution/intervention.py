@@ -93,7 +93,7 @@ def intervene(
     if metric is not None and (toward is not None or versus is not None):
         raise CentroidError("metric= and toward= each say what to measure. Choose one.")
     anatomy = anatomy_of(model)
-    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs, continues=True)
     batches = Batches(preprocessor, input, batch_size, together=is_per_example(metric, model_kwargs))
     is_inherited = metric is None and toward is None and versus is None
     if not isinstance(result, Attribution) and (result is not None or isinstance(neurons, int)):

@@ -54,7 +54,7 @@ class Removals:
     @classmethod
     def singly(cls, neurons: Tensor) -> Removals:
         """Return a set for each neuron."""
-        return cls(len(neurons), torch.arange(len(neurons)), neurons)
+        return cls(len(neurons), torch.arange(len(neurons), device="cpu"), neurons)
 
 
 class SpanPass:
@@ -141,7 +141,7 @@ def exact_chunks(
 ) -> Iterator[ScoreChunk]:
     """Yield the effect of really removing each set; without any, each neuron."""
     total = sum(inside.widths.values())
-    removals = removals or Removals.singly(torch.arange(total))
+    removals = removals or Removals.singly(torch.arange(total, device="cpu"))
     for rows, replay in inside.replays():
         centroid, capacity = replay.centroid.flatten(), _capacity(replay)
         sets_at_once = math.ceil(removals.count / math.ceil(removals.count / capacity))

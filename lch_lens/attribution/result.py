@@ -6,7 +6,6 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -20,7 +19,7 @@ from lch_lens.attribution.running_stats import KEYS, Keep, Scores
 from lch_lens.calls import public
 from lch_lens.data.spreadsheet import write_csv
 from lch_lens.errors import CentroidError, DataError, check_count
-from lch_lens.files import UNREADABLE, checksum, write_atomically
+from lch_lens.files import UNREADABLE, checksum, read_tensors, write_atomically
 
 _FORMAT, _VERSION = "lch_lens.attribution", 1
 
@@ -161,13 +160,11 @@ class Attribution(Mapping[int, Tensor]):
             path: The file to read.
         """
         try:
-            with safetensors.safe_open(Path(path).expanduser(), "pt") as file:
-                metadata, names = file.metadata() or {}, file.keys()
-                if metadata.get("format") != _FORMAT:
-                    raise DataError(f"{path} holds tensors, but no sweep. Give a file written by Attribution.save.")
-                if int(metadata["version"]) > _VERSION:
-                    raise DataError(f"{path} was written by a newer lch_lens. Upgrade to read it.")
-                tensors = {name: file.get_tensor(name).clone() for name in names}
+            tensors, metadata = read_tensors(path)
+            if metadata.get("format") != _FORMAT:
+                raise DataError(f"{path} holds tensors, but no sweep. Give a file written by Attribution.save.")
+            if int(metadata["version"]) > _VERSION:
+                raise DataError(f"{path} was written by a newer lch_lens. Upgrade to read it.")
             if "sha256" in metadata and metadata["sha256"] != _checksum(tensors, metadata):  # The first files had none.
                 raise ValueError("its checksum differs")
             layers: dict[int, dict[str, Tensor]] = {}
@@ -180,7 +177,7 @@ class Attribution(Mapping[int, Tensor]):
             return result
         except DataError:
             raise
-        except (*UNREADABLE, KeyError, TypeError, ValueError) as error:
+        except (*UNREADABLE, TypeError) as error:
             raise DataError(f"{path} is damaged, or wasn't written by Attribution.save ({error}).") from error
 
 

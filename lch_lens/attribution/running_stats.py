@@ -148,7 +148,7 @@ class RunningStats:
         # Every example meets the same offsets, so the two sources of variance are crossed, and add.
         sources = torch.stack([_variance(moments), _variance(_moments(widened(self._by_offset)).cpu())])
         stderr = sources.nansum(dim=0).where(~sources.isnan().all(dim=0), torch.nan).sqrt().float()
-        flags = torch.full(mean.shape, exact)
+        flags = torch.full(mean.shape, exact, device="cpu")
         if not self._kept:
             return Scores(mean, stderr, flags)
         keys, sums = _summed(self._kept)

@@ -178,7 +178,10 @@ def group_attribution(
                 starts = dict(zip(inside.widths, accumulate([0, *inside.widths.values()]), strict=False))
                 pairs = [(i, starts[layer] + neuron) for i, group in enumerate(members) for layer, neuron in group]
                 return exact_chunks(
-                    inside, tick, ball=runner.ball, removals=Removals(len(members), *torch.tensor(pairs).T)
+                    inside,
+                    tick,
+                    ball=runner.ball,
+                    removals=Removals(len(members), *torch.tensor(pairs, device="cpu").T),
                 )
 
             stats, _ = runner.in_span("Remove", located, layers, removed)
@@ -208,7 +211,7 @@ def _runner(
     **model_kwargs: Any,
 ) -> Iterator[SweepRunner]:
     anatomy, ball, request = anatomy_of(model), Ball(radius, n_samples, seed), Request(checked(readout), end_pos, pos)
-    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs, continues=True)
     batches = Batches(preprocessor, input, batch_size, together=is_per_example(request.readout, model_kwargs))
     aim = None
     if toward is not None or versus is not None:

@@ -21,6 +21,7 @@ from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.layout import TokenLayout
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
+from lch_lens.models.preprocessing import context_of
 from lch_lens.models.tokens import bos_of
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.units import UnitTable
@@ -35,8 +36,11 @@ def applied(
     Args:
         had_bos: Whether positions were counted from a BOS token, if they matter.
     """
+    last, context = int(ids.max()) // units.count, context_of(units.anatomy.model)
+    if context is not None and last >= context:
+        raise CentroidError(f"The circuit has a unit at position {last}, past this model's context of {context}.")
     # By position, the last row serves every position after those that the circuit names.
-    mask = units.mask(ids, int(ids.max()) // units.count + 2, inside=inside)[None]
+    mask = units.mask(ids, last + 2, inside=inside)[None]
     # Before the user's hooks, so that a cache holds the edited values; and after them, in case they edit these units.
     edits = [
         edit

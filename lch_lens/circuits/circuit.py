@@ -34,6 +34,8 @@ from lch_lens.models.units import KINDS
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
 from lch_lens.patching.units import NAME, UnitTable
 
+_MOST_POSITIONS = 2**17
+
 
 @public
 class Circuit:
@@ -391,9 +393,11 @@ def _checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
             table = table[["layer", "neuron"]].dropna().set_axis(["layer", "index"], axis=1).assign(kind="neurons")
         table = table.reindex(columns=[*NAME, "effect", "stderr"]).drop_duplicates(NAME).reset_index(drop=True)
         table = table.astype(dict.fromkeys(NAME[1:], "Int64")).astype({"layer": int, "index": int, "kind": str})
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise refusal from None
     is_mixed = table["position"].isna().nunique() != 1
     if is_mixed or not table["kind"].isin(KINDS).all() or (table[NAME[1:]] < 0).any(axis=None):
         raise refusal
+    if (table["position"] >= _MOST_POSITIONS).any():
+        raise CentroidError(f"A unit's position is past the limit of {_MOST_POSITIONS:,}. Count tokens from 0.")
     return table

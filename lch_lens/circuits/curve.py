@@ -78,11 +78,11 @@ def _random_like(fitter: Fitter, ids: Int[Tensor, " chosen"], random: np.random.
     """Return other units, each of the same kind, layer and position as one of these while that layer has any left."""
     drawn = fitter.experiment.units.alike(ids, random).tolist()
     if min(drawn) >= 0:
-        return torch.tensor(drawn)
+        return torch.tensor(drawn, device="cpu")
     taken = {*ids.tolist(), *drawn}
     rest = (int(other) for other in random.permutation(len(fitter.means)) if other not in taken)
     return torch.tensor(
-        [other if other >= 0 else next(rest, id) for other, id in zip(drawn, ids.tolist(), strict=True)]
+        [other if other >= 0 else next(rest, id) for other, id in zip(drawn, ids.tolist(), strict=True)], device="cpu"
     )
 
 

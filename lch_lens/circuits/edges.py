@@ -116,7 +116,7 @@ class _DirectPaths:
         if pd.isna(position := self._table["position"][unit]):
             return values.clone()
         offsets = self.patcher.batch.offsets
-        positions = torch.arange(values.shape[1]) + (0 if offsets is None else offsets[:, None])
+        positions = torch.arange(values.shape[1], device="cpu") + (0 if offsets is None else offsets[:, None])
         return values * (positions == position)[..., None].to(values.device)
 
     def _changes(self, source: int) -> tuple[Float[Tensor, " pair"], list[Tensor]]:

@@ -75,13 +75,13 @@ class Experiment:
         some.sort(key=lambda pair: lengths[pair.place])
         trial = list({pair.place: pair for pair in (some[0], some[-1], max(some, key=lambda p: p.length))}.values())
         batch = self.data.batch(trial)
-        own = torch.tensor([lengths[pair.place] for pair in trial]).repeat_interleave(batch.rows_each)
+        own = torch.tensor([lengths[pair.place] for pair in trial], device="cpu").repeat_interleave(batch.rows_each)
         return lengths if can_share(self.units.anatomy, batch, own) else {}
 
     @cached_property
     def _skips_other_logits(self) -> bool:
         """Whether the metric is the same without the logits that it doesn't read. A model may go on to mix them."""
-        anatomy, batch = self.units.anatomy, self.data.batch(self.pairs[:1])
+        anatomy, batch = self.units.anatomy, self.data.batch([min(self.pairs, key=lambda pair: any(pair.tails))])
         if batch.metric.tokens is None or any(map(has_users_code, anatomy.modules)):
             return False
         found = run(anatomy, batch.prompts, {0: Logits(batch.columns)})[0]
@@ -106,7 +106,9 @@ class Experiment:
         if self._skips_other_logits:
             batch = replace(batch, tokens=batch.metric.tokens)
         if min(prefixes):
-            batch = after_prefix(self.units.anatomy, batch, torch.tensor(prefixes).repeat_interleave(batch.rows_each))
+            batch = after_prefix(
+                self.units.anatomy, batch, torch.tensor(prefixes, device="cpu").repeat_interleave(batch.rows_each)
+            )
         return Patcher(self.units, self.baseline, batch, self.batch_size(pairs) // len(pairs), self.data.bar.update)
 
     def patchers(self, pairs: Sequence[Pair]) -> Iterator[PairPatcher]:
@@ -123,7 +125,7 @@ def _batch_size(data: TaskData, pairs: Sequence[Pair], prefixes: Sequence[int]) 
     tokens = min(_TOKENS_AT_ONCE, _ENTRIES_AT_ONCE // max(data.units.model_entries, 1))
     tokens *= 8 if data.units.anatomy.like.is_cuda else 1
     rest = max(pair.length - prefix for pair, prefix in zip(pairs, prefixes, strict=True)) + data.tail
-    cost = (rest + _PREFIX_COST * max(prefixes) or data.n_positions) * (1 + bool(data.tail))
+    cost = (rest + _PREFIX_COST * max(prefixes) or data.n_positions) * max(len(pair.tails) for pair in pairs)
     return data.batch_size or max(1, int(tokens / cost))
 
 

@@ -61,7 +61,9 @@ class Explanation:
 
 
 def _spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
-    return [pairs[index] for index in np.unique(np.linspace(0, len(pairs) - 1, count).round().astype(int))]
+    return [
+        pairs[index] for index in np.unique(np.linspace(0, len(pairs) - 1, min(count, len(pairs))).round().astype(int))
+    ]
 
 
 def explain(experiment: Experiment, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
@@ -76,7 +78,10 @@ def explain(experiment: Experiment, table: pd.DataFrame, n_examples: int, n_exac
     longest = max(seen, key=lambda each: each.n_prompt)
     is_aligned = experiment.units.by_position or len({each.n_prompt for each in seen}) == 1
     width = experiment.data.n_positions
-    own, layers = torch.zeros(len(table), width), torch.zeros(len(experiment.units.groups), width)
+    own, layers = (
+        torch.zeros(len(table), width, device="cpu"),
+        torch.zeros(len(experiment.units.groups), width, device="cpu"),
+    )
     for each in seen:
         first = 0 if is_aligned else longest.n_prompt - each.n_prompt
         for total, part in ((own, each.own), (layers, each.layers)):
@@ -132,7 +137,7 @@ def _by_token(experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame)
     )
     own = effects[..., (ids % experiment.units.count).to(effects.device)].mT.cpu()
     if experiment.units.by_position:
-        own = own * (torch.arange(length) == (ids // experiment.units.count)[:, None])
+        own = own * (torch.arange(length, device="cpu") == (ids // experiment.units.count)[:, None])
     layers = torch.stack(
         [reduce(part, "pair pos unit -> pair pos", "sum") for part in experiment.units.split(effects)], dim=1
     ).cpu()
@@ -145,7 +150,7 @@ def _by_token(experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame)
             f"{n} " for n in range(experiment.data.n_positions)
         ]
         n_prompt, row, attention = len(tokens), i * batch.rows_each, {}
-        tokens += ["…"] * max((len(answer) - 1 for answer in pair.answers), default=0)  # The answers' own tokens.
+        tokens += ["…"] * max(map(len, pair.tails))  # The answers' own tokens.
         for unit, layer, index in heads[["layer", "index"]].itertuples():
             if patterns[layer] is not None:
                 query = int(own[i, unit, : len(tokens)].abs().argmax())

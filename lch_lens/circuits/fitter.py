@@ -171,7 +171,7 @@ class Fitter:
     ) -> Float[Tensor, "demand pair candidate"]:
         """Return how each pair's loss changes with how far each candidate is in the circuit."""
         units, rows = self.experiment.units, [self._rows[pair.place] for pair in patcher.batch.pairs]
-        shape = units.mask(torch.arange(0), self.experiment.n_positions(patcher.batch)).shape
+        shape = units.mask(torch.arange(0, device="cpu"), self.experiment.n_positions(patcher.batch)).shape
         # Units at positions past this batch's end share one spare entry.
         entries = candidates.clamp(max=shape.numel())
         dense = chosen.new_zeros(*chosen.shape[:2], shape.numel() + 1).index_copy_(2, entries, chosen)[..., :-1]
@@ -180,7 +180,7 @@ class Fitter:
         gaps = Gaps(*(each[rows] for each in vars(self.effects.gaps).values()))
         residuals = (metrics - torch.stack([demand.target(gaps) for demand in self.goal])) / self._gap
         residuals = residuals.float().to(chosen.device)[..., None]
-        signs = torch.tensor([2.0 * demand.inside - 1 for demand in self.goal]).to(chosen.device)[:, None, None]
+        signs = torch.tensor([2.0 * demand.inside - 1 for demand in self.goal], device=chosen.device)[:, None, None]
         changes = gradients.flatten(2)[..., entries.clamp(max=shape.numel() - 1)] * (candidates < shape.numel())
         return changes * (signs * residuals / (residuals.square() + _SMOOTHING**2).sqrt() / self._gap)
 

@@ -29,7 +29,7 @@ class Gaps:
     @classmethod
     def of(cls, patcher: PairPatcher, clean: Tensor, empty: Tensor) -> Gaps:
         """Return those of one batch."""
-        return cls(torch.tensor([pair.place for pair in patcher.batch.pairs]), clean, empty)
+        return cls(torch.tensor([pair.place for pair in patcher.batch.pairs], device="cpu"), clean, empty)
 
     @classmethod
     def gathered(cls, parts: Sequence[Gaps], processes: Processes) -> Gaps:

@@ -66,7 +66,7 @@ def integrate(experiment: Experiment, pairs: Sequence[Pair], n_steps: int) -> In
     """Return the effects by integrated gradients; or with no steps, by the gradient at the whole model."""
     totals, parts, misses = EffectTotals(), [], 0.0
     for patcher in experiment.patchers(pairs):
-        empty = experiment.units.mask(torch.arange(0), experiment.n_positions(patcher.batch))
+        empty = experiment.units.mask(torch.arange(0, device="cpu"), experiment.n_positions(patcher.batch))
         if n_steps:
             found = integrated_gradients(patcher, empty, n_steps)
             parts.append(Gaps.of(patcher, patcher.clean_metric, patcher.metrics([empty])[0]))

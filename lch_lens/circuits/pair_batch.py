@@ -18,7 +18,7 @@ from lch_lens.patching.batch import PatchBatch
 
 @dataclass(frozen=True, kw_only=True)
 class PairBatch(PatchBatch):
-    """If an answer has several tokens, each answer has a row, with all but its last token after the prompt."""
+    """Where answers have several tokens, a pair has a row for each of its `tails`."""
 
     metric: TaskMetric
     pairs: Sequence[Pair]
@@ -26,30 +26,37 @@ class PairBatch(PatchBatch):
     """The `prompts` from their first token on, also where a prefix is shared."""
 
 
-def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: Any, *, continues: bool) -> PairBatch:
+def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: Any) -> PairBatch:
     """Return the batch of some pairs."""
-    rows_each, anatomy = len(pairs[0].answers) if continues else 1, preprocessor.anatomy
-    tails = [answer[:-1] for pair in pairs for answer in (pair.answers if continues else [()])]
+    rows_each, anatomy = max(len(pair.tails) for pair in pairs), preprocessor.anatomy
+    tails = [tail for pair in pairs for tail in (pair.tails * rows_each)[:rows_each]]
     owners = [pair for pair in pairs for _ in range(rows_each)]
 
     def batch(halves: Sequence[Any]) -> Batch:
         return preprocessor.batch([
-            replace(half, value=torch.cat([half.value, torch.tensor(tail)[:, 0]])) if tail else half
+            replace(half, value=torch.cat([half.value, torch.tensor(tail, device="cpu")])) if tail else half
             for half, tail in zip(halves, tails, strict=True)
         ])  # fmt: skip
 
     prompts, columns = batch([pair.prompt for pair in owners]), None
     counterfactuals = batch([pair.counterfactual for pair in owners]) if pairs[0].counterfactual else None
-    if counterfactuals and counterfactuals.input.shape != prompts.input.shape:
+    alignment = None
+    if counterfactuals and any(pair.surplus for pair in pairs):
+        alignment = torch.stack([pair.alignment(prompts.input.shape[1]) for pair in owners])
+        alignment = alignment.clamp(max=counterfactuals.input.shape[1] - 1)
+    elif counterfactuals and counterfactuals.input.shape != prompts.input.shape:
         raise DataError(f"{pairs[0].prompt.name} and its counterfactual differ in shape. Give them the same.")
     if pairs[0].length and not anatomy.is_encoder_decoder:
-        firsts = torch.tensor([_answer_position(pair, preprocessor) for pair in owners])
-        steps = torch.arange(1 + max(map(len, tails))).minimum(torch.tensor(list(map(len, tails)))[:, None])
+        firsts = torch.tensor([_answer_position(pair, preprocessor) for pair in owners], device="cpu")
+        steps = torch.arange(1 + max(map(len, tails)), device="cpu").minimum(
+            torch.tensor(list(map(len, tails)), device="cpu")[:, None]
+        )
         columns = (firsts[:, None] + steps).to(prompts.input.device)
     return PairBatch(
         prompts=prompts,
-        metric=TaskMetric(pairs, metric, anatomy, continues=continues),
+        metric=TaskMetric(pairs, metric, anatomy, rows_each),
         counterfactuals=counterfactuals,
+        alignment=alignment,
         columns=columns,
         rows_each=rows_each,
         pairs=pairs,

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from lch_lens.circuits.padding import without_padding
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import require_one_sequence
 from lch_lens.data.batches import Batches, Preprocessor, chunked
@@ -24,10 +25,13 @@ def reference_batches(
 ) -> Iterator[Batch]:
     """Yield this process's batches of any data, or of a task's prompts. Texts are cut to the model's context."""
     preprocessor = copy.copy(preprocessor)
-    preprocessor.max_tokens = context_of(preprocessor.anatomy.model)
+    preprocessor.max_tokens, preprocessor.continues = (
+        context_of(preprocessor.anatomy.model),
+        isinstance(reference, Task),
+    )
     if not isinstance(reference, Task):
         return Batches(preprocessor, reference, batch_size or _BATCH_SIZE).share(processes.rank, processes.world)
-    parts = chunked((case.prompt for case in reference._cases), batch_size or _BATCH_SIZE)
+    parts = chunked((case.prompt for case in without_padding(reference, preprocessor)), batch_size or _BATCH_SIZE)
     return map(preprocessor.batch, processes.share(parts))
 
 

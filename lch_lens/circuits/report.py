@@ -158,7 +158,8 @@ def measure(
         length = experiment.n_positions(patcher.batch)
         rows.append(
             patcher.metrics(
-                units.mask(torch.tensor(list(ids), dtype=torch.long), length, inside=inside) for ids, inside in distinct
+                units.mask(torch.tensor(list(ids), dtype=torch.long, device="cpu"), length, inside=inside)
+                for ids, inside in distinct
             )
         )
         parts.append(Gaps.of(patcher, patcher.clean_metric, rows[-1][0]))

@@ -42,7 +42,7 @@ class Probe:
 
     def values(self, units: UnitTable, kwargs: Mapping[str, Any]) -> dict[str, Float[Tensor, " entry"]]:
         """Return the units' values at its last position."""
-        steps = torch.arange(math.prod(self.shape)).view(self.shape)
+        steps = torch.arange(math.prod(self.shape), device="cpu").view(self.shape)
         input = steps.cos() if self.n_tokens is None else steps * 7919 % self.n_tokens
         batch = Preprocessor(anatomy_of(units.anatomy.model), kwargs=kwargs).batch([Example(input, "a test input")])
         found = untapped(partial(units.read, batch))

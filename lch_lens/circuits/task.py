@@ -6,9 +6,8 @@ import copy
 import itertools
 import os
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,15 +18,20 @@ from PIL import Image
 from torch import Tensor
 
 from lch_lens.calls import public
-from lch_lens.data.answer_files import read_pairs
+from lch_lens.circuits.answers import Answer, answers_of, warn_if_right_and_wrong
+from lch_lens.circuits.task_tables import read_task
 from lch_lens.data.example import Example
 from lch_lens.data.records import as_value
+from lch_lens.engine.layout import plain
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models.tokens import Chat
 
-Answer = str | int | frozenset[str | int] | tuple[str | int, ...]
 Metric = Literal["logit_diff", "prob_diff", "kl"] | Callable[..., Tensor] | None
 EXAMPLE_PAIRS = 288
+
+
+class Unpadded(Example):
+    """Tokens that a mask has said are all real."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Task:
         prompts: Texts, token tensors or images: one, a list, a tensor with a row for each, or a tokenizer's output.
         counterfactuals: For each prompt, one of the same length in which the behaviour is absent or reversed.
         toward: The right answer, or a list with one for each prompt. An answer is a token, its number, a class, a `set`
-            of tokens, or a text of several tokens. Within the list, a list is a set and a tuple is a continuation.
+            of answers, or a text of several tokens. Within the list, a list is a set and a tuple is a continuation.
         versus: The wrong answer, likewise.
         metric: Left out, or "logit_diff": the logit of `toward` less that of `versus`, or else less the mean logit. A
             set's logit is its log-sum-exp, and a continuation's is its log-probability. "prob_diff": the same in
@@ -58,8 +62,10 @@ class Task:
             function from the last token's logits, `[batch, vocab]`, to one number for each example. If it takes a
             second argument, that is the examples' indices in this task.
         skip_unequal: Leave out, and count, pairs whose halves differ in length. Otherwise they are refused.
+        align: "end" takes such pairs, and lines up their shared beginning and their endings.
+        separator: What is put before each answer that is a text and doesn't start with it, such as " ".
 
-    A task has a length, and `task[:64]` or `task[[0, 5]]` is a part of it.
+    A task has a length, and `task[:64]`, `task[[0, 5]]` or `task[mask]` is a part of it.
 
     Example:
         >>> task = lch.circuits.Task(["The keys", "The dog"], ["The key", "The dogs"], [" are", " is"], [" is", " are"])
@@ -74,7 +80,10 @@ class Task:
         metric: Metric = None,
         *,
         skip_unequal: bool = False,
+        align: Literal["end"] | None = None,
+        separator: str = "",
     ) -> None:
+        check_choice("align", align, (None, "end"))
         if not callable(metric):
             check_choice("metric", metric, (None, "logit_diff", "prob_diff", "kl"))
         if toward is None and not (callable(metric) or metric == "kl"):
@@ -83,14 +92,20 @@ class Task:
         others = [None] * len(examples) if counterfactuals is None else _examples(counterfactuals, "counterfactual")
         if len(others) != len(examples):
             raise DataError(f"There are {len(others)} counterfactuals for {len(examples)} prompts. Give one for each.")
-        answers = (_answers(name, given, len(examples)) for name, given in (("toward", toward), ("versus", versus)))
+        answers = [answers_of(*each, len(examples), separator) for each in (("toward", toward), ("versus", versus))]
+        if versus is None:
+            warn_if_right_and_wrong(toward)
         self._cases = [Case(index, *parts) for index, parts in enumerate(zip(examples, others, *answers, strict=True))]
-        self.metric, self.skip_unequal = metric or "logit_diff", skip_unequal
+        self.metric, self.skip_unequal, self.align = metric or "logit_diff", skip_unequal, align
+        # A part of the task keeps these, so that it reads its examples as the whole does.
+        rows = [each.tokens for each in (*examples, *others) if type(each) is Example and each.tokens is not None]
+        self._n_examples, self._first_tokens = len(examples), {int(row[0]) for row in rows if len(row)}
+        self._is_ragged = len({len(each.tokens) for each in examples if each.tokens is not None}) > 1
 
     @classmethod
     def load(
         cls,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | pd.DataFrame | Iterable[Mapping[str, Any]],
         prompts: str | None = None,
         counterfactuals: str | None = None,
         toward: str | None = None,
@@ -99,13 +114,17 @@ class Task:
         *,
         numbers: Literal["tokens", "text", "years"] | None = None,
         skip_unequal: bool = False,
+        align: Literal["end"] | None = None,
+        separator: str | None = None,
         encoding: str | None = None,
     ) -> Task:
         """Read a task from a table with a row for each prompt.
 
         Args:
-            path: A .csv, .tsv, .json, .jsonl or .parquet file. A prompt that names an image beside it is that image.
-            prompts: The column of the prompts. Left out, like the next three: the one with a usual name.
+            path: A .csv, .tsv, .json, .jsonl or .parquet file; a DataFrame; or a `datasets.Dataset`. A prompt that
+                names an image beside the file is that image.
+            prompts: The column of the prompts, or a part of a nested one, as "a.b". Left out, like the next three: the
+                one with a usual name.
             counterfactuals: The column of the counterfactuals, if there is one.
             toward: The column of the right answers.
             versus: The column of the wrong answers, if there is one.
@@ -113,6 +132,8 @@ class Task:
             numbers: What answers in digits are: "tokens" or classes by number; "text"; or "years", for greater-than,
                 where any later two digits are right and the others wrong. Left out: whichever the file makes plain.
             skip_unequal: As for `Task`.
+            align: As for `Task`.
+            separator: As for `Task`. Left out: a space for the published sets that need one.
             encoding: The file's, such as "cp1252". Left out: UTF-8.
 
         Returns:
@@ -123,8 +144,9 @@ class Task:
         """
         named = {"prompts": prompts, "counterfactuals": counterfactuals, "toward": toward, "versus": versus}
         needs_answers = not (callable(metric) or metric == "kl")
-        columns = read_pairs(Path(path).expanduser(), named, numbers, encoding, needs_answers=needs_answers)
-        return cls(**columns, metric=metric, skip_unequal=skip_unequal)
+        columns = read_task(path, named, numbers, encoding, needs_answers=needs_answers)
+        columns |= {} if separator is None else {"separator": separator}
+        return cls(**columns, metric=metric, skip_unequal=skip_unequal, align=align)
 
     @classmethod
     def example(cls, n: int = 48) -> Task:
@@ -158,7 +180,12 @@ class Task:
         if isinstance(which, slice):
             part._cases = self._cases[which]
         else:
-            part._cases = [self._cases[index] for index in np.atleast_1d(np.asarray(which)).tolist()]
+            indices = np.atleast_1d(plain(list(which) if isinstance(which, Iterator | set) else which))
+            if indices.dtype == bool and indices.shape == (len(self),):
+                indices = indices.nonzero()[0]
+            if indices.size and (indices.ndim > 1 or indices.dtype.kind not in "iu"):
+                raise DataError(f"A part of this task is a slice, some integers, or a mask of {len(self)} booleans.")
+            part._cases = [self._cases[index] for index in indices.tolist()]
         if not part._cases:
             raise DataError(f"That part of the task is empty. It has {len(self)} examples.")
         return part
@@ -177,12 +204,16 @@ class Task:
 
 
 def _examples(given: Any, noun: str) -> list[Example]:
+    kind = Example
+    if isinstance(given, pd.DataFrame) or hasattr(given, "column_names"):
+        raise DataError("That is a whole table. Pass it to Task.load, or pass one of its columns here.")
     if isinstance(given, Mapping) and "input_ids" in given:
-        if any(torch.as_tensor(row).any() for row in given.get("token_type_ids", ())):
+        kind = Unpadded if "attention_mask" in given else Example
+        if any(torch.as_tensor(row, device="cpu").any() for row in given.get("token_type_ids", ())):
             raise DataError("A task's prompts are single sequences, and these have token_type_ids for a second one.")
         masks = given.get("attention_mask", [[1] * len(row) for row in given["input_ids"]])
         pairs = zip(given["input_ids"], masks, strict=True)
-        given = [torch.as_tensor(row)[torch.as_tensor(mask) != 0] for row, mask in pairs]
+        given = [torch.as_tensor(row, device="cpu")[torch.as_tensor(mask, device="cpu") != 0] for row, mask in pairs]
     elif isinstance(given, Mapping) and "pixel_values" in given:
         given = given["pixel_values"]
     if isinstance(given, str | Path | Image.Image) or Chat.of(given) or (isinstance(given, Tensor) and given.ndim == 1):
@@ -190,36 +221,9 @@ def _examples(given: Any, noun: str) -> list[Example]:
     if isinstance(given, Mapping | set) or not isinstance(given, Iterable):
         raise DataError(f"Prompts are texts, token tensors or images, or a list of them, not {type(given).__name__}.")
     examples = [
-        item if isinstance(item, Example) else Example(as_value(item, f"{noun} {index}"), f"{noun} {index}")
+        item if isinstance(item, Example) else kind(as_value(item, f"{noun} {index}"), f"{noun} {index}")
         for index, item in enumerate(given)
     ]
     if not examples:
         raise DataError("The task is empty. Pass at least one prompt.")
     return examples
-
-
-def _answers(name: str, given: Any, count: int) -> Sequence[Answer | None]:
-    if isinstance(given, Tensor | np.ndarray) and given.ndim > 1:
-        raise CentroidError(
-            f"{name}= is a matrix, whose rows could be sets, continuations, or right and wrong answers. "
-            "Pass a list of sets or of tuples, or one column each as toward= and versus=."
-        )
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(given, list | tuple):
-        return [None if given is None else _answer(name, given)] * count
-    if len(given) != count:
-        raise CentroidError(
-            f"{name}= lists {len(given)} answers for {count} prompts. Give one for each, or a set for several tokens."
-        )
-    return [_answer(name, each) for each in given]
-
-
-def _answer(name: str, given: Any) -> Answer:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, set | frozenset | list | tuple | range) and given:
-        parts: list[Any] = [_answer(name, part) for part in given]
-        if all(isinstance(part, str | int) for part in parts):
-            return tuple(parts) if isinstance(given, tuple) else frozenset(parts)
-    elif (isinstance(given, str) and given) or (isinstance(given, Integral) and int(given) >= 0):
-        return given if isinstance(given, str) else int(given)
-    raise CentroidError(f"{name}= takes a token, its number, a class, a set of tokens or a text, not {given!r}.")

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
 from lch_lens.calls import warn
+from lch_lens.circuits.metrics import UsersMetric
 from lch_lens.circuits.pair_batch import PairBatch, pair_batch
 from lch_lens.circuits.pairs import Pair, prepare
 from lch_lens.circuits.task import Task
@@ -58,9 +60,14 @@ class TaskData:
         bos = bos_of(self.units.anatomy.model, self.preprocessor.known_tokenizer)
         return begins_with_bos(bos, (int(pair.tokens[0]) for pair in self.pairs if pair.tokens is not None))
 
+    @cached_property
+    def _metric(self) -> Any:
+        own = self.task.metric
+        return UsersMetric(own, self.task._n_examples, self.units.anatomy) if callable(own) else own
+
     def batch(self, pairs: Sequence[Pair]) -> PairBatch:
         """Return some pairs as one batch."""
-        return pair_batch(pairs, self.preprocessor, self.task.metric, continues=self.tail > 0)
+        return pair_batch(pairs, self.preprocessor, self._metric)
 
 
 def require_one_sequence(anatomy: Anatomy, what: str) -> None:
@@ -117,7 +124,8 @@ def task_data(
     shared = anatomy.completed(anatomy.like, model_kwargs) if not anatomy.is_encoder_decoder else model_kwargs
     if per_row := [name for name, value in shared.items() if isinstance(value, Tensor)]:
         raise CentroidError(
-            f"{per_row[0]}= can't follow the task's batches. For padding, give Task a tokenizer's output."
+            f"{per_row[0]}= can't follow the task's batches. For padding, give Task "
+            '{"input_ids": tokens, "attention_mask": mask} as its prompts.'
         )
     has_pairs = task._cases[0].counterfactual is not None
     if (
@@ -126,7 +134,9 @@ def task_data(
         raise CentroidError('This task has no counterfactuals. Give it some, or pass baseline="mean" or "zero".')
     if scope.by_position or baseline == "position_mean":
         require_one_sequence(anatomy, "by_position" if scope.by_position else "A mean for each position")
-    preprocessor = Preprocessor(anatomy, processor, None, model_kwargs)
+    if task.align and baseline == "counterfactual":
+        require_one_sequence(anatomy, 'align="end"')
+    preprocessor = Preprocessor(anatomy, processor, None, model_kwargs, continues=True)
     first = task._cases[0].prompt.value
     is_open = had_bos is not None and preprocessor.prepend_bos is None and not isinstance(first, Chat)
     if is_open and isinstance(first, str) and first:
@@ -134,7 +144,7 @@ def task_data(
         preprocessor.prepend_bos = None if has_bos in (had_bos, None) else had_bos
     units = UnitTable(anatomy, scope.kinds, scope.layers, scope.by_position)
     pairs, n_skipped = prepare(task, preprocessor, paired=baseline == "counterfactual")
-    tail = max((len(answer) - 1 for pair in pairs for answer in pair.answers), default=0)
+    tail = max(len(own) for pair in pairs for own in pair.tails)
     with (
         joined(distributed) as processes,
         processes.bar(None, label, shown=progress, delay=2, unit=" passes") as bar,

@@ -135,7 +135,7 @@ def effects(
             found = integrate_closely(experiment, n_steps)
         else:
             found = integrate(experiment, data.pairs, STEPS if task.metric == "kl" else 0)
-        table = data.units.to_frame(torch.arange(len(found.totals.total)))
+        table = data.units.to_frame(torch.arange(len(found.totals.total), device="cpu"))
         table = table.assign(effect=found.totals.mean, stderr=found.totals.stderr)
         warn_if_not_done(task, found.gaps.clean)
         noise = _make_exact(experiment, table, n_exact) if method == "exact" else math.nan
@@ -157,7 +157,7 @@ def _make_exact(experiment: Experiment, table: pd.DataFrame, n_exact: int) -> fl
     table["exact"], sizes, units = False, table["effect"].abs(), experiment.units
     best, noise = sizes.nlargest(n_exact).index, RoundingNoise(units.anatomy, experiment.processes)
     while len(best):
-        totals, ids = EffectTotals(), torch.tensor(best.to_numpy()).split(1)
+        totals, ids = EffectTotals(), torch.tensor(best.to_numpy(), device="cpu").split(1)
         for patcher in experiment.patchers(experiment.pairs):
             length = experiment.n_positions(patcher.batch)
             totals.add((patcher.clean_metric - patcher.metrics(units.mask(one, length, inside=0) for one in ids)).T)

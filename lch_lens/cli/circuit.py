@@ -37,6 +37,8 @@ def add_to(commands: Any) -> None:
     add("--metric", choices=["logit_diff", "prob_diff", "kl"], default="logit_diff")
     add("--limit", type=count, default=128, metavar="N", help="take only the task's first N pairs (default: 128)")
     add("--skip-unequal", action="store_true", help="leave out pairs whose halves differ in length")
+    add("--align", choices=["end"], help="take such pairs, and line up their endings")
+    add("--separator", metavar="TEXT", help='what to put before each answer, such as " "')
     arguments.add_encoding(add)
     arguments.add_prepend_bos(add)
     add = parser.add_argument_group("the circuit").add_argument
@@ -95,7 +97,8 @@ def _task(args: argparse.Namespace) -> tuple[Task, str]:
         raise CentroidError("Give one table, or one prompt and its counterfactual. Put quotes around each prompt.")
     if any(is_table):
         whole = Task.load(
-            args.input[0], **pick(args, "prompts counterfactuals toward versus metric numbers skip_unequal encoding")
+            args.input[0],
+            **pick(args, "prompts counterfactuals toward versus metric numbers skip_unequal align separator encoding"),
         )
         rest = f": its first {args.limit} of {len(whole):,} rows (--limit takes more)" * (len(whole) > args.limit)
         return whole[: args.limit], args.input[0] + rest
@@ -112,7 +115,7 @@ def _task(args: argparse.Namespace) -> tuple[Task, str]:
             f"{args.input[0]!r} is no file, so it is taken as a prompt. Give the right answer, as in "
             '--toward " Mary" --versus " John"; or --metric kl.'
         )
-    return Task(*args.input, **pick(args, "toward versus metric")), "one example"
+    return Task(*args.input, **pick(args, "toward versus metric align"), separator=args.separator or ""), "one example"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -167,7 +170,7 @@ def _first_example(task: Task, model: Any) -> str:
     def spelt(answer: Any) -> str:
         if isinstance(answer, int) and getattr(model, "tokenizer", None) is not None:
             return repr(vocabulary_texts(model.tokenizer, [answer])[0])
-        return f"any of {len(answer)} tokens" if isinstance(answer, frozenset) else repr(answer)
+        return f"any of {len(answer)} answers" if isinstance(answer, frozenset) else repr(answer)
 
     prompt, other, *answers = task[0].to_frame().to_numpy().tolist()[0]
     text = " -> ".join(

@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _targets(args: argparse.Namespace) -> dict[str, Any]:
     """Return --toward and --versus. One that names a column of the table stands for each example's own answer."""
-    from lch_lens.data.answer_files import answers_in
+    from lch_lens.data.answers import answers_in
     from lch_lens.data.sources import has_column
     from lch_lens.data.text_files import TABLE_SUFFIXES, TextFile, kind_of
 

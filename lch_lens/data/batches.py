@@ -48,7 +48,11 @@ class Preprocessor:
         processor: Any = None,
         max_tokens: int | None = None,
         kwargs: Mapping[str, Any] | None = None,
+        *,
+        continues: bool = False,
     ) -> None:
+        """If it `continues`, a chat that ends with the assistant's words ends within that turn."""
+        self.continues = continues
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
         self.anatomy, self._given, self.max_tokens, self.kwargs = anatomy, processor, max_tokens, dict(kwargs or {})
@@ -129,10 +133,9 @@ class Preprocessor:
 
     def tokens(self, text: str, *, enough: int | None = None) -> Tensor:
         """Return a text's tokens: all of them, or at least one more than `enough` or `max_tokens`."""
-        ids = to_tokens(
-            self.anatomy.model, self.tokenizer, text, self.prepend_bos, self.max_tokens, self.max_tokens or enough
-        )
-        return torch.tensor(ids, dtype=torch.long)
+        limits = self.max_tokens, self.max_tokens or enough
+        ids = to_tokens(self.anatomy.model, self.tokenizer, text, self.prepend_bos, *limits, continues=self.continues)
+        return torch.tensor(ids, dtype=torch.long, device="cpu")
 
     def tensor(self, example: Example) -> Tensor:
         """Return one example as the model takes it, without a batch axis."""

@@ -32,6 +32,12 @@ class Example:
     columns: Mapping[str, Any] = field(default_factory=dict)
     """Beside tokens, the row's other lists of numbers, such as `token_type_ids`. A model gets those that it takes."""
 
+    @property
+    def tokens(self) -> Int[Tensor, " pos"] | None:
+        """The value, if it is tokens."""
+        value = self.value
+        return value if isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point() else None
+
 
 @dataclass(frozen=True)
 class Source:
@@ -86,7 +92,7 @@ def add_to_digest(total: Any, example: Example) -> None:
     total.update(f"{len(content)} {example.label!r}".encode())
     total.update(content)
     for name in ("token_type_ids", "position_ids", "decoder_input_ids", "pixel_values"):
-        if name in example.columns and (column := torch.as_tensor(example.columns[name])).any():
+        if name in example.columns and (column := torch.as_tensor(example.columns[name], device="cpu")).any():
             total.update(name.encode() + _content(column))
 
 

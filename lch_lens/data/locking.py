@@ -25,8 +25,11 @@ def locked(folder: Path, processes: Processes) -> Iterator[bool]:
             stack.enter_context(filelock.FileLock(folder / name, timeout=0))
         except filelock.Timeout:
             raise DataError(
-                f"Another job is writing to {folder}. Wait for it or stop it, or name another folder."
+                f"Another job is writing to {folder}. Wait for it or stop it, or name another folder. Where a file "
+                f"system has no locks, a killed job leaves {folder / name}: if none is running, delete that."
             ) from None
+        except (OSError, NotImplementedError) as error:
+            raise DataError(f"{folder / name} can't be locked: {error}. Name a folder on another disk.") from error
 
     def begin() -> bool:
         if folder.exists() and not folder.is_dir():

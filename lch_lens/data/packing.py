@@ -22,10 +22,8 @@ def is_empty(example: Example) -> bool:
 
 
 def _tokens(example: Example, preprocessor: Preprocessor) -> Int[Tensor, " pos"] | None:
-    value = preprocessor.tokens(example.value) if isinstance(example.value, str) else example.value
-    return (
-        value.cpu().long() if isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point() else None
-    )
+    tokens = preprocessor.tokens(example.value) if isinstance(example.value, str) else example.tokens
+    return None if tokens is None else tokens.cpu().long()
 
 
 def pieces_of(example: Example, preprocessor: Preprocessor) -> list[Example]:
@@ -60,16 +58,18 @@ def packed(source: Source, preprocessor: Preprocessor, size: int) -> Source:
             if (tokens := _tokens(example, preprocessor)) is None:
                 raise DataError(f"Only texts and tokens can be packed, and {example.name} is neither. Leave out pack.")
             if names := [
-                name for name in preprocessor.taken_columns(example) if torch.as_tensor(example.columns[name]).any()
+                name
+                for name in preprocessor.taken_columns(example)
+                if torch.as_tensor(example.columns[name], device="cpu").any()
             ]:
                 raise DataError(f"Packing would lose the {names[0]!r} of {example.name}. Leave out pack (--pack).")
             tokens = tokens[int(int(tokens[0]) == separator()[0, 0]) :]
-            yield torch.stack([tokens, torch.full_like(tokens, index), torch.arange(len(tokens))], dim=1)
+            yield torch.stack([tokens, torch.full_like(tokens, index), torch.arange(len(tokens), device="cpu")], dim=1)
 
     def separator() -> Int[Tensor, "1 3"]:
         if (bos := bos_of(model, preprocessor.known_tokenizer)) is None:
             raise CentroidError("Packing parts documents with BOS, and this model has none. Leave out pack (--pack).")
-        return torch.tensor([[bos, -1, -1]])
+        return torch.tensor([[bos, -1, -1]], device="cpu")
 
     def context_from(rows: Int[Tensor, "pos 3"]) -> Example:
         name = f"the context that starts in document {int(rows[0, 1])}"
@@ -77,7 +77,7 @@ def packed(source: Source, preprocessor: Preprocessor, size: int) -> Source:
         return Example(rows[:, 0].contiguous(), name, origin=rows[:, 1:])
 
     def read() -> Iterator[Example]:
-        waiting = torch.empty(0, 3, dtype=torch.long)
+        waiting = torch.empty(0, 3, dtype=torch.long, device="cpu")
         for rows in stream():
             waiting = torch.cat([waiting, separator(), rows]) if len(waiting) else rows
             while len(waiting) >= size - 1:

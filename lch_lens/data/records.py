@@ -84,7 +84,7 @@ def from_record(record: Mapping[str, Any], columns: tuple[str, str | None], name
     lists = {key: each for key, each in record.items() if isinstance(each, list | np.ndarray | Tensor)}
     others = {key: each for key, each in lists.items() if key not in (*columns, "attention_mask", "labels")}
     if "attention_mask" in lists:  # The row was padded when it was tokenised.
-        if (real := torch.as_tensor(as_value(lists["attention_mask"], name)).bool()).shape != value.shape:
+        if (real := torch.as_tensor(as_value(lists["attention_mask"], name), device="cpu").bool()).shape != value.shape:
             raise DataError(f"The attention_mask of {name} isn't as long as its tokens. Tokenise it again.")
         follow = (key for key, each in others.items() if is_by_token(key, each, len(value)))
         value, others = value[real], others | {key: list(compress(others[key], real.tolist())) for key in follow}
@@ -126,7 +126,7 @@ def as_value(item: Any, name: str, *, allow_empty: bool = False) -> Value:
     if isinstance(item, list | np.ndarray):
         try:
             if np.asarray(item).dtype.kind in "iufb":
-                return torch.tensor(item)
+                return torch.tensor(item, device="cpu")
         except (ValueError, RuntimeError):
             raise DataError(
                 f"The input of {name} is ragged: its lists differ in length or in depth. Correct it."

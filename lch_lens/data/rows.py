@@ -153,7 +153,7 @@ class RowMaker:
         is_dense = len(example) == places.numel()
 
         def as_rows(tensor: Tensor) -> Tensor:
-            rows = tensor.reshape(*places.shape, -1)
+            rows = tensor.to(places.device).reshape(*places.shape, -1)
             return rows.flatten(end_dim=1) if is_dense else rows[example, column]
 
         activations = []

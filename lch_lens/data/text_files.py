@@ -103,9 +103,9 @@ class TextFile:
     def _json_rows(self, wanted: Sequence[str]) -> Iterator[Row]:
         filled = (line.strip() for _, line in self.numbered_lines(LONGEST_ARRAY) if line.strip())
         first = next(filled, "")
-        is_one_value = first.startswith("[") or first == "{" or ('"data"' in first and not next(filled, ""))
+        is_one_value = first.startswith("[") or not (next(filled, "") and first.endswith(("}", '"')))
         rows: Any = ((_parsed(line, name), name) for line, name in self.lines())
-        if kind_of(self.path) == ".json" and is_one_value:
+        if kind_of(self.path) == ".json" and first and is_one_value:
             whole = io.StringIO()
             for _, line in self.numbered_lines(LONGEST_ARRAY):
                 if whole.tell() + whole.write(line) > LONGEST_ARRAY:
@@ -159,12 +159,18 @@ class TextFile:
 
 
 def _listed(value: Any, wanted: Sequence[str]) -> list[Any]:
-    """Return the rows in a file's one value. An object is itself a row, unless it only wraps those under "data"."""
+    """Return the rows in a file's one value. An object is itself a row, unless it is pandas' or only wraps a list."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
-    data: Any = value.get("data")
-    has_rows = isinstance(data, list) and all(isinstance(row, dict) for row in data) and not Chat.of(data)
-    return data if has_rows and not any(key.strip().casefold() in wanted for key in value) else [value]
+    if value and all(isinstance(own, dict) and all(map(str.isdecimal, own)) for own in value.values()):
+        indices = dict.fromkeys(index for own in value.values() for index in own)
+        return [{name: own.get(index) for name, own in value.items()} for index in indices]
+    lists = {key: own for key, own in value.items() if isinstance(own, list) and own and not Chat.of(own)}
+    tables = {key: own for key, own in lists.items() if all(isinstance(row, dict) for row in own)}
+    is_row = any(key.strip().casefold() in wanted for key in value.keys() - tables.keys())
+    return (
+        [value] if is_row or not ("data" in tables or len(tables) == 1) else tables.get("data", *[*tables.values()][:1])
+    )
 
 
 def _parsed(text: str, name: str) -> Any:

@@ -50,6 +50,8 @@ class _PatternWatcher(TorchFunctionMode):
             self.pattern = result
         elif self.is_on and func is functional.scaled_dot_product_attention and len(args) >= 3:
             batch, heads, length, _ = args[2].shape
-            identity = repeat(torch.eye(length).to(args[2]), "key d -> batch head key d", batch=batch, head=heads)
+            identity = repeat(
+                torch.eye(length, device="cpu").to(args[2]), "key d -> batch head key d", batch=batch, head=heads
+            )
             self.pattern = func(args[0], args[1], identity, *args[3:], **kwargs or {})
         return result

@@ -214,7 +214,7 @@ class AutogradReader(Reader):
         return centroid.clone(memory_format=torch.contiguous_format) if real is None else centroid.where(real, 0)
 
     def _check_against_random_readout(self, centroid: Tensor, pull_back: Callable[[Tensor], Tensor], v: Tensor) -> None:
-        noise = torch.randn(v.shape, generator=torch.Generator().manual_seed(0)).to(v)
+        noise = torch.randn(v.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(v)
         if is_rounding_error(centroid, pull_back(v * noise)):
             raise self.cancelled()
 

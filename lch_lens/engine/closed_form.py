@@ -245,9 +245,9 @@ class _MlpReader(AutogradReader):
         self.require_connected(end)
         live, post, edges = self._hidden.weights(), self._seen["post"], self._inner_edges
         inputs = [edges[name] for name in ("pre", "up") if name in edges]
-        u = torch.randn(end.shape[-1], generator=torch.Generator().manual_seed(0)).to(end)
+        u = torch.randn(end.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu").to(end)
         # Each row has its own factor, so that an edit which mixes positions shows too.
-        factors = (2 + torch.arange(end.numel() // len(u)).cos()).to(end).view(*end.shape[:-1], 1)
+        factors = (2 + torch.arange(end.numel() // len(u), device="cpu").cos()).to(end).view(*end.shape[:-1], 1)
         wanted = [*self._edges, edges["post"], *inputs]
         at_start, at_post, *gains = torch.autograd.grad(end, wanted, factors * u, retain_graph=True, allow_unused=True)
         if at_start is None or at_post is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -53,20 +54,19 @@ class WholeSequence(LatestPass):
 
     def begin(self, forward: ForwardPass) -> None:
         now, last = forward.input, self._last
+        # Its passes may each go on from the last, and it may still end by choosing among them.
+        if any("beam_search" in frame.f_code.co_name for frame, _ in traceback.walk_stack(None) if last is None):
+            raise _not_one_sequence()
         if last is not None and last.main is not None and now.main is not None:
             if now.n_past:
                 keys = first_keys(now.cache)
-                is_reordered = keys is not None and self._keys is not None and keys.data_ptr() != self._keys.data_ptr()
+                is_reordered = keys is not None and self._keys is not None and not torch.equal(keys, self._keys)
                 goes_on = now.n_past == last.n_past + last.main.shape[1] and not is_reordered
             else:
                 goes_on = not last.n_past and torch.equal(now.main[:, : last.main.shape[1]], last.main)
                 super().begin(forward)
             if not goes_on:
-                raise CentroidError(
-                    'keep="all" follows one sequence in each row, and this pass doesn\'t go on from the last. '
-                    "Beam search and assisted decoding reorder or take back tokens: pass their finished text to "
-                    "compute_centroids. For a second generation, open a new block."
-                )
+                raise _not_one_sequence()
         self._last, self._keys = now, None
 
     def add(self, forward: ForwardPass, span: Span) -> None:
@@ -78,6 +78,12 @@ class WholeSequence(LatestPass):
         super().add(forward, span)
 
     def end(self, forward: ForwardPass) -> None:
-        self._keys = first_keys(
-            forward.caches[-1] if forward.caches else None
-        )  # Held, so that no other tensor can take its address.
+        self._keys = first_keys(forward.caches[-1] if forward.caches else None)
+
+
+def _not_one_sequence() -> CentroidError:
+    return CentroidError(
+        'keep="all" follows one sequence in each row, and this pass doesn\'t go on from the last. Beam search and '
+        "assisted decoding reorder or take back tokens: pass their finished text to compute_centroids. For a second "
+        "generation, open a new block."
+    )

@@ -40,7 +40,7 @@ class Graph:
         self._abandoned = ExitStack()
         self._differentiable: set[type] = set()
         with torch.inference_mode(False):
-            self._anchor = torch.empty(0, requires_grad=True)
+            self._anchor = torch.empty(0, requires_grad=True, device="cpu")
 
     def guard(self, stack: ExitStack) -> None:
         """Restore the thread's mode when `stack` closes, however a pass was cut short."""

@@ -31,6 +31,8 @@ def plain(value: Any) -> Any:
     """Return positions, or any other index or tensor, as JSON holds them."""
     if isinstance(value, slice):
         return {"slice": plain([value.start, value.stop, value.step])}
+    if isinstance(value, range) and value[2**24 :]:
+        raise CentroidError(f"{value} is longer than any input. For all positions from one on, pass a slice.")
     if isinstance(value, list | tuple | range):
         return [plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

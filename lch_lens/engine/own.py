@@ -185,7 +185,7 @@ class OwnAttention(TorchFunctionMode):
 
     def _is_tight(self, at_once: PullBack, whole: PullBack, end: Tensor, v: Tensor, columns: _Columns) -> bool:
         """Return whether no gradient passes between positions, and the last one's is what it is without the hooks."""
-        anatomy, places = self.forward.anatomy, torch.arange(columns.length)
+        anatomy, places = self.forward.anatomy, torch.arange(columns.length, device="cpu")
         is_as_written = runs_only_library_code(anatomy.modules, self.forward.caching)
         known, structure = _TIGHT.setdefault(anatomy.root, set()), structure_of(end)
         if columns.length == 1 or (is_as_written and structure in known):
@@ -194,8 +194,8 @@ class OwnAttention(TorchFunctionMode):
         sets = [(places >> bit) % 2 == side for bit in range((columns.length - 1).bit_length()) for side in (0, 1)]
         is_general = is_as_written and columns.length >= _LONG_ENOUGH
         if is_general:
-            sets = [torch.tensor([0, 1, 0, 0, 1, 1, 1, 0], dtype=torch.bool)[(places + places // 8) % 8]]
-        u = torch.randn(v.shape[-1], generator=torch.Generator().manual_seed(0)).to(v).expand_as(v)
+            sets = [torch.tensor([0, 1, 0, 0, 1, 1, 1, 0], dtype=torch.bool, device="cpu")[(places + places // 8) % 8]]
+        u = torch.randn(v.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu").to(v).expand_as(v)
         u = u if (real := columns.end.mask(v)) is None else u * real
         for chosen in sets:
             found = at_once(columns.at_end(u, chosen))
@@ -229,8 +229,10 @@ class _Columns:
 
     def one_by_one(self, whole: PullBack, pos: Pos, v: Tensor) -> Tensor:
         """Return own centroids by one backward pass for each position."""
-        places, total = torch.arange(self.length), v.new_zeros(())
-        wanted = TokenLayout("", 1, self.end.token_mask).mask(torch.empty(len(v), self.length), pos, "pos")
+        places, total = torch.arange(self.length, device="cpu"), v.new_zeros(())
+        wanted = TokenLayout("", 1, self.end.token_mask).mask(
+            torch.empty(len(v), self.length, device="cpu"), pos, "pos"
+        )
         for column in tqdm(
             places if wanted is None else places[wanted.any(dim=0)], "Own centroids", delay=2, leave=False
         ):

@@ -78,7 +78,7 @@ def direction(
 
 def reads_the_mean(readout: Callable[[Tensor], Tensor], end: Tensor, v: Tensor) -> Bool[Tensor, ""]:
     """Return whether a function's gradient `v` would be another if each vector of `end` had another mean."""
-    shifts = torch.randn((*end.shape[:-1], 1), generator=torch.Generator().manual_seed(0)).to(end)
+    shifts = torch.randn((*end.shape[:-1], 1), generator=torch.Generator().manual_seed(0), device="cpu").to(end)
     moved, small = _gradient(readout, end + shifts * end.std()).float(), 8 * tolerance(end.dtype)
     v = v.float()
     return (v.sum(dim=-1).abs() > small * v.abs().sum(dim=-1)).any() | ((moved - v).norm() > 10 * small * v.norm())

@@ -78,7 +78,7 @@ class Replay:
     def _reproduces(self) -> bool:
         """Return whether an unchanged copy gives the real centroid, in a batch with a changed one."""
         truth = self.centroid.flatten()
-        offsets = torch.stack([torch.arange(len(truth)).cos(), torch.zeros(len(truth))])
+        offsets = torch.stack([torch.arange(len(truth), device="cpu").cos(), torch.zeros(len(truth), device="cpu")])
         error = (self.centroids(offsets)[1] - truth).float().norm()
         return bool(error <= max(1e-3, 8 * tolerance(truth.dtype)) * truth.float().norm())
 

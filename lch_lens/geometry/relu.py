@@ -128,7 +128,7 @@ def relu_regions(
     if grid > MOST_GRID or not all(np.shape(side) == (2,) and side[0] < side[1] for side in (x, y)):
         raise CentroidError(f"grid is at most {MOST_GRID} points a side, and x and y are each a range, (low, high).")
     check_deterministic(anatomy_of(model).modules)
-    corners = torch.tensor([[0.0, 0], [1, 0], [0, 1]]) if plane is None else torch.stack(list(plane))
+    corners = torch.tensor([[0.0, 0], [1, 0], [0, 1]], device="cpu") if plane is None else torch.stack(list(plane))
     if len(corners) != 3:
         raise CentroidError(f"A plane goes through three examples, not {len(corners)}.")
     corners, xs, ys = corners.to(next(model.parameters())), np.linspace(*x, grid), np.linspace(*y, grid)

@@ -106,7 +106,7 @@ class Tail:
         Args:
             activations: `[example, d]`. Left out: the tail's own.
         """
-        rows = self.activations if activations is None else torch.as_tensor(activations)
+        rows = self.activations if activations is None else torch.as_tensor(activations, device=self.activations.device)
         if rows.shape != self.activations.shape:
             raise CentroidError(f"These activations must have the shape {tuple(self.activations.shape)}.")
         return torch.cat(list(map(self._logits, self._batches, rows.split(list(map(len, self._batches))))))
@@ -119,8 +119,8 @@ class Tail:
             points: `[point, d]`.
         """
         distances = (self.activations - self.activations.mean(dim=0)).norm(dim=1)
-        (context,) = self._subset(torch.arange(len(self)) == distances.argmin())._batches
-        parts = torch.as_tensor(points).split(self._size)
+        (context,) = self._subset(torch.arange(len(self), device="cpu") == distances.argmin())._batches
+        parts = torch.as_tensor(points, device=self.activations.device).split(self._size)
         return torch.cat([self._logits(context.repeated(len(part)), part) for part in parts])
 
     def gradients(self) -> dict[str, Float[Tensor, "example d"]]:
@@ -165,12 +165,12 @@ def _readouts(preprocessor: Preprocessor, logits: Any, width: int) -> tuple[list
         logits = dict(zip(names, range(width), strict=True))
     if not 0 < len(logits) <= _MOST_FEATURES:
         raise CentroidError(f"logits must name from 1 to {_MOST_FEATURES} features, not {len(logits)}.")
-    readouts = torch.zeros(len(logits), width)
+    readouts = torch.zeros(len(logits), width, device="cpu")
     for readout, (name, logit) in zip(readouts, logits.items(), strict=True):
         numbers = [
             logit_number(preprocessor, "logits", each) for each in (logit if isinstance(logit, tuple) else [logit])
         ]
         if len(set(numbers)) != len(numbers) or len(numbers) not in (1, 2) or max(numbers) >= width:
             raise CentroidError(f"The logits of {name!r} must be one, or two different, of this model's {width}.")
-        readout[numbers] = torch.tensor([1.0, -1.0])[: len(numbers)]
+        readout[numbers] = torch.tensor([1.0, -1.0], device="cpu")[: len(numbers)]
     return list(map(str, logits)), readouts

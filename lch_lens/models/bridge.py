@@ -12,7 +12,7 @@ from torch import nn
 
 from lch_lens.errors import SpanError
 from lch_lens.models.checkpoint import Processing, any_of_each, is_centred
-from lch_lens.models.heads import no_heads
+from lch_lens.models.heads import count_heads, no_heads
 from lch_lens.models.mlp import Linear, Mlp, takes_residual
 from lch_lens.models.module import loose_mlp
 from lch_lens.models.sites import Site
@@ -72,7 +72,8 @@ class BridgeAnatomy(TransformerLensAnatomy):
     def _heads_of(self, layer: int, name: str, attn: Any) -> Units:
         if (projection := attn._modules.get("o")) is None or (own := linear_map(projection)) is None:
             raise no_heads(layer)
-        site, count = Site(f"blocks.{layer}.{name}.hook_z", projection.hook_in, tokenwise=True), self.model.cfg.n_heads
+        site = Site(f"blocks.{layer}.{name}.hook_z", projection.hook_in, tokenwise=True)
+        count = count_heads(layer, attn, own.shape[0], self.model.cfg)
         return Units("heads", layer, self._guarded(site), count, own.shape[0] // count, lambda: own.read()[0])
 
     def _block(self, layer: int) -> tuple[Site, Site]:

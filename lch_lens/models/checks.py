@@ -61,6 +61,11 @@ def check_input(root: nn.Module, input: Any) -> None:
 def check_deterministic(modules: Iterable[nn.Module]) -> None:
     """Refuse a model whose function is random, or mixes the examples of a batch."""
     for module in modules:
+        if module.training and vars(module).get("gradient_checkpointing"):
+            raise CentroidError(
+                "Gradient checkpointing is active, which runs layers twice and hides their tensors from autograd. "
+                "Call model.eval() first."
+            )
         if module.training and (cause := _training_behaviour(module)):
             raise CentroidError(
                 f"{cause} is active in {type(module).__name__}, so the model isn't one fixed function "

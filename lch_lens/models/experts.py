@@ -147,7 +147,9 @@ def mixture_of(mlp: Mlp) -> Mixture | None:
         if not guesses:
             return None
         w_pre = guesses[0].experts()[0].pre[0]
-        x = torch.randn(1, 4, len(w_pre), generator=torch.Generator().manual_seed(0)).to(like_weights(module))
+        x = torch.randn(1, 4, len(w_pre), generator=torch.Generator().manual_seed(0), device="cpu").to(
+            like_weights(module)
+        )
         actual: Any = main_output(unhooked_copy(module)(x.clone()))
         return next((guess for guess in guesses if guess.reproduces(guess.values(x), actual)), None)
 

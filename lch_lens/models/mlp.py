@@ -22,6 +22,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lch_lens.models.checks import check_deterministic
 from lch_lens.models.sites import Site, home_of, is_hook_point, main_output, own_forward, unhooked_copy
 from lch_lens.models.weights import LinearMap, like_weights, linear_map, unknown_quantised
 
@@ -149,6 +150,7 @@ class Mlp:
         guesses = list(product(layouts, map(_without_side_effects, self._activations()))) if layouts else []
         if not guesses:
             return None
+        check_deterministic(self.body)
         like = like_weights(self.parts[0])
         if layouts[0][0].map.is_quantised:
             like = like.new_empty(0, device=next(self.parts[0].parameters()).device)
@@ -286,9 +288,11 @@ def _first_that_reproduces(
         return [part if part is None else part.to(like.dtype) for part in own.read()]
 
     w_first = read(guesses[0][0][0].map)[0]
-    x = torch.randn(1, len(_TEST_SIZES), len(w_first), generator=torch.Generator().manual_seed(0)).to(w_first)
+    x = torch.randn(1, len(_TEST_SIZES), len(w_first), generator=torch.Generator().manual_seed(0), device="cpu").to(
+        w_first
+    )
     size = (x @ w_first).float().square().mean(-1, keepdim=True).sqrt()
-    x = (x * torch.tensor(_TEST_SIZES).to(size)[:, None] / size.where(size > 0, 1)).to(w_first)
+    x = (x * torch.tensor(_TEST_SIZES, device="cpu").to(size)[:, None] / size.where(size > 0, 1)).to(w_first)
     actual: Any = x.clone()
     for twin in twins:
         actual = main_output(twin(actual, *[torch.zeros_like(x)] * takes_residual(twin)))

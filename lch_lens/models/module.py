@@ -11,7 +11,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
 
-from torch import nn
+from jaxtyping import Int
+from torch import Tensor, nn
 
 from lch_lens.calls import warn
 from lch_lens.errors import CentroidError, SpanError
@@ -173,6 +174,8 @@ class ModuleAnatomy(Anatomy):
                 "Call model(...) itself, under `with model.hooks(...)` if you need hooks."
             )
         mask = super().token_mask(given, text_lengths)
+        if given.mask is None and given.tokens is not None and min(given.tokens.shape) > 1:
+            self._warn_if_padded(given.tokens)
         is_shifted = mask is not None and not (given.has_position_ids or mask[:, 0].all())
         if is_shifted and any(name.endswith(("wpe", "position_embeddings")) for name in self._points):
             warn(
@@ -180,6 +183,17 @@ class ModuleAnatomy(Anatomy):
                 "Pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0), or pad on the right."
             )
         return mask
+
+    def _warn_if_padded(self, tokens: Int[Tensor, "batch pos"]) -> None:
+        """People pad with the end of text where there is no pad token."""
+        ids = (getattr(self._config, name, None) for name in ("pad_token_id", "eos_token_id"))
+        if (pad := next((own for own in ids if isinstance(own, int)), None)) is not None:
+            at_ends = tokens.cpu().numpy()[:, [0, 1, -1]] == pad
+            if (at_ends.any(axis=0) & ~at_ends.all(axis=0)).any():
+                warn(
+                    f"Some of these rows begin or end with token {pad}, which may be padding, and it is read as text. "
+                    "Pass attention_mask= to say which tokens are real."
+                )
 
 
 def _child(module: nn.Module, names: tuple[str, ...]) -> str | None:

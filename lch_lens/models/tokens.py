@@ -28,26 +28,48 @@ class Chat(str):
             return None
         return cls(json.dumps(list(map(dict, messages)), ensure_ascii=False, default=str))
 
-    def rendered(self, tokenizer: Any) -> str:
-        """Return the text that the model reads. Unless the assistant spoke last, it ends where the reply begins."""
+    @property
+    def prefill(self) -> str:
+        """What the assistant has said of its reply, if it spoke last."""
+        last = json.loads(self)[-1]
+        return last["content"] if last["role"] == "assistant" and isinstance(last["content"], str) else ""
+
+    def rendered(self, tokenizer: Any, *, continues: bool = False) -> str:
+        """Return the text that the model reads. Unless the assistant spoke last, it ends where the reply begins.
+
+        Args:
+            continues: Whether a last message of the assistant's is the start of its reply, and not a finished turn.
+        """
         if not getattr(tokenizer, "chat_template", None):
             raise DataError("This model's tokenizer has no chat template, so it can't take messages. Pass texts.")
         messages = json.loads(self)
         is_open = messages[-1]["role"] != "assistant"
+        if continues and not is_open and messages[-1]["content"]:
+            return tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True)
+        if continues and not is_open:
+            messages, is_open = messages[:-1], True
         return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open)
 
 
 def to_tokens(
-    model: Any, tokenizer: Any, text: str, prepend_bos: bool | None, max_tokens: int | None, enough: int | None
+    model: Any,
+    tokenizer: Any,
+    text: str,
+    prepend_bos: bool | None,
+    max_tokens: int | None,
+    enough: int | None,
+    *,
+    continues: bool = False,
 ) -> list[int]:
     """Return a text's tokens, with BOS as the model's own library has it unless `prepend_bos` says, but never twice.
 
     Args:
         max_tokens: Where a tokenizer that ends a text with a token of its own is to cut it. The caller cuts the rest.
         enough: If the text has more tokens than this, the last ones aren't needed.
+        continues: As in `Chat.rendered`.
     """
     is_chat, bos = isinstance(text, Chat), bos_of(model, tokenizer)
-    text = text.rendered(tokenizer) if isinstance(text, Chat) else text
+    text = text.rendered(tokenizer, continues=continues) if isinstance(text, Chat) else text
     text = text if enough is None else _start_of(text, tokenizer, enough)
     if len(text) > LONGEST_TEXT:
         raise DataError(f"A text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}. Split it.")

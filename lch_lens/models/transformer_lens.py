@@ -79,7 +79,7 @@ class TransformerLensAnatomy(Anatomy):
             return None
         if original is None or original.main_input_name != "input_ids" or self.is_encoder_decoder:
             return None
-        tokens = torch.arange(2, 10)[None]
+        tokens = torch.arange(2, 10, device="cpu")[None]
         live = untapped(partial(torch.no_grad()(self.root.__call__), tokens.to(self.like.device)))
         outputs = torch.no_grad()(original.__call__)(tokens), live
         theirs, own = (cast(Tensor, main_output(output)).cpu().float() for output in outputs)
@@ -139,7 +139,7 @@ class TransformerLensAnatomy(Anatomy):
         if heads.writer is None:
             return True
         rows = heads.writer()[: heads.width].detach().float()
-        return bool((rows @ rows.T - torch.eye(heads.width).to(rows)).abs().max() < 0.05)
+        return bool((rows @ rows.T - torch.eye(heads.width, device="cpu").to(rows)).abs().max() < 0.05)
 
     def lost_row_sums(self, located: Located, later: Later) -> list[tuple[Site, Tensor]]:
         what, layers = f"The centroid of {located.span}", range(located.span._layers[0], located.span._layers[1] + 1)
@@ -265,7 +265,7 @@ class TransformerLensAnatomy(Anatomy):
         if is_also_text:
             # A tokenizer pads to the longest text. If one token follows that, it is an end of text.
             lengths += lengths.max() == len(columns) - 1
-            leading &= tokenizer.padding_side == "left"
+            leading &= tokenizer.padding_side == "left" or not leading.all()
         real = columns < lengths
         if leading.any() or (not self.is_causal and not real.all()):
             raise CentroidError(

@@ -43,7 +43,7 @@ def computes(linear: nn.Module, own: LinearMap, like: Tensor) -> bool:
         return False
     with torch.no_grad():
         weight, bias = own.read()
-        x = torch.arange(len(weight)).cos().to(like.dtype).to(weight.device)[None, None]
+        x = torch.arange(len(weight), device="cpu").cos().to(like.dtype).to(weight.device)[None, None]
         actual, expected = unhooked_copy(linear)(x).float(), x @ weight + (0 if bias is None else bias)
     return actual.shape == expected.shape and bool(
         (actual - expected).norm() <= 4 * tolerance(like.dtype) * actual.norm()

@@ -65,7 +65,7 @@ def like_weights(root: nn.Module) -> Tensor:
                 return torch.empty(
                     0, dtype=weight.dtype, device=weight.device if hook is None else hook.execution_device
                 )
-    return torch.empty(0)
+    return torch.empty(0, device="cpu")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.units import HEADS, Units
+from lch_lens.patching.batch import PatchBatch
 from lch_lens.patching.units import UnitSet, UnitTable
 
 BaselineName = Literal["counterfactual", "mean", "position_mean", "zero"]
@@ -34,7 +35,7 @@ class Baseline(Protocol):
     def first_position(self) -> int:
         """The first at which anything is edited."""
 
-    def values(self, units: UnitSet, counterfactuals: Batch | None) -> Sequence[Value]:
+    def values(self, units: UnitSet, batch: PatchBatch) -> Sequence[Value]:
         """Return one for each of the units' sites, on one batch."""
 
     def unchanged(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
@@ -46,13 +47,16 @@ class Counterfactual:
 
     name, first_position = "counterfactual", 0
 
-    def values(self, units: UnitSet, counterfactuals: Batch | None) -> list[Tensor]:
-        assert counterfactuals is not None
-        return [each.tensor for each in units.read(counterfactuals)]
+    def values(self, units: UnitSet, batch: PatchBatch) -> list[Tensor]:
+        assert batch.counterfactuals is not None
+        found = [each.tensor for each in units.read(batch.counterfactuals)]
+        if batch.alignment is None:
+            return found
+        return [own.take_along_dim(batch.alignment[..., None].to(own.device), dim=1) for own in found]
 
     def unchanged(self, prompt: Tensor, counterfactual: Tensor | None) -> int:
         assert counterfactual is not None
-        return int((prompt == counterfactual).cumprod(dim=0).sum())
+        return int((prompt == counterfactual).cumprod(dim=0).sum()) if len(prompt) == len(counterfactual) else 0
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Constant:
     """On the model's device, and in its dtype."""
     first_position: int = 0
 
-    def values(self, units: UnitSet, counterfactuals: Batch | None) -> Sequence[Value]:
+    def values(self, units: UnitSet, batch: PatchBatch) -> Sequence[Value]:
         return self.constants
 
     def unchanged(self, prompt: Tensor, counterfactual: Tensor | None) -> int:
@@ -79,16 +83,18 @@ def zero_baseline(units: UnitTable) -> Constant:
 def _zeros(anatomy: Anatomy, units: Sequence[Units]) -> list[Float[Tensor, " entry"]]:
     """Processing moves the value biases out of the heads, and one made-up example through both models shows by how
     much."""
-    zeros = [torch.zeros(each.count * each.width) for each in units]
+    zeros = [torch.zeros(each.count * each.width, device="cpu") for each in units]
     heads = [i for i, each in enumerate(units) if each.kind in HEADS]
     if not (heads and anatomy.processing):
         return zeros
     what = "A zero baseline for heads"
     original = anatomy_of(anatomy.unprocessed_model(what))
     config, weight = original.model.config, anatomy.like
-    input = torch.arange(2, 6)[None]
+    input = torch.arange(2, 6, device="cpu")[None]
     if original.model.main_input_name == "pixel_values":
-        input = torch.linspace(-1, 1, config.image_size).expand(1, config.num_channels, config.image_size, -1)
+        input = torch.linspace(-1, 1, config.image_size, device="cpu").expand(
+            1, config.num_channels, config.image_size, -1
+        )
     placed = input.to(weight) if input.is_floating_point() else input.to(weight.device)
     live = run(anatomy, Batch(placed), {i: Activation(units[i].site) for i in heads})
     sites = {i: original.units(units[i].kind, units[i].layer).site for i in heads}

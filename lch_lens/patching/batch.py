@@ -22,7 +22,8 @@ class PatchBatch:
     prompts: Batch
     metric: Metric
     counterfactuals: Batch | None = None
-    """Aligned with the prompts, token for token."""
+    alignment: Int[Tensor, "row pos"] | None = None
+    """The counterfactual's position for each of the prompt's. Left out: the same."""
     columns: Int[Tensor, "row step"] | None = None
     """Where each row's logits are read. Left out: at its last token."""
     tokens: Int[Tensor, " token"] | None = None

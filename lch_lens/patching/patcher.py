@@ -35,7 +35,7 @@ class Patcher(Generic[AnyBatch]):
             on_pass: Is told how many were run.
         """
         self.units, self.batch, self._on_pass = units, batch, on_pass
-        self._baselines = baseline.values(units, batch.counterfactuals)
+        self._baselines = baseline.values(units, batch)
         self._first_position = baseline.first_position if batch.offsets is None else 0
         # A user's hook may be written for this very batch, so it gets no copies.
         self._copies = 1 if any(map(has_users_code, units.anatomy.modules)) else max(1, copies)

@@ -54,8 +54,8 @@ def after_prefix(anatomy: Anatomy, batch: AnyBatch, lengths: Int[Tensor, " row"]
     assert cache is not None
     assert batch.columns is not None
     device = batch.prompts.input.device
-    before = (lengths[:, None] + torch.arange(-int(lengths.max()), 0)).to(device)
-    after = (lengths[:, None] + torch.arange(int((ends - lengths).max()))).to(device)
+    before = (lengths[:, None] + torch.arange(-int(lengths.max()), 0, device="cpu")).to(device)
+    after = (lengths[:, None] + torch.arange(int((ends - lengths).max()), device="cpu")).to(device)
     past, own = before >= 0, after < ends.to(device)[:, None]
 
     def part(rows: Batch, positions: Int[Tensor, "row pos"], mask: Bool[Tensor, "row seen"]) -> Batch:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from numbers import Integral
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +21,7 @@ from lch_lens.models import Anatomy
 from lch_lens.models.experts import is_mixture
 from lch_lens.models.sites import Site
 from lch_lens.models.units import KINDS
+from lch_lens.spans import checked_layers
 
 NAME = ["kind", "layer", "index", "position"]
 """The columns that name a unit."""
@@ -66,10 +66,7 @@ class UnitTable:
         self.anatomy, self.by_position, self.kinds = anatomy, by_position, [kind for kind in KINDS if kind in listed]
         self.layers = None
         if layers is not None:
-            given, n = list(layers) if isinstance(layers, Iterable) else [layers], anatomy.n_layers
-            if wrong := [layer for layer in given if not (isinstance(layer, Integral) and -n <= int(layer) < n)]:
-                raise SpanError(f"This model has {n} layers, so layers= takes 0 to {n - 1}, not {wrong[0]!r}.")
-            self.layers = sorted({int(layer) % n for layer in given})
+            self.layers = checked_layers(layers, anatomy.n_layers)
         chosen = range(anatomy.n_layers) if self.layers is None else self.layers
         # Some models with experts begin with a few ordinary MLPs.
         mixed = [layer for layer in anatomy.mlp_layers() if "experts" in listed and is_mixture(anatomy.mlp(layer))]
@@ -145,7 +142,7 @@ class UnitTable:
             others = id - index + random.permutation(self.groups[group].count)
             drawn.append(next((int(other) for other in others if other not in taken), -1))
             taken.add(drawn[-1])
-        return torch.tensor(drawn)
+        return torch.tensor(drawn, device="cpu")
 
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
         """Undo `to_frame`."""
@@ -159,4 +156,4 @@ class UnitTable:
             if group is None or not 0 <= index < self.groups[group].count:
                 raise CentroidError(f"This model has no {label(kind, layer, index)}. Use the circuit's own model.")
             ids.append((position if self.by_position else 0) * self.count + self._starts[group] + index)
-        return torch.tensor(ids, dtype=torch.long)
+        return torch.tensor(ids, dtype=torch.long, device="cpu")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,11 +12,9 @@ from plotly.colors import qualitative
 
 from lch_lens.calls import public
 from lch_lens.errors import CentroidError
+from lch_lens.geometry.relu import Regions
 from lch_lens.plots.page import BLUE, ORANGE, label, styled
 from lch_lens.probes.estimators import as_numbers
-
-if TYPE_CHECKING:
-    from lch_lens.geometry.relu import Regions
 
 _COLOURS = [BLUE, ORANGE, *qualitative.Dark2[:1], *qualitative.Dark2[2:], *qualitative.Set2]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,14 +12,12 @@ import plotly.graph_objects as go
 
 from lch_lens.calls import public
 from lch_lens.errors import check_choice
+from lch_lens.geometry import FeatureReport
+from lch_lens.geometry.gradients import GradientPca
+from lch_lens.geometry.landscape import Landscape
+from lch_lens.geometry.steering import Steering
 from lch_lens.plots.clouds import cloud, lines
 from lch_lens.plots.page import label, styled, write_page
-
-if TYPE_CHECKING:
-    from lch_lens.geometry import FeatureReport
-    from lch_lens.geometry.gradients import GradientPca
-    from lch_lens.geometry.landscape import Landscape
-    from lch_lens.geometry.steering import Steering
 
 _TABLES = {
     "Verdicts": "verdict linear_auc standardised_auc tail_auc quadratic_auc centroid_auc",

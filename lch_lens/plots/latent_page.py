@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+import lch_lens as lch
 from lch_lens.calls import public
 from lch_lens.data.sources import Data, open_data
 from lch_lens.errors import CentroidError, SpanError
@@ -18,7 +19,6 @@ from lch_lens.plots.page import BLUE, GREY, Html, as_markup, folded, write_page
 from lch_lens.plots.sae import examples_in, firing_frequencies
 
 if TYPE_CHECKING:
-    from lch_lens.sae import Codes
     from lch_lens.sae.profiles import Profile
 
 _USUAL_COUNT, _BINS = 50, 24
@@ -54,7 +54,7 @@ choose(0);
 @public
 def write_sae_page(
     path: str | os.PathLike[str],
-    codes: Codes,
+    codes: lch.sae.Codes,
     latents: Sequence[int] | None = None,
     *,
     n: int = 9,
@@ -114,7 +114,7 @@ def write_sae_page(
     write_page(path, "An SAE's latents", sections)
 
 
-def _latent(codes: Codes, latent: int, n: int, data: Data | None, profile: Profile | None) -> tuple[str, str]:
+def _latent(codes: lch.sae.Codes, latent: int, n: int, data: Data | None, profile: Profile | None) -> tuple[str, str]:
     """Return a latent's entry in the list, and its panel."""
     ranked, share = codes._ranked(latent), float(codes.frequencies[latent])
     tokens = list(dict.fromkeys(codes._texts(ranked["row"][:30].tolist())))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 from torch import Tensor
 
+import lch_lens as lch
 from lch_lens.calls import public
 from lch_lens.data.images import decoded
 from lch_lens.data.sources import Data, open_data
@@ -17,15 +17,12 @@ from lch_lens.errors import CentroidError
 from lch_lens.plots.markup import highlighted, image_grid, joined
 from lch_lens.plots.page import Html, label, styled
 
-if TYPE_CHECKING:
-    from lch_lens.sae import Codes
-
 _CONTEXT = 24
 """Tokens shown on each side of the highest."""
 
 
 @public
-def firing_frequencies(codes: Codes | Mapping[str, Codes]) -> go.Figure:
+def firing_frequencies(codes: lch.sae.Codes | Mapping[str, lch.sae.Codes]) -> go.Figure:
     """Plot how often each live latent fires, most often first, for one set of codes or several by name.
 
     Args:
@@ -70,7 +67,7 @@ def similarity_histogram(similarity: pd.DataFrame) -> go.Figure:
 
 
 @public
-def top_examples(codes: Codes, latent: int, n: int = 9, *, data: Data | None = None) -> Html:
+def top_examples(codes: lch.sae.Codes, latent: int, n: int = 9, *, data: Data | None = None) -> Html:
     """Show the examples on which a latent fires hardest, as highlighted text or a grid of images.
 
     Args:
@@ -88,7 +85,9 @@ def top_examples(codes: Codes, latent: int, n: int = 9, *, data: Data | None = N
     return examples_in(codes, latent, codes.top(latent, n), data)
 
 
-def examples_in(codes: Codes, latent: int, table: pd.DataFrame, data: Data | None, most: float | None = None) -> Html:
+def examples_in(
+    codes: lch.sae.Codes, latent: int, table: pd.DataFrame, data: Data | None, most: float | None = None
+) -> Html:
     """Show some rows of `Codes.top`. The deepest colour stands for `most`, or else for their highest value."""
     if table.empty:
         return Html("<p>It never fires on this data.</p>")
@@ -106,7 +105,7 @@ def examples_in(codes: Codes, latent: int, table: pd.DataFrame, data: Data | Non
 
 
 @public
-def nearest_examples(codes: Codes, row: int, n: int = 8, *, data: Data | None = None) -> Html:
+def nearest_examples(codes: lch.sae.Codes, row: int, n: int = 8, *, data: Data | None = None) -> Html:
     """Show a row's example, and then those of its Jaccard neighbours. `data` is as in `top_examples`.
 
     Args:
@@ -126,7 +125,7 @@ def nearest_examples(codes: Codes, row: int, n: int = 8, *, data: Data | None = 
     return _whole_examples(codes, [int(codes.examples[row]), *table["example"]], captions, data)
 
 
-def _whole_examples(codes: Codes, indices: Sequence[int], captions: Sequence[str], data: Data | None) -> Html:
+def _whole_examples(codes: lch.sae.Codes, indices: Sequence[int], captions: Sequence[str], data: Data | None) -> Html:
     source = codes._source if data is None else open_data(data)
     if source is None or (source.length is not None and source.length <= int(codes.examples[-1])):
         raise CentroidError("Showing examples needs the texts or images that were encoded. Pass them as data=.")

@@ -169,12 +169,12 @@ def _is_column(part: Any) -> bool:
 def _means(each: Iterator[Rows], n_examples: int, bar: Any) -> list[Tensor]:
     """Return each example's mean row: of every span's centroids, and then of every span's activations."""
     sums: list[Tensor] = []
-    counts = torch.zeros(n_examples)
+    counts = torch.zeros(n_examples, device="cpu")
     for rows in each:
         tensors, owners = [*rows.centroids, *rows.activations], rows.example.cpu()
-        sums = sums or [torch.zeros(n_examples, tensor.shape[1]) for tensor in tensors]
+        sums = sums or [torch.zeros(n_examples, tensor.shape[1], device="cpu") for tensor in tensors]
         for total, tensor in zip(sums, tensors, strict=True):
             total.index_add_(0, owners, tensor.to(total))
         bar.update(int((counts[owners.unique()] == 0).sum()))
-        counts.index_add_(0, owners, torch.ones(len(owners)))
+        counts.index_add_(0, owners, torch.ones(len(owners), device="cpu"))
     return [total.div_(counts[:, None]) for total in sums]

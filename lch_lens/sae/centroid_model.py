@@ -102,7 +102,9 @@ class CentroidModel:
         record = RowMetadata(
             self._spans[name], "centroids", described(request.readout), request.end_pos, model=identity_of(anatomy)
         )
-        metadata.lch_lens = record.probed(anatomy, torch.tensor([len(self.W_E) - 1]), request.readout).to_dict()
+        metadata.lch_lens = record.probed(
+            anatomy, torch.tensor([len(self.W_E) - 1], device="cpu"), request.readout
+        ).to_dict()
         return sae
 
     # ---- What SAELens calls
@@ -126,7 +128,9 @@ class CentroidModel:
         if self._processor is None and hasattr(self.model, "to_tokens"):
             return self.model.to_tokens(input, **options)  # type: ignore[operator]
         tokenizer = self.tokenizer or own_processor(self.model, images=False)
-        return torch.tensor([tokenizer(input, add_special_tokens=False, verbose=False)["input_ids"]], dtype=torch.long)
+        return torch.tensor(
+            [tokenizer(input, add_special_tokens=False, verbose=False)["input_ids"]], dtype=torch.long, device="cpu"
+        )
 
     def run_with_cache(
         self,

@@ -88,7 +88,7 @@ class Codes:
         for part in torch.from_numpy(queries).split(max(1, _VALUES_AT_ONCE // len(self))):
             shared = torch.from_numpy((fired[part.numpy()] @ by_latent).toarray())
             jaccard = shared / (sizes[part, None] + sizes - shared).clamp_(min=1)
-            jaccard[torch.arange(len(part)), part] = -1
+            jaccard[torch.arange(len(part), device="cpu"), part] = -1
             best, nearest = jaccard.topk(min(n, len(self) - 1))
             columns = {"row": part[:, None].expand_as(best), "neighbour": nearest, "example": self.examples[nearest]}
             tables.append(pd.DataFrame({name: c.flatten() for name, c in (columns | {"jaccard": best}).items()}))
@@ -127,7 +127,7 @@ class Codes:
 
     def _near(self, row: int, reach: int) -> list[int]:
         """Return the rows of the same example around a row."""
-        near = torch.arange(max(0, row - reach), min(len(self), row + reach + 1))
+        near = torch.arange(max(0, row - reach), min(len(self), row + reach + 1), device="cpu")
         return near[self.examples[near] == self.examples[row]].tolist()
 
     def _texts(self, rows: list[int]) -> list[str]:

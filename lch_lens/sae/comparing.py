@@ -77,7 +77,7 @@ def dictionary_similarity(sae: SAE, other: SAE, *, seed: int = 0) -> pd.DataFram
     own, theirs = sae.W_dec.float(), other.W_dec.to(sae.W_dec.device, torch.float32)
     if own.shape[1] != theirs.shape[1]:
         raise CentroidError(f"These SAEs have {own.shape[1]} and {theirs.shape[1]} dimensions. Cosines need one size.")
-    random = torch.randn(theirs.shape, generator=torch.Generator().manual_seed(seed)).to(theirs)
+    random = torch.randn(theirs.shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(theirs)
 
     def nearest(directions: Tensor) -> list[np.ndarray]:
         units, parts = normalize(directions, dim=1), normalize(own, dim=1).split(_VALUES_AT_ONCE // len(theirs) + 1)

@@ -22,7 +22,7 @@ from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
 from lch_lens.calls import warn
 from lch_lens.errors import DataError
-from lch_lens.files import PARTIAL, UNREADABLE, checksum, json_checksum, write_atomically
+from lch_lens.files import PARTIAL, UNREADABLE, checksum, json_checksum, read_tensors, write_atomically
 from lch_lens.sae.row_stream import Place, Witness
 from lch_lens.store.layout import MANIFEST
 
@@ -74,15 +74,13 @@ class RunFolder:
     def _read_checkpoint(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         file = self.path / CHECKPOINT
         try:
-            with safetensors.safe_open(file, "pt") as opened:
-                metadata, names = opened.metadata(), opened.keys()
-                tensors = {name: opened.get_tensor(name) for name in names}
+            tensors, metadata = read_tensors(file)
             if metadata["format"] == FORMAT and int(metadata["version"]) <= VERSION:
                 # The earliest files have no checksum.
                 if "sha256" in metadata and metadata["sha256"] != checksum(tensors, metadata["state"]):
                     raise ValueError("its checksum differs")
                 return json.loads(metadata["state"]), tensors
-        except (*UNREADABLE, KeyError, TypeError, ValueError) as error:
+        except (*UNREADABLE, TypeError) as error:
             raise DataError(f"The checkpoint {file} is damaged ({error}). {_REMEDY}") from error
         raise DataError(f"{file} was written by a newer lch_lens, or by another program. Upgrade to resume it.")
 

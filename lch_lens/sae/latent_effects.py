@@ -118,12 +118,12 @@ def _read(
         if batch.is_text
         else torch.ones_like(values[:, 0]).bool()
     )
-    return found["x"].tensor, values, real
+    return found["x"].tensor, values, real.to(values.device)
 
 
 def _most_active(latents: MlpLatents, experiment: Experiment, bos: int | None, count: int) -> list[int]:
     check_count("latents", count)
-    total = torch.zeros(latents.sae.cfg.d_sae)
+    total = torch.zeros(latents.sae.cfg.d_sae, device="cpu")
     for patcher in experiment.patchers(experiment.pairs):
         _, values, real = _read(latents, patcher.batch.prompts, bos)
         total += values[real].sum(dim=0).cpu()
@@ -151,10 +151,10 @@ def _on_batch(
         directions = nn.functional.normalize(
             torch.from_numpy(random.standard_normal((n_controls, 1, x.shape[-1]))).to(flat), dim=-1
         )
-        effects.append(torch.zeros(1 + n_controls, len(patcher.batch), dtype=torch.float64))
+        effects.append(torch.zeros(1 + n_controls, len(patcher.batch), dtype=torch.float64, device="cpu"))
         for index, own in enumerate([shift, *(directions * lengths)] if fires.any() else []):
             edit = Edit(latents.located.start, shift=torch.zeros_like(flat).index_put((fires,), own).view(x.shape))
             effects[-1][index] = patcher.clean_metric - finite(patcher.under([edit])[0][0])
         failed = latents.values_at(flat[fires] + shift, latent).count_nonzero()
         counts.append([float(each) for each in (fires.sum(), failed, (lengths[:, 0] / flat[fires].norm(dim=-1)).sum())])
-    return rearrange(effects, "latent change pair -> pair latent change"), torch.tensor(counts)
+    return rearrange(effects, "latent change pair -> pair latent change"), torch.tensor(counts, device="cpu")

@@ -80,7 +80,7 @@ def _gains(
         gains = state.observed or neuron_gains(state.hidden, state.pre, state.up, state.r)
         real = state.positions[..., 0] >= 0
         if pos is None and batch.is_text and bos is not None:
-            real &= batch.input != bos
+            real &= (batch.input != bos).to(real.device)
         yield torch.stack([part[real] for part in (gains.pre, gains.up) if part is not None]).to(latents.dtype)
 
 

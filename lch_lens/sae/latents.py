@@ -85,7 +85,7 @@ class MlpLatents:
 
     def checked(self, latent: object) -> int:
         """Return a latent's number."""
-        if not isinstance(latent, Integral) or not 0 <= int(latent) < self.sae.cfg.d_sae:
+        if isinstance(latent, bool) or not isinstance(latent, Integral) or not 0 <= int(latent) < self.sae.cfg.d_sae:
             raise CentroidError(f"This SAE has latents 0 to {self.sae.cfg.d_sae - 1}, not {latent!r}.")
         return int(latent)
 

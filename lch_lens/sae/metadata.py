@@ -95,9 +95,14 @@ class RowMetadata:
 
     def _answer(self, anatomy: Anatomy, probe: Mapping[str, Any], readout: Readout) -> Tensor:
         if "tokens" in probe:
-            value = torch.tensor(probe["tokens"])
+            value = torch.tensor(probe["tokens"], device="cpu")
         else:  # No generator's stream is promised to outlast a release of torch.
-            value = torch.arange(math.prod(probe["shape"]), dtype=torch.float64).square().sin().view(probe["shape"])
+            value = (
+                torch.arange(math.prod(probe["shape"]), dtype=torch.float64, device="cpu")
+                .square()
+                .sin()
+                .view(probe["shape"])
+            )
         rows = self.maker(anatomy, readout)(Preprocessor(anatomy).batch([Example(value, "a test input")]))
         (tensor,) = rows.activations or rows.centroids
         return tensor[-4:, :: math.ceil(tensor.shape[1] / 32)].flatten().cpu().double()
@@ -112,7 +117,7 @@ class RowMetadata:
             "that model, with the same hooks and readout."
         )
         if self.probe is not None:
-            expected, dtype = torch.tensor(self.probe["values"]), anatomy.like.dtype
+            expected, dtype = torch.tensor(self.probe["values"], device="cpu"), anatomy.like.dtype
             try:
                 found = self._answer(anatomy, self.probe, readout)
             except ProcessedWeightsError:

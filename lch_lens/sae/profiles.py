@@ -57,12 +57,12 @@ def profiles(
         found = []
         for row in rows:
             own = (codes.examples == codes.examples[row]) & (codes.positions <= codes.positions[row])
-            tokens = torch.full((int(codes.positions[row]) + 1,), bos or 0)  # Only BOS has no row.
+            tokens = torch.full((int(codes.positions[row]) + 1,), bos or 0, device="cpu")  # Only BOS has no row.
             tokens[codes.positions[own]] = codes.token_ids[own]
             found.append(Example(torch.cat([tokens[:1], tokens[1:][1 - most :]]), f"row {row}"))
         return found
 
-    spread = torch.linspace(0, len(codes) - 1, _N_REFERENCE).long().unique().tolist()
+    spread = torch.linspace(0, len(codes) - 1, _N_REFERENCE, device="cpu").long().unique().tolist()
     means, found = mean_gains(latents, map(preprocessor.batch, chunked(examples_at(spread), 8)), bos), {}
     for latent in chosen:
         if not (rows := codes.top(latent, _N_EXAMPLES)["row"].tolist()):

@@ -159,7 +159,10 @@ class Witness:
         rows = torch.cat(
             [self._rows.maker(self._rows.preprocessor.batch(each)).centroids[0][-16:].cpu() for each in pieces]
         )
-        return [rows.double() @ torch.arange(4 * rows.shape[1], dtype=torch.float64).square().sin().view(-1, 4)]
+        return [
+            rows.double()
+            @ torch.arange(4 * rows.shape[1], dtype=torch.float64, device="cpu").square().sin().view(-1, 4)
+        ]
 
     def record(self) -> dict[str, Any]:
         """Return it as JSON holds it."""
@@ -169,7 +172,7 @@ class Witness:
     def agrees_with(self, recorded: Mapping[str, Any]) -> bool:
         """Return whether the model still gives what was recorded."""
         old, alike = (
-            torch.tensor(recorded["values"], dtype=torch.float64),
+            torch.tensor(recorded["values"], dtype=torch.float64, device="cpu"),
             recorded["machine"] == machine_of(self._anatomy),
         )
         return gives_again([old], self._values, self._anatomy.like.dtype, alike=alike)

@@ -88,7 +88,7 @@ def local_centroid(
     located = _sharing_a_start(anatomy, [span] if isinstance(span, Span | str) else list(span))
     if noise and located[0].mlp is not None:
         anatomy.require_unprocessed(f"The local centroid of {located[0].span}")
-    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs, continues=True)
     aim = None if answer is None else LogprobReadout(preprocessor, answer, located, readout is None and end_pos is None)
     size = BATCH_SIZE if batch_size is None else batch_size
     check_count("batch_size", size)
@@ -171,9 +171,9 @@ class _Sampler:
         @cache
         def normal(sample: int, shape: torch.Size) -> Tensor:
             seed = int(np.random.SeedSequence([self.seed, sample]).generate_state(1)[0])
-            return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32).to(
-                start.device
-            )
+            return torch.randn(
+                shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu"
+            ).to(start.device)
 
         size, real = len(self.batch), layout.token_mask if self._prompt is None else self._prompt
         noisy = start.detach().to(torch.promote_types(start.dtype, torch.float32), copy=True)

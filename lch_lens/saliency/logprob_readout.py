@@ -34,10 +34,14 @@ class LogProbability:
     def __call__(self, end: Float[Tensor, "batch *pos vocab"]) -> Float[Tensor, " batch"]:
         if self.logits.max() >= end.shape[-1] or end.ndim != (2 if self.positions is None else 3):
             raise CentroidError(f"answer= doesn't fit this model's output, of shape {tuple(end.shape)}. Use readout=.")
-        read = end[:, None] if self.positions is None else end[torch.arange(len(end))[:, None], self.positions]
+        read = (
+            end[:, None]
+            if self.positions is None
+            else end[torch.arange(len(end), device="cpu")[:, None], self.positions.to(end.device)]
+        )
         read = read.to(torch.promote_types(end.dtype, torch.float32))
         logs = nn.functional.logsigmoid(read) if self.is_multi_label or end.shape[-1] == 1 else read.log_softmax(dim=-1)
-        return logs[:, torch.arange(len(self.logits)), self.logits].sum(dim=1)
+        return logs[:, torch.arange(len(self.logits), device="cpu"), self.logits.to(logs.device)].sum(dim=1)
 
 
 def ends_at_output(located: Located) -> bool:
@@ -65,7 +69,7 @@ class LogprobReadout:
             ids = preprocessor.answer_ids(answer, "answer")
         else:
             ids = [logit_number(preprocessor, "answer", answer)]
-        self._ids, self._anatomy, self._is_only = torch.tensor(ids), anatomy, len(located) == 1
+        self._ids, self._anatomy, self._is_only = torch.tensor(ids, device="cpu"), anatomy, len(located) == 1
 
     def appended_to(self, batch: Batch) -> tuple[Batch, LogProbability, Bool[Tensor, "batch pos"] | None]:
         """Return the batch with all but the answer's last token after each prompt; the readout; and if any were

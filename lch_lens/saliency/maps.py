@@ -92,7 +92,7 @@ def saliency_maps(
     if any(not isinstance(span, Span) or span._kind or span.start for span in listed):
         raise CentroidError("A map's span starts at the model's input. Write Span(), or Span(end=...) for a layer.")
     text_options = {name: options.pop(name) for name in ["prepend_bos"] if name in options}
-    preprocessor = Preprocessor(anatomy_of(model), processor, max_tokens, text_options)
+    preprocessor = Preprocessor(anatomy_of(model), processor, max_tokens, text_options, continues=True)
     batch = next(iter(batches := Batches(preprocessor, input, 2)))
     if len(batch) != 1 or batches.length not in (1, None) or not (batch.is_text or batch.input.ndim == 4):
         raise CentroidError("saliency_maps takes one image or one text. For other inputs, use local_centroid.")
@@ -111,7 +111,9 @@ def saliency_maps(
 def _as_seen(batch: Batch, preprocessor: Preprocessor) -> Tensor:
     pixels, processor = batch.input[0].float().cpu(), vars(preprocessor).get("image_processor")
     if getattr(processor, "do_normalize", False):
-        spread, mean = (torch.tensor(getattr(processor, name)).view(-1, 1, 1) for name in ("image_std", "image_mean"))
+        spread, mean = (
+            torch.tensor(getattr(processor, name), device="cpu").view(-1, 1, 1) for name in ("image_std", "image_mean")
+        )
         return (pixels * spread + mean).clamp(0, 1)
     return (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-30)
 
@@ -135,7 +137,7 @@ def reinitialised(model: nn.Module, seed: int) -> nn.Module:
         for module, name, weight in weights.values():
             if not weight.is_floating_point():
                 raise CentroidError("A quantised model can't be given random weights. Pass check=False (--no-check).")
-            normal = torch.randn(weight.shape, generator=generator, dtype=torch.float32)
+            normal = torch.randn(weight.shape, generator=generator, dtype=torch.float32, device="cpu")
             if "bias" in name or name == "b" or name.startswith("b_"):
                 weight.data.zero_()
             elif weight.ndim <= 1:

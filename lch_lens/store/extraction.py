@@ -40,7 +40,7 @@ from lch_lens.models.identity import identity_of
 from lch_lens.models.preprocessing import context_of
 from lch_lens.models.tokens import bos_of
 from lch_lens.spans import Span, to_fields
-from lch_lens.store.layout import Manifest, Shard, ShardWriter, whole_shards
+from lch_lens.store.layout import SET_ASIDE, Manifest, Shard, ShardWriter, whole_shards
 from lch_lens.store.reader import CentroidStore
 from lch_lens.store.resuming import (
     OtherExtraction,
@@ -153,7 +153,7 @@ def extract(
             if not can_write:
                 raise read_only(folder)
             manifest.shards = None
-            processes.first(lambda: reopen(folder, manifest, done))
+            processes.first(lambda: reopen(folder, manifest, done, afresh=manifest is wanted))
             try:
                 count = work.run(source, manifest, done, processes, progress)
             except DataError:
@@ -205,6 +205,8 @@ def _finish(folder: Path, manifest: Manifest, counts: list[int]) -> None:
             "shared folder. Start again with overwrite=True (--overwrite)."
         )
     replace(manifest, shards=shards).write(folder)
+    for path in folder.glob(f".*{SET_ASIDE}"):
+        path.unlink()
 
 
 class _Work:

@@ -18,12 +18,14 @@ import xxhash
 from lch_lens.data.example import Example, add_to_digest
 from lch_lens.data.rows import Rows
 from lch_lens.errors import DataError
-from lch_lens.files import UNREADABLE, checksum, json_checksum, write_atomically
+from lch_lens.files import UNREADABLE, checksum, json_checksum, read_tensors, write_atomically
 
 FORMAT, VERSION = "lch_lens.store", 3
 """Versions 1 and 2 have no checksums; only 2 may be packed."""
 MANIFEST = "manifest.json"
 SHARDS = "shard-*.safetensors"
+SET_ASIDE = ".replaced"
+"""Ends the hidden name of a damaged shard, until the store is whole again."""
 
 
 class DamagedManifest(DataError):
@@ -151,21 +153,36 @@ def _checksum(shard: Shard, tensors: Mapping[str, torch.Tensor], metadata: Mappi
 
 
 def open_shard(path: Path, *, verify: bool) -> tuple[Shard, Any]:
-    """Return a shard's header, and the file, mapped into memory. To `verify` it reads all of it."""
+    """Return a shard's header, and the file, mapped into memory. To `verify` it reads all of it.
+
+    It is called damaged only if its bytes were read, and are wrong. Any other failure is an `OSError`.
+    """
     try:
         file = safetensors.safe_open(path, "pt")
-        shard, names = Shard(**json.loads(file.metadata()["shard"])), file.keys()
-        if shard.file != path.name:
-            raise ValueError(f"it was written as {shard.file}")
-        is_checked = verify and (shard.checksum or shard.store)
-        if is_checked and shard.checksum != _checksum(shard, {n: file.get_tensor(n) for n in names}, file.metadata()):
-            raise ValueError("its checksum differs")
-    except (*UNREADABLE, FileNotFoundError, ValueError, KeyError, TypeError) as error:
-        raise DataError(
-            f"The shard {path} is missing, truncated or damaged ({error}). Copy it again, or run the extraction "
-            "again, which redoes only that shard."
-        ) from error
-    return shard, file
+        names = file.keys() if verify else []
+        return _header(path, {name: file.get_tensor(name) for name in names}, file.metadata()), file
+    except (*UNREADABLE, OSError, TypeError) as failure:
+        try:
+            _header(path, *read_tensors(path))
+        except (*UNREADABLE, FileNotFoundError, TypeError) as error:
+            raise DataError(
+                f"The shard {path} is missing, truncated or damaged ({error}). Copy it again, or run the extraction "
+                "again, which redoes only that shard."
+            ) from error
+        raise OSError(
+            f"The shard {path} is whole, but can't be mapped into memory ({failure}). Raise the limit on open files "
+            "(ulimit -n), or copy the store to a local disk."
+        ) from failure
+
+
+def _header(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> Shard:
+    """Return a shard's header, checked against its name, and against its tensors if they are given."""
+    shard = Shard(**json.loads(metadata["shard"]))
+    if shard.file != path.name:
+        raise ValueError(f"it was written as {shard.file}")
+    if tensors and (shard.checksum or shard.store) and shard.checksum != _checksum(shard, tensors, metadata):
+        raise ValueError("its checksum differs")
+    return shard
 
 
 def whole_shards(folder: Path, manifest: Manifest, *, verify: bool = False) -> list[Shard]:

@@ -75,7 +75,7 @@ def rows_of(
     store: CentroidStore, spans: Sequence[Span], activations: bool, index: Int[Tensor, " row"] | None = None
 ) -> Iterator[Rows]:
     """Yield a store's rows, or those at `index`, a few thousand at a time."""
-    for part in (torch.arange(len(store)) if index is None else index).split(_ROWS_AT_ONCE):
+    for part in (torch.arange(len(store), device="cpu") if index is None else index).split(_ROWS_AT_ONCE):
         yield rows_at(store, part, spans, activations)
 
 

@@ -69,7 +69,7 @@ class CentroidStore:
         self._shards = manifest.shards
         for shard in self._shards:
             self._opened(shard, verify=False)
-        self._starts = torch.tensor([0, *(shard.rows for shard in self._shards)]).cumsum(dim=0)
+        self._starts = torch.tensor([0, *(shard.rows for shard in self._shards)], device="cpu").cumsum(dim=0)
         self._open: dict[int, Any] = {}
         self.spans: list[Span] = [from_fields(span) for span in manifest.settings["spans"]]
         self._default = None if span is None else self._number(span)
@@ -117,7 +117,11 @@ class CentroidStore:
         check_count("batch_size", batch_size)
         self._number(span)
         generator = torch.Generator().manual_seed(seed)
-        order = torch.randperm(len(self), generator=generator) if shuffle else torch.arange(len(self))
+        order = (
+            torch.randperm(len(self), generator=generator, device="cpu")
+            if shuffle
+            else torch.arange(len(self), device="cpu")
+        )
         return (self._batch(order[low : low + batch_size], span) for low in range(0, len(self), batch_size))
 
     def _batch(self, rows: Tensor, span: Span | None) -> StoreBatch:
@@ -179,12 +183,12 @@ class CentroidStore:
         if all(label is None for label in labels):
             return None, None
         try:
-            numbers = torch.tensor(labels)
+            numbers = torch.tensor(labels, device="cpu")
             return numbers.long() if numbers.dtype == torch.bool else numbers, self._manifest.classes
         except (TypeError, ValueError, RuntimeError):
             names = [label if isinstance(label, str) else json.dumps(label) for label in labels]
             codes = {name: code for code, name in enumerate(sorted(set(names)))}
-            return torch.tensor([codes[name] for name in names]), list(codes)
+            return torch.tensor([codes[name] for name in names], device="cpu"), list(codes)
 
     @property
     def _digest(self) -> str:
@@ -235,7 +239,7 @@ class CentroidStore:
     def _checked(self, rows: Index) -> Tensor:
         if isinstance(rows, slice):
             picked = range(len(self))[rows]
-            return picked.start + picked.step * torch.arange(len(picked))
+            return picked.start + picked.step * torch.arange(len(picked), device="cpu")
         index = torch.as_tensor(rows, device="cpu")
         if index.dtype == torch.bool and index.shape == (len(self),):
             return index.nonzero()[:, 0]

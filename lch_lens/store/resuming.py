@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
@@ -16,7 +17,17 @@ from lch_lens.data.example import Example, Source, digest
 from lch_lens.data.same_rows import gives_again
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL
-from lch_lens.store.layout import FORMAT, MANIFEST, SHARDS, DamagedManifest, Manifest, Shard, open_shard, whole_shards
+from lch_lens.store.layout import (
+    FORMAT,
+    MANIFEST,
+    SET_ASIDE,
+    SHARDS,
+    DamagedManifest,
+    Manifest,
+    Shard,
+    open_shard,
+    whole_shards,
+)
 
 _REMEDY = "Write to another folder, or start again with overwrite=True (--overwrite)."
 
@@ -50,13 +61,17 @@ def begun(folder: Path, *, overwrite: bool) -> Manifest | None:
     return found if found.data is not None or whole_shards(folder, found) else None
 
 
-def reopen(folder: Path, manifest: Manifest, kept: Sequence[Shard]) -> None:
-    """Mark the store unfinished. Remove what a killed writer left, and damaged shards, which will be redone."""
+def reopen(folder: Path, manifest: Manifest, kept: Sequence[Shard], *, afresh: bool) -> None:
+    """Mark the store unfinished, and remove what a killed writer left. Shards that will be redone are set aside, or
+    if the store starts `afresh`, removed."""
     manifest.write(folder)
-    whole = {shard.file for shard in kept}
-    for path in [*folder.glob(f".*{PARTIAL}"), *folder.glob(SHARDS)]:
-        if path.name not in whole:
+    for path in folder.glob(f".*{PARTIAL}"):
+        path.unlink()
+    for path in set(folder.glob(SHARDS)) - {folder / shard.file for shard in kept}:
+        if afresh:
             path.unlink()
+        else:
+            path.replace(folder / f".{path.name}{SET_ASIDE}")
 
 
 def require_same(folder: Path, found: Manifest, wanted: Manifest, context: int | None) -> None:
@@ -78,8 +93,8 @@ def require_same(folder: Path, found: Manifest, wanted: Manifest, context: int |
             raise refuse("other data")
     # Another device, or another batch, rounds differently.
     allowed = 1e-2 if found.model["dtype"] in ("float32", "float64") else 0.15
-    for old, new in zip(map(torch.tensor, found.sample), map(torch.tensor, wanted.sample), strict=True):
-        if old.shape != new.shape or (old - new).norm() > allowed * old.norm():
+    for old, new in zip(found.sample, wanted.sample, strict=True):
+        if len(old) != len(new) or math.dist(old, new) > allowed * math.hypot(*old):
             raise refuse("other data, hooks, readout function or processor: the first example's rows differ")
 
 

@@ -51,7 +51,10 @@ def test_greater_than_is_told_from_token_numbers(tmp_path):
     text = "clean,corrupted,correct_idx\nfrom 1397 to 13,from 1301 to 13,97\nfrom 1402 to 14,from 1401 to 14,{}\n"
     first, second = loaded(tmp_path, "a.csv", text.format(2))
     assert (first[2], second[3], len(first[3])) == ({"98", "99"}, {"00", "01", "02"}, 98)
-    assert [row[2] for row in loaded(tmp_path, "a.csv", text.format(5))] == [97, 5]
+    assert [row[2] for row in loaded(tmp_path, "a.csv", text.format(5), numbers="tokens")] == [97, 5]
+    assert loaded(tmp_path, "a.csv", text.replace("1402 to", "1402 its 3 ships sailed to").format(2))[1][3] == second[3]
+    with pytest.raises(lch.DataError, match="line 3 of a.csv doesn't run so.*--numbers"):
+        loaded(tmp_path, "a.csv", text.format(5))
 
 
 @pytest.mark.parametrize(

@@ -221,7 +221,6 @@ def test_what_makes_effects_doubtful_is_said():
         ({}, {"by_positions": True}, "neither an option"),
         ({"toward": 99}, {}, "none numbered 99"),
         ({"toward": " zebra"}, {}, "vocabulary"),
-        ({"toward": {" a cat"}}, {}, "2 tokens"),
         ({"versus": " an"}, {}, "are the same"),
         ({"metric": lambda logits: logits.mean()}, {}, "for each example"),
         ({"metric": lambda logits: logits[:, 0] / 0}, {}, "finite"),

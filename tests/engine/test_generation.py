@@ -1,5 +1,7 @@
 """`centroid_hooks(keep="all")` around `generate`."""
 
+import copy
+
 import pytest
 import torch
 
@@ -52,10 +54,11 @@ def test_by_default_the_last_step_is_kept(host):
 
 
 @pytest.mark.parametrize("cached", [True, False])
-def test_beam_search_is_refused(cached):
+@pytest.mark.parametrize("n", [2, 6])
+def test_beam_search_is_refused(cached, n):
     model = zoo.shared("module")
     with pytest.raises(lch.CentroidError, match="Beam search"), lch.centroid_hooks(model, Span.mlp(1), keep="all"):
-        model.generate(zoo.placed(zoo.tokens(1)), max_new_tokens=6, min_new_tokens=6, num_beams=3, use_cache=cached)
+        model.generate(zoo.placed(zoo.tokens(1)), max_new_tokens=n, min_new_tokens=n, num_beams=3, use_cache=cached)
 
 
 @pytest.mark.parametrize(
@@ -66,3 +69,12 @@ def test_mistakes(span, options, message):
     model = zoo.shared("lens")
     with pytest.raises(lch.CentroidError, match=message), lch.centroid_hooks(model, span, keep="all", **options):
         list(map(model, zoo.PROMPTS))
+
+
+def test_a_cache_may_be_copied_between_passes():
+    """The bridge of transformer-lens 3.9 does that for some models."""
+    model, tokens = zoo.shared("module", "llama", torch.float32), zoo.placed(zoo.tokens())
+    with lch.centroid_hooks(model, Span.mlp(1), keep="all") as centroids, torch.no_grad():
+        model(tokens[:, 4:], past_key_values=copy.deepcopy(model(tokens[:, :4]).past_key_values))
+    expected = oracle.gradient(oracle.model("llama"), tokens.cpu(), *oracle.paths("llama", "mlp", 1))
+    assert_close(centroids["mlp", 1], expected, torch.float32)

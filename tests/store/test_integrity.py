@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
@@ -247,3 +248,56 @@ def test_a_store_of_version_3_opens(tmp_path):
     kept, fresh = lch.CentroidStore(FIXTURES / "store-3"), job(tmp_path, shard_size=16)
     assert_close(kept.read(), fresh.read(), torch.float32)
     assert kept.labels.tolist() == [index % 3 for index in range(30)]
+
+
+@pytest.mark.parametrize("error", [FileNotFoundError("No such file or directory"), RuntimeError("unable to mmap")])
+def test_a_shard_that_cannot_be_opened_is_not_called_damaged_or_deleted(tmp_path, monkeypatch, error):
+    job(tmp_path)
+    before, real = files(tmp_path), layout.safetensors.safe_open
+
+    def opened(path, *args):
+        if Path(path).name == SHARD:
+            raise error
+        return real(path, *args)
+
+    monkeypatch.setattr(layout.safetensors, "safe_open", opened)
+    for call in (lch.CentroidStore, job):
+        with pytest.raises(OSError, match="is whole"):
+            call(tmp_path)
+    assert files(tmp_path) == before
+
+
+def test_a_damaged_shard_is_kept_until_it_is_replaced(tmp_path, monkeypatch):
+    expected = job(tmp_path).read()
+    (tmp_path / SHARD).write_bytes(damaged := (tmp_path / SHARD).read_bytes()[:-1])
+    with monkeypatch.context() as patch:
+        patch.setattr(layout.ShardWriter, "write", mock.Mock(side_effect=OSError("No space left")))
+        with pytest.raises(OSError, match="No space"):
+            job(tmp_path)
+    assert damaged in [path.read_bytes() for path in tmp_path.iterdir()]
+    assert torch.equal(job(tmp_path).read(), expected)
+    assert damaged not in [path.read_bytes() for path in tmp_path.iterdir()]
+
+
+def test_a_file_that_is_being_replaced_loads_whole(tmp_path):
+    versions = [lch.neuron_attribution(zoo.shared("lens"), "a cat", list(range(n)), radius=0) for n in (1, 3)]
+    versions[0].save(path := tmp_path / "a.safetensors")
+    versions[1].save(tmp_path / "b.safetensors")
+    swap = (
+        "import os, pathlib\nboth = [pathlib.Path(name + '.safetensors').read_bytes() for name in 'ab']\n"
+        "print(flush=True)\n"
+        "while True:\n  both.reverse(); pathlib.Path('c').write_bytes(both[0]); os.replace('c', 'a.safetensors')"
+    )
+    with subprocess.Popen([sys.executable, "-c", swap], cwd=tmp_path, stdout=subprocess.PIPE) as writer:
+        try:
+            writer.stdout.readline()
+            assert {len(lch.Attribution.load(path)) for _ in range(300)} <= {1, 3}
+        finally:
+            writer.kill()
+
+
+@pytest.mark.parametrize("error", [locking.filelock.Timeout("a"), OSError(37, "No locks available")])
+def test_a_lock_that_cannot_be_had_is_named(tmp_path, monkeypatch, error):
+    monkeypatch.setattr(locking.filelock.FileLock, "acquire", mock.Mock(side_effect=error))
+    with pytest.raises(lch.DataError, match=r"\.lock-0"):
+        job(tmp_path)
