@@ -17,9 +17,9 @@ def head_names(table):
     return [f"{layer}.{index}" for layer, index in zip(table["layer"], table["index"], strict=True)]
 
 
-def draw(model, file, by_position, count, seed, *, tuning=False):
+def draw(model, file, by_position, count, seed, *, tuning=False, counterfactuals=None):
     """Return pairs to fit on, and others to test on. No prompt is in both, or in both the tuning and reported parts."""
-    task = circuits.Task.load(file)
+    task = circuits.Task.load(file, counterfactuals=counterfactuals)
     table, seen, pool = task.to_frame(), set(), []
     lengths = table[["prompt", "counterfactual"]].map(lambda text: len(model.tokenizer.encode(text)))
     is_usable = lengths["prompt"] == lengths["counterfactual"]

@@ -77,6 +77,9 @@ def ratios(args, folder):
         paired(calls | {"find": partial(circuits.find, model, task, 200, both, **quiet)}, 1),
     )
 
+    edges = partial(circuits.effects, model, task, "edges", method="gradient", **quiet)
+    show("Every edge's effect on 32 pairs (target 4)", paired(calls | {"effects": edges}, min(3, args.rounds)))
+
     texts = tokens(256, 128 if args.size == "1b" else 8)
     rows, whole = list(texts.cpu()), model.model.layers
 

@@ -123,6 +123,8 @@ MORE = {
 }
 """Architectures that get one test of each kind, where those above are also used throughout the suite."""
 ODD = {
+    "qwen3": Architecture("Qwen3ForCausalLM", _LLAMA, "model.layers"),
+    "olmo2": Architecture("Olmo2ForCausalLM", _WIDE, "model.layers"),
     "t5": Architecture("T5ForConditionalGeneration", _T5 | {"decoder_start_token_id": 0, "dropout_rate": 0}, ""),
     "clip": Architecture(
         "CLIPModel",

@@ -26,11 +26,11 @@ from lch_lens.models import anatomy_of
 from lch_lens.models.units import Units
 from lch_lens.patching.baselines import zero_baseline
 from lch_lens.patching.batch import PatchBatch
+from lch_lens.patching.choosing import unit_table
 from lch_lens.patching.means import fit_means
 from lch_lens.patching.noise import RoundingNoise
 from lch_lens.patching.patcher import Patcher
 from lch_lens.patching.totals import EffectTotals
-from lch_lens.patching.units import UnitTable
 
 _VALUES_AT_ONCE = 512
 """Tokens in one batch of copies. An image counts as more, so it gets a pass of its own."""
@@ -107,7 +107,7 @@ def intervene(
     chosen = checked_neurons(
         anatomy, result.top(neurons) if result and isinstance(neurons, int) else cast(Any, neurons)
     )
-    units = UnitTable(anatomy, "neurons", {layer for layer, _ in chosen}, by_position=False)
+    units = unit_table(anatomy, ["neurons"], {layer for layer, _ in chosen}, by_position=False)
     if result and any(len(result.get(own.layer, ())) != own.count for own in units.groups):
         raise CentroidError("The sweep has no scores for some of these neurons. Pass a sweep of them, on this model.")
     everyone = chosen + _controls({own.layer: own for own in units.groups}, chosen, n_controls, seed)

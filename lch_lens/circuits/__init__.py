@@ -4,7 +4,20 @@ from lch_lens.circuits.circuit import Circuit, Report
 from lch_lens.circuits.comparison import Comparison, compare
 from lch_lens.circuits.explanation import Explanation
 from lch_lens.circuits.finding import find
+from lch_lens.circuits.mib import MibCurve, mib_curve
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.unit_effects import Effects, effects
 
-__all__ = ["Circuit", "Comparison", "Effects", "Explanation", "Report", "Task", "compare", "effects", "find"]
+__all__ = [
+    "Circuit",
+    "Comparison",
+    "Effects",
+    "Explanation",
+    "MibCurve",
+    "Report",
+    "Task",
+    "compare",
+    "effects",
+    "find",
+    "mib_curve",
+]

@@ -24,12 +24,12 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.preprocessing import context_of
 from lch_lens.models.tokens import bos_of
 from lch_lens.patching.baselines import Constant
-from lch_lens.patching.units import UnitTable
+from lch_lens.patching.units import UnitSet
 
 
 @contextmanager
 def applied(
-    units: UnitTable, ids: Int[Tensor, " chosen"], inside: int, baseline: Constant, had_bos: bool | None
+    units: UnitSet, ids: Int[Tensor, " chosen"], inside: int, baseline: Constant, had_bos: bool | None
 ) -> Iterator[None]:
     """Within the block, every pass has the mask `inside` at some units, and one less that at the others.
 
@@ -61,7 +61,7 @@ def _check_first_tokens(forward: ForwardPass, had_bos: bool, *_: Any) -> None:
         warn_if_shifted(had_bos, begins_with_bos(bos_of(forward.anatomy.model), firsts.tolist()))
 
 
-def on_counterfactuals(units: UnitTable, counterfactuals: Any, options: Mapping[str, Any]) -> Constant:
+def on_counterfactuals(units: UnitSet, counterfactuals: Any, options: Mapping[str, Any]) -> Constant:
     """Return the units' values on one input, as the baseline of any pass of the same shape."""
     if isinstance(counterfactuals, Task):
         raise CentroidError("counterfactuals= takes texts or tensors, as the model does. For a task, use evaluate.")

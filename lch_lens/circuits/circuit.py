@@ -15,36 +15,39 @@ from torch import nn
 from lch_lens.calls import public, warn
 from lch_lens.circuits import provenance
 from lch_lens.circuits.applying import applied, on_counterfactuals
-from lch_lens.circuits.edges import edges_of
+from lch_lens.circuits.direct_effects import edges_of
 from lch_lens.circuits.experiment import Experiment, baseline_for
 from lch_lens.circuits.explanation import Explanation, explain
 from lch_lens.circuits.fitter import Fitter
 from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
 from lch_lens.circuits.goals import GOALS
+from lch_lens.circuits.mib_file import read_mib, write_mib
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.reference import means_of_reference, model_arguments
 from lch_lens.circuits.report import Report, measure
 from lch_lens.circuits.stored_means import StoredMeans
 from lch_lens.circuits.summary import summary_of
+from lch_lens.circuits.tables import checked, kinds_in
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, task_data, warn_if_shifted
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import anatomy_of
-from lch_lens.models.units import KINDS
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
-from lch_lens.patching.units import NAME, UnitTable
-
-_MOST_POSITIONS = 2**17
+from lch_lens.patching.choosing import units_of
+from lch_lens.patching.edge_graph import on_paths
+from lch_lens.patching.edges import EdgeTable
+from lch_lens.patching.units import UnitSet
 
 
 @public
 class Circuit:
-    """Some of a model's neurons and heads. `find` returns one; make one yourself to test units that you chose.
+    """Some of a model's neurons and heads, or its edges. `find` returns one; make one to test units that you chose.
 
     Args:
         table: A row for each unit, with `kind`, `layer`, `index` and perhaps `position`, as `Effects.top` gives. Or a
             list of such tuples, such as `[("heads", 9, 6)]`. Or a table of `layer` and `neuron`, as from a sweep or
-            `latent_neurons`.
+            `latent_neurons`. For edges, `source` and `target` in MIB's names, such as
+            `[("a2.h11", "a3.h2<k>")]`.
         units: The kinds of which all other units are removed. Left out: the kinds in the table. A table from
             `to_frame` brings its circuit's `units`, `baseline`, `layers` and `prepend_bos`.
         baseline: As in `effects`.
@@ -79,11 +82,13 @@ class Circuit:
 
     def _assemble(self, table: Any, known: Provenance, units: Any, baseline: str | None, layers: Any) -> None:
         check_choice("baseline", baseline, (None, *BASELINES))
-        self._table, self._provenance = _checked(table), known
-        listed = [units] if isinstance(units, str) else self._table["kind"] if units is None else units
+        self._table, self._provenance = checked(table), known
+        listed = [units] if isinstance(units, str) else kinds_in(self._table) if units is None else units
         self.units, self.baseline = list(dict.fromkeys(listed)), baseline
         self.layers = None if layers is None else list(map(int, layers))
-        self.by_position = bool(self._table["position"].notna().all())
+        self.by_position = "position" in self._table and bool(self._table["position"].notna().all())
+        if ("edges" in self.units) != ("source" in self._table):
+            raise CentroidError('A table of edges goes with units="edges", and no other does. Leave out units=.')
         self.report, self.curve, self.held_out = known.report, known.curve, list(known.held_out)
         self.model, self.goal = known.model, known.goal
 
@@ -110,7 +115,8 @@ class Circuit:
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each unit, in the order chosen: kind, layer, index, position, and its effect on the fitted
-        pairs by integrated gradients, with that effect's standard error."""
+        pairs by integrated gradients, with that effect's standard error. An edge has a source and a target in place
+        of the first four."""
         table, known = self._table.copy(), self._provenance
         scope = {"units": self.units, "baseline": self.baseline, "layers": self.layers}
         table.attrs = {"circuit": scope | {"prepend_bos": known.prepend_bos, "had_bos": known.had_bos}}
@@ -118,13 +124,16 @@ class Circuit:
 
     def top(self, n: int) -> Circuit:
         """Return the circuit of the first `n` units, which is the one at that size of the curve. It has no report until
-        you `evaluate` it.
+        you `evaluate` it. Of edges, it has up to `n` of the first that lie on whole paths.
 
         Args:
             n: How many units.
         """
         check_count("n", n)
-        return self._untested(self._table[:n], self.baseline)
+        table = self._table.iloc[on_paths(self._table, n)] if "edges" in self.units else self._table[:n]
+        if table.empty:
+            raise CentroidError(f"No {n} of these edges make a path from the input to the logits. Ask for more.")
+        return self._untested(table, self.baseline)
 
     def with_means(
         self, model: nn.Module, reference: Any, baseline: Literal["mean", "position_mean"] = "mean", **options: Any
@@ -145,15 +154,17 @@ class Circuit:
         means, kwargs = means_of_reference(units, reference, baseline, **options), model_arguments(units, options)
         return self._untested(self._table, baseline, means=StoredMeans.of(means, units, kwargs))
 
-    def _units_of(self, model: nn.Module) -> UnitTable:
-        return self._recognised(UnitTable(anatomy_of(model), self.units, self.layers, self.by_position))
+    def _units_of(self, model: nn.Module) -> UnitSet:
+        return self._recognised(units_of(anatomy_of(model), self.units, self.layers, self.by_position))
 
-    def _recognised(self, units: UnitTable) -> UnitTable:
+    def _recognised(self, units: UnitSet) -> UnitSet:
         """Return the units, after pointing out if they aren't those that the circuit was chosen from."""
-        if self._provenance.counts and self._provenance.counts != units.counts:
+        known = self._provenance
+        is_other_graph = known.graph and isinstance(units, EdgeTable) and known.graph.shapes != units.graph.shapes
+        if is_other_graph or (known.counts and known.counts != units.counts):
             warn(
-                f"This circuit was found in {self.model}, whose layers differ from this model's in number or size, so "
-                "its units mean nothing here. Use that model."
+                f"This circuit was found in {self.model or 'a model'}, whose layers differ from this model's in number "
+                "or size, so its units mean nothing here. Use that model."
             )
         return units
 
@@ -235,7 +246,8 @@ class Circuit:
         """Return the direct effects among the circuit's units, and from each to the logits, by path patching.
 
         An edge's effect is ``m(M)`` less the metric when the target alone sees the source at its baseline: every unit
-        of the circuit's kinds between them is held as it was, and all else runs as usual.
+        of the circuit's kinds between them is held as it was, and all else runs as usual. In a circuit of edges,
+        these are its own edges.
 
         Args:
             model: The circuit's model.
@@ -245,7 +257,9 @@ class Circuit:
 
         Returns:
             A row for each edge, largest first: `source` and `target` as rows of `to_frame` (-1 for the logits), their
-            names, `effect`, `stderr` and `exact`.
+            names, `effect`, `stderr` and `exact`. For an edge into a head, `query`, `key` and `value` estimate its
+            effect through each of those alone, and `via` names the largest. In a circuit of edges, `source` and
+            `target` are rows of the explanation's `nodes`.
         """
         check_count("n_exact", n_exact, least=0)
         with self._experiment(model, task, "Edges", options) as experiment:
@@ -327,7 +341,7 @@ class Circuit:
         return applied(units, ids, inside, baseline, had_bos)
 
     def _live_baseline(
-        self, units: UnitTable, given: str | None, counterfactuals: Any, reference: Any, options: Mapping[str, Any]
+        self, units: UnitSet, given: str | None, counterfactuals: Any, reference: Any, options: Mapping[str, Any]
     ) -> Constant:
         options, own = self._provenance.options(options), self._baseline_name(None, reference)
         name = given or (
@@ -370,6 +384,38 @@ class Circuit:
         scope = Scope(self.units, self.layers, self.by_position, self.baseline)
         provenance.save(path, self._table, scope, replace(self._provenance, **shown))
 
+    def to_mib(self, path: str | os.PathLike[str], model: nn.Module | None = None, *, by_rank: bool = False) -> None:
+        """Write a circuit of edges as MIB's JSON file. Each has its effect as its score, and all other edges have 0.
+
+        Args:
+            path: The file to write.
+            model: The circuit's model. Only a circuit made by hand needs it.
+            by_rank: Give scores that fall with each row, so that MIB's own curve takes the edges in this order.
+        """
+        units = None if model is None else self._units_of(model)
+        graph = units.graph if isinstance(units, EdgeTable) else self._provenance.graph
+        if graph is None:
+            raise CentroidError('MIB\'s file is of edges. Find with units="edges". If it has edges, pass the model.')
+        scores = range(len(self), 0, -1) if by_rank else self._table["effect"].fillna(1)
+        write_mib(path, graph, self._table.assign(effect=scores), in_graph=True)
+
+    @classmethod
+    def from_mib(cls, path: str | os.PathLike[str], size: int | None = None) -> Circuit:
+        """Read MIB's JSON file. The edges come in the order of their absolute scores, which are their `effect`.
+
+        Args:
+            path: The file to read.
+            size: Take this many of the best edges that lie on whole paths. Left out: those that are `in_graph`.
+        """
+        check_count("size", 1 if size is None else size)
+        graph, table = read_mib(path)
+        table = table.sort_values("effect", key=abs, ascending=False, kind="stable")
+        table = table[table["in_graph"]] if size is None else table.iloc[on_paths(table, size)]
+        if table.empty:
+            raise CentroidError(f"{path} has scores, but no edge is in_graph. Pass size=, or use Effects.from_mib.")
+        known = Provenance(graph=graph)
+        return cls._whole(table, known, "edges", None, None)
+
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Circuit:
         """Read what `save` wrote.
@@ -379,25 +425,3 @@ class Circuit:
         """
         table, scope, known = provenance.load(path)
         return cls._whole(table, known, **scope)
-
-
-def _checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
-    refusal = CentroidError(
-        f"A circuit is a table, or a list of one or more tuples, of kind ({' or '.join(map(repr, KINDS))}), "
-        "layer, index and perhaps position, each from 0. Either every unit has a position, or none."
-    )
-    try:
-        if not isinstance(table, pd.DataFrame):
-            table = pd.DataFrame([dict(zip(NAME, unit, strict=False)) for unit in table])
-        elif "neuron" in table:
-            table = table[["layer", "neuron"]].dropna().set_axis(["layer", "index"], axis=1).assign(kind="neurons")
-        table = table.reindex(columns=[*NAME, "effect", "stderr"]).drop_duplicates(NAME).reset_index(drop=True)
-        table = table.astype(dict.fromkeys(NAME[1:], "Int64")).astype({"layer": int, "index": int, "kind": str})
-    except (TypeError, ValueError, OverflowError):
-        raise refusal from None
-    is_mixed = table["position"].isna().nunique() != 1
-    if is_mixed or not table["kind"].isin(KINDS).all() or (table[NAME[1:]] < 0).any(axis=None):
-        raise refusal
-    if (table["position"] >= _MOST_POSITIONS).any():
-        raise CentroidError(f"A unit's position is past the limit of {_MOST_POSITIONS:,}. Count tokens from 0.")
-    return table

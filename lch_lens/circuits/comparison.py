@@ -13,8 +13,10 @@ from torch import nn
 
 from lch_lens.calls import public
 from lch_lens.circuits.circuit import Circuit
+from lch_lens.circuits.tables import ENDS
 from lch_lens.errors import CentroidError
 from lch_lens.models import anatomy_of
+from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.units import NAME
 
 
@@ -67,23 +69,38 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
     first, second = a._provenance.counts, b._provenance.counts
     if any(first[key] != second[key] for key in first.keys() & second.keys()):
         raise CentroidError(f"These circuits are of {a.model} and {b.model}, whose units don't correspond.")
-    tables = [circuit.to_frame()[[*NAME, "effect"]].copy() for circuit in (a, b)]
+    if ("edges" in a.units) != ("edges" in b.units):
+        raise CentroidError("One of these is a circuit of edges, and the other isn't. Compare two of one kind.")
+    columns = ENDS if "edges" in a.units else NAME
+    tables = [circuit.to_frame()[[*columns, "effect"]].copy() for circuit in (a, b)]
     if a.by_position != b.by_position:
         tables = [
             own.groupby(NAME[:3], as_index=False, sort=False)["effect"].sum(min_count=1).assign(position=pd.NA)
             for own in tables
         ]
-    elif {a._provenance.had_bos, b._provenance.had_bos} == {True, False}:
+    elif a.by_position and {a._provenance.had_bos, b._provenance.had_bos} == {True, False}:
         tables[bool(a._provenance.had_bos)]["position"] += 1
     both = pd.merge(
-        *(own.astype({"position": "Int64"}) for own in tables), "outer", NAME, suffixes=("_a", "_b"), indicator="side"
+        *(own.astype(dict.fromkeys(columns[3:], "Int64")) for own in tables),
+        "outer",
+        columns,
+        suffixes=("_a", "_b"),
+        indicator="side",
     )
     shared, only_a, only_b = (
-        both.loc[both["side"] == side, [*NAME, "effect_a", "effect_b"]].reset_index(drop=True)
+        both.loc[both["side"] == side, [*columns, "effect_a", "effect_b"]].reset_index(drop=True)
         for side in ("both", "left_only", "right_only")
     )
     counts = {**first, **second}
-    if model is not None:
+    if columns == ENDS:  # By chance, a circuit would have other edges into the same targets.
+        graph = a._provenance.graph or b._provenance.graph or (model and EdgeTable(anatomy_of(model), False).graph)
+        counts = (
+            {f"{name}.0": count for name, count in zip(graph.targets, np.diff(graph.firsts), strict=True)}
+            if graph
+            else {}
+        )
+        both = both.assign(kind=both["target"], layer=0, position=0)
+    elif model is not None:
         anatomy, groups = anatomy_of(model), both[["kind", "layer"]].drop_duplicates().itertuples(index=False)
         counts = {
             f"{kind}.{layer}": anatomy.units(kind, layer).count for kind, layer in groups if layer < anatomy.n_layers

@@ -16,7 +16,7 @@ from lch_lens.circuits.fitter import Fitter
 from lch_lens.circuits.goals import GOALS, KEEP, Goal
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.report import Measured, Report, measure
-from lch_lens.patching.units import NAME, label
+from lch_lens.patching.units import labels
 
 _SIZES = (1, 5, 10, 20, 50, 100, 200)
 _FIGURES = ("error", "faithfulness", "knockout", "remainder")
@@ -48,14 +48,17 @@ def tested(
     sizes = [*(each for each in (*_SIZES, *doubled) if each < size), size]
     largest = torch.from_numpy(np.abs(fitter.means)).topk(size).indices
     orders = {"": ids, "random_": _random_like(fitter, ids, random), "top_": largest}
+    own = {n: ids if n == size else experiment.units.first(ids, n) for n in sizes}
     # Below the circuit's own size, each control is measured only where it says most.
     demands: dict[str, Goal] = {"": both, "random_": (KEEP,) if KEEP in goal else both, "top_": goal}
     circuits: Any = {
-        (name, n): (order[:n], both if n == size else demands[name]) for name, order in orders.items() for n in sizes
+        (name, n): (order[:n] if name else own[n], both if n == size else demands[name])
+        for name, order in orders.items()
+        for n in sizes
     }
     measured = fitted = measure(experiment, pairs, circuits)
     if held_out:
-        kept: Any = {("", n): (ids[:n], (KEEP,)) for n in sizes}
+        kept: Any = {("", n): (own[n], (KEEP,)) for n in sizes}
         fitted = measure(
             experiment, fitter.pairs[: min(max(len(pairs), _ENOUGH_PAIRS), _MOST_FITTED)], kept, quiet=True
         )
@@ -113,8 +116,8 @@ def _warn_if_any_is_omitted(fitter: Fitter, ids: Int[Tensor, " chosen"], largest
     least = np.abs(fitter.means[others]) - 2 * np.nan_to_num(fitter.stderrs[others])
     gap = float(fitter.effects.gaps.each.abs().mean())
     if len(omitted := others[least > _LARGE * gap]):
-        names = fitter.experiment.units.to_frame(torch.from_numpy(omitted))[NAME].itertuples(index=False)
-        listed = [f"{label(*name)} ({effect:+.2g})" for name, effect in zip(names, fitter.means[omitted], strict=True)]
+        names = labels(fitter.experiment.units.to_frame(torch.from_numpy(omitted)))
+        listed = [f"{name} ({effect:+.2g})" for name, effect in zip(names, fitter.means[omitted], strict=True)]
         warn(
             f"The circuit omits {'a unit' if len(listed) == 1 else f'{len(listed)} units'} of large effect, where the "
             f"gap is {gap:.2g}: {', '.join(listed[:5])}. Such units may cancel each other, or others may stand in for "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from einops import einsum, reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.circuits.edges import edges_of
+from lch_lens.circuits.direct_effects import edges_of
 from lch_lens.circuits.experiment import Experiment, PairPatcher
 from lch_lens.circuits.integration import STEPS, integrated_gradients
 from lch_lens.circuits.pairs import Pair
+from lch_lens.circuits.tables import nodes_in
 from lch_lens.circuits.task_data import require_one_sequence
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.forward import run
@@ -24,6 +25,8 @@ from lch_lens.logit_readout import norms_after_mlps
 from lch_lens.models.experts import mixture_of
 from lch_lens.models.tokens import vocabulary_texts
 from lch_lens.models.unembed import through_norm
+from lch_lens.patching.edges import EdgeTable
+from lch_lens.patching.units import UnitTable
 from lch_lens.spans import Span
 
 _N_TOKENS, _N_EXAMPLES = 8, 4
@@ -31,7 +34,7 @@ _N_TOKENS, _N_EXAMPLES = 8, 4
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Tables about a circuit's units. In each, `unit` is a row of the circuit's `to_frame`. Effects other than the
+    """Tables about a circuit's units. In each, `unit` is a row of `nodes`. Effects other than the
     edges' are by integrated gradients.
 
     Attributes:
@@ -45,6 +48,8 @@ class Explanation:
         places: unit, position, token: where a unit's mean effect is largest.
         effect_map: kind, layer, position, token, effect: the effects of all units, summed. If the prompts differ
             in length, positions here and in `places` count back from the last token, which is -1.
+        nodes: The circuit's `to_frame`. For a circuit of edges: the input, heads and MLPs that they join, each with
+            the summed effect of its edges onward.
     """
 
     edges: pd.DataFrame
@@ -55,6 +60,7 @@ class Explanation:
     effect_map: pd.DataFrame
     n_examples: int
     n_edge_examples: int
+    nodes: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __repr__(self) -> str:
         return f"Explanation of {len(self.places)} units and {len(self.edges)} edges, on {self.n_examples} examples"
@@ -66,12 +72,18 @@ def _spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
     ]
 
 
-def explain(experiment: Experiment, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
-    """Return the explanation of the units in a table."""
+def _nodes_among(experiment: Experiment) -> UnitTable:
+    units: Any = experiment.units
+    return units.sources if isinstance(units, EdgeTable) else units
+
+
+def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
+    """Return the explanation of the units or the edges in a table."""
+    table = nodes_in(chosen).reset_index(drop=True) if "source" in chosen else chosen
     require_one_sequence(experiment.units.anatomy, "An explanation")
     pairs = _spread(experiment.pairs, n_examples)
     edge_pairs = _spread(pairs, max(1, n_examples // 4))
-    seen = [each for patcher in experiment.patchers(pairs) for each in _by_token(experiment, patcher, table)]
+    seen = [each for patcher in experiment.patchers(pairs) for each in _by_token(experiment, patcher, table, chosen)]
     seen = sorted((each for part in experiment.processes.gather(seen) for each in part), key=lambda each: each.index)
 
     # Prompts of several lengths are lined up at their ends, under the tokens of the longest.
@@ -106,7 +118,7 @@ def explain(experiment: Experiment, table: pd.DataFrame, n_examples: int, n_exac
             if unit in each.attention:
                 attention.append((unit, each.index, each.attention[unit][0], each.tokens, each.attention[unit][1]))
     return Explanation(
-        edges_of(experiment, table, edge_pairs, n_exact),
+        edges_of(experiment, chosen, edge_pairs, n_exact),
         _direct_tokens(experiment, table),
         pd.DataFrame(examples, columns=["unit", "example", "effect", "tokens", "effects"]),
         pd.DataFrame(attention, columns=["unit", "example", "query", "tokens", "weights"]),
@@ -114,6 +126,7 @@ def explain(experiment: Experiment, table: pd.DataFrame, n_examples: int, n_exac
         pd.DataFrame(effect_map, columns=["kind", "layer", "position", "token", "effect"]),
         len(pairs),
         len(edge_pairs),
+        table.assign(effect=own.sum(dim=1).numpy(), stderr=np.nan) if "source" in chosen else table.copy(),
     )
 
 
@@ -129,17 +142,23 @@ class _ByToken:
     attention: dict[int, tuple[int, list[float]]]
 
 
-def _by_token(experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame) -> list[_ByToken]:
-    anatomy, ids = experiment.units.anatomy, experiment.units.ids(table)
+def _by_token(
+    experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame, chosen: pd.DataFrame
+) -> list[_ByToken]:
+    units, nodes = experiment.units, _nodes_among(experiment)
+    anatomy, ids = units.anatomy, nodes.ids(table)
     batch, length = patcher.batch, experiment.n_positions(patcher.batch)
     effects = integrated_gradients(
         patcher, torch.zeros(length, experiment.units.count, device=anatomy.like.device), STEPS
     )
-    own = effects[..., (ids % experiment.units.count).to(effects.device)].mT.cpu()
+    own = effects
+    if isinstance(units, EdgeTable):
+        own, effects = units.by_source(effects * units.mask(units.ids(chosen), 1)), units.by_source(effects)
+    own = own[..., (ids % nodes.count).to(effects.device)].mT.cpu()
     if experiment.units.by_position:
         own = own * (torch.arange(length, device="cpu") == (ids // experiment.units.count)[:, None])
     layers = torch.stack(
-        [reduce(part, "pair pos unit -> pair pos", "sum") for part in experiment.units.split(effects)], dim=1
+        [reduce(part, "pair pos unit -> pair pos", "sum") for part in nodes.split(effects)], dim=1
     ).cpu()
     heads = table[table["kind"] == "heads"]
     reads = {layer: Pattern(anatomy.locate(Span.attn(layer))) for layer in set(heads["layer"])}

@@ -54,7 +54,7 @@ def find(
     Args:
         model: A model of any supported kind.
         task: The behaviour.
-        size: How many units. Left out: 50; or with `error`, as many as that takes, up to 1,000.
+        size: How many units or edges. Left out: 50; or with `error`, as many as that takes, up to 1,000.
         units: As in `effects`.
         baseline: As in `effects`.
         by_position: Keep or remove a unit at each position on its own.
@@ -85,6 +85,8 @@ def find(
         )
     if not 0 <= held_out < 1:
         raise CentroidError(f"held_out is a share of the pairs, from 0 to below 1, not {held_out}.")
+    if by_position and "edges" in np.atleast_1d(units):
+        raise CentroidError("A circuit keeps an edge at every position. Leave out by_position; effects takes it.")
     scope = Scope(units, layers, by_position, baseline or (None if reference is None else "mean"))
     with task_data(model, task, scope, "Find", **options) as data:
         random, table, preprocessor = np.random.default_rng(seed), data.units, data.preprocessor
@@ -115,6 +117,7 @@ def find(
             means=None if means is None else StoredMeans.of(means, table, preprocessor.kwargs),
             report=report,
             curve=curve,
+            graph=getattr(table, "graph", None),
         )
     if len(ids) == len(fitter.means):
         warn(f"There are only {len(ids)} units to choose from, and the circuit has them all. Pass a smaller size.")
@@ -131,9 +134,10 @@ def _smallest(
     fitter: Fitter, most: int, demand: Demand, target: float, pairs: Sequence[Pair]
 ) -> Int[Tensor, " chosen"]:
     """Return the smallest circuit that meets a target on some pairs, to within 5% of its size; or else the largest."""
+    units = fitter.experiment.units
 
     def missed(ids: Tensor, sizes: Iterable[int]) -> dict[int, float]:
-        circuits: Any = {size: (ids[:size], (demand,)) for size in sizes}
+        circuits: Any = {size: (units.first(ids, size), (demand,)) for size in sizes}
         measured = measure(fitter.experiment, pairs, circuits, quiet=True)
         return {size: measured.missed(size, demand).value for size in circuits}
 
@@ -146,7 +150,7 @@ def _smallest(
         while enough - too_few > max(1, enough // 20):
             middle = (too_few + enough) // 2
             too_few, enough = (too_few, middle) if missed(ids, [middle])[middle] <= target else (middle, enough)
-        return ids[:enough]
+        return units.first(ids, enough)
 
     if (first := cut(ranking := fitter.fit(most))) is None:
         return ranking

@@ -100,9 +100,12 @@ class Fitter:
             moves.grad = self._gradient(number, pairs, candidates, chosen, slopes)
             optimiser.step()
             if progress >= _HARD_FROM / 2 and size <= _CHECKED_UP_TO:
-                rankings.append(_best(starts + moves, candidates, size))
+                rankings.append(self._best(starts + moves, candidates, size))
         self._kept.clear()
-        return self._best_as_used([*rankings, _best(starts + moves, candidates, size)])
+        return self._best_as_used([*rankings, self._best(starts + moves, candidates, size)])
+
+    def _best(self, scores: Float[Tensor, " candidate"], candidates: Int[Tensor, " candidate"], size: int) -> Tensor:
+        return self.experiment.units.first(candidates[scores.argsort(descending=True, stable=True)].cpu(), size)
 
     def _best_as_used(self, rankings: Sequence[Int[Tensor, " chosen"]]) -> Int[Tensor, " chosen"]:
         """Return the circuit with the lowest loss under its hard mask, of the last few different ones."""
@@ -191,10 +194,6 @@ class Fitter:
         if sum(each.nbytes for each in (*self._kept.values(), patcher)) <= self._room:
             self._kept[key] = patcher
         return patcher
-
-
-def _best(scores: Float[Tensor, " candidate"], candidates: Int[Tensor, " candidate"], size: int) -> Tensor:
-    return candidates[scores.argsort(descending=True, stable=True)[:size]].cpu()
 
 
 def _relaxed(

@@ -14,9 +14,10 @@ from lch_lens.circuits.report import Report
 from lch_lens.circuits.stored_means import Probe, StoredMeans
 from lch_lens.circuits.task_data import Scope
 from lch_lens.files import Format
+from lch_lens.patching.edge_graph import EdgeGraph
 from lch_lens.patching.means import Means
 
-_FORMAT = Format("circuit", 2, "Circuit.save")
+_FORMAT = Format("circuit", 3, "Circuit.save")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Provenance:
     means: StoredMeans | None = None
     report: Report | None = None
     curve: pd.DataFrame | None = None
+    graph: EdgeGraph | None = None
+    """If its units are edges."""
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's options, with the circuit's tokenisation wherever they leave it open."""
@@ -55,6 +58,7 @@ def save(path: str | os.PathLike[str], table: pd.DataFrame, scope: Scope, known:
     fields |= {"units": scope.kinds, "baseline": scope.baseline, "layers": scope.layers, "table": table.to_dict("list")}
     fields["curve"] = None if known.curve is None else known.curve.to_dict("list")
     fields["report"] = known.report and asdict(known.report)
+    fields["graph"] = known.graph and asdict(known.graph)
     fields["fitted"] = None if known.fitted is None else sorted(known.fitted)
     tensors: dict[str, Tensor] = {}
     if (stored := known.means) is not None:
@@ -88,6 +92,7 @@ def load(path: str | os.PathLike[str]) -> tuple[pd.DataFrame, dict[str, Any], Pr
         **{name: fields[name] for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")},
         fitted=None if fields["fitted"] is None else frozenset(fields["fitted"]),
         means=stored,
+        graph=fields.get("graph") and EdgeGraph(**fields["graph"]),
         report=report,
         curve=None if fields["curve"] is None else pd.DataFrame(fields["curve"]),
     )

@@ -14,7 +14,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.models.preprocessing import context_of
 from lch_lens.patching.means import Means, fit_means
-from lch_lens.patching.units import UnitTable
+from lch_lens.patching.units import UnitSet
 
 _BATCH_SIZE = 4
 """Every unit's values on a batch are held at once, and its texts may be long."""
@@ -36,7 +36,7 @@ def reference_batches(
 
 
 def means_of_reference(
-    units: UnitTable,
+    units: UnitSet,
     reference: Any,
     baseline: str,
     /,
@@ -53,7 +53,7 @@ def means_of_reference(
     return fit_means(units, batches, alone, by_position=baseline == "position_mean")
 
 
-def model_arguments(units: UnitTable, options: Mapping[str, Any]) -> Mapping[str, Any]:
+def model_arguments(units: UnitSet, options: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the model's own arguments among such options, and refuse any that it doesn't take."""
     rest = {name: value for name, value in options.items() if name not in ("batch_size", "processor")}
     return Preprocessor(units.anatomy, kwargs=rest).kwargs

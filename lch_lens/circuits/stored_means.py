@@ -25,7 +25,7 @@ from lch_lens.models.identity import weights_checksum
 from lch_lens.models.origin import name_of
 from lch_lens.models.sites import untapped
 from lch_lens.patching.means import Means
-from lch_lens.patching.units import UnitTable
+from lch_lens.patching.units import UnitSet
 
 _REMEDY = "Use that model as it was loaded then, or take this one's means with reference= or with_means."
 
@@ -40,7 +40,7 @@ class Probe:
     weights: str
     eps: float
 
-    def values(self, units: UnitTable, kwargs: Mapping[str, Any]) -> dict[str, Float[Tensor, " entry"]]:
+    def values(self, units: UnitSet, kwargs: Mapping[str, Any]) -> dict[str, Float[Tensor, " entry"]]:
         """Return the units' values at its last position."""
         steps = torch.arange(math.prod(self.shape), device="cpu").view(self.shape)
         input = steps.cos() if self.n_tokens is None else steps * 7919 % self.n_tokens
@@ -61,7 +61,7 @@ class StoredMeans:
     probed: Mapping[str, Tensor]
 
     @classmethod
-    def of(cls, means: Means, units: UnitTable, kwargs: Mapping[str, Any]) -> StoredMeans:
+    def of(cls, means: Means, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
         """Return means that were just taken."""
         anatomy, example = units.anatomy, means.example
         assert example is not None
@@ -69,7 +69,7 @@ class StoredMeans:
         probe = Probe(list(example.shape), n_tokens, weights_checksum(anatomy), torch.finfo(anatomy.like.dtype).eps)
         return cls(means, model_name(units), probe, probe.values(units, kwargs))
 
-    def for_model(self, units: UnitTable, kwargs: Mapping[str, Any]) -> Means:
+    def for_model(self, units: UnitSet, kwargs: Mapping[str, Any]) -> Means:
         """Return the means, unless the units' model is another."""
         anatomy, whose = units.anatomy, f"This circuit's means are those of {self.model}"
         sizes = {key: size for key, (_, size) in zip(units.keys, units.sites, strict=True)}
@@ -89,6 +89,6 @@ class StoredMeans:
         return self.means
 
 
-def model_name(units: UnitTable) -> str:
+def model_name(units: UnitSet) -> str:
     """Return what a circuit calls its model."""
     return name_of(units.anatomy.model) or type(units.anatomy.model).__name__

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from lch_lens.circuits.report import Report
+from lch_lens.circuits.tables import kinds_in
 
 
 def summary_of(
@@ -17,7 +18,7 @@ def summary_of(
     curve: pd.DataFrame | None,
 ) -> str:
     """Return what a circuit is and, if it was tested, how well it does."""
-    counts = table["kind"].value_counts()
+    counts = kinds_in(table).value_counts()
     parts = " and ".join(f"{n:,} {kind if n > 1 else kind[:-1]}" for kind, n in counts.items())
     if report is None or curve is None:
         return f"Circuit of {parts}"

@@ -24,7 +24,8 @@ from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.tokens import Chat, bos_of
 from lch_lens.patching.baselines import BASELINES
-from lch_lens.patching.units import UnitTable
+from lch_lens.patching.choosing import units_of
+from lch_lens.patching.units import UnitSet
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class TaskData:
 
     task: Task
     preprocessor: Preprocessor
-    units: UnitTable
+    units: UnitSet
     baseline_name: str
     pairs: list[Pair]
     n_skipped: int
@@ -142,8 +143,9 @@ def task_data(
     if is_open and isinstance(first, str) and first:
         has_bos = begins_with_bos(bos_of(anatomy.model, preprocessor.tokenizer), preprocessor.tokens("a")[:1].tolist())
         preprocessor.prepend_bos = None if has_bos in (had_bos, None) else had_bos
-    units = UnitTable(anatomy, scope.kinds, scope.layers, scope.by_position)
     pairs, n_skipped = prepare(task, preprocessor, paired=baseline == "counterfactual")
+    example = None if pairs[0].length else preprocessor.batch([pairs[0].prompt])
+    units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example)
     tail = max(len(own) for pair in pairs for own in pair.tails)
     with (
         joined(distributed) as processes,
@@ -155,7 +157,7 @@ def task_data(
         yield TaskData(task, preprocessor, units, baseline, pairs, n_skipped, tail, length, batch_size, processes, bar)
 
 
-def _n_patches(preprocessor: Preprocessor, pair: Pair, units: UnitTable) -> int:
+def _n_patches(preprocessor: Preprocessor, pair: Pair, units: UnitSet) -> int:
     """Return how many positions the units have, on an input that isn't tokens."""
     read = Activation(units.groups[0].site, shape_only=True)
     tensor, layout = run(units.anatomy, preprocessor.batch([pair.prompt]), {0: read})[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,15 +13,17 @@ import torch
 from torch import nn
 
 from lch_lens.calls import public, warn
+from lch_lens.circuits.exact_effects import exact_effects
 from lch_lens.circuits.experiment import Experiment, baseline_for
 from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
 from lch_lens.circuits.integration import STEPS, integrate, integrate_closely
+from lch_lens.circuits.mib_file import read_mib, write_mib
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, task_data
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.patching.baselines import BaselineName
+from lch_lens.patching.edge_graph import EdgeGraph
 from lch_lens.patching.noise import RoundingNoise
-from lch_lens.patching.totals import EffectTotals
 
 
 @public
@@ -51,10 +54,12 @@ class Effects:
     n_skipped: int
     tokens: list[str] | None
     noise: float = math.nan
+    _graph: EdgeGraph | None = None
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each unit: kind, layer, index, position, effect, and its standard error over examples.
-        With `method="exact"`, an `exact` column says which effects are."""
+        With `method="exact"`, an `exact` column says which effects are. An edge has a source and a target in place of
+        the first three, and a position only if that was asked for."""
         return self._table.copy()
 
     def top(self, n: int = 10, *, sign: Literal["positive", "negative"] | None = None) -> pd.DataFrame:
@@ -70,12 +75,36 @@ class Effects:
         sizes = effect.abs() if sign is None else effect[effect > 0 if sign == "positive" else effect < 0].abs()
         return self._table.loc[sizes.nlargest(n).index].reset_index(drop=True)
 
+    def to_mib(self, path: str | os.PathLike[str]) -> None:
+        """Write the effects of edges as the scores of MIB's JSON file.
+
+        Args:
+            path: The file to write.
+        """
+        if self._graph is None or "position" in self._table:
+            raise CentroidError('MIB\'s file is of edges. Take the effects with units="edges", and not by_position.')
+        write_mib(path, self._graph, self._table, in_graph=False)
+
+    @classmethod
+    def from_mib(cls, path: str | os.PathLike[str]) -> Effects:
+        """Read the scores in MIB's JSON file, as the effects of edges. Nothing else is known of them.
+
+        Args:
+            path: The file to read.
+        """
+        graph, table = read_mib(path)
+        table = table.drop(columns="in_graph").assign(stderr=math.nan)
+        return cls(table, "a file", "unknown", math.nan, math.nan, math.nan, 0, 0, 0, None, _graph=graph)
+
     def __repr__(self) -> str:
         total = (
             "" if math.isnan(self.completeness) else f", summing to {self.completeness:.1%} of the gap {self.gap:.3g}"
         )
         examples = f"{self.n_examples:,} example" + "s" * (self.n_examples > 1)
-        return f"Effects of {len(self._table):,} units by {self.method}, on {examples}{total}"
+        return (
+            f"Effects of {len(self._table):,} {'edges' if self._graph else 'units'} by {self.method}"
+            + f", on {examples}{total}" * bool(self.n_examples)
+        )
 
 
 @public
@@ -93,12 +122,13 @@ def effects(
     reference: Any = None,
     **options: Any,
 ) -> Effects:
-    """Return the signed effect of every neuron or head on a task, with its standard error.
+    """Return the signed effect of every neuron, head or edge on a task, with its standard error.
 
     Args:
         model: A model of any supported kind.
         task: The behaviour.
-        units: "neurons", "heads" or a mixture's "experts"; or a list of heads and one of the others.
+        units: "neurons", "heads" or a mixture's "experts"; or a list of heads and one of the others. Or "edges",
+            from the embedding, each head and each MLP to every later query, key, value, MLP and the logits.
         baseline: What a removed unit becomes: its value on the "counterfactual", its "mean" over tokens, its
             "position_mean", or "zero". Left out: the first if the task has counterfactuals, and else the second.
         method: "path" is integrated gradients, which shares out the gap between the whole model and the one with all
@@ -148,22 +178,28 @@ def effects(
         tokens = None if first is None else data.preprocessor.token_texts(first)
     metric, gap = (float(values.mean()) for values in (found.gaps.clean, found.gaps.each))
     counts = found.n_steps or 1, len(data.pairs), data.n_skipped
-    return Effects(table, method, data.baseline_name, metric, gap, completeness, *counts, tokens, noise)
+    return Effects(
+        table,
+        method,
+        data.baseline_name,
+        metric,
+        gap,
+        completeness,
+        *counts,
+        tokens,
+        noise,
+        getattr(data.units, "graph", None),
+    )
 
 
 def _make_exact(experiment: Experiment, table: pd.DataFrame, n_exact: int) -> float:
     """Put exact effects in place of the largest estimates, until no estimate is near the exact top 20. Return the
     rounding noise in them."""
-    table["exact"], sizes, units = False, table["effect"].abs(), experiment.units
-    best, noise = sizes.nlargest(n_exact).index, RoundingNoise(units.anatomy, experiment.processes)
+    table["exact"], sizes = False, table["effect"].abs()
+    best, noise = sizes.nlargest(n_exact).index, RoundingNoise(experiment.units.anatomy, experiment.processes)
     while len(best):
-        totals, ids = EffectTotals(), torch.tensor(best.to_numpy(), device="cpu").split(1)
-        for patcher in experiment.patchers(experiment.pairs):
-            length = experiment.n_positions(patcher.batch)
-            totals.add((patcher.clean_metric - patcher.metrics(units.mask(one, length, inside=0) for one in ids)).T)
-            if not table["exact"].any():
-                noise.add(patcher)
-        totals = totals.gathered(experiment.processes)
+        ids = torch.tensor(best.to_numpy(), device="cpu")
+        totals = exact_effects(experiment, experiment.pairs, ids, None if table["exact"].any() else noise)
         table.loc[best, "effect"], table.loc[best, "stderr"], table.loc[best, "exact"] = (
             totals.mean,
             totals.stderr,

@@ -57,7 +57,7 @@ def add_to(commands: Any) -> None:
     add(
         "--units",
         nargs="+",
-        choices=["neurons", "heads", "experts"],
+        choices=["neurons", "heads", "experts", "edges"],
         default=["neurons", "heads"],
         help="(default: neurons heads)",
     )
@@ -82,6 +82,7 @@ def add_to(commands: Any) -> None:
     add("--html", type=output_file, metavar="FILE", help="write a self-contained page that explains the circuit")
     add("--csv", type=output_file, metavar="FILE", help="write the units")
     add("--save", type=output_file, metavar="FILE", help="write a file for Circuit.load")
+    add("--mib", type=output_file, metavar="FILE", help="write a circuit of edges as MIB's JSON file")
     parser.set_defaults(run=run)
 
 
@@ -127,6 +128,8 @@ def run(args: argparse.Namespace) -> None:
     from lch_lens.data.spreadsheet import write_csv
     from lch_lens.models import anatomy_of
 
+    if args.mib and args.units != ["edges"]:
+        raise CentroidError("MIB's file is of edges. Pass --units edges.")
     task, described = _task(args)
     model, shared = arguments.model_of(args), arguments.feeding(args)
     shared["distributed"] = True
@@ -154,6 +157,8 @@ def run(args: argparse.Namespace) -> None:
             write_csv(args.csv, circuit.to_frame())
         if args.save:
             circuit.save(args.save)
+        if args.mib:
+            circuit.to_mib(args.mib)
     if args.html:
         explanation = circuit.explain(model, task, n_examples=32, **shared)
         if is_first:

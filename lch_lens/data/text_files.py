@@ -100,19 +100,21 @@ class TextFile:
         )
         return ((row, f"row {number} of {self.name}") for number, row in enumerate(rows, start=1))
 
+    def json(self) -> Any:
+        """Return the file's one value."""
+        whole = io.StringIO()
+        for _, line in self.numbered_lines(LONGEST_ARRAY):
+            if whole.tell() + whole.write(line) > LONGEST_ARRAY:
+                raise DataError(f"{self.name} is one array of over {LONGEST_ARRAY:,} characters. Save it as .jsonl.")
+        return _parsed(whole.getvalue(), self.name)
+
     def _json_rows(self, wanted: Sequence[str]) -> Iterator[Row]:
         filled = (line.strip() for _, line in self.numbered_lines(LONGEST_ARRAY) if line.strip())
         first = next(filled, "")
         is_one_value = first.startswith("[") or not (next(filled, "") and first.endswith(("}", '"')))
         rows: Any = ((_parsed(line, name), name) for line, name in self.lines())
         if kind_of(self.path) == ".json" and first and is_one_value:
-            whole = io.StringIO()
-            for _, line in self.numbered_lines(LONGEST_ARRAY):
-                if whole.tell() + whole.write(line) > LONGEST_ARRAY:
-                    raise DataError(
-                        f"{self.name} is one array of over {LONGEST_ARRAY:,} characters. Save it as .jsonl."
-                    )
-            items = enumerate(_listed(_parsed(whole.getvalue(), self.name), wanted), start=1)
+            items = enumerate(_listed(self.json(), wanted), start=1)
             rows = ((row, f"item {number} of {self.name}") for number, row in items)
         return ((row if isinstance(row, dict) else {"text": row}, name) for row, name in rows)
 

@@ -49,6 +49,13 @@ class Read(Protocol):
         """Tap the model, and return what follows this read through each pass."""
 
 
+class PassEdit(Protocol):
+    """An edit that joins several sites."""
+
+    def install(self, forward: ForwardPass) -> None:
+        """Tap the model."""
+
+
 class Reader:
     """The state of one read."""
 
@@ -176,6 +183,11 @@ class ForwardPass:
             number = tap(self.stack, own, partial(visit_if, own is not site, own), **options)
             self._input_taps += [(own.module._forward_pre_hooks, number)] * (own.side == "input" and not first)
 
+    def before_call(self, module: nn.Module, visit: Callable[..., Any]) -> None:
+        """Call `visit` with a module and its arguments, whenever a pass is about to call that."""
+        hook = Hook(visit, edits=True, every_thread=self._every_thread)
+        self.stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+
     def _require_own_pass(self) -> None:
         if self._thread is not threading.current_thread():
             raise CentroidError(
@@ -237,7 +249,7 @@ class ForwardPass:
         if self.stops_early and all(forward._is_done for forward in (self, *self._enclosing)):
             raise _Stop
 
-    def _install(self, reads: Mapping[Any, Read], edits: Sequence[Edit], *, entries: bool) -> None:
+    def _install(self, reads: Mapping[Any, Read], edits: Sequence[Edit | PassEdit], *, entries: bool) -> None:
         root, enter = self.anatomy.root, self.stack.enter_context
         hook = partial(Hook, every_thread=self._every_thread)
         for module, entry in self.anatomy.entries() if entries else []:
@@ -245,11 +257,14 @@ class ForwardPass:
         enter(root.register_forward_pre_hook(hook(self._before_root), with_kwargs=True))
         for module in self.anatomy.unknown_quantised:
             enter(module.register_forward_hook(hook(self.graph.require_gradient), prepend=True))
-        self._unapplied = [edit.site for edit in edits]
+        self._unapplied = [edit.site for edit in edits if isinstance(edit, Edit)]
         early = {key: read for key, read in reads.items() if getattr(read, "before_edits", False)}
         self.readers += [read.reader(self, key) for key, read in early.items()]
         for edit in edits:
-            self.tap(edit.site, partial(self._apply, edit), edits=True, first=edit.before_hooks)
+            if isinstance(edit, Edit):
+                self.tap(edit.site, partial(self.edited, edit), edits=True, first=edit.before_hooks)
+            else:
+                edit.install(self)
         self.readers += [read.reader(self, key) for key, read in reads.items() if key not in early]
         for module in filter(None, (site.settled_by for reader in self.readers for site in reader.sites)):
             enter(module.register_forward_hook(hook(self._stop_if_done)))
@@ -315,7 +330,8 @@ class ForwardPass:
         self.graph.strip(self.caches)
         self.caches = []
 
-    def _apply(self, edit: Edit, site: Site, raw: Tensor) -> Tensor:
+    def edited(self, edit: Edit, site: Site, raw: Tensor) -> Tensor:
+        """Return a site's tensor as an edit leaves it."""
         if not raw.is_floating_point():
             raise SpanError(f"{site.name!r} holds integers, which can't be moved. Start after the embedding.")
         if edit.requires_grad:
@@ -354,7 +370,7 @@ def _open_here() -> list[ForwardPass]:
 def following(
     anatomy: Anatomy,
     reads: Mapping[Any, Read],
-    edits: Sequence[Edit] = (),
+    edits: Sequence[Edit | PassEdit] = (),
     *,
     entries: bool = True,
     every_thread: bool = False,
@@ -381,7 +397,7 @@ def run(
     anatomy: Anatomy,
     batch: Batch,
     reads: Mapping[Key, Read],
-    edits: Sequence[Edit] = (),
+    edits: Sequence[Edit | PassEdit] = (),
     *,
     call: Callable[[Batch], Any] | None = None,
     fills_cache: bool = False,

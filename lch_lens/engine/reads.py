@@ -34,6 +34,8 @@ class Activation:
     """Whether the tensor is to be one without values."""
     optional: bool = False
     before_edits: bool = False
+    is_raw: bool = False
+    """Whether it is to be the pass's own tensor, in its own shape, which later ones can be differentiated by."""
 
     def reader(self, forward: ForwardPass, key: Any) -> Reader:
         forward.tap(self.site, partial(self._visit, forward, key))
@@ -42,7 +44,9 @@ class Activation:
     def _visit(self, forward: ForwardPass, key: Any, site: Site, raw: Tensor) -> None:
         if key not in forward.results:
             tensor, layout = forward.laid_out(site, raw)
-            if self.shape_only:
+            if self.is_raw:
+                tensor = raw
+            elif self.shape_only:
                 tensor = torch.empty(tensor.shape, device="meta")
             elif len(forward.results) + 1 < len(forward.readers) or site.settled_by:
                 tensor = tensor.clone()  # The pass goes on, and may overwrite it.

@@ -22,7 +22,7 @@ from lch_lens.models.checks import check_input
 from lch_lens.models.experts import is_mixture, mixture_of
 from lch_lens.models.heads import no_heads
 from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
-from lch_lens.models.mlp import Mlp, MlpWeights, why_no_neurons
+from lch_lens.models.mlp import Linear, Mlp, MlpWeights, weighted_parts, why_no_neurons
 from lch_lens.models.sites import Site, is_hook_point, main_input
 from lch_lens.models.towers import decoder_echoes, modules_elsewhere, with_start_token
 from lch_lens.models.unembed import LastLayers, Unembed, computes, in_float32, unembed_of
@@ -125,6 +125,20 @@ class Anatomy(ABC):
             return bool(self._attn(layer))
         except SpanError:
             return False
+
+    def attention_module(self, layer: int) -> nn.Module:
+        """Return the module that is a layer's attention."""
+        return self._attn(layer)[0].module
+
+    def attention_linears(self, layer: int) -> list[Linear]:
+        """Return the linear maps within that, but for the one that reads its heads."""
+        parts, reader = dict(weighted_parts(self.attention_module(layer), "")), self._heads(layer).site.module
+        output = {module for part in parts if reader in part.modules() for module in part.modules()}
+        return [
+            Linear(Site(f"the {name} of layer {layer}", part._modules.get("hook_out") or part, tokenwise=True), own)
+            for part, name in parts.items()
+            if part not in output and (own := linear_map(part))
+        ]
 
     def other_parts(self, layer: int) -> list[Site]:
         """Return the outputs of a block's layers that are neither its heads' nor its MLP, such as a convolution."""

@@ -12,7 +12,7 @@ from torch import nn
 
 from lch_lens.errors import SpanError
 from lch_lens.models.checkpoint import Processing, any_of_each, is_centred
-from lch_lens.models.heads import count_heads, no_heads
+from lch_lens.models.heads import count_heads, heads_at, no_heads
 from lch_lens.models.mlp import Linear, Mlp, takes_residual
 from lch_lens.models.module import loose_mlp
 from lch_lens.models.sites import Site
@@ -74,7 +74,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
             raise no_heads(layer)
         site = Site(f"blocks.{layer}.{name}.hook_z", projection.hook_in, tokenwise=True)
         count = count_heads(layer, attn, own.shape[0], self.model.cfg)
-        return Units("heads", layer, self._guarded(site), count, own.shape[0] // count, lambda: own.read()[0])
+        return heads_at(layer, self._guarded(site), count, own.shape[0], own)
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         return self._hook(layer, "hook_in"), self._hook(layer, "hook_out")

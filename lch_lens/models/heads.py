@@ -11,7 +11,7 @@ from torch import nn
 from lch_lens.errors import SpanError
 from lch_lens.models.sites import Site
 from lch_lens.models.units import Units
-from lch_lens.models.weights import linear_map
+from lch_lens.models.weights import LinearMap, linear_map
 
 _PROJECTIONS = (
     "o_proj",
@@ -41,7 +41,14 @@ def heads_in(layer: int, path: str, attention: nn.Module, config: object) -> Uni
         raise no_heads(layer)
     count = count_heads(layer, attention, size, config)
     site = Site(f"{path}.{name}", parts[name], "input", tokenwise=True)
-    return Units("heads", layer, site, count, size // count, None if own is None else lambda: own.read()[0])
+    return heads_at(layer, site, count, size, own)
+
+
+def heads_at(layer: int, site: Site, count: int, size: int, projection: LinearMap | None) -> Units:
+    """Return the heads whose values an output projection reads at a site."""
+    if projection is None:
+        return Units("heads", layer, site, count, size // count)
+    return Units("heads", layer, site, count, size // count, lambda: projection.read()[0], lambda: projection.read()[1])
 
 
 def count_heads(layer: int, attention: nn.Module, size: int, config: object) -> int:

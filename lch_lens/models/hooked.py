@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
+import torch
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -46,7 +47,25 @@ class HookedAnatomy(TransformerLensAnatomy):
         view = partial(rearrange, pattern="batch pos head d_head -> batch pos (head d_head)")
         site = Site(f"blocks.{layer}.attn.hook_z", self._require_attn(layer).hook_z, view=view, tokenwise=True)
         cfg, attn = self.model.cfg, self.blocks[layer].attn
-        return Units("heads", layer, site, cfg.n_heads, cfg.d_head, lambda: attn.W_O.flatten(end_dim=1))
+        return Units(
+            "heads", layer, site, cfg.n_heads, cfg.d_head, lambda: attn.W_O.flatten(end_dim=1), lambda: attn.b_O
+        )
+
+    def attention_linears(self, layer: int) -> list[Linear]:
+        attn, view = self._require_attn(layer), partial(torch.flatten, start_dim=2)
+
+        def linear(letter: str) -> Linear:
+            # Under grouped queries, the usual names hold a copy for each query head.
+            weight, bias = (getattr(attn, f"_{kind}_{letter}", None) for kind in "Wb")
+            weight, bias = (getattr(attn, f"{kind}_{letter}") for kind in "Wb") if weight is None else (weight, bias)
+            heads, d_model, d_head = weight.shape
+            site = Site(
+                f"blocks.{layer}.attn.hook_{letter.lower()}", getattr(attn, f"hook_{letter.lower()}"), view=view
+            )
+            own = LinearMap((d_model, heads * d_head), lambda: (weight.transpose(0, 1).flatten(1), bias.flatten()))
+            return Linear(site, own)
+
+        return list(map(linear, "QKV"))
 
     def _block(self, layer: int) -> tuple[Site, Site]:
         return self._hook(layer, "hook_resid_pre"), self._hook(layer, "hook_resid_post")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from PIL import Image
 from torch import Tensor, nn
@@ -69,6 +71,17 @@ def context_of(model: nn.Module) -> int | None:
     """Return the most tokens that the model takes, if it says."""
     known = getattr(getattr(model, "cfg", None), "n_ctx", None)
     return known or getattr(config_of(model), "max_position_embeddings", None)
+
+
+def made_up_input(model: nn.Module, like: Tensor) -> Tensor:
+    """Return one example that a model takes: a few tokens, or an image of the size that its config gives."""
+    config = config_of(model) or getattr(model, "cfg", None)
+    size = getattr(getattr(model, "patch_embed", None), "img_size", None) or getattr(config, "image_size", None)
+    if size is None or hasattr(config, "text_config"):
+        return torch.arange(2, 6, device=like.device)[None]
+    channels = getattr(config, "num_channels", None) or getattr(config, "n_channels", 3)
+    shape = (1, channels, *(size if isinstance(size, list | tuple) else (size, size)))
+    return torch.arange(math.prod(shape), device="cpu").cos().view(shape).to(like)
 
 
 def patch_size_of(model: nn.Module) -> int | None:

@@ -283,6 +283,9 @@ class TransformerLensAnatomy(Anatomy):
             raise SpanError(f"Layer {layer} of this model has no attention. Use Span.mlp or Span.blocks.")
         return names[0]
 
+    def attention_module(self, layer: int) -> nn.Module:
+        return self._require_attn(layer)
+
     def _require_attn(self, layer: int) -> Any:
         return self.blocks[layer]._modules[self._attn_name(layer)]
 

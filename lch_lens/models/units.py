@@ -29,6 +29,8 @@ class Units:
     """How many entries of the last axis belong to each unit."""
     writer: Callable[[], Float[Tensor, "entry d_model"]] | None = None
     """Returns the weight by which they write to the residual stream, if that is one matrix."""
+    bias: Callable[[], Float[Tensor, " d_model"] | None] = lambda: None
+    """For heads: returns what is added to that product."""
 
     def spread(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows entry"]:
         """Return each unit's value at each of its entries."""

@@ -15,9 +15,10 @@ from lch_lens.engine.edits import Value
 from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
 from lch_lens.models import Anatomy, anatomy_of
+from lch_lens.models.preprocessing import made_up_input
 from lch_lens.models.units import HEADS, Units
 from lch_lens.patching.batch import PatchBatch
-from lch_lens.patching.units import UnitSet, UnitTable
+from lch_lens.patching.units import UnitSet
 
 BaselineName = Literal["counterfactual", "mean", "position_mean", "zero"]
 BASELINES: tuple[str, ...] = get_args(BaselineName)
@@ -75,7 +76,7 @@ class Constant:
         return self.first_position
 
 
-def zero_baseline(units: UnitTable) -> Constant:
+def zero_baseline(units: UnitSet) -> Constant:
     """Return each unit's value where the checkpoint's is zero."""
     return Constant("zero", [each.to(units.anatomy.like) for each in _zeros(units.anatomy, units.groups)])
 
@@ -89,13 +90,7 @@ def _zeros(anatomy: Anatomy, units: Sequence[Units]) -> list[Float[Tensor, " ent
         return zeros
     what = "A zero baseline for heads"
     original = anatomy_of(anatomy.unprocessed_model(what))
-    config, weight = original.model.config, anatomy.like
-    input = torch.arange(2, 6, device="cpu")[None]
-    if original.model.main_input_name == "pixel_values":
-        input = torch.linspace(-1, 1, config.image_size, device="cpu").expand(
-            1, config.num_channels, config.image_size, -1
-        )
-    placed = input.to(weight) if input.is_floating_point() else input.to(weight.device)
+    input, placed = (made_up_input(each.model, each.like) for each in (original, anatomy))
     live = run(anatomy, Batch(placed), {i: Activation(units[i].site) for i in heads})
     sites = {i: original.units(units[i].kind, units[i].layer).site for i in heads}
     own = run(original, Batch(input), {i: Activation(site) for i, site in sites.items()})

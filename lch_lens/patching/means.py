@@ -21,7 +21,7 @@ from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.totals import added
-from lch_lens.patching.units import UnitTable
+from lch_lens.patching.units import UnitSet
 
 
 class TooFewTokens(CentroidError):
@@ -40,7 +40,7 @@ class Means:
     example: Tensor | None = None
     """One of the inputs, if they were just read."""
 
-    def baseline(self, name: str, units: UnitTable) -> Constant:
+    def baseline(self, name: str, units: UnitSet) -> Constant:
         """Return the "mean" or the "position_mean". Past the data's last position, the second is the first."""
         like = units.anatomy.like
         if name == "mean":
@@ -51,7 +51,7 @@ class Means:
         return Constant(name, [ByPosition(each[None].to(like)) for each in rows])
 
 
-def fit_means(units: UnitTable, batches: Iterable[Batch], processes: Processes, *, by_position: bool) -> Means:
+def fit_means(units: UnitSet, batches: Iterable[Batch], processes: Processes, *, by_position: bool) -> Means:
     """Return the means over every process's batches."""
     # The first row of a sum is that of all positions, and each later one is a position's own.
     sums: list[Any] = [None] * len(units.groups)

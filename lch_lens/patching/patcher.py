@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lch_lens.data.batches import chunked
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import run
+from lch_lens.engine.forward import PassEdit, run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError
@@ -53,7 +53,7 @@ class Patcher(Generic[AnyBatch]):
         mapped([own, dict(self.batch.prompts.kwargs)], count)
         return sum(sizes) + self.batch.prompts.input.nbytes
 
-    def edits(self, masks: Float[Tensor, "copy #example #position unit"]) -> list[Edit]:
+    def edits(self, masks: Float[Tensor, "copy #example #position unit"]) -> Sequence[Edit | PassEdit]:
         """Return the edits that put each copy of the batch under its masks."""
         copies, batch = len(masks), self.batch
         rows = masks[0]
@@ -68,7 +68,7 @@ class Patcher(Generic[AnyBatch]):
         ]
         return self.units.edits(rows, baselines, pos=batch.pos, first_position=self._first_position)
 
-    def _run(self, edits: Sequence[Edit], copies: int, reads: Mapping[Any, Any]) -> dict[Any, Any]:
+    def _run(self, edits: Sequence[Edit | PassEdit], copies: int, reads: Mapping[Any, Any]) -> dict[Any, Any]:
         columns = self.batch.columns
         columns = None if columns is None else repeat(columns, "row step -> (copy row) step", copy=copies)
         logits = Logits(columns, self.batch.tokens)
@@ -76,7 +76,7 @@ class Patcher(Generic[AnyBatch]):
         return run(self.units.anatomy, self.batch.prompts.repeated(copies), {"logits": logits, **reads}, edits)
 
     def under(
-        self, edits: Sequence[Edit], copies: int = 1, reads: Mapping[Any, Any] | None = None
+        self, edits: Sequence[Edit | PassEdit], copies: int = 1, reads: Mapping[Any, Any] | None = None
     ) -> tuple[Float[Tensor, "copy example"], dict[Any, Any]]:
         """Return the metric under any edits, on the device and with its graph; and what else was read."""
         found = self._run(edits, copies, reads or {})

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,14 +15,11 @@ from torch import Tensor
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import ByPosition, Edit, Value
-from lch_lens.engine.forward import run
+from lch_lens.engine.forward import PassEdit, run
 from lch_lens.engine.reads import Activation, SiteTensor
-from lch_lens.errors import CentroidError, SpanError, check_choice
+from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
-from lch_lens.models.experts import is_mixture
-from lch_lens.models.sites import Site
-from lch_lens.models.units import KINDS
-from lch_lens.spans import checked_layers
+from lch_lens.models.units import Units
 
 NAME = ["kind", "layer", "index", "position"]
 """The columns that name a unit."""
@@ -31,62 +29,48 @@ Mask = Float[Tensor, "#position unit"]
 
 def label(kind: str, layer: int, index: int, position: object = None) -> str:
     """Return a unit's short name, such as "head 9.6" or "neuron 31.892 at 4"."""
-    return f"{kind.removesuffix('s')} {layer}.{index}" + ("" if pd.isna(position) else f" at {position}")
+    whole = {"input": "the input", "mlps": f"MLP {layer}"}
+    return whole.get(kind, f"{kind.removesuffix('s')} {layer}.{index}") + (
+        "" if pd.isna(position) else f" at {position}"
+    )
 
 
-class UnitSet(Protocol):
-    """All that a patcher knows of its units."""
-
-    anatomy: Anatomy
-
-    @property
-    def sites(self) -> Sequence[tuple[Site, int]]:
-        """Where they are read, and how many entries each token has there."""
-
-    def read(self, batch: Batch) -> list[SiteTensor]:
-        """Return the tensor at each site, in an unedited pass."""
-
-    def edits(
-        self, masks: Float[Tensor, "#row #position unit"], baselines: Sequence[Value], **options: Any
-    ) -> list[Edit]:
-        """Return the edits that put each row under its mask, given each site's baseline and the options of `Edit`."""
+def labels(table: pd.DataFrame) -> list[str]:
+    """Return the short name of each row's unit or edge."""
+    if "source" in table:
+        return list(table["source"] + "->" + table["target"])
+    return [label(*unit) for unit in table[NAME].itertuples(index=False)]
 
 
-class UnitTable:
-    """The neurons, heads or experts of some layers, in the order in which the model computes them."""
+def drawn_alike(
+    ids: Int[Tensor, " chosen"], firsts: Iterable[int], counts: Iterable[int], random: np.random.Generator
+) -> Int[Tensor, " chosen"]:
+    """Return another id for each, from a run that has its first and its count; -1 once that has no more."""
+    taken, drawn = set(ids.tolist()), []
+    for first, count in zip(firsts, counts, strict=True):
+        drawn.append(next((int(other) for other in first + random.permutation(count) if other not in taken), -1))
+        taken.add(drawn[-1])
+    return torch.tensor(drawn, dtype=torch.long, device="cpu")
+
+
+class UnitSet(ABC):
+    """All that a patcher and a fitter know of their units."""
 
     def __init__(
-        self, anatomy: Anatomy, kinds: str | Sequence[str], layers: int | Iterable[int] | None, by_position: bool
+        self,
+        anatomy: Anatomy,
+        groups: Sequence[Units],
+        kinds: Sequence[str],
+        layers: Sequence[int] | None,
+        by_position: bool,
+        count: int,
     ) -> None:
-        listed = list(kinds) if isinstance(kinds, list | tuple | set) else [kinds]
-        for kind in listed or [None]:
-            check_choice("units", kind, KINDS)
-        if {"experts", "neurons"} <= set(listed):
-            raise CentroidError('An expert is made of neurons, so units= takes "experts" or "neurons", not both.')
-        self.anatomy, self.by_position, self.kinds = anatomy, by_position, [kind for kind in KINDS if kind in listed]
-        self.layers = None
-        if layers is not None:
-            self.layers = checked_layers(layers, anatomy.n_layers)
-        chosen = range(anatomy.n_layers) if self.layers is None else self.layers
-        # Some models with experts begin with a few ordinary MLPs.
-        mixed = [layer for layer in anatomy.mlp_layers() if "experts" in listed and is_mixture(anatomy.mlp(layer))]
-        skipped = {("experts", layer) for layer in chosen if mixed and self.layers is None and layer not in mixed}
-        # A decoder's heads include those that read the encoder.
-        kinds = [kind for kind in KINDS if kind in listed or (kind == "cross_heads" and "heads" in listed)]
-        skipped |= {("cross_heads", layer) for layer in chosen if not anatomy.is_in_decoder(layer)}
-        if "heads" in listed and self.layers is None:  # A hybrid model mixes positions otherwise in some layers.
-            headless = {("heads", layer) for layer in chosen if not anatomy.has_attention(layer)}
-            skipped |= headless if len(headless) < len(chosen) else set()
-        self.groups = [anatomy.units(kind, layer) for layer in chosen for kind in kinds if (kind, layer) not in skipped]
-        if not self.groups:
-            raise SpanError(
-                f"There are no units here: layers is empty, or {type(anatomy.model).__name__} has no layers."
-            )
-        self._starts = np.cumsum([0, *(units.count for units in self.groups)])
-        self.count = int(self._starts[-1])
-        self.keys = [f"{units.kind}.{units.layer}" for units in self.groups]
-        self.counts = {key: units.count for key, units in zip(self.keys, self.groups, strict=True)}
-        self.sites = [(units.site, units.count * units.width) for units in self.groups]
+        """`groups` are the tensors that are read, and that have baselines."""
+        self.anatomy, self.groups, self.kinds, self.layers = anatomy, groups, kinds, layers
+        self.by_position, self.count = by_position, count
+        self.keys = [f"{units.kind}.{units.layer}" for units in groups]
+        self.counts = {key: units.count for key, units in zip(self.keys, groups, strict=True)}
+        self.sites = [(units.site, units.count * units.width) for units in groups]
 
     @cached_property
     def model_entries(self) -> int:
@@ -94,6 +78,7 @@ class UnitTable:
         return sum(units.count * units.width for units in self.anatomy.every_unit())
 
     def read(self, batch: Batch) -> list[SiteTensor]:
+        """Return the tensor at each site, in an unedited pass."""
         found = run(self.anatomy, batch, {units: Activation(units.site) for units in self.groups})
         return [found[units] for units in self.groups]
 
@@ -102,6 +87,43 @@ class UnitTable:
         rows, device = n_positions if self.by_position else 1, self.anatomy.like.device
         mask = torch.full((rows * self.count,), 1.0 - inside, device=device)
         return mask.index_fill_(0, ids[ids < len(mask)].to(device), inside).view(rows, self.count)
+
+    @abstractmethod
+    def edits(
+        self, masks: Float[Tensor, "#row #position unit"], baselines: Sequence[Value], **options: Any
+    ) -> Sequence[Edit | PassEdit]:
+        """Return the edits that put each row under its mask, given each site's baseline and the options of `Edit`."""
+
+    @abstractmethod
+    def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
+        """Return the columns that name each id."""
+
+    @abstractmethod
+    def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
+        """Undo `to_frame`."""
+
+    @abstractmethod
+    def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
+        """Return other units, each like one of these; -1 once there are no more."""
+
+    def first(self, ranking: Int[Tensor, " ranked"], size: int) -> Int[Tensor, " chosen"]:
+        """Return the circuit of some size in a ranking."""
+        return ranking[:size]
+
+
+class UnitTable(UnitSet):
+    """Units that are each a slice of a site's tensor, as neurons, heads and experts are."""
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        groups: Sequence[Units],
+        kinds: Sequence[str],
+        layers: Sequence[int] | None,
+        by_position: bool,
+    ) -> None:
+        self._starts = np.cumsum([0, *(units.count for units in groups)])
+        super().__init__(anatomy, groups, kinds, layers, by_position, int(self._starts[-1]))
 
     def edits(
         self, masks: Float[Tensor, "#row #position unit"], baselines: Sequence[Value], **options: Any
@@ -126,7 +148,6 @@ class UnitTable:
         return np.searchsorted(self._starts, ids.numpy() % self.count, side="right") - 1
 
     def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
-        """Return the kind, layer, index and position of each id."""
         group, (position, unit) = self.group_of(ids), np.divmod(ids.numpy(), self.count)
         kinds = np.array([units.kind for units in self.groups], dtype=object)
         layers = np.array([units.layer for units in self.groups])
@@ -136,16 +157,11 @@ class UnitTable:
         )
 
     def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
-        """Return other units, each of the same kind, layer and position as one of these; -1 once there are no more."""
-        taken, drawn = set(ids.tolist()), []
-        for id, group, index in zip(ids.tolist(), self.group_of(ids), self.to_frame(ids)["index"], strict=True):
-            others = id - index + random.permutation(self.groups[group].count)
-            drawn.append(next((int(other) for other in others if other not in taken), -1))
-            taken.add(drawn[-1])
-        return torch.tensor(drawn, device="cpu")
+        """Return other units, each of the same kind, layer and position as one of these."""
+        counts = np.diff(self._starts)[self.group_of(ids)]
+        return drawn_alike(ids, ids.numpy() - self.to_frame(ids)["index"], counts, random)
 
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
-        """Undo `to_frame`."""
         groups, ids = {(units.kind, units.layer): i for i, units in enumerate(self.groups)}, []
         for kind, layer, index, position in table[NAME].itertuples(index=False):
             group = groups.get((kind, layer))

@@ -12,9 +12,9 @@ from plotly.subplots import make_subplots
 
 from lch_lens.calls import public
 from lch_lens.circuits import Circuit, Effects, Explanation
+from lch_lens.circuits.tables import nodes_in
 from lch_lens.errors import CentroidError
-from lch_lens.patching.units import NAME
-from lch_lens.patching.units import label as unit_label
+from lch_lens.patching.units import labels
 from lch_lens.plots.circuit_graph import graph
 from lch_lens.plots.markup import highlighted, signed, token_chips
 from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, as_markup, folded, label, styled, write_page
@@ -100,6 +100,9 @@ def effect_map(effects: Effects | Explanation) -> go.Figure:
     if not isinstance(effects, Effects | Explanation):
         raise CentroidError("The map needs what circuits.effects or Circuit.explain returned.")
     table = effects.effect_map if isinstance(effects, Explanation) else effects.to_frame()
+    if "source" in table:  # Each source stands for its edges.
+        nodes = nodes_in(table).drop(columns=["position"] * ("position" in table))
+        table = table.join(nodes, on="source")
     across = "position" if table["position"].notna().all() else "index"
     if isinstance(effects, Explanation):
         tokens = dict(zip(table["position"], table["token"], strict=True))
@@ -136,12 +139,10 @@ def write_circuit_page(path: str | os.PathLike[str], circuit: Circuit, explanati
     Example:
         >>> lch.plots.write_circuit_page("circuit.html", circuit, explanation)
     """
-    if not (isinstance(circuit, Circuit) and isinstance(explanation, Explanation)) or len(explanation.places) != len(
-        circuit
-    ):
+    is_usable = isinstance(circuit, Circuit) and isinstance(explanation, Explanation)
+    if not is_usable or len(explanation.edges if "edges" in circuit.units else explanation.places) != len(circuit):
         raise CentroidError("The page needs a path, a circuit, and what that circuit's explain(model, task) returned.")
-    table = circuit.to_frame()
-    names = [unit_label(*unit) for unit in table[NAME].itertuples(index=False)]
+    names = labels(table := explanation.nodes)
     panels = "".join(_panel(unit, names, table, explanation) for unit in [*table.index, -1])
     drawing = f'<div class="drawing">{graph(table, names, explanation)}</div>'
     legend = (
@@ -153,7 +154,7 @@ def write_circuit_page(path: str | os.PathLike[str], circuit: Circuit, explanati
         f"removed. Examples and the map come from {explanation.n_examples} examples, and edges from "
         f"{explanation.n_edge_examples}. An edge marked ≈ is a first-order estimate."
     )
-    tables = {"Every unit": table.dropna(axis="columns", how="all"), "The curve": circuit.curve}
+    tables = {"Every unit": circuit.to_frame().dropna(axis="columns", how="all"), "The curve": circuit.curve}
     write_page(
         path,
         f"A circuit in {circuit.model or 'the model'}",
@@ -199,7 +200,8 @@ def _panel(unit: int, names: Sequence[str], table: pd.DataFrame, explanation: Ex
     for title, here, other in (("Reads from", "target", "source"), ("Writes to", "source", "target")):
         items = "".join(
             f'<li><button data-pick="{row[other]}">{row[f"{other}_name"]}</button> '
-            f"{'' if row['exact'] else '≈ '}{row['effect']:+.3f}</li>"
+            f"{'' if row['exact'] else '≈ '}{row['effect']:+.3f}"
+            f"{f', by {via}' if pd.notna(via := row['via']) else ''}</li>"
             for _, row in edges[edges[here] == unit][: 5 if unit >= 0 else 15].iterrows()
         )
         sections[title] = items and f"<ul>{items}</ul>"

@@ -5,11 +5,13 @@ and reads what each later unit would then have been. That change, times the metr
 For the largest edges, one more pass gives the target that value and lets the rest of the model run, which is exact.
 
 Kinds and layers that the circuit leaves running run here too. So among neurons, an edge may pass through attention.
+
+For an edge into a head, three more such passes each hold two of its query, key and value, and so show the third's part.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,23 +20,30 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from lch_lens.circuits.exact_effects import exact_effects
 from lch_lens.circuits.experiment import Experiment, PairPatcher
+from lch_lens.circuits.integration import STEPS, integrate
 from lch_lens.circuits.pairs import Pair
+from lch_lens.circuits.tables import nodes_in
 from lch_lens.circuits.task_data import require_one_sequence
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
+from lch_lens.engine.wiring import projections_of
 from lch_lens.models.sites import Site
+from lch_lens.models.stream import VIAS, Projection
 from lch_lens.patching.noise import RoundingNoise
 from lch_lens.patching.patcher import finite
 from lch_lens.patching.totals import EffectTotals
-from lch_lens.patching.units import NAME, UnitTable, label
+from lch_lens.patching.units import UnitTable, labels
 
 
 def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
     """Return the edges among the units of a table, and from each to the logits."""
     units, processes, anatomy = experiment.units, experiment.processes, experiment.units.anatomy
     require_one_sequence(anatomy, "An edge")
+    if not isinstance(units, UnitTable):
+        return _own_edges(experiment, table, pairs, n_exact)
     groups, held = units.group_of(units.ids(table)), _held_sites(units)
     positions, layers, is_causal = table["position"].fillna(0).tolist(), table["layer"].tolist(), anatomy.is_causal
     still = set(units.layers or range(anatomy.n_layers)) if "heads" in units.kinds else set()
@@ -45,25 +54,32 @@ def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair],
         return groups[source] < groups[target] and (positions[source] == positions[target] or moves)
 
     edges = [(s, t) for s in table.index for t in (*table.index, -1) if t < 0 or reaches(s, t)]
-    found = pd.DataFrame(edges, columns=["source", "target"])
-    names = pd.Series([*(label(*unit) for unit in table[NAME].itertuples(index=False)), "logits"], [*table.index, -1])
-    found = found.assign(source_name=found["source"].map(names), target_name=found["target"].map(names))
+    found, heads = _named(pd.DataFrame(edges, columns=["source", "target"]), table), table[table["kind"] == "heads"]
+    inputs = (
+        projections_of(anatomy, set(heads["layer"]), experiment.data.batch(pairs[:1]).prompts) if len(heads) else {}
+    )
+    split = [row for row, (_, target) in enumerate(edges) if target in heads.index and layers[target] in inputs]
+    estimates = [*((*edge, None) for edge in edges), *((*edges[row], via) for row in split for via in range(len(VIAS)))]
 
     # One batch is kept between the two rounds, so that it needn't be run again.
     totals, last, noise = EffectTotals(), None, RoundingNoise(anatomy, processes)
     for patcher in experiment.patchers(pairs):
-        last = _DirectPaths(experiment, patcher, table, held)
-        totals.add(finite(torch.stack([last.estimate(*edge) for edge in edges], dim=1)))
+        last = _DirectPaths(experiment, patcher, table, held, inputs)
+        totals.add(finite(torch.stack([last.estimate(*edge) for edge in estimates], dim=1)))
         noise.add(patcher)
     is_one_batch, totals = (
         totals.count == len(pairs) == len(last.patcher.batch if last else ()),
         totals.gathered(processes),
     )
-    found = found.assign(effect=totals.mean, stderr=totals.stderr, exact=found["target"] < 0)
+    found = found.assign(
+        effect=totals.mean[: len(edges)], stderr=totals.stderr[: len(edges)], exact=found["target"] < 0
+    )
+    parts = pd.DataFrame(totals.mean[len(edges) :].reshape(-1, len(VIAS)), split, list(VIAS))
+    found = found.assign(via=parts.abs().idxmax(axis=1).astype(object)).join(parts)
     best = found["effect"][~found["exact"]].abs().nlargest(n_exact).index.sort_values()
     if len(best):
         totals = EffectTotals()
-        again: Any = (_DirectPaths(experiment, patcher, table, held) for patcher in experiment.patchers(pairs))
+        again: Any = (_DirectPaths(experiment, patcher, table, held, {}) for patcher in experiment.patchers(pairs))
         for paths in [last] if last and is_one_batch else again:
             totals.add(finite(torch.stack([paths.exact(*edges[i]) for i in best], dim=1)))
         totals = totals.gathered(processes)
@@ -73,6 +89,36 @@ def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair],
             True,
         )
     noise.warn_of_effects(found["effect"].to_numpy(), "edges")
+    return found.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def _named(edges: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
+    names = pd.Series([*labels(nodes), "logits"], [*range(len(nodes)), -1])
+    return edges.assign(source_name=edges["source"].map(names), target_name=edges["target"].map(names))
+
+
+def _own_edges(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
+    """Return those of a circuit of edges, in the same form."""
+    nodes, ids, (targets, _, letters) = (
+        nodes_in(table),
+        experiment.units.ids(table),
+        table["target"].str.partition("<").T.values,
+    )
+    ends = {"source": nodes.index.get_indexer(table["source"]), "target": nodes.index.get_indexer(targets)}
+    totals = integrate(experiment, pairs, STEPS if experiment.data.task.metric == "kl" else 0).totals
+    found = _named(pd.DataFrame(ends), nodes)
+    found = found.assign(effect=totals.mean[ids.numpy()], stderr=totals.stderr[ids.numpy()], exact=False)
+    if len(best := found["effect"].abs().nlargest(n_exact).index):
+        noise = RoundingNoise(experiment.units.anatomy, experiment.processes)
+        totals = exact_effects(experiment, pairs, ids[best.tolist()], noise)
+        found.loc[best, "effect"], found.loc[best, "stderr"], found.loc[best, "exact"] = (
+            totals.mean,
+            totals.stderr,
+            True,
+        )
+        noise.warn_of_effects(totals.mean, "edges")
+    found["via"] = pd.Series(letters).map({f"{via[0]}>": via for via in VIAS})
+    found = found.assign(**{via: found["effect"].where(found["via"] == via) for via in VIAS})
     return found.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
@@ -94,17 +140,28 @@ def _held_sites(units: UnitTable) -> list[Site]:
 class _DirectPaths:
     """One batch's. Their effects are on the device."""
 
-    def __init__(self, experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame, held: Sequence[Site]) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        patcher: PairPatcher,
+        table: pd.DataFrame,
+        held: Sequence[Site],
+        inputs: Mapping[int, Sequence[Projection]],
+    ) -> None:
+        assert isinstance(experiment.units, UnitTable)
         self.patcher, self._units, self._table, self._task = patcher, experiment.units, table, experiment.data.task
+        self._inputs = list(inputs.values())
         self._ids, self._length = self._units.ids(table), experiment.n_positions(patcher.batch)
         self._groups = self._units.group_of(self._ids)
         self._sites = {group: self._units.groups[group].site for group in self._groups}
         # A part that this model never calls needs no holding.
         reads = {site: Activation(site, optional=True) for site in held}
+        reads |= {each.linear.site: Activation(each.linear.site, optional=True) for own in self._inputs for each in own}
         clean = run(self._units.anatomy, patcher.batch.prompts, reads)
+        self._projected = {each.linear.site: clean[each.linear.site].tensor for own in self._inputs for each in own}
         self._clean = {site: clean[site].tensor for site in held if site in clean}
         self._clean_metric = patcher.under([])[0][0]
-        self._direct: dict[int, tuple[Tensor, list[Tensor]]] = {}
+        self._direct: dict[tuple[int, int | None], tuple[Tensor, list[Tensor]]] = {}
 
     def _entries(self, unit: int) -> tuple[Any, ...]:
         """Return the index of a unit in its site's tensor, at every position."""
@@ -119,17 +176,25 @@ class _DirectPaths:
         positions = torch.arange(values.shape[1], device="cpu") + (0 if offsets is None else offsets[:, None])
         return values * (positions == position)[..., None].to(values.device)
 
-    def _changes(self, source: int) -> tuple[Float[Tensor, " pair"], list[Tensor]]:
+    def _all_but(self, via: int) -> list[Edit]:
+        """Return the edits that hold all of the heads' inputs but one."""
+        free = {site: torch.zeros(value.shape[-1], device="cpu") for site, value in self._projected.items()}
+        for own in self._inputs:
+            free[own[via].linear.site][own[via].columns] = 1
+        return [Edit(site, free[site], value) for site, value in self._projected.items()]
+
+    def _changes(self, source: int, via: int | None) -> tuple[Float[Tensor, " pair"], list[Tensor]]:
         """Return the metric, and the change in each unit, when the source is removed and the others are held."""
-        if source not in self._direct:
-            edits = [Edit(site, baseline=value) for site, value in self._clean.items()]
+        if (source, via) not in self._direct:
+            edits: list[Any] = [Edit(site, baseline=value) for site, value in self._clean.items()]
+            edits += [] if via is None else self._all_but(via)
             edits += self.patcher.edits(self._units.mask(self._ids[[source]], self._length, inside=0)[None, None])
             reads = {group: Activation(site, before_edits=True) for group, site in self._sites.items()}
             metric, found = self.patcher.under(edits, reads=reads)
             moved = {group: found[group].tensor - self._clean[site] for group, site in self._sites.items()}
             changes = [self._at_its_position(u, moved[group][self._entries(u)]) for u, group in enumerate(self._groups)]
-            self._direct[source] = metric[0], changes
-        return self._direct[source]
+            self._direct[source, via] = metric[0], changes
+        return self._direct[source, via]
 
     @cached_property
     def _gradients(self) -> dict[int, Tensor]:
@@ -138,19 +203,19 @@ class _DirectPaths:
         slopes = torch.autograd.grad(metric.sum(), list(leaves.values()), materialize_grads=True)
         return dict(zip(leaves, slopes, strict=True))
 
-    def estimate(self, source: int, target: int) -> Float[Tensor, " pair"]:
+    def estimate(self, source: int, target: int, via: int | None) -> Float[Tensor, " pair"]:
         """Return an edge's effect to first order in the target's change; exactly, if the target is the logits."""
-        metric, changes = self._changes(source)
+        metric, changes = self._changes(source, via)
         if target < 0:
             return self._clean_metric - metric
         if self._task.metric == "kl":  # It is flat at the whole model, so there is no first order.
-            return self.exact(source, target)
+            return self.exact(source, target, via)
         products = self._gradients[self._groups[target]][self._entries(target)].to(metric) * changes[target].to(metric)
         return -products.reshape(len(metric), -1).sum(dim=1)
 
-    def exact(self, source: int, target: int) -> Float[Tensor, " pair"]:
+    def exact(self, source: int, target: int, via: int | None = None) -> Float[Tensor, " pair"]:
         """Return an edge's effect."""
         site = self._sites[self._groups[target]]
         shift = torch.zeros_like(self._clean[site])
-        shift[self._entries(target)] = self._changes(source)[1][target]
+        shift[self._entries(target)] = self._changes(source, via)[1][target]
         return self._clean_metric - self.patcher.under([Edit(site, shift=shift)])[0][0]

@@ -1,0 +1,26 @@
+"""Effects by really removing each unit alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jaxtyping import Int
+from torch import Tensor
+
+from lch_lens.circuits.experiment import Experiment
+from lch_lens.circuits.pairs import Pair
+from lch_lens.patching.noise import RoundingNoise
+from lch_lens.patching.totals import EffectTotals
+
+
+def exact_effects(
+    experiment: Experiment, pairs: Sequence[Pair], ids: Int[Tensor, " chosen"], noise: RoundingNoise | None
+) -> EffectTotals:
+    """Return ``m(M) − m(M without the unit)`` for some units, and tell `noise` of each batch."""
+    totals, units = EffectTotals(), experiment.units
+    for patcher in experiment.patchers(pairs):
+        masks = (units.mask(one, experiment.n_positions(patcher.batch), inside=0) for one in ids.split(1))
+        totals.add((patcher.clean_metric - patcher.metrics(masks)).T)
+        if noise is not None:
+            noise.add(patcher)
+    return totals.gathered(experiment.processes)

@@ -1,0 +1,50 @@
+"""From what a user names as `units=`, to the units of a patcher."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from lch_lens.engine.batch import Batch
+from lch_lens.errors import CentroidError, SpanError, check_choice
+from lch_lens.models import Anatomy
+from lch_lens.models.experts import is_mixture
+from lch_lens.models.units import KINDS
+from lch_lens.patching.edges import EdgeTable
+from lch_lens.patching.units import UnitSet, UnitTable
+from lch_lens.spans import checked_layers
+
+
+def units_of(
+    anatomy: Anatomy, kinds: Any, layers: int | Iterable[int] | None, by_position: bool, example: Batch | None = None
+) -> UnitSet:
+    """Return the units of some kinds and layers. An `example` shows the size of the model's images."""
+    listed = list(kinds) if isinstance(kinds, list | tuple | set) else [kinds]
+    if "edges" not in listed:
+        return unit_table(anatomy, listed, layers, by_position)
+    if set(listed) != {"edges"} or layers is not None:
+        raise CentroidError('Edges run through the whole model, so units="edges" takes no other kind, and no layers=.')
+    return EdgeTable(anatomy, by_position, example)
+
+
+def unit_table(anatomy: Anatomy, listed: list[Any], layers: int | Iterable[int] | None, by_position: bool) -> UnitTable:
+    """Return the neurons, heads or experts of some layers, in the order in which the model computes them."""
+    for kind in listed or [None]:
+        check_choice("units", kind, (*KINDS, "edges"))
+    if {"experts", "neurons"} <= set(listed):
+        raise CentroidError('An expert is made of neurons, so units= takes "experts" or "neurons", not both.')
+    named = None if layers is None else checked_layers(layers, anatomy.n_layers)
+    chosen = range(anatomy.n_layers) if named is None else named
+    # Some models with experts begin with a few ordinary MLPs.
+    mixed = [layer for layer in anatomy.mlp_layers() if "experts" in listed and is_mixture(anatomy.mlp(layer))]
+    skipped = {("experts", layer) for layer in chosen if mixed and named is None and layer not in mixed}
+    # A decoder's heads include those that read the encoder.
+    kinds = [kind for kind in KINDS if kind in listed or (kind == "cross_heads" and "heads" in listed)]
+    skipped |= {("cross_heads", layer) for layer in chosen if not anatomy.is_in_decoder(layer)}
+    if "heads" in listed and named is None:  # A hybrid model mixes positions otherwise in some layers.
+        headless = {("heads", layer) for layer in chosen if not anatomy.has_attention(layer)}
+        skipped |= headless if len(headless) < len(chosen) else set()
+    groups = [anatomy.units(kind, layer) for layer in chosen for kind in kinds if (kind, layer) not in skipped]
+    if not groups:
+        raise SpanError(f"There are no units here: layers is empty, or {type(anatomy.model).__name__} has no layers.")
+    return UnitTable(anatomy, groups, [kind for kind in KINDS if kind in listed], named, by_position)

@@ -1,0 +1,180 @@
+"""Circuits of edges: their paths, their figures, and their files."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import lch_lens as lch
+from lch_lens import circuits
+from lch_lens.cli import main
+from lch_lens.patching.edge_graph import EdgeGraph, on_paths
+from tests import zoo
+from tests.circuits.brute import examples, task_and_brute
+from tests.circuits.brute_edges import BruteEdges, edges_of
+from tests.circuits.helpers import QUIET, model_of
+
+pytestmark = [QUIET, pytest.mark.usefixtures("few_steps")]
+EDGES, PARTS = edges_of("gpt2"), examples("gpt2", 4)
+TASK = circuits.Task(*PARTS)
+
+
+def pairs_in(table):
+    return list(zip(table["source"], table["target"], strict=True))
+
+
+def dangling(edges):
+    links = {(source, target.partition("<")[0]) for source, target in edges}
+    reached, leading = {"input"}, {"logits"}
+    for _, (source, target) in itertools.product(links, links):
+        reached |= {target} if source in reached else set()
+        leading |= {source} if target in leading else set()
+    return [(source, target) for source, target in links if source not in reached or target not in leading]
+
+
+@torch.no_grad()
+def by_hand(kept, rows=range(4)):
+    brute, mask = BruteEdges("gpt2"), {edge: float(edge in kept) for edge in EDGES}
+    found = [(brute.run(PARTS[0][i], mask, brute.run(PARTS[1][i])[1])[0], PARTS[2][i], PARTS[3][i]) for i in rows]
+    return np.array([float(logits[toward] - logits[versus]) for logits, toward, versus in found])
+
+
+def test_gpt2_has_mibs_number_of_edges():
+    assert EdgeGraph([12] * 12, [True] * 12, False, 768).count == 32491
+
+
+def test_any_ranking_gives_a_circuit_of_its_size_in_which_nothing_dangles():
+    random = np.random.default_rng(0)
+    for size in [1, 2, *random.integers(5, len(EDGES), 40), len(EDGES)]:
+        ranking = pd.DataFrame([EDGES[i] for i in random.permutation(len(EDGES))], columns=["source", "target"])
+        chosen = pairs_in(ranking.iloc[on_paths(ranking, size)])
+        assert (len(set(chosen)), dangling(chosen)) == (size, [])
+        if not dangling(top := pairs_in(ranking[:size])):
+            assert set(chosen) == set(top)
+
+
+@pytest.mark.parametrize(("goal", "baseline"), [("both", None), ("keep", "mean"), ("remove", "zero")])
+def test_a_found_circuit(goal, baseline, tmp_path):
+    circuit = circuits.find(model_of(), TASK, 12, "edges", baseline, goal=goal, held_out=0)
+    edges = pairs_in(table := circuit.to_frame())
+    assert (list(table), len(edges), dangling(edges)) == (["source", "target", "effect", "stderr"], 12, [])
+    assert dangling(pairs_in(circuit.top(10).to_frame())) == []
+    circuit.save(tmp_path / "a")
+    report = circuits.Circuit.load(tmp_path / "a").evaluate(model_of("module"), TASK)
+    assert (report.error, report.remainder) == pytest.approx((circuit.report.error, circuit.report.remainder), rel=1e-3)
+    if baseline is None:
+        whole, empty, kept, removed = map(by_hand, (EDGES, [], edges, set(EDGES) - set(edges)))
+        expected = np.abs([kept - whole, removed - empty]).mean(axis=1) / np.abs(whole - empty).mean()
+        assert [report.error, report.remainder] == pytest.approx(expected, rel=1e-3)
+
+
+def test_exact_effects_and_an_explanation():
+    chosen = [("input", "a1.h1<k>"), ("input", "m0"), ("m0", "a1.h1<v>"), ("a1.h1", "logits")]
+    expected = {edge: (by_hand(EDGES, [0]) - by_hand(set(EDGES) - {edge}, [0]))[0] for edge in chosen}
+    found = circuits.effects(model_of(), TASK[0], "edges", method="exact").to_frame().set_index(["source", "target"])
+    assert found["effect"][chosen].tolist() == pytest.approx(list(expected.values()), abs=1e-5)
+    explanation = circuits.Circuit(chosen).explain(model_of(), TASK[0])
+    edges = explanation.edges.set_index(["source_name", "target_name"])
+    assert edges.loc[("MLP 0", "head 1.1"), ["effect", "via"]].tolist() == [
+        pytest.approx(expected[chosen[2]], abs=1e-5),
+        "value",
+    ]
+    assert edges.loc[("the input", "head 1.1"), "via"] == "key"
+    path = (
+        circuits.effects(model_of(), TASK[0], "edges", n_steps=5).to_frame().set_index(["source", "target"])["effect"]
+    )
+    nodes = explanation.nodes.set_index("kind")["effect"]
+    assert nodes["input"] == pytest.approx(path[chosen[:2]].sum(), abs=1e-5)
+
+
+@pytest.mark.parametrize(("host", "name"), [("module", "llama"), ("lens", "gpt2"), ("module", "bert")])
+def test_an_edge_between_units_says_which_of_a_heads_inputs_it_goes_through(host, name):
+    """With two of the three inputs of layer 1 cut off from everything, all of an edge goes through the third."""
+    task, circuit = task_and_brute(name)[0], circuits.Circuit([("heads", 0, 0), ("heads", 1, 1), ("neurons", 1, 3)])
+    whole = circuit.edges(model_of(host, name), task, n_exact=0).set_index(["source", "target"])
+    assert whole["via"].notna().tolist() == [edge == (0, 1) for edge in whole.index]
+    parts = whole.loc[(0, 1), ["query", "key", "value"]].astype(float)
+    assert parts.sum() == pytest.approx(whole["effect"][0, 1], abs=0.1 * parts.abs().sum())
+    for via in ("query", "key", "value") if name == "llama" else ():
+        model = zoo.load(host, name, torch.float32)
+        for other in set("qkv") - {via[0]}:
+            linear = model.get_submodule(f"model.layers.1.self_attn.{other}_proj")
+            linear.register_forward_hook(
+                lambda _, __, y: 0 * y + torch.arange(y[0].numel()).view(y.shape[1:]).cos().to(y)
+            )
+        edge = circuit.edges(model, task, n_exact=0).set_index(["source", "target"]).loc[(0, 1)]
+        assert (edge["via"], edge[via]) == (via, pytest.approx(edge["effect"], rel=1e-3))
+
+
+def test_mibs_file_and_curve(tmp_path):
+    scores, circuit = circuits.effects(model_of(), TASK, "edges", method="gradient"), circuits.Circuit(EDGES[-2:])
+    scores.to_mib(tmp_path / "scores.json")
+    circuit.to_mib(tmp_path / "circuit.json", model_of())
+    content = json.loads((tmp_path / "circuit.json").read_text())
+    assert content["cfg"] == {"n_layers": 3, "n_heads": 2, "parallel_attn_mlp": False, "d_model": 16}
+    assert list(content["edges"]) == ["->".join(edge) for edge in EDGES]
+    assert [name for name, node in content["nodes"].items() if node["in_graph"]] == ["a2.h1", "m2", "logits"]
+    assert pairs_in(circuits.Circuit.from_mib(tmp_path / "circuit.json").to_frame()) == EDGES[-2:]
+    read = circuits.Effects.from_mib(tmp_path / "scores.json")
+    assert read.to_frame()["effect"].equals(scores.to_frame()["effect"])
+    assert len(circuits.Circuit.from_mib(tmp_path / "scores.json", size=9)) == 9
+
+    curve, shares = (
+        circuits.mib_curve(model_of(), TASK[0], read),
+        [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1],
+    )
+    whole, empty, order = by_hand(EDGES, [0]), by_hand([], [0]), pairs_in(scores.top(len(EDGES)))
+    misses = [abs((whole - by_hand(order[: int(share * len(EDGES))], [0])) / (whole - empty))[0] for share in shares]
+    assert curve.cmd == pytest.approx(np.diff(shares) @ np.convolve(misses, [0.5, 0.5], "valid"), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content.pop("cfg"), "isn't MIB's file"),
+        (lambda content: content["edges"].update({"m2->m1": {"score": 1, "in_graph": True}}), "no edge 'm2->m1'"),
+        (lambda content: content["edges"]["m2->logits"].update(in_graph=False), "Pass size="),
+        (lambda content: content["cfg"].update(n_layers=10**9), "limit"),
+    ],
+)
+def test_a_wrong_file_is_refused(tmp_path, change, message):
+    circuits.Circuit([("m2", "logits")]).to_mib(file := tmp_path / "a.json", model_of())
+    change(content := json.loads(file.read_text()))
+    file.write_text(json.dumps(content))
+    with pytest.raises(lch.CentroidError, match=message):
+        circuits.Circuit.from_mib(file)
+
+
+def test_the_command_and_the_file_of_version_3(tmp_path):
+    words = ["the cat", "a dog", "--toward", " sat", "--versus", " ran", "--size", "8", "--units", "edges"]
+    files = [word for flag in ("mib", "html", "save") for word in (f"--{flag}", str(tmp_path / flag))]
+    assert main(["circuit", zoo.checkpoint("gpt2"), *words, *files]) == 0
+    saved, shared = circuits.Circuit.load(tmp_path / "save"), circuits.Circuit.from_mib(tmp_path / "mib")
+    assert (len(saved), circuits.compare(saved, shared).overlap) == (8, 1)
+    assert circuits.compare(saved, shared).p_value < 0.01
+
+    old = circuits.Circuit.load(Path(__file__).parent.parent / "fixtures" / "circuit-3.safetensors")
+    assert old.evaluate(model_of(), TASK).error == pytest.approx(old.report.error, rel=1e-3)
+    old.to_mib(tmp_path / "old.json")
+    with old.knockout(model_of(), baseline="mean"):
+        assert model_of()("a cat").isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: circuits.find(model_of(), TASK, 5, ["edges", "heads"]),
+        lambda: circuits.find(model_of(), TASK, 5, "edges", layers=[1]),
+        lambda: circuits.find(model_of(), TASK, 5, "edges", by_position=True),
+        lambda: circuits.Circuit([("a0.h0", "a1.h0")]),
+        lambda: circuits.Circuit([("a1.h0", "a1.h1<q>")]).evaluate(model_of(), TASK),
+        lambda: circuits.Circuit([("heads", 1, 0)]).to_mib("a.json", model_of()),
+    ],
+)
+def test_mistakes(call):
+    with pytest.raises(lch.CentroidError, match="edge"):
+        call()
