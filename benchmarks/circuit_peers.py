@@ -35,8 +35,9 @@ def _pass(model, sites, batch, rows, *, embeddings=None, grad=False):
     return seen[0], [value.detach() for value in values], slopes
 
 
-def _relp_rules(model):
-    """Norms' scales, attention patterns and activations' ratios are constants, and a gated product passes half."""
+def frozen_rules(model, *, relp):
+    """Norms' scales and attention patterns are constants. Under RelP so are activations' ratios, and a gated product
+    passes half."""
 
     def as_if(output, linear):
         return output.detach() + linear - linear.detach()
@@ -52,13 +53,10 @@ def _relp_rules(model):
     hooks = [(model.ln_final, norm)]
     for block in model.blocks:
         inner = block.mlp.original_component
-        hooks += [
-            (block.ln1, norm),
-            (block.ln2, norm),
-            (inner.act if hasattr(inner, "act") else inner.act_fn, activation),
-        ]
+        hooks += [(block.ln1, norm), (block.ln2, norm)]
+        hooks += [(inner.act if hasattr(inner, "act") else inner.act_fn, activation)] * relp
         hooks += [(block.attn.hook_pattern, lambda _, __, pattern: pattern.detach())]
-        if "gate" in block.mlp._modules:
+        if relp and "gate" in block.mlp._modules:
             hooks += [(block.mlp._modules[name], lambda _, __, x: as_if(x, x / 2)) for name in ("gate", "in")]
     for module, hook in hooks:
         stack.enter_context(module.register_forward_hook(hook))
@@ -83,7 +81,7 @@ def peer_scores(model, kinds, batches, shape, means=None, steps=5):
             )[2]
             for step in range(steps)
         ]
-        with _relp_rules(model):
+        with frozen_rules(model, relp=True):
             relp = _pass(model, sites, batch, batch.prompts, grad=True)[2]
         integrated = [sum(each) / steps for each in zip(*along, strict=True)]
         for name, slopes in {

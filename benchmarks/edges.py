@@ -39,7 +39,7 @@ def add_arguments(parser):
     parser.add_argument("--settings", nargs="+", default=list(SETTINGS), choices=list(SETTINGS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--pairs", type=int, default=64, help="for fitting; half as many are for testing")
-    parser.add_argument("--rates", type=float, nargs="*", default=[0.3], help="the mask learner's")
+    parser.add_argument("--rates", type=float, nargs="*", default=[0.7], help="the mask learner's")
     parser.add_argument("--tuning", action="store_true", help="draw from the third of each file that is never reported")
     parser.add_argument("--csv", type=Path, help="add every figure beside the peers to a file, which summary reads")
 

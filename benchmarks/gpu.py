@@ -80,6 +80,11 @@ def ratios(args, folder):
     edges = partial(circuits.effects, model, task, "edges", method="gradient", **quiet)
     show("Every edge's effect on 32 pairs (target 4)", paired(calls | {"effects": edges}, min(3, args.rounds)))
 
+    reference = circuits.Reference.of(model, list(tokens(16, 32)))
+    graph = partial(circuits.trace, model, prompt, reference=reference, check=False, **quiet)
+    calls = {"one forward pass": partial(model, prompt), "trace": graph}
+    show("A graph of 30 nodes (target 15)", paired(calls, args.rounds))
+
     texts = tokens(256, 128 if args.size == "1b" else 8)
     rows, whole = list(texts.cpu()), model.model.layers
 

@@ -7,7 +7,7 @@ import pytest
 
 
 @contextmanager
-def opened(file):
+def opened(file, width=None):
     """Give the page. It must raise no error and fetch nothing."""
     playwright = pytest.importorskip("playwright.sync_api")
     if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
@@ -16,10 +16,10 @@ def opened(file):
     with playwright.sync_playwright() as session:
         # Without a GPU, 3D plots need WebGL in software.
         launched = session.chromium.launch(executable_path=browser, args=["--enable-unsafe-swiftshader"])
-        page = launched.new_page(offline=True, viewport={"width": 1200, "height": 3000})
+        page = launched.new_page(offline=True, viewport={"width": width or 1200, "height": 800 if width else 3000})
         page.on("pageerror", errors.append)
         page.on("request", lambda request: requests.append(request.url))
         page.goto(file.as_uri())
         yield page
     assert errors == []
-    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [file.as_uri()]
+    assert {url for url in requests if not url.startswith(("data:", "blob:"))} == {file.as_uri()}

@@ -141,6 +141,7 @@ def test_the_docstrings_examples():
         "codes": codes,
         "latent": int(codes.frequencies.argmax()),
         "circuit": circuit,
+        "graph": lch.circuits.trace(model, "The keys", size=2, reference=["The cat sat"], check=False),
         "explanation": circuit.explain(model, task),
         "sweep": lch.neuron_attribution(model, "The keys", keep="position"),
         "store": lch.extract(model, ["The cat sat"], lch.Span.mlp(6), "kept"),

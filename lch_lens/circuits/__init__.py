@@ -4,8 +4,11 @@ from lch_lens.circuits.circuit import Circuit, Report
 from lch_lens.circuits.comparison import Comparison, compare
 from lch_lens.circuits.explanation import Explanation
 from lch_lens.circuits.finding import find
+from lch_lens.circuits.graph import Graph
 from lch_lens.circuits.mib import MibCurve, mib_curve
+from lch_lens.circuits.reference import Reference
 from lch_lens.circuits.task import Task
+from lch_lens.circuits.tracing import trace
 from lch_lens.circuits.unit_effects import Effects, effects
 
 __all__ = [
@@ -13,11 +16,14 @@ __all__ = [
     "Comparison",
     "Effects",
     "Explanation",
+    "Graph",
     "MibCurve",
+    "Reference",
     "Report",
     "Task",
     "compare",
     "effects",
     "find",
     "mib_curve",
+    "trace",
 ]

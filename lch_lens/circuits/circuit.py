@@ -23,7 +23,8 @@ from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
 from lch_lens.circuits.goals import GOALS
 from lch_lens.circuits.mib_file import read_mib, write_mib
 from lch_lens.circuits.provenance import Provenance
-from lch_lens.circuits.reference import means_of_reference, model_arguments
+from lch_lens.circuits.reference import means_in
+from lch_lens.circuits.reference_data import means_of_reference, model_arguments
 from lch_lens.circuits.report import Report, measure
 from lch_lens.circuits.stored_means import StoredMeans
 from lch_lens.circuits.summary import summary_of
@@ -151,7 +152,8 @@ class Circuit:
         """
         check_choice("baseline", baseline, MEANS)
         units, options = self._units_of(model), self._provenance.options(options)
-        means, kwargs = means_of_reference(units, reference, baseline, **options), model_arguments(units, options)
+        kwargs = model_arguments(units, options)
+        means = means_in(reference, units, kwargs) or means_of_reference(units, reference, baseline, **options)
         return self._untested(self._table, baseline, means=StoredMeans.of(means, units, kwargs))
 
     def _units_of(self, model: nn.Module) -> UnitSet:
@@ -351,10 +353,11 @@ class Circuit:
             raise CentroidError(f"counterfactuals= and baseline={name!r} each say what a unit becomes. Choose one.")
         if counterfactuals is None:
             check_choice("baseline", name, (*MEANS, "zero"))
+        kwargs = model_arguments(units, options)
         if reference is not None:
             check_choice("With reference=, the baseline", name, MEANS)
-            return means_of_reference(units, reference, name, **options).baseline(name, units)
-        kwargs = model_arguments(units, options)
+            means = means_in(reference, units, kwargs) or means_of_reference(units, reference, name, **options)
+            return means.baseline(name, units)
         if counterfactuals is not None:
             return on_counterfactuals(units, counterfactuals, options)
         if name == "zero":

@@ -11,13 +11,16 @@ For an edge into a head, three more such passes each hold two of its query, key 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lch_lens.circuits.exact_effects import exact_effects
@@ -46,10 +49,11 @@ def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair],
         return _own_edges(experiment, table, pairs, n_exact)
     groups, held = units.group_of(units.ids(table)), _held_sites(units)
     positions, layers, is_causal = table["position"].fillna(0).tolist(), table["layer"].tolist(), anatomy.is_causal
+    kinds = table["kind"].tolist()
     still = set(units.layers or range(anatomy.n_layers)) if "heads" in units.kinds else set()
 
     def reaches(source: int, target: int) -> bool:
-        is_mixed = table["kind"][target] == "heads" or set(range(layers[source] + 1, layers[target] + 1)) - still
+        is_mixed = kinds[target] == "heads" or set(range(layers[source] + 1, layers[target] + 1)) - still
         moves = bool(is_mixed) and (positions[source] < positions[target] or not is_causal)
         return groups[source] < groups[target] and (positions[source] == positions[target] or moves)
 
@@ -58,14 +62,23 @@ def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair],
     inputs = (
         projections_of(anatomy, set(heads["layer"]), experiment.data.batch(pairs[:1]).prompts) if len(heads) else {}
     )
-    split = [row for row, (_, target) in enumerate(edges) if target in heads.index and layers[target] in inputs]
-    estimates = [*((*edge, None) for edge in edges), *((*edges[row], via) for row in split for via in range(len(VIAS)))]
+    split = [
+        row
+        for row, (_, target) in enumerate(edges)
+        if target >= 0 and kinds[target] == "heads" and layers[target] in inputs
+    ]
+    rounds = [(None, edges), *((via, [edges[row] for row in split]) for via in range(len(VIAS)))]
+    asked = [
+        ((source, via), [target for _, target in own])
+        for via, some in rounds
+        for source, own in groupby(some, itemgetter(0))
+    ]
 
     # One batch is kept between the two rounds, so that it needn't be run again.
     totals, last, noise = EffectTotals(), None, RoundingNoise(anatomy, processes)
     for patcher in experiment.patchers(pairs):
         last = _DirectPaths(experiment, patcher, table, held, inputs)
-        totals.add(finite(torch.stack([last.estimate(*edge) for edge in estimates], dim=1)))
+        totals.add(finite(torch.cat([last.estimates(*key, targets) for key, targets in asked], dim=1)))
         noise.add(patcher)
     is_one_batch, totals = (
         totals.count == len(pairs) == len(last.patcher.batch if last else ()),
@@ -74,7 +87,7 @@ def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair],
     found = found.assign(
         effect=totals.mean[: len(edges)], stderr=totals.stderr[: len(edges)], exact=found["target"] < 0
     )
-    parts = pd.DataFrame(totals.mean[len(edges) :].reshape(-1, len(VIAS)), split, list(VIAS))
+    parts = pd.DataFrame(totals.mean[len(edges) :].reshape(len(VIAS), -1).T, split, list(VIAS))
     found = found.assign(via=parts.abs().idxmax(axis=1).astype(object)).join(parts)
     best = found["effect"][~found["exact"]].abs().nlargest(n_exact).index.sort_values()
     if len(best):
@@ -161,20 +174,13 @@ class _DirectPaths:
         self._projected = {each.linear.site: clean[each.linear.site].tensor for own in self._inputs for each in own}
         self._clean = {site: clean[site].tensor for site in held if site in clean}
         self._clean_metric = patcher.under([])[0][0]
-        self._direct: dict[tuple[int, int | None], tuple[Tensor, list[Tensor]]] = {}
+        self._latest: dict[tuple[int, int | None], tuple[Tensor, dict[int, Tensor]]] = {}
 
-    def _entries(self, unit: int) -> tuple[Any, ...]:
-        """Return the index of a unit in its site's tensor, at every position."""
-        width, index = self._units.groups[self._groups[unit]].width, self._table["index"][unit]
-        return ..., slice(index * width, (index + 1) * width)
-
-    def _at_its_position(self, unit: int, values: Tensor) -> Tensor:
-        """Return a copy of a unit's values, with zeros at any other positions than its own."""
-        if pd.isna(position := self._table["position"][unit]):
-            return values.clone()
-        offsets = self.patcher.batch.offsets
-        positions = torch.arange(values.shape[1], device="cpu") + (0 if offsets is None else offsets[:, None])
-        return values * (positions == position)[..., None].to(values.device)
+    def _is_at(self, target: int, length: int) -> Bool[Tensor, "#row pos"]:
+        """Return where a unit is: at every position, or at its own."""
+        offsets, position = self.patcher.batch.offsets, self._table["position"][target]
+        positions = torch.arange(length, device="cpu")[None] + (0 if offsets is None else offsets[:, None])
+        return positions >= 0 if pd.isna(position) else positions == position
 
     def _all_but(self, via: int) -> list[Edit]:
         """Return the edits that hold all of the heads' inputs but one."""
@@ -183,18 +189,17 @@ class _DirectPaths:
             free[own[via].linear.site][own[via].columns] = 1
         return [Edit(site, free[site], value) for site, value in self._projected.items()]
 
-    def _changes(self, source: int, via: int | None) -> tuple[Float[Tensor, " pair"], list[Tensor]]:
-        """Return the metric, and the change in each unit, when the source is removed and the others are held."""
-        if (source, via) not in self._direct:
+    def _changes(self, source: int, via: int | None) -> tuple[Float[Tensor, " pair"], dict[int, Tensor]]:
+        """Return the metric, and the change at each site, when the source is removed and the others are held."""
+        if (source, via) not in self._latest:
             edits: list[Any] = [Edit(site, baseline=value) for site, value in self._clean.items()]
             edits += [] if via is None else self._all_but(via)
             edits += self.patcher.edits(self._units.mask(self._ids[[source]], self._length, inside=0)[None, None])
             reads = {group: Activation(site, before_edits=True) for group, site in self._sites.items()}
             metric, found = self.patcher.under(edits, reads=reads)
             moved = {group: found[group].tensor - self._clean[site] for group, site in self._sites.items()}
-            changes = [self._at_its_position(u, moved[group][self._entries(u)]) for u, group in enumerate(self._groups)]
-            self._direct[source, via] = metric[0], changes
-        return self._direct[source, via]
+            self._latest = {(source, via): (metric[0], moved)}
+        return self._latest[source, via]
 
     @cached_property
     def _gradients(self) -> dict[int, Tensor]:
@@ -203,19 +208,33 @@ class _DirectPaths:
         slopes = torch.autograd.grad(metric.sum(), list(leaves.values()), materialize_grads=True)
         return dict(zip(leaves, slopes, strict=True))
 
-    def estimate(self, source: int, target: int, via: int | None) -> Float[Tensor, " pair"]:
-        """Return an edge's effect to first order in the target's change; exactly, if the target is the logits."""
-        metric, changes = self._changes(source, via)
-        if target < 0:
-            return self._clean_metric - metric
+    def estimates(self, source: int, via: int | None, targets: Sequence[int]) -> Float[Tensor, "pair target"]:
+        """Return some edges' effects to first order in the target's change; exactly, if the target is the logits."""
+        metric, moved = self._changes(source, via)
         if self._task.metric == "kl":  # It is flat at the whole model, so there is no first order.
-            return self.exact(source, target, via)
-        products = self._gradients[self._groups[target]][self._entries(target)].to(metric) * changes[target].to(metric)
-        return -products.reshape(len(metric), -1).sum(dim=1)
+            own = [self._clean_metric - metric if target < 0 else self.exact(source, target, via) for target in targets]
+            return torch.stack(own, dim=1)
+        found = (self._clean_metric - metric)[:, None].repeat(1, len(self._table) + 1)
+        for group, (units, indices, is_at) in self._members.items():
+            products = self._units.groups[group].summed(self._gradients[group].to(metric) * moved[group].to(metric))
+            products = products.reshape(len(products), -1, products.shape[-1])[..., indices] * is_at.to(metric)
+            found[:, units] = -products.reshape(len(metric), -1, len(units)).sum(dim=1)
+        return found[:, list(targets)]
+
+    @cached_property
+    def _members(self) -> dict[int, tuple[list[int], list[int], Bool[Tensor, "#row pos unit"]]]:
+        """For each site: the table's rows there, their indices, and their positions."""
+        found = {}
+        for group, own in self._table.groupby(self._groups):
+            length = math.prod(self._clean[self._sites[group]].shape[1:-1])
+            is_at = torch.stack([self._is_at(unit, length) for unit in own.index], dim=-1)
+            found[group] = own.index.tolist(), own["index"].tolist(), is_at
+        return found
 
     def exact(self, source: int, target: int, via: int | None = None) -> Float[Tensor, " pair"]:
         """Return an edge's effect."""
-        site = self._sites[self._groups[target]]
-        shift = torch.zeros_like(self._clean[site])
-        shift[self._entries(target)] = self._changes(source, via)[1][target]
-        return self._clean_metric - self.patcher.under([Edit(site, shift=shift)])[0][0]
+        units, moved = self._units.groups[self._groups[target]], self._changes(source, via)[1][self._groups[target]]
+        is_own = units.spread(torch.arange(units.count, device="cpu") == self._table["index"][target])
+        is_own = is_own & self._is_at(target, math.prod(moved.shape[1:-1]))[..., None]
+        shift = (moved.reshape(len(moved), -1, moved.shape[-1]) * is_own.to(moved)).view(moved.shape)
+        return self._clean_metric - self.patcher.under([Edit(units.site, shift=shift)])[0][0]

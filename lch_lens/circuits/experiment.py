@@ -12,7 +12,8 @@ import torch
 
 from lch_lens.circuits.pair_batch import PairBatch
 from lch_lens.circuits.pairs import Pair
-from lch_lens.circuits.reference import reference_batches
+from lch_lens.circuits.reference import means_in
+from lch_lens.circuits.reference_data import reference_batches
 from lch_lens.circuits.task_data import TaskData
 from lch_lens.data.batches import chunked
 from lch_lens.engine.forward import run
@@ -34,6 +35,8 @@ _PREFIX_COST = 0.25
 def means_over(data: TaskData, pairs: Sequence[Pair], reference: Any = None) -> Means:
     """Return the units' means over the `reference`, or else over some pairs' prompts."""
     processes, preprocessor = data.processes, data.preprocessor
+    if (known := means_in(reference, data.units, preprocessor.kwargs)) is not None:
+        return known
     if reference is None:
         own = processes.share(_batched(data, pairs, [0] * len(pairs)))
         batches: Any = (preprocessor.batch([pair.prompt for pair in some]) for some in own)

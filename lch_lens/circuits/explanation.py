@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from einops import einsum, reduce
+from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
@@ -17,19 +17,19 @@ from lch_lens.circuits.direct_effects import edges_of
 from lch_lens.circuits.experiment import Experiment, PairPatcher
 from lch_lens.circuits.integration import STEPS, integrated_gradients
 from lch_lens.circuits.pairs import Pair
+from lch_lens.circuits.promoted import promoted_tokens
+from lch_lens.circuits.shown import Shown, picture_of, shown
 from lch_lens.circuits.tables import nodes_in
 from lch_lens.circuits.task_data import require_one_sequence
 from lch_lens.engine.attention import Pattern
+from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
-from lch_lens.logit_readout import norms_after_mlps
-from lch_lens.models.experts import mixture_of
-from lch_lens.models.tokens import vocabulary_texts
-from lch_lens.models.unembed import through_norm
 from lch_lens.patching.edges import EdgeTable
+from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units import UnitTable
 from lch_lens.spans import Span
 
-_N_TOKENS, _N_EXAMPLES = 8, 4
+_N_EXAMPLES = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,12 +40,13 @@ class Explanation:
     Attributes:
         edges: As `Circuit.edges` gives them.
         tokens: unit, token, logit: what a neuron's firing most promotes and suppresses, by the direct path to the
-            logits.
+            logits. `direct` is the share of its effect that takes that path. Where it is small, the tokens are noise.
         examples: unit, example, effect, tokens, effects: where a unit's effect is largest, and that effect at each
             token.
         attention: unit, example, query, tokens, weights: where a head attends in those examples, from where it matters
             most.
-        places: unit, position, token: where a unit's mean effect is largest.
+        places: unit, position, token: where a unit's effect is largest in the longest example. There is no position
+            if it has no effect there.
         effect_map: kind, layer, position, token, effect: the effects of all units, summed. If the prompts differ
             in length, positions here and in `places` count back from the last token, which is -1.
         nodes: The circuit's `to_frame`. For a circuit of edges: the input, heads and MLPs that they join, each with
@@ -61,6 +62,9 @@ class Explanation:
     n_examples: int
     n_edge_examples: int
     nodes: pd.DataFrame = field(default_factory=pd.DataFrame)
+    _shown: Shown | None = None
+    _shown_index: int = 0
+    _pictures: Mapping[int, Tensor] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Explanation of {len(self.places)} units and {len(self.edges)} edges, on {self.n_examples} examples"
@@ -103,8 +107,10 @@ def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exa
     where = (
         table["position"].to_numpy(int).clip(max=width - 1)
         if experiment.units.by_position
-        else own.abs().argmax(dim=1).numpy()
+        else longest.own.abs().argmax(dim=1).numpy()
     )
+    places = pd.DataFrame({"unit": table.index, "position": pd.array(positions[where], "Int64"), "token": names[where]})
+    places.loc[~longest.own.any(dim=1).numpy() & (not experiment.units.by_position), ["position", "token"]] = None
     effect_map = [
         (units.kind, units.layer, *cell)
         for units, row in zip(experiment.units.groups, layers.tolist(), strict=True)
@@ -117,16 +123,26 @@ def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exa
             examples.append((unit, each.index, float(each.own[unit].sum()), each.tokens, each.own[unit].tolist()))
             if unit in each.attention:
                 attention.append((unit, each.index, each.attention[unit][0], each.tokens, each.attention[unit][1]))
+    if len(tokens := promoted_tokens(experiment.data, table).assign(direct=np.nan)):
+        tokens["direct"] = _direct_shares(experiment, table, edge_pairs[:_N_EXAMPLES])[tokens["unit"]]
+    by_index = {pair.case.index: pair for pair in pairs}
+    pictures = {
+        index: picture_of(experiment.data, by_index[index].prompt)
+        for index in {longest.index, *(row[1] for row in examples)}
+    }
     return Explanation(
         edges_of(experiment, chosen, edge_pairs, n_exact),
-        _direct_tokens(experiment, table),
+        tokens,
         pd.DataFrame(examples, columns=["unit", "example", "effect", "tokens", "effects"]),
         pd.DataFrame(attention, columns=["unit", "example", "query", "tokens", "weights"]),
-        pd.DataFrame({"unit": table.index, "position": positions[where], "token": names[where]}),
+        places,
         pd.DataFrame(effect_map, columns=["kind", "layer", "position", "token", "effect"]),
         len(pairs),
         len(edge_pairs),
         table.assign(effect=own.sum(dim=1).numpy(), stderr=np.nan) if "source" in chosen else table.copy(),
+        shown(experiment.data, by_index[longest.index]),
+        longest.index,
+        {index: own for index, own in pictures.items() if own is not None},
     )
 
 
@@ -165,9 +181,7 @@ def _by_token(
     patterns = run(anatomy, batch.whole_prompts, reads) if reads else {}
     found = []
     for i, pair in enumerate(batch.pairs):
-        tokens = experiment.data.preprocessor.token_texts(pair.tokens) or [
-            f"{n} " for n in range(experiment.data.n_positions)
-        ]
+        tokens = shown(experiment.data, pair).tokens
         n_prompt, row, attention = len(tokens), i * batch.rows_each, {}
         tokens += ["…"] * max(map(len, pair.tails))  # The answers' own tokens.
         for unit, layer, index in heads[["layer", "index"]].itertuples():
@@ -179,29 +193,24 @@ def _by_token(
     return found
 
 
-@torch.no_grad()
-def _direct_tokens(experiment: Experiment, table: pd.DataFrame) -> pd.DataFrame:
-    """Return the logits that each neuron's output weights move most, leaving out the final norm's scale."""
-    anatomy, rows = experiment.units.anatomy, list[Any]()
-    columns, classes = ["unit", "token", "logit"], {number: name for name, number in anatomy.classes.items()}
-    if (unembed := anatomy.unembed()) is None:
-        return pd.DataFrame(columns=columns)
-    norms = norms_after_mlps(anatomy, experiment.data.preprocessor.batch([experiment.pairs[0].prompt]))
-    for layer, neurons in table[table["kind"] == "neurons"].groupby("layer"):
-        mlp, w_u, chosen = anatomy.mlp(layer), unembed.unembedding, neurons["index"].tolist()
-        writer: Any = mlp.hidden or mixture_of(mlp)
-        to_norm = through_norm(unembed.norm, torch.eye(len(w_u), device=w_u.device), w_u)
-        if (norm := norms.get(layer)) is not None:
-            to_norm = through_norm(norm, to_norm, w_u)
-        w_out = (writer.weights().w_out[chosen] if mlp.hidden else writer.w_out(chosen)).to(to_norm)
-        logits = (einsum(w_out, to_norm, "neuron before, after before -> neuron after").to(w_u) @ w_u).float().cpu()
-        for unit, own in zip(neurons.index, logits - logits.mean(dim=-1, keepdim=True), strict=True):
-            order, n = own.argsort(descending=True), min(_N_TOKENS, len(own) // 2 or 1)
-            best = torch.cat([order[:n], order[n:][-n:]])
-            names = (
-                [classes[i] for i in best.tolist()]
-                if classes
-                else vocabulary_texts(experiment.data.preprocessor.known_tokenizer, best.tolist())
-            )
-            rows += [(unit, name, logit) for name, logit in zip(names, own[best].tolist(), strict=True)]
-    return pd.DataFrame(rows, columns=columns).sort_values("unit", kind="stable", ignore_index=True)
+def _direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair]) -> Float[np.ndarray, " chosen"]:
+    """Return how much of each unit's effect, by its gradient, goes straight along the residual stream to the logits."""
+    units, anatomy, totals = experiment.units, experiment.units.anatomy, EffectTotals()
+    spans = [
+        *map(Span.mlp, anatomy.mlp_layers()),
+        *map(Span.attn, filter(anatomy.has_attention, range(anatomy.n_layers))),
+    ]
+    held = [
+        Edit(anatomy.locate(span).start, baseline=lambda live, _: live.detach()) for span in spans if anatomy.blocks
+    ]
+    ids = units.ids(table)
+    for patcher in experiment.patchers(pairs):
+        # The KL divergence is flat at the whole model.
+        mask = units.mask(ids[:0], experiment.data.n_positions) + (0.5 if experiment.data.task.metric == "kl" else 1)
+        metrics = (
+            patcher.under([*edits, *patcher.edits(mask.requires_grad_()[None, None])])[0].sum() for edits in (held, [])
+        )
+        slopes = [torch.autograd.grad(own, mask)[0].flatten().cpu() for own in metrics]
+        totals.add(torch.stack(slopes)[None, :, ids.clamp(max=mask.numel() - 1)])
+    direct, whole = totals.gathered(experiment.processes).mean.reshape(2, -1)
+    return np.divide(direct, whole, out=np.zeros_like(whole), where=whole != 0)

@@ -37,7 +37,7 @@ _PULL = 0.2
 prefers the one with the largest effects, and so keeps both a unit and the one that holds it back."""
 _HARD_FROM = 0.6
 """The share of the steps after which masks are hard."""
-_SMALLEST, _AT_FULL_SIZE = 5, 0.2
+_AT_FULL_SIZE = 0.2
 _SMOOTHING = 0.1
 """Within this share of the mean gap, the absolute residual is rounded off."""
 _CHECKED_UP_TO, _N_CHECKED, _CHECKING_PAIRS = 64, 6, 32
@@ -138,7 +138,7 @@ class Fitter:
 
     def _sizes(self, count: int, largest: int) -> Int[Tensor, "demand pair"]:
         """Return sizes that are spread evenly in their logarithm, with some at the largest."""
-        smallest, random = max(1, min(_SMALLEST, largest // 4)), self._random
+        smallest, random = max(1, min(self.experiment.units.fewest, largest // 4)), self._random
         spread = np.stack([random.permutation(count) + random.random(count) for _ in self.goal]) / count
         sizes = smallest * (largest / smallest) ** (spread / (1 - _AT_FULL_SIZE)).clip(max=1)
         return torch.from_numpy(sizes).round().long()

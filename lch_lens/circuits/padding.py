@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from lch_lens.calls import warn
 from lch_lens.circuits.task import Case, Task, Unpadded
 from lch_lens.data.batches import Preprocessor
 from lch_lens.data.example import Example
-from lch_lens.errors import CentroidError
 from lch_lens.models.origin import config_of
 from lch_lens.models.tokens import bos_of
 
@@ -19,9 +17,7 @@ def without_padding(task: Task, preprocessor: Preprocessor) -> Sequence[Case]:
     """Return a task's cases without padding on either side. Where the pad token is also text, that is a guess."""
     if not task._first_tokens:
         return task._cases
-    model, tokenizer = preprocessor.anatomy.model, None
-    with suppress(CentroidError):
-        tokenizer = preprocessor.tokenizer
+    model, tokenizer = preprocessor.anatomy.model, preprocessor.find_tokenizer()
     pads, ends = (
         [own for source in (tokenizer, config_of(model)) if isinstance(own := getattr(source, name, None), int)]
         for name in ("pad_token_id", "eos_token_id")

@@ -11,11 +11,10 @@ import pandas as pd
 from torch import Tensor
 
 from lch_lens.circuits.report import Report
-from lch_lens.circuits.stored_means import Probe, StoredMeans
+from lch_lens.circuits.stored_means import StoredMeans
 from lch_lens.circuits.task_data import Scope
 from lch_lens.files import Format
 from lch_lens.patching.edge_graph import EdgeGraph
-from lch_lens.patching.means import Means
 
 _FORMAT = Format("circuit", 3, "Circuit.save")
 
@@ -54,49 +53,44 @@ class Provenance:
 
 def save(path: str | os.PathLike[str], table: pd.DataFrame, scope: Scope, known: Provenance) -> None:
     """Write a circuit."""
-    fields = {name: getattr(known, name) for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")}
+    tensors, fields = saved(known)
     fields |= {"units": scope.kinds, "baseline": scope.baseline, "layers": scope.layers, "table": table.to_dict("list")}
-    fields["curve"] = None if known.curve is None else known.curve.to_dict("list")
-    fields["report"] = known.report and asdict(known.report)
-    fields["graph"] = known.graph and asdict(known.graph)
-    fields["fitted"] = None if known.fitted is None else sorted(known.fitted)
-    tensors: dict[str, Tensor] = {}
-    if (stored := known.means) is not None:
-        probe = stored.probe and asdict(stored.probe)
-        fields["means"] = {"first_position": stored.means.first_position, "model": stored.model, "probe": probe}
-        parts = {"": stored.means.overall, "by_position/": stored.means.by_position, "probed/": stored.probed}
-        tensors = {prefix + key: tensor for prefix, part in parts.items() for key, tensor in part.items()}
     _FORMAT.save(path, tensors, fields)
 
 
 def load(path: str | os.PathLike[str]) -> tuple[pd.DataFrame, dict[str, Any], Provenance]:
     """Return a saved circuit's table, its `units`, `baseline` and `layers`, and its provenance."""
     tensors, fields = _FORMAT.load(path)
-    if "goal" not in fields:
-        fields = _from_version_1(fields)
+    known = loaded(tensors, fields if "goal" in fields else _from_version_1(fields))
+    return pd.DataFrame(fields["table"]), {name: fields[name] for name in ("units", "baseline", "layers")}, known
 
-    def part(name: str) -> dict[str, Tensor]:
-        return {key.rpartition("/")[2]: own for key, own in tensors.items() if key.rpartition("/")[0] == name}
 
-    stored = None
-    if tensors:
-        about = fields["means"]
-        means = Means(part(""), part("by_position"), about["first_position"])
-        stored = StoredMeans(means, about["model"], about["probe"] and Probe(**about["probe"]), part("probed"))
+def saved(known: Provenance) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return its tensors, and the rest as JSON holds it."""
+    fields = {name: getattr(known, name) for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")}
+    fields["curve"] = None if known.curve is None else known.curve.to_dict("list")
+    fields["report"] = known.report and asdict(known.report)
+    fields["graph"] = known.graph and asdict(known.graph)
+    fields["fitted"] = None if known.fitted is None else sorted(known.fitted)
+    tensors, fields["means"] = known.means.saved() if known.means else ({}, None)
+    return tensors, fields
+
+
+def loaded(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Provenance:
+    """Undo `saved`."""
     if (report := fields["report"]) is not None:
         intervals = {name: tuple(ends) for name, ends in report.get("intervals", {}).items()}
         # NaN is equal only to itself, so reports compare as equal only if they hold the same one.
         figures: Any = {name: value for name, value in report.items() if name != "remainder" or not pd.isna(value)}
         report = Report(**figures | {"intervals": intervals})
-    known = Provenance(
+    return Provenance(
         **{name: fields[name] for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")},
         fitted=None if fields["fitted"] is None else frozenset(fields["fitted"]),
-        means=stored,
+        means=StoredMeans.loaded(tensors, fields["means"]) if tensors else None,
         graph=fields.get("graph") and EdgeGraph(**fields["graph"]),
         report=report,
         curve=None if fields["curve"] is None else pd.DataFrame(fields["curve"]),
     )
-    return pd.DataFrame(fields["table"]), {name: fields[name] for name in ("units", "baseline", "layers")}, known
 
 
 def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,59 +1,178 @@
-"""The data that means are taken over."""
+"""`Reference`: what a model's units do on ordinary data, computed once."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from lch_lens.circuits.padding import without_padding
-from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import require_one_sequence
-from lch_lens.data.batches import Batches, Preprocessor, chunked
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from lch_lens.calls import public
+from lch_lens.circuits.own_text import own_text
+from lch_lens.circuits.reference_data import reference_batches
+from lch_lens.circuits.stored_means import StoredMeans
+from lch_lens.circuits.top_examples import BEFORE, Extremes, NeuronRecord
+from lch_lens.data.batches import Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
-from lch_lens.models.preprocessing import context_of
+from lch_lens.engine.reads import SiteTensor
+from lch_lens.errors import CentroidError, check_count
+from lch_lens.files import Format
+from lch_lens.models import anatomy_of
+from lch_lens.models.tokens import vocabulary_texts
+from lch_lens.patching.choosing import with_tokens
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.units import UnitSet
 
-_BATCH_SIZE = 4
-"""Every unit's values on a batch are held at once, and its texts may be long."""
+_FORMAT = Format("reference", 1, "Reference.save")
 
 
-def reference_batches(
-    preprocessor: Preprocessor, reference: Any, batch_size: int | None, processes: Processes
-) -> Iterator[Batch]:
-    """Yield this process's batches of any data, or of a task's prompts. Texts are cut to the model's context."""
-    preprocessor = copy.copy(preprocessor)
-    preprocessor.max_tokens, preprocessor.continues = (
-        context_of(preprocessor.anatomy.model),
-        isinstance(reference, Task),
-    )
-    if not isinstance(reference, Task):
-        return Batches(preprocessor, reference, batch_size or _BATCH_SIZE).share(processes.rank, processes.world)
-    parts = chunked((case.prompt for case in without_padding(reference, preprocessor)), batch_size or _BATCH_SIZE)
-    return map(preprocessor.batch, processes.share(parts))
+@public
+@dataclass(frozen=True, repr=False, eq=False)
+class Reference:
+    """The means of a model's tokens, heads and neurons over some data, with each neuron's usual range and top examples.
+
+    Make one with `Reference.of`, and pass it as `reference=` to `trace`, `effects` or `find`.
+
+    Attributes:
+        description: What the data was.
+    """
+
+    description: str
+    _means: StoredMeans
+    _ranges: Mapping[str, Tensor]
+    _extremes: Mapping[str, Extremes]
+    _vocabulary: Mapping[int, str]
+
+    @classmethod
+    def of(cls, model: nn.Module, data: Any = None, *, seed: int = 0, **options: Any) -> Reference:
+        """Run a model once over some data. A causal model's first token is left out.
+
+        Args:
+            model: The model.
+            data: Texts, images, tensors, a dataset, the `Path` of a file, or a task. Left out: 64 texts of 32 tokens
+                that the model writes itself.
+            seed: For those texts.
+            **options: `batch_size`, `processor`, `prepend_bos` and the model's own arguments.
+
+        Example:
+            >>> reference = lch.circuits.Reference.of(model, Path("statements.csv"))
+            >>> reference.examples(6, 0)
+        """
+        check_count("seed", seed, least=0)
+        anatomy, size, processor = anatomy_of(model), options.pop("batch_size", None), options.pop("processor", None)
+        preprocessor, is_own = Preprocessor(anatomy, processor, None, options), data is None
+        preprocessor.find_tokenizer()
+        data, size = (list(own_text(preprocessor, seed)), size or 16) if is_own else (data, size)
+        batches = iter(reference_batches(preprocessor, data, size, Processes()))
+        units, count = with_tokens(anatomy, first := next(batches)), 0
+        records = {key: NeuronRecord(int(anatomy.is_causal)) for key in units.keys if key.startswith("neurons")}
+
+        def record(batch: Batch, found: Mapping[str, SiteTensor]) -> None:
+            for key, own in records.items():
+                own.add(replace(batch, first=count), found[key])
+
+        def counted() -> Any:
+            nonlocal count
+            for batch in (each for part in ([first], batches) for each in part):
+                yield batch
+                count += len(batch)
+
+        means = fit_means(units, counted(), Processes(), by_position=False, also=record)
+        extremes = {key: Extremes(*(part.cpu() for part in own.extremes or ())) for key, own in records.items()}
+        ids = sorted({token for own in extremes.values() for token in own.tokens.unique().tolist()} - {-1})
+        return cls(
+            f"a sample of the model's own text (seed {seed})" if is_own else f"{count:,} example" + "s" * (count > 1),
+            StoredMeans.of(means, units, preprocessor.kwargs),
+            {key: own.usual_range for key, own in records.items()},
+            extremes,
+            dict(zip(ids, vocabulary_texts(preprocessor.known_tokenizer, ids), strict=True)),
+        )
+
+    def __repr__(self) -> str:
+        return f"Reference of {self._means.model}, over {self.description}"
+
+    def _key(self, layer: int, neuron: int) -> str:
+        if (key := f"neurons.{layer}") not in self._ranges or not 0 <= neuron < self._ranges[key].shape[1]:
+            raise CentroidError(f"{self._means.model} has no neuron {layer}.{neuron}. Count both from 0.")
+        return key
+
+    def usual_range(self, layer: int, neuron: int) -> tuple[float, float]:
+        """Return a neuron's mean less and plus two standard deviations, within its lowest and highest values.
+
+        Args:
+            layer: Its layer.
+            neuron: Its number.
+        """
+        low, high = self._ranges[self._key(layer, neuron)][:, neuron].tolist()
+        return low, high
+
+    def examples(self, layer: int, neuron: int, *, lowest: bool = False) -> pd.DataFrame:
+        """Return the four examples in which a neuron is highest: the `example`, `position` and `value`, and for texts
+        the `token` with the text `before` and `after` it.
+
+        Args:
+            layer: Its layer.
+            neuron: Its number.
+            lowest: Take those in which it is lowest. A gated neuron can mean something there too.
+        """
+        extremes, rows = self._extremes[self._key(layer, neuron)], []
+        for value, place, window in zip(*(part[int(lowest), neuron].tolist() for part in extremes), strict=True):
+            texts = [self._vocabulary.get(token, "") for token in window]
+            around = "".join(texts[:BEFORE]), texts[BEFORE], "".join(texts[BEFORE + 1 :])
+            rows += [(*place, -value if lowest else value, *around)] * (value > -torch.inf)
+        return pd.DataFrame(rows, columns=["example", "position", "value", "before", "token", "after"])
+
+    def _described(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Return the range and the examples of each of a table's neurons, on the side where its activation is."""
+        rows = []
+        for unit, own in table[table["kind"] == "neurons"].iterrows():
+            low, high = self.usual_range(own["layer"], own["index"])
+            is_low = bool(own.get("activation", 0) < own.get("baseline", 0) and -low > high / 2)
+            examples = self.examples(own["layer"], own["index"], lowest=is_low).to_dict("records")
+            rows.append((unit, low, high, is_low, examples))
+        return pd.DataFrame(rows, columns=["unit", "low", "high", "lowest", "examples"])
+
+    def _means_for(self, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
+        """Return those of some units, unless their model is another."""
+        if not set(units.kinds) <= {"tokens", "heads", "neurons"}:
+            raise CentroidError(
+                "A Reference has the means of heads and neurons. For other units, pass its data itself."
+            )
+        own = self._means.only(units.keys)
+        return replace(own, means=replace(own.for_model(units, kwargs), example=own.probe and own.probe.input()))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as a safetensors file. That holds short pieces of the data.
+
+        Args:
+            path: The file to write.
+        """
+        tensors, about = self._means.saved()
+        tensors |= {f"range/{key}": own for key, own in self._ranges.items()}
+        tensors |= {
+            f"{name}/{key}": part for key, own in self._extremes.items() for name, part in own._asdict().items()
+        }
+        _FORMAT.save(path, tensors, {"description": self.description, "means": about, "vocabulary": self._vocabulary})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Reference:
+        """Read what `save` wrote.
+
+        Args:
+            path: The file to read.
+        """
+        tensors, fields = _FORMAT.load(path)
+        ranges = {name.removeprefix("range/"): own for name, own in tensors.items() if name.startswith("range/")}
+        extremes = {key: Extremes(*(tensors[f"{name}/{key}"] for name in Extremes._fields)) for key in ranges}
+        vocabulary = {int(token): text for token, text in fields["vocabulary"].items()}
+        return cls(fields["description"], StoredMeans.loaded(tensors, fields["means"]), ranges, extremes, vocabulary)
 
 
-def means_of_reference(
-    units: UnitSet,
-    reference: Any,
-    baseline: str,
-    /,
-    *,
-    batch_size: int | None = None,
-    processor: Any = None,
-    **model_kwargs: Any,
-) -> Means:
-    """Return the means for a baseline where there is no task."""
-    if baseline == "position_mean":
-        require_one_sequence(units.anatomy, "A mean for each position")
-    preprocessor, alone = Preprocessor(units.anatomy, processor, None, model_kwargs), Processes()
-    batches = reference_batches(preprocessor, reference, batch_size, alone)
-    return fit_means(units, batches, alone, by_position=baseline == "position_mean")
-
-
-def model_arguments(units: UnitSet, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the model's own arguments among such options, and refuse any that it doesn't take."""
-    rest = {name: value for name, value in options.items() if name not in ("batch_size", "processor")}
-    return Preprocessor(units.anatomy, kwargs=rest).kwargs
+def means_in(reference: Any, units: UnitSet, kwargs: Mapping[str, Any]) -> Means | None:
+    """Return the means of some units, if a reference has been computed already."""
+    return reference._means_for(units, kwargs).means if isinstance(reference, Reference) else None

@@ -7,8 +7,8 @@ do in another library or dtype.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -40,11 +40,16 @@ class Probe:
     weights: str
     eps: float
 
+    def input(self) -> Tensor:
+        """Return the made-up input."""
+        steps = torch.arange(math.prod(self.shape), device="cpu").view(self.shape)
+        return steps.cos() if self.n_tokens is None else steps * 7919 % self.n_tokens
+
     def values(self, units: UnitSet, kwargs: Mapping[str, Any]) -> dict[str, Float[Tensor, " entry"]]:
         """Return the units' values at its last position."""
-        steps = torch.arange(math.prod(self.shape), device="cpu").view(self.shape)
-        input = steps.cos() if self.n_tokens is None else steps * 7919 % self.n_tokens
-        batch = Preprocessor(anatomy_of(units.anatomy.model), kwargs=kwargs).batch([Example(input, "a test input")])
+        batch = Preprocessor(anatomy_of(units.anatomy.model), kwargs=kwargs).batch(
+            [Example(self.input(), "a test input")]
+        )
         found = untapped(partial(units.read, batch))
         return {
             key: own.tensor.flatten(end_dim=-2)[-1].float().cpu() for key, own in zip(units.keys, found, strict=True)
@@ -69,9 +74,34 @@ class StoredMeans:
         probe = Probe(list(example.shape), n_tokens, weights_checksum(anatomy), torch.finfo(anatomy.like.dtype).eps)
         return cls(means, model_name(units), probe, probe.values(units, kwargs))
 
+    def only(self, keys: Sequence[str]) -> StoredMeans:
+        """Return those of some layers' units."""
+        overall, probed = ({key: own[key] for key in keys if key in own} for own in (self.means.overall, self.probed))
+        return replace(self, means=replace(self.means, overall=overall), probed=probed)
+
+    def saved(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Return its tensors, and the rest as JSON holds it."""
+        parts = {"": self.means.overall, "by_position/": self.means.by_position, "probed/": self.probed}
+        about = {
+            "first_position": self.means.first_position,
+            "model": self.model,
+            "probe": self.probe and asdict(self.probe),
+        }
+        return {prefix + key: tensor for prefix, part in parts.items() for key, tensor in part.items()}, about
+
+    @classmethod
+    def loaded(cls, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> StoredMeans:
+        """Undo `saved`. Other tensors may lie beside its own."""
+
+        def part(name: str) -> dict[str, Tensor]:
+            return {key.rpartition("/")[2]: own for key, own in tensors.items() if key.rpartition("/")[0] == name}
+
+        means = Means(part(""), part("by_position"), about["first_position"])
+        return cls(means, about["model"], about["probe"] and Probe(**about["probe"]), part("probed"))
+
     def for_model(self, units: UnitSet, kwargs: Mapping[str, Any]) -> Means:
         """Return the means, unless the units' model is another."""
-        anatomy, whose = units.anatomy, f"This circuit's means are those of {self.model}"
+        anatomy, whose = units.anatomy, f"These means are those of {self.model}"
         sizes = {key: size for key, (_, size) in zip(units.keys, units.sites, strict=True)}
         if sizes != {key: len(mean) for key, mean in self.means.overall.items()}:
             raise CentroidError(f"{whose}, which has other layers. {_REMEDY}")

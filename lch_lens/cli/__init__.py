@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from lch_lens.cli import circuit, extract, probe, saliency, sweep, train_sae
+from lch_lens.cli import circuit, extract, probe, saliency, sweep, trace, train_sae
 from lch_lens.cli.messages import with_flags
 from lch_lens.errors import CentroidError
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="lch-lens", description="Find what a network's layers do, by their centroids."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for command in (circuit, sweep, extract, train_sae, probe, saliency):
+    for command in (trace, circuit, sweep, extract, train_sae, probe, saliency):
         command.add_to(commands)
     args, unknown = parser.parse_known_args(argv)
     flags = re.findall(r"--[a-z-]+", commands.choices[args.command].format_usage())

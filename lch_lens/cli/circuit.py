@@ -164,8 +164,21 @@ def run(args: argparse.Namespace) -> None:
         if is_first:
             from lch_lens import plots
 
-            plots.write_circuit_page(args.html, circuit, explanation)
+            plots.write_circuit_page(
+                args.html, circuit, explanation, reference=_meanings(circuit, model, reference, args)
+            )
             print(f"\nOpen {args.html} to explore it.")
+
+
+def _meanings(circuit: Any, model: Any, data: Any, args: argparse.Namespace) -> Any:
+    """Return where the page's neurons get their examples: the reference, or a language model's own text."""
+    from lch_lens.circuits import Reference
+    from lch_lens.models import anatomy_of
+
+    anatomy = anatomy_of(model)
+    has_data = data is not None or (anatomy.is_causal and not anatomy.classes)
+    wanted = has_data and "neurons" in circuit.units
+    return Reference.of(model, data, seed=args.seed, **arguments.feeding(args)) if wanted else None
 
 
 def _first_example(task: Task, model: Any) -> str:

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
+from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -18,7 +19,7 @@ from lch_lens.data.images import decoded
 from lch_lens.data.records import as_value, is_by_token
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import Batch
-from lch_lens.errors import DataError, check_choice, check_count
+from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import Anatomy
 from lch_lens.models.checks import check_arguments
 from lch_lens.models.preprocessing import context_of, own_processor, to_pixels
@@ -75,6 +76,23 @@ class Preprocessor:
     def known_tokenizer(self) -> Any:
         """The tokenizer, if one was given, has been used, or comes with the model; else None."""
         return self._given or vars(self).get("tokenizer", getattr(self.anatomy.model, "tokenizer", None))
+
+    def find_tokenizer(self) -> Any:
+        """Return the tokenizer, which is known from now on; None if the model has none."""
+        try:
+            return self.tokenizer
+        except CentroidError:
+            return None
+
+    def as_seen(self, pixels: Float[Tensor, "channel height width"]) -> Float[Tensor, "channel height width"]:
+        """Undo the processor's normalisation, or else stretch the values from 0 to 1."""
+        pixels, processor = pixels.float().cpu(), vars(self).get("image_processor")
+        if getattr(processor, "do_normalize", False):
+            spread, mean = (
+                pixels.new_tensor(getattr(processor, f"image_{name}")).view(-1, 1, 1) for name in ("std", "mean")
+            )
+            return (pixels * spread + mean).clamp(0, 1)
+        return (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-30)
 
     def batch(self, examples: Sequence[Example], first: int = 0) -> Batch:
         """Return the examples as one batch on the model's device. Tokens are padded on the right."""

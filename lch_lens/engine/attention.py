@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ class Pattern:
     """Reads a layer's attention weights, `[batch, head, query, key]`; None if torch didn't compute them."""
 
     attention: Located
+    rows: Sequence[Sequence[int]] | None = None
+    """Some heads, and a query for each. Then only those are read, as `[batch, row, key]`."""
 
     def reader(self, forward: ForwardPass, key: Any) -> Reader:
         watcher = forward.stack.enter_context(_PatternWatcher())
@@ -33,7 +36,9 @@ class Pattern:
             watcher.is_on, found = False, watcher.pattern
             batch, length = forward.laid_out(self.attention.end, raw)[0].shape[:2]
             # An attention sink is one more key, after the real ones.
-            forward.deliver(key, found if found is None else found.reshape(batch, -1, *found.shape[-2:])[..., :length])
+            found = found if found is None else found.reshape(batch, -1, *found.shape[-2:])[..., :length]
+            watcher.pattern = None
+            forward.deliver(key, found if found is None or self.rows is None else found[:, self.rows[0], self.rows[1]])
 
         forward.tap(self.attention.start, at_start)
         forward.tap(self.attention.end, at_end)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,25 +40,35 @@ def _probe(anatomy: Anatomy, example: Batch | None) -> Batch:
     return example.part(slice(0, 1)) if example and is_usable else Batch(made_up_input(anatomy.model, anatomy.like))
 
 
-def projections_of(
-    anatomy: Anatomy, layers: Iterable[int], example: Batch | None = None
-) -> dict[int, tuple[Projection, ...]]:
-    """Return those of the layers in which they can be found."""
-    heads = {layer: anatomy.units("heads", layer) for layer in layers}
-    linears = {layer: anatomy.attention_linears(layer) for layer in heads}
-    sites = [linear.site for own in linears.values() for linear in own]
-    with differentiating():
-        zero = anatomy.like.new_zeros((), requires_grad=True)
-        edits = [Edit(anatomy.locate(Span.attn(layer)).start, shift=zero) for layer in heads]
-        reads = {own.site: Activation(own.site) for own in heads.values()}
-        reads |= {site: Activation(site, optional=True, is_raw=True) for site in sites}
-        seen, found = run(anatomy, _probe(anatomy, example), reads, edits), {}
-        for layer, own in heads.items():
-            used = [each for each in linears[layer] if each.site in seen and seen[each.site].tensor.requires_grad]
+class ProjectionSearch:
+    """Finds some heads' queries, keys and values in a pass that has a graph through their attention."""
+
+    def __init__(self, anatomy: Anatomy, heads: Iterable[Units]) -> None:
+        self._linears = {own: anatomy.attention_linears(own.layer) for own in heads}
+        sites = (linear.site for linears in self._linears.values() for linear in linears)
+        self.reads = {site: Activation(site, optional=True, is_raw=True) for site in sites}
+        self.reads |= {own.site: Activation(own.site) for own in self._linears}
+
+    def found(self, seen: Mapping[Site, Any]) -> dict[int, tuple[Projection, ...]]:
+        """Return those of the layers in which they can be found, given what that pass read."""
+        found = {}
+        for own, linears in self._linears.items():
+            used = [each for each in linears if each.site in seen and seen[each.site].tensor.requires_grad]
             guesses = (guess for guess in candidate_projections(used, own) if _are_such(guess, own, seen))
             if guess := next(guesses, None):
-                found[layer] = guess
-    return found
+                found[own.layer] = guess
+        return found
+
+
+def projections_of(
+    anatomy: Anatomy, layers: Collection[int], example: Batch | None = None
+) -> dict[int, tuple[Projection, ...]]:
+    """Return those of the layers in which they can be found."""
+    search = ProjectionSearch(anatomy, [anatomy.units("heads", layer) for layer in layers])
+    with differentiating():
+        zero = anatomy.like.new_zeros((), requires_grad=True)
+        edits = [Edit(anatomy.locate(Span.attn(layer)).start, shift=zero) for layer in layers]
+        return search.found(run(anatomy, _probe(anatomy, example), search.reads, edits))
 
 
 def _are_such(guess: Sequence[Projection], heads: Units, seen: Mapping[Site, Any]) -> bool:

@@ -109,6 +109,14 @@ def bos_of(model: Any, tokenizer: Any = None) -> int | None:
     return next((number for number in ids if number is not None), None)
 
 
+def eos_of(model: Any, tokenizer: Any = None) -> int | None:
+    """Return the token that ends a text, likewise."""
+    ids = (
+        getattr(own, "eos_token_id", None) for own in (tokenizer or getattr(model, "tokenizer", None), config_of(model))
+    )
+    return next((number for number in ids if isinstance(number, int)), None)
+
+
 def continuation_ids(tokenizer: Any, text: str, option: str, *, follows_text: bool) -> list[int]:
     """Return an answer's tokens. On its own, SentencePiece would put a space before it, so one that `follows_text` is
     tokenised after a mark that it doesn't join. A line break won't do for all: some tokenizers read it as a space."""

@@ -80,9 +80,10 @@ def unembed_of(root: nn.Module, blocks: Sequence[nn.Module], elsewhere: Containe
 
 
 def through_norm(
-    norm: Any, direction: Float[Tensor, "*batch d_model"], like: Tensor
+    norm: Any, direction: Float[Tensor, "*batch d_model"], like: Tensor, *, forward: bool = False
 ) -> Float[Tensor, "*batch d_model"]:
-    """Return the direction before a norm that reads as `direction` after it, leaving out the norm's scale.
+    """Return the direction before a norm that reads as `direction` after it, leaving out the norm's scale. Or
+    going `forward`, return what the norm makes of a change in that direction.
 
     The gain is found by calling the norm, since libraries store it in several ways or fold it away.
     """
@@ -96,6 +97,7 @@ def through_norm(
     )
     with torch.no_grad():
         plus, minus, moved = unhooked_copy(norm)(16 * torch.stack([x, -x, x + 1])[None])[0].to(direction)
-    direction = direction * (plus - minus) / (2 * x.to(direction))
-    centres = (moved - plus).norm() < 0.1 * (plus - minus).norm()
-    return direction - direction.mean(dim=-1, keepdim=True) if centres else direction
+    gain, centres = (plus - minus) / (2 * x.to(direction)), (moved - plus).norm() < 0.1 * (plus - minus).norm()
+    direction = direction if forward else direction * gain
+    direction = direction - direction.mean(dim=-1, keepdim=True) if centres else direction
+    return direction * gain if forward else direction

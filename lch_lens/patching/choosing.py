@@ -6,13 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.forward import run
+from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.models import Anatomy
 from lch_lens.models.experts import is_mixture
-from lch_lens.models.units import KINDS
+from lch_lens.models.units import KINDS, Units
 from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.units import UnitSet, UnitTable
-from lch_lens.spans import checked_layers
+from lch_lens.spans import Span, checked_layers
 
 
 def units_of(
@@ -25,6 +27,14 @@ def units_of(
     if set(listed) != {"edges"} or layers is not None:
         raise CentroidError('Edges run through the whole model, so units="edges" takes no other kind, and no layers=.')
     return EdgeTable(anatomy, by_position, example)
+
+
+def with_tokens(anatomy: Anatomy, example: Batch, units: UnitSet | None = None) -> UnitTable:
+    """Return the input's tokens or patches, each as one unit, and then some others; or else all heads and neurons."""
+    site = anatomy.locate(Span() if example.is_text else Span.blocks(0)).start
+    width = run(anatomy, example.part(slice(0, 1)), {0: Activation(site, shape_only=True)})[0].tensor.shape[-1]
+    groups = [Units("tokens", -1, site, 1, width), *(anatomy.every_unit() if units is None else units.groups)]
+    return UnitTable(anatomy, groups, list(dict.fromkeys(own.kind for own in groups)), None, True)
 
 
 def unit_table(anatomy: Anatomy, listed: list[Any], layers: int | Iterable[int] | None, by_position: bool) -> UnitTable:

@@ -25,6 +25,8 @@ from lch_lens.patching.units import UnitSet, UnitTable, drawn_alike
 class EdgeTable(UnitSet):
     """Every edge of a transformer. Its `groups` are the sources, whose baselines the edges carry."""
 
+    fewest = 24
+
     def __init__(self, anatomy: Anatomy, by_position: bool, example: Batch | None = None) -> None:
         layers = range(len(anatomy.blocks))
         if not layers or anatomy.is_encoder_decoder or not all(map(anatomy.has_attention, layers)):

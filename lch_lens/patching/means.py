@@ -6,7 +6,7 @@ neuron would switch it on. So the mean over all positions leaves that token out,
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import ByPosition
 from lch_lens.engine.modes import widened
+from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.totals import added
@@ -51,14 +52,24 @@ class Means:
         return Constant(name, [ByPosition(each[None].to(like)) for each in rows])
 
 
-def fit_means(units: UnitSet, batches: Iterable[Batch], processes: Processes, *, by_position: bool) -> Means:
-    """Return the means over every process's batches."""
+def fit_means(
+    units: UnitSet,
+    batches: Iterable[Batch],
+    processes: Processes,
+    *,
+    by_position: bool,
+    also: Callable[[Batch, Mapping[str, SiteTensor]], None] | None = None,
+) -> Means:
+    """Return the means over every process's batches. `also` is given each batch, with the units' values by key."""
     # The first row of a sum is that of all positions, and each later one is a position's own.
     sums: list[Any] = [None] * len(units.groups)
     first, example, is_causal = 0, None, units.anatomy.is_causal
     for batch in batches:
         example = batch.input[0].cpu() if example is None else example
-        for i, (tensor, layout) in enumerate(units.read(batch)):
+        found = units.read(batch)
+        if also is not None:
+            also(batch, dict(zip(units.keys, found, strict=True)))
+        for i, (tensor, layout) in enumerate(found):
             first = int(is_causal and layout.axis is not None)
             places = layout.places(tensor).flatten()
             rows = nn.functional.pad(tensor.flatten(end_dim=-2).float(), (0, 1), value=1)  # The last column counts.

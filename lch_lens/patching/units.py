@@ -29,7 +29,7 @@ Mask = Float[Tensor, "#position unit"]
 
 def label(kind: str, layer: int, index: int, position: object = None) -> str:
     """Return a unit's short name, such as "head 9.6" or "neuron 31.892 at 4"."""
-    whole = {"input": "the input", "mlps": f"MLP {layer}"}
+    whole = {"input": "the input", "tokens": "the token", "mlps": f"MLP {layer}"}
     return whole.get(kind, f"{kind.removesuffix('s')} {layer}.{index}") + (
         "" if pd.isna(position) else f" at {position}"
     )
@@ -55,6 +55,9 @@ def drawn_alike(
 
 class UnitSet(ABC):
     """All that a patcher and a fitter know of their units."""
+
+    fewest = 5
+    """The size of the smallest circuit that is worth fitting."""
 
     def __init__(
         self,

@@ -1,8 +1,10 @@
 """Plotly figures of results, and self-contained pages. Nothing is computed here."""
 
-from lch_lens.plots.circuit import circuit_curve, effect_map, write_circuit_page
+from lch_lens.plots.circuit import circuit_curve, effect_map
+from lch_lens.plots.circuit_page import write_circuit_page
 from lch_lens.plots.clouds import cloud, path_dimensions, regions
 from lch_lens.plots.features import basin, gradient_clouds, landscape, steering_curves, write_feature_page
+from lch_lens.plots.graph_page import write_graph_page
 from lch_lens.plots.latent_page import write_sae_page
 from lch_lens.plots.probes import probe_comparison, write_probe_page
 from lch_lens.plots.sae import firing_frequencies, nearest_examples, similarity_histogram, top_examples
@@ -30,6 +32,7 @@ __all__ = [
     "top_examples",
     "write_circuit_page",
     "write_feature_page",
+    "write_graph_page",
     "write_probe_page",
     "write_sae_page",
     "write_saliency",

@@ -11,7 +11,7 @@ from PIL import Image
 
 from lch_lens.plots.page import Html, with_line_breaks_shown
 
-_BLUE, _ORANGE = "99, 164, 230", "221, 107, 32"
+_ORANGE = "221, 107, 32"
 
 
 def token_markup(token: str) -> str:
@@ -21,17 +21,8 @@ def token_markup(token: str) -> str:
 
 def highlighted(tokens: Sequence[str], values: Sequence[float], most: float, caption: str = "") -> Html:
     """Return tokens on backgrounds whose depth is their value as a share of `most`."""
-    return _shaded(tokens, values, most, caption, _ORANGE)
-
-
-def signed(tokens: Sequence[str], values: Sequence[float], most: float, caption: str = "") -> Html:
-    """Return the same, in blue for positive values and orange for negative ones."""
-    return _shaded(tokens, values, most, caption, _BLUE)
-
-
-def _shaded(tokens: Sequence[str], values: Sequence[float], most: float, caption: str, positive: str) -> Html:
     spans = (
-        f'<span title="{value:.4g}" style="background: rgba({positive if value > 0 else _ORANGE}, '
+        f'<span title="{value:.4g}" style="background: rgba({_ORANGE}, '
         f'{0.85 * abs(value) / (most or 1):.2f}){"; padding: 0 .15rem" * (not token)}">{token_markup(token)}</span>'
         for token, value in zip(tokens, values, strict=True)
     )
@@ -51,14 +42,19 @@ def token_chips(tokens: Sequence[str], notes: Sequence[str] | None = None) -> Ht
     )
 
 
+def image_source(image: Image.Image, side: int = 224) -> str:
+    """Return a thumbnail, as an address that holds it."""
+    small, file = image.copy(), io.BytesIO()
+    small.thumbnail((side, side))
+    small.save(file, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def image_grid(images: Sequence[Image.Image], captions: Sequence[str], side: int = 112) -> Html:
     """Return thumbnails, each above its caption."""
     cells = []
     for image, caption in zip(images, captions, strict=True):
-        small, file = image.copy(), io.BytesIO()
-        small.thumbnail((2 * side, 2 * side))
-        small.save(file, "JPEG", quality=90)
-        source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        source = image_source(image, 2 * side)
         cells.append(
             f'<figure style="margin: 0; width: {side}px; font-size: 11px; overflow-wrap: anywhere">'
             f'<img src="{source}" alt="" width="{side}" height="{side}" style="object-fit: cover">'

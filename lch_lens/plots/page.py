@@ -6,6 +6,7 @@ import html
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib import resources
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -13,7 +14,8 @@ from plotly.offline import get_plotlyjs
 
 from lch_lens.files import write_atomically
 
-BLUE, ORANGE, GREY = "#2b6cb0", "#dd6b20", "#718096"
+BLUE, ORANGE, GREY, GREEN = "#2b6cb0", "#dd6b20", "#718096", "#2f855a"
+_PLOTLY = {"displaylogo": False, "showSendToCloud": False, "modeBarButtonsToRemove": ["sendChartToCloud"]}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
@@ -34,6 +36,11 @@ class Html:
         return self.markup
 
 
+def asset(name: str) -> str:
+    """Return a page's script or its styles."""
+    return resources.files(__package__).joinpath("assets").joinpath(name).read_text("utf-8")
+
+
 def with_line_breaks_shown(text: str) -> str:
     """Return a text with its line breaks as Python writes them, which is how every page and table shows them."""
     return text.replace("\n", "\\n").replace("\r", "\\r")
@@ -46,7 +53,8 @@ def label(text: object) -> str:
 
 def styled(figure: go.Figure, title: str, x: str, y: str) -> go.Figure:
     """Return the figure with its titles."""
-    return figure.update_layout(template="plotly_white", title=label(title), xaxis_title=label(x), yaxis_title=label(y))
+    titles = {"title": label(title), "xaxis_title": label(x), "yaxis_title": label(y)}
+    return figure.update_layout(template="plotly_white", hoverlabel_namelength=-1, **titles)
 
 
 def as_markup(content: str | Html | pd.DataFrame) -> Html:
@@ -72,10 +80,11 @@ def write_page(
         else:
             script = script or f"<script>{get_plotlyjs()}</script>"
             height = f"{content.layout.height or 480}px"
-            options = {"div_id": f"figure-{index}", "default_height": height, "config": {"displaylogo": False}}
+            options = {"div_id": f"figure-{index}", "default_height": height, "config": _PLOTLY}
             shown = content.to_html(full_html=False, include_plotlyjs=False, **options)
         body.append(f"<h2>{html.escape(heading)}</h2>\n{shown}" if heading else shown)
     head = f'<meta charset="utf-8"><title>{html.escape(title)}</title><link rel="icon" href="data:,">'
+    head += '<meta name="viewport" content="width=device-width, initial-scale=1">'
     page = (
         f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style>{script}</head>'
         f"<body><h1>{html.escape(title)}</h1>\n{''.join(body)}</body></html>"

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from lch_lens.calls import public
 from lch_lens.data.batches import Batches, Preprocessor
-from lch_lens.engine.batch import Batch
 from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError
 from lch_lens.models import anatomy_of
@@ -104,18 +103,8 @@ def saliency_maps(
 
     own, random = centroids(model), centroids(reinitialised(model, seed)) if check else {}
     if not batch.is_text:
-        return Saliency(own, random, _as_seen(batch, preprocessor), None)
+        return Saliency(own, random, preprocessor.as_seen(batch.input[0]), None)
     return Saliency(own, random, None, preprocessor.token_texts(batch.input[0]))
-
-
-def _as_seen(batch: Batch, preprocessor: Preprocessor) -> Tensor:
-    pixels, processor = batch.input[0].float().cpu(), vars(preprocessor).get("image_processor")
-    if getattr(processor, "do_normalize", False):
-        spread, mean = (
-            torch.tensor(getattr(processor, name), device="cpu").view(-1, 1, 1) for name in ("image_std", "image_mean")
-        )
-        return (pixels * spread + mean).clamp(0, 1)
-    return (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-30)
 
 
 @torch.no_grad()

@@ -60,10 +60,10 @@ class BruteEdges:
         if self.name in FUSED:
             return attention, out, {parts[FUSED[self.name][0]]: FUSED[self.name][1]}
         names = {
-            via: (f"{via}_proj", f"attention.{word}")
+            via: (f"{via}_proj", f"attention.{word}", f"self.{word}")
             for via, word in zip("qkv", ("query", "key", "value"), strict=True)
         }
-        linears = {via: parts.get(own[0]) or parts[own[1]] for via, own in names.items()}
+        linears = {via: next(filter(None, map(parts.get, own))) for via, own in names.items()}
         return attention, out, {linear: via * (linear.out_features // 8) for via, linear in linears.items()}
 
     def _call(self, input, hooks=(), pre_hooks=()):

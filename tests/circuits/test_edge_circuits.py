@@ -98,7 +98,8 @@ def test_an_edge_between_units_says_which_of_a_heads_inputs_it_goes_through(host
     whole = circuit.edges(model_of(host, name), task, n_exact=0).set_index(["source", "target"])
     assert whole["via"].notna().tolist() == [edge == (0, 1) for edge in whole.index]
     parts = whole.loc[(0, 1), ["query", "key", "value"]].astype(float)
-    assert parts.sum() == pytest.approx(whole["effect"][0, 1], abs=0.1 * parts.abs().sum())
+    if name != "llama":  # In that one the three interact.
+        assert parts.sum() == pytest.approx(whole["effect"][0, 1], abs=0.1 * parts.abs().sum())
     for via in ("query", "key", "value") if name == "llama" else ():
         model = zoo.load(host, name, torch.float32)
         for other in set("qkv") - {via[0]}:

@@ -31,18 +31,13 @@ def test_two_prompts_on_the_command_line_and_their_page_in_a_browser(tmp_path, c
     circuit = circuits.Circuit.load(tmp_path / "a")
     assert circuit.summary() in capsys.readouterr().out
     with opened(tmp_path / "a.html") as page:
-        playwright.expect(page.locator("p").first).to_have_text(circuit.summary())
-        playwright.expect(page.locator(".token")).to_contain_text(["the", "<b>", "</script>", " cat"])
+        playwright.expect(page.locator(".figures")).to_contain_text(f"{circuit.report.error:.0%}")
+        playwright.expect(page.locator("#curve title").first).to_contain_text("unexplained, on fitted pairs, at 1")
+        playwright.expect(page.locator(".map th")).to_contain_text(["the", "<b>", "</script>", " cat"])
         assert page.locator("b").count() == 0
-        panel = page.locator("aside > section:visible")
-        for kind, part in (("heads", "Where it attends"), ("neurons", "promotes")):
-            unit = next(circuit.to_frame().query("kind == @kind").itertuples())
-            page.locator(f'.unit[data-pick="{unit.Index}"] rect').click()
-            playwright.expect(panel.locator("h3")).to_have_text(f"{kind[:-1]} {unit.layer}.{unit.index}")
-            playwright.expect(panel).to_contain_text(part)
-        other = (link := panel.locator("button").first).inner_text()
-        link.click()
-        playwright.expect(panel.locator("h3")).to_contain_text(other)
+        unit = circuit.to_frame().query("kind == 'neurons'").index[0]
+        page.locator(f'[data-node="{unit}"]').click()
+        playwright.expect(page.locator("#panel")).to_contain_text("in a sample of the model's own text")
 
 
 @pytest.mark.parametrize(

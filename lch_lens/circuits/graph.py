@@ -1,0 +1,146 @@
+"""One prompt's graph: its tables, using it on a model, and its files."""
+
+from __future__ import annotations
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import pandas as pd
+from torch import Tensor, nn
+
+from lch_lens.calls import public
+from lch_lens.circuits import provenance
+from lch_lens.circuits.circuit import Circuit
+from lch_lens.circuits.neuronpedia import write_neuronpedia
+from lch_lens.circuits.provenance import Provenance
+from lch_lens.circuits.shown import Shown
+from lch_lens.files import Format
+from lch_lens.patching.units import NAME
+
+_FORMAT = Format("graph", 1, "Graph.save")
+_TABLES = ("nodes", "edges", "checks", "predictions", "promoted", "_neurons", "_attention")
+_PLAIN = ("probability", "metric", "reference", "_kinds")
+
+
+@public
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
+class Graph:
+    """The units that one answer needs most, and the edges between them. A positive effect helps the answer.
+
+    Attributes:
+        nodes: `kind` ("heads", "neurons" or "tokens"), `layer`, `index`, `position` and `token`. `activation` and
+            `baseline`, which for a head or a token are lengths. The predicted `effect`, which is the sum of the node's
+            edges onward and its `rest`, the part that goes to units outside the graph. If it was checked, the
+            `measured` effect of removing it, and whether that `disagrees` by over a third.
+        edges: `source` and `target` as rows of `nodes`, with -1 for the logits; `via` a head's "query", "key" or
+            "value"; and `effect`.
+        checks: For the graph's units together, for those that help, and for random ones like each: the `predicted` and
+            the `measured` effect of removing them, the answer's `probability` then, and the share of it that is `left`.
+            None if it wasn't checked.
+        predictions: The model's likeliest tokens or classes: `token` and `probability`.
+        probability: The answer's.
+        metric: The answer's logit, less that of `versus` or the mean one.
+        reference: What the means and the neurons' examples are from.
+        promoted: `unit`, `token`, `logit`: what a neuron's firing promotes and suppresses. Only neurons are listed
+            whose direct path to the logits carries a quarter of their effect.
+    """
+
+    nodes: pd.DataFrame
+    edges: pd.DataFrame
+    checks: pd.DataFrame | None
+    predictions: pd.DataFrame
+    probability: float
+    metric: float
+    reference: str
+    promoted: pd.DataFrame
+    _neurons: pd.DataFrame
+    _attention: pd.DataFrame
+    _shown: Shown
+    _picture: Tensor | None
+    _kinds: list[str]
+    _known: Provenance
+
+    @property
+    def tokens(self) -> list[str]:
+        """The prompt's, or the names of an image's patches."""
+        return self._shown.tokens
+
+    @property
+    def _units(self) -> pd.DataFrame:
+        return self.nodes[self.nodes["kind"] != "tokens"]
+
+    def summary(self) -> str:
+        """Return what the graph explains and how it held up, in a few sentences."""
+        seen, units = self._shown, self._units
+        baseline = f"its mean over {self.reference}" if seen.counterfactual is None else "its counterfactual value"
+        text = f"{self._known.model} gives {seen.toward} a probability of {self.probability:.1%}. The graph has "
+        text += f"{len(units)} units, and a removed unit takes {baseline}."
+        if self.checks is not None:
+            own, random = (self.checks.iloc[row] for row in (2, 3))
+            text += f" Without the {own['size']} that help, {own['left']:.1%} of that probability is left; without as "
+            text += f"many random units, {random['left']:.0%}. For {(~units['disagrees']).sum()} of the {len(units)}, "
+            text += "removing the unit alone does what was predicted, to within a third."
+        return text
+
+    __repr__ = summary
+
+    def to_circuit(self, *, by_position: bool = False) -> Circuit:
+        """Return its heads and neurons as a circuit, with the reference's means, to `evaluate` on a task.
+
+        Args:
+            by_position: Keep each unit to its position. That suits only prompts of this one's template.
+        """
+        table = self._units[[*NAME, "effect"]]
+        if not by_position:
+            table = table.groupby(NAME[:3], as_index=False, sort=False)["effect"].sum()
+        baseline = "mean" if self._shown.counterfactual is None else "counterfactual"
+        return Circuit._whole(table, self._known, self._kinds, baseline, None)
+
+    def knockout(self, model: nn.Module, **options: Any) -> AbstractContextManager[None]:
+        """Return a context in which its heads and neurons are at their baseline, each at its position.
+
+        Args:
+            model: The graph's model.
+            **options: As for `Circuit.knockout`.
+        """
+        return self.to_circuit(by_position=True).knockout(model, **options)
+
+    def to_neuronpedia(self, path: str | os.PathLike[str], *, slug: str = "lch-lens-graph") -> None:
+        """Write it in the JSON format of Neuronpedia's attribution graphs. Rendering there is untested.
+
+        Args:
+            path: The file to write.
+            slug: The graph's name there.
+        """
+        write_neuronpedia(path, slug, str(self._known.model), self.nodes, self.edges, self._shown, self.probability)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it, with the reference's means, as a safetensors file.
+
+        Args:
+            path: The file to write.
+        """
+        tensors, known = provenance.saved(self._known)
+        fields = {name: None if (own := getattr(self, name)) is None else own.to_dict("list") for name in _TABLES}
+        fields |= {name: getattr(self, name) for name in _PLAIN} | {"shown": asdict(self._shown), "known": known}
+        _FORMAT.save(path, tensors | ({} if self._picture is None else {"picture/pixels": self._picture}), fields)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Graph:
+        """Read what `save` wrote.
+
+        Args:
+            path: The file to read.
+        """
+        tensors, fields = _FORMAT.load(path)
+        tables: Any = {name: None if fields[name] is None else pd.DataFrame(fields[name]) for name in _TABLES}
+        tables["nodes"] = tables["nodes"].astype({"position": "Int64"})
+        return cls(
+            **tables,
+            **{name: fields[name] for name in _PLAIN},
+            _shown=Shown(**fields["shown"]),
+            _picture=tensors.get("picture/pixels"),
+            _known=provenance.loaded(tensors, fields["known"]),
+        )

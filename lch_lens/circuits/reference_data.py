@@ -1,0 +1,59 @@
+"""The data that means are taken over."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lch_lens.circuits.padding import without_padding
+from lch_lens.circuits.task import Task
+from lch_lens.circuits.task_data import require_one_sequence
+from lch_lens.data.batches import Batches, Preprocessor, chunked
+from lch_lens.data.distributed import Processes
+from lch_lens.engine.batch import Batch
+from lch_lens.models.preprocessing import context_of
+from lch_lens.patching.means import Means, fit_means
+from lch_lens.patching.units import UnitSet
+
+_BATCH_SIZE = 4
+"""Every unit's values on a batch are held at once, and its texts may be long."""
+
+
+def reference_batches(
+    preprocessor: Preprocessor, reference: Any, batch_size: int | None, processes: Processes
+) -> Iterator[Batch]:
+    """Yield this process's batches of any data, or of a task's prompts. Texts are cut to the model's context."""
+    preprocessor = copy.copy(preprocessor)
+    preprocessor.max_tokens, preprocessor.continues = (
+        context_of(preprocessor.anatomy.model),
+        isinstance(reference, Task),
+    )
+    if not isinstance(reference, Task):
+        return Batches(preprocessor, reference, batch_size or _BATCH_SIZE).share(processes.rank, processes.world)
+    parts = chunked((case.prompt for case in without_padding(reference, preprocessor)), batch_size or _BATCH_SIZE)
+    return map(preprocessor.batch, processes.share(parts))
+
+
+def means_of_reference(
+    units: UnitSet,
+    reference: Any,
+    baseline: str,
+    /,
+    *,
+    batch_size: int | None = None,
+    processor: Any = None,
+    **model_kwargs: Any,
+) -> Means:
+    """Return the means for a baseline where there is no task."""
+    if baseline == "position_mean":
+        require_one_sequence(units.anatomy, "A mean for each position")
+    preprocessor, alone = Preprocessor(units.anatomy, processor, None, model_kwargs), Processes()
+    batches = reference_batches(preprocessor, reference, batch_size, alone)
+    return fit_means(units, batches, alone, by_position=baseline == "position_mean")
+
+
+def model_arguments(units: UnitSet, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the model's own arguments among such options, and refuse any that it doesn't take."""
+    rest = {name: value for name, value in options.items() if name not in ("batch_size", "processor")}
+    return Preprocessor(units.anatomy, kwargs=rest).kwargs
