@@ -29,9 +29,9 @@ from lch_lens.patching.units import UnitSet
 
 @contextmanager
 def applied(
-    units: UnitSet, ids: Int[Tensor, " chosen"], inside: int, baseline: Constant, had_bos: bool | None
+    units: UnitSet, ids: Int[Tensor, " chosen"], inside: float, outside: float, baseline: Constant, had_bos: bool | None
 ) -> Iterator[None]:
-    """Within the block, every pass has the mask `inside` at some units, and one less that at the others.
+    """Within the block, every pass has the mask `inside` at some units, and `outside` at the others.
 
     Args:
         had_bos: Whether positions were counted from a BOS token, if they matter.
@@ -40,7 +40,7 @@ def applied(
     if context is not None and last >= context:
         raise CentroidError(f"The circuit has a unit at position {last}, past this model's context of {context}.")
     # By position, the last row serves every position after those that the circuit names.
-    mask = units.mask(ids, last + 2, inside=inside)[None]
+    mask = outside + (inside - outside) * units.mask(ids, last + 2)[None]
     # Before the user's hooks, so that a cache holds the edited values; and after them, in case they edit these units.
     edits = [
         edit

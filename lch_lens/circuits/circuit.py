@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -33,8 +34,9 @@ from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, task_data, warn_if_shifted
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import anatomy_of
+from lch_lens.models.units import CODED
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
-from lch_lens.patching.choosing import units_of
+from lch_lens.patching.choosing import saes_in, units_of
 from lch_lens.patching.edge_graph import on_paths
 from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.units import UnitSet
@@ -50,7 +52,8 @@ class Circuit:
             `latent_neurons`. For edges, `source` and `target` in MIB's names, such as
             `[("a2.h11", "a3.h2<k>")]`.
         units: The kinds of which all other units are removed. Left out: the kinds in the table. A table from
-            `to_frame` brings its circuit's `units`, `baseline`, `layers` and `prepend_bos`.
+            `to_frame` brings its circuit's `units`, `baseline`, `layers` and `prepend_bos`. For "latents" and their
+            "error", pass the SAEs.
         baseline: As in `effects`.
         layers: The layers in which they are removed. Left out: all.
 
@@ -70,15 +73,21 @@ class Circuit:
     def __init__(
         self,
         table: pd.DataFrame | Sequence[tuple[Any, ...]],
-        units: str | Sequence[str] | None = None,
+        units: str | nn.Module | Sequence[str | nn.Module] | None = None,
         baseline: BaselineName | None = None,
         *,
         layers: Sequence[int] | None = None,
     ) -> None:
         # A table from `to_frame`, edited or not, remembers how its circuit is run, but not how it was chosen.
         made = getattr(table, "attrs", {}).get("circuit", {})
-        units, baseline = units or made.get("units"), baseline or made.get("baseline")
-        known = Provenance(prepend_bos=made.get("prepend_bos"), had_bos=made.get("had_bos"))
+        saes, baseline = saes_in(units), baseline or made.get("baseline")
+        if saes:
+            units = [
+                *(own for own in (units if isinstance(units, list | tuple) else []) if isinstance(own, str)),
+                *CODED,
+            ]
+        units = units or made.get("units")
+        known = Provenance(prepend_bos=made.get("prepend_bos"), had_bos=made.get("had_bos"), saes=saes)
         self._assemble(table, known, units, baseline, made.get("layers") if layers is None else layers)
 
     def _assemble(self, table: Any, known: Provenance, units: Any, baseline: str | None, layers: Any) -> None:
@@ -156,12 +165,23 @@ class Circuit:
         means = means_in(reference, units, kwargs) or means_of_reference(units, reference, baseline, **options)
         return self._untested(self._table, baseline, means=StoredMeans.of(means, units, kwargs))
 
+    @property
+    def _kinds(self) -> list[Any]:
+        """Its `units`, as `effects` takes them."""
+        if not (self._provenance.saes or set(self.units).isdisjoint(CODED)):
+            raise CentroidError(
+                "This circuit is of SAEs' latents. Pass those SAEs as Circuit's units=, or as load's saes=."
+            )
+        return [*(kind for kind in self.units if kind not in CODED), *self._provenance.saes]
+
     def _units_of(self, model: nn.Module) -> UnitSet:
-        return self._recognised(units_of(anatomy_of(model), self.units, self.layers, self.by_position))
+        return self._recognised(units_of(anatomy_of(model), self._kinds, self.layers, self.by_position))
 
     def _recognised(self, units: UnitSet) -> UnitSet:
         """Return the units, after pointing out if they aren't those that the circuit was chosen from."""
         known = self._provenance
+        if known.saes and known.counts and known.counts.keys() != units.counts.keys():
+            raise CentroidError("These aren't the SAEs whose latents this circuit is of. Pass those, all of them.")
         is_other_graph = known.graph and isinstance(units, EdgeTable) and known.graph.shapes != units.graph.shapes
         if is_other_graph or (known.counts and known.counts != units.counts):
             warn(
@@ -179,7 +199,7 @@ class Circuit:
         options = known.options(given)
         reference = options.pop("reference", None)
         scope = Scope(
-            self.units, self.layers, self.by_position, self._baseline_name(options.pop("baseline", None), reference)
+            self._kinds, self.layers, self.by_position, self._baseline_name(options.pop("baseline", None), reference)
         )
         with task_data(model, task, scope, label, known.had_bos, **options) as data:
             self._recognised(data.units)
@@ -314,7 +334,7 @@ class Circuit:
             >>> with circuit.knockout(model):
             ...     logits = model("The keys to the cabinet")
         """
-        return self._applied(model, 0, baseline, counterfactuals, reference, options)
+        return self._applied(model, (0, 1), baseline, counterfactuals, reference, options)
 
     def only(
         self,
@@ -334,13 +354,29 @@ class Circuit:
             reference: The data for the means, if not the circuit's own.
             **options: As in `knockout`.
         """
-        return self._applied(model, 1, baseline, counterfactuals, reference, options)
+        return self._applied(model, (1, 0), baseline, counterfactuals, reference, options)
 
-    def _applied(self, model: nn.Module, inside: int, *arguments: Any) -> AbstractContextManager[None]:
+    def scaled(
+        self, model: nn.Module, factor: float, *, baseline: BaselineName = "zero", reference: Any = None, **options: Any
+    ) -> AbstractContextManager[None]:
+        """Return a context in which the circuit's units are some times as far from their baseline. See `knockout`.
+
+        Args:
+            model: The circuit's model.
+            factor: 0 removes them, 1 changes nothing, and 2 doubles them.
+            baseline: "zero", "mean" or "position_mean".
+            reference: The data for the means, if not the circuit's own.
+            **options: As in `knockout`.
+        """
+        if not math.isfinite(factor):
+            raise CentroidError(f"factor must be a finite number, not {factor}.")
+        return self._applied(model, (factor, 1), baseline, None, reference, options)
+
+    def _applied(self, model: nn.Module, mask: tuple[float, float], *arguments: Any) -> AbstractContextManager[None]:
         units = self._units_of(model)
         ids, baseline = units.ids(self._table), self._live_baseline(units, *arguments)
         had_bos = self._provenance.had_bos if self.by_position or baseline.name == "position_mean" else None
-        return applied(units, ids, inside, baseline, had_bos)
+        return applied(units, ids, *mask, baseline, had_bos)
 
     def _live_baseline(
         self, units: UnitSet, given: str | None, counterfactuals: Any, reference: Any, options: Mapping[str, Any]
@@ -420,11 +456,12 @@ class Circuit:
         return cls._whole(table, known, "edges", None, None)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Circuit:
+    def load(cls, path: str | os.PathLike[str], *, saes: nn.Module | Sequence[nn.Module] = ()) -> Circuit:
         """Read what `save` wrote.
 
         Args:
             path: The file to read.
+            saes: To run a circuit of latents, its SAEs. The file knows them, but doesn't hold them.
         """
         table, scope, known = provenance.load(path)
-        return cls._whole(table, known, **scope)
+        return cls._whole(table, replace(known, saes=saes_in(saes)), **scope)

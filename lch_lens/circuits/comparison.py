@@ -16,6 +16,7 @@ from lch_lens.circuits.circuit import Circuit
 from lch_lens.circuits.tables import ENDS
 from lch_lens.errors import CentroidError
 from lch_lens.models import anatomy_of
+from lch_lens.models.units import CODED, KINDS
 from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.units import NAME
 
@@ -71,17 +72,23 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
         raise CentroidError(f"These circuits are of {a.model} and {b.model}, whose units don't correspond.")
     if ("edges" in a.units) != ("edges" in b.units):
         raise CentroidError("One of these is a circuit of edges, and the other isn't. Compare two of one kind.")
-    columns = ENDS if "edges" in a.units else NAME
-    tables = [circuit.to_frame()[[*columns, "effect"]].copy() for circuit in (a, b)]
+    coded = [{key for key in own if key.startswith("latents")} for own in (first, second)]
+    if len({key.rpartition(".")[0] for key in set.union(*coded)}) < len(set.union(*coded)):
+        raise CentroidError("These circuits are of different SAEs, whose latents don't correspond.")
+    columns = ENDS if "edges" in a.units else [*NAME, *["site"] * ("latents" in a.units + b.units)]
+    tables = [circuit.to_frame().reindex(columns=[*columns, "effect"]) for circuit in (a, b)]
+    tables = [own.astype({"site": object}) for own in tables] if "site" in columns else tables
     if a.by_position != b.by_position:
         tables = [
-            own.groupby(NAME[:3], as_index=False, sort=False)["effect"].sum(min_count=1).assign(position=pd.NA)
+            own.groupby([*NAME[:3], *columns[4:]], as_index=False, sort=False, dropna=False)["effect"]
+            .sum(min_count=1)
+            .assign(position=pd.NA)
             for own in tables
         ]
     elif a.by_position and {a._provenance.had_bos, b._provenance.had_bos} == {True, False}:
         tables[bool(a._provenance.had_bos)]["position"] += 1
     both = pd.merge(
-        *(own.astype(dict.fromkeys(columns[3:], "Int64")) for own in tables),
+        *(own.astype(dict.fromkeys(columns[3:4], "Int64")) for own in tables),
         "outer",
         columns,
         suffixes=("_a", "_b"),
@@ -102,9 +109,8 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
         both = both.assign(kind=both["target"], layer=0, position=0)
     elif model is not None:
         anatomy, groups = anatomy_of(model), both[["kind", "layer"]].drop_duplicates().itertuples(index=False)
-        counts = {
-            f"{kind}.{layer}": anatomy.units(kind, layer).count for kind, layer in groups if layer < anatomy.n_layers
-        }
+        own = ((kind, layer) for kind, layer in groups if layer < anatomy.n_layers and kind in KINDS)
+        counts |= {f"{kind}.{layer}": anatomy.units(kind, layer).count for kind, layer in own}
     chances = _chances(both, counts)
     expected, p_value = float(chances @ np.arange(len(chances))), float(chances[len(shared) :].sum().clip(max=1))
     return Comparison(
@@ -115,9 +121,13 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
 def _chances(both: pd.DataFrame, counts: Mapping[str, int]) -> np.ndarray:
     """Return the probability of each number of shared units, which is a sum of hypergeometric ones."""
     chances = np.ones(1)
-    for (kind, layer, _), own in both.groupby(["kind", "layer", "position"], dropna=False):
+    counts = {key.rpartition(".")[0] if key.startswith(CODED) else key: count for key, count in counts.items()}
+    for (kind, layer, _, site), own in both.assign(site=both.get("site")).groupby(
+        [*NAME[:2], "position", "site"], dropna=False
+    ):
+        key = f"{kind}.{layer}" + f".{site}" * isinstance(site, str)
         in_a, in_b = (int((own["side"] != other).sum()) for other in ("right_only", "left_only"))
         if in_a and in_b:
-            count, shared = counts.get(f"{kind}.{layer}", math.nan), np.arange(min(in_a, in_b) + 1)
+            count, shared = counts.get(key, math.nan), np.arange(min(in_a, in_b) + 1)
             chances = np.convolve(chances, stats.hypergeom.pmf(shared, count, in_a, in_b))
     return chances

@@ -137,15 +137,16 @@ def _own_edges(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair
 
 def _held_sites(units: UnitTable) -> list[Site]:
     """Return the units' sites, and those of whatever does their job in their layers without being a unit."""
-    anatomy, found = units.anatomy, []
+    anatomy, found = units.anatomy, [each.site for each in units.groups if each.kind == "error"]
+    has_mlps = not {"neurons", "experts"}.isdisjoint(units.kinds)
     for layer in units.layers or range(anatomy.n_layers):
-        own = [each for each in units.groups if each.layer == layer]
+        own = [each for each in units.groups if each.layer == layer and not each.coding]
         # An expert's bias, which is no neuron, is held with its expert.
         found += [anatomy.units("experts", layer).site for each in own if each.kind == "neurons" and each.site.derived]
         found += [each.site for each in own]
         if "heads" in units.kinds:
             found += anatomy.other_parts(layer)
-        if units.kinds != ["heads"] and layer in anatomy.mlp_layers() and all(each.kind == "heads" for each in own):
+        if has_mlps and layer in anatomy.mlp_layers() and all(each.kind == "heads" for each in own):
             found.append(anatomy.mlp(layer).end)
     return found
 
@@ -170,9 +171,13 @@ class _DirectPaths:
         # A part that this model never calls needs no holding.
         reads = {site: Activation(site, optional=True) for site in held}
         reads |= {each.linear.site: Activation(each.linear.site, optional=True) for own in self._inputs for each in own}
+        self._read_at = [site for group in self._sites for site in self._units.groups[group].read_at]
+        reads |= {site: Activation(site, optional=True) for site in self._read_at}
         clean = run(self._units.anatomy, patcher.batch.prompts, reads)
         self._projected = {each.linear.site: clean[each.linear.site].tensor for own in self._inputs for each in own}
         self._clean = {site: clean[site].tensor for site in held if site in clean}
+        self._seen = {site: clean[site].tensor for site in self._read_at}
+        self._values = {group: self._units.groups[group].values(self._seen).detach() for group in self._sites}
         self._clean_metric = patcher.under([])[0][0]
         self._latest: dict[tuple[int, int | None], tuple[Tensor, dict[int, Tensor]]] = {}
 
@@ -195,9 +200,12 @@ class _DirectPaths:
             edits: list[Any] = [Edit(site, baseline=value) for site, value in self._clean.items()]
             edits += [] if via is None else self._all_but(via)
             edits += self.patcher.edits(self._units.mask(self._ids[[source]], self._length, inside=0)[None, None])
-            reads = {group: Activation(site, before_edits=True) for group, site in self._sites.items()}
+            reads = {site: Activation(site, before_edits=True) for site in self._read_at}
             metric, found = self.patcher.under(edits, reads=reads)
-            moved = {group: found[group].tensor - self._clean[site] for group, site in self._sites.items()}
+            seen = {site: own.tensor for site, own in found.items()}
+            moved = {
+                group: self._units.groups[group].values(seen).detach() - own for group, own in self._values.items()
+            }
             self._latest = {(source, via): (metric[0], moved)}
         return self._latest[source, via]
 
@@ -206,7 +214,8 @@ class _DirectPaths:
         leaves = {group: torch.zeros_like(self._clean[site], requires_grad=True) for group, site in self._sites.items()}
         metric = self.patcher.under([Edit(self._sites[group], shift=leaf) for group, leaf in leaves.items()])[0]
         slopes = torch.autograd.grad(metric.sum(), list(leaves.values()), materialize_grads=True)
-        return dict(zip(leaves, slopes, strict=True))
+        pairs = zip(leaves, slopes, strict=True)
+        return {group: self._units.groups[group].pulled(slope, self._seen) for group, slope in pairs}
 
     def estimates(self, source: int, via: int | None, targets: Sequence[int]) -> Float[Tensor, "pair target"]:
         """Return some edges' effects to first order in the target's change; exactly, if the target is the logits."""
@@ -237,4 +246,4 @@ class _DirectPaths:
         is_own = units.spread(torch.arange(units.count, device="cpu") == self._table["index"][target])
         is_own = is_own & self._is_at(target, math.prod(moved.shape[1:-1]))[..., None]
         shift = (moved.reshape(len(moved), -1, moved.shape[-1]) * is_own.to(moved)).view(moved.shape)
-        return self._clean_metric - self.patcher.under([Edit(units.site, shift=shift)])[0][0]
+        return self._clean_metric - self.patcher.under([Edit(units.site, shift=units.pushed(shift, self._seen))])[0][0]

@@ -112,7 +112,7 @@ def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exa
     places = pd.DataFrame({"unit": table.index, "position": pd.array(positions[where], "Int64"), "token": names[where]})
     places.loc[~longest.own.any(dim=1).numpy() & (not experiment.units.by_position), ["position", "token"]] = None
     effect_map = [
-        (units.kind, units.layer, *cell)
+        (units.kind, units.layer, *cell, units.place)
         for units, row in zip(experiment.units.groups, layers.tolist(), strict=True)
         for cell in zip(positions, names, row, strict=True)
     ]
@@ -136,7 +136,9 @@ def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exa
         pd.DataFrame(examples, columns=["unit", "example", "effect", "tokens", "effects"]),
         pd.DataFrame(attention, columns=["unit", "example", "query", "tokens", "weights"]),
         places,
-        pd.DataFrame(effect_map, columns=["kind", "layer", "position", "token", "effect"]),
+        pd.DataFrame(effect_map, columns=["kind", "layer", "position", "token", "effect", "site"]).dropna(
+            axis="columns", how="all"
+        ),
         len(pairs),
         len(edge_pairs),
         table.assign(effect=own.sum(dim=1).numpy(), stderr=np.nan) if "source" in chosen else table.copy(),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -17,6 +18,7 @@ from lch_lens.circuits.neuronpedia import write_neuronpedia
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.shown import Shown
 from lch_lens.files import Format
+from lch_lens.patching.choosing import saes_in
 from lch_lens.patching.units import NAME
 
 _FORMAT = Format("graph", 1, "Graph.save")
@@ -30,8 +32,9 @@ class Graph:
     """The units that one answer needs most, and the edges between them. A positive effect helps the answer.
 
     Attributes:
-        nodes: `kind` ("heads", "neurons" or "tokens"), `layer`, `index`, `position` and `token`. `activation` and
-            `baseline`, which for a head or a token are lengths. The predicted `effect`, which is the sum of the node's
+        nodes: `kind` ("tokens", "heads", "neurons", or with SAEs "latents" and "error"), `layer`, `index`,
+            `position` and `token`. `activation` and `baseline`, which for a head or a token are lengths.
+            The predicted `effect`, which is the sum of the node's
             edges onward and its `rest`, the part that goes to units outside the graph. If it was checked, the
             `measured` effect of removing it, and whether that `disagrees` by over a third.
         edges: `source` and `target` as rows of `nodes`, with -1 for the logits; `via` a head's "query", "key" or
@@ -92,9 +95,10 @@ class Graph:
         Args:
             by_position: Keep each unit to its position. That suits only prompts of this one's template.
         """
-        table = self._units[[*NAME, "effect"]]
+        site = ["site"] * ("site" in self.nodes)
+        table = self._units[[*NAME, *site, "effect"]]
         if not by_position:
-            table = table.groupby(NAME[:3], as_index=False, sort=False)["effect"].sum()
+            table = table.groupby([*NAME[:3], *site], as_index=False, sort=False, dropna=False)["effect"].sum()
         baseline = "mean" if self._shown.counterfactual is None else "counterfactual"
         return Circuit._whole(table, self._known, self._kinds, baseline, None)
 
@@ -128,11 +132,12 @@ class Graph:
         _FORMAT.save(path, tensors | ({} if self._picture is None else {"picture/pixels": self._picture}), fields)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Graph:
+    def load(cls, path: str | os.PathLike[str], *, saes: nn.Module | Sequence[nn.Module] = ()) -> Graph:
         """Read what `save` wrote.
 
         Args:
             path: The file to read.
+            saes: To run a graph of latents, its SAEs.
         """
         tensors, fields = _FORMAT.load(path)
         tables: Any = {name: None if fields[name] is None else pd.DataFrame(fields[name]) for name in _TABLES}
@@ -142,5 +147,5 @@ class Graph:
             **{name: fields[name] for name in _PLAIN},
             _shown=Shown(**fields["shown"]),
             _picture=tensors.get("picture/pixels"),
-            _known=provenance.loaded(tensors, fields["known"]),
+            _known=replace(provenance.loaded(tensors, fields["known"]), saes=saes_in(saes)),
         )

@@ -12,7 +12,13 @@ from lch_lens.circuits.shown import Shown
 from lch_lens.files import write_atomically
 from lch_lens.patching.units import label
 
-_TYPES = {"tokens": "embedding", "heads": "attention head", "neurons": "mlp neuron"}
+_TYPES = {
+    "tokens": "embedding",
+    "heads": "attention head",
+    "neurons": "mlp neuron",
+    "latents": "sae latent",
+    "error": "sae reconstruction error",
+}
 
 
 def write_neuronpedia(
@@ -30,7 +36,7 @@ def write_neuronpedia(
     for row, own in nodes.iterrows():
         layer = "E" if own["kind"] == "tokens" else str(own["layer"])
         listed[row] = {
-            "node_id": f"{layer}_{'h' * (own['kind'] == 'heads')}{own['index']}_{own['position']}",
+            "node_id": f"{layer}_{own['index']}_{own['position']}_{row}",
             "feature": int(own["index"]),
             "layer": layer,
             "ctx_idx": int(own["position"]),

@@ -60,7 +60,7 @@ class PromptEffects:
     def __init__(self, units: UnitTable, baseline: Baseline, batch: PairBatch) -> None:
         self._units, self._batch, self._first, anatomy = units, batch, baseline.first_position, units.anatomy
         self._outputs = {
-            own: own.site if own.kind == "tokens" else anatomy.locate(_SPANS[own.kind](own.layer)).end
+            own: own.site if own.kind not in _SPANS else anatomy.locate(_SPANS[own.kind](own.layer)).end
             for own in units.groups
         }
         end, leaves = anatomy.locate(Span.blocks(-1)).end, dict[Site, Tensor]()
@@ -69,14 +69,17 @@ class PromptEffects:
             return leaves.setdefault(site, tensor.new_zeros(()).expand_as(tensor).requires_grad_())
 
         sites = dict.fromkeys([*(own.site for own in units.groups), *self._outputs.values(), end])
-        reads = {own: Activation(own.site, before_edits=True) for own in units.groups}
+        reads = {site: Activation(site, before_edits=True) for own in units.groups for site in own.read_at}
         metric, found = self._metric([Edit(site, shift=partial(leaf, site)) for site in sites], reads)
-        self._values = {own: found.pop(own).tensor[0].detach() for own in units.groups}
+        self._seen = {site: found.pop(site).tensor.detach() for site in reads}
+        with torch.no_grad():
+            self._values = {own: own.values(self._seen)[0] for own in units.groups}
         slopes = torch.autograd.grad(metric, list(leaves.values()), materialize_grads=True)
         self.metric, self._centroids = (
             float(finite(metric)),
             {site: own[0] for site, own in zip(leaves, slopes, strict=True)},
         )
+        self._own = {own: own.pulled(self._centroids[own.site][None], self._seen)[0] for own in units.groups}
         baselines: Any = baseline.values(units, batch)
         self._baselines = {
             own: (each[0] if each.ndim > 1 else each).to(self._values[own]).expand_as(self._values[own])
@@ -85,7 +88,9 @@ class PromptEffects:
         self.is_read: Bool[Tensor, " position"] = self._centroids[end].any(dim=-1).cpu()
         """Where the logits read the residual stream."""
         parts = (
-            own.summed((self._values[own].float() - self._baselines[own]) * self._centroids[own.site]).cpu()
+            own.summed(
+                (self._values[own].float() - self._baselines[own]) * self._own[own].to(self._values[own].device)
+            ).cpu()
             for own in units.groups
         )
         self.effects: Float[Tensor, "position unit"] = torch.cat(list(parts), dim=1)
@@ -103,13 +108,14 @@ class PromptEffects:
         for group, index, position in zip(self._units.group_of(ids), table["index"], table["position"], strict=True):
             own = self._units.groups[group]
             at = int(position), slice(index * own.width, (index + 1) * own.width)
-            parts = [
-                each[at].float().clone()
-                for each in (self._values[own], self._baselines[own], self._centroids[own.site])
-            ]
+            parts = [each[at].float().clone() for each in (self._values[own], self._baselines[own], self._own[own])]
             written = change = parts[0] - parts[1]
             if own.kind == "neurons":
                 written = change @ output_weights(anatomy, own.layer, [index]).to(change)
+            elif own.kind == "latents":
+                moved = torch.zeros_like(self._values[own])
+                moved[at] = change.to(moved)
+                written = own.pushed(moved[None], self._seen)[0, at[0]].float()
             elif own.kind == "heads" and own.writer is not None:
                 written = change @ own.writer()[at[1]].detach().to(change)
             after = self._centroids[self._outputs[own]][at[0]].to(written)
@@ -129,16 +135,23 @@ class PromptEffects:
         for column, vectors in (("activation", [n.value for n in nodes]), ("baseline", [n.baseline for n in nodes])):
             table[column] = [float(own if len(own) == 1 else own.norm()) for own in vectors]
         table["effect"] = self.effects.flatten()[ids].double().numpy()
-        del self._values, self._baselines, self._centroids, self.effects
+        del self._values, self._baselines, self._centroids, self._own, self._seen, self.effects
 
         def cut(site: Site, tensor: Tensor, _: Any) -> Tensor:
             return cuts.setdefault(site, tensor.detach().clone().requires_grad_())
 
         targets = dict.fromkeys(node.units for node in nodes if node.units.kind != "tokens")
         search = ProjectionSearch(self._units.anatomy, [own for own in targets if own.kind == "heads"])
-        reads = search.reads | {own.site: Activation(own.site) for own in targets}
+        coded = {
+            (own, site): Activation(site, before_edits=True) for own in targets if own.coding for site in own.read_at
+        }
+        reads: Any = search.reads | {own.site: Activation(own.site) for own in targets if not own.coding} | coded
         metric, seen = self._metric([Edit(site, baseline=partial(cut, site)) for site in self._outputs.values()], reads)
         sites, projections = list(dict.fromkeys(self._outputs[node.units] for node in nodes)), search.found(seen)
+        values = {
+            own: own.values({site: seen[(own, site) if own.coding else site].tensor for site in own.read_at})
+            for own in targets
+        }
         written = torch.stack([node.written.to(nodes[0].written) for node in nodes])
 
         def into(tensor: Tensor, centroid: Tensor | None) -> Float[Tensor, " source"]:
@@ -149,7 +162,9 @@ class PromptEffects:
 
         found: dict[tuple[int, str | None], Tensor] = {(-1, None): into(metric, None)}
         for target, node in ((row, node) for row, node in enumerate(nodes) if node.units in targets):
-            own = seen[node.units.site].tensor[0, node.position, node.entries]
+            own = values[node.units][0, node.position, node.entries]
+            if not own.requires_grad:
+                continue
             if node.units.kind != "heads" or node.units.layer not in projections:
                 found[target, None] = into(own, node.centroid.to(own))
                 continue

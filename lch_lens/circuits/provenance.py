@@ -41,6 +41,8 @@ class Provenance:
     curve: pd.DataFrame | None = None
     graph: EdgeGraph | None = None
     """If its units are edges."""
+    saes: Sequence[Any] = ()
+    """If its units are theirs. They aren't saved, but `counts` knows them."""
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's options, with the circuit's tokenisation wherever they leave it open."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,11 +24,13 @@ from lch_lens.errors import CentroidError, check_count
 from lch_lens.files import Format
 from lch_lens.models import anatomy_of
 from lch_lens.models.tokens import vocabulary_texts
-from lch_lens.patching.choosing import with_tokens
+from lch_lens.models.units import CODED
+from lch_lens.patching.choosing import saes_in, units_of, with_tokens
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.units import UnitSet
 
 _FORMAT = Format("reference", 1, "Reference.save")
+_NO_SAES = "This reference doesn't know these SAEs. Make it with Reference.of(model, data, saes=...)."
 
 
 @public
@@ -49,13 +51,22 @@ class Reference:
     _vocabulary: Mapping[int, str]
 
     @classmethod
-    def of(cls, model: nn.Module, data: Any = None, *, seed: int = 0, **options: Any) -> Reference:
+    def of(
+        cls,
+        model: nn.Module,
+        data: Any = None,
+        *,
+        saes: nn.Module | Sequence[nn.Module] = (),
+        seed: int = 0,
+        **options: Any,
+    ) -> Reference:
         """Run a model once over some data. A causal model's first token is left out.
 
         Args:
             model: The model.
             data: Texts, images, tensors, a dataset, the `Path` of a file, or a task. Left out: 64 texts of 32 tokens
                 that the model writes itself.
+            saes: SAEs whose latents are to have means and examples too.
             seed: For those texts.
             **options: `batch_size`, `processor`, `prepend_bos` and the model's own arguments.
 
@@ -69,8 +80,11 @@ class Reference:
         preprocessor.find_tokenizer()
         data, size = (list(own_text(preprocessor, seed)), size or 16) if is_own else (data, size)
         batches = iter(reference_batches(preprocessor, data, size, Processes()))
-        units, count = with_tokens(anatomy, first := next(batches)), 0
-        records = {key: NeuronRecord(int(anatomy.is_causal)) for key in units.keys if key.startswith("neurons")}
+        coded = units_of(anatomy, saes, None, False).groups if saes_in(saes) else ()
+        units, count = with_tokens(anatomy, first := next(batches), [*anatomy.every_unit(), *coded]), 0
+        records = {
+            key: NeuronRecord(int(anatomy.is_causal)) for key in units.keys if key.startswith(("neurons", "latents"))
+        }
 
         def record(batch: Batch, found: Mapping[str, SiteTensor]) -> None:
             for key, own in records.items():
@@ -120,29 +134,45 @@ class Reference:
             neuron: Its number.
             lowest: Take those in which it is lowest. A gated neuron can mean something there too.
         """
-        extremes, rows = self._extremes[self._key(layer, neuron)], []
+        return self._examples(self._key(layer, neuron), neuron, lowest=lowest)
+
+    def _examples(self, key: str, neuron: int, *, lowest: bool) -> pd.DataFrame:
+        extremes, rows = self._extremes[key], []
         for value, place, window in zip(*(part[int(lowest), neuron].tolist() for part in extremes), strict=True):
             texts = [self._vocabulary.get(token, "") for token in window]
             around = "".join(texts[:BEFORE]), texts[BEFORE], "".join(texts[BEFORE + 1 :])
-            rows += [(*place, -value if lowest else value, *around)] * (value > -torch.inf)
+            rows += [(*place, -value if lowest else value, *around)] * (
+                value > (0 if key.startswith("latents") else -torch.inf)
+            )
         return pd.DataFrame(rows, columns=["example", "position", "value", "before", "token", "after"])
 
-    def _described(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Return the range and the examples of each of a table's neurons, on the side where its activation is."""
+    def _described(self, table: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
+        """Return the range and the examples of a table's neurons and latents, on the side where each one's activation
+        is. The `keys` of its units tell which SAEs those are."""
         rows = []
-        for unit, own in table[table["kind"] == "neurons"].iterrows():
-            low, high = self.usual_range(own["layer"], own["index"])
+        for unit, own in table[table["kind"].isin(["neurons", "latents"])].iterrows():
+            is_neuron, start = own["kind"] == "neurons", f"latents.{own['layer']}.{own.get('site')}."
+            key = (
+                self._key(own["layer"], own["index"])
+                if is_neuron
+                else next((k for k in keys if k.startswith(start)), "")
+            )
+            if key not in self._ranges:
+                raise CentroidError(_NO_SAES)
+            low, high = self._ranges[key][:, own["index"]].tolist()
             is_low = bool(own.get("activation", 0) < own.get("baseline", 0) and -low > high / 2)
-            examples = self.examples(own["layer"], own["index"], lowest=is_low).to_dict("records")
+            examples = self._examples(key, own["index"], lowest=is_low).to_dict("records")
             rows.append((unit, low, high, is_low, examples))
         return pd.DataFrame(rows, columns=["unit", "low", "high", "lowest", "examples"])
 
     def _means_for(self, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
         """Return those of some units, unless their model is another."""
-        if not set(units.kinds) <= {"tokens", "heads", "neurons"}:
+        if not set(units.kinds) <= {"tokens", "heads", "neurons", *CODED}:
             raise CentroidError(
                 "A Reference has the means of heads and neurons. For other units, pass its data itself."
             )
+        if any(own.coding and own.key not in self._means.means.overall for own in units.groups):
+            raise CentroidError(_NO_SAES)
         own = self._means.only(units.keys)
         return replace(own, means=replace(own.for_model(units, kwargs), example=own.probe and own.probe.input()))
 

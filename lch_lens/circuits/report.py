@@ -20,6 +20,8 @@ from lch_lens.circuits.goals import KEEP, REMOVE, Demand, Goal
 from lch_lens.circuits.pairs import Pair
 from lch_lens.patching.noise import RoundingNoise
 
+_ERRORS = "the SAEs' errors"
+
 
 @dataclass(frozen=True)
 class Report:
@@ -38,6 +40,8 @@ class Report:
             circuit, where overshooting counts too.
         intervals: For each of those five figures, its 95% interval over examples, as (low, high). NaN for one example.
             Those of faithfulness and knockout are infinite if that of the gap includes zero.
+        error_share: With SAEs, the share of the behaviour that goes when all their reconstruction errors are removed.
+            Their latents can't explain that part. It has an interval too. None without SAEs.
     """
 
     faithfulness: float
@@ -49,6 +53,7 @@ class Report:
     n_skipped: int
     remainder: float = math.nan
     intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict, compare=False, repr=False)
+    error_share: float | None = None
 
     @property
     def held_out(self) -> bool:
@@ -129,6 +134,8 @@ class Measured:
         """Return the report of a circuit that was both kept and removed."""
         each = self.gaps.each
         found = self.figures(name) | {"gap": ratio_of_means(each, torch.ones_like(each), self.groups)}
+        if (_ERRORS, REMOVE) in self.under:
+            found["error_share"] = self.figures(_ERRORS)["knockout"]
         return Report(
             **{figure: own.value for figure, own in found.items()},
             n_examples=len(each),
@@ -147,6 +154,9 @@ def measure(
 ) -> Measured:
     """Run some pairs with each circuit kept, removed or both. Unless `quiet`, say what makes the figures doubtful."""
     units, processes = experiment.units, experiment.processes
+    if len(errors := units.errors) and not quiet:
+        positions = torch.arange(experiment.data.n_positions if units.by_position else 1, device="cpu")
+        circuits = {**circuits, _ERRORS: ((positions[:, None] * units.count + errors).flatten(), (REMOVE,))}
     wanted = {
         (name, demand): (frozenset(ids.tolist()), demand.inside)
         for name, (ids, goal) in circuits.items()

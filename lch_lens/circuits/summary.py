@@ -19,7 +19,7 @@ def summary_of(
 ) -> str:
     """Return what a circuit is and, if it was tested, how well it does."""
     counts = kinds_in(table).value_counts()
-    parts = " and ".join(f"{n:,} {kind if n > 1 else kind[:-1]}" for kind, n in counts.items())
+    parts = " and ".join(f"{n:,} {kind.removesuffix('s')}{'s' * (n > 1)}" for kind, n in counts.items())
     if report is None or curve is None:
         return f"Circuit of {parts}"
 
@@ -37,5 +37,7 @@ def summary_of(
         text += f"{last['random_remainder']:.0%}."
     elif not pd.isna(report.knockout):
         text += f" Knocking the circuit out removes {report.knockout:.0%} of the behaviour."
+    if report.error_share is not None:
+        text += f" The SAEs' errors carry {share('error_share')} of the behaviour."
     text += " Brackets hold 95% intervals." * ("% to " in text)
     return text + ("" if report.held_out else " Nothing was held out, so these figures flatter the circuit.")

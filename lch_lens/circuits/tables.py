@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from lch_lens.errors import CentroidError
-from lch_lens.models.units import KINDS
+from lch_lens.models.units import CODED, KINDS
 from lch_lens.patching.edge_graph import are_edges, node_of
 from lch_lens.patching.units import NAME
 
@@ -20,7 +20,7 @@ _MOST_POSITIONS = 2**17
 def checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     """Return what a user gave as a circuit, with the columns of `Circuit.to_frame`."""
     refusal = CentroidError(
-        f"A circuit is a table, or a list of one or more tuples, of kind ({' or '.join(map(repr, KINDS))}), "
+        f"A circuit is a table, or a list of one or more tuples, of kind ({' or '.join(map(repr, (*KINDS, *CODED)))}), "
         "layer, index and perhaps position, each from 0. Either every unit has a position, or none. A circuit of edges "
         "has a source and a target in MIB's names, as in ('a2.h11', 'a3.h2<k>'), and no positions."
     )
@@ -31,12 +31,13 @@ def checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
             table = table[["layer", "neuron"]].dropna().set_axis(["layer", "index"], axis=1).assign(kind="neurons")
         if {*ENDS} <= {*table} and len(table) and are_edges(table) and "position" not in table:
             return table.reindex(columns=[*ENDS, *_FIGURES]).drop_duplicates(ENDS).reset_index(drop=True)
-        table = table.reindex(columns=[*NAME, *_FIGURES]).drop_duplicates(NAME).reset_index(drop=True)
+        names = [*NAME, *["site"] * ("site" in table)]
+        table = table.reindex(columns=[*names, *_FIGURES]).drop_duplicates(names).reset_index(drop=True)
         table = table.astype(dict.fromkeys(NAME[1:], "Int64")).astype({"layer": int, "index": int, "kind": str})
     except (TypeError, ValueError, OverflowError):
         raise refusal from None
     is_mixed = table["position"].isna().nunique() != 1
-    if is_mixed or not table["kind"].isin(KINDS).all() or (table[NAME[1:]] < 0).any(axis=None):
+    if is_mixed or not table["kind"].isin([*KINDS, *CODED]).all() or (table[NAME[1:]] < 0).any(axis=None):
         raise refusal
     if (table["position"] >= _MOST_POSITIONS).any():
         raise CentroidError(f"A unit's position is past the limit of {_MOST_POSITIONS:,}. Count tokens from 0.")

@@ -24,7 +24,7 @@ from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.tokens import Chat, bos_of
 from lch_lens.patching.baselines import BASELINES
-from lch_lens.patching.choosing import units_of
+from lch_lens.patching.choosing import saes_in, units_of
 from lch_lens.patching.units import UnitSet
 
 
@@ -32,7 +32,8 @@ from lch_lens.patching.units import UnitSet
 class Scope:
     """Which units can be removed, and what they then become."""
 
-    kinds: str | Sequence[str]
+    kinds: Any
+    """Their names, and any SAEs."""
     layers: int | Iterable[int] | None
     by_position: bool
     baseline: str | None
@@ -137,6 +138,10 @@ def task_data(
         require_one_sequence(anatomy, "by_position" if scope.by_position else "A mean for each position")
     if task.align and baseline == "counterfactual":
         require_one_sequence(anatomy, 'align="end"')
+    if (saes := saes_in(scope.kinds)) and had_bos is None:
+        from lch_lens.latents.dictionary import for_inference, with_own_bos  # SAELens takes seconds to import.
+
+        model_kwargs = with_own_bos(for_inference(saes[0]), anatomy, model_kwargs)
     preprocessor = Preprocessor(anatomy, processor, None, model_kwargs, continues=True)
     first = task._cases[0].prompt.value
     is_open = had_bos is not None and preprocessor.prepend_bos is None and not isinstance(first, Chat)

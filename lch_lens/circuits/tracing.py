@@ -30,12 +30,14 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.errors import CentroidError, DataError, check_count
 from lch_lens.models import anatomy_of
+from lch_lens.models.units import Units
 from lch_lens.patching.baselines import Baseline, Counterfactual
-from lch_lens.patching.choosing import with_tokens
-from lch_lens.patching.units import UnitTable
+from lch_lens.patching.choosing import saes_in, with_tokens
+from lch_lens.patching.units import NAME, UnitTable
 from lch_lens.spans import Span
 
 _MOST_NODES, _N_PREDICTIONS = 1000, 5
+_CARRYING = ("resid_pre", "z", "attn_out", "resid_mid", "resid_post")
 _OF_THE_CALL = ("progress", "distributed")
 
 
@@ -50,7 +52,7 @@ def trace(
     *,
     counterfactual: Any = None,
     step: int = 0,
-    units: str | Sequence[str] = ("heads", "neurons"),
+    units: str | nn.Module | Sequence[str | nn.Module] = ("heads", "neurons"),
     check: bool = True,
     seed: int = 0,
     **options: Any,
@@ -67,7 +69,8 @@ def trace(
             model's own text; or for a model that writes none, this prompt's own tokens.
         counterfactual: Another input, whose values removed units then take in place of the means.
         step: Which token of a longer reply to explain, from 0. The reply is `toward`, or else the model's greedy one.
-        units: "heads", "neurons", or both. With one kind, edges pass through the other.
+        units: "heads", "neurons", SAEs, or a list of those. Edges pass through whatever is left out. An SAE of a
+            layer's output takes the place of that layer's own units.
         check: Whether to remove each node, and the whole graph. That takes a pass for each.
         seed: For the model's own text, and the random units.
         **options: `batch_size`, `processor`, `progress`, `prepend_bos` and the model's own arguments.
@@ -79,11 +82,11 @@ def trace(
         >>> graph = lch.circuits.trace(model, "Michael Jordan plays the sport of", size=5, reference=["The cat sat"])
         >>> graph.nodes
     """
-    anatomy, kinds = anatomy_of(model), [units] if isinstance(units, str) else list(units)
+    anatomy, kinds = anatomy_of(model), [units] if isinstance(units, str | nn.Module) else list(units)
     for name, value, least in (("size", size, 1), ("step", step, 0), ("seed", seed, 0)):
         check_count(name, value, least=least)
-    if size > _MOST_NODES or not set(kinds) <= {"heads", "neurons"}:
-        raise CentroidError(f'A graph has up to {_MOST_NODES:,} nodes, which are "heads" or "neurons". Ask for those.')
+    if size > _MOST_NODES or not set(kinds) <= {"heads", "neurons", *saes_in(kinds)}:
+        raise CentroidError(f'A graph has up to {_MOST_NODES:,} nodes, which are "heads", "neurons" or SAEs\' latents.')
     if not (anatomy.has_logits and anatomy.blocks):
         raise CentroidError("A graph explains a transformer's logit, and this model has none. Load one with its head.")
     require_one_sequence(anatomy, "A graph")
@@ -93,9 +96,14 @@ def trace(
         data.preprocessor.find_tokenizer()
         data, chances = _with_answers(data, toward, versus, step)
         batch, preprocessor = data.batch(data.pairs), data.preprocessor
-        table = with_tokens(anatomy, batch.prompts, data.units)
-        reference = _reference(data, reference, seed, {k: v for k, v in options.items() if k not in _OF_THE_CALL})
-        stored = reference._means_for(table, preprocessor.kwargs)
+        table = with_tokens(anatomy, batch.prompts, _without_overlap(data.units.groups))
+        reference = _reference(
+            data,
+            reference,
+            seed,
+            {k: v for k, v in options.items() if k not in _OF_THE_CALL} | {"saes": saes_in(kinds)},
+        )
+        stored = reference._means_for(with_tokens(anatomy, batch.prompts, data.units.groups), preprocessor.kwargs)
         baseline: Baseline = stored.means.baseline("mean", table) if counterfactual is None else Counterfactual()
         found = PromptEffects(table, baseline, batch)
         nodes, edges = _on_paths(*found.graph(_chosen(table, found, size)))
@@ -113,6 +121,7 @@ def trace(
             prepend_bos=preprocessor.prepend_bos,
             had_bos=data.has_bos,
             processor=options.get("processor"),
+            saes=saes_in(kinds),
             means=stored.only(data.units.keys),
         )
         return Graph(
@@ -124,13 +133,19 @@ def trace(
             metric=found.metric,
             reference=reference.description,
             promoted=promoted_tokens(data, nodes[direct >= FAIR_SHARE]),
-            _neurons=reference._described(nodes),
+            _neurons=reference._described(nodes, table.keys),
             _attention=_attention(data, nodes),
             _shown=seen,
             _picture=picture_of(data, data.pairs[0].prompt),
             _kinds=list(data.units.kinds),
             _known=known,
         )
+
+
+def _without_overlap(groups: Sequence[Units]) -> list[Units]:
+    kinds = {"z": "heads", "attn_out": "heads", "neurons": "neurons", "mlp_out": "neurons"}
+    replaced = {(kinds.get(own.place or ""), own.layer) for own in groups}
+    return [own for own in groups if (own.kind, own.layer) not in replaced]
 
 
 def _reference(data: TaskData, given: Any, seed: int, options: Any) -> Reference:
@@ -193,13 +208,18 @@ def _chosen(units: UnitTable, found: PromptEffects, size: int) -> Int[Tensor, " 
     tokens = sizes[:, 0].topk(min(size, len(sizes)))
     sizes[:, 0] = 0
     read = found.is_read.nonzero()[:, 0]
-    heads = units.to_frame(torch.arange(units.count, device="cpu")).query("kind == 'heads'")
+    every = units.to_frame(torch.arange(units.count, device="cpu"))
+    # Of an SAE of the stream or of attention, a latent can carry an earlier token's effect, as a head can.
+    carries = (every["kind"] == "heads") | every.get("site", every["kind"]).isin(_CARRYING)
+    heads = every[carries]
     best, at = sizes[read][:, heads.index.tolist()].max(dim=0)
     heads = heads.assign(id=read[at].numpy() * units.count + heads.index, size=best.numpy()).query("size > 0")
     ranking = sizes.flatten().topk(min(2 * size + 16, sizes.numel()))
     ids, chosen, top = ranking.indices[ranking.values > 0], dict[int, None](), -1
-    for id, (kind, layer, _, position) in zip(ids.tolist(), units.to_frame(ids).itertuples(index=False), strict=True):
-        new, reach = [id], layer if kind == "heads" and found.is_read[position] else -1
+    for id, (_, layer, _, position) in zip(
+        ids.tolist(), units.to_frame(ids)[NAME].itertuples(index=False), strict=True
+    ):
+        new, reach = [id], layer if carries[id % units.count] and found.is_read[position] else -1
         if not found.is_read[position] and top <= layer and len(later := heads[heads["layer"] > layer]):
             carrier = later.loc[later["size"].idxmax()]
             new, reach = [id, int(carrier["id"])], carrier["layer"]

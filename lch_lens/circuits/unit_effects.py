@@ -111,7 +111,7 @@ class Effects:
 def effects(
     model: nn.Module,
     task: Task,
-    units: str | Sequence[str] = "neurons",
+    units: str | nn.Module | Sequence[str | nn.Module] = "neurons",
     baseline: BaselineName | None = None,
     method: Literal["path", "gradient", "exact"] = "path",
     by_position: bool = False,
@@ -128,7 +128,8 @@ def effects(
         model: A model of any supported kind.
         task: The behaviour.
         units: "neurons", "heads" or a mixture's "experts"; or a list of heads and one of the others. Or "edges",
-            from the embedding, each head and each MLP to every later query, key, value, MLP and the logits.
+            from the embedding, each head and each MLP to every later query, key, value, MLP and the logits. Or
+            SAELens SAEs and transcoders, alone or in a list with heads and neurons. Each has latents and an error.
         baseline: What a removed unit becomes: its value on the "counterfactual", its "mean" over tokens, its
             "position_mean", or "zero". Left out: the first if the task has counterfactuals, and else the second.
         method: "path" is integrated gradients, which shares out the gap between the whole model and the one with all

@@ -133,7 +133,7 @@ class RowMaker:
         return reached.index("end") > reached.index("start") + 1
 
     def _rows(self, batch: Batch) -> Rows:
-        pos = self._pos(batch)
+        pos = self.positions(batch)
         request = Request(self.readout, self.end_pos, pos, self.activations)
         found = run(self.anatomy, batch, centroid_reads(self.anatomy, self.spans, request))
         if windowed := [span for span, result in found.items() if len(result.centroid) != len(batch)]:
@@ -173,7 +173,8 @@ class RowMaker:
             )
         return Rows(centroids, activations, batch.first + example, position, token)
 
-    def _pos(self, batch: Batch) -> Pos:
+    def positions(self, batch: Batch) -> Pos:
+        """Return those that get a row."""
         if self.tokens == "all":
             return None
         model, is_image = self.anatomy.model, batch.input.ndim == 4

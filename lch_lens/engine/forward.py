@@ -146,7 +146,7 @@ class ForwardPass:
             return (given.mask != 0).cpu().numpy().cumsum(axis=1)[:, -length:] - 1
         return given.n_past + (np.arange(length)[None] if mask is None else mask.cumsum(axis=1) - 1)
 
-    def _positions_of(self, tensor: Tensor, layout: TokenLayout) -> Int[Tensor, "#batch pos"]:
+    def positions_of(self, tensor: Tensor, layout: TokenLayout) -> Int[Tensor, "#batch pos"]:
         """Return them on a tensor's device, where they are put once in a pass."""
         if (key := (layout.length(tensor), tensor.device)) not in self._positions:
             self._positions[key] = torch.from_numpy(self.positions(key[0])).to(tensor.device)
@@ -340,7 +340,7 @@ class ForwardPass:
         if tensor.shape != raw.shape and not site.tokenwise and tensor.data_ptr() != raw.data_ptr():
             raise SpanError(f"The tensor at {site.name!r} can't be moved. Start the span at a block or an MLP.")
         self._unapplied = [other for other in self._unapplied if other is not edit.site]
-        return edit.applied(tensor, layout, partial(self._positions_of, tensor, layout)).reshape(raw.shape)
+        return edit.applied(tensor, layout, partial(self.positions_of, tensor, layout)).reshape(raw.shape)
 
     def _finish(self) -> None:
         self.settle()

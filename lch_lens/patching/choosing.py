@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from torch import nn
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
@@ -11,7 +13,7 @@ from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.models import Anatomy
 from lch_lens.models.experts import is_mixture
-from lch_lens.models.units import KINDS, Units
+from lch_lens.models.units import CODED, KINDS, Units, stage_of
 from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.units import UnitSet, UnitTable
 from lch_lens.spans import Span, checked_layers
@@ -22,18 +24,37 @@ def units_of(
 ) -> UnitSet:
     """Return the units of some kinds and layers. An `example` shows the size of the model's images."""
     listed = list(kinds) if isinstance(kinds, list | tuple | set) else [kinds]
-    if "edges" not in listed:
-        return unit_table(anatomy, listed, layers, by_position)
+    names = [kind for kind in listed if not isinstance(kind, nn.Module)]
+    if "edges" not in names:
+        own = unit_table(anatomy, names, layers, by_position) if names or not listed else None
+        return own if own and len(names) == len(listed) else _with_saes(anatomy, saes_in(listed), own, by_position)
     if set(listed) != {"edges"} or layers is not None:
         raise CentroidError('Edges run through the whole model, so units="edges" takes no other kind, and no layers=.')
     return EdgeTable(anatomy, by_position, example)
 
 
-def with_tokens(anatomy: Anatomy, example: Batch, units: UnitSet | None = None) -> UnitTable:
-    """Return the input's tokens or patches, each as one unit, and then some others; or else all heads and neurons."""
+def saes_in(kinds: Any) -> list[nn.Module]:
+    """Return the SAEs among what a user names as `units=`."""
+    return [own for own in (kinds if isinstance(kinds, list | tuple | set) else [kinds]) if isinstance(own, nn.Module)]
+
+
+def _with_saes(anatomy: Anatomy, saes: Sequence[nn.Module], others: UnitSet | None, by_position: bool) -> UnitTable:
+    from lch_lens.latents.splice import Splice  # SAELens takes seconds to import.
+
+    splices = [Splice(sae, anatomy) for sae in dict.fromkeys(saes)]
+    if len({(own.latents.layer, own.latents.place) for own in splices}) < len(splices):
+        raise CentroidError("Two of these SAEs stand in for the same tensor. Pass one of them at a time.")
+    groups = [*(others.groups if others else ()), *(units for own in splices for units in (own.latents, own.error))]
+    groups.sort(key=lambda units: stage_of(units.kind, units.layer, units.place))
+    kinds = [*(others.kinds if others else ()), *CODED]
+    return UnitTable(anatomy, groups, kinds, others and others.layers, by_position)
+
+
+def with_tokens(anatomy: Anatomy, example: Batch, others: Sequence[Units]) -> UnitTable:
+    """Return the input's tokens or patches, each as one unit, and then some others."""
     site = anatomy.locate(Span() if example.is_text else Span.blocks(0)).start
     width = run(anatomy, example.part(slice(0, 1)), {0: Activation(site, shape_only=True)})[0].tensor.shape[-1]
-    groups = [Units("tokens", -1, site, 1, width), *(anatomy.every_unit() if units is None else units.groups)]
+    groups = [Units("tokens", -1, site, 1, width), *others]
     return UnitTable(anatomy, groups, list(dict.fromkeys(own.kind for own in groups)), None, True)
 
 

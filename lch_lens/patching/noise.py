@@ -39,7 +39,8 @@ class RoundingNoise:
         for _ in range(_DRAWS):
             signs = [
                 (site, torch.from_numpy(random.choice([-1, 1], size)).to(self._anatomy.like))
-                for site, size in patcher.units.sites
+                for units, (site, size) in zip(patcher.units.groups, patcher.units.sites, strict=True)
+                if units.kind != "latents"
             ]
             up, down = (
                 finite(patcher.under([Edit(site, 1 + scale * sign) for site, sign in signs])[0][0])

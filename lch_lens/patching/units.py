@@ -29,7 +29,7 @@ Mask = Float[Tensor, "#position unit"]
 
 def label(kind: str, layer: int, index: int, position: object = None) -> str:
     """Return a unit's short name, such as "head 9.6" or "neuron 31.892 at 4"."""
-    whole = {"input": "the input", "tokens": "the token", "mlps": f"MLP {layer}"}
+    whole = {"input": "the input", "tokens": "the token", "mlps": f"MLP {layer}", "error": f"error {layer}"}
     return whole.get(kind, f"{kind.removesuffix('s')} {layer}.{index}") + (
         "" if pd.isna(position) else f" at {position}"
     )
@@ -39,7 +39,9 @@ def labels(table: pd.DataFrame) -> list[str]:
     """Return the short name of each row's unit or edge."""
     if "source" in table:
         return list(table["source"] + "->" + table["target"])
-    return [label(*unit) for unit in table[NAME].itertuples(index=False)]
+    sites = table.get("site", [None] * len(table))
+    names = zip(table[NAME].itertuples(index=False), sites, strict=True)
+    return [label(*unit) + f" of {site}" * isinstance(site, str) for unit, site in names]
 
 
 def drawn_alike(
@@ -71,19 +73,26 @@ class UnitSet(ABC):
         """`groups` are the tensors that are read, and that have baselines."""
         self.anatomy, self.groups, self.kinds, self.layers = anatomy, groups, kinds, layers
         self.by_position, self.count = by_position, count
-        self.keys = [f"{units.kind}.{units.layer}" for units in groups]
+        self.keys = [units.key for units in groups]
         self.counts = {key: units.count for key, units in zip(self.keys, groups, strict=True)}
         self.sites = [(units.site, units.count * units.width) for units in groups]
 
     @cached_property
     def model_entries(self) -> int:
-        """How many numbers all of the model's heads and neurons hold for one token."""
-        return sum(units.count * units.width for units in self.anatomy.every_unit())
+        """How many numbers all of the model's heads and neurons hold for one token, with the part of any SAEs."""
+        latents = sum(units.count for units in self.groups if units.kind == "latents")
+        return latents // 2 + sum(units.count * units.width for units in self.anatomy.every_unit())
 
     def read(self, batch: Batch) -> list[SiteTensor]:
         """Return the tensor at each site, in an unedited pass."""
-        found = run(self.anatomy, batch, {units: Activation(units.site) for units in self.groups})
-        return [found[units] for units in self.groups]
+        found = run(self.anatomy, batch, {site: Activation(site) for units in self.groups for site in units.read_at})
+        seen = {site: own.tensor for site, own in found.items()}
+        with torch.no_grad():
+            coded = {own: own.values(seen) for own in {units.coding for units in self.groups} - {None}}
+        return [
+            found[units.site]._replace(tensor=coded[units.coding][units.kind]) if units.coding else found[units.site]
+            for units in self.groups
+        ]
 
     def mask(self, ids: Int[Tensor, " chosen"], n_positions: int, *, inside: float = 1) -> Mask:
         """Return a mask with `inside` at some units, and one less that at the others."""
@@ -109,13 +118,19 @@ class UnitSet(ABC):
     def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
         """Return other units, each like one of these; -1 once there are no more."""
 
+    @property
+    def errors(self) -> Int[Tensor, " chosen"]:
+        """The ids of any SAEs' errors, at the first position."""
+        is_error = [units.kind == "error" for units in self.groups]
+        return torch.from_numpy((np.cumsum(list(self.counts.values())) - 1)[is_error])
+
     def first(self, ranking: Int[Tensor, " ranked"], size: int) -> Int[Tensor, " chosen"]:
         """Return the circuit of some size in a ranking."""
         return ranking[:size]
 
 
 class UnitTable(UnitSet):
-    """Units that are each a slice of a site's tensor, as neurons, heads and experts are."""
+    """Units that are each a slice of a site's tensor, as neurons, heads and experts are, or an SAE's code of one."""
 
     def __init__(
         self,
@@ -130,17 +145,24 @@ class UnitTable(UnitSet):
 
     def edits(
         self, masks: Float[Tensor, "#row #position unit"], baselines: Sequence[Value], **options: Any
-    ) -> list[Edit]:
+    ) -> list[Edit | PassEdit]:
         is_edited = [True] * len(self.groups)
         if not masks.requires_grad:
             is_edited = torch.stack([part.any() for part in self.split(masks != 1)]).tolist()
         parts = self.split(masks.to(self.anatomy.like.dtype))
-        return [
+        # An SAE's error follows its latents. Splicing twice would differ from once, so it is only after any hooks.
+        spliced = [
+            units.coding.edit(parts[i : i + 2], baselines[i : i + 2], options)
+            for i, units in enumerate(self.groups)
+            if units.kind == "latents" and any(is_edited[i : i + 2]) and not options.get("before_hooks")
+        ]
+        plain = [
             Edit(units.site, ByPosition(keep) if keep.shape[1] > 1 else keep[:, 0], baseline, **options)
             for units, part, baseline, wanted in zip(self.groups, parts, baselines, is_edited, strict=True)
-            if wanted
+            if wanted and not units.coding
             for keep in [units.spread(part)]
         ]
+        return [*plain, *spliced]
 
     def split(self, values: Float[Tensor, "*rows unit"]) -> Sequence[Float[Tensor, "*rows own"]]:
         """Return the part that belongs to each of `groups`."""
@@ -155,9 +177,9 @@ class UnitTable(UnitSet):
         kinds = np.array([units.kind for units in self.groups], dtype=object)
         layers = np.array([units.layer for units in self.groups])
         positions = pd.arrays.IntegerArray(position, np.full(len(position), not self.by_position))
-        return pd.DataFrame(
-            dict(zip(NAME, (kinds[group], layers[group], unit - self._starts[group], positions), strict=True))
-        )
+        columns = dict(zip(NAME, (kinds[group], layers[group], unit - self._starts[group], positions), strict=True))
+        places = np.array([units.place for units in self.groups], dtype=object)
+        return pd.DataFrame(columns | ({"site": places[group]} if "latents" in self.kinds else {}))
 
     def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
         """Return other units, each of the same kind, layer and position as one of these."""
@@ -165,9 +187,14 @@ class UnitTable(UnitSet):
         return drawn_alike(ids, ids.numpy() - self.to_frame(ids)["index"], counts, random)
 
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
-        groups, ids = {(units.kind, units.layer): i for i, units in enumerate(self.groups)}, []
-        for kind, layer, index, position in table[NAME].itertuples(index=False):
-            group = groups.get((kind, layer))
+        groups, ids = dict[Any, list[int]](), []
+        for i, units in enumerate(self.groups):
+            groups.setdefault((units.kind, units.layer), []).append(i)
+        for kind, layer, index, position, site in table.reindex(columns=[*NAME, "site"]).itertuples(index=False):
+            own = [i for i in groups.get((kind, layer), []) if pd.isna(site) or site == self.groups[i].place]
+            if len(own) > 1:
+                raise CentroidError(f"Layer {layer} has several SAEs. Give the circuit's table a `site` column.")
+            group = own[0] if own else None
             if group is None and (kind not in (*self.kinds, "cross_heads") or layer not in (self.layers or [layer])):
                 raise CentroidError(
                     f"The circuit has {label(kind, layer, index)}, which its units= or layers= leave out. Widen those."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 import pandas as pd
@@ -20,6 +21,7 @@ _MEANINGS = {
     "remainder": ("Remainder", "is left with the circuit knocked out"),
     "faithfulness": ("Faithfulness", "of the mean behaviour is kept"),
     "knockout": ("Knockout", "of the mean behaviour is removed"),
+    "error_share": ("SAEs' errors", "of the mean behaviour is carried by them"),
 }
 _MOST_IN_MAP = 256
 
@@ -34,7 +36,7 @@ def write_circuit_page(
         path: The file to write.
         circuit: A circuit of units or of edges.
         explanation: What `circuit.explain(model, task)` returned.
-        reference: The model's `circuits.Reference`, to show each neuron's usual range and top examples.
+        reference: The model's `circuits.Reference`, to show each neuron's and latent's usual range and top examples.
 
     Example:
         >>> lch.plots.write_circuit_page("circuit.html", circuit, explanation)
@@ -58,7 +60,12 @@ def write_circuit_page(
         more["curve"] = {"sizes": curve["size"].tolist(), "lines": [_line(curve, *own) for own in curve_lines(curve)]}
         sections.append(("Smaller circuits", Html('<div id="curve"></div>')))
     if seen.grid or len(tokens) <= _MOST_IN_MAP:
-        layers = sorted(explanation.effect_map.groupby(["kind", "layer"]), key=lambda own: -row_order(*own[0]))
+        layers = sorted(
+            explanation.effect_map.reindex(columns=["kind", "layer", "site", "effect"]).groupby(
+                ["kind", "layer", "site"], dropna=False
+            ),
+            key=lambda own: -row_order(*own[0]),
+        )
         more["map"] = [{"name": row_name(*key), "values": rounded(own["effect"])} for key, own in layers]
         more["mapColumns"] = list(tokens.values())
         sections.append(
@@ -90,7 +97,10 @@ def write_circuit_page(
         note=_note(circuit),
         nodes=nodes,
         edges=explanation.edges,
-        panels=[*_panels(nodes, explanation, reference), Panel(["Choose a node in the graph, or one of those below."])],
+        panels=[
+            *_panels(nodes, explanation, reference, circuit._provenance.counts),
+            Panel(["Choose a node in the graph, or one of those below."]),
+        ],
         columns=[*tokens.values(), *["(others)"] * bool((columns == len(tokens)).any())],
         examples={index: example_of(own, explanation._pictures.get(index)) for index, own in texts.items()},
         shown=explanation._shown_index,
@@ -125,7 +135,9 @@ def _note(circuit: Circuit) -> str:
     )
 
 
-def _panels(nodes: pd.DataFrame, explanation: Explanation, reference: Reference | None) -> list[Panel]:
+def _panels(
+    nodes: pd.DataFrame, explanation: Explanation, reference: Reference | None, keys: Collection[str]
+) -> list[Panel]:
     panels = [Panel() for _ in nodes.index]
     for panel, own in zip(panels, nodes.itertuples(), strict=True):
         verdict = (
@@ -133,7 +145,7 @@ def _panels(nodes: pd.DataFrame, explanation: Explanation, reference: Reference 
         )
         error = "" if pd.isna(own.stderr) else f" ± {own.stderr:.2g}: {verdict}"
         panel.facts += [] if pd.isna(own.effect) else [f"Its effect is {own.effect:+.3g}{error}."]
-    for neuron in () if reference is None else reference._described(nodes).itertuples():
+    for neuron in () if reference is None else reference._described(nodes, keys or reference._ranges).itertuples():
         panels[neuron.unit].add_meaning(neuron, reference.description if reference else "")
     for unit, own in explanation.tokens[explanation.tokens["direct"] >= FAIR_SHARE].groupby("unit"):
         panels[unit].add_promoted(own)

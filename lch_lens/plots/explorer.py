@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from lch_lens.circuits.shown import Shown
+from lch_lens.models.units import stage_of
 from lch_lens.patching.units import labels
 from lch_lens.plots.markup import image_source
 from lch_lens.plots.page import Html, asset, with_line_breaks_shown, write_page
@@ -34,9 +35,9 @@ _CONTROLS = """<div class="controls"><span><button id="zoom-in">Zoom in</button>
 <span><button id="save-svg">Save as SVG</button> <button id="save-notes">Save with notes</button>
 </span></div><div id="groups"></div><div class="explorer"><div id="drawing"></div><aside id="panel"></aside></div>"""
 _LEGEND = (
-    "Choose a node to see what it does. Squares are heads and inputs, and circles are neurons or MLPs. Blue helps the "
-    "answer, orange hinders it, and grey is too uncertain to say. A line into a head is dashed for its query, dotted for "
-    "its key, and solid for its value."
+    "Choose a node to see what it does. Squares are heads and inputs, and circles are the rest. Blue helps the "
+    "answer, orange hinders it, and grey is too uncertain to say. A line into a head is dashed for its query, dotted "
+    "for its key, and solid for its value."
 )
 
 
@@ -58,7 +59,7 @@ class Panel:
         self.add("and suppresses", chips=tokens["token"][tokens["logit"] < 0].tolist()[::-1])
 
     def add_meaning(self, neuron: Any, reference: str) -> None:
-        """Add a neuron's range and examples."""
+        """Add a neuron's or a latent's range and examples."""
         self.facts.append(f"Its usual range is {neuron.low:.2g} to {neuron.high:.2g}.")
         quotes = [
             [
@@ -77,14 +78,16 @@ def rounded(values: Iterable[Any]) -> list[float | None]:
     return [None if pd.isna(value) or math.isinf(value) else float(f"{value:.3g}") for value in values]
 
 
-def row_name(kind: str, layer: int) -> str:
+def row_name(kind: str, layer: int, site: object = None) -> str:
     """Return what the graph calls a layer's units of one kind."""
+    if isinstance(site, str):
+        return f"{site.partition('_')[0]} {layer}"[-8:]
     return _ROW_NAMES.get(kind, "MLP {}").format(layer)
 
 
-def row_order(kind: str, layer: int) -> int:
+def row_order(kind: str, layer: int, site: object = None) -> int:
     """Return a number that grows from the input to the logits."""
-    return -1 if kind in ("tokens", "input") else 2 * layer + (kind != "heads")
+    return -1 if kind in ("tokens", "input") else stage_of(kind, layer, site)
 
 
 def example_of(tokens: Sequence[str], picture: Tensor | None) -> dict[str, Any]:
@@ -151,12 +154,15 @@ def write_explorer(
     listed = [
         {
             "name": f"{name}: {own['token']!r}" if own["kind"] == "tokens" else name,
-            "short": {"tokens": own.get("token"), "input": "input", "mlps": f"MLP {own['layer']}"}.get(
-                own["kind"], f"{own['layer']}.{own['index']}"
-            ),
-            "row": row_order(own["kind"], own["layer"]),
-            "rowName": row_name(own["kind"], own["layer"]),
-            "round": own["kind"] in ("neurons", "experts", "mlps"),
+            "short": {
+                "tokens": own.get("token"),
+                "input": "input",
+                "error": "error",
+                "mlps": f"MLP {own['layer']}",
+            }.get(own["kind"], f"{own['layer']}.{own['index']}"),
+            "row": row_order(own["kind"], own["layer"], own.get("site")),
+            "rowName": row_name(own["kind"], own["layer"], own.get("site")),
+            "round": own["kind"] in ("neurons", "experts", "mlps", "latents"),
             "effect": rounded([own["effect"]])[0],
             **{key: own[key] for key in ("column", "unsure", "disagrees")},
         }

@@ -82,7 +82,7 @@ def _facts(node: dict) -> list[str]:
     ]
     if "measured" in node:
         facts[0] += f" Really removing it gave {node['measured']:+.3g}{', which disagrees' * node['disagrees']}."
-    if node["kind"] == "neurons":
+    if node["kind"] in ("neurons", "latents"):
         facts.append(
             f"On {node['token']!r} it is {node['activation']:.3g}, against a baseline of {node['baseline']:.3g}."
         )

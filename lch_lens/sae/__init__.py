@@ -2,6 +2,7 @@
 
 from lch_lens.sae.codes import Codes
 from lch_lens.sae.comparing import dictionary_similarity, probe_accuracy
+from lch_lens.sae.decoder import fit_decoder, load
 from lch_lens.sae.encoding import encode
 from lch_lens.sae.latent_effects import latent_effects
 from lch_lens.sae.latent_neurons import latent_neurons
@@ -12,8 +13,10 @@ __all__ = [
     "Steering",
     "dictionary_similarity",
     "encode",
+    "fit_decoder",
     "latent_effects",
     "latent_neurons",
+    "load",
     "probe_accuracy",
     "steer",
 ]

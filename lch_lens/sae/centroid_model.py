@@ -21,12 +21,12 @@ from lch_lens.engine.forward import following, run
 from lch_lens.engine.readout import Readout, described
 from lch_lens.engine.taps import tap
 from lch_lens.errors import CentroidError, SpanError, check_choice
+from lch_lens.latents.metadata import CUSTOM, OWN, RowMetadata
 from lch_lens.models import anatomy_of
 from lch_lens.models.checks import check_deterministic
 from lch_lens.models.identity import identity_of
 from lch_lens.models.preprocessing import own_processor
 from lch_lens.models.sites import main_output
-from lch_lens.sae.metadata import CUSTOM, OWN, RowMetadata
 from lch_lens.spans import Span
 
 Stamped = TypeVar("Stamped")

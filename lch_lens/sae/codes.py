@@ -19,6 +19,7 @@ from lch_lens.data.example import Source
 from lch_lens.data.rows import Rows
 from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError, check_count
+from lch_lens.latents.splice import Splice
 from lch_lens.models.tokens import token_texts
 
 _VALUES_AT_ONCE = 2**24
@@ -45,6 +46,8 @@ class Codes:
     labels: Sequence[Any] | None = field(default=None, repr=False)
     _source: Source | None = field(default=None, repr=False)
     _tokenizer: Any = field(default=None, repr=False)
+    _about: str = field(default="", repr=False)
+    """What the SAE is of."""
 
     def __len__(self) -> int:
         return self.matrix.shape[0]
@@ -114,11 +117,11 @@ class Codes:
         return table.assign(token=self._texts(table["row"].tolist()), text=list(marked))
 
     def _ranked(self, latent: int) -> pd.DataFrame:
-        """Return each example's highest row, highest first."""
+        """Return each example's highest row, highest first. A negative value counts by its size."""
         values = self._column(latent)
         (rows,) = values.nonzero()
         table = {"example": self.examples[rows], "row": rows, "position": self.positions[rows], "value": values[rows]}
-        ranked = pd.DataFrame(table).sort_values("value", ascending=False, kind="stable")
+        ranked = pd.DataFrame(table).sort_values("value", key=abs, ascending=False, kind="stable")
         return ranked.drop_duplicates("example").reset_index(drop=True)
 
     @property
@@ -152,28 +155,40 @@ class Codes:
 class Coder:
     """Encodes rows a few at a time, and keeps only the codes and a few sums."""
 
-    def __init__(self, sae: Any) -> None:
-        self.sae = sae
+    def __init__(self, sae: Any, splice: Splice | None = None) -> None:
+        """The `splice` is for an SAE that SAELens's own metadata describes."""
+        self.sae, self._splice = sae, splice
         self._codes: list[sparse.csr_array] = []
         self._places: list[Tensor] = []
         self._sums: Any = 0
 
     @torch.no_grad()
-    def add(self, tensor: Float[Tensor, "row d_in"], rows: Rows) -> None:
-        """Encode one kind of the rows."""
+    def add(
+        self, tensor: Float[Tensor, "row d_in"], rows: Rows, targets: Float[Tensor, "row d_out"] | None = None
+    ) -> None:
+        """Encode one kind of the rows. The `targets` are what a transcoder is to predict."""
         if tensor.shape[1] != self.sae.cfg.d_in:
             raise CentroidError(
                 f"This SAE takes rows of {self.sae.cfg.d_in} values, and these have {tensor.shape[1]}. "
                 "Pass the model, and inputs of the size, that it was trained on."
             )
         self._places.append(torch.stack([rows.example, rows.position, rows.token]).cpu())
-        for part in tensor.split(max(1, _VALUES_AT_ONCE // self.sae.cfg.d_sae)):
-            x = part.to(self.sae.W_dec)
-            codes = self.sae.encode(x)
-            error, x = widened(self.sae.decode(codes) - x), widened(x)
+        size = max(1, _VALUES_AT_ONCE // self.sae.cfg.d_sae)
+        for part, target in zip(tensor.split(size), (tensor if targets is None else targets).split(size), strict=True):
+            x = target.to(self.sae.W_dec)
+            codes, decoded = self._coded(part.to(x))
+            x = x - x.mean(dim=-1, keepdim=True) if self._splice and self._splice.written.is_centred else x
+            error, x = widened(decoded - x), widened(x)
             self._sums += torch.stack([x.sum(dim=0), x.square().sum(dim=0), error.square().sum(dim=0)])
             entries = codes.to_dense().float().to_sparse().cpu()
             self._codes.append(sparse.csr_array((entries.values().numpy(), entries.indices().numpy()), codes.shape))
+
+    def _coded(self, x: Float[Tensor, "row d_in"]) -> tuple[Tensor, Tensor]:
+        if self._splice is None:
+            return (codes := self.sae.encode(x)), self.sae.decode(codes)
+        decoded = self._splice.decode(found := self._splice.encode(x))
+        is_shifted = self._splice.read.is_centred and self._splice.read is self._splice.written
+        return found.codes, decoded - x.mean(dim=-1, keepdim=True) * is_shifted
 
     def codes(self, labels: Sequence[Any] | None = None, source: Source | None = None, tokenizer: Any = None) -> Codes:
         """Return all that was added. The source and the tokenizer are for showing examples."""
@@ -186,5 +201,7 @@ class Coder:
         spread = float((squares - total.square() / places.shape[1]).sum())
         explained = 1 - float(errors.sum()) / spread if spread > 1e-12 * float(squares.sum()) else float("nan")
         examples, positions, tokens = places
+        metadata = self.sae.cfg.metadata
+        about = f"{metadata.hook_name} in {metadata.model_name}"
         matrix = sparse.vstack(self._codes, format="csr")
-        return Codes(matrix, examples, positions, tokens, explained, labels, source, tokenizer)
+        return Codes(matrix, examples, positions, tokens, explained, labels, source, tokenizer, about)

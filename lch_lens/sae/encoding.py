@@ -5,20 +5,27 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+import torch
 from sae_lens import SAE
 from torch import nn
 
-from lch_lens.calls import public
+from lch_lens.calls import public, warn
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
-from lch_lens.data.rows import Tokens
+from lch_lens.data.rows import RowMaker, Rows, Tokens
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.forward import run
 from lch_lens.engine.readout import Readout
+from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.latents.dictionary import for_inference, with_own_bos
+from lch_lens.latents.metadata import RowMetadata
+from lch_lens.latents.splice import Splice
 from lch_lens.models import anatomy_of
 from lch_lens.models.preprocessing import own_processor
 from lch_lens.sae.codes import Coder, Codes
-from lch_lens.sae.metadata import RowMetadata
 from lch_lens.sae.row_stream import stored_without_bos, without_bos
+from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
 from lch_lens.store.matching import as_store, labels_of, require_made_as, rows_of
 
@@ -40,7 +47,7 @@ def encode(
     """Compute the centroids or activations that an SAE was trained on, and encode them. Another model is refused.
 
     Args:
-        sae: A SAELens SAE.
+        sae: A SAELens SAE or transcoder. One from training is taken in its form for inference.
         model: The SAE's model, or None if `input` is a store.
         input: As in `neuron_attribution`, or a store.
         tokens: Which get a row. Left out: those that the SAE was trained on. Padding and BOS never do.
@@ -49,7 +56,7 @@ def encode(
         processor: The tokenizer or image processor, if not the model's own.
         max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, if not the SAE's own, and other arguments of the model's forward pass.
 
     Returns:
         The codes: a sparse row for each token, with `top`, `frequencies` and `report`.
@@ -57,9 +64,9 @@ def encode(
     Example:
         >>> codes = lch.sae.encode(sae, model, ["The cat sat", "The dogs ran"])
     """
-    if not isinstance(sae, SAE):
-        raise CentroidError(f"encode takes an SAE first, not a {type(sae).__name__}. Open one with SAE.load_from_disk.")
+    sae = for_inference(sae)
     record, coder = RowMetadata.of(sae), Coder(sae)
+    is_saelens = record.kind == "activations" and sae.cfg.metadata.lch_lens is None
     if not isinstance(input, str) and (store := as_store(input)) is not None:
         require_made_as(store, model, {"tokens": tokens, "max_tokens": max_tokens} | model_kwargs)
         _require_rows_of(record, store, model, readout)
@@ -74,19 +81,47 @@ def encode(
         raise CentroidError("Unless the input is a store, encode needs the model.")
 
     anatomy, labels = anatomy_of(model), []
-    record.require_model(anatomy, readout)
-    maker, preprocessor = (
-        record.maker(anatomy, readout, tokens),
-        Preprocessor(anatomy, processor, max_tokens, model_kwargs),
-    )
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_own_bos(sae, anatomy, model_kwargs))
+    if is_saelens:
+        coder = Coder(sae, splice := Splice(sae, anatomy))
+        maker: Any = _HookRows(splice, preprocessor, tokens or "all")
+    else:
+        record.require_model(anatomy, readout)
+        maker = record.maker(anatomy, readout, tokens)
     batches = Batches(preprocessor, input, batch_size)
     with Processes().bar(batches.length, "Encode", shown=progress, delay=2) as bar:
         for batch in batches:
             rows = without_bos(maker(batch), preprocessor) if maker.tokens == "all" else maker(batch)
-            coder.add((rows.activations or rows.centroids)[0], rows)
+            coder.add((rows.activations or rows.centroids)[0], rows, rows.activations[-1] if is_saelens else None)
             labels += [example.label for example in batch.examples]
             bar.update(len(batch))
     return coder.codes(_if_any(labels), None if batches.once else batches.source, preprocessor.known_tokenizer)
+
+
+class _HookRows:
+    """Makes the rows of an SAE that SAELens's own metadata describes: what it reads, and what it is to predict."""
+
+    def __init__(self, splice: Splice, preprocessor: Preprocessor, tokens: Tokens) -> None:
+        self._splice, self._preprocessor, self.tokens = splice, preprocessor, tokens
+        self._maker = RowMaker(preprocessor.anatomy, Span(), tokens)
+
+    def __call__(self, batch: Batch) -> Rows:
+        metadata, sites = self._splice.sae.cfg.metadata, (self._splice.input, self._splice.written.site)
+        found = run(self._preprocessor.anatomy, batch, {site: Activation(site) for site in sites})
+        x, layout = found[sites[0]]
+        is_real = (layout.places(x) > 0)[..., 0].reshape(len(x), -1)
+        chosen = layout.mask(x, self._maker.positions(batch), "pos")
+        example, position = (
+            (is_real if chosen is None else chosen[..., 0]).to(batch.input.device).nonzero(as_tuple=True)
+        )
+        token = batch.input[example, position] if batch.is_text else torch.full_like(position, -1)
+        if metadata.context_size and is_real.shape[1] > metadata.context_size:
+            warn(f"This SAE was trained on contexts of {metadata.context_size} tokens, and these texts are longer.")
+        own = [found[site].tensor.to(example.device).reshape(*is_real.shape, -1)[example, position] for site in sites]
+        rows, excluded = Rows([], own, batch.first + example, position, token), metadata.exclude_special_tokens or []
+        if excluded is True:
+            excluded = getattr(self._preprocessor.find_tokenizer(), "all_special_ids", [])
+        return rows.where(~torch.isin(token, token.new_tensor(excluded)))
 
 
 def _if_any(labels: list[Any]) -> list[Any] | None:

@@ -23,6 +23,7 @@ from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 from lch_lens.calls import warn
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL, UNREADABLE, checksum, json_checksum, read_tensors, write_atomically
+from lch_lens.sae.decoder import save_decoder
 from lch_lens.sae.row_stream import Place, Witness
 from lch_lens.store.layout import MANIFEST
 
@@ -154,6 +155,7 @@ class RunFolder:
             if self.overwrite or len(saes) > 1 or folder == self.path or _is_ours(folder):
                 for name in (SAE_WEIGHTS_FILENAME, SAE_CFG_FILENAME):
                     (folder / name).unlink(missing_ok=True)
+        save_decoder(saes[0], self.path)
         for sae, folder in reversed(list(zip(saes, (self.path, self.path / MATCHED), strict=False))):
             folder.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 from einops import rearrange
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from sae_lens import SAE
 from torch import Tensor, nn
 
@@ -18,18 +18,18 @@ from lch_lens.circuits import Task
 from lch_lens.circuits.experiment import Experiment, PairPatcher
 from lch_lens.circuits.gaps import warn_if_not_done
 from lch_lens.circuits.task_data import Scope, task_data
-from lch_lens.engine.batch import Batch
-from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import Read, run
-from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_count
+from lch_lens.latents.dictionary import for_inference, with_own_bos
+from lch_lens.latents.metadata import RowMetadata
+from lch_lens.latents.mlp_latents import checked_latent
+from lch_lens.models import anatomy_of
 from lch_lens.models.tokens import bos_of
 from lch_lens.patching.baselines import zero_baseline
 from lch_lens.patching.noise import RoundingNoise
 from lch_lens.patching.patcher import finite
 from lch_lens.patching.totals import EffectTotals
-from lch_lens.sae.latents import LatentTarget, MlpLatents
+from lch_lens.sae.switches import Decoding, Moving, Switch
 
 
 @public
@@ -44,13 +44,14 @@ def latent_effects(
     seed: int = 0,
     **options: Any,
 ) -> pd.DataFrame:
-    """Switch latents off one at a time, as `steer` does, and rank them by what that does to a task.
+    """Switch latents off one at a time, at every token but BOS, and rank them by what that does to a task.
 
     Args:
-        sae: An SAE of a plain or gated MLP's centroids.
+        sae: An SAE of activations or a transcoder, whose latent is taken out of its decoding. Or an SAE of a plain or
+            gated MLP's centroids, whose latent is switched off as `steer` does.
         model: Its model.
         task: A `circuits.Task`. Its counterfactuals aren't used.
-        latents: Their numbers; or how many to take, of those that fire most on the task's prompts.
+        latents: Their numbers; or how many of those that matter most. Twice as many are tried, by a first-order screen.
         n_controls: How many times to make changes of the same size, at the same tokens, in random directions.
         max_change: As in `steer`.
         seed: For those directions.
@@ -59,33 +60,33 @@ def latent_effects(
     Returns:
         A row for each latent, largest `effect` first: the metric less the metric with the latent off, so positive if it
         helps, and its `stderr` over examples. `control` is the root mean square of the random changes' effects.
-        `tokens` counts where it fired, `failed` where it stayed on, and `change` is the mean share of the input's
-        length moved.
+        `tokens` counts where it fired, `failed` where it stayed on, and `change` is the mean share of the edited
+        tensor's length moved.
 
     Example:
-        >>> lch.sae.latent_effects(sae, model, lch.circuits.Task.example(), 10)
+        >>> lch.sae.latent_effects(sae, model, lch.circuits.Task.example(8), 2)
     """
     check_count("n_controls", n_controls)
     check_count("seed", seed, least=0)
-    own = MlpLatents(sae, model)
-    with (
-        task_data(model, task, Scope("neurons", own.layer, False, "zero"), "Switch off", **options) as data,
-        torch.no_grad(),
-    ):
+    sae, anatomy = for_inference(sae), anatomy_of(model)
+    bos = bos_of(anatomy.model, options.get("processor"))
+    is_of_centroids = RowMetadata.of(sae).kind == "centroids"
+    switch = Moving(sae, anatomy, bos, max_change) if is_of_centroids else Decoding(sae, anatomy, bos)
+    scope = Scope("neurons", switch.layer, False, "zero") if is_of_centroids else Scope([sae], None, False, "zero")
+    with task_data(model, task, scope, "Switch off", **with_own_bos(sae, anatomy, options)) as data:
         experiment, processes = Experiment(data, zero_baseline(data.units)), data.processes
-        bos = bos_of(own.anatomy.model, options.get("processor"))
-        chosen = (
-            list(dict.fromkeys(map(own.checked, latents)))
-            if isinstance(latents, Iterable)
-            else _most_active(own, experiment, bos, latents)
-        )
+        if isinstance(latents, Iterable):
+            latents = len(chosen := list(dict.fromkeys(checked_latent(sae, each) for each in latents)))
+        else:
+            check_count("latents", latents)
+            chosen = _screened(switch, experiment, 2 * latents)
         if not chosen:
             raise CentroidError(
                 "There are no latents to switch off: the list is empty, or none fires on these prompts."
             )
-        totals, noise, counts, clean = EffectTotals(), RoundingNoise(own.anatomy, processes), [], []
+        totals, noise, counts, clean = EffectTotals(), RoundingNoise(anatomy, processes), [], []
         for patcher in experiment.patchers(data.pairs):
-            effects, count = _on_batch(own, patcher, chosen, bos, n_controls, max_change, seed)
+            effects, count = _on_batch(switch, patcher, chosen, n_controls, seed)
             totals.add(effects)
             noise.add(patcher)
             counts.append(count)
@@ -99,62 +100,39 @@ def latent_effects(
     table = pd.DataFrame({"latent": chosen, "effect": means[:, 0], "stderr": errors[:, 0]})
     table["control"] = np.sqrt(np.square(means[:, 1:]).mean(axis=1))
     table = table.assign(tokens=tokens.astype(int), failed=failed.astype(int), change=moved / np.maximum(tokens, 1))
-    return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+    return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)[:latents]
 
 
-def _read(
-    latents: MlpLatents, batch: Batch, bos: int | None
-) -> tuple[Tensor, Float[Tensor, "row latent"], Bool[Tensor, " row"]]:
-    """Return the MLP's input, and for each of its vectors the latents' values and whether it is a real token but
-    BOS."""
-    reads: dict[str, Read] = {
-        "x": Activation(latents.located.start),
-        "span": Centroid(latents.located, latents.request),
-    }
-    found = run(latents.anatomy, batch, reads)
-    values = latents.encoded(found["span"].centroid.flatten(end_dim=-2).to(latents.dtype))[1]
-    real = (
-        (batch.token_mask & (batch.input != (-1 if bos is None else bos))).flatten()
-        if batch.is_text
-        else torch.ones_like(values[:, 0]).bool()
-    )
-    return found["x"].tensor, values, real.to(values.device)
-
-
-def _most_active(latents: MlpLatents, experiment: Experiment, bos: int | None, count: int) -> list[int]:
-    check_count("latents", count)
-    total = torch.zeros(latents.sae.cfg.d_sae, device="cpu")
+def _screened(switch: Switch, experiment: Experiment, count: int) -> list[int]:
+    totals = EffectTotals()
     for patcher in experiment.patchers(experiment.pairs):
-        _, values, real = _read(latents, patcher.batch.prompts, bos)
-        total += values[real].sum(dim=0).cpu()
-    sums, best = torch.stack(experiment.processes.gather(total)).sum(dim=0).topk(min(count, len(total)))
-    return best[sums > 0].tolist()
+        rows = switch.read(patcher.batch.prompts)
+        shift = torch.zeros_like(rows.tensor, requires_grad=True)
+        metric = patcher.under([Edit(switch.site, shift=shift)])[0].sum()
+        (gradient,) = torch.autograd.grad(metric, shift, materialize_grads=True)
+        estimates = switch.estimates(rows, gradient)
+        # The KL divergence is flat at the whole model, so the latents' sizes stand in.
+        totals.add((rows.values.abs() if experiment.data.task.metric == "kl" else estimates).sum(dim=(0, 1))[None])
+    sizes = np.abs(totals.gathered(experiment.processes).mean)
+    return [latent for latent in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[latent]]
 
 
+@torch.no_grad()
 def _on_batch(
-    latents: MlpLatents,
-    patcher: PairPatcher,
-    chosen: list[int],
-    bos: int | None,
-    n_controls: int,
-    most: float,
-    seed: int,
+    switch: Switch, patcher: PairPatcher, chosen: list[int], n_controls: int, seed: int
 ) -> tuple[Float[Tensor, "pair latent 1+control"], Float[Tensor, "latent 3"]]:
     """Return each latent's effects and its controls'; and its tokens, failures and summed change."""
-    x, values, real = _read(latents, patcher.batch.prompts, bos)
-    flat, effects, counts = x.flatten(end_dim=-2).to(latents.dtype), [], []
+    rows, effects, counts = switch.read(patcher.batch.prompts), [], []
     for latent in chosen:
-        fires = real & (values[:, latent] != 0)
-        shift = latents.shift_for(flat[fires], LatentTarget(latent, 0), most)
+        shift, failed = switch.off(rows, latent)
         lengths, random = shift.norm(dim=-1, keepdim=True), np.random.default_rng([seed, latent])
         # Each control is one direction for all tokens, as the real changes are much alike too.
-        directions = nn.functional.normalize(
-            torch.from_numpy(random.standard_normal((n_controls, 1, x.shape[-1]))).to(flat), dim=-1
-        )
+        directions = torch.from_numpy(random.standard_normal((n_controls, shift.shape[-1]))).to(shift)
         effects.append(torch.zeros(1 + n_controls, len(patcher.batch), dtype=torch.float64, device="cpu"))
-        for index, own in enumerate([shift, *(directions * lengths)] if fires.any() else []):
-            edit = Edit(latents.located.start, shift=torch.zeros_like(flat).index_put((fires,), own).view(x.shape))
-            effects[-1][index] = patcher.clean_metric - finite(patcher.under([edit])[0][0])
-        failed = latents.values_at(flat[fires] + shift, latent).count_nonzero()
-        counts.append([float(each) for each in (fires.sum(), failed, (lengths[:, 0] / flat[fires].norm(dim=-1)).sum())])
+        if fired := int(rows.values[..., latent].count_nonzero()):
+            for index, own in enumerate([shift, *(lengths * each for each in nn.functional.normalize(directions))]):
+                edit = Edit(switch.site, shift=own.view(rows.tensor.shape))
+                effects[-1][index] = patcher.clean_metric - finite(patcher.under([edit])[0][0])
+        sizes = rows.tensor.to(shift).norm(dim=-1).view(lengths.shape).clamp(min=1e-30)
+        counts.append([fired, failed, float((lengths / sizes).sum())])
     return rearrange(effects, "latent change pair -> pair latent change"), torch.tensor(counts, device="cpu")

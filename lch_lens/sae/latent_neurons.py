@@ -19,8 +19,9 @@ from lch_lens.engine.closed_form import Gains, Neurons, mlp_centroid, neuron_gai
 from lch_lens.engine.forward import run
 from lch_lens.engine.layout import Pos
 from lch_lens.errors import CentroidError
+from lch_lens.latents.dictionary import with_own_bos
+from lch_lens.latents.mlp_latents import MlpLatents, checked_latent
 from lch_lens.models.tokens import bos_of
-from lch_lens.sae.latents import MlpLatents
 
 
 @public
@@ -62,13 +63,15 @@ def latent_neurons(
         >>> lch.sae.latent_neurons(sae, model, "The keys to the cabinet", latent, pos=-1).head(10)
     """
     latents = MlpLatents(sae, model)
-    preprocessor = Preprocessor(latents.anatomy, processor, max_tokens, model_kwargs)
+    preprocessor = Preprocessor(
+        latents.anatomy, processor, max_tokens, with_own_bos(latents.sae, latents.anatomy, model_kwargs)
+    )
     batches = Batches(preprocessor, input, batch_size)
     if batches.once and reference is None:
         raise CentroidError("The input is read twice, and an iterator can be read once. Pass a list or a dataset.")
     bos = bos_of(latents.anatomy.model, processor)
     means = mean_gains(latents, batches if reference is None else Batches(preprocessor, reference, batch_size), bos)
-    return contributions(latents, latents.checked(latent), batches, means, bos, pos)
+    return contributions(latents, checked_latent(latents.sae, latent), batches, means, bos, pos)
 
 
 def _gains(

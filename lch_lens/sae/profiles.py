@@ -17,11 +17,11 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError
+from lch_lens.latents.mlp_latents import LatentTarget, MlpLatents
 from lch_lens.models.preprocessing import context_of
 from lch_lens.models.tokens import bos_of, vocabulary_texts
 from lch_lens.sae.codes import Codes
 from lch_lens.sae.latent_neurons import contributions, mean_gains
-from lch_lens.sae.latents import LatentTarget, MlpLatents
 
 _N_EXAMPLES, _N_REFERENCE, _N_SHOWN, _MOST_TOKENS = 4, 32, 8, 64
 

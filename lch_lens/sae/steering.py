@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,8 +21,8 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.layout import Pos, TokenLayout, plain
 from lch_lens.errors import CentroidError
+from lch_lens.latents.mlp_latents import WITHIN, LatentTarget, MlpLatents, checked_latent
 from lch_lens.models.tokens import bos_of
-from lch_lens.sae.latents import WITHIN, LatentTarget, MlpLatents
 
 _COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached"]
 
@@ -124,7 +125,7 @@ def steer(
         model: Its model. The skip connection around the MLP is left as it was.
         latent: The latent's number.
         value: What it should be, to within 2%. 0 switches it off. In a TopK SAE, a value below the others that fire
-            can't be reached.
+            can't be reached. Only an SAE whose latents can be negative, as AbsTopK's can, takes a negative one.
         pos: The positions, along each example's real tokens, those in a key-value cache included. In `generate`, -1 is
             the last token of each step. Left out: all but BOS.
         max_change: The longest change, as a share of the input's length.
@@ -139,14 +140,17 @@ def steer(
         >>> steering.to_frame()
     """
     latents = MlpLatents(sae, model)
-    if value is None or isinstance(value, str) or not (0 <= value < math.inf and 0 < max_change < math.inf):
+    # Some kinds of SAE give a latent a negative value, where its input is far below zero.
+    far = -1e4 * latents.sae.W_enc.detach().T[[checked_latent(latents.sae, latent)]]
+    least = -sys.float_info.max if latents.encoded(far)[1].min() < 0 else 0
+    if value is None or isinstance(value, str) or not (least <= value < math.inf and 0 < max_change < math.inf):
         raise CentroidError(f"value must be at least 0 and max_change above 0, not {value!r} and {max_change!r}.")
     if not (
         pos is None or isinstance(pos, slice) or (np.asarray(plain(pos)).dtype.kind == "i" and np.ndim(plain(pos)) < 2)
     ):
         raise CentroidError(f"pos is an integer, a slice or a list of integers, not {pos!r}.")
     steerer = _Steerer(
-        steering := Steering(latents, LatentTarget(latents.checked(latent), float(value)), pos, max_change)
+        steering := Steering(latents, LatentTarget(checked_latent(latents.sae, latent), float(value)), pos, max_change)
     )
     reads = {latents.located.span: Centroid(latents.located, latents.request)}
     start = latents.located.start

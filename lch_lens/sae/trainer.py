@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from importlib.metadata import version
@@ -18,6 +17,7 @@ from sae_lens.registry import SAE_TRAINING_CLASS_REGISTRY
 from torch import Tensor
 
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
+from lch_lens.latents.dictionary import for_inference
 
 # These are set here, or would undo the scaling that is folded into the finished SAE.
 _OURS = ("d_in", "d_sae", "k", "device", "dtype", "metadata", "normalize_activations", "reshape_activations")
@@ -119,11 +119,7 @@ def finished(trainer: SAETrainer) -> SAE:
     """Return the SAE for inference, which takes rows as they were before scaling."""
     trainer.sae.fold_activation_norm_scaling_factor(trainer.activation_scaler.scaling_factor)
     trainer.set_final_sae_metadata()
-    with tempfile.TemporaryDirectory() as folder:
-        trainer.sae.save_inference_model(folder)
-        sae = SAE.load_from_disk(folder, device="cpu").to(trainer.cfg.device)
-        for weight in sae.parameters():
-            weight.data = weight.data.clone()  # They may be mapped from the file.
+    sae = for_inference(trainer.sae)
     if not all(weight.isfinite().all() for weight in sae.parameters()):
         raise CentroidError("Training diverged: the SAE's weights aren't finite. Lower lr.")
     return sae.eval()

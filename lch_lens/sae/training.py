@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 import time
@@ -31,11 +32,13 @@ from lch_lens.engine.layout import EndPos, plain
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
+from lch_lens.latents.metadata import OWN, RowMetadata
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.identity import identity_of
+from lch_lens.models.tokens import bos_of
 from lch_lens.sae.codes import Coder
+from lch_lens.sae.decoder import MOST_LATENTS, fit_to, load
 from lch_lens.sae.folder import RunFolder
-from lch_lens.sae.metadata import OWN, RowMetadata
 from lch_lens.sae.row_stream import ModelRows, RowSource, RowStream, StoreRows, Witness
 from lch_lens.sae.trainer import Plan, finished
 from lch_lens.spans import Span
@@ -113,7 +116,8 @@ def train_sae(
         **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
-        The centroid SAE. `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report.
+        The centroid SAE. `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. That of a plain
+        or gated MLP also has a decoder to the MLP's output, as from `sae.fit_decoder`.
 
     Example:
         >>> sae = lch.train_sae(model, "texts.txt", lch.Span.mlp(6), d_sae=64, k=4, training_tokens=10_000)
@@ -163,7 +167,7 @@ def train_sae(
         if folder is not None and not (can_write or folder.is_finished):
             raise read_only(folder.path)
         if folder is not None and folder.is_finished:
-            sae = SAE.load_from_disk(folder.path, device=str(device))
+            sae = load(folder.path, device)
             if anatomy is not None:
                 RowMetadata.of(sae).require_model(anatomy, readout if callable(readout) else None)
             return sae
@@ -188,8 +192,11 @@ def train_sae(
         for sae in saes if processes.world > 1 else []:  # GPUs may round differently, and one SAE is to come out.
             sae.load_state_dict(processes.first(partial(_weights_of, sae)))
         reports, n_empty = _reports(saes, rows.held_out()), len(getattr(rows, "empty", ()))
+        if (with_outputs := supply.with_outputs()) is not None and saes[0].cfg.d_sae <= MOST_LATENTS:
+            fit_to(saes[0], (own for own, _ in with_outputs.training(0)))
         for sae, record, report in zip(saes, records, reports, strict=True):
             sae.cfg.metadata.model_name = supply.identity["name"]
+            sae.cfg.metadata.prepend_bos = _has_bos(supply, anatomy)
             sae.cfg.metadata.hook_name = _hook_name(anatomy, record)
             sae.cfg.metadata.lch_lens = record.to_dict() | {
                 "training": settings,
@@ -204,6 +211,14 @@ def train_sae(
         table = pd.DataFrame(reports, index=[record.kind for record in records])
         print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)
     return saes[0]
+
+
+def _has_bos(supply: _Supply, anatomy: Anatomy | None) -> bool | None:
+    """Return whether the texts began with BOS, where the first token is known."""
+    bos = supply.identity.get("bos_token_id") if anatomy is None else bos_of(anatomy.model)
+    is_known = supply.like is not None and supply.like.ndim == 1 and not supply.like.is_floating_point()
+    is_known &= isinstance(supply.row_source, ModelRows) or supply.record.tokens == "all"
+    return bool(supply.like[0] == bos) if supply.like is not None and is_known and bos is not None else None
 
 
 def _weights_of(sae: SAE) -> dict[str, Tensor]:
@@ -223,6 +238,8 @@ class _Supply:
     """One input of the model, if any is known."""
     examples: Callable[[], Any]
     """Returns what changes with the examples themselves, or with a store's rows."""
+    with_outputs: Callable[[], RowSource | None]
+    """Returns the same rows beside their MLP's outputs, if those can be had."""
 
 
 def _from_store(store: CentroidStore, span: Span | None, activations: bool, held_out: float, seed: int) -> _Supply:
@@ -236,6 +253,7 @@ def _from_store(store: CentroidStore, span: Span | None, activations: bool, held
         store._digest,
         like,
         lambda: [store.metadata["settings"], store._manifest.sample],
+        lambda: StoreRows(store, span, True, held_out, seed) if made["activations"] and span._kind == "mlp" else None,
     )
 
 
@@ -265,7 +283,18 @@ def _from_model(
         [source.length, source.identity()],
         preprocessor.batch(pieces_of(first, preprocessor)[:1]).input[0],
         lambda: [documents.length, documents.fingerprint()],
+        partial(_with_outputs, row_source),
     )
+
+
+def _with_outputs(rows: ModelRows) -> ModelRows | None:
+    mlp = rows.preprocessor.anatomy.locate(rows.maker.spans[0]).mlp
+    if mlp is None or mlp.hidden is None or callable(rows.maker.readout):
+        return None
+    rows = copy.copy(rows)
+    rows.maker = copy.copy(rows.maker)
+    rows.maker.activations = True
+    return rows
 
 
 def _check(stream: RowStream) -> float:

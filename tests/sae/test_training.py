@@ -43,7 +43,11 @@ def test_text(host, tmp_path):
     recorded = sae.cfg.metadata.lch_lens
     assert (recorded["span"], recorded["readout"]) == ({"mlp": [1]}, None)
     assert recorded["held_out"]["explained_variance"] > 0.5
-    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["cfg.json", "sae_weights.safetensors"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == [
+        "cfg.json",
+        "output_decoder.safetensors",
+        "sae_weights.safetensors",
+    ]
 
 
 @pytest.mark.parametrize(("host", "name"), [("bridge", "vit"), ("module", "dinov2"), ("prisma", "vit")])
@@ -94,7 +98,8 @@ def test_both_saes_come_from_one_pass_which_is_reused(tmp_path):
     model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     lch.train_sae(model, zoo.tokens(50, 8), SPAN, out=tmp_path, activations=True, **SMALL)
     # Each SAE also records the model's answer to one test input, and the folder its answers to eight examples.
-    assert sum(seen) == 50 + 2 + 8
+    # The decoder to the output then takes a pass over the 47 examples that aren't held out.
+    assert sum(seen) == 50 + 2 + 8 + 47
 
 
 @pytest.mark.parametrize("kind", ["list", "file", "stream", "store"])

@@ -13,7 +13,7 @@ from numbers import Integral
 
 import torch
 from einops import einsum
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from sae_lens import SAE
 from torch import Tensor, nn
 from torch.nn import functional
@@ -23,8 +23,9 @@ from lch_lens.engine.closed_form import Gains, mlp_centroid, neuron_gains
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.readout import checked
 from lch_lens.errors import CentroidError, SpanError
+from lch_lens.latents.dictionary import for_inference
+from lch_lens.latents.metadata import RowMetadata
 from lch_lens.models import anatomy_of
-from lch_lens.sae.metadata import RowMetadata
 
 _MOST_STEPS, _LONGEST_STEP = 64, 0.04
 """The step is a share of the input's length."""
@@ -41,7 +42,14 @@ class LatentTarget:
 
     def is_met(self, values: Tensor, within: float = WITHIN) -> Bool[Tensor, "..."]:
         """Return whether the latent's values are near enough. Zero must be met exactly."""
-        return (values - self.value).abs() <= within * self.value
+        return (values - self.value).abs() <= within * abs(self.value)
+
+
+def checked_latent(sae: SAE, latent: object) -> int:
+    """Return a latent's number."""
+    if isinstance(latent, bool) or not isinstance(latent, Integral) or not 0 <= int(latent) < sae.cfg.d_sae:
+        raise CentroidError(f"This SAE has latents 0 to {sae.cfg.d_sae - 1}, not {latent!r}.")
+    return int(latent)
 
 
 def _check_now(flag: Tensor, check: Callable[[], object]) -> None:
@@ -53,15 +61,15 @@ class MlpLatents:
     """An SAE beside the MLP whose centroids it was trained on."""
 
     def __init__(self, sae: SAE, model: nn.Module) -> None:
-        if not isinstance(sae, SAE):
-            raise CentroidError(f"The first argument is an SAE, not a {type(sae).__name__}, and the second its model.")
+        sae = for_inference(sae)
         self.sae, self.anatomy, record = sae, anatomy_of(model), RowMetadata.of(sae)
-        self.located = self.anatomy.locate(record.span)
-        mlp = self.located.mlp
         if record.kind != "centroids":
             raise CentroidError(
-                "This SAE is of activations. Splice it in with SAELens's add_sae, and edit its latents there."
+                "This SAE is of activations. To edit its latents, make a circuits.Circuit of them with units=sae, and "
+                "use its knockout or scaled."
             )
+        self.located = self.anatomy.locate(record.span)
+        mlp = self.located.mlp
         if mlp is None or mlp.hidden is None or record.readout == "function":
             raise SpanError(
                 "Only the latents of a plain or gated MLP, with no readout function, are sums over neurons. This "
@@ -83,12 +91,6 @@ class MlpLatents:
         with torch.inference_mode(False):
             self.r = (weights.w_out @ v.expand(weights.w_out.shape[1])).to(self.dtype)
 
-    def checked(self, latent: object) -> int:
-        """Return a latent's number."""
-        if isinstance(latent, bool) or not isinstance(latent, Integral) or not 0 <= int(latent) < self.sae.cfg.d_sae:
-            raise CentroidError(f"This SAE has latents 0 to {self.sae.cfg.d_sae - 1}, not {latent!r}.")
-        return int(latent)
-
     def encoded(
         self, centroids: Float[Tensor, "row d"]
     ) -> tuple[Float[Tensor, "row latent"], Float[Tensor, "row latent"]]:
@@ -98,6 +100,11 @@ class MlpLatents:
             lambda _, __, pre: seen.update({threading.get_ident(): pre})
         ):
             values = self.sae.encode(centroids.to(self.sae.W_enc))
+        if threading.get_ident() not in seen:
+            raise CentroidError(
+                f"A {type(self.sae).__name__}'s latents have no input that is linear in the centroid, so they can't be "
+                "steered or traced to neurons. Use them as the units= of circuits."
+            )
         return seen[threading.get_ident()].to(centroids), values.to_dense().to(centroids)
 
     def weights_of(self, latent: int) -> Gains:
@@ -140,11 +147,35 @@ class MlpLatents:
         parts = [einsum(g, w.to(g), "row neuron, d neuron -> row d") for g, w in zip(at_inputs, maps, strict=True)]
         return sum(parts[1:], parts[0])
 
+    def steps_to_zero(self, x: Float[Tensor, "row d"], latents: Int[Tensor, " row"]) -> Float[Tensor, "row d"]:
+        """Return the shortest change to each input that takes one latent's input to zero, to first order."""
+        inputs, w_enc = self._inputs(x), self.sae.W_enc.detach().T[latents.to(self.sae.W_enc.device)].to(x)
+        pre = self.encoded(mlp_centroid(self._gains(inputs), self.weights).to(x))[0].gather(1, latents[:, None])
+        maps = (w_enc @ w.to(x) for w in (self.weights.w_pre, self.weights.w_up) if w is not None)
+        slope = self._slope(inputs, Gains(*maps))
+        return -pre * slope / slope.square().sum(dim=-1, keepdim=True).clamp(min=1e-30)
+
+    def centroids_at(self, x: Float[Tensor, "*rows d"]) -> Float[Tensor, "*rows d"]:
+        """Return the MLP's centroids at some inputs, with their gradient in those."""
+        keeps_graph, (pre, *up) = torch.is_grad_enabled() and x.requires_grad, self._inputs(x.to(self.dtype))
+        with differentiating():
+            pre = pre if keeps_graph else pre.clone().requires_grad_()
+            post = self.hidden.activation(pre)
+            (slope,) = torch.autograd.grad(post.sum(), pre, create_graph=keeps_graph)
+        gains = [slope * up[0], post if keeps_graph else post.detach()] if up else [slope]
+        parts = [
+            (gain * self.r) @ w.to(gain).T
+            for gain, w in zip(gains, (self.weights.w_pre, self.weights.w_up), strict=False)
+            if w is not None
+        ]
+        return sum(parts[1:], parts[0])
+
     def shift_for(self, x: Float[Tensor, "row d"], target: LatentTarget, most: float) -> Float[Tensor, "row d"]:
         """Return a small change to each input with which the latent meets its target, or the nearest that was found.
 
         Each step is Newton's along the gradient, cut to a longest step that halves whenever it overshoots. To switch a
-        latent off, its input is lowered by a tenth of what it was at a time, since the SAE alone knows the threshold.
+        latent off, its input is brought toward zero by a tenth of what it was at a time, since the SAE alone knows
+        the threshold.
         """
         with torch.inference_mode(False), torch.no_grad():
             x, weights = x.detach().to(self.dtype, copy=True), self.weights_of(target.latent)
@@ -155,10 +186,10 @@ class MlpLatents:
                 pre, values = self._encoded_at(inputs, target.latent)
                 first = pre if first is None else first
                 if target.value:
-                    miss, is_done = target.value - pre, (target.value - pre).abs() <= WITHIN / 4 * target.value
+                    miss, is_done = target.value - pre, (target.value - pre).abs() <= WITHIN / 4 * abs(target.value)
                 else:  # One step more once it is off, so that rounding can't switch it on again.
-                    miss = -first[rows].abs() * torch.where(values == 0, 0.02, 0.1)
-                    is_done = (values == 0) & ((last[rows] == 0) | (last[rows] > -0.05 * first[rows].abs()))
+                    miss = -first[rows] * torch.where(values == 0, 0.02, 0.1)
+                    is_done = (values == 0) & ((last[rows] == 0) | (last[rows].abs() < 0.05 * first[rows].abs()))
                 goes_on = ~is_done & (shift[rows].norm(dim=-1) < 0.999 * most * lengths[rows])
                 if not len(rows := rows[goes_on]):
                     break

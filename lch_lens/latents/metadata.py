@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -23,6 +24,7 @@ from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError
 from lch_lens.models import Anatomy
 from lch_lens.models.identity import identity_of
 from lch_lens.models.origin import name_of
+from lch_lens.models.sites import untapped
 from lch_lens.spans import Span, from_fields, from_name, to_fields
 
 VERSION = 1
@@ -68,8 +70,7 @@ class RowMetadata:
             )
         if (span := from_name(name.removesuffix(OWN))) is not None:
             return cls(span, end_pos="own" if name.endswith(OWN) else None, model=model)
-        # Only the activation at this hook is used. Weight processing leaves a readout that sums to zero alone.
-        return cls(Span(name, name), "activations", [1.0, -1.0] + [0.0] * (sae.cfg.d_in - 2), model=model)
+        return cls(Span(name, name), "activations", model=model)
 
     def maker(self, anatomy: Anatomy, readout: Readout = None, tokens: Tokens | None = None) -> RowMaker:
         """Return what computes these rows. `readout` is needed only if it was a function, which no file can hold."""
@@ -110,7 +111,8 @@ class RowMetadata:
     def require_model(self, anatomy: Anatomy, readout: Readout) -> None:
         """Refuse a model that doesn't give the rows that the SAE was trained on."""
         assert self.model is not None
-        self.maker(anatomy, readout)
+        if self.kind == "centroids" or self.probe is not None:
+            self.maker(anatomy, readout)
         trained, name = self.model["name"], name_of(anatomy.model) or type(anatomy.model).__name__
         refusal = CentroidError(
             f"This SAE was trained on {trained}, and this model ({name}) doesn't give the same {self.kind}. Load "
@@ -119,7 +121,7 @@ class RowMetadata:
         if self.probe is not None:
             expected, dtype = torch.tensor(self.probe["values"], device="cpu"), anatomy.like.dtype
             try:
-                found = self._answer(anatomy, self.probe, readout)
+                found = untapped(partial(self._answer, anatomy, self.probe, readout))  # It may be inside a block.
             except ProcessedWeightsError:
                 raise
             except (RuntimeError, IndexError, ValueError) as error:
