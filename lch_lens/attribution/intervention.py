@@ -132,6 +132,7 @@ def intervene(
             )
             noise.add(patcher)
     noise.warn_of_effects(changes.mean[: len(chosen)], "changes")
+    table.attrs["ablation"] = ablation
     return table.assign(
         score=[float(result[layer][neuron]) if result else math.nan for layer, neuron in everyone],
         control=table.index >= len(chosen),

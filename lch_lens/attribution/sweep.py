@@ -63,6 +63,10 @@ def neuron_attribution(
 ) -> Attribution:
     """Score MLP neurons by how far removing each one moves a centroid, relative to the centroid's length.
 
+    This is the paper's score. It has no sign, and says how a neuron shapes a layer's local map, not what it does to an
+    answer. For the units that cause an answer or a behaviour, use `circuits.trace`, `circuits.effects` or
+    `circuits.find`.
+
     Args:
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.

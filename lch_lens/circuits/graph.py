@@ -33,10 +33,10 @@ class Graph:
 
     Attributes:
         nodes: `kind` ("tokens", "heads", "neurons", or with SAEs "latents" and "error"), `layer`, `index`,
-            `position` and `token`. `activation` and `baseline`, which for a head or a token are lengths.
-            The predicted `effect`, which is the sum of the node's
-            edges onward and its `rest`, the part that goes to units outside the graph. If it was checked, the
-            `measured` effect of removing it, and whether that `disagrees` by over a third.
+            `position` and `token`. `activation` and `baseline`, which for a head or a token are lengths. The
+            predicted `effect`, which is the sum of the node's edges onward and its `rest`, the part that goes to units
+            outside the graph. If it was checked, the `measured` effect of removing it, and whether that `disagrees` by
+            over a third.
         edges: `source` and `target` as rows of `nodes`, with -1 for the logits; `via` a head's "query", "key" or
             "value"; and `effect`.
         checks: For the graph's units together, for those that help, and for random ones like each: the `predicted` and

@@ -64,7 +64,8 @@ def trace(
         prompt: A text, a chat, a tensor of tokens, or an image.
         toward: The answer: a text, a token's number, a class, or a set of tokens. Left out: the model's top token.
         versus: Another answer. The metric is the logit of `toward` less this one's, or else less the mean logit.
-        size: How many heads and neurons, each at one position. Up to as many of the prompt's tokens are nodes too.
+        size: How many heads and neurons, each at one position. They are those that help the answer most, and for up to
+            a tenth of them, those that hinder it most. Up to as many of the prompt's tokens are nodes too.
         reference: A `Reference`, or the data for one. A removed unit takes its mean there. Left out: a sample of the
             model's own text; or for a model that writes none, this prompt's own tokens.
         counterfactual: Another input, whose values removed units then take in place of the means.
@@ -201,8 +202,17 @@ def _at(branch: Branch, step: int) -> Branch:
     return Branch((), branch.tail[step : step + 1] or branch.lasts)
 
 
+def _ranked(effects: Float[Tensor, " unit"], size: int) -> Int[Tensor, " ranked"]:
+    """Return the ids by the size of their effects. A graph shows what the answer needs, so those that hinder it get
+    only a tenth of the places, unless too few help."""
+    best = ((sign * effects).topk(min(2 * size + 16, len(effects))) for sign in (1, -1))
+    helping, hindering = (own.indices[own.values > 0] for own in best)
+    first = torch.cat([helping, hindering[: size // 10]])
+    return torch.cat([first[effects[first].abs().argsort(descending=True, stable=True)], hindering[size // 10 :]])
+
+
 def _chosen(units: UnitTable, found: PromptEffects, size: int) -> Int[Tensor, " chosen"]:
-    """Return the units of largest effect, and then the tokens. One at a position that the logits don't read needs a
+    """Return the first units of `_ranked`, and then the tokens. One at a position that the logits don't read needs a
     later head at a position that they do, and brings the best if there is none yet."""
     sizes = found.effects.abs()
     tokens = sizes[:, 0].topk(min(size, len(sizes)))
@@ -214,8 +224,7 @@ def _chosen(units: UnitTable, found: PromptEffects, size: int) -> Int[Tensor, " 
     heads = every[carries]
     best, at = sizes[read][:, heads.index.tolist()].max(dim=0)
     heads = heads.assign(id=read[at].numpy() * units.count + heads.index, size=best.numpy()).query("size > 0")
-    ranking = sizes.flatten().topk(min(2 * size + 16, sizes.numel()))
-    ids, chosen, top = ranking.indices[ranking.values > 0], dict[int, None](), -1
+    ids, chosen, top = _ranked(found.effects.where(sizes > 0, 0).flatten(), size), dict[int, None](), -1
     for id, (_, layer, _, position) in zip(
         ids.tolist(), units.to_frame(ids)[NAME].itertuples(index=False), strict=True
     ):

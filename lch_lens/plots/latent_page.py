@@ -14,41 +14,23 @@ import lch_lens as lch
 from lch_lens.calls import public
 from lch_lens.data.sources import Data, open_data
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.plots.markup import token_chips
-from lch_lens.plots.page import BLUE, GREY, Html, as_markup, folded, write_page
+from lch_lens.plots.markup import joined, token_chips
+from lch_lens.plots.page import BLUE, GREY, Html, as_markup, asset, folded, write_page
 from lch_lens.plots.sae import examples_in, firing_frequencies
 
 if TYPE_CHECKING:
     from lch_lens.sae.profiles import Profile
 
 _USUAL_COUNT, _BINS = 50, 24
-_STYLE = """<style>
-.latents { display: flex; gap: 1.5rem; align-items: flex-start; }
-.latents nav { flex: 0 0 19rem; position: sticky; top: 1rem; } .latents main { flex: 1; min-width: 0; }
-.latents input { width: 100%; box-sizing: border-box; padding: .4rem; font: inherit; }
-.latents nav div { max-height: 80vh; overflow: auto; margin-top: .4rem; }
-.latents nav button { display: block; width: 100%; border: 0; background: none; font: inherit; font-size: 13px;
-  text-align: left; padding: .25rem .4rem; white-space: pre; overflow: hidden; text-overflow: ellipsis;
-  cursor: pointer; }
-.latents nav button[hidden] { display: none; } .latents nav button.chosen { background: #e2ecf8; }
-.latents h3 { margin: 0; } .latents h4 { margin: 1rem 0 .2rem; }
-</style>"""
-_SCRIPT = """<script>
-const buttons = [...document.querySelectorAll(".latents nav button")];
-const panels = [...document.querySelectorAll(".latents main > section")];
-function choose(index) {
-  panels.forEach((panel, each) => { panel.hidden = each !== index; });
-  buttons.forEach((button, each) => button.classList.toggle("chosen", each === index));
-}
-buttons.forEach((button, index) => button.addEventListener("click", () => choose(index)));
-document.querySelector(".latents input").addEventListener("input", event => {
-  const wanted = event.target.value.trim().toLowerCase();
-  buttons.forEach(button => { button.hidden = !button.dataset.search.includes(wanted); });
-  document.querySelector(".latents .none").hidden = buttons.some(button => !button.hidden);
-  choose(buttons.findIndex(button => !button.hidden));
-});
-choose(0);
-</script>"""
+_ROWS = (
+    "A row is what the SAE encodes: one token of a text, or one patch of an image. The percentage beside a latent is "
+    "the share of rows on which it fires. In an example, a deeper colour is a larger value."
+)
+_CHANGES = (
+    "Points of probability for the next token, on its top examples. Listed are changes of at least 0.1 that are larger "
+    "than random changes of the same size give."
+)
+_NEURONS = "A neuron's contribution is its part of the latent's value before the threshold, on its top examples."
 
 
 @public
@@ -98,7 +80,8 @@ def write_sae_page(
     )
     search = '<input type="search" aria-label="Search" placeholder="Search by token or number">'
     listing = f'<nav>{search}<div>{"".join(buttons)}<p class="none" hidden>No latent here matches.</p></div></nav>'
-    report = codes.report()
+    report, style, script = codes.report(), asset("latents.css"), asset("latents.js")
+    explorer = f'<div class="latents">{listing}<main>{"".join(panels)}</main></div>'
     lead = (
         f"{len(latents)} of {report['latents']:,} latents, on {report['rows']:,} rows. The SAE explains "
         f"{report['explained_variance']:.0%} of their variance with {report['l0']:.3g} latents each, and "
@@ -106,12 +89,12 @@ def write_sae_page(
     )
     sections: list[tuple[str, Any]] = [
         ("", Html(f'<p class="lead">{lead}</p>')),
-        *[("", note)] * bool(note),
-        ("", Html(f'{_STYLE}<div class="latents">{listing}<main>{"".join(panels)}</main></div>{_SCRIPT}')),
+        ("", f"{_ROWS} {note}"),
+        ("", Html(f"<style>{style}</style>{explorer}<script>{script}</script>")),
         ("", firing_frequencies(codes)),
         ("", folded("The report", as_markup(pd.DataFrame([report])))),
     ]
-    write_page(path, "An SAE's latents", sections)
+    write_page(path, f"The latents of {codes._about or 'an SAE'}", sections)
 
 
 def _latent(codes: lch.sae.Codes, latent: int, n: int, data: Data | None, profile: Profile | None) -> tuple[str, str]:
@@ -119,9 +102,9 @@ def _latent(codes: lch.sae.Codes, latent: int, n: int, data: Data | None, profil
     ranked, share = codes._ranked(latent), float(codes.frequencies[latent])
     tokens = list(dict.fromkeys(codes._texts(ranked["row"][:30].tolist())))
     parts = {"Top examples": examples_in(codes, latent, ranked[:n], data)}
-    rest, highest = ranked[n:], ranked["value"].max()
+    rest, highest = ranked[n:], ranked["value"].abs().max()
     for title, low, high in (("From a third to two thirds of its highest", 1 / 3, 2 / 3), ("Below a third", 0, 1 / 3)):
-        own = rest[rest["value"].between(low * highest, high * highest, inclusive="right")]
+        own = rest[rest["value"].abs().between(low * highest, high * highest, inclusive="right")]
         if len(own):
             parts[title] = examples_in(
                 codes, latent, own[:: max(1, len(own) // max(1, n // 3))][: max(1, n // 3)], data, highest
@@ -129,21 +112,23 @@ def _latent(codes: lch.sae.Codes, latent: int, n: int, data: Data | None, profil
     if len(ranked):
         parts = {"Its values where it fires": _histogram(codes._column(latent))} | parts
     if profile is not None:
-        for title, changes in (("Switching it off promotes", profile.promoted), ("and suppresses", profile.suppressed)):
+        for title, changes in (("promotes", profile.promoted), ("suppresses", profile.suppressed)):
             if changes:
-                parts[title] = token_chips(
-                    [token for token, _ in changes], [f"{100 * change:+.2g}%" for _, change in changes]
-                )
-        parts["Its neurons"] = as_markup(profile.neurons)
-    searched = html.escape(" ".join([f"{latent}", *tokens]).lower())
+                chips = token_chips([token for token, _ in changes], [f"{100 * change:+.2g}" for _, change in changes])
+                parts[f"Switching it off {title}"] = joined([_remark(_CHANGES), chips])
+        parts["Its neurons"] = joined([_remark(_NEURONS), as_markup(profile.neurons)])
     entry = html.escape(f"{latent} · {share:.1%}  {' '.join(map(repr, tokens[:4]))}")
-    button = f'<button data-search="{searched}">{entry}</button>'
+    button = f'<button data-latent="{latent}">{entry}</button>'
     body = "".join(f"<h4>{title}</h4>{content.markup}" for title, content in parts.items())
     return button, f"<section hidden><h3>Latent {latent}, on {share:.2%} of rows</h3>{body}</section>"
 
 
+def _remark(text: str) -> Html:
+    return Html(f'<p class="remark">{html.escape(text)}</p>')
+
+
 def _histogram(values: np.ndarray) -> Html:
-    counts, edges = np.histogram(values[values != 0], _BINS, (min(0, values.min()), values.max()))
+    counts, edges = np.histogram(values[values != 0], _BINS, (min(0, values.min()), max(0, values.max())))
     bars = (
         f'<rect x="{16 * i}" y="{60 - height:.1f}" width="15" height="{height:.1f}" fill="{BLUE}">'
         f"<title>{count} rows from {edges[i]:.3g} to {edges[i + 1]:.3g}</title></rect>"
@@ -151,4 +136,5 @@ def _histogram(values: np.ndarray) -> Html:
     )
     axis = f'<text y="74">{edges[0]:.3g}</text><text x="{16 * _BINS}" y="74" text-anchor="end">{edges[-1]:.3g}</text>'
     line = f'<path d="M0 60.5H{16 * _BINS}" stroke="{GREY}"/>'
-    return Html(f'<svg width="{16 * _BINS}" height="78" font-size="12" fill="{GREY}">{"".join(bars)}{line}{axis}</svg>')
+    size = f'width="{16 * _BINS}" viewBox="0 0 {16 * _BINS} 78"'
+    return Html(f'<svg {size} font-size="12" fill="{GREY}">{"".join(bars)}{line}{axis}</svg>')

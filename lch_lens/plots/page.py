@@ -20,7 +20,7 @@ _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e2e8f0; white-space: pre-wrap; }
-p { white-space: pre-wrap; overflow-wrap: anywhere; }
+p { white-space: pre-wrap; overflow-wrap: anywhere; } h1 { overflow-wrap: anywhere; }
 .lead { font-size: 1.2rem; }
 details { margin: .6rem 0; overflow: auto; } summary { cursor: pointer; }
 """
@@ -60,7 +60,8 @@ def styled(figure: go.Figure, title: str, x: str, y: str) -> go.Figure:
 def as_markup(content: str | Html | pd.DataFrame) -> Html:
     """Return a paragraph or a table as markup."""
     if isinstance(content, pd.DataFrame):
-        return Html(content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True))
+        table = content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True)
+        return Html(f'<div style="overflow-x: auto">{table}</div>')
     return Html(f"<p>{html.escape(content)}</p>") if isinstance(content, str) else content
 
 

@@ -94,7 +94,7 @@ def examples_in(
     captions = [f"{value:.3g}" for value in table["value"]]
     if not codes._is_text or len(codes.examples.unique()) == len(codes):
         return _whole_examples(codes, table["example"].tolist(), captions, data)
-    values, most = codes._column(latent), most or table["value"].max()
+    values, most = codes._column(latent), most or table["value"].abs().max()
     nears = (codes._near(row, _CONTEXT) for row in table["row"])
     return joined(
         [

@@ -10,10 +10,16 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lch_lens.attribution import Attribution
-from lch_lens.attribution.summary import controls_summary, sweep_summary
+from lch_lens.attribution.summary import ablated, controls_summary, sweep_summary, where
 from lch_lens.calls import public
 from lch_lens.errors import CentroidError
 from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, as_markup, folded, label, styled, write_page
+
+_SCORES = (
+    "A centroid stands for the linear map that a layer applies to a token. A neuron's score is how far removing it "
+    "moves the centroid, as a share of the centroid's length. It has no sign, so it doesn't say whether the neuron "
+    "helps an answer. Each layer has its own centroid, so layers aren't on one scale."
+)
 
 
 @public
@@ -102,13 +108,23 @@ def position_map(result: Attribution) -> go.Figure:
 def _ablation_bars(interventions: pd.DataFrame) -> go.Figure:
     """Plot each neuron's change, over a band that holds all the controls'."""
     own, controls = (interventions[interventions["control"] == side] for side in (False, True))
-    names = [f"{layer}.{neuron}" for layer, neuron in zip(own["layer"], own["neuron"], strict=True)]
+    names = [f"layer {layer}<br>neuron {neuron}" for layer, neuron in zip(own["layer"], own["neuron"], strict=True)]
     errors = {"array": own["stderr"].fillna(0), "width": 0}
-    figure = go.Figure(go.Bar(x=names, y=own["change"], error_y=errors, marker_color=BLUE))
+    figure = go.Figure(go.Bar(x=names, y=own["change"], error_y=errors, name="the top neurons", marker_color=BLUE))
     if len(controls):
-        figure.add_hrect(controls["change"].min(), controls["change"].max(), fillcolor=GREY, opacity=0.3, line_width=0)
-    figure = styled(figure, "", "layer.neuron, by score", "change").update_xaxes(type="category")
-    return figure.update_layout(height=280, margin={"t": 10, "b": 50})
+        figure.add_hrect(
+            controls["change"].min(),
+            controls["change"].max(),
+            fillcolor=GREY,
+            opacity=0.3,
+            line_width=0,
+            name="the range of random neurons, as a control",
+            showlegend=True,
+        )
+    figure = styled(figure, "", "in order of score", "change").update_xaxes(type="category")
+    return figure.update_layout(
+        height=340, margin={"t": 30, "l": 50, "r": 10}, legend={"orientation": "h", "y": 1, "yanchor": "bottom"}
+    )
 
 
 @public
@@ -120,7 +136,7 @@ def write_sweep_page(
     positions: Attribution | None = None,
     interventions: pd.DataFrame | None = None,
 ) -> None:
-    """Write one self-contained page: the result in a sentence, what ablation does, the map, and the layers' scatters.
+    """Write one self-contained page: the top neurons, what ablating them does, the map, and the layers' scatters.
 
     Args:
         path: The file to write.
@@ -140,12 +156,23 @@ def write_sweep_page(
     ]
     if settings.tokens:
         sections.append(("", f"Prompt: {''.join(settings.tokens)}"))
-    tables = {"The top neurons": top, "Settings": summary}
+    sections += [("", _SCORES), ("The top neurons", top.dropna(axis="columns", how="all"))]
+    tables: dict[str, Any] = {"Settings": summary}
     if interventions is not None:
-        sections += [("What ablating them does", _ablation_bars(interventions)), ("", controls_summary(interventions))]
+        sections += [
+            (
+                f"What changes when each is {ablated(interventions).replace('their means', 'its mean')}",
+                _ablation_bars(interventions),
+            ),
+            ("", controls_summary(interventions)),
+        ]
         tables = {"The ablations": interventions[~interventions["control"]].drop(columns="control")} | tables
     if positions is not None or settings.keep == "position":
-        sections.append(("Layers and positions", position_map(result if positions is None else positions)))
+        note = (
+            f"The scores above are {where(result)}. This map has each token's own, so its darkest cell can be another "
+            "neuron's, at another token."
+        )
+        sections += [("Layers and positions", note), ("", position_map(result if positions is None else positions))]
     sections += [(f"Layer {layer}", layer_scatter(result, layer)) for layer in top["layer"].unique()[:4]]
     sections += [("", folded(title, as_markup(content))) for title, content in tables.items()]
     write_page(path, f"Neuron sweep of {settings.model}", sections)

@@ -155,9 +155,9 @@ class Codes:
 class Coder:
     """Encodes rows a few at a time, and keeps only the codes and a few sums."""
 
-    def __init__(self, sae: Any, splice: Splice | None = None) -> None:
+    def __init__(self, sae: Any, splice: Splice | None = None, about: str = "") -> None:
         """The `splice` is for an SAE that SAELens's own metadata describes."""
-        self.sae, self._splice = sae, splice
+        self.sae, self._splice, self._about = sae, splice, about
         self._codes: list[sparse.csr_array] = []
         self._places: list[Tensor] = []
         self._sums: Any = 0
@@ -201,7 +201,5 @@ class Coder:
         spread = float((squares - total.square() / places.shape[1]).sum())
         explained = 1 - float(errors.sum()) / spread if spread > 1e-12 * float(squares.sum()) else float("nan")
         examples, positions, tokens = places
-        metadata = self.sae.cfg.metadata
-        about = f"{metadata.hook_name} in {metadata.model_name}"
         matrix = sparse.vstack(self._codes, format="csr")
-        return Codes(matrix, examples, positions, tokens, explained, labels, source, tokenizer, about)
+        return Codes(matrix, examples, positions, tokens, explained, labels, source, tokenizer, self._about)

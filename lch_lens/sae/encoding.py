@@ -65,8 +65,10 @@ def encode(
         >>> codes = lch.sae.encode(sae, model, ["The cat sat", "The dogs ran"])
     """
     sae = for_inference(sae)
-    record, coder = RowMetadata.of(sae), Coder(sae)
-    is_saelens = record.kind == "activations" and sae.cfg.metadata.lch_lens is None
+    record, metadata = RowMetadata.of(sae), sae.cfg.metadata
+    is_saelens = record.kind == "activations" and metadata.lch_lens is None
+    about = f"{metadata.model_name}: {record.kind} of {metadata.hook_name if is_saelens else record.span}"
+    coder = Coder(sae, about=about)
     if not isinstance(input, str) and (store := as_store(input)) is not None:
         require_made_as(store, model, {"tokens": tokens, "max_tokens": max_tokens} | model_kwargs)
         _require_rows_of(record, store, model, readout)
@@ -83,7 +85,7 @@ def encode(
     anatomy, labels = anatomy_of(model), []
     preprocessor = Preprocessor(anatomy, processor, max_tokens, with_own_bos(sae, anatomy, model_kwargs))
     if is_saelens:
-        coder = Coder(sae, splice := Splice(sae, anatomy))
+        coder = Coder(sae, splice := Splice(sae, anatomy), about)
         maker: Any = _HookRows(splice, preprocessor, tokens or "all")
     else:
         record.require_model(anatomy, readout)

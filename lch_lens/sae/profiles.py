@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 from sae_lens import SAE
-from torch import nn
+from torch import Tensor, nn
 
 from lch_lens.data.batches import Preprocessor, chunked
 from lch_lens.data.example import Example, Source
+from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
@@ -24,6 +27,7 @@ from lch_lens.sae.codes import Codes
 from lch_lens.sae.latent_neurons import contributions, mean_gains
 
 _N_EXAMPLES, _N_REFERENCE, _N_SHOWN, _MOST_TOKENS = 4, 32, 8, 64
+_N_CONTROLS, _LEAST_CHANGE = 2, 1e-3
 
 
 @dataclass(frozen=True)
@@ -72,12 +76,8 @@ def profiles(
         found[latent] = Profile(neurons, [], [])
         if is_text and anatomy.is_causal and anatomy.unembed_module() is not None:
             x, layout = read_at(anatomy, batch, latents.located.start)
-            edit = Edit(
-                latents.located.start, shift=latents.shift_for(layout.select(x, -1), LatentTarget(latent, 0), 1), pos=-1
-            )
-            last = {0: Logits()}
-            before, after = (run(anatomy, batch, last, edits)[0][:, 0].float().softmax(-1) for edits in ([], [edit]))
-            changes, tokens = (after - before).mean(dim=0).cpu().sort(descending=True)
+            shift = latents.shift_for(layout.select(x, -1), LatentTarget(latent, 0), 1)
+            changes, tokens = _changes(latents, batch, shift, latent).sort(descending=True)
             pairs = [
                 list(
                     zip(
@@ -90,3 +90,15 @@ def profiles(
             ]
             found[latent] = Profile(neurons, [p for p in pairs[0] if p[1] > 0], [p for p in pairs[1][::-1] if p[1] < 0])
     return found
+
+
+def _changes(latents: MlpLatents, batch: Batch, shift: Tensor, seed: int) -> Float[Tensor, " vocab"]:
+    """Return what a shift of the last token does to each next token's probability; zero where that is slight, or no
+    more than random shifts of the same length do."""
+    drawn = torch.from_numpy(np.random.default_rng(seed).standard_normal((_N_CONTROLS, shift.shape[-1]))).to(shift)
+    controls = [shift.norm(dim=-1, keepdim=True) * direction for direction in nn.functional.normalize(drawn)]
+    edits = [[], *([Edit(latents.located.start, shift=own, pos=-1)] for own in (shift, *controls))]
+    logits = torch.stack([run(latents.anatomy, batch, {0: Logits()}, own)[0][:, 0] for own in edits])
+    chances = logits.float().softmax(-1).mean(dim=1).cpu()
+    changes = chances[1:] - chances[0]
+    return changes[0] * (changes[0].abs() > changes[1:].abs().amax(dim=0).clamp(min=_LEAST_CHANGE))

@@ -70,7 +70,7 @@ def test_nodes_edges_and_checks_are_those_of_the_plain_model(host, name):
     }
     expected = [float(gradients[position, first[kind, layer] + index]) for kind, layer, index, position in units]
     assert nodes["effect"].tolist() == pytest.approx(expected, rel=1e-3)
-    assert abs(expected[0]) == pytest.approx(float(gradients.abs().max()))
+    assert expected[0] == pytest.approx(float(gradients.max()))
     whole = brute.values(brute.mask(1))
     removed = [float(whole - brute.values(brute.mask(1, own))) for own in (units, *([unit] for unit in units))]
     assert [graph.checks["measured"][0], *nodes["measured"]] == pytest.approx(removed, abs=1e-5)
@@ -95,6 +95,13 @@ def test_with_every_unit_in_the_graph_nothing_goes_elsewhere(name, kinds):
     nodes = circuits.trace(model_of("module", name), prompt, 3, None, 1000, TEXTS, **options).nodes
     assert "tokens" in set(nodes["kind"])
     assert nodes["rest"].abs().max() < 1e-4 * nodes["effect"].abs().max()
+
+
+def test_units_that_hinder_get_a_tenth_of_the_places():
+    effects = brute_of("gpt2").gradients(1)[0].flatten().sort().values
+    nodes = circuits.trace(model_of("module"), PROMPT, 3, size=20, reference=TEXTS, check=False).nodes
+    found = nodes["effect"][nodes["kind"] != "tokens"].sort_values().tolist()
+    assert found == pytest.approx([*effects[:2].tolist(), *effects[-18:].tolist()], rel=1e-3)
 
 
 def test_a_mixtures_neurons_are_nodes():
@@ -126,7 +133,10 @@ def test_the_answer_is_the_models_own_or_any_token_of_a_reply():
 def test_a_graph_is_knocked_out_saved_and_made_a_circuit(tmp_path):
     circuits.trace(model := model_of("module"), PROMPT, 3, size=6, reference=TEXTS).save(tmp_path / "a")
     graph, old = circuits.Graph.load(tmp_path / "a"), circuits.Graph.load(FIXTURES / "graph-1.safetensors")
-    pd.testing.assert_frame_equal(graph.nodes, old.nodes, rtol=1e-3, atol=1e-6)
+    name = ["kind", "layer", "index", "position"]
+    ours, kept = graph.nodes.merge(old.nodes[name]), graph.nodes[name].merge(old.nodes)
+    pd.testing.assert_frame_equal(ours.drop(columns="rest"), kept.drop(columns="rest"), rtol=1e-3, atol=1e-6)
+    assert (kept["kind"] != "tokens").sum() > 2
     for own in (graph, old):
         with own.knockout(model):
             logits = logits_of(model(zoo.placed(PROMPT[None])))[0, -1]

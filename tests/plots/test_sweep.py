@@ -19,19 +19,25 @@ def test_figures_show_the_scores():
         lch.plots.position_map(at_the_end)
 
 
-def test_the_page_in_a_browser(tmp_path):
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_page_in_a_browser(width, tmp_path):
     zoo.require_lens(3, 4)
     playwright = pytest.importorskip("playwright.sync_api")
     file = tmp_path / "sweep.html"
     options = ["--pos", "all", "--ablation", "zero", "--html", str(file)]
     assert main(["sweep", zoo.checkpoint("gpt2"), PROMPT, *options]) == 0
-    with opened(file) as page:
+    with opened(file, width) as page:
         ticks = page.locator(".js-plotly-plot").nth(1).locator(".xtick text")
         playwright.expect(ticks).to_have_text(["<|endoftext|>", "the", "<b>", "=1+1", "</script>", " cat"])
         assert f"<|endoftext|>{PROMPT}" in page.inner_text("body")
-        assert page.locator("b").count() == page.locator("tr:visible").count() == 0
-        playwright.expect(page.locator("p").first).to_contain_text("matters most")
+        assert page.locator("b").count() == page.evaluate("document.documentElement.scrollWidth") - width == 0
+        layer, neuron = page.locator("tbody tr").first.locator("td").all_inner_texts()[:2]
+        playwright.expect(lead := page.locator("p").first).to_contain_text(f"layer {layer}, neuron {neuron} moves")
+        playwright.expect(lead).to_contain_text("set to zero")
+        playwright.expect(page.locator("h2").first).to_have_text("The top neurons")
+        playwright.expect(page.locator(".legendtext").last).to_contain_text("control")
 
         scatter = page.locator(".js-plotly-plot").nth(2)
+        scatter.scroll_into_view_if_needed()
         scatter.locator(".trace").last.locator(".point").first.hover(force=True)
         playwright.expect(scatter.locator(".hovertext")).to_contain_text("highest at")

@@ -185,20 +185,35 @@ def test_what_has_no_closed_form_is_refused():
             pass
 
 
-def test_the_page_is_searched_and_shows_neurons_and_tokens(tmp_path):
+@pytest.mark.parametrize("width", [1280, 390])
+def test_the_page_is_searched_and_shows_neurons_and_tokens(width, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
-    codes = lch.sae.encode(sae_of(), model_of(), corpus.texts())
-    lch.plots.write_sae_page(tmp_path / "a.html", codes, sae=sae_of(), model=model_of())
-    with opened(tmp_path / "a.html") as page:
+    texts = [f"{text}{zoo.MARKUP[i % 3]} a" for i, text in enumerate(corpus.texts())]
+    codes = lch.sae.encode(sae_of(), model_of(), texts)
+    latents = codes.frequencies.argsort(descending=True)[:12].tolist()
+    lch.plots.write_sae_page(tmp_path / "a.html", codes, latents, sae=sae_of(), model=model_of())
+    with opened(tmp_path / "a.html", width) as page:
         buttons, panel = page.locator("nav button:visible"), page.locator("main > section:visible")
-        latent = int(buttons.last.inner_text().split()[0])
+        playwright.expect(page.locator("h1")).to_contain_text("tiny: centroids of Span.mlp(1)")
+        page.mouse.wheel(0, 900)
         buttons.last.click()
-        playwright.expect(panel.locator("h3")).to_contain_text(f"Latent {latent},")
-        playwright.expect(panel.locator("h4")).to_contain_text(["values", "Top", "promotes", "suppresses", "neurons"])
-        top, count = codes.top(latent), buttons.count()
+        playwright.expect(heading := panel.locator("h3")).to_contain_text(f"Latent {latents[-1]},")
+        playwright.expect(heading).to_be_in_viewport()
+        assert panel.bounding_box()["width"] > 300
+        assert page.locator("b").count() == page.evaluate("document.documentElement.scrollWidth") - width == 0
+        playwright.expect(panel.locator("h4")).to_contain_text(["values", "Top", "neurons"])
+        changes = [abs(float(text)) for text in page.locator("code small").all_text_contents()]
+        assert min(changes) >= 0.1
+        top = codes.top(latents[-1])
         assert f"«{top['token'][0]}»" in top["text"][0]
-        assert top["text"][0].replace("«", "").replace("»", "") == corpus.texts()[top["example"][0]]
-        page.locator("nav input").fill(top["token"][0])
-        assert 0 < buttons.count() < count
+        assert top["text"][0].replace("«", "").replace("»", "") == texts[top["example"][0]]
+
+        for token in set(panel.locator('span[title]:not([title="0"])').all_text_contents()):
+            page.locator("nav input").fill(token)
+            assert str(latents[-1]) in [text.split()[0] for text in buttons.all_inner_texts()]
+        page.locator("nav input").fill("a")  # It is in "cat" and "sat" too.
+        assert "a" in map(str.strip, panel.locator('span[title]:not([title="0"])').all_text_contents())
+        page.locator("nav input").fill(str(latents[-1]))
+        playwright.expect(heading).to_contain_text(f"Latent {latents[-1]},")
         page.locator("nav input").fill("zebra")
         playwright.expect(page.locator(".none")).to_be_visible()
