@@ -35,7 +35,7 @@ def promoted_tokens(data: TaskData, table: pd.DataFrame) -> pd.DataFrame:
     anatomy, neurons, rows = data.units.anatomy, table[table["kind"] == "neurons"], list[Any]()
     if (unembed := anatomy.unembed()) is not None and len(neurons):
         norms, w_u = norms_after_mlps(anatomy, data.preprocessor.batch([data.pairs[0].prompt])), unembed.unembedding
-        ones, written = torch.ones(len(w_u), device=w_u.device), {}
+        ones, written = torch.ones(len(w_u), device=w_u.device), dict[int, Tensor]()
         for layer, own in neurons.groupby("layer"):
             w_out = output_weights(anatomy, layer, own["index"].tolist()).to(ones)
             for norm in filter(None, (norms.get(layer), unembed.norm)):

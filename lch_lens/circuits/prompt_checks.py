@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,7 @@ def checked_nodes(experiment: Experiment, nodes: pd.DataFrame) -> pd.DataFrame:
 
 def checked_sets(experiment: Experiment, nodes: pd.DataFrame, seed: int) -> pd.DataFrame:
     """Return what removing all of a graph's units does, and those that help; each beside as many random ones."""
-    data, units, random, sets = experiment.data, experiment.units, np.random.default_rng(seed), {}
+    data, units, random, sets = experiment.data, experiment.units, np.random.default_rng(seed), dict[str, Any]()
     own = nodes[nodes["kind"] != "tokens"]
     for name, part in (("the graph", own), ("its helping units", own[own["effect"] > 0])):
         drawn = units.alike(ids := units.ids(part), random)

@@ -174,7 +174,9 @@ class Reference:
         if any(own.coding and own.key not in self._means.means.overall for own in units.groups):
             raise CentroidError(_NO_SAES)
         own = self._means.only(units.keys)
-        return replace(own, means=replace(own.for_model(units, kwargs), example=own.probe and own.probe.input()))
+        return replace(
+            own, means=replace(own.for_model(units, kwargs), example=own.probe.input() if own.probe else None)
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as a safetensors file. That holds short pieces of the data.

@@ -65,7 +65,9 @@ def shown(data: TaskData, pair: Pair) -> Shown:
         if math.prod(sides := [side // patch for side in pixels.shape[1:]]) <= count:
             grid, patches = sides, [f"patch {row},{column}" for row in range(sides[0]) for column in range(sides[1])]
             tokens = [*["class", *["register"] * count][: count - len(patches)], *patches]
-    other = pair.counterfactual and ("".join(preprocessor.token_texts(pair.counterfactual_tokens)) or "another input")
+    other = None
+    if pair.counterfactual is not None:
+        other = "".join(preprocessor.token_texts(pair.counterfactual_tokens)) or "another input"
     toward, versus, *_ = *map(spelt, pair.answers), None, None
     metric = data.task.metric if isinstance(data.task.metric, str) else "function"
     return Shown(tokens, other, toward, versus, metric, grid)

@@ -78,7 +78,7 @@ class _Write(torch.autograd.Function):
         return link.clone()
 
     @staticmethod
-    def backward(ctx: Any, link: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, link: Tensor) -> Any:
         every = ctx.changes.gradients
         return link, None if every is None else every[:, ctx.part].to(ctx.like), None, None, None
 
@@ -93,7 +93,7 @@ class _Read(torch.autograd.Function):
         return torch.baddbmm(stream[:, None], weights, changes.values[:, : weights.shape[-1]])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         (weights,), changes, gradient = ctx.saved_tensors, ctx.changes, gradient.contiguous()
         changes.gradients = torch.zeros_like(changes.values) if changes.gradients is None else changes.gradients
         part = slice(weights.shape[-1])

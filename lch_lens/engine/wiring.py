@@ -134,7 +134,8 @@ def blocks_of(anatomy: Anatomy, example: Batch | None = None) -> list[Block]:
             own = nn.functional.linear(seen[attention.start].to(weight), weight.T, bias)
             if not adds_up(own, seen[linear.site], dtype):
                 raise no_edges(f"the queries, keys and values of layer {layer} aren't what their weights give")
-        mlp_norm, after_mlp, is_parallel = _identity, _identity, False
+        mlp_norm: Norm = _identity
+        after_mlp, is_parallel = mlp_norm, False
         if mlp is not None:
             (mlp_norm, read), after_mlp = around(layer, mlp.start, 1), around(layer, mlp.end, 0)[0]
             is_parallel = torch.equal(read, stream)
@@ -146,8 +147,8 @@ def blocks_of(anatomy: Anatomy, example: Batch | None = None) -> list[Block]:
         ones = torch.ones_like(stream[0, 0], dtype=torch.promote_types(stream.dtype, torch.float32))
         gain = None if after is _identity else (after, through_norm(after, ones, stream))
         module = anatomy.attention_module(layer)
-        own = attention.start, norm, projections[layer], heads, gain
-        blocks.append(Block(block.start, block.end, module, *own, mlp, mlp_norm, after_mlp, is_parallel))
+        of_heads = attention.start, norm, projections[layer], heads, gain
+        blocks.append(Block(block.start, block.end, module, *of_heads, mlp, mlp_norm, after_mlp, is_parallel))
     return blocks
 
 

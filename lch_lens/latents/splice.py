@@ -155,7 +155,7 @@ class _Encode(torch.autograd.Function):
             return None, None, None, None
         with torch.enable_grad():
             codes, *rest = ctx.splice.encode(x := ctx.x.clone().requires_grad_())
-            total = sum(
+            total: Any = sum(
                 (own * each).sum() for own, each in zip((codes[..., ctx.firing], *rest), gradients, strict=True)
             )
         return torch.autograd.grad(total, x)[0], None, None, None

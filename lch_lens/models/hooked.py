@@ -56,8 +56,8 @@ class HookedAnatomy(TransformerLensAnatomy):
 
         def linear(letter: str) -> Linear:
             # Under grouped queries, the usual names hold a copy for each query head.
-            weight, bias = (getattr(attn, f"_{kind}_{letter}", None) for kind in "Wb")
-            weight, bias = (getattr(attn, f"{kind}_{letter}") for kind in "Wb") if weight is None else (weight, bias)
+            prefix = "_" * hasattr(attn, f"_W_{letter}")
+            weight, bias = (getattr(attn, f"{prefix}{kind}_{letter}") for kind in "Wb")
             heads, d_model, d_head = weight.shape
             site = Site(
                 f"blocks.{layer}.attn.hook_{letter.lower()}", getattr(attn, f"hook_{letter.lower()}"), view=view

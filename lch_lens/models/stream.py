@@ -83,7 +83,7 @@ class Block:
         each = torch.bmm(rearrange(z, "token (head d) -> head token d", head=len(weight)), weight.to(z)).transpose(0, 1)
         if self.after_attention is None:
             return each
-        return each * self.scale(each.sum(dim=1) + self.bias)[:, None]
+        return (each.transpose(0, 1) * self.scale(each.sum(dim=1) + self.bias)).transpose(0, 1)
 
     def scale(self, total: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"] | int:
         """Return what the norm after the heads multiplies their sum by."""

@@ -27,7 +27,7 @@ PLACES = ("resid_pre", "heads", "z", "attn_out", "resid_mid", "units", "neurons"
 def stage_of(kind: str, layer: int, place: object = None) -> int:
     """Return a number that grows in the order in which a model computes its units."""
     name = place if kind in CODED else "heads" if kind in HEADS else "units"
-    return layer * len(PLACES) + PLACES.index(name if name in PLACES else "mlp_out")  # type: ignore[arg-type]
+    return layer * len(PLACES) + PLACES.index(name if name in PLACES else "mlp_out")
 
 
 @dataclass(frozen=True)

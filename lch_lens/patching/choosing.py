@@ -47,7 +47,7 @@ def _with_saes(anatomy: Anatomy, saes: Sequence[nn.Module], others: UnitSet | No
     groups = [*(others.groups if others else ()), *(units for own in splices for units in (own.latents, own.error))]
     groups.sort(key=lambda units: stage_of(units.kind, units.layer, units.place))
     kinds = [*(others.kinds if others else ()), *CODED]
-    return UnitTable(anatomy, groups, kinds, others and others.layers, by_position)
+    return UnitTable(anatomy, groups, kinds, others.layers if others else None, by_position)
 
 
 def with_tokens(anatomy: Anatomy, example: Batch, others: Sequence[Units]) -> UnitTable:
