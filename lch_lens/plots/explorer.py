@@ -21,6 +21,8 @@ from lch_lens.plots.markup import image_source
 from lch_lens.plots.page import Html, asset, with_line_breaks_shown, write_page
 
 _EDGES_IN_PANEL, _LARGEST_EDGES = 6, 300
+_SMALLEST_EDGE = 1e-5
+"""As a share of the largest. Each node's first edge onward is drawn however small it is."""
 _ROW_NAMES = {"tokens": "tokens", "input": "input", "heads": "attn {}"}
 _METRICS = {
     "logit_diff": ("the answer's logit, less the mean logit", "the first answer's logit, less the second's"),
@@ -109,7 +111,8 @@ def _heading(seen: Shown, picture: str | None, facts: Mapping[str, str], figures
 
 def _edges(edges: pd.DataFrame, logits: int) -> list[dict[str, Any]]:
     """Return the largest, and those that any panel lists."""
-    edges = edges[edges["effect"] != 0].reset_index(drop=True)
+    sizes, is_first = edges["effect"].abs(), ~edges["source"].duplicated()
+    edges = edges[sizes > _SMALLEST_EDGE * sizes.max() * ~is_first].reset_index(drop=True)
     ranks = [edges.groupby(end).cumcount() for end in ("source", "target")]
     is_listed = (ranks[0] < _EDGES_IN_PANEL) | (ranks[1] < _EDGES_IN_PANEL * (1 + 2 * (edges["target"] < 0)))
     found = []
