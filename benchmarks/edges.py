@@ -28,7 +28,7 @@ SETTINGS = {
     "gender": ("gpt2", "gender-bias.csv", None),
     "smollm-agreement": ("HuggingFaceTB/SmolLM2-135M-Instruct", "nounpp_train.json", None),
 }
-PARTS = ["peers", "mib", "speed"]
+PARTS = ["peers", "mib", "speed", "memory"]
 _OURS, _LEARNER, _SCOPE = "find", "mask learner", Scope("edges", None, False, None)
 effects = partial(circuits.effects, units="edges", method="gradient", progress=False)
 
@@ -123,14 +123,19 @@ def speed(args):
 
     calls = {"effects": partial(effects, model, task[:n]), "attribution_patch": transformer_lens}
     show(f"Beside TransformerLens, on {n} pairs", paired(calls, 1))
-    peaks = {
-        count: peak_bytes(partial(effects, model, task[np.arange(count) % len(task)])) / 1e6 for count in (32, 128)
-    }
+
+
+def memory(args):
+    """Both counts are several batches' worth."""
+    model = model_of(args, "gpt2")
+    task, *_ = of_one_length(model, circuits.Task.load(args.data / "ioi.csv"), 32)
+    peaks = {n: peak_bytes(partial(effects, model, task[np.arange(n) % len(task)])) / 1e6 for n in (128, 384)}
     show("Peak MB, by the number of pairs", pd.Series(peaks))
 
 
 def run(args):
     warnings.simplefilter("ignore")
-    parts = {"peers": peers, "mib": mib, "speed": speed, "summary": lambda args: summarise(pd.read_csv(args.csv))}
+    parts = {"peers": peers, "mib": mib, "speed": speed, "memory": memory}
+    parts["summary"] = lambda args: summarise(pd.read_csv(args.csv))
     for part in args.parts:
         parts[part](args)
