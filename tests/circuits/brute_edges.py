@@ -71,12 +71,14 @@ class BruteEdges:
             for module, hook in hooks:
                 stack.enter_context(module.register_forward_hook(hook))
             for module, hook in pre_hooks:
-                stack.enter_context(module.register_forward_pre_hook(hook))
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             return self.model((input.double() if input.is_floating_point() else input)[None]).logits[0]
 
     def _input_of(self, module, input, hooks=()):
         seen = []
-        self._call(input, hooks, [(module, lambda _, args: seen.append(args[0]))])
+        self._call(
+            input, hooks, [(module, lambda _, args, named: seen.append(args[0] if args else named["hidden_states"]))]
+        )
         return seen[0].reshape(-1, seen[0].shape[-1])
 
     def _z(self, layer, head, input, read):
@@ -99,7 +101,8 @@ class BruteEdges:
             return block.fc2(block.activation_fn(block.fc1(x)))[0]
         if self.architecture.mlp[0] == "intermediate.dense":
             return block.output.dense(block.intermediate(x))[0]
-        found = block.mlp(x, torch.zeros_like(x)) if self.name == "bloom" else block.mlp(x)
+        mlp = block.block_sparse_moe if hasattr(block, "block_sparse_moe") else block.mlp
+        found = mlp(x, torch.zeros_like(x)) if self.name == "bloom" else mlp(x)
         return (found[0] if isinstance(found, tuple) else found)[0]
 
     def _outputs(self, values):

@@ -114,9 +114,10 @@ def test_a_prompts_graph_from_the_command_with_notes_and_an_svg(tmp_path, capsys
 
 def test_an_images_effects_and_attention_lie_over_its_picture(tmp_path):
     model, images = model_of("lens", "vit"), [Image.effect_mandelbrot((8, 8), (-2, -1, n, 1), 20) for n in (0, 1)]
-    circuit = circuits.find(model, task := circuits.Task(images[:1], images[1:], 0), 10, "edges", held_out=0)
+    task = circuits.Task(images[:1], images[1:], 0)
+    circuit = circuits.Circuit([("input", "m0"), ("m0", "a1.h0<k>"), ("input", "a1.h0<v>"), ("a1.h0", "logits")])
     lch.plots.write_circuit_page(tmp_path / "a.html", circuit, explanation := circuit.explain(model, task))
-    lch.plots.write_graph_page(tmp_path / "b.html", graph := circuits.trace(model, images[0], size=20))
+    lch.plots.write_graph_page(tmp_path / "b.html", graph := circuits.trace(model, images[0], size=20, units="heads"))
     assert graph.tokens == ["class", "patch 0,0", "patch 0,1", "patch 1,0", "patch 1,1"]
     for name, width, nodes in (("a.html", 390, explanation.nodes), ("b.html", 1280, graph.nodes)):
         with opened(tmp_path / name, width) as page:
