@@ -36,7 +36,7 @@ from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import anatomy_of
 from lch_lens.models.units import CODED
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
-from lch_lens.patching.choosing import saes_in, units_of
+from lch_lens.patching.choosing import given_saes, require_own_saes, saes_in, units_of
 from lch_lens.patching.edge_graph import on_paths
 from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.units import UnitSet
@@ -89,6 +89,8 @@ class Circuit:
         units = units or made.get("units")
         known = Provenance(prepend_bos=made.get("prepend_bos"), had_bos=made.get("had_bos"), saes=saes)
         self._assemble(table, known, units, baseline, made.get("layers") if layers is None else layers)
+        if saes:
+            require_own_saes(self._table, made.get("keys", ()), saes)
 
     def _assemble(self, table: Any, known: Provenance, units: Any, baseline: str | None, layers: Any) -> None:
         check_choice("baseline", baseline, (None, *BASELINES))
@@ -128,7 +130,7 @@ class Circuit:
         pairs by integrated gradients, with that effect's standard error. An edge has a source and a target in place
         of the first four."""
         table, known = self._table.copy(), self._provenance
-        scope = {"units": self.units, "baseline": self.baseline, "layers": self.layers}
+        scope = {"units": self.units, "baseline": self.baseline, "layers": self.layers, "keys": [*known.counts]}
         table.attrs = {"circuit": scope | {"prepend_bos": known.prepend_bos, "had_bos": known.had_bos}}
         return table
 
@@ -433,8 +435,10 @@ class Circuit:
         """
         units = None if model is None else self._units_of(model)
         graph = units.graph if isinstance(units, EdgeTable) else self._provenance.graph
+        if "edges" not in self.units:
+            raise CentroidError('MIB\'s file is of edges. Find a circuit with units="edges".')
         if graph is None:
-            raise CentroidError('MIB\'s file is of edges. Find with units="edges". If it has edges, pass the model.')
+            raise CentroidError("MIB's file lists all of a model's edges, so a circuit made by hand needs model=.")
         scores = range(len(self), 0, -1) if by_rank else self._table["effect"].fillna(1)
         write_mib(path, graph, self._table.assign(effect=scores), in_graph=True)
 
@@ -464,4 +468,4 @@ class Circuit:
             saes: To run a circuit of latents, its SAEs. The file knows them, but doesn't hold them.
         """
         table, scope, known = provenance.load(path)
-        return cls._whole(table, replace(known, saes=saes_in(saes)), **scope)
+        return cls._whole(table, replace(known, saes=given_saes(saes)), **scope)

@@ -65,6 +65,7 @@ class Explanation:
     _shown: Shown | None = None
     _shown_index: int = 0
     _pictures: Mapping[int, Tensor] = field(default_factory=dict)
+    _baseline: str = "counterfactual"
 
     def __repr__(self) -> str:
         return f"Explanation of {len(self.places)} units and {len(self.edges)} edges, on {self.n_examples} examples"
@@ -145,6 +146,7 @@ def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exa
         shown(experiment.data, by_index[longest.index]),
         longest.index,
         {index: own for index, own in pictures.items() if own is not None},
+        experiment.data.baseline_name,
     )
 
 

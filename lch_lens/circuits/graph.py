@@ -18,7 +18,7 @@ from lch_lens.circuits.neuronpedia import write_neuronpedia
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.shown import Shown
 from lch_lens.files import Format
-from lch_lens.patching.choosing import saes_in
+from lch_lens.patching.choosing import given_saes
 from lch_lens.patching.units import NAME
 
 _FORMAT = Format("graph", 1, "Graph.save")
@@ -78,8 +78,9 @@ class Graph:
         """Return what the graph explains and how it held up, in a few sentences."""
         seen, units = self._shown, self._units
         baseline = f"its mean over {self.reference}" if seen.counterfactual is None else "its counterfactual value"
-        text = f"{self._known.model} gives {seen.toward} a probability of {self.probability:.1%}. The graph has "
-        text += f"{len(units)} units, and a removed unit takes {baseline}."
+        text = f"{self._known.model} gives {seen.toward} a probability of {self.probability:.1%}. The graph "
+        text += f"sets it against {seen.versus}. It " * bool(seen.versus)
+        text += f"has {len(units)} unit{'s' * (len(units) > 1)}, and a removed unit takes {baseline}."
         if self.checks is not None:
             own, random = (self.checks.iloc[row] for row in (2, 3))
             text += f" Without the {own['size']} that help, {own['left']:.1%} of that probability is left; without as "
@@ -147,5 +148,5 @@ class Graph:
             **{name: fields[name] for name in _PLAIN},
             _shown=Shown(**fields["shown"]),
             _picture=tensors.get("picture/pixels"),
-            _known=replace(provenance.loaded(tensors, fields["known"]), saes=saes_in(saes)),
+            _known=replace(provenance.loaded(tensors, fields["known"]), saes=given_saes(saes)),
         )

@@ -64,6 +64,10 @@ def mib_curve(
         >>> scores = lch.circuits.effects(model, task[:4], units="edges", method="gradient")
         >>> lch.circuits.mib_curve(model, task[4:], scores).cmd
     """
+    if not isinstance(scores, Effects):
+        raise CentroidError(
+            'The curve needs every edge\'s score. Pass effects(..., units="edges"), and then any circuit.'
+        )
     table, is_usable = scores.to_frame(), circuit is None or circuit.units == ["edges"]
     if not is_usable or "source" not in table or "position" in table:
         raise CentroidError('MIB\'s curve is of edges. Take the scores and any circuit with units="edges".')

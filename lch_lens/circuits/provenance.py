@@ -16,7 +16,7 @@ from lch_lens.circuits.task_data import Scope
 from lch_lens.files import Format
 from lch_lens.patching.edge_graph import EdgeGraph
 
-_FORMAT = Format("circuit", 3, "Circuit.save")
+_FORMAT = Format("circuit", 3, "Circuit.save (MIB's JSON is for Circuit.from_mib)")
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from lch_lens.files import Format
 from lch_lens.models import anatomy_of
 from lch_lens.models.tokens import vocabulary_texts
 from lch_lens.models.units import CODED
-from lch_lens.patching.choosing import saes_in, units_of, with_tokens
+from lch_lens.patching.choosing import given_saes, units_of, with_tokens
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.units import UnitSet
 
@@ -80,7 +80,7 @@ class Reference:
         preprocessor.find_tokenizer()
         data, size = (list(own_text(preprocessor, seed)), size or 16) if is_own else (data, size)
         batches = iter(reference_batches(preprocessor, data, size, Processes()))
-        coded = units_of(anatomy, saes, None, False).groups if saes_in(saes) else ()
+        coded = units_of(anatomy, saes, None, False).groups if given_saes(saes) else ()
         units, count = with_tokens(anatomy, first := next(batches), [*anatomy.every_unit(), *coded]), 0
         records = {
             key: NeuronRecord(int(anatomy.is_causal)) for key in units.keys if key.startswith(("neurons", "latents"))

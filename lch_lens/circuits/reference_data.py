@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from lch_lens.circuits.task_data import require_one_sequence
 from lch_lens.data.batches import Batches, Preprocessor, chunked
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
+from lch_lens.errors import DataError
 from lch_lens.models.preprocessing import context_of
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.units import UnitSet
@@ -24,6 +26,8 @@ def reference_batches(
     preprocessor: Preprocessor, reference: Any, batch_size: int | None, processes: Processes
 ) -> Iterator[Batch]:
     """Yield this process's batches of any data, or of a task's prompts. Texts are cut to the model's context."""
+    if isinstance(reference, str | os.PathLike) and os.fspath(reference).endswith(".safetensors"):
+        raise DataError(f"{reference} isn't data to take means over. Open a saved one with circuits.Reference.load.")
     preprocessor = copy.copy(preprocessor)
     preprocessor.max_tokens, preprocessor.continues = (
         context_of(preprocessor.anatomy.model),

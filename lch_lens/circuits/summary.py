@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 
 from lch_lens.circuits.report import Report
 from lch_lens.circuits.tables import kinds_in
+
+
+def listed(kinds: Sequence[str]) -> str:
+    """Return some kinds of unit, as a sentence has them."""
+    *others, last = ["SAE errors" if kind == "error" else kind for kind in kinds]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def summary_of(
@@ -24,13 +31,13 @@ def summary_of(
         return f"Circuit of {parts}"
 
     def share(figure: str) -> str:
-        low, high = report.intervals.get(figure, (None, None))
-        return f"{getattr(report, figure):.0%}" + ("" if pd.isna(low) else f" ({low:.0%} to {high:.0%})")
+        low, high = ends = np.array(report.intervals.get(figure, (None, None)), float)
+        return f"{getattr(report, figure):.0%}" + f" ({low:.0%} to {high:.0%})" * bool(np.isfinite(ends).all())
 
     last, n = curve.iloc[-1], report.n_examples
     examples = f"{n:,} {'held-out' if report.held_out else 'fitted'} example" + "s" * (n > 1)
     where = "" if layers is None else f" in layers {', '.join(map(str, layers))}"
-    text = f"With only {parts} kept, of all the {' and '.join(kinds)}{where}, {share('error')} of the behaviour is "
+    text = f"With only {parts} kept, of all the {listed(kinds)}{where}, {share('error')} of the behaviour is "
     text += f"unexplained on {examples}; with as many random units, {last['random_error']:.0%}."
     if not pd.isna(report.remainder):
         text += f" Knocking the circuit out leaves {share('remainder')} of it; knocking out random units leaves "

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from lch_lens.calls import public
+from lch_lens.calls import public, warn
 from lch_lens.circuits.answers import Branch, answers_of
 from lch_lens.circuits.experiment import Experiment
 from lch_lens.circuits.graph import Graph
@@ -65,14 +65,17 @@ def trace(
         toward: The answer: a text, a token's number, a class, or a set of tokens. Left out: the model's top token.
         versus: Another answer. The metric is the logit of `toward` less this one's, or else less the mean logit.
         size: How many heads and neurons, each at one position. They are those that help the answer most, and for up to
-            a tenth of them, those that hinder it most. Up to as many of the prompt's tokens are nodes too.
+            a tenth of them, those that hinder it most. A unit at an earlier token brings a later head that can carry
+            it. Up to as many of the prompt's tokens are nodes too.
         reference: A `Reference`, or the data for one. A removed unit takes its mean there. Left out: a sample of the
             model's own text; or for a model that writes none, this prompt's own tokens.
         counterfactual: Another input, whose values removed units then take in place of the means.
         step: Which token of a longer reply to explain, from 0. The reply is `toward`, or else the model's greedy one.
+            Only that token of `toward` and `versus` counts.
         units: "heads", "neurons", SAEs, or a list of those. Edges pass through whatever is left out. An SAE of a
             layer's output takes the place of that layer's own units.
-        check: Whether to remove each node, and the whole graph. That takes a pass for each.
+        check: Whether to remove each node, and the whole graph. That takes a pass for each, and in half precision it
+            measures the rounding.
         seed: For the model's own text, and the random units.
         **options: `batch_size`, `processor`, `progress`, `prepend_bos` and the model's own arguments.
 
@@ -95,6 +98,11 @@ def trace(
         raise DataError(f"A graph is of one prompt, and these are {len(task)}. For several, make a Task and use find.")
     with task_data(model, task, Scope(kinds, None, True, None), "Trace", **options) as data:
         data.preprocessor.find_tokenizer()
+        if surplus := data.pairs[0].surplus:
+            warn(
+                f"The counterfactual is {abs(surplus)} {'longer' if surplus > 0 else 'shorter'} in tokens than the "
+                "prompt. After their shared beginning, the two are lined up from their ends."
+            )
         data, chances = _with_answers(data, toward, versus, step)
         batch, preprocessor = data.batch(data.pairs), data.preprocessor
         table = with_tokens(anatomy, batch.prompts, _without_overlap(data.units.groups))
@@ -235,7 +243,10 @@ def _chosen(units: UnitTable, found: PromptEffects, size: int) -> Int[Tensor, " 
         if len(chosen.keys() | new) <= size:
             chosen, top = chosen | dict.fromkeys(new), max(top, reach)
     if not chosen:
-        raise CentroidError("No unit differs from its baseline in a way that matters. Give a longer or another prompt.")
+        raise CentroidError(
+            "No unit differs from its baseline in a way that matters. A causal model's first token is never removed, "
+            "so give a longer prompt, or another."
+        )
     own = torch.tensor(list(chosen), device="cpu")
     own = own[sizes.flatten()[own].argsort(descending=True, stable=True)]
     return torch.cat([own, tokens.indices[tokens.values > 0].sort().values * units.count])

@@ -168,8 +168,12 @@ def effects(
             found = integrate(experiment, data.pairs, STEPS if task.metric == "kl" else 0)
         table = data.units.to_frame(torch.arange(len(found.totals.total), device="cpu"))
         table = table.assign(effect=found.totals.mean, stderr=found.totals.stderr)
+        if "latents" in data.units.kinds:  # So that a circuit of its rows knows their SAEs.
+            table.attrs = {"circuit": {"keys": data.units.keys}}
         warn_if_not_done(task, found.gaps.clean)
         noise = _make_exact(experiment, table, n_exact) if method == "exact" else math.nan
+        if method != "exact" and anatomy.rounds_coarsely:
+            _check_gradients(experiment, 0.5 if method == "path" else 1)
         completeness = math.nan
         if method == "path" and (cause := found.gaps.why_unusable(anatomy)):
             warn(f"{cause}, so the effects can't be read as shares of it.")
@@ -190,6 +194,15 @@ def effects(
         tokens,
         noise,
         getattr(data.units, "graph", None),
+    )
+
+
+def _check_gradients(experiment: Experiment, kept: float) -> None:
+    """Measure the rounding in a few pairs' gradients, with this much of each unit kept."""
+    patcher = experiment.patcher(next(experiment.batched(experiment.pairs))[:4])
+    mask = experiment.units.mask(torch.arange(0, device="cpu"), experiment.n_positions(patcher.batch)) + kept
+    RoundingNoise(experiment.units.anatomy, experiment.processes).warn_of_gradients(
+        patcher, mask, len(experiment.pairs)
     )
 
 

@@ -44,7 +44,9 @@ class _LogitReader(Reader):
         last = anatomy.last_layers if anatomy.rounds_coarsely or read.tokens is not None else None
         unembed = anatomy.unembed_module()
         if (linear := unembed if last is None else last.linear) is not None and not (
-            forward.is_nested or any(map(has_users_code, [self.sites[0].module, *linear.modules()]))
+            forward.is_nested
+            or has_users_code(self.sites[0].module, on_input=False)
+            or any(map(has_users_code, linear.modules()))
         ):
             self._can_cut, self._is_skipped = unembed is not None, last is not None and read.tokens is not None
             forward.tap(Site("the unembedding", linear, "input", tokenwise=True), self._before_unembedding)

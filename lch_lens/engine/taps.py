@@ -142,9 +142,9 @@ def any_global_hook() -> bool:
     return bool(torch_modules._global_forward_pre_hooks or torch_modules._global_forward_hooks)
 
 
-def has_users_code(module: nn.Module, caching: Container[int] = ()) -> bool:
+def has_users_code(module: nn.Module, caching: Container[int] = (), *, on_input: bool = True) -> bool:
     """Return whether a hook or a patch of the user's is on the module. Libraries put their own on some layers."""
-    tables = [table for table in (module._forward_pre_hooks, module._forward_hooks) if table]
+    tables = [table for table in (on_input and module._forward_pre_hooks, module._forward_hooks) if table]
     if tables and not is_hook_point(module):  # On a hook point, a function of the library's wraps each of the user's.
         tables = [{n: hook for n, hook in list(table.items()) if not is_library_code(hook)} for table in tables]
     is_patched = "forward" in vars(module) and not ((own := own_forward(module)) is None or is_library_code(own))

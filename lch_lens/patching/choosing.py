@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import pandas as pd
 from torch import nn
 
 from lch_lens.engine.batch import Batch
@@ -38,6 +39,25 @@ def saes_in(kinds: Any) -> list[nn.Module]:
     return [own for own in (kinds if isinstance(kinds, list | tuple | set) else [kinds]) if isinstance(own, nn.Module)]
 
 
+def given_saes(saes: Any) -> list[nn.Module]:
+    """Return what a user names as `saes=`, as a list."""
+    listed = [] if saes is None else list(saes) if isinstance(saes, list | tuple | set) else [saes]
+    if len(saes_in(listed)) < len(listed):
+        raise CentroidError("saes= takes an SAE, or a list of them. Open a saved one with lch.sae.load.")
+    return listed
+
+
+def require_own_saes(table: pd.DataFrame, keys: Iterable[str], saes: Sequence[nn.Module]) -> None:
+    """Refuse other SAEs than those of a table's rows, which were chosen among the units with these keys."""
+    from lch_lens.latents.dictionary import fingerprint, for_inference
+
+    rows = table.reindex(columns=["kind", "layer", "site"]).drop_duplicates().itertuples(index=False)
+    used = {".".join(map(str, row)) for row in rows}
+    needed = {mark for where, _, mark in (key.rpartition(".") for key in keys) if where in used}
+    if needed and not needed <= {fingerprint(for_inference(sae)) for sae in saes}:
+        raise CentroidError("These aren't the SAEs whose latents this table is of. Pass those as units=.")
+
+
 def _with_saes(anatomy: Anatomy, saes: Sequence[nn.Module], others: UnitSet | None, by_position: bool) -> UnitTable:
     from lch_lens.latents.splice import Splice  # SAELens takes seconds to import.
 
@@ -61,7 +81,7 @@ def with_tokens(anatomy: Anatomy, example: Batch, others: Sequence[Units]) -> Un
 def unit_table(anatomy: Anatomy, listed: list[Any], layers: int | Iterable[int] | None, by_position: bool) -> UnitTable:
     """Return the neurons, heads or experts of some layers, in the order in which the model computes them."""
     for kind in listed or [None]:
-        check_choice("units", kind, (*KINDS, "edges"))
+        check_choice("Each of units= that is no SAE", kind, (*KINDS, "edges"))
     if {"experts", "neurons"} <= set(listed):
         raise CentroidError('An expert is made of neurons, so units= takes "experts" or "neurons", not both.')
     named = None if layers is None else checked_layers(layers, anatomy.n_layers)

@@ -89,7 +89,10 @@ class EdgeGraph:
         ids = self.firsts[targets] + sources
         if len(wrong := table[(sources < 0) | (targets < 0) | (ids >= self.firsts[targets + 1])]):
             name = f"{wrong['source'].iloc[0]}->{wrong['target'].iloc[0]}"
-            raise CentroidError(f"This model has no edge {name!r}. Use the circuit's own model.")
+            raise CentroidError(
+                f"This model has no edge {name!r}. An edge joins two of its parts, of which the source runs first. "
+                "Check the names, or use the circuit's own model."
+            )
         return ids
 
 

@@ -20,8 +20,11 @@ from lch_lens.engine.edits import Edit
 from lch_lens.models import Anatomy
 from lch_lens.patching.patcher import Patcher, finite
 from lch_lens.patching.totals import EffectTotals
+from lch_lens.patching.units import Mask
 
 _DRAWS, _N_LARGEST, _WITHIN = 3, 20, 0.1
+_MOST_AVERAGED = 4
+"""More examples than this don't make a gradient's noise smaller: they share the weights, and often a template."""
 
 
 class RoundingNoise:
@@ -66,9 +69,24 @@ class RoundingNoise:
             warn(
                 f"In {self._dtype}, rounding moves each of these {noun} by about {noise:.2g}. So of the {len(largest)} "
                 f"largest, only {known} can be trusted to within 10%, and the sign of any below {3 * noise:.2g} may be "
-                "wrong. Load the model in float32, or give more examples."
+                "wrong. Load the model in float32."
             )
         return noise
+
+    def warn_of_gradients(self, patcher: Patcher[Any], mask: Mask, n_examples: int) -> None:
+        """Point out that the largest gradients in a mask aren't known to within 10%, going by one batch."""
+        signs = torch.from_numpy(np.random.default_rng(0).choice(np.float32([-1, 1]), mask.shape)).to(mask)
+        step = 2 * torch.finfo(self._anatomy.compute_dtype).eps
+        slopes = (patcher.gradients((mask + by * signs)[None, None])[1][0].flatten(1) for by in (0, step, -step))
+        own = next(slopes)
+        best = own.mean(dim=0).abs().topk(min(_N_LARGEST, own.shape[1])).indices
+        misses = sum(each[:, best] for each in slopes) / 2 - own[:, best]
+        each = float(misses.norm() / own[:, best].norm()) / 1.5**0.5
+        if 3 * (share := each / min(n_examples, _MOST_AVERAGED) ** 0.5) > _WITHIN:
+            warn(
+                f"In {self._dtype}, rounding moves the largest of these effects by about {share:.0%} of their size, so "
+                "they can't be trusted to within 10%. Load the model in float32."
+            )
 
     def warn_of_shares(self, gap: float) -> None:
         """Point out that rounding is a large part of what single examples' gaps are, on average."""

@@ -19,7 +19,7 @@ from lch_lens.engine.forward import PassEdit, run
 from lch_lens.engine.reads import Activation, SiteTensor
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
-from lch_lens.models.units import Units
+from lch_lens.models.units import CODED, Units
 
 NAME = ["kind", "layer", "index", "position"]
 """The columns that name a unit."""
@@ -200,6 +200,9 @@ class UnitTable(UnitSet):
                     f"The circuit has {label(kind, layer, index)}, which its units= or layers= leave out. Widen those."
                 )
             if group is None or not 0 <= index < self.groups[group].count:
-                raise CentroidError(f"This model has no {label(kind, layer, index)}. Use the circuit's own model.")
+                owner = "These SAEs have" if kind in CODED else "This model has"
+                raise CentroidError(
+                    f"{owner} no {label(kind, layer, index)}. Count from 0, and use the circuit's own model and units."
+                )
             ids.append((position if self.by_position else 0) * self.count + self._starts[group] + index)
         return torch.tensor(ids, dtype=torch.long, device="cpu")

@@ -11,7 +11,9 @@ import pandas as pd
 from lch_lens.calls import public
 from lch_lens.circuits import Circuit, Explanation, Reference
 from lch_lens.circuits.promoted import FAIR_SHARE
+from lch_lens.circuits.summary import listed
 from lch_lens.errors import CentroidError
+from lch_lens.patching.baselines import BASELINES
 from lch_lens.plots.circuit import curve_lines
 from lch_lens.plots.explorer import Panel, example_of, rounded, row_name, row_order, write_explorer
 from lch_lens.plots.page import Html, as_markup, folded
@@ -23,6 +25,7 @@ _MEANINGS = {
     "knockout": ("Knockout", "of the mean behaviour is removed"),
     "error_share": ("SAEs' errors", "of the mean behaviour is carried by them"),
 }
+_VALUES = {name: f"its {name.replace('_', ' ')} value" for name in BASELINES} | {"zero": "zero"}
 _MOST_IN_MAP = 256
 
 
@@ -66,7 +69,10 @@ def write_circuit_page(
             ),
             key=lambda own: -row_order(*own[0]),
         )
-        more["map"] = [{"name": row_name(*key), "values": rounded(own["effect"])} for key, own in layers]
+        more["map"] = [
+            {"name": row_name(*key) + " error" * (key[0] == "error"), "values": rounded(own["effect"])}
+            for key, own in layers
+        ]
         more["mapColumns"] = list(tokens.values())
         sections.append(
             ("The effects of all units, by layer and position", Html('<div id="map" class="scrolls"></div>'))
@@ -81,8 +87,12 @@ def write_circuit_page(
         ("Method", method),
         *(("", folded(name, as_markup(own))) for name, own in tables.items() if own is not None),
     ]
-    baseline = {None: "its usual baseline", "zero": "zero"}.get(circuit.baseline, f"its {circuit.baseline} value")
-    kinds, baseline = " and ".join(circuit.units), baseline.replace("_", " ")
+    baseline = circuit.baseline or explanation._baseline
+    facts = {
+        "Circuit": f"{len(circuit):,} of its {listed(circuit.units)}. One that is removed takes {_VALUES[baseline]}"
+    }
+    if explanation._baseline != baseline:
+        facts["Graph"] = f"For the graph's effects and the map, it takes {_VALUES[explanation._baseline]} instead"
     write_explorer(
         path,
         f"How {circuit.model or 'the model'} "
@@ -92,7 +102,7 @@ def write_circuit_page(
             else "makes its prediction"
         ),
         seen,
-        facts={"Circuit": f"{len(circuit):,} of its {kinds}. One that is removed takes {baseline}"},
+        facts=facts,
         figures=_figures(circuit),
         note=_note(circuit),
         nodes=nodes,

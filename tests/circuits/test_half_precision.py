@@ -1,4 +1,5 @@
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
@@ -80,3 +82,29 @@ def test_edges_ablations_and_reports_are_warned_of_too():
         circuit.evaluate(
             zoo.shared("module", "vit", torch.bfloat16), circuits.Task(pixels, pixels + 0.1 * change, 0, 1)
         )
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "is_noisy"), [("gpt2", False), ("EleutherAI/pythia-70m", True)])
+def test_gradients_are_right_or_warned_of(name, is_noisy):
+    from transformers import AutoModelForCausalLM
+
+    precise, rounded = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=own) for own in (torch.float32, torch.bfloat16)
+    )
+    for method in ("gradient", "path"):
+        effects = partial(circuits.effects, task=circuits.Task.example(2), method=method, n_steps=2)
+        expected = effects(precise).to_frame()["effect"]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            misses = (effects(rounded).to_frame()["effect"] - expected)[best := expected.abs().nlargest(20).index]
+        is_wrong = (misses**2).sum() > 0.1**2 * (expected[best] ** 2).sum()
+        assert any("rounding moves the largest" in str(own.message) for own in caught) == is_wrong == is_noisy
+
+
+def test_removing_a_token_keeps_the_logits_in_float32():
+    for host in ("module", "lens"):
+        anatomy, batch = anatomy_of(zoo.shared(host, "gpt2", torch.bfloat16)), Batch(zoo.placed(zoo.tokens()))
+        kept = [Edit(anatomy.locate(lch.Span()).start, shift=anatomy.like.new_zeros(()))]
+        assert torch.equal(*(run(anatomy, batch, {0: Logits()}, edits)[0] for edits in ([], kept)))

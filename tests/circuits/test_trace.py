@@ -212,6 +212,12 @@ def test_the_models_own_text_is_seeded_and_follows_its_probabilities(host):
     assert "model's own text" in circuits.trace(model_of(host, "llama"), PROMPT, size=2, check=False).summary()
 
 
+def test_a_counterfactual_of_another_length_is_pointed_out_and_the_summary_names_both_answers():
+    with pytest.warns(UserWarning, match="is 1 shorter in tokens"):
+        graph = circuits.trace(model_of(), "the cat sat", " on", " a", 1, TEXTS, counterfactual="a dog", check=False)
+    assert "against ' a'. It has 1 unit, " in graph.summary()
+
+
 @pytest.mark.parametrize(
     ("model", "prompt", "options", "message"),
     [
@@ -220,6 +226,7 @@ def test_the_models_own_text_is_seeded_and_follows_its_probabilities(host):
         (("lens",), ["a cat", "a dog"], {}, "one prompt"),
         (("lens",), "a cat", {"toward": " sat", "step": 1}, "at step 1"),
         (("lens",), "a cat", {"toward": " sat on", "versus": " sat a"}, "same token"),
+        (("lens",), "a cat", {"reference": "saved.safetensors"}, r"Reference\.load"),
         (("lens",), "a cat", {"size": 10**6}, "up to 1,000"),
         (("module", "dinov2"), zoo.example("dinov2")[:1], {}, "has none"),
         (("module", "t5"), PROMPT, {}, "one sequence"),

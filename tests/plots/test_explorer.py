@@ -127,3 +127,11 @@ def test_an_images_effects_and_attention_lie_over_its_picture(tmp_path):
             picture = page.locator("#panel .picture").first
             assert (picture.locator("image").count(), picture.locator("rect").count()) == (1, 4)
             assert page.locator(".behaviour img").count() == 1
+
+
+def test_a_page_says_when_its_graph_has_another_baseline(tmp_path):
+    model, task = model_of(), circuits.Task(zoo.tokens(2), zoo.tokens(2, seed=1), 3, 5)
+    circuit = circuits.Circuit([("heads", 1, 0)], baseline="counterfactual")
+    for options, is_other in (({}, False), ({"reference": task}, True)):
+        lch.plots.write_circuit_page(tmp_path / "page.html", circuit, circuit.explain(model, task, **options))
+        assert ("its mean value instead" in (tmp_path / "page.html").read_text()) == is_other

@@ -116,6 +116,17 @@ def test_a_circuit_of_latents_is_found_measured_saved_and_explained(tmp_path):
     for saes in ((), random_sae("topk", seed=5)):
         with pytest.raises(lch.CentroidError, match="SAE"):
             circuits.Circuit.load(tmp_path / "c", saes=saes).evaluate(model, TASK)
+    with pytest.raises(lch.CentroidError, match=r"lch\.sae\.load"):
+        circuits.Circuit.load(tmp_path / "c", saes="a folder")
+
+
+def test_a_table_of_latents_goes_only_with_their_own_saes():
+    saes = [random_sae("topk", "hook_mlp_out", layer, seed=layer) for layer in (0, 2)]
+    table = circuits.effects(model_of(), TASK, units=saes, method="gradient").top(1000).query("layer == 0")
+    assert len(circuits.Circuit(table, units=saes[0])) == len(table)
+    for other in (saes[1], random_sae("topk", "hook_mlp_out", 0, seed=5)):
+        with pytest.raises(lch.CentroidError, match="aren't the SAEs"):
+            circuits.Circuit(table, units=other)
 
 
 @pytest.mark.parametrize("kind", ["standard", "centroids"])
