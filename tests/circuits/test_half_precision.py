@@ -55,7 +55,8 @@ def test_the_noise_is_measured_and_effects_are_right_or_warned_of(host):
         assert circuits.effects(zoo.shared(host, "gpt2", torch.float32), task, method="exact", n_exact=1).noise == 0
 
 
-def test_large_logits_do_not_hide_an_effect():
+@pytest.mark.parametrize("method", ["exact", "gradient", "path"])
+def test_large_logits_do_not_hide_an_effect(method):
     net = nn.Sequential(nn.Linear(6, 2, bias=False), nn.ReLU(), nn.Linear(2, 2, bias=False), nn.Linear(2, 2)).eval()
     net.get_output_embeddings = lambda: net[3]
     with torch.no_grad():  # In bfloat16, the number after 512 is 516.
@@ -64,7 +65,7 @@ def test_large_logits_do_not_hide_an_effect():
     x = zoo.noise(8, 6).abs()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*rounding")
-        found = circuits.effects(zoo.placed(net, torch.bfloat16), circuits.Task(x, -x, 0, 1), method="exact")
+        found = circuits.effects(zoo.placed(net, torch.bfloat16), circuits.Task(x, -x, 0, 1), method=method)
     assert found.to_frame()["effect"].tolist() == pytest.approx(
         (x[:, :2].mean(dim=0) / torch.tensor([8, -8])).tolist(), rel=1e-2
     )
@@ -86,21 +87,17 @@ def test_edges_ablations_and_reports_are_warned_of_too():
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "is_noisy"), [("gpt2", False), ("EleutherAI/pythia-70m", True)])
-def test_gradients_are_right_or_warned_of(name, is_noisy):
+def test_pythias_gradients_are_noise_and_warned_of():
     from transformers import AutoModelForCausalLM
 
-    precise, rounded = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=own) for own in (torch.float32, torch.bfloat16)
-    )
+    load = partial(AutoModelForCausalLM.from_pretrained, "EleutherAI/pythia-70m")
+    precise, rounded = load(dtype=torch.float32), load(dtype=torch.bfloat16)
     for method in ("gradient", "path"):
         effects = partial(circuits.effects, task=circuits.Task.example(2), method=method, n_steps=2)
         expected = effects(precise).to_frame()["effect"]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with pytest.warns(UserWarning, match="rounding moves the largest"):
             misses = (effects(rounded).to_frame()["effect"] - expected)[best := expected.abs().nlargest(20).index]
-        is_wrong = (misses**2).sum() > 0.1**2 * (expected[best] ** 2).sum()
-        assert any("rounding moves the largest" in str(own.message) for own in caught) == is_wrong == is_noisy
+        assert (misses**2).sum() > 0.1**2 * (expected[best] ** 2).sum()
 
 
 def test_removing_a_token_keeps_the_logits_in_float32():
