@@ -75,7 +75,7 @@ class RoundingNoise:
 
     def warn_of_gradients(self, patcher: Patcher[Any], mask: Mask, n_examples: int) -> None:
         """Point out that the largest gradients in a mask aren't known to within 10%, going by one batch."""
-        signs = torch.from_numpy(np.random.default_rng(0).choice(np.float32([-1, 1]), mask.shape)).to(mask)
+        signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], mask.shape)).to(mask)
         step = 2 * torch.finfo(self._anatomy.compute_dtype).eps
         slopes = (patcher.gradients((mask + by * signs)[None, None])[1][0].flatten(1) for by in (0, step, -step))
         own = next(slopes)
