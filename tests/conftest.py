@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -11,6 +12,12 @@ transformers.logging.disable_progress_bar()
 def pytest_configure(config):
     if config.getoption("numprocesses", None):  # Workers that each took every core would mostly wait for each other.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """The libraries' millions of objects would otherwise be walked by every full collection."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture
