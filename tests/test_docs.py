@@ -56,14 +56,17 @@ def readers_files(tmp_path, monkeypatch):
         if BLOCK.search(page.read_text("utf-8"))
     ],
 )
-def test_examples(page):
+def test_examples(page, monkeypatch):
     names = {"__name__": "example"}
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
             continue
         for command in re.findall(r"lch-lens (.*)", code.replace("\\\n", " ")):
-            assert main(shlex.split(command)) == 0, command
+            with monkeypatch.context() as patch:  # No figure of a command is asserted, so a short run is enough.
+                patch.setattr("lch_lens.circuits.own_text.N_TEXTS", 8)
+                patch.setattr("lch_lens.circuits.fitter._MOST_STEPS", 10)
+                assert main(shlex.split(command)) == 0, command
     names.clear()
 
 

@@ -89,6 +89,7 @@ def test_two_devices_without_float64_of_which_one_is_the_default_give_the_cpus_r
     assert error_of(found, expected) < 1e-3
 
 
+@pytest.mark.slow
 def test_no_process_group_is_left_as_the_default(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(
@@ -130,6 +131,7 @@ def test_prismas_own_image_transforms_are_used(monkeypatch):
     assert torch.equal(found, lch.compute_centroids(model, zoo.placed(pixels[None]), Span()))
 
 
+@pytest.mark.slow
 def test_precision_that_was_inherited_still_is_after_a_call():
     if not hasattr(torch.backends, "fp32_precision"):
         pytest.skip("this torch has one setting")

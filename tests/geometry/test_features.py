@@ -183,6 +183,7 @@ def test_mistakes(change, message):
         geometry.find_nonlinear_features(net(), **{"layer": "1", "input": TRAIN[0], "labels": TRAIN[1]} | change)
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(tmp_path):
     renamed = TRAIN[1].rename(columns={"radial": "<b>$a$</script>"})
     lch.plots.write_feature_page(

@@ -49,6 +49,7 @@ def gpt2(way, dtype=torch.float32):
         "from_pretrained_no_processing",
     ],
 )
+@pytest.mark.slow
 def test_gpt2_has_one_centroid_however_it_is_loaded(way):
     _, _, centroids = lch.run_with_centroid_cache(model := gpt2(way), TOKENS.to(DEVICE), map(Span.mlp, LAYERS))
     plain = transformers.GPT2LMHeadModel.from_pretrained("gpt2").double()
@@ -59,6 +60,7 @@ def test_gpt2_has_one_centroid_however_it_is_loaded(way):
 
 
 @pytest.mark.parametrize("way", ["compatible", "from_pretrained"])
+@pytest.mark.slow
 def test_processed_gpt2_in_bfloat16(way):
     model = gpt2(way, torch.bfloat16)
     assert_close(lch.compute_centroids(model, TOKENS.to(DEVICE), Span.mlp(6)), expected()[1], torch.bfloat16)

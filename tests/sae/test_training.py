@@ -64,6 +64,7 @@ def test_a_plain_network():
     assert explained(sae, oracle.gradient(oracle.in_float64(zoo.relu_net()), zoo.noise(99, 6, seed=3), "0", "4")) > 0.5
 
 
+@pytest.mark.slow
 def test_saelens_alone_opens_it(tmp_path):
     sae = lch.train_sae(zoo.shared("lens"), TEXTS, SPAN, out=tmp_path, **SMALL | {"training_tokens": 640})
     script = (

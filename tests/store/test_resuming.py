@@ -44,6 +44,7 @@ def launch(processes, *words):
 
 
 @pytest.mark.parametrize("fatal", [1, 2, 5, 10], ids=["manifest", "first shard", "middle", "last manifest"])
+@pytest.mark.slow
 def test_a_killed_extraction_resumes(tmp_path, fatal):
     assert launch(1, "tests.store.worker", tmp_path / "killed", fatal).returncode == -signal.SIGKILL
     with pytest.raises(lch.DataError, match="unfinished|no manifest"):
