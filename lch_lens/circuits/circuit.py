@@ -433,10 +433,10 @@ class Circuit:
             model: The circuit's model. Only a circuit made by hand needs it.
             by_rank: Give scores that fall with each row, so that MIB's own curve takes the edges in this order.
         """
-        units = None if model is None else self._units_of(model)
-        graph = units.graph if isinstance(units, EdgeTable) else self._provenance.graph
         if "edges" not in self.units:
             raise CentroidError('MIB\'s file is of edges. Find a circuit with units="edges".')
+        units = None if model is None else self._units_of(model)
+        graph = units.graph if isinstance(units, EdgeTable) else self._provenance.graph
         if graph is None:
             raise CentroidError("MIB's file lists all of a model's edges, so a circuit made by hand needs model=.")
         scores = range(len(self), 0, -1) if by_rank else self._table["effect"].fillna(1)

@@ -27,7 +27,7 @@ from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, task_data
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.patching.baselines import MEANS, BaselineName
-from lch_lens.patching.choosing import saes_in
+from lch_lens.patching.choosing import as_list, saes_in
 from lch_lens.patching.means import TooFewTokens
 
 _USUAL_SIZE, _MOST_FOR_AN_ERROR = 50, 1000
@@ -86,7 +86,7 @@ def find(
         )
     if not 0 <= held_out < 1:
         raise CentroidError(f"held_out is a share of the pairs, from 0 to below 1, not {held_out}.")
-    if by_position and "edges" in (units if isinstance(units, list | tuple | set) else [units]):
+    if by_position and "edges" in as_list(units):
         raise CentroidError("A circuit keeps an edge at every position. Leave out by_position; effects takes it.")
     scope = Scope(units, layers, by_position, baseline or (None if reference is None else "mean"))
     with task_data(model, task, scope, "Find", **options) as data:

@@ -24,7 +24,7 @@ def units_of(
     anatomy: Anatomy, kinds: Any, layers: int | Iterable[int] | None, by_position: bool, example: Batch | None = None
 ) -> UnitSet:
     """Return the units of some kinds and layers. An `example` shows the size of the model's images."""
-    listed = list(kinds) if isinstance(kinds, list | tuple | set) else [kinds]
+    listed = as_list(kinds)
     names = [kind for kind in listed if not isinstance(kind, nn.Module)]
     if "edges" not in names:
         own = unit_table(anatomy, names, layers, by_position) if names or not listed else None
@@ -34,14 +34,19 @@ def units_of(
     return EdgeTable(anatomy, by_position, example)
 
 
+def as_list(given: Any) -> list[Any]:
+    """Return the one or several things that a user names as `units=` or `saes=`."""
+    return list(given) if isinstance(given, list | tuple | set) else [given]
+
+
 def saes_in(kinds: Any) -> list[nn.Module]:
     """Return the SAEs among what a user names as `units=`."""
-    return [own for own in (kinds if isinstance(kinds, list | tuple | set) else [kinds]) if isinstance(own, nn.Module)]
+    return [own for own in as_list(kinds) if isinstance(own, nn.Module)]
 
 
 def given_saes(saes: Any) -> list[nn.Module]:
     """Return what a user names as `saes=`, as a list."""
-    listed = [] if saes is None else list(saes) if isinstance(saes, list | tuple | set) else [saes]
+    listed = [] if saes is None else as_list(saes)
     if len(saes_in(listed)) < len(listed):
         raise CentroidError("saes= takes an SAE, or a list of them. Open a saved one with lch.sae.load.")
     return listed

@@ -34,11 +34,16 @@ class RoundingNoise:
         self._anatomy, self._processes, self._totals = anatomy, processes, EffectTotals()
         self._dtype = str(anatomy.compute_dtype).removeprefix("torch.")
 
+    @property
+    def _step(self) -> float:
+        """A few of a number's last bits, as a share of it."""
+        return 2 * torch.finfo(self._anatomy.compute_dtype).eps
+
     def add(self, patcher: Patcher[Any]) -> None:
         """Take in a batch."""
         if not self._anatomy.rounds_coarsely:
             return
-        random, step, draws = np.random.default_rng(0), 2 * torch.finfo(self._anatomy.compute_dtype).eps, []
+        random, draws = np.random.default_rng(0), []
         for _ in range(_DRAWS):
             signs = [
                 (site, torch.from_numpy(random.choice([-1, 1], size)).to(self._anatomy.like))
@@ -47,7 +52,7 @@ class RoundingNoise:
             ]
             up, down = (
                 finite(patcher.under([Edit(site, 1 + scale * sign) for site, sign in signs])[0][0])
-                for scale in (step, -step)
+                for scale in (self._step, -self._step)
             )
             # This has one and a half times the variance of a pass, and an effect has twice.
             draws.append(((up + down) / 2 - patcher.clean_metric) * (2 / 1.5) ** 0.5)
@@ -76,8 +81,8 @@ class RoundingNoise:
     def warn_of_gradients(self, patcher: Patcher[Any], mask: Mask, n_examples: int) -> None:
         """Point out that the largest gradients in a mask aren't known to within 10%, going by one batch."""
         signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], mask.shape)).to(mask)
-        step = 2 * torch.finfo(self._anatomy.compute_dtype).eps
-        slopes = (patcher.gradients((mask + by * signs)[None, None])[1][0].flatten(1) for by in (0, step, -step))
+        masks = (mask + by * signs for by in (0, self._step, -self._step))
+        slopes = (patcher.gradients(each[None, None])[1][0].flatten(1) for each in masks)
         own = next(slopes)
         best = own.mean(dim=0).abs().topk(min(_N_LARGEST, own.shape[1])).indices
         misses = sum(each[:, best] for each in slopes) / 2 - own[:, best]
