@@ -36,7 +36,7 @@ from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import anatomy_of
 from lch_lens.models.units import CODED
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
-from lch_lens.patching.choosing import given_saes, require_own_saes, saes_in, units_of
+from lch_lens.patching.choosing import as_list, given_saes, require_own_saes, saes_in, units_of
 from lch_lens.patching.edge_graph import on_paths
 from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.units import UnitSet
@@ -82,10 +82,7 @@ class Circuit:
         made = getattr(table, "attrs", {}).get("circuit", {})
         saes, baseline = saes_in(units), baseline or made.get("baseline")
         if saes:
-            units = [
-                *(own for own in (units if isinstance(units, list | tuple) else []) if isinstance(own, str)),
-                *CODED,
-            ]
+            units = [*(own for own in as_list(units) if isinstance(own, str)), *CODED]
         units = units or made.get("units")
         known = Provenance(prepend_bos=made.get("prepend_bos"), had_bos=made.get("had_bos"), saes=saes)
         self._assemble(table, known, units, baseline, made.get("layers") if layers is None else layers)

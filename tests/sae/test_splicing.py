@@ -120,6 +120,12 @@ def test_a_circuit_of_latents_is_found_measured_saved_and_explained(tmp_path):
         circuits.Circuit.load(tmp_path / "c", saes="a folder")
 
 
+@pytest.mark.parametrize("several", [list, tuple, set])
+def test_named_kinds_stay_beside_an_sae(several):
+    units = several(["heads", random_sae("topk", "hook_mlp_out", 0)])
+    assert circuits.Circuit([("latents", 0, 1)], units).units == ["heads", "latents", "error"]
+
+
 def test_a_table_of_latents_goes_only_with_their_own_saes():
     saes = [random_sae("topk", "hook_mlp_out", layer, seed=layer) for layer in (0, 2)]
     table = circuits.effects(model_of(), TASK, units=saes, method="gradient").top(1000).query("layer == 0")
