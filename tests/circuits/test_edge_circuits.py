@@ -57,6 +57,12 @@ def test_any_ranking_gives_a_circuit_of_its_size_in_which_nothing_dangles():
             assert set(chosen) == set(top)
 
 
+def test_a_vision_transformers_circuit_is_whole_paths_of_its_edges():
+    task = circuits.Task(*zoo.noise(2, 2, 3, 8, 8), 0, 1)
+    found = pairs_in(circuits.find(model_of("lens", "vit"), task, 10, "edges", held_out=0).to_frame())
+    assert (len(set(found) & set(edges_of("vit"))), dangling(found)) == (10, [])
+
+
 @pytest.mark.parametrize(("goal", "baseline"), [("both", None), ("keep", "mean"), ("remove", "zero")])
 def test_a_found_circuit(goal, baseline, tmp_path):
     circuit = circuits.find(model_of(), TASK, 12, "edges", baseline, goal=goal, held_out=0)
