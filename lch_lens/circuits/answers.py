@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from lch_lens.calls import warn
+from lch_lens.data.answers import PARTS
 from lch_lens.data.batches import Preprocessor
 from lch_lens.errors import CentroidError
 from lch_lens.logit_readout import logit_number
 
 Answer = str | int | frozenset[str | int] | tuple[str | int, ...]
-_LETTER = "A-Za-zÀ-ÖØ-öø-ӿ"
-"""Of the scripts that put spaces between words."""
-_JOINS = re.compile(rf"[{_LETTER}.,:;?!)][{_LETTER}(\[]|[{_LETTER}?!)]\d|\d[{_LETTER}(\[]")
 
 
 class Branch(NamedTuple):
@@ -47,6 +43,8 @@ def answers_of(name: str, given: Any, count: int, separator: str) -> Sequence[An
 
 def _answer(name: str, given: Any, separator: str) -> Answer:
     given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, Mapping) and given.keys() == {PARTS} and not isinstance(given[PARTS], str):
+        given = tuple(given[PARTS])
     if isinstance(given, set | frozenset | list | tuple | range) and given:
         is_continuation = isinstance(given, tuple)
         parts: Any = [_answer(name, part, "" if is_continuation and i else separator) for i, part in enumerate(given)]
@@ -59,16 +57,39 @@ def _answer(name: str, given: Any, separator: str) -> Answer:
     raise CentroidError(f"{name}= takes a token, its number, a class, a set of tokens or a text, not {given!r:.200}.")
 
 
-def warn_if_right_and_wrong(toward: Any) -> None:
-    """Point out answers without `versus` that come in twos, as TransformerLens's demos give right and wrong ones."""
-    if isinstance(toward, list | tuple) and all(isinstance(each, list | tuple) and len(each) == 2 for each in toward):
-        meaning = (
-            "one answer of two parts in a row" if isinstance(toward[0], tuple) else "two answers that are both right"
-        )
-        warn(
-            f"In toward=, {toward[0]!r} is taken as {meaning}. If they are a right and a wrong answer, write "
-            "`toward, versus = zip(*answers)` and pass both. Otherwise, write it as one text or as a set."
-        )
+def refuse_right_and_wrong(toward: Any) -> None:
+    """Refuse answers that all come in twos, as TransformerLens's demos give a right and a wrong one."""
+    answers = toward.tolist() if hasattr(toward, "tolist") else toward
+    if not (isinstance(answers, list | tuple) and answers):
+        return
+    if not all(isinstance(each, list | tuple | np.ndarray | Tensor) and np.shape(each) == (2,) for each in answers):
+        return
+    first, second = answers[0]
+    are_texts = isinstance(first, str) and isinstance(second, str)
+    in_a_row = first + second if are_texts else {PARTS: [first, second]}
+    raise CentroidError(
+        f"In toward=, {answers[0]!r} could be a right and a wrong answer, or one answer. For the first, write "
+        f"`toward, versus = zip(*answers)` and pass both toward= and versus=. For one answer, write {in_a_row!r} if "
+        f"its parts come in a row, or the set {{{first!r}, {second!r}}} if either is right."
+    )
+
+
+def first_parts(answer: Answer | None) -> list[str | int]:
+    """Return what comes straight after the prompt, in each way of giving an answer."""
+    if answer is None:
+        return []
+    if isinstance(answer, frozenset):
+        return list(answer)
+    return [answer[0] if isinstance(answer, tuple) else answer]
+
+
+def with_first_parts(answer: Answer, changes: Mapping[Any, str]) -> Answer:
+    """Return an answer with some of its `first_parts` replaced."""
+    if isinstance(answer, frozenset):
+        return frozenset(changes.get(member, member) for member in answer)
+    if isinstance(answer, tuple):
+        return (changes.get(answer[0], answer[0]), *answer[1:])
+    return changes.get(answer, answer)
 
 
 def branches_of(answer: Answer, option: str, preprocessor: Preprocessor, known: dict[Any, Any]) -> tuple[Branch, ...]:
@@ -84,40 +105,10 @@ def branches_of(answer: Answer, option: str, preprocessor: Preprocessor, known: 
             known[part] = tuple(ids)
         return known[part]
 
-    members, lasts = set(map(tokens, answer if isinstance(answer, frozenset) else [answer])), dict[Any, list[int]]()
+    members = set(map(tokens, answer if isinstance(answer, frozenset) else [answer]))
+    lasts_by_tail: dict[tuple[int, ...], list[int]] = {}
     for member in sorted(members):
         # " New York" adds no probability to a set that has " New".
         if members.isdisjoint(member[:length] for length in range(len(member))):
-            lasts.setdefault(member[:-1], []).append(member[-1])
-    return tuple(Branch(tail, tuple(own)) for tail, own in lasts.items())
-
-
-def warn_of_spaces(seams: Iterable[tuple[str, str, Answer | None]]) -> None:
-    """Point out, once for each kind, answers that don't follow their prompts as words do.
-
-    Args:
-        seams: Each prompt's name and text, with one of its answers.
-    """
-    found: dict[str, dict[str, tuple[str, str]]] = {}
-    for name, prompt, answer in seams:
-        texts = (
-            sorted(answer, key=str)
-            if isinstance(answer, frozenset)
-            else [answer[0] if isinstance(answer, tuple) else answer]
-        )
-        for text in (text for text in texts if isinstance(text, str)):
-            faults: Mapping[str, Any] = {
-                "The prompt ends with a space, which tokenizers take as part of the next word. Move it to the start "
-                "of the answer": prompt.endswith(" ") and re.match(rf" |[{_LETTER}]", text),
-                "The answer starts with several spaces, as after a space that follows a CSV's commas. Unless they are "
-                "meant, leave one": text.startswith("  ") and text.strip(),
-                "The answer joins the prompt's last word. If it is a word of its own, start it with a space, or pass "
-                'separator=" " (--separator)': _JOINS.fullmatch(prompt[-1:] + text[0]),
-            }
-            for fault in filter(faults.get, faults):
-                found.setdefault(fault, {}).setdefault(name, (prompt, text))
-    for fault, where in found.items():
-        name, (prompt, text) = next(iter(where.items()))
-        warn(
-            f"{prompt[-30:] + text!r} is scored in {name}{f', and {len(where) - 1} more' * (len(where) > 1)}. {fault}."
-        )
+            lasts_by_tail.setdefault(member[:-1], []).append(member[-1])
+    return tuple(Branch(tail, tuple(lasts)) for tail, lasts in lasts_by_tail.items())

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -42,10 +42,7 @@ class TaskMetric:
             return self.metric(logits[:, 0], [pair.case.index for pair in self.pairs])
         if (most := max(self._tokens)) >= logits.shape[-1]:
             raise CentroidError(f"This model has {logits.shape[-1]} logits, so there is none numbered {most}.")
-        if self._are_logits:
-            centres = logits.mean(-1)
-        else:
-            centres = logits.logsumexp(-1).where(self._are_probabilities.to(logits.device), logits.mean(-1))
+        centres = logits.mean(-1) if self._are_logits else logits.logsumexp(-1)
 
         def logs(rows: Tensor, steps: Tensor, tokens: Tensor, padding: float) -> Tensor:
             return (logits[rows, steps, tokens] - centres[rows, steps]).where(tokens >= 0, padding)
@@ -60,12 +57,8 @@ class TaskMetric:
 
     @cached_property
     def _are_logits(self) -> bool:
-        return self.metric == "logit_diff" and not any(any(pair.tails) for pair in self.pairs)
-
-    @cached_property
-    def _are_probabilities(self) -> Bool[Tensor, "row 1"]:
-        own = [self.metric == "prob_diff" or any(pair.tails) for pair in self.pairs for _ in range(self._rows_each)]
-        return torch.tensor(own, device=self._device)[:, None]
+        needs_probabilities = any(pair.as_log_probability or any(pair.tails) for pair in self.pairs)
+        return self.metric == "logit_diff" and not needs_probabilities
 
     @cached_property
     def _tokens(self) -> list[int]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,13 +12,13 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lch_lens.calls import warn
-from lch_lens.circuits.answers import Branch, branches_of, warn_of_spaces
+from lch_lens.circuits.answers import Answer, Branch, branches_of
 from lch_lens.circuits.padding import without_padding
+from lch_lens.circuits.spacing import Spaced, Spacing
 from lch_lens.circuits.task import Case, Task
 from lch_lens.data.batches import Preprocessor
 from lch_lens.data.example import Example, digest
 from lch_lens.errors import CentroidError, DataError
-from lch_lens.models.tokens import Chat
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Pair:
     counterfactual: Example | None
     answers: tuple[tuple[Branch, ...], ...]
     """None, `toward`, or `toward` and `versus`."""
+    as_log_probability: bool = False
+    """Whether an answer of one token counts as its log-probability too, because others in the task have several."""
 
     @property
     def tokens(self) -> Int[Tensor, " pos"] | None:
@@ -87,24 +90,60 @@ def _key(example: Example) -> int:
     return int(digest([Example(example.value, "")])[:15], 16)
 
 
-def prepare(task: Task, preprocessor: Preprocessor, *, paired: bool) -> tuple[list[Pair], int]:
-    """Return the task's pairs, and how many were skipped. Unless `paired`, the counterfactuals are left out."""
-    anatomy, pairs, unequal, known = preprocessor.anatomy, list[Pair](), list[Pair](), dict[Any, Any]()
-    branches = cache(lambda option, answer: branches_of(answer, option, preprocessor, known))
-    options = ("toward", "versus") if task.metric in ("logit_diff", "prob_diff") else ()
+class _Tokeniser:
+    """Turns a task's examples into pairs."""
 
-    def tokenised(example: Example) -> Example:
-        if isinstance(example.value, str):
-            return replace(example, value=preprocessor.tensor(example))
-        return example if example.tokens is None else replace(example, value=example.tokens.cpu().long())
+    def __init__(self, task: Task, preprocessor: Preprocessor) -> None:
+        anatomy = preprocessor.anatomy
+        self._preprocessor = preprocessor
+        self._reads_answers = task.metric in ("logit_diff", "prob_diff")
+        self._continues_text = anatomy.is_causal and not (anatomy.classes or anatomy.is_encoder_decoder)
+        self._spacing = Spacing(preprocessor, as_written=task._as_written)
+        self._known_parts: dict[Any, Any] = {}
+        self._known_answers: dict[Answer, tuple[Branch, ...]] = {}
 
-    for place, case in enumerate(without_padding(task, preprocessor)):
-        answers = tuple(branches(name, own) for name in options if (own := getattr(case, name)) is not None)
+    def pair(self, place: int, case: Case, *, paired: bool) -> Pair:
+        """Return one example in tokens."""
+        spaced = self._spaced(case)
+        answers = self._answers(spaced.case)
         if len(answers) == 2 and answers[0] == answers[1]:
             raise DataError(f"The right and the wrong answer of {case.prompt.name} are the same. Correct one.")
-        other = tokenised(case.counterfactual) if paired and case.counterfactual else None
-        pair = Pair(place, case, tokenised(case.prompt), other, answers)
-        if any(pair.tails) and not (pair.length and anatomy.is_causal):
+        prompt = self._half(spaced.case.prompt, spaced)
+        other = spaced.case.counterfactual
+        return Pair(place, case, prompt, self._half(other, spaced) if paired and other else None, answers)
+
+    def has_long_answer(self, case: Case) -> bool:
+        """Return whether an answer has several tokens. One that can't be read is refused only where it is used."""
+        with suppress(CentroidError):
+            return any(branch.tail for answer in self._answers(self._spaced(case).case) for branch in answer)
+        return False
+
+    def _spaced(self, case: Case) -> Spaced:
+        if not self._reads_answers:
+            case = replace(case, toward=None, versus=None)
+        return self._spacing.spaced(case) if self._continues_text else Spaced(case)
+
+    def _answers(self, case: Case) -> tuple[tuple[Branch, ...], ...]:
+        given = {"toward": case.toward, "versus": case.versus}
+        for option, answer in given.items():
+            if answer is not None and answer not in self._known_answers:
+                self._known_answers[answer] = branches_of(answer, option, self._preprocessor, self._known_parts)
+        return tuple(self._known_answers[answer] for answer in given.values() if answer is not None)
+
+    def _half(self, half: Example, spaced: Spaced) -> Example:
+        if isinstance(half.value, str):
+            return self._spacing.tokenised(half, adds_space=spaced.adds_space)
+        return half if half.tokens is None else replace(half, value=half.tokens.cpu().long())
+
+
+def prepare(task: Task, preprocessor: Preprocessor, *, paired: bool) -> tuple[list[Pair], int]:
+    """Return the task's pairs, and how many were skipped. Unless `paired`, the counterfactuals are left out."""
+    tokeniser = _Tokeniser(task, preprocessor)
+    pairs: list[Pair] = []
+    unequal: list[Pair] = []
+    for place, case in enumerate(without_padding(task, preprocessor)):
+        pair = tokeniser.pair(place, case, paired=paired)
+        if any(pair.tails) and not (pair.length and preprocessor.anatomy.is_causal):
             raise CentroidError("An answer of several tokens needs a decoder-only model. Give its first token.")
         is_aligned = not pair.surplus or (task.align and pair.length and pair.counterfactual_tokens is not None)
         if not (is_aligned or task.skip_unequal):
@@ -114,20 +153,13 @@ def prepare(task: Task, preprocessor: Preprocessor, *, paired: bool) -> tuple[li
         raise _unequal(unequal[0], preprocessor)
     if unequal:
         warn(f"{len(unequal)} of {len(task)} pairs are skipped, as their halves differ in length.")
-    if not (anatomy.classes or anatomy.is_encoder_decoder):
-        warn_of_spaces(
-            (half.name, half.value.prefill if isinstance(half.value, Chat) else half.value, getattr(pair.case, name))
-            for pair in pairs
-            for half in (pair.case.prompt, pair.counterfactual and pair.case.counterfactual)
-            if half and isinstance(half.value, str)
-            for name in options
-        )
-    longer = [pair for pair in pairs if any(pair.tails)]
-    if task.metric == "logit_diff" and len(pairs[0].answers) == 1 and 0 < len(longer) < len(pairs):
-        warn(
-            f"The answer of {longer[0].prompt.name} has several tokens, so it counts as a log-probability, and those "
-            'of one token count as logits. For one scale, give versus=, or metric="prob_diff".'
-        )
+    # A difference of two logits is one of log-probabilities already. A lone answer takes the whole task's scale, so
+    # that the figures of its parts can be compared.
+    if task.metric == "logit_diff" and len(pairs[0].answers) == 1:
+        used = {pair.case.index for pair in pairs}
+        others = (case for case in task._whole if case.index not in used)
+        if any(any(pair.tails) for pair in pairs) or any(map(tokeniser.has_long_answer, others)):
+            pairs = [replace(pair, as_log_probability=True) for pair in pairs]
     return pairs, len(unequal)
 
 
@@ -138,5 +170,5 @@ def _unequal(pair: Pair, preprocessor: Preprocessor) -> DataError:
         f"The halves of {pair.prompt.name} differ in length, so their positions don't correspond:\n"
         + "".join(f"    {len(half)} tokens: {half}\n" for half in halves)
         + "Reword one, or leave such pairs out with skip_unequal=True (--skip-unequal)."
-        + ' To line their endings up, give the task align="end" (--align).' * can_align
+        + (' To line their endings up, give the task align="end" (--align).' if can_align else "")
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import json
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,9 +19,10 @@ from PIL import Image
 from torch import Tensor
 
 from lch_lens.calls import public
-from lch_lens.circuits.answers import Answer, answers_of, warn_if_right_and_wrong
-from lch_lens.circuits.task_tables import read_task
-from lch_lens.data.example import Example
+from lch_lens.circuits.answers import Answer, answers_of, refuse_right_and_wrong
+from lch_lens.circuits.task_tables import AS_WRITTEN, UNPADDED, read_task
+from lch_lens.data.answers import answer_cells
+from lch_lens.data.example import Example, Unpadded
 from lch_lens.data.records import as_value
 from lch_lens.engine.layout import plain
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
@@ -28,10 +30,6 @@ from lch_lens.models.tokens import Chat
 
 Metric = Literal["logit_diff", "prob_diff", "kl"] | Callable[..., Tensor] | None
 EXAMPLE_PAIRS = 288
-
-
-class Unpadded(Example):
-    """Tokens that a mask has said are all real."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,7 @@ class Task:
         counterfactuals: For each prompt, one of the same length in which the behaviour is absent or reversed.
         toward: The right answer, or a list with one for each prompt. An answer is a token, its number, a class, a `set`
             of answers, or a text of several tokens. Within the list, a list is a set and a tuple is a continuation.
+            Without `versus`, answers that all come in twos are refused, since they could be right and wrong ones.
         versus: The wrong answer, likewise.
         metric: Left out, or "logit_diff": the logit of `toward` less that of `versus`, or else less the mean logit. A
             set's logit is its log-sum-exp, and a continuation's is its log-probability. "prob_diff": the same in
@@ -63,7 +62,9 @@ class Task:
             second argument, that is the examples' indices in this task.
         skip_unequal: Leave out, and count, pairs whose halves differ in length. Otherwise they are refused.
         align: "end" takes such pairs, and lines up their shared beginning and their endings.
-        separator: What is put before each answer that is a text and doesn't start with it, such as " ".
+        separator: What is put before each answer that is a text and doesn't start with it, such as " ". With "",
+            answers are joined to their prompts as they are written. Left out: a word gets a space before it, and an
+            answer that might continue the prompt's last word is refused.
 
     A task has a length, and `task[:64]`, `task[[0, 5]]` or `task[mask]` is a part of it.
 
@@ -81,7 +82,7 @@ class Task:
         *,
         skip_unequal: bool = False,
         align: Literal["end"] | None = None,
-        separator: str = "",
+        separator: str | None = None,
     ) -> None:
         check_choice("align", align, (None, "end"))
         if not callable(metric):
@@ -92,15 +93,19 @@ class Task:
         others = [None] * len(examples) if counterfactuals is None else _examples(counterfactuals, "counterfactual")
         if len(others) != len(examples):
             raise DataError(f"There are {len(others)} counterfactuals for {len(examples)} prompts. Give one for each.")
-        answers = [answers_of(*each, len(examples), separator) for each in (("toward", toward), ("versus", versus))]
+        right = answers_of("toward", toward, len(examples), separator or "")
         if versus is None:
-            warn_if_right_and_wrong(toward)
-        self._cases = [Case(index, *parts) for index, parts in enumerate(zip(examples, others, *answers, strict=True))]
-        self.metric, self.skip_unequal, self.align = metric or "logit_diff", skip_unequal, align
+            refuse_right_and_wrong(toward)
+        wrong = answers_of("versus", versus, len(examples), separator or "")
+        rows = zip(examples, others, right, wrong, strict=True)
+        self._cases = [Case(index, *parts) for index, parts in enumerate(rows)]
+        self.metric = metric or "logit_diff"
+        self.skip_unequal = skip_unequal
+        self.align = align
+        self._as_written = separator == ""
         # A part of the task keeps these, so that it reads its examples as the whole does.
-        rows = [each.tokens for each in (*examples, *others) if type(each) is Example and each.tokens is not None]
-        self._n_examples, self._first_tokens = len(examples), {int(row[0]) for row in rows if len(row)}
-        self._is_ragged = len({len(each.tokens) for each in examples if each.tokens is not None}) > 1
+        self._whole = self._cases
+        self._n_examples = len(examples)
 
     @classmethod
     def load(
@@ -117,6 +122,7 @@ class Task:
         align: Literal["end"] | None = None,
         separator: str | None = None,
         encoding: str | None = None,
+        verbatim: bool = False,
     ) -> Task:
         """Read a task from a table with a row for each prompt.
 
@@ -125,16 +131,18 @@ class Task:
                 names an image beside the file is that image.
             prompts: The column of the prompts, or a part of a nested one, as "a.b". Left out, like the next three: the
                 one with a usual name.
-            counterfactuals: The column of the counterfactuals, if there is one.
+            counterfactuals: The column of the counterfactuals, if there is one. "" says that there is none.
             toward: The column of the right answers.
-            versus: The column of the wrong answers, if there is one.
+            versus: The column of the wrong answers, likewise.
             metric: As for `Task`.
             numbers: What answers in digits are: "tokens" or classes by number; "text"; or "years", for greater-than,
                 where any later two digits are right and the others wrong. Left out: whichever the file makes plain.
             skip_unequal: As for `Task`.
             align: As for `Task`.
-            separator: As for `Task`. Left out: a space for the published sets that need one.
+            separator: As for `Task`. The published sets that need a space get one.
             encoding: The file's, such as "cp1252". Left out: UTF-8.
+            verbatim: Take every text just as it is. Otherwise one that could mean something else is refused, such as a
+                list that was written out as text, or a no-break space.
 
         Returns:
             The task. Its messages name the file's lines.
@@ -144,7 +152,7 @@ class Task:
         """
         named = {"prompts": prompts, "counterfactuals": counterfactuals, "toward": toward, "versus": versus}
         needs_answers = not (callable(metric) or metric == "kl")
-        columns = read_task(path, named, numbers, encoding, needs_answers=needs_answers)
+        columns = read_task(path, named, numbers, encoding, needs_answers=needs_answers, verbatim=verbatim)
         columns |= {} if separator is None else {"separator": separator}
         return cls(**columns, metric=metric, skip_unequal=skip_unequal, align=align)
 
@@ -194,13 +202,33 @@ class Task:
         return f"Task of {len(self):,} {'prompts' if self._cases[0].counterfactual is None else 'pairs'}"
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each example: its prompt, counterfactual, `toward` and `versus`."""
-        rows = [
-            (case.prompt.value, case.counterfactual and case.counterfactual.value, case.toward, case.versus)
-            for case in self._cases
-        ]
-        columns = ["prompt", "counterfactual", "toward", "versus"]
-        return pd.DataFrame(rows, [case.index for case in self._cases], columns)
+        """Return a row for each example: its `prompt`, `counterfactual`, `toward` and `versus`.
+
+        `Task.load` reads the table back, also from JSON or Parquet. Tokens are lists, a chat is its messages, and an
+        answer in parts is `{"parts": [...]}`. A column `as_written` records `separator=""`, and `prompt_unpadded` or
+        `counterfactual_unpadded` that a mask was given. The metric, `align` and `skip_unequal` aren't recorded.
+        """
+        columns = {
+            "prompt": [_cell(case.prompt) for case in self._cases],
+            "counterfactual": [case.counterfactual and _cell(case.counterfactual) for case in self._cases],
+            "toward": answer_cells([case.toward for case in self._cases]),
+            "versus": answer_cells([case.versus for case in self._cases]),
+        }
+        index = [case.index for case in self._cases]
+        table = pd.DataFrame(list(zip(*columns.values(), strict=True)), index, list(columns))
+        if self._as_written:
+            table[AS_WRITTEN] = True
+        for half, column in UNPADDED.items():
+            if isinstance(getattr(self._cases[0], half), Unpadded):
+                table[column] = True
+        return table
+
+
+def _cell(example: Example) -> Any:
+    """Return a prompt in a form that a file can tell from a text."""
+    if isinstance(example.value, Chat):
+        return json.loads(example.value)
+    return example.value if example.tokens is None else example.tokens.tolist()
 
 
 def _examples(given: Any, noun: str) -> list[Example]:

@@ -100,6 +100,15 @@ def add_encoding(add: Any) -> None:
     add("--encoding", help="of a text file, such as cp1252 or utf-16 (default: UTF-8)")
 
 
+def add_separator(add: Any) -> None:
+    """Add --separator."""
+    add(
+        "--separator",
+        metavar="TEXT",
+        help='what to put before each answer, such as " ", or "" for nothing (default: a space before a word)',
+    )
+
+
 def add_prepend_bos(add: Any) -> None:
     """Add --prepend-bos and --no-prepend-bos."""
     add(

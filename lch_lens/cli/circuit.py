@@ -32,13 +32,14 @@ def add_to(commands: Any) -> None:
     )
     add("--versus", help="the wrong answer, likewise")
     add("--prompts", metavar="COLUMN", help="a table's column of prompts")
-    add("--counterfactuals", metavar="COLUMN", help="and of their counterfactuals")
+    add("--counterfactuals", metavar="COLUMN", help='and of their counterfactuals, or "" for none')
     add("--numbers", choices=["tokens", "text", "years"], help="what a table's answers in digits are")
     add("--metric", choices=["logit_diff", "prob_diff", "kl"], default="logit_diff")
     add("--limit", type=count, default=128, metavar="N", help="take only the task's first N pairs (default: 128)")
     add("--skip-unequal", action="store_true", help="leave out pairs whose halves differ in length")
     add("--align", choices=["end"], help="take such pairs, and line up their endings")
-    add("--separator", metavar="TEXT", help='what to put before each answer, such as " "')
+    add("--verbatim", action="store_true", help="take a table's texts as they are, even those that look like lists")
+    arguments.add_separator(add)
     arguments.add_encoding(add)
     arguments.add_prepend_bos(add)
     add = parser.add_argument_group("the circuit").add_argument
@@ -97,11 +98,11 @@ def _task(args: argparse.Namespace) -> tuple[Task, str]:
     if len(is_table) > 2 - any(is_table):
         raise CentroidError("Give one table, or one prompt and its counterfactual. Put quotes around each prompt.")
     if any(is_table):
-        whole = Task.load(
-            args.input[0],
-            **pick(args, "prompts counterfactuals toward versus metric numbers skip_unequal align separator encoding"),
-        )
-        rest = f": its first {args.limit} of {len(whole):,} rows (--limit takes more)" * (len(whole) > args.limit)
+        columns = pick(args, "prompts counterfactuals toward versus")
+        reading = pick(args, "numbers separator encoding verbatim")
+        whole = Task.load(args.input[0], **columns, **reading, **pick(args, "metric skip_unequal align"))
+        is_cut = len(whole) > args.limit
+        rest = f": its first {args.limit} of {len(whole):,} rows (--limit takes more)" if is_cut else ""
         return whole[: args.limit], args.input[0] + rest
     if args.prompts or args.counterfactuals or args.numbers:
         raise CentroidError("--prompts, --counterfactuals and --numbers go with a table.")
@@ -116,7 +117,7 @@ def _task(args: argparse.Namespace) -> tuple[Task, str]:
             f"{args.input[0]!r} is no file, so it is taken as a prompt. Give the right answer, as in "
             '--toward " Mary" --versus " John"; or --metric kl.'
         )
-    return Task(*args.input, **pick(args, "toward versus metric align"), separator=args.separator or ""), "one example"
+    return Task(*args.input, **pick(args, "toward versus metric align separator")), "one example"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -190,8 +191,12 @@ def _first_example(task: Task, model: Any) -> str:
             return repr(vocabulary_texts(model.tokenizer, [answer])[0])
         return f"any of {len(answer)} answers" if isinstance(answer, frozenset) else repr(answer)
 
-    prompt, other, *answers = task[0].to_frame().to_numpy().tolist()[0]
-    text = " -> ".join(
-        filter(None, [repr(str(prompt)), ", not ".join(spelt(each) for each in answers if each is not None)])
-    )
-    return text + ("" if other is None else f", against {str(other)!r}")
+    case = task._cases[0]
+    text = repr(str(case.prompt.value))
+    if case.toward is not None:
+        text += f" -> {spelt(case.toward)}"
+    if case.versus is not None:
+        text += f", not {spelt(case.versus)}"
+    if case.counterfactual is not None:
+        text += f", against {str(case.counterfactual.value)!r}"
+    return text

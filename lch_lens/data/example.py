@@ -39,6 +39,10 @@ class Example:
         return value if isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point() else None
 
 
+class Unpadded(Example):
+    """Tokens that a mask has said are all real."""
+
+
 @dataclass(frozen=True)
 class Source:
     """Examples in a fixed order."""

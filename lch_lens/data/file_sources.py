@@ -51,7 +51,7 @@ def warn_of_strays(root: Path, strays: Sequence[Path], what: str) -> None:
 def file_source(files: Sequence[TextFile], fields: Fields) -> Source:
     """Return the files' examples, in order. Text is read through now, so that a bad line is met before any work."""
     kind = kind_of(files[0].path)
-    is_lines = kind == ".txt" and fields == Fields()
+    is_lines = kind == ".txt" and fields == Fields() and not all(_is_table(file, fields) for file in files)
 
     def read() -> Iterator[Example]:
         first = None
@@ -67,18 +67,29 @@ def file_source(files: Sequence[TextFile], fields: Fields) -> Source:
         if any(other != classes for other in others):
             raise DataError(f"The files beside {files[0].name} number their classes differently. Read them apart.")
         return Source(read, length, lambda: digest(read()), classes)
-    if is_lines and len(cells := (files[0].header(fields.wanted) or (0, "", []))[2]) > 1 and _is_even(files[0], fields):
+    if is_lines and _starts_like_table(files[0], fields):
         warn(
-            f"{files[0].name} is read as one text a line, but looks like a table of {cells}. To read it as one, "
-            "name its column with column= (--column)."
+            f"{files[0].name} is read as one text a line. It starts like a table, but its lines don't all fit the "
+            "header. If it is one, name its column with column= (--column) to find the line that doesn't."
         )
     return Source(read, _count(read()), lambda: digest(read()))
 
 
-def _is_even(file: TextFile, fields: Fields) -> bool:
-    """Return whether the line after what may be a header has its delimiter too."""
-    start, mark, _ = file.header(fields.wanted) or (0, "", [])
-    return mark in next((line for number, line in file.numbered_lines() if number > start and line.strip()), "")
+def _starts_like_table(file: TextFile, fields: Fields) -> bool:
+    """Return whether a file has a header of several columns, whose delimiter is in the next line too."""
+    start, mark, cells = file.header(fields.wanted) or (0, "", [])
+    below = (line for number, line in file.numbered_lines() if number > start and line.strip())
+    return len(cells) > 1 and mark in next(below, "")
+
+
+def _is_table(file: TextFile, fields: Fields) -> bool:
+    """Return whether every line of a .txt file fits its header, as in what a spreadsheet saves as text."""
+    if not _starts_like_table(file, fields):
+        return False
+    try:
+        return sum(1 for _ in file.rows(fields.wanted)) > 0
+    except DataError:
+        return False
 
 
 def _lines(file: TextFile) -> Iterator[Example]:
@@ -114,7 +125,9 @@ def _typed(label: str | None) -> Any:
 
 def _count(examples: Iterable[Example]) -> int:
     """Count the examples. Speak up about labels that are meant as numbers, since one name makes names of them all."""
-    count, n_numbers = 0, 0
+    count = 0
+    n_numbers = 0
+    has_fractions = False
     firsts: dict[str, Example] = {}
     for count, example in enumerate(examples, start=1):  # noqa: B007
         if isinstance(label := example.label, str):
@@ -122,14 +135,22 @@ def _count(examples: Iterable[Example]) -> int:
             firsts.setdefault(kind, example)
         else:
             n_numbers += label is not None
+            has_fractions |= isinstance(label, float) and not label.is_integer()
     if n_numbers and "missing" in firsts and "name" not in firsts:
         raise DataError(
             f"The label of {firsts['missing'].name} is missing: it is {firsts['missing'].label!r}, among numbers. "
             "Fill it in, or remove the row."
         )
-    if (odd := firsts.get("name") or firsts.get("comma")) and (2 * n_numbers >= count or "name" not in firsts):
-        warn(
-            f"The label of {odd.name} is {odd.label!r}, which isn't a number, so all labels are taken as names "
-            "and numbered afresh. If they are meant as numbers, correct it; a decimal takes a point."
+    odd = firsts.get("name") or firsts.get("comma")
+    if odd is None or ("name" in firsts and 2 * n_numbers < count):
+        return count
+    if has_fractions or "name" not in firsts:
+        raise DataError(
+            f"The label of {odd.name} is {odd.label!r}, which isn't a number, though the labels look like "
+            "measurements. Correct it; a decimal takes a point. If they are classes, give each a name with a letter."
         )
+    warn(
+        f"The label of {odd.name} is {odd.label!r}, which isn't a number, so all labels are taken as the names of "
+        "classes. If it is a slip, correct it."
+    )
     return count

@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from lch_lens.data.example import Example, Value
+from lch_lens.data.text_files import plain_name
 from lch_lens.errors import DataError
 from lch_lens.models.tokens import Chat
 
@@ -60,10 +61,9 @@ def only_column(
     names: list[str], given: str | None, usual: Iterable[str], where: str, role: str, option: str
 ) -> str | None:
     """Return the column that was named, or else the one with a usual name, as the table spells it."""
-    wanted = list(usual) if given is None else [given.strip().casefold()]
-    found = [name for name in names if given in (name, str(name).rstrip(" "))] or [
-        n for n in names if str(n).strip().casefold() in wanted
-    ]
+    wanted = set(map(plain_name, usual if given is None else [given]))
+    exact = [name for name in names if given in (name, str(name).rstrip(" "))]
+    found = exact or [name for name in names if plain_name(name) in wanted]
     if len(found) > 1:
         raise DataError(f"The {role} column of {where} is ambiguous: it may be {found}. Choose one with {option}.")
     if given is not None and not found:

@@ -7,11 +7,14 @@ import codecs
 import io
 import json
 import lzma
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from lch_lens.data.delimited import parsed_table
 from lch_lens.errors import DataError
@@ -32,6 +35,11 @@ def kind_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
 
 
+def plain_name(column: object) -> str:
+    """Return what "Wrong Answer", "wrongAnswer" and "wrong_answer" have in common, as names of a column."""
+    return re.sub(r"[\s_-]", "", str(column)).casefold()
+
+
 @dataclass(frozen=True)
 class TextFile:
     """One file, and how to read it."""
@@ -46,14 +54,14 @@ class TextFile:
         except LookupError:
             raise DataError(f'There is no encoding {self.encoding!r}. Give one such as "cp1252" or "utf-16".') from None
 
-    def numbered_lines(self, longest: int = LONGEST_LINE) -> Iterator[tuple[int, str]]:
-        """Yield every line, with "\\n" for any kind of line break."""
+    def numbered_lines(self, longest: int = LONGEST_LINE, *, as_saved: bool = False) -> Iterator[tuple[int, str]]:
+        """Yield every line, with "\\n" for any kind of line break unless they are wanted `as_saved`."""
         import pyarrow
 
         remedy = 'Name its encoding with encoding= (--encoding), such as "cp1252" or "utf-16", or save it as UTF-8.'
         raw = lzma.open(self.path) if self.path.suffix.lower() == ".xz" else pyarrow.input_stream(self.path)  # noqa: SIM115
         try:
-            with io.TextIOWrapper(raw, self.encoding or "utf-8") as file:
+            with io.TextIOWrapper(raw, self.encoding or "utf-8", newline="" if as_saved else None) as file:
                 for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), start=1):
                     if len(line) > longest:
                         raise DataError(f"Line {number} of {self.name} has over {longest:,} characters. Split it.")
@@ -124,9 +132,10 @@ class TextFile:
         head = [line.rstrip("\n") for _, line in islice(self.numbered_lines(), _TITLE_LINES)]
         marks = ",;\t|" if kind_of(self.path) == ".csv" else "\t,;|"
         tables = {mark: [[cell.strip(' "') for cell in line.split(mark)] for line in head] for mark in marks}
+        names = set(map(plain_name, wanted))
 
         def names_one(cells: list[str]) -> bool:
-            return any(cell.casefold() in wanted for cell in cells)
+            return any(plain_name(cell) in names and "\t" not in cell for cell in cells)
 
         for place in range(len(head)):
             for mark, table in tables.items():
@@ -161,18 +170,38 @@ class TextFile:
 
 
 def _listed(value: Any, wanted: Sequence[str]) -> list[Any]:
-    """Return the rows in a file's one value. An object is itself a row, unless it is pandas' or only wraps a list."""
+    """Return the rows in a file's one value. An object is itself a row, unless it holds a table."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else [value]
-    if value and all(isinstance(own, dict) and all(map(str.isdecimal, own)) for own in value.values()):
-        indices = dict.fromkeys(index for own in value.values() for index in own)
-        return [{name: own.get(index) for name, own in value.items()} for index in indices]
-    lists = {key: own for key, own in value.items() if isinstance(own, list) and own and not Chat.of(own)}
-    tables = {key: own for key, own in lists.items() if all(isinstance(row, dict) for row in own)}
-    is_row = any(key.strip().casefold() in wanted for key in value.keys() - tables.keys())
-    return (
-        [value] if is_row or not ("data" in tables or len(tables) == 1) else tables.get("data", *[*tables.values()][:1])
-    )
+    names = set(map(plain_name, wanted))
+    inputs = [cell for key, cell in value.items() if plain_name(key) in names]
+    if (table := _table_in(value, inputs)) is not None:
+        return table.astype(object).where(table.notna(), None).to_dict("records")
+    lists = {key: cell for key, cell in value.items() if isinstance(cell, list) and cell and not Chat.of(cell)}
+    tables = {key: rows for key, rows in lists.items() if all(isinstance(row, dict) for row in rows)}
+    if any(plain_name(key) in names for key in value.keys() - tables.keys()):
+        return [value]
+    if "data" in tables:
+        return tables["data"]
+    return next(iter(tables.values())) if len(tables) == 1 else [value]
+
+
+def _table_in(value: dict[str, Any], inputs: Sequence[Any]) -> pd.DataFrame | None:
+    """Return the table of an object that has a list for each column, or that pandas' `to_json` wrote."""
+    cells = list(value.values())
+    if cells and all(isinstance(cell, dict) for cell in cells):
+        if all(key.isdecimal() for cell in cells for key in cell):
+            return pd.DataFrame(value, dtype=object)
+        if all(map(str.isdecimal, value)):
+            return pd.DataFrame(cells, dtype=object)
+    if not all(isinstance(cell, list) and cell for cell in cells):
+        return None
+    if {"columns", "data"} <= value.keys() <= {"columns", "index", "data"}:
+        fits = all(isinstance(row, list) and len(row) == len(value["columns"]) for row in value["data"])
+        return pd.DataFrame(value["data"], columns=list(map(str, value["columns"])), dtype=object) if fits else None
+    # A list of numbers is one input's tokens, and a list of objects is one chat or a table of its own.
+    has_many_inputs = any(isinstance(cell[0], str | list) for cell in inputs)
+    return pd.DataFrame(value, dtype=object) if has_many_inputs and len(set(map(len, cells))) == 1 else None
 
 
 def _parsed(text: str, name: str) -> Any:

@@ -43,12 +43,15 @@ def test_a_metric_may_close_over_the_answers(part, batch_size):
     assert_close(column(gradients(task[part], batch_size=batch_size)), expected[part].mean(dim=0), torch.float32)
 
 
-def test_a_long_answer_leaves_the_others_scale_alone():
-    task, short, long = Task(ROWS[:2], toward=[5, (6, 7, 8)]), logits(3, 12, 14, 16)[-1], logits(8, 13, 6, 7)[1:]
-    each = [float(short[5] - short.mean()), float(long.log_softmax(-1)[[0, 1, 2], [6, 7, 8]].sum())]
-    with pytest.warns(UserWarning, match="example 1 has several tokens"):
-        assert gradients(task).metric == pytest.approx(np.mean(each), rel=1e-4)
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_one_long_answer_makes_log_probabilities_of_all(batch_size):
+    task = Task(ROWS[:2], toward=[5, (6, 7, 8)])
+    short = logits(3, 12, 14, 16)[-1]
+    long = logits(8, 13, 6, 7)[1:]
+    each = [float(short.log_softmax(-1)[5]), float(long.log_softmax(-1)[[0, 1, 2], [6, 7, 8]].sum())]
+    assert gradients(task, batch_size=batch_size).metric == pytest.approx(np.mean(each), rel=1e-4)
     assert [gradients(task[i]).metric for i in (0, 1)] == pytest.approx(each, rel=1e-4)
+    assert gradients(Task(ROWS[0], toward=5)).metric == pytest.approx(float(short[5] - short.mean()), rel=1e-4)
 
 
 def test_greater_than_on_a_tokenizer_that_splits_digits():
@@ -80,6 +83,29 @@ def test_padded_tokens_are_read_at_their_last_real_one(host, side, bos):
         assert found.metric == pytest.approx(np.mean([each[i] for i in part]), rel=1e-4)
 
 
+@pytest.mark.filterwarnings("error:Token 0")
+@pytest.mark.parametrize("rows", [[[3, 12, 0]], [[0, 3, 0], [0, 8, 0]], [[3, 12, 14, 0], [8, 0]]])
+def test_an_end_of_text_that_ends_every_row_is_real(rows):
+    each = [float(logits(*row)[-1, 5] - logits(*row)[-1, 6]) for row in rows]
+    found = gradients(Task(list(map(torch.tensor, rows)), toward=5, versus=6))
+    assert found.metric == pytest.approx(np.mean(each), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "counterfactuals"),
+    [
+        ([[3, 12, 0], [8, 0, 0]], None),
+        ([[3, 0, 0], [8, 0, 0]], None),
+        ([[0, 0, 3, 4], [0, 0, 0, 8]], None),
+        ([[3, 12, 0], [8, 13]], None),
+        ([[3, 12, 0]], [[3, 12, 4]]),
+    ],
+)
+def test_an_end_of_text_that_may_be_padding_needs_a_mask(prompts, counterfactuals):
+    with pytest.raises(lch.DataError, match="can't be told.*attention_mask"):
+        gradients(Task(prompts, counterfactuals, toward=5, versus=6))
+
+
 def test_a_mask_is_believed_about_a_final_end_of_text():
     given = {"input_ids": torch.tensor([[3, 12, 0, 0]]), "attention_mask": torch.tensor([[1, 1, 1, 0]])}
     expected = logits(3, 12, 0)[-1]
@@ -104,26 +130,15 @@ def test_a_reply_that_has_begun_is_scored_where_it_stops(start, tokens):
     assert lch.neuron_attribution(model_of("module"), chat, radius=0, processor=own).settings.tokens == tokens
 
 
-@pytest.mark.parametrize(
-    ("last", "answers", "message"),
-    [
-        ("a dog", {"toward": [" sat", "ran"]}, "'a dogran' is scored in example 1.*separator="),
-        ("a dog", {"toward": " sat", "versus": "ran"}, "example 0, and 1 more"),
-        ("a dog", {"toward": [{" sat"}, {" sat", "ran"}]}, "'a dogran'"),
-        ("a dog", {"toward": [" sat", "("]}, r"'a dog\('.*separator="),
-        ("a dog ", {"toward": " sat"}, "example 1. The prompt ends with a space"),
-    ],
-)
-def test_spaces_are_checked_in_every_row_and_answer(last, answers, message):
-    own = zoo.tokenizer([*zoo.VOCAB[:8], "(", *zoo.VOCAB[9:]])
-    with pytest.warns(UserWarning, match=message):
-        gradients(Task(["the cat", last], **answers), "module", processor=own)
-
-
-@pytest.mark.parametrize("kind", [tuple, list])
-def test_answers_in_twos_are_pointed_out(kind):
-    with pytest.warns(UserWarning, match=r"zip\(\*answers\)"):
+@pytest.mark.parametrize("kind", [tuple, list, np.array])
+def test_answers_in_twos_are_refused_with_both_remedies(kind):
+    with pytest.raises(lch.CentroidError, match=r"zip\(\*answers\).*' John Mary'"):
         Task(["a"], toward=[kind([" John", " Mary"])])
+
+
+def test_two_tokens_in_a_row_are_given_as_parts():
+    expected = logits(8, 13, 6)[1:].log_softmax(-1)[[0, 1], [6, 7]].sum()
+    assert gradients(Task(ROWS[1], toward={"parts": [6, 7]})).metric == pytest.approx(float(expected), rel=1e-4)
 
 
 @pytest.mark.parametrize("host", ["module", "lens"])

@@ -35,9 +35,17 @@ def test_the_usual_columns_are_found(tmp_path, name, text, answers):
 
 
 @pytest.mark.parametrize(("column", "role"), [("corrupted_text", "counterfactuals"), ("incorrect_token", "versus")])
-def test_a_likely_column_that_is_left_unused_is_pointed_out(tmp_path, column, role):
-    with pytest.warns(UserWarning, match=f"'{column}'.*--{role}"):
-        loaded(tmp_path, "a.csv", f"clean,answer,{column}\na, b, c\n")
+def test_a_likely_column_is_used_or_declined(tmp_path, column, role):
+    text = f"clean,answer,{column}\n a, b, c\n"
+    with pytest.raises(lch.DataError, match=f"'{column}'.*--{role}"):
+        loaded(tmp_path, "a.csv", text)
+    assert " c" in loaded(tmp_path, "a.csv", text, **{role: column})[0]
+    assert loaded(tmp_path, "a.csv", text, **{role: ""}) == [[" a", None, " b", None]]
+
+
+def test_a_column_that_may_be_counterfactuals_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="If 'source' is that column"):
+        loaded(tmp_path, "a.csv", "clean,answer,source\na, b,c\n")
 
 
 def test_parquet_named_columns_and_images(tmp_path):

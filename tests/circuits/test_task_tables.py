@@ -71,7 +71,7 @@ def test_other_counterfactuals_are_pointed_out_until_one_is_named(tmp_path):
     with pytest.warns(UserWarning, match="taken from 'corrupted'.*corrupted_hard"):
         loaded(tmp_path, "a.csv", text)
     assert loaded(tmp_path, "a.csv", text, counterfactuals="corrupted_hard")[0][1] == "e f"
-    with pytest.warns(UserWarning, match="'flip_counterfactual.prompt' is that column"):
+    with pytest.raises(lch.DataError, match="'flip_counterfactual.prompt', which would be left unused"):
         loaded(tmp_path, "a.jsonl", json.dumps(NESTED))
 
 

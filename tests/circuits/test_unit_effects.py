@@ -199,12 +199,9 @@ def test_halves_of_unequal_length_are_refused_or_counted(tmp_path):
 def test_what_makes_effects_doubtful_is_said():
     prompts, others, toward, versus = examples("gpt2")
     logits = [oracle.model("gpt2")(prompt[None]).logits[0, -1] for prompt in prompts]
-    with_space = zoo.tokenizer(["Ġ" if word == "an" else word for word in zoo.VOCAB])
     for task, options, message in [
         (circuits.Task(prompts, others, [z.argmin() for z in logits], [z.argmax() for z in logits]), {}, "0 of 3"),
         (circuits.Task(prompts, others, toward, versus), {"by_position": True}, "3 to 5 tokens"),
-        (circuits.Task("the cat", "a dog", "mat"), {}, "start it with a space"),
-        (circuits.Task("the cat", "a dog", "  mat"), {"processor": with_space}, "several spaces"),
         (circuits.Task(prompts, prompts, toward, versus), {}, "gap is near zero"),
     ]:
         with pytest.warns(UserWarning, match=message):

@@ -41,6 +41,9 @@ A = [("a", 1)]
         ("scientific.csv", "text,label\na,1E+00\n", A),
         ("array.json", FRAME.to_json(orient="records", indent=1), ROWS),
         ("lines.json", JSONL, ROWS),
+        ("columns.json", json.dumps(FRAME.to_dict("list")), ROWS),
+        ("split.json", FRAME.to_json(orient="split"), ROWS),
+        ("index.json", FRAME.to_json(orient="index"), ROWS),
         ("wrapped.json", FRAME.to_json(orient="table"), ROWS),
         ("indented.json", FRAME.to_json(orient="table", indent=1), ROWS),
         ("object.json", json.dumps({"text": "a", "label": 1}, indent=1), A),
@@ -83,10 +86,21 @@ def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
         lch.open_data(saved(tmp_path, name, content))
 
 
-@pytest.mark.parametrize("content", ["text,label\na,0\nb,about 1\nc,1\n", "text;label\na;0\nb;0,5\nc;1,5\n"])
-def test_a_name_among_numbers_is_pointed_out(tmp_path, content):
+def test_a_name_among_whole_numbers_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="line 3 of a.csv .* isn't a number"):
+        lch.open_data(saved(tmp_path, "a.csv", "text,label\na,0\nb,about 1\nc,1\n"))
+
+
+@pytest.mark.parametrize("content", ["text,label\na,0.5\nb,about 1\nc,1\n", "text;label\na;0\nb;0,5\nc;1,5\n"])
+def test_measurements_are_never_taken_as_classes(tmp_path, content):
+    with pytest.raises(lch.DataError, match="line 3 of a.csv .* isn't a number"):
         lch.open_data(saved(tmp_path, "a.csv", content))
+
+
+def test_a_text_file_is_a_table_if_every_line_fits_its_header(tmp_path):
+    assert read(saved(tmp_path, "a.txt", "text\tlabel\na\t1\n")) == A
+    with pytest.warns(UserWarning, match="starts like a table.*column="):
+        assert len(read(saved(tmp_path, "a.txt", "Text, he said\nYes, I said\nNo\n"))) == 3
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path):
@@ -99,8 +113,6 @@ def test_an_encoding_is_passed_straight_through(tmp_path):
         ("café", 1)
     ]
     path = saved(tmp_path, "a.txt", "text\tlabel\r\ncafé\t1\r\n".encode("utf-16"))
-    with pytest.warns(UserWarning, match="looks like a table.*column="):
-        assert read(path, encoding="utf-16") == [("text\tlabel", None), ("café\t1", None)]
     assert read(path, encoding="utf-16", column="text") == [("café", 1)]
     with pytest.raises(lch.DataError, match="no encoding 'klingon'"):
         read(path, encoding="klingon")
