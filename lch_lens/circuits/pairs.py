@@ -98,7 +98,7 @@ class _Tokeniser:
         self._preprocessor = preprocessor
         self._reads_answers = task.metric in ("logit_diff", "prob_diff")
         self._continues_text = anatomy.is_causal and not (anatomy.classes or anatomy.is_encoder_decoder)
-        self._spacing = Spacing(preprocessor, as_written=task._as_written)
+        self._spacing = Spacing(preprocessor, as_written=task._separator == "")
         self._known_parts: dict[Any, Any] = {}
         self._known_answers: dict[Answer, tuple[Branch, ...]] = {}
 

@@ -26,6 +26,8 @@ Gap = Literal["space", "none", "unclear"]
 _UNSPACED_SCRIPT = re.compile("CJK|IDEOGRAPHIC|HIRAGANA|KATAKANA|HALFWIDTH|FULLWIDTH|THAI|LAO|KHMER|MYANMAR|TIBETAN")
 """How Unicode's names begin, for the letters of scripts that put no spaces between words."""
 _PUNCTUATION = ".,:;?!)"
+_SPACED_SIGNS = (" =", " ==", " ->", " =>", " →", " —", " –")
+"""Those that have a space after them if they have one before."""
 _ENDINGS = {"es", "ed", "en", "er", "ers", "est", "ing", "ly", "ness", "less", "ful", "able", "ish", "self", "selves"}
 """English suffixes. After a rare or made-up word, the tokenizer gives no sign that they belong to it."""
 _CONTEXT = 64
@@ -67,8 +69,9 @@ class Spacing:
         if is_text and words and len(words) == len(parts) and all(map(self._space_stands_alone, words)):
             return Spaced(_without_final_spaces(case), adds_space=True)
         case = _with_spaced_answers(case, words)
-        if not self._as_written and (words or any(map(self._starts_word, parts))):
-            case = _without_final_spaces(case)  # The counterfactual may have one.
+        other = self._text_of(case.counterfactual) if case.counterfactual else ""
+        if other.endswith(" ") and not self._as_written and (words or any(map(self._starts_word, parts))):
+            case = _without_final_spaces(case)
         return Spaced(case)
 
     def tokenised(self, half: Example, *, adds_space: bool) -> Example:
@@ -86,8 +89,9 @@ class Spacing:
             return Spaced(case)
         may_drop = not self._as_written and not prompt[-2].isspace()  # An indentation keeps its width.
         if not parts:
-            # Whatever follows takes the space, unless the tokenizer has one before a number.
-            return Spaced(_without_final_spaces(case), self._space_stands_alone("0")) if may_drop else Spaced(case)
+            # Whatever follows takes the space, unless it may be a number and the tokenizer parts the two.
+            stays = bool(re.search(r"\d", prompt)) and self._space_stands_alone("0")
+            return Spaced(_without_final_spaces(case), adds_space=stays) if may_drop else Spaced(case)
         bare = [part for part in parts if not self._starts_word(part)]
         if not (bare or may_drop):
             return Spaced(case)
@@ -163,6 +167,8 @@ def _gap_by_characters(prompt: str, answer: str) -> Gap:
     first = answer[0]
     if not (_is_letter(first) or first.isdecimal() or first in "(["):
         return "none"
+    if prompt.endswith(_SPACED_SIGNS):
+        return "space"
     if last in _PUNCTUATION:
         return _gap_after_punctuation(prompt, first)
     if last.isdecimal():

@@ -102,7 +102,7 @@ class Task:
         self.metric = metric or "logit_diff"
         self.skip_unequal = skip_unequal
         self.align = align
-        self._as_written = separator == ""
+        self._separator = separator
         # A part of the task keeps these, so that it reads its examples as the whole does.
         self._whole = self._cases
         self._n_examples = len(examples)
@@ -216,7 +216,7 @@ class Task:
         }
         index = [case.index for case in self._cases]
         table = pd.DataFrame(list(zip(*columns.values(), strict=True)), index, list(columns))
-        if self._as_written:
+        if self._separator == "":
             table[AS_WRITTEN] = True
         for half, column in UNPADDED.items():
             if isinstance(getattr(self._cases[0], half), Unpadded):

@@ -9,7 +9,7 @@ from typing import Any
 
 from lch_lens.circuits.task_columns import PROMPT_NAMES, Shape, shape_of
 from lch_lens.data.answers import PARTS, answers_in
-from lch_lens.data.cells import doubtful, refuse_missing, refuse_odd_spaces, refuse_written_out
+from lch_lens.data.cells import doubtful, refuse_missing, refuse_unseen, refuse_written_out
 from lch_lens.data.example import Example, Unpadded
 from lch_lens.data.images import SUFFIXES
 from lch_lens.data.records import as_value
@@ -42,7 +42,7 @@ def read_task(
     task["prompts"] = _prompts(table, shape, shape.prompts, "prompt", verbatim=verbatim)
     if shape.counterfactuals:
         task["counterfactuals"] = _prompts(table, shape, shape.counterfactuals, "counterfactual", verbatim=verbatim)
-        if not (table.is_typed or verbatim):
+        if not verbatim:
             _refuse_one_leading_space(task["prompts"], task["counterfactuals"])
     if years := _later_years(table, shape, numbers):
         return task | years
@@ -107,7 +107,7 @@ def _text_or_image(text: str, name: str, table: Table, *, verbatim: bool) -> str
             raise doubtful(name, text, f"names an image, but there is no file {str(image)!r}", "Correct the path")
     if verbatim:
         return text
-    refuse_odd_spaces(name, text)
+    refuse_unseen(name, text)
     # JSON and Parquet would have a list as a list. A table in memory may have been read from a CSV.
     if not (table.is_typed and table.path) or text.startswith('[{"role"'):
         refuse_written_out(name, text)

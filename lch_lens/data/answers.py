@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lch_lens.data.cells import doubtful, refuse_missing, refuse_odd_spaces, refuse_written_out
+from lch_lens.data.cells import doubtful, refuse_missing, refuse_unseen, refuse_written_out
 from lch_lens.data.text_files import Row
 from lch_lens.errors import DataError
 
@@ -116,7 +116,7 @@ def _refuse_digits(named: Sequence[tuple[Any, str]], *, is_typed: bool) -> None:
 
 def _refuse_doubtful_text(name: str, text: str, *, is_typed: bool) -> None:
     refuse_written_out(name, text)
-    refuse_odd_spaces(name, text)
+    refuse_unseen(name, text)
     if text.strip() and text.endswith((" ", "\t")):
         raise doubtful(name, text, "ends in a space that would be scored too", "Delete the space")
     if not is_typed:

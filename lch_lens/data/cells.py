@@ -40,8 +40,11 @@ def refuse_missing(name: str, text: str) -> None:
         raise doubtful(name, text, "may stand for a missing value", "Fill it in, or remove the row")
 
 
-def refuse_odd_spaces(name: str, text: str) -> None:
-    """Refuse what comes with text that is pasted from a page. It would have other tokens than it seems to."""
+def refuse_unseen(name: str, text: str) -> None:
+    """Refuse a text that would have other tokens than it seems to, as after pasting from a page or a PDF."""
     if odd := _ODD_SPACE.search(text):
         doubt = f"has a {unicodedata.name(odd[0]).lower()} ({odd[0]!a})"
         raise doubtful(name, text, doubt, "Replace that with an ordinary space, or delete it")
+    if len(unicodedata.normalize("NFC", text)) < len(text):
+        doubt = "has accents that are stored apart from their letters"
+        raise doubtful(name, text, doubt, 'Join them with unicodedata.normalize("NFC", text)')

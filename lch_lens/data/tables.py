@@ -19,6 +19,9 @@ from lch_lens.data.records import as_label
 from lch_lens.data.text_files import Row, TextFile, kind_of
 from lch_lens.errors import DataError
 
+_KEPT_SPACE = "\uffff"
+"""Stands for a space while pandas parses. Unicode never assigns it."""
+
 
 @dataclass(frozen=True)
 class Table:
@@ -117,6 +120,8 @@ def _delimited_rows(file: TextFile, wanted: Sequence[str]) -> list[Row]:
 def _parsed(lines: list[str], mark: str, start: int, name: str, *, is_spaced: bool) -> list[tuple[list[str], str]]:
     """Return each row's cells as texts, and how a message refers to it. The first is on line `start`."""
     text = "".join(lines)
+    if is_spaced:  # pandas would skip a second space too, which is the answer's own.
+        text = text.replace(f"{mark}  ", f"{mark} {_KEPT_SPACE}")
     stream = io.StringIO(text, newline="")
     counts = {line.count(mark) for line in lines if line.strip()}
     read = partial(
@@ -142,7 +147,7 @@ def _parsed(lines: list[str], mark: str, start: int, name: str, *, is_spaced: bo
     rows = []
     number = start
     for row in table.itertuples(index=False):
-        cells = [cell for cell in row if isinstance(cell, str)]
+        cells = [cell.replace(_KEPT_SPACE, " ") for cell in row if isinstance(cell, str)]
         rows.append((cells, f"line {number} of {name}"))
         number += 1 + sum(cell.count("\n") for cell in cells)
     return rows

@@ -74,6 +74,7 @@ def tokens_of(answer):
         ("Answer:", "Paris", None, "Answer: Paris"),
         ("Answer:", "7", None, "Answer: 7"),
         ("3 + 4 = ", "7", None, "3 + 4 = 7"),
+        ("3 + 4 =", "7", None, "3 + 4 = 7"),
         ("3, 4,", "7", None, "3, 4, 7"),
         ("3+4=", "7", None, "3+4=7"),
         ("The key is 3.", "7", None, "The key is 3.7"),
@@ -160,10 +161,19 @@ def test_an_indentation_keeps_its_width_before_each_answer():
     assert found == [tokenizer_of("bytes").encode(f"key:\n    {answer}") for answer in ("return", " key")]
 
 
-def test_without_answers_a_final_space_goes_with_whatever_follows():
-    encode = tokenizer_of("bytes").encode
-    assert prepared(Task("The keys ", metric="kl")).tokens.tolist() == encode("The keys")
-    assert prepared(Task("The keys ", metric="kl", separator="")).tokens.tolist() == encode("The keys ")
+@pytest.mark.parametrize(
+    ("kind", "prompt", "separator", "scored"),
+    [
+        ("bytes", "The keys ", None, "The keys"),
+        ("bytes", "The keys ", "", "The keys "),
+        ("bytes", "3 + 4 = ", None, "3 + 4 ="),
+        ("sentencepiece", "The keys ", None, "The keys"),
+        ("sentencepiece", "3 + 4 = ", None, "3 + 4 = "),
+    ],
+)
+def test_without_answers_a_final_space_goes_with_whatever_follows(kind, prompt, separator, scored):
+    pair = prepared(Task(prompt, metric="kl", separator=separator), kind)
+    assert pair.tokens.tolist() == tokenizer_of(kind).encode(scored)
 
 
 def difference():

@@ -29,6 +29,7 @@ BODY = "The bells, ring, rings\nThe bell, rings, ring\n"
         ("a.csv", f"prompt,answer,wrong\n{BODY}".replace(",", ";").replace("\n", ";;\r\n")),
         ("a.csv", "prompt,answer,wrong\n" + BODY.replace("\n", "\nprompt,answer,wrong\n")),
         ("a.csv", 'prompt, answer, wrong\nThe bells, " ring", " rings"\nThe bell, " rings", " ring"\n'),
+        ("a.csv", "prompt, answer, wrong\n" + BODY.replace(",", ", ")),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, text):
@@ -66,6 +67,7 @@ def test_whole_numbers_that_pandas_made_floats_of(tmp_path):
         ("answer", "\u00a0hum", "no-break space"),
         ("prompt", "The\u00a0bell", "no-break space"),
         ("prompt", "The bell\u200b", "zero width space"),
+        ("prompt", "The cafe\u0301", "accents"),
         ("answer", " hum ", "ends in a space"),
         ("answer", "#NAME?", "missing value"),
         ("prompt", "gone.png", "names an image"),
