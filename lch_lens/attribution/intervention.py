@@ -5,22 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lch_lens.attribution.neurons import Neuron, checked_neurons
 from lch_lens.attribution.result import Attribution
 from lch_lens.attribution.sweep_runner import fingerprint, is_per_example
-from lch_lens.calls import public, warn
+from lch_lens.calls import public
 from lch_lens.data.batches import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
+from lch_lens.engine.batch import Batch
 from lch_lens.engine.layout import from_plain, plain
-from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.engine.modes import full_precision
+from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.logit_readout import LogitDifference, LogitReadout, Target
 from lch_lens.models import anatomy_of
 from lch_lens.models.units import Units
@@ -28,8 +31,8 @@ from lch_lens.patching.baselines import zero_baseline
 from lch_lens.patching.batch import PatchBatch
 from lch_lens.patching.choosing import unit_table
 from lch_lens.patching.means import fit_means
-from lch_lens.patching.noise import RoundingNoise
 from lch_lens.patching.patcher import Patcher
+from lch_lens.patching.precision import Figures, Precision, PrecisionName
 from lch_lens.patching.totals import EffectTotals
 
 _VALUES_AT_ONCE = 512
@@ -54,6 +57,7 @@ def intervene(
     processor: Any = None,
     max_tokens: int | None = None,
     progress: bool = True,
+    precision: PrecisionName = "auto",
     **model_kwargs: Any,
 ) -> pd.DataFrame:
     """Ablate neurons one at a time, at the positions that a sweep scored, and report how the output changes.
@@ -68,6 +72,7 @@ def intervene(
             no part of that mean, and is left as it is.
         toward: Measure this logit less that of `versus`, or less the mean logit. Left out: the sweep's aim, or else the
             token or class that the model predicts. A sweep's answers for each prompt serve only its prompts.
+            After a sweep with `readout=`, this or `metric` is needed.
         versus: The token, class or logit number whose logit is subtracted.
         metric: Measure this instead: a function from the logits at each example's last token, `[batch, vocab]`, to one
             number for each example.
@@ -78,11 +83,13 @@ def intervene(
         processor: The tokenizer or image processor, if not the model's own.
         max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
+        precision: For a model in half precision, as in `circuits.effects`.
         **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
         A row for each neuron: its `score`, whether it is a `control`, the measure's mean `before` the ablation, its
-        mean `change`, that change's `stderr` over examples, and the `measure`'s name.
+        mean `change`, that change's `stderr` over examples, and the `measure`'s name. `attrs["computed_in"]` names the
+        dtype that the changes were computed in.
 
     Example:
         >>> sweep = lch.neuron_attribution(model, "The keys", toward=" are", versus=" is")
@@ -114,24 +121,42 @@ def intervene(
     table, alone = pd.DataFrame(everyone, columns=["layer", "neuron"]), Processes()
     ids = units.ids(table.rename(columns={"neuron": "index"}).assign(kind="neurons", position=None))
 
-    baseline, pos = zero_baseline(units), from_plain(result.settings.pos) if result else None
-    if ablation == "mean":
-        data = batches if reference is None else Batches(preprocessor, reference, batch_size)
-        baseline = fit_means(units, data, alone, by_position=False).baseline("mean", units)
-    if baseline.first_position and plain(pos) in (0, [0]):
-        raise CentroidError('This sweep scored the first token, which a mean leaves as it is. Pass ablation="zero".')
-    before, changes, noise = EffectTotals(), EffectTotals(), RoundingNoise(anatomy, alone)
-    with alone.bar(None, "Ablate", shown=progress, delay=2, unit=" passes") as bar, torch.no_grad():
-        for batch in batches:
+    pos = from_plain(result.settings.pos) if result else None
+    if ablation == "mean" and reference is None and batches.once:
+        raise DataError("A mean ablation reads the input twice, and an iterator can't be. Pass a list, or reference=.")
+    later_batches = iter(batches)
+    first_batch = next(later_batches)
+    with (
+        alone.bar(None, "Ablate", shown=progress, delay=2, unit=" passes") as bar,
+        torch.no_grad(),
+        full_precision(),
+        Precision(anatomy, precision, alone, bar).applied(lambda: first_batch) as arithmetic,
+    ):
+        baseline = zero_baseline(units)
+        if ablation == "mean":
+            data = batches if reference is None else Batches(preprocessor, reference, batch_size)
+            baseline = fit_means(units, data, alone, by_position=False).baseline("mean", units)
+        if baseline.first_position and plain(pos) in (0, [0]):
+            raise CentroidError(
+                'This sweep scored the first token, which a mean leaves as it is. Pass ablation="zero".'
+            )
+
+        def patcher_of(batch: Batch) -> Patcher[PatchBatch]:
             measure = partial(_measured, metric or (aim and aim.difference(batch)))
             copies = _VALUES_AT_ONCE // batch.input.numel()
-            patcher = Patcher(units, baseline, PatchBatch(prompts=batch, metric=measure, pos=pos), copies, bar.update)
+            return Patcher(units, baseline, PatchBatch(prompts=batch, metric=measure, pos=pos), copies, bar.update)
+
+        def trial() -> Figures:
+            return Figures.of_effects(_changes(patcher_of(first_batch), ids[: len(chosen)]).mean(dim=0).numpy())
+
+        is_small = batches.length is not None and batches.length <= 2 * len(first_batch)
+        arithmetic.choose(trial, lambda: [patcher_of(first_batch)], is_small=is_small)
+        before = EffectTotals()
+        changes = EffectTotals()
+        for patcher in map(patcher_of, chain([first_batch], later_batches)):
             before.add(patcher.clean_metric[:, None])
-            changes.add(
-                (patcher.metrics(units.mask(one, 1, inside=0) for one in ids.split(1)) - patcher.clean_metric).T
-            )
-            noise.add(patcher)
-    noise.warn_of_effects(changes.mean[: len(chosen)], "changes")
+            changes.add(_changes(patcher, ids))
+        table.attrs["computed_in"] = arithmetic.computed_in
     table.attrs["ablation"] = ablation
     return table.assign(
         score=[float(result[layer][neuron]) if result else math.nan for layer, neuron in everyone],
@@ -143,13 +168,19 @@ def intervene(
     )
 
 
+def _changes(patcher: Patcher[PatchBatch], ids: Int[Tensor, " neuron"]) -> Float[Tensor, "example neuron"]:
+    """Return how the measure changes when each of some neurons is ablated alone."""
+    masks = (patcher.units.mask(one, 1, inside=0) for one in ids.split(1))
+    return (patcher.metrics(masks) - patcher.clean_metric).T
+
+
 def _check_inherited(result: Attribution, batches: Batches) -> None:
-    """Speak up where the sweep's aim doesn't carry over to this input."""
+    """Refuse a sweep whose aim doesn't carry over to this input."""
     settings = result.settings
     if settings.readout == "custom":
-        warn(
-            "The sweep's readout= isn't a measure of the output, so this table measures the predicted token's logit. "
-            "Pass toward= or metric= to say what to measure."
+        raise CentroidError(
+            "The sweep's readout= is a direction inside the model, and no measure of its output. Pass toward= or "
+            "metric= to say what to measure."
         )
     is_per_prompt = any(isinstance(targets, list) for targets in (settings.toward, settings.versus))
     if is_per_prompt and (

@@ -35,18 +35,33 @@ from lch_lens.engine.reads import Activation
 from lch_lens.engine.wiring import projections_of
 from lch_lens.models.sites import Site
 from lch_lens.models.stream import VIAS, Projection
-from lch_lens.patching.noise import RoundingNoise
 from lch_lens.patching.patcher import finite
+from lch_lens.patching.precision import N_LARGEST, Figures
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units import UnitTable, labels
 
 
 def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
-    """Return the edges among the units of a table, and from each to the logits."""
+    """Return the edges among the units of a table, and from each to the logits, largest first."""
+    require_one_sequence(experiment.units.anatomy, "An edge")
+    find_edges = _edges_among_units if isinstance(experiment.units, UnitTable) else _own_edges
+
+    def trial(few: Sequence[Pair]) -> Figures:
+        return Figures.of_effects(find_edges(experiment, table, few, min(n_exact, N_LARGEST))["effect"].to_numpy())
+
+    experiment.choose_precision(trial, pairs)
+    edges = find_edges(experiment, table, pairs, n_exact)
+    edges = edges.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+    edges.attrs["computed_in"] = experiment.data.precision.computed_in
+    return edges
+
+
+def _edges_among_units(
+    experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int
+) -> pd.DataFrame:
+    """Return those of a circuit of neurons, heads, experts or latents."""
     units, processes, anatomy = experiment.units, experiment.processes, experiment.units.anatomy
-    require_one_sequence(anatomy, "An edge")
-    if not isinstance(units, UnitTable):
-        return _own_edges(experiment, table, pairs, n_exact)
+    assert isinstance(units, UnitTable)
     groups, held = units.group_of(units.ids(table)), _held_sites(units)
     positions, layers, is_causal = table["position"].fillna(0).tolist(), table["layer"].tolist(), anatomy.is_causal
     kinds = table["kind"].tolist()
@@ -75,11 +90,11 @@ def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair],
     ]
 
     # One batch is kept between the two rounds, so that it needn't be run again.
-    totals, last, noise = EffectTotals(), None, RoundingNoise(anatomy, processes)
+    totals = EffectTotals()
+    last = None
     for patcher in experiment.patchers(pairs):
         last = _DirectPaths(experiment, patcher, table, held, inputs)
         totals.add(finite(torch.cat([last.estimates(*key, targets) for key, targets in asked], dim=1)))
-        noise.add(patcher)
     is_one_batch, totals = (
         totals.count == len(pairs) == len(last.patcher.batch if last else ()),
         totals.gathered(processes),
@@ -101,8 +116,7 @@ def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair],
             totals.stderr,
             True,
         )
-    noise.warn_of_effects(found["effect"].to_numpy(), "edges")
-    return found.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+    return found
 
 
 def _named(edges: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
@@ -122,17 +136,14 @@ def _own_edges(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair
     found = _named(pd.DataFrame(ends), nodes)
     found = found.assign(effect=totals.mean[ids.numpy()], stderr=totals.stderr[ids.numpy()], exact=False)
     if len(best := found["effect"].abs().nlargest(n_exact).index):
-        noise = RoundingNoise(experiment.units.anatomy, experiment.processes)
-        totals = exact_effects(experiment, pairs, ids[best.tolist()], noise)
+        totals = exact_effects(experiment, pairs, ids[best.tolist()])
         found.loc[best, "effect"], found.loc[best, "stderr"], found.loc[best, "exact"] = (
             totals.mean,
             totals.stderr,
             True,
         )
-        noise.warn_of_effects(totals.mean, "edges")
     found["via"] = pd.Series(letters).map({f"{via[0]}>": via for via in VIAS})
-    found = found.assign(**{via: found["effect"].where(found["via"] == via) for via in VIAS})
-    return found.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+    return found.assign(**{via: found["effect"].where(found["via"] == via) for via in VIAS})
 
 
 def _held_sites(units: UnitTable) -> list[Site]:

@@ -9,18 +9,13 @@ from torch import Tensor
 
 from lch_lens.circuits.experiment import Experiment
 from lch_lens.circuits.pairs import Pair
-from lch_lens.patching.noise import RoundingNoise
 from lch_lens.patching.totals import EffectTotals
 
 
-def exact_effects(
-    experiment: Experiment, pairs: Sequence[Pair], ids: Int[Tensor, " chosen"], noise: RoundingNoise | None
-) -> EffectTotals:
-    """Return ``m(M) − m(M without the unit)`` for some units, and tell `noise` of each batch."""
+def exact_effects(experiment: Experiment, pairs: Sequence[Pair], ids: Int[Tensor, " chosen"]) -> EffectTotals:
+    """Return ``m(M) − m(M without the unit)`` for some units."""
     totals, units = EffectTotals(), experiment.units
     for patcher in experiment.patchers(pairs):
         masks = (units.mask(one, experiment.n_positions(patcher.batch), inside=0) for one in ids.split(1))
         totals.add((patcher.clean_metric - patcher.metrics(masks)).T)
-        if noise is not None:
-            noise.add(patcher)
     return totals.gathered(experiment.processes)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 
 from lch_lens.circuits.pair_batch import PairBatch
@@ -23,6 +24,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import MEANS, Baseline, Counterfactual, zero_baseline
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.patcher import Patcher
+from lch_lens.patching.precision import Figures
 from lch_lens.patching.prefix import after_prefix, can_share
 
 PairPatcher = Patcher[PairBatch]
@@ -30,6 +32,14 @@ _TOKENS_AT_ONCE, _ENTRIES_AT_ONCE = 384, 2**25
 """A batch's size on a CPU: enough tokens to keep it busy, unless their graph would take more than about 2 GB."""
 _PREFIX_COST = 0.25
 """The memory that a token of a shared prefix takes, as a share of another token's."""
+_TRIAL_PAIRS = 4
+"""How many pairs are run in both precisions."""
+
+
+def spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
+    """Return up to so many of some pairs, evenly spread."""
+    places = np.linspace(0, len(pairs) - 1, min(count, len(pairs))).round().astype(int)
+    return [pairs[place] for place in np.unique(places)]
 
 
 def means_over(data: TaskData, pairs: Sequence[Pair], reference: Any = None) -> Means:
@@ -91,6 +101,16 @@ class Experiment:
         few = run(anatomy, batch.prompts, {0: Logits(batch.columns, batch.metric.tokens)})[0]
         return torch.allclose(batch.metric(few, lambda: few), batch.metric(found, lambda: found), rtol=1e-3, atol=1e-7)
 
+    def choose_precision(self, trial: Callable[[Sequence[Pair]], Figures], pairs: Sequence[Pair]) -> None:
+        """Settle in which precision a half-precision model is to be run on some pairs.
+
+        Args:
+            trial: Works out a miniature of the result, on the few pairs that it is given.
+        """
+        few = spread(pairs, _TRIAL_PAIRS)
+        is_small = len(pairs) <= 2 * _TRIAL_PAIRS
+        self.data.precision.choose(partial(trial, few), partial(self.patchers, few), is_small=is_small)
+
     def prefix_of(self, pair: Pair) -> int:
         """Return how many of a pair's first tokens are run only once."""
         return self._prefixes.get(pair.place, 0)
@@ -127,6 +147,8 @@ def _batch_size(data: TaskData, pairs: Sequence[Pair], prefixes: Sequence[int]) 
     """Return how many pairs like these go in one pass."""
     tokens = min(_TOKENS_AT_ONCE, _ENTRIES_AT_ONCE // max(data.units.model_entries, 1))
     tokens *= 8 if data.units.anatomy.like.is_cuda else 1
+    if data.precision.is_widened:  # The activations are to fit where they would in half precision.
+        tokens //= 2
     rest = max(pair.length - prefix for pair, prefix in zip(pairs, prefixes, strict=True)) + data.tail
     cost = (rest + _PREFIX_COST * max(prefixes) or data.n_positions) * max(len(pair.tails) for pair in pairs)
     return data.batch_size or max(1, int(tokens / cost))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,16 @@ import torch
 
 from lch_lens.circuits.exact_effects import exact_effects
 from lch_lens.circuits.experiment import Experiment
-from lch_lens.patching.noise import RoundingNoise
+from lch_lens.circuits.trials import exact_trial
 
 _AGREES_WITHIN = 1 / 3
 
 
 def checked_nodes(experiment: Experiment, nodes: pd.DataFrame) -> pd.DataFrame:
     """Return the nodes, each with the `measured` effect of removing it alone."""
-    noise = RoundingNoise(experiment.units.anatomy, experiment.processes)
-    measured = exact_effects(experiment, experiment.pairs, experiment.units.ids(nodes), noise).mean
-    noise.warn_of_effects(measured, "measured effects")
+    ids = experiment.units.ids(nodes)
+    experiment.choose_precision(partial(exact_trial, experiment, ids), experiment.pairs)
+    measured = exact_effects(experiment, experiment.pairs, ids).mean
     larger = np.maximum(np.abs(measured), nodes["effect"].abs())
     return nodes.assign(measured=measured, disagrees=(nodes["effect"] - measured).abs() > _AGREES_WITHIN * larger)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.tokens import Chat, bos_of
 from lch_lens.patching.baselines import BASELINES
 from lch_lens.patching.choosing import saes_in, units_of
+from lch_lens.patching.precision import Precision, PrecisionName
 from lch_lens.patching.units import UnitSet
 
 
@@ -55,6 +56,7 @@ class TaskData:
     batch_size: int | None
     processes: Processes
     bar: Any
+    precision: Precision
 
     @property
     def has_bos(self) -> bool | None:
@@ -110,6 +112,7 @@ def task_data(
     processor: Any = None,
     progress: bool = True,
     distributed: bool = False,
+    precision: PrecisionName = "auto",
     **model_kwargs: Any,
 ) -> Iterator[TaskData]:
     """Check a call's arguments, and prepare its task.
@@ -149,17 +152,21 @@ def task_data(
         has_bos = begins_with_bos(bos_of(anatomy.model, preprocessor.tokenizer), preprocessor.tokens("a")[:1].tolist())
         preprocessor.prepend_bos = None if has_bos in (had_bos, None) else had_bos
     pairs, n_skipped = prepare(task, preprocessor, paired=baseline == "counterfactual")
-    example = None if pairs[0].length else preprocessor.batch([pairs[0].prompt])
-    units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example)
-    tail = max(len(own) for pair in pairs for own in pair.tails)
+    tail = max(len(tokens) for pair in pairs for tokens in pair.tails)
+    first_prompt = partial(preprocessor.batch, [pairs[0].prompt])
     with (
         joined(distributed) as processes,
         processes.bar(None, label, shown=progress, delay=2, unit=" passes") as bar,
         differentiating(),
         full_precision(),
+        Precision(anatomy, precision, processes, bar).applied(first_prompt) as chosen,
     ):
+        example = None if pairs[0].length else first_prompt()
+        units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example)
         length = max(pair.length for pair in pairs) + tail or _n_patches(preprocessor, pairs[0], units)
-        yield TaskData(task, preprocessor, units, baseline, pairs, n_skipped, tail, length, batch_size, processes, bar)
+        yield TaskData(
+            task, preprocessor, units, baseline, pairs, n_skipped, tail, length, batch_size, processes, bar, chosen
+        )
 
 
 def _n_patches(preprocessor: Preprocessor, pair: Pair, units: UnitSet) -> int:

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
@@ -20,10 +21,11 @@ from lch_lens.circuits.integration import STEPS, integrate, integrate_closely
 from lch_lens.circuits.mib_file import read_mib, write_mib
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, task_data
+from lch_lens.circuits.trials import exact_trial, gradient_trial, path_trial
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.patching.baselines import BaselineName
 from lch_lens.patching.edge_graph import EdgeGraph
-from lch_lens.patching.noise import RoundingNoise
+from lch_lens.patching.precision import N_LARGEST
 
 
 @public
@@ -39,8 +41,10 @@ class Effects:
         n_steps: The points on the path at which a gradient was taken.
         n_skipped: Pairs that were left out because their halves differ in length.
         tokens: Those of the first prompt.
-        noise: In half precision, about how far rounding moves each exact effect. It is 0 in float32, and NaN for other
-            methods.
+        noise: If they were computed in half precision, about how far rounding moves each exact effect. It is 0 in
+            float32, and NaN for other methods.
+        computed_in: The dtype that they were computed in. For a model in half precision it is "float32", unless
+            rounding was found to be harmless.
     """
 
     _table: pd.DataFrame
@@ -55,6 +59,8 @@ class Effects:
     tokens: list[str] | None
     noise: float = math.nan
     _graph: EdgeGraph | None = None
+    computed_in: str | None = None
+    _is_widened: bool = False
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each unit: kind, layer, index, position, effect, and its standard error over examples.
@@ -97,14 +103,14 @@ class Effects:
         return cls(table, "a file", "unknown", math.nan, math.nan, math.nan, 0, 0, 0, None, _graph=graph)
 
     def __repr__(self) -> str:
-        total = (
-            "" if math.isnan(self.completeness) else f", summing to {self.completeness:.1%} of the gap {self.gap:.3g}"
-        )
-        examples = f"{self.n_examples:,} example" + "s" * (self.n_examples > 1)
-        return (
-            f"Effects of {len(self._table):,} {'edges' if self._graph else 'units'} by {self.method}"
-            + f", on {examples}{total}" * bool(self.n_examples)
-        )
+        text = f"Effects of {len(self._table):,} {'edges' if self._graph else 'units'} by {self.method}"
+        if self.n_examples:
+            text += f", on {self.n_examples:,} {'examples' if self.n_examples > 1 else 'example'}"
+        if not math.isnan(self.completeness):
+            text += f", summing to {self.completeness:.1%} of the gap {self.gap:.3g}"
+        if self._is_widened:
+            text += ". They were computed in float32, as the model's half precision could have swamped them"
+        return text
 
 
 @public
@@ -143,7 +149,8 @@ def effects(
         reference: The data for the means: texts, tensors, a dataset, the `Path` of a file, or a task. Left out: the
             task's prompts.
         **options: `batch_size`, `processor`, `progress`, `distributed` and the model's own arguments, as in
-            `neuron_attribution`.
+            `neuron_attribution`. And `precision`, for a model in half precision: "auto" computes in float32 unless a
+            trial shows that rounding is harmless, "float32" always does, and "model" never does.
 
     Returns:
         The effects, with `to_frame()` and `top(n)`.
@@ -163,17 +170,19 @@ def effects(
         experiment, anatomy = Experiment(data, baseline_for(data, reference=reference)), data.units.anatomy
         warn_if_unaligned(experiment)
         if method == "path":
+            experiment.choose_precision(partial(path_trial, experiment), data.pairs)
             found = integrate_closely(experiment, n_steps)
         else:
+            if method == "gradient":
+                experiment.choose_precision(partial(gradient_trial, experiment), data.pairs)
             found = integrate(experiment, data.pairs, STEPS if task.metric == "kl" else 0)
         table = data.units.to_frame(torch.arange(len(found.totals.total), device="cpu"))
         table = table.assign(effect=found.totals.mean, stderr=found.totals.stderr)
         if "latents" in data.units.kinds:  # So that a circuit of its rows knows their SAEs.
             table.attrs = {"circuit": {"keys": data.units.keys}}
         warn_if_not_done(task, found.gaps.clean)
-        noise = _make_exact(experiment, table, n_exact) if method == "exact" else math.nan
-        if method != "exact" and anatomy.rounds_coarsely:
-            _check_gradients(experiment, 0.5 if method == "path" else 1)
+        if method == "exact":
+            _make_exact(experiment, table, n_exact)
         completeness = math.nan
         if method == "path" and (cause := found.gaps.why_unusable(anatomy)):
             warn(f"{cause}, so the effects can't be read as shares of it.")
@@ -181,44 +190,35 @@ def effects(
             completeness = found.completeness
         first = data.pairs[0].tokens
         tokens = None if first is None else data.preprocessor.token_texts(first)
-    metric, gap = (float(values.mean()) for values in (found.gaps.clean, found.gaps.each))
-    counts = found.n_steps or 1, len(data.pairs), data.n_skipped
-    return Effects(
-        table,
-        method,
-        data.baseline_name,
-        metric,
-        gap,
-        completeness,
-        *counts,
-        tokens,
-        noise,
-        getattr(data.units, "graph", None),
-    )
-
-
-def _check_gradients(experiment: Experiment, kept: float) -> None:
-    """Measure the rounding in a few pairs' gradients, with this much of each unit kept."""
-    patcher = experiment.patcher(next(experiment.batched(experiment.pairs))[:4])
-    mask = experiment.units.mask(torch.arange(0, device="cpu"), experiment.n_positions(patcher.batch)) + kept
-    RoundingNoise(experiment.units.anatomy, experiment.processes).warn_of_gradients(
-        patcher, mask, len(experiment.pairs)
-    )
-
-
-def _make_exact(experiment: Experiment, table: pd.DataFrame, n_exact: int) -> float:
-    """Put exact effects in place of the largest estimates, until no estimate is near the exact top 20. Return the
-    rounding noise in them."""
-    table["exact"], sizes = False, table["effect"].abs()
-    best, noise = sizes.nlargest(n_exact).index, RoundingNoise(experiment.units.anatomy, experiment.processes)
-    while len(best):
-        ids = torch.tensor(best.to_numpy(), device="cpu")
-        totals = exact_effects(experiment, experiment.pairs, ids, None if table["exact"].any() else noise)
-        table.loc[best, "effect"], table.loc[best, "stderr"], table.loc[best, "exact"] = (
-            totals.mean,
-            totals.stderr,
-            True,
+        return Effects(
+            table,
+            method=method,
+            baseline=data.baseline_name,
+            metric=float(found.gaps.clean.mean()),
+            gap=float(found.gaps.each.mean()),
+            completeness=completeness,
+            n_steps=found.n_steps or 1,
+            n_examples=len(data.pairs),
+            n_skipped=data.n_skipped,
+            tokens=tokens,
+            noise=data.precision.noise if method == "exact" else math.nan,
+            _graph=getattr(data.units, "graph", None),
+            computed_in=data.precision.computed_in,
+            _is_widened=data.precision.is_widened,
         )
-        bar = table["effect"][table["exact"]].abs().nlargest(min(20, n_exact)).min()
+
+
+def _make_exact(experiment: Experiment, table: pd.DataFrame, n_exact: int) -> None:
+    """Put exact effects in place of the largest estimates, until no estimate is near the exact top 20."""
+    table["exact"] = False
+    sizes = table["effect"].abs()
+    best = sizes.nlargest(n_exact).index
+    largest = torch.tensor(best[:N_LARGEST].to_numpy(), device="cpu")
+    experiment.choose_precision(partial(exact_trial, experiment, largest), experiment.pairs)
+    while len(best):
+        totals = exact_effects(experiment, experiment.pairs, torch.tensor(best.to_numpy(), device="cpu"))
+        table.loc[best, "effect"] = totals.mean
+        table.loc[best, "stderr"] = totals.stderr
+        table.loc[best, "exact"] = True
+        bar = table["effect"][table["exact"]].abs().nlargest(min(N_LARGEST, n_exact)).min()
         best = table.index[~table["exact"] & (1.5 * sizes > bar)]
-    return noise.warn_of_effects(table["effect"][table["exact"]].to_numpy())

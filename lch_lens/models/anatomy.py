@@ -5,8 +5,8 @@ from __future__ import annotations
 import difflib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.checks import check_input
 from lch_lens.models.experts import is_mixture, mixture_of
+from lch_lens.models.float32 import float32_arithmetic
 from lch_lens.models.heads import no_heads
 from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
 from lch_lens.models.mlp import Linear, Mlp, MlpWeights, weighted_parts, why_no_neurons
@@ -103,10 +104,27 @@ class Anatomy(ABC):
         """The quantised layers that aren't known to have a gradient."""
         return unknown_quantised(self.modules)
 
+    @property
+    def is_quantised(self) -> bool:
+        """Whether any layer is."""
+        maps = filter(None, map(linear_map, self.modules))
+        return bool(self.unknown_quantised) or any(each.is_quantised for each in maps)
+
     @cached_property
     def like(self) -> Tensor:
-        """An empty tensor in the model's dtype, on the device of its input."""
+        """An empty tensor in the dtype of the model's activations, on the device of its input."""
         return like_weights(self.model)
+
+    @contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Within the block, this thread runs a half-precision model as if it had been loaded in float32."""
+        as_loaded = self.like
+        self.like = as_loaded.float()
+        try:
+            with float32_arithmetic(as_loaded.device):
+                yield
+        finally:
+            self.like = as_loaded
 
     @property
     def compute_dtype(self) -> torch.dtype:

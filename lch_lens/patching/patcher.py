@@ -116,5 +116,8 @@ class Patcher(Generic[AnyBatch]):
 def finite(values: Tensor) -> Tensor:
     """Return metrics on the CPU, in float64."""
     if not (values := values.detach().cpu().double()).isfinite().all():
-        raise CentroidError("The metric or its gradient isn't finite. Check the metric, and prefer float32 to float16.")
+        raise CentroidError(
+            "The metric or its gradient isn't finite. Check the metric; and if float16 may overflow, pass "
+            'precision="float32".'
+        )
     return values

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from lch_lens.calls import public
 from lch_lens.circuits import Task
 from lch_lens.circuits.experiment import Experiment, PairPatcher
 from lch_lens.circuits.gaps import warn_if_not_done
+from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.task_data import Scope, task_data
 from lch_lens.engine.edits import Edit
 from lch_lens.errors import CentroidError, check_count
@@ -26,8 +28,8 @@ from lch_lens.latents.mlp_latents import checked_latent
 from lch_lens.models import anatomy_of
 from lch_lens.models.tokens import bos_of
 from lch_lens.patching.baselines import zero_baseline
-from lch_lens.patching.noise import RoundingNoise
 from lch_lens.patching.patcher import finite
+from lch_lens.patching.precision import N_LARGEST, Figures
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.sae.switches import Decoding, Moving, Switch
 
@@ -61,7 +63,7 @@ def latent_effects(
         A row for each latent, largest `effect` first: the metric less the metric with the latent off, so positive if it
         helps, and its `stderr` over examples. `control` is the root mean square of the random changes' effects.
         `tokens` counts where it fired, `failed` where it stayed on, and `change` is the mean share of the edited
-        tensor's length moved.
+        tensor's length moved. `attrs["computed_in"]` names the dtype that the effects were computed in.
 
     Example:
         >>> lch.sae.latent_effects(sae, model, lch.circuits.Task.example(8), 2)
@@ -84,23 +86,34 @@ def latent_effects(
             raise CentroidError(
                 "There are no latents to switch off: the list is empty, or none fires on these prompts."
             )
-        totals, noise, counts, clean = EffectTotals(), RoundingNoise(anatomy, processes), [], []
+        experiment.choose_precision(partial(_trial, switch, experiment, chosen[:N_LARGEST]), data.pairs)
+        totals = EffectTotals()
+        counts = []
+        clean = []
         for patcher in experiment.patchers(data.pairs):
             effects, count = _on_batch(switch, patcher, chosen, n_controls, seed)
             totals.add(effects)
-            noise.add(patcher)
             counts.append(count)
             clean.append(patcher.clean_metric)
         totals = totals.gathered(processes)
         counts, clean = ([each for part in processes.gather(found) for each in part] for found in (counts, clean))
         means, errors = (each.reshape(len(chosen), -1) for each in (totals.mean, totals.stderr))
-        noise.warn_of_effects(means[:, 0])
+        computed_in = data.precision.computed_in
     warn_if_not_done(task, torch.cat(clean))
     tokens, failed, moved = torch.stack(counts).sum(dim=0).T.numpy()
     table = pd.DataFrame({"latent": chosen, "effect": means[:, 0], "stderr": errors[:, 0]})
     table["control"] = np.sqrt(np.square(means[:, 1:]).mean(axis=1))
     table = table.assign(tokens=tokens.astype(int), failed=failed.astype(int), change=moved / np.maximum(tokens, 1))
+    table.attrs["computed_in"] = computed_in
     return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)[:latents]
+
+
+def _trial(switch: Switch, experiment: Experiment, chosen: list[int], pairs: Sequence[Pair]) -> Figures:
+    """Return some latents' effects on a few pairs, without controls."""
+    totals = EffectTotals()
+    for patcher in experiment.patchers(pairs):
+        totals.add(_on_batch(switch, patcher, chosen, n_controls=0, seed=0)[0])
+    return Figures.of_effects(totals.gathered(experiment.processes).mean)
 
 
 def _screened(switch: Switch, experiment: Experiment, count: int) -> list[int]:

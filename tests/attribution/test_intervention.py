@@ -99,6 +99,7 @@ def test_answers_for_each_prompt_serve_only_those_prompts(tmp_path):
 def test_the_table_names_its_measure_and_a_readout_is_not_taken_for_one():
     model = zoo.shared("lens")
     result = lch.neuron_attribution(model, "a cat", readout=zoo.noise(zoo.D_MODEL))
-    with pytest.warns(UserWarning, match="toward= or metric="):
-        assert lch.intervene(model, "a cat", result, 1)["measure"][0] == "the predicted logit - the mean logit"
+    with pytest.raises(lch.CentroidError, match="toward= or metric="):
+        lch.intervene(model, "a cat", result, 1)
+    assert lch.intervene(model, "a cat", None, [(0, 1)])["measure"][0] == "the predicted logit - the mean logit"
     assert lch.intervene(model, "a cat", result, 1, toward=" an")["measure"][0] == "logit ' an' - the mean logit"

@@ -1,8 +1,12 @@
-import warnings
+"""Results on a model in half precision, against those of the same weights in float32."""
+
+import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import lch_lens as lch
@@ -14,10 +18,184 @@ from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.models import anatomy_of
 from tests import oracle, zoo
-from tests.circuits.brute import task_and_brute, units_in
 from tests.circuits.helpers import QUIET
+from tests.sae.dictionaries import named, random_sae
+from tests.settings import DEVICE
 
-pytestmark = QUIET
+pytestmark = [QUIET, pytest.mark.filterwarnings("error:.*rounding moves", "ignore:With .* steps")]
+NEURONS = circuits.Circuit([("neurons", layer, index) for layer in range(3) for index in (3, 5)])
+
+
+def random_task(count=10):
+    """Return more pairs than are run in float32 without a trial. Each pair shares its first two tokens."""
+    prompts = zoo.tokens(count, 5)
+    counterfactuals = torch.cat([prompts[:, :2], zoo.tokens(count, 3, seed=2)], dim=1)
+    return circuits.Task(prompts, counterfactuals, toward=3, versus=4)
+
+
+def in_both(analysis, host="module", name="gpt2"):
+    """Return a result on a model in bfloat16, and on the same weights in float32."""
+    rounded = zoo.shared(host, name, torch.bfloat16)
+    precise = zoo.load(host, name, torch.float32)
+    # Buffers, such as the rotary frequencies, are rounded too.
+    for buffer, as_rounded in zip(precise.buffers(), rounded.buffers(), strict=True):
+        buffer.copy_(as_rounded)
+    return analysis(rounded), analysis(precise)
+
+
+def assert_same(found, expected):
+    """Rounding in bfloat16 is a hundred times what this allows."""
+    found, expected = np.asarray(found, float), np.asarray(expected, float)
+    assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(
+    ("host", "name", "units", "method"),
+    [
+        *(("module", "gpt2", "neurons", method) for method in ("gradient", "path", "exact")),
+        ("sdpa", "neox", "heads", "exact"),
+        ("module", "gemma2", "edges", "gradient"),
+        ("module", "mixtral", "experts", "exact"),
+        ("bridge", "llama", "neurons", "gradient"),
+        ("bridge", "gpt2", "edges", "path"),
+        ("hooked", "llama", "neurons", "gradient"),
+        ("hooked", "gpt2", "edges", "gradient"),
+    ],
+)
+def test_swamped_effects_are_computed_in_float32(host, name, units, method):
+    effects = partial(circuits.effects, task=random_task(), units=units, method=method, n_steps=2, n_exact=5)
+    found, expected = in_both(effects, host, name)
+    assert_same(found.to_frame()["effect"], expected.to_frame()["effect"])
+    assert found.computed_in == "float32"
+    assert "computed in float32" in repr(found)
+    assert "float32" not in repr(expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_latents_are_too_whatever_their_saes_dtype(dtype):
+    def both_analyses(model):
+        sae = named(random_sae("topk", "hook_mlp_out"), model).to(dtype if model.dtype.itemsize == 2 else torch.float32)
+        effects = circuits.effects(model, random_task(), sae, method="gradient")
+        return effects.to_frame(), lch.sae.latent_effects(sae, model, random_task(), 3, n_controls=1)
+
+    found, expected = in_both(both_analyses)
+    for table, expected_table in zip(found, expected, strict=True):
+        assert_same(table["effect"], expected_table["effect"])
+    assert found[1].attrs["computed_in"] == "float32"
+
+
+def test_edges_and_ablations_are_too():
+    found, expected = in_both(lambda model: NEURONS.edges(model, random_task()))
+    assert_same(found["effect"], expected["effect"])
+    assert found.attrs["computed_in"] == "float32"
+    neurons = [(0, 1), (1, 2), (2, 3)]
+    options = {"ablation": "mean", "n_controls": 1, "batch_size": 2}
+    found, expected = in_both(lambda model: lch.intervene(model, zoo.placed(zoo.tokens(6)), None, neurons, **options))
+    assert_same(found["change"], expected["change"])
+    assert found.attrs["computed_in"] == "float32"
+
+
+def test_so_are_effects_under_autocast_which_is_then_on_again():
+    model = zoo.shared("module", "gpt2", torch.float32)
+    effects = partial(circuits.effects, model, random_task(), method="gradient")
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        found = effects()
+        assert model(zoo.placed(zoo.tokens())).logits.dtype == torch.bfloat16
+    assert_same(found.to_frame()["effect"], effects().to_frame()["effect"])
+
+
+def test_a_users_hook_and_an_enclosing_knockout_act_in_float32_too():
+    def effects(model):
+        steering = zoo.placed(zoo.noise(zoo.D_MODEL), model.dtype)
+        hook = model.transformer.h[1].mlp.register_forward_hook(lambda _, __, out: out.to(model.dtype) + steering)
+        with hook, circuits.Circuit([("heads", 0, 1)]).knockout(model, baseline="zero"):
+            return circuits.effects(model, random_task(), method="gradient").to_frame()["effect"]
+
+    assert_same(*in_both(effects))
+
+
+def test_the_change_of_precision_is_said_beside_the_progress_bar(capsys):
+    ablate = partial(lch.intervene, zoo.shared("module", "gpt2", torch.bfloat16), zoo.placed(zoo.tokens()), None)
+    ablate([(0, 1)], n_controls=0, progress=False)
+    assert "float32" not in capsys.readouterr().err
+    ablate([(0, 1)], n_controls=0)
+    assert capsys.readouterr().err.count("Computing in float32, as rounding in bfloat16") == 1
+
+
+def two_neurons(gain):
+    """Return a network in float16 whose neurons each add `gain` times an input to a logit; a task; and the effects."""
+    net = nn.Sequential(nn.Linear(2, 2, bias=False), nn.ReLU(), nn.Linear(2, 2, bias=False)).eval()
+    with torch.no_grad():
+        net[0].weight[:] = gain * torch.eye(2)
+        net[2].weight[:] = torch.eye(2)
+    x = zoo.noise(12, 2).abs() + 2
+    return zoo.placed(net, torch.float16), circuits.Task(x, -x, 0, 1), gain * x.mean(dim=0) * torch.tensor([1, -1])
+
+
+@pytest.mark.parametrize("method", ["gradient", "exact"])
+def test_half_precision_is_kept_where_it_is_harmless_and_not_where_it_overflows(method):
+    for gain, precision, computed_in in [(3, "auto", "float16"), (3, "float32", "float32"), (2**15, "auto", "float32")]:
+        net, task, expected = two_neurons(gain)
+        found = circuits.effects(net, task, method=method, precision=precision)
+        assert found.computed_in == computed_in
+        assert found.to_frame()["effect"].tolist() == pytest.approx(expected.tolist(), rel=1e-2)
+
+
+def test_in_the_models_own_precision_the_noise_is_measured_and_warned_of():
+    effects = partial(circuits.effects, task=random_task(4), method="exact", n_exact=30, precision="model")
+    with pytest.warns(UserWarning, match="In bfloat16, rounding moves .* may be off"):
+        found, expected = in_both(effects)
+    tables = found.to_frame(), expected.to_frame()
+    misses = (tables[0]["effect"] - tables[1]["effect"])[tables[0]["exact"] & tables[1]["exact"]]
+    assert found.noise / 4 < np.sqrt(np.square(misses).mean()) < 2 * found.noise
+    assert (found.computed_in, expected.noise) == ("bfloat16", 0)
+
+
+def with_a_kernel_for_half_precision():
+    def kernel(_, args):
+        if args[0].dtype != torch.bfloat16:
+            raise RuntimeError("This kernel only supports bfloat16")
+
+    model = zoo.load("module", "gpt2", torch.bfloat16)
+    model.transformer.h[1].attn.register_forward_pre_hook(kernel)
+    return model
+
+
+def quantised():
+    pytest.importorskip("bitsandbytes")
+    config = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    options = {"quantization_config": config, "device_map": {"": DEVICE}, "dtype": torch.bfloat16}
+    return transformers.AutoModelForCausalLM.from_pretrained(zoo.checkpoint("llama"), **options)
+
+
+@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+@pytest.mark.parametrize(("load", "cause"), [(with_a_kernel_for_half_precision, "only supports"), (quantised, "quant")])
+def test_a_model_that_cannot_run_in_float32_gets_a_warning_with_the_cause(load, cause):
+    ablate = partial(lch.intervene, load(), zoo.placed(zoo.tokens()), None, [(0, 1), (1, 2)], n_controls=0)
+    with pytest.warns(UserWarning, match=f"may be off .* can't be run in float32, because .*{cause}"):
+        assert ablate().attrs["computed_in"] == "bfloat16"
+    with pytest.raises(lch.CentroidError, match=cause):
+        ablate(precision="float32")
+
+
+def test_after_an_error_the_model_runs_as_it_was_loaded():
+    model = zoo.shared("module", "gpt2", torch.bfloat16)
+    with pytest.raises(lch.CentroidError, match="no experts"):
+        circuits.effects(model, random_task(), "experts")
+    assert model(zoo.placed(zoo.tokens())).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["gradient", "path", "exact"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "gpt2"])
+def test_the_20_largest_effects_on_real_models_are_within_10_percent(name, dtype, method):
+    model = zoo.placed(transformers.AutoModelForCausalLM.from_pretrained(name), dtype)
+    effects = partial(circuits.effects, task=circuits.Task.example(12), method=method, n_exact=20)
+    expected = effects(copy.deepcopy(model).float()).to_frame()["effect"]
+    largest = expected.abs().nlargest(20).index
+    assert effects(model).to_frame()["effect"][largest].tolist() == pytest.approx(expected[largest].tolist(), rel=0.1)
 
 
 @pytest.mark.parametrize("tokens", [None, [1, 3]])
@@ -41,20 +219,6 @@ def test_the_logits_are_rounded_no_more_than_the_residual_stream(host, name, tok
     assert found[1][:, 0, read].cpu() == pytest.approx(expected[:, read], abs=1e-5)
 
 
-@pytest.mark.parametrize("host", ["module", "lens"])
-def test_the_noise_is_measured_and_effects_are_right_or_warned_of(host):
-    model, (task, brute) = zoo.shared(host, "gpt2", torch.bfloat16), task_and_brute("gpt2", 4, kinds=["neurons"])
-    with pytest.warns(UserWarning, match="In bfloat16, rounding moves each of these effects"):
-        found = circuits.effects(model, task, method="exact", n_exact=30)
-    table, clean = found.top(20), brute.values({})
-    expected = torch.stack([(clean - brute.values(brute.mask(1, [unit]))).mean() for unit in units_in(table)])
-    misses = torch.tensor(table["effect"]) - expected
-    assert found.noise / 4 < misses.square().mean().sqrt() < 2 * found.noise
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*rounding")
-        assert circuits.effects(zoo.shared(host, "gpt2", torch.float32), task, method="exact", n_exact=1).noise == 0
-
-
 @pytest.mark.parametrize("method", ["exact", "gradient", "path"])
 def test_large_logits_do_not_hide_an_effect(method):
     net = nn.Sequential(nn.Linear(6, 2, bias=False), nn.ReLU(), nn.Linear(2, 2, bias=False), nn.Linear(2, 2)).eval()
@@ -63,41 +227,11 @@ def test_large_logits_do_not_hide_an_effect(method):
         net[0].weight[:], net[2].weight[:], net[3].weight[:] = torch.eye(6)[:2], torch.eye(2), torch.eye(2) / 8
         net[3].bias[:] = 512
     x = zoo.noise(8, 6).abs()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*rounding")
-        found = circuits.effects(zoo.placed(net, torch.bfloat16), circuits.Task(x, -x, 0, 1), method=method)
+    task = circuits.Task(x, -x, 0, 1)
+    found = circuits.effects(zoo.placed(net, torch.bfloat16), task, method=method, precision="model")
     assert found.to_frame()["effect"].tolist() == pytest.approx(
         (x[:, :2].mean(dim=0) / torch.tensor([8, -8])).tolist(), rel=1e-2
     )
-
-
-def test_edges_ablations_and_reports_are_warned_of_too():
-    model, task = zoo.shared("module", "gpt2", torch.bfloat16), task_and_brute("gpt2")[0]
-    circuit = circuits.Circuit([("neurons", layer, 3) for layer in range(3)])
-    with pytest.warns(UserWarning, match="each of these edges"):
-        circuit.edges(model, task)
-    with pytest.warns(UserWarning, match="each of these changes"):
-        lch.intervene(model, zoo.placed(zoo.tokens()), None, [(0, 1), (1, 2)])
-    pixels, change = zoo.noise(2, 4, 3, 8, 8)
-    with pytest.warns(UserWarning, match="of the behaviour. An error or a remainder"):
-        circuit.evaluate(
-            zoo.shared("module", "vit", torch.bfloat16), circuits.Task(pixels, pixels + 0.1 * change, 0, 1)
-        )
-
-
-@pytest.mark.hub
-@pytest.mark.slow
-def test_pythias_gradients_are_noise_and_warned_of():
-    from transformers import AutoModelForCausalLM
-
-    load = partial(AutoModelForCausalLM.from_pretrained, "EleutherAI/pythia-70m")
-    precise, rounded = load(dtype=torch.float32), load(dtype=torch.bfloat16)
-    for method in ("gradient", "path"):
-        effects = partial(circuits.effects, task=circuits.Task.example(2), method=method, n_steps=2)
-        expected = effects(precise).to_frame()["effect"]
-        with pytest.warns(UserWarning, match="rounding moves the largest"):
-            misses = (effects(rounded).to_frame()["effect"] - expected)[best := expected.abs().nlargest(20).index]
-        assert (misses**2).sum() > 0.1**2 * (expected[best] ** 2).sum()
 
 
 def test_removing_a_token_keeps_the_logits_in_float32():
