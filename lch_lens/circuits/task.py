@@ -204,9 +204,10 @@ class Task:
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each example: its `prompt`, `counterfactual`, `toward` and `versus`.
 
-        `Task.load` reads the table back, also from JSON or Parquet. Tokens are lists, a chat is its messages, and an
-        answer in parts is `{"parts": [...]}`. A column `as_written` records `separator=""`, and `prompt_unpadded` or
-        `counterfactual_unpadded` that a mask was given. The metric, `align` and `skip_unequal` aren't recorded.
+        `Task.load` reads the table back, also from JSON or Parquet. A chat is its messages, and an answer in parts is
+        `{"parts": [...]}`. Tokens are tensors, which pandas saves once you have made lists of them. A column
+        `as_written` records `separator=""`, and `prompt_unpadded` or `counterfactual_unpadded` that a mask was given.
+        The metric, `align` and `skip_unequal` aren't recorded.
         """
         columns = {
             "prompt": [_cell(case.prompt) for case in self._cases],
@@ -225,10 +226,8 @@ class Task:
 
 
 def _cell(example: Example) -> Any:
-    """Return a prompt in a form that a file can tell from a text."""
-    if isinstance(example.value, Chat):
-        return json.loads(example.value)
-    return example.value if example.tokens is None else example.tokens.tolist()
+    """Return a prompt as a table has it. A chat is its messages, since a file couldn't tell their JSON from a text."""
+    return json.loads(example.value) if isinstance(example.value, Chat) else example.value
 
 
 def _examples(given: Any, noun: str) -> list[Example]:

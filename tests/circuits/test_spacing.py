@@ -48,12 +48,16 @@ def tokenizer_of(kind):
 @cache
 def roomy_model():
     config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4, vocab_size=512, n_positions=64)
-    return transformers.GPT2LMHeadModel(config).eval()
+    return zoo.randomised(transformers.GPT2LMHeadModel(config))
 
 
 def prepared(task, kind="bytes"):
     preprocessor = Preprocessor(anatomy_of(roomy_model()), tokenizer_of(kind), continues=True)
     return prepare(task, preprocessor, paired=True)[0][0]
+
+
+def separated(separator):
+    return {} if separator is None else {"separator": separator}
 
 
 def tokens_of(answer):
@@ -89,7 +93,7 @@ def tokens_of(answer):
     ],
 )
 def test_a_prompt_and_its_answer_have_the_tokens_of_the_whole_text(kind, prompt, answer, separator, whole):
-    pair = prepared(Task(prompt, toward=answer, separator=separator), kind)
+    pair = prepared(Task(prompt, toward=answer, **separated(separator)), kind)
     found = [*pair.tokens.tolist(), *tokens_of(pair.answers[0])]
     assert tokenizer_of(kind).decode(found) == whole
     if not whole.endswith("1732"):  # There the prompt ends inside a token.
@@ -172,7 +176,7 @@ def test_an_indentation_keeps_its_width_before_each_answer():
     ],
 )
 def test_without_answers_a_final_space_goes_with_whatever_follows(kind, prompt, separator, scored):
-    pair = prepared(Task(prompt, metric="kl", separator=separator), kind)
+    pair = prepared(Task(prompt, metric="kl", **separated(separator)), kind)
     assert pair.tokens.tolist() == tokenizer_of(kind).encode(scored)
 
 

@@ -117,7 +117,7 @@ TASKS = {
     "no counterfactuals": (lambda: Task(["a", "b"], toward=" c"), None),
     "no answers": (lambda: Task(["a", "b"], ["c", "d"], metric="kl"), None),
     "as written": (lambda: Task(["key", "dog"], toward="s", separator=""), None),
-    "parts": (lambda: Task(["in"], toward=[(" New", " York")], versus=" Rome"), "written out"),
+    "parts": (lambda: Task(["in"], ["at"], toward=[(" New", " York")], versus=" Rome"), "written out"),
     "every shape": (lambda: Task(["a", "b", "c"], toward=[(" New", " York"), {" d", " e"}, " f"]), "written out"),
     "sets of two": (lambda: Task(["a", "b"], toward={" c", " d"}), "written out"),
     "a set and a word": (lambda: Task(["a", "b"], toward=[{" c", " d"}, " e"]), "written out"),
@@ -133,6 +133,10 @@ WRITERS = {
     "a.jsonl": lambda table, path: table.to_json(path, orient="records", lines=True),
     "a.parquet": lambda table, path: table.to_parquet(path),
 }
+
+
+def with_lists(task):
+    return task.to_frame().map(lambda cell: cell.tolist() if isinstance(cell, torch.Tensor) else cell)
 
 
 def meaning(task):
@@ -155,14 +159,14 @@ def meaning(task):
 def test_a_saved_frame_is_the_same_task(tmp_path, kind, name):
     make, refusal = TASKS[kind]
     task = make()
-    WRITERS[name](task.to_frame(), tmp_path / name)
+    WRITERS[name](with_lists(task), tmp_path / name)
     if refusal and name == "a.csv":
         with pytest.raises(lch.DataError, match=refusal):
             Task.load(tmp_path / name)
         return
     again = Task.load(tmp_path / name, metric=task.metric)
     assert meaning(again) == meaning(task)
-    assert again.to_frame().equals(task.to_frame())
+    assert with_lists(again).equals(with_lists(task))
 
 
 @pytest.mark.parametrize("name", WRITERS)
