@@ -11,7 +11,7 @@ from benchmarks.measure import machine
 NAMES = [
     *("cache", "single_mlp", "whole_model", "long_span", "causal", "extraction", "stress", "sae_speed", "sae_images"),
     *("truth", "colours", "photos", "smoothgrad", "puzzle", "polygons", "textures", "digits", "alignment"),
-    *("circuits", "circuit_costs", "edges", "trace", "latents", "own", "steering", "gpu", "when_to_use"),
+    *("circuits", "circuit_costs", "edges", "trace", "latents", "own", "steering", "precision", "gpu", "when_to_use"),
 ]
 
 

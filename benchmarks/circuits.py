@@ -1,21 +1,18 @@
-"""Fitted circuits on unseen pairs: beside their peers, beside known mechanisms, in bfloat16, and what they cost."""
+"""Fitted circuits on unseen pairs: beside their peers, beside known mechanisms, and what they cost."""
 
 import warnings
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import circuit_costs
 from benchmarks.circuit_ratios import SETTINGS, ratios, summarise
 from benchmarks.circuit_tasks import NAME_MOVERS, PUBLISHED, draw, head_names, heads_by_attention, induction
 from benchmarks.measure import model_of, show
 from lch_lens import circuits
-from lch_lens.models.loading import load_model
 
-PARTS = ["heads", "induction", "peers", "means", "half", "speed", "memory"]
+PARTS = ["heads", "induction", "peers", "means", "speed", "memory"]
 find = partial(circuits.find, held_out=0, progress=False)
 
 
@@ -64,44 +61,9 @@ def induction_heads(args):
         show(f"{title}the strongest induction heads are {copying[:2]}", pd.DataFrame.from_dict(rows, "index"))
 
 
-class WideProducts(TorchDispatchMode):
-    """Sums a CPU's bfloat16 products in float32 and rounds once, as a GPU does. That is many times faster there."""
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_product = func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-        if is_product and args[0].is_cpu and args[0].dtype == torch.bfloat16:
-            return func(*(each.float() for each in args), **kwargs or {}).bfloat16()
-        return func(*args, **kwargs or {})
-
-
-def half(args):
-    rows = {}
-    for name, file in (("gpt2", "gender-bias.csv"), ("EleutherAI/pythia-70m", "nounpp_train.json")):
-        models = [load_model(name, device=args.device, dtype=dtype) for dtype in ("float32", "bfloat16")]
-        for seed in args.seeds:
-            task = draw(models[0], args.data / file, False, args.pairs or 8, seed, tuning=args.tuning)[0]
-            with warnings.catch_warnings(record=True) as said, WideProducts():
-                warnings.simplefilter("always")
-                exact, rounded = (
-                    circuits.effects(model, task, "heads", method="exact", n_exact=20, progress=False)
-                    for model in models
-                )
-            both = exact.top(20).merge(rounded.to_frame(), on=["layer", "index"], suffixes=("", " in half"))
-            both = both[both["exact in half"]]
-            misses = (both["effect in half"] - both["effect"]).abs()
-            rows[name, seed] = {
-                "compared": len(both),
-                "within 10%": int((misses <= 0.1 * both["effect"].abs()).sum()),
-                "true noise": misses.pow(2).mean() ** 0.5,
-                "measured noise": rounded.noise,
-                "warned": any("rounding" in str(each.message) for each in said),
-            }
-    show("The 20 largest exact effects of heads, in bfloat16", pd.DataFrame.from_dict(rows, "index"))
-
-
 def run(args):
     warnings.simplefilter("ignore")
-    parts = {"heads": heads, "induction": induction_heads, "half": half}
+    parts = {"heads": heads, "induction": induction_heads}
     parts |= {"peers": partial(ratios, baseline="counterfactual"), "means": partial(ratios, baseline="mean")}
     parts |= {"speed": circuit_costs.beside_earlier, "memory": circuit_costs.memory}
     parts["summary"] = lambda args: summarise(pd.read_csv(args.csv))

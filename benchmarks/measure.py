@@ -32,22 +32,22 @@ def model_of(args, name=None):
     return load_model(name or args.model, device=args.device, dtype=args.dtype)
 
 
-def timed(function):
+def timed(function, clock=time.perf_counter):
     """Return a call's result and its seconds, the GPU's work included."""
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
     wait()
-    start = time.perf_counter()
+    start = clock()
     result = function()
     wait()
-    return result, time.perf_counter() - start
+    return result, clock() - start
 
 
-def paired(calls, rounds, *, memory=False):
+def paired(calls, rounds, *, memory=False, clock=time.perf_counter):
     """Time each call against the first. They take turns, in alternating order, after one round of warming up."""
     times = []
     for index in range(rounds + 1):
         order = list(calls) if index % 2 else list(calls)[::-1]
-        times.append({name: timed(calls[name])[1] for name in order})
+        times.append({name: timed(calls[name], clock)[1] for name in order})
     times = pd.DataFrame(times[1:])[list(calls)]
     ratios = times.div(times.iloc[:, 0], axis=0)
     table = {"ms": 1000 * times.median(), "ratio": ratios.median()}
