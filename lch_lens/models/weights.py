@@ -62,9 +62,9 @@ def like_weights(root: nn.Module) -> Tensor:
         for weight in module.parameters(recurse=False):
             if weight.is_floating_point():
                 hook = _offloader(module)
-                return torch.empty(
-                    0, dtype=weight.dtype, device=weight.device if hook is None else hook.execution_device
-                )
+                device = weight.device if hook is None else hook.execution_device
+                # A view has the dtype that is asked for, also within `float32_arithmetic`.
+                return torch.empty(0, dtype=torch.uint8, device=device).view(weight.dtype)
     return torch.empty(0, device="cpu")
 
 

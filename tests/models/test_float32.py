@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lch_lens import CentroidError
-from lch_lens.models import float32
+from lch_lens.models import anatomy_of, float32
 from lch_lens.models.float32 import float32_arithmetic
 from tests import zoo
 from tests.settings import DEVICE, error_of
@@ -52,6 +52,7 @@ def test_another_thread_still_runs_the_model_as_it_was_loaded():
     before = model(tokens).logits
     with float32_arithmetic(DEVICE), ThreadPoolExecutor(1) as pool:
         assert model(tokens).logits.dtype == torch.float32
+        assert anatomy_of(model).like.dtype == torch.bfloat16
         meanwhile = pool.submit(model, tokens).result().logits
     assert meanwhile.dtype == torch.bfloat16
     assert torch.equal(meanwhile, before)
