@@ -67,10 +67,14 @@ def run(args):
     clock = time.process_time if args.device == "cpu" else time.perf_counter
     for name in args.models:
         model = transformers.AutoModelForCausalLM.from_pretrained(name).to(args.device, getattr(torch, args.dtype))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        # A model with a name has its checkpoint's file mapped for a moment, which would count as the peak.
+        model.name_or_path = model.config.name_or_path = ""
         float32_copy = copy.deepcopy(model).float()
         print(f"\n{name}: {model.get_memory_footprint() / 1e6:.0f} MB of weights")
         for method in args.methods:
-            effects = partial(circuits.effects, task=task, method=method, n_steps=5, n_exact=20, progress=False)
+            options = {"method": method, "n_steps": 5, "n_exact": 20, "processor": tokenizer, "progress": False}
+            effects = partial(circuits.effects, task=task, **options)
             calls = ways(effects, model, float32_copy)
             if "agreement" in args.parts:
                 del calls['precision="float32"']
