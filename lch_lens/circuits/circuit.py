@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from torch import nn
 
-from lch_lens.calls import public, warn
+from lch_lens.calls import public
 from lch_lens.circuits import provenance
 from lch_lens.circuits.applying import applied, on_counterfactuals
 from lch_lens.circuits.direct_effects import edges_of
@@ -24,21 +24,24 @@ from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
 from lch_lens.circuits.goals import GOALS
 from lch_lens.circuits.mib_file import read_mib, write_mib
 from lch_lens.circuits.provenance import Provenance
-from lch_lens.circuits.reference import means_in
+from lch_lens.circuits.reference import Reference, means_in
 from lch_lens.circuits.reference_data import means_of_reference, model_arguments
-from lch_lens.circuits.report import Report, measure
-from lch_lens.circuits.stored_means import StoredMeans
+from lch_lens.circuits.report import Report, also_under_means, measure
+from lch_lens.circuits.stored_means import OtherModel, StoredMeans
 from lch_lens.circuits.summary import summary_of
 from lch_lens.circuits.tables import checked, kinds_in
 from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import Scope, task_data, warn_if_shifted
+from lch_lens.circuits.task_data import Scope, TaskData, task_data
 from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.latents.marks import matching_key, without_mark
 from lch_lens.models import anatomy_of
+from lch_lens.models.architecture import Architecture
 from lch_lens.models.units import CODED
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
 from lch_lens.patching.choosing import as_list, given_saes, require_own_saes, saes_in, units_of
 from lch_lens.patching.edge_graph import on_paths
 from lch_lens.patching.edges import EdgeTable
+from lch_lens.patching.means import Means
 from lch_lens.patching.units import UnitSet
 
 
@@ -84,7 +87,12 @@ class Circuit:
         if saes:
             units = [*(own for own in as_list(units) if isinstance(own, str)), *CODED]
         units = units or made.get("units")
-        known = Provenance(prepend_bos=made.get("prepend_bos"), had_bos=made.get("had_bos"), saes=saes)
+        known = Provenance(
+            architecture=made.get("architecture") and Architecture(**made["architecture"]),
+            prepend_bos=made.get("prepend_bos"),
+            had_bos=made.get("had_bos"),
+            saes=saes,
+        )
         self._assemble(table, known, units, baseline, made.get("layers") if layers is None else layers)
         if saes:
             require_own_saes(self._table, made.get("keys", ()), saes)
@@ -128,6 +136,7 @@ class Circuit:
         of the first four."""
         table, known = self._table.copy(), self._provenance
         scope = {"units": self.units, "baseline": self.baseline, "layers": self.layers, "keys": [*known.counts]}
+        scope["architecture"] = known.architecture and asdict(known.architecture)
         table.attrs = {"circuit": scope | {"prepend_bos": known.prepend_bos, "had_bos": known.had_bos}}
         return table
 
@@ -151,7 +160,7 @@ class Circuit:
 
         Args:
             model: The model to take them from.
-            reference: Texts, tensors, a dataset, the `Path` of a file, or a task.
+            reference: Texts, tensors, a dataset, the `Path` of a file, a task, or a `Reference`.
             baseline: One mean for each unit, or one for each unit and position.
             **options: `batch_size`, `processor`, `prepend_bos` and the model's own arguments.
 
@@ -161,8 +170,11 @@ class Circuit:
         check_choice("baseline", baseline, MEANS)
         units, options = self._units_of(model), self._provenance.options(options)
         kwargs = model_arguments(units, options)
-        means = means_in(reference, units, kwargs) or means_of_reference(units, reference, baseline, **options)
-        return self._untested(self._table, baseline, means=StoredMeans.of(means, units, kwargs))
+        if isinstance(reference, Reference):
+            stored = reference._means_for(units, kwargs)
+        else:
+            stored = StoredMeans.of(means_of_reference(units, reference, baseline, **options), units, kwargs)
+        return self._untested(self._table, baseline, means=stored)
 
     @property
     def _kinds(self) -> list[Any]:
@@ -174,26 +186,46 @@ class Circuit:
         return [*(kind for kind in self.units if kind not in CODED), *self._provenance.saes]
 
     def _units_of(self, model: nn.Module) -> UnitSet:
-        return self._recognised(units_of(anatomy_of(model), self._kinds, self.layers, self.by_position))
-
-    def _recognised(self, units: UnitSet) -> UnitSet:
-        """Return the units, after pointing out if they aren't those that the circuit was chosen from."""
-        known = self._provenance
-        if known.saes and known.counts and known.counts.keys() != units.counts.keys():
-            raise CentroidError("These aren't the SAEs whose latents this circuit is of. Pass those, all of them.")
-        is_other_graph = known.graph and isinstance(units, EdgeTable) and known.graph.shapes != units.graph.shapes
-        if is_other_graph or (known.counts and known.counts != units.counts):
-            warn(
-                f"This circuit was found in {self.model or 'a model'}, whose layers differ from this model's in number "
-                "or size, so its units mean nothing here. Use that model."
-            )
+        self._require_architecture(model)
+        units = units_of(anatomy_of(model), self._kinds, self.layers, self.by_position)
+        self._require_units(units)
         return units
+
+    def _require_architecture(self, model: nn.Module) -> None:
+        """Refuse a model in which the circuit's numbers name unrelated units. A fine-tune passes."""
+        found_in = self._provenance.architecture
+        if found_in is not None and not found_in.fits(given := Architecture.of(anatomy_of(model))):
+            raise self._other_architecture(f"its architecture is {found_in}, and this model's is {given}")
+
+    def _require_units(self, units: UnitSet) -> None:
+        """Refuse units that aren't those that the circuit was chosen from."""
+        known = self._provenance
+        for keys, others in ((known.counts, units.counts), (units.counts, known.counts)) if known.counts else ():
+            if any(key.startswith(CODED) and matching_key(key, others) is None for key in keys):
+                raise CentroidError(
+                    "These aren't the SAEs whose latents this circuit is of, or they have changed since it was found. "
+                    "Pass those as they were, all of them."
+                )
+        then, now = ({without_mark(key): n for key, n in counts.items()} for counts in (known.counts, units.counts))
+        is_other_graph = known.graph and isinstance(units, EdgeTable) and known.graph.shapes != units.graph.shapes
+        if is_other_graph or (then and then != now):
+            raise self._other_architecture("its layers differ from this model's in number or size")
+
+    def _other_architecture(self, cause: str) -> CentroidError:
+        return CentroidError(
+            f"This circuit was found in {self.model or 'another model'}: {cause}. So its units mean nothing here. Use "
+            "that model or a fine-tune of it, or find a circuit in this one."
+        )
 
     def _baseline_name(self, given: str | None, reference: Any) -> str | None:
         return given or ("mean" if reference is not None and self.baseline not in MEANS else self.baseline)
 
     @contextmanager
-    def _experiment(self, model: nn.Module, task: Task, label: str, given: Mapping[str, Any]) -> Iterator[Experiment]:
+    def _experiment(
+        self, model: nn.Module, task: Task, label: str, given: Mapping[str, Any]
+    ) -> Iterator[tuple[Experiment, pd.DataFrame]]:
+        """Yield a task's experiment, and the circuit's table with its positions as that task counts them."""
+        self._require_architecture(model)
         known = self._provenance
         options = known.options(given)
         reference = options.pop("reference", None)
@@ -201,13 +233,37 @@ class Circuit:
             self._kinds, self.layers, self.by_position, self._baseline_name(options.pop("baseline", None), reference)
         )
         with task_data(model, task, scope, label, known.had_bos, **options) as data:
-            self._recognised(data.units)
-            if self.by_position or data.baseline_name == "position_mean":
-                warn_if_shifted(known.had_bos, data.has_bos)
+            self._require_units(data.units)
+            table = self._table_for(data)
             means = None
             if data.baseline_name in MEANS and reference is None and known.means is not None:
-                means = known.means.for_model(data.units, data.preprocessor.kwargs)
-            yield Experiment(data, baseline_for(data, means, reference))
+                means = known.means.for_units(data.units, data.preprocessor.kwargs).means
+                if data.baseline_name == "position_mean":
+                    _require_same_start(self._bos_of(means), data.has_bos, "these prompts")
+            yield Experiment(data, baseline_for(data, means, reference)), table
+
+    def _table_for(self, data: TaskData) -> pd.DataFrame:
+        """Return the table with each unit at the same word as before, where a BOS token has come or gone."""
+        if not self.by_position:
+            return self._table
+        had_bos = self._provenance.had_bos
+        shift = 0 if had_bos is None or data.has_bos is None else int(data.has_bos) - int(had_bos)
+        positions = self._table["position"] + shift
+        if positions.min() < 0:
+            raise CentroidError(
+                "The circuit has units at the BOS token, and these prompts have none. Tokenise them with "
+                "prepend_bos=True."
+            )
+        if positions.max() >= data.n_positions:
+            raise CentroidError(
+                f"The circuit has units at position {positions.max()}, which none of these prompts reaches. Use "
+                "prompts of its own template, or a circuit that isn't by position."
+            )
+        return self._table.assign(position=positions)
+
+    def _bos_of(self, means: Means) -> bool | None:
+        """Return whether some means' positions were counted from a BOS token. Older files say only the circuit's."""
+        return self._provenance.had_bos if means.has_bos is None else means.has_bos
 
     def evaluate(self, model: nn.Module, task: Task, **options: Any) -> Report:
         """Keep only the circuit, and then remove only it, on a task.
@@ -219,18 +275,28 @@ class Circuit:
                 `reference` if you give one; else those that the circuit has; else over this task's prompts.
 
         Returns:
-            Its `error`, `remainder`, `faithfulness` and `knockout`, with their `intervals`.
+            Its `error`, `remainder`, `faithfulness` and `knockout`, with their `intervals`. Against counterfactuals,
+            `under_means` has the same against the circuit's means.
         """
-        with self._experiment(model, task, "Evaluate", options) as experiment:
+        with self._experiment(model, task, "Evaluate", options) as (experiment, table):
             warn_if_unaligned(experiment)
-            ids, data, fitted = experiment.units.ids(self._table), experiment.data, self._provenance.fitted
-            if self.by_position and (last := self._table["position"].max()) >= data.n_positions:
-                warn(f"The circuit has units at position {last}, which none of these prompts reaches.")
+            data = experiment.data
+            ids = data.units.ids(table)
             measured = measure(experiment, data.pairs, {"circuit": (ids, GOALS["both"])})
             warn_if_not_done(task, measured.gaps.clean)
-            keys = ({pair.keys[0], *pair.text_keys[:1]} for pair in data.pairs)
-            n_fitted = None if fitted is None else sum(not fitted.isdisjoint(own) for own in keys)
-            return measured.report("circuit", n_fitted, data.n_skipped)
+            report = measured.report("circuit", self._n_fitted(data), data.n_skipped)
+            stored = self._provenance.means
+            if data.baseline_name == "counterfactual" and stored is not None:
+                with suppress(OtherModel):  # On a fine-tune, `knockout` refuses these means too.
+                    means = stored.for_units(data.units, data.preprocessor.kwargs).means
+                    report = also_under_means(report, experiment, means, data.pairs, ids)
+            return report
+
+    def _n_fitted(self, data: TaskData) -> int | None:
+        """Return how many of a task's pairs had a part in choosing the circuit, if that is known."""
+        if (fitted := self._provenance.fitted) is None:
+            return None
+        return sum(not fitted.isdisjoint({pair.keys[0], *pair.text_keys[:1]}) for pair in data.pairs)
 
     def stability(
         self, model: nn.Module, task: Task, *, n_resamples: int = 10, seed: int = 0, **options: Any
@@ -252,8 +318,8 @@ class Circuit:
         """
         check_count("n_resamples", n_resamples)
         check_count("seed", seed, least=0)
-        with self._experiment(model, task, "Resample", options) as experiment:
-            ids, pairs, random = experiment.units.ids(self._table), experiment.pairs, np.random.default_rng(seed)
+        with self._experiment(model, task, "Resample", options) as (experiment, table):
+            ids, pairs, random = experiment.units.ids(table), experiment.pairs, np.random.default_rng(seed)
             if len({pair.keys for pair in pairs}) < 2:
                 raise CentroidError("Every resample of one example is that example. Give a task of several.")
             chosen = []
@@ -283,8 +349,8 @@ class Circuit:
             `target` are rows of the explanation's `nodes`.
         """
         check_count("n_exact", n_exact, least=0)
-        with self._experiment(model, task, "Edges", options) as experiment:
-            return edges_of(experiment, self._table, experiment.pairs, n_exact)
+        with self._experiment(model, task, "Edges", options) as (experiment, table):
+            return edges_of(experiment, table, experiment.pairs, n_exact)
 
     def explain(
         self, model: nn.Module, task: Task, *, n_examples: int = 64, n_exact: int = 30, **options: Any
@@ -303,8 +369,8 @@ class Circuit:
         """
         check_count("n_examples", n_examples)
         check_count("n_exact", n_exact, least=0)
-        with self._experiment(model, task, "Explain", options) as experiment:
-            return explain(experiment, self._table, n_examples, n_exact)
+        with self._experiment(model, task, "Explain", options) as (experiment, table):
+            return explain(experiment, table, n_examples, n_exact)
 
     # ---- In the user's own code
 
@@ -323,7 +389,8 @@ class Circuit:
         Args:
             model: The circuit's model.
             baseline: "mean", "position_mean" or "zero". Left out: the counterfactuals if they are given, and else the
-                circuit's own, with "mean" in place of counterfactuals. Only its own gives the figures of its report.
+                circuit's own. One that was found against counterfactuals then takes its means, and its
+                `report.under_means` has the figures of that edit.
             counterfactuals: An input as the model takes it, of the same shape as the one that you will pass.
             reference: The data for the means, as in `with_means`. Left out: the means that the circuit has.
             **options: How the counterfactuals or the reference are run: `processor`, `prepend_bos`, `padding_side`,
@@ -373,13 +440,22 @@ class Circuit:
 
     def _applied(self, model: nn.Module, mask: tuple[float, float], *arguments: Any) -> AbstractContextManager[None]:
         units = self._units_of(model)
-        ids, baseline = units.ids(self._table), self._live_baseline(units, *arguments)
-        had_bos = self._provenance.had_bos if self.by_position or baseline.name == "position_mean" else None
-        return applied(units, ids, *mask, baseline, had_bos)
+        return self._masked(units, mask, *self._live_baseline(units, *arguments))
+
+    def _masked(
+        self, units: UnitSet, mask: tuple[float, float], baseline: Constant, means: Means | None = None
+    ) -> AbstractContextManager[None]:
+        """Return the context for a mask's values inside and outside the circuit. `means` are the baseline's."""
+        had_bos = self._provenance.had_bos if self.by_position else None
+        if means is not None and baseline.name == "position_mean":
+            _require_same_start(self._bos_of(means), had_bos, "the circuit's own prompts")
+            had_bos = self._bos_of(means)
+        return applied(units, units.ids(self._table), *mask, baseline, had_bos)
 
     def _live_baseline(
         self, units: UnitSet, given: str | None, counterfactuals: Any, reference: Any, options: Mapping[str, Any]
-    ) -> Constant:
+    ) -> tuple[Constant, Means | None]:
+        """Return the baseline that a context's arguments ask for, and any means that it is made of."""
         options, own = self._provenance.options(options), self._baseline_name(None, reference)
         name = given or (
             "counterfactual" if counterfactuals is not None else own if own in (*MEANS, "zero") else "mean"
@@ -392,23 +468,18 @@ class Circuit:
         if reference is not None:
             check_choice("With reference=, the baseline", name, MEANS)
             means = means_in(reference, units, kwargs) or means_of_reference(units, reference, name, **options)
-            return means.baseline(name, units)
+            return means.baseline(name, units), means
         if counterfactuals is not None:
-            return on_counterfactuals(units, counterfactuals, options)
+            return on_counterfactuals(units, counterfactuals, options), None
         if name == "zero":
-            return zero_baseline(units)
+            return zero_baseline(units), None
         if (stored := self._provenance.means) is None:
             raise CentroidError(
                 'This circuit has no means. Pass reference=, the data to take them over; or baseline="zero", or '
                 "counterfactuals=."
             )
-        baseline = stored.for_model(units, kwargs).baseline(name, units)
-        if given is None and self.baseline == "counterfactual":
-            warn(
-                "This circuit was found against counterfactuals, and without them its units take their means, "
-                'which has other effects than its report says. Pass counterfactuals=, or baseline="mean".'
-            )
-        return baseline
+        means = stored.for_units(units, kwargs).means
+        return means.baseline(name, units), means
 
     # ---- Its file
 
@@ -466,3 +537,13 @@ class Circuit:
         """
         table, scope, known = provenance.load(path)
         return cls._whole(table, replace(known, saes=given_saes(saes)), **scope)
+
+
+def _require_same_start(means_have_bos: bool | None, prompts_have_bos: bool | None, prompts: str) -> None:
+    """Refuse means by position from other first tokens. A first token's activations are like no other's, so moving the
+    means along by one wouldn't mend that."""
+    if None not in (means_have_bos, prompts_have_bos) and means_have_bos != prompts_have_bos:
+        raise CentroidError(
+            f"These means by position are of texts {'with' if means_have_bos else 'without'} a BOS token, unlike "
+            f"{prompts}. Give both the same prepend_bos, or take the means again with reference= or with_means."
+        )

@@ -15,8 +15,9 @@ from lch_lens.calls import public
 from lch_lens.circuits.circuit import Circuit
 from lch_lens.circuits.tables import ENDS
 from lch_lens.errors import CentroidError
+from lch_lens.latents.marks import matching_key, without_mark
 from lch_lens.models import anatomy_of
-from lch_lens.models.units import CODED, KINDS
+from lch_lens.models.units import KINDS
 from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.units import NAME
 
@@ -72,8 +73,8 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
         raise CentroidError(f"These circuits are of {a.model} and {b.model}, whose units don't correspond.")
     if ("edges" in a.units) != ("edges" in b.units):
         raise CentroidError("One of these is a circuit of edges, and the other isn't. Compare two of one kind.")
-    coded = [{key for key in own if key.startswith("latents")} for own in (first, second)]
-    if len({key.rpartition(".")[0] for key in set.union(*coded)}) < len(set.union(*coded)):
+    sites = set(map(without_mark, second))
+    if any(without_mark(key) in sites and matching_key(key, second) is None for key in first):
         raise CentroidError("These circuits are of different SAEs, whose latents don't correspond.")
     columns = ENDS if "edges" in a.units else [*NAME, *["site"] * ("latents" in a.units + b.units)]
     tables = [circuit.to_frame().reindex(columns=[*columns, "effect"]) for circuit in (a, b)]
@@ -121,7 +122,7 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
 def _chances(both: pd.DataFrame, counts: Mapping[str, int]) -> np.ndarray:
     """Return the probability of each number of shared units, which is a sum of hypergeometric ones."""
     chances = np.ones(1)
-    counts = {key.rpartition(".")[0] if key.startswith(CODED) else key: count for key, count in counts.items()}
+    counts = {without_mark(key): count for key, count in counts.items()}
     for (kind, layer, _, site), own in both.assign(site=both.get("site")).groupby(
         [*NAME[:2], "position", "site"], dropna=False
     ):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -21,11 +20,13 @@ from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
 from lch_lens.circuits.goals import GOALS, KEEP, REMOVE, Demand, GoalName
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.provenance import Provenance
-from lch_lens.circuits.report import measure
+from lch_lens.circuits.reference import Reference
+from lch_lens.circuits.report import also_under_means, measure
 from lch_lens.circuits.stored_means import StoredMeans, model_name
 from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import Scope, task_data
+from lch_lens.circuits.task_data import Scope, TaskData, task_data
 from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.models.architecture import Architecture
 from lch_lens.patching.baselines import MEANS, BaselineName
 from lch_lens.patching.choosing import as_list, saes_in
 from lch_lens.patching.means import TooFewTokens
@@ -55,14 +56,16 @@ def find(
     Args:
         model: A model of any supported kind.
         task: The behaviour.
-        size: How many units or edges. Left out: 50; or with `error`, as many as that takes, up to 1,000.
+        size: How many units or edges. Defaults to 50, or to all if there are fewer. With `error` it is the most
+            to take, and defaults to 1,000.
         units: As in `effects`.
         baseline: As in `effects`.
         by_position: Keep or remove a unit at each position on its own.
         goal: "keep": the behaviour stays when all other units are removed, so the `error` is low. "remove": it goes
             when only the circuit is removed, so the `remainder` is low. "both": the sum of the two is low.
         error: Take the smallest circuit with this error; or under "remove", with this remainder. That is judged on a
-            quarter of the pairs that aren't held out, which then aren't fitted on.
+            quarter of the pairs that aren't held out, which then aren't fitted on. If no circuit of up to `size`
+            units has it there, the call is refused.
         held_out: The share of the pairs that have no part in the choice. Pairs that share a prompt stay on one side.
         layers: Take only these layers' units. The others run as usual.
         reference: The data for the means, as in `effects`. Left out: the prompts that aren't held out.
@@ -76,6 +79,7 @@ def find(
         >>> circuit = lch.circuits.find(model, lch.circuits.Task.example(), size=20)
         >>> circuit.report.error, circuit.report.remainder
     """
+    is_size_exact = size is not None and error is None
     size = (_USUAL_SIZE if error is None else _MOST_FOR_AN_ERROR) if size is None else size
     check_count("size", size)
     check_count("seed", seed, least=0)
@@ -93,49 +97,68 @@ def find(
         random, table, preprocessor = np.random.default_rng(seed), data.units, data.preprocessor
         used, unseen = _split(data.pairs, held_out, random)
         fitted, validation = (used, []) if error is None else _split(used, 0.25, random)
-        means = None
-        # Under another baseline, the means are only for `knockout` around `generate`.
-        with suppress(*([] if data.baseline_name in MEANS else [TooFewTokens])):
-            means = means_over(data, used, reference)
+        stored = _means(data, used, reference)
+        means = None if stored is None else stored.means
         experiment = Experiment(data, baseline_for(data, means, reference))
         warn_if_unaligned(experiment)
         fitter = Fitter(experiment, fitted, GOALS[goal], random)
+        if is_size_exact and size > len(fitter.means):
+            raise CentroidError(
+                f"There are only {len(fitter.means)} units to choose from, so no circuit has {size}. Pass a smaller "
+                "size (--size)."
+            )
         warn_if_not_done(task, fitter.effects.gaps.clean)
         remedy = "So the effect column is rough, and `effects` takes more steps. The report and the curve are exact"
         fitter.effects.warn_if_incomplete(table.anatomy, remedy, within=0.1)
         demand = REMOVE if goal == "remove" else KEEP
         ids = fitter.fit(int(size)) if error is None else _smallest(fitter, size, demand, error, validation or fitted)
         report, curve = tested(fitter, ids, unseen or used, random, held_out=bool(unseen), wants_held_out=held_out > 0)
+        if means is not None and data.baseline_name == "counterfactual":
+            report = also_under_means(report, experiment, means, unseen or used, ids)
         known = Provenance(
             model=model_name(table),
             counts=table.counts,
+            architecture=Architecture.of(table.anatomy),
             goal=goal,
             prepend_bos=preprocessor.prepend_bos,
             had_bos=data.has_bos,
             processor=options.get("processor"),
             fitted=frozenset(key for pair in used for key in (*pair.keys, *pair.text_keys)),
             held_out=sorted(pair.place for pair in unseen),
-            means=None if means is None else StoredMeans.of(means, table, preprocessor.kwargs),
+            means=stored,
             report=report,
             curve=curve,
             saes=saes_in(units),
             graph=getattr(table, "graph", None),
         )
     if len(ids) == len(fitter.means):
-        warn(f"There are only {len(ids)} units to choose from, and the circuit has them all. Pass a smaller size.")
+        warn(f"The circuit has all {len(ids)} units, so its figures say nothing of the mechanism. Pass a smaller size.")
     if error is not None and (reached := getattr(report, demand.figure)) > error:
         warn(
-            f"The circuit of {len(ids)} units misses the target {demand.figure} of {error}: it has {reached:.3f} "
-            f"on the {'held-out' if unseen else 'fitted'} pairs. Give more pairs, or a larger size or a lower target."
+            f"The circuit of {len(ids)} units has the target {demand.figure} of {error} on the pairs that it was "
+            f"judged on, but {reached:.3f} on the {'held-out' if unseen else 'fitted'} ones. More pairs would make "
+            "that figure more certain."
         )
     rows = table.to_frame(ids).assign(effect=fitter.means[ids.numpy()], stderr=fitter.stderrs[ids.numpy()])
     return Circuit._whole(rows, known, table.kinds, data.baseline_name, table.layers)
 
 
+def _means(data: TaskData, pairs: Sequence[Pair], reference: Any) -> StoredMeans | None:
+    """Return the means that a circuit keeps. Under another baseline they serve only `knockout`, and may be None."""
+    if isinstance(reference, Reference):
+        return reference._means_for(data.units, data.preprocessor.kwargs)
+    try:
+        return StoredMeans.of(means_over(data, pairs, reference), data.units, data.preprocessor.kwargs)
+    except TooFewTokens:
+        if data.baseline_name in MEANS:
+            raise
+        return None
+
+
 def _smallest(
     fitter: Fitter, most: int, demand: Demand, target: float, pairs: Sequence[Pair]
 ) -> Int[Tensor, " chosen"]:
-    """Return the smallest circuit that meets a target on some pairs, to within 5% of its size; or else the largest."""
+    """Return the smallest circuit that meets a target on some pairs, to within 5% of its size."""
     units = fitter.experiment.units
 
     def missed(ids: Tensor, sizes: Iterable[int]) -> dict[int, float]:
@@ -155,7 +178,11 @@ def _smallest(
         return units.first(ids, enough)
 
     if (first := cut(ranking := fitter.fit(most))) is None:
-        return ranking
+        reached = missed(ranking, [len(ranking)])[len(ranking)]
+        raise CentroidError(
+            f"Even the circuit of {len(ranking)} units misses the target {demand.figure} of {target}: it has "
+            f"{reached:.3f}. Pass a larger size or a higher target. For that circuit itself, leave out error=."
+        )
     second = cut(fitter.fit(len(first)))
     return first if second is None else second
 

@@ -16,14 +16,18 @@ from lch_lens.circuits import provenance
 from lch_lens.circuits.circuit import Circuit
 from lch_lens.circuits.neuronpedia import write_neuronpedia
 from lch_lens.circuits.provenance import Provenance
+from lch_lens.circuits.reference_data import Description, model_arguments
 from lch_lens.circuits.shown import Shown
+from lch_lens.circuits.stored_counterfactual import StoredCounterfactual
+from lch_lens.errors import CentroidError
 from lch_lens.files import Format
 from lch_lens.patching.choosing import given_saes
 from lch_lens.patching.units import NAME
 
-_FORMAT = Format("graph", 1, "Graph.save")
+_FORMAT = Format("graph", 2, "Graph.save")
 _TABLES = ("nodes", "edges", "checks", "predictions", "promoted", "_neurons", "_attention")
-_PLAIN = ("probability", "metric", "reference", "_kinds")
+_PLAIN = ("probability", "metric", "reference", "computed_in", "_kinds")
+_EDIT_OPTIONS = ("baseline", "counterfactuals", "reference")
 
 
 @public
@@ -45,9 +49,10 @@ class Graph:
         predictions: The model's likeliest tokens or classes: `token` and `probability`.
         probability: The answer's.
         metric: The answer's logit, less that of `versus` or the mean one.
-        reference: What the means and the neurons' examples are from.
+        reference: What the means and the neurons' examples are from, in words. `to_circuit` has the means themselves.
         promoted: `unit`, `token`, `logit`: what a neuron's firing promotes and suppresses. Only neurons are listed
             whose direct path to the logits carries a quarter of their effect.
+        computed_in: The name of the dtype that the passes were computed in, if it was recorded.
     """
 
     nodes: pd.DataFrame
@@ -58,12 +63,18 @@ class Graph:
     metric: float
     reference: str
     promoted: pd.DataFrame
+    computed_in: str | None = None
     _neurons: pd.DataFrame
     _attention: pd.DataFrame
     _shown: Shown
     _picture: Tensor | None
     _kinds: list[str]
     _known: Provenance
+    _counterfactual: StoredCounterfactual | None
+    """None if it was traced without one, or read from a file of version 1."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reference", Description(self.reference))
 
     @property
     def tokens(self) -> list[str]:
@@ -104,13 +115,28 @@ class Graph:
         return Circuit._whole(table, self._known, self._kinds, baseline, None)
 
     def knockout(self, model: nn.Module, **options: Any) -> AbstractContextManager[None]:
-        """Return a context in which its heads and neurons are at their baseline, each at its position.
+        """Return a context in which its heads and neurons are removed, each at its position, as in its `checks`.
+
+        They take their values on the graph's counterfactual if it has one, and else the reference's means.
 
         Args:
             model: The graph's model.
-            **options: As for `Circuit.knockout`.
+            **options: As for `Circuit.knockout`. Give `baseline`, `counterfactuals` or `reference` for another edit.
         """
-        return self.to_circuit(by_position=True).knockout(model, **options)
+        circuit = self.to_circuit(by_position=True)
+        is_another_edit = options.get("baseline") not in (None, "counterfactual") or any(
+            options.get(name) is not None for name in ("counterfactuals", "reference")
+        )
+        if self._shown.counterfactual is None or is_another_edit:
+            return circuit.knockout(model, **options)
+        if self._counterfactual is None:
+            raise CentroidError(
+                f"This graph was measured against a counterfactual ({self._shown.counterfactual}), which its file is "
+                'too old to hold. Pass that as counterfactuals=, or for another edit baseline="mean".'
+            )
+        units = circuit._units_of(model)
+        rest = {name: value for name, value in options.items() if name not in _EDIT_OPTIONS}
+        return circuit._masked(units, (0, 1), self._counterfactual.baseline(units, model_arguments(units, rest)))
 
     def to_neuronpedia(self, path: str | os.PathLike[str], *, slug: str = "lch-lens-graph") -> None:
         """Write it in the JSON format of Neuronpedia's attribution graphs. Rendering there is untested.
@@ -122,7 +148,7 @@ class Graph:
         write_neuronpedia(path, slug, str(self._known.model), self.nodes, self.edges, self._shown, self.probability)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it, with the reference's means, as a safetensors file.
+        """Write it, with the reference's means and any counterfactual, as a safetensors file.
 
         Args:
             path: The file to write.
@@ -130,6 +156,7 @@ class Graph:
         tensors, known = provenance.saved(self._known)
         fields = {name: None if (own := getattr(self, name)) is None else own.to_dict("list") for name in _TABLES}
         fields |= {name: getattr(self, name) for name in _PLAIN} | {"shown": asdict(self._shown), "known": known}
+        tensors |= {} if self._counterfactual is None else self._counterfactual.saved()
         _FORMAT.save(path, tensors | ({} if self._picture is None else {"picture/pixels": self._picture}), fields)
 
     @classmethod
@@ -145,8 +172,9 @@ class Graph:
         tables["nodes"] = tables["nodes"].astype({"position": "Int64"})
         return cls(
             **tables,
-            **{name: fields[name] for name in _PLAIN},
+            **{name: fields[name] for name in _PLAIN if name in fields},
             _shown=Shown(**fields["shown"]),
             _picture=tensors.get("picture/pixels"),
+            _counterfactual=StoredCounterfactual.loaded(tensors),
             _known=replace(provenance.loaded(tensors, fields["known"]), saes=given_saes(saes)),
         )

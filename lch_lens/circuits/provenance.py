@@ -14,9 +14,10 @@ from lch_lens.circuits.report import Report
 from lch_lens.circuits.stored_means import StoredMeans
 from lch_lens.circuits.task_data import Scope
 from lch_lens.files import Format
+from lch_lens.models.architecture import Architecture
 from lch_lens.patching.edge_graph import EdgeGraph
 
-_FORMAT = Format("circuit", 3, "Circuit.save (MIB's JSON is for Circuit.from_mib)")
+_FORMAT = Format("circuit", 4, "Circuit.save (MIB's JSON is for Circuit.from_mib)")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Provenance:
     model: str | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
     """By "kind.layer", how many units there were to choose from."""
+    architecture: Architecture | None = None
     goal: str | None = None
     prepend_bos: bool | None = None
     """As it was given."""
@@ -72,6 +74,7 @@ def saved(known: Provenance) -> tuple[dict[str, Tensor], dict[str, Any]]:
     fields = {name: getattr(known, name) for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")}
     fields["curve"] = None if known.curve is None else known.curve.to_dict("list")
     fields["report"] = known.report and asdict(known.report)
+    fields["architecture"] = known.architecture and asdict(known.architecture)
     fields["graph"] = known.graph and asdict(known.graph)
     fields["fitted"] = None if known.fitted is None else sorted(known.fitted)
     tensors, fields["means"] = known.means.saved() if known.means else ({}, None)
@@ -80,19 +83,25 @@ def saved(known: Provenance) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def loaded(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Provenance:
     """Undo `saved`."""
-    if (report := fields["report"]) is not None:
-        intervals = {name: tuple(ends) for name, ends in report.get("intervals", {}).items()}
-        # NaN is equal only to itself, so reports compare as equal only if they hold the same one.
-        figures: Any = {name: value for name, value in report.items() if name != "remainder" or not pd.isna(value)}
-        report = Report(**figures | {"intervals": intervals})
     return Provenance(
         **{name: fields[name] for name in ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")},
         fitted=None if fields["fitted"] is None else frozenset(fields["fitted"]),
         means=StoredMeans.loaded(tensors, fields["means"]) if tensors else None,
         graph=fields.get("graph") and EdgeGraph(**fields["graph"]),
-        report=report,
+        architecture=fields.get("architecture") and Architecture(**fields["architecture"]),
+        report=_loaded_report(fields["report"]),
         curve=None if fields["curve"] is None else pd.DataFrame(fields["curve"]),
     )
+
+
+def _loaded_report(fields: Mapping[str, Any] | None) -> Report | None:
+    if fields is None:
+        return None
+    # NaN is equal only to itself, so reports compare as equal only if they hold the same one.
+    figures = {name: value for name, value in fields.items() if name != "remainder" or not pd.isna(value)}
+    figures["intervals"] = {name: tuple(ends) for name, ends in fields.get("intervals", {}).items()}
+    figures["under_means"] = _loaded_report(fields.get("under_means"))
+    return Report(**figures)
 
 
 def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:

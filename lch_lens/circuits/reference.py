@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lch_lens.calls import public
 from lch_lens.circuits.own_text import own_text
-from lch_lens.circuits.reference_data import reference_batches
+from lch_lens.circuits.reference_data import Description, reference_batches
 from lch_lens.circuits.stored_means import StoredMeans
 from lch_lens.circuits.top_examples import BEFORE, Extremes, NeuronRecord
 from lch_lens.data.batches import Preprocessor
@@ -22,6 +22,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.files import Format
+from lch_lens.latents.marks import matching_key
 from lch_lens.models import anatomy_of
 from lch_lens.models.tokens import vocabulary_texts
 from lch_lens.models.units import CODED
@@ -29,8 +30,11 @@ from lch_lens.patching.choosing import given_saes, units_of, with_tokens
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.units import UnitSet
 
-_FORMAT = Format("reference", 1, "Reference.save")
-_NO_SAES = "This reference doesn't know these SAEs. Make it with Reference.of(model, data, saes=...)."
+_FORMAT = Format("reference", 2, "Reference.save")
+_NO_SAES = (
+    "This reference doesn't know these SAEs, or they have changed since it was made. Make it with "
+    "Reference.of(model, data, saes=...)."
+)
 
 
 @public
@@ -49,6 +53,9 @@ class Reference:
     _ranges: Mapping[str, Tensor]
     _extremes: Mapping[str, Extremes]
     _vocabulary: Mapping[int, str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "description", Description(self.description))
 
     @classmethod
     def of(
@@ -150,20 +157,23 @@ class Reference:
         """Return the range and the examples of a table's neurons and latents, on the side where each one's activation
         is. The `keys` of its units tell which SAEs those are."""
         rows = []
-        for unit, own in table[table["kind"].isin(["neurons", "latents"])].iterrows():
-            is_neuron, start = own["kind"] == "neurons", f"latents.{own['layer']}.{own.get('site')}."
-            key = (
-                self._key(own["layer"], own["index"])
-                if is_neuron
-                else next((k for k in keys if k.startswith(start)), "")
-            )
-            if key not in self._ranges:
-                raise CentroidError(_NO_SAES)
-            low, high = self._ranges[key][:, own["index"]].tolist()
-            is_low = bool(own.get("activation", 0) < own.get("baseline", 0) and -low > high / 2)
-            examples = self._examples(key, own["index"], lowest=is_low).to_dict("records")
+        for unit, row in table[table["kind"].isin(["neurons", "latents"])].iterrows():
+            if row["kind"] == "neurons":
+                key = self._key(row["layer"], row["index"])
+            else:
+                key = self._latents_key(f"latents.{row['layer']}.{row.get('site')}.", keys)
+            low, high = self._ranges[key][:, row["index"]].tolist()
+            is_low = bool(row.get("activation", 0) < row.get("baseline", 0) and -low > high / 2)
+            examples = self._examples(key, row["index"], lowest=is_low).to_dict("records")
             rows.append((unit, low, high, is_low, examples))
         return pd.DataFrame(rows, columns=["unit", "low", "high", "lowest", "examples"])
+
+    def _latents_key(self, start: str, keys: Iterable[str]) -> str:
+        """Return its own key for the latents whose key among some others has this start."""
+        key = next((key for key in keys if key.startswith(start)), None)
+        if key is None or (match := matching_key(key, self._ranges)) is None:
+            raise CentroidError(_NO_SAES)
+        return match
 
     def _means_for(self, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
         """Return those of some units, unless their model is another."""
@@ -171,12 +181,9 @@ class Reference:
             raise CentroidError(
                 "A Reference has the means of heads and neurons. For other units, pass its data itself."
             )
-        if any(own.coding and own.key not in self._means.means.overall for own in units.groups):
+        if any(group.coding and matching_key(group.key, self._means.means.overall) is None for group in units.groups):
             raise CentroidError(_NO_SAES)
-        own = self._means.only(units.keys)
-        return replace(
-            own, means=replace(own.for_model(units, kwargs), example=own.probe.input() if own.probe else None)
-        )
+        return self._means.for_units(units, kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as a safetensors file. That holds short pieces of the data.

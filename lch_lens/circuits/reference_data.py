@@ -22,10 +22,19 @@ _BATCH_SIZE = 4
 """Every unit's values on a batch are held at once, and its texts may be long."""
 
 
+class Description(str):
+    """Says in words what a reference's data was. It is easily mistaken for the reference, and isn't taken as a text."""
+
+
 def reference_batches(
     preprocessor: Preprocessor, reference: Any, batch_size: int | None, processes: Processes
 ) -> Iterator[Batch]:
     """Yield this process's batches of any data, or of a task's prompts. Texts are cut to the model's context."""
+    if isinstance(reference, Description):
+        raise DataError(
+            f"{str(reference)!r} only describes a reference, and isn't data to take means over. Pass the Reference "
+            "itself, or its data. For a circuit with a graph's means, call graph.to_circuit()."
+        )
     if isinstance(reference, str | os.PathLike) and os.fspath(reference).endswith(".safetensors"):
         raise DataError(f"{reference} isn't data to take means over. Open a saved one with circuits.Reference.load.")
     preprocessor = copy.copy(preprocessor)

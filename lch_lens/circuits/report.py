@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,9 @@ from torch import Tensor
 from lch_lens.calls import warn
 from lch_lens.circuits.experiment import Experiment
 from lch_lens.circuits.gaps import Gaps
-from lch_lens.circuits.goals import KEEP, REMOVE, Demand, Goal
+from lch_lens.circuits.goals import GOALS, KEEP, REMOVE, Demand, Goal
 from lch_lens.circuits.pairs import Pair
+from lch_lens.patching.means import Means
 from lch_lens.patching.noise import RoundingNoise
 
 _ERRORS = "the SAEs' errors"
@@ -42,6 +43,10 @@ class Report:
             Those of faithfulness and knockout are infinite if that of the gap includes zero.
         error_share: With SAEs, the share of the behaviour that goes when all their reconstruction errors are removed.
             Their latents can't explain that part. It has an interval too. None without SAEs.
+        under_means: If these figures are against counterfactuals, the report of the same units and examples against
+            the circuit's means. That is the edit which `knockout` and `only` make when they are given no
+            counterfactuals. None if the circuit has no means of this model, or if they change nothing.
+        computed_in: The name of the dtype that the passes were computed in, if it was recorded.
     """
 
     faithfulness: float
@@ -54,6 +59,8 @@ class Report:
     remainder: float = math.nan
     intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict, compare=False, repr=False)
     error_share: float | None = None
+    under_means: Report | None = field(default=None, compare=False)
+    computed_in: str | None = None
 
     @property
     def held_out(self) -> bool:
@@ -143,6 +150,17 @@ class Measured:
             n_skipped=n_skipped,
             intervals={figure: (own.low, own.high) for figure, own in found.items()},
         )
+
+
+def also_under_means(
+    report: Report, experiment: Experiment, means: Means, pairs: Sequence[Pair], ids: Int[Tensor, " chosen"]
+) -> Report:
+    """Return a circuit's report against counterfactuals, with its figures on the same pairs against its means."""
+    against_means = Experiment(replace(experiment.data, baseline_name="mean"), means.baseline("mean", experiment.units))
+    measured = measure(against_means, pairs, {"circuit": (ids, GOALS["both"])}, quiet=True)
+    if not measured.gaps.each.any():
+        return report
+    return replace(report, under_means=measured.report("circuit", report.n_fitted, report.n_skipped))
 
 
 def measure(

@@ -46,5 +46,16 @@ def summary_of(
         text += f" Knocking the circuit out removes {report.knockout:.0%} of the behaviour."
     if report.error_share is not None:
         text += f" The SAEs' errors carry {share('error_share')} of the behaviour."
+    if report.under_means is not None:
+        text += _under_means(report, report.under_means)
     text += " Brackets hold 95% intervals." * ("% to " in text)
     return text + ("" if report.held_out else " Nothing was held out, so these figures flatter the circuit.")
+
+
+def _under_means(report: Report, under_means: Report) -> str:
+    """Return what a knockout without counterfactuals does. The two gaps differ, so it is in the metric's own units."""
+    text = " That is against counterfactuals. Without them, knockout(model) puts the units at their means, which"
+    change, counterfactual_change = (-each.knockout * each.gap for each in (under_means, report))
+    if np.isfinite([change, counterfactual_change]).all():
+        return f"{text} changes the metric by {change:+.3g} in place of {counterfactual_change:+.3g}."
+    return f"{text} leaves {under_means.remainder:.0%} of the behaviour against those."

@@ -22,6 +22,7 @@ from lch_lens.circuits.prompt_effects import PromptEffects
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.reference import Reference
 from lch_lens.circuits.shown import logit_names, picture_of, shown
+from lch_lens.circuits.stored_counterfactual import StoredCounterfactual
 from lch_lens.circuits.stored_means import model_name
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, TaskData, require_one_sequence, task_data
@@ -30,6 +31,7 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.errors import CentroidError, DataError, check_count
 from lch_lens.models import anatomy_of
+from lch_lens.models.architecture import Architecture
 from lch_lens.models.units import Units
 from lch_lens.patching.baselines import Baseline, Counterfactual
 from lch_lens.patching.choosing import saes_in, with_tokens
@@ -106,13 +108,15 @@ def trace(
         data, chances = _with_answers(data, toward, versus, step)
         batch, preprocessor = data.batch(data.pairs), data.preprocessor
         table = with_tokens(anatomy, batch.prompts, _without_overlap(data.units.groups))
+        is_given = isinstance(reference, Reference)
         reference = _reference(
             data,
             reference,
             seed,
             {k: v for k, v in options.items() if k not in _OF_THE_CALL} | {"saes": saes_in(kinds)},
         )
-        stored = reference._means_for(with_tokens(anatomy, batch.prompts, data.units.groups), preprocessor.kwargs)
+        every_unit = with_tokens(anatomy, batch.prompts, data.units.groups)
+        stored = reference._means_for(every_unit, preprocessor.kwargs) if is_given else reference._means
         baseline: Baseline = stored.means.baseline("mean", table) if counterfactual is None else Counterfactual()
         found = PromptEffects(table, baseline, batch)
         nodes, edges = _on_paths(*found.graph(_chosen(table, found, size)))
@@ -127,6 +131,7 @@ def trace(
         known = Provenance(
             model=model_name(table),
             counts=data.units.counts,
+            architecture=Architecture.of(anatomy),
             prepend_bos=preprocessor.prepend_bos,
             had_bos=data.has_bos,
             processor=options.get("processor"),
@@ -148,6 +153,7 @@ def trace(
             _picture=picture_of(data, data.pairs[0].prompt),
             _kinds=list(data.units.kinds),
             _known=known,
+            _counterfactual=StoredCounterfactual.of(batch, preprocessor),
         )
 
 

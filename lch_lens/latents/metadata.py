@@ -1,7 +1,7 @@
 """What an SAE's rows are, as its metadata records it, and whether a model gives those rows.
 
-A checksum of the weights would refuse the same checkpoint in another dtype or from another library. So a model is
-known by what it does: the rows that it gives for one made-up input.
+The model's identity decides that. But the same model gives other rows with another readout function, and may after
+TransformerLens's processing. So some of its rows for one made-up input are recorded too. Version 1 has only those.
 """
 
 from __future__ import annotations
@@ -18,16 +18,16 @@ from torch import Tensor
 from lch_lens.data.batches import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.data.rows import RowMaker, Tokens
+from lch_lens.engine.identity import compared_with_entry, gives_values, other_processing
 from lch_lens.engine.layout import from_plain
 from lch_lens.engine.readout import Readout
+from lch_lens.engine.unhooked import unhooked
 from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError
-from lch_lens.models import Anatomy
-from lch_lens.models.identity import identity_of
+from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.origin import name_of
-from lch_lens.models.sites import untapped
 from lch_lens.spans import Span, from_fields, from_name, to_fields
 
-VERSION = 1
+VERSION = 2
 CUSTOM = "_with_readout_"
 """In a hook name, this and a digest follow the span's name if there is a readout."""
 OWN = "_own"
@@ -45,7 +45,7 @@ class RowMetadata:
     end_pos: Any = None
     tokens: Tokens = "all"
     model: Mapping[str, Any] | None = None
-    """As `identity_of` gives it; or the name alone, if SAELens's runner wrote the metadata."""
+    """As `model_entry` gives it; or the name alone, if SAELens's runner wrote the metadata."""
     probe: Mapping[str, Any] | None = None
     """The made-up input's "tokens" or "shape", and some "values" of its rows."""
 
@@ -89,9 +89,9 @@ class RowMetadata:
         if not like.is_floating_point():
             probe = {"tokens": [number % (int(like.max()) + 1) for number in range(1, 9)]}
         try:
-            values = self._answer(anatomy, probe, readout if callable(readout) else None)
+            values = unhooked(anatomy, partial(self._answer, anatomy, probe, readout if callable(readout) else None))
         except CentroidError:
-            return self  # Every ReLU may be off there, or `end_pos` out of range. The checksum will serve.
+            return self  # Every ReLU may be off there, or `end_pos` out of range. The identity will serve.
         return replace(self, probe=probe | {"values": [float(f"{value:.5g}") for value in values]})
 
     def _answer(self, anatomy: Anatomy, probe: Mapping[str, Any], readout: Readout) -> Tensor:
@@ -113,33 +113,49 @@ class RowMetadata:
         assert self.model is not None
         if self.kind == "centroids" or self.probe is not None:
             self.maker(anatomy, readout)
-        trained, name = self.model["name"], name_of(anatomy.model) or type(anatomy.model).__name__
-        refusal = CentroidError(
-            f"This SAE was trained on {trained}, and this model ({name}) doesn't give the same {self.kind}. Load "
-            "that model, with the same hooks and readout."
-        )
-        if self.probe is not None:
-            expected, dtype = torch.tensor(self.probe["values"], device="cpu"), anatomy.like.dtype
-            try:
-                found = untapped(partial(self._answer, anatomy, self.probe, readout))  # It may be inside a block.
-            except ProcessedWeightsError:
-                raise
-            except (RuntimeError, IndexError, ValueError) as error:
-                raise refusal from error
-            is_precise = self.model["dtype"] in ("float32", "float64") and dtype.itemsize >= 4
-            if (
-                found.shape != expected.shape
-                or (found - expected).norm() > (1e-2 if is_precise else 0.15) * expected.norm()
-            ):
-                raise refusal
-        elif "weights" in self.model:
-            if identity_of(anatomy)["weights"] != self.model["weights"]:
-                raise refusal
-        elif _short(trained) != _short(name):
+        trained = self.model["name"]
+        name = name_of(anatomy.model) or type(anatomy.model).__name__
+        if self.probe is None and "weights" not in self.model:
+            if _short(trained) != _short(name):
+                raise CentroidError(
+                    f"This SAE's model_name is {trained!r}, and this model is {name!r}. Load that model. If they are "
+                    "the same, correct sae.cfg.metadata.model_name."
+                )
+        elif (difference := self._difference(anatomy_of(anatomy.model), readout)) is not None:
             raise CentroidError(
-                f"This SAE's model_name is {trained!r}, and this model is {name!r}. Load that model. If they are the "
-                "same, correct sae.cfg.metadata.model_name."
+                f"This SAE was trained on {trained}, and this model ({name}) doesn't give the same {self.kind}: "
+                f"{difference}. Load that model, with the same hooks and readout."
             )
+
+    def _difference(self, anatomy: Anatomy, readout: Readout) -> str | None:
+        """Return a clause that says why a model doesn't give these rows, or None if it does."""
+        assert self.model is not None
+        if "identity" in self.model or self.probe is None:
+            verdict = compared_with_entry(self.model, anatomy)
+            # An SAE may have been trained without its model, and so have no probe.
+            if verdict.difference is None and self.probe is None and self.kind == "activations":
+                return other_processing(self.model, anatomy)
+            if verdict.difference is not None or self.probe is None or (verdict.is_held_alike and readout is None):
+                return verdict.difference
+        if gives_values(anatomy, partial(self._has_probed_values, anatomy, readout)):
+            return None
+        if "identity" in self.model:
+            return "its readout function, or TransformerLens's processing of its weights, differs"
+        return "its weights, their processing, its hooks or its readout function differ"
+
+    def _has_probed_values(self, anatomy: Anatomy, readout: Readout) -> bool:
+        assert self.model is not None
+        assert self.probe is not None
+        try:
+            found = self._answer(anatomy, self.probe, readout)
+        except ProcessedWeightsError:
+            raise
+        except (RuntimeError, IndexError, ValueError):
+            return False
+        expected = torch.tensor(self.probe["values"], device="cpu")
+        is_precise = self.model["dtype"] in ("float32", "float64") and anatomy.like.dtype.itemsize >= 4
+        allowed = 1e-2 if is_precise else 0.15
+        return found.shape == expected.shape and bool((found - expected).norm() <= allowed * expected.norm())
 
 
 def _short(name: str | None) -> str:

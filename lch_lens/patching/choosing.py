@@ -12,6 +12,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, SpanError, check_choice
+from lch_lens.latents.marks import is_same_sae, mark_in, without_mark
 from lch_lens.models import Anatomy
 from lch_lens.models.experts import is_mixture
 from lch_lens.models.units import CODED, KINDS, Units, stage_of
@@ -58,8 +59,9 @@ def require_own_saes(table: pd.DataFrame, keys: Iterable[str], saes: Sequence[nn
 
     rows = table.reindex(columns=["kind", "layer", "site"]).drop_duplicates().itertuples(index=False)
     used = {".".join(map(str, row)) for row in rows}
-    needed = {mark for where, _, mark in (key.rpartition(".") for key in keys) if where in used}
-    if needed and not needed <= {fingerprint(for_inference(sae)) for sae in saes}:
+    needed = {mark_in(key) for key in keys if key.startswith(CODED) and without_mark(key) in used}
+    given = [fingerprint(for_inference(sae)) for sae in saes] if needed else []
+    if not all(any(is_same_sae(mark, other) for other in given) for mark in needed):
         raise CentroidError("These aren't the SAEs whose latents this table is of. Pass those as units=.")
 
 

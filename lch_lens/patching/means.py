@@ -16,10 +16,12 @@ from torch import Tensor, nn
 
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.behaviour import changed_by_hooks
 from lch_lens.engine.edits import ByPosition
 from lch_lens.engine.modes import widened
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
+from lch_lens.models.tokens import bos_of
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.totals import added
 from lch_lens.patching.units import UnitSet
@@ -38,8 +40,12 @@ class Means:
     """Empty unless they were asked for."""
     first_position: int
     """The first that is part of `overall`."""
+    has_bos: bool | None = None
+    """Whether the data began with BOS, if that is known."""
     example: Tensor | None = None
     """One of the inputs, if they were just read."""
+    changed_example: Tensor | None = None
+    """And one on which hooks or open edits changed what the model computes, if there was any."""
 
     def baseline(self, name: str, units: UnitSet) -> Constant:
         """Return the "mean" or the "position_mean". Past the data's last position, the second is the first."""
@@ -63,9 +69,12 @@ def fit_means(
     """Return the means over every process's batches. `also` is given each batch, with the units' values by key."""
     # The first row of a sum is that of all positions, and each later one is a position's own.
     sums: list[Any] = [None] * len(units.groups)
-    first, example, is_causal = 0, None, units.anatomy.is_causal
+    first = 0
+    example = changed = None
+    is_causal = units.anatomy.is_causal
     for batch in batches:
         example = batch.input[0].cpu() if example is None else example
+        changed = changed_by_hooks(units.anatomy, batch) if changed is None else changed
         found = units.read(batch)
         if also is not None:
             also(batch, dict(zip(units.keys, found, strict=True)))
@@ -78,7 +87,7 @@ def fit_means(
                 own.index_add_(0, places, rows)
             own[0] = rows.where(places[:, None] > first, 0).sum(dim=0)
             sums[i] = added(sums[i], widened(own))
-    parts = processes.gather((first, example, [None if each is None else each.cpu() for each in sums]))
+    parts = processes.gather((first, example, changed, [None if each is None else each.cpu() for each in sums]))
     overall, positions = dict[str, Tensor](), dict[str, Tensor]()
     for i, key in enumerate(units.keys):
         total: Any = None
@@ -93,4 +102,13 @@ def fit_means(
         means = (total[:, :-1] / total[:, -1:]).float()
         overall[key] = means[0]
         positions |= {key: means[1:]} if by_position else {}
-    return Means(overall, positions, *parts[0][:2])
+    first, example, *_ = parts[0]
+    changed = next((each for _, _, each, _ in parts if each is not None), None)
+    return Means(overall, positions, first, _has_bos(units, example), example, changed)
+
+
+def _has_bos(units: UnitSet, example: Tensor | None) -> bool | None:
+    bos = bos_of(units.anatomy.model)
+    if bos is None or example is None or example.is_floating_point() or example.ndim != 1:
+        return None
+    return int(example[0]) == bos

@@ -16,15 +16,16 @@ from lch_lens.calls import warn
 from lch_lens.data.rows import RowMaker
 from lch_lens.engine.api import centroid_reads, run_with_centroid_cache
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.behaviour import ProbeInput, changed_by_hooks
 from lch_lens.engine.centroid import Request
 from lch_lens.engine.forward import following, run
+from lch_lens.engine.identity import model_entry
 from lch_lens.engine.readout import Readout, described
 from lch_lens.engine.taps import tap
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.latents.metadata import CUSTOM, OWN, RowMetadata
 from lch_lens.models import anatomy_of
 from lch_lens.models.checks import check_deterministic
-from lch_lens.models.identity import identity_of
 from lch_lens.models.preprocessing import own_processor
 from lch_lens.models.sites import main_output
 from lch_lens.spans import Span
@@ -99,12 +100,11 @@ class CentroidModel:
         if name not in self._spans:
             raise SpanError(f"This SAE is of {name!r}, which isn't among this model's centroids, {self.hook_names}.")
         anatomy, request = anatomy_of(self.model), self._request
-        record = RowMetadata(
-            self._spans[name], "centroids", described(request.readout), request.end_pos, model=identity_of(anatomy)
-        )
-        metadata.lch_lens = record.probed(
-            anatomy, torch.tensor([len(self.W_E) - 1], device="cpu"), request.readout
-        ).to_dict()
+        last_token = torch.tensor([len(self.W_E) - 1], device="cpu")
+        changed = changed_by_hooks(anatomy, ProbeInput.like(last_token, anatomy).batch(anatomy))
+        entry = model_entry(anatomy, last_token, changed)
+        record = RowMetadata(self._spans[name], "centroids", described(request.readout), request.end_pos, model=entry)
+        metadata.lch_lens = record.probed(anatomy, last_token, request.readout).to_dict()
         return sae
 
     # ---- What SAELens calls

@@ -24,12 +24,14 @@ from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.files import UNREADABLE, Format
 from lch_lens.latents.dictionary import fingerprint, with_own_bos
+from lch_lens.latents.marks import is_same_sae
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import MlpLatents
 from lch_lens.sae.row_stream import without_bos
+from lch_lens.sae.weights_file import require_whole
 
 DECODER, MOST_LATENTS = "output_decoder.safetensors", 2**15
-_FORMAT = Format("output_decoder", 1, "train_sae or fit_decoder")
+_FORMAT = Format("output_decoder", 2, "train_sae or fit_decoder")
 _ROWS_FOR_EACH_LATENT, _FEWEST_ROWS, _ROWS_AT_ONCE = 64, 2**15, 2048
 
 
@@ -78,7 +80,8 @@ def _attach(sae: SAE, weight: Tensor, bias: Tensor) -> None:
 def save_decoder(sae: SAE, folder: Path) -> None:
     """Write an SAE's decoder into its folder, or remove another's if it has none."""
     if hasattr(sae, "W_out"):
-        _FORMAT.save(folder / DECODER, {"W_out": sae.W_out, "b_out": sae.b_out}, {"sae": fingerprint(sae)})
+        fields = {"sae": fingerprint(sae, with_output_decoder=False)}
+        _FORMAT.save(folder / DECODER, {"W_out": sae.W_out, "b_out": sae.b_out}, fields)
     else:
         (folder / DECODER).unlink(missing_ok=True)
 
@@ -86,6 +89,8 @@ def save_decoder(sae: SAE, folder: Path) -> None:
 @public
 def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> SAE:
     """Open an SAE's folder as SAELens does, and with it any decoder to its MLP's output.
+
+    Weights that `train_sae` wrote are checked against their checksum.
 
     Args:
         path: The folder.
@@ -104,10 +109,13 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> SA
         sae = SAE.load_from_disk(folder, device="cpu").to(device)
     except (*UNREADABLE, TypeError) as error:
         raise DataError(f"The SAE in {folder} is damaged ({error!r:.200}). Copy it again.") from error
+    require_whole(folder, sae)
     if (folder / DECODER).exists():
         tensors, fields = _FORMAT.load(folder / DECODER)
-        if fields["sae"] != fingerprint(sae):
-            raise DataError(f"{folder / DECODER} is another SAE's. Delete it, and call fit_decoder.")
+        if not is_same_sae(fields["sae"], fingerprint(sae)):
+            raise DataError(
+                f"{folder / DECODER} is another SAE's, or this one has changed. Delete it, and call fit_decoder."
+            )
         _attach(sae, tensors["W_out"], tensors["b_out"])
     return sae
 

@@ -15,6 +15,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
+from lch_lens.engine.identity import are_of_one_model
 from lch_lens.engine.readout import Readout
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, DataError
@@ -134,11 +135,11 @@ def _require_rows_of(record: RowMetadata, store: CentroidStore, model: nn.Module
     made, trained = store.metadata, record.model or {}
     if (made["settings"]["readout"], made["settings"]["end_pos"]) != (record.readout, record.end_pos):
         raise DataError(f"The store {store.path} has another readout or end_pos than this SAE. Extract it again.")
-    if made["model"]["weights"] == trained.get("weights"):
+    if are_of_one_model(trained, store._manifest.model):
         return
     if model is None:
         raise DataError(
-            f"This SAE was trained on {trained['name']}, and the store {store.path} is of other weights "
+            f"This SAE was trained on {trained['name']}, and the store {store.path} is of other weights or hooks "
             f"({made['model']['name']}). If only the dtype or the library differs, pass the store's model."
         )
     record.require_model(anatomy_of(model), readout)

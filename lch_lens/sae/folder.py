@@ -10,7 +10,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,26 +21,47 @@ from sae_lens import SAE, SAETrainer
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
 from lch_lens.calls import warn
+from lch_lens.engine.identity import are_of_one_model, why_not_resumable
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL, UNREADABLE, checksum, json_checksum, read_tensors, write_atomically
+from lch_lens.models import Anatomy
 from lch_lens.sae.decoder import save_decoder
 from lch_lens.sae.row_stream import Place, Witness
+from lch_lens.sae.weights_file import with_checksum
 from lch_lens.store.layout import MANIFEST
 
-FORMAT, VERSION = "lch_lens.sae_checkpoint", 1
+FORMAT, VERSION = "lch_lens.sae_checkpoint", 2
 CHECKPOINT, MATCHED = "checkpoint.safetensors", "activations"
 _TENSORS = ("act_freq_scores", "n_forward_passes_since_fired")
 _COUNTS = ("n_training_samples", "n_training_steps", "n_frac_active_samples")
-_DIGESTS = {"weights": "other weights", "data": "other data", "examples": "other data"}
+_DIGESTS = {"data": "other data", "examples": "other data"}
 _ADDED_LATER = ("examples", "model_kwargs")
 _REMEDY = "Write to another folder, or start again with overwrite=True (--overwrite)."
+
+
+@dataclass(frozen=True)
+class RunModel:
+    """The model whose rows a run trains on."""
+
+    entry: Mapping[str, Any]
+    anatomy: Anatomy | None
+    """None if the rows come from a store."""
+
+    def difference_from(self, recorded: Mapping[str, Any]) -> str | None:
+        """Return a clause that says why it isn't the model that a run recorded, or None if it is."""
+        if self.anatomy is not None and "identity" in recorded:
+            return why_not_resumable(recorded, self.anatomy)
+        return None if are_of_one_model(recorded, self.entry) else "it has other weights, adapters or hooks"
 
 
 class RunFolder:
     """Refuses to go on with, or to replace, a run that had other `settings`. Even with `overwrite`, an unfinished run
     with these very settings is resumed, so that a command which was killed can be given again as it was."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], witness: Witness | None, *, overwrite: bool) -> None:
+    def __init__(
+        self, path: Path, settings: Mapping[str, Any], model: RunModel, witness: Witness | None, *, overwrite: bool
+    ) -> None:
+        self.model = model
         self.path, self.settings = path, json.loads(json.dumps(settings))
         self.is_finished, self.state, self.overwrite = False, None, overwrite
         self.witness = None if witness is None else witness.record()
@@ -49,16 +70,23 @@ class RunFolder:
         try:
             if (path / CHECKPOINT).exists():
                 state = self._read_checkpoint()[0]
+                # Version 1 has only a checksum of the model's weights, among its settings.
+                self._require_model(state.get("model") or state["settings"])
                 self._require_same(state["settings"], state.get("witness"), witness)
                 self.state = state
             elif not overwrite:
                 matched, own = _record_in(path / MATCHED) if settings["activations"] else {}, _record_in(path)
                 if own or matched:
+                    self._require_model((own or matched)["model"])
                     self._require_same((own or matched)["training"], (own or matched).get("witness"), witness)
                     self.is_finished = bool(own) and (path / SAE_WEIGHTS_FILENAME).exists()
         except DataError:
             if not overwrite:
                 raise
+
+    def _require_model(self, recorded: Mapping[str, Any]) -> None:
+        if (difference := self.model.difference_from(recorded)) is not None:
+            raise DataError(f"The run in {self.path} had another model than this one: {difference}. {_REMEDY}")
 
     def _require_same(self, found: Mapping[str, Any], recorded: Any, witness: Witness | None) -> None:
         for name, value in self.settings.items():
@@ -108,6 +136,7 @@ class RunFolder:
             )
         state = {
             "settings": self.settings,
+            "model": self.model.entry,
             "place": asdict(place),
             "check": check,
             "trainers": states,
@@ -160,10 +189,8 @@ class RunFolder:
             folder.mkdir(exist_ok=True)
             with tempfile.TemporaryDirectory() as scratch:
                 sae.save_model(scratch)
-                weights, config = (
-                    Path(scratch, SAE_WEIGHTS_FILENAME).read_bytes(),
-                    json.loads(Path(scratch, SAE_CFG_FILENAME).read_bytes()),
-                )
+                weights = with_checksum(Path(scratch, SAE_WEIGHTS_FILENAME))
+                config = json.loads(Path(scratch, SAE_CFG_FILENAME).read_bytes())
             record = config["metadata"]["lch_lens"]
             record |= {"witness": self.witness, "weights_sha256": hashlib.sha256(weights).hexdigest()}
             record["sha256"] = json_checksum(config)

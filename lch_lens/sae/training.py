@@ -28,17 +28,18 @@ from lch_lens.data.packing import is_empty, packed, pieces_of
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import described_arguments
+from lch_lens.engine.behaviour import changed_by_hooks
+from lch_lens.engine.identity import model_entry
 from lch_lens.engine.layout import EndPos, plain
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
 from lch_lens.latents.metadata import OWN, RowMetadata
 from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.models.identity import identity_of
 from lch_lens.models.tokens import bos_of
 from lch_lens.sae.codes import Coder
 from lch_lens.sae.decoder import MOST_LATENTS, fit_to, load
-from lch_lens.sae.folder import RunFolder
+from lch_lens.sae.folder import RunFolder, RunModel
 from lch_lens.sae.row_stream import ModelRows, RowSource, RowStream, StoreRows, Witness
 from lch_lens.sae.trainer import Plan, finished
 from lch_lens.spans import Span
@@ -150,7 +151,7 @@ def train_sae(
         records = [record.probed(anatomy, supply.like, readout) for record in records]
 
     described_rows = {name: supply.record.to_dict()[name] for name in ("span", "readout", "end_pos", "tokens")}
-    settings = {"weights": supply.identity["weights"], "data": supply.data, **described_rows, **asdict(plan)}
+    settings = {"data": supply.data, **described_rows, **asdict(plan)}
     settings |= {"activations": activations, "buffer_size": buffer_size, "held_out": held_out, "max_tokens": max_tokens}
     settings |= {"pack": pack, "examples": supply.examples() if out is not None else None}
     settings |= {"model_kwargs": described_arguments(model_kwargs) if store is None else {}}
@@ -162,8 +163,9 @@ def train_sae(
         folder, can_write = None, True
         if out is not None:
             path, witness = Path(out).expanduser(), Witness(rows) if isinstance(rows, ModelRows) else None
+            run_model = RunModel(supply.identity, anatomy if store is None else None)
             can_write = stack.enter_context(locked(path, processes))
-            folder = processes.first(partial(RunFolder, path, settings, witness, overwrite=overwrite))
+            folder = processes.first(partial(RunFolder, path, settings, run_model, witness, overwrite=overwrite))
         if folder is not None and not (can_write or folder.is_finished):
             raise read_only(folder.path)
         if folder is not None and folder.is_finished:
@@ -243,7 +245,7 @@ class _Supply:
 
 
 def _from_store(store: CentroidStore, span: Span | None, activations: bool, held_out: float, seed: int) -> _Supply:
-    span, made, identity = store.spans[store._number(span)], store.metadata["settings"], store.metadata["model"]
+    span, made, identity = store.spans[store._number(span)], store.metadata["settings"], store._manifest.model
     record = RowMetadata(span, "centroids", made["readout"], made["end_pos"], made["tokens"], identity)
     like = store.token_ids if store.token_ids[0] >= 0 else None
     return _Supply(
@@ -271,7 +273,8 @@ def _from_model(
         raise DataError("Training reads the data again, and an iterator can be read once. Pass a list or a dataset.")
     if (first := next(filterfalse(is_empty, source.read()), None)) is None:
         raise DataError("The data is empty. Pass at least one text, image or example.")
-    identity = identity_of(preprocessor.anatomy)
+    batch = preprocessor.batch(pieces_of(first, preprocessor)[:1])
+    identity = model_entry(preprocessor.anatomy, batch.input[0], changed_by_hooks(preprocessor.anatomy, batch))
     record = RowMetadata(
         maker.spans[0], "centroids", described(maker.readout), plain(maker.end_pos), maker.tokens, identity
     )
@@ -281,7 +284,7 @@ def _from_model(
         record,
         identity,
         [source.length, source.identity()],
-        preprocessor.batch(pieces_of(first, preprocessor)[:1]).input[0],
+        batch.input[0],
         lambda: [documents.length, documents.fingerprint()],
         partial(_with_outputs, row_source),
     )

@@ -32,12 +32,12 @@ from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.same_rows import machine_of
 from lch_lens.data.sources import Data, open_data
 from lch_lens.engine.batch import described_arguments
+from lch_lens.engine.behaviour import changed_by_hooks
+from lch_lens.engine.identity import model_entry
 from lch_lens.engine.layout import EndPos, plain
 from lch_lens.engine.readout import Readout, described
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import anatomy_of
-from lch_lens.models.identity import identity_of
-from lch_lens.models.preprocessing import context_of
 from lch_lens.models.tokens import bos_of
 from lch_lens.spans import Span, to_fields
 from lch_lens.store.layout import SET_ASIDE, Manifest, Shard, ShardWriter, whole_shards
@@ -113,8 +113,7 @@ def extract(
     anatomy, source, folder = anatomy_of(model), open_data(data, allow_empty=pack is not None), Path(out).expanduser()
     if source.once:
         raise DataError("Resuming reads the data again, and an iterator can be read once. Pass a list or a dataset.")
-    identity = identity_of(anatomy)
-    dtype = str(store_dtype or identity["dtype"]).removeprefix("torch.")
+    dtype = str(store_dtype or anatomy.like.dtype).removeprefix("torch.")
     check_choice("store_dtype", dtype, _DTYPES)
     maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations)
     work = _Work(
@@ -142,7 +141,9 @@ def extract(
     def describe() -> Manifest:
         known = {"length": source.length, "digest": source.identity()}
         size, sample = shard_size or _shard_size(source.length, work.batch_size), work.sample(source)
-        made_by = identity | {"bos_token_id": bos_of(anatomy.model, work.preprocessor.known_tokenizer)}
+        first = work.preprocessor.batch([next(source.read())])
+        made_by = model_entry(anatomy, first.input[0], changed_by_hooks(anatomy, first))
+        made_by |= {"bos_token_id": bos_of(anatomy.model, work.preprocessor.known_tokenizer)}
         return Manifest(made_by, settings, known, source.classes, size, sample, id=uuid.uuid4().hex)
 
     with joined(distributed) as processes, ExitStack() as stack:
@@ -173,7 +174,7 @@ def _start(
     if (found := processes.first(partial(begun, folder, overwrite=overwrite))) is None:
         return wanted, []
     try:
-        processes.first(partial(require_same, folder, found, wanted, context_of(work.preprocessor.anatomy.model)))
+        processes.first(partial(require_same, folder, found, wanted, work.preprocessor.anatomy))
         done = processes.first(partial(whole_shards, folder, found, verify=True))
         total = None if found.shards is None or processes.rank else found.shards[-1].end
         processes.together(

@@ -20,8 +20,8 @@ from lch_lens.data.rows import Rows
 from lch_lens.errors import DataError
 from lch_lens.files import UNREADABLE, checksum, json_checksum, read_tensors, write_atomically
 
-FORMAT, VERSION = "lch_lens.store", 3
-"""Versions 1 and 2 have no checksums; only 2 may be packed."""
+FORMAT, VERSION = "lch_lens.store", 4
+"""Versions 1 and 2 have no checksums; only 2 may be packed. Before 4, the model has no identity."""
 MANIFEST = "manifest.json"
 SHARDS = "shard-*.safetensors"
 SET_ASIDE = ".replaced"

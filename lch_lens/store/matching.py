@@ -12,10 +12,10 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from lch_lens.data.rows import Rows
+from lch_lens.engine.identity import compared_with_entry, other_processing
 from lch_lens.engine.readout import described
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.models import anatomy_of
-from lch_lens.models.identity import identity_of
 from lch_lens.spans import Span
 from lch_lens.store.layout import MANIFEST, SHARDS
 from lch_lens.store.reader import CentroidStore
@@ -36,12 +36,14 @@ def require_made_as(
 ) -> None:
     """Refuse a store of another model, or made with other options. Unless `exactly`, None means any value."""
     made = store.metadata
-    if model is not None and (own := identity_of(anatomy_of(model)))["weights"] != made["model"]["weights"]:
-        named = "{name} in {dtype}".format
-        raise DataError(
-            f"The store {store.path} holds other weights' centroids: {named(**made['model'])}, not "
-            f"{named(**own)}. Pass that model, or None."
-        )
+    if model is not None:
+        entry = store._manifest.model
+        anatomy = anatomy_of(model)
+        if difference := other_processing(entry, anatomy) or compared_with_entry(entry, anatomy).difference:
+            raise DataError(
+                f"The store {store.path} holds the centroids of {entry['name']}, and this model is another: "
+                f"{difference}. Pass that model, or None."
+            )
     for name, value in options.items():
         is_setting = name in made["settings"] or name == "pack"
         then = made["settings"].get(name) if is_setting else made["settings"]["model_kwargs"].get(name)

@@ -89,7 +89,8 @@ class CentroidStore:
     @property
     def metadata(self) -> dict[str, Any]:
         """How the store was made: its "model" and its "settings"."""
-        return json.loads(json.dumps({"model": self._manifest.model, "settings": self._manifest.settings}))
+        model = {name: value for name, value in self._manifest.model.items() if name != "identity"}
+        return json.loads(json.dumps({"model": model, "settings": self._manifest.settings}))
 
     def read(self, rows: Index = None, *, span: Span | None = None, activations: bool = False) -> Tensor:
         """Return centroids as `[rows, d]`, or the matching activations. `rows` indexes; left out, it is all.

@@ -15,8 +15,11 @@ from torch import Tensor
 
 from lch_lens.data.example import Example, Source, digest
 from lch_lens.data.same_rows import gives_again
+from lch_lens.engine.identity import why_not_resumable
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL
+from lch_lens.models import Anatomy
+from lch_lens.models.preprocessing import context_of
 from lch_lens.store.layout import (
     FORMAT,
     MANIFEST,
@@ -74,13 +77,15 @@ def reopen(folder: Path, manifest: Manifest, kept: Sequence[Shard], *, afresh: b
             path.replace(folder / f".{path.name}{SET_ASIDE}")
 
 
-def require_same(folder: Path, found: Manifest, wanted: Manifest, context: int | None) -> None:
+def require_same(folder: Path, found: Manifest, wanted: Manifest, anatomy: Anatomy) -> None:
+    """Refuse to go on with a store of another model, other settings or other data."""
+
     def refuse(what: str) -> DataError:
         return OtherExtraction(f"The store {folder} was made with {what}. {_REMEDY}")
 
-    if found.model["weights"] != wanted.model["weights"]:
-        described = "{name} in {dtype}".format
-        raise refuse(f"other weights: {described(**found.model)} then, and {described(**wanted.model)} now")
+    if (difference := why_not_resumable(found.model, anatomy)) is not None:
+        raise refuse(f"{found.model['name']}, and this model is another: {difference}")
+    context = context_of(anatomy.model)
     settings: dict[str, Any] = dict(found.settings)
     if found.data is None and settings["max_tokens"] is None and wanted.settings["max_tokens"] == context:
         settings["max_tokens"] = context  # It stopped at a long text, and this cuts none of those before.
