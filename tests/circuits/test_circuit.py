@@ -51,7 +51,7 @@ def test_a_planted_circuit_is_found_by_size_and_by_error():
         circuit = circuits.find(net, task, **options)
         assert set(circuit.to_frame()["index"]) == {0, 1, 2}
         assert circuit.report.error < 0.02 < 0.9 < circuit.curve["random_error"].iloc[-1]
-    with pytest.warns(UserWarning, match="misses the target"):
+    with pytest.raises(lch.CentroidError, match="misses the target"):
         circuits.find(net, task, size=2, error=0.02)
 
 
@@ -318,17 +318,13 @@ def test_two_processes_find_what_one_does(tmp_path):
     pd.testing.assert_frame_equal(one.curve, two.curve, rtol=1e-3)
 
 
-def test_a_circuit_keeps_its_scope_and_says_when_it_is_used_otherwise():
+def test_a_circuit_keeps_its_scope_and_refuses_counterfactuals_of_other_lengths():
     model, task = model_of(), circuits.Task(["the cat", "a dog sat"], ["the dog", "a cat sat"], " on", " ran")
     circuit = circuits.find(model, task, 4, layers=[2], by_position=True, held_out=0)
     assert "of all the neurons in layers 2" in circuit.summary()
     assert circuits.Circuit(circuit.to_frame()[:3]).evaluate(model, task) == replace(
         circuit.top(3).evaluate(model, task), n_fitted=None
     )
-    with pytest.warns(UserWarning, match="found against counterfactuals"), circuit.knockout(model):
-        pass
-    with pytest.warns(UserWarning, match="position 9"):
-        circuits.Circuit([("heads", 0, 0, 9)]).evaluate(model, task)
     with (
         pytest.raises(lch.CentroidError, match="as many tokens"),
         circuit.only(model, counterfactuals=["a cat sat", "the dog"]),

@@ -1,6 +1,5 @@
 """A circuit knows its tokenisation, its means, its model and what it was fitted on."""
 
-import copy
 import warnings
 
 import pytest
@@ -48,8 +47,6 @@ def test_positions_counted_from_another_token_are_pointed_out(recwarn):
         assert not recwarn
         with pytest.warns(UserWarning, match="one token off.*prepend_bos=False"):
             model("the cat sat")
-    with pytest.warns(UserWarning, match="one token off.*prepend_bos=True"):
-        usual.evaluate(model, TASK, prepend_bos=False)
     moved = bare.to_frame().assign(position=3)
     moved.attrs = usual.to_frame().attrs
     assert (bare.to_frame()["position"].tolist(), circuits.compare(bare, circuits.Circuit(moved)).overlap) == (
@@ -58,11 +55,7 @@ def test_positions_counted_from_another_token_are_pointed_out(recwarn):
     )
 
 
-def test_a_model_of_another_size_is_pointed_out():
-    circuit, deeper = circuits.find(model_of(), TASK, 1, held_out=0), zoo.load("module", "gpt2", torch.float32)
-    deeper.transformer.h.append(copy.deepcopy(deeper.transformer.h[0]))
-    with pytest.warns(UserWarning, match="mean nothing here"):
-        circuit.knockout(deeper, baseline="zero")
+def test_units_outside_a_circuits_layers_are_refused():
     with pytest.raises(lch.CentroidError, match="layers= leave out"):
         circuits.Circuit(BY_HAND, layers=[0]).evaluate(model_of(), TASK)
 
