@@ -136,8 +136,9 @@ class Circuit:
         of the first four."""
         table, known = self._table.copy(), self._provenance
         scope = {"units": self.units, "baseline": self.baseline, "layers": self.layers, "keys": [*known.counts]}
-        scope["architecture"] = known.architecture and asdict(known.architecture)
-        table.attrs = {"circuit": scope | {"prepend_bos": known.prepend_bos, "had_bos": known.had_bos}}
+        architecture = None if known.architecture is None else asdict(known.architecture)
+        origin = {"architecture": architecture, "prepend_bos": known.prepend_bos, "had_bos": known.had_bos}
+        table.attrs = {"circuit": scope | origin}
         return table
 
     def top(self, n: int) -> Circuit:

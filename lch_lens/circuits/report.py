@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -143,8 +143,9 @@ class Measured:
         found = self.figures(name) | {"gap": ratio_of_means(each, torch.ones_like(each), self.groups)}
         if (_ERRORS, REMOVE) in self.under:
             found["error_share"] = self.figures(_ERRORS)["knockout"]
+        values: dict[str, Any] = {figure: estimate.value for figure, estimate in found.items()}
         return Report(
-            **{figure: own.value for figure, own in found.items()},
+            **values,
             n_examples=len(each),
             n_fitted=n_fitted,
             n_skipped=n_skipped,

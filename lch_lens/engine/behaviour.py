@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -125,7 +126,11 @@ def _output_tensors(anatomy: Anatomy, batch: Callable[[], Batch], *, widen: bool
         return [found[layer].tensor for layer in range(len(sites))]
 
     with torch.autocast(anatomy.like.device.type, enabled=False), full_precision():
-        return outputs(), anatomy.rounds_coarsely
+        is_quantised = anatomy.is_quantised
+        if widen and anatomy.rounds_coarsely and not is_quantised:
+            with suppress(*MISFITS), anatomy.in_float32():  # Some kernels take only half precision.
+                return outputs(), False
+        return outputs(), anatomy.rounds_coarsely or is_quantised
 
 
 def changed_by_hooks(anatomy: Anatomy, batch: Batch) -> Tensor | None:
@@ -133,11 +138,13 @@ def changed_by_hooks(anatomy: Anatomy, batch: Batch) -> Tensor | None:
     if not has_hooks(anatomy):
         return None
 
-    def outputs() -> list[Tensor]:
-        return _output_tensors(anatomy_of(anatomy.model), lambda: batch, widen=True)[0]
+    def outputs(*, widen: bool) -> tuple[list[Tensor], bool]:
+        return _output_tensors(anatomy_of(anatomy.model), lambda: batch, widen=widen)
 
+    with_hooks, is_rounded = outputs(widen=True)  # A hook may take only half precision.
+    without_hooks, _ = unhooked(anatomy, partial(outputs, widen=not is_rounded))
     changes = []
-    for hooked, plain in zip(outputs(), unhooked(anatomy, outputs), strict=True):
+    for hooked, plain in zip(with_hooks, without_hooks, strict=True):
         change = (hooked.float() - plain.float()).norm(dim=-1) > ROUNDING * plain.float().norm(dim=-1)
         changes.append(change.reshape(len(change), -1).any(dim=1).to(batch.input.device))
     rows = torch.stack(changes).any(dim=0).nonzero()[:, 0].tolist()

@@ -122,6 +122,20 @@ def test_results_of_the_plain_model_are_used_under_a_hook_and_inside_an_edit(sav
             saved[kind](model)
 
 
+@pytest.mark.filterwarnings("ignore:The model doesn't do|.* held out|The circuit (is|omits)|With 3 steps")
+@pytest.mark.usefixtures("few_steps")
+def test_a_call_that_computes_in_float32_records_the_model_as_it_is():
+    model = plain().bfloat16()
+    task = circuits.Task(TEXTS[:2], TEXTS[2:], 3, 4)
+    with hooked(model, lambda output: None):
+        circuit = circuits.find(model, task, 2, held_out=0, precision="float32")
+    assert circuit.evaluate(model, task, precision="float32").under_means is not None
+    for same in (model, plain()):
+        circuit.knockout(same)
+    with pytest.raises(lch.CentroidError, match="other weights"):
+        circuit.knockout(with_another_activation().bfloat16())
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_eight_retrained_embeddings_among_thousands_are_noticed(dtype):
     model = plain(vocab_size=4000)

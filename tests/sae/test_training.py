@@ -98,9 +98,9 @@ def test_both_saes_come_from_one_pass_which_is_reused(tmp_path):
     model, seen = zoo.load("module"), []
     model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     lch.train_sae(model, zoo.tokens(50, 8), SPAN, out=tmp_path, activations=True, **SMALL)
-    # Each SAE also records the model's answer to one test input, and the folder its answers to eight examples.
+    # One example shows whether this hook changes the model, and the folder records the answers to eight.
     # The decoder to the output then takes a pass over the 47 examples that aren't held out.
-    assert sum(seen) == 50 + 2 + 8 + 47
+    assert sum(seen) == 50 + 1 + 8 + 47
 
 
 @pytest.mark.parametrize("kind", ["list", "file", "stream", "store"])

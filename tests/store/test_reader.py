@@ -63,7 +63,7 @@ def test_a_store_that_is_damaged_or_newer_says_so(store):
     for path, damage, message in (
         (shard, shard.read_bytes()[:-8], "truncated"),
         (shard, (store.path / "shard-000000000008.safetensors").read_bytes(), "written as"),
-        (manifest, json.dumps(content | {"version": 4}).encode(), "newer"),
+        (manifest, json.dumps(content | {"version": 5}).encode(), "newer"),
         (manifest, json.dumps(content | {"shards": None}).encode(), "checksum differs"),
         (manifest, manifest.read_bytes()[:50], "damaged"),
     ):
