@@ -12,7 +12,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lch_lens.calls import warn
-from lch_lens.circuits.answers import Answer, Branch, branches_of
+from lch_lens.circuits.answers import Answer, Branch, answers_of, branches_of, refuse_right_and_wrong
 from lch_lens.circuits.padding import without_padding
 from lch_lens.circuits.spacing import Spaced, Spacing
 from lch_lens.circuits.task import Case, Task
@@ -161,6 +161,26 @@ def prepare(task: Task, preprocessor: Preprocessor, *, paired: bool) -> tuple[li
         if any(any(pair.tails) for pair in pairs) or any(map(tokeniser.has_long_answer, others)):
             pairs = [replace(pair, as_log_probability=True) for pair in pairs]
     return pairs, len(unequal)
+
+
+def answered(
+    task: Task, toward: Any, versus: Any, preprocessor: Preprocessor, *, paired: bool
+) -> tuple[Pair, tuple[Branch, ...] | None, tuple[Branch, ...] | None]:
+    """Return the one pair of a task without answers, spaced for these two; and each in tokens, if it is given."""
+    if versus is None:
+        refuse_right_and_wrong([toward])
+        refuse_right_and_wrong(toward)
+    given = {"toward": toward, "versus": versus}
+    separator = task._separator or ""
+    answers: dict[str, Any] = {
+        name: answers_of(name, [answer], 1, separator)[0] for name, answer in given.items() if answer is not None
+    }
+    asked = task[:]
+    asked.metric = "logit_diff"
+    asked._cases = [replace(task._cases[0], **answers)]
+    (pair,), _ = prepare(asked, preprocessor, paired=paired)
+    tokens = dict(zip(answers, pair.answers, strict=True))
+    return replace(pair, answers=(), as_log_probability=False), tokens.get("toward"), tokens.get("versus")
 
 
 def _unequal(pair: Pair, preprocessor: Preprocessor) -> DataError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
@@ -12,10 +12,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lch_lens.calls import public, warn
-from lch_lens.circuits.answers import Branch, answers_of
+from lch_lens.circuits.answers import Branch
 from lch_lens.circuits.experiment import Experiment
 from lch_lens.circuits.graph import Graph
-from lch_lens.circuits.pairs import Pair, prepare
+from lch_lens.circuits.pairs import Pair, answered
 from lch_lens.circuits.promoted import FAIR_SHARE, promoted_tokens
 from lch_lens.circuits.prompt_checks import checked_nodes, checked_sets
 from lch_lens.circuits.prompt_effects import PromptEffects
@@ -57,6 +57,7 @@ def trace(
     units: str | nn.Module | Sequence[str | nn.Module] = ("heads", "neurons"),
     check: bool = True,
     seed: int = 0,
+    separator: str | None = None,
     **options: Any,
 ) -> Graph:
     """Return the graph of the units that one answer to one prompt needs most, and check it by removing them.
@@ -79,6 +80,7 @@ def trace(
         check: Whether to remove each node, and the whole graph. That takes a pass for each, and in half precision it
             measures the rounding.
         seed: For the model's own text, and the random units.
+        separator: What is put before an answer, as for `Task`. Left out: a word gets a space before it.
         **options: `batch_size`, `processor`, `progress`, `prepend_bos` and the model's own arguments.
 
     Returns:
@@ -96,7 +98,9 @@ def trace(
     if not (anatomy.has_logits and anatomy.blocks):
         raise CentroidError("A graph explains a transformer's logit, and this model has none. Load one with its head.")
     require_one_sequence(anatomy, "A graph")
-    if len(task := Task(prompt, counterfactual, metric="kl", align="end" if counterfactual is not None else None)) > 1:
+    align: Literal["end"] | None = None if counterfactual is None else "end"
+    task = Task(prompt, counterfactual, metric="kl", align=align, separator=separator)
+    if len(task) > 1:
         raise DataError(f"A graph is of one prompt, and these are {len(task)}. For several, make a Task and use find.")
     with task_data(model, task, Scope(kinds, None, True, None), "Trace", **options) as data:
         data.preprocessor.find_tokenizer()
@@ -186,14 +190,8 @@ def _with_answers(data: TaskData, toward: Any, versus: Any, step: int) -> tuple[
         prompt, other = (half and replace(half, value=torch.cat([half.value, more])) for half in halves)
         return replace(pair, prompt=prompt, counterfactual=other)
 
-    def answer(name: str, given: Any) -> Any:
-        if given is None:
-            return None
-        task._cases = [replace(pair.case, toward=answers_of(name, [given], 1, "")[0])]
-        return prepare(task, preprocessor, paired=False)[0][0].answers[0]
-
     task.metric = "logit_diff"
-    right, wrong = answer("toward", toward), answer("versus", versus)
+    pair, right, wrong = answered(task, toward, versus, preprocessor, paired=pair.counterfactual is not None)
     for _ in range(step if right is None else 0):
         pair = followed(pair, [int(chances(pair).argmax())])
     if right is not None:
@@ -203,11 +201,10 @@ def _with_answers(data: TaskData, toward: Any, versus: Any, step: int) -> tuple[
     if wrong is not None and len(wrong) > 1:
         raise CentroidError(f"The members of versus={versus!r} must be one token each.")
     found = chances(pair)
-    right = Branch((), (int(found.argmax()),)) if right is None else _at(right[0], step)
-    answers = (right,) if wrong is None else (right, _at(wrong[0], step if step <= len(wrong[0].tail) else 0))
+    token = Branch((), (int(found.argmax()),)) if right is None else _at(right[0], step)
+    answers = (token,) if wrong is None else (token, _at(wrong[0], step if step <= len(wrong[0].tail) else 0))
     if len(set(answers)) < len(answers):
         raise CentroidError("The answer and versus= are the same token there. Choose another, or another step=.")
-    task._cases = data.task._cases
     pairs = [replace(pair, answers=tuple((each,) for each in answers))]
     return replace(data, task=task, pairs=pairs, n_positions=pair.length or data.n_positions), found
 

@@ -19,6 +19,7 @@ def add_to(commands: Any) -> None:
     add("input", metavar="PROMPT", help="a text, or an image file")
     add("--toward", help='the answer, such as " Paris" (default: the model\'s own)')
     add("--versus", help="another answer, to explain the difference between the two")
+    arguments.add_separator(add)
     add("--counterfactual", metavar="PROMPT", help="whose values removed units take (default: their means)")
     add("--chat", action="store_true", help="give the text as a user's message, through the chat template")
     add("--step", type=int, default=0, metavar="N", help="which token of the reply to explain, from 0 (default: 0)")
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
         if not isinstance(reference, circuits.Reference):
             reference = circuits.Reference.of(model, reference, **shared)
         reference.save(args.save_reference)
-    options = pick(args, "toward versus size step units check") | shared
+    options = pick(args, "toward versus separator size step units check") | shared
     graph = circuits.trace(model, prompt, reference=reference, counterfactual=other, **options)
     likely = ", ".join(f"{token!r} {chance:.1%}" for token, chance in graph.predictions.itertuples(index=False))
     print(f"{graph.summary()}\n\nThe likeliest answers: {likely}.\n")

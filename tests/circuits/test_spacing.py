@@ -195,6 +195,32 @@ def test_effects_and_graphs_score_the_words_own_tokens(prompt):
     assert graph.metric == pytest.approx(difference(), rel=1e-4)
 
 
-def test_the_command_line_names_its_flag(capsys):
-    assert main(["circuit", zoo.checkpoint("gpt2"), "the cat", "a dog", "--toward", "s"]) != 0
+@pytest.mark.parametrize(
+    ("prompt", "answer", "separator", "tokens"),
+    [
+        ("4 = ", "7", None, ["4", " =", " "]),
+        ("4 = ", "Paris", None, ["4", " ="]),
+        ("The key is", "7", None, ["The", " key", " is", " "]),
+        ("The key", "s", "", ["The", " key"]),
+    ],
+)
+def test_a_graphs_prompt_is_spaced_for_its_answer(prompt, answer, separator, tokens):
+    tokenizer = tokenizer_of("bytes with lone digits")
+    options = {"processor": tokenizer, "check": False, "progress": False} | separated(separator)
+    graph = circuits.trace(roomy_model(), prompt, answer, size=1, reference=[TEXT], **options)
+    ids = tokenizer.encode("".join(tokens))
+    logits = roomy_model()(torch.tensor([ids])).logits[0, -1].detach()
+    (token,) = tokenizer.encode(" Paris" if answer == "Paris" else answer)
+    assert graph.metric == pytest.approx(float(logits[token] - logits.mean()), rel=1e-3)
+
+
+@pytest.mark.parametrize("toward", [(" sat", " ran"), [(" sat", " ran")]])
+def test_a_graph_of_two_answers_is_refused(toward):
+    with pytest.raises(lch.CentroidError, match="a right and a wrong answer"):
+        circuits.trace(model_of(), "the cat", toward)
+
+
+@pytest.mark.parametrize("command", ["circuit", "trace"])
+def test_the_command_line_names_its_flag(capsys, command):
+    assert main([command, zoo.checkpoint("gpt2"), "the cat", "--toward", "s"]) != 0
     assert '--separator ""' in capsys.readouterr().err
