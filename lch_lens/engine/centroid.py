@@ -12,7 +12,7 @@ from jaxtyping import Bool
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from lch_lens.calls import warn
+from lch_lens.engine.backward_hooks import BackwardHookMuting
 from lch_lens.engine.forward import ForwardPass, Reader, may_be_set, raising
 from lch_lens.engine.layout import Columns, EndPos, TokenLayout, is_own
 from lch_lens.engine.own import OwnAttention
@@ -73,6 +73,9 @@ class AutogradReader(Reader):
         self.located, self.span, self.request, self.graph = located, located.span, request, forward.graph
         self._needs_mean, self._writer_sites = False, list[Site]()
         self._own: OwnAttention | None = None
+        if BackwardHookMuting not in forward.shared:
+            forward.shared[BackwardHookMuting] = BackwardHookMuting(forward.anatomy.modules, forward.stack)
+        self._backward_hooks: BackwardHookMuting = forward.shared[BackwardHookMuting]
         self.reset()
         forward.tap(located.start, self._at_start)
         self.prepare()
@@ -94,6 +97,8 @@ class AutogradReader(Reader):
         self._start = self.located.start
         self._edges: list[GradientEdge] = []
         self._writers: list[tuple[Tensor, Tensor]] = []
+        self._backward_hooks.open_spans.discard(self.key)
+        self._backward_hooks.cover_new_hooks()
         if self._own is not None:
             self._own.reset()
 
@@ -118,6 +123,7 @@ class AutogradReader(Reader):
         """Open the span at its start tensor."""
         if not self._edges:
             self.graph.open()
+            self._backward_hooks.open_spans.add(self.key)
         if self._own is not None:
             self._own.is_watching = True
         self._start_like = torch.empty(tensor.shape, device="meta")
@@ -173,19 +179,15 @@ class AutogradReader(Reader):
     def close(self) -> None:
         """Stop recording a graph for this span."""
         self._edges, self._writers = [], []
+        self._backward_hooks.open_spans.discard(self.key)
         self.graph.close()
         if self._held:
             self.graph.release()
 
     def require_connected(self, end: Tensor) -> None:
-        """Refuse an end tensor that has no graph, and point out hooks that may change its gradients."""
+        """Refuse an end tensor that has no graph."""
         if not (end.requires_grad and torch.is_grad_enabled()):
             raise self.disconnected()
-        if any(module._backward_hooks or module._backward_pre_hooks for module in self.forward.anatomy.modules):
-            warn(
-                f"Your backward hooks also run in the backward pass of {self.span}. One that edits gradients "
-                "edits the centroid; remove it to get the Jacobian's."
-            )
 
     def _check_processed(self, end: Tensor, v: Tensor) -> None:
         """On centred weights, refuse what the lost row sums can't make up for."""
