@@ -37,10 +37,6 @@ from lch_lens.models import Anatomy, Located
 _NEURONS_AT_ONCE = {"cpu": 2**23, "cuda": 2**25}
 """Neuron activations in one batch of copies. Its graph holds about fifteen times as many numbers."""
 _N_TOP, _MARGIN = 20, 1.5
-_ROUNDING = (
-    "Inside {span}, the screen's estimates are largely rounding error, so trust only the scores marked exact. "
-    'Pass method="exact", or load the model in float64.'
-)
 
 
 @dataclass(frozen=True)
@@ -162,8 +158,14 @@ def exact_chunks(
             first += len(offsets)
 
 
-def screened_chunks(inside: SpanPass, tick: Callable[[int], None], *, ball: Ball, n_draws: int) -> Iterator[ScoreChunk]:
-    """Yield first-order estimates for every neuron. The draws are shared out among the samples."""
+def screened_chunks(
+    inside: SpanPass, tick: Callable[[int], None], *, ball: Ball, n_draws: int, rounding: list[float]
+) -> Iterator[ScoreChunk]:
+    """Yield first-order estimates for every neuron. The draws are shared out among the samples.
+
+    Args:
+        rounding: Receives each pass's rounding error, as a multiple of what can be tolerated.
+    """
     total, draws = sum(inside.widths.values()), math.ceil(n_draws / len(ball))
     for rows, replay in inside.replays():
         centroid, capacity = replay.centroid.flatten(), max(1, _capacity(replay) // 3)
@@ -182,8 +184,9 @@ def screened_chunks(inside: SpanPass, tick: Callable[[int], None], *, ball: Ball
                 centroids = replay.centroids(copies, factors, differentiable=True)
                 u = torch.from_numpy(random.standard_normal((len(copies) - 1, len(centroid)))).to(centroids)
                 (slopes,) = torch.autograd.grad(centroids, factors, torch.cat([u, 0.7 * u[:1]]), materialize_grads=True)
-                if (slopes[-1] / 0.7 - slopes[0]).float().norm() > allowed * slopes[0].float().norm():
-                    warn(_ROUNDING.format(span=inside.located.span))
+                error = (slopes[-1] / 0.7 - slopes[0]).float().norm()
+                if (size := slopes[0].float().norm()) > 0:
+                    rounding.append(float(error / size) / allowed)
                 sizes += reduce(slopes[:-1].abs().to(dtype), "(sample draw) n -> sample n", "sum", draw=count)
                 tick(len(centroids))
             lengths = centroids.detach()[:-1:count].to(dtype).norm(dim=-1)

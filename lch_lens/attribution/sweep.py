@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
+from statistics import fmean
 from typing import Any, Literal
 
 import pandas as pd
@@ -82,7 +83,8 @@ def neuron_attribution(
         end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
         keep: Also keep the scores of each "position", "example" or "sample", for `Attribution.kept`.
         method: Inside a longer span: "exact" removes every neuron, "screen" estimates all at once, and "auto" screens,
-            then removes the best `n_exact`, and more until the top 20 are exact.
+            then removes the best `n_exact`, and more until the top 20 are exact. Where rounding swamps the screen,
+            "auto" removes every neuron.
         n_exact: How many neurons "auto" removes at least.
         n_draws: The screen's random directions for each position.
         batch_size: Examples in a forward pass. Left out: 16, but a tensor is one batch.
@@ -258,10 +260,19 @@ def _in_span(
     def scored(label: str, score: Any, **options: Any) -> tuple[RunningStats, dict[int, int]]:
         return runner.in_span(label, located, layers, partial(score, ball=runner.ball, **options), keep)
 
+    if method != "exact":
+        rounding: list[float] = []
+        stats, widths = scored("Screen", screened_chunks, n_draws=n_draws, rounding=rounding)
+        all_rounding = [error for share in runner.processes.gather(rounding) for error in share]
+        if all_rounding and fmean(all_rounding) > 1:
+            if method == "screen":
+                raise CentroidError(
+                    f"Inside {located.span}, the screen's estimates would be largely rounding error. Load the model "
+                    'in a wider dtype; or from float32 up, pass method="exact".'
+                )
+            method = "exact"
     if method == "exact":
         stats, widths = scored("Remove", exact_chunks, removals=None)
-    else:
-        stats, widths = scored("Screen", screened_chunks, n_draws=n_draws)
     scores = stats.scores(exact=method == "exact")
     if method == "auto":
         verify(scores, n_exact, lambda best: scored("Remove", exact_chunks, removals=Removals.singly(best))[0].scores())

@@ -1,5 +1,6 @@
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -183,18 +184,33 @@ def test_auto_goes_on_until_the_top_is_exact_and_says_when_the_screen_misleads(m
     assert top[["layer", "neuron"]].equals(sweep(model_of()).top(5)[["layer", "neuron"]])
 
 
+def test_a_screen_that_rounding_swamps_gives_way_to_exact_scores_or_is_refused():
+    def round_second_derivatives(_, __, output):
+        """Keep only the sign of what a second backward pass brings here, as a badly conditioned span nearly does."""
+        passes = count()
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient.sign() if next(passes) else gradient)
+
+    model = zoo.load("module", "gpt2", torch.float32)
+    model.transformer.h[1].mlp.register_forward_hook(round_second_derivatives)
+    with pytest.raises(lch.CentroidError, match="rounding error"):
+        sweep(model, method="screen")
+    assert sweep(model, method="auto", n_exact=5).to_frame()["exact"].all()
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "span", "is_badly_conditioned"),
     [("EleutherAI/pythia-70m", Span.blocks(4, 5), True), ("gpt2", Span.blocks(11), False)],
 )
-def test_the_default_top_on_real_models_is_float64s(name, span, is_badly_conditioned, recwarn):
+def test_the_default_top_on_real_models_is_float64s(name, span, is_badly_conditioned):
     from transformer_lens.model_bridge import TransformerBridge
 
     model, prompt = TransformerBridge.boot_transformers(name, device=DEVICE), "The keys to the cabinet"
-    top = sweep(model, prompt, span=span, method="auto").top(20)
-    assert any("rounding error" in str(warning.message) for warning in recwarn) == is_badly_conditioned
+    found = sweep(model, prompt, span=span, method="auto")
+    assert found.to_frame()["exact"].all() == is_badly_conditioned
+    top = found.top(20)
     truth = sweep(TransformerBridge.boot_transformers(name, device=DEVICE, dtype=torch.float64), prompt, span=span).top(
         20
     )
