@@ -101,7 +101,15 @@ def _blocks_of(replay: Replay) -> Sequence[nn.Module]:
     if span._kind != "blocks" or replay.pos is None or any(map(is_kv_cache, replay.batch.kwargs.values())):
         return []
     blocks = replay.anatomy.blocks[span._layers[0] : span._layers[1] + 1]
-    return [] if any(has_users_code(module) for block in blocks for module in block.modules()) else blocks
+    if any(has_users_code(module) for block in blocks for module in block.modules()):
+        return []
+    # A block that the user has wrapped is called by its wrapper, and not by its stack.
+    stacks = (module for module in replay.anatomy.modules if isinstance(module, nn.ModuleList | nn.Sequential))
+    stacked = {item for stack in stacks for item in stack}
+    holds_both_ends = (
+        replay.located.start.module in blocks[0].modules() and replay.located.end.module in blocks[-1].modules()
+    )
+    return blocks if holds_both_ends and stacked.issuperset(blocks) else []
 
 
 def _one_token(replay: Replay) -> Replay | None:

@@ -11,13 +11,13 @@ from typing import Any, Literal
 from torch import nn
 
 from lch_lens.errors import SpanError
+from lch_lens.models.blocks import loose_mlp
 from lch_lens.models.checkpoint import Processing, any_of_each, is_centred
 from lch_lens.models.heads import count_heads, heads_at, no_heads
 from lch_lens.models.mlp import Linear, Mlp, takes_residual
-from lch_lens.models.module import loose_mlp
 from lch_lens.models.sites import Site
 from lch_lens.models.towers import encoder_embeddings
-from lch_lens.models.transformer_lens import OWN_MODEL, TransformerLensAnatomy
+from lch_lens.models.transformer_lens import OWN_MODEL, TransformerLensAnatomy, lens_block
 from lch_lens.models.units import Units
 from lch_lens.models.weights import linear_map
 
@@ -32,7 +32,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
     @cached_property
     def blocks(self) -> list[Any]:
         stacks = (self.model._modules.get(name) or [] for name in ("blocks", "encoder_blocks", "decoder_blocks"))
-        return [block for stack in stacks for block in stack]
+        return [lens_block(block) for stack in stacks for block in stack]
 
     def mlp(self, layer: int) -> Mlp:
         block = self.blocks[layer]

@@ -10,6 +10,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from lch_lens.models.blocks import unwrapped
 from lch_lens.models.checkpoint import Processing, any_of_each, is_centred
 from lch_lens.models.mlp import Linear, Mlp
 from lch_lens.models.sites import Site
@@ -22,10 +23,12 @@ class HookedAnatomy(TransformerLensAnatomy):
     """A model whose blocks hold `W_in`, `W_out` and their hook points directly."""
 
     def mlp(self, layer: int) -> Mlp:
-        mlp: Any = self.blocks[layer].mlp
-        start = Site(f"blocks.{layer}.mlp", mlp, "input", tokenwise=True)
-        end = Site(start.name, mlp) if self._has_post_norm else self._hook(layer, "hook_mlp_out")
-        weights, layouts = mlp._parameters, []
+        outer = self.blocks[layer].mlp
+        _, mlp = unwrapped(outer)
+        start = Site(f"blocks.{layer}.mlp", outer, "input", tokenwise=True)
+        end = Site(start.name, outer) if self._has_post_norm else self._hook(layer, "hook_mlp_out")
+        weights: dict[Any, Any] = mlp._parameters
+        layouts = []
 
         def linear(hook: str, weight: str, bias: str | None) -> Linear:
             own = LinearMap(tuple(weights[weight].shape), lambda: (weights[weight], weights.get(bias)))
@@ -36,17 +39,25 @@ class HookedAnatomy(TransformerLensAnatomy):
             if "W_gate" in weights:
                 feeding = [linear("hook_pre", "W_gate", None), linear("hook_pre_linear", "W_in", None)]
             layouts = [(*feeding, linear("hook_post", "W_out", "b_out"))]
-        return Mlp(layer, start, replace(end, tokenwise=True), [mlp], layouts, mlp, [end.module])
+        return Mlp(layer, start, replace(end, tokenwise=True), [mlp], layouts, mlp, [outer, end.module])
+
+    def _mlp_hook(self, layer: int, name: str) -> Site:
+        _, mlp = unwrapped(self.blocks[layer].mlp)
+        return replace(self._hook_site(f"blocks.{layer}.mlp.{name}", mlp.get_submodule(name)), tokenwise=True)
+
+    def _require_attn(self, layer: int) -> Any:
+        return unwrapped(super()._require_attn(layer))[1]
 
     def _attn(self, layer: int) -> tuple[Site, Site]:
-        name, attn = f"blocks.{layer}.attn", self._require_attn(layer)
+        name = f"blocks.{layer}.attn"
+        attn = super()._require_attn(layer)  # With any wrapper, which lies inside the span.
         end = Site(name, attn) if self._has_post_norm else self._hook(layer, "hook_attn_out")
         return self._module_site(name, attn, "input"), end
 
     def _heads(self, layer: int) -> Units:
         view = partial(rearrange, pattern="batch pos head d_head -> batch pos (head d_head)")
         site = Site(f"blocks.{layer}.attn.hook_z", self._require_attn(layer).hook_z, view=view, tokenwise=True)
-        cfg, attn = self.model.cfg, self.blocks[layer].attn
+        cfg, attn = self.model.cfg, self._require_attn(layer)
         return Units(
             "heads", layer, site, cfg.n_heads, cfg.d_head, lambda: attn.W_O.flatten(end_dim=1), lambda: attn.b_O
         )

@@ -83,7 +83,7 @@ class HookedTransformerAnatomy(HookedAnatomy):
         )
 
     def _other_signs_of_processing(self) -> list[Tensor]:
-        attn = self.blocks[0].attn
+        attn = self._require_attn(0)
         return [~attn.b_V.any() & attn.b_Q.any(), is_centred(self.model.W_U, dim=1)]  # The first: moved value biases.
 
     @cached_property

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,40 +10,29 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
 
-from jaxtyping import Int
 from torch import Tensor, nn
 
 from lch_lens.calls import warn
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy, ModelInput, TokenMask
+from lch_lens.models.blocks import ATTENTION_NAMES, CROSS_ATTENTION_NAMES, MLP_NAMES, Part, loose_mlp, numbered_blocks
 from lch_lens.models.heads import heads_in
 from lch_lens.models.mlp import Mlp, candidate_layouts, takes_residual, weighted_parts
 from lch_lens.models.module_cache import cache_outputs, cached_columns
+from lch_lens.models.padding import learns_positions, refuse_unmasked_padding, suspected_pad_token, unshifted_positions
 from lch_lens.models.sites import Site
 from lch_lens.models.tokens import Chat
 from lch_lens.models.towers import encoder_embeddings
 from lch_lens.models.units import Units
-
-_MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe", "layer.1.DenseReluDense", "layer.2.DenseReluDense")
-_ATTN_NAMES = ("attn", "attention", "self_attn", "self_attention", "layer.0.SelfAttention")
-_CROSS_NAMES = ("encoder_attn", "cross_attn", "crossattention", "layer.1.EncDecAttention")
 
 
 class ModuleAnatomy(Anatomy):
     """Finds layers by the shapes that transformers, timm and `nn.Sequential` give them."""
 
     @cached_property
-    def _named_blocks(self) -> list[tuple[str, nn.Module]]:
-        """The transformer blocks and their paths, if the model has one stack of them; or an encoder's and then a
-        decoder's."""
-        found = [
-            (f"{path}.{name}".lstrip("."), block)
-            for path, stack in self.model.named_modules()
-            if isinstance(stack, nn.ModuleList | nn.Sequential) and self._is_numbered(stack)
-            for name, block in stack.named_children()
-            if _child(block, _MLP_NAMES) or loose_mlp(block)
-        ]
-        return found if len({re.sub(r"\d+", "", path) for path, _ in found}) == 1 + self.is_encoder_decoder else []
+    def _layers(self) -> list[Part]:
+        """The transformer blocks, if the model has one stack of them; or an encoder's and then a decoder's."""
+        return numbered_blocks(self.model, self._is_numbered, n_stacks=2 if self.is_encoder_decoder else 1)
 
     def _is_numbered(self, stack: nn.Module) -> bool:
         return self.is_encoder_decoder or stack not in self._elsewhere
@@ -70,53 +58,68 @@ class ModuleAnatomy(Anatomy):
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
-        return [block for _, block in self._named_blocks]
+        return [block.module for block in self._layers]
+
+    def mlp_layers(self) -> list[int]:
+        if not self.blocks:
+            return super().mlp_layers()
+        return [layer for layer, block in enumerate(self._layers) if block.has_mlp]
 
     def mlp(self, layer: int) -> Mlp:
         if not self.blocks:
             return _chained_mlp(layer, self._hidden_layers[layer])
-        path, block = self._named_blocks[layer]
-        if (name := _child(block, _MLP_NAMES)) is None:
-            return _chained_mlp(layer, [(part, f"{path}.{name}") for part, name in loose_mlp(block)])
-        module, path = block.get_submodule(name), f"{path}.{name}"
-        weighted = weighted_parts(module, path)
-        last, last_name = weighted[-1] if takes_residual(module) else (module, path)
-        start, end = Site(path, module, "input", tokenwise=True), Site(last_name, last, tokenwise=True)
-        return Mlp(layer, start, end, [module], candidate_layouts(weighted), module)
+        block = self._layers[layer]
+        if not block.has_mlp:
+            raise SpanError(f"lch_lens finds no MLP in {block.path!r}. Name other layers.")
+        if (mlp := block.child(MLP_NAMES)) is None:
+            return _chained_mlp(layer, [(part, f"{block.path}.{name}") for part, name in loose_mlp(block.module)])
+        weighted = weighted_parts(mlp.module, mlp.path)
+        last, last_name = weighted[-1] if takes_residual(mlp.module) else (mlp.outer, mlp.outer_path)
+        start = Site(mlp.outer_path, mlp.outer, "input", tokenwise=True)
+        end = Site(last_name, last, tokenwise=True)
+        # A wrapper lies inside the span, as a hook on the MLP does.
+        wrappers = [] if mlp.outer is mlp.module else [mlp.outer]
+        return Mlp(layer, start, end, [mlp.module], candidate_layouts(weighted), mlp.module, trailing=wrappers)
+
+    def _attention(self, layer: int) -> Part:
+        block = self._require_block(layer)
+        if (attention := block.child(ATTENTION_NAMES)) is None:
+            raise SpanError(f"lch_lens finds no attention in {block.path!r}. Name the span by module paths.")
+        return attention
+
+    def attention_module(self, layer: int) -> nn.Module:
+        return self._attention(layer).module
 
     def _attn(self, layer: int) -> tuple[Site, Site]:
-        path, block = self._require_block(layer)
-        if (name := _child(block, _ATTN_NAMES)) is None:
-            raise SpanError(f"lch_lens finds no attention in {path!r}. Name the span by module paths.")
-        module, path = block.get_submodule(name), f"{path}.{name}"
-        end = Site(path, module)
+        attention = self._attention(layer)
+        module = attention.module
+        end = Site(attention.outer_path, attention.outer)
         # Bloom's module goes on to add the residual stream, and BERT's to normalise it as well.
         if takes_residual(module) or hasattr(getattr(module, "output", None), "LayerNorm"):
             name = "dense" if hasattr(module, "dense") else "output.dense"
-            end = Site(f"{path}.{name}", module.get_submodule(name))
-        return Site(path, module, "input"), end
+            end = Site(f"{attention.path}.{name}", module.get_submodule(name))
+        return Site(attention.outer_path, attention.outer, "input"), end
 
     def _heads(self, layer: int) -> Units:
-        start, _ = self._attn(layer)
-        return heads_in(layer, start.name, start.module, getattr(self._config, "text_config", self._config))
+        attention = self._attention(layer)
+        return heads_in(layer, attention.path, attention.module, getattr(self._config, "text_config", self._config))
 
     def _cross_heads(self, layer: int) -> Units:
-        path, block = self._require_block(layer)
-        if (name := _child(block, _CROSS_NAMES)) is None:
+        if (attention := self._require_block(layer).child(CROSS_ATTENTION_NAMES)) is None:
             return super()._cross_heads(layer)
-        return heads_in(layer, f"{path}.{name}", block.get_submodule(name), self._config)
+        return heads_in(layer, attention.path, attention.module, self._config)
 
     def _block(self, layer: int) -> tuple[Site, Site]:
-        path, block = self._require_block(layer)
-        return Site(path, block, "input"), Site(path, block)
+        block = self._require_block(layer)
+        return Site(block.outer_path, block.outer, "input"), Site(block.outer_path, block.outer)
 
-    def _require_block(self, layer: int) -> tuple[str, nn.Module]:
+    def _require_block(self, layer: int) -> Part:
         if not self.blocks:
             raise SpanError(
                 f"{type(self.model).__name__} has no transformer blocks. Use Span.mlp for a hidden layer, "
                 "or name the span by module paths: Span('0', '4')."
             )
-        return self._named_blocks[layer]
+        return self._layers[layer]
 
     def _input_site(self) -> Site:
         site = Site("the model's input", self.root, "input")
@@ -173,51 +176,45 @@ class ModuleAnatomy(Anatomy):
                 "The model was entered through forward(), where lch_lens can't see its attention_mask. "
                 "Call model(...) itself, under `with model.hooks(...)` if you need hooks."
             )
-        mask = super().token_mask(given, text_lengths)
-        if given.mask is None and given.tokens is not None and min(given.tokens.shape) > 1:
-            self._warn_if_padded(given.tokens)
-        is_shifted = mask is not None and not (given.has_position_ids or mask[:, 0].all())
-        if is_shifted and any(name.endswith(("wpe", "position_embeddings")) for name in self._points):
+        if given.mask is None and (pad := suspected_pad_token(self._config, given.tokens)) is not None:
             warn(
-                "Left padding shifts this model's positions, and with them its activations and centroids. "
+                f"Some of these rows begin or end with token {pad}, which may be padding or text. The model reads it "
+                "as text. Pass attention_mask= to say which tokens are real."
+            )
+        return super().token_mask(given, text_lengths)
+
+    def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
+        arguments = {**input, **kwargs} if isinstance(input, Mapping) else {"input_ids": input, **kwargs}
+        main = arguments.get("input_ids")
+        main = arguments.get("inputs_embeds") if main is None else main
+        mask = arguments.get("attention_mask")
+        if isinstance(main, Tensor) and mask is None and self.takes_mask:
+            refuse_unmasked_padding(self._config, main)
+        needs_positions = arguments.get("position_ids") is None and self._is_shifted_by(mask)
+        if isinstance(main, Tensor) and needs_positions:
+            if "position_ids" not in self.arguments:
+                raise CentroidError(
+                    "Left padding shifts this model's positions, and it takes no position_ids. Pad on the right."
+                )
+            kwargs = {**kwargs, "position_ids": unshifted_positions(arguments["attention_mask"])[:, -main.shape[1] :]}
+        return super().call(input, kwargs)
+
+    def check_positions(self, given: ModelInput) -> None:
+        """Refuse a pass of the user's in which left padding moves the real tokens to other positions."""
+        if not given.has_position_ids and self._is_shifted_by(given.mask):
+            raise CentroidError(
+                "Left padding shifts this model's positions, so these would not be the texts' centroids. "
                 "Pass position_ids=(attention_mask.cumsum(-1) - 1).clamp(min=0), or pad on the right."
             )
-        return mask
 
-    def _warn_if_padded(self, tokens: Int[Tensor, "batch pos"]) -> None:
-        """People pad with the end of text where there is no pad token."""
-        ids = (getattr(self._config, name, None) for name in ("pad_token_id", "eos_token_id"))
-        if (pad := next((own for own in ids if isinstance(own, int)), None)) is not None:
-            at_ends = tokens.cpu().numpy()[:, [0, 1, -1]] == pad
-            if (at_ends.any(axis=0) & ~at_ends.all(axis=0)).any():
-                warn(
-                    f"Some of these rows begin or end with token {pad}, which may be padding, and it is read as text. "
-                    "Pass attention_mask= to say which tokens are real."
-                )
+    def _is_shifted_by(self, mask: object) -> bool:
+        if not (isinstance(mask, Tensor) and mask.ndim == 2 and self._learns_positions):
+            return False
+        return not (mask[:, 0] != 0).cpu().numpy().all()
 
-
-def _child(module: nn.Module, names: tuple[str, ...]) -> str | None:
-    def has(path: str) -> bool:
-        found: Any = module
-        for name in path.split("."):
-            found = None if found is None else found._modules.get(name)
-        return found is not None
-
-    return next(filter(has, names), None)
-
-
-def loose_mlp(block: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Return the parts of an MLP that lies loose in a transformers block, as in OPT and BERT."""
-    if type(block).__module__.startswith("transformers.") and not hasattr(block, "ffn_layernorm"):
-        for names in (
-            ("fc1", "activation_fn", "fc2"),
-            ("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense"),
-        ):
-            try:
-                return [(block.get_submodule(name), name) for name in names]
-            except AttributeError:
-                continue
-    return []
+    @cached_property
+    def _learns_positions(self) -> bool:
+        return learns_positions(self.model, self._elsewhere)
 
 
 def _chained_mlp(layer: int, steps: list[tuple[nn.Module, str]]) -> Mlp:

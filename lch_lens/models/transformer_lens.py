@@ -46,7 +46,7 @@ class TransformerLensAnatomy(Anatomy):
 
     @cached_property
     def blocks(self) -> list[Any]:
-        return list(self.model._modules.get("blocks") or [])
+        return [lens_block(block) for block in self.model._modules.get("blocks") or []]
 
     def mlp_layers(self) -> list[int]:
         return [layer for layer, block in enumerate(self.blocks) if "mlp" in block._modules]
@@ -197,12 +197,34 @@ class TransformerLensAnatomy(Anatomy):
             input, kwargs = chat.rendered(tokenizer), {"prepend_bos": False, **kwargs}
         elif isinstance(input, list) and input and all(chats := list(map(Chat.of, input))):
             input, kwargs = [each.rendered(tokenizer) for each in chats if each], {"prepend_bos": False, **kwargs}
+        if self.is_encoder_decoder and all(isinstance(text, str) for text in input):
+            return self._tokenised_for_encoder([input] if isinstance(input, str) else input, kwargs)
         texts, bos = [input] if isinstance(input, str) else input, tokenizer.bos_token
         has_own = [bool(bos) and isinstance(text, str) and text.startswith(bos) for text in texts]
         prepends = self.model.cfg.default_prepend_bos if kwargs.get("prepend_bos") is None else kwargs["prepend_bos"]
         if prepends and any(has_own) and not all(has_own):
             return [text.removeprefix(bos) if own else text for text, own in zip(texts, has_own, strict=True)], kwargs
         return input, {**kwargs, "prepend_bos": False} if texts and all(has_own) else kwargs
+
+    def _tokenised_for_encoder(
+        self, texts: Sequence[str], kwargs: Mapping[str, Any]
+    ) -> tuple[Int[Tensor, "batch pos"], Mapping[str, Any]]:
+        """Return the tokens that the encoder was trained on. A bridge would move their end token to the front."""
+        tokenizer = self.model.tokenizer
+        arguments = dict(kwargs)
+        prepend_bos = arguments.pop("prepend_bos", None)
+        arguments.pop("padding_side", None)
+        rows = [to_tokens(self.model, tokenizer, text, prepend_bos, None, None) for text in texts]
+        if (longest := max(map(len, rows))) > self.model.cfg.n_ctx:
+            raise CentroidError(
+                f"A prompt has {longest} tokens, more than this model's context of {self.model.cfg.n_ctx}. "
+                "Shorten or split it."
+            )
+        padded = tokenizer.pad(
+            {"input_ids": rows}, padding_side="right", return_attention_mask=True, return_tensors="pt"
+        )
+        padded = padded.to(self.like.device)
+        return padded["input_ids"], {"attention_mask": padded["attention_mask"], **arguments}
 
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
         input, kwargs = self._as_called(input, kwargs)
@@ -222,8 +244,6 @@ class TransformerLensAnatomy(Anatomy):
             if not all(isinstance(text, str) for text in texts):
                 raise CentroidError("A list must hold strings. Pass tokens as one [batch, pos] tensor.")
             prepend_bos = kwargs.get("prepend_bos")
-            if self.is_encoder_decoder:
-                self._warn_of_other_tokens(texts[0], prepend_bos)
             lengths = [
                 len(to_tokens(self.model, self.model.tokenizer, text, prepend_bos, None, 4 * cfg.n_ctx))
                 for text in texts
@@ -241,13 +261,6 @@ class TransformerLensAnatomy(Anatomy):
                     f"than this model's context of {cfg.n_ctx}. Shorten or split it."
                 )
         return None if isinstance(input, Tensor) else lengths
-
-    def _warn_of_other_tokens(self, text: str, prepend_bos: bool | None) -> None:
-        if self.model.to_tokens(text, prepend_bos=prepend_bos)[0].tolist() != self.model.tokenizer.encode(text):
-            warn(
-                "TransformerLens gives this text other special tokens than the encoder was trained with, and others "
-                'again in a batch. Pass model.tokenizer(text, padding=True, return_tensors="pt") in its place.'
-            )
 
     def _mask_from_tokens(self, tokens: Int[Tensor, "batch pos"], text_lengths: Sequence[int] | None) -> TokenMask:
         """Find the padding of a pass that has no mask: TransformerLens passes none for right padding."""
@@ -273,8 +286,8 @@ class TransformerLensAnatomy(Anatomy):
             )
         if is_also_text and not real.all():
             warn(
-                f"Trailing {tokenizer.pad_token!r} tokens are taken as padding, and get zero centroids. "
-                "Pass attention_mask= to say which tokens are real."
+                f"Trailing {tokenizer.pad_token!r} tokens may be padding or text. They are taken as padding, as those "
+                "of to_tokens are. Pass attention_mask= to say which tokens are real."
             )
         return real
 
@@ -288,6 +301,12 @@ class TransformerLensAnatomy(Anatomy):
 
     def _require_attn(self, layer: int) -> Any:
         return self.blocks[layer]._modules[self._attn_name(layer)]
+
+
+def lens_block(item: nn.Module) -> nn.Module:
+    """Return TransformerLens's block within any module that the user has wrapped around it."""
+    blocks = (module for module in item.modules() if module._modules.keys() & {"hook_resid_pre", "_original_component"})
+    return next(blocks, item)
 
 
 def ignores_mean(readout: object) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import lch_lens as lch
 from lch_lens import Span
@@ -42,7 +43,12 @@ def test_a_list_of_texts(host, name, side):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize(
     ("host", "name"),
-    [("bridge", "gpt2"), ("bridge", "mixtral"), ("hooked", "gpt2"), ("module", "llama"), ("module", "opt")],
+    [
+        ("bridge", "gpt2"),
+        ("bridge", "mixtral"),
+        ("hooked", "gpt2"),
+        *(("module", name) for name in ("llama", "opt", "gpt2", "bert")),
+    ],
 )
 def test_tokens_with_a_mask(host, name, side):
     model, tokens = zoo.shared(host, name), zoo.placed(zoo.tokens())
@@ -76,10 +82,31 @@ def test_an_end_of_text_that_the_user_wrote_is_real():
     assert lch.compute_centroids(zoo.shared("lens"), ["a cat<|endoftext|>"], Span.mlp(0))[0, -1].any()
 
 
-def test_left_padding_that_shifts_a_plain_models_positions_is_pointed_out():
+def test_left_padding_that_shifts_the_users_own_pass_is_refused_with_its_remedy():
+    model = zoo.shared("module")
+    tokens = zoo.placed(zoo.tokens())
     mask = zoo.placed(torch.tensor([[1, 1, 1, 1, 1], [0, 0, 1, 1, 1]]))
-    with pytest.warns(UserWarning, match="position_ids"):
-        lch.compute_centroids(zoo.shared("module"), zoo.placed(zoo.tokens()), Span.mlp(0), attention_mask=mask)
+    with pytest.raises(lch.CentroidError, match="position_ids"), lch.centroid_hooks(model, Span.mlp(0)):
+        model(tokens, attention_mask=mask)
+    with lch.centroid_hooks(model, Span.mlp(0)) as centroids:
+        model(tokens, attention_mask=mask, position_ids=(mask.cumsum(-1) - 1).clamp(min=0))
+    assert_close(centroids["mlp", 0][1:, 2:], lch.compute_centroids(model, tokens[1:, 2:], Span.mlp(0)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_model_that_skips_padding_in_its_own_positions_keeps_them():
+    options = zoo.ARCHITECTURES["bert"].options | {"pad_token_id": 1}
+    model = zoo.placed(zoo.randomised(transformers.RobertaModel(transformers.RobertaConfig(**options))))
+    tokens = zoo.placed(torch.tensor([[3, 4, 5, 6], [1, 1, 7, 8]]))
+    padded = lch.compute_centroids(model, tokens, Span.mlp(1), attention_mask=(tokens != 1).long())
+    assert_close(padded[1:, 2:], lch.compute_centroids(model, tokens[1:, 2:], Span.mlp(1)))
+
+
+def test_a_plain_models_pad_token_is_refused_without_a_mask():
+    model = zoo.load("module", "llama")
+    model.config.pad_token_id = 1
+    with pytest.raises(lch.CentroidError, match="attention_mask"):
+        lch.compute_centroids(model, zoo.placed(torch.tensor([[3, 4, 5], [3, 4, 1]])), Span.mlp(0), pos=-1)
 
 
 def test_a_readout_of_padding_is_refused():

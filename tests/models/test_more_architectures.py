@@ -204,8 +204,9 @@ def test_an_encoder_gets_its_tokenizers_own_tokens(tmp_path):
     )
     model.cfg.tokenizer_prepends_bos, model.cfg.tokenizer_appends_eos = False, True
     assert lch.extract(model, ["the cat"], Span.mlp(1), tmp_path).token_ids.tolist() == [the, cat, 0]
-    with pytest.warns(UserWarning, match="other special tokens"):
-        lch.run_with_centroid_cache(model, "the cat", Span.mlp(1))
+    expected = lch.compute_centroids(zoo.load("module", "t5"), zoo.placed(torch.tensor([[the, cat, 0]])), Span.mlp(1))
+    assert_close(lch.run_with_centroid_cache(model, "the cat", Span.mlp(1))[2]["mlp", 1], expected)
+    assert_close(lch.compute_centroids(model, ["the cat", "a dog ran on"], Span.mlp(1))[:1, :3], expected)
 
 
 def test_an_encoder_decoders_page_is_refused_before_the_search(tmp_path, capsys):
