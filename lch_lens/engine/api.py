@@ -184,8 +184,10 @@ def centroid_hooks(
             'Pass end_pos="own".'
         )
     with following(anatomy, reads) as forward:
-        forward.record = (LatestPass if keep == "last" else WholeSequence)(list(reads))
-        yield CentroidCache(forward.record, anatomy.n_layers)
+        record = LatestPass(list(reads)) if keep == "last" else WholeSequence(list(reads))
+        forward.record = record
+        yield CentroidCache(record, anatomy.n_layers)
+        record.finish()
 
 
 @public

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lch_lens as lch
-from lch_lens import Span
+from lch_lens import Span, versions
 from tests import oracle, zoo
 from tests.settings import assert_close
 
@@ -53,12 +53,68 @@ def test_by_default_the_last_step_is_kept(host):
     assert_close(centroids["mlp", 1], expected[:, -1:], torch.float32)
 
 
-@pytest.mark.parametrize("cached", [True, False])
-@pytest.mark.parametrize("n", [2, 6])
-def test_beam_search_is_refused(cached, n):
-    model = zoo.shared("module")
+def assert_as_one_pass(centroids, name, tokens):
+    expected = oracle.gradient(oracle.model(name), tokens.cpu(), *oracle.paths(name, "mlp", 1))
+    assert_close(centroids["mlp", 1], expected, torch.float32)
+
+
+@pytest.mark.parametrize(("cached", "n"), [(True, 1), (True, 2), (True, 6), (False, 2), (False, 6)])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_beam_search_is_refused(name, cached, n):
+    model = zoo.shared("module", name)
+    if name == "gpt2" and n == 1 and zoo.IS_TRANSFORMERS_4:
+        pytest.skip("a cache of tuples isn't changed in place, and one pass alone is read rightly")
     with pytest.raises(lch.CentroidError, match="Beam search"), lch.centroid_hooks(model, Span.mlp(1), keep="all"):
         model.generate(zoo.placed(zoo.tokens(1)), max_new_tokens=n, min_new_tokens=n, num_beams=3, use_cache=cached)
+
+
+def test_a_search_of_the_users_own_is_refused_though_each_beam_keeps_its_row():
+    model = zoo.shared("module", "llama")
+    beams = zoo.placed(zoo.tokens(1)).repeat(3, 1)
+
+    def search():
+        best = model(beams, use_cache=False).logits[0, -1].topk(3).indices
+        model(torch.cat([beams, best[:, None]], dim=1), use_cache=False)
+
+    with pytest.raises(lch.CentroidError, match="Beam search"), lch.centroid_hooks(model, Span.mlp(1), keep="all"):
+        search()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_several_samples_of_one_prompt_are_followed(name):
+    model = zoo.shared("module", name, torch.float32)
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": True, "num_return_sequences": 3}
+    with torch.random.fork_rng(), lch.centroid_hooks(model, Span.mlp(1), keep="all") as centroids:
+        torch.manual_seed(0)
+        tokens = model.generate(zoo.placed(zoo.tokens(1)), **options)
+    assert len(tokens[:, :-1].unique(dim=0)) > 1
+    assert_as_one_pass(centroids, name, tokens[:, :-1])
+
+
+@pytest.mark.parametrize("host", ["module", "bridge", "hooked"])
+def test_greedy_decoding_is_followed_from_a_caller_named_after_beam_search(host):
+    model = zoo.shared(host, "gpt2", torch.float32)
+    with lch.centroid_hooks(model, Span.mlp(1), keep="all") as centroids:
+        tokens, _ = generated(model, host, zoo.PROMPTS[:1], True)
+    assert_as_one_pass(centroids, "gpt2", tokens[:, :-1])
+
+
+def test_a_bridge_may_read_the_finished_text_again_for_its_activation_cache():
+    model = zoo.shared("bridge", "gpt2", torch.float32)
+    options = {"do_sample": False, "stop_at_eos": False, "verbose": False, "return_type": "tokens"}
+    with lch.centroid_hooks(model, Span.mlp(1), keep="all") as centroids:
+        tokens, _ = model.generate(zoo.PROMPTS[0], 3, return_cache=True, **options)
+    assert_as_one_pass(centroids, "gpt2", tokens)
+
+
+def test_a_loop_over_a_hooked_transformers_cache_is_followed():
+    model = zoo.shared("hooked", "gpt2", torch.float32)
+    tokens = zoo.placed(zoo.tokens())
+    cache = versions.kv_cache_class().init_cache(model.cfg, model.cfg.device, len(tokens))
+    with lch.centroid_hooks(model, Span.mlp(1), keep="all") as centroids, torch.no_grad():
+        for part in tokens.split([3, 1, 1], dim=1):
+            model(part, past_kv_cache=cache)
+    assert_as_one_pass(centroids, "gpt2", tokens)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +128,6 @@ def test_mistakes(span, options, message):
 
 
 def test_a_cache_may_be_copied_between_passes():
-    """The bridge of transformer-lens 3.9 does that for some models."""
     model, tokens = zoo.shared("module", "llama", torch.float32), zoo.placed(zoo.tokens())
     with lch.centroid_hooks(model, Span.mlp(1), keep="all") as centroids, torch.no_grad():
         model(tokens[:, 4:], past_key_values=copy.deepcopy(model(tokens[:, :4]).past_key_values))
