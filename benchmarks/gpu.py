@@ -107,7 +107,10 @@ def float32_path(model, args):
         pairs = task[:12] if method == "exact" else task  # Each exact effect takes a pass over them.
         options = {"method": method, "n_steps": 5, "n_exact": 20, "progress": False}
         calls = ways(partial(circuits.effects, task=pairs, units=BOTH, **options), model, float32_copy)
-        show(f"The 20 largest effects by {method} on {len(pairs)} pairs, beside those of a float32 copy", agreement(calls))
+        show(
+            f"The 20 largest effects by {method} on {len(pairs)} pairs, beside those of a float32 copy",
+            agreement(calls),
+        )
         rounds = min(3, args.rounds) if method == "gradient" else 1
         show(f"What float32 costs, by {method}", paired(calls, rounds, memory=True))
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -32,6 +33,7 @@ from lch_lens.circuits.summary import summary_of
 from lch_lens.circuits.tables import checked, kinds_in
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, TaskData, task_data
+from lch_lens.circuits.trials import path_trial, report_trial
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.latents.marks import matching_key, without_mark
 from lch_lens.models import anatomy_of
@@ -283,6 +285,7 @@ class Circuit:
             warn_if_unaligned(experiment)
             data = experiment.data
             ids = data.units.ids(table)
+            experiment.choose_precision(partial(report_trial, experiment, ids), data.pairs)
             measured = measure(experiment, data.pairs, {"circuit": (ids, GOALS["both"])})
             warn_if_not_done(task, measured.gaps.clean)
             report = measured.report("circuit", self._n_fitted(data), data.n_skipped)
@@ -323,12 +326,15 @@ class Circuit:
             ids, pairs, random = experiment.units.ids(table), experiment.pairs, np.random.default_rng(seed)
             if len({pair.keys for pair in pairs}) < 2:
                 raise CentroidError("Every resample of one example is that example. Give a task of several.")
+            experiment.choose_precision(partial(path_trial, experiment), pairs)
             chosen = []
             for _ in range(n_resamples):
                 resample = [pairs[index] for index in random.integers(len(pairs), size=len(pairs))]
                 fitter = Fitter(experiment, resample, GOALS[self.goal or "both"], random)
                 chosen.append(np.isin(ids, fitter.fit(len(self))))
-        return self.to_frame().assign(share=np.mean(chosen, axis=0))
+            shares = self.to_frame().assign(share=np.mean(chosen, axis=0))
+            shares.attrs["computed_in"] = experiment.data.precision.computed_in
+            return shares
 
     def edges(self, model: nn.Module, task: Task, *, n_exact: int = 200, **options: Any) -> pd.DataFrame:
         """Return the direct effects among the circuit's units, and from each to the logits, by path patching.

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.circuits.direct_effects import edges_of
-from lch_lens.circuits.experiment import Experiment, PairPatcher
+from lch_lens.circuits.experiment import Experiment, PairPatcher, spread
 from lch_lens.circuits.integration import STEPS, integrated_gradients
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.promoted import promoted_tokens
@@ -51,6 +51,8 @@ class Explanation:
             in length, positions here and in `places` count back from the last token, which is -1.
         nodes: The circuit's `to_frame`. For a circuit of edges: the input, heads and MLPs that they join, each with
             the summed effect of its edges onward.
+        computed_in: The name of the dtype that the edges were computed in. The rest is in float32 wherever a model in
+            half precision can be run so.
     """
 
     edges: pd.DataFrame
@@ -66,15 +68,10 @@ class Explanation:
     _shown_index: int = 0
     _pictures: Mapping[int, Tensor] = field(default_factory=dict)
     _baseline: str = "counterfactual"
+    computed_in: str | None = None
 
     def __repr__(self) -> str:
         return f"Explanation of {len(self.places)} units and {len(self.edges)} edges, on {self.n_examples} examples"
-
-
-def _spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
-    return [
-        pairs[index] for index in np.unique(np.linspace(0, len(pairs) - 1, min(count, len(pairs))).round().astype(int))
-    ]
 
 
 def _nodes_among(experiment: Experiment) -> UnitTable:
@@ -86,8 +83,8 @@ def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exa
     """Return the explanation of the units or the edges in a table."""
     table = nodes_in(chosen).reset_index(drop=True) if "source" in chosen else chosen
     require_one_sequence(experiment.units.anatomy, "An explanation")
-    pairs = _spread(experiment.pairs, n_examples)
-    edge_pairs = _spread(pairs, max(1, n_examples // 4))
+    pairs = spread(experiment.pairs, n_examples)
+    edge_pairs = spread(pairs, max(1, n_examples // 4))
     seen = [each for patcher in experiment.patchers(pairs) for each in _by_token(experiment, patcher, table, chosen)]
     seen = sorted((each for part in experiment.processes.gather(seen) for each in part), key=lambda each: each.index)
 
@@ -147,6 +144,7 @@ def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exa
         longest.index,
         {index: own for index, own in pictures.items() if own is not None},
         experiment.data.baseline_name,
+        experiment.data.precision.computed_in,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from lch_lens.circuits.experiment import Experiment, baseline_for, means_over
 from lch_lens.circuits.fitter import Fitter
 from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
 from lch_lens.circuits.goals import GOALS, KEEP, REMOVE, Demand, GoalName
+from lch_lens.circuits.integration import refined
 from lch_lens.circuits.pairs import Pair
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.reference import Reference
@@ -25,6 +27,7 @@ from lch_lens.circuits.report import also_under_means, measure
 from lch_lens.circuits.stored_means import StoredMeans, model_name
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, TaskData, task_data
+from lch_lens.circuits.trials import path_trial
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models.architecture import Architecture
 from lch_lens.patching.baselines import MEANS, BaselineName
@@ -70,7 +73,8 @@ def find(
         layers: Take only these layers' units. The others run as usual.
         reference: The data for the means, as in `effects`. Left out: the prompts that aren't held out.
         seed: For the split, the fitting and the random units.
-        **options: `batch_size`, `processor`, `progress`, `distributed` and the model's own arguments, as in `effects`.
+        **options: `batch_size`, `processor`, `progress`, `distributed`, `precision` and the model's own arguments, as
+            in `effects`.
 
     Returns:
         The circuit, with its `report` and its `curve` against size.
@@ -101,6 +105,7 @@ def find(
         means = None if stored is None else stored.means
         experiment = Experiment(data, baseline_for(data, means, reference))
         warn_if_unaligned(experiment)
+        experiment.choose_precision(partial(path_trial, experiment), fitted)
         fitter = Fitter(experiment, fitted, GOALS[goal], random)
         if is_size_exact and size > len(fitter.means):
             raise CentroidError(
@@ -108,8 +113,7 @@ def find(
                 "size (--size)."
             )
         warn_if_not_done(task, fitter.effects.gaps.clean)
-        remedy = "So the effect column is rough, and `effects` takes more steps. The report and the curve are exact"
-        fitter.effects.warn_if_incomplete(table.anatomy, remedy, within=0.1)
+        effects = refined(experiment, fitted, fitter.effects).totals
         demand = REMOVE if goal == "remove" else KEEP
         ids = fitter.fit(int(size)) if error is None else _smallest(fitter, size, demand, error, validation or fitted)
         report, curve = tested(fitter, ids, unseen or used, random, held_out=bool(unseen), wants_held_out=held_out > 0)
@@ -139,7 +143,7 @@ def find(
             f"judged on, but {reached:.3f} on the {'held-out' if unseen else 'fitted'} ones. More pairs would make "
             "that figure more certain."
         )
-    rows = table.to_frame(ids).assign(effect=fitter.means[ids.numpy()], stderr=fitter.stderrs[ids.numpy()])
+    rows = table.to_frame(ids).assign(effect=effects.mean[ids.numpy()], stderr=effects.stderr[ids.numpy()])
     return Circuit._whole(rows, known, table.kinds, data.baseline_name, table.layers)
 
 

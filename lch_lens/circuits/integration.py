@@ -24,7 +24,11 @@ from lch_lens.models import Anatomy
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units import Mask
 
-STEPS, _MOST_STEPS, _WITHIN = 5, 160, 0.02
+STEPS = 5
+_MOST_STEPS = 160
+_WITHIN = 0.02
+_MOST_STEPS_FOR_A_CIRCUIT = 24
+_WITHIN_FOR_A_CIRCUIT = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,10 @@ class Integrated:
     def warn_if_incomplete(self, anatomy: Anatomy, remedy: str, within: float = _WITHIN) -> None:
         """Point out effects that don't add up to the gap."""
         if self.misses_the_gap(anatomy, within):
-            warn(f"With {self.n_steps} steps, the path effects sum to {self.completeness:.1%} of the gap. {remedy}.")
+            warn(
+                f"With {self.n_steps} steps, the path effects sum to {self.completeness:.1%} of the gap, so they are "
+                f"uncertain. The path can be rough under a mean or zero baseline, or where experts switch. {remedy}."
+            )
 
 
 def integrated_gradients(patcher: PairPatcher, empty: Mask, n_steps: int) -> Float[Tensor, "pair position unit"]:
@@ -93,6 +100,15 @@ def integrate_closely(experiment: Experiment, n_steps: int | None) -> Integrated
     found = integrate(experiment, experiment.pairs, n_steps or STEPS)
     while n_steps is None and found.n_steps < _MOST_STEPS and is_rough(found):
         found = integrate(experiment, experiment.pairs, 2 * found.n_steps)
-    causes = "The path can be rough under a mean or zero baseline, in half precision, or where experts switch"
-    found.warn_if_incomplete(anatomy, f"{causes}. Raise n_steps")
+    found.warn_if_incomplete(anatomy, "Raise n_steps")
+    return found
+
+
+def refined(experiment: Experiment, pairs: Sequence[Pair], found: Integrated) -> Integrated:
+    """Return effects for a circuit's table: those that its fit began with, or with more steps if they miss the gap."""
+    anatomy = experiment.units.anatomy
+    while found.n_steps < _MOST_STEPS_FOR_A_CIRCUIT and found.misses_the_gap(anatomy, _WITHIN_FOR_A_CIRCUIT):
+        found = integrate(experiment, pairs, 2 * found.n_steps)
+    remedy = "`effects` takes more steps. The circuit's report and curve don't depend on them"
+    found.warn_if_incomplete(anatomy, remedy, _WITHIN_FOR_A_CIRCUIT)
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from lch_lens.circuits.goals import KEEP
 from lch_lens.circuits.report import measure
 from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, task_data
+from lch_lens.circuits.trials import report_trial
 from lch_lens.circuits.unit_effects import Effects
 from lch_lens.errors import CentroidError
 
@@ -82,10 +84,14 @@ def mib_curve(
             order = ids[np.argsort(-values.to_numpy(), kind="stable")]
             order = torch.cat([first, order[~torch.isin(order, first)]])
             circuits |= {(name, size): (order[:size], (KEEP,)) for size in sizes}
-        measured = measure(Experiment(data, baseline_for(data, reference=reference)), data.pairs, circuits)
+        experiment = Experiment(data, baseline_for(data, reference=reference))
+        top_tenth = circuits["absolute", int(0.1 * units.count)][0]
+        experiment.choose_precision(partial(report_trial, experiment, top_tenth), data.pairs)
+        measured = measure(experiment, data.pairs, circuits)
     signed, absolute = (
         np.array([measured.figures((name, size))["faithfulness"].value for size in sizes])
         for name in ("signed", "absolute")
     )
     curve = pd.DataFrame({"share": SHARES, "size": sizes, "signed": signed, "absolute": absolute})
+    curve.attrs["computed_in"] = measured.computed_in
     return MibCurve(curve, float(trapezoid(signed, SHARES)), float(trapezoid(abs(1 - absolute), SHARES)))

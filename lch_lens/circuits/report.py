@@ -19,7 +19,6 @@ from lch_lens.circuits.gaps import Gaps
 from lch_lens.circuits.goals import GOALS, KEEP, REMOVE, Demand, Goal
 from lch_lens.circuits.pairs import Pair
 from lch_lens.patching.means import Means
-from lch_lens.patching.noise import RoundingNoise
 
 _ERRORS = "the SAEs' errors"
 
@@ -46,7 +45,8 @@ class Report:
         under_means: If these figures are against counterfactuals, the report of the same units and examples against
             the circuit's means. That is the edit which `knockout` and `only` make when they are given no
             counterfactuals. None if the circuit has no means of this model, or if they change nothing.
-        computed_in: The name of the dtype that the passes were computed in, if it was recorded.
+        computed_in: The name of the dtype that the passes were computed in, if it was recorded. For a model in half
+            precision it is "float32", unless rounding was found to be harmless.
     """
 
     faithfulness: float
@@ -108,6 +108,7 @@ class Measured:
     """Pairs with the same prompt aren't independent, so they have the same number."""
     is_usable: bool
     """Whether the mean gap is far enough from zero to divide by."""
+    computed_in: str
 
     def _misses(self, name: Hashable, demand: Demand) -> Float[Tensor, " pair"]:
         return (self.under[name, demand] - demand.target(self.gaps)).abs()
@@ -150,6 +151,7 @@ class Measured:
             n_fitted=n_fitted,
             n_skipped=n_skipped,
             intervals={figure: (own.low, own.high) for figure, own in found.items()},
+            computed_in=self.computed_in,
         )
 
 
@@ -182,7 +184,8 @@ def measure(
         for demand in goal
     }
     distinct = list(dict.fromkeys([(frozenset[int](), 1), *wanted.values()]))
-    parts, rows, noise = [], [], RoundingNoise(units.anatomy, processes)
+    parts = []
+    rows = []
     for patcher in experiment.patchers(pairs):
         length = experiment.n_positions(patcher.batch)
         rows.append(
@@ -192,16 +195,13 @@ def measure(
             )
         )
         parts.append(Gaps.of(patcher, patcher.clean_metric, rows[-1][0]))
-        if not quiet:
-            noise.add(patcher)
     gaps = Gaps.gathered(parts, processes)
     under = dict(zip(distinct, torch.cat([row for own in processes.gather(rows) for row in own], dim=1), strict=True))
     if not quiet:
         gaps.require(units.anatomy)
     if (cause := gaps.why_unusable(units.anatomy)) and not quiet:
         warn(f"{cause}. Faithfulness and knockout are shares of it, so they are NaN.")
-    if not quiet:
-        noise.warn_of_shares(float(gaps.each.abs().mean()))
     prompts = {pair.place: pair.keys[0] for pair in pairs}
     groups = np.unique([prompts[place] for place in gaps.places.tolist()], return_inverse=True)[1]
-    return Measured(gaps, {key: under[mask] for key, mask in wanted.items()}, groups, cause is None)
+    metrics = {key: under[mask] for key, mask in wanted.items()}
+    return Measured(gaps, metrics, groups, cause is None, experiment.data.precision.computed_in)

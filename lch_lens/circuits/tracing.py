@@ -40,7 +40,7 @@ from lch_lens.spans import Span
 
 _MOST_NODES, _N_PREDICTIONS = 1000, 5
 _CARRYING = ("resid_pre", "z", "attn_out", "resid_mid", "resid_post")
-_OF_THE_CALL = ("progress", "distributed")
+_OF_THE_CALL = ("progress", "distributed", "precision")
 
 
 @public
@@ -77,11 +77,10 @@ def trace(
             Only that token of `toward` and `versus` counts.
         units: "heads", "neurons", SAEs, or a list of those. Edges pass through whatever is left out. An SAE of a
             layer's output takes the place of that layer's own units.
-        check: Whether to remove each node, and the whole graph. That takes a pass for each, and in half precision it
-            measures the rounding.
+        check: Whether to remove each node, and the whole graph. That takes a pass for each.
         seed: For the model's own text, and the random units.
         separator: What is put before an answer, as for `Task`. Left out: a word gets a space before it.
-        **options: `batch_size`, `processor`, `progress`, `prepend_bos` and the model's own arguments.
+        **options: `batch_size`, `processor`, `progress`, `precision`, `prepend_bos` and the model's own arguments.
 
     Returns:
         The graph, with its `nodes`, `edges` and `checks`.
@@ -103,6 +102,7 @@ def trace(
     if len(task) > 1:
         raise DataError(f"A graph is of one prompt, and these are {len(task)}. For several, make a Task and use find.")
     with task_data(model, task, Scope(kinds, None, True, None), "Trace", **options) as data:
+        anatomy = data.units.anatomy
         data.preprocessor.find_tokenizer()
         if surplus := data.pairs[0].surplus:
             warn(
@@ -151,6 +151,7 @@ def trace(
             metric=found.metric,
             reference=reference.description,
             promoted=promoted_tokens(data, nodes[direct >= FAIR_SHARE]),
+            computed_in=data.precision.computed_in,
             _neurons=reference._described(nodes, table.keys),
             _attention=_attention(data, nodes),
             _shown=seen,

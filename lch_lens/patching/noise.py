@@ -51,13 +51,3 @@ def _one_draw(patcher: Patcher[Any], random: np.random.Generator) -> Float[Tenso
     rounding = (metric_when_scaled(step) + metric_when_scaled(-step)) / 2 - patcher.clean_metric
     # This has one and a half times the variance of a pass, and an effect has twice.
     return rounding * (2 / 1.5) ** 0.5
-
-
-class RoundingNoise:
-    """What report.py still calls."""
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def add(self, _: Any) -> None: ...
-
-    def warn_of_shares(self, _: float) -> None: ...

@@ -18,7 +18,7 @@ from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.models import anatomy_of
 from tests import oracle, zoo
-from tests.circuits.helpers import QUIET
+from tests.circuits.helpers import QUIET, figures
 from tests.sae.dictionaries import named, random_sae
 from tests.settings import DEVICE
 
@@ -93,6 +93,32 @@ def test_edges_and_ablations_are_too():
     found, expected = in_both(lambda model: lch.intervene(model, zoo.placed(zoo.tokens(6)), None, neurons, **options))
     assert_same(found["change"], expected["change"])
     assert found.attrs["computed_in"] == "float32"
+
+
+@pytest.mark.usefixtures("few_steps")
+def test_so_are_a_circuit_and_its_tests_and_the_model_still_takes_its_means(tmp_path):
+    def analyses(model):
+        circuit = circuits.find(model, random_task(12), 3, baseline="mean")
+        circuit.save(tmp_path / "circuit.safetensors")
+        circuit = circuits.Circuit.load(tmp_path / "circuit.safetensors")
+        with circuit.knockout(model):
+            assert model(zoo.placed(zoo.tokens())).logits.dtype == model.dtype
+        return circuit, circuit.evaluate(model, random_task()), circuit.stability(model, random_task(), n_resamples=1)
+
+    (circuit, report, shares), expected = in_both(analyses)
+    assert_same(circuit.to_frame()["effect"], expected[0].to_frame()["effect"])
+    assert_same(figures(circuit.report), figures(expected[0].report))
+    assert_same(figures(report), figures(expected[1]))
+    assert {circuit.report.computed_in, report.computed_in, shares.attrs["computed_in"]} == {"float32"}
+
+
+def test_so_are_a_graph_and_an_explanation():
+    found, expected = in_both(lambda model: circuits.trace(model, "the cat sat", size=4, reference=zoo.PROMPTS), "lens")
+    assert_same(found.nodes[["effect", "measured"]], expected.nodes[["effect", "measured"]])
+    assert found.computed_in == "float32"
+    found, expected = in_both(lambda model: NEURONS.explain(model, random_task(2), n_exact=2))
+    assert_same(found.effect_map["effect"], expected.effect_map["effect"])
+    assert found.computed_in == "float32"
 
 
 def test_so_are_effects_under_autocast_which_is_then_on_again():
