@@ -66,9 +66,7 @@ def numbered_blocks(model: nn.Module, is_numbered: Callable[[nn.Module], bool], 
 
 
 def _layers_of(stack: nn.Module, stack_path: str) -> Iterator[Part]:
-    # A stack that is the whole model, or that holds torch's own layers, also has steps that are no layers: an
-    # embedding, a norm, a head.
-    has_other_steps = not stack_path or any(map(_is_torch_layer, stack.children()))
+    has_other_steps = _has_other_steps(stack, stack_path)
     for name, item in stack._modules.items():  # Not named_children, which skips a block that is there twice.
         if item is None:
             continue
@@ -80,12 +78,24 @@ def _layers_of(stack: nn.Module, stack_path: str) -> Iterator[Part]:
             yield Part(path, item, path, item)
 
 
+def _has_other_steps(stack: nn.Module, path: str) -> bool:
+    """Return whether a stack also holds steps that are no layers, such as an embedding, a norm or a head."""
+    is_whole_model = not path
+    # The Switch Transformer lists each block's attention and MLP side by side, within its list of blocks.
+    is_nested = any(name.isdecimal() for name in path.split("."))
+    with_mlp = list(filter(_has_mlp, stack.children()))
+    lists_sublayers = is_nested and len(with_mlp) == 1 and not _child_name(with_mlp[0], ATTENTION_NAMES)
+    return is_whole_model or lists_sublayers or any(map(_is_torch_layer, stack.children()))
+
+
 def _block_in(item: nn.Module, *, through_containers: bool) -> tuple[str, nn.Module] | None:
     """Return the one block that an item of a stack is or wraps, with its path in that item."""
-    if _is_container(item) and not (through_containers or _has_mlp(item)):
-        return None
-    if _has_mlp(item) and not _may_be_wrapper(item):
-        return "", item
+    if _is_container(item):
+        may_hold_block = through_containers
+    else:
+        may_hold_block = _may_be_wrapper(item)
+    if not may_hold_block:
+        return ("", item) if _has_mlp(item) else None
     inside = [
         (_joined(name, found[0]), found[1])
         for name, child in item.named_children()
