@@ -120,3 +120,15 @@ def test_a_patcher_takes_units_and_a_baseline_of_a_new_kind():
     expected = net[2](torch.cat([hidden[:, :20], torch.ones_like(hidden[:, 20:])], dim=1)).detach().cpu()
     assert metric[0] == pytest.approx(expected[:, 0] - expected[:, 1], abs=1e-4)
     assert gradient[0, :, 0].cpu() == pytest.approx(((hidden - 1) * weights).view(3, 2, 20).sum(-1).cpu(), abs=1e-4)
+
+
+def test_the_effect_column_takes_more_steps_where_the_path_is_steep():
+    """One neuron carries the answer, through a tanh that is saturated for most of the path."""
+    net, task = network([0], [20])
+    net.append(nn.Tanh())
+    circuit = circuits.find(net, task[:8], 1, held_out=0)
+    x = zoo.placed(torch.stack(list(task.to_frame()["prompt"][:8])), torch.float32)
+    with torch.no_grad():
+        changes = net(x) - net(-x)
+    gap = float((changes[:, 0] - changes[:, 1]).mean())
+    assert circuit.to_frame()["effect"][0] == pytest.approx(gap, rel=0.1)
