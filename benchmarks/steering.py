@@ -34,7 +34,7 @@ def trial(sae, model, layer, tokens, latent, value):
     with mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, -1].detach())), torch.no_grad():
         options = {"stop_at_layer": layer + 1, "attention_mask": torch.ones_like(tokens)}
         model(tokens, **options)
-        with lch.sae.steer(sae, model, latent, value, pos=-1):
+        with lch.sae.steer(sae, model, latent, value, pos=-1, best_effort=True):
             model(tokens, **options)
     x, moved = seen[0], seen[-1]
     length, direction = (moved - x).norm(), torch.nn.functional.normalize(sae.W_dec[latent].detach().to(x), dim=0)

@@ -12,7 +12,6 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import begins_with_bos, warn_if_shifted
 from lch_lens.data.batches import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.engine.batch import Batch
@@ -22,6 +21,7 @@ from lch_lens.engine.layout import TokenLayout
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
 from lch_lens.models.preprocessing import context_of
+from lch_lens.models.sites import untapped
 from lch_lens.models.tokens import bos_of
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.units import UnitSet
@@ -41,14 +41,7 @@ def applied(
         raise CentroidError(f"The circuit has a unit at position {last}, past this model's context of {context}.")
     # By position, the last row serves every position after those that the circuit names.
     mask = outside + (inside - outside) * units.mask(ids, last + 2)[None]
-    # Before the user's hooks, so that a cache holds the edited values; and after them, in case they edit these units.
-    edits = [
-        edit
-        for before_hooks in (True, False)
-        for edit in units.edits(
-            mask, baseline.constants, first_position=baseline.first_position, before_hooks=before_hooks
-        )
-    ]
+    edits = units.edits(mask, baseline.constants, first_position=baseline.first_position)
     with following(units.anatomy, {}, edits, every_thread=True) as forward:
         if had_bos is not None:
             forward.tap(units.groups[0].site, partial(_check_first_tokens, forward, had_bos))
@@ -56,9 +49,19 @@ def applied(
 
 
 def _check_first_tokens(forward: ForwardPass, had_bos: bool, *_: Any) -> None:
-    if (tokens := forward.input.tokens) is not None and not forward.input.n_past:
-        firsts = tokens.cpu().numpy()[np.broadcast_to(forward.positions(tokens.shape[1]) == 0, tokens.shape)]
-        warn_if_shifted(had_bos, begins_with_bos(bos_of(forward.anatomy.model), firsts.tolist()))
+    """Refuse an input whose positions aren't counted from the same token as the circuit's."""
+    tokens, bos = forward.input.tokens, bos_of(forward.anatomy.model)
+    if tokens is None or bos is None or forward.input.n_past:
+        return
+    is_first = np.broadcast_to(forward.positions(tokens.shape[1]) == 0, tokens.shape)
+    if forward.token_mask is not None:
+        is_first = is_first & forward.token_mask
+    if ((tokens.cpu().numpy()[is_first] == bos) != had_bos).any():
+        raise CentroidError(
+            f"This circuit's positions were counted on prompts {'with' if had_bos else 'without'} a BOS token, and "
+            f"this input has {'none' if had_bos else 'one'}, so each would be one token off. Tokenise it with "
+            f"prepend_bos={had_bos}."
+        )
 
 
 def on_counterfactuals(units: UnitSet, counterfactuals: Any, options: Mapping[str, Any]) -> Constant:
@@ -75,7 +78,7 @@ def on_counterfactuals(units: UnitSet, counterfactuals: Any, options: Mapping[st
     else:
         kwargs = {name: own for name, own in kwargs.items() if is_text or name not in ("prepend_bos", "padding_side")}
         batch = Batch(counterfactuals, kwargs, text_lengths=anatomy.check_input(counterfactuals, kwargs))
-    found = units.read(batch)
+    found = untapped(partial(units.read, batch))  # So that nested blocks give what one block of all their units does.
     values: Sequence[Value] = [partial(_of_the_same_shape, each) for each in found]
     return Constant("counterfactual", values)
 

@@ -38,6 +38,7 @@ from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.latents.marks import matching_key, without_mark
 from lch_lens.models import anatomy_of
 from lch_lens.models.architecture import Architecture
+from lch_lens.models.sites import untapped
 from lch_lens.models.units import CODED
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
 from lch_lens.patching.choosing import as_list, given_saes, require_own_saes, saes_in, units_of
@@ -474,7 +475,9 @@ class Circuit:
         kwargs = model_arguments(units, options)
         if reference is not None:
             check_choice("With reference=, the baseline", name, MEANS)
-            means = means_in(reference, units, kwargs) or means_of_reference(units, reference, name, **options)
+            # Without any open block's edits, so that nested blocks give what one block of all their units does.
+            take_means = partial(means_of_reference, units, reference, name, **options)
+            means = means_in(reference, units, kwargs) or untapped(take_means)
             return means.baseline(name, units), means
         if counterfactuals is not None:
             return on_counterfactuals(units, counterfactuals, options), None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from jaxtyping import Int
@@ -13,6 +14,7 @@ from lch_lens.circuits.pair_batch import PairBatch
 from lch_lens.data.batches import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.engine.edits import ByPosition
+from lch_lens.models.sites import untapped
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.units import UnitSet
 
@@ -46,7 +48,8 @@ class StoredCounterfactual:
         """Return the units' values on it, at each of the prompt's positions."""
         batch = Preprocessor(units.anatomy, kwargs=kwargs).batch([Example(self.input, "the counterfactual")])
         columns = {name: column.to(batch.input.device) for name, column in self.columns.items()}
-        values = [found.tensor for found in units.read(replace(batch, kwargs={**columns, **batch.kwargs}))]
+        batch = replace(batch, kwargs={**columns, **batch.kwargs})
+        values = [found.tensor for found in untapped(partial(units.read, batch))]
         if self.alignment is not None:
             values = [tensor[:, self.alignment.to(tensor.device)] for tensor in values]
         return Constant("counterfactual", [ByPosition(tensor) for tensor in values])

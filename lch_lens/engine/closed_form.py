@@ -25,7 +25,7 @@ from lch_lens.engine.centroid import AutogradReader, Request, SpanEnd, SpanResul
 from lch_lens.engine.forward import ForwardPass, Reader, raising
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.readout import direction
-from lch_lens.engine.taps import any_global_hook, may_edit, tap
+from lch_lens.engine.taps import Stage, any_global_hook, may_edit, tap
 from lch_lens.errors import SpanError
 from lch_lens.models import Located
 from lch_lens.models.mlp import HiddenLayer, Linear, Mlp, MlpWeights, tolerance, why_no_neurons
@@ -160,7 +160,8 @@ class _MlpReader(AutogradReader):
         self._hidden, self._weights, self._is_recovered = hidden, recovered or hidden.weights(), recovered is not None
         for name, linear in (("pre", hidden.pre), ("up", hidden.up), ("post", hidden.out)):
             if linear is not None:
-                tap(taps, linear.site, partial(self._at_neurons, name, linear), first=name != "post")
+                stage = Stage.READS if name == "post" else Stage.BEFORE_HOOKS
+                tap(taps, linear.site, partial(self._at_neurons, name, linear), stage=stage)
         return None if is_as_written else super().enter(tensor)
 
     def _is_hooked(self, mlp: Mlp) -> bool:

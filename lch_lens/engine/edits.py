@@ -48,8 +48,6 @@ class Edit:
     pos: Pos = None
     first_position: int = 0
     """Positions before this one, counted as `ByPosition` counts them, are left as they are."""
-    before_hooks: bool = False
-    """Whether it comes before the user's hooks at the site, so that a cache holds the edited tensor."""
 
     @property
     def requires_grad(self) -> bool:

@@ -23,8 +23,8 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.graph import Graph
 from lch_lens.engine.layout import TokenLayout, laid_out
 from lch_lens.engine.modes import uncompiled
-from lch_lens.engine.taps import Hook, tap
-from lch_lens.engine.threads import acts_here, warn_if_still_running
+from lch_lens.engine.taps import Hook, Stage, put_in_order, tap
+from lch_lens.engine.threads import acts_here, refuse_if_still_running
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy, Entry, ModelInput, TokenMask
 from lch_lens.models.checks import check_deterministic
@@ -101,7 +101,7 @@ class ForwardPass:
 
     def __init__(self, anatomy: Anatomy, stack: ExitStack, *, every_thread: bool) -> None:
         self.anatomy, self.stack, self._every_thread = anatomy, stack, every_thread
-        self._enclosing = enclosing = [other for other in _open_here() if other.anatomy.root is anatomy.root]
+        self._enclosing = enclosing = _open_on(anatomy)
         self._thread = threading.current_thread()
         """That of the latest pass."""
         # Blocks that are nested see the same passes, so one's span may be open while the other's closes.
@@ -130,7 +130,12 @@ class ForwardPass:
         self._pending: list[tuple[Tensor, Callable[[], Any]]] = []
         self._unapplied: list[Site] = []
         self._positions: dict[tuple[int, torch.device], Tensor] = {}
-        self._input_taps: list[tuple[Any, int]] = []
+        self._tapped_inputs: list[nn.Module] = []
+        self.edits: Sequence[Edit | PassEdit] = ()
+        self.notes: dict[Hashable, Any] = enclosing[0].notes if enclosing else {}
+        """What edits leave for the edits and reads that follow them in this pass, in any of the nested blocks."""
+        self.on_begin: list[Callable[[], None]] = []
+        """What is called as each pass begins."""
 
     # ---- What readers use
 
@@ -166,27 +171,34 @@ class ForwardPass:
             )
         return tensor, layout
 
-    def tap(self, site: Site, visit: Visit, *, edits: bool = False, first: bool = False) -> None:
+    @property
+    def open_blocks(self) -> list[ForwardPass]:
+        """Those that follow this model's passes in this thread, outermost first. This is one of them."""
+        return _open_on(self.anatomy)
+
+    def tap(self, site: Site, visit: Visit, *, edits: bool = False, stage: Stage | None = None) -> None:
         """Call `visit` at a site in each pass. A tensor that it returns takes the place of the one there."""
 
-        def visit_if(is_for_floats: bool, own: Site, tensor: Tensor) -> Tensor | None:
+        def visit_if(is_for_floats: bool, tapped: Site, tensor: Tensor) -> Tensor | None:
             is_floats = self.input.main is not None and self.input.main.is_floating_point()
             self._require_own_pass()
-            new = visit(own, tensor) if site.for_floats is None or is_floats == is_for_floats else None
+            new = visit(tapped, tensor) if site.for_floats is None or is_floats == is_for_floats else None
             self._require_own_pass()
             return new
 
         if site.branch_of is not None:
             visit = self._on_the_whole_tensor(*site.branch_of, visit)
-        for own in filter(None, (site.for_floats, site)):
-            options = {"edits": edits, "first": first, "every_thread": self._every_thread}
-            number = tap(self.stack, own, partial(visit_if, own is not site, own), **options)
-            self._input_taps += [(own.module._forward_pre_hooks, number)] * (own.side == "input" and not first)
+        for tapped in filter(None, (site.for_floats, site)):
+            visitor = partial(visit_if, tapped is not site, tapped)
+            tap(self.stack, tapped, visitor, stage=stage, edits=edits, every_thread=self._every_thread)
+            if tapped.side == "input":
+                self._tapped_inputs.append(tapped.module)
 
     def before_call(self, module: nn.Module, visit: Callable[..., Any]) -> None:
-        """Call `visit` with a module and its arguments, whenever a pass is about to call that."""
-        hook = Hook(visit, edits=True, every_thread=self._every_thread)
+        """Call `visit` with a module and its final arguments, whenever a pass is about to call that."""
+        hook = Hook(visit, stage=Stage.LAST, edits=True, every_thread=self._every_thread)
         self.stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self._tapped_inputs.append(module)
 
     def _require_own_pass(self) -> None:
         if self._thread is not threading.current_thread():
@@ -212,8 +224,9 @@ class ForwardPass:
                 )
             return None if (new := visit(site, tensor.clone())) is None else tensor.copy_(new)
 
-        tap(self.stack, block, lambda _: self.graph.open())  # A view made without gradients could never be given any.
-        tap(self.stack, whole, keep, first=True)
+        tap_here = partial(tap, self.stack, every_thread=self._every_thread)
+        tap_here(block, lambda _: self.graph.open())  # A view made without gradients could never be given any.
+        tap_here(whole, keep, stage=Stage.BEFORE_HOOKS)
         return in_place
 
     def later(self, flag: Bool[Tensor, ""], check: Callable[[], Any]) -> None:
@@ -257,12 +270,13 @@ class ForwardPass:
         enter(root.register_forward_pre_hook(hook(self._before_root), with_kwargs=True))
         for module in self.anatomy.unknown_quantised:
             enter(module.register_forward_hook(hook(self.graph.require_gradient), prepend=True))
+        self.edits = edits
         self._unapplied = [edit.site for edit in edits if isinstance(edit, Edit)]
         early = {key: read for key, read in reads.items() if getattr(read, "before_edits", False)}
         self.readers += [read.reader(self, key) for key, read in early.items()]
         for edit in edits:
             if isinstance(edit, Edit):
-                self.tap(edit.site, partial(self.edited, edit), edits=True, first=edit.before_hooks)
+                self.tap(edit.site, partial(self.edited, edit), edits=True)
             else:
                 edit.install(self)
         self.readers += [read.reader(self, key) for key, read in reads.items() if key not in early]
@@ -291,8 +305,11 @@ class ForwardPass:
         check_deterministic(self.anatomy.modules)
         if not any(self in forward._enclosing for forward in _open_here()):  # The innermost is entered first.
             self.graph.reset()
-            for hooks, number in (each for forward in (*self._enclosing, self) for each in forward._input_taps):
-                hooks.move_to_end(number)  # After any hook that the user has added since.
+            self.notes.clear()
+        for module in self._tapped_inputs:
+            put_in_order(module._forward_pre_hooks)  # The user may have added hooks since.
+        for callback in self.on_begin:
+            callback()
         self._release_caches()
         if self.caching_from is not None:
             self.caching = range(self.caching_from, RemovableHandle.next_id)
@@ -357,6 +374,8 @@ class ForwardPass:
         self.readers, self._pending, self.input = [], [], ModelInput()
         self._release_caches()
         self.shared.clear()
+        self.notes.clear()
+        self.edits, self.on_begin = (), []
         self._positions = {}
         self.graph.detach_kept(self.anatomy.modules)
         offload_again(self.anatomy.modules)
@@ -364,6 +383,15 @@ class ForwardPass:
 
 def _open_here() -> list[ForwardPass]:
     return [each for each in list(_OPEN) if acts_here(None if each._every_thread else each._thread.ident)]
+
+
+def _open_on(anatomy: Anatomy) -> list[ForwardPass]:
+    return [forward for forward in _open_here() if forward.anatomy.root is anatomy.root]
+
+
+def notes_of(anatomy: Anatomy) -> Mapping[Hashable, Any]:
+    """Return the `notes` of the pass that a model is making in this thread."""
+    return next((forward.notes for forward in _open_on(anatomy)), {})
 
 
 @contextmanager
@@ -389,7 +417,7 @@ def following(
         yield forward
         if every_thread:
             started = {thread for thread in threading.enumerate() if thread.is_alive() and not thread.daemon} - earlier
-            warn_if_still_running({*started, forward._thread} - {threading.current_thread()})
+            refuse_if_still_running({*started, forward._thread} - {threading.current_thread()}, anatomy)
         forward._finish()
 
 

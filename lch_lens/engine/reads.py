@@ -13,7 +13,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, Reader, run
 from lch_lens.engine.layout import TokenLayout
-from lch_lens.engine.taps import Hook
+from lch_lens.engine.taps import Hook, Stage
 from lch_lens.models import Anatomy
 from lch_lens.models.sites import Site
 
@@ -34,11 +34,14 @@ class Activation:
     """Whether the tensor is to be one without values."""
     optional: bool = False
     before_edits: bool = False
+    """Whether it comes before this pass's own edits. Those of an enclosing block are part of the model."""
+    before_hooks: bool = False
     is_raw: bool = False
     """Whether it is to be the pass's own tensor, in its own shape, which later ones can be differentiated by."""
 
     def reader(self, forward: ForwardPass, key: Any) -> Reader:
-        forward.tap(self.site, partial(self._visit, forward, key))
+        stage = Stage.BEFORE_HOOKS if self.before_hooks else Stage.EDITS if self.before_edits else Stage.READS
+        forward.tap(self.site, partial(self._visit, forward, key), stage=stage)
         return Reader(forward, key, [self.site], optional=self.optional)
 
     def _visit(self, forward: ForwardPass, key: Any, site: Site, raw: Tensor) -> None:

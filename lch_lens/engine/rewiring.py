@@ -2,45 +2,41 @@
 
 A source is the embedding, a head or an MLP. A target is a head's query, key or value, an MLP or the logits, before its
 norm. Target `t` reads ``r − Σ (1 − k[t, s]) (o_s − b_s)``, for the live stream `r`, and each source's live output `o`
-and baseline `b`. The stream itself is left to the model, so it stays the sum of the live outputs.
+and baseline `b`. The stream itself is left to the model, and the pass checks that it is the sum of the live outputs.
 
-The changes ``o − b`` lie in one buffer, and a layer's targets are one product with it. Their gradients go to a second
-buffer, so nothing is held for each edge at each token. Where most of a layer's targets read the same, the model's own
-attention is given that, and only the other targets' queries, keys and values are computed here.
-
-Heads that share keys and values can't differ in those within one call, so the attention is then called once for each
-place in a group.
+A source is read after every hook and edit on it. A hook between a source and the stream, or between the stream and a
+target, acts on each edge that passes there. Where blocks are nested, the innermost one with edges acts for them all.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor, nn
 
+from lch_lens.engine.edge_weights import EdgeMask, Targets, targets_under
 from lch_lens.engine.edits import ByPosition, Edit
-from lch_lens.engine.forward import ForwardPass, raising
+from lch_lens.engine.forward import ForwardPass, Visit, raising
+from lch_lens.engine.rewired_heads import RewiredHeads
+from lch_lens.engine.source_changes import BufferedChanges, ListedChanges, SourceChanges
+from lch_lens.engine.source_outputs import head_outputs, linear_head_outputs, mlp_output
+from lch_lens.engine.taps import Stage
+from lch_lens.engine.users_hooks import HookWatch, sites_within, through
 from lch_lens.engine.wiring import adds_up, no_edges
 from lch_lens.errors import CentroidError
-from lch_lens.models.kv_cache import mapped
 from lch_lens.models.sites import Site
-from lch_lens.models.stream import Block
+from lch_lens.models.stream import Block, Norm
 
-
-@dataclass(frozen=True)
-class Targets:
-    """Some targets that read the same sources: a layer's heads, its MLP, or the logits."""
-
-    weights: Float[Tensor, "#row #position reader source"]
-    """``k − 1``. Unless all targets are `own`, a last reader stands for the others."""
-    own: Int[Tensor, " reader"]
-    """The targets that have a reader of their own, on the CPU. Of heads: all queries, then all keys, then values."""
+_NOT_A_SUM = (
+    "its embedding, heads and MLPs don't add up to what its layers read. A scale or another kind of layer does that. "
+    "So does a hook or an SAE that changes the residual stream itself by more than a fixed vector, since that change "
+    "can't be shared out among the sources"
+)
 
 
 @dataclass(frozen=True)
@@ -50,218 +46,254 @@ class Rewiring:
     blocks: Sequence[Block]
     sources: Sequence[Edit]
     """For the embedding and then each layer's heads and MLP, the edit that would put it at its baseline."""
-    targets: Sequence[Targets | None]
-    """For each layer's heads and MLP and then the logits. None where all their edges are kept."""
+    mask: EdgeMask
 
     def install(self, forward: ForwardPass) -> None:
         """Tap the model."""
-        _RewiredPass(self, forward)
+        RewiredPass(self.blocks, forward)
 
 
-class _Changes:
-    """Each source's change at each token, and the gradient in that."""
-
-    def __init__(self, like: Float[Tensor, "token d_model"], n_sources: int) -> None:
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        self.values = like.new_empty(len(like), n_sources, like.shape[1], dtype=dtype)
-        self.gradients: Any = None
+def _rewirings_in(forward: ForwardPass) -> list[Rewiring]:
+    return [edit for edit in forward.edits if isinstance(edit, Rewiring)]
 
 
-class _Write(torch.autograd.Function):
-    """Returns a new `link`. Every later read depends on that, so in the backward pass they all come first."""
+class RewiredPass:
+    """The state of one pass, under a block's mask and those of the blocks around it."""
 
-    @staticmethod
-    def forward(ctx: Any, link: Tensor, live: Tensor, baseline: Tensor, changes: _Changes, first: int) -> Tensor:
-        ctx.changes, ctx.part, ctx.like = changes, slice(first, first + live.shape[1]), live.new_empty(0)
-        own = changes.values[:, ctx.part]
-        torch.sub(live.to(own), baseline.to(own), out=own)
-        return link.clone()
-
-    @staticmethod
-    def backward(ctx: Any, link: Tensor) -> Any:
-        every = ctx.changes.gradients
-        return link, None if every is None else every[:, ctx.part].to(ctx.like), None, None, None
-
-
-class _Read(torch.autograd.Function):
-    """Returns what each reader gets, given the stream and its weights on the sources."""
-
-    @staticmethod
-    def forward(ctx: Any, link: Tensor, stream: Tensor, weights: Tensor, changes: _Changes) -> Tensor:
-        ctx.changes, ctx.link = changes, torch.zeros_like(link)
-        ctx.save_for_backward(weights)
-        return torch.baddbmm(stream[:, None], weights, changes.values[:, : weights.shape[-1]])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        (weights,), changes, gradient = ctx.saved_tensors, ctx.changes, gradient.contiguous()
-        changes.gradients = torch.zeros_like(changes.values) if changes.gradients is None else changes.gradients
-        part = slice(weights.shape[-1])
-        changes.gradients[:, part].baddbmm_(weights.mT, gradient)
-        return ctx.link, gradient.sum(dim=1), gradient @ changes.values[:, part].mT, None
-
-
-class _HeadsAreRead(Exception):
-    """Ends a further call of an attention layer."""
-
-
-class _RewiredPass:
-    def __init__(self, rewiring: Rewiring, forward: ForwardPass) -> None:
-        self._forward, blocks = forward, rewiring.blocks
+    def __init__(self, blocks: Sequence[Block], forward: ForwardPass) -> None:
+        self.forward = forward
+        self._rewirings = [(block, edit) for block in forward.open_blocks for edit in _rewirings_in(block)]
         self._n_sources = 1 + sum(block.heads.count + (block.mlp is not None) for block in blocks)
-        self._needs_graph = any(own is not None and own.weights.requires_grad for own in rewiring.targets)
-        sources, targets, first = iter(rewiring.sources), iter(rewiring.targets), 1
-        forward.tap(blocks[0].start, partial(self._at_embedding, next(sources)))
+        self._heads: list[RewiredHeads] = []
+        self._acts = True
+        embedding = self._rewirings[-1][1].sources[0].baseline
+        self._removes_to_zero = isinstance(embedding, Tensor) and embedding.ndim == 1 and not embedding.any()
+        self.watch = HookWatch(site for block in blocks for site in _watched_sites(block))
+        self._forget()
+        forward.on_begin.append(self._begin)
+        forward.stack.callback(self._forget)
+
+        stages = iter(targets_under([rewiring.mask for _, rewiring in self._rewirings]))
+        self.tap(blocks[0].start, self._at_embedding, Stage.LAST)
         for block in blocks:
-            forward.tap(block.start, self._at_block)
-            if (own := next(targets)) is not None:
-                _RewiredHeads(self, forward, block, own)
-            forward.tap(block.heads.site, partial(self._at_heads, block, next(sources), first))
-            first += block.heads.count
+            self._tap_attention(block, next(stages))
             if block.mlp is not None:
-                if (own := next(targets)) is not None:
-                    forward.tap(block.mlp.start, partial(self._before_mlp, block, own), edits=True, first=True)
-                forward.tap(block.mlp.end, partial(self._at_mlp, block, next(sources), first))
-                first += 1
-        forward.tap(blocks[-1].end, partial(self._at_end, next(targets)), edits=True)
+                self._tap_mlp(block, next(stages))
+        self._stream_sites = [site for block in blocks for site in block.stream_sites][1:]
+        self.tap(blocks[-1].end, partial(self._at_end, next(stages)), Stage.REWIRING, edits=True)
 
-    def _at_embedding(self, edit: Edit, site: Site, raw: Tensor) -> None:
-        if self._needs_graph:
-            self._forward.graph.open()
-        live, baseline = self._with_baseline(edit, site, raw)
-        self._shape, self._changes = raw.shape[:2], _Changes(live, self._n_sources)
-        self._link, self._total = self._changes.values.new_zeros(()), live.detach().to(self._changes.values, copy=True)
-        self._write(live[:, None], baseline[:, None], 0)
+    # ---- Taps
 
-    def _with_baseline(self, edit: Edit, site: Site, raw: Tensor) -> list[Float[Tensor, "token entry"]]:
-        tensors = (raw, self._forward.edited(edit, site, raw.detach()))
-        return [self._forward.laid_out(site, each)[0].flatten(end_dim=1) for each in tensors]
+    def tap(self, site: Site, visit: Visit, stage: Stage, *, edits: bool = False) -> None:
+        """Call `visit` at a site, in each pass for which this block acts."""
+        self.forward.tap(site, self._if_acting(visit), stage=stage, edits=edits)
 
-    def _write(self, live: Tensor, baseline: Tensor, first: int) -> None:
-        self._link = _Write.apply(self._link, live, baseline, self._changes, first)
+    def before_call(self, module: nn.Module, visit: Callable[..., Any]) -> None:
+        """Likewise, before a module's call."""
+        self.forward.before_call(module, self._if_acting(visit))
 
-    def _at_block(self, _: Site, stream: Tensor) -> None:
-        self._start = self._stream = stream.flatten(end_dim=1).to(self._changes.values, copy=True)
+    def _if_acting(self, visit: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: visit(*arguments) if self._acts else None
 
-    def _at_heads(self, block: Block, edit: Edit, first: int, site: Site, raw: Tensor) -> None:
-        z, baseline = self._with_baseline(edit, site, raw)
+    def _tap_attention(self, block: Block, targets: Targets | None) -> None:
+        self.tap(block.attention_entry, self._at_attention, Stage.BEFORE_HOOKS)
+        if targets is not None:
+            self._heads.append(RewiredHeads(self, block, targets))
+        self.tap(block.heads.site, self._keep_source, Stage.LAST)
+        self.tap(block.attention_written, partial(self._write_heads, block), Stage.LAST)
+
+    def _tap_mlp(self, block: Block, targets: Targets | None) -> None:
+        assert block.mlp is not None
+        if targets is not None and block.shares_its_norm:
+            self.tap(block.mlp.start, partial(self._after_shared_norm, block, targets), Stage.BEFORE_HOOKS, edits=True)
+        elif targets is not None:
+            # On a bridge this is `hook_resid_mid`, where a cache or a span means the stream and not the MLP's view.
+            stage = Stage.LAST if block.mlp_entry.side == "output" and block.mlp_norm.modules else Stage.BEFORE_HOOKS
+            self.tap(block.mlp_entry, partial(self._before_mlp, block, targets), stage, edits=True)
+        self.tap(block.mlp.end, self._keep_source, Stage.LAST)
+        self.tap(block.mlp_written, partial(self._write_mlp, block), Stage.LAST)
+
+    # ---- From pass to pass
+
+    @property
+    def is_in_users_block(self) -> bool:
+        """Whether any of the masks is on passes that the user makes."""
+        return not all(block.is_ours for block, _ in self._rewirings)
+
+    def weight(self, weight: Tensor) -> Tensor:
+        """Return one of the model's weights. Only the user's own pass can want a gradient in it."""
+        return weight if self.is_in_users_block else weight.detach()
+
+    def _begin(self) -> None:
+        self._forget()
+        self._acts = [block for block in self.forward.open_blocks if _rewirings_in(block)][-1] is self.forward
+        if self._acts:
+            self.watch.begin()
+
+    def _forget(self) -> None:
+        self.watch.end()
+        for heads in self._heads:
+            heads.reset()
+        self._changes: list[SourceChanges] = []
+        self._tensors: dict[str, Tensor] = {}
+        """The latest "source"'s values, and the "stream" that this block's attention reads."""
+        self._totals: list[Float[Tensor, "token d_model"]] = []
+        """The sum of what has been written, before and after the latest sources."""
+        self._n_groups_written = 0
+        self._added: dict[Site, Tensor] = {}
+        """The fixed vectors that the user's hooks have added to the stream."""
+
+    # ---- Sources
+
+    def _at_embedding(self, site: Site, raw: Tensor) -> None:
+        if any(rewiring.mask.keep.requires_grad for _, rewiring in self._rewirings):
+            self.forward.graph.open()
+        self._keep_source(site, raw)
+        embedding, baselines = self._source_values(site)
+        self._shape = raw.shape[:2]
+        embedding = embedding.to(torch.promote_types(raw.dtype, torch.float32))
+        self._changes = [
+            BufferedChanges(embedding.detach(), self._n_sources) if block.is_ours else ListedChanges(embedding.detach())
+            for block, _ in self._rewirings
+        ]
+        self._write([(embedding - baseline)[:, None] for baseline in baselines], baselines[-1].to(embedding))
+
+    def _keep_source(self, _: Site, raw: Tensor) -> None:
+        self._tensors["source"] = raw
+
+    def _source_values(self, site: Site) -> tuple[Float[Tensor, "token entry"], list[Float[Tensor, "token entry"]]]:
+        """Return the latest source's live values, and those at each mask's baseline."""
+        raw = self._tensors.pop("source")
+        edits = [rewiring.sources[self._n_groups_written] for _, rewiring in self._rewirings]
+        tensors = [raw, *(self.forward.edited(edit, site, raw) for edit in edits)]
+        live, *baselines = (self.forward.laid_out(site, tensor)[0].flatten(end_dim=1) for tensor in tensors)
+        return live, baselines
+
+    def _write(
+        self, changes: Sequence[Float[Tensor, "token source d_model"]], unchanged: Float[Tensor, "token d_model"]
+    ) -> None:
+        """Take in some sources' changes under each mask, and all else that they write under the last one."""
+        for of_mask, change in zip(self._changes, changes, strict=True):
+            of_mask.write(change)
+        before = self._totals[-1] if self._totals else unchanged.new_zeros(())
+        total = before + changes[-1].detach().to(before).sum(dim=1) + unchanged.detach().to(before)
+        self._totals = [before, total]
+        self._n_groups_written += 1
+
+    def _write_heads(self, block: Block, _: Site, written: Tensor) -> None:
+        z, baselines = self._source_values(block.heads.site)
         assert block.heads.writer is not None
-        if block.after_attention is None:  # Then the change is linear.
-            self._write(block.head_outputs(z - baseline), z.new_zeros(()), first)
-        else:
-            self._write(block.head_outputs(z), block.head_outputs(baseline), first)
-        total = z @ block.heads.writer().detach().to(z) + block.bias
-        total = (total * block.scale(total)).to(self._stream)
-        self._stream = self._stream + total
-        self._total += total.detach()
+        weight, bias = self.weight(block.heads.writer()).to(z), self.weight(block.bias(z))
+        hooks = self.watch.changes(block.attention_outputs)
+        if not (hooks or block.after_attention.modules):  # Then the change is linear.
+            changes = [linear_head_outputs(block, weight, z - baseline) for baseline in baselines]
+            self._write(changes, baselines[-1].detach() @ weight.detach() + bias.detach())
+            return
+        outputs = partial(head_outputs, block, weight, bias, hooks, self.watch.hooked(block.after_attention.modules))
+        live, rest = outputs(z, written.shape)
+        removed = [outputs(baseline, written.shape)[0] for baseline in baselines]
+        self._write([live - each for each in removed], removed[-1].sum(dim=1) + rest)
 
-    def _at_mlp(self, block: Block, edit: Edit, first: int, site: Site, raw: Tensor) -> None:
-        live, baseline = (block.after_mlp(each[:, None]) for each in self._with_baseline(edit, site, raw))
-        self._write(live, baseline, first)
-        self._total += live[:, 0].detach().to(self._total)
+    def _write_mlp(self, block: Block, _: Site, written: Tensor) -> None:
+        assert block.mlp is not None
+        baselines = self._source_values(block.mlp.end)[1]
+        output = partial(mlp_output, block, self.watch.hooked(block.after_mlp.modules), written.shape)
+        live = written.reshape(self._totals[-1].shape).to(self._totals[-1])
+        removed = [output(baseline).to(live) for baseline in baselines]
+        self._write([(live - each)[:, None] for each in removed], removed[-1])
 
-    def read(self, targets: Targets, stream: Tensor | None = None) -> Float[Tensor, "token reader d_model"]:
-        """Return what some targets read of a stream, or else of that at the start of this block."""
-        weights = targets.weights.to(self._changes.values)
-        if weights.shape[1] > 1:
-            positions = torch.from_numpy(self._forward.positions(self._shape[1]))
-            weights = ByPosition(weights.flatten(2)).at(positions).unflatten(2, weights.shape[2:])
-        weights = weights.expand(*self._shape, -1, -1).flatten(end_dim=1)
-        with torch.autocast(weights.device.type, enabled=False):
-            return _Read.apply(self._link, self._start if stream is None else stream, weights, self._changes)
+    def _with_added_vectors(self, total: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
+        for call in self.watch.changes(self._stream_sites):
+            if call.site not in self._added:
+                # What a hook adds to another stream is what it added to this one only if it is a fixed vector.
+                other = -call.before.detach()
+                self._added[call.site] = (call.again(other) - other).detach().reshape(total.shape).to(total)
+            total = total + self._added[call.site]
+        return total
 
-    def _before_mlp(self, block: Block, targets: Targets, _: Site, raw: Tensor) -> Tensor:
-        return block.mlp_norm(self.read(targets, None if block.is_parallel else self._stream).to(raw)).reshape(
-            raw.shape
+    def _require_sum(self, stream: Tensor, total: Float[Tensor, "token d_model"]) -> None:
+        """Check that the stream is what the sources wrote, and any fixed vectors that the user's hooks added."""
+        is_sum = adds_up(
+            self._with_added_vectors(total), stream.reshape(total.shape), self.forward.anatomy.compute_dtype
         )
+        self.forward.later(~is_sum, raising(partial(no_edges, _NOT_A_SUM)))
+
+    # ---- Targets
+
+    def _read(
+        self, targets: Targets, stream: Tensor, total: Float[Tensor, "token d_model"]
+    ) -> Float[Tensor, "token reader d_model"]:
+        """Return what some targets read, given the stream and the sum of what their sources wrote to it."""
+
+        def at_tokens(weights: Tensor) -> Tensor:
+            weights = weights.to(total)
+            if weights.shape[1] > 1:
+                positions = torch.from_numpy(self.forward.positions(self._shape[1]))
+                weights = ByPosition(weights.flatten(2)).at(positions).unflatten(2, weights.shape[2:])
+            return weights.expand(*self._shape, -1, -1).flatten(end_dim=1)
+
+        if stream.numel() != total.numel():
+            raise no_edges("each head has its own copy of the stream. Turn off use_split_qkv_input and use_attn_in")
+        read = stream.reshape(total.shape).to(total)
+        if self._removes_to_zero:
+            # A target without edges would be left with the stream's rounding, which its norm would blow up.
+            read = self._with_added_vectors(total) + (read - read.detach())
+        read = read[:, None]
+        with torch.autocast(total.device.type, enabled=False):
+            for changes, weights in zip(self._changes, targets.weights, strict=True):
+                read = changes.read(read, weights, at_tokens)
+        return read.to(stream)
+
+    def _normed(self, norm: Norm, readers: Float[Tensor, "token reader d_model"]) -> Tensor:
+        """A hook is written for one tensor of the stream's shape, so it is given one reader at a time."""
+        if (hooked := self.watch.hooked(norm.modules)) is None:
+            return norm.plain(readers)
+        each = [hooked(reader.reshape(*self._shape, -1).clone()).flatten(end_dim=1) for reader in readers.unbind(1)]
+        return torch.stack(each, dim=1)
+
+    def _at_attention(self, _: Site, raw: Tensor) -> None:
+        if not self._totals:
+            raise CentroidError("A circuit of edges needs every source, so the pass must start at the first block.")
+        self._tensors["stream"] = raw.clone()  # A hook on the norm may overwrite it.
+
+    def attention_inputs(self, block: Block, targets: Targets, raw: Tensor) -> Float[Tensor, "token reader d_model"]:
+        """Return what each of a layer's readers is given after the norm. `raw` is what the model made of the stream."""
+        stream, hooks = self._tensors["stream"], self.watch.changes(block.attention_inputs)
+
+        def given(readers: Tensor) -> Tensor:
+            normed = self._normed(block.attention_norm, readers)
+            return torch.stack([through(hooks, each) for each in normed.unbind(1)], dim=1) if hooks else normed
+
+        readers = self._read(targets, stream, self._totals[-1])
+        with torch.no_grad():
+            expected = given(stream.reshape(len(readers), 1, -1)).reshape(raw.shape)
+        error = partial(no_edges, f"something other than its norm changes the input of {block.attention_input.name!r}")
+        self.forward.later(~adds_up(expected, raw, self.forward.anatomy.compute_dtype), raising(error))
+        return given(readers)
+
+    def _after_shared_norm(self, block: Block, targets: Targets, _: Site, raw: Tensor) -> Tensor:
+        readers = self._read(targets, self._tensors["stream"], self._totals[-2])
+        return self._normed(block.mlp_norm, readers).reshape(raw.shape)
+
+    def _before_mlp(self, block: Block, targets: Targets, site: Site, raw: Tensor) -> Tensor:
+        hooks = self.watch.changes([site])
+        stream = hooks[0].before if hooks else raw
+        total = self._totals[-2 if block.is_parallel else -1]
+        self._require_sum(stream, total)
+        return through(hooks, self._read(targets, stream, total).reshape(raw.shape))
 
     def _at_end(self, targets: Targets | None, _: Site, raw: Tensor) -> Tensor | None:
-        stream, cause = raw.flatten(end_dim=1), "its embedding, heads and MLPs don't add up to its residual stream"
-        error = partial(no_edges, f"{cause}. A hook, a scale or another kind of layer changes that too")
-        self._forward.later(~adds_up(self._total, stream, self._forward.anatomy.compute_dtype), raising(error))
-        new = None if targets is None else self.read(targets, stream.to(self._total)).to(raw).reshape(raw.shape)
-        del self._changes, self._link, self._total, self._start, self._stream
+        self._require_sum(raw, self._totals[-1])
+        new = None if targets is None else self._read(targets, raw, self._totals[-1]).reshape(raw.shape)
+        self._forget()
+        if not self.forward.is_ours:
+            self.forward.settle()
         return new
 
 
-class _RewiredHeads:
-    """One layer's heads, each with its own inputs."""
-
-    def __init__(self, rewired: _RewiredPass, forward: ForwardPass, block: Block, targets: Targets) -> None:
-        self._rewired, self._forward, self._block, self._targets = rewired, forward, block, targets
-        self._vias, self._heads = targets.own // block.heads.count, targets.own % block.heads.count
-        # A call serves the heads at one place in their groups. Those without keys or values of their own share one.
-        places = torch.arange(block.heads.count, device="cpu") % block.group_size
-        self._call_of = places.where(torch.isin(places, places[self._heads[self._vias > 0]]), -1)
-        self._calls: list[int] = self._call_of.unique().tolist()
-        self._forget()
-        forward.tap(block.attention_input, self._at_input, edits=True, first=True)
-        forward.before_call(block.attention, self._call_again)
-        for site in dict.fromkeys(each.linear.site for each in block.projections):
-            forward.tap(site, self._at_projection, edits=True, first=True)
-        forward.tap(block.heads.site, self._at_heads, edits=True, first=True)
-
-    def _forget(self) -> None:
-        self._normed: Any = None
-        self._projected: dict[int, Tensor] = {}
-        self._outputs: dict[int, Tensor] = {}
-        self._call = self._calls[0]
-
-    def _at_input(self, _: Site, raw: Tensor) -> Tensor | None:
-        if self._normed is None:
-            normed = self._block.attention_norm(self._rewired.read(self._targets).to(raw))
-            counts = self._vias.bincount(minlength=3).tolist()
-            self._normed = normed.split([*counts, normed.shape[1] - sum(counts)], dim=1)
-        return self._normed[-1].reshape(raw.shape) if self._normed[-1].numel() else None
-
-    def _call_again(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if len(self._calls) > 1 and self._forward.input.n_past and not self._forward.is_ours:
-            raise CentroidError(
-                "This circuit gives different keys or values to heads that share them, which a key-value cache can't "
-                "hold. Generate with use_cache=False; in TransformerLens, use_past_kv_cache=False."
-            )
-        for call in self._calls[1:]:
-            self._call = call
-            own_args, own_kwargs = mapped((args, kwargs), lambda tensor: tensor)  # A cache grows with each call.
-            with suppress(_HeadsAreRead):
-                module.forward(*own_args, **own_kwargs)
-        self._call = self._calls[0]
-
-    def _projection(self, via: int) -> Float[Tensor, "token reader d_head"]:
-        if via not in self._projected:
-            own, inputs = self._block.projections[via], self._normed[via].transpose(0, 1)
-            weight, bias = (None if each is None else each.detach() for each in own.linear.map.read())
-            assert weight is not None
-            columns = own.columns[self._heads[self._vias == via]]
-            starts, width = columns[:, 0].tolist(), columns.shape[1]
-            step = starts[1] - starts[0] if len(starts) > 1 else 1
-            if step and starts == list(range(starts[0], starts[-1] + 1, step)):  # Then no weight is copied.
-                weights = weight[:, starts[0] : starts[-1] + width].unfold(1, width, step).transpose(0, 1)
-            else:
-                weights = torch.stack([weight[:, start : start + width] for start in starts])
-            found = torch.bmm(inputs, weights.to(inputs)).transpose(0, 1)
-            self._projected[via] = found if bias is None else found + bias[columns].to(found)
-        return self._projected[via]
-
-    def _at_projection(self, site: Site, raw: Tensor) -> Tensor:
-        new = site.view(raw).flatten(end_dim=-2)
-        new = new if self._normed[-1].numel() else new.detach()
-        for via, own in enumerate(self._block.projections):
-            heads = self._heads[self._vias == via]
-            is_served = (self._call_of[heads] == self._call) | (via == 0)
-            if own.linear.site is site and is_served.any():
-                found = self._projection(via) if is_served.all() else self._projection(via)[:, is_served]
-                new = new.index_copy(
-                    1, own.columns[heads[is_served]].flatten().to(new.device), found.flatten(1).to(new)
-                )
-        return new.reshape(raw.shape)
-
-    def _at_heads(self, site: Site, raw: Tensor) -> Tensor:
-        z = site.view(raw)
-        if self._call != self._calls[0]:
-            self._outputs[self._call] = z
-            raise _HeadsAreRead
-        for call, other in self._outputs.items():
-            z = other.where(self._block.heads.spread(self._call_of == call).to(z.device), z)
-        self._forget()
-        return z.reshape(raw.shape)
+def _watched_sites(block: Block) -> list[Site]:
+    """Return the sites of a block at which a user's hook would act on several edges at once."""
+    norms = (block.attention_norm, block.after_attention, block.mlp_norm, block.after_mlp)
+    within_norms = [site for norm in norms for module in norm.modules for site in sites_within(module)]
+    projections = [site for via in range(3) for site in block.projection_inputs(via)]
+    return [*within_norms, *projections, *block.attention_inputs, *block.attention_outputs, *block.stream_sites]

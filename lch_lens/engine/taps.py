@@ -2,6 +2,10 @@
 
 They are torch's own module hooks. TransformerLens doesn't list them, so `reset_hooks` leaves them alone, and removing
 them leaves the user's hooks alone. Each acts only in the thread that made it, unless it is for every thread.
+
+All that is hooked at one site comes in one order, whenever it was added: the user's hooks, then each edit once, the
+outermost block's first, then the caches and the reads. So a hook is part of the model that is edited, and a cache holds
+what the next layer is given. `Stage` has the whole order.
 """
 
 from __future__ import annotations
@@ -9,7 +13,10 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +31,7 @@ from lch_lens.models.sites import (
     Derived,
     Site,
     home_of,
+    is_caching_hook,
     is_hook_point,
     main_input,
     main_output,
@@ -36,14 +44,54 @@ _DERIVED = WeakIdKeyDictionary()
 """By a module's output, the values that stand for it, so that the next tap on that call sees what the last one left."""
 
 
-class Hook:
-    """A hook of ours."""
+class Stage(IntEnum):
+    """When a tap comes, among all that is hooked at its site. Within a stage, the one that was made first does."""
 
-    def __init__(self, function: Callable[..., Any], *, edits: bool = False, every_thread: bool = False) -> None:
-        self.function, self.edits, self.thread = function, edits, None if every_thread else threading.get_ident()
+    BEFORE_HOOKS = 0
+    HOOKS = 1
+    """The user's own, in their own order."""
+    AFTER_HOOKS = 2
+    EDITS = 3
+    REWIRING = 4
+    """A target of edges is given its own view of what the edits left."""
+    CACHES = 5
+    """A library's hooks that only record, unless one of the user's follows them."""
+    READS = 6
+    LAST = 7
+
+
+class Hook:
+    """A hook of ours. Without a stage, it stays among the user's."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        stage: Stage = Stage.HOOKS,
+        edits: bool = False,
+        every_thread: bool = False,
+        is_inside: bool = False,
+    ) -> None:
+        """
+        Args:
+            is_inside: Whether its tensor lies inside the module, and so comes before the output and the hooks on that.
+        """
+        self.function = function
+        self.edits = edits
+        self.thread = None if every_thread else threading.get_ident()
+        self.rank = stage - len(Stage) if is_inside else stage
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*args) if acts_here(self.thread) else None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a site's module, as its hooks are given it."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
 
 
 def tap(
@@ -51,58 +99,96 @@ def tap(
     site: Site,
     visit: Visitor,
     *,
-    first: bool = False,
+    stage: Stage | None = None,
     edits: bool = False,
     every_thread: bool = False,
-) -> int:
+) -> None:
     """Call `visit` with the site's tensor until `stack` closes. A tensor that it returns takes its place.
 
     Args:
-        first: Visit before the user's hooks on the module, not after them.
+        stage: Defaults to that of the edits or of the reads.
         edits: Say that `visit` changes values, as a user's hook might.
-
-    Returns:
-        The hook's id.
     """
+    stage = (Stage.EDITS if edits else Stage.READS) if stage is None else stage
+    tap_call(stack, site, lambda tensor, _: visit(tensor), stage, edits=edits, every_thread=every_thread)
+
+
+def tap_call(
+    stack: ExitStack,
+    site: Site,
+    visit: Callable[[Tensor, Call], Tensor | None],
+    stage: Stage,
+    *,
+    edits: bool = False,
+    every_thread: bool = False,
+) -> None:
+    """As `tap`, for a visitor that needs the rest of the module's call too."""
 
     def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not site.active():
             return None
-        keys = main_input(args, kwargs)[: site.copies]
-        if not keys:
-            raise SpanError(f"{site.name!r} takes no tensor. Choose a module that does.")
-        for old in [args[key] if isinstance(key, int) else kwargs[key] for key in keys]:
+        for old in inputs_at(site, args, kwargs):
             # A tensor passed several times, as in attention(x, x, x), is visited and replaced once.
-            if any(value is old for value in (*args, *kwargs.values())) and (new := visit(old)) is not None:
-                args, kwargs = _swapped(args, old, new), _swapped(dict(kwargs), old, new)
+            is_passed = any(value is old for value in (*args, *kwargs.values()))
+            if is_passed and (new := visit(old, Call(args, kwargs))) is not None:
+                args, kwargs = swapped(args, old, new), swapped(dict(kwargs), old, new)
         return args, kwargs
 
     def on_output(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         if not site.active():
             return None
-        old = main_output(output if site.field is None else output[site.field()])
-        if old is None:
-            raise SpanError(f"{site.name!r} gives {type(output).__name__}, not a tensor. Choose another.")
+        old, call = output_at(site, output), Call(args, kwargs, output)
         if site.derived is None:
-            new = visit(old)
+            new = visit(old, call)
         else:
-            key = main_input(args, kwargs)[0]
-            new = _visit_derived(site.derived, visit, args[key] if isinstance(key, int) else kwargs[key], old)
-        return None if new is None else _swapped(output, old, new)
+            new = _visit_derived(
+                site.derived, lambda values: visit(values, call), inputs_at(site, args, kwargs)[0], old
+            )
+        return None if new is None else swapped(output, old, new)
 
+    module = site.module
+    hook = partial(Hook, stage=stage, edits=edits, every_thread=every_thread, is_inside=site.derived is not None)
     if site.side == "input":
-        hook = Hook(on_input, edits=edits, every_thread=every_thread)
-        return stack.enter_context(site.module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)).id
-    hook = Hook(on_output, edits=edits, every_thread=every_thread)
-    handle = stack.enter_context(site.module.register_forward_hook(hook, with_kwargs=True, prepend=first))
+        stack.enter_context(module.register_forward_pre_hook(hook(on_input), with_kwargs=True))
+        put_in_order(module._forward_pre_hooks)
+    else:
+        stack.enter_context(module.register_forward_hook(hook(on_output), with_kwargs=True))
+        # `run_with_hooks` and `run_with_cache` add their hooks after ours were registered.
+        keep_order = Hook(lambda called, _: put_in_order(called._forward_hooks), every_thread=every_thread)
+        stack.enter_context(module.register_forward_pre_hook(keep_order))
 
-    def keep_place(module: Any, _: Any) -> None:
-        # `run_with_hooks` adds the user's hooks after ours were registered.
-        if handle.id in module._forward_hooks:
-            module._forward_hooks.move_to_end(handle.id, last=not first)
 
-    stack.enter_context(site.module.register_forward_pre_hook(Hook(keep_place, every_thread=every_thread)))
-    return handle.id
+def inputs_at(site: Site, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """Return the arguments of a call that carry the site's tensor."""
+    keys = main_input(args, kwargs)[: site.copies]
+    if not keys:
+        raise SpanError(f"{site.name!r} takes no tensor. Choose a module that does.")
+    return [args[key] if isinstance(key, int) else kwargs[key] for key in keys]
+
+
+def output_at(site: Site, output: Any) -> Tensor:
+    """Return the part of a module's output that is the site's tensor."""
+    tensor = main_output(output if site.field is None else output[site.field()])
+    if tensor is None:
+        raise SpanError(f"{site.name!r} gives {type(output).__name__}, not a tensor. Choose another.")
+    return tensor
+
+
+def put_in_order(hooks: Any) -> None:
+    """Move our hooks to their stages in one of a module's tables. The others keep their order among themselves."""
+    if len(hooks) < 2:
+        return
+    ranks: dict[int, tuple[int, int]] = {}
+    only_caches_follow = True
+    for place, (number, hook) in reversed(list(enumerate(list(hooks.items())))):
+        if isinstance(hook, Hook):
+            ranks[number] = (hook.rank, place if hook.rank == Stage.HOOKS else number)
+        else:
+            only_caches_follow = only_caches_follow and is_caching_hook(hook)
+            ranks[number] = (Stage.CACHES if only_caches_follow else Stage.HOOKS, place)
+    for number in sorted(ranks, key=ranks.__getitem__):
+        with suppress(KeyError):  # Another thread has taken it off.
+            hooks.move_to_end(number)
 
 
 def _visit_derived(derived: Derived, visit: Visitor, input: Tensor, output: Tensor) -> Tensor | None:
@@ -116,7 +202,7 @@ def _visit_derived(derived: Derived, visit: Visitor, input: Tensor, output: Tens
     return edited
 
 
-def _swapped(holder: Any, old: Tensor, new: Tensor) -> Any:
+def swapped(holder: Any, old: Tensor, new: Tensor) -> Any:
     """Return `holder` with `new` wherever it held `old`."""
     if isinstance(holder, MutableMapping):
         for key in [key for key, value in holder.items() if value is old]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +15,13 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.reads import Activation
+from lch_lens.engine.users_hooks import hooks_at
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
 from lch_lens.models.mlp import tolerance
 from lch_lens.models.preprocessing import made_up_input
-from lch_lens.models.sites import Site, is_hook_point, unhooked_copy
-from lch_lens.models.stream import Block, Norm, Projection, candidate_projections
-from lch_lens.models.unembed import through_norm
+from lch_lens.models.sites import Site, is_hook_point, unhooked_copy, untapped
+from lch_lens.models.stream import Block, Norm, Projection, candidate_projections, points_after
 from lch_lens.models.units import Units
 from lch_lens.spans import Span
 
@@ -47,7 +49,7 @@ class ProjectionSearch:
         self._linears = {own: anatomy.attention_linears(own.layer) for own in heads}
         sites = (linear.site for linears in self._linears.values() for linear in linears)
         self.reads = {site: Activation(site, optional=True, is_raw=True) for site in sites}
-        self.reads |= {own.site: Activation(own.site) for own in self._linears}
+        self.reads |= {own.site: Activation(own.site, before_hooks=True) for own in self._linears}
 
     def found(self, seen: Mapping[Site, Any]) -> dict[int, tuple[Projection, ...]]:
         """Return those of the layers in which they can be found, given what that pass read."""
@@ -85,71 +87,119 @@ def _are_such(guess: Sequence[Projection], heads: Units, seen: Mapping[Site, Any
     return bool(along > 0.99 * summed.norm()) and not at_queries[:-1, query.columns].any()
 
 
-def _identity(tensor: Tensor) -> Tensor:
-    return tensor
-
-
 def blocks_of(anatomy: Anatomy, example: Batch | None = None) -> list[Block]:
     """Return a transformer's blocks, if each of their parts reads the residual stream through one norm or none."""
-    layers, dtype = range(anatomy.n_layers), anatomy.compute_dtype
+    return untapped(partial(_blocks_of, anatomy, example))  # An open block's edits aren't part of the wiring.
+
+
+def _blocks_of(anatomy: Anatomy, example: Batch | None) -> list[Block]:
+    layers = range(anatomy.n_layers)
     projections = projections_of(anatomy, layers, example)
     if missing := [layer for layer in layers if layer not in projections]:
         raise no_edges(f"the queries, keys and values of layer {missing[0]} aren't linear maps of its input")
-    parts: list[Any] = [
-        (
-            anatomy.locate(Span.blocks(layer)),
-            anatomy.locate(Span.attn(layer)),
-            anatomy.mlp(layer) if layer in anatomy.mlp_layers() else None,
-        )
-        for layer in layers
-    ]
-    norms = [
-        [(Site("a norm", own, "input"), Site("a norm", own)) for own in _norms_in(block)] for block in anatomy.blocks
-    ]
-    sites = [site for own in parts for part in filter(None, own) for site in (part.start, part.end)]
-    reads = {site: Activation(site) for site in sites}
-    reads |= {site: Activation(site, optional=True) for own in norms for ends in own for site in ends}
-    reads |= {each.linear.site: Activation(each.linear.site) for own in projections.values() for each in own}
-    seen = {site: own.tensor for site, own in run(anatomy, _probe(anatomy, example), reads).items()}
+    searches = [_BlockSearch(anatomy, layer, projections[layer]) for layer in layers]
+    reads = {key: read for search in searches for key, read in search.reads().items()}
+    seen = {key: found.tensor for key, found in run(anatomy, _probe(anatomy, example), reads).items()}
+    return [search.block(seen) for search in searches]
 
-    def around(layer: int, site: Site, side: int) -> tuple[Norm, Tensor]:
-        """Return the norm whose input (0) or output (1) a site's tensor is, and the tensor on its other side."""
-        for ends in norms[layer]:
-            if ends[1] in seen and torch.equal(seen[ends[side]].flatten(), seen[site].flatten()):
-                norm, given, normed = ends[0].module, seen[ends[0]], seen[ends[1]]
-                # A bridge spells out a norm that torch has in one operation.
-                inner = unhooked_copy(getattr(norm, "original_component", norm))
-                norm = inner if adds_up(inner(given.clone()), normed, dtype) else unhooked_copy(norm)
-                return norm, seen[ends[1 - side]].reshape(seen[site].shape)
-        return _identity, seen[site]
 
-    blocks = []
-    for layer, (block, attention, mlp) in enumerate(parts):
-        stream, (norm, read) = seen[block.start], around(layer, attention.start, 1)
-        after, written = around(layer, attention.end, 0)
-        if not adds_up(read, stream, dtype) or (heads := anatomy.units("heads", layer)).writer is None:
+class _BlockSearch:
+    """Matches the tensors of one layer in one pass. The user's hooks may change a tensor, so what one module gave is
+    taken after its hooks, and what the next one got before them."""
+
+    def __init__(self, anatomy: Anatomy, layer: int, projections: tuple[Projection, ...]) -> None:
+        self._anatomy, self._layer, self._projections = anatomy, layer, projections
+        self._module = anatomy.blocks[layer]
+        self._whole = anatomy.locate(Span.blocks(layer))
+        self._attention = anatomy.locate(Span.attn(layer))
+        self._mlp = anatomy.mlp(layer) if layer in anatomy.mlp_layers() else None
+        self._norms = [(Site("a norm", norm, "input"), Site("a norm", norm)) for norm in _norms_in(self._module)]
+
+    def reads(self) -> dict[tuple[Site, str], Activation]:
+        """Return what the pass is to read, by site and by whether that is "before" or "after" the hooks."""
+        needed = [self._whole.start, self._whole.end, self._attention.start, self._attention.end]
+        needed += [self._mlp.start, self._mlp.end] if self._mlp else []
+        needed += [projection.linear.site for projection in self._projections]
+        possible = [site for ends in self._norms for site in ends]
+        return {
+            (site, when): Activation(site, optional=site in possible, before_hooks=when == "before")
+            for site in [*needed, *possible]
+            for when in ("before", "after")
+        }
+
+    def _norm(self, ends: tuple[Site, Site], seen: Mapping[Any, Tensor]) -> Norm:
+        module, given = ends[0].module, seen[ends[0], "before"]
+        whole, inner = (unhooked_copy(each) for each in (module, getattr(module, "original_component", module)))
+        # A bridge spells out a norm that torch has in one operation.
+        with torch.no_grad():
+            is_same = adds_up(inner(given.clone()), whole(given.clone()), self._anatomy.compute_dtype)
+        return Norm((module,), inner if is_same else whole)
+
+    def _norm_before(self, site: Site, seen: Mapping[Any, Tensor]) -> tuple[Norm, Tensor]:
+        """Return the norm that feeds a site, and the stream as that takes it."""
+        tensor = seen[site, "before"]
+        for ends in self._norms:
+            if (ends[1], "after") in seen and torch.equal(seen[ends[1], "after"].flatten(), tensor.flatten()):
+                return self._norm(ends, seen), seen[ends[0], "before"].reshape(tensor.shape)
+        return Norm(), tensor
+
+    def _norm_after(self, site: Site, part: Literal["attn", "mlp"], seen: Mapping[Any, Tensor]) -> tuple[Norm, Tensor]:
+        """Return the norm that a site feeds, and what that writes to the stream."""
+        tensor = seen[site, "after"]
+        for ends in self._norms:
+            if (ends[1], "after") in seen and torch.equal(seen[ends[0], "before"].flatten(), tensor.flatten()):
+                norm = self._norm(ends, seen)
+                norm = replace(norm, modules=(*norm.modules, *points_after(self._module, part)))
+                return norm, seen[ends[1], "after"].reshape(tensor.shape)
+        return Norm(), tensor
+
+    def block(self, seen: Mapping[Any, Tensor]) -> Block:
+        """Return the layer's block, given what the pass read."""
+        anatomy, layer, attention = self._anatomy, self._layer, self._attention
+        stream, heads = seen[self._whole.start, "after"], anatomy.units("heads", layer)
+        attention_norm, read = self._norm_before(attention.start, seen)
+        after_attention, written = self._norm_after(attention.end, "attn", seen)
+        if not adds_up(read, stream, anatomy.compute_dtype) or heads.writer is None:
             raise no_edges(f"the attention of layer {layer} doesn't read the residual stream through one norm")
-        for linear in {each.linear for each in projections[layer]}:
-            weight, bias = linear.map.read()
-            own = nn.functional.linear(seen[attention.start].to(weight), weight.T, bias)
-            if not adds_up(own, seen[linear.site], dtype):
-                raise no_edges(f"the queries, keys and values of layer {layer} aren't what their weights give")
-        mlp_norm: Norm = _identity
-        after_mlp, is_parallel = mlp_norm, False
-        if mlp is not None:
-            (mlp_norm, read), after_mlp = around(layer, mlp.start, 1), around(layer, mlp.end, 0)[0]
-            is_parallel = torch.equal(read, stream)
-            if not (is_parallel or adds_up(read, stream + written, dtype)):
-                raise no_edges(
-                    f"in layer {layer}, the stream isn't the sum of what was written to it. A norm on the stream "
-                    "itself, as in BERT, or a scale on a layer's output does that"
-                )
-        ones = torch.ones_like(stream[0, 0], dtype=torch.promote_types(stream.dtype, torch.float32))
-        gain = None if after is _identity else (after, through_norm(after, ones, stream))
-        module = anatomy.attention_module(layer)
-        of_heads = attention.start, norm, projections[layer], heads, gain
-        blocks.append(Block(block.start, block.end, module, *of_heads, mlp, mlp_norm, after_mlp, is_parallel))
-    return blocks
+        block = Block(
+            self._module,
+            self._whole.start,
+            self._whole.end,
+            anatomy.attention_module(layer),
+            attention.start,
+            attention.end,
+            attention_norm,
+            self._projections,
+            heads,
+            after_attention,
+        )
+        self._require_linear_projections(block, seen)
+        if self._mlp is None:
+            return block
+        mlp_norm, read = self._norm_before(self._mlp.start, seen)
+        is_parallel = torch.equal(read, stream)
+        # Under a hook on the way, it is left to each pass to check the sum.
+        on_the_way = [*block.stream_sites[1:-1], *(Site("", module) for module in after_attention.modules[1:])]
+        if not (is_parallel or _is_hooked(on_the_way) or adds_up(read, stream + written, anatomy.compute_dtype)):
+            raise no_edges(
+                f"in layer {layer}, the stream isn't the sum of what was written to it. A norm on the stream "
+                "itself, as in BERT, or a scale on a layer's output does that"
+            )
+        after_mlp, _ = self._norm_after(self._mlp.end, "mlp", seen)
+        return replace(block, mlp=self._mlp, mlp_norm=mlp_norm, after_mlp=after_mlp, is_parallel=is_parallel)
+
+    def _require_linear_projections(self, block: Block, seen: Mapping[Any, Tensor]) -> None:
+        for via, projection in enumerate(self._projections):
+            weight, bias = projection.linear.map.read()
+            with torch.no_grad():
+                expected = nn.functional.linear(seen[block.attention_input, "after"].to(weight), weight.T, bias)
+            is_linear = adds_up(expected, seen[projection.linear.site, "before"], self._anatomy.compute_dtype)
+            if not (is_linear or _is_hooked(block.projection_inputs(via))):
+                raise no_edges(f"the queries, keys and values of layer {self._layer} aren't what their weights give")
+
+
+def _is_hooked(sites: Iterable[Site]) -> bool:
+    return any(map(hooks_at, sites))
 
 
 def _norms_in(block: nn.Module) -> list[nn.Module]:

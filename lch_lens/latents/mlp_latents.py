@@ -85,11 +85,13 @@ class MlpLatents:
             mlp.hidden,
             Request(checked(record.readout), allows_zero=True),
         )
-        weights = self.anatomy.checkpoint_weights(mlp, _check_now) or mlp.hidden.weights()
+        recovered = self.anatomy.checkpoint_weights(mlp, _check_now)
+        self._is_recovered, weights = recovered is not None, recovered or mlp.hidden.weights()
         self.weights, self.dtype = weights, torch.promote_types(weights.w_out.dtype, torch.float32)
-        v = weights.w_out.new_ones(()) if record.readout is None else weights.w_out.new_tensor(record.readout)
         with torch.inference_mode(False):
-            self.r = (weights.w_out @ v.expand(weights.w_out.shape[1])).to(self.dtype)
+            v = weights.w_out.new_ones(()) if record.readout is None else weights.w_out.new_tensor(record.readout)
+            self._v = v.expand(weights.w_out.shape[1])
+            self.r = (weights.w_out @ self._v).to(self.dtype)
 
     def encoded(
         self, centroids: Float[Tensor, "row d"]
@@ -114,9 +116,11 @@ class MlpLatents:
             (w_enc,) = torch.autograd.grad(self.encoded(zero)[0][0, latent], zero)[0]
         return Gains(*(w_enc @ w.to(w_enc) for w in (self.weights.w_pre, self.weights.w_up) if w is not None))
 
-    def _inputs(self, x: Float[Tensor, "row d"]) -> list[Float[Tensor, "row neuron"]]:
-        maps = (linear.map.read() for linear in (self.hidden.pre, self.hidden.up) if linear is not None)
-        return [functional.linear(x, w.detach().T.to(x), None if b is None else b.detach().to(x)) for w, b in maps]
+    def _inputs(self, x: Float[Tensor, "row d"], *, follows_weights: bool = False) -> list[Float[Tensor, "row neuron"]]:
+        maps = [linear.map.read() for linear in (self.hidden.pre, self.hidden.up) if linear is not None]
+        if not follows_weights:
+            maps = [(w.detach(), None if b is None else b.detach()) for w, b in maps]
+        return [functional.linear(x, w.T.to(x), None if b is None else b.to(x)) for w, b in maps]
 
     def _gains(self, inputs: list[Tensor]) -> Gains:
         return neuron_gains(self.hidden, inputs[0], inputs[1] if len(inputs) > 1 else None, self.r)
@@ -155,19 +159,21 @@ class MlpLatents:
         slope = self._slope(inputs, Gains(*maps))
         return -pre * slope / slope.square().sum(dim=-1, keepdim=True).clamp(min=1e-30)
 
-    def centroids_at(self, x: Float[Tensor, "*rows d"]) -> Float[Tensor, "*rows d"]:
-        """Return the MLP's centroids at some inputs, with their gradient in those."""
-        keeps_graph, (pre, *up) = torch.is_grad_enabled() and x.requires_grad, self._inputs(x.to(self.dtype))
+    def centroids_at(self, x: Float[Tensor, "*rows d"], *, follows_weights: bool = False) -> Float[Tensor, "*rows d"]:
+        """Return the MLP's centroids at some inputs, with their gradient in those, and if asked in its weights."""
+        pre, *up = self._inputs(x.to(self.dtype), follows_weights=follows_weights)
+        keeps_graph = pre.requires_grad
         with differentiating():
             pre = pre if keeps_graph else pre.clone().requires_grad_()
             post = self.hidden.activation(pre)
             (slope,) = torch.autograd.grad(post.sum(), pre, create_graph=keeps_graph)
         gains = [slope * up[0], post if keeps_graph else post.detach()] if up else [slope]
-        parts = [
-            (gain * self.r) @ w.to(gain).T
-            for gain, w in zip(gains, (self.weights.w_pre, self.weights.w_up), strict=False)
-            if w is not None
-        ]
+        r, matrices = self.r, [w for w in (self.weights.w_pre, self.weights.w_up) if w is not None]
+        if follows_weights and not self._is_recovered:
+            w_out = self.hidden.out.map.read()[0]
+            r = (w_out @ self._v.to(w_out)).to(self.dtype)
+            matrices = [linear.map.read()[0] for linear in (self.hidden.pre, self.hidden.up) if linear is not None]
+        parts = [(gain * r) @ w.to(gain).T for gain, w in zip(gains, matrices, strict=True)]
         return sum(parts[1:], parts[0])
 
     def shift_for(self, x: Float[Tensor, "row d"], target: LatentTarget, most: float) -> Float[Tensor, "row d"]:

@@ -3,12 +3,15 @@
 Decoding is ``scale · codes W + offset``. The scale and the offset hold all that isn't a latent: the bias, a
 normalisation that is undone, and a transcoder's skip path. Only the latents that fire in a batch are carried on from
 the encoder, which is run again in the backward pass only if a gradient has to go through it.
+
+An SAE encodes once in a pass. Where nested blocks edit its latents, each goes on from the codes that the last one left,
+and whatever else has changed the tensor in between is part of the error.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +20,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.engine.edits import ByPosition, Edit, Value
-from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.forward import ForwardPass, notes_of
 from lch_lens.errors import CentroidError
 from lch_lens.latents.dictionary import fingerprint, for_inference
 from lch_lens.latents.metadata import RowMetadata
@@ -52,6 +55,10 @@ class Splice:
             )
         self.read, self.written = places_of(sae, record, anatomy)
         self.input = self.read.site
+        self.note = (self.input.module, self.written.site.module, self.written.site.side, fingerprint(sae))
+        """The key of this SAE's edited codes among a pass's notes."""
+        self.edited_codes = replace(self.written.site, view=partial(self._edited_codes, anatomy))
+        """Shows the codes that an enclosing block's edit left, then their scale and offset; or else no entries."""
         self._n_heads = anatomy.units("heads", self.read.layer).count if self.read.name == "z" else 1
         self._weight, self._bias = (
             (sae.W_out, sae.b_out) if self._centroids else (sae.W_dec.detach(), sae.b_dec.detach())
@@ -62,7 +69,7 @@ class Splice:
         if not self._centroids:
             self._check_decoder()
         where = {"layer": self.written.layer, "site": self.written.site, "place": self.written.name, "coding": self}
-        own: Any = where | {"mark": fingerprint(sae)}
+        own: Any = where | {"mark": self.note[-1]}
         self.latents = Units("latents", count=sae.cfg.d_sae, **own)
         self.error = Units("error", count=1, width=self._weight.shape[1], **own)
 
@@ -87,8 +94,15 @@ class Splice:
 
     def encode(self, x: Float[Tensor, "*rows d_in"]) -> Encoded:
         """Return the codes of what the SAE reads. They have a gradient in that."""
-        sae = self.sae
-        x = (x if self._centroids is None else self._centroids.centroids_at(x)).to(self._weight)
+        return self.encode_rows(self.rows_at(x))
+
+    def rows_at(self, x: Float[Tensor, "*rows d_in"], *, follows_weights: bool = False) -> Float[Tensor, "*rows d_in"]:
+        """Return what the encoder is given: the tensor that is read, or the MLP's centroids there."""
+        return x if self._centroids is None else self._centroids.centroids_at(x, follows_weights=follows_weights)
+
+    def encode_rows(self, x: Float[Tensor, "*rows d_in"]) -> Encoded:
+        """Return the codes of such rows."""
+        sae, x = self.sae, x.to(self._weight)
         if x.shape[-1] != sae.cfg.d_in:
             raise CentroidError(
                 f"This SAE takes {sae.cfg.d_in} values, and {self.input.name!r} has {x.shape[-1]}. Pass its own model."
@@ -112,9 +126,19 @@ class Splice:
 
     # ---- What `Units` asks of a coding
 
+    def _edited_codes(self, anatomy: Anatomy, raw: Tensor) -> Tensor:
+        if (edited := notes_of(anatomy).get(self.note)) is None:
+            return self.written.site.view(raw)[..., :0]
+        return torch.cat(edited(), dim=-1)
+
+    def _encoded(self, seen: Mapping[Site, Tensor]) -> Encoded:
+        if not (edited := seen[self.edited_codes]).numel():
+            return self.encode(seen[self.input])
+        return Encoded(*edited.split([self.sae.cfg.d_sae, 1, self._weight.shape[1]], dim=-1))
+
     def values(self, seen: Mapping[Site, Tensor]) -> dict[str, Tensor]:
         """Return the latents and the error, given the tensors of a pass."""
-        encoded, y = self.encode(seen[self.input]), seen[self.written.site]
+        encoded, y = self._encoded(seen), seen[self.written.site]
         return {"latents": encoded.codes, "error": y.to(encoded.offset) - self.decode(encoded)}
 
     def pulled(self, gradient: Tensor, seen: Mapping[Site, Tensor]) -> Tensor:
@@ -128,7 +152,7 @@ class Splice:
 
     def _scale(self, seen: Mapping[Site, Tensor]) -> Tensor | int:
         is_fixed = self.sae.cfg.normalize_activations in ("none", "expected_average_only_in")
-        return 1 if is_fixed else self.encode(seen[self.input].detach()).scale.detach()
+        return 1 if is_fixed else self._encoded({site: each.detach() for site, each in seen.items()}).scale.detach()
 
     def edit(self, masks: tuple[Tensor, Tensor], baselines: tuple[Value, Value], options: Mapping[str, Any]) -> Spliced:
         """Return the edit that puts the latents and the error under their masks."""
@@ -145,8 +169,8 @@ class _Encode(torch.autograd.Function):
     """Gives an encoding that has been computed its gradient, without keeping the encoder's graph."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, splice: Splice, firing: Any, found: Encoded) -> tuple[Tensor, ...]:
-        ctx.splice, ctx.firing, ctx.x = splice, firing, x.detach()
+    def forward(ctx: Any, x: Tensor, encode: Callable[[Tensor], Encoded], firing: Any, found: Encoded) -> Any:
+        ctx.encode, ctx.firing, ctx.x = encode, firing, x.detach()
         return found.codes[..., firing], found.scale, found.offset
 
     @staticmethod
@@ -154,7 +178,7 @@ class _Encode(torch.autograd.Function):
         if not any(each.any() for each in gradients):
             return None, None, None, None
         with torch.enable_grad():
-            codes, *rest = ctx.splice.encode(x := ctx.x.clone().requires_grad_())
+            codes, *rest = ctx.encode(x := ctx.x.clone().requires_grad_())
             total: Any = sum(
                 (own * each).sum() for own, each in zip((codes[..., ctx.firing], *rest), gradients, strict=True)
             )
@@ -173,29 +197,55 @@ class Spliced:
 
     def install(self, forward: ForwardPass) -> None:
         """Tap the model."""
-        read: list[Tensor] = []
+        inputs: list[Tensor] = []
         if self.splice.read is not self.splice.written:
-            forward.tap(self.splice.input, lambda site, raw: read.append(forward.laid_out(site, raw)[0]))
-        forward.tap(self.splice.written.site, partial(self._visit, forward, read), edits=True)
+            forward.on_begin.append(inputs.clear)
+            forward.tap(self.splice.input, lambda site, raw: inputs.append(forward.laid_out(site, raw)[0]))
+        forward.tap(self.splice.written.site, partial(self._visit, forward, inputs), edits=True)
 
-    def _visit(self, forward: ForwardPass, read: list[Tensor], site: Site, raw: Tensor) -> Tensor:
+    def _visit(self, forward: ForwardPass, inputs: list[Tensor], site: Site, raw: Tensor) -> Tensor:
         if self.masks[0].requires_grad:
             forward.graph.open()
-        splice, (y, layout) = self.splice, forward.laid_out(site, raw)
-        x, positions = read.pop() if read else y, partial(forward.positions_of, y, layout)
-        with torch.no_grad():
-            found = splice.encode(x)
-            baseline, error = (
-                Edit(site, baseline=value).applied(like, layout, positions)
-                for value, like in zip(self.baselines, (found.codes, found.offset), strict=True)
-            )
-        firing = _firing((found.codes != 0) | (baseline != 0))
-        codes, scale, offset = _Encode.apply(x, splice, firing, found)
-        masks = (own.to(codes) for own in (self.masks[0].to(codes.device)[..., firing], self.masks[1]))
-        k, k_error = (
-            own[:, 0] if layout.axis is None else own if own.shape[1] == 1 else ByPosition(own).at(positions())
-            for own in masks
+        splice = self.splice
+        y, layout = forward.laid_out(site, raw)
+        positions = partial(forward.positions_of, y, layout)
+        x = inputs.pop() if inputs else y
+        encode = splice.encode
+        if not forward.is_ours:  # The user may want a gradient in the MLP's weights, on which its centroids depend.
+            x, encode = splice.rows_at(x, follows_weights=True), splice.encode_rows
+
+        earlier = forward.notes.get(splice.note)
+        if earlier is None:
+            with torch.no_grad():
+                found = encode(x)
+        else:
+            found = earlier()
+        baseline, error = (
+            Edit(site, baseline=value).applied(like.detach(), layout, positions).detach()
+            for value, like in zip(self.baselines, (found.codes, found.offset), strict=True)
         )
-        decoded = ((k - k_error) * codes + (1 - k) * baseline[..., firing]) @ splice.rows(firing)
-        shift = (1 - k_error) * (error + offset - y.to(offset)) + scale * decoded
+        # An earlier mask of zero still has a gradient.
+        firing = _firing((found.codes != 0) | (baseline != 0)) if earlier is None else slice(None)
+        codes, scale, offset = _Encode.apply(x, encode, firing, found) if earlier is None else found
+        baseline = baseline[..., firing]
+
+        def at_tokens(mask: Tensor) -> Tensor:
+            mask = mask.to(codes)
+            if layout.axis is None:
+                return mask[:, 0]
+            return mask if mask.shape[1] == 1 else ByPosition(mask).at(positions())
+
+        keep, keep_error = at_tokens(self.masks[0].to(codes.device)[..., firing]), at_tokens(self.masks[1])
+
+        def edited_codes() -> Encoded:
+            change = (keep - 1) * (codes - baseline)
+            edited = Edit(site, shift=change, **self.options).applied(codes, layout, positions)
+            dense = edited.new_zeros(*edited.shape[:-1], splice.sae.cfg.d_sae)
+            dense[..., firing] = edited
+            return Encoded(dense, scale, offset)
+
+        if forward.open_blocks[-1] is not forward:  # Only a block inside this one can want them.
+            forward.notes[splice.note] = edited_codes
+        decoded = ((keep - keep_error) * codes + (1 - keep) * baseline) @ splice.rows(firing)
+        shift = (1 - keep_error) * (error + offset - y.to(offset)) + scale * decoded
         return forward.edited(Edit(site, shift=shift, **self.options), site, raw)

@@ -44,8 +44,8 @@ class Expert:
 
 def affine(x: Tensor, weights: Weights) -> Tensor:
     """Return ``x w + b``."""
-    product = x @ weights[0].detach().to(x.dtype)
-    return product if weights[1] is None else product + weights[1].detach().to(x.dtype)
+    product = x @ weights[0].to(x.dtype)
+    return product if weights[1] is None else product + weights[1].to(x.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,10 +178,10 @@ def _stacked(mlp: Mlp, module: Any) -> Iterator[Mixture]:
 
     def experts() -> list[Expert]:
         w_in, b_in, w_out, b_out = (stored(held, name) for name in names)
-        w_in, w_out = (weight.detach() if is_transposed else weight.detach().mT for weight in (w_in, w_out))
+        w_in, w_out = ((weight if is_transposed else weight.mT).unbind() for weight in (w_in, w_out))
 
         def of(e: int, part: slice) -> Weights:
-            return w_in[e, :, part], None if b_in is None else b_in[e, part]
+            return w_in[e][:, part], None if b_in is None else b_in[e, part]
 
         outs = [(w_out[e], None if b_out is None else b_out[e]) for e in range(len(w_out))]
         return [Expert(of(e, parts[0]), of(e, parts[1]), out, activation) for e, out in enumerate(outs)]

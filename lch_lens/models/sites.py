@@ -20,6 +20,16 @@ _UNTAPPED = "lch_lens untapped"
 _MAIN_INPUTS = ("hidden_states", "input_ids", "inputs_embeds", "pixel_values", "query_input", "input", "x")
 _MAIN_OUTPUTS = ("logits", "last_hidden_state")
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOK_POINT_LIBRARIES = ("transformer_lens.", "vit_prisma.")
+_CACHING_HOOKS = {
+    ("transformer_lens", "save_hook"),
+    ("transformer_lens", "cache_hook"),
+    ("vit_prisma", "save_hook"),
+    ("vit_prisma", "save_hook_back"),
+    ("transformers", "output_capturing_hook"),
+    ("lch_lens", "save"),
+}
+"""Each library's own, as its package and the function's name."""
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -95,6 +105,16 @@ def wiring_hooks(module: nn.Module) -> list[int]:
         for handle in vars(module).get("fwd_hooks", ())
         if home_of(getattr(handle, "user_hook", None)) == "transformer_lens.model_bridge.component_setup"
     ]
+
+
+def is_caching_hook(hook: Any) -> bool:
+    """Return whether a hook is one by which a library fills its activation cache, and so changes nothing."""
+    code = getattr(hook, "__code__", None)
+    if code is not None and "hook" in code.co_freevars and home_of(hook).startswith(_HOOK_POINT_LIBRARIES):
+        hook = hook.__closure__[code.co_freevars.index("hook")].cell_contents  # A hook point wraps what it is given.
+    while isinstance(hook, partial):
+        hook = hook.func
+    return (home_of(hook).partition(".")[0], getattr(hook, "__name__", None)) in _CACHING_HOOKS
 
 
 def home_of(function: Any) -> str:

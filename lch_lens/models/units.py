@@ -59,7 +59,7 @@ class Units:
     @property
     def read_at(self) -> list[Site]:
         """The sites from which their values follow."""
-        return list(dict.fromkeys([*([self.coding.input] if self.coding else []), self.site]))
+        return list(dict.fromkeys([*([self.coding.input, self.coding.edited_codes] if self.coding else []), self.site]))
 
     def values(self, seen: Mapping[Site, Tensor]) -> Float[Tensor, "*rows entry"]:
         """Return their values, given the tensors there."""

@@ -13,8 +13,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.edge_weights import EdgeMask
 from lch_lens.engine.edits import Edit, Value
-from lch_lens.engine.rewiring import Rewiring, Targets
+from lch_lens.engine.rewiring import Rewiring
 from lch_lens.engine.wiring import blocks_of, no_edges
 from lch_lens.models import Anatomy
 from lch_lens.models.units import Units
@@ -53,27 +54,8 @@ class EdgeTable(UnitSet):
     def edits(
         self, masks: Float[Tensor, "#row #position unit"], baselines: Sequence[Value], **options: Any
     ) -> list[Rewiring]:
-        if options.pop("before_hooks", False):
-            return []
-        sizes = [targets * sources for targets, sources in self.graph.shapes]
-        stages = [
-            part.unflatten(-1, shape)
-            for part, shape in zip((masks - 1).split(sizes, -1), self.graph.shapes, strict=True)
-        ]
-        targets: list[Targets | None] = [Targets(own, torch.arange(own.shape[2], device="cpu")) for own in stages]
-        if not masks.requires_grad:
-            # What most of a row's targets read: the whole stream, or its baseline.
-            usual = masks.mean(dim=(1, 2)).round()[:, None, None, None] - 1
-            flags = [(own != usual).any(dim=3).flatten(end_dim=1).any(dim=0) for own in stages]
-            *differs, is_cut = torch.cat([*flags, usual.any()[None]]).cpu().split([*map(len, flags), 1])
-            for stage, (own, which) in enumerate(zip(stages, differs, strict=True)):
-                if not (which.any() or is_cut):
-                    targets[stage] = None
-                elif not which.all():
-                    weights = torch.cat([own[:, :, which], usual.expand_as(own[:, :, :1])], dim=2)
-                    targets[stage] = Targets(weights, which.nonzero()[:, 0])
         sources = [Edit(own.site, baseline=value, **options) for own, value in zip(self.groups, baselines, strict=True)]
-        return [Rewiring(self.blocks, sources, targets)]
+        return [Rewiring(self.blocks, sources, EdgeMask(masks, self.graph.shapes, options.get("first_position", 0)))]
 
     def by_source(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows source"]:
         """Return the sum over each source's edges."""

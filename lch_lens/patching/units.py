@@ -150,11 +150,11 @@ class UnitTable(UnitSet):
         if not masks.requires_grad:
             is_edited = torch.stack([part.any() for part in self.split(masks != 1)]).tolist()
         parts = self.split(masks.to(self.anatomy.like.dtype))
-        # An SAE's error follows its latents. Splicing twice would differ from once, so it is only after any hooks.
+        # An SAE's error follows its latents.
         spliced = [
             units.coding.edit(parts[i : i + 2], baselines[i : i + 2], options)
             for i, units in enumerate(self.groups)
-            if units.kind == "latents" and any(is_edited[i : i + 2]) and not options.get("before_hooks")
+            if units.kind == "latents" and any(is_edited[i : i + 2])
         ]
         plain = [
             Edit(units.site, ByPosition(keep) if keep.shape[1] > 1 else keep[:, 0], baseline, **options)

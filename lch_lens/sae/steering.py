@@ -15,7 +15,7 @@ from jaxtyping import Bool
 from sae_lens import SAE
 from torch import Tensor, nn
 
-from lch_lens.calls import public, warn
+from lch_lens.calls import public
 from lch_lens.engine.closed_form import Centroid
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, following
@@ -58,7 +58,8 @@ class _Steerer:
 
     forward: ForwardPass
 
-    def __init__(self, steering: Steering) -> None:
+    def __init__(self, steering: Steering, best_effort: bool) -> None:
+        self._best_effort = best_effort
         self.steering, self.latents, self._bos = steering, steering._latents, bos_of(steering._latents.anatomy.model)
 
     def _chosen(self, x: Tensor, layout: TokenLayout) -> tuple[Bool[np.ndarray, "batch pos"], np.ndarray]:
@@ -90,14 +91,9 @@ class _Steerer:
             {"pass": self.forward.passes - 1, "example": chosen.nonzero()[0], "position": places[chosen]}
         )
         self._table["before"] = self.latents.values_at(rows, target.latent).cpu().numpy()
-        self._table["change"] = (shift.norm(dim=-1) / rows.to(shift).norm(dim=-1)).cpu().numpy()
-        shift = shift.new_zeros(chosen.size, shift.shape[-1]).index_put((self._where,), shift).view(x.shape)
-        self._steered = x.detach() + shift.to(x.dtype)
-        return shift
-
-    def shift_again(self, x: Tensor, layout: TokenLayout) -> Tensor:
-        """Return the further change, if a hook of the user's has moved the input since."""
-        return torch.zeros_like(x) if torch.equal(x, self._steered) else self.shift(x, layout)
+        lengths = rows.to(shift).norm(dim=-1).clamp(min=torch.finfo(shift.dtype).tiny)  # An input of zero isn't moved.
+        self._table["change"] = (shift.norm(dim=-1) / lengths).cpu().numpy()
+        return shift.new_zeros(chosen.size, shift.shape[-1]).index_put((self._where,), shift).view(x.shape)
 
     def begin(self, forward: ForwardPass) -> None:
         """Nothing is kept from one pass to the next."""
@@ -111,12 +107,26 @@ class _Steerer:
         after = self.latents.encoded(centroids.to(self.latents.dtype))[1][:, target.latent].cpu()
         reached = target.is_met(after, max(WITHIN, 8 * torch.finfo(centroids.dtype).eps))
         self.steering._tables.append(self._table.assign(after=after.numpy(), reached=reached.numpy())[_COLUMNS])
+        if not (self._best_effort or reached.all()):
+            miss = self.steering.failures.iloc[0]
+            raise CentroidError(
+                f"Latent {target.latent} can't be brought to {target.value:.4g} at position {miss['position']} of "
+                f"example {miss['example']}: it came to {miss['after']:.4g}. Try a larger value or max_change. To go "
+                "on with the nearest that is found, pass best_effort=True, and read the failures."
+            )
 
 
 @public
 @contextmanager
 def steer(
-    sae: SAE, model: nn.Module, latent: int, value: float, *, pos: Pos = None, max_change: float = 1.0
+    sae: SAE,
+    model: nn.Module,
+    latent: int,
+    value: float,
+    *,
+    pos: Pos = None,
+    max_change: float = 1.0,
+    best_effort: bool = False,
 ) -> Iterator[Steering]:
     """Within the block, change the input of the SAE's MLP a little, so that a latent takes a value.
 
@@ -129,10 +139,11 @@ def steer(
         pos: The positions, along each example's real tokens, those in a key-value cache included. In `generate`, -1 is
             the last token of each step. Left out: all but BOS.
         max_change: The longest change, as a share of the input's length.
+        best_effort: Where the value can't be reached, go on with the nearest that was found. By default, such a pass
+            is refused.
 
     Returns:
-        A context that gives a `Steering`: how far each input moved, and where the value wasn't reached. If any wasn't,
-        you also get a warning.
+        A context that gives a `Steering`: how far each input moved, and where the value wasn't reached.
 
     Example:
         >>> with lch.sae.steer(sae, model, latent, 0) as steering:
@@ -149,16 +160,12 @@ def steer(
         pos is None or isinstance(pos, slice) or (np.asarray(plain(pos)).dtype.kind == "i" and np.ndim(plain(pos)) < 2)
     ):
         raise CentroidError(f"pos is an integer, a slice or a list of integers, not {pos!r}.")
-    steerer = _Steerer(
-        steering := Steering(latents, LatentTarget(checked_latent(latents.sae, latent), float(value)), pos, max_change)
-    )
+    steering = Steering(latents, LatentTarget(checked_latent(latents.sae, latent), float(value)), pos, max_change)
+    steerer = _Steerer(steering, best_effort)
     reads = {latents.located.span: Centroid(latents.located, latents.request)}
-    start = latents.located.start
-    edits = [Edit(start, shift=steerer.shift, before_hooks=True), Edit(start, shift=steerer.shift_again)]
+    edits = [Edit(latents.located.start, shift=steerer.shift)]
     with following(latents.anatomy, reads, edits, every_thread=True) as forward:
         steerer.forward, forward.record = forward, steerer
         yield steering
     if forward.passes and steering.to_frame().empty:
-        warn(f"No token lay at pos={pos!r}, so nothing was steered.")
-    if len(steering.failures):
-        warn(f"{steering}. See its failures, and try a larger value or max_change.")
+        raise CentroidError(f"No token lay at pos={pos!r}, so nothing was steered. Count an example's tokens from 0.")

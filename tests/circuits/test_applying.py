@@ -68,9 +68,9 @@ def test_passes_that_overlap_are_refused():
     assert "at once" in str(outcome[0])
 
 
-def test_a_pass_that_outlives_the_block_is_pointed_out():
+def test_a_pass_that_outlives_the_block_is_refused():
     model = model_of("module")
-    with pytest.warns(UserWarning, match="still running"), CIRCUIT.knockout(model):
+    with pytest.raises(lch.CentroidError, match="still running"), CIRCUIT.knockout(model):
         thread, go, _ = paused(model)
     go.set()
     thread.join()

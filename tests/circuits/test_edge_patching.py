@@ -77,18 +77,17 @@ def test_a_circuit_around_the_users_own_pass(host):
         assert float(logits[toward] - logits[versus]) == pytest.approx(float(expected), rel=1e-3)
 
 
-def test_generation_has_the_same_edges_with_a_cache_or_is_refused():
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_generation_has_the_same_edges_with_a_cache_also_where_heads_share_their_keys(name, beams):
     circuit = circuits.Circuit([("input", "a1.h0<k>"), ("m0", "a1.h1<v>"), ("a1.h0", "logits"), ("m1", "m2")])
-
-    def generated(name, cached):
-        options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
-        with circuit.knockout(model := model_of("module", name), baseline="zero"):
-            return torch.stack(model.generate(zoo.placed(zoo.tokens()), use_cache=cached, **options).logits)
-
-    assert_close(generated("gpt2", True), generated("gpt2", False), torch.float32)
-    with pytest.raises(lch.CentroidError, match="use_cache=False"):
-        generated("llama", True)
-    assert len(generated("llama", False)) == 3
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    with circuit.knockout(model := model_of("module", name), baseline="zero"):
+        cached, uncached = (
+            torch.stack(model.generate(zoo.placed(zoo.tokens()), use_cache=cache, num_beams=beams, **options).logits)
+            for cache in (True, False)
+        )
+    assert_close(cached, uncached, torch.float32)
 
 
 def test_prismas_vit_with_no_edges_is_its_counterfactual():

@@ -38,14 +38,14 @@ def test_another_library_is_given_the_same_bos():
     assert figures(report) == pytest.approx(figures(circuit.report), abs=1e-4)
 
 
-def test_positions_counted_from_another_token_are_pointed_out(recwarn):
+def test_positions_counted_from_another_token_are_refused(recwarn):
     model, options = model_of(), {"by_position": True, "held_out": 0, "layers": 2}
     bare, usual = (circuits.find(model, TASK, 3, prepend_bos=given, **options) for given in (False, None))
     recwarn.clear()
     with bare.knockout(model, baseline="zero"):
         model("the cat sat", prepend_bos=False)
         assert not recwarn
-        with pytest.warns(UserWarning, match="one token off.*prepend_bos=False"):
+        with pytest.raises(lch.CentroidError, match="one token off.*prepend_bos=False"):
             model("the cat sat")
     moved = bare.to_frame().assign(position=3)
     moved.attrs = usual.to_frame().attrs

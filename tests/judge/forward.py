@@ -48,7 +48,9 @@ class Pass:
         return tensor
 
     def _at(self, point, layer, tensor):
-        tensor = self._hooked(point, layer, tensor)
+        return self._edited(point, layer, self._hooked(point, layer, tensor))
+
+    def _edited(self, point, layer, tensor):
         for edit in self.edits:
             if edit.place == (point, layer):
                 tensor = edit.edited(tensor, self)
@@ -75,13 +77,13 @@ class Pass:
             mlp_input = self._read(f"m{layer}", stream)
         stream = self._added(stream, self._mlp(mlp_input, layer), "after_mlp", layer)
         self._write(("mlp_out", layer), lambda output: {f"m{layer}": self._normed(output, "after_mlp", layer)})
+        self._live[f"m{layer}"] = self.seen.get(("after_mlp", layer))  # An SAE may have edited it after the norm.
         return stream
 
     def _added(self, stream, output, norm, layer):
         if self.design.normalises_stream:
             return self._normed(stream + output, norm, layer)
-        self.seen[norm, layer] = self._normed(output, norm, layer)
-        return stream + self.seen[norm, layer]
+        return stream + self._edited(norm, layer, self._normed(output, norm, layer))
 
     def _normed(self, x, point, layer):
         name = getattr(self.design, point)

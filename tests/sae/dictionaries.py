@@ -1,11 +1,15 @@
 """Random SAEs in SAELens's own form, with the metadata of its catalogue, and splicing them in by hand."""
 
+from functools import cache
+
 import pytest
 import sae_lens
 import torch
 from sae_lens.saes.sae import SAEMetadata
 
 from tests import oracle, zoo
+from tests.judge.edits import CentroidDictionary, Dictionary
+from tests.judge.transformer import transformer
 
 N_LATENTS = 6
 KINDS = {
@@ -133,3 +137,35 @@ class CentroidsByHand(ByHand):
 
     def decode(self, x, codes):
         return (codes @ self.sae.W_out + self.sae.b_out).to(x)
+
+
+SAE_HOOKS = {
+    "resid_pre": "hook_resid_pre",
+    "resid_post": "hook_resid_post",
+    "mlp_out": "hook_mlp_out",
+    "z": "attn.hook_z",
+    "transcoder": "mlp.hook_in",
+    "centroids": "mlp.hook_centroid",
+}
+
+
+def on_the_judge(name, sae, hook, layer=1):
+    """Return an SAE with the places that it reads and writes in the hand-written pass."""
+    mlp_out = "mlp_out" if transformer(name).design.after_mlp is None else "after_mlp"
+    if hasattr(sae, "W_out"):
+        return CentroidDictionary(sae, ("mlp_in", layer), ("mlp_out", layer))
+    if hook == "mlp.hook_in":
+        return Dictionary(sae, ("mlp_in", layer), (mlp_out, layer))
+    point = mlp_out if hook == "hook_mlp_out" else hook.rpartition("hook_")[2]
+    return Dictionary(sae, (point, layer), (point, layer))
+
+
+@cache
+def dictionary_for(model, name, kind):
+    """Return a random SAE of a model's layer 1, of one of the kinds in `SAE_HOOKS`."""
+    architecture = "transcoder" if kind == "transcoder" else "standard"
+    sae = named(random_sae(architecture, SAE_HOOKS[kind], seed=list(SAE_HOOKS).index(kind)), model)
+    if kind == "centroids":
+        sae.register_buffer("W_out", zoo.noise(N_LATENTS, zoo.D_MODEL).to(sae.W_dec) / 4, persistent=False)
+        sae.register_buffer("b_out", zoo.noise(zoo.D_MODEL).to(sae.W_dec) / 4, persistent=False)
+    return on_the_judge(name, sae, SAE_HOOKS[kind])

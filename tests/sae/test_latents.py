@@ -94,7 +94,8 @@ def test_steering_switches_latents_on_and_off_and_reports_what_it_did(host, name
     for latent in (before != 0).sum(dim=(0, 1)).argsort(descending=True)[:6].tolist():
         for way, value in (("on", float(before[..., latent].max())), ("off", 0)):
             seen = []
-            with lch.sae.steer(sae, model, latent, value, pos=slice(2, None)) as steering, seeing(model, name, seen):
+            context = lch.sae.steer(sae, model, latent, value, pos=slice(2, None), best_effort=True)
+            with context as steering, seeing(model, name, seen):
                 model(zoo.placed(TOKENS))
             moved, table = seen[0].view(x.shape).cpu(), steering.to_frame()
             after = judged(name, moved)[1][:, 2:, latent].flatten()
@@ -140,11 +141,16 @@ def test_steering_reaches_another_thread_and_a_cache_and_outlasts_a_hook():
     assert judged("gpt2", cache[name])[1][0, :, latent].tolist() == pytest.approx(table["after"][:8].tolist(), abs=1e-3)
 
 
-def test_a_failure_is_reported_and_bos_is_left_alone():
-    with (
-        pytest.warns(UserWarning, match="0 of 2 tokens"),
-        lch.sae.steer(sae_of(), model_of(), 0, 1e4, max_change=0.1) as steering,
-    ):
+@pytest.mark.parametrize(
+    ("value", "pos", "message"), [(1e4, None, "can't be brought to 1e.04 at position 1"), (0, 9, "No token lay")]
+)
+def test_steering_that_does_not_do_what_was_asked_is_refused(value, pos, message):
+    with pytest.raises(lch.CentroidError, match=message), lch.sae.steer(sae_of(), model_of(), 0, value, pos=pos):
+        model_of()("a cat")
+
+
+def test_at_best_effort_a_failure_is_listed_and_bos_is_left_alone():
+    with lch.sae.steer(sae_of(), model_of(), 0, 1e4, max_change=0.1, best_effort=True) as steering:
         model_of()("a cat")
     assert steering.failures["position"].tolist() == [1, 2]
     assert steering.failures["change"].tolist() == pytest.approx([0.1, 0.1], rel=0.01)

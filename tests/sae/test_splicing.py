@@ -251,7 +251,6 @@ def test_a_negative_latent_is_ranked_and_switched_off():
     assert steering.to_frame()[["before", "after"]].iloc[0].tolist() == pytest.approx([codes.min().item(), 0], abs=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:.*reach")
 def test_steering_blocks_nest():
     model, sae = model_of(), centroid_sae()
     with lch.sae.steer(sae, model, 0, 0, pos=1) as outer, lch.sae.steer(sae, model, 1, 0, pos=2) as inner:
