@@ -8,6 +8,7 @@ from torch import nn
 from lch_lens import circuits
 from lch_lens.patching import patcher
 from tests import zoo
+from tests.judge.patching import Patching, examples, last
 
 QUIET = pytest.mark.filterwarnings(
     "ignore:The model doesn't do|The prompts don't align|.* held out|The circuit (is|omits)"
@@ -16,6 +17,16 @@ QUIET = pytest.mark.filterwarnings(
 
 def model_of(host="lens", name="gpt2"):
     return zoo.shared(host, name, torch.float32)
+
+
+def task_and_judge(name, count=3, *, ragged=True, seed=1, shared=(), **options):
+    """Return a task of random pairs, and the same one for patching by hand."""
+    prompts, others, toward, versus = parts = examples(name, count, ragged=ragged, seed=seed, shared=shared)
+
+    def metric(logits, example):
+        return last(logits)[toward[example]] - last(logits)[versus[example]]
+
+    return circuits.Task(*parts), Patching(name, prompts, others, metric, **options)
 
 
 def figures(report):

@@ -19,7 +19,7 @@ from tests import zoo
 from tests.circuits import hosts
 from tests.circuits.helpers import model_of
 from tests.judge import edits as by_hand
-from tests.judge.forward import Pass, constant_baseline, edges_of
+from tests.judge.forward import SOURCES, Pass, constant_baseline, edges_of
 from tests.judge.transformer import transformer
 from tests.sae.dictionaries import N_LATENTS, dictionary_for
 
@@ -49,7 +49,7 @@ class CircuitEdit:
 
     def circuit(self, model, name):
         if self.kind == "edges":
-            edges = edges_of(transformer(name))
+            edges = edges_of(name)
             return circuits.Circuit(
                 [edge for edge, is_in in zip(edges, self._chosen(len(edges))[0], strict=True) if is_in]
             )
@@ -108,10 +108,11 @@ class CircuitEdit:
             return baseline([other.seen[place] for other in others])
 
         if self.kind == "edges":
-            edges = edges_of(transformer(name))
+            edges = edges_of(name)
             keep = self._keep(self._chosen(len(edges)), length).T[..., None]
-            places = [("resid_pre", 0), *((point, layer) for point in ("z", "mlp_out") for layer in range(3))]
-            return [by_hand.Edges(dict(zip(edges, keep, strict=True)), {place: baseline_at(place) for place in places})]
+            return [
+                by_hand.Edges(dict(zip(edges, keep, strict=True)), {place: baseline_at(place) for place in SOURCES})
+            ]
         if self.kind == "latents":
             dictionary = dictionary_for(model, name, self.sae)
             values = baseline([other.latents(dictionary) for other in others])

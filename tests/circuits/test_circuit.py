@@ -10,8 +10,8 @@ import transformers
 import lch_lens as lch
 from lch_lens import circuits
 from tests import oracle, zoo
-from tests.circuits.brute import BOTH, examples, task_and_brute, units_in
-from tests.circuits.helpers import QUIET, figures, model_of, planted
+from tests.circuits.helpers import QUIET, figures, model_of, planted, task_and_judge
+from tests.judge.patching import BOTH, examples, units_in
 from tests.settings import torchrun
 
 pytestmark = QUIET
@@ -24,11 +24,11 @@ UNITS = [("heads", 0, 1, 1), ("neurons", 0, 5, 2), ("heads", 1, 0, 2), ("neurons
 @pytest.mark.parametrize(("host", "name"), [("module", "llama"), ("bridge", "gpt2"), ("processed hooked", "gpt2")])
 @pytest.mark.usefixtures("few_steps")
 def test_the_report_and_the_curve_are_brute_forces_on_the_held_out_pairs(host, name, baseline, by_position):
-    task, whole = task_and_brute(name, 12)
+    task, whole = task_and_judge(name, 12)
     circuit = circuits.find(model_of(host, name), task, 12, BOTH, baseline, by_position)
     held, rows = circuit.held_out, task.to_frame()
     assert (len(circuit), len(held), circuit.report.held_out, circuit.report.n_examples) == (12, 3, True, 3)
-    brute = type(whole)(
+    judge = type(whole)(
         name,
         list(rows["prompt"][held]),
         list(rows["counterfactual"][held]),
@@ -36,9 +36,9 @@ def test_the_report_and_the_curve_are_brute_forces_on_the_held_out_pairs(host, n
         baseline,
         reference=list(rows["prompt"].drop(held)),
     )
-    assert figures(circuit.report) == pytest.approx(brute.report(circuit.to_frame()), abs=1e-3)
+    assert figures(circuit.report) == pytest.approx(judge.report(circuit.to_frame()), abs=1e-3)
     for row in circuit.curve.itertuples():
-        assert figures(row) == pytest.approx(brute.report(circuit.to_frame()[: row.size]), abs=1e-3)
+        assert figures(row) == pytest.approx(judge.report(circuit.to_frame()[: row.size]), abs=1e-3)
     again = circuit.evaluate(model_of(host, name), task[held])
     assert (figures(again), again.held_out) == (pytest.approx(figures(circuit.report), abs=1e-4), True)
     assert circuit.evaluate(model_of(host, name), task).n_fitted == 9
@@ -101,7 +101,7 @@ def test_a_gap_near_zero_is_not_divided_by():
     ],
 )
 def test_edges_are_brute_force_path_patchings(host, name, by_position):
-    task, brute = task_and_brute(name)
+    task, judge = task_and_judge(name)
     units = [(*unit[:3], unit[3] if by_position else None) for unit in UNITS]
     circuit = circuits.Circuit(units)
     exact = circuit.edges(model_of(host, name), task, batch_size=2)
@@ -109,17 +109,17 @@ def test_edges_are_brute_force_path_patchings(host, name, by_position):
     assert exact["exact"].all()
     assert found.abs().max() > 1e-4
     for source, target in ((s, t) for s in range(5) for t in (*range(s + 1, 5), -1)):
-        expected = float(brute.edge(units[source], None if target < 0 else units[target]).mean())
+        expected = float(judge.edge(units[source], None if target < 0 else units[target]).mean())
         assert found.get((source, target), 0) == pytest.approx(expected, abs=2e-6)
 
 
 @pytest.mark.parametrize("kind", BOTH)
 def test_edges_pass_through_the_kinds_that_a_circuit_leaves_running(kind):
-    task, brute = task_and_brute("gpt2", ragged=False, kinds=[kind])
+    task, judge = task_and_judge("gpt2", ragged=False, kinds=[kind])
     units = [(kind, 0, 1, 1), (kind, 1, 0, 3), (kind, 2, 1, 4)]
     found = circuits.Circuit(units).edges(model_of(), task).set_index(["source", "target"])["effect"]
     for source, target in ((0, 1), (0, 2), (1, 2), (0, -1), (2, -1)):
-        expected = float(brute.edge(units[source], None if target < 0 else units[target]).mean())
+        expected = float(judge.edge(units[source], None if target < 0 else units[target]).mean())
         assert found[source, target] == pytest.approx(expected, abs=2e-6)
     assert (abs(found[0, -1]) > 1e-5) == (kind == "neurons")  # From an early token, only attention leads to the logits.
 
@@ -168,9 +168,9 @@ def test_an_edges_estimate_is_right_for_a_small_change():
 @pytest.mark.parametrize("host", ["module", "sdpa", "bridge", "processed hooked"])
 def test_the_explanation(host):
     model = model_of(host, "llama")
-    task, brute = task_and_brute("llama")
+    task, judge = task_and_judge("llama")
     found = circuits.Circuit([unit[:3] for unit in UNITS]).explain(model, task, processor=zoo.tokenizer())
-    plain, path = oracle.model("llama"), brute.path()
+    plain, path = oracle.model("llama"), judge.path()
     logits = plain.lm_head.weight @ (plain.model.norm.weight * plain.model.layers[1].mlp.down_proj.weight[:, 7])
     own = found.tokens[found.tokens["unit"] == 3]
     assert own["token"].iloc[[0, -1]].tolist() == [
@@ -183,7 +183,7 @@ def test_the_explanation(host):
     assert set(found.attention["unit"]) == {0, 2}
     for row in found.attention.itertuples():
         _, layer, head, _ = UNITS[row.unit]
-        pattern = plain(brute.prompts[row.example][None], output_attentions=True).attentions[layer]
+        pattern = plain(judge.prompts[row.example][None], output_attentions=True).attentions[layer]
         assert row.weights == pytest.approx(pattern[0, head, row.query].tolist(), abs=1e-5)
 
 
@@ -192,21 +192,21 @@ def test_the_explanation(host):
 @pytest.mark.parametrize("host", ["module", "bridge", "processed hooked"])
 @pytest.mark.usefixtures("few_steps")
 def test_knocking_out_and_keeping_only_in_ones_own_code(host, baseline, by_position):
-    model, (task, brute) = model_of(host), task_and_brute("gpt2", 4, ragged=False, baseline=baseline)
+    model, (task, judge) = model_of(host), task_and_judge("gpt2", 4, ragged=False, baseline=baseline)
     tokens, others = (zoo.placed(torch.stack(list(task.to_frame()[side]))) for side in ("prompt", "counterfactual"))
     circuit = circuits.find(model, task, 8, BOTH, baseline, by_position, held_out=0)
     options = {"counterfactuals": others} if baseline == "counterfactual" else {}
 
     def metrics():
         output = model(tokens)
-        return [float(brute.metric(row, i)) for i, row in enumerate(getattr(output, "logits", output).detach())]
+        return [float(judge.metric(row, i)) for i, row in enumerate(getattr(output, "logits", output).detach())]
 
     for context, value in ((circuit.knockout, 1), (circuit.only, 0)):
         with context(model, **options):
             assert metrics() == pytest.approx(
-                brute.values(brute.mask(value, units_in(circuit.to_frame()))).tolist(), abs=1e-4
+                judge.values(judge.mask(value, units_in(circuit.to_frame()))).tolist(), abs=1e-4
             )
-    assert metrics() == pytest.approx(brute.values({}).tolist(), abs=1e-4)
+    assert metrics() == pytest.approx(judge.values({}).tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("host", ["module", "bridge", "hooked"])
@@ -259,19 +259,19 @@ def test_each_version_opens_and_keeps_its_own_means(version, means, tmp_path):
     assert (circuit.baseline, circuit.goal) == [("mean", "keep"), ("position_mean", "both")][version - 1]
     assert (circuit.curve["size"].tolist(), circuit.report.held_out, len(circuit.held_out)) == ([1, 5, 6], True, 3)
     fitted = [prompt for i, prompt in enumerate(examples("gpt2", 12)[0]) if i not in circuit.held_out]
-    task, brute = task_and_brute("gpt2", 12, baseline=means, reference=fitted)
+    task, judge = task_and_judge("gpt2", 12, baseline=means, reference=fitted)
     circuit.save(tmp_path / "again")
     for own in (circuit, circuits.Circuit.load(tmp_path / "again")):
         report = own.evaluate(model_of(), task)
-        assert (figures(report), report.n_fitted) == (pytest.approx(brute.report(own.to_frame()), abs=1e-3), 9)
+        assert (figures(report), report.n_fitted) == (pytest.approx(judge.report(own.to_frame()), abs=1e-3), 9)
         assert (own.report, own.report.intervals, own.summary()) == (
             circuit.report,
             circuit.report.intervals,
             repr(circuit),
         )
         with own.only(model_of()):
-            kept = brute.metric(model_of()(zoo.placed(brute.prompts[0][None]))[0].detach(), 0)
-        assert float(kept) == pytest.approx(float(brute.values(brute.mask(0, units_in(own.to_frame())))[0]), abs=1e-4)
+            kept = judge.metric(model_of()(zoo.placed(judge.prompts[0][None]))[0].detach(), 0)
+        assert float(kept) == pytest.approx(float(judge.values(judge.mask(0, units_in(own.to_frame())))[0]), abs=1e-4)
     assert "unexplained" in circuit.summary()
     assert lch.plots.circuit_curve(circuit).data
 

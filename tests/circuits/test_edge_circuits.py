@@ -14,9 +14,10 @@ from lch_lens import circuits
 from lch_lens.cli import main
 from lch_lens.patching.edge_graph import EdgeGraph, on_paths
 from tests import zoo
-from tests.circuits.brute import examples, task_and_brute
-from tests.circuits.brute_edges import BruteEdges, edges_of
-from tests.circuits.helpers import QUIET, model_of
+from tests.circuits.helpers import QUIET, model_of, task_and_judge
+from tests.judge.forward import Pass, edges_of
+from tests.judge.patching import examples, under_edges
+from tests.judge.transformer import transformer
 
 pytestmark = [QUIET, pytest.mark.usefixtures("few_steps")]
 EDGES, PARTS = edges_of("gpt2"), examples("gpt2", 4)
@@ -38,9 +39,11 @@ def dangling(edges):
 
 @torch.no_grad()
 def by_hand(kept, rows=range(4)):
-    brute, mask = BruteEdges("gpt2"), {edge: float(edge in kept) for edge in EDGES}
-    found = [(brute.run(PARTS[0][i], mask, brute.run(PARTS[1][i])[1])[0], PARTS[2][i], PARTS[3][i]) for i in rows]
-    return np.array([float(logits[toward] - logits[versus]) for logits, toward, versus in found])
+    keep, metrics = {edge: float(edge in kept) for edge in EDGES}, []
+    for prompt, other, toward, versus in ([part[row] for part in PARTS] for row in rows):
+        logits = under_edges("gpt2", prompt, keep, Pass(transformer("gpt2"), other).seen)
+        metrics.append(float(logits[toward] - logits[versus]))
+    return np.array(metrics)
 
 
 def test_gpt2_has_mibs_number_of_edges():
@@ -100,7 +103,7 @@ def test_exact_effects_and_an_explanation():
 @pytest.mark.parametrize(("host", "name"), [("module", "llama"), ("lens", "gpt2"), ("module", "bert")])
 def test_an_edge_between_units_says_which_of_a_heads_inputs_it_goes_through(host, name):
     """With two of the three inputs of layer 1 cut off from everything, all of an edge goes through the third."""
-    task, circuit = task_and_brute(name)[0], circuits.Circuit([("heads", 0, 0), ("heads", 1, 1), ("neurons", 1, 3)])
+    task, circuit = task_and_judge(name)[0], circuits.Circuit([("heads", 0, 0), ("heads", 1, 1), ("neurons", 1, 3)])
     whole = circuit.edges(model_of(host, name), task, n_exact=0).set_index(["source", "target"])
     assert whole["via"].notna().tolist() == [edge == (0, 1) for edge in whole.index]
     parts = whole.loc[(0, 1), ["query", "key", "value"]].astype(float)

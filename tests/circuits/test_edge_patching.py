@@ -12,9 +12,10 @@ from lch_lens import circuits
 from lch_lens.circuits.experiment import Experiment, baseline_for
 from lch_lens.circuits.task_data import Scope, task_data
 from tests import zoo
-from tests.circuits.brute import constant, examples
-from tests.circuits.brute_edges import BruteEdges, edges_of
 from tests.circuits.helpers import QUIET, logits_of, model_of
+from tests.judge.forward import SOURCES, Pass, constant_baseline, edges_of
+from tests.judge.patching import examples, under_edges
+from tests.judge.transformer import transformer
 from tests.settings import assert_close
 
 pytestmark = QUIET
@@ -35,15 +36,18 @@ MODELS = [
 def by_hand(name, baseline):
     """Return a task; a soft, a sparse and a nearly full mask; their metrics; and the first one's gradients."""
     prompts, others, toward, versus = parts = examples(name, 2, shared=() if name in zoo.VISION else (2, 1))
-    brute, edges = BruteEdges(name), edges_of(name)
+    edges = edges_of(name)
     soft = torch.rand(len(edges), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     masks, metrics, slopes = [soft.requires_grad_(), (soft < 0.3).double(), (soft > 0.05).double()], [], []
     with torch.no_grad():
-        seen = [brute.run(each)[1] for each in (others if baseline == "counterfactual" else prompts)]
+        seen = [Pass(transformer(name), each).seen for each in (others if baseline == "counterfactual" else prompts)]
     for i, (prompt, own) in enumerate(zip(prompts, seen, strict=True)):
         if baseline != "counterfactual":
-            own = {key: constant(baseline, own[key], [each[key] for each in seen], True) for key in own}
-        logits = [brute.run(prompt, dict(zip(edges, mask, strict=True)), own)[0] for mask in masks]
+            own = {
+                place: constant_baseline(baseline, own[place], [each[place] for each in seen], skips_first=True)
+                for place in SOURCES
+            }
+        logits = [under_edges(name, prompt, dict(zip(edges, mask, strict=True)), own) for mask in masks]
         metrics.append(torch.stack([each[toward[i]] - each[versus[i]] for each in logits]))
         slopes += torch.autograd.grad(metrics[-1][0], soft)
     return circuits.Task(*parts), torch.stack(masks).detach(), torch.stack(metrics).T.detach(), torch.stack(slopes)

@@ -31,7 +31,7 @@ def mask(count, chosen, value):
 
 def without_edges(name, removed, baseline=None):
     baseline = baseline or {place: 0 * values for place, values in Pass(transformer(name), PROMPT).seen.items()}
-    keep = {edge: float(edge not in removed) for edge in edges_of(transformer(name))}
+    keep = {edge: float(edge not in removed) for edge in edges_of(name)}
     return by_hand.Edges(keep, {place: values.detach() for place, values in baseline.items()})
 
 
@@ -211,7 +211,7 @@ def test_a_centroid_under_edges_is_the_edited_models_or_is_refused():
 
 def test_a_target_without_edges_reads_zero_and_not_rounding():
     """In half precision, a norm would turn what is left of the stream into a vector of full size."""
-    edges = [edge for edge in edges_of(transformer("llama")) if edge[1] == "m2"]
+    edges = [edge for edge in edges_of("llama") if edge[1] == "m2"]
     model = zoo.shared("module", "llama", torch.bfloat16)
     with edge_knockout(model, edges), hosts.mlp_inputs(model, "llama", 2) as inputs:
         model(TOKENS)

@@ -15,8 +15,8 @@ from lch_lens.engine.edits import Edit
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.patcher import Patcher
 from tests import zoo
-from tests.circuits.brute import BOTH, task_and_brute
-from tests.circuits.helpers import QUIET, model_of, network, planted
+from tests.circuits.helpers import QUIET, model_of, network, planted, task_and_judge
+from tests.judge.patching import BOTH
 
 pytestmark = QUIET
 
@@ -51,13 +51,13 @@ def test_each_goal_gets_its_own_circuit():
 
 @pytest.mark.parametrize("goal", GOALS)
 def test_three_heads_are_among_the_best_four_of_all_twenty_threes(goal):
-    task, brute = task_and_brute("llama", 6, kinds=["heads"], shared=(1, 2, 1, 1, 2, 1))
+    task, judge = task_and_judge("llama", 6, kinds=["heads"], shared=(1, 2, 1, 1, 2, 1))
     heads = [("heads", layer, index) for layer in range(zoo.N_LAYERS) for index in range(2)]
 
     def loss(error, remainder):
         return error * (goal != "remove") + remainder * (goal != "keep")
 
-    losses = [loss(*brute.report(circuits.Circuit(some).to_frame())[1::2]) for some in itertools.combinations(heads, 3)]
+    losses = [loss(*judge.report(circuits.Circuit(some).to_frame())[1::2]) for some in itertools.combinations(heads, 3)]
     report = circuits.find(model_of("module", "llama"), task, 3, "heads", goal=goal, held_out=0).report
     assert loss(report.error, report.remainder) <= sorted(losses)[3] + 1e-3 < np.median(losses)
 
@@ -87,7 +87,7 @@ def test_what_makes_a_circuit_doubtful_is_said(recwarn):
 
 
 def test_what_is_kept_between_steps_changes_nothing(monkeypatch):
-    model, task = model_of(), task_and_brute("gpt2", 20, shared=[1] * 20)[0]
+    model, task = model_of(), task_and_judge("gpt2", 20, shared=[1] * 20)[0]
     first = circuits.find(model, task, 70, BOTH, by_position=True).to_frame()
     monkeypatch.setattr(fitter, "_BYTES_KEPT", 0)
     assert first.equals(circuits.find(model, task, 70, BOTH, by_position=True).to_frame())

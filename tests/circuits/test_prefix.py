@@ -5,8 +5,8 @@ import torch
 
 from lch_lens import circuits
 from tests import oracle, zoo
-from tests.circuits.brute import BOTH, task_and_brute, units_in
-from tests.circuits.helpers import QUIET, figures, model_of, widths_seen
+from tests.circuits.helpers import QUIET, figures, model_of, task_and_judge, widths_seen
+from tests.judge.patching import BOTH, units_in
 from tests.settings import assert_close
 
 pytestmark = QUIET
@@ -20,27 +20,27 @@ MODELS = [
 
 @pytest.mark.parametrize(("host", "name"), MODELS)
 def test_effects_and_reports_are_those_of_whole_passes(host, name):
-    model, (task, brute) = model_of(host, name), task_and_brute(name, 4, shared=SHARED)
+    model, (task, judge) = model_of(host, name), task_and_judge(name, 4, shared=SHARED)
     with widths_seen() as widths:
         found = circuits.effects(model, task, BOTH, method="gradient", by_position=True).to_frame()
-    assert_close(torch.tensor(found["effect"]), brute.gradients(1).flatten(1).mean(dim=0), torch.float32)
+    assert_close(torch.tensor(found["effect"]), judge.gradients(1).flatten(1).mean(dim=0), torch.float32)
     if host == "hooked" or not zoo.IS_TRANSFORMERS_4:  # Some of its models have no cache to share.
         assert widths[-1] == 3
     circuit = circuits.Circuit(UNITS)
-    assert figures(circuit.evaluate(model, task)) == pytest.approx(brute.report(circuit.to_frame()), abs=1e-3)
+    assert figures(circuit.evaluate(model, task)) == pytest.approx(judge.report(circuit.to_frame()), abs=1e-3)
 
 
 @pytest.mark.parametrize("host", ["module", "lens"])
 def test_edges_and_explanations_keep_their_positions(host):
-    model, (task, brute) = model_of(host), task_and_brute("gpt2", 4, shared=SHARED)
+    model, (task, judge) = model_of(host), task_and_judge("gpt2", 4, shared=SHARED)
     circuit = circuits.Circuit(UNITS)
     found, units = circuit.explain(model, task, processor=zoo.tokenizer()), units_in(circuit.to_frame())
     assert found.edges["effect"].abs().max() > 1e-4
     for edge in found.edges.itertuples():
-        expected = brute.edge(units[edge.source], None if edge.target < 0 else units[edge.target])
+        expected = judge.edge(units[edge.source], None if edge.target < 0 else units[edge.target])
         assert edge.effect == pytest.approx(float(expected.mean()), abs=2e-6)
     by_position = found.effect_map.groupby("position")["effect"].sum()
-    assert by_position.to_numpy() == pytest.approx(brute.path().sum(dim=2).mean(dim=0).numpy(), abs=2e-3)
+    assert by_position.to_numpy() == pytest.approx(judge.path().sum(dim=2).mean(dim=0).numpy(), abs=2e-3)
 
 
 def test_a_hook_that_names_a_position_gets_whole_passes():
@@ -53,13 +53,13 @@ def test_a_hook_that_names_a_position_gets_whole_passes():
         model.transformer.h[0].mlp.register_forward_hook(damp),
         oracle.model("gpt2").transformer.h[0].mlp.register_forward_hook(damp),
     ):
-        task, brute = task_and_brute("gpt2", 4, shared=SHARED)
+        task, judge = task_and_judge("gpt2", 4, shared=SHARED)
         found = circuits.effects(model, task, BOTH, method="gradient").to_frame()
-        assert_close(torch.tensor(found["effect"]), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+        assert_close(torch.tensor(found["effect"]), judge.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
 
 
 def test_a_model_whose_cache_gives_other_logits_gets_whole_passes():
-    model, (task, brute) = zoo.load("module", "gpt2", torch.float32), task_and_brute("gpt2", 4, shared=SHARED)
+    model, (task, judge) = zoo.load("module", "gpt2", torch.float32), task_and_judge("gpt2", 4, shared=SHARED)
 
     class DeafToPositions(type(model)):
         def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None, position_ids=None):
@@ -67,7 +67,7 @@ def test_a_model_whose_cache_gives_other_logits_gets_whole_passes():
 
     model.__class__ = DeafToPositions
     found = circuits.effects(model, task, BOTH, method="gradient").to_frame()
-    assert_close(torch.tensor(found["effect"]), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+    assert_close(torch.tensor(found["effect"]), judge.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
 
 
 def test_one_long_prompt_widens_no_other_batch(monkeypatch):

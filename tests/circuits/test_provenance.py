@@ -9,8 +9,8 @@ import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.cli import main
 from tests import zoo
-from tests.circuits.brute import BOTH, task_and_brute, units_in
-from tests.circuits.helpers import QUIET, figures, logits_of, model_of
+from tests.circuits.helpers import QUIET, figures, logits_of, model_of, task_and_judge
+from tests.judge.patching import BOTH, units_in
 from tests.settings import assert_close
 
 pytestmark = [QUIET, pytest.mark.usefixtures("few_steps")]
@@ -87,21 +87,21 @@ def test_unknown_is_not_held_out():
 @pytest.mark.parametrize(("host", "name"), [("lens", "gpt2"), ("module", "bert"), ("module", "vit")])
 def test_means_over_a_reference(host, name, baseline, tmp_path):
     reference = list(zoo.noise(4, 3, 8, 8, seed=7)) if name == "vit" else [*zoo.tokens(2, 4, seed=7), *zoo.tokens(2, 2)]
-    model, (task, brute) = model_of(host, name), task_and_brute(name, baseline=baseline, reference=reference)
+    model, (task, judge) = model_of(host, name), task_and_judge(name, baseline=baseline, reference=reference)
     options = {"baseline": baseline, "reference": reference, "batch_size": 3}
     found = circuits.effects(model, task, BOTH, method="gradient", **options).to_frame()
-    assert_close(torch.tensor(found["effect"]), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+    assert_close(torch.tensor(found["effect"]), judge.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
     circuit = circuits.find(model, task, 3, BOTH, held_out=0, **options)
-    assert figures(circuit.report) == pytest.approx(brute.report(circuit.to_frame()), abs=1e-3)
+    assert figures(circuit.report) == pytest.approx(judge.report(circuit.to_frame()), abs=1e-3)
     by_hand = circuits.Circuit(BY_HAND)
     by_hand.with_means(model, reference, baseline).save(tmp_path / "a")
-    loaded, expected = circuits.Circuit.load(tmp_path / "a"), brute.values(brute.mask(1, units_in(by_hand.to_frame())))
+    loaded, expected = circuits.Circuit.load(tmp_path / "a"), judge.values(judge.mask(1, units_in(by_hand.to_frame())))
     for report in (by_hand.evaluate(model, task, **options), loaded.evaluate(model, task)):
-        assert figures(report) == pytest.approx(brute.report(by_hand.to_frame()), abs=1e-3)
+        assert figures(report) == pytest.approx(judge.report(by_hand.to_frame()), abs=1e-3)
     for context in (by_hand.knockout(model, **options), loaded.knockout(model)):
         with context:
-            logits = logits_of(model(zoo.placed(brute.prompts[0][None], torch.float32)))
-        assert float(brute.metric(logits[0], 0)) == pytest.approx(float(expected[0]), abs=1e-4)
+            logits = logits_of(model(zoo.placed(judge.prompts[0][None], torch.float32)))
+        assert float(judge.metric(logits[0], 0)) == pytest.approx(float(expected[0]), abs=1e-4)
 
 
 def test_removing_a_neuron_that_fires_only_on_the_first_token_does_nothing():
@@ -135,7 +135,7 @@ def test_generating_under_means_is_a_whole_pass_at_each_step(host, baseline):
 
 
 def test_means_go_only_into_their_own_model():
-    circuit, tuned = circuits.find(model_of("module"), task_and_brute("gpt2")[0], 4, BOTH, "mean"), zoo.load("module")
+    circuit, tuned = circuits.find(model_of("module"), task_and_judge("gpt2")[0], 4, BOTH, "mean"), zoo.load("module")
     for same in (model_of(), zoo.shared("module", "gpt2", torch.bfloat16)):
         with warnings.catch_warnings():
             warnings.simplefilter("error")

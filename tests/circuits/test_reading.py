@@ -10,9 +10,9 @@ import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.circuits import Task
 from tests import oracle, zoo
-from tests.circuits.brute import BOTH, Brute, examples
 from tests.circuits.helpers import QUIET, model_of
 from tests.circuits.test_unit_effects import column
+from tests.judge.patching import BOTH, Patching, examples
 from tests.settings import assert_close
 
 pytestmark = QUIET
@@ -39,7 +39,7 @@ def test_a_mask_picks_examples(kind):
 def test_a_metric_may_close_over_the_answers(part, batch_size):
     prompts, others, toward, _ = examples("gpt2")
     task = Task(prompts, others, metric=lambda z: z.log_softmax(-1)[torch.arange(3), toward])
-    expected = Brute("gpt2", prompts, others, lambda z, i: z[-1].log_softmax(0)[toward[i]]).gradients(1).sum(dim=1)
+    expected = Patching("gpt2", prompts, others, lambda z, i: z[-1].log_softmax(0)[toward[i]]).gradients(1).sum(dim=1)
     assert_close(column(gradients(task[part], batch_size=batch_size)), expected[part].mean(dim=0), torch.float32)
 
 
@@ -145,10 +145,10 @@ def test_two_tokens_in_a_row_are_given_as_parts():
 def test_unequal_halves_are_aligned_at_their_ends(host):
     prompts = [torch.tensor(row) for row in ([2, 3, 4, 5, 9], [2, 6, 9], [2, 3, 4])]
     others = [torch.tensor(row) for row in ([2, 7, 9], [2, 7, 8, 3, 9], [2, 5, 4])]
-    brute = Brute("gpt2", prompts, others, lambda z, i: z[-1, 5] - z[-1, 6])
-    for baselines, sources in zip(brute.baselines, ([0, 1, 1, 1, 2], [0, 3, 4], [0, 1, 2]), strict=True):
+    judge = Patching("gpt2", prompts, others, lambda z, i: z[-1, 5] - z[-1, 6])
+    for baselines, sources in zip(judge.baselines, ([0, 1, 1, 1, 2], [0, 3, 4], [0, 1, 2]), strict=True):
         baselines.update({key: values[sources] for key, values in baselines.items()})
     found = gradients(Task(prompts, others, 5, 6, align="end"), host)
-    assert_close(column(found), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+    assert_close(column(found), judge.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
     with pytest.raises(lch.DataError, match='align="end"'):
         gradients(Task(prompts, others, 5, 6), host)

@@ -10,8 +10,8 @@ import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.circuits.report import ratio_of_means
 from tests import zoo
-from tests.circuits.brute import task_and_brute, units_in
-from tests.circuits.helpers import QUIET, model_of, network, planted
+from tests.circuits.helpers import QUIET, model_of, network, planted, task_and_judge
+from tests.judge.patching import units_in
 
 pytestmark = QUIET
 
@@ -29,14 +29,14 @@ def test_an_interval_holds_the_true_ratio_95_times_in_100(n, is_size):
 
 
 def test_a_reports_intervals_are_near_a_bootstraps_and_repeats_do_not_narrow_them():
-    (task, brute), circuit = (
-        task_and_brute("gpt2", 60),
+    (task, judge), circuit = (
+        task_and_judge("gpt2", 60),
         circuits.Circuit([("heads", 0, 0), ("heads", 0, 1)], ["heads", "neurons"]),
     )
     report, units = circuit.evaluate(model_of(), task), units_in(circuit.to_frame())
-    masks = brute.mask(1), brute.mask(0), brute.mask(0, units), brute.mask(1, units)
+    masks = judge.mask(1), judge.mask(0), judge.mask(0, units), judge.mask(1, units)
     rows = np.random.default_rng(0).integers(60, size=(4000, 60))
-    clean, empty, kept, removed = (brute.values(mask).numpy()[rows] for mask in masks)
+    clean, empty, kept, removed = (judge.values(mask).numpy()[rows] for mask in masks)
     gaps = clean - empty
     drawn = {
         "gap": gaps.mean(1),
@@ -101,7 +101,7 @@ def test_a_found_circuit_knows_how_many_units_there_were():
     found = circuits.compare(circuit, circuit.top(2))
     assert found.p_value == pytest.approx(stats.hypergeom.sf(1, 40, 3, 2))
     with pytest.raises(lch.CentroidError, match="don't correspond"):
-        circuits.compare(circuit, circuits.find(model_of(), task_and_brute("gpt2")[0], 2))
+        circuits.compare(circuit, circuits.find(model_of(), task_and_judge("gpt2")[0], 2))
 
 
 def test_effects_rank_by_sign():

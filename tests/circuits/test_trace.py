@@ -10,9 +10,9 @@ import torch
 import lch_lens as lch
 from lch_lens import circuits
 from tests import oracle, zoo
-from tests.circuits.brute import BOTH, Brute, last, units_in
-from tests.circuits.brute_edges import BruteEdges
 from tests.circuits.helpers import QUIET, logits_of, model_of
+from tests.judge.edits import Hook
+from tests.judge.patching import BOTH, Patching, last, units_in
 
 pytestmark = QUIET
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -23,30 +23,26 @@ def metric(logits, _=None):
     return last(logits)[3] - last(logits).mean()
 
 
-def brute_of(name, prompt=PROMPT, baseline="mean", reference=TEXTS):
-    return Brute(name, [prompt], [OTHER], metric, baseline, reference=reference)
+def judge_of(name, prompt=PROMPT, baseline="mean", reference=TEXTS):
+    return Patching(name, [prompt], [OTHER], metric, baseline, reference=reference)
 
 
-def edge_by_autograd(brute, source, target, via):
+def edge_by_autograd(judge, source, target, via):
     """Move the source toward its baseline with all other units held, and pass on only the target's change."""
-    moved, clean = torch.zeros((), dtype=torch.float64, requires_grad=True), brute.clean[0]
-    mask = {key: 1 - moved * (1 - own) for key, own in brute.mask(1, [source]).items()}
-    seen, hooks = {}, []
+    moved, clean = torch.zeros((), dtype=torch.float64, requires_grad=True), judge.clean[0]
+    mask = {key: 1 - moved * (1 - own) for key, own in judge.mask(1, [source]).items()}
+    seen = {}
 
     def held(key, live):
         seen[key] = live
-        return brute.blended(0, mask)(key, clean[key])
+        return judge.blended(0, mask)(key, clean[key])
 
-    for linear, vias in BruteEdges(brute.name)._attention(target[1])[2].items() if via else ():
-        is_free = torch.tensor([letter == via[0] for letter in vias]).repeat_interleave(8)
-        hooks.append(linear.register_forward_hook(lambda _, __, y, is_free=is_free: y.where(is_free, y.detach())))
-    logits = brute.run(brute.prompts[0], held)[0]
-    for hook in hooks:
-        hook.remove()
+    held_inputs = [Hook((letter, target[1]), torch.detach) for letter in "qkv" if letter != via[0]] if via else []
+    logits = judge.run(judge.prompts[0], held, held_inputs)[0]
     if target is not None:
-        here, key = brute.mask(0, [target])[target[:2]], target[:2]
+        here, key = judge.mask(0, [target])[target[:2]], target[:2]
         change = (seen[key] - seen[key].detach()) * here.repeat_interleave(seen[key].shape[1] // here.shape[1], dim=1)
-        logits = brute.run(brute.prompts[0], lambda own, live: live + change if own == key else live)[0]
+        logits = judge.run(judge.prompts[0], lambda own, live: live + change if own == key else live)[0]
     return -float(torch.autograd.grad(metric(logits), moved, allow_unused=True, materialize_grads=True)[0])
 
 
@@ -63,16 +59,16 @@ def test_nodes_edges_and_checks_are_those_of_the_plain_model(host, name):
         (zoo.example(name)[0], list(zoo.noise(3, 3, 8, 8, seed=5))) if name == "vit" else (PROMPT, TEXTS)
     )
     graph = circuits.trace(model_of(host, name), prompt[None], 3, size=8, reference=reference)
-    brute, nodes = brute_of(name, prompt, reference=reference), graph.nodes[graph.nodes["kind"] != "tokens"]
-    brute.name, units, gradients = name, units_in(nodes), brute.gradients(1)[0]
+    judge, nodes = judge_of(name, prompt, reference=reference), graph.nodes[graph.nodes["kind"] != "tokens"]
+    units, gradients = units_in(nodes), judge.gradients(1)[0]
     first = {
-        key: sum(2 if kind == "heads" else zoo.D_MLP for kind, _ in brute.keys[:i]) for i, key in enumerate(brute.keys)
+        key: sum(2 if kind == "heads" else zoo.D_MLP for kind, _ in judge.keys[:i]) for i, key in enumerate(judge.keys)
     }
     expected = [float(gradients[position, first[kind, layer] + index]) for kind, layer, index, position in units]
     assert nodes["effect"].tolist() == pytest.approx(expected, rel=1e-3)
     assert expected[0] == pytest.approx(float(gradients.max()))
-    whole = brute.values(brute.mask(1))
-    removed = [float(whole - brute.values(brute.mask(1, own))) for own in (units, *([unit] for unit in units))]
+    whole = judge.values(judge.mask(1))
+    removed = [float(whole - judge.values(judge.mask(1, own))) for own in (units, *([unit] for unit in units))]
     assert [graph.checks["measured"][0], *nodes["measured"]] == pytest.approx(removed, abs=1e-5)
 
     edges = graph.edges[graph.edges["source"] < len(nodes)].astype({"via": object})
@@ -80,7 +76,7 @@ def test_nodes_edges_and_checks_are_those_of_the_plain_model(host, name):
     for source, target, via, effect in edges.groupby("via", dropna=False).head(4).itertuples(index=False):
         ends = units[source], None if target < 0 else units[target]
         assert effect == pytest.approx(
-            edge_by_autograd(brute, *ends, via if pd.notna(via) else None), rel=1e-2, abs=1e-7
+            edge_by_autograd(judge, *ends, via if pd.notna(via) else None), rel=1e-2, abs=1e-7
         )
     leading = {-1}
     for _ in graph.nodes.index:
@@ -98,7 +94,7 @@ def test_with_every_unit_in_the_graph_nothing_goes_elsewhere(name, kinds):
 
 
 def test_units_that_hinder_get_a_tenth_of_the_places():
-    effects = brute_of("gpt2").gradients(1)[0].flatten().sort().values
+    effects = judge_of("gpt2").gradients(1)[0].flatten().sort().values
     nodes = circuits.trace(model_of("module"), PROMPT, 3, size=20, reference=TEXTS, check=False).nodes
     found = nodes["effect"][nodes["kind"] != "tokens"].sort_values().tolist()
     assert found == pytest.approx([*effects[:2].tolist(), *effects[-18:].tolist()], rel=1e-3)
@@ -174,7 +170,7 @@ def test_neuronpedias_required_fields(tmp_path):
 def test_a_reference_has_each_neurons_range_and_top_examples(tmp_path):
     texts = [text[: 5 - i % 3] for i, text in enumerate(TEXTS)]
     circuits.Reference.of(model_of(), texts, batch_size=2).save(tmp_path / "a")
-    values = [own["neurons", 1][1:, 7] for own in Brute("gpt2", texts, texts, metric).clean]
+    values = [own["neurons", 1][1:, 7] for own in Patching("gpt2", texts, texts, metric).clean]
     every, task = torch.cat(values), circuits.Task(PROMPT, toward=3)
     spread = 2 * every.std(correction=0)
     for reference in map(circuits.Reference.load, (tmp_path / "a", FIXTURES / "reference-1.safetensors")):

@@ -6,7 +6,8 @@ import torch
 import lch_lens as lch
 from lch_lens import circuits
 from tests import oracle, zoo
-from tests.circuits.brute import BOTH, Brute, examples, last, task_and_brute, units_in
+from tests.circuits.helpers import task_and_judge
+from tests.judge.patching import BOTH, Patching, examples, last, units_in
 from tests.settings import assert_close, error_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do|The prompts don't align")
@@ -29,8 +30,8 @@ def column(effects, name="effect"):
 @pytest.mark.parametrize("baseline", ["counterfactual", "mean", "zero"])
 @pytest.mark.parametrize(("host", "name"), MODELS)
 def test_gradient_effects_are_brute_forces(host, name, baseline):
-    task, brute = task_and_brute(name, baseline=baseline)
-    expected = brute.gradients(1)
+    task, judge = task_and_judge(name, baseline=baseline)
+    expected = judge.gradients(1)
     for by_position, each in ((True, expected.flatten(1)), (False, expected.sum(dim=1))):
         found = circuits.effects(model_of(host, name), task, BOTH, baseline, "gradient", by_position, batch_size=2)
         assert_close(column(found), each.mean(dim=0), torch.float32)
@@ -53,29 +54,29 @@ def test_gradient_effects_are_brute_forces(host, name, baseline):
     ],
 )
 def test_path_and_exact_effects_are_brute_forces(host, name, baseline, kinds):
-    task, brute = task_and_brute(name, baseline=baseline, kinds=kinds)
-    whole, model = brute.values(brute.mask(1)), model_of(host, name)
-    gap = float((whole - brute.values(brute.mask(0))).mean())
+    task, judge = task_and_judge(name, baseline=baseline, kinds=kinds)
+    whole, model = judge.values(judge.mask(1)), model_of(host, name)
+    gap = float((whole - judge.values(judge.mask(0))).mean())
     path = circuits.effects(model, task, kinds, baseline)
-    assert error_of(column(path), brute.path().sum(dim=1).mean(dim=0)) < 0.02
+    assert error_of(column(path), judge.path().sum(dim=1).mean(dim=0)) < 0.02
     assert (path.gap, path.completeness) == pytest.approx((gap, float(column(path).sum()) / gap), rel=1e-4)
     assert abs(path.completeness - 1) <= 0.02
     for by_position in (False, True):
         top = circuits.effects(model, task, kinds, baseline, "exact", by_position, n_exact=5).top(5)
-        expected = torch.stack([whole - brute.values(brute.mask(1, [unit])) for unit in units_in(top)])
+        expected = torch.stack([whole - judge.values(judge.mask(1, [unit])) for unit in units_in(top)])
         assert top["exact"].all()
         assert top["effect"].to_numpy() == pytest.approx(expected.mean(dim=1).numpy(), abs=1e-5)
         assert top["stderr"].to_numpy() == pytest.approx(expected.std(dim=1).numpy() / math.sqrt(3), abs=1e-5)
 
 
 def test_a_mixture_of_experts_has_heads():
-    task, brute = task_and_brute("mixtral", kinds=["heads"])
+    task, judge = task_and_judge("mixtral", kinds=["heads"])
     found = circuits.effects(model_of("bridge", "mixtral"), task, "heads", method="gradient")
-    assert_close(column(found), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+    assert_close(column(found), judge.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
 
 
 def test_too_few_steps_are_pointed_out_and_left_alone_they_are_raised():
-    task, model = task_and_brute("llama")[0], zoo.load("module", "llama", torch.float32)
+    task, model = task_and_judge("llama")[0], zoo.load("module", "llama", torch.float32)
     task.metric = lambda logits: (40 * logits[:, 3]).sin() + logits[:, 4]
     with pytest.warns(UserWarning, match="Raise n_steps"):
         circuits.effects(model, task, n_steps=5)
@@ -125,7 +126,7 @@ METRICS = {
 @pytest.mark.parametrize("name", METRICS)
 def test_metrics(name):
     (prompts, others, *_), (options, metric) = examples("gpt2"), METRICS[name]
-    expected = Brute("gpt2", prompts, others, lambda z, i: metric(last(z), i)).gradients(1).sum(dim=1)
+    expected = Patching("gpt2", prompts, others, lambda z, i: metric(last(z), i)).gradients(1).sum(dim=1)
     found = circuits.effects(model_of(), circuits.Task(prompts, others, **options)[1:], BOTH, method="gradient")
     assert_close(column(found), expected[1:].mean(dim=0), torch.float32)
 
@@ -138,17 +139,17 @@ def test_a_model_that_mixes_its_logits_has_them_all_computed():
             return super().forward(input_ids, attention_mask=attention_mask).logits.softmax(-1)
 
     model.__class__ = Probabilities
-    brute = Brute("gpt2", prompts, others, lambda z, i: z[-1].softmax(0)[toward[i]] - z[-1].softmax(0)[versus[i]])
+    judge = Patching("gpt2", prompts, others, lambda z, i: z[-1].softmax(0)[toward[i]] - z[-1].softmax(0)[versus[i]])
     found = circuits.effects(model, circuits.Task(prompts, others, toward, versus), BOTH, method="gradient")
-    assert_close(column(found), brute.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
+    assert_close(column(found), judge.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
 
 
 def test_the_kl_divergence():
     prompts, others, *_ = examples("gpt2")
     clean = [oracle.model("gpt2")(prompt[None]).logits[0, -1].log_softmax(0).detach() for prompt in prompts]
-    brute = Brute("gpt2", prompts, others, lambda z, i: (clean[i].exp() * (z[-1].log_softmax(0) - clean[i])).sum())
+    judge = Patching("gpt2", prompts, others, lambda z, i: (clean[i].exp() * (z[-1].log_softmax(0) - clean[i])).sum())
     task = circuits.Task(prompts, others, metric="kl")
-    assert error_of(column(circuits.effects(model_of(), task, BOTH)), brute.path().sum(dim=1).mean(dim=0)) < 0.02
+    assert error_of(column(circuits.effects(model_of(), task, BOTH)), judge.path().sum(dim=1).mean(dim=0)) < 0.02
     with pytest.raises(lch.CentroidError, match="flat"):
         circuits.effects(model_of(), task, method="gradient")
 
@@ -163,13 +164,13 @@ def test_answers_of_several_tokens(host):
             [torch.cat([model.to_tokens(text)[0].cpu(), own[:-1]]) for text, own in zip(side, ids, strict=True)]
             for side in (prompts, others)
         )
-        brute = Brute(
+        judge = Patching(
             "gpt2",
             rows,
             other_rows,
             lambda z, i, ids=ids: z[-len(ids[i]) :].log_softmax(-1).gather(1, ids[i][:, None]).sum(),
         )
-        total += sign * brute.gradients(1).sum(dim=1).mean(dim=0)
+        total += sign * judge.gradients(1).sum(dim=1).mean(dim=0)
     found = circuits.effects(model, circuits.Task(prompts, others, toward, versus), BOTH, method="gradient")
     assert_close(column(found), total, torch.float32)
 

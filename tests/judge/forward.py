@@ -7,8 +7,12 @@ head's three inputs, each MLP's and the unembedding's are summed afresh from wha
 import torch
 
 from tests import zoo
+from tests.judge.designs import DESIGNS
 from tests.judge.edits import Edges, Hook, blend
 from tests.judge.transformer import D_HEAD, N_HEADS
+
+SOURCES = [("resid_pre", 0), *((point, layer) for point in ("z", "mlp_out") for layer in range(zoo.N_LAYERS))]
+"""The places whose values are a baseline of edges."""
 
 
 class Pass:
@@ -147,13 +151,13 @@ class Pass:
         return total
 
 
-def edges_of(model):
+def edges_of(name):
     """Return every (source, target), in MIB's names and order."""
     sources, edges = ["input"], []
     for layer in range(zoo.N_LAYERS):
         heads = [f"a{layer}.h{head}" for head in range(N_HEADS)]
         edges += [(source, f"{head}<{via}>") for via in "qkv" for head in heads for source in sources]
-        edges += [(source, f"m{layer}") for source in (sources if model.design.is_parallel else sources + heads)]
+        edges += [(source, f"m{layer}") for source in (sources if DESIGNS[name].is_parallel else sources + heads)]
         sources += [*heads, f"m{layer}"]
     return edges + [(source, "logits") for source in sources]
 

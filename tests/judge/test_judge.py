@@ -26,7 +26,7 @@ def test_with_all_edges_it_is_the_model_and_with_none_the_counterfactual(name):
     model = transformer(name)
     prompt, counterfactual = (Pass(model, tokens) for tokens in zoo.tokens())
     for keep, expected in ((1, prompt), (0, counterfactual)):
-        edges = Edges(dict.fromkeys(edges_of(model), keep), counterfactual.seen)
+        edges = Edges(dict.fromkeys(edges_of(name), keep), counterfactual.seen)
         torch.testing.assert_close(Pass(model, zoo.tokens()[0], [edges]).logits, expected.logits)
 
 

@@ -9,7 +9,8 @@ from lch_lens import Span, circuits
 from lch_lens.cli import main
 from tests import oracle, zoo
 from tests.attribution import brute
-from tests.circuits.brute import BOTH, task_and_brute
+from tests.circuits.helpers import task_and_judge
+from tests.judge.patching import BOTH
 from tests.settings import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do|The prompts don't align")
@@ -77,7 +78,7 @@ def test_aiming(host, name):
 
 @pytest.mark.parametrize(("host", "name"), MODELS)
 def test_circuits(host, name):
-    task, expected = task_and_brute(name)
+    task, expected = task_and_judge(name)
     found = circuits.effects(model_of(host, name), task, BOTH, method="gradient").to_frame()["effect"]
     assert_close(torch.tensor(found), expected.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
 

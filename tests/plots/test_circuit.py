@@ -6,11 +6,12 @@ from lch_lens import circuits
 from lch_lens.cli import main
 from tests import zoo
 from tests.browser import opened
-from tests.circuits.brute import BOTH, task_and_brute
+from tests.circuits.helpers import task_and_judge
+from tests.judge.patching import BOTH
 
 
 def test_figures_show_the_results():
-    model, task = zoo.shared("lens", "gpt2", torch.float32), task_and_brute("gpt2", 8, ragged=False)[0]
+    model, task = zoo.shared("lens", "gpt2", torch.float32), task_and_judge("gpt2", 8, ragged=False)[0]
     circuit, effects = circuits.find(model, task, 6), circuits.effects(model, task, BOTH, by_position=True)
     lines = {line.name: list(line.y) for line in lch.plots.circuit_curve(circuit).data}
     assert lines["unexplained, on held-out pairs"] == circuit.curve["error"].tolist()

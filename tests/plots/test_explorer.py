@@ -10,8 +10,8 @@ from lch_lens import circuits
 from lch_lens.cli import main
 from tests import zoo
 from tests.browser import opened
-from tests.circuits.brute import BOTH
 from tests.circuits.helpers import QUIET, model_of
+from tests.judge.patching import BOTH
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = [QUIET, pytest.mark.usefixtures("few_steps")]

@@ -7,8 +7,9 @@ import sae_lens
 import torch
 from sae_lens.saes.sae import SAEMetadata
 
-from tests import oracle, zoo
-from tests.judge.edits import CentroidDictionary, Dictionary
+from tests import zoo
+from tests.judge.edits import CentroidDictionary, Dictionary, Latents
+from tests.judge.forward import Pass
 from tests.judge.transformer import transformer
 
 N_LATENTS = 6
@@ -52,93 +53,6 @@ def named(sae, model):
     return sae
 
 
-def places(name, hook, layer=1):
-    """Return the plain model's module that an SAE reads, whether that is at its input, and the same for writing."""
-    block = oracle.model(name).get_submodule(f"{zoo.EVERY[name].blocks}.{layer}")
-    projection = block.attn.c_proj if name == "gpt2" else block.self_attn.o_proj
-    read = {
-        "hook_resid_pre": (block, True),
-        "hook_resid_post": (block, False),
-        "hook_mlp_out": (block.mlp, False),
-        "attn.hook_z": (projection, True),
-        "mlp.hook_in": (block.mlp, True),
-    }[hook]
-    return read, (block.mlp, False) if hook == "mlp.hook_in" else read
-
-
-def run(name, tokens, visits):
-    """Return the plain model's last logits. Each visit is a place, and a function of the tensor there."""
-
-    def after(visit):
-        return lambda _, __, y: (visit(y[0]), *y[1:]) if isinstance(y, tuple) else visit(y)
-
-    hooks = [
-        module.register_forward_pre_hook(lambda _, args, visit=visit: (visit(args[0]), *args[1:]))
-        if is_input
-        else module.register_forward_hook(after(visit))
-        for (module, is_input), visit in visits
-    ]
-    try:
-        return oracle.model(name)(tokens[None]).logits[0, -1]
-    finally:
-        for hook in hooks:
-            hook.remove()
-
-
-class ByHand:
-    """One SAE on the plain model, through its own `encode` and `decode`."""
-
-    def __init__(self, name, sae, hook, layer=1):
-        self.name, self.sae, (self.read, self.written) = name, sae, places(name, hook, layer)
-
-    def encode(self, x):
-        x = x.to(self.sae.W_dec)
-        return self.sae.encode(x.unflatten(-1, (2, -1)) if self.sae.hook_z_reshaping_mode else x)
-
-    def decode(self, x, codes):
-        self.encode(x)  # An SAE that normalises keeps the last input's scale for one decoding.
-        skip = x.to(codes) @ self.sae.W_skip.T if hasattr(self.sae, "W_skip") else 0
-        return (self.sae.decode(codes).flatten(2) + skip).to(x)
-
-    def visits(self, change):
-        """`change` takes the codes and the error, and returns those to go on with."""
-        seen = []
-
-        def write(y):
-            x = seen.pop() if seen else y
-            codes, error = change(own := self.encode(x), y - self.decode(x, own))
-            return self.decode(x, codes) + error
-
-        reading = [(self.read, lambda x: seen.append(x) or x)] * (self.read != self.written)
-        return [*reading, (self.written, write)]
-
-    def values(self, tokens):
-        found = []
-        run(self.name, tokens, self.visits(lambda *own: found.extend(own) or own))
-        return found
-
-    def patched(self, tokens, keep, baselines=(0, 0), others=()):
-        """`keep` has an entry for each latent, and a last one for the error."""
-
-        def change(*live):
-            masks = keep[:-1].to(live[0]), keep[-1]
-            return [old + k * (own - old) for own, old, k in zip(live, baselines, masks, strict=True)]
-
-        return run(self.name, tokens, [*self.visits(change), *others])
-
-
-class CentroidsByHand(ByHand):
-    def encode(self, x):
-        mlp = self.read[0]
-        with torch.enable_grad():
-            x = x if x.requires_grad else x.detach().requires_grad_()
-            (centroids,) = torch.autograd.grad(mlp.forward(x).sum(), x, create_graph=True)
-        return super().encode(centroids)
-
-    def decode(self, x, codes):
-        return (codes @ self.sae.W_out + self.sae.b_out).to(x)
-
-
 SAE_HOOKS = {
     "resid_pre": "hook_resid_pre",
     "resid_post": "hook_resid_post",
@@ -169,3 +83,25 @@ def dictionary_for(model, name, kind):
         sae.register_buffer("W_out", zoo.noise(N_LATENTS, zoo.D_MODEL).to(sae.W_dec) / 4, persistent=False)
         sae.register_buffer("b_out", zoo.noise(zoo.D_MODEL).to(sae.W_dec) / 4, persistent=False)
     return on_the_judge(name, sae, SAE_HOOKS[kind])
+
+
+class Splicing:
+    """One SAE in the hand-written pass."""
+
+    def __init__(self, name, sae, hook, layer=1):
+        self.model = transformer(name)
+        self.sae = sae
+        self.dictionary = on_the_judge(name, sae, hook, layer)
+
+    def values(self, tokens):
+        """Return the codes, and the error."""
+        values = Pass(self.model, tokens).latents(self.dictionary).detach()
+        return values.split([self.sae.cfg.d_sae, values.shape[1] - self.sae.cfg.d_sae], dim=1)
+
+    def edit(self, keep, baseline=0):
+        """`keep` has an entry for each latent, and a last one for the error."""
+        return Latents(self.dictionary, keep[None].double(), baseline)
+
+    def patched(self, tokens, keep, baseline=0, others=()):
+        """Return the last logits."""
+        return Pass(self.model, tokens, [self.edit(keep, baseline), *others]).logits[-1]

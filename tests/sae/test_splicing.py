@@ -14,10 +14,11 @@ from lch_lens.circuits.experiment import Experiment, baseline_for
 from lch_lens.circuits.task_data import Scope, task_data
 from tests import oracle, zoo
 from tests.browser import opened
-from tests.circuits.brute import examples
 from tests.circuits.helpers import QUIET, logits_of, model_of
+from tests.judge.forward import Pass
+from tests.judge.patching import examples
 from tests.sae import corpus
-from tests.sae.dictionaries import N_LATENTS, ByHand, CentroidsByHand, named, random_sae, run
+from tests.sae.dictionaries import N_LATENTS, Splicing, named, random_sae
 
 pytestmark = QUIET
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -44,16 +45,14 @@ def centroid_sae(name="gpt2"):
 
 
 def by_hand(name, kind, hook):
-    if kind == "centroids":
-        return CentroidsByHand(name, centroid_sae(name), hook)
-    return ByHand(name, random_sae(kind, hook), hook)
+    return Splicing(name, centroid_sae(name) if kind == "centroids" else random_sae(kind, hook), hook)
 
 
-def metric_under(hand, keep, baseline="counterfactual", others=lambda other: ()):
+def metric_under(hand, keep, baseline="counterfactual", others=()):
     found = []
     for prompt, other, toward, versus in zip(*PARTS, strict=True):
-        baselines = [own.detach() for own in hand.values(other)] if baseline == "counterfactual" else (0, 0)
-        logits = hand.patched(prompt, keep, baselines, others(other))
+        values = torch.cat(hand.values(other), dim=1) if baseline == "counterfactual" else 0
+        logits = hand.patched(prompt, keep, values, others)
         found.append(logits[toward] - logits[versus])
     return torch.stack(found).mean()
 
@@ -78,14 +77,10 @@ def test_effects_are_those_of_patching_by_hand(host, name, kind, hook):
 
 @pytest.mark.parametrize("kind", ["topk", "centroids"])
 def test_a_gradient_goes_through_a_later_sae_whose_latents_are_partly_patched(kind):
-    first, hook = ByHand("gpt2", random_sae(layer=0, seed=1), "hook_resid_pre", 0), "hook_mlp_out"
+    first, hook = Splicing("gpt2", random_sae(layer=0, seed=1), "hook_resid_pre", 0), "hook_mlp_out"
     second = by_hand("gpt2", kind, "mlp.hook_in" if kind == "centroids" else hook)
     keep = torch.rand(2, N_LATENTS + 1, generator=torch.Generator().manual_seed(0)).double().requires_grad_()
-
-    def later(_):
-        return second.visits(lambda codes, error: (codes * keep[1, :-1].to(codes), error * keep[1, -1]))
-
-    expected = metric_under(first, keep[0], "zero", later)
+    expected = metric_under(first, keep[0], "zero", [second.edit(keep[1])])
     scope = Scope([second.sae, first.sae], None, False, "zero")
     with task_data(model_of(), TASK, scope, "") as data:
         experiment = Experiment(data, baseline_for(data))
@@ -184,15 +179,20 @@ def test_the_decoder_is_the_least_squares_one():
     own = type(sae).from_dict(sae.cfg.to_dict())
     own.load_state_dict(sae.state_dict())
     lch.sae.fit_decoder(own, model_of(), tokens, batch_size=100)
-    hand = CentroidsByHand("gpt2", own, "mlp.hook_in")
+    hand = Splicing("gpt2", own, "mlp.hook_in")
     x, y = (
         each.detach().view(2400, -1)
         for each in oracle.trace(oracle.model("gpt2"), tokens, *oracle.paths("gpt2", "mlp", 1))
     )
-    codes = hand.encode(x).detach()
+    codes = hand.dictionary.encode(x, hand.model).detach()
     design = torch.nn.functional.pad(codes.cpu().double(), (0, 1), value=1)
     best = (design @ torch.linalg.lstsq(design, y).solution - y).square().sum()
-    assert best <= (hand.decode(y, codes) - y).square().sum() < 1.001 * best < 0.95 * (y - y.mean(0)).square().sum()
+    assert (
+        best
+        <= (hand.dictionary.decode(y, codes) - y).square().sum()
+        < 1.001 * best
+        < 0.95 * (y - y.mean(0)).square().sum()
+    )
 
 
 def test_a_decoder_is_added_to_an_earlier_folder_which_saelens_still_loads(tmp_path):
@@ -210,7 +210,7 @@ def test_train_sae_saves_the_decoder_and_both_of_its_saes_are_units(tmp_path):
     options = {"d_sae": 8, "k": 2, "training_tokens": 256, "activations": True, "out": tmp_path}
     trained = lch.train_sae(model_of(), corpus.texts(30), Span.mlp(1), **options)
     assert torch.equal(lch.sae.load(tmp_path).W_out, trained.W_out)
-    hand = ByHand("gpt2", lch.sae.load(tmp_path / "activations"), "hook_mlp_out")
+    hand = Splicing("gpt2", lch.sae.load(tmp_path / "activations"), "hook_mlp_out")
     off = 1 - torch.eye(9)[:8]
     expected = [(metric_under(hand, off[0] * 0 + 1) - metric_under(hand, keep)).item() for keep in off]
     found = circuits.effects(model_of(), TASK, units=hand.sae, method="exact").to_frame()
@@ -241,7 +241,7 @@ def signed_sae():
 
 def test_a_negative_latent_is_ranked_and_switched_off():
     model, sae = model_of(), signed_sae()
-    codes = CentroidsByHand("gpt2", sae, "mlp.hook_in").values(TOKENS[0])[0][0].detach()
+    codes = Splicing("gpt2", sae, "mlp.hook_in").values(TOKENS[0])[0]
     position, latent = divmod(int(codes.argmin()), 12)
     top = lch.sae.encode(sae, model, TOKENS[:1]).top(latent, 6)
     assert top["value"].abs().is_monotonic_decreasing
@@ -271,9 +271,9 @@ def test_matching_pursuit_is_not_steered():
 
 @pytest.mark.parametrize("prepend_bos", [False, True])
 def test_texts_are_tokenised_as_the_sae_was_trained(prepend_bos):
-    model, hand = model_of(), ByHand("gpt2", random_sae(prepend_bos=prepend_bos), "hook_resid_pre")
+    model, hand = model_of(), Splicing("gpt2", random_sae(prepend_bos=prepend_bos), "hook_resid_pre")
     tokens = model.to_tokens(zoo.PROMPTS[0], prepend_bos=prepend_bos)[0].cpu()
-    expected = hand.values(tokens)[0][0, int(prepend_bos) :]
+    expected = hand.values(tokens)[0][int(prepend_bos) :].float()
     torch.testing.assert_close(
         lch.sae.encode(hand.sae, model, zoo.PROMPTS[:1]).dense(), expected.cpu(), atol=1e-4, rtol=0
     )
@@ -296,9 +296,9 @@ def test_an_sae_of_centred_weights_reads_a_raw_model_as_it_would_its_own_and_the
 
 @pytest.mark.parametrize(("kind", "hook"), [("transcoder", "mlp.hook_in"), ("standard", "attn.hook_z")])
 def test_explained_variance_is_of_what_the_sae_predicts(kind, hook):
-    hand, seen = by_hand("gpt2", kind, hook), []
-    run("gpt2", TOKENS[0], [(hand.written, lambda y: seen.append(y[0]) or y)])
-    expected = 1 - hand.values(TOKENS[0])[1].square().sum() / (seen[0] - seen[0].mean(dim=0)).square().sum()
+    hand = by_hand("gpt2", kind, hook)
+    predicted = Pass(hand.model, TOKENS[0]).seen[hand.dictionary.writes]
+    expected = 1 - hand.values(TOKENS[0])[1].square().sum() / (predicted - predicted.mean(dim=0)).square().sum()
     assert lch.sae.encode(hand.sae, model_of(), TOKENS[:1]).explained_variance == pytest.approx(
         expected.item(), rel=1e-3
     )
