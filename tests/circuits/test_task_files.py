@@ -9,6 +9,7 @@ import torch
 
 import lch_lens as lch
 from lch_lens.circuits import Task
+from lch_lens.models.tokens import Chat
 from tests.circuits.test_task import loaded
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -148,6 +149,8 @@ def meaning(task):
         if example is None:
             return None
         value = example.value if example.tokens is None else example.tokens.tolist()
+        if isinstance(value, Chat):  # Older releases of pyarrow sort a message's keys.
+            value = json.loads(value)
         return type(example), type(example.value), value
 
     def answer(given):
