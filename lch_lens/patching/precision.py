@@ -157,6 +157,8 @@ class Precision:
         try:
             misses = np.abs(trial().values - precise.values)
         except CentroidError:  # It ran in float32, so half precision is the cause, as when float16 overflows.
+            if self._processes.world > 1:  # The others may not have met it, and are waiting for this one's share.
+                raise
             misses = np.full(len(precise.values), math.nan)
         shows_anything = np.isfinite(precise.sizes).any()
         if shows_anything and (misses <= _WITHIN_IN_A_TRIAL * precise.sizes).all():
