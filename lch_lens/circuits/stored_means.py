@@ -20,7 +20,7 @@ from lch_lens.calls import warn
 from lch_lens.data.batches import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.engine.identity import Identity, gives_values
-from lch_lens.engine.unhooked import as_loaded, unhooked
+from lch_lens.engine.unhooked import unhooked
 from lch_lens.errors import CentroidError
 from lch_lens.latents.marks import matching_key
 from lch_lens.models import anatomy_of
@@ -74,7 +74,7 @@ class StoredMeans:
     @classmethod
     def of(cls, means: Means, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
         """Return means that were just taken."""
-        anatomy = as_loaded(units.anatomy.model)
+        anatomy = anatomy_of(units.anatomy.model)  # The units' own may be computing in another dtype.
         example = means.example
         assert example is not None
         n_tokens = None if example.is_floating_point() else int(example.max()) + 1
@@ -131,7 +131,7 @@ class StoredMeans:
         return chosen
 
     def _difference(self, units: UnitSet, kwargs: Mapping[str, Any]) -> str | None:
-        anatomy = as_loaded(units.anatomy.model)
+        anatomy = anatomy_of(units.anatomy.model)
         if self.probe is None:
             if model_name(units) != self.model or (anatomy.processing and "heads" in units.kinds):
                 warn(
@@ -150,7 +150,7 @@ class StoredMeans:
         return cause if self.identity is not None else f"it has other weights or adapters, or {cause}"
 
     def _has_probed_values(self, probe: Probe, units: UnitSet, kwargs: Mapping[str, Any]) -> bool:
-        eps = max(probe.eps, torch.finfo(as_loaded(units.anatomy.model).like.dtype).eps)
+        eps = max(probe.eps, torch.finfo(anatomy_of(units.anatomy.model).like.dtype).eps)
         allowed = max(2e-3, 16 * eps)
         return all(
             (values - self.probed[key]).norm() <= allowed * self.probed[key].norm()

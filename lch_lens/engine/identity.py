@@ -25,8 +25,8 @@ from torch import Tensor, nn
 
 from lch_lens.engine.behaviour import MISFITS, ROUNDING, Outputs, ProbeInput
 from lch_lens.engine.modes import full_precision
-from lch_lens.engine.unhooked import as_loaded, has_hooks, unhooked
-from lch_lens.models import Anatomy
+from lch_lens.engine.unhooked import has_hooks, unhooked
+from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.checks import check_deterministic
 from lch_lens.models.origin import origin_of
 from lch_lens.models.sites import untapped
@@ -115,7 +115,7 @@ class Identity:
             example: One of its inputs, without a batch axis.
             changed: What `changed_by_hooks` gave for the data of the result.
         """
-        anatomy = as_loaded(model)
+        anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
         input = ProbeInput.like(example, anatomy)
         half_outputs = _outputs(anatomy, input, widen=False) if anatomy.like.dtype.itemsize < 4 else None
@@ -124,7 +124,7 @@ class Identity:
 
     def compared_with(self, model: nn.Module) -> Verdict:
         """Return whether a model is this one. That reads its weights once, and takes one short pass."""
-        anatomy = as_loaded(model)
+        anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
         weights = _weights(anatomy)
         if (name := self.weights.first_difference(weights)) is not None:

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch import nn
 from torch.nn.modules import module as torch_modules
 
 from lch_lens.engine.taps import Hook, has_users_code
-from lch_lens.models import Anatomy, anatomy_of
+from lch_lens.models import Anatomy
 from lch_lens.models.mlp import is_library_code
 from lch_lens.models.sites import is_hook_point, untapped, wiring_hooks
 
@@ -28,17 +27,6 @@ class _Muted:
 
     def __call__(self, *args: Any) -> Any:
         return None if threading.get_ident() == self.thread else self.hook(*args)
-
-
-def as_loaded(model: nn.Module) -> Anatomy:
-    """Return a model's anatomy, with its own dtype even where this thread computes it in float32."""
-
-    def read() -> Anatomy:
-        anatomy = anatomy_of(model)
-        anatomy.like, anatomy.processing  # noqa: B018  (Both are cached now.)
-        return anatomy
-
-    return untapped(read)
 
 
 def has_hooks(anatomy: Anatomy) -> bool:

@@ -21,9 +21,9 @@ from lch_lens.data.rows import RowMaker, Tokens
 from lch_lens.engine.identity import compared_with_entry, gives_values, other_processing
 from lch_lens.engine.layout import from_plain
 from lch_lens.engine.readout import Readout
-from lch_lens.engine.unhooked import as_loaded, unhooked
+from lch_lens.engine.unhooked import unhooked
 from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError
-from lch_lens.models import Anatomy
+from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.origin import name_of
 from lch_lens.spans import Span, from_fields, from_name, to_fields
 
@@ -121,7 +121,7 @@ class RowMetadata:
                     f"This SAE's model_name is {trained!r}, and this model is {name!r}. Load that model. If they are "
                     "the same, correct sae.cfg.metadata.model_name."
                 )
-        elif (difference := self._difference(as_loaded(anatomy.model), readout)) is not None:
+        elif (difference := self._difference(anatomy_of(anatomy.model), readout)) is not None:
             raise CentroidError(
                 f"This SAE was trained on {trained}, and this model ({name}) doesn't give the same {self.kind}: "
                 f"{difference}. Load that model, with the same hooks and readout."

@@ -16,8 +16,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-_ENTRIES_AT_ONCE = {"cpu": 2**20, "other": 2**26}
-"""The most of one matrix that is widened at a time. On a CPU, a small copy reuses memory and a large one maps pages."""
+_ENTRIES_AT_ONCE = {"cpu": 2**18, "other": 2**26}
+"""The most of one matrix that is widened at a time. On a CPU, a small copy stays in the cache."""
 _FEWEST_CENTRED = 8
 """Shorter rows would lose too much with their means."""
 
@@ -71,14 +71,17 @@ class Sketcher:
         n_rows, n_columns = matrix.shape
         directions = self._fixed("columns", n_columns, matrix.device)
         rows_at_once = max(1, _ENTRIES_AT_ONCE["cpu" if matrix.is_cpu else "other"] // n_columns)
-        pieces = [matrix] if matrix.dtype == torch.float32 else matrix.split(rows_at_once)
-        projected = torch.cat([piece.float() @ directions for piece in pieces])
+        # On a CPU, the product is quicker with the few directions on its left.
+        pieces = [directions @ piece.float().T for piece in matrix.split(rows_at_once)]
+        projected = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
         terms = projected * self._fixed("rows", n_rows, matrix.device)
-        terms = nn.functional.pad(terms, (0, 0, 0, -n_rows % n_groups)).view(-1, n_groups, self._n_directions)
-        sizes = torch.linalg.vector_norm(terms, dim=(0, 2)) / self._n_directions**0.5
-        return torch.cat([terms.sum(dim=0), sizes[:, None]], dim=1)
+        if n_rows % n_groups:
+            terms = nn.functional.pad(terms, (0, -n_rows % n_groups))
+        terms = terms.view(self._n_directions, -1, n_groups)
+        sizes = torch.linalg.vector_norm(terms, dim=(0, 1)) / self._n_directions**0.5
+        return torch.cat([terms.sum(dim=1).T, sizes[:, None]], dim=1)
 
-    def _fixed(self, axis: str, length: int, device: torch.device) -> Float[Tensor, "length direction"]:
+    def _fixed(self, axis: str, length: int, device: torch.device) -> Float[Tensor, "direction length"]:
         """Return numbers of either sign, near one in size. They come from a hash, which no release can change."""
         if (axis, length, device) not in self._multipliers:
             content = hashlib.shake_128(axis.encode()).digest(length * self._n_directions)
@@ -86,7 +89,7 @@ class Sketcher:
             values = 0.75 * np.sign(uniform) + 0.5 * uniform
             if axis == "columns" and length >= _FEWEST_CENTRED:
                 values[:, 1:] -= values[:, 1:].mean(axis=0)
-            self._multipliers[axis, length, device] = torch.from_numpy(values.astype(np.float32)).to(device)
+            self._multipliers[axis, length, device] = torch.from_numpy(values.T.astype(np.float32, "C")).to(device)
         return self._multipliers[axis, length, device]
 
 
