@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from lch_lens.engine.behaviour import MISFITS, ROUNDING, Outputs, ProbeInput
 from lch_lens.engine.modes import full_precision
 from lch_lens.engine.unhooked import has_hooks, unhooked
+from lch_lens.files import json_checksum
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.checks import check_deterministic
 from lch_lens.models.origin import origin_of
@@ -103,7 +104,10 @@ class Identity:
     outputs: Outputs | None
     """In float32 where that can be had. None if the model can't be run on a made-up input alone."""
     half_outputs: Outputs | None
-    """For a model in half precision, those in that precision. The very same model gives them again, more quickly."""
+    """For a model in half precision, those in that precision."""
+    half_digest: str | None
+    """And a digest of its weights' sketches in that precision. Both are quicker to have, and the very same model on the
+    same machine gives them again."""
     hook_effect: HookEffect | None
 
     @classmethod
@@ -118,19 +122,30 @@ class Identity:
         anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
         input = ProbeInput.like(example, anatomy)
-        half_outputs = _outputs(anatomy, input, widen=False) if anatomy.like.dtype.itemsize < 4 else None
-        hook_effect = None if changed is None else HookEffect.of(anatomy, ProbeInput.of(changed))
-        return cls(_weights(anatomy), _dtype_name(anatomy), input, _outputs(anatomy, input), half_outputs, hook_effect)
+        is_half = anatomy.like.dtype.itemsize < 4
+        return cls(
+            weights=_weights(anatomy),
+            dtype=_dtype_name(anatomy),
+            input=input,
+            outputs=_outputs(anatomy, input),
+            half_outputs=_outputs(anatomy, input, widen=False) if is_half else None,
+            half_digest=_half_digest(anatomy) if is_half else None,
+            hook_effect=None if changed is None else HookEffect.of(anatomy, ProbeInput.of(changed)),
+        )
 
     def compared_with(self, model: nn.Module) -> Verdict:
         """Return whether a model is this one. That reads its weights once, and takes one short pass."""
         anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
-        weights = _weights(anatomy)
-        if (name := self.weights.first_difference(weights)) is not None:
-            return Verdict(f"it has other weights or adapters, such as {name}")
-        is_held_alike = self.weights.is_held_like(weights)
         dtype = _dtype_name(anatomy)
+        is_held_alike = (
+            self.half_digest is not None and dtype == self.dtype and _half_digest(anatomy) == self.half_digest
+        )
+        if not is_held_alike:
+            weights = _weights(anatomy)
+            if (name := self.weights.first_difference(weights)) is not None:
+                return Verdict(f"it has other weights or adapters, such as {name}")
+            is_held_alike = self.weights.is_held_like(weights)
         tolerance = self._tolerance(dtype, is_held_alike)
         if self.outputs is None:
             if not is_held_alike:
@@ -184,6 +199,7 @@ class Identity:
             "input": asdict(self.input),
             "outputs": _saved(self.outputs),
             "half_outputs": _saved(self.half_outputs),
+            "half_digest": self.half_digest,
             "hook_effect": None if self.hook_effect is None else self.hook_effect.to_dict(),
         }
 
@@ -196,6 +212,7 @@ class Identity:
             ProbeInput(**fields["input"]),
             _loaded(fields["outputs"]),
             _loaded(fields["half_outputs"]),
+            fields.get("half_digest"),
             None if fields["hook_effect"] is None else HookEffect.from_dict(fields["hook_effect"]),
         )
 
@@ -212,10 +229,14 @@ def _dtype_name(anatomy: Anatomy) -> str:
     return str(anatomy.like.dtype).removeprefix("torch.")
 
 
-def _weights(anatomy: Anatomy) -> WeightRecord:
+def _weights(anatomy: Anatomy, *, widen: bool = True) -> WeightRecord:
     """Another thread has none of this one's modes, under which an adapter would be merged in another precision."""
     with full_precision():
-        return untapped(torch.no_grad()(partial(WeightRecord.of, anatomy)))
+        return untapped(torch.no_grad()(partial(WeightRecord.of, anatomy, widen=widen)))
+
+
+def _half_digest(anatomy: Anatomy) -> str:
+    return json_checksum(_weights(anatomy, widen=False).to_dict())
 
 
 def _outputs(anatomy: Anatomy, input: ProbeInput, *, widen: bool = True) -> Outputs | None:

@@ -62,7 +62,9 @@ def root_mean_square(sums: Float[np.ndarray, "group direction"]) -> Float[np.nda
 class Sketcher:
     """Makes sketches on the matrices' own devices, and brings them all to the host at once."""
 
-    def __init__(self, n_directions: int) -> None:
+    def __init__(self, n_directions: int, *, widen: bool = True) -> None:
+        """Without `widen`, half precision is projected as it is. That is quicker, but machines round it differently."""
+        self._widen = widen
         self._n_directions = n_directions
         self._multipliers: dict[tuple[str, int, torch.device], Tensor] = {}
 
@@ -70,10 +72,12 @@ class Sketcher:
         """Return the numbers of a sketch. Row `i` is in the group `i % n_groups`."""
         n_rows, n_columns = matrix.shape
         directions = self._fixed("columns", n_columns, matrix.device)
-        rows_at_once = max(1, _ENTRIES_AT_ONCE["cpu" if matrix.is_cpu else "other"] // n_columns)
         # On a CPU, the product is quicker with the few directions on its left.
-        pieces = [directions @ piece.float().T for piece in matrix.split(rows_at_once)]
-        projected = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=1)
+        if not self._widen and matrix.dtype in (torch.bfloat16, torch.float16):
+            projected = (directions.to(matrix.dtype) @ matrix.T).float()
+        else:
+            rows_at_once = max(1, _ENTRIES_AT_ONCE["cpu" if matrix.is_cpu else "other"] // n_columns)
+            projected = torch.cat([directions @ piece.float().T for piece in matrix.split(rows_at_once)], dim=1)
         terms = projected * self._fixed("rows", n_rows, matrix.device)
         if n_rows % n_groups:
             terms = nn.functional.pad(terms, (0, -n_rows % n_groups))

@@ -92,9 +92,9 @@ class WeightRecord:
     """Whether TransformerLens folded them and centred them; None if it processed nothing."""
 
     @classmethod
-    def of(cls, anatomy: Anatomy) -> WeightRecord:
-        """Read each weight once."""
-        sketcher = Sketcher(_N_DIRECTIONS)
+    def of(cls, anatomy: Anatomy, *, widen: bool = True) -> WeightRecord:
+        """Read each weight once. `widen` is as for a `Sketcher`."""
+        sketcher = Sketcher(_N_DIRECTIONS, widen=widen)
         described: dict[str, tuple[list[int], str, bool, bool]] = {}
         numbers: list[Tensor] = []
         tied: dict[int, Tensor] = {}

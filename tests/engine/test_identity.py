@@ -115,6 +115,14 @@ def test_every_kind_of_result_accepts_its_model_in_any_dtype(saved, dtype):
                 used_on(model)
 
 
+@pytest.mark.parametrize("make", [shuffled, with_another_activation, with_an_unused_position_retrained])
+def test_half_precision_hides_no_other_model(make):
+    reference = circuits.Reference.of(plain().bfloat16(), TEXTS)
+    use(reference, plain().bfloat16())
+    with pytest.raises(lch.CentroidError, match="other weights"):
+        use(reference, make().bfloat16())
+
+
 def test_results_of_the_plain_model_are_used_under_a_hook_and_inside_an_edit(saved):
     model = plain()
     with hooked(model, lambda output: 3 * output), UNITS.knockout(model, baseline="zero"):
