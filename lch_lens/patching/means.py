@@ -41,7 +41,7 @@ class Means:
     first_position: int
     """The first that is part of `overall`."""
     has_bos: bool | None = None
-    """Whether the data began with BOS, if that is known."""
+    """For means by position, whether the texts began with BOS. None if only some did, or if that isn't known."""
     example: Tensor | None = None
     """One of the inputs, if they were just read."""
     changed_example: Tensor | None = None
@@ -71,10 +71,14 @@ def fit_means(
     sums: list[Any] = [None] * len(units.groups)
     first = 0
     example = changed = None
+    first_tokens: set[int] = set()
     is_causal = units.anatomy.is_causal
     for batch in batches:
         example = batch.input[0].cpu() if example is None else example
         changed = changed_by_hooks(units.anatomy, batch) if changed is None else changed
+        if by_position and batch.is_text:
+            starts = batch.token_mask.int().argmax(dim=1, keepdim=True)
+            first_tokens.update(batch.input.gather(1, starts).flatten().tolist())
         found = units.read(batch)
         if also is not None:
             also(batch, dict(zip(units.keys, found, strict=True)))
@@ -87,7 +91,9 @@ def fit_means(
                 own.index_add_(0, places, rows)
             own[0] = rows.where(places[:, None] > first, 0).sum(dim=0)
             sums[i] = added(sums[i], widened(own))
-    parts = processes.gather((first, example, changed, [None if each is None else each.cpu() for each in sums]))
+    parts = processes.gather(
+        (first, example, changed, first_tokens, [None if each is None else each.cpu() for each in sums])
+    )
     overall, positions = dict[str, Tensor](), dict[str, Tensor]()
     for i, key in enumerate(units.keys):
         total: Any = None
@@ -103,12 +109,8 @@ def fit_means(
         overall[key] = means[0]
         positions |= {key: means[1:]} if by_position else {}
     first, example, *_ = parts[0]
-    changed = next((each for _, _, each, _ in parts if each is not None), None)
-    return Means(overall, positions, first, _has_bos(units, example), example, changed)
-
-
-def _has_bos(units: UnitSet, example: Tensor | None) -> bool | None:
+    changed = next((each for _, _, each, *_ in parts if each is not None), None)
     bos = bos_of(units.anatomy.model)
-    if bos is None or example is None or example.is_floating_point() or example.ndim != 1:
-        return None
-    return int(example[0]) == bos
+    is_bos = {token == bos for *_, tokens, _ in parts for token in tokens}
+    has_bos = is_bos.pop() if bos is not None and len(is_bos) == 1 else None
+    return Means(overall, positions, first, has_bos, example, changed)

@@ -61,7 +61,7 @@ class RunFolder:
     def __init__(
         self, path: Path, settings: Mapping[str, Any], model: RunModel, witness: Witness | None, *, overwrite: bool
     ) -> None:
-        self.model = model
+        self.model = model.entry  # This object is sent to the other processes, so it holds no model.
         self.path, self.settings = path, json.loads(json.dumps(settings))
         self.is_finished, self.state, self.overwrite = False, None, overwrite
         self.witness = None if witness is None else witness.record()
@@ -71,21 +71,21 @@ class RunFolder:
             if (path / CHECKPOINT).exists():
                 state = self._read_checkpoint()[0]
                 # Version 1 has only a checksum of the model's weights, among its settings.
-                self._require_model(state.get("model") or state["settings"])
+                self._require_model(model, state.get("model") or state["settings"])
                 self._require_same(state["settings"], state.get("witness"), witness)
                 self.state = state
             elif not overwrite:
                 matched, own = _record_in(path / MATCHED) if settings["activations"] else {}, _record_in(path)
                 if own or matched:
-                    self._require_model((own or matched)["model"])
+                    self._require_model(model, (own or matched)["model"])
                     self._require_same((own or matched)["training"], (own or matched).get("witness"), witness)
                     self.is_finished = bool(own) and (path / SAE_WEIGHTS_FILENAME).exists()
         except DataError:
             if not overwrite:
                 raise
 
-    def _require_model(self, recorded: Mapping[str, Any]) -> None:
-        if (difference := self.model.difference_from(recorded)) is not None:
+    def _require_model(self, model: RunModel, recorded: Mapping[str, Any]) -> None:
+        if (difference := model.difference_from(recorded)) is not None:
             raise DataError(f"The run in {self.path} had another model than this one: {difference}. {_REMEDY}")
 
     def _require_same(self, found: Mapping[str, Any], recorded: Any, witness: Witness | None) -> None:
@@ -136,7 +136,7 @@ class RunFolder:
             )
         state = {
             "settings": self.settings,
-            "model": self.model.entry,
+            "model": self.model,
             "place": asdict(place),
             "check": check,
             "trainers": states,
