@@ -137,9 +137,7 @@ WRITERS = {
 
 
 def with_lists(task):
-    return task.to_frame().apply(
-        lambda column: column.map(lambda cell: cell.tolist() if isinstance(cell, torch.Tensor) else cell)
-    )
+    return task.to_frame().map(lambda cell: cell.tolist() if isinstance(cell, torch.Tensor) else cell)
 
 
 def meaning(task):
