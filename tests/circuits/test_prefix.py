@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from lch_lens import circuits
-from tests import oracle, zoo
+from tests import zoo
 from tests.circuits.helpers import QUIET, figures, model_of, task_and_judge, widths_seen
+from tests.judge.edits import Hook
 from tests.judge.patching import BOTH, units_in
 from tests.settings import assert_close
 
@@ -46,14 +47,11 @@ def test_edges_and_explanations_keep_their_positions(host):
 def test_a_hook_that_names_a_position_gets_whole_passes():
     model = zoo.load("module", "gpt2", torch.float32)
 
-    def damp(_, __, output):
-        return output * (1 - 0.5 * (torch.arange(output.shape[1], device=output.device) == 1))[:, None]
+    def damp(output):
+        return output * (1 - 0.5 * (torch.arange(output.shape[-2], device=output.device) == 1))[:, None]
 
-    with (
-        model.transformer.h[0].mlp.register_forward_hook(damp),
-        oracle.model("gpt2").transformer.h[0].mlp.register_forward_hook(damp),
-    ):
-        task, judge = task_and_judge("gpt2", 4, shared=SHARED)
+    with model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: damp(output)):
+        task, judge = task_and_judge("gpt2", 4, shared=SHARED, hooks=[Hook(("mlp_out", 0), damp)])
         found = circuits.effects(model, task, BOTH, method="gradient").to_frame()
         assert_close(torch.tensor(found["effect"]), judge.gradients(1).sum(dim=1).mean(dim=0), torch.float32)
 

@@ -15,7 +15,10 @@ KEYS = [(kind, layer) for layer in range(zoo.N_LAYERS) for kind in BOTH]
 class Patching:
     """A mask is a dict from (kind, layer) to a [position, unit] tensor."""
 
-    def __init__(self, name, prompts, counterfactuals, metric, baseline="counterfactual", kinds=BOTH, reference=None):
+    def __init__(
+        self, name, prompts, counterfactuals, metric, baseline="counterfactual", kinds=BOTH, reference=None, hooks=()
+    ):
+        self.hooks = hooks
         self.model = transformer(name)
         self.metric = metric
         self.prompts = prompts
@@ -47,7 +50,7 @@ class Patching:
 
             return Hook((POINT_OF_KIND[key[0]], key[1]), changed)
 
-        return Pass(self.model, input, [*map(hook, KEYS), *others]).logits, seen
+        return Pass(self.model, input, [*self.hooks, *map(hook, KEYS), *others]).logits, seen
 
     def mask(self, value, units=()):
         """Return a mask of `value`, with one less that at some (kind, layer, index, position)."""
