@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from sae_lens import SAE, TrainingSAE
 from lch_lens.errors import CentroidError
 from lch_lens.files import checksum
 from lch_lens.models import Anatomy
+from lch_lens.models.sites import untapped
 from lch_lens.models.tokens import bos_of
 
 _SETTINGS = (
@@ -53,6 +55,11 @@ def fingerprint(sae: SAE, *, with_output_decoder: bool = True) -> str:
     It covers the encoder, any thresholds, the decoder and the settings; and unless that is left out, the decoder to an
     MLP's output.
     """
+    # This thread may be computing in float32, where nothing is rounded to half precision.
+    return untapped(partial(_fingerprint, sae, with_output_decoder))
+
+
+def _fingerprint(sae: SAE, with_output_decoder: bool) -> str:
     sample = sae.W_dec.detach()[:: max(1, sae.cfg.d_sae // 16), :16].cpu().bfloat16().contiguous()
     tensors = dict(sae.state_dict())
     if with_output_decoder:

@@ -95,8 +95,8 @@ def test_what_is_kept_between_steps_changes_nothing(monkeypatch):
 
 def test_every_unit_and_a_numpy_size():
     net, task = planted()
-    with pytest.warns(UserWarning, match="has them all"):
-        circuit = circuits.find(net, task, np.int64(99))
+    with pytest.warns(UserWarning, match="has all 40 units"):
+        circuit = circuits.find(net, task, np.int64(40))
     assert (len(circuit), circuit.report.error, circuit.report.remainder) == (40, 0, 0)
 
 

@@ -51,6 +51,17 @@ def test_a_change_to_any_part_of_an_sae_is_refused_and_one_of_dtype_is_not(tmp_p
                 use(other)
 
 
+def test_a_call_that_computes_in_float32_knows_the_same_sae():
+    model = zoo.shared("module", "gpt2", torch.bfloat16)
+    sae = named(random_sae("topk", "hook_mlp_out"), model)
+    reference = circuits.Reference.of(model, TEXTS, saes=sae)
+    graph = circuits.trace(model, TEXTS[0], size=2, reference=reference, units=sae, precision="float32")
+    with graph.knockout(model):
+        probability = model(zoo.placed(TEXTS[:1])).logits[0, -1].detach().float().softmax(-1)
+    answer = model(zoo.placed(TEXTS[:1])).logits[0, -1].argmax()
+    assert float(probability[answer]) == pytest.approx(graph.checks["probability"][0], rel=0.1)
+
+
 def test_a_refitted_decoder_is_refused(tmp_path):
     model = model_of("module")
     sae = lch.train_sae(model, TEXTS, Span.mlp(1), d_sae=8, k=2, training_tokens=128, held_out=0, progress=False)
