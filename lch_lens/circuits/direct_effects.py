@@ -18,7 +18,6 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float
@@ -104,9 +103,7 @@ def _edges_among_units(
         effect=totals.mean[: len(edges)], stderr=totals.stderr[: len(edges)], exact=found["target"] < 0
     )
     parts = pd.DataFrame(totals.mean[len(edges) :].reshape(len(VIAS), -1).T, split, list(VIAS))
-    # Older versions of pandas refuse idxmax on a table without rows.
-    largest_part = np.array(VIAS, dtype=object)[parts.abs().to_numpy().argmax(axis=1)]
-    found = found.assign(via=pd.Series(largest_part, parts.index, dtype=object)).join(parts)
+    found = found.assign(via=parts.abs().idxmax(axis=1).astype(object)).join(parts)
     best = found["effect"][~found["exact"]].abs().nlargest(n_exact).index.sort_values()
     if len(best):
         totals = EffectTotals()

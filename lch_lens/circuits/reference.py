@@ -28,6 +28,7 @@ from lch_lens.models.tokens import vocabulary_texts
 from lch_lens.models.units import CODED
 from lch_lens.patching.choosing import given_saes, units_of, with_tokens
 from lch_lens.patching.means import Means, fit_means
+from lch_lens.patching.precision import float32_if_possible
 from lch_lens.patching.units import UnitSet
 
 _FORMAT = Format("reference", 2, "Reference.save")
@@ -103,7 +104,8 @@ class Reference:
                 yield batch
                 count += len(batch)
 
-        means = fit_means(units, counted(), Processes(), by_position=False, also=record)
+        with float32_if_possible(anatomy, first):
+            means = fit_means(units, counted(), Processes(), by_position=False, also=record)
         extremes = {key: Extremes(*(part.cpu() for part in own.extremes or ())) for key, own in records.items()}
         ids = sorted({token for own in extremes.values() for token in own.tokens.unique().tolist()} - {-1})
         return cls(

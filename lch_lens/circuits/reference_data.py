@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from lch_lens.circuits.padding import without_padding
@@ -16,6 +17,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.errors import DataError
 from lch_lens.models.preprocessing import context_of
 from lch_lens.patching.means import Means, fit_means
+from lch_lens.patching.precision import float32_if_possible
 from lch_lens.patching.units import UnitSet
 
 _BATCH_SIZE = 4
@@ -63,7 +65,9 @@ def means_of_reference(
         require_one_sequence(units.anatomy, "A mean for each position")
     preprocessor, alone = Preprocessor(units.anatomy, processor, None, model_kwargs), Processes()
     batches = reference_batches(preprocessor, reference, batch_size, alone)
-    return fit_means(units, batches, alone, by_position=baseline == "position_mean")
+    first = next(batches)
+    with float32_if_possible(units.anatomy, first):
+        return fit_means(units, chain([first], batches), alone, by_position=baseline == "position_mean")
 
 
 def model_arguments(units: UnitSet, options: Mapping[str, Any]) -> Mapping[str, Any]:

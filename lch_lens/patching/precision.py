@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -69,7 +69,7 @@ class Precision:
         noise: About how far rounding moves a mean effect. It is 0 in float32.
     """
 
-    def __init__(self, anatomy: Anatomy, asked: PrecisionName, processes: Processes, bar: tqdm) -> None:
+    def __init__(self, anatomy: Anatomy, asked: PrecisionName, processes: Processes, bar: tqdm | None) -> None:
         check_choice("precision", asked, get_args(PrecisionName))
         self._anatomy = anatomy
         self._asked = asked
@@ -177,12 +177,17 @@ class Precision:
 
     def _announce(self) -> None:
         """Say beside the progress bar that the call is in float32."""
-        if self.is_widened and not self._bar.disable:
+        if self.is_widened and self._bar is not None and not self._bar.disable:
             self._bar.write(
                 f"Computing in float32, as rounding in {self._models_dtype} could swamp this result. The model is "
                 "unchanged.",
                 file=sys.stderr,
             )
+
+
+def float32_if_possible(anatomy: Anatomy, example: Batch) -> AbstractContextManager[Precision]:
+    """Return a context for taking means. No trial can show what precision their later uses will need."""
+    return Precision(anatomy, "auto", Processes(), bar=None).applied(lambda: example)
 
 
 def _dtype_name(anatomy: Anatomy) -> str:

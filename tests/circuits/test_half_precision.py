@@ -76,6 +76,7 @@ def test_latents_are_too_whatever_their_saes_dtype(dtype):
     def both_analyses(model):
         sae = named(random_sae("topk", "hook_mlp_out"), model).to(dtype if model.dtype.itemsize == 2 else torch.float32)
         effects = circuits.effects(model, random_task(), sae, method="gradient")
+        circuits.Circuit(effects.top(2), sae)  # The SAE is still recognised outside the call.
         return effects.to_frame(), lch.sae.latent_effects(sae, model, random_task(), 3, n_controls=1)
 
     found, expected = in_both(both_analyses)
@@ -110,6 +111,18 @@ def test_so_are_a_circuit_and_its_tests_and_the_model_still_takes_its_means(tmp_
     assert_same(figures(circuit.report), figures(expected[0].report))
     assert_same(figures(report), figures(expected[1]))
     assert {circuit.report.computed_in, report.computed_in, shares.attrs["computed_in"]} == {"float32"}
+
+
+def test_so_are_means_that_are_taken_beforehand():
+    def analyses(model):
+        texts = zoo.tokens(4, seed=3)
+        reference = circuits.Reference.of(model, zoo.placed(texts))
+        effects = circuits.effects(model, random_task(2), method="gradient", reference=reference)
+        report = NEURONS.with_means(model, zoo.placed(texts)).evaluate(model, random_task(2))
+        return effects.to_frame()["effect"], figures(report)
+
+    for found, expected in zip(*in_both(analyses), strict=True):
+        assert_same(found, expected)
 
 
 def test_so_are_a_graph_and_an_explanation():
