@@ -82,7 +82,7 @@ def test_nested_knockouts_of_edges_are_their_union(host, name, edges):
 def test_nested_knockouts_of_one_saes_latents_are_their_union(kind):
     model = model_of()
     dictionary = dictionary_for(model, "gpt2", kind)
-    with latent_knockout(model, dictionary, [0, 1, 2]), latent_knockout(model, dictionary, [2, 3, 4]):
+    with latent_knockout(model, dictionary, [0, 1, 2, 3]), latent_knockout(model, dictionary, [1, 2, 3, 4]):
         logits = model(TOKENS)
     assert_judged(logits, "gpt2", [by_hand.Latents(dictionary, mask(N_LATENTS + 1, [0, 1, 2, 3, 4], 0), 0)])
 
