@@ -12,6 +12,7 @@ NAMES = [
     *("cache", "single_mlp", "whole_model", "long_span", "causal", "extraction", "stress", "sae_speed", "sae_images"),
     *("truth", "colours", "photos", "smoothgrad", "puzzle", "polygons", "textures", "digits", "alignment"),
     *("circuits", "circuit_costs", "edges", "trace", "latents", "own", "steering", "precision", "gpu", "when_to_use"),
+    "identity",
 ]
 
 

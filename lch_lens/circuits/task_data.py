@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lch_lens.calls import warn
 from lch_lens.circuits.metrics import UsersMetric
 from lch_lens.circuits.pair_batch import PairBatch, pair_batch
 from lch_lens.circuits.pairs import Pair, prepare
@@ -87,16 +86,6 @@ def begins_with_bos(bos: int | None, firsts: Iterable[int]) -> bool | None:
     """Return whether prompts with these first tokens do. None if only some do, or if that can't be told."""
     found = {token == bos for token in firsts}
     return found.pop() if bos is not None and len(found) == 1 else None
-
-
-def warn_if_shifted(had_bos: bool | None, has_bos: bool | None) -> None:
-    """Point out that a circuit's positions were counted from another token."""
-    if None not in (had_bos, has_bos) and had_bos != has_bos:
-        warn(
-            f"This circuit's positions were counted on prompts {'with' if had_bos else 'without'} a BOS token, and "
-            f"this input has {'none' if had_bos else 'one'}, so each is one token off. Tokenise it with "
-            f"prepend_bos={had_bos}."
-        )
 
 
 @contextmanager

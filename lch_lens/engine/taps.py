@@ -223,6 +223,18 @@ def may_edit(module: nn.Module, hooks: Mapping[int, Any], caching: Container[int
     )
 
 
+def users_hooks(module: nn.Module, hooks: Mapping[int, Any]) -> dict[int, Any]:
+    """Return the hooks in one of a module's tables that are neither ours nor a library's own."""
+
+    def is_users(number: int, hook: Any) -> bool:
+        if isinstance(hook, Hook):
+            return False
+        # On a hook point, a function of the library's wraps each of the user's.
+        return number not in wiring_hooks(module) if is_hook_point(module) else not is_library_code(hook)
+
+    return {number: hook for number, hook in list(hooks.items()) if is_users(number, hook)}
+
+
 def any_global_hook() -> bool:
     """Return whether a hook is registered for every module."""
     return bool(torch_modules._global_forward_pre_hooks or torch_modules._global_forward_hooks)

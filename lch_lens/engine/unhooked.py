@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 
 from torch.nn.modules import module as torch_modules
 
-from lch_lens.engine.taps import Hook, has_users_code
+from lch_lens.engine.taps import has_users_code, users_hooks
 from lch_lens.models import Anatomy
-from lch_lens.models.mlp import is_library_code
-from lch_lens.models.sites import is_hook_point, untapped, wiring_hooks
+from lch_lens.models.sites import untapped
 
 Result = TypeVar("Result")
 _ONE_AT_A_TIME = threading.Lock()
@@ -63,10 +62,7 @@ def _users_hooks(anatomy: Anatomy) -> Iterator[tuple[MutableMapping[int, Any], i
         yield from ((table, number, hook) for number, hook in list(table.items()))
     for module in anatomy.modules:
         for table in (module._forward_pre_hooks, module._forward_hooks):
-            for number, hook in list(table.items()):
-                # On a hook point, a function of the library's wraps each of the user's.
-                is_librarys = number in wiring_hooks(module) if is_hook_point(module) else is_library_code(hook)
+            for number, hook in users_hooks(module, table).items():
                 # Pruning and weight normalisation compute a layer's weight in a hook.
-                makes_weights = type(hook).__module__.startswith("torch.nn.utils.")
-                if not (is_librarys or makes_weights or isinstance(hook, Hook)):
+                if not type(hook).__module__.startswith("torch.nn.utils."):
                     yield table, number, hook

@@ -9,37 +9,27 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lch_lens.engine.taps import Call, Hook, Stage, inputs_at, output_at, swapped, tap, tap_call
-from lch_lens.models.mlp import is_library_code
-from lch_lens.models.sites import Site, is_caching_hook, is_hook_point, unhooked_copy, wiring_hooks
+from lch_lens.engine.taps import Call, Stage, inputs_at, output_at, swapped, tap, tap_call, users_hooks
+from lch_lens.models.sites import Site, is_caching_hook, unhooked_copy
 
 TensorMap = Callable[[Tensor], Tensor]
-
-
-def users_hooks(module: nn.Module, hooks: Mapping[int, Any]) -> dict[int, Any]:
-    """Return the hooks in one of a module's tables that are neither ours nor a library's."""
-
-    def is_users(number: int, hook: Any) -> bool:
-        if isinstance(hook, Hook) or is_caching_hook(hook) or number in wiring_hooks(module):
-            return False
-        return is_hook_point(module) or not is_library_code(hook)  # A hook point wraps the user's in its own.
-
-    return {number: hook for number, hook in list(hooks.items()) if is_users(number, hook)}
+_TABLES: dict[Literal["input", "output"], str] = {"input": "_forward_pre_hooks", "output": "_forward_hooks"}
 
 
 def hooks_at(site: Site) -> dict[int, Any]:
-    """Return the user's hooks at a site, by their ids."""
-    hooks = site.module._forward_pre_hooks if site.side == "input" else site.module._forward_hooks
-    return users_hooks(site.module, hooks) if hooks else {}
+    """Return the user's hooks at a site, by their ids. A cache's are left out."""
+    table = getattr(site.module, _TABLES[site.side])
+    hooks = users_hooks(site.module, table) if table else {}
+    return {number: hook for number, hook in hooks.items() if not is_caching_hook(hook)}
 
 
 def sites_within(module: nn.Module) -> list[Site]:
@@ -144,8 +134,8 @@ def _with_users_hooks(module: nn.Module) -> nn.Module:
     twin = unhooked_copy(module)
     parts = dict(module.named_modules(remove_duplicate=False))
     for name, twin_part in twin.named_modules(remove_duplicate=False):
-        for table in ("_forward_pre_hooks", "_forward_hooks"):
-            hooks = users_hooks(parts[name], getattr(parts[name], table))
+        for side, table in _TABLES.items():
+            hooks = hooks_at(Site(name, parts[name], side))
             vars(twin_part)[table] = OrderedDict(
                 (number, partial(_call_as, parts[name], hook)) for number, hook in hooks.items()
             )

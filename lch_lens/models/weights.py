@@ -129,7 +129,7 @@ def _adapted(module: Any) -> LinearMap | None:
         weight, bias = base.read()
         names = [] if module.disable_adapters or module.merged else module.active_adapters
         for name in filter(module.lora_A.__contains__, names):
-            down, up = (stored(factors[name], "weight").detach() for factors in (module.lora_A, module.lora_B))
+            down, up = (stored(factors[name], "weight") for factors in (module.lora_A, module.lora_B))
             weight = torch.addmm(weight.to(down.dtype), down.T, up.T, alpha=module.scaling[name]).to(weight.dtype)
         return weight, bias
 

@@ -197,6 +197,21 @@ def test_backward_under_edges_gives_the_edited_models_gradient_each_time(host):
     assert_close(found[key], 2 * torch.autograd.grad(loss, judge.weights[key])[0], torch.float32)
 
 
+def test_backward_under_edges_reaches_an_adapter_on_the_keys():
+    """The factor is too near to one to matter, but the keys are computed by the edit."""
+    peft = pytest.importorskip("peft")
+    adapters = peft.LoraConfig(r=2, target_modules=["k_proj"], init_lora_weights=False)
+    model = zoo.placed(zoo.randomised(peft.get_peft_model(zoo.plain("llama"), adapters)), torch.float32)
+    factors = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def gradients():
+        return torch.cat([each.flatten() for each in torch.autograd.grad(model(TOKENS).logits[0, -1, 3], factors)])
+
+    with circuits.Circuit([("input", "a1.h0<k>")]).scaled(model, 1 + 1e-6):
+        edited = gradients()
+    assert_close(edited, gradients(), torch.float32)
+
+
 def test_a_centroid_under_edges_is_the_edited_models_or_is_refused():
     model, edges = model_of(), [("input", "a1.h0<k>"), ("input", "m1"), ("a0.h0", "m1")]
     start = torch.zeros(len(PROMPT), zoo.D_MODEL, dtype=torch.float64, requires_grad=True)
