@@ -90,10 +90,7 @@ def _has_other_steps(stack: nn.Module, path: str) -> bool:
 
 def _block_in(item: nn.Module, *, through_containers: bool) -> tuple[str, nn.Module] | None:
     """Return the one block that an item of a stack is or wraps, with its path in that item."""
-    if _is_container(item):
-        may_hold_block = through_containers
-    else:
-        may_hold_block = _may_be_wrapper(item)
+    may_hold_block = through_containers if _is_container(item) else _may_be_wrapper(item)
     if not may_hold_block:
         return ("", item) if _has_mlp(item) else None
     inside = [
