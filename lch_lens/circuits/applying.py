@@ -50,7 +50,7 @@ def applied(
 
 def _check_first_tokens(forward: ForwardPass, had_bos: bool, *_: Any) -> None:
     """Refuse an input whose positions aren't counted from the same token as the circuit's."""
-    tokens, bos = forward.input.tokens, bos_of(forward.anatomy.model)
+    tokens, bos = forward.input.known_tokens, bos_of(forward.anatomy.model)
     if tokens is None or bos is None or forward.input.n_past:
         return
     is_first = np.broadcast_to(forward.positions(tokens.shape[1]) == 0, tokens.shape)

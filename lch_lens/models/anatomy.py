@@ -62,12 +62,22 @@ class ModelInput:
     """Where passes are followed from block to block: the one that goes on with this pass."""
     is_echoed: bool = False
     """Whether a decoder is fed the encoder's tokens, one place later, so that it has the same padding."""
+    embedded: Int[Tensor, "batch seen"] | None = None
+    """The tokens that were last embedded outside a pass, as a `HookedTransformer`'s `generate` embeds them."""
 
     @property
     def tokens(self) -> Int[Tensor, "batch pos"] | None:
         """The input, if it is tokens."""
         main = self.main
         return main if main is not None and main.ndim == 2 and not main.is_floating_point() else None
+
+    @property
+    def known_tokens(self) -> Int[Tensor, "batch pos"] | None:
+        """The input's tokens, also where the pass was given their embeddings."""
+        if self.tokens is not None or self.main is None or self.embedded is None:
+            return self.tokens
+        tokens = self.embedded[:, -self.main.shape[1] :]
+        return tokens if tokens.shape == self.main.shape[:2] else None
 
 
 Entry = Callable[[ModelInput, tuple[Any, ...], Mapping[str, Any]], tuple[ModelInput, bool]]

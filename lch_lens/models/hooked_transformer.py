@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lch_lens import versions
@@ -54,16 +55,21 @@ class HookedTransformerAnatomy(HookedAnatomy):
 
     def entries(self) -> list[tuple[nn.Module, Entry]]:
         def at_embed(so_far: ModelInput, args: tuple[Any, ...], _: Any) -> tuple[ModelInput, bool]:
-            return (ModelInput(args[0], next_block=0), True) if self._is_in_forward() else (so_far, False)
+            if self._is_in_forward():
+                return ModelInput(args[0], next_block=0), True
+            tokens, earlier = torch.atleast_2d(args[0]), so_far.embedded
+            if earlier is not None and tokens.shape == (len(earlier), 1):  # The next token of each row.
+                tokens = torch.cat([earlier, tokens.to(earlier.device)], dim=1)
+            return replace(so_far, embedded=tokens), False
 
         def at_block(layer: int, so_far: ModelInput, args: tuple[Any, ...], kwargs: Any) -> tuple[ModelInput, bool]:
             begins = layer != so_far.next_block  # As it does with `start_at_layer`.
             main = args[0] if begins else so_far.main
             entry = kwargs.get("past_kv_cache_entry")
             n_past = 0 if entry is None else entry.past_keys.shape[1]
-            return ModelInput(
-                main, kwargs.get("attention_mask"), n_past=n_past, cache=entry, next_block=layer + 1
-            ), begins
+            mask = kwargs.get("attention_mask")
+            given = ModelInput(main, mask, n_past=n_past, cache=entry, next_block=layer + 1, embedded=so_far.embedded)
+            return given, begins
 
         return [(self.model.embed, at_embed), *((block, partial(at_block, i)) for i, block in enumerate(self.blocks))]
 

@@ -64,16 +64,11 @@ class _Steerer:
 
     def _chosen(self, x: Tensor, layout: TokenLayout) -> tuple[Bool[np.ndarray, "batch pos"], np.ndarray]:
         """Return which tokens are steered, and every token's position."""
-        pos, shape, tokens = self.steering._pos, (len(x), layout.length(x)), self.forward.input.tokens
+        pos, shape, tokens = self.steering._pos, (len(x), layout.length(x)), self.forward.input.known_tokens
         places = np.broadcast_to(self.forward.positions(shape[1]), shape)
         real = np.ones(shape, dtype=bool) if layout.token_mask is None else layout.token_mask
-        if pos is None and tokens is not None:
-            return real & (tokens.cpu().numpy() != self._bos), places
-        if pos is None:  # A HookedTransformer's generate passes no tokens.
-            return real & (
-                (places != 0)
-                | (not getattr(getattr(self.latents.anatomy.model, "cfg", None), "default_prepend_bos", False))
-            ), places
+        if pos is None:
+            return real if tokens is None else real & (tokens.cpu().numpy() != self._bos), places
         listed = None if isinstance(pos, slice) else np.atleast_1d(plain(pos))
         wanted = [
             np.arange(n)[pos] if listed is None else np.where(listed < 0, listed + n, listed)
