@@ -32,6 +32,8 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.sites import Site
 from lch_lens.models.stream import Block, Norm
 
+_ROUNDING = 2e-6
+"""The share of the stream that can be left of it in float32, when all that was written to it is taken out again."""
 _NOT_A_SUM = (
     "its embedding, heads and MLPs don't add up to what its layers read. A scale or another kind of layer does that. "
     "So does a hook or an SAE that changes the residual stream itself by more than a fixed vector, since that change "
@@ -47,6 +49,12 @@ class Rewiring:
     sources: Sequence[Edit]
     """For the embedding and then each layer's heads and MLP, the edit that would put it at its baseline."""
     mask: EdgeMask
+
+    @property
+    def removes_to_zero(self) -> bool:
+        """Whether the baseline is zero."""
+        embedding = self.sources[0].baseline
+        return isinstance(embedding, Tensor) and embedding.ndim == 1 and not embedding.any()
 
     def install(self, forward: ForwardPass) -> None:
         """Tap the model."""
@@ -66,8 +74,10 @@ class RewiredPass:
         self._n_sources = 1 + sum(block.heads.count + (block.mlp is not None) for block in blocks)
         self._heads: list[RewiredHeads] = []
         self._acts = True
-        embedding = self._rewirings[-1][1].sources[0].baseline
-        self._removes_to_zero = isinstance(embedding, Tensor) and embedding.ndim == 1 and not embedding.any()
+        with_zeros = [place for place, (_, rewiring) in enumerate(self._rewirings) if rewiring.removes_to_zero]
+        self._removes_to_zero = bool(with_zeros)
+        self._summed = with_zeros[-1] if with_zeros else -1
+        """The mask from whose changes the stream's sum is made. If its baseline is zero, they then cancel in that."""
         self.watch = HookWatch(site for block in blocks for site in _watched_sites(block))
         self._forget()
         forward.on_begin.append(self._begin)
@@ -156,7 +166,7 @@ class RewiredPass:
             BufferedChanges(embedding.detach(), self._n_sources) if block.is_ours else ListedChanges(embedding.detach())
             for block, _ in self._rewirings
         ]
-        self._write([(embedding - baseline)[:, None] for baseline in baselines], baselines[-1].to(embedding))
+        self._write([(embedding - baseline)[:, None] for baseline in baselines], baselines[self._summed].to(embedding))
 
     def _keep_source(self, _: Site, raw: Tensor) -> None:
         self._tensors["source"] = raw
@@ -172,11 +182,11 @@ class RewiredPass:
     def _write(
         self, changes: Sequence[Float[Tensor, "token source d_model"]], unchanged: Float[Tensor, "token d_model"]
     ) -> None:
-        """Take in some sources' changes under each mask, and all else that they write under the last one."""
+        """Take in some sources' changes under each mask, and all else that they write under the summed one."""
         for of_mask, change in zip(self._changes, changes, strict=True):
             of_mask.write(change)
         before = self._totals[-1] if self._totals else unchanged.new_zeros(())
-        total = before + changes[-1].detach().to(before).sum(dim=1) + unchanged.detach().to(before)
+        total = before + changes[self._summed].detach().to(before).sum(dim=1) + unchanged.detach().to(before)
         self._totals = [before, total]
         self._n_groups_written += 1
 
@@ -187,12 +197,12 @@ class RewiredPass:
         hooks = self.watch.changes(block.attention_outputs)
         if not (hooks or block.after_attention.modules):  # Then the change is linear.
             changes = [linear_head_outputs(block, weight, z - baseline) for baseline in baselines]
-            self._write(changes, baselines[-1].detach() @ weight.detach() + bias.detach())
+            self._write(changes, baselines[self._summed].detach() @ weight.detach() + bias.detach())
             return
         outputs = partial(head_outputs, block, weight, bias, hooks, self.watch.hooked(block.after_attention.modules))
         live, rest = outputs(z, written.shape)
         removed = [outputs(baseline, written.shape)[0] for baseline in baselines]
-        self._write([live - each for each in removed], removed[-1].sum(dim=1) + rest)
+        self._write([live - each for each in removed], removed[self._summed].sum(dim=1) + rest)
 
     def _write_mlp(self, block: Block, _: Site, written: Tensor) -> None:
         assert block.mlp is not None
@@ -200,7 +210,7 @@ class RewiredPass:
         output = partial(mlp_output, block, self.watch.hooked(block.after_mlp.modules), written.shape)
         live = written.reshape(self._totals[-1].shape).to(self._totals[-1])
         removed = [output(baseline).to(live) for baseline in baselines]
-        self._write([(live - each)[:, None] for each in removed], removed[-1])
+        self._write([(live - each)[:, None] for each in removed], removed[self._summed])
 
     def _with_added_vectors(self, total: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
         for call in self.watch.changes(self._stream_sites):
@@ -242,6 +252,9 @@ class RewiredPass:
         with torch.autocast(total.device.type, enabled=False):
             for changes, weights in zip(self._changes, targets.weights, strict=True):
                 read = changes.read(read, weights, at_tokens)
+        if self._removes_to_zero:
+            is_rounding = read.norm(dim=-1, keepdim=True) < _ROUNDING * total.norm(dim=-1)[:, None, None]
+            read = read - read.detach() * is_rounding
         return read.to(stream)
 
     def _normed(self, norm: Norm, readers: Float[Tensor, "token reader d_model"]) -> Tensor:
