@@ -33,12 +33,12 @@ def _module_at(model, name, point, layer):
         root = getattr(model, "original_model", model)
         block = root.get_submodule(f"{architecture.blocks}.{layer}")
         attention, mlp = (getattr(block, path[0]) for path in (architecture.attn, architecture.mlp))
+    if not is_plain(model) and point in HOOK_NAMES:
+        return model.hook_dict[f"blocks.{layer}.{HOOK_NAMES[point]}"], False
     if point in LENS_NORMS:
         return getattr(block, LENS_NORMS[point] if is_hooked else getattr(judge.design, point)), False
     if point in ("z", "neurons") and is_plain(model):
         return model.get_submodule(judge.path(ATTENTION_OUT if point == "z" else MLP_OUT, layer)), True
-    if not is_plain(model) and point in HOOK_NAMES:
-        return model.hook_dict[f"blocks.{layer}.{HOOK_NAMES[point]}"], False
     if is_hooked and point == "attn_out" and judge.design.after_attention is None:
         return block.hook_attn_out, False
     part = {"resid": block, "attn": attention, "mlp": mlp}[point.partition("_")[0]]
