@@ -32,6 +32,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.sites import Site
 from lch_lens.models.stream import Block, Norm
 
+_NOTHING = torch.empty(0, device="cpu")
 _ROUNDING = 2e-6
 """The share of the stream that can be left of it in float32, when all that was written to it is taken out again."""
 _NOT_A_SUM = (
@@ -145,8 +146,10 @@ class RewiredPass:
         for heads in self._heads:
             heads.reset()
         self._changes: list[SourceChanges] = []
-        self._tensors: dict[str, Tensor] = {}
-        """The latest "source"'s values, and the "stream" that this block's attention reads."""
+        self._source = _NOTHING
+        """The latest source's values."""
+        self._stream = _NOTHING
+        """As this block's attention reads it."""
         self._totals: list[Float[Tensor, "token d_model"]] = []
         """The sum of what has been written, before and after the latest sources."""
         self._n_groups_written = 0
@@ -158,7 +161,7 @@ class RewiredPass:
     def _at_embedding(self, site: Site, raw: Tensor) -> None:
         if any(rewiring.mask.keep.requires_grad for _, rewiring in self._rewirings):
             self.forward.graph.open()
-        self._keep_source(site, raw)
+        self._source = raw
         embedding, baselines = self._source_values(site)
         self._shape = raw.shape[:2]
         embedding = embedding.to(torch.promote_types(raw.dtype, torch.float32))
@@ -169,11 +172,11 @@ class RewiredPass:
         self._write([(embedding - baseline)[:, None] for baseline in baselines], baselines[self._summed].to(embedding))
 
     def _keep_source(self, _: Site, raw: Tensor) -> None:
-        self._tensors["source"] = raw
+        self._source = raw
 
     def _source_values(self, site: Site) -> tuple[Float[Tensor, "token entry"], list[Float[Tensor, "token entry"]]]:
         """Return the latest source's live values, and those at each mask's baseline."""
-        raw = self._tensors.pop("source")
+        raw = self._source
         edits = [rewiring.sources[self._n_groups_written] for _, rewiring in self._rewirings]
         tensors = [raw, *(self.forward.edited(edit, site, raw) for edit in edits)]
         live, *baselines = (self.forward.laid_out(site, tensor)[0].flatten(end_dim=1) for tensor in tensors)
@@ -267,11 +270,11 @@ class RewiredPass:
     def _at_attention(self, _: Site, raw: Tensor) -> None:
         if not self._totals:
             raise CentroidError("A circuit of edges needs every source, so the pass must start at the first block.")
-        self._tensors["stream"] = raw.clone()  # A hook on the norm may overwrite it.
+        self._stream = raw.clone()  # A hook on the norm may overwrite it.
 
     def attention_inputs(self, block: Block, targets: Targets, raw: Tensor) -> Float[Tensor, "token reader d_model"]:
         """Return what each of a layer's readers is given after the norm. `raw` is what the model made of the stream."""
-        stream, hooks = self._tensors["stream"], self.watch.changes(block.attention_inputs)
+        stream, hooks = self._stream, self.watch.changes(block.attention_inputs)
 
         def given(readers: Tensor) -> Tensor:
             normed = self._normed(block.attention_norm, readers)
@@ -285,7 +288,7 @@ class RewiredPass:
         return given(readers)
 
     def _after_shared_norm(self, block: Block, targets: Targets, _: Site, raw: Tensor) -> Tensor:
-        readers = self._read(targets, self._tensors["stream"], self._totals[-2])
+        readers = self._read(targets, self._stream, self._totals[-2])
         return self._normed(block.mlp_norm, readers).reshape(raw.shape)
 
     def _before_mlp(self, block: Block, targets: Targets, site: Site, raw: Tensor) -> Tensor:

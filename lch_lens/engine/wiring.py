@@ -49,7 +49,7 @@ class ProjectionSearch:
         self._linears = {own: anatomy.attention_linears(own.layer) for own in heads}
         sites = (linear.site for linears in self._linears.values() for linear in linears)
         self.reads = {site: Activation(site, optional=True, is_raw=True) for site in sites}
-        self.reads |= {own.site: Activation(own.site, before_hooks=True) for own in self._linears}
+        self.reads |= {heads.site: Activation(heads.site, before_hooks=True) for heads in self._linears}
 
     def found(self, seen: Mapping[Site, Any]) -> dict[int, tuple[Projection, ...]]:
         """Return those of the layers in which they can be found, given what that pass read."""

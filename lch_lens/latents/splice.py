@@ -55,7 +55,8 @@ class Splice:
             )
         self.read, self.written = places_of(sae, record, anatomy)
         self.input = self.read.site
-        self.note = (self.input.module, self.written.site.module, self.written.site.side, fingerprint(sae))
+        mark = fingerprint(sae)
+        self.note = (self.input.module, self.written.site.module, self.written.site.side, mark)
         """The key of this SAE's edited codes among a pass's notes."""
         self.edited_codes = replace(self.written.site, view=partial(self._edited_codes, anatomy))
         """Shows the codes that an enclosing block's edit left, then their scale and offset; or else no entries."""
@@ -68,10 +69,10 @@ class Splice:
             self._lengths = self._weight.norm(dim=-1).clamp(min=1e-8)
         if not self._centroids:
             self._check_decoder()
-        where = {"layer": self.written.layer, "site": self.written.site, "place": self.written.name, "coding": self}
-        own: Any = where | {"mark": self.note[-1]}
-        self.latents = Units("latents", count=sae.cfg.d_sae, **own)
-        self.error = Units("error", count=1, width=self._weight.shape[1], **own)
+        written = self.written
+        units = partial(Units, layer=written.layer, site=written.site, place=written.name, coding=self, mark=mark)
+        self.latents = units("latents", count=sae.cfg.d_sae)
+        self.error = units("error", count=1, width=self._weight.shape[1])
 
     @torch.no_grad()
     def _check_decoder(self) -> None:
