@@ -59,8 +59,8 @@ def _check_first_tokens(forward: ForwardPass, had_bos: bool, *_: Any) -> None:
     if ((tokens.cpu().numpy()[is_first] == bos) != had_bos).any():
         raise CentroidError(
             f"This circuit's positions were counted on prompts {'with' if had_bos else 'without'} a BOS token, and "
-            f"this input has {'none' if had_bos else 'one'}, so each would be one token off. Tokenise it with "
-            f"prepend_bos={had_bos}."
+            f"this input has {'none' if had_bos else 'one'}, so each would be one token off. Tokenise it as they "
+            f"were; in TransformerLens, with prepend_bos={had_bos}."
         )
 
 
