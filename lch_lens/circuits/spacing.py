@@ -2,7 +2,8 @@
 
 Most tokenizers make a space part of the word that follows it. So "The keys" with "are", and "The keys " with "are",
 both mean the tokens of "The keys" and then " are". Where the answer could as well continue the prompt's last word, as
-"s" does after "The key", the task is refused until `separator=` says which is meant.
+"s" does after "The key", the task is refused until `separator=` says which is meant. So is a word after any sign
+that no rule here knows.
 """
 
 from __future__ import annotations
@@ -30,6 +31,14 @@ _SPACED_SIGNS = (" =", " ==", " ->", " =>", " →", " —", " –")
 """Those that have a space after them if they have one before."""
 _ENDINGS = {"es", "ed", "en", "er", "ers", "est", "ing", "ly", "ness", "less", "ful", "able", "ish", "self", "selves"}
 """English suffixes. After a rare or made-up word, the tokenizer gives no sign that they belong to it."""
+_CONTRACTIONS = {"ll", "re", "ve", "em"}
+_QUOTES = "\"'“”‘’«»‹›`"
+_JOINING_END = re.compile(r"(\w[-‐–—/]|[^\W_]_|://|[¿¡]|[\w)\]](==?|->|=>|→)|<\|\w+\|>|^<\w+>)\Z")
+"""As in "well-", "and/", "max_", "3+4=" and a special token, which whatever follows is joined to."""
+_BEFORE_A_NUMBER = re.compile(r"([\w)\]](\*\*|[<>!]=|[-+*/^<>×÷−])|[=(\[][-−]|#)\Z")
+"""As in "3+", "x=-" and "#", which a number is joined to."""
+_KEYWORD_END = re.compile(r"(:\n(.*\n)*[ \t]+(return|yield)|^[ \t]*(from \S+ )?import \S+ as)\Z", re.MULTILINE)
+"""Python that a name must follow."""
 _CONTEXT = 64
 """How many of a prompt's last tokens are read, if it was given as tokens."""
 
@@ -111,6 +120,8 @@ class Spacing:
         gap = _gap_by_characters(prompt, answer)
         if gap == "none" or (self._ids(answer) and self._ids(answer) == self._ids(f" {answer}")):
             return False
+        if _is_name_after_keyword(prompt, answer):
+            return True
         is_between_letters = _is_letter(prompt[-1]) and _is_letter(answer[0])
         if gap == "unclear" or (is_between_letters and self._may_be_one_word(prompt.split()[-1], answer)):
             ending = prompt[-30:]
@@ -165,32 +176,97 @@ def _gap_by_characters(prompt: str, answer: str) -> Gap:
     """Return what lies between a prompt and its answer in ordinary writing."""
     last = prompt[-1]
     first = answer[0]
-    if not (_is_letter(first) or first.isdecimal() or first in "(["):
+    if last.isspace() or _is_unspaced(last) or not _may_follow_a_space(answer):
         return "none"
     if prompt.endswith(_SPACED_SIGNS):
         return "space"
     if last in _PUNCTUATION:
-        return _gap_after_punctuation(prompt, first)
+        return _gap_after_punctuation(prompt, answer)
+    if last in _QUOTES:
+        return _gap_after_quote(prompt, answer)
     if last.isdecimal():
         return "none" if first.isdecimal() else "unclear"  # "17" and "32" are a year, but "5" and "th" or "is"?
     if not _is_letter(last):
-        return "none"
+        return _gap_after_sign(prompt, answer)
     last_word = prompt.split()[-1].lstrip("\"'“‘(")
     is_prose = all(_is_letter(character) or character in "'’-" for character in last_word)
-    if first in "([" or not is_prose or _script_of(first) == "HANGUL":  # Korean joins its particles to their words.
+    if not (is_prose and (_is_letter(first) or first.isdecimal())):
         return "unclear"
     if last.isupper() and not first.islower():  # As in "CE" and "O", or "GPT" and "2".
         return "unclear"
     if first.isdecimal():
         return "space" if len(last_word) > 1 else "unclear"
+    return "space" if _is_whole_word(answer) else "unclear"
+
+
+def _may_follow_a_space(answer: str) -> bool:
+    """Return whether an answer starts like a word, a number or a symbol, unlike "," and "'s" and " are"."""
+    first = answer[0]
+    if _is_unspaced(first):
+        return False
+    is_symbol = unicodedata.category(first) in ("Sc", "Sm", "So") and first != "<"  # That starts a special token.
+    is_opening = first in "([“‘«¿¡" or re.match(r'["#@]\w|-\d', answer) is not None
+    return _is_letter(first) or first.isdecimal() or is_symbol or is_opening
+
+
+def _is_whole_word(answer: str) -> bool:
+    """Return whether an answer starts with a word, and not with what may be the end of one."""
+    if not _is_letter(answer[0]) or _script_of(answer[0]) == "HANGUL":  # Korean joins its particles to their words.
+        return False
     word = answer.split()[0]
-    is_ending = word in _ENDINGS or (len(word) == 1 and word not in "aI")
-    return "unclear" if is_ending else "space"
+    return word not in _ENDINGS and (len(word) > 1 or word in "aI")
 
 
-def _gap_after_punctuation(prompt: str, first: str) -> Gap:
+def _is_name_after_keyword(prompt: str, answer: str) -> bool:
+    return answer.isidentifier() and answer not in {"s", *_ENDINGS} and _KEYWORD_END.search(prompt) is not None
+
+
+def _gap_after_quote(prompt: str, answer: str) -> Gap:
+    """Return the gap after a quotation mark or an apostrophe. Its place tells whether it opens or closes."""
+    mark = prompt[-1]
+    before = prompt[:-1]
+    closes_a_pair = mark in '"`' and prompt.count(mark) % 2 == 0
+    if not closes_a_pair and re.search(r"(^|[\s(\[{=:])\Z", before):
+        return "unclear" if mark in "”’»›" else "none"
+    if mark in "'’":  # Unlike those in "don't" and "l'homme", these end a possessive or a quotation.
+        closes = re.search(r"(\w\ws|(^|\s)['‘]\w+|\w[.!?])\Z", before) is not None
+    else:
+        closes = (closes_a_pair or mark in "”»›") and re.search(r"[\w.,!?)]\Z", before) is not None
+    return "space" if closes and _is_whole_word(answer) and answer not in _CONTRACTIONS else "unclear"
+
+
+def _gap_after_sign(prompt: str, answer: str) -> Gap:
+    """Return the gap after a character that is no letter, digit, quote or sentence's punctuation."""
+    category = unicodedata.category(prompt[-1])
+    if category == "Ps" or _JOINING_END.search(prompt):  # Ps is an opening bracket, and Sc a currency sign.
+        return "none"
+    if answer[0].isdecimal():
+        if category == "Sc" or _BEFORE_A_NUMBER.search(prompt):
+            return "none"
+        return "space" if re.search(r"[\d)] [+*/×÷<>]\Z", prompt) else "unclear"
+    if not _is_whole_word(answer):
+        return "unclear"
+    if re.search(r"\s-\Z", prompt):  # A dash, unless it starts an option, as in "ls -" and "la".
+        return "space" if answer.istitle() or re.search(r"\s- ", prompt) else "unclear"
+    return "space" if re.search(r"(\d ?%|\w\+\+|\b[CF]#)\Z", prompt) else "unclear"
+
+
+def _starts_next_sentence(prompt: str, answer: str) -> bool:
+    """Return whether a final full stop ends a sentence, unlike those in "x = torch.Tensor" and "the U.S"."""
+    line = prompt.rpartition("\n")[2]
+    words = line.removesuffix(".").split()
+    if len(words) < 2 or line.lstrip("\"'“‘")[0].islower() or re.search(r"^\s|[=_{}\[<#@]|\w\(|\.\w\w", line):
+        return False
+    next_word = answer.split()[0]
+    are_initials = len(next_word) == 1 and re.search(r"\b\w\.\Z", line) is not None
+    return next_word[0].isupper() and not next_word[1:2].isupper() and not are_initials
+
+
+def _gap_after_punctuation(prompt: str, answer: str) -> Gap:
     mark = re.escape(prompt[-1])
-    if prompt[-2:-1].isdecimal() and first.isdecimal():  # "3." and "14" are one number, unless the prompt is a list.
+    if prompt.endswith(".") and _starts_next_sentence(prompt, answer):
+        return "space"
+    if prompt[-2:-1].isdecimal() and answer[0].isdecimal():  # "3." and "14" are one number, unless in a list.
         return "space" if re.search(rf"\d{mark} \d", prompt) else "none"
     is_code = prompt.endswith(".") or re.search(rf"{mark}[^\W\d]", prompt)  # As in "os." and "path", or "a,b," and "c".
     return "unclear" if is_code else "space"
@@ -200,9 +276,15 @@ def _script_of(character: str) -> str:
     return unicodedata.name(character, "").partition(" ")[0]
 
 
+def _is_unspaced(character: str) -> bool:
+    """Return whether it is a letter or a punctuation mark of a script that puts no spaces between words."""
+    is_wide_mark = unicodedata.category(character)[0] == "P" and unicodedata.east_asian_width(character) == "W"
+    return is_wide_mark or _UNSPACED_SCRIPT.match(_script_of(character)) is not None
+
+
 def _is_letter(character: str) -> bool:
     """Return whether it is a letter or an accent, of a script that puts spaces between words."""
-    return unicodedata.category(character)[0] in "LM" and not _UNSPACED_SCRIPT.match(_script_of(character))
+    return unicodedata.category(character)[0] in "LM" and not _is_unspaced(character)
 
 
 def _refuse_several_spaces(name: str, prompt: str, answers: list[str]) -> None:

@@ -90,6 +90,8 @@ def tokens_of(answer):
         ("首都是", "北京", None, "首都是北京"),
         ("首都。", "Paris", None, "首都。Paris"),
         ("The keys", "s", "", "The keyss"),
+        ("The keys]", "are", "", "The keys]are"),
+        ("The keys]", "are", " ", "The keys] are"),
     ],
 )
 def test_a_prompt_and_its_answer_have_the_tokens_of_the_whole_text(kind, prompt, answer, separator, whole):
@@ -98,6 +100,48 @@ def test_a_prompt_and_its_answer_have_the_tokens_of_the_whole_text(kind, prompt,
     assert tokenizer_of(kind).decode(found) == whole
     if not whole.endswith("1732"):  # There the prompt ends inside a token.
         assert found == tokenizer_of(kind).encode(whole)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The students’| teacher",
+        "James'| dog",
+        "About 50%| of",
+        "France -| Paris",
+        "hot - cold, up -| down",
+        "The programmer wrote C++| code",
+        'The opposite of "hot"| is',
+        "The opposite of 'hot'| is",
+        "The opposite of “hot”| is",
+        '"Hello,"| she',
+        "It rained.| Then",
+        "The cat sat.| It",
+        "Answer: Yes.| I",
+        "3 +| 4",
+        "3 - 4 =| -1",
+        "Price:| $5",
+        "def f(x):\n    return| x",
+        "import pandas as| pd",
+        'He said "|Hello',
+        'He said "yes" and "|no',
+        "He said ‘|Hello",
+        '{"key":"|Paris',
+        'He said "Hello|"',
+        "The answer is (|A",
+        "It costs $|5",
+        "3+|4",
+        "3-4=|-1",
+        "She is well-|known",
+        "max_|length",
+        "The dog|'s",
+        "「東京」|Paris",
+    ],
+)
+def test_a_word_is_spaced_or_joined_as_in_ordinary_writing(text):
+    prompt, answer = text.split("|")
+    pair = prepared(Task(prompt, toward=answer.strip()))
+    assert tokenizer_of("bytes").decode([*pair.tokens.tolist(), *tokens_of(pair.answers[0])]) == prompt + answer
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
@@ -123,6 +167,25 @@ def test_a_space_that_is_a_token_of_its_own_stays_in_the_prompt(kind, prompt):
         ("The key", "("),
         ("книг", "ами"),
         ("The keys", "  are"),
+        ("James'", "s"),
+        ("The boss'", "ll"),
+        ("I don'", "t"),
+        ("Voici l'", "homme"),
+        ('The "key"', "s"),
+        ('It is 5"', "long"),
+        ("ls -", "la"),
+        ("3 -", "4"),
+        ("C++", "17"),
+        ("It costs 5€", "for"),
+        ("It costs", "$5"),
+        ("He said", '"Paris'),
+        ("x = torch.", "Tensor"),
+        ("return torch.", "Tensor"),
+        ("In the U.", "S"),
+        ("It is on example.", "com"),
+        ("def f(x):\n    return", "s"),
+        ("The tax return", "x"),
+        *((f"The keys{sign}", "are") for sign in "]}*&|~^@#+>\\°™…§🙂"),
         ("The keys  ", "are"),
     ],
 )
