@@ -59,8 +59,21 @@ USUAL_NAMES = {
     "corrupted_answer_idx",
 }
 PROMPT_NAMES = [*USUAL_NAMES["prompts"].split(), *(shape.prompts for shape in PUBLISHED.values())]
-_LIKELY_NAMES = {"counterfactuals": "corrupt|counterfactual|patch", "versus": "wrong|incorrect|versus|foil|distract"}
-_POSSIBLE_NAMES = {"counterfactuals": "counter|source|contrast|alt|other", "versus": "false"}
+_PREFIXES = ("corrupted", "corrupt", "counterfactual", "cf", "patch", "patched")
+_ROLE_WORDS = {"counterfactuals": ("prompt", "prefix"), "versus": ("answer", "answer_idx")}
+"""A prefix and one of these make a name such as "cf_prompt", which counts where no column has a usual name."""
+
+# These are searched for in the words of a column's name.
+_LIKELY_NAMES = {
+    "counterfactuals": r"corrupt|counterfactual|perturb|\bpatch|\bcf\d*\b",
+    "versus": "wrong|incorrect|versus|foil|distract",
+}
+_POSSIBLE_NAMES = {"counterfactuals": r"counter|source|\bsrc\b|contrast|alt|other", "versus": "false"}
+_ANSWER_WORDS = r"answer|\b(ans|labels?|targets?|completions?|continuations?|outputs?|responses?|token( id| idx)?$)\b"
+_METADATA_WORDS = (
+    r"^(is|has|n|num) |"
+    r" (type|kind|method|strategy|category|mode|reason|level|rate|seed|count|length|pos|position|layer|score|prob)s?$"
+)
 
 
 def shape_of(table: Table, named: Mapping[str, str | None], *, needs_answers: bool) -> Shape:
@@ -75,6 +88,8 @@ def shape_of(table: Table, named: Mapping[str, str | None], *, needs_answers: bo
         return None if found is None or (is_optional and not table.filled_cells(found)) else found
 
     found = {role: column(role, usual.split()) for role, usual in USUAL_NAMES.items()}
+    for role, words in _ROLE_WORDS.items():
+        found[role] = found[role] or column(role, [prefix + word for prefix in _PREFIXES for word in words])
     plain_columns = set(map(plain_name, columns))
     fitting = (shape for shape in PUBLISHED.values() if plain_columns >= set(map(plain_name, shape.columns)))
     published = next(fitting, Shape("", None, None, None))
@@ -94,6 +109,19 @@ def shape_of(table: Table, named: Mapping[str, str | None], *, needs_answers: bo
     return replace(shape, separator=published.separator, subject=published.subject, in_spans=published.in_spans)
 
 
+def _is_named_like(column: str, role: str, patterns: Mapping[str, str]) -> bool:
+    """Return whether a column's name suggests a role. A counterfactual's answer is the prompt's wrong answer."""
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", column).strip().lower()
+    if re.search(_METADATA_WORDS, words):
+        return False
+    is_counterfactual = re.search(patterns["counterfactuals"], words) is not None
+    is_answer = re.search(_ANSWER_WORDS, words) is not None
+    if role == "counterfactuals":
+        return is_counterfactual and not is_answer
+    is_in_mib = "_counterfactual." in column  # Each of MIB's many counterfactuals is a whole row, with its answer.
+    return re.search(patterns["versus"], words) is not None or (is_counterfactual and is_answer and not is_in_mib)
+
+
 def _check_unused_columns(table: Table, shape: Shape, role: str) -> None:
     """Speak up about columns that are named as if they had a role, which the user gave to none."""
     cells = {column: table.filled_cells(column) for column in table.columns}
@@ -101,8 +129,8 @@ def _check_unused_columns(table: Table, shape: Shape, role: str) -> None:
     unused = [column for column in cells if cells[column] and not f"{column}.".startswith(used)]
     unused = [column for column in unused if not isinstance(cells[column][0], Mapping | bool)]
     unused.sort(key=lambda column: not isinstance(cells[column][0], str))
-    likely = [column for column in unused if re.search(_LIKELY_NAMES[role], column.lower())]
-    possible = [column for column in unused if re.search(_POSSIBLE_NAMES[role], column.lower())]
+    likely = [column for column in unused if _is_named_like(column, role, _LIKELY_NAMES)]
+    possible = [column for column in unused if _is_named_like(column, role, _POSSIBLE_NAMES)]
     option = f"{role}= (--{role})"
     if getattr(shape, role) is None:
         if likely:

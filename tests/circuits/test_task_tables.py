@@ -66,6 +66,36 @@ def test_a_table_in_memory(table):
         Task(table, toward=" a")
 
 
+@pytest.mark.parametrize("prefix", ["corrupt_", "corrupted_", "counterfactual_", "cf_", "patch_", "Patched ", "CF"])
+def test_a_counterfactuals_prompt_and_answer_are_found_by_their_prefix(prefix):
+    row = {"prompt": "a", "answer": " b", f"{prefix}prompt": "c", f"{prefix}answer": " d"}
+    assert Task.load([row]).to_frame().to_numpy().tolist() == [["a", "c", " b", " d"]]
+
+
+@pytest.mark.parametrize(
+    ("column", "role"),
+    [
+        *((column, "counterfactuals") for column in ("cf", "cf_text", "prompt_cf", "cfSentence", "perturbed_input")),
+        *((column, "versus") for column in ("cf_label", "answer_cf", "corrupt_target", "counterfactual.answer")),
+    ],
+)
+def test_other_names_of_a_counterfactuals_columns_are_refused_for_their_role(column, role):
+    row = {"prompt": "a", "answer": " b", column: " c"}
+    with pytest.raises(lch.DataError, match=f"'{column}', which would be left unused.*--{role}"):
+        Task.load([row])
+
+
+@pytest.mark.parametrize("column", ["corruption_type", "patchPosition", "is_corrupted", "distractor_count", "dispatch"])
+def test_metadata_is_left_alone(column):
+    row = {"prompt": "a", "answer": " b", column: "swap"}
+    assert Task.load([row]).to_frame().to_numpy().tolist() == [["a", None, " b", None]]
+
+
+def test_a_usual_name_comes_before_a_prefixed_one():
+    row = {"prompt": "a", "answer": " b", "wrong": " c", "cf_answer": " d"}
+    assert Task.load([row]).to_frame()["versus"].tolist() == [" c"]
+
+
 def test_other_counterfactuals_are_pointed_out_until_one_is_named(tmp_path):
     text = "clean,corrupted,corrupted_hard,answer\na b,c d,e f, g\n"
     with pytest.warns(UserWarning, match="taken from 'corrupted'.*corrupted_hard"):
