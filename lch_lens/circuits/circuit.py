@@ -35,13 +35,13 @@ from lch_lens.circuits.task import Task
 from lch_lens.circuits.task_data import Scope, TaskData, task_data
 from lch_lens.circuits.trials import path_trial, report_trial
 from lch_lens.errors import CentroidError, check_choice, check_count
-from lch_lens.latents.marks import matching_key, without_mark
+from lch_lens.latents.marks import are_among, marks_in, matching_key, without_mark
 from lch_lens.models import anatomy_of
 from lch_lens.models.architecture import Architecture
 from lch_lens.models.sites import untapped
 from lch_lens.models.units import CODED
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
-from lch_lens.patching.choosing import as_list, given_saes, require_own_saes, saes_in, units_of
+from lch_lens.patching.choosing import as_list, given_saes, marks_of, require_own_saes, saes_in, units_of
 from lch_lens.patching.edge_graph import on_paths
 from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.means import Means
@@ -59,7 +59,7 @@ class Circuit:
             `[("a2.h11", "a3.h2<k>")]`.
         units: The kinds of which all other units are removed. Left out: the kinds in the table. A table from
             `to_frame` brings its circuit's `units`, `baseline`, `layers` and `prepend_bos`. For "latents" and their
-            "error", pass the SAEs.
+            "error", pass the SAEs. The circuit remembers them as they are now, and refuses any others.
         baseline: As in `effects`.
         layers: The layers in which they are removed. Left out: all.
 
@@ -95,10 +95,15 @@ class Circuit:
             prepend_bos=made.get("prepend_bos"),
             had_bos=made.get("had_bos"),
             saes=saes,
+            marks_by_hand=marks_of(saes),
         )
         self._assemble(table, known, units, baseline, made.get("layers") if layers is None else layers)
+        keys = made.get("keys", ())
+        table_marks = marks_in(keys) or made.get("sae_marks", ())
         if saes:
-            require_own_saes(self._table, made.get("keys", ()), saes)
+            require_own_saes(self._table, keys, table_marks, known.marks_by_hand)
+        elif self._is_of_saes:  # It can't be run yet, but it can be saved and then loaded with them.
+            self._provenance = replace(known, marks_by_hand=table_marks)
 
     def _assemble(self, table: Any, known: Provenance, units: Any, baseline: str | None, layers: Any) -> None:
         check_choice("baseline", baseline, (None, *BASELINES))
@@ -141,7 +146,7 @@ class Circuit:
         scope = {"units": self.units, "baseline": self.baseline, "layers": self.layers, "keys": [*known.counts]}
         architecture = None if known.architecture is None else asdict(known.architecture)
         origin = {"architecture": architecture, "prepend_bos": known.prepend_bos, "had_bos": known.had_bos}
-        table.attrs = {"circuit": scope | origin}
+        table.attrs = {"circuit": scope | origin | {"sae_marks": known.sae_marks}}
         return table
 
     def top(self, n: int) -> Circuit:
@@ -181,9 +186,13 @@ class Circuit:
         return self._untested(self._table, baseline, means=stored)
 
     @property
+    def _is_of_saes(self) -> bool:
+        return not set(self.units).isdisjoint(CODED)
+
+    @property
     def _kinds(self) -> list[Any]:
         """Its `units`, as `effects` takes them."""
-        if not (self._provenance.saes or set(self.units).isdisjoint(CODED)):
+        if self._is_of_saes and not self._provenance.saes:
             raise CentroidError(
                 "This circuit is of SAEs' latents. Pass those SAEs as Circuit's units=, or as load's saes=."
             )
@@ -204,16 +213,22 @@ class Circuit:
     def _require_units(self, units: UnitSet) -> None:
         """Refuse units that aren't those that the circuit was chosen from."""
         known = self._provenance
-        for keys, others in ((known.counts, units.counts), (units.counts, known.counts)) if known.counts else ():
-            if any(key.startswith(CODED) and matching_key(key, others) is None for key in keys):
-                raise CentroidError(
-                    "These aren't the SAEs whose latents this circuit is of, or they have changed since it was found. "
-                    "Pass those as they were, all of them."
-                )
+        if not self._has_its_saes(units):
+            raise CentroidError(
+                "These aren't the SAEs whose latents this circuit is of, or they have changed since it was made. "
+                "Pass those as they were, all of them and no others; or make the circuit again with these."
+            )
         then, now = ({without_mark(key): n for key, n in counts.items()} for counts in (known.counts, units.counts))
         is_other_graph = known.graph and isinstance(units, EdgeTable) and known.graph.shapes != units.graph.shapes
         if is_other_graph or (then and then != now):
             raise self._other_architecture("its layers differ from this model's in number or size")
+
+    def _has_its_saes(self, units: UnitSet) -> bool:
+        """Return whether some units are of just the circuit's SAEs, each at its own place if that is known."""
+        known = self._provenance
+        given = marks_in(units.keys)
+        are_in_place = all(matching_key(key, units.keys) for key in known.counts if key.startswith(CODED))
+        return are_in_place and are_among(known.sae_marks, given) and are_among(given, known.sae_marks)
 
     def _other_architecture(self, cause: str) -> CentroidError:
         return CentroidError(
@@ -546,7 +561,11 @@ class Circuit:
             saes: To run a circuit of latents, its SAEs. The file knows them, but doesn't hold them.
         """
         table, scope, known = provenance.load(path)
-        return cls._whole(table, replace(known, saes=given_saes(saes)), **scope)
+        known = replace(known, saes=given_saes(saes))
+        if not known.sae_marks and not set(scope["units"]).isdisjoint(CODED):
+            # The file names no SAEs, so these become the circuit's own.
+            known = replace(known, marks_by_hand=marks_of(known.saes))
+        return cls._whole(table, known, **scope)
 
 
 def _require_same_start(means_have_bos: bool | None, prompts_have_bos: bool | None, prompts: str) -> None:

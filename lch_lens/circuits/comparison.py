@@ -15,7 +15,7 @@ from lch_lens.calls import public
 from lch_lens.circuits.circuit import Circuit
 from lch_lens.circuits.tables import ENDS
 from lch_lens.errors import CentroidError
-from lch_lens.latents.marks import matching_key, without_mark
+from lch_lens.latents.marks import are_nested, matching_key, without_mark
 from lch_lens.models import anatomy_of
 from lch_lens.models.units import KINDS
 from lch_lens.patching.edges import EdgeTable
@@ -73,8 +73,7 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
         raise CentroidError(f"These circuits are of {a.model} and {b.model}, whose units don't correspond.")
     if ("edges" in a.units) != ("edges" in b.units):
         raise CentroidError("One of these is a circuit of edges, and the other isn't. Compare two of one kind.")
-    sites = set(map(without_mark, second))
-    if any(without_mark(key) in sites and matching_key(key, second) is None for key in first):
+    if _have_different_saes(a, b):
         raise CentroidError("These circuits are of different SAEs, whose latents don't correspond.")
     columns = ENDS if "edges" in a.units else [*NAME, *["site"] * ("latents" in a.units + b.units)]
     tables = [circuit.to_frame().reindex(columns=[*columns, "effect"]) for circuit in (a, b)]
@@ -117,6 +116,23 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
     return Comparison(
         shared, only_a, only_b, len(shared) / len(both), expected, math.nan if math.isnan(expected) else p_value
     )
+
+
+def _have_different_saes(a: Circuit, b: Circuit) -> bool:
+    """Return whether two circuits have different SAEs at one place."""
+    first, second = a._provenance, b._provenance
+    if first.counts and second.counts:
+        sites = set(map(without_mark, second.counts))
+        return any(without_mark(key) in sites and matching_key(key, second.counts) is None for key in first.counts)
+    # A circuit made by hand knows its SAEs, but not which is where.
+    return not _latents_places(a).isdisjoint(_latents_places(b)) and not are_nested(first.sae_marks, second.sae_marks)
+
+
+def _latents_places(circuit: Circuit) -> set[tuple[int, str]]:
+    """Return the layer of each of its latents, with the site if the table names one."""
+    table = circuit.to_frame().reindex(columns=["kind", "layer", "site"])
+    latents = table[table["kind"] == "latents"]
+    return set(zip(latents["layer"], latents["site"].astype(object).fillna(""), strict=True))
 
 
 def _chances(both: pd.DataFrame, counts: Mapping[str, int]) -> np.ndarray:

@@ -14,6 +14,7 @@ from lch_lens.circuits.report import Report
 from lch_lens.circuits.stored_means import StoredMeans
 from lch_lens.circuits.task_data import Scope
 from lch_lens.files import Format
+from lch_lens.latents.marks import marks_in
 from lch_lens.models.architecture import Architecture
 from lch_lens.patching.edge_graph import EdgeGraph
 
@@ -22,7 +23,7 @@ _FORMAT = Format("circuit", 4, "Circuit.save (MIB's JSON is for Circuit.from_mib
 
 @dataclass(frozen=True)
 class Provenance:
-    """A circuit made by hand knows none of this."""
+    """A circuit made by hand knows little of this."""
 
     model: str | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
@@ -44,7 +45,15 @@ class Provenance:
     graph: EdgeGraph | None = None
     """If its units are edges."""
     saes: Sequence[Any] = ()
-    """If its units are theirs. They aren't saved, but `counts` knows them."""
+    """If its units are theirs. They aren't saved, but `sae_marks` knows them."""
+    marks_by_hand: Sequence[str] = ()
+    """For a circuit made by hand, which has no `counts`, the marks that its SAEs had then."""
+
+    @property
+    def sae_marks(self) -> list[str]:
+        """The marks of its SAEs. An older file of a circuit made by hand has them only in its means, if at all."""
+        keys = self.counts or (self.means.means.overall if self.means else ())
+        return list(self.marks_by_hand) or marks_in(keys)
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's options, with the circuit's tokenisation wherever they leave it open."""
@@ -77,6 +86,8 @@ def saved(known: Provenance) -> tuple[dict[str, Tensor], dict[str, Any]]:
     fields["architecture"] = known.architecture and asdict(known.architecture)
     fields["graph"] = known.graph and asdict(known.graph)
     fields["fitted"] = None if known.fitted is None else sorted(known.fitted)
+    if known.marks_by_hand:
+        fields["sae_marks"] = list(known.marks_by_hand)
     tensors, fields["means"] = known.means.saved() if known.means else ({}, None)
     return tensors, fields
 
@@ -89,6 +100,7 @@ def loaded(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Provenan
         means=StoredMeans.loaded(tensors, fields["means"]) if tensors else None,
         graph=fields.get("graph") and EdgeGraph(**fields["graph"]),
         architecture=fields.get("architecture") and Architecture(**fields["architecture"]),
+        marks_by_hand=fields.get("sae_marks", ()),
         report=_loaded_report(fields["report"]),
         curve=None if fields["curve"] is None else pd.DataFrame(fields["curve"]),
     )

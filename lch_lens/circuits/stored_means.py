@@ -120,6 +120,11 @@ class StoredMeans:
     def for_units(self, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
         """Return those of some units, and refuse if the units' model is another."""
         chosen = self.only(units.keys)
+        if any(group.coding and group.key not in chosen.means.overall for group in units.groups):
+            raise OtherModel(
+                "These means are of other SAEs' latents, or the SAEs have changed since they were taken. Pass those as "
+                "they were, or take the means again with reference= or with_means."
+            )
         sizes = {key: size for key, (_, size) in zip(units.keys, units.sites, strict=True)}
         if sizes != {key: len(mean) for key, mean in chosen.means.overall.items()}:
             raise OtherModel(f"These means are those of {self.model}, which has other layers. {_REMEDY}")

@@ -7,7 +7,7 @@ the whole mark in older files.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from lch_lens.models.units import CODED
 
@@ -21,6 +21,16 @@ def is_same_sae(mark: str, other: str) -> bool:
     return any(ours == theirs for ours, theirs in zip(digests, other_digests, strict=True))
 
 
+def are_among(marks: Iterable[str], others: Collection[str]) -> bool:
+    """Return whether each of some SAEs is one of some others."""
+    return all(any(is_same_sae(mark, other) for other in others) for mark in marks)
+
+
+def are_nested(marks: Collection[str], others: Collection[str]) -> bool:
+    """Return whether one set of SAEs holds all of another, so that none can have been replaced."""
+    return are_among(marks, others) or are_among(others, marks)
+
+
 def without_mark(key: str) -> str:
     """Return the kind, the layer and any site of some units' key."""
     return key.rpartition(".")[0] if key.startswith(CODED) else key
@@ -29,6 +39,11 @@ def without_mark(key: str) -> str:
 def mark_in(key: str) -> str:
     """Return the mark in the key of an SAE's units."""
     return key.rpartition(".")[2]
+
+
+def marks_in(keys: Iterable[str]) -> list[str]:
+    """Return the mark of each SAE that has units with one of these keys."""
+    return list(dict.fromkeys(mark_in(key) for key in keys if key.startswith(CODED)))
 
 
 def matching_key(key: str, keys: Iterable[str]) -> str | None:

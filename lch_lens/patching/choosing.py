@@ -12,7 +12,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, SpanError, check_choice
-from lch_lens.latents.marks import is_same_sae, mark_in, without_mark
+from lch_lens.latents.marks import are_among, are_nested, marks_in, without_mark
 from lch_lens.models import Anatomy
 from lch_lens.models.experts import is_mixture
 from lch_lens.models.units import CODED, KINDS, Units, stage_of
@@ -53,16 +53,35 @@ def given_saes(saes: Any) -> list[nn.Module]:
     return listed
 
 
-def require_own_saes(table: pd.DataFrame, keys: Iterable[str], saes: Sequence[nn.Module]) -> None:
-    """Refuse other SAEs than those of a table's rows, which were chosen among the units with these keys."""
-    from lch_lens.latents.dictionary import fingerprint, for_inference
+def marks_of(saes: Sequence[nn.Module]) -> list[str]:
+    """Return the marks that some SAEs have now."""
+    if not saes:
+        return []
+    from lch_lens.latents.dictionary import fingerprint, for_inference  # SAELens takes seconds to import.
 
-    rows = table.reindex(columns=["kind", "layer", "site"]).drop_duplicates().itertuples(index=False)
-    used = {".".join(map(str, row)) for row in rows}
-    needed = {mark_in(key) for key in keys if key.startswith(CODED) and without_mark(key) in used}
-    given = [fingerprint(for_inference(sae)) for sae in saes] if needed else []
-    if not all(any(is_same_sae(mark, other) for other in given) for mark in needed):
-        raise CentroidError("These aren't the SAEs whose latents this table is of. Pass those as units=.")
+    return [fingerprint(for_inference(sae)) for sae in saes]
+
+
+def require_own_saes(table: pd.DataFrame, keys: Sequence[str], marks: Sequence[str], given: Sequence[str]) -> None:
+    """Refuse other SAEs than those of a table's rows.
+
+    Args:
+        table: The rows.
+        keys: Those of the units that the rows were chosen among. A circuit made by hand has none.
+        marks: Those of the table's SAEs, for want of keys. They don't say which rows are whose.
+        given: The marks of the SAEs to check.
+    """
+    places = table.reindex(columns=["kind", "layer", "site"]).drop_duplicates()
+    if keys:
+        used = {".".join(map(str, row)) for row in places.itertuples(index=False)}
+        are_its_saes = are_among(marks_in(key for key in keys if without_mark(key) in used), given)
+    else:
+        are_its_saes = not places["kind"].isin(CODED).any() or are_nested(marks, given)
+    if not are_its_saes:
+        raise CentroidError(
+            "These aren't the SAEs whose latents this table is of, or they have changed since it was made. Pass those "
+            "as units=, as they were."
+        )
 
 
 def _with_saes(anatomy: Anatomy, saes: Sequence[nn.Module], others: UnitSet | None, by_position: bool) -> UnitTable:
