@@ -85,6 +85,17 @@ def targets_under(masks: Sequence[EdgeMask]) -> list[Targets | None]:
     ]
 
 
+def as_a_fresh_sum(weights: Sequence[Weights], with_zeros: Sequence[int]) -> dict[int, Weights]:
+    """Return, by mask, the weights that give what is read without starting from the stream.
+
+    The changes from a zero baseline are the sources' outputs themselves, so the last such mask carries the stream's
+    own weight of one, and those of the others like it.
+    """
+    values = 1 + torch.stack([weights[place].values for place in with_zeros]).sum(dim=0)
+    others = {place: each for place, each in enumerate(weights) if place not in with_zeros}
+    return others | {with_zeros[-1]: Weights(values, torch.zeros_like(weights[0].usual))}
+
+
 def _nested(keeps: Sequence[Tensor]) -> list[Tensor]:
     weights = []
     for place, keep in enumerate(keeps):

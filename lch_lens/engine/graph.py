@@ -67,6 +67,11 @@ class Graph:
         self._open, self._holds, self._outside_inference = 0, 0, None
 
     @property
+    def is_open(self) -> bool:
+        """Whether any span is."""
+        return self._open > 0
+
+    @property
     def is_shared(self) -> bool:
         """Whether another span is open too, and may still need what has been recorded."""
         return self._open > 1

@@ -19,7 +19,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from lch_lens.engine.edge_weights import EdgeMask, Targets, targets_under
+from lch_lens.engine.edge_weights import EdgeMask, Targets, as_a_fresh_sum, targets_under
 from lch_lens.engine.edits import ByPosition, Edit
 from lch_lens.engine.forward import ForwardPass, Visit, raising
 from lch_lens.engine.rewired_heads import RewiredHeads
@@ -62,6 +62,16 @@ class Rewiring:
         RewiredPass(self.blocks, forward)
 
 
+@dataclass(frozen=True)
+class _Written:
+    """What has been written to the stream, up to some source."""
+
+    total: Float[Tensor, "token d_model"]
+    """Without a graph."""
+    unchanged: Float[Tensor, "token d_model"]
+    """The part that isn't among the changes: the baselines' outputs, and biases."""
+
+
 def _rewirings_in(forward: ForwardPass) -> list[Rewiring]:
     return [edit for edit in forward.edits if isinstance(edit, Rewiring)]
 
@@ -75,9 +85,8 @@ class RewiredPass:
         self._n_sources = 1 + sum(block.heads.count + (block.mlp is not None) for block in blocks)
         self._heads: list[RewiredHeads] = []
         self._acts = True
-        with_zeros = [place for place, (_, rewiring) in enumerate(self._rewirings) if rewiring.removes_to_zero]
-        self._removes_to_zero = bool(with_zeros)
-        self._summed = with_zeros[-1] if with_zeros else -1
+        self._with_zeros = [place for place, (_, rewiring) in enumerate(self._rewirings) if rewiring.removes_to_zero]
+        self._summed = self._with_zeros[-1] if self._with_zeros else -1
         """The mask from whose changes the stream's sum is made. If its baseline is zero, they then cancel in that."""
         self.watch = HookWatch(site for block in blocks for site in _watched_sites(block))
         self._forget()
@@ -150,8 +159,8 @@ class RewiredPass:
         """The latest source's values."""
         self._stream = _NOTHING
         """As this block's attention reads it."""
-        self._totals: list[Float[Tensor, "token d_model"]] = []
-        """The sum of what has been written, before and after the latest sources."""
+        self._written: list[_Written] = []
+        """Before and after the latest sources."""
         self._n_groups_written = 0
         self._added: dict[Site, Tensor] = {}
         """The fixed vectors that the user's hooks have added to the stream."""
@@ -188,9 +197,10 @@ class RewiredPass:
         """Take in some sources' changes under each mask, and all else that they write under the summed one."""
         for of_mask, change in zip(self._changes, changes, strict=True):
             of_mask.write(change)
-        before = self._totals[-1] if self._totals else unchanged.new_zeros(())
-        total = before + changes[self._summed].detach().to(before).sum(dim=1) + unchanged.detach().to(before)
-        self._totals = [before, total]
+        before = self._written[-1] if self._written else _Written(unchanged.new_zeros(()), unchanged.new_zeros(()))
+        unchanged = unchanged.to(before.total)
+        total = before.total + changes[self._summed].detach().to(unchanged).sum(dim=1) + unchanged.detach()
+        self._written = [before, _Written(total, before.unchanged + unchanged)]
         self._n_groups_written += 1
 
     def _write_heads(self, block: Block, _: Site, written: Tensor) -> None:
@@ -200,7 +210,7 @@ class RewiredPass:
         hooks = self.watch.changes(block.attention_outputs)
         if not (hooks or block.after_attention.modules):  # Then the change is linear.
             changes = [linear_head_outputs(block, weight, z - baseline) for baseline in baselines]
-            self._write(changes, baselines[self._summed].detach() @ weight.detach() + bias.detach())
+            self._write(changes, baselines[self._summed] @ weight + bias)
             return
         outputs = partial(head_outputs, block, weight, bias, hooks, self.watch.hooked(block.after_attention.modules))
         live, rest = outputs(z, written.shape)
@@ -211,7 +221,8 @@ class RewiredPass:
         assert block.mlp is not None
         baselines = self._source_values(block.mlp.end)[1]
         output = partial(mlp_output, block, self.watch.hooked(block.after_mlp.modules), written.shape)
-        live = written.reshape(self._totals[-1].shape).to(self._totals[-1])
+        like = self._written[-1].total
+        live = written.reshape(like.shape).to(like)
         removed = [output(baseline).to(live) for baseline in baselines]
         self._write([(live - each)[:, None] for each in removed], removed[self._summed])
 
@@ -233,10 +244,9 @@ class RewiredPass:
 
     # ---- Targets
 
-    def _read(
-        self, targets: Targets, stream: Tensor, total: Float[Tensor, "token d_model"]
-    ) -> Float[Tensor, "token reader d_model"]:
-        """Return what some targets read, given the stream and the sum of what their sources wrote to it."""
+    def _read(self, targets: Targets, stream: Tensor, written: _Written) -> Float[Tensor, "token reader d_model"]:
+        """Return what some targets read, given the stream and what their sources wrote to it."""
+        total = written.total
 
         def at_tokens(weights: Tensor) -> Tensor:
             weights = weights.to(total)
@@ -247,18 +257,27 @@ class RewiredPass:
 
         if stream.numel() != total.numel():
             raise no_edges("each head has its own copy of the stream. Turn off use_split_qkv_input and use_attn_in")
-        read = stream.reshape(total.shape).to(total)
-        if self._removes_to_zero:
-            # A target without edges would be left with the stream's rounding, which its norm would blow up.
+        read, by_mask = stream.reshape(total.shape).to(total), dict(enumerate(targets.weights))
+        # Under a zero baseline, a target without edges would be left with rounding, which its norm would blow up.
+        # So would its gradient, which is then huge, if that were added to the stream's and taken from the sources'.
+        if self._can_leave_out(stream):
+            read, by_mask = written.unchanged, as_a_fresh_sum(targets.weights, self._with_zeros)
+        elif self._with_zeros:
             read = self._with_added_vectors(total) + (read - read.detach())
         read = read[:, None]
         with torch.autocast(total.device.type, enabled=False):
-            for changes, weights in zip(self._changes, targets.weights, strict=True):
-                read = changes.read(read, weights, at_tokens)
-        if self._removes_to_zero:
+            for place, weights in by_mask.items():
+                read = self._changes[place].read(read, weights, at_tokens)
+        if self._with_zeros:
             is_rounding = read.norm(dim=-1, keepdim=True) < _ROUNDING * total.norm(dim=-1)[:, None, None]
             read = read - read.detach() * is_rounding
         return read.to(stream)
+
+    def _can_leave_out(self, stream: Tensor) -> bool:
+        """Return whether a user's gradient may come this way, and the stream holds nothing that the sources don't."""
+        is_users = not any(block.is_ours for block, _ in self._rewirings)
+        has_other_parts = self.forward.graph.is_open or self.watch.changes(self._stream_sites)
+        return bool(self._with_zeros) and is_users and stream.requires_grad and not has_other_parts
 
     def _normed(self, norm: Norm, readers: Float[Tensor, "token reader d_model"]) -> Tensor:
         """A hook is written for one tensor of the stream's shape, so it is given one reader at a time."""
@@ -268,7 +287,7 @@ class RewiredPass:
         return torch.stack(each, dim=1)
 
     def _at_attention(self, _: Site, raw: Tensor) -> None:
-        if not self._totals:
+        if not self._written:
             raise CentroidError("A circuit of edges needs every source, so the pass must start at the first block.")
         self._stream = raw.clone()  # A hook on the norm may overwrite it.
 
@@ -280,7 +299,7 @@ class RewiredPass:
             normed = self._normed(block.attention_norm, readers)
             return torch.stack([through(hooks, each) for each in normed.unbind(1)], dim=1) if hooks else normed
 
-        readers = self._read(targets, stream, self._totals[-1])
+        readers = self._read(targets, stream, self._written[-1])
         with torch.no_grad():
             expected = given(stream.reshape(len(readers), 1, -1)).reshape(raw.shape)
         error = partial(no_edges, f"something other than its norm changes the input of {block.attention_input.name!r}")
@@ -288,19 +307,19 @@ class RewiredPass:
         return given(readers)
 
     def _after_shared_norm(self, block: Block, targets: Targets, _: Site, raw: Tensor) -> Tensor:
-        readers = self._read(targets, self._stream, self._totals[-2])
+        readers = self._read(targets, self._stream, self._written[-2])
         return self._normed(block.mlp_norm, readers).reshape(raw.shape)
 
     def _before_mlp(self, block: Block, targets: Targets, site: Site, raw: Tensor) -> Tensor:
         hooks = self.watch.changes([site])
         stream = hooks[0].before if hooks else raw
-        total = self._totals[-2 if block.is_parallel else -1]
-        self._require_sum(stream, total)
-        return through(hooks, self._read(targets, stream, total).reshape(raw.shape))
+        written = self._written[-2 if block.is_parallel else -1]
+        self._require_sum(stream, written.total)
+        return through(hooks, self._read(targets, stream, written).reshape(raw.shape))
 
     def _at_end(self, targets: Targets | None, _: Site, raw: Tensor) -> Tensor | None:
-        self._require_sum(raw, self._totals[-1])
-        new = None if targets is None else self._read(targets, raw, self._totals[-1]).reshape(raw.shape)
+        self._require_sum(raw, self._written[-1].total)
+        new = None if targets is None else self._read(targets, raw, self._written[-1]).reshape(raw.shape)
         self._forget()
         if not self.forward.is_ours:
             self.forward.settle()

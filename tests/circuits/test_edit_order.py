@@ -197,6 +197,16 @@ def test_backward_under_edges_gives_the_edited_models_gradient_each_time(host):
     assert_close(found[key], 2 * torch.autograd.grad(loss, judge.weights[key])[0], torch.float32)
 
 
+def test_a_target_without_edges_sends_no_rounding_back():
+    """Two norms at zero multiply its gradient by a million."""
+    model, judge = zoo.load("module", "gemma2", torch.float32), transformer("gemma2")
+    removed = [edge for edge in edges_of("gemma2") if edge[1].startswith("a2")]
+    with edge_knockout(model, removed):
+        model(TOKENS).logits[0, -1, 3].backward()
+    key, loss = "model.embed_tokens.weight", Pass(judge, PROMPT, [without_edges("gemma2", removed)]).logits[-1, 3]
+    assert_close(model.get_parameter(key).grad, torch.autograd.grad(loss, judge.weights[key])[0], torch.float32)
+
+
 def test_backward_under_edges_reaches_an_adapter_on_the_keys():
     """The factor is too near to one to matter, but the keys are computed by the edit."""
     peft = pytest.importorskip("peft")
