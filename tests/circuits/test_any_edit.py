@@ -167,11 +167,13 @@ class Scenario:
 
     @property
     def excuse(self):
-        """What a refusal has to say, if this has no meaning."""
+        """What a refusal has to say, where one is documented."""
         circuit_edits = [edit for edit in self.edits if isinstance(edit, CircuitEdit)]
         causes = []
         if self.generates and any(edit.baseline == "counterfactual" for edit in circuit_edits):
             causes.append("Counterfactuals need the shape")
+        if self.generates and (self.host, self.name) == ("module", "gemma2") and zoo.IS_TRANSFORMERS_4:
+            causes.append("a static one")  # There, Gemma 2 has no other cache.
         scales_stream = self.hook is not None and self.hook.multiplies and self.hook.place[0] in ON_THE_STREAM
         splices_stream = any(edit.kind == "latents" and "resid" in edit.sae for edit in circuit_edits)
         if any(edit.kind == "edges" for edit in circuit_edits) and (scales_stream or splices_stream):
@@ -224,7 +226,11 @@ def draw_scenario(random):
     host = random.choice(HOSTS)
     # GPT-J's one norm feeds both of a block's parts, but a HookedTransformer has two.
     name = random.choice([name for name in NAMES if (host, name) != ("hooked", "gptj")])
-    call = random.choice(["forward", "run_with_cache", "backward", "generate", "generate without a cache"])
+    calls = ["forward", "run_with_cache", "backward"]
+    # Even unedited, transformer-lens 2 generates from other logits than GPT-2's forward pass gives.
+    if (host, name, zoo.LENS) != ("hooked", "gpt2", 2):
+        calls += ["generate", "generate without a cache"]
+    call = random.choice(calls)
     paddings = [None, "left", "right"]
     if call.startswith("generate"):
         paddings = [None, "left"] if host == "module" or zoo.LENS > 3 else [None]

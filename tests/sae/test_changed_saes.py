@@ -86,7 +86,7 @@ def test_a_circuit_made_by_hand_remembers_its_sae(source, tmp_path):
     without_its_sae = circuits.Circuit(circuit.to_frame() if source == "tuples" else rows)
     for each in [*derived, without_its_sae]:
         each.save(tmp_path / "circuit")
-        circuits.Circuit.load(tmp_path / "circuit", saes=copy.deepcopy(sae).bfloat16()).scaled(model, 0)
+        circuits.Circuit.load(tmp_path / "circuit", saes=copy.deepcopy(sae).to(torch.bfloat16)).scaled(model, 0)
         assert_refused(circuits.Circuit.load(tmp_path / "circuit", saes=other))
         with pytest.raises(lch.CentroidError, match="aren't the SAEs"):
             circuits.Circuit(each.to_frame(), units=other)
@@ -136,7 +136,7 @@ def test_means_that_are_refused_for_their_sae_say_so(tmp_path):
     circuit = circuits.Circuit([("latents", 0, 1)], units=sae)
     circuit.save(tmp_path / "plain")
     # Each copy passes for the original, but not for the other.
-    in_bfloat16 = circuits.Circuit.load(tmp_path / "plain", saes=copy.deepcopy(sae).bfloat16())
+    in_bfloat16 = circuits.Circuit.load(tmp_path / "plain", saes=copy.deepcopy(sae).to(torch.bfloat16))
     in_bfloat16.with_means(model, TEXTS).save(tmp_path / "means")
     with pytest.raises(lch.CentroidError, match="means are of other SAEs"):
         circuits.Circuit.load(tmp_path / "means", saes=copy.deepcopy(sae).half()).knockout(model)
