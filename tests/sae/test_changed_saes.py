@@ -139,7 +139,7 @@ def test_means_that_are_refused_for_their_sae_say_so(tmp_path):
     in_bfloat16 = circuits.Circuit.load(tmp_path / "plain", saes=copy.deepcopy(sae).to(torch.bfloat16))
     in_bfloat16.with_means(model, TEXTS).save(tmp_path / "means")
     with pytest.raises(lch.CentroidError, match="means are of other SAEs"):
-        circuits.Circuit.load(tmp_path / "means", saes=copy.deepcopy(sae).half()).knockout(model)
+        circuits.Circuit.load(tmp_path / "means", saes=copy.deepcopy(sae).to(torch.float16)).knockout(model)
     circuit = circuit.with_means(model, TEXTS)
     sae.b_enc.data += 1
     with pytest.raises(lch.CentroidError, match=r"SAEs .* have changed"):
