@@ -6,22 +6,47 @@ from importlib import import_module
 import torch
 import transformers
 
-from benchmarks.measure import machine
+from benchmarks.common.measure import machine
 
-NAMES = [
-    *("cache", "single_mlp", "whole_model", "long_span", "causal", "extraction", "stress", "sae_speed", "sae_images"),
-    *("truth", "colours", "photos", "smoothgrad", "puzzle", "polygons", "textures", "digits", "alignment"),
-    *("circuits", "circuit_costs", "edges", "trace", "latents", "own", "steering", "precision", "gpu", "when_to_use"),
-    "identity",
-]
+MODULES_BY_COMMAND = {
+    "cache": "speed.cache_cost",
+    "single-mlp": "speed.single_mlp_cost",
+    "whole-model": "speed.whole_model_cost",
+    "long-span": "speed.long_span_cost",
+    "own": "speed.own_token_cost",
+    "extraction": "speed.extraction_cost",
+    "stress": "speed.stress",
+    "sae-speed": "speed.sae_speed",
+    "smoothgrad": "speed.smoothgrad",
+    "precision": "speed.precision_cost",
+    "identity": "speed.identity_cost",
+    "gpu": "speed.gpu",
+    "circuits": "circuits.unit_circuits",
+    "circuit-costs": "circuits.circuit_costs",
+    "edges": "circuits.edge_circuits",
+    "trace": "circuits.prompt_graphs",
+    "latents": "circuits.latent_circuits",
+    "causal": "circuits.causal",
+    "steering": "circuits.latent_switching",
+    "truth": "claims.truth",
+    "colours": "claims.colours",
+    "photos": "claims.photos",
+    "polygons": "claims.polygons",
+    "textures": "claims.textures",
+    "digits": "claims.digits",
+    "alignment": "claims.alignment",
+    "sae-images": "claims.sae_images",
+    "puzzle": "claims.puzzle",
+    "when-to-use": "claims.when_to_use",
+}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(required=True)
-    for name in NAMES:
-        module = import_module(f"benchmarks.{name}")
-        command = commands.add_parser(name.replace("_", "-"), help=module.__doc__, description=module.__doc__)
+    for name, module_name in MODULES_BY_COMMAND.items():
+        module = import_module(f"benchmarks.{module_name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
         command.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
         module.add_arguments(command)

@@ -13,10 +13,15 @@ if TYPE_CHECKING:
     from lch_lens import circuits, geometry, plots, probes, sae
     from lch_lens.attribution import Attribution, group_attribution, intervene, neuron_attribution, rank_stability
     from lch_lens.data.sources import open_data
-    from lch_lens.engine.api import attach, centroid_hooks, compute_centroids, run_with_centroid_cache
-    from lch_lens.engine.cache import CentroidCache
-    from lch_lens.sae.centroid_model import CentroidModel
-    from lch_lens.sae.training import train_sae
+    from lch_lens.engine.centroids.centroid_cache import CentroidCache
+    from lch_lens.engine.centroids.entry_points import (
+        attach,
+        centroid_hooks,
+        compute_centroids,
+        run_with_centroid_cache,
+    )
+    from lch_lens.sae.training.centroid_model import CentroidModel
+    from lch_lens.sae.training.training_run import train_sae
     from lch_lens.saliency import Saliency, local_centroid, saliency_maps
     from lch_lens.store import CentroidStore, StoreBatch, extract
 
@@ -56,12 +61,12 @@ __all__ = [
 _HOMES = {
     "attribution": ["Attribution", "group_attribution", "intervene", "neuron_attribution", "rank_stability"],
     "data.sources": ["open_data"],
-    "sae.centroid_model": ["CentroidModel"],
-    "sae.training": ["train_sae"],
+    "sae.training.centroid_model": ["CentroidModel"],
+    "sae.training.training_run": ["train_sae"],
     "saliency": ["Saliency", "local_centroid", "saliency_maps"],
     "store": ["CentroidStore", "StoreBatch", "extract"],
-    "engine.cache": ["CentroidCache"],
-    "engine.api": ["attach", "centroid_hooks", "compute_centroids", "run_with_centroid_cache"],
+    "engine.centroids.centroid_cache": ["CentroidCache"],
+    "engine.centroids.entry_points": ["attach", "centroid_hooks", "compute_centroids", "run_with_centroid_cache"],
 }
 
 

@@ -15,18 +15,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lch_lens.calls import warn
-from lch_lens.data.batches import Preprocessor
+from lch_lens.data.batching import Preprocessor
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroid import Request
-from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.centroids.centroid import Request
+from lch_lens.engine.centroids.closed_form import Centroid
 from lch_lens.engine.forward import Read, run
-from lch_lens.engine.layout import EndPos, Pos, TokenLayout, is_own
+from lch_lens.engine.positions import EndPos, Pos, TokenLayout, is_own
 from lch_lens.engine.reads import Activation, Arguments
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located
-from lch_lens.models.sites import Site
-from lch_lens.models.tokens import vocabulary_texts
-from lch_lens.models.unembed import Unembed, through_norm
+from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.unembed import Unembed, through_norm
+from lch_lens.models.pretrained.tokens import vocabulary_texts
 from lch_lens.spans import Span
 
 Target = str | int | Sequence[str | int] | None

@@ -32,4 +32,4 @@ def signal_handlers():
 @pytest.fixture
 def few_steps(monkeypatch):
     """For tests of what is done with a circuit, and not of how well it was chosen."""
-    monkeypatch.setattr("lch_lens.circuits.fitter._MOST_STEPS", 5)
+    monkeypatch.setattr("lch_lens.circuits.fitting.fitter._MOST_STEPS", 5)

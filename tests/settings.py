@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
+FIXTURES = Path(__file__).parent / "fixtures"
 DEVICE = torch.device(os.environ.get("LCH_TEST_DEVICE", "cpu"))
 DTYPE = getattr(torch, os.environ.get("LCH_TEST_DTYPE", "float32"))
 TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}

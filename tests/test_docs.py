@@ -25,7 +25,7 @@ from tests.geometry import planted
 from tests.sae import corpus
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODULES = [lch, lch.circuits, lch.sae, lch.probes, lch.geometry, lch.plots]
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CAPITALS = {"Paris": "France", "Rome": "Italy", "Tokyo": "Japan", "Cairo": "Egypt", "Lima": "Peru", "Oslo": "Norway"}
@@ -64,22 +64,22 @@ def test_examples(page, monkeypatch):
             continue
         for command in re.findall(r"lch-lens (.*)", code.replace("\\\n", " ")):
             with monkeypatch.context() as patch:  # No figure of a command is asserted, so a short run is enough.
-                patch.setattr("lch_lens.circuits.own_text.N_TEXTS", 8)
-                patch.setattr("lch_lens.circuits.fitter._MOST_STEPS", 10)
+                patch.setattr("lch_lens.reference.sampled_texts.N_TEXTS", 8)
+                patch.setattr("lch_lens.circuits.fitting.fitter._MOST_STEPS", 10)
                 assert main(shlex.split(command)) == 0, command
     names.clear()
 
 
 @pytest.mark.hub
 @pytest.mark.docs
-@pytest.mark.parametrize("notebook", sorted((ROOT / "docs").glob("*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize("notebook", sorted((ROOT / "docs").rglob("*.ipynb")), ids=lambda path: path.name)
 def test_notebooks(notebook, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     cells, names = json.loads(notebook.read_bytes())["cells"], {"__name__": "example"}
     for cell in cells:
         if cell["cell_type"] == "code":
             exec(compile("".join(cell["source"]), str(notebook), "exec"), names)
-    assert f"docs/{notebook.name}" in PAGES[0].read_text("utf-8")
+    assert notebook.name in PAGES[0].read_text("utf-8")
 
 
 def public_callables():
@@ -161,7 +161,9 @@ def test_the_docstrings_examples():
 
 def test_the_puzzles_example_on_a_planted_network(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "nonlinear-features.md").read_text("utf-8"), re.DOTALL)
+    (code,) = re.findall(
+        r"```py\n(.*?)```", (ROOT / "docs" / "guides" / "nonlinear-features.md").read_text("utf-8"), re.DOTALL
+    )
     first, *tail = planted.network()
     head = nn.Sequential(first, *(nn.Identity() for _ in range(5)), *tail).eval()  # The puzzle's tail starts at "6".
     names = {"head": head, "train": planted.data(1500, 0), "test": planted.data(800, 1), "names": planted.NAMES}
@@ -178,12 +180,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text("utf-8")
+    assert page.name == "README.md" or page.name in PAGES[0].read_text("utf-8")
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)
 def test_the_reference_is_the_public_surface(module):
-    section = (ROOT / "docs" / "api.md").read_text("utf-8").split(f"## `{module.__name__}`\n")[1].split("\n## ")[0]
+    section = (
+        (ROOT / "docs" / "reference" / "api.md")
+        .read_text("utf-8")
+        .split(f"## `{module.__name__}`\n")[1]
+        .split("\n## ")[0]
+    )
     listed = dict(re.findall(r"^\| `(\w+)\(?([^)`]*)", section, re.MULTILINE))
     assert set(listed) == {name for name in module.__all__ if not inspect.ismodule(getattr(module, name))}
     for name, arguments in listed.items():

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from lch_lens.attribution.running_stats import ScoreChunk, ScoredRows
 from lch_lens.attribution.sampling import Ball
-from lch_lens.engine.centroid import Request, SpanResult
+from lch_lens.engine.centroids.centroid import Request, SpanResult
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.reads import SiteTensor
-from lch_lens.models.experts import Mixture, edited_mixture
-from lch_lens.models.mlp import tolerance
+from lch_lens.models.parts.experts import Mixture, edited_mixture
+from lch_lens.models.parts.mlp import tolerance
 
 _CHUNK = 2**22
 

@@ -14,26 +14,26 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from lch_lens.attribution.neurons import Neuron, checked_neurons
-from lch_lens.attribution.result import Attribution
+from lch_lens.attribution.named_neurons import Neuron, checked_neurons
+from lch_lens.attribution.sweep_result import Attribution
 from lch_lens.attribution.sweep_runner import fingerprint, is_per_example
 from lch_lens.calls import public
-from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.layout import from_plain, plain
 from lch_lens.engine.modes import full_precision
+from lch_lens.engine.positions import from_plain, plain
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.logit_readout import LogitDifference, LogitReadout, Target
 from lch_lens.models import anatomy_of
-from lch_lens.models.units import Units
+from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.baselines import zero_baseline
-from lch_lens.patching.batch import PatchBatch
-from lch_lens.patching.choosing import unit_table
 from lch_lens.patching.means import fit_means
+from lch_lens.patching.patch_batch import PatchBatch
 from lch_lens.patching.patcher import Patcher
 from lch_lens.patching.precision import Figures, Precision, PrecisionName
 from lch_lens.patching.totals import EffectTotals
+from lch_lens.patching.units.kinds import unit_table
 
 _VALUES_AT_ONCE = 512
 """Tokens in one batch of copies. An image counts as more, so it gets a pass of its own."""

@@ -25,12 +25,12 @@ from lch_lens.attribution.running_stats import ScoreChunk, ScoredRows, Scores
 from lch_lens.attribution.sampling import Ball
 from lch_lens.calls import warn
 from lch_lens.engine.batch import Batch, each_argument
-from lch_lens.engine.centroid import Request, SpanResult
-from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.centroids.centroid import Request, SpanResult
+from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.replay import Replay, cheapest
 from lch_lens.engine.forward import Read, run
-from lch_lens.engine.layout import TokenLayout, is_own
+from lch_lens.engine.positions import TokenLayout, is_own
 from lch_lens.engine.reads import Activation
-from lch_lens.engine.replay import Replay, cheapest
 from lch_lens.errors import SpanError
 from lch_lens.models import Anatomy, Located
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from lch_lens.attribution.expert_scores import MixtureState, mixture_scores
 from lch_lens.attribution.running_stats import ScoreChunk, ScoredRows
 from lch_lens.attribution.sampling import Ball
-from lch_lens.engine.closed_form import Gains, NeuronState, differs, mlp_centroid, neuron_gains
+from lch_lens.engine.centroids.closed_form import Gains, NeuronState, differs, mlp_centroid, neuron_gains
 from lch_lens.errors import CentroidError
-from lch_lens.models.mlp import MlpWeights
+from lch_lens.models.parts.mlp import MlpWeights
 
 _CHUNK = 2**22
 """Scores held at once: 16 MB."""

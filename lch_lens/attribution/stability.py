@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from lch_lens.attribution.neurons import Neuron, checked_neurons
+from lch_lens.attribution.named_neurons import Neuron, checked_neurons
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.sweep import neuron_attribution
 from lch_lens.calls import public

@@ -14,23 +14,23 @@ import torch
 from torch import nn
 
 from lch_lens.attribution.long_span import Removals, SpanPass, exact_chunks, screened_chunks, verify
-from lch_lens.attribution.neurons import Neuron, checked_neurons
-from lch_lens.attribution.result import Attribution, Settings
+from lch_lens.attribution.named_neurons import Neuron, checked_neurons
 from lch_lens.attribution.running_stats import KEYS, Keep, RunningStats, ScoreChunk, Scores
 from lch_lens.attribution.sampling import Ball
 from lch_lens.attribution.single_mlp import group_scores, mlp_scores
+from lch_lens.attribution.sweep_result import Attribution, Settings
 from lch_lens.attribution.sweep_runner import SweepRunner, is_per_example
 from lch_lens.calls import public
-from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import joined
-from lch_lens.engine.centroid import Request
-from lch_lens.engine.layout import EndPos, Pos, plain
-from lch_lens.engine.readout import Readout, checked
+from lch_lens.engine.centroids.centroid import Request
+from lch_lens.engine.centroids.readout import Readout, checked
+from lch_lens.engine.positions import EndPos, Pos, plain
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count
 from lch_lens.logit_readout import LogitReadout, Target
 from lch_lens.models import Located, anatomy_of
-from lch_lens.models.origin import name_of
-from lch_lens.models.tokens import token_texts
+from lch_lens.models.pretrained.origin import name_of
+from lch_lens.models.pretrained.tokens import token_texts
 from lch_lens.spans import Span
 
 Method = Literal["auto", "exact", "screen"]

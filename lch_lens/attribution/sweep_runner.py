@@ -15,12 +15,12 @@ from lch_lens.attribution.long_span import SpanPass
 from lch_lens.attribution.running_stats import Keep, RunningStats, ScoreChunk
 from lch_lens.attribution.sampling import Ball
 from lch_lens.calls import warn
-from lch_lens.data.batches import Batches
+from lch_lens.data.batching import Batches
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, digest
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroid import Request
-from lch_lens.engine.closed_form import Centroid, Neurons, NeuronState
+from lch_lens.engine.centroids.centroid import Request
+from lch_lens.engine.centroids.closed_form import Centroid, Neurons, NeuronState
 from lch_lens.engine.forward import Read, run
 from lch_lens.engine.modes import differentiating, full_precision
 from lch_lens.engine.reads import Activation
@@ -28,7 +28,7 @@ from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError
 from lch_lens.logit_readout import LogitReadout
 from lch_lens.models import Anatomy, Located
-from lch_lens.models.experts import Mixture, mixture_of
+from lch_lens.models.parts.experts import Mixture, mixture_of
 from lch_lens.spans import Span
 
 _QUIET_SECONDS = 2

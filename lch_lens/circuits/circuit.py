@@ -15,37 +15,37 @@ import pandas as pd
 from torch import nn
 
 from lch_lens.calls import public
-from lch_lens.circuits import provenance
-from lch_lens.circuits.applying import applied, on_counterfactuals
-from lch_lens.circuits.direct_effects import edges_of
-from lch_lens.circuits.experiment import Experiment, baseline_for
-from lch_lens.circuits.explanation import Explanation, explain
-from lch_lens.circuits.fitter import Fitter
-from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
-from lch_lens.circuits.goals import GOALS
-from lch_lens.circuits.mib_file import read_mib, write_mib
-from lch_lens.circuits.provenance import Provenance
-from lch_lens.circuits.reference import Reference, means_in
-from lch_lens.circuits.reference_data import means_of_reference, model_arguments
-from lch_lens.circuits.report import Report, also_under_means, measure
-from lch_lens.circuits.stored_means import OtherModel, StoredMeans
-from lch_lens.circuits.summary import summary_of
-from lch_lens.circuits.tables import checked, kinds_in
-from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import Scope, TaskData, task_data
-from lch_lens.circuits.trials import path_trial, report_trial
+from lch_lens.circuits.circuit_edits import applied, on_counterfactuals
+from lch_lens.circuits.explaining.explanation import Explanation, explain
+from lch_lens.circuits.explaining.path_patching import edges_of
+from lch_lens.circuits.fitting.fitter import Fitter
+from lch_lens.circuits.fitting.goals import GOALS
+from lch_lens.circuits.fitting.report import Report, also_under_means, measure
+from lch_lens.circuits.fitting.report_summary import summary_of
+from lch_lens.circuits.formats import provenance
+from lch_lens.circuits.formats.mib_file import read_mib, write_mib
+from lch_lens.circuits.formats.provenance import Provenance
+from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
+from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
+from lch_lens.circuits.measuring.precision_trials import path_trial, report_trial
+from lch_lens.circuits.unit_tables import checked, kinds_in
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.latents.marks import are_among, marks_in, matching_key, without_mark
 from lch_lens.models import anatomy_of
 from lch_lens.models.architecture import Architecture
-from lch_lens.models.sites import untapped
-from lch_lens.models.units import CODED
+from lch_lens.models.parts.layer_units import CODED
+from lch_lens.models.parts.sites import untapped
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
-from lch_lens.patching.choosing import as_list, given_saes, marks_of, require_own_saes, saes_in, units_of
-from lch_lens.patching.edge_graph import on_paths
-from lch_lens.patching.edges import EdgeTable
 from lch_lens.patching.means import Means
-from lch_lens.patching.units import UnitSet
+from lch_lens.patching.units.edge_graph import on_paths
+from lch_lens.patching.units.edge_units import EdgeTable
+from lch_lens.patching.units.kinds import as_list, given_saes, marks_of, require_own_saes, saes_in, units_of
+from lch_lens.patching.units.unit_set import UnitSet
+from lch_lens.reference.reference import Reference, means_in
+from lch_lens.reference.reference_data import means_of_reference, model_arguments
+from lch_lens.reference.stored_means import OtherModel, StoredMeans
+from lch_lens.tasks.task import Task
+from lch_lens.tasks.task_data import Scope, TaskData, task_data
 
 
 @public

@@ -14,25 +14,25 @@ from torch import Tensor, nn
 
 from lch_lens.calls import public, warn
 from lch_lens.circuits.circuit import Circuit
-from lch_lens.circuits.curve import tested
-from lch_lens.circuits.experiment import Experiment, baseline_for, means_over
-from lch_lens.circuits.fitter import Fitter
-from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
-from lch_lens.circuits.goals import GOALS, KEEP, REMOVE, Demand, GoalName
-from lch_lens.circuits.integration import refined
-from lch_lens.circuits.pairs import Pair
-from lch_lens.circuits.provenance import Provenance
-from lch_lens.circuits.reference import Reference
-from lch_lens.circuits.report import also_under_means, measure
-from lch_lens.circuits.stored_means import StoredMeans, model_name
-from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import Scope, TaskData, task_data
-from lch_lens.circuits.trials import path_trial
+from lch_lens.circuits.fitting.curve import tested
+from lch_lens.circuits.fitting.fitter import Fitter
+from lch_lens.circuits.fitting.goals import GOALS, KEEP, REMOVE, Demand, GoalName
+from lch_lens.circuits.fitting.report import also_under_means, measure
+from lch_lens.circuits.formats.provenance import Provenance
+from lch_lens.circuits.measuring.experiment import Experiment, baseline_for, means_over
+from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
+from lch_lens.circuits.measuring.integrated_gradients import refined
+from lch_lens.circuits.measuring.precision_trials import path_trial
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models.architecture import Architecture
 from lch_lens.patching.baselines import MEANS, BaselineName
-from lch_lens.patching.choosing import as_list, saes_in
 from lch_lens.patching.means import TooFewTokens
+from lch_lens.patching.units.kinds import as_list, saes_in
+from lch_lens.reference.reference import Reference
+from lch_lens.reference.stored_means import StoredMeans, model_name
+from lch_lens.tasks.pairs import Pair
+from lch_lens.tasks.task import Task
+from lch_lens.tasks.task_data import Scope, TaskData, task_data
 
 _USUAL_SIZE, _MOST_FOR_AN_ERROR = 50, 1000
 

@@ -14,18 +14,18 @@ import torch
 from torch import nn
 
 from lch_lens.calls import public, warn
-from lch_lens.circuits.exact_effects import exact_effects
-from lch_lens.circuits.experiment import Experiment, baseline_for
-from lch_lens.circuits.gaps import warn_if_not_done, warn_if_unaligned
-from lch_lens.circuits.integration import STEPS, integrate, integrate_closely
-from lch_lens.circuits.mib_file import read_mib, write_mib
-from lch_lens.circuits.task import Task
-from lch_lens.circuits.task_data import Scope, task_data
-from lch_lens.circuits.trials import exact_trial, gradient_trial, path_trial
+from lch_lens.circuits.formats.mib_file import read_mib, write_mib
+from lch_lens.circuits.measuring.exact_ablation import exact_effects
+from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
+from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
+from lch_lens.circuits.measuring.integrated_gradients import STEPS, integrate, integrate_closely
+from lch_lens.circuits.measuring.precision_trials import exact_trial, gradient_trial, path_trial
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.patching.baselines import BaselineName
-from lch_lens.patching.edge_graph import EdgeGraph
 from lch_lens.patching.precision import N_LARGEST
+from lch_lens.patching.units.edge_graph import EdgeGraph
+from lch_lens.tasks.task import Task
+from lch_lens.tasks.task_data import Scope, task_data
 
 
 @public

@@ -12,9 +12,27 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from lch_lens.cli import circuit, extract, probe, saliency, sweep, trace, train_sae
+from lch_lens.cli import (
+    circuit_command,
+    extract_command,
+    probe_command,
+    saliency_command,
+    sweep_command,
+    trace_command,
+    train_sae_command,
+)
 from lch_lens.cli.messages import with_flags
 from lch_lens.errors import CentroidError
+
+_COMMANDS = (
+    trace_command,
+    circuit_command,
+    sweep_command,
+    extract_command,
+    train_sae_command,
+    probe_command,
+    saliency_command,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="lch-lens", description="Find what a network's layers do, by their centroids."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
-    for command in (trace, circuit, sweep, extract, train_sae, probe, saliency):
+    for command in _COMMANDS:
         command.add_to(commands)
     args, unknown = parser.parse_known_args(argv)
     flags = re.findall(r"--[a-z-]+", commands.choices[args.command].format_usage())

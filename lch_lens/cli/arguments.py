@@ -142,7 +142,7 @@ def store_or_data_of(args: argparse.Namespace, data: str, *, allow_empty: bool =
 
 def model_of(args: argparse.Namespace) -> nn.Module:
     """Load the model as the options say."""
-    from lch_lens.models.loading import load_model
+    from lch_lens.models.pretrained.loading import load_model
 
     return load_model(args.model, **pick(args, "revision device dtype"))
 

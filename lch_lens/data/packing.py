@@ -9,11 +9,11 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from lch_lens.data.batches import Preprocessor
+from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example, Source
 from lch_lens.errors import CentroidError, DataError, check_count
-from lch_lens.models.preprocessing import context_of
-from lch_lens.models.tokens import bos_of
+from lch_lens.models.pretrained.preprocessing import context_of
+from lch_lens.models.pretrained.tokens import bos_of
 
 
 def is_empty(example: Example) -> bool:

@@ -11,17 +11,17 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.calls import warn
-from lch_lens.engine.api import centroid_reads
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroid import NotFinite, Request
+from lch_lens.engine.centroids.centroid import NotFinite, Request
+from lch_lens.engine.centroids.entry_points import centroid_reads
+from lch_lens.engine.centroids.readout import Readout, checked
 from lch_lens.engine.forward import Read, run
-from lch_lens.engine.layout import EndPos, Pos, is_own
-from lch_lens.engine.readout import Readout, checked
+from lch_lens.engine.positions import EndPos, Pos, is_own
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, DataError, SpanError, check_choice
 from lch_lens.models import Anatomy
 from lch_lens.models.kv_cache import mapped
-from lch_lens.models.preprocessing import has_class_token, patch_size_of
+from lch_lens.models.pretrained.preprocessing import has_class_token, patch_size_of
 from lch_lens.spans import Span
 
 Tokens = Literal["all", "last", "cls", "patches"]

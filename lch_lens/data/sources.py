@@ -15,13 +15,13 @@ import torch
 
 from lch_lens.calls import public
 from lch_lens.data.example import Example, Source, digest
-from lch_lens.data.file_sources import file_source, files_among
-from lch_lens.data.images import SUFFIXES, files_below, image_files
-from lch_lens.data.records import Fields, as_label, as_value, from_record
-from lch_lens.data.text_files import SUFFIXES as TEXT_SUFFIXES
-from lch_lens.data.text_files import TABLE_SUFFIXES, TextFile, kind_of
+from lch_lens.data.readers.file_sources import file_source, files_among
+from lch_lens.data.readers.images import SUFFIXES, files_below, image_files
+from lch_lens.data.readers.records import Fields, as_label, as_value, from_record
+from lch_lens.data.readers.text_files import SUFFIXES as TEXT_SUFFIXES
+from lch_lens.data.readers.text_files import TABLE_SUFFIXES, TextFile, kind_of
 from lch_lens.errors import DataError, check_count
-from lch_lens.models.tokens import Chat
+from lch_lens.models.pretrained.tokens import Chat
 
 Data = str | os.PathLike[str] | Iterable[Any] | Source
 

@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lch_lens.engine.layout import Pos, TokenLayout
-from lch_lens.models.sites import Site
+from lch_lens.engine.positions import Pos, TokenLayout
+from lch_lens.models.parts.sites import Site
 
 
 @dataclass(frozen=True)

@@ -20,17 +20,17 @@ from torch.utils.hooks import RemovableHandle
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.graph import Graph
-from lch_lens.engine.layout import TokenLayout, laid_out
 from lch_lens.engine.modes import uncompiled
+from lch_lens.engine.positions import TokenLayout, laid_out
+from lch_lens.engine.span_graph import Graph
 from lch_lens.engine.taps import Hook, Stage, put_in_order, tap
 from lch_lens.engine.threads import acts_here, refuse_if_still_running
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy, Entry, ModelInput, TokenMask
-from lch_lens.models.checks import check_deterministic
+from lch_lens.models.call_checks import check_deterministic
 from lch_lens.models.kv_cache import is_kv_cache, mapped
-from lch_lens.models.sites import Site
-from lch_lens.models.weights import offload_again
+from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.weights import offload_again
 
 Key = TypeVar("Key", bound=Hashable)
 Visit = Callable[[Site, Tensor], Tensor | None]

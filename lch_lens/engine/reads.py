@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, Reader, run
-from lch_lens.engine.layout import TokenLayout
+from lch_lens.engine.positions import TokenLayout
 from lch_lens.engine.taps import Hook, Stage
 from lch_lens.models import Anatomy
-from lch_lens.models.sites import Site
+from lch_lens.models.parts.sites import Site
 
 
 class SiteTensor(NamedTuple):

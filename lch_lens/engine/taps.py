@@ -26,8 +26,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lch_lens.engine.threads import acts_here
 from lch_lens.errors import SpanError
-from lch_lens.models.mlp import is_library_code
-from lch_lens.models.sites import (
+from lch_lens.models.parts.mlp import is_library_code
+from lch_lens.models.parts.sites import (
     Derived,
     Site,
     home_of,

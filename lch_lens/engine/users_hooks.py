@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from lch_lens.engine.taps import Call, Stage, inputs_at, output_at, swapped, tap, tap_call, users_hooks
-from lch_lens.models.sites import Site, is_caching_hook, unhooked_copy
+from lch_lens.models.parts.sites import Site, is_caching_hook, unhooked_copy
 
 TensorMap = Callable[[Tensor], Tensor]
 _TABLES: dict[Literal["input", "output"], str] = {"input": "_forward_pre_hooks", "output": "_forward_hooks"}

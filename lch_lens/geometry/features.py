@@ -18,9 +18,9 @@ from lch_lens.calls import public, warn
 from lch_lens.errors import DataError, check_count
 from lch_lens.geometry.arrays import Points, as_labels, as_points, principal_axes
 from lch_lens.geometry.basin import basin_scores, decoder_subspace
+from lch_lens.geometry.class_mean_steering import Steering, steer
 from lch_lens.geometry.gradients import GradientPca, gradient_consistency, gradient_pca
 from lch_lens.geometry.landscape import Landscape, score_landscape
-from lch_lens.geometry.steering import Steering, steer
 from lch_lens.geometry.tail import Logit, Tail
 from lch_lens.probes import logistic_probe, metrics
 from lch_lens.spans import Span

@@ -11,15 +11,15 @@ from torch import nn
 
 from lch_lens.attribution.sampling import Ball
 from lch_lens.calls import public
-from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
+from lch_lens.data.batching import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.data.distributed import Processes
-from lch_lens.engine.api import run_span
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroid import Request
+from lch_lens.engine.centroids.centroid import Request
+from lch_lens.engine.centroids.entry_points import run_span
+from lch_lens.engine.centroids.readout import Readout, checked
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.layout import EndPos
 from lch_lens.engine.modes import widened
-from lch_lens.engine.readout import Readout, checked
+from lch_lens.engine.positions import EndPos
 from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.clouds import effective_dimension

@@ -10,18 +10,18 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from lch_lens.calls import public
-from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroid import Request
-from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.centroids.centroid import Request
+from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.readout import checked
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import Read, run
 from lch_lens.engine.modes import widened
-from lch_lens.engine.readout import checked
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located, anatomy_of
-from lch_lens.models.mlp import tolerance
+from lch_lens.models.parts.mlp import tolerance
 from lch_lens.spans import Span
 
 

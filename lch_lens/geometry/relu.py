@@ -18,12 +18,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lch_lens.calls import public
-from lch_lens.engine.api import compute_centroids
+from lch_lens.engine.centroids.entry_points import compute_centroids
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.arrays import Points
 from lch_lens.geometry.landscape import MOST_GRID, zero_lines
 from lch_lens.models import anatomy_of
-from lch_lens.models.checks import check_deterministic
+from lch_lens.models.call_checks import check_deterministic
 from lch_lens.spans import Span
 
 _IN_PLACE = (torch.relu_, Tensor.relu_)

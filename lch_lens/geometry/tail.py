@@ -12,18 +12,18 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from lch_lens.calls import public
-from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
-from lch_lens.engine.api import run_span
+from lch_lens.data.batching import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroid import Request
+from lch_lens.engine.centroids.centroid import Request
+from lch_lens.engine.centroids.entry_points import run_span
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError
 from lch_lens.geometry.arrays import as_points
 from lch_lens.logit_readout import logit_number
 from lch_lens.models import anatomy_of
-from lch_lens.models.preprocessing import has_class_token
-from lch_lens.models.weights import like_weights
+from lch_lens.models.parts.weights import like_weights
+from lch_lens.models.pretrained.preprocessing import has_class_token
 from lch_lens.spans import Span
 
 Logit = str | int | tuple[str | int, str | int]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from lch_lens.models.units import CODED
+from lch_lens.models.parts.layer_units import CODED
 
 
 def is_same_sae(mark: str, other: str) -> bool:

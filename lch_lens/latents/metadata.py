@@ -15,16 +15,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lch_lens.data.batches import Preprocessor
+from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.data.rows import RowMaker, Tokens
-from lch_lens.engine.identity import compared_with_entry, gives_values, other_processing
-from lch_lens.engine.layout import from_plain
-from lch_lens.engine.readout import Readout
+from lch_lens.engine.centroids.readout import Readout
+from lch_lens.engine.positions import from_plain
 from lch_lens.engine.unhooked import unhooked
 from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError
+from lch_lens.identity.same_model import compared_with_entry, gives_values, other_processing
 from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.models.origin import name_of
+from lch_lens.models.pretrained.origin import name_of
 from lch_lens.spans import Span, from_fields, from_name, to_fields
 
 VERSION = 2

@@ -18,10 +18,10 @@ from sae_lens import SAE
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lch_lens.engine.centroid import Request
-from lch_lens.engine.closed_form import Gains, mlp_centroid, neuron_gains
+from lch_lens.engine.centroids.centroid import Request
+from lch_lens.engine.centroids.closed_form import Gains, mlp_centroid, neuron_gains
+from lch_lens.engine.centroids.readout import checked
 from lch_lens.engine.modes import differentiating
-from lch_lens.engine.readout import checked
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.latents.dictionary import for_inference
 from lch_lens.latents.metadata import RowMetadata

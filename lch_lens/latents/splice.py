@@ -25,10 +25,10 @@ from lch_lens.errors import CentroidError
 from lch_lens.latents.dictionary import fingerprint, for_inference
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import MlpLatents
-from lch_lens.latents.sites import places_of
+from lch_lens.latents.sae_sites import places_of
 from lch_lens.models import Anatomy
-from lch_lens.models.sites import Site
-from lch_lens.models.units import Units
+from lch_lens.models.parts.layer_units import Units
+from lch_lens.models.parts.sites import Site
 
 
 class Encoded(NamedTuple):

@@ -8,12 +8,12 @@ from torch import nn
 from lch_lens import versions
 from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy import Anatomy, Located
-from lch_lens.models.bridge import BridgeAnatomy
-from lch_lens.models.checks import check_not_repacked
-from lch_lens.models.dual_encoder import DualEncoderAnatomy, is_dual_encoder
-from lch_lens.models.hooked_transformer import HookedTransformerAnatomy
-from lch_lens.models.hooked_vit import HookedViTAnatomy
-from lch_lens.models.module import ModuleAnatomy
+from lch_lens.models.call_checks import check_not_repacked
+from lch_lens.models.hosts.bridge import BridgeAnatomy
+from lch_lens.models.hosts.dual_encoder import DualEncoderAnatomy, is_dual_encoder
+from lch_lens.models.hosts.hooked_transformer import HookedTransformerAnatomy
+from lch_lens.models.hosts.hooked_vit import HookedViTAnatomy
+from lch_lens.models.hosts.plain_module import ModuleAnatomy
 
 __all__ = ["Anatomy", "Located", "anatomy_of"]
 

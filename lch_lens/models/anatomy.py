@@ -18,17 +18,17 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.models.checks import check_input
-from lch_lens.models.experts import is_mixture, mixture_of
+from lch_lens.models.call_checks import check_input
 from lch_lens.models.float32 import float32_arithmetic
-from lch_lens.models.heads import no_heads
 from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
-from lch_lens.models.mlp import Linear, Mlp, MlpWeights, weighted_parts, why_no_neurons
-from lch_lens.models.sites import Site, is_hook_point, main_input
-from lch_lens.models.towers import decoder_echoes, modules_elsewhere, with_start_token
-from lch_lens.models.unembed import LastLayers, Unembed, computes, in_float32, unembed_of
-from lch_lens.models.units import HEADS, Units
-from lch_lens.models.weights import LinearMap, like_weights, linear_map, unknown_quantised
+from lch_lens.models.parts.experts import is_mixture, mixture_of
+from lch_lens.models.parts.heads import no_heads
+from lch_lens.models.parts.layer_units import HEADS, Units
+from lch_lens.models.parts.mlp import Linear, Mlp, MlpWeights, weighted_parts, why_no_neurons
+from lch_lens.models.parts.sites import Site, is_hook_point, main_input
+from lch_lens.models.parts.towers import decoder_echoes, modules_elsewhere, with_start_token
+from lch_lens.models.parts.unembed import LastLayers, Unembed, computes, in_float32, unembed_of
+from lch_lens.models.parts.weights import LinearMap, like_weights, linear_map, unknown_quantised
 from lch_lens.spans import Span, counted_from_start
 from lch_lens.versions import cached_length
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lch_lens.models.anatomy import Anatomy
-from lch_lens.models.origin import config_of
+from lch_lens.models.pretrained.origin import config_of
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from lch_lens.engine.edits import Value
 from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
 from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.models.preprocessing import made_up_input
-from lch_lens.models.units import HEADS, Units
-from lch_lens.patching.batch import PatchBatch
-from lch_lens.patching.units import UnitSet
+from lch_lens.models.parts.layer_units import HEADS, Units
+from lch_lens.models.pretrained.preprocessing import made_up_input
+from lch_lens.patching.patch_batch import PatchBatch
+from lch_lens.patching.units.unit_set import UnitSet
 
 BaselineName = Literal["counterfactual", "mean", "position_mean", "zero"]
 BASELINES: tuple[str, ...] = get_args(BaselineName)

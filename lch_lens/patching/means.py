@@ -16,15 +16,15 @@ from torch import Tensor, nn
 
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.behaviour import changed_by_hooks
 from lch_lens.engine.edits import ByPosition
 from lch_lens.engine.modes import widened
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
-from lch_lens.models.tokens import bos_of
+from lch_lens.identity.behaviour import changed_by_hooks
+from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.totals import added
-from lch_lens.patching.units import UnitSet
+from lch_lens.patching.units.unit_set import UnitSet
 
 
 class TooFewTokens(CentroidError):

@@ -11,7 +11,7 @@ from einops import repeat
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.data.batches import chunked
+from lch_lens.data.batching import chunked
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import PassEdit, run
 from lch_lens.engine.logits import Logits
@@ -20,7 +20,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.kv_cache import mapped
 from lch_lens.patching.baselines import Baseline
 from lch_lens.patching.prefix import AnyBatch
-from lch_lens.patching.units import Mask, UnitSet
+from lch_lens.patching.units.unit_set import Mask, UnitSet
 
 
 class Patcher(Generic[AnyBatch]):

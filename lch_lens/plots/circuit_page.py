@@ -10,11 +10,11 @@ import pandas as pd
 
 from lch_lens.calls import public
 from lch_lens.circuits import Circuit, Explanation, Reference
-from lch_lens.circuits.promoted import FAIR_SHARE
-from lch_lens.circuits.summary import listed
+from lch_lens.circuits.explaining.promoted_tokens import FAIR_SHARE
+from lch_lens.circuits.fitting.report_summary import listed
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import BASELINES
-from lch_lens.plots.circuit import curve_lines
+from lch_lens.plots.circuit_figures import curve_lines
 from lch_lens.plots.explorer import Panel, example_of, rounded, row_name, row_order, write_explorer
 from lch_lens.plots.page import Html, as_markup, folded
 

@@ -14,11 +14,11 @@ import pandas as pd
 from PIL import Image
 from torch import Tensor
 
-from lch_lens.circuits.shown import Shown
-from lch_lens.models.units import stage_of
-from lch_lens.patching.units import labels
+from lch_lens.models.parts.layer_units import stage_of
+from lch_lens.patching.units.unit_set import labels
 from lch_lens.plots.markup import image_source
 from lch_lens.plots.page import Html, asset, with_line_breaks_shown, write_page
+from lch_lens.tasks.displayed_example import Shown
 
 _EDGES_IN_PANEL, _LARGEST_EDGES = 6, 300
 _SMALLEST_EDGE = 1e-5

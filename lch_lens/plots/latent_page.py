@@ -16,10 +16,10 @@ from lch_lens.data.sources import Data, open_data
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.plots.markup import joined, token_chips
 from lch_lens.plots.page import BLUE, GREY, Html, as_markup, asset, folded, write_page
-from lch_lens.plots.sae import examples_in, firing_frequencies
+from lch_lens.plots.sae_figures import examples_in, firing_frequencies
 
 if TYPE_CHECKING:
-    from lch_lens.sae.profiles import Profile
+    from lch_lens.sae.interpreting.profiles import Profile
 
 _USUAL_COUNT, _BINS = 50, 24
 _ROWS = (
@@ -67,7 +67,7 @@ def write_sae_page(
         latents = common[:: max(1, len(common) // _USUAL_COUNT)][:_USUAL_COUNT].tolist()
     found, note = {}, "Pass sae= and model= to see each latent's neurons, and what switching it off does."
     if sae is not None:
-        from lch_lens.sae.profiles import profiles
+        from lch_lens.sae.interpreting.profiles import profiles
 
         try:
             found, note = profiles(sae, model, codes, latents, codes._source if data is None else open_data(data)), ""

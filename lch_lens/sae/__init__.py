@@ -1,12 +1,12 @@
 """Sparse autoencoders of centroids. SAELens trains them; this package feeds it, and studies the result."""
 
 from lch_lens.sae.codes import Codes
-from lch_lens.sae.comparing import dictionary_similarity, probe_accuracy
 from lch_lens.sae.decoder import fit_decoder, load
+from lch_lens.sae.dictionary_comparison import dictionary_similarity, probe_accuracy
 from lch_lens.sae.encoding import encode
-from lch_lens.sae.latent_effects import latent_effects
-from lch_lens.sae.latent_neurons import latent_neurons
-from lch_lens.sae.steering import Steering, steer
+from lch_lens.sae.interpreting.latent_effects import latent_effects
+from lch_lens.sae.interpreting.latent_neurons import latent_neurons
+from lch_lens.sae.interpreting.latent_steering import Steering, steer
 
 __all__ = [
     "Codes",

@@ -20,7 +20,7 @@ from lch_lens.data.rows import Rows
 from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.latents.splice import Splice
-from lch_lens.models.tokens import token_texts
+from lch_lens.models.pretrained.tokens import token_texts
 
 _VALUES_AT_ONCE = 2**24
 _DENSE = 0.1

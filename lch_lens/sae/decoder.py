@@ -18,7 +18,7 @@ from sae_lens.constants import SAE_CFG_FILENAME
 from torch import Tensor, nn
 
 from lch_lens.calls import public
-from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.rows import Rows
 from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError, DataError

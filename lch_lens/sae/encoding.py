@@ -10,20 +10,20 @@ from sae_lens import SAE
 from torch import nn
 
 from lch_lens.calls import public, warn
-from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroids.readout import Readout
 from lch_lens.engine.forward import run
-from lch_lens.engine.identity import are_of_one_model
-from lch_lens.engine.readout import Readout
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.identity.same_model import are_of_one_model
 from lch_lens.latents.dictionary import for_inference, with_own_bos
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.splice import Splice
 from lch_lens.models import anatomy_of
-from lch_lens.models.preprocessing import own_processor
+from lch_lens.models.pretrained.preprocessing import own_processor
 from lch_lens.sae.codes import Coder, Codes
 from lch_lens.sae.row_stream import stored_without_bos, without_bos
 from lch_lens.spans import Span

@@ -18,14 +18,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from lch_lens.data.batches import Preprocessor, chunked
+from lch_lens.data.batching import Preprocessor, chunked
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, Source
 from lch_lens.data.packing import is_empty, pieces_of
 from lch_lens.data.rows import RowMaker, Rows
 from lch_lens.data.same_rows import gives_again, machine_of
 from lch_lens.errors import DataError
-from lch_lens.models.tokens import bos_of
+from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
 from lch_lens.store.matching import rows_of

@@ -19,19 +19,19 @@ from torch import Tensor, nn
 
 from lch_lens.attribution.sweep_runner import is_per_example
 from lch_lens.calls import public
-from lch_lens.data.batches import BATCH_SIZE, Batches, Preprocessor
+from lch_lens.data.batching import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.cache import CentroidCache
-from lch_lens.engine.centroid import Request
-from lch_lens.engine.closed_form import Centroid
+from lch_lens.engine.centroids.centroid import Request
+from lch_lens.engine.centroids.centroid_cache import CentroidCache
+from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.readout import Readout, checked, direction
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
-from lch_lens.engine.layout import EndPos, TokenLayout
-from lch_lens.engine.readout import Readout, checked, direction
+from lch_lens.engine.positions import EndPos, TokenLayout
 from lch_lens.errors import CentroidError, SpanError, check_count
 from lch_lens.models import Anatomy, Located, anatomy_of
-from lch_lens.models.transformer_lens import ignores_mean
+from lch_lens.models.hosts.lens_base import ignores_mean
 from lch_lens.saliency.logprob_readout import LogProbability, LogprobReadout, ends_at_output
 from lch_lens.spans import Span
 

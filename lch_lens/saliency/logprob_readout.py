@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from lch_lens.data.batches import Preprocessor
+from lch_lens.data.batching import Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError
 from lch_lens.logit_readout import logit_number

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from lch_lens.calls import public
-from lch_lens.data.batches import Batches, Preprocessor
+from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError
 from lch_lens.models import anatomy_of

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from lch_lens.calls import public
-from lch_lens.data.batches import BATCH_SIZE, Preprocessor, chunked
+from lch_lens.data.batching import BATCH_SIZE, Preprocessor, chunked
 from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Example, Source
 from lch_lens.data.locking import locked, read_only
@@ -32,15 +32,14 @@ from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.data.same_rows import machine_of
 from lch_lens.data.sources import Data, open_data
 from lch_lens.engine.batch import described_arguments
-from lch_lens.engine.behaviour import changed_by_hooks
-from lch_lens.engine.identity import model_entry
-from lch_lens.engine.layout import EndPos, plain
-from lch_lens.engine.readout import Readout, described
+from lch_lens.engine.centroids.readout import Readout, described
+from lch_lens.engine.positions import EndPos, plain
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
+from lch_lens.identity.behaviour import changed_by_hooks
+from lch_lens.identity.same_model import model_entry
 from lch_lens.models import anatomy_of
-from lch_lens.models.tokens import bos_of
+from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.spans import Span, to_fields
-from lch_lens.store.layout import SET_ASIDE, Manifest, Shard, ShardWriter, whole_shards
 from lch_lens.store.reader import CentroidStore
 from lch_lens.store.resuming import (
     OtherExtraction,
@@ -50,6 +49,7 @@ from lch_lens.store.resuming import (
     require_same_examples,
     require_same_rows,
 )
+from lch_lens.store.store_format import SET_ASIDE, Manifest, Shard, ShardWriter, whole_shards
 
 SHARD_BYTES = 2**24
 """Writing a shard holds several copies of it, so a larger one shows in the peak memory."""

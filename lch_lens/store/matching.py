@@ -12,13 +12,13 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from lch_lens.data.rows import Rows
-from lch_lens.engine.identity import compared_with_entry, other_processing
-from lch_lens.engine.readout import described
+from lch_lens.engine.centroids.readout import described
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.identity.same_model import compared_with_entry, other_processing
 from lch_lens.models import anatomy_of
 from lch_lens.spans import Span
-from lch_lens.store.layout import MANIFEST, SHARDS
 from lch_lens.store.reader import CentroidStore
+from lch_lens.store.store_format import MANIFEST, SHARDS
 
 _ROWS_AT_ONCE = 4096
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from lch_lens.calls import public
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
 from lch_lens.spans import Span, counted_from_start, from_fields
-from lch_lens.store.layout import Manifest, Shard, open_shard, whole_shards
+from lch_lens.store.store_format import Manifest, Shard, open_shard, whole_shards
 
 Index = int | slice | Sequence[int] | Tensor | None
 _MOST_OPEN = 16384

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from lch_lens.data.example import Example, Source, digest
 from lch_lens.data.same_rows import gives_again
-from lch_lens.engine.identity import why_not_resumable
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL
+from lch_lens.identity.same_model import why_not_resumable
 from lch_lens.models import Anatomy
-from lch_lens.models.preprocessing import context_of
-from lch_lens.store.layout import (
+from lch_lens.models.pretrained.preprocessing import context_of
+from lch_lens.store.store_format import (
     FORMAT,
     MANIFEST,
     SET_ASIDE,

@@ -1,6 +1,5 @@
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -12,10 +11,9 @@ from lch_lens import circuits
 from tests import oracle, zoo
 from tests.circuits.helpers import QUIET, figures, model_of, planted, task_and_judge
 from tests.judge.patching import BOTH, examples, units_in
-from tests.settings import torchrun
+from tests.settings import FIXTURES, torchrun
 
 pytestmark = QUIET
-FIXTURES = Path(__file__).parent.parent / "fixtures"
 UNITS = [("heads", 0, 1, 1), ("neurons", 0, 5, 2), ("heads", 1, 0, 2), ("neurons", 1, 7, 2), ("neurons", 2, 9, 2)]
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,12 +11,13 @@ import torch
 import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.cli import main
-from lch_lens.patching.edge_graph import EdgeGraph, on_paths
+from lch_lens.patching.units.edge_graph import EdgeGraph, on_paths
 from tests import zoo
 from tests.circuits.helpers import QUIET, model_of, task_and_judge
 from tests.judge.forward import Pass, edges_of
 from tests.judge.patching import examples, under_edges
 from tests.judge.transformer import transformer
+from tests.settings import FIXTURES
 
 pytestmark = [QUIET, pytest.mark.usefixtures("few_steps")]
 EDGES, PARTS = edges_of("gpt2"), examples("gpt2", 4)
@@ -167,7 +167,7 @@ def test_the_command_and_the_file_of_version_3(tmp_path):
     assert (len(saved), circuits.compare(saved, shared).overlap) == (8, 1)
     assert circuits.compare(saved, shared).p_value < 0.01
 
-    old = circuits.Circuit.load(Path(__file__).parent.parent / "fixtures" / "circuit-3.safetensors")
+    old = circuits.Circuit.load(FIXTURES / "circuit-3.safetensors")
     assert old.evaluate(model_of(), TASK).error == pytest.approx(old.report.error, rel=1e-3)
     old.to_mib(tmp_path / "old.json")
     with old.knockout(model_of(), baseline="mean"):

@@ -1,7 +1,6 @@
 """A graph or a circuit makes the edit whose figures it gives, at the same words, in a model of its own architecture."""
 
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +9,9 @@ import lch_lens as lch
 from lch_lens import circuits
 from tests import zoo
 from tests.circuits.helpers import QUIET, logits_of, model_of
+from tests.settings import FIXTURES
 
 pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:With 3 steps"), pytest.mark.usefixtures("few_steps")]
-FIXTURES = Path(__file__).parent.parent / "fixtures"
 PROMPTS, OTHERS = zoo.tokens(4, 5), zoo.tokens(4, 5, seed=2)
 TASK = circuits.Task(PROMPTS, OTHERS, 3, 4)
 WORDS = circuits.Task(["the cat sat", "a dog sat"], ["the dog sat", "a cat ran"], " on", " a")

@@ -9,7 +9,7 @@ import transformers
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
-from lch_lens.models.tokens import token_texts, vocabulary_texts
+from lch_lens.models.pretrained.tokens import token_texts, vocabulary_texts
 from tests import oracle, zoo
 from tests.settings import assert_close, assert_differs
 

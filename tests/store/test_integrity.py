@@ -17,14 +17,14 @@ import torch
 import lch_lens as lch
 from lch_lens import Span, circuits
 from lch_lens.data import locking
-from lch_lens.store import layout
+from lch_lens.store import store_format
 from tests import zoo
-from tests.sae.test_training import SMALL, SPAN, TEXTS, killed
-from tests.settings import assert_close
+from tests.sae.training.test_training import SMALL, SPAN, TEXTS, killed
+from tests.settings import FIXTURES, assert_close
 from tests.store.test_resuming import contents, files
 from tests.store.worker import job
 
-FIXTURES, SHARD = Path(__file__).parent.parent / "fixtures", "shard-000000000004.safetensors"
+SHARD = "shard-000000000004.safetensors"
 TRAINING = SMALL | {"training_tokens": 640}
 
 
@@ -98,7 +98,7 @@ def test_running_again_redoes_a_bad_shard(fault, is_finished, tmp_path):
     with pytest.raises(lch.DataError, match="redoes only that shard"):
         lch.CentroidStore(tmp_path / "a").read()
     if not is_finished:
-        (manifest := layout.Manifest.read(tmp_path / "a")).shards = None
+        (manifest := store_format.Manifest.read(tmp_path / "a")).shards = None
         manifest.write(tmp_path / "a")
     assert contents(job(tmp_path / "a")) == expected
 
@@ -180,12 +180,12 @@ def test_a_killed_overwrite_goes_on(tmp_path, monkeypatch):
     steps = []
     for _ in range(2):
         killed(monkeypatch, 3, model, TEXTS, SPAN, **options)
-        with layout.safetensors.safe_open(tmp_path / "sae" / "checkpoint.safetensors", "pt") as file:
+        with store_format.safetensors.safe_open(tmp_path / "sae" / "checkpoint.safetensors", "pt") as file:
             steps.append(json.loads(file.metadata()["state"])["trainers"][0]["n_training_steps"])
     assert steps[1] == 2 * steps[0] > 0
 
     job(tmp_path / "store")
-    (manifest := layout.Manifest.read(tmp_path / "store")).shards = None
+    (manifest := store_format.Manifest.read(tmp_path / "store")).shards = None
     manifest.write(tmp_path / "store")
     before = files(tmp_path / "store")[SHARD]
     job(tmp_path / "store", overwrite=True)
@@ -253,14 +253,14 @@ def test_a_store_of_version_3_opens(tmp_path):
 @pytest.mark.parametrize("error", [FileNotFoundError("No such file or directory"), RuntimeError("unable to mmap")])
 def test_a_shard_that_cannot_be_opened_is_not_called_damaged_or_deleted(tmp_path, monkeypatch, error):
     job(tmp_path)
-    before, real = files(tmp_path), layout.safetensors.safe_open
+    before, real = files(tmp_path), store_format.safetensors.safe_open
 
     def opened(path, *args):
         if Path(path).name == SHARD:
             raise error
         return real(path, *args)
 
-    monkeypatch.setattr(layout.safetensors, "safe_open", opened)
+    monkeypatch.setattr(store_format.safetensors, "safe_open", opened)
     for call in (lch.CentroidStore, job):
         with pytest.raises(OSError, match="is whole"):
             call(tmp_path)
@@ -271,7 +271,7 @@ def test_a_damaged_shard_is_kept_until_it_is_replaced(tmp_path, monkeypatch):
     expected = job(tmp_path).read()
     (tmp_path / SHARD).write_bytes(damaged := (tmp_path / SHARD).read_bytes()[:-1])
     with monkeypatch.context() as patch:
-        patch.setattr(layout.ShardWriter, "write", mock.Mock(side_effect=OSError("No space left")))
+        patch.setattr(store_format.ShardWriter, "write", mock.Mock(side_effect=OSError("No space left")))
         with pytest.raises(OSError, match="No space"):
             job(tmp_path)
     assert damaged in [path.read_bytes() for path in tmp_path.iterdir()]

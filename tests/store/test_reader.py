@@ -1,6 +1,5 @@
 import json
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ import torch
 import lch_lens as lch
 from lch_lens import Span
 from tests import oracle, zoo
-from tests.settings import assert_close
+from tests.settings import FIXTURES, assert_close
 
 X = zoo.noise(23, 6)
 
@@ -80,7 +79,7 @@ def test_a_store_that_is_damaged_or_newer_says_so(store):
 
 
 def test_a_store_of_version_1_opens():
-    path = Path(__file__).parent.parent / "fixtures" / "store-1"
+    path = FIXTURES / "store-1"
     store = lch.CentroidStore(path, Span.mlp(1))
     inputs = [torch.tensor([[0, *zoo.tokenizer().encode(text)]]) for text in zoo.PROMPTS]
     for span, points in ((None, ("mlp", 1)), (Span.blocks(0, 1), ("blocks", 0, 1))):

@@ -1,0 +1,1 @@
+"""How good circuits, graphs and steering are, beside their peers."""

@@ -1,0 +1,1 @@
+"""Whether the paper's and the article's claims hold."""

@@ -1,0 +1,1 @@
+"""What benchmarks share: timing, tasks, data sets, small networks and pictures."""

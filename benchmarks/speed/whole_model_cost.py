@@ -1,0 +1,46 @@
+"""Every neuron of a model from one pass, and the "an" neuron: aimed, ablated, and across neighbourhoods."""
+
+from functools import partial
+
+import torch
+
+import lch_lens as lch
+from benchmarks.common.measure import model_of, paired, show
+from benchmarks.common.pictures import add_pictures, save_picture
+from benchmarks.speed.single_mlp_cost import PROMPT
+
+
+def add_arguments(parser):
+    parser.add_argument("--model", default="openai-community/gpt2-large")
+    parser.add_argument("--layer", type=int, default=31)
+    parser.add_argument("--neuron", type=int, default=892)
+    parser.add_argument("--rounds", type=int, default=9)
+    add_pictures(parser)
+
+
+def run(args):
+    model, layer, aim = model_of(args), args.layer, {"toward": " an", "versus": " a"}
+    sweep = partial(lch.neuron_attribution, model, PROMPT, progress=False)
+    calls = {
+        "one forward pass": torch.no_grad()(lambda: model(PROMPT)),
+        "at the point": lambda: sweep(radius=0),
+        "at the point, aimed": lambda: sweep(radius=0, **aim),
+        "256 samples": sweep,
+    }
+    aimed = sweep(**aim)
+    show(f"{aimed}", paired(calls, args.rounds))
+    show(f"Aimed, layer {layer}", aimed.top(5, layer))
+    show("Aimed, every layer", aimed.top(5))
+    for ablation in ("zero", "mean"):
+        effects = lch.intervene(model, PROMPT, aimed, aimed.top(5, layer), ablation=ablation, progress=False)
+        show(f"The logit difference under {ablation} ablation", effects[~effects["control"]])
+        print(f"The largest change among the controls: {effects[effects['control']]['change'].abs().max():.4f}")
+    for title, options in (("Plain", {}), ("Aimed", aim)):
+        table = lch.rank_stability(model, PROMPT, [(layer, args.neuron)], progress=False, **options)
+        print(f"\n{title}, across neighbourhoods\n{table.to_string(float_format='{:.3g}'.format)}")
+
+    if args.pictures:
+        figure = lch.plots.layer_scatter(aimed, layer, n_labelled=3)
+        save_picture(figure.update_layout(title=f'Layer {layer}, aimed at " an" versus " a"'), args.pictures / "an.png")
+        positions = sweep(pos=None, radius=0, keep="position", **aim)
+        save_picture(lch.plots.position_map(positions), args.pictures / "an-map.png", height=560)

@@ -1,0 +1,1 @@
+"""Files of texts, tables and images, read as users save them."""

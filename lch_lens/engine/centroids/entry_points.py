@@ -1,0 +1,232 @@
+"""The four ways to ask for centroids."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from lch_lens.calls import public
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroids.centroid import Request, SpanResult
+from lch_lens.engine.centroids.centroid_cache import CentroidCache
+from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.generation import LatestPass, WholeSequence
+from lch_lens.engine.centroids.readout import Readout, checked
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.forward import following, run
+from lch_lens.engine.positions import Columns, EndPos, Pos, is_own
+from lch_lens.engine.taps import has_users_code
+from lch_lens.errors import CentroidError, SpanError, check_choice
+from lch_lens.models import Anatomy, Located, anatomy_of
+from lch_lens.models.call_checks import check_arguments
+from lch_lens.models.hosts.module_cache import cached_columns
+from lch_lens.models.parts.mlp import is_library_code
+from lch_lens.models.pretrained.origin import TOLD, Origin
+from lch_lens.spans import Span
+
+Input = str | list[str] | Tensor | Mapping[str, Any]
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def centroid_reads(anatomy: Anatomy, spans: Span | Sequence[Span] | None, request: Request) -> dict[Span, Centroid]:
+    """Return a read for each span. None means each MLP that runs."""
+    wanted = anatomy.mlp_spans() if spans is None else [spans] if isinstance(spans, Span | str) else list(spans)
+    if not wanted:
+        raise SpanError("spans is empty. Pass at least one Span, or None for every MLP.")
+    return {place.span: Centroid(place, request, optional=spans is None) for place in map(anatomy.locate, wanted)}
+
+
+def run_span(anatomy: Anatomy, batch: Batch, located: Located, request: Request, *edits: Edit) -> SpanResult:
+    """Return what one pass finds of one span."""
+    return run(anatomy, batch, {located.span: Centroid(located, request)}, edits)[located.span]
+
+
+@public
+def run_with_centroid_cache(
+    model: nn.Module,
+    input: Input,
+    spans: Span | Sequence[Span] | None = None,
+    *,
+    readout: Readout = None,
+    end_pos: EndPos = None,
+    pos: Pos = None,
+    **run_with_cache_kwargs: Any,
+) -> tuple[Any, Any, CentroidCache]:
+    """Run the model once, and return its output, its activation cache and the spans' centroids.
+
+    Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        input: Whatever the model takes: text, tokens, pixels, or a tokenizer's output.
+        spans: One span or several. Left out: every MLP that runs.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the end tensor, or a function from the end tensor to one
+            scalar for each example. Left out: all ones.
+        end_pos: The end positions that are summed. Left out: all but padding. With "own", each position reads the end
+            at that same position, so that in a causal model its centroid doesn't depend on later tokens.
+        pos: The start positions that are returned, counted along each example's real tokens.
+        **run_with_cache_kwargs: Passed to `run_with_cache`. `pos_slice` (unless `pos` is given), `remove_batch_dim` and
+            `device` apply to the centroids too.
+
+    Returns:
+        What `run_with_cache` returns, and the centroids. Each has its start tensor's shape.
+
+    Example:
+        >>> logits, cache, centroids = lch.run_with_centroid_cache(model, "The cat sat")
+        >>> centroids["mlp", 6]
+    """
+    anatomy, kwargs = anatomy_of(model), run_with_cache_kwargs
+    check_arguments(anatomy.model, anatomy.root, kwargs, caching=True)
+    lengths = anatomy.check_input(input, kwargs)
+    sliced = pos is None and kwargs.get("pos_slice") is not None
+    request = Request(checked(readout), end_pos, Columns(cached_columns(kwargs["pos_slice"])) if sliced else pos)
+    with following(anatomy, reads := centroid_reads(anatomy, spans, request)) as forward:
+        forward.is_ours, forward.text_lengths = True, lengths
+        if _only_adds_caching_hooks(anatomy.model, kwargs):
+            forward.caching_from = RemovableHandle.next_id
+        out, cache = anatomy.run_with_cache(input, kwargs)
+        out = forward.graph.strip(out)
+    centroids = {
+        span: forward.results[span].centroid.to(kwargs.get("device")) for span in reads if span in forward.results
+    }
+    if kwargs.get("remove_batch_dim"):
+        if any(len(centroid) != 1 for centroid in centroids.values()):
+            raise CentroidError("remove_batch_dim needs a batch of one example. Leave it out.")
+        centroids = {span: centroid[0] for span, centroid in centroids.items()}
+    return out, cache, CentroidCache(centroids, anatomy.n_layers)
+
+
+def _only_adds_caching_hooks(model: nn.Module, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether nothing but a library's own `run_with_cache` runs between our call and the pass."""
+    methods = [getattr(model, name) for name in ("run_with_cache", "forward") if hasattr(model, "run_with_cache")]
+    return all(map(is_library_code, methods)) and not (has_users_code(model) or kwargs.get("fwd_hooks"))
+
+
+@public
+def attach(
+    model: Model,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    token: str | None = None,
+) -> Model:
+    """Give one model a `run_with_centroid_cache` method, and say where its checkpoint is if it doesn't say so itself.
+
+    The checkpoint is read for a tokenizer or an image processor, and to recover centroids from processed weights.
+
+    Args:
+        model: A model of any supported kind. Its class is left alone.
+        checkpoint: The name on the hub, or the folder, of its weights; as for a fine-tune passed as `hf_model`.
+        revision: A branch, tag or commit there.
+        cache_dir: The `cache_dir` that the model was loaded with.
+        token: For a gated repository. Left out: that of `HF_TOKEN`, or of your login. It isn't saved with the model.
+
+    Returns:
+        The same model.
+
+    Example:
+        >>> logits, cache, centroids = lch.attach(model).run_with_centroid_cache("The cat sat")
+    """
+    anatomy = anatomy_of(model)
+    if checkpoint or revision or cache_dir or token:
+        name, folder = (None if path is None else os.fspath(path) for path in (checkpoint, cache_dir))
+        TOLD[anatomy.model] = Origin(name, revision, folder, token)
+    # Unlike a bound method, a partial survives both copying and saving the model.
+    vars(model)["run_with_centroid_cache"] = partial(run_with_centroid_cache, model)
+    return model
+
+
+@public
+@contextmanager
+def centroid_hooks(
+    model: nn.Module,
+    spans: Span | Sequence[Span] | None = None,
+    *,
+    readout: Readout = None,
+    end_pos: EndPos = None,
+    pos: Pos = None,
+    keep: Literal["last", "all"] = "last",
+) -> Iterator[CentroidCache]:
+    """Record centroids around any forward call in this thread.
+
+    Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        spans: One span or several. Left out: every MLP that runs.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Left out: all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+        pos: The start positions that are returned, counted along each example's real tokens. Left out: all.
+        keep: "last" holds the centroids of the latest pass. "all", around `generate`, holds one for each token that the
+            model read, in order. Spans other than MLPs then need `end_pos="own"`.
+
+    Returns:
+        A context that gives a `CentroidCache`, which fills as the model runs.
+
+    Example:
+        >>> with lch.centroid_hooks(model, lch.Span.mlp(6)) as centroids:
+        ...     logits = model("The cat sat")
+        >>> centroids["mlp", 6]
+    """
+    anatomy = anatomy_of(model)
+    check_choice("keep", keep, ("last", "all"))
+    reads = centroid_reads(anatomy, spans, Request(checked(readout), end_pos, pos))
+    if keep == "all" and (pos is not None or not (end_pos is None or is_own(end_pos)) or not anatomy.is_causal):
+        raise CentroidError('keep="all" keeps every token of a causal model. Leave out pos, and any end_pos but "own".')
+    if keep == "all" and end_pos is None and (longer := [span for span, read in reads.items() if not read.located.mlp]):
+        raise CentroidError(
+            f"By default a token's centroid of {longer[0]} depends on later tokens, which generation hasn't made yet. "
+            'Pass end_pos="own".'
+        )
+    with following(anatomy, reads) as forward:
+        record = LatestPass(list(reads)) if keep == "last" else WholeSequence(list(reads))
+        forward.record = record
+        yield CentroidCache(record, anatomy.n_layers)
+        record.finish()
+
+
+@public
+def compute_centroids(
+    model: nn.Module,
+    input: Input,
+    span: Span,
+    pos: Pos = None,
+    *,
+    readout: Readout = None,
+    end_pos: EndPos = None,
+    **model_kwargs: Any,
+) -> Float[Tensor, "batch ..."]:
+    """Return one span's centroids, running the model no further than they need.
+
+    A key-value cache among the model's arguments is read, and left as it was.
+
+    Args:
+        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
+        input: Whatever the model takes: text, tokens, pixels, or a tokenizer's output.
+        span: The piece of the network, such as `Span.mlp(6)`.
+        pos: The start positions that are returned, counted along each example's real tokens. Left out: all.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Left out: all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+
+    Returns:
+        A tensor in the shape of the span's start, such as `[batch, pos, d_model]`; with one `pos`, without that axis.
+
+    Example:
+        >>> lch.compute_centroids(model, "The cat sat", lch.Span.mlp(6), pos=-1)
+    """
+    if not isinstance(span, Span):
+        raise SpanError(
+            f"compute_centroids takes one Span, such as Span.mlp(6), not {span!r}. "
+            "For several, use run_with_centroid_cache."
+        )
+    anatomy = anatomy_of(model)
+    batch = Batch(input, model_kwargs, text_lengths=anatomy.check_input(input, model_kwargs))
+    check_arguments(anatomy.model, anatomy.root, model_kwargs)
+    return run_span(anatomy, batch, anatomy.locate(span), Request(checked(readout), end_pos, pos)).centroid

@@ -1,0 +1,1 @@
+"""One anatomy for each holder of a model: the bridge, `HookedTransformer`, `HookedViT` and plain modules."""

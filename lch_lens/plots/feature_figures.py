@@ -1,0 +1,142 @@
+"""Figures of a report on nonlinear features."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from lch_lens.calls import public
+from lch_lens.errors import check_choice
+from lch_lens.geometry import FeatureReport
+from lch_lens.geometry.class_mean_steering import Steering
+from lch_lens.geometry.gradients import GradientPca
+from lch_lens.geometry.landscape import Landscape
+from lch_lens.plots.cloud_figures import cloud, lines
+from lch_lens.plots.page import label, styled, write_page
+
+_TABLES = {
+    "Verdicts": "verdict linear_auc standardised_auc tail_auc quadratic_auc centroid_auc",
+    "The linear probe and the frozen tail": "linear_accuracy linear_margin_gap linear_overlap tail_accuracy",
+    "Steering": "monotonicity target_delta off_target_delta specificity",
+    "Local gradients": "consistency mean_radius radius_95 zero_gradients",
+    "In the decoder's subspace": "radius_auc mahalanobis_auc subspace_auc quadratic_auc",
+    "The landscape's zero contour": "segments components regions class_mean_distance",
+}
+_MOST_SHOWN = 6
+"""Features with figures of their own. A browser allows few 3D plots on a page."""
+
+
+@public
+def steering_curves(steering: Steering) -> go.Figure:
+    """Plot each feature's own logit as it is steered.
+
+    Args:
+        steering: What `geometry.steer` returned.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.steering_curves(report.steering)
+    """
+    figure = go.Figure()
+    for name, curve in steering.curves.items():
+        figure.add_scatter(x=curve.index, y=curve[name], name=label(name), mode="lines")
+    return styled(figure, "Steering each feature along its class-mean direction", "strength", "its mean logit")
+
+
+@public
+def gradient_clouds(pca: GradientPca) -> go.Figure:
+    """Plot every feature's unit gradients. A linear feature's make a tight cluster.
+
+    Args:
+        pca: What `geometry.gradient_pca` returned.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.gradient_clouds(report.gradients)
+    """
+    names = [name for name, points in pca.points.items() for _ in points]
+    return cloud(np.concatenate(list(pca.points.values())), names, title="Unit gradients, in one PCA")
+
+
+@public
+def basin(report: FeatureReport, feature: str) -> go.Figure:
+    """Plot the test activations in a feature's decoder subspace, in 3D.
+
+    Args:
+        report: What `geometry.find_nonlinear_features` returned.
+        feature: The name of one feature.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.basin(report, "basin")
+    """
+    check_choice("feature", feature, tuple(report.projections))
+    z, kinds = report.projections[feature], np.where(report.labels[feature], "positive", "negative")
+    figure = cloud(np.pad(z, [(0, 0), (0, 3 - z.shape[1])]), kinds, title=f"{feature}, in its decoder's subspace")
+    return figure.update_layout(height=600)
+
+
+@public
+def landscape(landscape: Landscape, feature: str, labels: Any = None) -> go.Figure:
+    """Plot a feature's logit over the plane, with its zero contour; and with their `labels`, the activations.
+
+    Args:
+        landscape: What `geometry.score_landscape` returned.
+        feature: The name of one feature.
+        labels: That feature's label for each activation.
+
+    Returns:
+        A plotly figure.
+
+    Example:
+        >>> lch.plots.landscape(report.landscape, "basin")
+    """
+    check_choice("feature", feature, tuple(landscape.scores))
+    figure = go.Figure() if labels is None else cloud(landscape.points, np.where(labels, "positive", "negative"))
+    scores = landscape.scores[feature]
+    figure.add_heatmap(x=landscape.x, y=landscape.y, z=scores, colorscale="RdBu_r", zmid=0, zsmooth="best", opacity=0.6)
+    figure.add_trace(lines(landscape.contours[feature], "zero", "black")).update_layout(
+        legend={"orientation": "h", "y": 1.1}
+    )
+    return styled(figure, f"The logit of {feature}", "first principal axis", "second")
+
+
+@public
+def write_feature_page(path: str | os.PathLike[str], report: FeatureReport) -> None:
+    """Write one self-contained page: the tables, the notes, and figures of the nonlinear features and of one other.
+
+    Args:
+        path: The file to write.
+        report: What `geometry.find_nonlinear_features` returned.
+
+    Example:
+        >>> lch.plots.write_feature_page("features.html", report)
+    """
+    table, sections = report.table, list[tuple[str, Any]]()
+    figures: Mapping[str, go.Figure] = {
+        "Steering": steering_curves(report.steering),
+        "Local gradients": gradient_clouds(report.gradients),
+    }
+    for title, columns in _TABLES.items():
+        if not (part := table.filter(columns.split())).columns.empty:
+            sections += [(title, part.reset_index()), *([("", figures[title])] if title in figures else [])]
+    if report.notes:
+        sections.insert(1, ("Notes", "\n".join(report.notes)))
+    is_nonlinear = table["verdict"] == "nonlinear"
+    others = table[~is_nonlinear].sort_values("verdict", ascending=False, kind="stable")
+    for name, verdict in pd.concat([table[is_nonlinear][: _MOST_SHOWN - 1], others[:1]])["verdict"].items():
+        sections.append((f"{name}: {verdict}", basin(report, name)))
+        if report.landscape is not None:
+            sections.append(("", landscape(report.landscape, name, report.labels[name])))
+    write_page(path, "Linear and nonlinear features", sections)

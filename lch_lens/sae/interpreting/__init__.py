@@ -1,0 +1,1 @@
+"""What a trained SAE's latents do: their neurons, their effects on a task, and steering them."""
