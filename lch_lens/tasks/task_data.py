@@ -20,6 +20,7 @@ from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.pretrained.tokens import Chat, bos_of
 from lch_lens.patching.baselines import BASELINES
 from lch_lens.patching.precision import Precision, PrecisionName
+from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.kinds import saes_in, units_of
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.tasks.metrics import UsersMetric
@@ -97,6 +98,7 @@ def task_data(
     had_bos: bool | None = None,
     /,
     *,
+    settings: RunSettings | None = None,
     batch_size: int | None = None,
     processor: Any = None,
     progress: bool = True,
@@ -109,6 +111,9 @@ def task_data(
     Args:
         had_bos: Whether texts are to begin with BOS unless `prepend_bos` says, as a circuit's did when it was found.
     """
+    if settings is not None:
+        batch_size, processor, progress = settings.batch_size, settings.processor, settings.progress
+        distributed, precision, model_kwargs = settings.distributed, settings.precision, dict(settings.model_kwargs)
     anatomy = anatomy_of(model)
     if not isinstance(task, Task):
         raise CentroidError(f"The task must be a circuits.Task, not {type(task).__name__}. Make one, or use Task.load.")
