@@ -20,7 +20,7 @@ from lch_lens.engine.centroids.centroid import Request, SpanResult
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.models.parts.experts import Mixture, edited_mixture
-from lch_lens.models.parts.mlp import tolerance
+from lch_lens.models.rounding import tolerance
 
 _CHUNK = 2**22
 

@@ -34,7 +34,7 @@ from lch_lens.latents.marks import are_among, marks_in, matching_key, without_ma
 from lch_lens.models import anatomy_of
 from lch_lens.models.architecture import Architecture
 from lch_lens.models.parts.layer_units import CODED
-from lch_lens.models.parts.sites import untapped
+from lch_lens.models.unhooked_calls import untapped
 from lch_lens.patching.baselines import BASELINES, MEANS, BaselineName, Constant, zero_baseline
 from lch_lens.patching.means import Means
 from lch_lens.patching.units.edge_graph import on_paths

@@ -19,9 +19,9 @@ from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.positions import TokenLayout
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
-from lch_lens.models.parts.sites import untapped
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of
+from lch_lens.models.unhooked_calls import untapped
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.tasks.task import Task

@@ -26,9 +26,10 @@ from lch_lens.engine.span_graph import Graph
 from lch_lens.engine.taps import Hook, Stage, put_in_order, tap
 from lch_lens.engine.threads import acts_here, refuse_if_still_running
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.models.anatomy import Anatomy, Entry, ModelInput, TokenMask
+from lch_lens.models.anatomy import Anatomy
 from lch_lens.models.call_checks import check_deterministic
 from lch_lens.models.kv_cache import is_kv_cache, mapped
+from lch_lens.models.model_input import Entry, ModelInput, TokenMask
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.weights import offload_again
 

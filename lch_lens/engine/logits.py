@@ -15,9 +15,9 @@ from torch import Tensor
 
 from lch_lens.engine.forward import ForwardPass, Reader
 from lch_lens.engine.taps import has_users_code
-from lch_lens.models.parts.mlp import tolerance
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.unembed import LastLayers
+from lch_lens.models.rounding import tolerance
 
 _WEIGHTS_AT_ONCE = 2**24
 

@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.models.anatomy import TokenMask
+from lch_lens.models.model_input import TokenMask
 from lch_lens.models.parts.sites import Site
 
 Pos = int | slice | Sequence[int] | Tensor | None

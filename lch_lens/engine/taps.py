@@ -26,18 +26,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lch_lens.engine.threads import acts_here
 from lch_lens.errors import SpanError
-from lch_lens.models.parts.mlp import is_library_code
-from lch_lens.models.parts.sites import (
-    Derived,
-    Site,
+from lch_lens.models.hook_inspection import (
     home_of,
     is_caching_hook,
     is_hook_point,
-    main_input,
-    main_output,
+    is_library_code,
     own_forward,
     wiring_hooks,
 )
+from lch_lens.models.parts.sites import Derived, Site, main_input, main_output
 
 Visitor = Callable[[Tensor], Tensor | None]
 _DERIVED = WeakIdKeyDictionary()

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy import Anatomy
-from lch_lens.models.parts.sites import is_untapped
+from lch_lens.models.unhooked_calls import is_untapped
 
 
 def acts_here(thread: int | None) -> bool:

@@ -19,7 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from lch_lens.engine.taps import Call, Stage, inputs_at, output_at, swapped, tap, tap_call, users_hooks
-from lch_lens.models.parts.sites import Site, is_caching_hook, unhooked_copy
+from lch_lens.models.hook_inspection import is_caching_hook
+from lch_lens.models.parts.sites import Site
+from lch_lens.models.unhooked_calls import unhooked_copy
 
 TensorMap = Callable[[Tensor], Tensor]
 _TABLES: dict[Literal["input", "output"], str] = {"input": "_forward_pre_hooks", "output": "_forward_hooks"}

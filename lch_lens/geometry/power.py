@@ -21,7 +21,7 @@ from lch_lens.engine.modes import widened
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located, anatomy_of
-from lch_lens.models.parts.mlp import tolerance
+from lch_lens.models.rounding import tolerance
 from lch_lens.spans import Span
 
 

@@ -30,8 +30,8 @@ from lch_lens.identity.behaviour import MISFITS, ROUNDING, Outputs, ProbeInput
 from lch_lens.identity.weight_record import WeightRecord, processing_of, weights_checksum
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_deterministic
-from lch_lens.models.parts.sites import untapped
 from lch_lens.models.pretrained.origin import origin_of
+from lch_lens.models.unhooked_calls import untapped
 
 _BETWEEN_LIBRARIES = 2e-3
 """How far two implementations' outputs may differ in float32, as a share."""

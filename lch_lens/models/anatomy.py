@@ -14,26 +14,27 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.call_checks import check_input
 from lch_lens.models.float32 import float32_arithmetic
+from lch_lens.models.hook_inspection import is_hook_point
 from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
+from lch_lens.models.model_input import Entry, ModelInput, TokenMask
 from lch_lens.models.parts.experts import is_mixture, mixture_of
 from lch_lens.models.parts.heads import no_heads
 from lch_lens.models.parts.layer_units import HEADS, Units
-from lch_lens.models.parts.mlp import Linear, Mlp, MlpWeights, weighted_parts, why_no_neurons
-from lch_lens.models.parts.sites import Site, is_hook_point, main_input
+from lch_lens.models.parts.mlp import Mlp, MlpWeights, why_no_neurons
+from lch_lens.models.parts.mlp_layouts import Linear, weighted_parts
+from lch_lens.models.parts.sites import Site, main_input
 from lch_lens.models.parts.towers import decoder_echoes, modules_elsewhere, with_start_token
 from lch_lens.models.parts.unembed import LastLayers, Unembed, computes, in_float32, unembed_of
 from lch_lens.models.parts.weights import LinearMap, like_weights, linear_map, unknown_quantised
 from lch_lens.spans import Span, counted_from_start
 from lch_lens.versions import cached_length
 
-TokenMask = Bool[np.ndarray, "batch pos"]
-"""Which positions aren't padding. It stays on the host, so that asking it never waits for the device."""
 Later = Callable[[Tensor, Callable[[], Any]], None]
 """Takes a flag on the device, and a check to run before any result is used if that flag is set."""
 
@@ -46,42 +47,6 @@ class Located:
     start: Site
     end: Site
     mlp: Mlp | None = None
-
-
-@dataclass(frozen=True)
-class ModelInput:
-    """What a forward pass was given."""
-
-    main: Tensor | None = None
-    mask: Any = None
-    has_position_ids: bool = False
-    n_past: int = 0
-    """How many earlier positions a key-value cache holds."""
-    cache: Any = None
-    next_block: int | None = None
-    """Where passes are followed from block to block: the one that goes on with this pass."""
-    is_echoed: bool = False
-    """Whether a decoder is fed the encoder's tokens, one place later, so that it has the same padding."""
-    embedded: Int[Tensor, "batch seen"] | None = None
-    """The tokens that were last embedded outside a pass, as a `HookedTransformer`'s `generate` embeds them."""
-
-    @property
-    def tokens(self) -> Int[Tensor, "batch pos"] | None:
-        """The input, if it is tokens."""
-        main = self.main
-        return main if main is not None and main.ndim == 2 and not main.is_floating_point() else None
-
-    @property
-    def known_tokens(self) -> Int[Tensor, "batch pos"] | None:
-        """The input's tokens, also where the pass was given their embeddings."""
-        if self.tokens is not None or self.main is None or self.embedded is None:
-            return self.tokens
-        tokens = self.embedded[:, -self.main.shape[1] :]
-        return tokens if tokens.shape == self.main.shape[:2] else None
-
-
-Entry = Callable[[ModelInput, tuple[Any, ...], Mapping[str, Any]], tuple[ModelInput, bool]]
-"""Given the input so far and a module's arguments, returns the input from now on, and whether a new pass begins."""
 
 
 class Anatomy(ABC):

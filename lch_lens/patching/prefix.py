@@ -19,7 +19,7 @@ from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.engine.taps import has_users_code
 from lch_lens.models import Anatomy
-from lch_lens.models.parts.mlp import tolerance
+from lch_lens.models.rounding import tolerance
 from lch_lens.patching.patch_batch import PatchBatch
 from lch_lens.spans import Span
 

@@ -14,7 +14,7 @@ from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.data.distributed import Processes
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
-from lch_lens.models.parts.mlp import tolerance
+from lch_lens.models.rounding import tolerance
 from lch_lens.tasks.task import Task
 
 

@@ -28,9 +28,9 @@ from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import tolerance
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import VIAS
+from lch_lens.models.rounding import tolerance
 from lch_lens.patching.baselines import Baseline
 from lch_lens.patching.patcher import finite
 from lch_lens.patching.units.unit_set import UnitTable

@@ -20,8 +20,8 @@ from lch_lens.engine.positions import Columns, EndPos, TokenLayout, is_own
 from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models import Located
-from lch_lens.models.parts.mlp import tolerance
 from lch_lens.models.parts.sites import Site
+from lch_lens.models.rounding import tolerance
 
 
 class NotFinite(CentroidError):

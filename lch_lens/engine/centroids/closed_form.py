@@ -28,7 +28,9 @@ from lch_lens.engine.modes import differentiating
 from lch_lens.engine.taps import Stage, any_global_hook, may_edit, tap
 from lch_lens.errors import SpanError
 from lch_lens.models import Located
-from lch_lens.models.parts.mlp import HiddenLayer, Linear, Mlp, MlpWeights, tolerance, why_no_neurons
+from lch_lens.models.parts.mlp import HiddenLayer, Mlp, MlpWeights, why_no_neurons
+from lch_lens.models.parts.mlp_layouts import Linear
+from lch_lens.models.rounding import tolerance
 
 _EDITED = "a hook, a patch or an SAE inside it does something other than edit its neurons one by one"
 

@@ -26,8 +26,8 @@ from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.models import Anatomy, Located, anatomy_of
 from lch_lens.models.call_checks import check_arguments
+from lch_lens.models.hook_inspection import is_library_code
 from lch_lens.models.hosts.module_cache import cached_columns
-from lch_lens.models.parts.mlp import is_library_code
 from lch_lens.models.pretrained.origin import TOLD, Origin
 from lch_lens.spans import Span
 

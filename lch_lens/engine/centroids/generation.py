@@ -15,9 +15,9 @@ from torch import Tensor
 
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.errors import CentroidError
-from lch_lens.models.anatomy import ModelInput
 from lch_lens.models.hosts.plain_module import ModuleAnatomy
 from lch_lens.models.kv_cache import first_keys
+from lch_lens.models.model_input import ModelInput
 from lch_lens.spans import Span
 
 

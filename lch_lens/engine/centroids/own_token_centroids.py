@@ -29,7 +29,7 @@ from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.positions import Pos, TokenLayout
 from lch_lens.engine.span_graph import structure_of
 from lch_lens.engine.taps import runs_only_library_code
-from lch_lens.models.parts.mlp import tolerance
+from lch_lens.models.rounding import tolerance
 
 PullBack = Callable[[Tensor], Tensor]
 _PRODUCTS: dict[Any, int] = {torch.matmul: 0, Tensor.matmul: 0, Tensor.__matmul__: 0, torch.bmm: 0, Tensor.bmm: 0}

@@ -12,7 +12,7 @@ from torch import Tensor
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.positions import plain
 from lch_lens.errors import CentroidError
-from lch_lens.models.parts.mlp import tolerance
+from lch_lens.models.rounding import tolerance
 
 Readout = Tensor | Sequence[float] | Callable[[Tensor], Tensor] | None
 

@@ -32,8 +32,8 @@ from lch_lens.errors import SpanError
 from lch_lens.models import Anatomy, Located
 from lch_lens.models.kv_cache import is_kv_cache
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import tolerance
 from lch_lens.models.parts.sites import main_input, main_output
+from lch_lens.models.rounding import tolerance
 
 _BlockCall = tuple[nn.Module, tuple[Any, ...], dict[str, Any]]
 

@@ -18,11 +18,13 @@ from lch_lens.engine.reads import Activation
 from lch_lens.engine.users_hooks import hooks_at
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
+from lch_lens.models.hook_inspection import is_hook_point
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import tolerance
-from lch_lens.models.parts.sites import Site, is_hook_point, unhooked_copy, untapped
+from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import Block, Norm, Projection, candidate_projections, points_after
 from lch_lens.models.pretrained.preprocessing import made_up_input
+from lch_lens.models.rounding import tolerance
+from lch_lens.models.unhooked_calls import unhooked_copy, untapped
 from lch_lens.spans import Span
 
 

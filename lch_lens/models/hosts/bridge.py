@@ -16,7 +16,8 @@ from lch_lens.models.hosts.numbered_blocks import loose_mlp
 from lch_lens.models.hosts.original_weights import Processing, any_of_each, is_centred
 from lch_lens.models.parts.heads import count_heads, heads_at, no_heads
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import Linear, Mlp, takes_residual
+from lch_lens.models.parts.mlp import Mlp
+from lch_lens.models.parts.mlp_layouts import Linear, takes_residual
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.towers import encoder_embeddings
 from lch_lens.models.parts.weights import linear_map

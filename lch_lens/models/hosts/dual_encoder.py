@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError
-from lch_lens.models.anatomy import Entry, ModelInput
 from lch_lens.models.hosts.plain_module import ModuleAnatomy
+from lch_lens.models.model_input import Entry, ModelInput
 from lch_lens.models.parts.sites import Site
 
 _TEXT_ARGUMENTS = ("input_ids", "attention_mask", "position_ids")

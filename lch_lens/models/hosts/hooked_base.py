@@ -14,7 +14,8 @@ from lch_lens.models.hosts.lens_base import TransformerLensAnatomy
 from lch_lens.models.hosts.numbered_blocks import unwrapped
 from lch_lens.models.hosts.original_weights import Processing, any_of_each, is_centred
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import Linear, Mlp
+from lch_lens.models.parts.mlp import Mlp
+from lch_lens.models.parts.mlp_layouts import Linear
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.weights import LinearMap
 

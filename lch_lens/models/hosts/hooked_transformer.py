@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from lch_lens import versions
-from lch_lens.models.anatomy import Entry, ModelInput
 from lch_lens.models.hosts.hooked_base import HookedAnatomy
 from lch_lens.models.hosts.lens_base import OWN_MODEL
 from lch_lens.models.hosts.original_weights import is_centred
 from lch_lens.models.kv_cache import SharedKvCache, hooked_kv_cache
+from lch_lens.models.model_input import Entry, ModelInput
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.unembed import Unembed
 from lch_lens.models.parts.weights import LinearMap

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from lch_lens.errors import CentroidError
-from lch_lens.models.anatomy import Entry, ModelInput
+from lch_lens.models.hook_inspection import is_library_code
 from lch_lens.models.hosts.hooked_base import HookedAnatomy
-from lch_lens.models.parts.mlp import is_library_code
+from lch_lens.models.model_input import Entry, ModelInput
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.unembed import Unembed
 from lch_lens.models.parts.weights import LinearMap

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from lch_lens.calls import warn
 from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
-from lch_lens.models.anatomy import Anatomy, Later, Located, TokenMask
+from lch_lens.models.anatomy import Anatomy, Later, Located
+from lch_lens.models.hook_inspection import wiring_hooks
 from lch_lens.models.hosts.original_weights import (
     Unrecoverable,
     is_centred,
@@ -25,10 +26,12 @@ from lch_lens.models.hosts.original_weights import (
     original_row_sums,
     original_weights,
 )
+from lch_lens.models.model_input import TokenMask
 from lch_lens.models.parts.mlp import Mlp, MlpWeights
-from lch_lens.models.parts.sites import Site, main_output, untapped, wiring_hooks
+from lch_lens.models.parts.sites import Site, main_output
 from lch_lens.models.pretrained.origin import Origin, load_plain, origin_of
 from lch_lens.models.pretrained.tokens import Chat, to_tokens
+from lch_lens.models.unhooked_calls import untapped
 
 OWN_MODEL = "the transformers model with your weights"
 # Processing keeps these tensors, but for the mean that centring takes from each residual vector.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from lch_lens.models.parts.mlp import is_library_code
+from lch_lens.models.hook_inspection import is_library_code
 
 MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe", "layer.1.DenseReluDense", "layer.2.DenseReluDense")
 ATTENTION_NAMES = ("attn", "attention", "self_attn", "self_attention", "layer.0.SelfAttention")

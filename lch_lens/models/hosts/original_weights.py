@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 from lch_lens.models.hosts.plain_module import ModuleAnatomy
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import MlpWeights, tolerance
+from lch_lens.models.parts.mlp import MlpWeights
 from lch_lens.models.pretrained.origin import Origin, load_plain
+from lch_lens.models.rounding import tolerance
 
 # Centring leaves a mean of about 0.002 of its usual size in bfloat16, and less in other types.
 _CENTRED = 0.01

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lch_lens.calls import warn
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.models.anatomy import Anatomy, ModelInput, TokenMask
+from lch_lens.models.anatomy import Anatomy
 from lch_lens.models.hosts.module_cache import cache_outputs, cached_columns
 from lch_lens.models.hosts.numbered_blocks import (
     ATTENTION_NAMES,
@@ -30,9 +30,11 @@ from lch_lens.models.hosts.plain_padding import (
     suspected_pad_token,
     unshifted_positions,
 )
+from lch_lens.models.model_input import ModelInput, TokenMask
 from lch_lens.models.parts.heads import heads_in
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import Mlp, candidate_layouts, takes_residual, weighted_parts
+from lch_lens.models.parts.mlp import Mlp
+from lch_lens.models.parts.mlp_layouts import candidate_layouts, takes_residual, weighted_parts
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.towers import encoder_embeddings
 from lch_lens.models.pretrained.tokens import Chat

@@ -20,9 +20,11 @@ from torch.nn import functional
 
 from lch_lens.errors import SpanError
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import HiddenLayer, Mlp, hidden_layer_of, tolerance
-from lch_lens.models.parts.sites import Derived, Site, main_output, unhooked_copy
+from lch_lens.models.parts.mlp import HiddenLayer, Mlp, hidden_layer_of
+from lch_lens.models.parts.sites import Derived, Site, main_output
 from lch_lens.models.parts.weights import Weights, like_weights, linear_map, stored
+from lch_lens.models.rounding import tolerance
+from lch_lens.models.unhooked_calls import unhooked_copy
 
 Routing = tuple[Int[Tensor, "token slot"], Float[Tensor, "token slot"]]
 """Each token's experts, and their weights."""

@@ -13,7 +13,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from itertools import permutations, product
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,8 +23,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lch_lens.models.call_checks import check_deterministic
-from lch_lens.models.parts.sites import Site, home_of, is_hook_point, main_output, own_forward, unhooked_copy
-from lch_lens.models.parts.weights import LinearMap, like_weights, linear_map, unknown_quantised
+from lch_lens.models.hook_inspection import is_hook_point, is_library_code, own_forward
+from lch_lens.models.parts.mlp_layouts import Layout, Linear, candidate_layouts, takes_residual, weighted_parts
+from lch_lens.models.parts.sites import Site, main_output
+from lch_lens.models.parts.weights import LinearMap, like_weights, linear_map
+from lch_lens.models.rounding import tolerance
+from lch_lens.models.unhooked_calls import unhooked_copy
 
 ActivationFunction = Callable[[Tensor], Tensor]
 
@@ -37,16 +41,6 @@ _FUNCTIONS: tuple[ActivationFunction, ...] = (
     torch.tanh,
 )
 _TEST_SIZES = (1.0, 4.0, 32.0)
-_LIBRARIES: tuple[str, ...] = (
-    "builtins",
-    "transformers.",
-    "transformer_lens.",
-    "vit_prisma.",
-    "timm.",
-    "accelerate.hooks",
-    "torch.nn.functional",
-)
-_LIBRARIES += tuple(f"torch.nn.modules.{name}" for name in ("linear", "activation", "dropout", "container"))
 
 
 @dataclass(frozen=True)
@@ -57,25 +51,6 @@ class MlpWeights:
     w_up: Float[Tensor, "d_in neuron"] | None
     w_out: Float[Tensor, "neuron d_out"]
     b_out: Float[Tensor, " d_out"] | None
-
-
-@dataclass(frozen=True)
-class Linear:
-    """One linear map of an MLP."""
-
-    site: Site
-    """Its side that faces the neurons: the output of a map that feeds them, the input of the last."""
-    map: LinearMap
-    part: Any = ...
-    """Its own entries of that tensor, where one module holds two maps."""
-
-    def of(self, tensor: Tensor) -> Tensor:
-        """Return its part of the site's tensor."""
-        return tensor if self.part is ... else tensor[..., self.part]
-
-
-Layout = tuple[Linear, ...]
-"""The maps in the order (pre, out) or (pre, up, out)."""
 
 
 @dataclass(frozen=True)
@@ -193,45 +168,8 @@ class Mlp:
         return settings
 
 
-def is_library_code(function: Any) -> bool:
-    """Return whether a function is part of a model library."""
-    return home_of(function).startswith(_LIBRARIES)
-
-
 def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, t) for name, t in (*module._parameters.items(), *module._buffers.items()) if t is not None]
-
-
-def weighted_parts(module: nn.Module, path: str) -> list[tuple[nn.Module, str]]:
-    """Return the layers with weights inside a module, and their paths. An adapted layer is one, with all it holds."""
-    found = []
-    for name, child in module.named_children():
-        own = f"{path}.{name}".lstrip(".")
-        is_layer = child._parameters or linear_map(child) or unknown_quantised([child])
-        found += [(child, own)] if is_layer else weighted_parts(child, own)
-    return found
-
-
-def candidate_layouts(linears: Sequence[tuple[nn.Module, str]]) -> list[Layout]:
-    """Return every way to take two or three linear modules as an MLP's maps. The first of two may hold both of a gated
-    MLP's, as halves or in turns."""
-    parts: list[Any] = [(module, name, linear_map(module)) for module, name in linears]
-    if len(parts) not in (2, 3) or not all(own for *_, own in parts):
-        return []
-    sides: list[Any] = ["output"] * (len(parts) - 1) + ["input"]
-    layouts = [
-        tuple(
-            Linear(Site(name, module, side, tokenwise=True), own)
-            for (module, name, own), side in zip(order, sides, strict=True)
-        )
-        for order in permutations(parts)
-    ]
-    fused, out = layouts[0][0], layouts[0][-1]
-    if len(parts) == 2 and fused.map.shape[1] == 2 * (n := out.map.shape[0]):
-        for pair in ((slice(n), slice(n, None)), (slice(0, None, 2), slice(1, None, 2))):
-            halves = [Linear(fused.site, fused.map.columns(part), part) for part in pair]
-            layouts += [(*halves, out), (*halves[::-1], out)]
-    return layouts
 
 
 def hidden_layer_of(module: nn.Module, path: str) -> HiddenLayer | None:
@@ -256,11 +194,6 @@ def why_no_neurons(mlp: Mlp) -> str:
         "it isn't a plain or gated MLP. On test inputs it does more than two or three linear maps and an "
         "activation, as a norm, a clamp, SoLU or DoRA does"
     )
-
-
-def takes_residual(module: nn.Module) -> bool:
-    """Return whether a layer goes on to add the residual stream, as Bloom's do."""
-    return "residual" in inspect.signature(type(getattr(module, "original_component", module)).forward).parameters
 
 
 def _shapes_fit(layout: Layout) -> bool:
@@ -340,8 +273,3 @@ def _matching_gelu(activation: ActivationFunction) -> str | None:
         if torch.allclose(own, slope(partial(functional.gelu, approximate=form)), rtol=0, atol=1e-7):
             return form
     return None
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """Return the relative size below which a difference is rounding."""
-    return max(2 * torch.finfo(dtype).eps, 1e-5)

@@ -2,34 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from lch_lens.models.parts.weights import stored
-
-Result = TypeVar("Result")
-_UNTAPPED = "lch_lens untapped"
 _MAIN_INPUTS = ("hidden_states", "input_ids", "inputs_embeds", "pixel_values", "query_input", "input", "x")
 _MAIN_OUTPUTS = ("logits", "last_hidden_state")
-_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_HOOK_POINT_LIBRARIES = ("transformer_lens.", "vit_prisma.")
-_CACHING_HOOKS = {
-    ("transformer_lens", "save_hook"),
-    ("transformer_lens", "cache_hook"),
-    ("vit_prisma", "save_hook"),
-    ("vit_prisma", "save_hook_back"),
-    ("transformers", "output_capturing_hook"),
-    ("lch_lens", "save"),
-}
-"""Each library's own, as its package and the function's name."""
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -91,75 +71,3 @@ def main_output(output: Any) -> Tensor | None:
     if isinstance(output, tuple | list):
         return next((value for value in output if isinstance(value, Tensor)), None)
     return output if isinstance(output, Tensor) else None
-
-
-def is_hook_point(module: nn.Module) -> bool:
-    """Return whether the module is TransformerLens's HookPoint or Prisma's copy of it."""
-    return any(cls.__name__ == "HookPoint" for cls in type(module).__mro__)
-
-
-def wiring_hooks(module: nn.Module) -> list[int]:
-    """Return the ids of the hooks by which a bridge mirrors one hook point to another."""
-    return [
-        handle.hook.id
-        for handle in vars(module).get("fwd_hooks", ())
-        if home_of(getattr(handle, "user_hook", None)) == "transformer_lens.model_bridge.component_setup"
-    ]
-
-
-def is_caching_hook(hook: Any) -> bool:
-    """Return whether a hook is one by which a library fills its activation cache, and so changes nothing."""
-    code = getattr(hook, "__code__", None)
-    if code is not None and "hook" in code.co_freevars and home_of(hook).startswith(_HOOK_POINT_LIBRARIES):
-        hook = hook.__closure__[code.co_freevars.index("hook")].cell_contents  # A hook point wraps what it is given.
-    while isinstance(hook, partial):
-        hook = hook.func
-    return (home_of(hook).partition(".")[0], getattr(hook, "__name__", None)) in _CACHING_HOOKS
-
-
-def home_of(function: Any) -> str:
-    """Return the module in which a function was compiled. No name or decorator can change that."""
-    while isinstance(function, partial) or inspect.ismethod(function):
-        function = function.func if isinstance(function, partial) else function.__func__
-    return "builtins" if inspect.isbuiltin(function) else getattr(function, "__globals__", {}).get("__name__", "")
-
-
-def own_forward(module: nn.Module) -> Any:
-    """Return the function that was put in place of a module's `forward`, if any. The wrapper by which accelerate
-    moves tensors between devices doesn't count."""
-    forward = vars(module).get("forward")
-    if forward is None or home_of(forward) != "accelerate.hooks":
-        return forward
-    hooks = getattr(module._hf_hook, "hooks", [module._hf_hook])
-    if any(type(hook).__module__ != "accelerate.hooks" or hook.no_grad for hook in hooks):
-        return module._hf_hook
-    inner = module._old_forward
-    return None if getattr(inner, "__func__", None) is type(module).forward else inner
-
-
-def untapped(call: Callable[[], Result]) -> Result:
-    """Make a call that no open block of ours reads or edits, also from inside a pass."""
-    with ThreadPoolExecutor(1, _UNTAPPED) as elsewhere:
-        return elsewhere.submit(call).result()
-
-
-def is_untapped() -> bool:
-    """Return whether this thread is making such a call."""
-    return threading.current_thread().name.startswith(_UNTAPPED)
-
-
-def unhooked_copy(module: nn.Module, *, without: str | None = None) -> nn.Module:
-    """Return a copy that shares the module's weights and has none of its hooks or patches, to call outside a pass.
-    A patch would call the original, whose hooks would hear of it."""
-    twin = object.__new__(type(module))
-    children = {
-        name: child if child is None else unhooked_copy(child)
-        for name, child in module._modules.items()
-        if name != without
-    }
-    vars(twin).update(vars(module), _modules=children, **{table: OrderedDict() for table in _HOOK_TABLES})
-    if vars(twin).pop("_hf_hook", None) is not None:
-        vars(twin)["_parameters"] = {name: stored(module, name) for name in module._parameters}
-    for name in ("_compiled_call_impl", "forward"):
-        vars(twin).pop(name, None)
-    return twin

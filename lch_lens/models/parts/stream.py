@@ -12,9 +12,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from lch_lens.models.hook_inspection import is_hook_point
 from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.mlp import Linear, Mlp
-from lch_lens.models.parts.sites import Site, is_hook_point
+from lch_lens.models.parts.mlp import Mlp
+from lch_lens.models.parts.mlp_layouts import Linear
+from lch_lens.models.parts.sites import Site
 
 VIAS = ("query", "key", "value")
 

@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from lch_lens.models.parts.mlp import tolerance
-from lch_lens.models.parts.sites import unhooked_copy
 from lch_lens.models.parts.weights import LinearMap, like_weights, linear_map
+from lch_lens.models.rounding import tolerance
+from lch_lens.models.unhooked_calls import unhooked_copy
 
 _FINAL_NORMS = ("ln_f", "norm", "norm_f", "layernorm", "final_layer_norm", "final_layernorm")
 
