@@ -7,7 +7,8 @@ from torch import nn
 
 from lch_lens import versions
 from lch_lens.errors import CentroidError
-from lch_lens.models.anatomy import Anatomy, Located
+from lch_lens.models.anatomy import Anatomy
+from lch_lens.models.anatomy.span_lookup import Located
 from lch_lens.models.call_checks import check_not_repacked
 from lch_lens.models.hosts.bridge import BridgeAnatomy
 from lch_lens.models.hosts.dual_encoder import DualEncoderAnatomy, is_dual_encoder

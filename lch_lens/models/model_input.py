@@ -1,4 +1,4 @@
-"""What a forward pass was given."""
+"""What a forward pass was called with, as far as the engine needs it to find the padding and the positions."""
 
 from __future__ import annotations
 
@@ -11,21 +11,25 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 TokenMask = Bool[np.ndarray, "batch pos"]
-"""Which positions aren't padding. It stays on the host, so that asking it never waits for the device."""
+"""True at the positions that aren't padding. It stays on the CPU, so that reading it never waits for a GPU."""
 
 
 @dataclass(frozen=True)
 class ModelInput:
-    """What a forward pass was given."""
+    """The arguments of one forward pass."""
 
     main: Tensor | None = None
+    """The tokens, embeddings or pixels. None if they weren't seen."""
     mask: Any = None
+    """The `attention_mask` as the caller passed it, which need not be a tensor."""
     has_position_ids: bool = False
+    """Whether the caller passed `position_ids`."""
     n_past: int = 0
-    """How many earlier positions a key-value cache holds."""
+    """How many earlier positions the key-value cache holds."""
     cache: Any = None
+    """The model library's key-value cache, if the pass has one."""
     next_block: int | None = None
-    """Where passes are followed from block to block: the one that goes on with this pass."""
+    """For a model that is followed block by block: the block that continues this pass. Any other begins a new pass."""
     is_echoed: bool = False
     """Whether a decoder is fed the encoder's tokens, one place later, so that it has the same padding."""
     embedded: Int[Tensor, "batch seen"] | None = None
@@ -33,18 +37,23 @@ class ModelInput:
 
     @property
     def tokens(self) -> Int[Tensor, "batch pos"] | None:
-        """The input, if it is tokens."""
-        main = self.main
-        return main if main is not None and main.ndim == 2 and not main.is_floating_point() else None
+        """The main input if it is a batch of token ids, and None if it is embeddings or pixels."""
+        if self.main is None or self.main.ndim != 2 or self.main.is_floating_point():
+            return None
+        return self.main
 
     @property
     def known_tokens(self) -> Int[Tensor, "batch pos"] | None:
-        """The input's tokens, also where the pass was given their embeddings."""
-        if self.tokens is not None or self.main is None or self.embedded is None:
+        """The token ids of the input, also if `generate` embedded them first and passed only the embeddings."""
+        if self.tokens is not None:
             return self.tokens
-        tokens = self.embedded[:, -self.main.shape[1] :]
-        return tokens if tokens.shape == self.main.shape[:2] else None
+        if self.main is None or self.embedded is None:
+            return None
+        n_positions = self.main.shape[1]
+        latest_tokens = self.embedded[:, -n_positions:]
+        return latest_tokens if latest_tokens.shape == self.main.shape[:2] else None
 
 
 Entry = Callable[[ModelInput, tuple[Any, ...], Mapping[str, Any]], tuple[ModelInput, bool]]
-"""Given the input so far and a module's arguments, returns the input from now on, and whether a new pass begins."""
+"""Reads the call of a module through which a pass enters the model. It takes the input as known so far, and the call's
+args and kwargs. It returns the input as now known, and whether this call begins a new pass."""

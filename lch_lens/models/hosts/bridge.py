@@ -11,14 +11,15 @@ from typing import Any, Literal
 from torch import nn
 
 from lch_lens.errors import SpanError
+from lch_lens.models.anatomy.processed_weights import Processing
 from lch_lens.models.hosts.lens_base import OWN_MODEL, TransformerLensAnatomy, lens_block
 from lch_lens.models.hosts.numbered_blocks import loose_mlp
-from lch_lens.models.hosts.original_weights import Processing, any_of_each, is_centred
+from lch_lens.models.hosts.original_weights import any_of_each, is_centred
 from lch_lens.models.parts.heads import count_heads, heads_at, no_heads
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
 from lch_lens.models.parts.mlp_layouts import Linear, takes_residual
-from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.sites import Site, SiteRange
 from lch_lens.models.parts.towers import encoder_embeddings
 from lch_lens.models.parts.weights import linear_map
 
@@ -56,13 +57,13 @@ class BridgeAnatomy(TransformerLensAnatomy):
             end = self._mlp_hook(layer, "out.hook_out")
         return Mlp(layer, start, end, [mlp], layouts, mlp.original_component)
 
-    def _attn(self, layer: int) -> tuple[Site, Site]:
+    def _attention_ends(self, layer: int) -> SiteRange:
         attn = self._require_attn(layer)
         inner = attn.original_component
         # Bloom's module goes on to add the residual stream, and BERT's to normalise it as well.
         goes_on = takes_residual(attn) or hasattr(getattr(inner, "output", None), "LayerNorm")
         name = self._attn_name(layer)
-        return self._hook(layer, f"{name}.hook_in"), self._hook(layer, f"{name}{'.o' * goes_on}.hook_out")
+        return SiteRange(self._hook(layer, f"{name}.hook_in"), self._hook(layer, f"{name}{'.o' * goes_on}.hook_out"))
 
     def _heads(self, layer: int) -> Units:
         return self._heads_of(layer, "attn", self._require_attn(layer))
@@ -77,29 +78,29 @@ class BridgeAnatomy(TransformerLensAnatomy):
         count = count_heads(layer, attn, own.shape[0], self.model.cfg)
         return heads_at(layer, self._guarded(site), count, own.shape[0], own)
 
-    def _block(self, layer: int) -> tuple[Site, Site]:
-        return self._hook(layer, "hook_in"), self._hook(layer, "hook_out")
+    def _block_ends(self, layer: int) -> SiteRange:
+        return SiteRange(self._hook(layer, "hook_in"), self._hook(layer, "hook_out"))
 
     def _input_site(self) -> Site:
         floats = Site("the model's input", self.root, "input", active=lambda: not self._skips(0))
         return encoder_embeddings(self.root, floats) or Site("the embeddings", self.model.embed, for_floats=floats)
 
     @cached_property
-    def _points(self) -> Mapping[str, nn.Module]:
+    def _modules_by_name(self) -> Mapping[str, nn.Module]:
         originals = {
             name.replace("._original_component", ""): module
             for name, module in reversed(list(self.root.named_modules()))
             if name
         }
-        return originals | dict(super()._points)
+        return originals | dict(super()._modules_by_name)
 
-    def _named(self, name: str, side: Literal["input", "output"]) -> Site:
-        site = super()._named(name, side)
+    def _site_named(self, name: str, side: Literal["input", "output"]) -> Site:
+        site = super()._site_named(name, side)
         # Aliases and compatibility mode rename hooks, so the owner is found by what it holds.
         owner_name, owner, last = next(
             (
                 (path, module, key)
-                for path, module in self._points.items()
+                for path, module in self._modules_by_name.items()
                 for key in ("hook_in", "hook_scale", "hook_normalized")
                 if module._modules.get(key) is site.module
             ),

@@ -36,11 +36,11 @@ class DualEncoderAnatomy(ModuleAnatomy):
     _has_texts = True
 
     @cached_property
-    def _elsewhere(self) -> frozenset[nn.Module]:
+    def _other_towers(self) -> frozenset[nn.Module]:
         return frozenset(self.modules) - frozenset(self.model.text_model.modules())
 
     def _is_numbered(self, stack: nn.Module) -> bool:
-        return stack in self._elsewhere
+        return stack in self._other_towers
 
     def _input_site(self) -> Site:
         return Site("the model's input", self.model.vision_model, "input")

@@ -10,13 +10,14 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from lch_lens.models.anatomy.processed_weights import Processing
 from lch_lens.models.hosts.lens_base import TransformerLensAnatomy
 from lch_lens.models.hosts.numbered_blocks import unwrapped
-from lch_lens.models.hosts.original_weights import Processing, any_of_each, is_centred
+from lch_lens.models.hosts.original_weights import any_of_each, is_centred
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
 from lch_lens.models.parts.mlp_layouts import Linear
-from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.sites import Site, SiteRange
 from lch_lens.models.parts.weights import LinearMap
 
 
@@ -49,11 +50,11 @@ class HookedAnatomy(TransformerLensAnatomy):
     def _require_attn(self, layer: int) -> Any:
         return unwrapped(super()._require_attn(layer))[1]
 
-    def _attn(self, layer: int) -> tuple[Site, Site]:
+    def _attention_ends(self, layer: int) -> SiteRange:
         name = f"blocks.{layer}.attn"
         attn = super()._require_attn(layer)  # With any wrapper, which lies inside the span.
         end = Site(name, attn) if self._has_post_norm else self._hook(layer, "hook_attn_out")
-        return self._module_site(name, attn, "input"), end
+        return SiteRange(self._module_site(name, attn, "input"), end)
 
     def _heads(self, layer: int) -> Units:
         view = partial(rearrange, pattern="batch pos head d_head -> batch pos (head d_head)")
@@ -79,8 +80,8 @@ class HookedAnatomy(TransformerLensAnatomy):
 
         return list(map(linear, "QKV"))
 
-    def _block(self, layer: int) -> tuple[Site, Site]:
-        return self._hook(layer, "hook_resid_pre"), self._hook(layer, "hook_resid_post")
+    def _block_ends(self, layer: int) -> SiteRange:
+        return SiteRange(self._hook(layer, "hook_resid_pre"), self._hook(layer, "hook_resid_post"))
 
     def _module_site(self, name: str, module: nn.Module, side: Literal["input", "output"]) -> Site:
         site = Site(name, module, side)

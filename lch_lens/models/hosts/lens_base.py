@@ -16,7 +16,9 @@ from torch import Tensor, nn
 
 from lch_lens.calls import warn
 from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
-from lch_lens.models.anatomy import Anatomy, Later, Located
+from lch_lens.models.anatomy import Anatomy
+from lch_lens.models.anatomy.processed_weights import Later, LostRowSums
+from lch_lens.models.anatomy.span_lookup import Located
 from lch_lens.models.hook_inspection import wiring_hooks
 from lch_lens.models.hosts.original_weights import (
     Unrecoverable,
@@ -144,7 +146,7 @@ class TransformerLensAnatomy(Anatomy):
         rows = heads.writer()[: heads.width].detach().float()
         return bool((rows @ rows.T - torch.eye(heads.width, device="cpu").to(rows)).abs().max() < 0.05)
 
-    def lost_row_sums(self, located: Located, later: Later) -> list[tuple[Site, Tensor]]:
+    def lost_row_sums(self, located: Located, later: Later) -> list[LostRowSums]:
         what, layers = f"The centroid of {located.span}", range(located.span._layers[0], located.span._layers[1] + 1)
         every, found = self.every_unit(layers), []
         if len(every) != 2 * len(layers) or any(self.norm_after_mlp(layer) is not None for layer in layers):
@@ -159,7 +161,7 @@ class TransformerLensAnatomy(Anatomy):
             except Unrecoverable as cause:
                 raise self._refusal(what, str(cause)) from cause
             later(is_edited, refuse)
-            found.append((units.site, sums))
+            found.append(LostRowSums(units.site, sums))
         return found
 
     def require_unprocessed(self, what: str) -> None:

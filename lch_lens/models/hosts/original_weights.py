@@ -33,16 +33,6 @@ class Unrecoverable(Exception):
     """The original weights can't be had. The message is a clause that says why."""
 
 
-@dataclass(frozen=True)
-class Processing:
-    """What TransformerLens did to a model's weights."""
-
-    folded: bool
-    """The norms' gains were moved into the weights that read from them."""
-    centred: bool
-    """The weights that write to the residual stream lost their means."""
-
-
 @dataclass
 class _Originals:
     checkpoint: Origin

@@ -35,7 +35,7 @@ from lch_lens.models.parts.heads import heads_in
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
 from lch_lens.models.parts.mlp_layouts import candidate_layouts, takes_residual, weighted_parts
-from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.sites import Site, SiteRange
 from lch_lens.models.parts.towers import encoder_embeddings
 from lch_lens.models.pretrained.tokens import Chat
 
@@ -49,7 +49,7 @@ class ModuleAnatomy(Anatomy):
         return numbered_blocks(self.model, self._is_numbered, n_stacks=2 if self.is_encoder_decoder else 1)
 
     def _is_numbered(self, stack: nn.Module) -> bool:
-        return self.is_encoder_decoder or stack not in self._elsewhere
+        return self.is_encoder_decoder or stack not in self._other_towers
 
     @cached_property
     def _hidden_layers(self) -> list[list[tuple[nn.Module, str]]]:
@@ -104,7 +104,7 @@ class ModuleAnatomy(Anatomy):
     def attention_module(self, layer: int) -> nn.Module:
         return self._attention(layer).module
 
-    def _attn(self, layer: int) -> tuple[Site, Site]:
+    def _attention_ends(self, layer: int) -> SiteRange:
         attention = self._attention(layer)
         module = attention.module
         end = Site(attention.outer_path, attention.outer)
@@ -112,7 +112,7 @@ class ModuleAnatomy(Anatomy):
         if takes_residual(module) or hasattr(getattr(module, "output", None), "LayerNorm"):
             name = "dense" if hasattr(module, "dense") else "output.dense"
             end = Site(f"{attention.path}.{name}", module.get_submodule(name))
-        return Site(attention.outer_path, attention.outer, "input"), end
+        return SiteRange(Site(attention.outer_path, attention.outer, "input"), end)
 
     def _heads(self, layer: int) -> Units:
         attention = self._attention(layer)
@@ -123,9 +123,9 @@ class ModuleAnatomy(Anatomy):
             return super()._cross_heads(layer)
         return heads_in(layer, attention.path, attention.module, self._config)
 
-    def _block(self, layer: int) -> tuple[Site, Site]:
+    def _block_ends(self, layer: int) -> SiteRange:
         block = self._require_block(layer)
-        return Site(block.outer_path, block.outer, "input"), Site(block.outer_path, block.outer)
+        return SiteRange(Site(block.outer_path, block.outer, "input"), Site(block.outer_path, block.outer))
 
     def _require_block(self, layer: int) -> Part:
         if not self.blocks:
@@ -151,7 +151,7 @@ class ModuleAnatomy(Anatomy):
         if next(module.parameters(), None) is not None:
             return site
         # A module without weights is often reused, as torchvision's blocks reuse their ReLU.
-        if sum(other is module for other in self._points.values()) > 1:
+        if sum(other is module for other in self._modules_by_name.values()) > 1:
             return replace(site, settled_by=self.root)
         parent = self.model.get_submodule(name.rpartition(".")[0])
         return site if isinstance(parent, nn.Sequential) else replace(site, settled_by=parent)
@@ -228,7 +228,7 @@ class ModuleAnatomy(Anatomy):
 
     @cached_property
     def _learns_positions(self) -> bool:
-        return learns_positions(self.model, self._elsewhere)
+        return learns_positions(self.model, self._other_towers)
 
 
 def _chained_mlp(layer: int, steps: list[tuple[nn.Module, str]]) -> Mlp:

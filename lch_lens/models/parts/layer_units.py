@@ -1,4 +1,4 @@
-"""Units: the slices of a site's tensor that are scored, ablated and patched one by one."""
+"""Units: the slices of a site's tensor that are scored, ablated and patched one by one, such as heads and neurons."""
 
 from __future__ import annotations
 
@@ -13,70 +13,107 @@ from torch import Tensor
 from lch_lens.models.parts.sites import Site
 
 HEADS = ("heads", "cross_heads")
+"""The kinds of attention head. Cross heads are the ones by which a decoder reads its encoder."""
 KINDS = (*HEADS, "experts", "neurons")
-"""In the order in which a block computes them. Cross heads are those by which a decoder reads its encoder. An expert is
-a run of neurons."""
-
-
+"""The kinds of unit that a model has by itself, in the order in which a block computes them. An expert is a run of
+neurons in a mixture of experts."""
 CODED = ("latents", "error")
-"""An SAE's latents, and its reconstruction error, which is one unit."""
+"""The kinds of unit that an SAE adds: its latents, and its reconstruction error, which is one unit."""
 PLACES = ("resid_pre", "heads", "z", "attn_out", "resid_mid", "units", "neurons", "mlp_out", "resid_post")
-"""Where an SAE can stand within a block, in order, among the block's own "heads" and other "units"."""
+"""The steps of a block, in the order in which they are computed. "heads" stands for the block's heads, and "units" for
+its experts and neurons. The other names are the tensors that an SAE can be spliced into."""
 
 
 def stage_of(kind: str, layer: int, place: object = None) -> int:
-    """Return a number that grows in the order in which a model computes its units."""
-    name = place if kind in CODED else "heads" if kind in HEADS else "units"
-    return layer * len(PLACES) + PLACES.index(name if name in PLACES else "mlp_out")
+    """Return a sort key that puts units in the order in which a model computes them.
+
+    Args:
+        kind: The kind of the units.
+        layer: Their layer.
+        place: For an SAE's units, the tensor that it is spliced into. One not in `PLACES` sorts as "mlp_out".
+    """
+    if kind in CODED:
+        step = place if place in PLACES else "mlp_out"
+    elif kind in HEADS:
+        step = "heads"
+    else:
+        step = "units"
+    return layer * len(PLACES) + PLACES.index(step)
 
 
 @dataclass(frozen=True)
 class Units:
-    """All the units of one kind in one layer. The site's last axis holds them in a row."""
+    """All the units of one kind in one layer.
+
+    Their values lie side by side on a last axis, with `width` entries for each unit. For a model's heads and neurons,
+    the values are the site's tensor itself. An SAE's latents and error are computed from the model's tensors.
+    """
 
     kind: str
+    """What they are, such as "heads", "neurons" or "latents"."""
     layer: int
+    """The number of their block."""
     site: Site
+    """Where they are edited."""
     count: int
+    """How many units there are."""
     width: int = 1
-    """How many entries of the last axis belong to each unit."""
+    """How many entries belong to each unit: 1 for a neuron, and `d_head` for a head."""
     writer: Callable[[], Float[Tensor, "entry d_model"]] | None = None
-    """Returns the weight by which they write to the residual stream, if that is one matrix."""
+    """Returns the weight by which they write to the residual stream. None unless that is one readable matrix."""
     bias: Callable[[], Float[Tensor, " d_model"] | None] = lambda: None
-    """For heads: returns what is added to that product."""
+    """For heads: returns the bias of their output projection, if it has one."""
     coding: Any = None
-    """For an SAE's latents and its error, the `Splice` by which they stand in for the site's tensor."""
+    """For an SAE's units: the `Splice` that encodes and decodes the site's tensor. That class is in `latents/`, which
+    `models/` may not import."""
     place: str | None = None
-    """For those, the site's short name."""
+    """For an SAE's units: the short name of the tensor that the SAE is spliced into, such as "resid_post"."""
     mark: str = ""
-    """And what tells that SAE from others."""
+    """For an SAE's units: a short fingerprint that tells the SAE from others at the same place."""
 
     @property
     def key(self) -> str:
-        """What files call them."""
-        return f"{self.kind}.{self.layer}" + f".{self.place}.{self.mark}" * bool(self.coding)
+        """The name under which saved files hold these units, such as "heads.3". An SAE's key also names the SAE."""
+        if self.coding:
+            return f"{self.kind}.{self.layer}.{self.place}.{self.mark}"
+        return f"{self.kind}.{self.layer}"
 
     @property
     def read_at(self) -> list[Site]:
-        """The sites from which their values follow."""
-        return list(dict.fromkeys([*([self.coding.input, self.coding.edited_codes] if self.coding else []), self.site]))
+        """The sites that a pass must read, so that `values` can be computed afterwards."""
+        if not self.coding:
+            return [self.site]
+        # Most SAEs read the very site that they write, which is then listed once.
+        return list(dict.fromkeys([self.coding.input, self.coding.edited_codes, self.site]))
 
     def values(self, seen: Mapping[Site, Tensor]) -> Float[Tensor, "*rows entry"]:
-        """Return their values, given the tensors there."""
-        return self.coding.values(seen)[self.kind] if self.coding else seen[self.site]
+        """Return the units' activations, given the tensors that a pass had at the sites of `read_at`."""
+        if self.coding:
+            return self.coding.values(seen)[self.kind]
+        return seen[self.site]
 
     def pulled(self, gradient: Tensor, seen: Mapping[Site, Tensor]) -> Float[Tensor, "*rows entry"]:
-        """Return the gradient in their values, given that in the site's tensor."""
+        """Turn a gradient with respect to the site's tensor into one with respect to the units' values.
+
+        The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is as in `values`.
+        """
         return self.coding.pulled(gradient, seen) if self.kind == "latents" else gradient
 
     def pushed(self, change: Float[Tensor, "*rows entry"], seen: Mapping[Site, Tensor]) -> Tensor:
-        """Return the change in the site's tensor, given that in their values."""
+        """Turn a change in the units' values into the change that it makes in the site's tensor.
+
+        The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is as in `values`.
+        """
         return self.coding.pushed(change, seen) if self.kind == "latents" else change
 
     def spread(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows entry"]:
-        """Return each unit's value at each of its entries."""
-        return values if self.width == 1 else repeat(values, "... unit -> ... (unit width)", width=self.width)
+        """Repeat one number for each unit, such as a mask, over all of that unit's entries."""
+        if self.width == 1:
+            return values
+        return repeat(values, "... unit -> ... (unit width)", width=self.width)
 
     def summed(self, values: Float[Tensor, "*rows entry"]) -> Float[Tensor, "*rows unit"]:
-        """Return the sum over each unit's entries."""
-        return values if self.width == 1 else reduce(values, "... (unit width) -> ... unit", "sum", width=self.width)
+        """Sum over each unit's entries, as when the effects of a head's entries make the head's effect."""
+        if self.width == 1:
+            return values
+        return reduce(values, "... (unit width) -> ... unit", "sum", width=self.width)

@@ -1,73 +1,111 @@
-"""Places in a forward pass where a tensor can be read or replaced."""
+"""Sites: the places in a forward pass where a tensor can be read or replaced."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from jaxtyping import Float
 from torch import Tensor, nn
 
+Side = Literal["input", "output"]
+
+EMBEDDINGS = "the embeddings"
+"""The name of the site at which a whole-model span starts, if the input is tokens."""
+MODEL_INPUT = "the model's input"
+"""The name of the site at which a whole-model span starts, if the input is floats."""
+MODEL_OUTPUT = "the model's output"
+"""The name of the site at which a whole-model span ends."""
+
 _MAIN_INPUTS = ("hidden_states", "input_ids", "inputs_embeds", "pixel_values", "query_input", "input", "x")
+"""The keywords under which model libraries pass a module its main tensor, in order of preference."""
 _MAIN_OUTPUTS = ("logits", "last_hidden_state")
-
-
-def _unchanged(tensor: Tensor) -> Tensor:
-    return tensor
+"""The fields in which a transformers model returns its main tensor, in order of preference."""
 
 
 @dataclass(frozen=True)
 class Derived:
-    """A tensor that a module never holds whole, as a mixture of experts doesn't its neurons."""
+    """How to compute a tensor that a module never holds whole, and how to put an edited one back.
 
-    values: Callable[[Tensor, Tensor], Tensor]
-    """Computes `[*rows, group, entry]` from the module's input, and checks it against its output."""
-    output: Callable[[Tensor], Tensor]
-    """Computes the module's output from such values."""
+    A mixture of experts needs this, because it only ever computes the neurons of the experts that it chose. There, a
+    group is an expert.
+    """
+
+    values: Callable[[Tensor, Tensor], Float[Tensor, "*rows group entry"]]
+    """Takes the module's input and output. Computes the tensor from the input, and checks it against the output."""
+    output: Callable[[Float[Tensor, "*rows group entry"]], Tensor]
+    """Computes the module's output from the tensor, which may have been edited."""
     entries: int
-    """How many of each group's first entries this site shows, in a row."""
+    """How many entries of each group the site shows. The first entries of all groups are laid along one axis."""
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """The input or the output of one module."""
+    """The input or the output of one module. Sites compare by identity, so two for one tensor are different keys."""
 
     name: str
+    """What error messages call the site: a hook name, a module path or a short description."""
     module: nn.Module
-    side: Literal["input", "output"] = "output"
+    """The module that is hooked to reach the tensor."""
+    side: Side = "output"
+    """Whether the tensor goes into the module or comes out of it."""
     pos_dim: int = 1
     """The position axis of the tensor, if it has one."""
-    view: Callable[[Tensor], Tensor] = _unchanged
-    """Turns the raw tensor into the one that users see under this name."""
+    view: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    """Turns the module's raw tensor into the one that users see under this name."""
     tokenwise: bool = False
-    """Whether the tensor is known to have one vector for each token, as an MLP's have."""
+    """Whether the tensor is known to have one vector for each token, as an MLP's tensors have."""
     copies: int = 1
-    """How many of the module's inputs carry the tensor: attention may take it three times."""
+    """How many of the module's inputs carry the tensor. Attention may take it as its query, key and value inputs."""
     active: Callable[[], bool] = lambda: True
-    """Whether the module's current call counts."""
+    """Says whether the module's current call counts. Hooks at the site ignore the other calls."""
     for_floats: Site | None = None
-    """For the token embeddings: the site that stands for them when the model's input isn't tokens."""
+    """Set on the token embeddings: the site to use in their place when the model's input is floats, not tokens."""
     settled_by: nn.Module | None = None
-    """The module that must return before it is certain that this one runs only once."""
+    """Set if the module may run several times in a pass: an enclosing module that must return before the pass stops
+    early, so that a second call is noticed."""
     branch_of: tuple[Site, Site] | None = None
-    """For a hook on one branch of the tensor that it is named after: its block's start, and the whole tensor's site."""
+    """Set if the hook sees only one branch of the tensor that it is named after, so that an edit there would miss the
+    skip connection. Holds the site of the block's start, and the site at which the whole tensor can be changed."""
     field: Callable[[], str] | None = None
-    """Names the part of the module's output, where that isn't its main one."""
+    """Returns the key of the tensor in the module's output, where the main output is not the one that is wanted."""
     derived: Derived | None = None
-    """If set, the tensor is this one, and not the module's output."""
+    """If set, the site's tensor is computed in this way, and is not the module's output."""
+
+
+class SiteRange(NamedTuple):
+    """The two ends of a part of a model, such as a block."""
+
+    start: Site
+    """Where the part's input is."""
+    end: Site
+    """Where its output is."""
 
 
 def main_input(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[int | str]:
-    """Return the keys of a call's tensor arguments, the main one first."""
-    keys: list[int | str] = [i for i, value in enumerate(args) if isinstance(value, Tensor)]
-    named = [key for key, value in kwargs.items() if isinstance(value, Tensor)]
-    return keys + sorted(named, key=lambda key: (*_MAIN_INPUTS, key).index(key))
+    """Return the index or the keyword of each tensor among a call's arguments, with the module's main input first.
+
+    Positional arguments come first. Among keywords, the usual names of a main input precede others, such as masks.
+    """
+
+    def preference(keyword: str) -> int:
+        return _MAIN_INPUTS.index(keyword) if keyword in _MAIN_INPUTS else len(_MAIN_INPUTS)
+
+    indices = [index for index, value in enumerate(args) if isinstance(value, Tensor)]
+    keywords = [keyword for keyword, value in kwargs.items() if isinstance(value, Tensor)]
+    return [*indices, *sorted(keywords, key=preference)]
 
 
 def main_output(output: Any) -> Tensor | None:
-    """Return the tensor that a module's result stands for: its logits, hidden states or first tensor."""
+    """Return the tensor that a module's result stands for: its logits, its hidden states, or else its first tensor."""
+    if isinstance(output, Tensor):
+        return output
     if isinstance(output, Mapping):
-        output = [*(output.get(key) for key in _MAIN_OUTPUTS), *output.values()]
-    if isinstance(output, tuple | list):
-        return next((value for value in output if isinstance(value, Tensor)), None)
-    return output if isinstance(output, Tensor) else None
+        preferred = [output.get(key) for key in _MAIN_OUTPUTS]
+        candidates = [*preferred, *output.values()]
+    elif isinstance(output, tuple | list):
+        candidates = list(output)
+    else:
+        return None
+    return next((value for value in candidates if isinstance(value, Tensor)), None)
