@@ -253,6 +253,7 @@ class Circuit:
         )
         with task_data(model, task, scope, label, known.had_bos, **options) as data:
             self._require_units(data.units)
+            data.units.require_no_bottlenecks("Testing or explaining a circuit")
             table = self._table_for(data)
             means = None
             if data.baseline_name in MEANS and reference is None and known.means is not None:
@@ -469,6 +470,8 @@ class Circuit:
         self, units: UnitSet, mask: tuple[float, float], baseline: Constant, means: Means | None = None
     ) -> AbstractContextManager[None]:
         """Return the context for a mask's values inside and outside the circuit. `means` are the baseline's."""
+        if mask[1] != 1:
+            units.require_no_bottlenecks("only")
         had_bos = self._provenance.had_bos if self.by_position else None
         if means is not None and baseline.name == "position_mean":
             _require_same_start(self._bos_of(means), had_bos, "the circuit's own prompts")

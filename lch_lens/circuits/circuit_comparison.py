@@ -17,7 +17,7 @@ from lch_lens.circuits.unit_tables import ENDS
 from lch_lens.errors import CentroidError
 from lch_lens.latents.marks import are_nested, matching_key, without_mark
 from lch_lens.models import anatomy_of
-from lch_lens.models.parts.layer_units import KINDS
+from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import NAME
 
@@ -109,8 +109,10 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
         both = both.assign(kind=both["target"], layer=0, position=0)
     elif model is not None:
         anatomy, groups = anatomy_of(model), both[["kind", "layer"]].drop_duplicates().itertuples(index=False)
-        own = ((kind, layer) for kind, layer in groups if layer < anatomy.n_layers and kind in KINDS)
-        counts |= {f"{kind}.{layer}": anatomy.units(kind, layer).count for kind, layer in own}
+        for kind, layer in groups:
+            find_units = KINDS[kind].find
+            if find_units is not None and layer < anatomy.n_layers:
+                counts |= {group.key: group.count for group in find_units(anatomy, [layer])}
     chances = _chances(both, counts)
     expected, p_value = float(chances @ np.arange(len(chances))), float(chances[len(shared) :].sum().clip(max=1))
     return Comparison(

@@ -98,6 +98,7 @@ def find(
         raise CentroidError("A circuit keeps an edge at every position. Leave out by_position; effects takes it.")
     scope = Scope(units, layers, by_position, baseline or (None if reference is None else "mean"))
     with task_data(model, task, scope, "Find", **options) as data:
+        data.units.require_no_bottlenecks("find")
         random, table, preprocessor = np.random.default_rng(seed), data.units, data.preprocessor
         used, unseen = _split(data.pairs, held_out, random)
         fitted, validation = (used, []) if error is None else _split(used, 0.25, random)

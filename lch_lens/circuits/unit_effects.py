@@ -167,6 +167,8 @@ def effects(
             raise CentroidError(
                 'The KL divergence is flat at the whole model, so its gradient is zero. Use method="path".'
             )
+        if method == "path":
+            data.units.require_no_bottlenecks('method="path"')
         experiment, anatomy = Experiment(data, baseline_for(data, reference=reference)), data.units.anatomy
         warn_if_unaligned(experiment)
         if method == "path":
@@ -215,6 +217,9 @@ def _make_exact(experiment: Experiment, table: pd.DataFrame, n_exact: int) -> No
     best = sizes.nlargest(n_exact).index
     largest = torch.tensor(best[:N_LARGEST].to_numpy(), device="cpu")
     experiment.choose_precision(partial(exact_trial, experiment, largest), experiment.pairs)
+    # A gradient can't tell which whole layers matter, so all of those are removed.
+    whole_layers = table.index[experiment.units.are_whole_layers(torch.arange(len(table), device="cpu"))]
+    best = best.append(whole_layers.difference(best))
     while len(best):
         totals = exact_effects(experiment, experiment.pairs, torch.tensor(best.to_numpy(), device="cpu"))
         table.loc[best, "effect"] = totals.mean

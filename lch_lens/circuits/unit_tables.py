@@ -8,19 +8,22 @@ from typing import Any
 import pandas as pd
 
 from lch_lens.errors import CentroidError
-from lch_lens.models.parts.layer_units import CODED, KINDS
+from lch_lens.models.parts.layer_units import CODED
+from lch_lens.patching.kinds import SELECTABLE_KINDS
 from lch_lens.patching.units.edge_graph import are_edges, node_of
 from lch_lens.patching.units.unit_set import NAME
 
 ENDS = ["source", "target"]
 _FIGURES = ["effect", "stderr"]
 _MOST_POSITIONS = 2**17
+_KINDS_IN_A_CIRCUIT = (*SELECTABLE_KINDS, *CODED)
 
 
 def checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     """Return what a user gave as a circuit, with the columns of `Circuit.to_frame`."""
     refusal = CentroidError(
-        f"A circuit is a table, or a list of one or more tuples, of kind ({' or '.join(map(repr, (*KINDS, *CODED)))}), "
+        "A circuit is a table, or a list of one or more tuples, of kind "
+        f"({' or '.join(map(repr, _KINDS_IN_A_CIRCUIT))}), "
         "layer, index and perhaps position, each from 0. Either every unit has a position, or none. A circuit of edges "
         "has a source and a target in MIB's names, as in ('a2.h11', 'a3.h2<k>'), and no positions."
     )
@@ -37,7 +40,7 @@ def checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     except (TypeError, ValueError, OverflowError):
         raise refusal from None
     is_mixed = table["position"].isna().nunique() != 1
-    if is_mixed or not table["kind"].isin([*KINDS, *CODED]).all() or (table[NAME[1:]] < 0).any(axis=None):
+    if is_mixed or not table["kind"].isin(_KINDS_IN_A_CIRCUIT).all() or (table[NAME[1:]] < 0).any(axis=None):
         raise refusal
     if (table["position"] >= _MOST_POSITIONS).any():
         raise CentroidError(f"A unit's position is past the limit of {_MOST_POSITIONS:,}. Count tokens from 0.")

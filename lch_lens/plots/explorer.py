@@ -14,7 +14,7 @@ import pandas as pd
 from PIL import Image
 from torch import Tensor
 
-from lch_lens.models.parts.layer_units import stage_of
+from lch_lens.patching.kinds import KINDS, stage_of
 from lch_lens.patching.units.unit_set import labels
 from lch_lens.plots.markup import image_source
 from lch_lens.plots.page import Html, asset, with_line_breaks_shown, write_page
@@ -23,7 +23,6 @@ from lch_lens.tasks.displayed_example import Shown
 _EDGES_IN_PANEL, _LARGEST_EDGES = 6, 300
 _SMALLEST_EDGE = 1e-5
 """As a share of the largest. Each node's first edge onward is drawn however small it is."""
-_ROW_NAMES = {"tokens": "tokens", "input": "input", "heads": "attn {}"}
 _METRICS = {
     "logit_diff": ("the answer's logit, less the mean logit", "the first answer's logit, less the second's"),
     "prob_diff": ("the answer's probability", "the first answer's probability, less the second's"),
@@ -84,7 +83,7 @@ def row_name(kind: str, layer: int, site: object = None) -> str:
     """Return what the graph calls a layer's units of one kind."""
     if isinstance(site, str):
         return f"{site.partition('_')[0]} {layer}"[-8:]
-    return _ROW_NAMES.get(kind, "MLP {}").format(layer)
+    return KINDS[kind].row_label.format(layer=layer)
 
 
 def row_order(kind: str, layer: int, site: object = None) -> int:
@@ -157,12 +156,7 @@ def write_explorer(
     listed = [
         {
             "name": f"{name}: {own['token']!r}" if own["kind"] == "tokens" else name,
-            "short": {
-                "tokens": own.get("token"),
-                "input": "input",
-                "error": "error",
-                "mlps": f"MLP {own['layer']}",
-            }.get(own["kind"], f"{own['layer']}.{own['index']}"),
+            "short": KINDS[own["kind"]].node_label.format_map(own),
             "row": row_order(own["kind"], own["layer"], own.get("site")),
             "rowName": row_name(own["kind"], own["layer"], own.get("site")),
             "round": own["kind"] in ("neurons", "experts", "mlps", "latents"),

@@ -19,12 +19,12 @@ from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.files import Format
 from lch_lens.latents.marks import matching_key
-from lch_lens.models import anatomy_of
-from lch_lens.models.parts.layer_units import CODED
+from lch_lens.models import Anatomy, anatomy_of
+from lch_lens.models.parts.layer_units import CODED, Units
 from lch_lens.models.pretrained.tokens import vocabulary_texts
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.precision import float32_if_possible
-from lch_lens.patching.units.kinds import given_saes, units_of, with_tokens
+from lch_lens.patching.units.kinds import as_list, given_saes, unit_table, units_of, with_tokens
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.reference.reference_data import Description, reference_batches
 from lch_lens.reference.sampled_texts import own_text
@@ -65,6 +65,7 @@ class Reference:
         data: Any = None,
         *,
         saes: nn.Module | Sequence[nn.Module] = (),
+        units: str | Sequence[str] = (),
         seed: int = 0,
         **options: Any,
     ) -> Reference:
@@ -75,7 +76,8 @@ class Reference:
             data: Texts, images, tensors, a dataset, the `Path` of a file, or a task. Left out: 64 texts of 32 tokens
                 that the model writes itself.
             saes: SAEs whose latents are to have means and examples too.
-            seed: For those texts.
+            units: Kinds of unit that are to have means too, besides the heads and neurons, such as "experts".
+            seed: For the model's own texts.
             **options: `batch_size`, `processor`, `prepend_bos` and the model's own arguments.
 
         Example:
@@ -89,9 +91,9 @@ class Reference:
         data, size = (list(own_text(preprocessor, seed)), size or 16) if is_own else (data, size)
         batches = iter(reference_batches(preprocessor, data, size, Processes()))
         coded = units_of(anatomy, saes, None, False).groups if given_saes(saes) else ()
-        units, count = with_tokens(anatomy, first := next(batches), [*anatomy.every_unit(), *coded]), 0
+        table, count = with_tokens(anatomy, first := next(batches), [*_model_groups(anatomy, units), *coded]), 0
         records = {
-            key: NeuronRecord(int(anatomy.is_causal)) for key in units.keys if key.startswith(("neurons", "latents"))
+            key: NeuronRecord(int(anatomy.is_causal)) for key in table.keys if key.startswith(("neurons", "latents"))
         }
 
         def record(batch: Batch, found: Mapping[str, SiteTensor]) -> None:
@@ -105,12 +107,12 @@ class Reference:
                 count += len(batch)
 
         with float32_if_possible(anatomy, first):
-            means = fit_means(units, counted(), Processes(), by_position=False, also=record)
+            means = fit_means(table, counted(), Processes(), by_position=False, also=record)
         extremes = {key: Extremes(*(part.cpu() for part in own.extremes or ())) for key, own in records.items()}
         ids = sorted({token for own in extremes.values() for token in own.tokens.unique().tolist()} - {-1})
         return cls(
             f"a sample of the model's own text (seed {seed})" if is_own else f"{count:,} example" + "s" * (count > 1),
-            StoredMeans.of(means, units, preprocessor.kwargs),
+            StoredMeans.of(means, table, preprocessor.kwargs),
             {key: own.usual_range for key, own in records.items()},
             extremes,
             dict(zip(ids, vocabulary_texts(preprocessor.known_tokenizer, ids), strict=True)),
@@ -179,9 +181,11 @@ class Reference:
 
     def _means_for(self, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
         """Return those of some units, unless their model is another."""
-        if not set(units.kinds) <= {"tokens", "heads", "neurons", *CODED}:
+        stored_kinds = {key.partition(".")[0] for key in self._means.means.overall}
+        if not set(units.kinds) <= {"tokens", "heads", "neurons", *CODED, *stored_kinds}:
             raise CentroidError(
-                "A Reference has the means of heads and neurons. For other units, pass its data itself."
+                "A Reference has the means of heads and neurons, and of any kinds that Reference.of was given as "
+                "units=. For other units, pass its data itself."
             )
         if any(group.coding and matching_key(group.key, self._means.means.overall) is None for group in units.groups):
             raise CentroidError(_NO_SAES)
@@ -212,6 +216,15 @@ class Reference:
         extremes = {key: Extremes(*(tensors[f"{name}/{key}"] for name in Extremes._fields)) for key in ranges}
         vocabulary = {int(token): text for token, text in fields["vocabulary"].items()}
         return cls(fields["description"], StoredMeans.loaded(tensors, fields["means"]), ranges, extremes, vocabulary)
+
+
+def _model_groups(anatomy: Anatomy, further_kinds: str | Sequence[str]) -> list[Units]:
+    """Return all the heads and neurons that can be found, and then the units of some further kinds."""
+    groups = {group.key: group for group in anatomy.every_unit()}
+    for kind in as_list(further_kinds):  # One at a time, since kinds that overlap can each have their means.
+        for group in unit_table(anatomy, [kind], layers=None, by_position=False).groups:
+            groups.setdefault(group.key, group)
+    return list(groups.values())
 
 
 def means_in(reference: Any, units: UnitSet, kwargs: Mapping[str, Any]) -> Means | None:

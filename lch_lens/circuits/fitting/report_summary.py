@@ -9,11 +9,17 @@ import pandas as pd
 
 from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.unit_tables import kinds_in
+from lch_lens.patching.kinds import KINDS
+
+
+def _noun(kind: str) -> str:
+    """Return what a sentence calls one unit of a kind, or one edge."""
+    return "edge" if kind == "edges" else KINDS[kind].noun
 
 
 def listed(kinds: Sequence[str]) -> str:
     """Return some kinds of unit, as a sentence has them."""
-    *others, last = ["SAE errors" if kind == "error" else kind for kind in kinds]
+    *others, last = ["SAE errors" if kind == "error" else f"{_noun(kind)}s" for kind in kinds]
     return f"{', '.join(others)} and {last}" if others else last
 
 
@@ -26,7 +32,7 @@ def summary_of(
 ) -> str:
     """Return what a circuit is and, if it was tested, how well it does."""
     counts = kinds_in(table).value_counts()
-    parts = " and ".join(f"{n:,} {kind.removesuffix('s')}{'s' * (n > 1)}" for kind, n in counts.items())
+    parts = " and ".join(f"{n:,} {_noun(kind)}{'s' * (n > 1)}" for kind, n in counts.items())
     if report is None or curve is None:
         return f"Circuit of {parts}"
 

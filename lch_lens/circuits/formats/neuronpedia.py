@@ -9,16 +9,9 @@ from typing import Any
 import pandas as pd
 
 from lch_lens.files import write_atomically
+from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import label
 from lch_lens.tasks.displayed_example import Shown
-
-_TYPES = {
-    "tokens": "embedding",
-    "heads": "attention head",
-    "neurons": "mlp neuron",
-    "latents": "sae latent",
-    "error": "sae reconstruction error",
-}
 
 
 def write_neuronpedia(
@@ -40,7 +33,7 @@ def write_neuronpedia(
             "feature": int(own["index"]),
             "layer": layer,
             "ctx_idx": int(own["position"]),
-            "feature_type": _TYPES[own["kind"]],
+            "feature_type": KINDS[own["kind"]].description,
             "clerp": own["token"] if own["kind"] == "tokens" else label(own["kind"], own["layer"], own["index"]),
             "influence": float(influence[row]),
             "activation": float(own["activation"]),

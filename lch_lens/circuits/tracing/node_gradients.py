@@ -27,17 +27,23 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
+from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import VIAS
 from lch_lens.models.rounding import tolerance
 from lch_lens.patching.baselines import Baseline
+from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.patcher import finite
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.spans import Span
 from lch_lens.tasks.pair_batch import PairBatch
 
-_SPANS = {"heads": Span.attn, "neurons": Span.mlp}
+
+def _output_site(anatomy: Anatomy, group: Units) -> Site:
+    """Return the output of the attention or the MLP that a group's units lie in, or else their own site."""
+    sublayer = KINDS[group.kind].sublayer
+    return group.site if sublayer is None else anatomy.locate(sublayer(group.layer)).end
 
 
 @dataclass(frozen=True)
@@ -59,10 +65,7 @@ class PromptEffects:
 
     def __init__(self, units: UnitTable, baseline: Baseline, batch: PairBatch) -> None:
         self._units, self._batch, self._first, anatomy = units, batch, baseline.first_position, units.anatomy
-        self._outputs = {
-            own: own.site if own.kind not in _SPANS else anatomy.locate(_SPANS[own.kind](own.layer)).end
-            for own in units.groups
-        }
+        self._outputs = {group: _output_site(anatomy, group) for group in units.groups}
         end, leaves = anatomy.locate(Span.blocks(-1)).end, dict[Site, Tensor]()
 
         def leaf(site: Site, tensor: Tensor, _: Any) -> Tensor:
@@ -145,7 +148,13 @@ class PromptEffects:
         coded = {
             (own, site): Activation(site, before_edits=True) for own in targets if own.coding for site in own.read_at
         }
-        reads: Any = search.reads | {own.site: Activation(own.site) for own in targets if not own.coding} | coded
+        # Units that are a layer's output are read before the cut there, which would hide what they depend on.
+        plain = {
+            group.site: Activation(group.site, before_edits=group.site is self._outputs[group])
+            for group in targets
+            if not group.coding
+        }
+        reads: Any = search.reads | plain | coded
         metric, seen = self._metric([Edit(site, baseline=partial(cut, site)) for site in self._outputs.values()], reads)
         sites, projections = list(dict.fromkeys(self._outputs[node.units] for node in nodes)), search.found(seen)
         values = {

@@ -27,7 +27,8 @@ from lch_lens.models import anatomy_of
 from lch_lens.models.architecture import Architecture
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.baselines import Baseline, Counterfactual
-from lch_lens.patching.units.kinds import saes_in, with_tokens
+from lch_lens.patching.kinds import KINDS
+from lch_lens.patching.units.kinds import names_in, require_traceable, saes_in, with_tokens
 from lch_lens.patching.units.unit_set import NAME, UnitTable
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import model_name
@@ -92,8 +93,9 @@ def trace(
     anatomy, kinds = anatomy_of(model), [units] if isinstance(units, str | nn.Module) else list(units)
     for name, value, least in (("size", size, 1), ("step", step, 0), ("seed", seed, 0)):
         check_count(name, value, least=least)
-    if size > _MOST_NODES or not set(kinds) <= {"heads", "neurons", *saes_in(kinds)}:
-        raise CentroidError(f'A graph has up to {_MOST_NODES:,} nodes, which are "heads", "neurons" or SAEs\' latents.')
+    if size > _MOST_NODES:
+        raise CentroidError(f"A graph has up to {_MOST_NODES:,} nodes. Pass a smaller size.")
+    require_traceable(kinds)
     if not (anatomy.has_logits and anatomy.blocks):
         raise CentroidError("A graph explains a transformer's logit, and this model has none. Load one with its head.")
     require_one_sequence(anatomy, "A graph")
@@ -117,7 +119,8 @@ def trace(
             data,
             reference,
             seed,
-            {k: v for k, v in options.items() if k not in _OF_THE_CALL} | {"saes": saes_in(kinds)},
+            {k: v for k, v in options.items() if k not in _OF_THE_CALL}
+            | {"saes": saes_in(kinds), "units": names_in(kinds)},
         )
         every_unit = with_tokens(anatomy, batch.prompts, data.units.groups)
         stored = reference._means_for(every_unit, preprocessor.kwargs) if is_given else reference._means
@@ -163,9 +166,13 @@ def trace(
 
 
 def _without_overlap(groups: Sequence[Units]) -> list[Units]:
-    kinds = {"z": "heads", "attn_out": "heads", "neurons": "neurons", "mlp_out": "neurons"}
-    replaced = {(kinds.get(own.place or ""), own.layer) for own in groups}
-    return [own for own in groups if (own.kind, own.layer) not in replaced]
+    """Leave out the groups whose computation an SAE in the same layer describes, so that nothing counts twice."""
+    sae_places = {(group.layer, group.place) for group in groups if group.coding}
+    return [
+        group
+        for group in groups
+        if not any((group.layer, place) in sae_places for place in KINDS[group.kind].sae_places)
+    ]
 
 
 def _reference(data: TaskData, given: Any, seed: int, options: Any) -> Reference:

@@ -14,31 +14,8 @@ from lch_lens.models.parts.sites import Site
 
 HEADS = ("heads", "cross_heads")
 """The kinds of attention head. Cross heads are the ones by which a decoder reads its encoder."""
-KINDS = (*HEADS, "experts", "neurons")
-"""The kinds of unit that a model has by itself, in the order in which a block computes them. An expert is a run of
-neurons in a mixture of experts."""
 CODED = ("latents", "error")
 """The kinds of unit that an SAE adds: its latents, and its reconstruction error, which is one unit."""
-PLACES = ("resid_pre", "heads", "z", "attn_out", "resid_mid", "units", "neurons", "mlp_out", "resid_post")
-"""The steps of a block, in the order in which they are computed. "heads" stands for the block's heads, and "units" for
-its experts and neurons. The other names are the tensors that an SAE can be spliced into."""
-
-
-def stage_of(kind: str, layer: int, place: object = None) -> int:
-    """Return a sort key that puts units in the order in which a model computes them.
-
-    Args:
-        kind: The kind of the units.
-        layer: Their layer.
-        place: For an SAE's units, the tensor that it is spliced into. One not in `PLACES` sorts as "mlp_out".
-    """
-    if kind in CODED:
-        step = place if place in PLACES else "mlp_out"
-    elif kind in HEADS:
-        step = "heads"
-    else:
-        step = "units"
-    return layer * len(PLACES) + PLACES.index(step)
 
 
 @dataclass(frozen=True)

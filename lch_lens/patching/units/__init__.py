@@ -1,1 +1,1 @@
-"""The kinds of unit that a patcher can mask, and the choice among them that `units=` makes."""
+"""The set of units that one call can mask, and how `units=` and `layers=` choose it."""

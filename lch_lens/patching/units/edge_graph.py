@@ -1,4 +1,11 @@
-"""The edges of a transformer, in MIB's names, and paths along them. Nothing here runs a model."""
+"""The edges of a transformer, and paths along them. Nothing here runs a model.
+
+An edge joins a *source*, which writes to the residual stream, to a later *target*, which reads it. Names are those of
+MIB, the Mechanistic Interpretability Benchmark. The sources are "input", heads such as "a2.h11", and MLPs such as "m3".
+The targets are a head's query, key or value, such as "a3.h2<k>", the MLPs, and "logits". A *node* is a head, an MLP,
+the input or the logits. A *stage* is a set of targets that read the same sources: a layer's heads, its MLP, or the
+logits.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +13,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,36 +22,51 @@ from jaxtyping import Int
 from lch_lens.errors import CentroidError
 
 MOST_EDGES = 2**22
-_NODE = r"input|a(\d{1,4})\.h(\d{1,4})|m(\d{1,4})|logits"
-_LAST = 10**8
+"""The most edges that a model may have. Masks and their gradients hold a number for each edge in each example."""
+
+_SOURCE_NAME = r"input|a\d{1,4}\.h\d{1,4}|m\d{1,4}"
+_TARGET_NAME = r"a\d{1,4}\.h\d{1,4}<[qkv]>|m\d{1,4}|logits"
+_NODE_NAME = r"input|a(?P<head_layer>\d{1,4})\.h(?P<head>\d{1,4})|m(?P<mlp_layer>\d{1,4})|logits"
+_MOST_HEADS = 10**4
+"""A name has at most four digits for a head, and four for a layer."""
+_INPUT = 0
+_LOGITS = 3 * 10**8
+"""The numbers that `_node_numbers` gives the input and the logits. Those of all other nodes lie between."""
 
 
 @dataclass(frozen=True)
 class EdgeGraph:
-    """Edges are numbered stage by stage, and within a stage by target and then by source."""
+    """Names and numbers a model's edges. They are numbered stage by stage, then by target, and then by source."""
 
     heads: Sequence[int]
-    """How many each layer has."""
+    """The number of heads in each layer."""
     has_mlp: Sequence[bool]
+    """Whether each layer has an MLP."""
     is_parallel: bool
+    """Whether an MLP reads the stream as it was before its own layer's heads, and so has no edges from them."""
     d_model: int
+    """The width of the residual stream."""
 
     @cached_property
     def shapes(self) -> list[tuple[int, int]]:
-        """The numbers of targets and of sources at each stage: each layer's heads and its MLP, and then the logits."""
-        shapes, count = [], 1
-        for heads, has_mlp in zip(self.heads, self.has_mlp, strict=True):
-            shapes += [(3 * heads, count)] + [(1, count + heads * (not self.is_parallel))] * has_mlp
-            count += heads + has_mlp
-        return [*shapes, (1, count)]
+        """The number of targets and the number of sources at each stage."""
+        shapes = []
+        n_sources = 1  # The input.
+        for n_heads, has_mlp in zip(self.heads, self.has_mlp, strict=True):
+            shapes.append((3 * n_heads, n_sources))  # Each head has a query, a key and a value.
+            if has_mlp:
+                shapes.append((1, n_sources if self.is_parallel else n_sources + n_heads))
+            n_sources += n_heads + int(has_mlp)
+        shapes.append((1, n_sources))  # The logits.
+        return shapes
 
     @property
     def count(self) -> int:
         """The number of edges."""
-        return sum(targets * sources for targets, sources in self.shapes)
+        return sum(n_targets * n_sources for n_targets, n_sources in self.shapes)
 
     def checked(self) -> EdgeGraph:
-        """Return the graph, unless it is too large."""
+        """Return this graph, or refuse it if it has more than `MOST_EDGES`."""
         if self.count > MOST_EDGES:
             raise CentroidError(
                 f"This model has {self.count:,} edges, and the limit is {MOST_EDGES:,}. Find a circuit of heads and "
@@ -53,42 +76,51 @@ class EdgeGraph:
 
     @cached_property
     def sources(self) -> pd.Index:
-        """Their names."""
-        return pd.Index(["input", *self._names([""])])
+        """The names of the sources, in the order in which they write."""
+        return pd.Index(["input", *self._names_in_blocks(head_suffixes=[""])])
 
     @cached_property
     def targets(self) -> pd.Index:
-        """Their names."""
-        return pd.Index([*self._names(["<q>", "<k>", "<v>"]), "logits"])
+        """The names of the targets. Within a layer, all queries come first, then the keys, the values and the MLP."""
+        return pd.Index([*self._names_in_blocks(head_suffixes=["<q>", "<k>", "<v>"]), "logits"])
 
-    def _names(self, vias: Sequence[str]) -> list[str]:
-        return [
-            name
-            for layer, (heads, has_mlp) in enumerate(zip(self.heads, self.has_mlp, strict=True))
-            for name in [f"a{layer}.h{head}{via}" for via in vias for head in range(heads)] + [f"m{layer}"] * has_mlp
-        ]
+    def _names_in_blocks(self, head_suffixes: Sequence[str]) -> list[str]:
+        """Return, layer by layer, the names of all heads once with each suffix, and then the name of the MLP."""
+        names = []
+        for layer, n_heads in enumerate(self.heads):
+            for suffix in head_suffixes:
+                names += [f"a{layer}.h{head}{suffix}" for head in range(n_heads)]
+            if self.has_mlp[layer]:
+                names.append(f"m{layer}")
+        return names
 
     @cached_property
     def firsts(self) -> Int[np.ndarray, " target"]:
-        """The number of each target's first edge, and then the count."""
-        return np.cumsum([0, *(sources for targets, sources in self.shapes for _ in range(targets))])
+        """The id of the first edge into each target, and then the number of edges."""
+        edges_per_target = [n_sources for n_targets, n_sources in self.shapes for _ in range(n_targets)]
+        return np.cumsum([0, *edges_per_target])
 
     def ends(self, ids: Int[np.ndarray, " chosen"]) -> tuple[Int[np.ndarray, " chosen"], Int[np.ndarray, " chosen"]]:
-        """Return each edge's place in `sources`, and in `targets`."""
+        """Return the index of each edge's source in `sources`, and that of its target in `targets`."""
         targets = np.searchsorted(self.firsts, ids, side="right") - 1
-        return ids - self.firsts[targets], targets
+        sources = ids - self.firsts[targets]
+        return sources, targets
 
     def to_frame(self, ids: Int[np.ndarray, " chosen"]) -> pd.DataFrame:
-        """Return each edge's `source` and `target`."""
+        """Return a table with the names of each edge's `source` and `target`."""
         sources, targets = self.ends(ids)
         return pd.DataFrame({"source": self.sources[sources], "target": self.targets[targets]})
 
     def ids(self, table: pd.DataFrame) -> Int[np.ndarray, " chosen"]:
-        """Undo `to_frame`."""
-        sources, targets = self.sources.get_indexer(table["source"]), self.targets.get_indexer(table["target"])
+        """Return the id of each row's edge, and refuse a row that names none. It undoes `to_frame`."""
+        sources = self.sources.get_indexer(table["source"])
+        targets = self.targets.get_indexer(table["target"])
         ids = self.firsts[targets] + sources
-        if len(wrong := table[(sources < 0) | (targets < 0) | (ids >= self.firsts[targets + 1])]):
-            name = f"{wrong['source'].iloc[0]}->{wrong['target'].iloc[0]}"
+        is_unknown = (sources < 0) | (targets < 0)
+        source_comes_too_late = ids >= self.firsts[targets + 1]
+        wrong_rows = table[is_unknown | source_comes_too_late]
+        if len(wrong_rows):
+            name = f"{wrong_rows['source'].iloc[0]}->{wrong_rows['target'].iloc[0]}"
             raise CentroidError(
                 f"This model has no edge {name!r}. An edge joins two of its parts, of which the source runs first. "
                 "Check the names, or use the circuit's own model."
@@ -97,53 +129,124 @@ class EdgeGraph:
 
 
 def are_edges(table: pd.DataFrame) -> bool:
-    """Return whether each row's `source` and `target` are names of such."""
-    patterns = {"source": r"input|a\d{1,4}\.h\d{1,4}|m\d{1,4}", "target": r"a\d{1,4}\.h\d{1,4}<[qkv]>|m\d{1,4}|logits"}
-    return all(table[end].astype(str).str.fullmatch(pattern).all() for end, pattern in patterns.items())
+    """Return whether every row's `source` and `target` are spelt as MIB spells them. No model is asked."""
+    are_sources = table["source"].astype(str).str.fullmatch(_SOURCE_NAME).all()
+    are_targets = table["target"].astype(str).str.fullmatch(_TARGET_NAME).all()
+    return bool(are_sources and are_targets)
 
 
-def node_of(name: str) -> tuple[str, int, int]:
-    """Return the kind, the layer and the index of a source, or of a target's node."""
-    match = re.match(_NODE, name)
+class Node(NamedTuple):
+    """A head, an MLP, the input or the logits, named as a table names a unit."""
+
+    kind: str
+    """One of "heads", "mlps", "input" and "logits"."""
+    layer: int = 0
+    head: int = 0
+
+
+def node_of(name: str) -> Node:
+    """Return the node that a source or a target belongs to, given its name."""
+    match = re.match(_NODE_NAME, name)
     assert match is not None
-    if match[1]:
-        return "heads", int(match[1]), int(match[2])
-    return ("mlps", int(match[3]), 0) if match[3] else (name, 0, 0)
+    if match["head"]:
+        return Node("heads", int(match["head_layer"]), int(match["head"]))
+    if match["mlp_layer"]:
+        return Node("mlps", int(match["mlp_layer"]))
+    return Node(name)
 
 
-def _numbers(names: pd.Series) -> list[int]:
-    """Return a number for each one's node, which grows along every edge."""
-    known = {}
-    for name in names.unique():
-        kind, layer, index = node_of(name)
-        known[name] = {"input": 0, "logits": 3 * _LAST}.get(kind, 1 + (2 * layer + (kind == "mlps")) * 10**4 + index)
-    return names.map(known).tolist()
+def _node_number(name: str) -> int:
+    """Return a number for the node of a source or a target. Every edge leads to a node with a higher number."""
+    node = node_of(name)
+    if node.kind == "input":
+        return _INPUT
+    if node.kind == "logits":
+        return _LOGITS
+    stage = 2 * node.layer + int(node.kind == "mlps")
+    return 1 + stage * _MOST_HEADS + node.head
+
+
+def _node_numbers(names: pd.Series) -> list[int]:
+    """Return `_node_number` of each name. Names repeat a great deal, so each is parsed only once."""
+    return names.map({name: _node_number(name) for name in names.unique()}).tolist()
 
 
 def on_paths(table: pd.DataFrame, size: int) -> Int[np.ndarray, " chosen"]:
-    """Return the rows of up to `size` of a ranking's edges, of which each lies on a path from the input to the logits.
+    """Choose up to `size` of the best edges, so that each lies on a chosen path from the input to the logits.
 
-    An edge comes in once all the edges of some such path through it have. What room is left goes to the best edges
-    between nodes that are in already.
+    An edge that lies on no such path can't carry anything from the prompt to the answer. So go down the ranking, and
+    let an edge in as soon as all the edges of some path through it have been passed. Edges that come in together are
+    taken together or not at all. Any room that is left goes to the best edges that join the chosen nodes.
+
+    Args:
+        table: The `source` and `target` of each edge, best first.
+        size: The most edges to choose.
+
+    Returns:
+        The numbers of the chosen rows.
     """
-    sources, targets, n = _numbers(table["source"]), _numbers(table["target"]), len(table)
-    before, after, order = {0: -1}, {3 * _LAST: -1}, np.argsort(targets, kind="stable").tolist()
-    for row in order:
-        before[targets[row]] = min(before.get(targets[row], n), max(row, before.get(sources[row], n)))
-    for row in reversed(order):
-        after[sources[row]] = min(after.get(sources[row], n), max(row, after.get(targets[row], n)))
-    ranks = np.array([max(row, before.get(sources[row], n), after.get(targets[row], n)) for row in range(n)])
-    rows = np.argsort(ranks, kind="stable")
-    chosen = rows[: np.searchsorted(ranks[rows], ranks[rows[size]] if size < n else n)].tolist()
-    chosen = [] if size == 2 > len(chosen) else chosen  # The direct edge would leave no room for a second.
-    nodes, rest = {0, 3 * _LAST, *(sources[row] for row in chosen)}, sorted(set(range(n)) - set(chosen))
-    while (room := size - len(chosen)) > 0:
-        new = [row for row in rest if sources[row] in nodes and targets[row] in nodes][:room]
-        if room > 1 and (not new or (room == 2 and not chosen)):  # A path through one new node.
-            into = {targets[row]: row for row in reversed(rest) if sources[row] in nodes}
-            ways = [[into[sources[row]], row] for row in rest if sources[row] in into and targets[row] in nodes]
-            new = min(ways, key=max, default=new)
-        if not new:
+    sources = _node_numbers(table["source"])
+    targets = _node_numbers(table["target"])
+    entry_ranks = _entry_ranks(sources, targets)
+    rows = np.argsort(entry_ranks, kind="stable")
+    first_rank_left_out = entry_ranks[rows[size]] if size < len(table) else len(table)
+    chosen = rows[: np.searchsorted(entry_ranks[rows], first_rank_left_out)].tolist()
+    if size == 2 and len(chosen) < 2:
+        chosen = []  # One edge straight from the input to the logits would leave no room for a path of two.
+    return np.array(_filled_up(chosen, sources, targets, size), dtype=int)
+
+
+def _entry_ranks(sources: Sequence[int], targets: Sequence[int]) -> Int[np.ndarray, " edge"]:
+    """Return how far down the ranking one must go for each edge to lie on a path from the input to the logits.
+
+    That is the row of the worst edge on the best such path. An edge on no path gets the number of edges.
+    """
+    never = len(sources)
+    rows_in_order_of_the_pass = np.argsort(targets, kind="stable").tolist()
+
+    reached_at = {_INPUT: -1}  # By node, the rank at which a path first joins the input to it.
+    for row in rows_in_order_of_the_pass:
+        through_this_edge = max(row, reached_at.get(sources[row], never))
+        reached_at[targets[row]] = min(reached_at.get(targets[row], never), through_this_edge)
+
+    leads_on_at = {_LOGITS: -1}  # By node, the rank at which a path first joins it to the logits.
+    for row in reversed(rows_in_order_of_the_pass):
+        through_this_edge = max(row, leads_on_at.get(targets[row], never))
+        leads_on_at[sources[row]] = min(leads_on_at.get(sources[row], never), through_this_edge)
+
+    ranks = [
+        max(row, reached_at.get(source, never), leads_on_at.get(target, never))
+        for row, (source, target) in enumerate(zip(sources, targets, strict=True))
+    ]
+    return np.array(ranks)
+
+
+def _filled_up(chosen: list[int], sources: Sequence[int], targets: Sequence[int], size: int) -> list[int]:
+    """Return the chosen rows and then more, up to `size` in all, such that every edge still lies on a whole path."""
+    nodes = {_INPUT, _LOGITS, *(sources[row] for row in chosen)}
+    remaining = sorted(set(range(len(sources))) - set(chosen))
+    while len(chosen) < size:
+        room = size - len(chosen)
+        new_rows = [row for row in remaining if sources[row] in nodes and targets[row] in nodes][:room]
+        must_be_one_path = room == 2 and not chosen
+        if room > 1 and (not new_rows or must_be_one_path):
+            new_rows = _best_detour(remaining, sources, targets, nodes) or new_rows
+        if not new_rows:
             break
-        chosen, nodes, rest = chosen + new, nodes | {sources[row] for row in new}, sorted(set(rest) - set(new))
-    return np.array(chosen, dtype=int)
+        chosen = chosen + new_rows
+        nodes.update(sources[row] for row in new_rows)
+        remaining = sorted(set(remaining) - set(new_rows))
+    return chosen
+
+
+def _best_detour(rows: Sequence[int], sources: Sequence[int], targets: Sequence[int], nodes: set[int]) -> list[int]:
+    """Return the two of `rows` that lead from one of `nodes` through another node and back, or none if no two do.
+
+    The best pair is the one whose worse edge ranks highest.
+    """
+    # Going backward, a better edge into a node overwrites a worse one.
+    best_edge_into = {targets[row]: row for row in reversed(rows) if sources[row] in nodes}
+    detours = [
+        [best_edge_into[sources[row]], row] for row in rows if sources[row] in best_edge_into and targets[row] in nodes
+    ]
+    return min(detours, key=max, default=[])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,14 +16,22 @@ from lch_lens.engine.edges.edge_weights import EdgeMask
 from lch_lens.engine.edges.rewiring import Rewiring
 from lch_lens.engine.edges.wiring import blocks_of, no_edges
 from lch_lens.engine.edits import Edit, Value
+from lch_lens.engine.positions import Pos
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
+from lch_lens.models.parts.stream import Block
 from lch_lens.patching.units.edge_graph import EdgeGraph, on_paths
-from lch_lens.patching.units.unit_set import UnitSet, UnitTable, drawn_alike
+from lch_lens.patching.units.unit_set import UnitSet, UnitTable, draw_substitutes
 
 
 class EdgeTable(UnitSet):
-    """Every edge of a transformer. Its `groups` are the sources, whose baselines the edges carry."""
+    """Every edge of a transformer. Its `groups` are the edges' sources: a removed edge carries its source's baseline.
+
+    Attributes:
+        blocks: How each layer reads and writes the residual stream.
+        graph: The edges' names and numbers.
+        sources: The embedding, the heads and the MLPs, as a table of units.
+    """
 
     fewest = 24
 
@@ -32,48 +39,75 @@ class EdgeTable(UnitSet):
         layers = range(len(anatomy.blocks))
         if not layers or anatomy.is_encoder_decoder or not all(map(anatomy.has_attention, layers)):
             raise no_edges("it isn't one stack of blocks that each have attention")
-        sizes = [anatomy.units("heads", layer).count for layer in layers], [n in anatomy.mlp_layers() for n in layers]
-        EdgeGraph(*sizes, True, 0).checked()
+        n_heads = [anatomy.units("heads", layer).count for layer in layers]
+        has_mlp = [layer in anatomy.mlp_layers() for layer in layers]
+        # Refuse too large a model before running it. Parallel blocks have the fewest edges.
+        EdgeGraph(n_heads, has_mlp, is_parallel=True, d_model=0).checked()
+
         self.blocks = blocks_of(anatomy, example)
-        if len(parallel := {block.is_parallel for block in self.blocks if block.mlp}) > 1:
+        are_parallel = {block.is_parallel for block in self.blocks if block.mlp}
+        if len(are_parallel) > 1:
             raise no_edges("only some of its blocks are parallel")
         d_model = self.blocks[0].projections[0].linear.map.shape[0]
-        self.graph, groups = (
-            EdgeGraph(*sizes, any(parallel), d_model),
-            [Units("input", 0, self.blocks[0].start, 1, d_model)],
-        )
-        for layer, block in enumerate(self.blocks):
-            groups += [block.heads, *([Units("mlps", layer, block.mlp.end, 1, d_model)] if block.mlp else [])]
-        super().__init__(anatomy, groups, ["edges"], None, by_position, self.graph.count)
-        self.sources = UnitTable(anatomy, groups, ["input", "heads", "mlps"], None, False)
+        self.graph = EdgeGraph(n_heads, has_mlp, any(are_parallel), d_model)
+
+        sources = _sources_of(self.blocks, d_model)
+        super().__init__(anatomy, sources, ["edges"], None, by_position, self.graph.count)
+        self.sources = UnitTable(anatomy, sources, ["input", "heads", "mlps"], layers=None, by_position=False)
 
     @cached_property
     def model_entries(self) -> int:
+        """As for other units, and more: each target reads its own copy of the stream, which counts for a quarter."""
         return super().model_entries + len(self.graph.targets) * self.graph.d_model // 4
 
     def edits(
-        self, masks: Float[Tensor, "#row #position unit"], baselines: Sequence[Value], **options: Any
+        self,
+        masks: Float[Tensor, "#row #position unit"],
+        baselines: Sequence[Value],
+        *,
+        pos: Pos = None,
+        first_position: int = 0,
     ) -> list[Rewiring]:
-        sources = [Edit(own.site, baseline=value, **options) for own, value in zip(self.groups, baselines, strict=True)]
-        return [Rewiring(self.blocks, sources, EdgeMask(masks, self.graph.shapes, options.get("first_position", 0)))]
+        """Return one edit of the whole pass, which gives each target its own view of the residual stream."""
+        source_removals = [
+            Edit(group.site, baseline=baseline, pos=pos, first_position=first_position)
+            for group, baseline in zip(self.groups, baselines, strict=True)
+        ]
+        return [Rewiring(self.blocks, source_removals, EdgeMask(masks, self.graph.shapes, first_position))]
 
     def by_source(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows source"]:
-        """Return the sum over each source's edges."""
-        sources = torch.from_numpy(self.graph.ends(np.arange(self.count))[0]).to(values.device)
-        return values.new_zeros(*values.shape[:-1], self.sources.count).index_add_(-1, sources, values)
+        """Given a value for each edge, return for each source the sum over the edges that leave it."""
+        source_of_edge, _ = self.graph.ends(np.arange(self.count))
+        sums = values.new_zeros(*values.shape[:-1], self.sources.count)
+        return sums.index_add_(-1, torch.from_numpy(source_of_edge).to(values.device), values)
 
     def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
+        """Return each edge's `source` and `target`, and its `position` if edges are taken by position."""
         positions, edges = np.divmod(ids.numpy(), self.count)
-        return self.graph.to_frame(edges).assign(**{"position": positions} if self.by_position else {})
+        table = self.graph.to_frame(edges)
+        return table.assign(position=positions) if self.by_position else table
 
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
+        """Return the id of each row's edge. A circuit keeps an edge at every position, so no position is read."""
         return torch.from_numpy(self.graph.ids(table))
 
     def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
-        """Return other edges, each into the same target as one of these."""
-        targets, firsts = self.graph.ends(ids.numpy())[1], self.graph.firsts
-        return drawn_alike(ids, firsts[targets], np.diff(firsts)[targets], random)
+        """Return a random edge into the same target as each of `ids`; or -1 where no other is left."""
+        _, targets = self.graph.ends(ids.numpy())
+        first_edges = self.graph.firsts
+        pools = (np.arange(first_edges[target], first_edges[target + 1]) for target in targets)
+        return draw_substitutes(ids, pools, random)
 
     def first(self, ranking: Int[Tensor, " ranked"], size: int) -> Int[Tensor, " chosen"]:
-        """Return up to so many of the best edges, of which none dangles."""
+        """Return up to `size` of a ranking's best edges, which all lie on paths from the input to the logits."""
         return ranking[on_paths(self.to_frame(ranking), size)]
+
+
+def _sources_of(blocks: Sequence[Block], d_model: int) -> list[Units]:
+    """Return all that writes to the residual stream, in order: the embedding, and each layer's heads and MLP."""
+    sources = [Units("input", 0, blocks[0].start, count=1, width=d_model)]
+    for layer, block in enumerate(blocks):
+        sources.append(block.heads)
+        if block.mlp:
+            sources.append(Units("mlps", layer, block.mlp.end, count=1, width=d_model))
+    return sources

@@ -1,4 +1,4 @@
-"""From what a user names as `units=`, to the units of a patcher."""
+"""From what a user passes as `units=`, `layers=` and `saes=`, to a `UnitSet`."""
 
 from __future__ import annotations
 
@@ -14,47 +14,155 @@ from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.latents.marks import are_among, are_nested, marks_in, without_mark
 from lch_lens.models import Anatomy
-from lch_lens.models.parts.experts import is_mixture
-from lch_lens.models.parts.layer_units import CODED, KINDS, Units, stage_of
+from lch_lens.models.parts.layer_units import CODED, Units
+from lch_lens.patching.kinds import KINDS, SELECTABLE_KINDS, stage_of
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import UnitSet, UnitTable
 from lch_lens.spans import Span, checked_layers
 
+UnitChoice = str | nn.Module | Sequence[str | nn.Module]
+"""What `units=` takes: the name of a kind, an SAE, or a list of those."""
+
 
 def units_of(
-    anatomy: Anatomy, kinds: Any, layers: int | Iterable[int] | None, by_position: bool, example: Batch | None = None
+    anatomy: Anatomy,
+    kinds: UnitChoice,
+    layers: int | Iterable[int] | None,
+    by_position: bool,
+    example: Batch | None = None,
 ) -> UnitSet:
-    """Return the units of some kinds and layers. An `example` shows the size of the model's images."""
-    listed = as_list(kinds)
-    names = [kind for kind in listed if not isinstance(kind, nn.Module)]
-    if "edges" not in names:
-        own = unit_table(anatomy, names, layers, by_position) if names or not listed else None
-        return own if own and len(names) == len(listed) else _with_saes(anatomy, saes_in(listed), own, by_position)
-    if set(listed) != {"edges"} or layers is not None:
-        raise CentroidError('Edges run through the whole model, so units="edges" takes no other kind, and no layers=.')
-    return EdgeTable(anatomy, by_position, example)
+    """Return the units that a user chose, or refuse a choice that has no meaning.
+
+    Args:
+        anatomy: The anatomy of the model.
+        kinds: The user's `units=`.
+        layers: The user's `layers=`, or None for all. An SAE's units are taken whichever layer it is in.
+        by_position: Whether a unit at each position counts as a unit of its own.
+        example: For a model of images, an input of the size that it will be given. Edges are found by running one.
+    """
+    choices = as_list(kinds)
+    saes = saes_in(choices)
+    names = names_in(choices)
+    if "edges" in names:
+        if set(choices) != {"edges"} or layers is not None:
+            raise CentroidError(
+                'Edges run through the whole model, so units="edges" takes no other kind, and no layers=.'
+            )
+        return EdgeTable(anatomy, by_position, example)
+    if not saes:
+        return unit_table(anatomy, names, layers, by_position)
+    if not names:
+        return _with_saes(UnitTable(anatomy, [], [], None, by_position), saes)
+    table = unit_table(anatomy, names, layers, by_position)
+    _refuse_overlaps([*names, "latents"])
+    return _with_saes(table, saes)
 
 
-def as_list(given: Any) -> list[Any]:
-    """Return the one or several things that a user names as `units=` or `saes=`."""
-    return list(given) if isinstance(given, list | tuple | set) else [given]
+def unit_table(
+    anatomy: Anatomy, names: Sequence[str], layers: int | Iterable[int] | None, by_position: bool
+) -> UnitTable:
+    """Return the model's own units of some kinds and layers, in the order in which the model computes them."""
+    names_to_check: Sequence[str | None] = names or [None]  # An empty list is refused as None is.
+    for name in names_to_check:
+        check_choice("Each of units= that is no SAE", name, (*SELECTABLE_KINDS, "edges"))
+    _refuse_overlaps(names)
+    chosen_layers = None if layers is None else checked_layers(layers, anatomy.n_layers)
+
+    groups: list[Units] = []
+    for kind in KINDS.values():
+        if kind.find is not None and (kind.name in names or kind.comes_with in names):
+            groups += kind.find(anatomy, chosen_layers)
+    if not groups:
+        raise SpanError(f"There are no units here: layers is empty, or {type(anatomy.model).__name__} has no layers.")
+    ordered_names = [name for name in SELECTABLE_KINDS if name in names]
+    return UnitTable(anatomy, _in_order_of_the_pass(groups), ordered_names, chosen_layers, by_position)
 
 
-def saes_in(kinds: Any) -> list[nn.Module]:
-    """Return the SAEs among what a user names as `units=`."""
-    return [own for own in as_list(kinds) if isinstance(own, nn.Module)]
+def _refuse_overlaps(names: Sequence[str]) -> None:
+    """Refuse two kinds of which one contains the other, since an effect would then be counted in both."""
+    for name in names:
+        if KINDS[name].carries_everything and set(names) != {name}:
+            raise CentroidError(
+                f'What every other unit writes is part of "{name}", so units= takes no other kind and no SAE with it. '
+                "Make a call for each."
+            )
+        for other, cause in KINDS[name].overlaps.items():
+            if other in names:
+                raise CentroidError(f'{cause}, so units= takes "{name}" or "{other}", not both.')
 
 
-def given_saes(saes: Any) -> list[nn.Module]:
-    """Return what a user names as `saes=`, as a list."""
-    listed = [] if saes is None else as_list(saes)
-    if len(saes_in(listed)) < len(listed):
+def _in_order_of_the_pass(groups: Iterable[Units]) -> list[Units]:
+    """Sort groups by when the model computes them. Groups at one place keep their order."""
+    return sorted(groups, key=lambda group: stage_of(group.kind, group.layer, group.place))
+
+
+def _with_saes(table: UnitTable, saes: Sequence[nn.Module]) -> UnitTable:
+    """Return a table's units together with each SAE's latents and error."""
+    from lch_lens.latents.splice import Splice  # SAELens takes seconds to import.
+
+    splices = [Splice(sae, table.anatomy) for sae in dict.fromkeys(saes)]
+    places = {(splice.latents.layer, splice.latents.place) for splice in splices}
+    if len(places) < len(splices):
+        raise CentroidError("Two of these SAEs stand in for the same tensor. Pass one of them at a time.")
+    groups = list(table.groups)
+    for splice in splices:
+        groups += [splice.latents, splice.error]
+    kinds = [*table.kinds, *CODED]
+    return UnitTable(table.anatomy, _in_order_of_the_pass(groups), kinds, table.layers, table.by_position)
+
+
+def require_traceable(kinds: UnitChoice) -> None:
+    """Refuse a user's `units=` if it names a kind that can't be a node of one prompt's graph."""
+    traceable = [name for name, kind in KINDS.items() if kind.can_be_traced]
+    choices = ", ".join(f'"{name}"' for name in traceable)
+    for name in names_in(kinds):
+        if name in SELECTABLE_KINDS and KINDS[name].carries_everything:
+            raise CentroidError(
+                f"A graph's edges run through \"{name}\", so that can't be its nodes. For the effect at each layer and "
+                f'token, use effects(model, task, "{name}", by_position=True, method="exact").'
+            )
+        if name not in traceable:
+            raise CentroidError(f"A graph's nodes are {choices} or SAEs' latents, not {name!r}.")
+
+
+def with_tokens(anatomy: Anatomy, example: Batch, others: Sequence[Units]) -> UnitTable:
+    """Return a table, by position, of the input's tokens and then some other groups, as one prompt's graph has them.
+
+    A token's value is its embedding. For an image, each patch counts as a token, as it enters the first block.
+    """
+    site = anatomy.locate(Span() if example.is_text else Span.blocks(0)).start
+    first_example = example.part(slice(0, 1))
+    embeddings = run(anatomy, first_example, {site: Activation(site, shape_only=True)})[site].tensor
+    groups = [Units("tokens", -1, site, count=1, width=embeddings.shape[-1]), *others]
+    kinds = list(dict.fromkeys(group.kind for group in groups))
+    return UnitTable(anatomy, groups, kinds, layers=None, by_position=True)
+
+
+def as_list(argument: Any) -> list[Any]:
+    """Return a user's `units=` or `saes=` as a list, whether it names one item or several."""
+    return list(argument) if isinstance(argument, list | tuple | set) else [argument]
+
+
+def names_in(kinds: UnitChoice) -> list[str]:
+    """Return all but the SAEs in a user's `units=`. These should be the names of kinds, but aren't checked here."""
+    return [choice for choice in as_list(kinds) if not isinstance(choice, nn.Module)]
+
+
+def saes_in(kinds: UnitChoice | None) -> list[nn.Module]:
+    """Return the SAEs in a user's `units=`."""
+    return [choice for choice in as_list(kinds) if isinstance(choice, nn.Module)]
+
+
+def given_saes(saes: nn.Module | Sequence[nn.Module] | None) -> list[nn.Module]:
+    """Return a user's `saes=` as a list, and refuse anything in it that is no SAE."""
+    items = [] if saes is None else as_list(saes)
+    if not all(isinstance(item, nn.Module) for item in items):
         raise CentroidError("saes= takes an SAE, or a list of them. Open a saved one with lch.sae.load.")
-    return listed
+    return items
 
 
 def marks_of(saes: Sequence[nn.Module]) -> list[str]:
-    """Return the marks that some SAEs have now."""
+    """Return each SAE's mark, a fingerprint of the weights that it has now. `latents/marks.py` compares marks."""
     if not saes:
         return []
     from lch_lens.latents.dictionary import fingerprint, for_inference  # SAELens takes seconds to import.
@@ -62,66 +170,29 @@ def marks_of(saes: Sequence[nn.Module]) -> list[str]:
     return [fingerprint(for_inference(sae)) for sae in saes]
 
 
-def require_own_saes(table: pd.DataFrame, keys: Sequence[str], marks: Sequence[str], given: Sequence[str]) -> None:
-    """Refuse other SAEs than those of a table's rows.
+def require_own_saes(
+    table: pd.DataFrame, keys: Sequence[str], table_marks: Sequence[str], passed_marks: Sequence[str]
+) -> None:
+    """Refuse SAEs that aren't those whose latents a table's rows name. In another SAE, an index is another feature.
 
     Args:
         table: The rows.
-        keys: Those of the units that the rows were chosen among. A circuit made by hand has none.
-        marks: Those of the table's SAEs, for want of keys. They don't say which rows are whose.
-        given: The marks of the SAEs to check.
+        keys: The keys of the groups that the rows were chosen from, which say which SAE was where. A circuit that
+            was made by hand has none.
+        table_marks: The marks of the table's SAEs. They don't say which rows are whose, so they serve only if there
+            are no keys.
+        passed_marks: The marks of the SAEs that the user passed.
     """
-    places = table.reindex(columns=["kind", "layer", "site"]).drop_duplicates()
+    groups = table.reindex(columns=["kind", "layer", "site"]).drop_duplicates()
     if keys:
-        used = {".".join(map(str, row)) for row in places.itertuples(index=False)}
-        are_its_saes = are_among(marks_in(key for key in keys if without_mark(key) in used), given)
+        used_keys = {f"{kind}.{layer}.{site}" for kind, layer, site in groups.itertuples(index=False)}
+        used_marks = marks_in(key for key in keys if without_mark(key) in used_keys)
+        are_the_same = are_among(used_marks, passed_marks)
     else:
-        are_its_saes = not places["kind"].isin(CODED).any() or are_nested(marks, given)
-    if not are_its_saes:
+        has_sae_units = groups["kind"].isin(CODED).any()
+        are_the_same = not has_sae_units or are_nested(table_marks, passed_marks)
+    if not are_the_same:
         raise CentroidError(
             "These aren't the SAEs whose latents this table is of, or they have changed since it was made. Pass those "
             "as units=, as they were."
         )
-
-
-def _with_saes(anatomy: Anatomy, saes: Sequence[nn.Module], others: UnitSet | None, by_position: bool) -> UnitTable:
-    from lch_lens.latents.splice import Splice  # SAELens takes seconds to import.
-
-    splices = [Splice(sae, anatomy) for sae in dict.fromkeys(saes)]
-    if len({(own.latents.layer, own.latents.place) for own in splices}) < len(splices):
-        raise CentroidError("Two of these SAEs stand in for the same tensor. Pass one of them at a time.")
-    groups = [*(others.groups if others else ()), *(units for own in splices for units in (own.latents, own.error))]
-    groups.sort(key=lambda units: stage_of(units.kind, units.layer, units.place))
-    kinds = [*(others.kinds if others else ()), *CODED]
-    return UnitTable(anatomy, groups, kinds, others.layers if others else None, by_position)
-
-
-def with_tokens(anatomy: Anatomy, example: Batch, others: Sequence[Units]) -> UnitTable:
-    """Return the input's tokens or patches, each as one unit, and then some others."""
-    site = anatomy.locate(Span() if example.is_text else Span.blocks(0)).start
-    width = run(anatomy, example.part(slice(0, 1)), {0: Activation(site, shape_only=True)})[0].tensor.shape[-1]
-    groups = [Units("tokens", -1, site, 1, width), *others]
-    return UnitTable(anatomy, groups, list(dict.fromkeys(own.kind for own in groups)), None, True)
-
-
-def unit_table(anatomy: Anatomy, listed: list[Any], layers: int | Iterable[int] | None, by_position: bool) -> UnitTable:
-    """Return the neurons, heads or experts of some layers, in the order in which the model computes them."""
-    for kind in listed or [None]:
-        check_choice("Each of units= that is no SAE", kind, (*KINDS, "edges"))
-    if {"experts", "neurons"} <= set(listed):
-        raise CentroidError('An expert is made of neurons, so units= takes "experts" or "neurons", not both.')
-    named = None if layers is None else checked_layers(layers, anatomy.n_layers)
-    chosen = range(anatomy.n_layers) if named is None else named
-    # Some models with experts begin with a few ordinary MLPs.
-    mixed = [layer for layer in anatomy.mlp_layers() if "experts" in listed and is_mixture(anatomy.mlp(layer))]
-    skipped = {("experts", layer) for layer in chosen if mixed and named is None and layer not in mixed}
-    # A decoder's heads include those that read the encoder.
-    kinds = [kind for kind in KINDS if kind in listed or (kind == "cross_heads" and "heads" in listed)]
-    skipped |= {("cross_heads", layer) for layer in chosen if not anatomy.is_in_decoder(layer)}
-    if "heads" in listed and named is None:  # A hybrid model mixes positions otherwise in some layers.
-        headless = {("heads", layer) for layer in chosen if not anatomy.has_attention(layer)}
-        skipped |= headless if len(headless) < len(chosen) else set()
-    groups = [anatomy.units(kind, layer) for layer in chosen for kind in kinds if (kind, layer) not in skipped]
-    if not groups:
-        raise SpanError(f"There are no units here: layers is empty, or {type(anatomy.model).__name__} has no layers.")
-    return UnitTable(anatomy, groups, [kind for kind in KINDS if kind in listed], named, by_position)

@@ -1,62 +1,85 @@
-"""The units of a patcher: their names, how they are read, and how a mask on them becomes edits."""
+"""`UnitSet`: the units that one call can mask. It numbers them, reads them, and turns a mask on them into edits.
+
+A *mask* has one number for each unit, and for each position if units are taken by position. A unit's *id* is its place
+in the flattened mask: ``position * count + unit``. A *group* is a `Units`: all the units of one kind in one layer.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import ByPosition, Edit, Value
 from lch_lens.engine.forward import PassEdit, run
+from lch_lens.engine.positions import Pos
 from lch_lens.engine.reads import Activation, SiteTensor
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import CODED, Units
+from lch_lens.patching.kinds import KINDS
 
 NAME = ["kind", "layer", "index", "position"]
-"""The columns that name a unit."""
+"""The columns of a table that name a unit."""
 Mask = Float[Tensor, "#position unit"]
-"""One where a unit is kept. A unit's id is its place in a mask, flattened."""
+"""One where a unit is kept, and zero where it is at its baseline."""
 
 
 def label(kind: str, layer: int, index: int, position: object = None) -> str:
     """Return a unit's short name, such as "head 9.6" or "neuron 31.892 at 4"."""
-    whole = {"input": "the input", "tokens": "the token", "mlps": f"MLP {layer}", "error": f"error {layer}"}
-    return whole.get(kind, f"{kind.removesuffix('s')} {layer}.{index}") + (
-        "" if pd.isna(position) else f" at {position}"
-    )
+    name = KINDS[kind].label.format(noun=KINDS[kind].noun, layer=layer, index=index)
+    return name if pd.isna(position) else f"{name} at {position}"
 
 
 def labels(table: pd.DataFrame) -> list[str]:
-    """Return the short name of each row's unit or edge."""
+    """Return the short name of each row's unit or edge. That of an SAE's unit ends with the SAE's site."""
     if "source" in table:
         return list(table["source"] + "->" + table["target"])
-    sites = table.get("site", [None] * len(table))
-    names = zip(table[NAME].itertuples(index=False), sites, strict=True)
-    return [label(*unit) + f" of {site}" * isinstance(site, str) for unit, site in names]
+    names = []
+    for kind, layer, index, position, site in table.reindex(columns=[*NAME, "site"]).itertuples(index=False):
+        name = label(kind, layer, index, position)
+        names.append(f"{name} of {site}" if isinstance(site, str) else name)
+    return names
 
 
-def drawn_alike(
-    ids: Int[Tensor, " chosen"], firsts: Iterable[int], counts: Iterable[int], random: np.random.Generator
+def draw_substitutes(
+    ids: Int[Tensor, " chosen"], pools: Iterable[Int[np.ndarray, " candidate"]], random: np.random.Generator
 ) -> Int[Tensor, " chosen"]:
-    """Return another id for each, from a run that has its first and its count; -1 once that has no more."""
-    taken, drawn = set(ids.tolist()), []
-    for first, count in zip(firsts, counts, strict=True):
-        drawn.append(next((int(other) for other in first + random.permutation(count) if other not in taken), -1))
-        taken.add(drawn[-1])
-    return torch.tensor(drawn, dtype=torch.long, device="cpu")
+    """Return a random id in place of each of `ids`, from that id's own pool of candidates.
+
+    No id is drawn twice, and none of `ids` is drawn. The result has -1 where a pool is used up.
+    """
+    taken = set(ids.tolist())
+    substitutes = []
+    for pool in pools:
+        shuffled = pool[random.permutation(len(pool))]
+        substitute = next((int(candidate) for candidate in shuffled if candidate not in taken), -1)
+        substitutes.append(substitute)
+        taken.add(substitute)
+    return torch.tensor(substitutes, dtype=torch.long, device="cpu")
 
 
 class UnitSet(ABC):
-    """All that a patcher and a fitter know of their units."""
+    """All that a patcher and a fitter know of their units.
+
+    Attributes:
+        anatomy: The anatomy of the units' model.
+        groups: The groups whose tensors are read, and have baselines. For edges, these are the edges' sources.
+        kinds: The names of the kinds that the user chose.
+        layers: The layers that the user chose, or None for all.
+        by_position: Whether a mask has its own number for a unit at each position.
+        count: The number of units at one position.
+        keys: What files call each group, such as "heads.3".
+        counts: The number of units in each group, by key.
+        sites: Each group's site, and the length of that site's last axis.
+    """
 
     fewest = 5
     """The size of the smallest circuit that is worth fitting."""
@@ -70,67 +93,116 @@ class UnitSet(ABC):
         by_position: bool,
         count: int,
     ) -> None:
-        """`groups` are the tensors that are read, and that have baselines."""
-        self.anatomy, self.groups, self.kinds, self.layers = anatomy, groups, kinds, layers
-        self.by_position, self.count = by_position, count
-        self.keys = [units.key for units in groups]
-        self.counts = {key: units.count for key, units in zip(self.keys, groups, strict=True)}
-        self.sites = [(units.site, units.count * units.width) for units in groups]
+        self.anatomy = anatomy
+        self.groups = groups
+        self.kinds = kinds
+        self.layers = layers
+        self.by_position = by_position
+        self.count = count
+        self.keys = [group.key for group in groups]
+        self.counts = {group.key: group.count for group in groups}
+        self.sites = [(group.site, group.count * group.width) for group in groups]
 
     @cached_property
     def model_entries(self) -> int:
-        """How many numbers all of the model's heads and neurons hold for one token, with the part of any SAEs."""
-        latents = sum(units.count for units in self.groups if units.kind == "latents")
-        return latents // 2 + sum(units.count * units.width for units in self.anatomy.every_unit())
+        """About how many activations a pass holds for one token, from which the size of a batch is chosen.
+
+        All the model's heads and neurons count, whichever are masked. An SAE's latent counts for half.
+        """
+        n_latents = sum(group.count for group in self.groups if group.kind == "latents")
+        return n_latents // 2 + sum(group.count * group.width for group in self.anatomy.every_unit())
 
     def read(self, batch: Batch) -> list[SiteTensor]:
-        """Return the tensor at each site, in an unedited pass."""
-        found = run(self.anatomy, batch, {site: Activation(site) for units in self.groups for site in units.read_at})
-        seen = {site: own.tensor for site, own in found.items()}
+        """Run a batch without a mask, and return the values of each group's units."""
+        reads = {site: Activation(site) for group in self.groups for site in group.read_at}
+        results = run(self.anatomy, batch, reads)
+        tensors = {site: result.tensor for site, result in results.items()}
+        # An SAE's latents and its error are two groups, which share one encoding.
+        splices = {group.coding for group in self.groups if group.coding}
         with torch.no_grad():
-            coded = {own: own.values(seen) for own in {units.coding for units in self.groups} - {None}}
-        return [
-            found[units.site]._replace(tensor=coded[units.coding][units.kind]) if units.coding else found[units.site]
-            for units in self.groups
-        ]
+            sae_values = {splice: splice.values(tensors) for splice in splices}
+
+        values = []
+        for group in self.groups:
+            at_site = results[group.site]
+            values.append(at_site._replace(tensor=sae_values[group.coding][group.kind]) if group.coding else at_site)
+        return values
 
     def mask(self, ids: Int[Tensor, " chosen"], n_positions: int, *, inside: float = 1) -> Mask:
-        """Return a mask with `inside` at some units, and one less that at the others."""
-        rows, device = n_positions if self.by_position else 1, self.anatomy.like.device
-        mask = torch.full((rows * self.count,), 1.0 - inside, device=device)
-        return mask.index_fill_(0, ids[ids < len(mask)].to(device), inside).view(rows, self.count)
+        """Return a mask that is `inside` at some units, and ``1 − inside`` at all others.
+
+        Ids at positions past `n_positions` are ignored, since a batch may be shorter than the task's longest prompt.
+        """
+        n_rows = n_positions if self.by_position else 1
+        device = self.anatomy.like.device
+        flat_mask = torch.full((n_rows * self.count,), 1.0 - inside, device=device)
+        flat_mask.index_fill_(0, ids[ids < len(flat_mask)].to(device), inside)
+        return flat_mask.view(n_rows, self.count)
 
     @abstractmethod
     def edits(
-        self, masks: Float[Tensor, "#row #position unit"], baselines: Sequence[Value], **options: Any
+        self,
+        masks: Float[Tensor, "#row #position unit"],
+        baselines: Sequence[Value],
+        *,
+        pos: Pos = None,
+        first_position: int = 0,
     ) -> Sequence[Edit | PassEdit]:
-        """Return the edits that put each row under its mask, given each site's baseline and the options of `Edit`."""
+        """Return the edits that put each row of a pass under its mask.
+
+        Args:
+            masks: One mask for each row, or one for all rows.
+            baselines: The baseline of each group.
+            pos: The only positions that are edited. Defaults to all.
+            first_position: Positions before this one are not edited.
+        """
 
     @abstractmethod
     def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
-        """Return the columns that name each id."""
+        """Return a table that names the unit of each id."""
 
     @abstractmethod
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
-        """Undo `to_frame`."""
+        """Return the id of each row's unit, and refuse a row that names none. It undoes `to_frame`."""
 
     @abstractmethod
     def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
-        """Return other units, each like one of these; -1 once there are no more."""
+        """Return a random unit like each of `ids`, as a control for a circuit; or -1 where no other is left."""
 
     @property
     def errors(self) -> Int[Tensor, " chosen"]:
-        """The ids of any SAEs' errors, at the first position."""
-        is_error = [units.kind == "error" for units in self.groups]
-        return torch.from_numpy((np.cumsum(list(self.counts.values())) - 1)[is_error])
+        """The ids of the SAEs' reconstruction errors, at the first position."""
+        last_id_of_group = np.cumsum([group.count for group in self.groups]) - 1
+        is_error = [group.kind == "error" for group in self.groups]
+        return torch.from_numpy(last_id_of_group[is_error])
 
     def first(self, ranking: Int[Tensor, " ranked"], size: int) -> Int[Tensor, " chosen"]:
-        """Return the circuit of some size in a ranking."""
+        """Return the circuit of `size` units that a ranking gives. The ranking has the ids, best first."""
         return ranking[:size]
+
+    def are_whole_layers(self, ids: Int[Tensor, " chosen"]) -> Bool[np.ndarray, " chosen"]:
+        """Return whether each unit is of a kind that `is_whole_layer`, whose effects a gradient can't rank."""
+        return np.zeros(len(ids), dtype=bool)
+
+    def require_no_bottlenecks(self, what: str) -> None:
+        """Refuse to remove many units at once, if several layers' units each carry everything.
+
+        The last such layer to be removed would hide all that was done to the others.
+
+        Args:
+            what: The subject of the error's sentence, such as "find".
+        """
+        bottlenecks = [group for group in self.groups if KINDS[group.kind].carries_everything]
+        if len(bottlenecks) > 1:
+            raise CentroidError(
+                f'{what} removes the units of all layers together, which has no meaning for "{bottlenecks[0].kind}": '
+                "each layer alone carries everything, so removing it hides whatever was kept before it. Pass one "
+                'layer as layers=. To compare layers, use effects with method="exact" or "gradient".'
+            )
 
 
 class UnitTable(UnitSet):
-    """Units that are each a slice of a site's tensor, as neurons, heads and experts are, or an SAE's code of one."""
+    """Units that are slices of tensors, as neurons and heads are, or of an SAE's code. Ids run group by group."""
 
     def __init__(
         self,
@@ -140,69 +212,122 @@ class UnitTable(UnitSet):
         layers: Sequence[int] | None,
         by_position: bool,
     ) -> None:
-        self._starts = np.cumsum([0, *(units.count for units in groups)])
-        super().__init__(anatomy, groups, kinds, layers, by_position, int(self._starts[-1]))
+        self._starts = np.cumsum([0, *(group.count for group in groups)])
+        """The id of each group's first unit, and then the number of units."""
+        super().__init__(anatomy, groups, kinds, layers, by_position, count=int(self._starts[-1]))
 
     def edits(
-        self, masks: Float[Tensor, "#row #position unit"], baselines: Sequence[Value], **options: Any
+        self,
+        masks: Float[Tensor, "#row #position unit"],
+        baselines: Sequence[Value],
+        *,
+        pos: Pos = None,
+        first_position: int = 0,
     ) -> list[Edit | PassEdit]:
-        is_edited = [True] * len(self.groups)
-        if not masks.requires_grad:
-            is_edited = torch.stack([part.any() for part in self.split(masks != 1)]).tolist()
-        parts = self.split(masks.to(self.anatomy.like.dtype))
-        # An SAE's error follows its latents.
-        spliced = [
-            units.coding.edit(parts[i : i + 2], baselines[i : i + 2], options)
-            for i, units in enumerate(self.groups)
-            if units.kind == "latents" and any(is_edited[i : i + 2])
-        ]
-        plain = [
-            Edit(units.site, ByPosition(keep) if keep.shape[1] > 1 else keep[:, 0], baseline, **options)
-            for units, part, baseline, wanted in zip(self.groups, parts, baselines, is_edited, strict=True)
-            if wanted and not units.coding
-            for keep in [units.spread(part)]
-        ]
-        return [*plain, *spliced]
+        """Return an edit for each group that the masks change, and then one for each SAE that they change."""
+        needs_edit = self._groups_needing_edits(masks)
+        group_masks = self.split(masks.to(self.anatomy.like.dtype))
+        plain_edits: list[Edit | PassEdit] = []
+        sae_edits: list[Edit | PassEdit] = []
+        for number, group in enumerate(self.groups):
+            if group.kind == "latents":
+                with_error = slice(number, number + 2)  # An SAE's error is the group after its latents.
+                if any(needs_edit[with_error]):
+                    options = {"pos": pos, "first_position": first_position}
+                    sae_edits.append(group.coding.edit(group_masks[with_error], baselines[with_error], options))
+            elif needs_edit[number] and not group.coding:
+                entry_mask = group.spread(group_masks[number])
+                keep = ByPosition(entry_mask) if entry_mask.shape[1] > 1 else entry_mask[:, 0]
+                plain_edits.append(Edit(group.site, keep, baselines[number], pos=pos, first_position=first_position))
+        return plain_edits + sae_edits
 
-    def split(self, values: Float[Tensor, "*rows unit"]) -> Sequence[Float[Tensor, "*rows own"]]:
-        """Return the part that belongs to each of `groups`."""
-        return values.split([units.count for units in self.groups], dim=-1)
+    def _groups_needing_edits(self, masks: Float[Tensor, "#row #position unit"]) -> list[bool]:
+        """Return whether each group must be edited. A mask of ones changes nothing, but may need its gradient."""
+        if masks.requires_grad:
+            return [True] * len(self.groups)
+        is_changed = [part.any() for part in self.split(masks != 1)]
+        return torch.stack(is_changed).tolist()  # Stacked, so as to wait for the device only once.
+
+    def split(self, values: Float[Tensor, "*rows unit"]) -> Sequence[Float[Tensor, "*rows unit_in_group"]]:
+        """Split a value for each unit into a tensor for each group."""
+        return values.split([group.count for group in self.groups], dim=-1)
 
     def group_of(self, ids: Int[Tensor, " chosen"]) -> Int[np.ndarray, " chosen"]:
-        """Return which of `groups` each id belongs to."""
+        """Return the index in `groups` of each unit's group."""
         return np.searchsorted(self._starts, ids.numpy() % self.count, side="right") - 1
 
+    def are_whole_layers(self, ids: Int[Tensor, " chosen"]) -> Bool[np.ndarray, " chosen"]:
+        """Return whether each unit's kind has one unit in each layer."""
+        is_whole_layer = np.array([KINDS[group.kind].is_whole_layer for group in self.groups])
+        return is_whole_layer[self.group_of(ids)]
+
     def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
-        group, (position, unit) = self.group_of(ids), np.divmod(ids.numpy(), self.count)
-        kinds = np.array([units.kind for units in self.groups], dtype=object)
-        layers = np.array([units.layer for units in self.groups])
-        positions = pd.arrays.IntegerArray(position, np.full(len(position), not self.by_position))
-        columns = dict(zip(NAME, (kinds[group], layers[group], unit - self._starts[group], positions), strict=True))
-        places = np.array([units.place for units in self.groups], dtype=object)
-        return pd.DataFrame(columns | ({"site": places[group]} if "latents" in self.kinds else {}))
+        """Return each unit's `kind`, `layer`, `index` and `position`. With SAEs, the `site` of each is added."""
+        group_numbers = self.group_of(ids)
+        positions, units = np.divmod(ids.numpy(), self.count)
+        has_no_position = np.full(len(positions), not self.by_position)
+        columns = {
+            "kind": np.array([group.kind for group in self.groups], dtype=object)[group_numbers],
+            "layer": np.array([group.layer for group in self.groups])[group_numbers],
+            "index": units - self._starts[group_numbers],
+            "position": pd.arrays.IntegerArray(positions, has_no_position),
+        }
+        if "latents" in self.kinds:
+            columns["site"] = np.array([group.place for group in self.groups], dtype=object)[group_numbers]
+        return pd.DataFrame(columns)
 
     def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
-        """Return other units, each of the same kind, layer and position as one of these."""
-        counts = np.diff(self._starts)[self.group_of(ids)]
-        return drawn_alike(ids, ids.numpy() - self.to_frame(ids)["index"], counts, random)
+        """Return a random unit of the same kind, layer and position as each of `ids`; or -1 where no other is left.
+
+        A unit that is a whole layer has no other in its layer, so its substitute is of another layer.
+        """
+        position_offsets = ids.numpy() // self.count * self.count
+        pools = (
+            offset + self._peers_of(number) for offset, number in zip(position_offsets, self.group_of(ids), strict=True)
+        )
+        return draw_substitutes(ids, pools, random)
+
+    def _peers_of(self, group_number: int) -> Int[np.ndarray, " candidate"]:
+        """Return the ids, at the first position, of the units that can be drawn in place of one of a group's."""
+        kind = self.groups[group_number].kind
+        if KINDS[kind].is_whole_layer:
+            return self._starts[:-1][[group.kind == kind for group in self.groups]]
+        return np.arange(self._starts[group_number], self._starts[group_number + 1])
 
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
-        groups, ids = dict[Any, list[int]](), []
-        for i, units in enumerate(self.groups):
-            groups.setdefault((units.kind, units.layer), []).append(i)
+        """Return the id of each row's unit, and refuse a row that names none. It undoes `to_frame`."""
+        ids = []
         for kind, layer, index, position, site in table.reindex(columns=[*NAME, "site"]).itertuples(index=False):
-            own = [i for i in groups.get((kind, layer), []) if pd.isna(site) or site == self.groups[i].place]
-            if len(own) > 1:
-                raise CentroidError(f"Layer {layer} has several SAEs. Give the circuit's table a `site` column.")
-            group = own[0] if own else None
-            if group is None and (kind not in (*self.kinds, "cross_heads") or layer not in (self.layers or [layer])):
-                raise CentroidError(
-                    f"The circuit has {label(kind, layer, index)}, which its units= or layers= leave out. Widen those."
-                )
-            if group is None or not 0 <= index < self.groups[group].count:
-                owner = "These SAEs have" if kind in CODED else "This model has"
-                raise CentroidError(
-                    f"{owner} no {label(kind, layer, index)}. Count from 0, and use the circuit's own model and units."
-                )
-            ids.append((position if self.by_position else 0) * self.count + self._starts[group] + index)
+            number = self._group_named(kind, layer, site)
+            if number is None or not 0 <= index < self.groups[number].count:
+                raise self._no_such_unit(kind, layer, index, has_group=number is not None)
+            position_offset = position * self.count if self.by_position else 0
+            ids.append(position_offset + self._starts[number] + index)
         return torch.tensor(ids, dtype=torch.long, device="cpu")
+
+    @cached_property
+    def _groups_by_kind_and_layer(self) -> dict[tuple[str, int], list[int]]:
+        """The indices in `groups` of each kind in each layer. Only a layer with several SAEs has more than one."""
+        numbers: dict[tuple[str, int], list[int]] = {}
+        for number, group in enumerate(self.groups):
+            numbers.setdefault((group.kind, group.layer), []).append(number)
+        return numbers
+
+    def _group_named(self, kind: str, layer: int, site: object) -> int | None:
+        """Return the index in `groups` of the group that a table's row names, or None. The `site` may be missing."""
+        numbers = self._groups_by_kind_and_layer.get((kind, layer), [])
+        if not pd.isna(site):
+            numbers = [number for number in numbers if self.groups[number].place == site]
+        if len(numbers) > 1:
+            raise CentroidError(f"Layer {layer} has several SAEs. Give the circuit's table a `site` column.")
+        return numbers[0] if numbers else None
+
+    def _no_such_unit(self, kind: str, layer: int, index: int, *, has_group: bool) -> CentroidError:
+        """Return the error for a circuit's unit that isn't here: either it wasn't chosen, or it doesn't exist."""
+        name = label(kind, layer, index)
+        is_kind_chosen = kind in self.kinds or KINDS[kind].comes_with in self.kinds
+        is_layer_chosen = not self.layers or layer in self.layers
+        if not has_group and not (is_kind_chosen and is_layer_chosen):
+            return CentroidError(f"The circuit has {name}, which its units= or layers= leave out. Widen those.")
+        owner = "These SAEs have" if kind in CODED else "This model has"
+        return CentroidError(f"{owner} no {name}. Count from 0, and use the circuit's own model and units.")
