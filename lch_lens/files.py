@@ -95,6 +95,10 @@ class Format:
     """Whether a file without a checksum is opened, because this format's earliest files have none."""
     remedy: str = "Write it again, or use a copy."
     """What the error for a damaged file tells the user to do."""
+    separate_fields: tuple[str, ...] = ()
+    """Fields of text that are stored beside the JSON, each under its name in the metadata, unless it is empty."""
+    noun: str | None = None
+    """What users call the content. If given, a file of other tensors is said to hold none, and not to be damaged."""
 
     def save(self, path: str | os.PathLike[str], tensors: Mapping[str, Tensor], fields: object) -> None:
         """Write `tensors`, from any device, and `fields`, which is anything that JSON can hold, to one file."""
@@ -102,13 +106,8 @@ class Format:
         copies = {
             name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
         }
-        fields_json = json.dumps(fields)
-        metadata = {
-            "format": self._full_name,
-            "version": str(self.version),
-            self._key_of_fields: fields_json,
-            "sha256": checksum(copies, fields_json),
-        }
+        metadata = {"format": self._full_name, "version": str(self.version), **self._encode_fields(fields)}
+        metadata["sha256"] = self._checksum(copies, metadata)
         write_atomically(path, safetensors.torch.save(copies, metadata))
 
     def load(self, path: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Any]:
@@ -121,8 +120,8 @@ class Format:
         if not self._is_intact(tensors, metadata):
             raise self.damaged_error(path)
         try:
-            fields = json.loads(metadata[self._key_of_fields])
-        except (KeyError, json.JSONDecodeError) as error:  # Only a file without a checksum gets this far.
+            fields = self._decode_fields(metadata)
+        except (KeyError, TypeError, json.JSONDecodeError) as error:  # Only a file without a checksum gets this far.
             raise self.damaged_error(path) from error
         return tensors, fields
 
@@ -140,9 +139,32 @@ class Format:
         """The metadata's key under which the JSON fields are stored."""
         return self.fields_key or self.name
 
+    def _encode_fields(self, fields: object) -> dict[str, str]:
+        """Return the metadata's entries for the fields: their JSON, and an entry for each separate field with text."""
+        if not self.separate_fields:
+            return {self._key_of_fields: json.dumps(fields)}
+        assert isinstance(fields, Mapping)
+        in_json = {name: value for name, value in fields.items() if name not in self.separate_fields}
+        separate = {name: fields[name] for name in self.separate_fields if fields[name]}
+        return {self._key_of_fields: json.dumps(in_json), **separate}
+
+    def _decode_fields(self, metadata: Mapping[str, str]) -> Any:
+        """Return the fields that a file's metadata holds. A separate field that wasn't stored is an empty text."""
+        fields = json.loads(metadata[self._key_of_fields])
+        for name in self.separate_fields:
+            fields[name] = metadata.get(name, "")
+        return fields
+
+    def _checksum(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
+        """Return the hash of a file's tensors and of the metadata's entries that hold its fields."""
+        keys = (self._key_of_fields, *self.separate_fields)
+        return checksum(tensors, "".join(metadata.get(key, "") for key in keys))
+
     def _check_kind_and_version(self, path: str | os.PathLike[str], metadata: Mapping[str, str]) -> None:
-        """Refuse a file that lch_lens wrote in another format, or in a later version of this one."""
+        """Refuse a file that is in another format, or in a later version of this one."""
         file_format = metadata.get("format", "")
+        if self.noun is not None and file_format != self._full_name:
+            raise DataError(f"{path} holds tensors, but no {self.noun}. Give a file written by {self.writer}.")
         if not file_format.startswith(_FORMAT_PREFIX):
             return  # Another program's version means nothing here. `_is_intact` refuses that file.
         if file_format != self._full_name:
@@ -155,7 +177,7 @@ class Format:
         """Return whether a file's content matches its checksum. An early file that has none must name this format."""
         if "sha256" not in metadata:
             return self.may_lack_checksum and metadata.get("format") == self._full_name
-        return metadata["sha256"] == checksum(tensors, metadata.get(self._key_of_fields, ""))
+        return metadata["sha256"] == self._checksum(tensors, metadata)
 
 
 class Hasher(Protocol):
