@@ -1,12 +1,18 @@
-"""Proof by intervention: really ablate neurons, and see what the model's output does."""
+"""`intervene`: really ablate neurons, and see what the model's output does.
+
+A sweep's score says how a neuron shapes a centroid, and not whether the output depends on it. So here each chosen
+neuron is set to zero or to its mean, one at a time, and the change in a *measure* of the logits is averaged over the
+examples. Random neurons of the same layers are ablated in the same way, as controls.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import numpy as np
 import pandas as pd
@@ -16,27 +22,31 @@ from torch import Tensor, nn
 
 from lch_lens.attribution.named_neurons import Neuron, checked_neurons
 from lch_lens.attribution.sweep_result import Attribution
-from lch_lens.attribution.sweep_runner import fingerprint, is_per_example
+from lch_lens.attribution.sweep_runner import fingerprint, needs_whole_batch
 from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.modes import full_precision
-from lch_lens.engine.positions import from_plain, plain
+from lch_lens.engine.positions import Pos, from_plain, plain
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.logit_readout import LogitDifference, LogitReadout, Target
-from lch_lens.models import anatomy_of
-from lch_lens.models.parts.layer_units import Units
-from lch_lens.patching.baselines import zero_baseline
+from lch_lens.models import Anatomy, anatomy_of
+from lch_lens.patching.baselines import Baseline, zero_baseline
 from lch_lens.patching.means import fit_means
 from lch_lens.patching.patch_batch import PatchBatch
 from lch_lens.patching.patcher import Patcher
 from lch_lens.patching.precision import Figures, Precision, PrecisionName
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.kinds import unit_table
+from lch_lens.patching.units.unit_set import UnitSet
 
-_VALUES_AT_ONCE = 512
-"""Tokens in one batch of copies. An image counts as more, so it gets a pass of its own."""
+Ablation = Literal["zero", "mean"]
+LogitMetric = Callable[[Tensor], Tensor]
+"""A function from the logits at each example's last token, `[batch, vocab]`, to one number for each example."""
+
+_INPUT_VALUES_PER_PASS = 512
+"""How many tokens the copies of a batch may have in one pass. An image has more values, so it gets no copies."""
 
 
 @public
@@ -46,10 +56,10 @@ def intervene(
     result: Attribution | None,
     neurons: int | Iterable[Neuron] = 10,
     *,
-    ablation: Literal["zero", "mean"] = "zero",
+    ablation: Ablation = "zero",
     toward: Target = None,
     versus: Target = None,
-    metric: Callable[[Tensor], Tensor] | None = None,
+    metric: LogitMetric | None = None,
     reference: Any = None,
     n_controls: int = 20,
     seed: int = 0,
@@ -65,159 +75,290 @@ def intervene(
     Args:
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
-        result: The sweep, for its scores, its positions and its aim. With None, name the neurons, as a table from
-            `sae.latent_neurons` does; they are then ablated at every position.
-        neurons: How many of its top neurons to ablate, or their (layer, neuron) pairs.
+        result: The sweep, which gives the scores, the positions and the aim. With None, name the neurons, as a table
+            from `sae.latent_neurons` does. They are then ablated at every position.
+        neurons: How many of the sweep's top neurons to ablate, or a list of (layer, neuron) pairs.
         ablation: Set a neuron to zero, or to its mean over the tokens of `reference`. A causal model's first token is
             no part of that mean, and is left as it is.
-        toward: Measure this logit less that of `versus`, or less the mean logit. Left out: the sweep's aim, or else the
-            token or class that the model predicts. A sweep's answers for each prompt serve only its prompts.
+        toward: Measure this logit less that of `versus`, or less the mean logit. Defaults to the sweep's aim, or else
+            to the token or class that the model predicts. A sweep's list of answers serves only that sweep's prompts.
             After a sweep with `readout=`, this or `metric` is needed.
         versus: The token, class or logit number whose logit is subtracted.
         metric: Measure this instead: a function from the logits at each example's last token, `[batch, vocab]`, to one
             number for each example.
-        reference: The data for the means. Left out: `input`.
+        reference: The data over which the means are taken. Defaults to `input`.
         n_controls: How many other neurons to ablate, drawn at random from the same layers.
         seed: Seeds all that is random. The global generator is left alone.
-        batch_size: Examples in a forward pass. Left out: 16.
-        processor: The tokenizer or image processor, if not the model's own.
-        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        batch_size: How many examples a forward pass takes. Defaults to 16.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
-        precision: For a model in half precision, as in `circuits.effects`.
+        precision: What a model in half precision computes in: "auto", "float32" or "model", as in `circuits.effects`.
         **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
-        A row for each neuron: its `score`, whether it is a `control`, the measure's mean `before` the ablation, its
-        mean `change`, that change's `stderr` over examples, and the `measure`'s name. `attrs["computed_in"]` names the
-        dtype that the changes were computed in.
+        A row for each neuron: its `score`, whether it is a `control`, the measure's mean `before` the ablation, the
+        mean `change`, and that change's `stderr` over examples. Three more columns are the same in every row: the
+        `measure`'s name, the kind of `ablation`, and the dtype that the changes were `computed_in`.
 
     Example:
         >>> sweep = lch.neuron_attribution(model, "The keys", toward=" are", versus=" is")
         >>> lch.intervene(model, "The keys", sweep, 5)
     """
-    check_choice("ablation", ablation, ("zero", "mean"))
+    check_choice("ablation", ablation, get_args(Ablation))
     check_count("n_controls", n_controls, least=0)
     if metric is not None and (toward is not None or versus is not None):
         raise CentroidError("metric= and toward= each say what to measure. Choose one.")
     anatomy = anatomy_of(model)
     preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs, continues=True)
-    batches = Batches(preprocessor, input, batch_size, together=is_per_example(metric, model_kwargs))
-    is_inherited = metric is None and toward is None and versus is None
-    if not isinstance(result, Attribution) and (result is not None or isinstance(neurons, int)):
+    batches = Batches(preprocessor, input, batch_size, together=needs_whole_batch(metric, model_kwargs))
+    _check_sweep_argument(result, neurons)
+    measure = _choose_measure(metric, toward, versus, result, batches)
+    plan = _plan_ablations(anatomy, result, neurons, n_controls, seed)
+
+    mean_data = None
+    if ablation == "mean":
+        if reference is None and batches.once:
+            raise DataError(
+                "A mean ablation reads the input twice, and an iterator can't be. Pass a list, or reference=."
+            )
+        mean_data = batches if reference is None else Batches(preprocessor, reference, batch_size)
+    outcome = _run_ablations(plan, measure, batches, mean_data, precision, progress)
+
+    table = pd.DataFrame(plan.neurons, columns=["layer", "neuron"])
+    table.attrs = {"computed_in": outcome.computed_in, "ablation": ablation}
+    return table.assign(
+        score=[math.nan if result is None else float(result[layer][neuron]) for layer, neuron in plan.neurons],
+        control=table.index >= plan.n_chosen,
+        before=outcome.before,
+        change=outcome.changes.mean,
+        stderr=outcome.changes.stderr,
+        measure=measure.name,
+    )
+
+
+def _check_sweep_argument(result: object, neurons: int | Iterable[Neuron]) -> None:
+    """Refuse a `result` that is no sweep. None will do if the neurons are named, since no top is then needed."""
+    if isinstance(result, Attribution):
+        return
+    if result is not None or isinstance(neurons, int):
         raise CentroidError(
             "The third argument is a sweep from neuron_attribution; or None, followed by the neurons to ablate."
         )
-    if is_inherited and result is not None:
-        toward, versus = result.settings.toward, result.settings.versus
-        _check_inherited(result, batches)
-    aim = None if toward is None and versus is None else LogitReadout(preprocessor, toward, versus, batches.length)
-    chosen = checked_neurons(
-        anatomy, result.top(neurons) if result and isinstance(neurons, int) else cast(Any, neurons)
-    )
-    units = unit_table(anatomy, ["neurons"], {layer for layer, _ in chosen}, by_position=False)
-    if result and any(len(result.get(own.layer, ())) != own.count for own in units.groups):
-        raise CentroidError("The sweep has no scores for some of these neurons. Pass a sweep of them, on this model.")
-    everyone = chosen + _controls({own.layer: own for own in units.groups}, chosen, n_controls, seed)
-    table, alone = pd.DataFrame(everyone, columns=["layer", "neuron"]), Processes()
-    ids = units.ids(table.rename(columns={"neuron": "index"}).assign(kind="neurons", position=None))
-
-    pos = from_plain(result.settings.pos) if result else None
-    if ablation == "mean" and reference is None and batches.once:
-        raise DataError("A mean ablation reads the input twice, and an iterator can't be. Pass a list, or reference=.")
-    later_batches = iter(batches)
-    first_batch = next(later_batches)
-    with (
-        alone.bar(None, "Ablate", shown=progress, delay=2, unit=" passes") as bar,
-        torch.no_grad(),
-        full_precision(),
-        Precision(anatomy, precision, alone, bar).applied(lambda: first_batch) as arithmetic,
-    ):
-        baseline = zero_baseline(units)
-        if ablation == "mean":
-            data = batches if reference is None else Batches(preprocessor, reference, batch_size)
-            baseline = fit_means(units, data, alone, by_position=False).baseline("mean", units)
-        if baseline.first_position and plain(pos) in (0, [0]):
-            raise CentroidError(
-                'This sweep scored the first token, which a mean leaves as it is. Pass ablation="zero".'
-            )
-
-        def patcher_of(batch: Batch) -> Patcher[PatchBatch]:
-            measure = partial(_measured, metric or (aim and aim.difference(batch)))
-            copies = _VALUES_AT_ONCE // batch.input.numel()
-            return Patcher(units, baseline, PatchBatch(prompts=batch, metric=measure, pos=pos), copies, bar.update)
-
-        def trial() -> Figures:
-            return Figures.of_effects(_changes(patcher_of(first_batch), ids[: len(chosen)]).mean(dim=0).numpy())
-
-        is_small = batches.length is not None and batches.length <= 2 * len(first_batch)
-        arithmetic.choose(trial, lambda: [patcher_of(first_batch)], is_small=is_small)
-        before = EffectTotals()
-        changes = EffectTotals()
-        for patcher in map(patcher_of, chain([first_batch], later_batches)):
-            before.add(patcher.clean_metric[:, None])
-            changes.add(_changes(patcher, ids))
-        table.attrs["computed_in"] = arithmetic.computed_in
-    table.attrs["ablation"] = ablation
-    return table.assign(
-        score=[float(result[layer][neuron]) if result else math.nan for layer, neuron in everyone],
-        control=table.index >= len(chosen),
-        before=before.mean[0],
-        change=changes.mean,
-        stderr=changes.stderr,
-        measure=_measure_name(metric, toward, versus),
-    )
 
 
-def _changes(patcher: Patcher[PatchBatch], ids: Int[Tensor, " neuron"]) -> Float[Tensor, "example neuron"]:
-    """Return how the measure changes when each of some neurons is ablated alone."""
-    masks = (patcher.units.mask(one, 1, inside=0) for one in ids.split(1))
-    return (patcher.metrics(masks) - patcher.clean_metric).T
+@dataclass(frozen=True)
+class _Measure:
+    """The number that is read from each example's logits, before and after an ablation."""
+
+    name: str
+    """How the table describes it."""
+    metric: LogitMetric | None = None
+    """The user's function, if there is one."""
+    aim: LogitReadout | None = None
+    """The logit difference, if there is one. With neither, the measure is the predicted logit less the mean logit."""
+
+    def metric_for(self, batch: Batch) -> LogitMetric | None:
+        """Return the function of one batch's logits, or None if that is to follow from the model's prediction."""
+        return self.metric if self.aim is None else self.aim.difference(batch)
 
 
-def _check_inherited(result: Attribution, batches: Batches) -> None:
-    """Refuse a sweep whose aim doesn't carry over to this input."""
-    settings = result.settings
+def _choose_measure(
+    metric: LogitMetric | None, toward: Target, versus: Target, sweep: Attribution | None, batches: Batches
+) -> _Measure:
+    """Return the first measure that there is: the user's metric or logits, the sweep's aim, or the predicted logit."""
+    if metric is not None:
+        return _Measure(f"metric {getattr(metric, '__name__', type(metric).__name__)}", metric=metric)
+    if toward is None and versus is None and sweep is not None:
+        _check_aim_carries_over(sweep, batches)
+        toward = sweep.settings.toward
+        versus = sweep.settings.versus
+    aim = None
+    if toward is not None or versus is not None:
+        aim = LogitReadout(batches.preprocessor, toward, versus, batches.length)
+    return _Measure(f"{_logit_name(toward, 'the predicted logit')} - {_logit_name(versus, 'the mean logit')}", aim=aim)
+
+
+def _logit_name(target: Target, default: str) -> str:
+    """Return words for `toward=` or `versus=`, such as "logit ' are'", or `default` if the argument is None."""
+    if target is None:
+        return default
+    plain_target = plain(target)
+    return "each example's own logit" if isinstance(plain_target, list) else f"logit {plain_target!r}"
+
+
+def _check_aim_carries_over(sweep: Attribution, batches: Batches) -> None:
+    """Refuse to take the measure from a sweep that had a `readout=`, or whose answers belong to other prompts."""
+    settings = sweep.settings
     if settings.readout == "custom":
         raise CentroidError(
             "The sweep's readout= is a direction inside the model, and no measure of its output. Pass toward= or "
             "metric= to say what to measure."
         )
-    is_per_prompt = any(isinstance(targets, list) for targets in (settings.toward, settings.versus))
-    if is_per_prompt and (
-        batches.length != settings.n_examples or f"{sum(map(fingerprint, batches)):x}" != result._inputs
-    ):
+    if not isinstance(settings.toward, list) and not isinstance(settings.versus, list):
+        return
+    # The lengths are compared first. An iterator has none, and taking its fingerprint would use it up.
+    if batches.length != settings.n_examples or f"{sum(map(fingerprint, batches)):x}" != sweep._examples_fingerprint:
         raise CentroidError(
             "The sweep had an answer for each of its prompts, and these aren't known to be the same prompts in the "
             "same order. Give their answers again, with toward= and versus=."
         )
 
 
-def _measure_name(metric: Any, toward: Any, versus: Any) -> str:
-    def logit(target: Any, otherwise: str) -> str:
-        own = plain(target)
-        return otherwise if own is None else "each example's own logit" if isinstance(own, list) else f"logit {own!r}"
+@dataclass(frozen=True)
+class _AblationPlan:
+    """Which neurons are ablated, and where."""
 
-    if metric is not None:
-        return f"metric {getattr(metric, '__name__', type(metric).__name__)}"
-    return f"{logit(toward, 'the predicted logit')} - {logit(versus, 'the mean logit')}"
-
-
-def _controls(units: Mapping[int, Units], chosen: Sequence[Neuron], count: int, seed: int) -> list[Neuron]:
-    """Draw other neurons, from each chosen neuron's layer in turn."""
-    random, taken = np.random.default_rng(seed), set(chosen)
-    pools = {
-        layer: [(layer, int(n)) for n in random.permutation(own.count) if (layer, n) not in taken]
-        for layer, own in units.items()
-    }
-    turns = (pools[chosen[turn % len(chosen)][0]] for turn in range(count))
-    return [pool.pop() for pool in turns if pool]
+    neurons: list[Neuron]
+    """The chosen neurons, followed by the controls."""
+    n_chosen: int
+    units: UnitSet
+    """All the neurons of those layers, as the patcher's masks number them."""
+    unit_ids: Int[Tensor, " neuron"]
+    """The number, in `units`, of each of `neurons`."""
+    pos: Pos
+    """The positions at which they are ablated. None is all."""
 
 
-def _measured(measure: Any, logits: Float[Tensor, "batch 1 vocab"], clean: Callable[[], Tensor]) -> Tensor:
-    """Return the measure; without one, the logit that the unedited model prefers."""
-    value = (measure or LogitDifference(clean()[:, 0].argmax(-1).cpu(), None))(logits := logits[:, 0])
-    if not isinstance(value, Tensor) or value.numel() != len(logits) or not value.isfinite().all():
+def _plan_ablations(
+    anatomy: Anatomy, sweep: Attribution | None, neurons: int | Iterable[Neuron], n_controls: int, seed: int
+) -> _AblationPlan:
+    """Choose the neurons and draw their controls. Refuse a sweep that has no scores for their layers on this model."""
+    if sweep is not None and isinstance(neurons, int):
+        chosen = checked_neurons(anatomy, sweep.top(neurons))
+    else:
+        chosen = checked_neurons(anatomy, cast("Iterable[Neuron]", neurons))
+    units = unit_table(anatomy, ["neurons"], {layer for layer, _ in chosen}, by_position=False)
+    widths = {group.layer: group.count for group in units.groups}
+    if sweep is not None and any(len(sweep.get(layer, ())) != width for layer, width in widths.items()):
+        raise CentroidError("The sweep has no scores for some of these neurons. Pass a sweep of them, on this model.")
+    ablated = chosen + _draw_controls(widths, chosen, n_controls, seed)
+    unit_ids = units.ids(pd.DataFrame(ablated, columns=["layer", "index"]).assign(kind="neurons", position=None))
+    pos = None if sweep is None else from_plain(sweep.settings.pos)
+    return _AblationPlan(ablated, len(chosen), units, unit_ids, pos)
+
+
+def _draw_controls(widths: dict[int, int], chosen: Sequence[Neuron], n_controls: int, seed: int) -> list[Neuron]:
+    """Draw distinct neurons that weren't chosen. There are fewer than `n_controls` if a layer runs out.
+
+    They come from each chosen neuron's layer in turn, so that they are spread over the layers as the chosen ones are.
+
+    Args:
+        widths: How many neurons each of those layers has.
+    """
+    generator = np.random.default_rng(seed)
+    excluded = set(chosen)
+    candidates = {}
+    for layer, width in widths.items():
+        shuffled = generator.permutation(width).tolist()
+        candidates[layer] = [neuron for neuron in shuffled if (layer, neuron) not in excluded]
+    controls = []
+    for turn in range(n_controls):
+        layer, _ = chosen[turn % len(chosen)]
+        if candidates[layer]:
+            controls.append((layer, candidates[layer].pop()))
+    return controls
+
+
+class _Outcome(NamedTuple):
+    """What the ablations did, over all the examples."""
+
+    before: float
+    """The measure's mean on the unedited model."""
+    changes: EffectTotals
+    """Each neuron's change of the measure."""
+    computed_in: str
+    """The name of the dtype that the passes computed in."""
+
+
+def _run_ablations(
+    plan: _AblationPlan,
+    measure: _Measure,
+    batches: Batches,
+    mean_data: Batches | None,
+    precision_name: PrecisionName,
+    progress: bool,
+) -> _Outcome:
+    """Ablate each planned neuron on every batch. A half-precision model runs in float32 if rounding would show.
+
+    Args:
+        mean_data: The data over which a neuron's mean is taken. With None, neurons are set to zero.
+    """
+    later_batches = iter(batches)
+    first_batch = next(later_batches)
+    processes = Processes()
+    with (
+        processes.bar(None, "Ablate", shown=progress, delay=2, unit=" passes") as bar,
+        torch.no_grad(),
+        full_precision(),
+        Precision(plan.units.anatomy, precision_name, processes, bar).applied(lambda: first_batch) as precision,
+    ):
+        baseline = _baseline(plan, mean_data)
+
+        def patcher_for(batch: Batch) -> Patcher[PatchBatch]:
+            """Return a patcher that ablates neurons in this batch, and reads the measure."""
+            metric = partial(_read_measure, measure.metric_for(batch))
+            copies = _INPUT_VALUES_PER_PASS // batch.input.numel()
+            patch_batch = PatchBatch(prompts=batch, metric=metric, pos=plan.pos)
+            return Patcher(plan.units, baseline, patch_batch, copies, bar.update)
+
+        def precision_trial() -> Figures:
+            """Return a miniature of the result, to compare between dtypes: the chosen neurons on the first batch."""
+            trial_changes = _changes_by_neuron(patcher_for(first_batch), plan.unit_ids[: plan.n_chosen])
+            return Figures.of_effects(trial_changes.mean(dim=0).numpy())
+
+        # A trial runs the first batch twice, so it can't pay off for two batches or fewer.
+        is_small = batches.length is not None and batches.length <= 2 * len(first_batch)
+        precision.choose(precision_trial, lambda: [patcher_for(first_batch)], is_small=is_small)
+
+        before = EffectTotals()
+        changes = EffectTotals()
+        for batch in chain([first_batch], later_batches):
+            patcher = patcher_for(batch)
+            before.add(patcher.clean_metric[:, None])
+            changes.add(_changes_by_neuron(patcher, plan.unit_ids))
+        return _Outcome(before.mean[0], changes, precision.computed_in)
+
+
+def _baseline(plan: _AblationPlan, mean_data: Batches | None) -> Baseline:
+    """Return what an ablated neuron is set to: its mean over `mean_data`, or without such data, zero.
+
+    A mean leaves a causal model's first token as it is. If only that token is to be ablated, every change would be
+    zero, so the call is refused.
+    """
+    if mean_data is None:
+        return zero_baseline(plan.units)
+    baseline = fit_means(plan.units, mean_data, Processes(), by_position=False).baseline("mean", plan.units)
+    if baseline.first_position and plain(plan.pos) in (0, [0]):
+        raise CentroidError('This sweep scored the first token, which a mean leaves as it is. Pass ablation="zero".')
+    return baseline
+
+
+def _changes_by_neuron(
+    patcher: Patcher[PatchBatch], unit_ids: Int[Tensor, " neuron"]
+) -> Float[Tensor, "example neuron"]:
+    """Return how each example's measure changes when each of some neurons is ablated alone."""
+    masks = (patcher.units.mask(unit_id, 1, inside=0) for unit_id in unit_ids.split(1))
+    return (patcher.metrics(masks) - patcher.clean_metric).T
+
+
+def _read_measure(
+    metric: LogitMetric | None, logits: Float[Tensor, "batch 1 vocab"], clean_logits: Callable[[], Tensor]
+) -> Float[Tensor, " batch"]:
+    """Apply a metric to the logits at each example's last token, and check that it gives one finite number for each.
+
+    Args:
+        metric: With None, it is the logit that the unedited model ranks first, less the mean logit.
+        clean_logits: Gives the unedited model's logits.
+    """
+    if metric is None:
+        predicted = clean_logits()[:, 0].argmax(-1).cpu()
+        metric = LogitDifference(predicted, None)
+    last_logits = logits[:, 0]
+    values = metric(last_logits)
+    if not isinstance(values, Tensor) or values.numel() != len(last_logits) or not values.isfinite().all():
         raise CentroidError(
-            f"The metric must give one finite number for each example. It gets logits of shape {tuple(logits.shape)}."
+            "The metric must give one finite number for each example. "
+            f"It gets logits of shape {tuple(last_logits.shape)}."
         )
-    return value.flatten()
+    return values.flatten()

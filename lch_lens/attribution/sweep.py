@@ -1,34 +1,34 @@
-"""`neuron_attribution` and `group_attribution`."""
+"""`neuron_attribution`: a *sweep*, which scores every neuron of some layers.
+
+A neuron's score is the mean of ``‖mu − mu_without‖ / ‖mu‖`` over examples, positions and samples in a ball, where
+``mu`` is a span's centroid. If the span is the neuron's MLP, `single_mlp` has a closed form. Inside a longer span,
+`long_span` estimates the scores with its screen, or really removes neurons, or does both.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-import pandas as pd
-import torch
-from torch import nn
+from jaxtyping import Int
+from torch import Tensor, nn
 
-from lch_lens.attribution.long_span import Removals, SpanPass, exact_chunks, screened_chunks, verify
-from lch_lens.attribution.named_neurons import Neuron, checked_neurons
-from lch_lens.attribution.running_stats import KEYS, Keep, RunningStats, ScoreChunk, Scores
+from lch_lens.attribution.long_span import Removals, exact_chunks, make_top_exact, screened_chunks
+from lch_lens.attribution.named_neurons import checked_mlp_layer
+from lch_lens.attribution.running_stats import KEY_COLUMNS, Keep, Scores
 from lch_lens.attribution.sampling import Ball
-from lch_lens.attribution.single_mlp import group_scores, mlp_scores
-from lch_lens.attribution.sweep_result import Attribution, Settings
-from lch_lens.attribution.sweep_runner import SweepRunner, is_per_example
+from lch_lens.attribution.single_mlp import mlp_scores
+from lch_lens.attribution.sweep_result import Attribution, ReadoutKind, Settings
+from lch_lens.attribution.sweep_runner import SpanStats, SweepRunner, check_layers_in_mlp, open_runner
 from lch_lens.calls import public
-from lch_lens.data.batching import Batches, Preprocessor
-from lch_lens.data.distributed import joined
-from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.readout import Readout, checked
+from lch_lens.engine.centroids.readout import Readout
 from lch_lens.engine.positions import EndPos, Pos, plain
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count
-from lch_lens.logit_readout import LogitReadout, Target
-from lch_lens.models import Located, anatomy_of
+from lch_lens.logit_readout import Target
+from lch_lens.models import Anatomy, Located
 from lch_lens.models.pretrained.origin import name_of
 from lch_lens.models.pretrained.tokens import token_texts
 from lch_lens.spans import Span
@@ -71,26 +71,27 @@ def neuron_attribution(
     Args:
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
-        layers: The layers to score. Left out: every MLP, or every MLP inside `span`.
-        span: The span whose centroid is watched. Left out: each neuron's own MLP.
-        pos: The positions scored, among each example's real tokens. None is all of them.
+        layers: The layers to score. Defaults to every MLP, or to every MLP inside `span`.
+        span: The span whose centroid is watched. Defaults to each neuron's own MLP.
+        pos: The positions to score, counted among each example's real tokens. None scores them all.
         radius: The radius of the ball of samples around the span's start. 0 scores the point alone.
         n_samples: How many points to draw in the ball around each activation.
-        readout: As in `run_with_centroid_cache`. A function is differentiated once, at the point.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. A function is differentiated once, at the ball's centre. Defaults to all ones.
         seed: Seeds all that is random. The global generator is left alone.
-        toward: Aim the readout at this token, class name or logit number; or at a list, one for each example.
-        versus: Aim at the difference from this logit. Left out: from the mean logit.
-        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+        toward: Aim the readout at this token, class name or logit number. A list has one for each example.
+        versus: Aim at the difference from this logit. Defaults to the mean logit.
+        end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all but padding.
         keep: Also keep the scores of each "position", "example" or "sample", for `Attribution.kept`.
-        method: Inside a longer span: "exact" removes every neuron, "screen" estimates all at once, and "auto" screens,
-            then removes the best `n_exact`, and more until the top 20 are exact. Where rounding swamps the screen,
-            "auto" removes every neuron.
+        method: How to score inside a longer span. "exact" removes every neuron. "screen" estimates all scores at once.
+            "auto" screens, then removes the best `n_exact`, and more until the top 20 are exact. Where rounding swamps
+            the screen, "auto" removes every neuron.
         n_exact: How many neurons "auto" removes at least.
-        n_draws: The screen's random directions for each position.
-        batch_size: Examples in a forward pass. Left out: 16, but a tensor is one batch.
-        processor: The tokenizer or image processor, if not the model's own.
-        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
-        progress: Show a bar once the sweep has taken two seconds.
+        n_draws: How many random directions the screen draws for each position.
+        batch_size: How many examples a forward pass takes. Defaults to 16, but a tensor is one batch.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
+        progress: Whether to show a progress bar once the sweep has taken two seconds.
         distributed: Share the data among the processes of `torchrun`, each of which gets the whole result.
         **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
@@ -100,35 +101,43 @@ def neuron_attribution(
     Example:
         >>> lch.neuron_attribution(model, "The keys", toward=" are", versus=" is").top(5)
     """
-    check_choice("keep", keep, (None, *KEYS))
-    check_choice("method", method, ("auto", "exact", "screen"))
+    check_choice("keep", keep, (None, *KEY_COLUMNS))
+    check_choice("method", method, get_args(Method))
     check_count("n_exact", n_exact)
     check_count("n_draws", n_draws)
-    options: dict[str, Any] = {"toward": toward, "versus": versus, "end_pos": end_pos, "batch_size": batch_size}
-    options |= {"processor": processor, "max_tokens": max_tokens, "progress": progress, "distributed": distributed}
-    with _runner(model, input, pos, radius, n_samples, readout, seed, **options, **model_kwargs) as runner:
-        anatomy, located = runner.anatomy, None if span is None else runner.anatomy.locate(span)
-        wanted = None
-        if layers is not None:
-            listed = layers if isinstance(layers, Iterable) else [layers]
-            wanted = sorted({anatomy.locate(Span.mlp(layer)).span._layers[0] for layer in listed})
-            if not wanted:
-                raise SpanError("layers is empty. Pass at least one layer, or None for all.")
+    with open_runner(
+        model,
+        input,
+        Ball(radius, n_samples, seed),
+        pos=pos,
+        readout=readout,
+        toward=toward,
+        versus=versus,
+        end_pos=end_pos,
+        batch_size=batch_size,
+        processor=processor,
+        max_tokens=max_tokens,
+        progress=progress,
+        distributed=distributed,
+        model_kwargs=model_kwargs,
+    ) as runner:
+        located = None if span is None else runner.anatomy.locate(span)
+        layer_list = None if layers is None else _sorted_layers(runner.anatomy, layers)
         if located is None or located.mlp is not None:
-            scores = _each_mlp(runner, located, wanted, keep)
+            scores = _single_mlp_scores(runner, located, layer_list, keep)
         else:
-            scores = _in_span(runner, located, wanted, keep, method, n_exact, n_draws)
+            scores = _LongSpanSweep(runner, located, layer_list, keep).scores(method, n_exact, n_draws)
     settings = Settings(
         model=name_of(model) or type(model).__name__,
-        n_layers=anatomy.n_layers,
+        n_layers=runner.anatomy.n_layers,
         span=None if located is None else repr(located.span),
-        readout="aimed" if runner.aim else "ones" if readout is None else "custom",
+        readout=_readout_kind(runner),
         radius=float(radius),
         n_samples=len(runner.ball),
         seed=int(seed),
         n_examples=runner.n_examples,
         keep=keep,
-        tokens=_tokens(runner),
+        tokens=_prompt_tokens(runner),
         pos=plain(pos),
         end_pos=plain(end_pos),
         toward=plain(toward),
@@ -137,154 +146,118 @@ def neuron_attribution(
     if runner.aim is not None and runner.first_batch is not None:
         runner.aim.warn_if_earlier(runner.first_batch, located, pos, end_pos)
     result = Attribution(scores, settings)
-    result._inputs = f"{runner.inputs:x}" if runner.inputs else ""
+    if runner.examples_fingerprint:
+        result._examples_fingerprint = f"{runner.examples_fingerprint:x}"
     return result
 
 
-@public
-def group_attribution(
-    model: nn.Module,
-    input: Any,
-    groups: Mapping[str, Iterable[Neuron]],
-    span: Span | None = None,
-    **options: Any,
-) -> pd.DataFrame:
-    """Score groups of neurons, each removed together. Every score is exact.
+def _sorted_layers(anatomy: Anatomy, layers: int | Iterable[int]) -> list[int]:
+    """Return the user's `layers=` as a sorted list, without repeats or negative numbers. Each must have an MLP."""
+    listed = layers if isinstance(layers, Iterable) else [layers]
+    distinct = {checked_mlp_layer(anatomy, layer) for layer in listed}
+    if not distinct:
+        raise SpanError("layers is empty. Pass at least one layer, or None for all.")
+    return sorted(distinct)
+
+
+def _single_mlp_scores(
+    runner: SweepRunner, located: Located | None, layers: list[int] | None, keep: Keep
+) -> dict[int, Scores]:
+    """Return each layer's scores on the centroid of that layer's MLP, by the closed form.
 
     Args:
-        model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
-        input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
-        groups: Each group's (layer, neuron) pairs, by name.
-        span: The span whose centroid is watched. Left out: the one MLP that holds every group, or else the blocks from
-            the first layer named to the last.
-        **options: `pos`, `radius`, `n_samples`, `readout`, `seed`, `toward`, `versus`, `end_pos`, `batch_size`,
-            `processor`, `max_tokens`, `progress`, `distributed` and the model's arguments, as in `neuron_attribution`.
-
-    Returns:
-        A row for each group: its name, size, score and standard error.
-
-    Example:
-        >>> lch.group_attribution(model, "The cat sat", {"pair": [(6, 12), (6, 40)]})
+        located: The MLP that the user gave as `span=`, if any. Only that layer is then scored.
     """
-    if not isinstance(groups, Mapping) or not groups:
-        raise CentroidError("groups must name at least one group, as in {'pair': [(8, 12), (9, 40)]}.")
-    with _runner(model, input, **options) as runner:
-        members = [checked_neurons(runner.anatomy, group) for group in groups.values()]
-        layers = sorted({layer for group in members for layer, _ in group})
-        own = Span.mlp(layers[0]) if len(layers) == 1 else Span.blocks(layers[0], layers[-1])
-        located = runner.anatomy.locate(span or own)
-        if located.mlp is not None:
-            _require_layers(located, layers)
-            indices = [[neuron for _, neuron in group] for group in members]
-            (stats,) = runner.in_mlps(layers, partial(group_scores, ball=runner.ball, groups=indices)).values()
-        else:
-            runner.require_full_precision()
-
-            def removed(inside: SpanPass, tick: Any) -> Iterator[ScoreChunk]:
-                starts = dict(zip(inside.widths, accumulate([0, *inside.widths.values()]), strict=False))
-                pairs = [(i, starts[layer] + neuron) for i, group in enumerate(members) for layer, neuron in group]
-                return exact_chunks(
-                    inside,
-                    tick,
-                    ball=runner.ball,
-                    removals=Removals(len(members), *torch.tensor(pairs, device="cpu").T),
-                )
-
-            stats, _ = runner.in_span("Remove", located, layers, removed)
-    scores = stats.scores()
-    table = {"group": list(groups), "size": list(map(len, members)), "score": scores.mean, "stderr": scores.stderr}
-    return pd.DataFrame(table)
-
-
-@contextmanager
-def _runner(
-    model: nn.Module,
-    input: Any,
-    pos: Pos = -1,
-    radius: float = 0.25,
-    n_samples: int = 256,
-    readout: Readout = None,
-    seed: int = 0,
-    *,
-    toward: Target = None,
-    versus: Target = None,
-    end_pos: EndPos = None,
-    batch_size: int | None = None,
-    processor: Any = None,
-    max_tokens: int | None = None,
-    progress: bool = True,
-    distributed: bool = False,
-    **model_kwargs: Any,
-) -> Iterator[SweepRunner]:
-    anatomy, ball, request = anatomy_of(model), Ball(radius, n_samples, seed), Request(checked(readout), end_pos, pos)
-    preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs, continues=True)
-    batches = Batches(preprocessor, input, batch_size, together=is_per_example(request.readout, model_kwargs))
-    aim = None
-    if toward is not None or versus is not None:
-        if readout is not None:
-            raise CentroidError("toward= makes a readout, so it can't be given with readout=. Choose one.")
-        aim = LogitReadout(preprocessor, toward, versus, batches.length)
-    with joined(distributed) as processes:
-        yield SweepRunner(anatomy, batches, request, aim, ball, processes, progress)
-
-
-def _require_layers(located: Located, layers: Sequence[int] | None) -> None:
-    if layers is not None and tuple(layers) != located.span._layers:
-        raise SpanError(f"The neurons of layers {layers} don't all lie inside {located.span}. Widen the span.")
-
-
-def _each_mlp(runner: SweepRunner, located: Located | None, layers: list[int] | None, keep: Keep) -> dict[int, Scores]:
     if located is not None:
-        _require_layers(located, layers)
+        if layers is not None:
+            check_layers_in_mlp(located, layers)
         layers = list(located.span._layers)
-    by_layer = runner.in_mlps(layers, partial(mlp_scores, ball=runner.ball), keep)
-    return {layer: stats.scores() for layer, stats in by_layer.items()}
+    stats_by_layer = runner.score_mlps(layers, partial(mlp_scores, ball=runner.ball), keep)
+    return {layer: stats.scores() for layer, stats in stats_by_layer.items()}
 
 
-def _in_span(
-    runner: SweepRunner,
-    located: Located,
-    layers: list[int] | None,
-    keep: Keep,
-    method: Method,
-    n_exact: int,
-    n_draws: int,
-) -> dict[int, Scores]:
-    if method != "screen":
-        runner.require_full_precision(', or pass method="screen"')
-    if method == "auto" and runner.batches.once:
-        raise CentroidError(
-            'method="auto" reads the data twice, and an iterator can be read once. Pass a list or a dataset.'
-        )
+@dataclass(frozen=True)
+class _LongSpanSweep:
+    """A sweep inside a span that is more than one MLP. Each screen, and each round of removals, walks over the data."""
 
-    def scored(label: str, score: Any, **options: Any) -> tuple[RunningStats, dict[int, int]]:
-        return runner.in_span(label, located, layers, partial(score, ball=runner.ball, **options), keep)
+    runner: SweepRunner
+    located: Located
+    layers: list[int] | None
+    """The layers to score. With None, they are all the MLPs inside the span."""
+    keep: Keep
 
-    if method != "exact":
-        rounding: list[float] = []
-        stats, widths = scored("Screen", screened_chunks, n_draws=n_draws, rounding=rounding)
-        all_rounding = [error for share in runner.processes.gather(rounding) for error in share]
-        if all_rounding and fmean(all_rounding) > 1:
-            if method == "screen":
-                raise CentroidError(
-                    f"Inside {located.span}, the screen's estimates would be largely rounding error. Load the model "
-                    'in a wider dtype; or from float32 up, pass method="exact".'
-                )
-            method = "exact"
-    if method == "exact":
-        stats, widths = scored("Remove", exact_chunks, removals=None)
-    scores = stats.scores(exact=method == "exact")
-    if method == "auto":
-        verify(scores, n_exact, lambda best: scored("Remove", exact_chunks, removals=Removals.singly(best))[0].scores())
-    edges = list(accumulate([0, *widths.values()]))
-    return {layer: scores.columns(slice(*edges[i : i + 2])) for i, layer in enumerate(widths)}
+    def scores(self, method: Method, n_exact: int, n_draws: int) -> dict[int, Scores]:
+        """Return each layer's scores by a method. If rounding swamps the screen, "auto" falls back on "exact"."""
+        self._check_method(method)
+        if method == "exact":
+            return self._exact_scores()
+        screened = self._screen(n_draws)
+        if screened is None:
+            if method == "auto":
+                return self._exact_scores()
+            raise CentroidError(
+                f"Inside {self.located.span}, the screen's estimates would be largely rounding error. Load the model "
+                'in a wider dtype; or from float32 up, pass method="exact".'
+            )
+        scores = screened.stats.scores(exact=False)
+        if method == "auto":
+            make_top_exact(scores, n_exact, self._exact_scores_of)
+        return _split_by_layer(scores, screened.layer_slices)
+
+    def _check_method(self, method: Method) -> None:
+        """Refuse, before any work is done, a method that the model's precision or the kind of data rules out."""
+        if method != "screen":
+            self.runner.require_full_precision(', or pass method="screen"')
+        if method == "auto" and self.runner.batches.once:
+            raise CentroidError(
+                'method="auto" reads the data twice, and an iterator can be read once. Pass a list or a dataset.'
+            )
+
+    def _screen(self, n_draws: int) -> SpanStats | None:
+        """Estimate every neuron's score. Return None if the mean rounding error, over all processes, is too large."""
+        local_errors: list[float] = []
+        scorer = partial(screened_chunks, ball=self.runner.ball, n_draws=n_draws, rounding_errors=local_errors)
+        screened = self.runner.score_span("Screen", self.located, self.layers, scorer, self.keep)
+        errors = [error for share in self.runner.processes.gather(local_errors) for error in share]
+        is_swamped = bool(errors) and fmean(errors) > 1  # Each error is a multiple of what is tolerated.
+        return None if is_swamped else screened
+
+    def _exact_scores(self) -> dict[int, Scores]:
+        """Return each layer's scores, by really removing every neuron."""
+        removed = self._remove(None)
+        return _split_by_layer(removed.stats.scores(), removed.layer_slices)
+
+    def _exact_scores_of(self, neurons: Int[Tensor, " neuron"]) -> Scores:
+        """Return the scores of some neurons, numbered through all the span's layers, by really removing each."""
+        return self._remove(Removals.of_neurons(neurons)).stats.scores()
+
+    def _remove(self, removals: Removals | None) -> SpanStats:
+        """Walk over the data once, really removing each set of neurons, or with None, every neuron alone."""
+        scorer = partial(exact_chunks, ball=self.runner.ball, removals=removals)
+        return self.runner.score_span("Remove", self.located, self.layers, scorer, self.keep)
 
 
-def _tokens(runner: SweepRunner) -> list[str] | None:
-    """Return the tokens of the prompt, if there was only one."""
+def _split_by_layer(scores: Scores, layer_slices: dict[int, slice]) -> dict[int, Scores]:
+    """Cut the scores of all of a span's neurons into those of each layer."""
+    return {layer: scores.of_neurons(neurons) for layer, neurons in layer_slices.items()}
+
+
+def _readout_kind(runner: SweepRunner) -> ReadoutKind:
+    """Return the word by which a sweep's settings record its readout."""
+    if runner.aim is not None:
+        return "aimed"
+    return "ones" if runner.request.readout is None else "custom"
+
+
+def _prompt_tokens(runner: SweepRunner) -> list[str] | None:
+    """Return the prompt's tokens as text, to label positions with. Return None unless the sweep was of one text.
+
+    An encoder-decoder gets None too, since its decoder's positions aren't those of the prompt.
+    """
     batch = runner.first_batch
     if runner.n_examples != 1 or batch is None or batch.input.is_floating_point() or runner.anatomy.is_encoder_decoder:
         return None
     tokenizer = runner.batches.preprocessor.known_tokenizer
-    real = batch.token_mask
-    return None if tokenizer is None else token_texts(tokenizer, batch.input[real].tolist())
+    if tokenizer is None:
+        return None
+    return token_texts(tokenizer, batch.input[batch.token_mask].tolist())

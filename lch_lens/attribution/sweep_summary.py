@@ -1,4 +1,4 @@
-"""A sweep's outcome in words, for its page and the terminal."""
+"""A sweep's outcome in words, for its page and for the terminal. `interventions` is always a table from `intervene`."""
 
 from __future__ import annotations
 
@@ -8,36 +8,53 @@ from lch_lens.attribution.sweep_result import Attribution
 
 
 def sweep_summary(result: Attribution, interventions: pd.DataFrame | None = None) -> str:
-    """Return which neuron scores highest, and which of the ablated ones matters most."""
-    best, count = next(result.top(1).itertuples()), sum(map(len, result.values()))
-    text = (
-        f"Of {count:,} neurons, layer {best.layer}, neuron {best.neuron} moves the centroid most {where(result)}, "
-        f"with a score of {best.score:.3g}."
+    """Return two sentences: which neuron scores highest, and which ablated neuron changes the output most."""
+    best = next(result.top(1).itertuples())
+    n_neurons = sum(len(scores) for scores in result.values())
+    about_scores = (
+        f"Of {n_neurons:,} neurons, layer {best.layer}, neuron {best.neuron} moves the centroid most "
+        f"{positions_phrase(result)}, with a score of {best.score:.3g}."
     )
     if interventions is None:
-        return f"{text} A score isn't an effect on the output: ablate the neuron to see that."
-    own = interventions[~interventions["control"]]
-    most = own.loc[own["change"].abs().idxmax()]
+        return f"{about_scores} A score isn't an effect on the output: ablate the neuron to see that."
+    chosen = interventions[~interventions["control"]]
+    strongest = chosen.loc[chosen["change"].abs().idxmax()]
+    measure = strongest.get("measure", "the measure")
     return (
-        f"{text} Of the {len(own)} that were {ablated(interventions)}, layer {most['layer']}, neuron {most['neuron']} "
-        f"matters most: it changes {most.get('measure', 'the measure')} by {most['change']:+.3g}, from "
-        f"{most['before']:.3g}."
+        f"{about_scores} Of the {len(chosen)} that were {ablation_phrase(interventions)}, layer {strongest['layer']}, "
+        f"neuron {strongest['neuron']} matters most: it changes {measure} by {strongest['change']:+.3g}, from "
+        f"{strongest['before']:.3g}."
     )
 
 
-def where(result: Attribution) -> str:
-    """Return which tokens a sweep scored."""
+def positions_phrase(result: Attribution) -> str:
+    """Return words for the tokens that a sweep scored, such as "at the last token"."""
     pos = result.settings.pos
-    return "on average over all tokens" if pos is None else "at the last token" if pos == -1 else f"at position {pos}"
+    if pos is None:
+        return "on average over all tokens"
+    if pos == -1:
+        return "at the last token"
+    return f"at position {pos}"
 
 
-def ablated(interventions: pd.DataFrame) -> str:
-    """Return what was done to the neurons in a table from `intervene`."""
-    return {"zero": "set to zero", "mean": "set to their means"}.get(interventions.attrs.get("ablation", ""), "ablated")
+def ablation_phrase(interventions: pd.DataFrame) -> str:
+    """Return words for what was done to the neurons. A table that doesn't say, or that mixes kinds, gets "ablated"."""
+    kinds = {interventions.attrs.get("ablation")}
+    if kinds == {"zero"}:
+        return "set to zero"
+    if kinds == {"mean"}:
+        return "set to their means"
+    return "ablated"
+
+
+def rows_to_show(interventions: pd.DataFrame) -> pd.DataFrame:
+    """Return the rows of the chosen neurons, for display: without the controls, or the columns on how the call ran."""
+    chosen = interventions[~interventions["control"]]
+    return chosen.drop(columns=["control", "ablation", "computed_in"], errors="ignore")
 
 
 def controls_summary(interventions: pd.DataFrame) -> str:
-    """Return what the random neurons did, in one line."""
+    """Return a sentence with the largest change that ablating a random control neuron made."""
     changes = interventions["change"][interventions["control"]].abs()
     if changes.empty:
         return "No random neurons were ablated as a control."

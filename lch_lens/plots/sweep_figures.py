@@ -10,7 +10,13 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lch_lens.attribution import Attribution
-from lch_lens.attribution.sweep_summary import ablated, controls_summary, sweep_summary, where
+from lch_lens.attribution.sweep_summary import (
+    ablation_phrase,
+    controls_summary,
+    positions_phrase,
+    rows_to_show,
+    sweep_summary,
+)
 from lch_lens.calls import public
 from lch_lens.errors import CentroidError
 from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, as_markup, folded, label, styled, write_page
@@ -161,16 +167,16 @@ def write_sweep_page(
     if interventions is not None:
         sections += [
             (
-                f"What changes when each is {ablated(interventions).replace('their means', 'its mean')}",
+                f"What changes when each is {ablation_phrase(interventions).replace('their means', 'its mean')}",
                 _ablation_bars(interventions),
             ),
             ("", controls_summary(interventions)),
         ]
-        tables = {"The ablations": interventions[~interventions["control"]].drop(columns="control")} | tables
+        tables = {"The ablations": rows_to_show(interventions)} | tables
     if positions is not None or settings.keep == "position":
         note = (
-            f"The scores above are {where(result)}. This map has each token's own, so its darkest cell can be another "
-            "neuron's, at another token."
+            f"The scores above are {positions_phrase(result)}. This map has each token's own, so its darkest cell can "
+            "be another neuron's, at another token."
         )
         sections += [("Layers and positions", note), ("", position_map(result if positions is None else positions))]
     sections += [(f"Layer {layer}", layer_scatter(result, layer)) for layer in top["layer"].unique()[:4]]

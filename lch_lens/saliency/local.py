@@ -17,7 +17,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from lch_lens.attribution.sweep_runner import is_per_example
+from lch_lens.attribution.sweep_runner import needs_whole_batch
 from lch_lens.calls import public
 from lch_lens.data.batching import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.data.distributed import Processes
@@ -92,7 +92,7 @@ def local_centroid(
     aim = None if answer is None else LogprobReadout(preprocessor, answer, located, readout is None and end_pos is None)
     size = BATCH_SIZE if batch_size is None else batch_size
     check_count("batch_size", size)
-    together = is_per_example(readout, model_kwargs)
+    together = needs_whole_batch(readout, model_kwargs)
     batches = Batches(preprocessor, input, None if together else size, together=together)
     count, parts = n_samples if noise else 1, []
     with Processes().bar(

@@ -7,7 +7,7 @@ import torch
 
 import lch_lens as lch
 from lch_lens import Span
-from lch_lens.attribution import long_span
+from lch_lens.attribution import long_span, span_pass
 from tests import oracle, zoo
 from tests.attribution import brute
 from tests.settings import DEVICE, assert_close, error_of
@@ -58,8 +58,8 @@ def test_a_causal_model_runs_one_token_for_each_removal(host, name, monkeypatch)
         zoo.require_lens(4)
     if (host, name) == ("module", "gpt2") and zoo.IS_TRANSFORMERS_4:
         pytest.skip("its cache is tuples, which can't be lent")
-    replays, make = [], long_span.cheapest
-    monkeypatch.setattr(long_span, "cheapest", lambda *args: replays.append(make(*args)) or replays[-1])
+    replays, make = [], span_pass.cheapest
+    monkeypatch.setattr(span_pass, "cheapest", lambda *args: replays.append(make(*args)) or replays[-1])
     sweep(model_of(host, name))
     result = sweep(model_of(host, name), pos=2, end_pos=2)
     assert [replay.v.shape[1] for replay in replays] == [1, 1]

@@ -63,7 +63,7 @@ def test_the_seed_alone_decides_the_samples(monkeypatch):
     state, first = torch.get_rng_state(), sweep()
     assert torch.equal(state, torch.get_rng_state())
     assert not torch.equal(sweep(seed=1), first)
-    monkeypatch.setattr(single_mlp, "_CHUNK", 2 * zoo.D_MLP)
+    monkeypatch.setattr(single_mlp, "_SCORES_AT_ONCE", 2 * zoo.D_MLP)
     assert_close(sweep(layers=[-2], batch_size=2), first)
 
 

@@ -44,7 +44,7 @@ def test_only_keep_makes_memory_grow_and_it_has_a_limit(monkeypatch):
 def test_a_batch_too_large_to_hold_at_every_position_is_cut(monkeypatch):
     model, sizes = zoo.load("lens"), []
     whole = lch.neuron_attribution(model, zoo.PROMPTS, pos=None, radius=0, keep="example")
-    monkeypatch.setattr(sweep_runner, "_NEURONS_HELD", 3000)
+    monkeypatch.setattr(sweep_runner, "_MOST_NEURON_INPUTS", 3000)
     monkeypatch.setattr(
         sweep_runner, "run", lambda *args, run=sweep_runner.run: sizes.append(len(args[1])) or run(*args)
     )

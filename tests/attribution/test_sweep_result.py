@@ -1,4 +1,5 @@
 import csv
+import json
 
 import pandas as pd
 import pytest
@@ -6,6 +7,7 @@ import safetensors.torch
 import torch
 
 import lch_lens as lch
+from lch_lens.files import checksum, read_tensors
 from tests import zoo
 from tests.settings import FIXTURES
 
@@ -70,3 +72,29 @@ def test_tokens_stay_text_in_a_spreadsheet(result, tmp_path):
     assert len(rows) == zoo.N_LAYERS * zoo.D_MLP
     assert {row["token"] for row in rows} == {"<|endoftext|>", "the", "<b>", "'=1+1", "</script>", " cat"}
     assert float(rows[0]["score"]) == pytest.approx(result.top(1)["score"][0])
+
+
+def test_the_fingerprint_of_the_prompts_is_stored_beside_the_settings_and_is_checksummed(result, tmp_path):
+    path = tmp_path / "sweep"
+    result.save(path)
+    assert set(read_tensors(path)[1]) == {"format", "version", "settings", "sha256"}
+
+    lch.neuron_attribution(zoo.shared("lens"), ["a cat", "a dog"], [0], toward=[" an", " a"], radius=0).save(path)
+    tensors, metadata = read_tensors(path)
+    assert "inputs" not in json.loads(metadata["settings"])
+    assert metadata["sha256"] == checksum(tensors, metadata["settings"] + metadata["inputs"])
+    safetensors.torch.save_file(tensors, path, metadata | {"inputs": "1"})
+    with pytest.raises(lch.DataError, match="damaged"):
+        lch.Attribution.load(path)
+
+
+@pytest.mark.parametrize(
+    ("extra_tensors", "changes"),
+    [({"stray": torch.ones(1)}, {}), ({"1.x": torch.ones(1)}, {}), ({}, {"settings": "{}"}), ({}, {"settings": "[]"})],
+)
+def test_damage_is_noticed_in_a_file_without_a_checksum(extra_tensors, changes, tmp_path):
+    tensors, metadata = read_tensors(FIXTURES / "attribution-1.safetensors")
+    metadata.pop("sha256", None)
+    safetensors.torch.save_file(tensors | extra_tensors, tmp_path / "sweep", metadata | changes)
+    with pytest.raises(lch.DataError, match="damaged"):
+        lch.Attribution.load(tmp_path / "sweep")

@@ -8,7 +8,7 @@ import torch
 
 import lch_lens as lch
 from lch_lens import Span
-from lch_lens.attribution.long_span import SpanPass
+from lch_lens.attribution.span_pass import SpanPass
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.closed_form import Neurons, mlp_centroid
