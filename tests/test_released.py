@@ -3,7 +3,6 @@
 `fixtures/released.json` holds them. Add a new release's to it, and never remove or change an entry.
 """
 
-import argparse
 import dataclasses
 import inspect
 import json
@@ -12,9 +11,11 @@ from pathlib import Path
 import pytest
 
 import lch_lens as lch
-from lch_lens.cli import main
+from tests.cli.parsers import parser_of
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "released.json").read_text())
+CHANGED_DEFAULTS = {("circuit", "--units"): "['neurons']", ("circuit", "--limit"): "None"}
+"""Each of these has its upgrade step in docs/changelog.md."""
 
 
 def parameters_of(function):
@@ -24,15 +25,11 @@ def parameters_of(function):
     ]
 
 
-def flags_of(command, monkeypatch):
+def flags_of(command):
     """Return each argument of a subcommand, with its default, its choices, its count and whether it is required."""
-    parsers = []
-    monkeypatch.setattr(argparse.ArgumentParser, "print_help", lambda parser: parsers.append(parser))
-    with pytest.raises(SystemExit):
-        main([command, "--help"])
     return {
         name: [repr(action.default), list(action.choices or []), action.nargs, action.required]
-        for action in parsers[0]._actions
+        for action in parser_of(command)._actions
         for name in action.option_strings or [action.dest]
     }
 
@@ -62,9 +59,9 @@ def test_a_released_class_keeps_its_attributes(name):
 
 
 @pytest.mark.parametrize("command", RELEASED["commands"])
-def test_a_released_command_keeps_its_flags(command, monkeypatch):
-    then, now = RELEASED["commands"][command], flags_of(command, monkeypatch)
+def test_a_released_command_keeps_its_flags(command):
+    then, now = RELEASED["commands"][command], flags_of(command)
     for flag, (default, choices, *rest) in then.items():
-        assert [now[flag][0], *now[flag][2:]] == [default, *rest], flag
+        assert [now[flag][0], *now[flag][2:]] == [CHANGED_DEFAULTS.get((command, flag), default), *rest], flag
         assert set(choices) <= set(now[flag][1]), flag
     assert [flag for flag, (*_, required) in now.items() if required and flag not in then] == []

@@ -1,38 +1,43 @@
-"""Arguments that several subcommands take."""
+"""The flags that several subcommands share, and the parsers of their values.
+
+A flag's default is that of the Python argument which it sets, as `tests/cli/test_defaults.py` checks.
+"""
 
 from __future__ import annotations
 
 import argparse
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TypeAlias
 
 from lch_lens.cli.messages import with_flags
 from lch_lens.errors import CentroidError
 from lch_lens.spans import Span
 
-if TYPE_CHECKING:
-    from torch import nn
-
-    from lch_lens.data.example import Source
+Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+AddArgument = Callable[..., argparse.Action]
+"""The `add_argument` method of a parser, or of one of its groups."""
 
 SPAN_HELP = "mlp:6, attn:6, blocks:4-8, or START..END by hook names or module paths, either of which may be left out"
-_READING = "column label_column split subset streaming limit encoding"
-TOKENS = ["all", "last", "cls", "patches"]
 DATA_HELP = (
     "a .txt, .json, .jsonl, .csv, .tsv or .parquet file, a folder or pattern of those or of images, or a dataset's name"
 )
+DTYPES = ["float32", "bfloat16", "float16"]
+TOKEN_CHOICES = ["all", "last", "cls", "patches"]
+UNIT_KINDS = ["neurons", "heads", "experts", "edges"]
 
 
 def span(text: str) -> Span:
-    """Parse a span."""
-    try:
-        if match := re.fullmatch(r"(mlp|attn|blocks):(-?\d+)|(blocks):(-?\d+)[-:](-?\d+)", text):
-            kind, *layers = filter(None, match.groups())
-            return getattr(Span, kind)(*map(int, layers))
-    except CentroidError as error:
-        raise argparse.ArgumentTypeError(with_flags(str(error), ())) from None
+    """Parse a span, written as "mlp:6", "blocks:4-8" or "START..END"."""
+    by_layers = re.fullmatch(r"(mlp|attn|blocks):(-?\d+)|(blocks):(-?\d+)[-:](-?\d+)", text)
+    if by_layers:
+        constructor, *layers = filter(None, by_layers.groups())
+        try:
+            return getattr(Span, constructor)(*map(int, layers))
+        except CentroidError as error:
+            raise argparse.ArgumentTypeError(with_flags(str(error), ())) from None
     start, dots, end = text.partition("..")
     if not dots:
         raise argparse.ArgumentTypeError(f"{text!r} isn't a span. Write {SPAN_HELP}.")
@@ -47,7 +52,7 @@ def count(text: str) -> int:
 
 
 def output_file(text: str) -> Path:
-    """Parse the path of a file to write, so that a mistake is met before the work and not after."""
+    """Parse the path of a file to write, and check its folder, so that a mistake is met before the work."""
     path = Path(text).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text!r} isn't a file's name in a folder that exists.")
@@ -56,103 +61,56 @@ def output_file(text: str) -> Path:
     return path
 
 
-def add_end_pos(add: Any) -> None:
-    """Add --end-pos, by a parser's or a group's `add_argument`."""
-
-    def position(text: str) -> int | str:
-        return text if text == "own" else int(text)
-
-    add(
-        "--end-pos", type=position, metavar="N", help="sum only this end position, or each token's 'own' (default: all)"
-    )
+def position(text: str) -> int | str:
+    """Parse the value of --end-pos: a token's number, or "own"."""
+    return text if text == "own" else int(text)
 
 
-def add_command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
-    """Add a subcommand that runs a model."""
-    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+def add_command(subcommands: Subcommands, name: str, summary: str) -> argparse.ArgumentParser:
+    """Add a subcommand with the arguments that say which model to load, and return its parser."""
+    sentence = f"{summary[0].upper()}{summary[1:]}."
+    parser = subcommands.add_parser(name, help=summary, description=sentence)
     parser.add_argument("model", help="a name from the Hugging Face hub, or a folder")
-    group = parser.add_argument_group("the model")
-    group.add_argument("--revision", help="a branch, tag or commit on the hub")
-    group.add_argument("--device", help="such as cpu or cuda (default: a GPU if there is one)")
-    group.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    add = parser.add_argument_group("the model").add_argument
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--device", help="such as cpu or cuda (default: a GPU if there is one)")
+    add("--dtype", choices=DTYPES, default="float32")
     return parser
 
 
 def add_data_options(parser: argparse.ArgumentParser) -> None:
-    """Add the options that say how data is read."""
-    group = parser.add_argument_group("the data")
-    group.add_argument("--column", help="the column of the text or image (default: the one with a usual name)")
-    group.add_argument("--label-column", help="the column of the label (default: the one with a usual name)")
-    group.add_argument("--split", help="the split of a dataset that has several")
-    group.add_argument("--subset", help="the configuration of a dataset")
-    group.add_argument("--streaming", action="store_true", help="stream a dataset rather than download it")
-    group.add_argument("--limit", type=count, metavar="N", help="take only the first N examples")
-    group.add_argument(
-        "--max-tokens", type=count, metavar="N", help="cut texts to N tokens (default: refuse long ones)"
-    )
-    group.add_argument("--batch-size", type=count, metavar="N", help="examples in a forward pass (default: 16)")
-    add_encoding(group.add_argument)
-    add_prepend_bos(group.add_argument)
+    """Add the flags that say how data is read and fed to the model."""
+    add = parser.add_argument_group("the data").add_argument
+    add("--column", help="the column of the text or image (default: the one with a usual name)")
+    add("--label-column", help="the column of the label (default: the one with a usual name)")
+    add("--split", help="the split of a dataset that has several")
+    add("--subset", help="the configuration of a dataset")
+    add("--streaming", action="store_true", help="stream a dataset rather than download it")
+    add("--limit", type=count, metavar="N", help="take only the first N examples")
+    add("--max-tokens", type=count, metavar="N", help="cut texts to N tokens (default: refuse long ones)")
+    add("--batch-size", type=count, metavar="N", help="examples in a forward pass (default: 16)")
+    add_encoding(add)
+    add_prepend_bos(add)
 
 
-def add_encoding(add: Any) -> None:
-    """Add --encoding."""
+def add_end_pos(add: AddArgument) -> None:
+    """Add --end-pos, which says at which positions a span's output is summed."""
+    meaning = "sum only this end position, or each token's 'own' (default: all)"
+    add("--end-pos", type=position, metavar="N", help=meaning)
+
+
+def add_encoding(add: AddArgument) -> None:
+    """Add --encoding, for text files that aren't UTF-8."""
     add("--encoding", help="of a text file, such as cp1252 or utf-16 (default: UTF-8)")
 
 
-def add_separator(add: Any) -> None:
-    """Add --separator."""
-    add(
-        "--separator",
-        metavar="TEXT",
-        help='what to put before each answer, such as " ", or "" for nothing (default: a space before a word)',
-    )
+def add_separator(add: AddArgument) -> None:
+    """Add --separator, the text between a prompt and its answer."""
+    meaning = 'what to put before each answer, such as " ", or "" for nothing (default: a space before a word)'
+    add("--separator", metavar="TEXT", help=meaning)
 
 
-def add_prepend_bos(add: Any) -> None:
-    """Add --prepend-bos and --no-prepend-bos."""
-    add(
-        "--prepend-bos", action=argparse.BooleanOptionalAction, help="start texts with BOS (default: as the model does)"
-    )
-
-
-def feeding(args: argparse.Namespace) -> dict[str, Any]:
-    """Return the options that were given for how a model is fed."""
-    given = {name: vars(args).get(name) for name in ("batch_size", "max_tokens", "prepend_bos")}
-    return {name: value for name, value in given.items() if value is not None}
-
-
-def data_of(args: argparse.Namespace, data: str, *, allow_empty: bool = False) -> Source:
-    """Open data as the options say."""
-    from lch_lens.data.sources import open_data
-
-    return open_data(data, allow_empty=allow_empty, **pick(args, _READING))
-
-
-def store_or_data_of(args: argparse.Namespace, data: str, *, allow_empty: bool = False) -> Any:
-    """Open a store, or else data as the options say."""
-    from lch_lens.store.matching import as_store
-
-    if (store := as_store(data)) is None:
-        return data_of(args, data, allow_empty=allow_empty)
-    if any(pick(args, _READING).values()):
-        raise CentroidError(f"{data} is a store, which is read whole. Leave out --limit, --column and the like.")
-    return store
-
-
-def model_of(args: argparse.Namespace) -> nn.Module:
-    """Load the model as the options say."""
-    from lch_lens.models.pretrained.loading import load_model
-
-    return load_model(args.model, **pick(args, "revision device dtype"))
-
-
-def pick(args: argparse.Namespace, names: str) -> dict[str, Any]:
-    """Return the named options as keyword arguments."""
-    return {name: getattr(args, name) for name in names.split()}
-
-
-def print_table(table: Any) -> None:
-    """Print a DataFrame without its empty columns."""
-    shown = table.dropna(axis="columns", how="all")
-    print(shown.to_string(index=False, float_format="{:.4g}".format, formatters={"token": repr}), flush=True)
+def add_prepend_bos(add: AddArgument) -> None:
+    """Add --prepend-bos and --no-prepend-bos. With neither, the value is None and the model decides."""
+    meaning = "start texts with BOS (default: as the model does)"
+    add("--prepend-bos", action=argparse.BooleanOptionalAction, help=meaning)

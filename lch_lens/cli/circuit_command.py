@@ -1,23 +1,27 @@
-"""`lch-lens circuit`."""
+"""`lch-lens circuit`, which calls `circuits.find`."""
 
 from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lch_lens.cli import arguments
-from lch_lens.cli.arguments import count, output_file, pick, print_table
+from lch_lens.cli import arguments, parsed
+from lch_lens.cli.arguments import count, output_file
+from lch_lens.cli.printing import is_first_process, print_table
 from lch_lens.errors import CentroidError
 
 if TYPE_CHECKING:
-    from lch_lens.circuits import Task
+    from torch import nn
+
+    from lch_lens.circuits import Circuit, Reference, Task
+    from lch_lens.data.example import Source
 
 
-def add_to(commands: Any) -> None:
-    """Add the subcommand."""
+def add_to(subcommands: arguments.Subcommands) -> None:
+    """Add `lch-lens circuit` and its flags."""
     summary = "find the neurons and heads behind a behaviour, and test them on unseen prompts"
-    parser = arguments.add_command(commands, "circuit", summary)
+    parser = arguments.add_command(subcommands, "circuit", summary)
     add = parser.add_argument_group("the task").add_argument
     add(
         "input",
@@ -35,7 +39,7 @@ def add_to(commands: Any) -> None:
     add("--counterfactuals", metavar="COLUMN", help='and of their counterfactuals, or "" for none')
     add("--numbers", choices=["tokens", "text", "years"], help="what a table's answers in digits are")
     add("--metric", choices=["logit_diff", "prob_diff", "kl"], default="logit_diff")
-    add("--limit", type=count, default=128, metavar="N", help="take only the task's first N pairs (default: 128)")
+    add("--limit", type=count, metavar="N", help="take only the task's first N pairs (default: all, or 48 built in)")
     add("--skip-unequal", action="store_true", help="leave out pairs whose halves differ in length")
     add("--align", choices=["end"], help="take such pairs, and line up their endings")
     add("--verbatim", action="store_true", help="take a table's texts as they are, even those that look like lists")
@@ -43,7 +47,7 @@ def add_to(commands: Any) -> None:
     arguments.add_encoding(add)
     arguments.add_prepend_bos(add)
     add = parser.add_argument_group("the circuit").add_argument
-    add("--size", type=count, metavar="N", help="how many units (default: 20; with --error, as many as that takes)")
+    add("--size", type=count, metavar="N", help="how many units (default: 50; with --error, as many as that takes)")
     add(
         "--goal",
         choices=["both", "keep", "remove"],
@@ -58,9 +62,9 @@ def add_to(commands: Any) -> None:
     add(
         "--units",
         nargs="+",
-        choices=["neurons", "heads", "experts", "edges"],
-        default=["neurons", "heads"],
-        help="(default: neurons heads)",
+        choices=arguments.UNIT_KINDS,
+        default=["neurons"],
+        help="(default: neurons)",
     )
     add("--layers", type=int, nargs="+", help="take only these layers' units (default: all)")
     add(
@@ -87,116 +91,146 @@ def add_to(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def _task(args: argparse.Namespace) -> tuple[Task, str]:
-    """Return the task, and a line that says what it is."""
-    from lch_lens.circuits import Task
-    from lch_lens.data.batching import names_a_file
-    from lch_lens.data.readers.text_files import TABLE_SUFFIXES
-    from lch_lens.tasks.task import EXAMPLE_PAIRS
-
-    is_table = [names_a_file(text) or text.lower().endswith(TABLE_SUFFIXES) for text in args.input]
-    if len(is_table) > 2 - any(is_table):
-        raise CentroidError("Give one table, or one prompt and its counterfactual. Put quotes around each prompt.")
-    if any(is_table):
-        columns = pick(args, "prompts counterfactuals toward versus")
-        reading = pick(args, "numbers separator encoding verbatim")
-        whole = Task.load(args.input[0], **columns, **reading, **pick(args, "metric skip_unequal align"))
-        is_cut = len(whole) > args.limit
-        rest = f": its first {args.limit} of {len(whole):,} rows (--limit takes more)" if is_cut else ""
-        return whole[: args.limit], args.input[0] + rest
-    if args.prompts or args.counterfactuals or args.numbers:
-        raise CentroidError("--prompts, --counterfactuals and --numbers go with a table.")
-    if not args.input:
-        if args.toward or args.versus:
-            raise CentroidError("--toward and --versus need a prompt or a table before them.")
-        task = Task.example(min(args.limit, EXAMPLE_PAIRS))
-        task.metric = args.metric
-        return task, "subject-verb agreement (built in)"
-    if args.toward is None and args.metric != "kl":
-        raise CentroidError(
-            f"{args.input[0]!r} is no file, so it is taken as a prompt. Give the right answer, as in "
-            '--toward " Mary" --versus " John"; or --metric kl.'
-        )
-    return Task(*args.input, **pick(args, "toward versus metric align separator")), "one example"
-
-
 def run(args: argparse.Namespace) -> None:
-    """Print what the circuit explains and its units, and write the files."""
+    """Find the circuit, print its summary and its units, and write the files."""
     from lch_lens import circuits
-    from lch_lens.data.distributed import joined
     from lch_lens.data.sources import open_data
-    from lch_lens.data.spreadsheet import write_csv
     from lch_lens.models import anatomy_of
     from lch_lens.tasks.task_data import require_one_sequence
 
     if args.mib and args.units != ["edges"]:
         raise CentroidError("MIB's file is of edges. Pass --units edges.")
-    task, described = _task(args)
-    model, shared = arguments.model_of(args), arguments.feeding(args)
-    shared["distributed"] = True
-    if args.html:
+    task, task_name = _task_and_name(args)
+    model = parsed.model_of(args)
+    if args.html:  # A model that can have no page is refused before the fit, which takes long.
         require_one_sequence(anatomy_of(model), "--html")
-    reference = args.reference and open_data(Path(args.reference), **pick(args, "column encoding"))
-    size = args.size or (20 if args.error is None else None)
-    circuit = circuits.find(
-        model,
-        task,
-        size,
-        **pick(args, "goal error units layers baseline by_position held_out seed"),
-        reference=reference,
-        **shared,
-    )
-    with joined(True) as processes:
-        is_first = not processes.rank
+    data = open_data(Path(args.reference), column=args.column, encoding=args.encoding) if args.reference else None
+    batching = parsed.batching_keywords(args)
+    scope = parsed.keywords(args, "units", "layers", "baseline", "by_position")
+    fitting = parsed.keywords(args, "size", "goal", "error", "held_out", "seed")
+    circuit = circuits.find(model, task, reference=data, distributed=True, **scope, **fitting, **batching)
+
+    is_first = is_first_process()
     if is_first:
-        print(
-            f"Task: {described}, such as {_first_example(task, model)}.\nA removed unit takes its "
-            f"{str(circuit.baseline).replace('_', ' ')} value.\n\n{circuit.summary()}\n"
+        print(f"Task: {task_name}, such as {_first_example(task, model)}.")
+        _print_and_save(circuit, args)
+    if not args.html:
+        return
+    explanation = circuit.explain(model, task, distributed=True, **batching)  # Every process takes part.
+    if is_first:
+        from lch_lens import plots
+
+        plots.write_circuit_page(args.html, circuit, explanation, reference=_page_reference(circuit, model, data, args))
+        print(f"\nOpen {args.html} to explore it.")
+
+
+def _task_and_name(args: argparse.Namespace) -> tuple[Task, str]:
+    """Return the task of a table, of one prompt and its counterfactual, or the built-in one; and its name."""
+    from lch_lens.data.batching import names_a_file
+    from lch_lens.data.readers.text_files import TABLE_SUFFIXES
+
+    has_table = any(names_a_file(word) or word.lower().endswith(TABLE_SUFFIXES) for word in args.input)
+    most_words = 1 if has_table else 2
+    if len(args.input) > most_words:
+        raise CentroidError("Give one table, or one prompt and its counterfactual. Put quotes around each prompt.")
+    if has_table:
+        return _task_of_table(args)
+    if args.prompts or args.counterfactuals or args.numbers:
+        raise CentroidError("--prompts, --counterfactuals and --numbers go with a table.")
+    if args.input:
+        return _task_of_prompt(args), "one example"
+    return _built_in_task(args), "subject-verb agreement (built in)"
+
+
+def _task_of_table(args: argparse.Namespace) -> tuple[Task, str]:
+    """Return a table's task, cut to --limit, and a name for it that says whether it was cut."""
+    from lch_lens.circuits import Task
+
+    path = args.input[0]
+    columns = parsed.keywords(args, "prompts", "counterfactuals", "toward", "versus")
+    reading = parsed.keywords(args, "numbers", "separator", "encoding", "verbatim", "skip_unequal", "align")
+    task = Task.load(path, metric=args.metric, **columns, **reading)
+    if args.limit is None or len(task) <= args.limit:
+        return task, path
+    return task[: args.limit], f"{path}: its first {args.limit} of {len(task):,} rows"
+
+
+def _task_of_prompt(args: argparse.Namespace) -> Task:
+    """Return the task of the one prompt, with or without a counterfactual, that is on the command line."""
+    from lch_lens.circuits import Task
+
+    if args.toward is None and args.metric != "kl":
+        raise CentroidError(
+            f"{args.input[0]!r} is no file, so it is taken as a prompt. Give the right answer, as in "
+            '--toward " Mary" --versus " John"; or --metric kl.'
         )
-        print_table(circuit.to_frame()[: args.top])
-        if args.csv:
-            write_csv(args.csv, circuit.to_frame())
-        if args.save:
-            circuit.save(args.save)
-        if args.mib:
-            circuit.to_mib(args.mib)
-    if args.html:
-        explanation = circuit.explain(model, task, n_examples=32, **shared)
-        if is_first:
-            from lch_lens import plots
-
-            plots.write_circuit_page(
-                args.html, circuit, explanation, reference=_meanings(circuit, model, reference, args)
-            )
-            print(f"\nOpen {args.html} to explore it.")
+    return Task(*args.input, **parsed.keywords(args, "toward", "versus", "metric", "align", "separator"))
 
 
-def _meanings(circuit: Any, model: Any, data: Any, args: argparse.Namespace) -> Any:
-    """Return where the page's neurons get their examples: the reference, or a language model's own text."""
+def _built_in_task(args: argparse.Namespace) -> Task:
+    """Return `Task.example`, with as many pairs as --limit asks for and with the metric of --metric."""
+    from lch_lens.circuits import Task
+    from lch_lens.tasks.task import EXAMPLE_PAIRS
+
+    if args.toward or args.versus:
+        raise CentroidError("--toward and --versus need a prompt or a table before them.")
+    task = Task.example() if args.limit is None else Task.example(min(args.limit, EXAMPLE_PAIRS))
+    task.metric = args.metric
+    return task
+
+
+def _print_and_save(circuit: Circuit, args: argparse.Namespace) -> None:
+    """Print a circuit's baseline, summary and units, and write the files of --csv, --save and --mib."""
+    from lch_lens.data.spreadsheet import write_csv
+
+    baseline = str(circuit.baseline).replace("_", " ")
+    print(f"A removed unit takes its {baseline} value.\n\n{circuit.summary()}\n")
+    print_table(circuit.to_frame()[: args.top])
+    if args.csv:
+        write_csv(args.csv, circuit.to_frame())
+    if args.save:
+        circuit.save(args.save)
+    if args.mib:
+        circuit.to_mib(args.mib)
+
+
+def _page_reference(
+    circuit: Circuit, model: nn.Module, data: Source | None, args: argparse.Namespace
+) -> Reference | None:
+    """Return the reference from which the page shows each neuron's top examples, if there is one to be had.
+
+    It is computed on the data of --reference, or else on text that a language model samples itself.
+    """
     from lch_lens.circuits import Reference
     from lch_lens.models import anatomy_of
 
     anatomy = anatomy_of(model)
-    has_data = data is not None or (anatomy.is_causal and not anatomy.classes)
-    wanted = has_data and "neurons" in circuit.units
-    return Reference.of(model, data, seed=args.seed, **arguments.feeding(args)) if wanted else None
+    can_sample_text = anatomy.is_causal and not anatomy.classes
+    if "neurons" not in circuit.units or (data is None and not can_sample_text):
+        return None
+    return Reference.of(model, data, seed=args.seed, **parsed.batching_keywords(args))
 
 
-def _first_example(task: Task, model: Any) -> str:
-    """Return it with token numbers spelt out, so that another tokenizer's are seen to be wrong."""
-    from lch_lens.models.pretrained.tokens import vocabulary_texts
-
-    def spelt(answer: Any) -> str:
-        if isinstance(answer, int) and getattr(model, "tokenizer", None) is not None:
-            return repr(vocabulary_texts(model.tokenizer, [answer])[0])
-        return f"any of {len(answer)} answers" if isinstance(answer, frozenset) else repr(answer)
-
+def _first_example(task: Task, model: nn.Module) -> str:
+    """Return the task's first prompt, answers and counterfactual in words, so that a misread table is noticed."""
     case = task._cases[0]
     text = repr(str(case.prompt.value))
     if case.toward is not None:
-        text += f" -> {spelt(case.toward)}"
+        text += f" -> {_answer_in_words(case.toward, model)}"
     if case.versus is not None:
-        text += f", not {spelt(case.versus)}"
+        text += f", not {_answer_in_words(case.versus, model)}"
     if case.counterfactual is not None:
         text += f", against {str(case.counterfactual.value)!r}"
     return text
+
+
+def _answer_in_words(answer: object, model: nn.Module) -> str:
+    """Return an answer to print. A token's id is decoded, so that the ids of another tokenizer are seen to be wrong."""
+    from lch_lens.models.pretrained.tokens import vocabulary_texts
+
+    tokenizer = getattr(model, "tokenizer", None)
+    if isinstance(answer, int) and tokenizer is not None:
+        return repr(vocabulary_texts(tokenizer, [answer])[0])
+    if isinstance(answer, frozenset):
+        return f"any of {len(answer)} answers"
+    return repr(answer)

@@ -1,17 +1,18 @@
-"""`lch-lens probe`."""
+"""`lch-lens probe`, which calls `probes.compare`."""
 
 from __future__ import annotations
 
 import argparse
-from typing import Any
 
-from lch_lens.cli import arguments
-from lch_lens.cli.arguments import output_file, pick
+from lch_lens.cli import arguments, parsed
+from lch_lens.cli.arguments import output_file
 
 
-def add_to(commands: Any) -> None:
-    """Add the subcommand."""
-    parser = arguments.add_command(commands, "probe", "compare a probe on centroids with the same probe on activations")
+def add_to(subcommands: arguments.Subcommands) -> None:
+    """Add `lch-lens probe` and its flags."""
+    parser = arguments.add_command(
+        subcommands, "probe", "compare a probe on centroids with the same probe on activations"
+    )
     add = parser.add_argument
     add("train", help=f"labelled data to fit on: a store, or {arguments.DATA_HELP}")
     add("tests", nargs="+", metavar="test", help="labelled data to test on")
@@ -19,7 +20,9 @@ def add_to(commands: Any) -> None:
     add("--span", type=arguments.span, action="append", help=f"in place of --layers: {arguments.SPAN_HELP}")
     add("--probe", choices=["mass-mean", "covariance", "logistic"], default="mass-mean", help="default: mass-mean")
     add("--centre-each", action="store_true", help="subtract each set's own mean from it, as the paper does")
-    add("--tokens", choices=arguments.TOKENS, help="whose mean stands for an example (default: last, cls or all)")
+    add(
+        "--tokens", choices=arguments.TOKEN_CHOICES, help="whose mean stands for an example (default: last, cls or all)"
+    )
     arguments.add_end_pos(add)
     add("--html", type=output_file, metavar="FILE", help="write a self-contained page with the plots")
     add("--csv", type=output_file, metavar="FILE", help="write the table")
@@ -28,17 +31,18 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print the table, and write the files."""
+    """Print each test set's accuracy and AUC, for centroids beside activations, and write the files."""
     import lch_lens as lch
     from lch_lens.data.spreadsheet import write_csv
     from lch_lens.probes.probe_comparison import by_name
 
-    train = arguments.store_or_data_of(args, args.train)
-    tests = {name: arguments.store_or_data_of(args, data) for name, data in by_name(args.tests).items()}
-    options = pick(args, "layers probe centre_each tokens end_pos") | arguments.feeding(args)
-    table = lch.probes.compare(arguments.model_of(args), train, tests, spans=args.span, **options)
-    shown = table.pivot_table(["accuracy", "auc"], ["test", "span"], "kind", sort=False)
-    print(shown.to_string(float_format="{:.3f}".format))
+    train = parsed.store_or_data_of(args, args.train)
+    tests = {name: parsed.store_or_data_of(args, path) for name, path in by_name(args.tests).items()}
+    settings = parsed.keywords(args, "layers", "probe", "centre_each", "tokens", "end_pos")
+    settings |= parsed.batching_keywords(args)
+    table = lch.probes.compare(parsed.model_of(args), train, tests, spans=args.span, **settings)
+    side_by_side = table.pivot_table(values=["accuracy", "auc"], index=["test", "span"], columns="kind", sort=False)
+    print(side_by_side.to_string(float_format="{:.3f}".format))
     if args.csv:
         write_csv(args.csv, table)
     if args.html:

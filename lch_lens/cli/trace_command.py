@@ -1,20 +1,25 @@
-"""`lch-lens trace`."""
+"""`lch-lens trace`, which calls `circuits.trace`."""
 
 from __future__ import annotations
 
 import argparse
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from lch_lens.cli import arguments
-from lch_lens.cli.arguments import count, output_file, pick, print_table
+from lch_lens.cli import arguments, parsed
+from lch_lens.cli.arguments import count, output_file
+from lch_lens.cli.printing import print_table
 from lch_lens.errors import CentroidError
 
+if TYPE_CHECKING:
+    from lch_lens.circuits import Reference
+    from lch_lens.data.example import Source
 
-def add_to(commands: Any) -> None:
-    """Add the subcommand."""
-    parser = arguments.add_command(commands, "trace", "show why a model gives its answer to one prompt")
+
+def add_to(subcommands: arguments.Subcommands) -> None:
+    """Add `lch-lens trace` and its flags."""
+    parser = arguments.add_command(subcommands, "trace", "show why a model gives its answer to one prompt")
     add = parser.add_argument_group("the question").add_argument
     add("input", metavar="PROMPT", help="a text, or an image file")
     add("--toward", help='the answer, such as " Paris" (default: the model\'s own)')
@@ -46,38 +51,25 @@ def add_to(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def _prompt(text: str | None, is_chat: bool) -> Any:
-    from lch_lens.data.readers.images import SUFFIXES
-
-    if text is not None and text.lower().endswith(SUFFIXES) and os.path.isfile(text):
-        return Path(text)
-    if text is not None and (not text or (text.lower().endswith(SUFFIXES) and " " not in text)):
-        raise CentroidError(
-            f"There is no image {text!r}. Check the path." if text else "The prompt is empty. Give one."
-        )
-    return [{"role": "user", "content": text}] if is_chat and text else text
-
-
 def run(args: argparse.Namespace) -> None:
-    """Print what the graph explains and its nodes, and write the files."""
+    """Print the graph's summary and its nodes, and write the files."""
     from lch_lens import circuits
-    from lch_lens.data.sources import open_data
 
-    prompt, other = (_prompt(text, args.chat) for text in (args.input, args.counterfactual))
-    reference: Any = args.reference
-    if reference and reference.endswith(".safetensors"):
-        reference = circuits.Reference.load(reference)
-    elif reference:
-        reference = open_data(Path(reference), **pick(args, "column encoding"))
-    model, shared = arguments.model_of(args), arguments.feeding(args) | pick(args, "seed")
+    prompt = _prompt(args.input, as_chat=args.chat)
+    counterfactual = None if args.counterfactual is None else _prompt(args.counterfactual, as_chat=args.chat)
+    reference = _reference(args)
+    model = parsed.model_of(args)
+    batching = parsed.batching_keywords(args)
     if args.save_reference:
         if not isinstance(reference, circuits.Reference):
-            reference = circuits.Reference.of(model, reference, **shared)
+            reference = circuits.Reference.of(model, reference, seed=args.seed, **batching)
         reference.save(args.save_reference)
-    options = pick(args, "toward versus separator size step units check") | shared
-    graph = circuits.trace(model, prompt, reference=reference, counterfactual=other, **options)
-    likely = ", ".join(f"{token!r} {chance:.1%}" for token, chance in graph.predictions.itertuples(index=False))
-    print(f"{graph.summary()}\n\nThe likeliest answers: {likely}.\n")
+    settings = parsed.keywords(args, "toward", "versus", "separator", "size", "step", "units", "check", "seed")
+    graph = circuits.trace(model, prompt, reference=reference, counterfactual=counterfactual, **settings, **batching)
+
+    predictions = graph.predictions.itertuples(index=False)
+    likeliest = ", ".join(f"{token!r} {probability:.1%}" for token, probability in predictions)
+    print(f"{graph.summary()}\n\nThe likeliest answers: {likeliest}.\n")
     print_table(graph.nodes)
     if args.save:
         graph.save(args.save)
@@ -88,3 +80,29 @@ def run(args: argparse.Namespace) -> None:
 
         plots.write_graph_page(args.html, graph)
         print(f"\nOpen {args.html} to explore it.")
+
+
+def _prompt(text: str, *, as_chat: bool) -> str | Path | list[dict[str, str]]:
+    """Return what a word of the command stands for: an image file, a chat of one user's message, or a text."""
+    from lch_lens.data.readers.images import SUFFIXES
+
+    if not text:
+        raise CentroidError("The prompt is empty. Give one.")
+    if text.lower().endswith(SUFFIXES):
+        if os.path.isfile(text):
+            return Path(text)
+        if " " not in text:  # A sentence may end in a file's name, but a single word is a mistyped path.
+            raise CentroidError(f"There is no image {text!r}. Check the path.")
+    return [{"role": "user", "content": text}] if as_chat else text
+
+
+def _reference(args: argparse.Namespace) -> Reference | Source | None:
+    """Open what --reference names, which is a saved reference or the data to compute one from."""
+    from lch_lens.circuits import Reference
+    from lch_lens.data.sources import open_data
+
+    if not args.reference:
+        return None
+    if args.reference.endswith(".safetensors"):
+        return Reference.load(args.reference)
+    return open_data(Path(args.reference), column=args.column, encoding=args.encoding)

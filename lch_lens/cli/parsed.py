@@ -1,0 +1,54 @@
+"""From parsed flags to what the library takes: a model, data and keyword arguments."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from lch_lens.errors import CentroidError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from lch_lens.data.example import Source
+    from lch_lens.store import CentroidStore
+
+_READING_FLAGS = ("column", "label_column", "split", "subset", "streaming", "limit", "encoding")
+"""The flags that are arguments of `open_data`."""
+
+
+def keywords(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return the values of the named flags, to pass as the keyword arguments of the same names."""
+    return {name: getattr(args, name) for name in names}
+
+
+def batching_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """Return those of `batch_size`, `max_tokens` and `prepend_bos` that the subcommand has and the user set."""
+    values = {name: getattr(args, name, None) for name in ("batch_size", "max_tokens", "prepend_bos")}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def model_of(args: argparse.Namespace) -> nn.Module:
+    """Load the model that the flags name."""
+    from lch_lens.models.pretrained.loading import load_model
+
+    return load_model(args.model, revision=args.revision, device=args.device, dtype=args.dtype)
+
+
+def data_of(args: argparse.Namespace, name: str, *, allow_empty: bool = False) -> Source:
+    """Open a file, folder or dataset with the reading flags. `allow_empty` lets it hold empty texts."""
+    from lch_lens.data.sources import open_data
+
+    return open_data(name, allow_empty=allow_empty, **keywords(args, *_READING_FLAGS))
+
+
+def store_or_data_of(args: argparse.Namespace, name: str, *, allow_empty: bool = False) -> CentroidStore | Source:
+    """Open `name` as a store of centroids if it is one, and otherwise as data."""
+    from lch_lens.store.matching import as_store
+
+    store = as_store(name)
+    if store is None:
+        return data_of(args, name, allow_empty=allow_empty)
+    if any(keywords(args, *_READING_FLAGS).values()):
+        raise CentroidError(f"{name} is a store, which is read whole. Leave out --limit, --column and the like.")
+    return store
