@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
@@ -14,24 +18,47 @@ from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.pretrained.preprocessing import made_up_input
 
+_MOST_AXES = 3
+"""Examples, positions and entries."""
+
 
 def whole_tensor_units(kind: str, anatomy: Anatomy, site_of_layer: Mapping[int, Site]) -> list[Units]:
-    """Return one unit for each layer's site. One pass over a made-up input shows how wide their tensors are."""
-    if not site_of_layer:
-        return []
-    # That pass is in the model's own dtype, which `anatomy.like` isn't while a call computes in float32.
-    example = Batch(made_up_input(anatomy.model, anatomy_of(anatomy.model).like))
-    reads = {layer: Activation(site, shape_only=True) for layer, site in site_of_layer.items()}
-    # The user's hooks may be written for another input.
-    results = unhooked(anatomy, lambda: run(anatomy, example, reads))
-
+    """Return one unit for each layer's site. The tensor there must be as wide as the layer's residual stream."""
+    widths = _widths(anatomy, site_of_layer)
     groups = []
     for layer, site in site_of_layer.items():
-        shape = results[layer].tensor.shape
-        if len(shape) != 3:
-            raise SpanError(
-                f'units="{kind}" needs one vector for each position, but in layer {layer} the tensor has the shape '
-                f'{tuple(shape)}. Use "heads" or "neurons".'
-            )
-        groups.append(Units(kind, layer, site, count=1, width=shape[-1]))
+        checked_site = replace(site, view=partial(_checked_view, kind, site, widths[layer]))
+        groups.append(Units(kind, layer, checked_site, count=1, width=widths[layer]))
     return groups
+
+
+def _widths(anatomy: Anatomy, site_of_layer: Mapping[int, Site]) -> dict[int, int]:
+    """Return each layer's width: from its MLP's output matrix if it has one, and else by running a made-up input."""
+    widths = {}
+    for layer in site_of_layer.keys() & anatomy.mlp_layers():
+        hidden = anatomy.mlp(layer).hidden
+        if hidden is not None:
+            widths[layer] = hidden.out.map.shape[1]
+
+    reads = {layer: Activation(site, shape_only=True) for layer, site in site_of_layer.items() if layer not in widths}
+    if not reads:
+        return widths
+    # The pass is without the user's hooks, which may be written for another input. It is also in the model's own
+    # dtype, which `anatomy.like` isn't while a call computes in float32.
+    example = Batch(made_up_input(anatomy.model, anatomy_of(anatomy.model).like))
+    results = unhooked(anatomy, partial(run, anatomy, example, reads))
+    return widths | {layer: result.tensor.shape[-1] for layer, result in results.items()}
+
+
+def _checked_view(kind: str, site: Site, width: int, raw: Tensor) -> Tensor:
+    """Return a site's tensor as users see it, or refuse it if it isn't one vector for each position.
+
+    Some models keep several residual streams on a further axis, which would be taken for examples or positions.
+    """
+    tensor = site.view(raw)
+    if tensor.ndim > _MOST_AXES or tensor.shape[-1] != width:
+        raise SpanError(
+            f'units="{kind}" needs one vector of {width} entries for each position, but the tensor at {site.name!r} '
+            f'has the shape {tuple(tensor.shape)}. Use "heads" or "neurons".'
+        )
+    return tensor
