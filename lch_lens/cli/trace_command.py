@@ -31,7 +31,13 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     arguments.add_prepend_bos(add)
     add = parser.add_argument_group("the graph").add_argument
     add("--size", type=count, default=30, metavar="N", help="how many heads and neurons (default: 30)")
-    add("--units", nargs="+", choices=["heads", "neurons"], default=["heads", "neurons"], help="(default: both)")
+    add(
+        "--units",
+        nargs="+",
+        choices=["heads", "neurons", "mlps"],
+        default=["heads", "neurons"],
+        help="(default: heads neurons)",
+    )
     add(
         "--reference",
         metavar="DATA",
@@ -62,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
     batching = parsed.batching_keywords(args)
     if args.save_reference:
         if not isinstance(reference, circuits.Reference):
-            reference = circuits.Reference.of(model, reference, seed=args.seed, **batching)
+            reference = circuits.Reference.of(model, reference, units=args.units, seed=args.seed, **batching)
         reference.save(args.save_reference)
     settings = parsed.keywords(args, "toward", "versus", "separator", "size", "step", "units", "check", "seed")
     graph = circuits.trace(model, prompt, reference=reference, counterfactual=counterfactual, **settings, **batching)

@@ -12,6 +12,7 @@ from lch_lens.patching.kinds.implied import ERROR, INPUT, LATENTS, TOKENS
 from lch_lens.patching.kinds.mixture_experts import EXPERTS
 from lch_lens.patching.kinds.mlp_neurons import NEURONS
 from lch_lens.patching.kinds.unit_kind import PLACES, UnitKind
+from lch_lens.patching.kinds.whole_mlps import MLPS
 
 KINDS: dict[str, UnitKind] = {
     kind.name: kind
@@ -22,9 +23,7 @@ KINDS: dict[str, UnitKind] = {
         CROSS_HEADS,
         EXPERTS,
         NEURONS,
-        UnitKind(
-            name="mlps", noun="MLP", description="mlp", label="MLP {layer}", node_label="MLP {layer}", place="mlp_out"
-        ),
+        MLPS,
         LATENTS,
         ERROR,
     )
