@@ -26,7 +26,7 @@ DATA_HELP = (
 )
 DTYPES = ["float32", "bfloat16", "float16"]
 TOKEN_CHOICES = ["all", "last", "cls", "patches"]
-UNIT_KINDS = ["neurons", "heads", "experts", "mlps", "edges"]
+UNIT_KINDS = ["neurons", "heads", "experts", "mlps", "residual", "edges"]
 
 
 def span(text: str) -> Span:

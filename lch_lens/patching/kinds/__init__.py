@@ -11,6 +11,7 @@ from lch_lens.patching.kinds.attention_heads import CROSS_HEADS, HEADS
 from lch_lens.patching.kinds.implied import ERROR, INPUT, LATENTS, TOKENS
 from lch_lens.patching.kinds.mixture_experts import EXPERTS
 from lch_lens.patching.kinds.mlp_neurons import NEURONS
+from lch_lens.patching.kinds.residual_stream import RESIDUAL
 from lch_lens.patching.kinds.unit_kind import PLACES, UnitKind
 from lch_lens.patching.kinds.whole_mlps import MLPS
 
@@ -19,6 +20,7 @@ KINDS: dict[str, UnitKind] = {
     for kind in (
         TOKENS,
         INPUT,
+        RESIDUAL,
         HEADS,
         CROSS_HEADS,
         EXPERTS,
