@@ -60,9 +60,17 @@ class CircuitEdit:
                     ("error", layer, 0) if (self.kind, index) == ("latents", N_LATENTS) else (self.kind, layer, index)
                 )
                 rows.append((*unit, position) if self.by_position else unit)
-        return circuits.Circuit(
-            rows, dictionary_for(model, name, self.sae).sae if self.kind == "latents" else self.kind
-        )
+        units = dictionary_for(model, name, self.sae).sae if self.kind == "latents" else self.kind
+        return circuits.Circuit(rows, units, layers=self._layers if self._is_of_one_layer else None)
+
+    @property
+    def _is_of_one_layer(self):
+        """`only` is refused on the residual stream of several layers."""
+        return self.kind == "residual" and self.verb == "only"
+
+    @property
+    def _layers(self):
+        return [self.choice % zoo.N_LAYERS] if self._is_of_one_layer else range(zoo.N_LAYERS)
 
     def _chosen(self, count, layer=0):
         """Return [#position, unit]: about a third of the units, and never none."""
@@ -73,8 +81,12 @@ class CircuitEdit:
     def _chosen_by_place(self, name):
         if self.kind == "latents":
             return {("", 1): self._chosen(N_LATENTS + 1)}
+        point = by_hand.POINT_OF_KIND[self.kind]
+        if self.kind in ("mlps", "residual"):  # The layers are drawn from together, so that some have no unit.
+            chosen = self._chosen(len(self._layers))
+            return {(point, layer): chosen[:, [column]] for column, layer in enumerate(self._layers)}
         count = {"heads": 2, "experts": 3, "neurons": zoo.D_MLP * (3 if name == "mixtral" else 1)}[self.kind]
-        return {(by_hand.POINT_OF_KIND[self.kind], layer): self._chosen(count, layer) for layer in range(zoo.N_LAYERS)}
+        return {(point, layer): self._chosen(count, layer) for layer in self._layers}
 
     def context(self, model, name, counterfactuals, arguments):
         circuit = self.circuit(model, name)
@@ -117,10 +129,9 @@ class CircuitEdit:
             dictionary = dictionary_for(model, name, self.sae)
             values = baseline([other.latents(dictionary) for other in others])
             return [by_hand.Latents(dictionary, self._keep(self._chosen(N_LATENTS + 1), length), values)]
-        return [
-            by_hand.Units(place, self._keep(chosen, length), baseline_at(place))
-            for place, chosen in self._chosen_by_place(name).items()
-        ]
+        keeps = {place: self._keep(chosen, length) for place, chosen in self._chosen_by_place(name).items()}
+        # A layer that is kept whole needs no baseline, so its counterfactual may have any shape.
+        return [by_hand.Units(place, keep, baseline_at(place)) for place, keep in keeps.items() if (keep != 1).any()]
 
 
 @dataclass(frozen=True)
@@ -176,7 +187,8 @@ class Scenario:
             causes.append("a static one")  # There, Gemma 2 has no other cache.
         scales_stream = self.hook is not None and self.hook.multiplies and self.hook.place[0] in ON_THE_STREAM
         splices_stream = any(edit.kind == "latents" and "resid" in edit.sae for edit in circuit_edits)
-        if any(edit.kind == "edges" for edit in circuit_edits) and (scales_stream or splices_stream):
+        edits_stream = any(edit.kind == "residual" for edit in circuit_edits)
+        if any(edit.kind == "edges" for edit in circuit_edits) and (scales_stream or splices_stream or edits_stream):
             causes.append("don't add up")
         return "|".join(causes) or None
 
@@ -186,6 +198,8 @@ def draw_circuit_edit(random, name, like=None):
     kinds = [
         "neurons",
         "heads",
+        "mlps",
+        "residual",
         "edges",
         "edges",
         "latents",

@@ -11,7 +11,7 @@ import torch
 
 from tests.judge.transformer import N_HEADS
 
-POINT_OF_KIND = {"heads": "z", "neurons": "neurons", "experts": "neurons"}
+POINT_OF_KIND = {"heads": "z", "neurons": "neurons", "experts": "neurons", "mlps": "mlp_out", "residual": "resid_pre"}
 
 
 def blend(live, keep, baseline):
@@ -28,7 +28,7 @@ class Hook:
 
 @dataclass
 class Units:
-    """Neurons, heads or experts under a mask, [#pos, unit], with a baseline for each entry."""
+    """Units of one kind in one layer under a mask, [#pos, unit], with a baseline for each entry."""
 
     place: tuple
     keep: torch.Tensor

@@ -7,9 +7,10 @@ from tests.judge.edits import POINT_OF_KIND, Edges, Hook, blend
 from tests.judge.forward import Pass, constant_baseline
 from tests.judge.transformer import N_HEADS, transformer
 
-COUNTS = {"heads": N_HEADS, "neurons": zoo.D_MLP}
+COUNTS = {"residual": 1, "heads": N_HEADS, "neurons": zoo.D_MLP, "mlps": 1}
+"""How many units of each kind a layer has, in the order of a block."""
 BOTH = ["heads", "neurons"]
-KEYS = [(kind, layer) for layer in range(zoo.N_LAYERS) for kind in BOTH]
+KEYS = [(kind, layer) for layer in range(zoo.N_LAYERS) for kind in COUNTS]
 
 
 class Patching:
@@ -50,7 +51,7 @@ class Patching:
 
             return Hook((POINT_OF_KIND[key[0]], key[1]), changed)
 
-        return Pass(self.model, input, [*self.hooks, *map(hook, KEYS), *others]).logits, seen
+        return Pass(self.model, input, [*self.hooks, *map(hook, self.keys), *others]).logits, seen
 
     def mask(self, value, units=()):
         """Return a mask of `value`, with one less that at some (kind, layer, index, position)."""
