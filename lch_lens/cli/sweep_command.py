@@ -123,12 +123,12 @@ def _ablate_and_print(
 ) -> pd.DataFrame:
     """Ablate the sweep's top neurons and some random ones, print the changes, and return `intervene`'s table."""
     from lch_lens.attribution import intervene
-    from lch_lens.attribution.sweep_summary import controls_summary
+    from lch_lens.attribution.sweep_summary import controls_summary, rows_to_show
 
     batching = parsed.batching_keywords(args)
     table = intervene(model, data, result, args.top, ablation=args.ablation, seed=args.seed, **batching)
     print(f"\nUnder {args.ablation} ablation, the change in {table['measure'][0]}, from {table['before'][0]:.3g}:")
-    print_table(table[~table["control"]].drop(columns=["control", "measure", "before"]))
+    print_table(rows_to_show(table).drop(columns=["measure", "before"]))
     print(controls_summary(table))
     return table
 

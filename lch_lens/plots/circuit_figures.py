@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -12,18 +14,36 @@ from lch_lens.circuits.unit_tables import nodes_in
 from lch_lens.errors import CentroidError
 from lch_lens.plots.page import BLUE, GREEN, GREY, ORANGE, label, styled
 
+_MOST_LABELLED_COLUMNS = 40
 
-def curve_lines(curve: pd.DataFrame) -> list[tuple[str, str, str, str]]:
-    """Return the column, the name, the colour and the dashes of each of a curve's lines."""
-    part = "held-out" if curve["held_out"].all() else "fitted"
-    lines = [("error", f"unexplained, on {part} pairs", BLUE, "solid")]
-    lines += [("fitted_error", "unexplained, on fitted pairs", BLUE, "dot")] * (part == "held-out")
-    lines += [("top_error", "unexplained by the top units by effect", GREY, "dash")]
-    lines += [("random_error", "unexplained by random units", GREY, "solid")]
-    lines += [("remainder", f"left after knockout, on {part} pairs", GREEN, "solid")]
-    lines += [("top_remainder", "left after knocking out the top units", GREEN, "dash")]
-    lines += [("knockout", f"lost by knockout, on {part} pairs", GREEN, "solid")] * ("remainder" not in curve)
-    return [line for line in lines if line[0] in curve and curve[line[0]].notna().any()]
+
+class CurveLine(NamedTuple):
+    """How one column of a circuit's curve is drawn."""
+
+    column: str
+    name: str
+    """What the legend calls it."""
+    colour: str
+    dash: str
+    """plotly's name for the line's pattern."""
+
+
+def curve_lines(curve: pd.DataFrame) -> list[CurveLine]:
+    """Return a line for each figure that a circuit's curve has values of. The plot and the page both draw these."""
+    is_held_out = curve["held_out"].all()
+    tested_on = "held-out" if is_held_out else "fitted"
+    lines = [CurveLine("error", f"unexplained, on {tested_on} pairs", BLUE, "solid")]
+    if is_held_out:
+        lines.append(CurveLine("fitted_error", "unexplained, on fitted pairs", BLUE, "dot"))
+    lines += [
+        CurveLine("top_error", "unexplained by the top units by effect", GREY, "dash"),
+        CurveLine("random_error", "unexplained by random units", GREY, "solid"),
+        CurveLine("remainder", f"left after knockout, on {tested_on} pairs", GREEN, "solid"),
+        CurveLine("top_remainder", "left after knocking out the top units", GREEN, "dash"),
+    ]
+    if "remainder" not in curve:  # A circuit from an older file has only the mean effect of its knockout.
+        lines.append(CurveLine("knockout", f"lost by knockout, on {tested_on} pairs", GREEN, "solid"))
+    return [line for line in lines if line.column in curve and curve[line.column].notna().any()]
 
 
 @public
@@ -39,18 +59,33 @@ def circuit_curve(circuit: Circuit) -> go.Figure:
     Example:
         >>> lch.plots.circuit_curve(circuit)
     """
-    if not isinstance(circuit, Circuit) or (curve := circuit.curve) is None:
+    curve = circuit.curve if isinstance(circuit, Circuit) else None
+    if curve is None:
         raise CentroidError("The curve needs a circuit that circuits.find returned.")
     figure = go.Figure()
-    for column, name, colour, dash in curve_lines(curve):
-        trace = {"name": name, "line": {"color": colour, "dash": dash}, "mode": "lines+markers", "connectgaps": True}
-        if f"{column}_low" in curve:
-            above, below = curve[f"{column}_high"] - curve[column], curve[column] - curve[f"{column}_low"]
-            trace["error_y"] = {"array": above, "arrayminus": below, "thickness": 1, "width": 3}
-        figure.add_scatter(x=curve["size"], y=curve[column], **trace)
-    figure = styled(figure, "", "units in the circuit", "share of the behaviour")
-    figure.update_xaxes(type="log", tickvals=curve["size"]).update_yaxes(tickformat=".0%", rangemode="tozero")
+    for line in curve_lines(curve):
+        figure.add_scatter(
+            x=curve["size"],
+            y=curve[line.column],
+            error_y=_error_bars(curve, line.column),
+            name=line.name,
+            line={"color": line.colour, "dash": line.dash},
+            mode="lines+markers",
+            connectgaps=True,
+        )
+    styled(figure, "", "units in the circuit", "share of the behaviour")
+    figure.update_xaxes(type="log", tickvals=curve["size"])
+    figure.update_yaxes(tickformat=".0%", rangemode="tozero")
     return figure.update_layout(height=320, margin={"t": 30, "b": 50}, hovermode="x unified")
+
+
+def _error_bars(curve: pd.DataFrame, column: str) -> dict[str, object] | None:
+    """Return a column's 95% intervals as plotly's error bars, or None if the curve has no intervals for it."""
+    if f"{column}_low" not in curve:
+        return None
+    above = curve[f"{column}_high"] - curve[column]
+    below = curve[column] - curve[f"{column}_low"]
+    return {"array": above, "arrayminus": below, "thickness": 1, "width": 3}
 
 
 @public
@@ -58,8 +93,9 @@ def effect_map(effects: Effects | Explanation) -> go.Figure:
     """Plot signed effects, with a panel for each kind of unit. Blue helps the behaviour, and orange hinders it.
 
     Args:
-        effects: If they are by position, or an explanation's, each cell sums a layer's units at one position. Otherwise
-            each cell is a unit.
+        effects: What `circuits.effects` or `Circuit.explain` returned. Effects by position, and an explanation, give a
+            map of layers by tokens, in which a cell sums a layer's units at one token. For "residual" and "mlps", that
+            is the usual map of activation patching. Otherwise each cell is a unit.
 
     Returns:
         A plotly figure.
@@ -69,29 +105,48 @@ def effect_map(effects: Effects | Explanation) -> go.Figure:
     """
     if not isinstance(effects, Effects | Explanation):
         raise CentroidError("The map needs what circuits.effects or Circuit.explain returned.")
-    table = effects.effect_map if isinstance(effects, Explanation) else effects.to_frame()
-    if "source" in table:  # Each source stands for its edges.
-        nodes = nodes_in(table).drop(columns=["position"] * ("position" in table))
-        table = table.join(nodes, on="source")
-    across = "position" if table["position"].notna().all() else "index"
-    if isinstance(effects, Explanation):
-        tokens = dict(zip(table["position"], table["token"], strict=True))
-    else:
-        tokens = dict(enumerate(effects.tokens or [])) if across == "position" else {}
-    grids = {kind: part.pivot_table("effect", "layer", across, "sum") for kind, part in table.groupby("kind")}
+    table = _effects_of_units(effects)
+    is_by_position = table["position"].notna().all()
+    x_column = "position" if is_by_position else "index"
+    tokens = _tokens_by_position(effects) if is_by_position else {}
+    grids = {
+        kind: rows.pivot_table(values="effect", index="layer", columns=x_column, aggfunc="sum")
+        for kind, rows in table.groupby("kind")
+    }
     figure = make_subplots(1, len(grids), subplot_titles=list(grids), shared_yaxes=True, horizontal_spacing=0.03)
-    for column, grid in enumerate(grids.values(), start=1):
-        names = [label(tokens.get(each, each)) for each in grid.columns]
-        hover = "layer %{y}, %{text}: %{z:+.3g}<extra></extra>"
-        cells = {
-            "z": grid.to_numpy(),
-            "x": list(grid.columns),
-            "y": list(map(str, grid.index)),
-            "text": [names] * len(grid),
-        }
-        figure.add_trace(go.Heatmap(**cells, coloraxis="coloraxis", hovertemplate=hover), 1, column)
-        ticks = {"tickvals": list(grid.columns), "ticktext": names} if len(names) <= 40 else {}
-        figure.update_xaxes(title=across, automargin=True, row=1, col=column, **ticks)
+    for panel, grid in enumerate(grids.values(), start=1):
+        x_labels = [label(tokens.get(x, x)) for x in grid.columns]
+        heatmap = go.Heatmap(
+            z=grid.to_numpy(),
+            x=list(grid.columns),
+            y=[str(layer) for layer in grid.index],
+            text=[x_labels] * len(grid),
+            coloraxis="coloraxis",  # All panels share one scale.
+            hovertemplate="layer %{y}, %{text}: %{z:+.3g}<extra></extra>",
+        )
+        figure.add_trace(heatmap, row=1, col=panel)
+        figure.update_xaxes(title=x_column, automargin=True, row=1, col=panel)
+        if len(x_labels) <= _MOST_LABELLED_COLUMNS:
+            figure.update_xaxes(tickvals=list(grid.columns), ticktext=x_labels, row=1, col=panel)
     colours = {"colorscale": [ORANGE, "white", BLUE], "cmid": 0, "colorbar": {"title": "effect"}}
-    figure.update_yaxes(type="category").update_layout(coloraxis=colours, margin={"t": 30})
-    return styled(figure, "", across, "layer")
+    figure.update_yaxes(type="category")
+    figure.update_layout(coloraxis=colours, margin={"t": 30})
+    return styled(figure, "", x_column, "layer")
+
+
+def _effects_of_units(effects: Effects | Explanation) -> pd.DataFrame:
+    """Return effects with a kind, a layer and a position in each row. An edge's effect is credited to its source."""
+    table = effects.effect_map if isinstance(effects, Explanation) else effects.to_frame()
+    if "source" not in table:
+        return table
+    sources = nodes_in(table)
+    if "position" in table:
+        sources = sources.drop(columns="position")
+    return table.join(sources, on="source")
+
+
+def _tokens_by_position(effects: Effects | Explanation) -> dict[int, str]:
+    """Return the token that labels each position of the map. It is empty if the prompts' tokens aren't known."""
+    if isinstance(effects, Explanation):
+        return dict(zip(effects.effect_map["position"], effects.effect_map["token"], strict=True))
+    return dict(enumerate(effects.tokens or []))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
-from typing import Any
 
 import pandas as pd
 
@@ -14,19 +12,22 @@ from lch_lens.circuits.explaining.promoted_tokens import FAIR_SHARE
 from lch_lens.circuits.fitting.report_summary import listed
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import BASELINES
-from lch_lens.plots.circuit_figures import curve_lines
-from lch_lens.plots.explorer import Panel, example_of, rounded, row_name, row_order, write_explorer
-from lch_lens.plots.page import Html, as_markup, folded
+from lch_lens.plots.circuit_figures import CurveLine, curve_lines
+from lch_lens.plots.explorer import Explorer, Headline, PageExample, row_name, row_order, write_explorer
+from lch_lens.plots.page import Html, Section, as_markup, folded
+from lch_lens.plots.panels import AttentionRow, EffectRow, Panel, rounded
+from lch_lens.tasks.displayed_example import Shown
 
-_MEANINGS = {
+_HEADLINES = {
     "error": ("Error", "is unexplained with only the circuit kept"),
     "remainder": ("Remainder", "is left with the circuit knocked out"),
     "faithfulness": ("Faithfulness", "of the mean behaviour is kept"),
     "knockout": ("Knockout", "of the mean behaviour is removed"),
     "error_share": ("SAEs' errors", "of the mean behaviour is carried by them"),
 }
-_VALUES = {name: f"its {name.replace('_', ' ')} value" for name in BASELINES} | {"zero": "zero"}
-_MOST_IN_MAP = 256
+"""For each figure of a `Report`, its name on the page and the words that follow its value."""
+_BASELINE_PHRASES = {name: f"its {name.replace('_', ' ')} value" for name in BASELINES} | {"zero": "zero"}
+_MOST_TOKENS_IN_MAP = 256
 
 
 @public
@@ -44,99 +45,116 @@ def write_circuit_page(
     Example:
         >>> lch.plots.write_circuit_page("circuit.html", circuit, explanation)
     """
-    is_usable = isinstance(circuit, Circuit) and isinstance(explanation, Explanation) and explanation._shown
-    if not is_usable or len(explanation.edges if "edges" in circuit.units else explanation.places) != len(circuit):
-        raise CentroidError("The page needs a path, a circuit, and what that circuit's explain(model, task) returned.")
+    prompt = _prompt_of_matching_explanation(circuit, explanation)
     if reference is not None and circuit.model not in (None, reference._means.model):
         raise CentroidError(f"This reference is of {reference._means.model}, not {circuit.model}. Pass that model's.")
-    seen: Any = explanation._shown
     tokens = dict(zip(explanation.effect_map["position"], explanation.effect_map["token"], strict=True))
-    # A node that has no effect in the example that is shown gets a column of its own.
-    columns = explanation.places["position"].map({own: i for i, own in enumerate(tokens)}).fillna(len(tokens))
-    nodes = explanation.nodes.assign(column=columns.astype(int), disagrees=False)
-    nodes["unsure"] = nodes["effect"].abs() < 2 * nodes["stderr"]
-    texts = {explanation._shown_index: seen.tokens}
-    texts |= dict(zip(explanation.examples["example"], explanation.examples["tokens"], strict=True))
-    more: dict[str, Any] = {}
-    sections: list[tuple[str, Any]] = []
-    if (curve := circuit.curve) is not None:
-        more["curve"] = {"sizes": curve["size"].tolist(), "lines": [_line(curve, *own) for own in curve_lines(curve)]}
+    nodes = _placed_nodes(explanation, positions=list(tokens))
+    columns = list(tokens.values())
+    if (nodes["column"] == len(tokens)).any():
+        columns.append("(others)")
+
+    charts: dict[str, object] = {}
+    sections: list[Section] = []
+    if circuit.curve is not None:
+        lines = [_line_data(circuit.curve, line) for line in curve_lines(circuit.curve)]
+        charts["curve"] = {"sizes": circuit.curve["size"].tolist(), "lines": lines}
         sections.append(("Smaller circuits", Html('<div id="curve"></div>')))
-    if seen.grid or len(tokens) <= _MOST_IN_MAP:
-        layers = sorted(
-            explanation.effect_map.reindex(columns=["kind", "layer", "site", "effect"]).groupby(
-                ["kind", "layer", "site"], dropna=False
-            ),
-            key=lambda own: -row_order(*own[0]),
-        )
-        more["map"] = [
-            {"name": row_name(*key) + " error" * (key[0] == "error"), "values": rounded(own["effect"])}
-            for key, own in layers
-        ]
-        more["mapColumns"] = list(tokens.values())
-        sections.append(
-            ("The effects of all units, by layer and position", Html('<div id="map" class="scrolls"></div>'))
-        )
-    method = (
-        "Each node lies over the token where it matters most in the prompt above. Prompts of several lengths are lined "
-        f"up at their ends in the map. Examples and the map come from {explanation.n_examples} examples, and edges "
-        f"from {explanation.n_edge_examples}. An edge marked ≈ is a first-order estimate."
-    )
-    tables = {"Every unit": circuit.to_frame().dropna(axis="columns", how="all"), "The curve": curve}
-    sections += [
-        ("Method", method),
-        *(("", folded(name, as_markup(own))) for name, own in tables.items() if own is not None),
-    ]
-    baseline = circuit.baseline or explanation._baseline
-    facts = {
-        "Circuit": f"{len(circuit):,} of its {listed(circuit.units)}. One that is removed takes {_VALUES[baseline]}"
-    }
-    if explanation._baseline != baseline:
-        facts["Graph"] = f"For the graph's effects and the map, it takes {_VALUES[explanation._baseline]} instead"
-    write_explorer(
-        path,
-        f"How {circuit.model or 'the model'} "
-        + (
-            f"chooses {seen.toward}" + f" over {seen.versus}" * bool(seen.versus)
-            if seen.toward
-            else "makes its prediction"
-        ),
-        seen,
-        facts=facts,
-        figures=_figures(circuit),
-        note=_note(circuit),
+    if prompt.grid or len(tokens) <= _MOST_TOKENS_IN_MAP:
+        charts["map"] = _map_data(explanation)
+        charts["mapColumns"] = list(tokens.values())
+        heading = "The effects of all units, by layer and position"
+        sections.append((heading, Html('<div id="map" class="scrolls"></div>')))
+
+    logits_panel = Panel(["Choose a node in the graph, or one of those below."])
+    explorer = Explorer(
+        title=_title(circuit, prompt),
+        prompt=prompt,
+        prompt_key=explanation._shown_index,
+        examples=_page_examples(explanation, prompt),
+        facts=_baseline_facts(circuit, explanation),
+        headlines=_headlines(circuit),
+        note=_note_on_headlines(circuit),
         nodes=nodes,
         edges=explanation.edges,
-        panels=[
-            *_panels(nodes, explanation, reference, circuit._provenance.counts),
-            Panel(["Choose a node in the graph, or one of those below."]),
-        ],
-        columns=[*tokens.values(), *["(others)"] * bool((columns == len(tokens)).any())],
-        examples={index: example_of(own, explanation._pictures.get(index)) for index, own in texts.items()},
-        shown=explanation._shown_index,
-        more=more,
-        sections=sections,
+        panels=[*_node_panels(nodes, circuit, explanation, reference), logits_panel],
+        columns=columns,
+        charts=charts,
+        sections=[*sections, *_method_and_tables(circuit, explanation)],
     )
+    write_explorer(path, explorer)
 
 
-def _line(curve: pd.DataFrame, column: str, name: str, colour: str, dash: str) -> dict[str, Any]:
-    ends = {end: rounded(curve[f"{column}_{end}"]) for end in ("low", "high") if f"{column}_{end}" in curve}
-    return {"name": name, "colour": colour, "dash": dash, "values": rounded(curve[column]), **ends}
+def _prompt_of_matching_explanation(circuit: Circuit, explanation: Explanation) -> Shown:
+    """Return the example that an explanation shows, after a check that it has one row for each of the circuit's."""
+    if isinstance(circuit, Circuit) and isinstance(explanation, Explanation) and explanation._shown:
+        explained_rows = explanation.edges if "edges" in circuit.units else explanation.places
+        if len(explained_rows) == len(circuit):
+            return explanation._shown
+    raise CentroidError("The page needs a path, a circuit, and what that circuit's explain(model, task) returned.")
 
 
-def _figures(circuit: Circuit) -> list[tuple[str, str, str]]:
-    found = []
-    for figure, (name, meaning) in _MEANINGS.items() if circuit.report else ():
-        low, high = rounded(circuit.report.intervals.get(figure, (None, None)) if circuit.report else ())
-        if pd.notna(value := getattr(circuit.report, figure)):
-            found.append(
-                (name, f"{value:.0%}", meaning + ("" if None in (low, high) else f" ({low:.0%} to {high:.0%})"))
-            )
-    return found
+def _title(circuit: Circuit, prompt: Shown) -> str:
+    """Return a title such as "How gpt2 chooses ' are' over ' is'"."""
+    model = circuit.model or "the model"
+    if not prompt.toward:
+        return f"How {model} makes its prediction"
+    if not prompt.versus:
+        return f"How {model} chooses {prompt.toward}"
+    return f"How {model} chooses {prompt.toward} over {prompt.versus}"
 
 
-def _note(circuit: Circuit) -> str:
-    if (report := circuit.report) is None or circuit.curve is None:
+def _placed_nodes(explanation: Explanation, positions: list[int]) -> pd.DataFrame:
+    """Return the nodes with the columns that `Explorer.nodes` needs. Each lies over the token where it matters most.
+
+    A node that has no effect in the example that is shown goes in one more column, after those of the `positions`.
+    """
+    column_of_position = {position: column for column, position in enumerate(positions)}
+    columns = explanation.places["position"].map(column_of_position).fillna(len(positions)).astype(int)
+    is_within_error = explanation.nodes["effect"].abs() < 2 * explanation.nodes["stderr"]
+    return explanation.nodes.assign(column=columns, disagrees=False, unsure=is_within_error)
+
+
+def _page_examples(explanation: Explanation, prompt: Shown) -> dict[int, PageExample]:
+    """Return the example that heads the page and each unit's top examples, by their numbers in the task."""
+    tokens_by_example = {explanation._shown_index: prompt.tokens}
+    tokens_by_example.update(zip(explanation.examples["example"], explanation.examples["tokens"], strict=True))
+    return {
+        example: PageExample(tokens, explanation._pictures.get(example))
+        for example, tokens in tokens_by_example.items()
+    }
+
+
+def _baseline_facts(circuit: Circuit, explanation: Explanation) -> dict[str, str]:
+    """Return a line on the circuit's size and baseline, and another if the explanation used a different baseline."""
+    baseline = circuit.baseline or explanation._baseline
+    size = f"{len(circuit):,} of its {listed(circuit.units)}"
+    facts = {"Circuit": f"{size}. One that is removed takes {_BASELINE_PHRASES[baseline]}"}
+    if explanation._baseline != baseline:
+        graph_baseline = _BASELINE_PHRASES[explanation._baseline]
+        facts["Graph"] = f"For the graph's effects and the map, it takes {graph_baseline} instead"
+    return facts
+
+
+def _headlines(circuit: Circuit) -> list[Headline]:
+    """Return each figure that the circuit's report has, as a percentage, with its interval if that is finite."""
+    if circuit.report is None:
+        return []
+    headlines = []
+    for figure, (name, meaning) in _HEADLINES.items():
+        value = getattr(circuit.report, figure)
+        if pd.isna(value):
+            continue
+        low, high = rounded(circuit.report.intervals.get(figure, (None, None)))
+        interval = "" if low is None or high is None else f" ({low:.0%} to {high:.0%})"
+        headlines.append(Headline(name, f"{value:.0%}", meaning + interval))
+    return headlines
+
+
+def _note_on_headlines(circuit: Circuit) -> str:
+    """Return what the headlines were measured on, and how random units compare."""
+    report = circuit.report
+    if report is None or circuit.curve is None:
         return "This circuit has no report. Its evaluate method tests it."
     return (
         f"These are shares of the behaviour on {report.n_examples} {'held-out' if report.held_out else 'fitted'} "
@@ -145,30 +163,69 @@ def _note(circuit: Circuit) -> str:
     )
 
 
-def _panels(
-    nodes: pd.DataFrame, explanation: Explanation, reference: Reference | None, keys: Collection[str]
+def _line_data(curve: pd.DataFrame, line: CurveLine) -> dict[str, object]:
+    """Return the JSON of one line of the circuit's curve, with the ends of its intervals if it has them."""
+    data: dict[str, object] = {"name": line.name, "colour": line.colour, "dash": line.dash}
+    data["values"] = rounded(curve[line.column])
+    for end in ("low", "high"):
+        if f"{line.column}_{end}" in curve:
+            data[end] = rounded(curve[f"{line.column}_{end}"])
+    return data
+
+
+def _map_data(explanation: Explanation) -> list[dict[str, object]]:
+    """Return the JSON of the map of effects: values by position for each layer and kind, the last layer first."""
+    table = explanation.effect_map.reindex(columns=["kind", "layer", "site", "effect"])  # Only SAEs have a site.
+    effects_by_row = dict(list(table.groupby(["kind", "layer", "site"], dropna=False)["effect"]))
+    rows: list[dict[str, object]] = []
+    for key in sorted(effects_by_row, key=lambda key: -row_order(*key)):
+        kind, layer, site = key
+        suffix = " error" if kind == "error" else ""
+        rows.append({"name": row_name(kind, layer, site) + suffix, "values": rounded(effects_by_row[key])})
+    return rows
+
+
+def _method_and_tables(circuit: Circuit, explanation: Explanation) -> list[Section]:
+    """Return the page's last sections: how the graph was made, and the circuit's tables, folded away."""
+    method = (
+        "Each node lies over the token where it matters most in the prompt above. Prompts of several lengths are lined "
+        f"up at their ends in the map. Examples and the map come from {explanation.n_examples} examples, and edges "
+        f"from {explanation.n_edge_examples}. An edge marked ≈ is a first-order estimate."
+    )
+    units = circuit.to_frame().dropna(axis="columns", how="all")
+    sections: list[Section] = [("Method", method), ("", folded("Every unit", as_markup(units)))]
+    if circuit.curve is not None:
+        sections.append(("", folded("The curve", as_markup(circuit.curve))))
+    return sections
+
+
+def _node_panels(
+    nodes: pd.DataFrame, circuit: Circuit, explanation: Explanation, reference: Reference | None
 ) -> list[Panel]:
-    panels = [Panel() for _ in nodes.index]
-    for panel, own in zip(panels, nodes.itertuples(), strict=True):
-        verdict = (
-            "that is within its error" if own.unsure else f"it {'helps' if own.effect > 0 else 'hinders'} the behaviour"
-        )
-        error = "" if pd.isna(own.stderr) else f" ± {own.stderr:.2g}: {verdict}"
-        panel.facts += [] if pd.isna(own.effect) else [f"Its effect is {own.effect:+.3g}{error}."]
-    for neuron in () if reference is None else reference._described(nodes, keys or reference._ranges).itertuples():
-        panels[neuron.unit].add_meaning(neuron, reference.description if reference else "")
-    for unit, own in explanation.tokens[explanation.tokens["direct"] >= FAIR_SHARE].groupby("unit"):
-        panels[unit].add_promoted(own)
-    for unit, own in explanation.attention.groupby("unit"):
-        rows = [
-            {"example": row.example, "values": [round(w, 3) for w in row.weights], "marked": row.query, "caption": ""}
-            for row in own.itertuples()
-        ]
-        panels[unit].add("Where it attends, from the marked token", rows=rows, attention=True)
-    for unit, own in explanation.examples.groupby("unit"):
-        rows = [
-            {"example": row.example, "values": rounded(row.effects), "caption": f"{row.effect:+.2f}"}
-            for row in own.itertuples()
-        ]
-        panels[unit].add("Where it matters most", rows=rows)
+    """Return each node's panel: its effect, what it fires on and promotes or where it attends, and where it matters."""
+    panels = [Panel(_effect_facts(node.effect, node.stderr, is_unsure=node.unsure)) for node in nodes.itertuples()]
+    if reference is not None:
+        unit_keys = circuit._provenance.counts or reference._ranges  # A circuit made by hand has none of its own.
+        for meaning in reference._described(nodes, unit_keys).itertuples():
+            panels[meaning.unit].add_meaning(meaning, reference.description)
+    # Promoted tokens are noise for a neuron that acts mostly through later layers.
+    acts_directly = explanation.tokens["direct"] >= FAIR_SHARE
+    for unit, tokens in explanation.tokens[acts_directly].groupby("unit"):
+        panels[unit].add_promoted(tokens)
+    for unit, patterns in explanation.attention.groupby("unit"):
+        panels[unit].add_attention(AttentionRow(row.example, row.query, row.weights) for row in patterns.itertuples())
+    for unit, examples in explanation.examples.groupby("unit"):
+        rows = [EffectRow(row.example, row.effects, f"{row.effect:+.2f}") for row in examples.itertuples()]
+        panels[unit].add_effects("Where it matters most", rows)
     return panels
+
+
+def _effect_facts(effect: float, stderr: float, *, is_unsure: bool) -> list[str]:
+    """Return a sentence on a node's effect, or none if that is unknown. Only a standard error allows a verdict."""
+    if pd.isna(effect):
+        return []
+    if pd.isna(stderr):
+        return [f"Its effect is {effect:+.3g}."]
+    direction = "helps" if effect > 0 else "hinders"
+    verdict = "that is within its error" if is_unsure else f"it {direction} the behaviour"
+    return [f"Its effect is {effect:+.3g} ± {stderr:.2g}: {verdict}."]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
+from jaxtyping import Float
 from plotly.colors import qualitative
 
 from lch_lens.calls import public
@@ -17,6 +18,12 @@ from lch_lens.plots.page import BLUE, ORANGE, label, styled
 from lch_lens.probes.estimators import as_numbers
 
 _COLOURS = [BLUE, ORANGE, *qualitative.Dark2[:1], *qualitative.Dark2[2:], *qualitative.Set2]
+"""Dark2's second colour is left out, being too like our orange."""
+
+
+def _colour(number: int) -> str:
+    """Return the colour of a figure's nth series. The colours repeat once they run out."""
+    return _COLOURS[number % len(_COLOURS)]
 
 
 @public
@@ -35,20 +42,26 @@ def cloud(points: Any, labels: Any = None, *, title: str = "") -> go.Figure:
         >>> lch.plots.cloud(lch.geometry.embed(rows), labels)
     """
     rows = np.atleast_1d(as_numbers(points, "points"))
-    names = np.asarray([""] * len(rows) if labels is None else getattr(labels, "tolist", lambda: labels)())
-    if rows.ndim != 2 or rows.shape[1] not in (2, 3) or names.shape != (len(rows),):
+    if labels is None:
+        labels = [""] * len(rows)
+    row_labels = np.asarray(labels.tolist() if hasattr(labels, "tolist") else labels)  # A tensor may be on a GPU.
+    if rows.ndim != 2 or rows.shape[1] not in (2, 3) or row_labels.shape != (len(rows),):
         raise CentroidError("A cloud has rows of 2 or 3 numbers, as geometry.embed gives, and one label for each.")
-    figure, kind = go.Figure(), go.Scatter if rows.shape[1] == 2 else go.Scatter3d
-    for index, name in enumerate(np.unique(names)):
-        marker = {"size": 4 if rows.shape[1] == 2 else 2.5, "color": _COLOURS[index % len(_COLOURS)], "opacity": 0.75}
-        coordinates = dict(zip("xyz", rows[names == name].T, strict=False))
-        figure.add_trace(kind(**coordinates, mode="markers", name=label(name), marker=marker))
+    is_flat = rows.shape[1] == 2
+    scatter = go.Scatter if is_flat else go.Scatter3d
+    figure = go.Figure()
+    for number, name in enumerate(np.unique(row_labels)):
+        marker = {"size": 4 if is_flat else 2.5, "color": _colour(number), "opacity": 0.75}
+        coordinates = dict(zip("xyz", rows[row_labels == name].T, strict=False))
+        figure.add_trace(scatter(**coordinates, mode="markers", name=label(name), marker=marker))
     return styled(figure, title, "", "").update_layout(legend_itemsizing="constant")
 
 
-def lines(parts: Sequence[np.ndarray], name: str, colour: str) -> go.Scatter:
-    """Return several lines as one trace."""
-    x, y = np.concatenate([np.empty((0, 2)), *(np.vstack([part, [np.nan] * 2]) for part in parts)]).T
+def polylines_trace(polylines: Sequence[Float[np.ndarray, "point 2"]], name: str, colour: str) -> go.Scatter:
+    """Return separate lines as one plotly trace, which has one entry in the legend. A row of NaN lifts the pen."""
+    pen_lift = [np.nan, np.nan]
+    pieces = [np.vstack([polyline, pen_lift]) for polyline in polylines]
+    x, y = np.concatenate([np.empty((0, 2)), *pieces]).T
     return go.Scatter(x=x, y=y, mode="lines", name=name, line={"color": colour, "width": 1.2}, hoverinfo="name")
 
 
@@ -65,13 +78,13 @@ def path_dimensions(paths: pd.DataFrame | Mapping[str, pd.DataFrame]) -> go.Figu
     Example:
         >>> lch.plots.path_dimensions(lch.geometry.dimension_along_path(net, rows[0], rows[1]))
     """
+    tables = paths if isinstance(paths, Mapping) else {"": paths}
     figure = go.Figure()
-    for index, (name, table) in enumerate((paths if isinstance(paths, Mapping) else {"": paths}).items()):
-        for kind, dash in (("centroids", "solid"), ("activations", "dot")):
-            line = {"color": _COLOURS[index % len(_COLOURS)], "dash": dash}
-            figure.add_scatter(
-                x=table["t"], y=table[kind], name=label(f"{name} {kind}".strip()), mode="lines", line=line
-            )
+    for number, (name, table) in enumerate(tables.items()):
+        for column, dash in (("centroids", "solid"), ("activations", "dot")):
+            legend = label(f"{name} {column}".strip())
+            line = {"color": _colour(number), "dash": dash}
+            figure.add_scatter(x=table["t"], y=table[column], name=legend, mode="lines", line=line)
     return styled(figure, "", "share of the way", "effective dimension")
 
 
@@ -88,14 +101,17 @@ def regions(regions: Regions) -> go.Figure:
     Example:
         >>> lch.plots.regions(lch.geometry.relu_regions(net, plane=list(rows[:3]), grid=50))
     """
-    shades = np.random.default_rng(0).random(regions.labels.max() + 1)[regions.labels]
+    n_regions = regions.labels.max() + 1
+    # Neighbouring regions have close numbers, so random shades tell them apart better than the numbers would.
+    shade_of_region = np.random.default_rng(0).random(n_regions)
     greys = [[0, "#fff"], [1, "#b8c0cc"]]
-    figure = go.Figure(
-        go.Heatmap(x=regions.x, y=regions.y, z=shades, colorscale=greys, showscale=False, hoverinfo="x+y")
+    figure = go.Figure()
+    figure.add_heatmap(
+        x=regions.x, y=regions.y, z=shade_of_region[regions.labels], colorscale=greys, showscale=False, hoverinfo="x+y"
     )
-    for index, neurons in enumerate(regions.boundaries):
-        parts = [line for own in neurons.values() for line in own]
-        figure.add_trace(lines(parts, f"layer {index}", _COLOURS[index % len(_COLOURS)]))
+    for layer, boundaries_by_neuron in enumerate(regions.boundaries):
+        polylines = [polyline for boundary in boundaries_by_neuron.values() for polyline in boundary]
+        figure.add_trace(polylines_trace(polylines, f"layer {layer}", _colour(layer)))
     figure.update_xaxes(range=regions.x[[0, -1]], constrain="domain")
     figure.update_yaxes(range=regions.y[[0, -1]], constrain="domain", scaleanchor="x")
-    return styled(figure, f"{regions.labels.max() + 1:,} regions on this grid", "", "")
+    return styled(figure, f"{n_regions:,} regions on this grid", "", "")

@@ -1,33 +1,51 @@
-"""The page that circuits of units, circuits of edges and one prompt's graphs share. `assets/explorer.js` draws it."""
+"""The explorer: the page that circuits of units, circuits of edges and one prompt's graphs share.
+
+Python writes the heading as HTML, and the nodes, edges and panels as JSON. In the browser, `assets/explorer.js` lays
+that JSON out as a graph, with layers going up and tokens going across. `circuit_page` and `graph_page` each fill in an
+`Explorer`, and call `write_explorer`.
+"""
 
 from __future__ import annotations
 
 import html
 import json
-import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
+from jaxtyping import UInt8
 from PIL import Image
 from torch import Tensor
 
 from lch_lens.patching.kinds import KINDS, stage_of
 from lch_lens.patching.units.unit_set import labels
-from lch_lens.plots.markup import image_source
-from lch_lens.plots.page import Html, asset, with_line_breaks_shown, write_page
+from lch_lens.plots.markup import thumbnail_url
+from lch_lens.plots.page import Html, Section, asset, with_line_breaks_shown, write_page
+from lch_lens.plots.panels import Panel, rounded
 from lch_lens.tasks.displayed_example import Shown
 
-_EDGES_IN_PANEL, _LARGEST_EDGES = 6, 300
+_EDGES_IN_PANEL = 6
+"""How many edges a node's panel lists in each direction."""
+_EDGES_IN_LOGITS_PANEL = 3 * _EDGES_IN_PANEL
+_LARGEST_EDGES = 300
+"""How many of the largest edges the page holds, beside those that panels list."""
 _SMALLEST_EDGE = 1e-5
-"""As a share of the largest. Each node's first edge onward is drawn however small it is."""
+"""An edge below this share of the largest is taken for rounding noise."""
+_LOGITS_ROW = 10**6
+"""Sorts after the row of any layer."""
+_LONGEST_ROW_NAME = 8
+_ROUND_KINDS = ("neurons", "experts", "mlps", "latents")
 _METRICS = {
-    "logit_diff": ("the answer's logit, less the mean logit", "the first answer's logit, less the second's"),
-    "prob_diff": ("the answer's probability", "the first answer's probability, less the second's"),
-    "kl": ("minus the KL divergence from the whole model's prediction",) * 2,
-    "function": ("your own function of the logits",) * 2,
+    "logit_diff": "the answer's logit, less the mean logit",
+    "prob_diff": "the answer's probability",
+    "kl": "minus the KL divergence from the whole model's prediction",
+    "function": "your own function of the logits",
+}
+_METRICS_OF_TWO_ANSWERS = _METRICS | {
+    "logit_diff": "the first answer's logit, less the second's",
+    "prob_diff": "the first answer's probability, less the second's",
 }
 _CONTROLS = """<div class="controls"><span><button id="zoom-in">Zoom in</button>
 <button id="zoom-out">Zoom out</button> <button id="fit">Fit</button></span>
@@ -42,146 +60,187 @@ _LEGEND = (
 )
 
 
-@dataclass
-class Panel:
-    """What is said of one node."""
+class Headline(NamedTuple):
+    """One of the large figures at the top of the page."""
 
-    facts: list[str] = field(default_factory=list)
-    sections: list[dict[str, Any]] = field(default_factory=list)
-
-    def add(self, title: str, **content: Any) -> None:
-        """Add a section of `chips`, `quotes` or `rows`, if it has any."""
-        if any(own for own in content.values() if isinstance(own, list)):
-            self.sections.append({"title": title, **content})
-
-    def add_promoted(self, tokens: pd.DataFrame) -> None:
-        """Add what a neuron's firing does to the logits."""
-        self.add("When it fires, it promotes", chips=tokens["token"][tokens["logit"] > 0].tolist())
-        self.add("and suppresses", chips=tokens["token"][tokens["logit"] < 0].tolist()[::-1])
-
-    def add_meaning(self, neuron: Any, reference: str) -> None:
-        """Add a neuron's or a latent's range and examples."""
-        self.facts.append(f"Its usual range is {neuron.low:.2g} to {neuron.high:.2g}.")
-        quotes = [
-            [
-                f"{own['value']:.3g}",
-                own["before"],
-                own["token"] or f"example {own['example']}, position {own['position']}",
-                own["after"],
-            ]
-            for own in neuron.examples
-        ]
-        self.add(f"Where it is {'lowest' if neuron.lowest else 'highest'}, in {reference}", quotes=quotes)
+    name: str
+    value: str
+    meaning: str
 
 
-def rounded(values: Iterable[Any]) -> list[float | None]:
-    """Return numbers as the page holds them."""
-    return [None if pd.isna(value) or math.isinf(value) else float(f"{value:.3g}") for value in values]
+class PageExample(NamedTuple):
+    """An input that the graph or a panel draws values over."""
+
+    tokens: Sequence[str]
+    picture: UInt8[Tensor, "3 height width"] | None
+    """For an image, a small copy of it."""
+
+    def picture_url(self) -> str | None:
+        """Return the picture as a URL that holds it, or None for a text."""
+        if self.picture is None:
+            return None
+        return thumbnail_url(Image.fromarray(self.picture.permute(1, 2, 0).numpy()))
 
 
-def row_name(kind: str, layer: int, site: object = None) -> str:
-    """Return what the graph calls a layer's units of one kind."""
-    if isinstance(site, str):
-        return f"{site.partition('_')[0]} {layer}"[-8:]
+@dataclass(kw_only=True)
+class Explorer:
+    """All that one page shows."""
+
+    title: str
+    prompt: Shown
+    """The example that heads the page, and that the graph is drawn over."""
+    prompt_key: int
+    """That example's key in `examples`."""
+    examples: Mapping[int, PageExample]
+    """Every example that a panel refers to."""
+    facts: Mapping[str, str]
+    """Named lines that follow the prompt, its answer and the metric."""
+    headlines: Sequence[Headline]
+    note: str
+    """How to read the headlines."""
+    nodes: pd.DataFrame
+    """The units, with their `effect` and `column`, and whether each is `unsure` and `disagrees` with its prediction."""
+    edges: pd.DataFrame
+    """The edges, largest first. `source` and `target` are rows of `nodes`, and a negative target is the logits."""
+    panels: Sequence[Panel]
+    """Each node's panel, and then that of the logits."""
+    columns: Sequence[str]
+    """The label of each of the graph's columns."""
+    charts: Mapping[str, object] = field(default_factory=dict)
+    """The JSON of the script's other drawings: `curve`, and `map` with `mapColumns`."""
+    sections: Sequence[Section] = ()
+    """What follows the graph."""
+
+
+def row_name(kind: str, layer: int, sae_site: object = None) -> str:
+    """Return the short name of the graph's row for a layer's units of one kind. An SAE's row is named for its site."""
+    if isinstance(sae_site, str):
+        return f"{sae_site.partition('_')[0]} {layer}"[-_LONGEST_ROW_NAME:]
     return KINDS[kind].row_label.format(layer=layer)
 
 
-def row_order(kind: str, layer: int, site: object = None) -> int:
-    """Return a number that grows from the input to the logits."""
-    return -1 if kind in ("tokens", "input") else stage_of(kind, layer, site)
+def row_order(kind: str, layer: int, sae_site: object = None) -> int:
+    """Return a number that sorts the graph's rows from the input to the logits."""
+    return -1 if kind in ("tokens", "input") else stage_of(kind, layer, sae_site)
 
 
-def example_of(tokens: Sequence[str], picture: Tensor | None) -> dict[str, Any]:
-    """Return one that a panel's rows can refer to."""
-    source = None if picture is None else image_source(Image.fromarray(picture.permute(1, 2, 0).numpy()))
-    return {"tokens": list(tokens), "picture": source}
-
-
-def _heading(seen: Shown, picture: str | None, facts: Mapping[str, str], figures: Sequence[Sequence[str]]) -> str:
-    answers = seen.toward and seen.toward + f", not {seen.versus}" * bool(seen.versus)
-    rows = {"Prompt": "".join(seen.tokens), "Counterfactual": seen.counterfactual, "Answer": answers}
-    rows |= {"Metric": _METRICS[seen.metric][bool(seen.versus)], **facts}
-    cells = {name: html.escape(with_line_breaks_shown(text)) for name, text in rows.items() if text}
-    cells |= {} if picture is None else {"Prompt": f'<img src="{picture}" alt="the input">'}
-    boxes = ("<div>{}<br><strong>{}</strong><small>{}</small></div>".format(*map(html.escape, own)) for own in figures)
-    listed = "".join(f"<dt>{name}</dt><dd>{cell}</dd>" for name, cell in cells.items())
-    return f'<dl class="behaviour">{listed}</dl><div class="figures">{"".join(boxes)}</div>'
-
-
-def _edges(edges: pd.DataFrame, logits: int) -> list[dict[str, Any]]:
-    """Return the largest, and those that any panel lists."""
-    sizes, is_first = edges["effect"].abs(), ~edges["source"].duplicated()
-    edges = edges[sizes > _SMALLEST_EDGE * sizes.max() * ~is_first].reset_index(drop=True)
-    ranks = [edges.groupby(end).cumcount() for end in ("source", "target")]
-    is_listed = (ranks[0] < _EDGES_IN_PANEL) | (ranks[1] < _EDGES_IN_PANEL * (1 + 2 * (edges["target"] < 0)))
-    found = []
-    for own in edges[is_listed | (edges.index < _LARGEST_EDGES)].to_dict("records"):
-        rest = {
-            "via": own["via"] if isinstance(own["via"], str) else None,
-            "estimated": not own.get("exact", True),
-            "unsure": abs(own["effect"]) < 2 * own.get("stderr", 0),
-        }
-        ends = {"source": own["source"], "target": logits if own["target"] < 0 else own["target"]}
-        found.append(ends | {"effect": rounded([own["effect"]])[0]} | {name: x for name, x in rest.items() if x})
-    return found
-
-
-def write_explorer(
-    path: str | os.PathLike[str],
-    title: str,
-    seen: Shown,
-    *,
-    facts: Mapping[str, str],
-    figures: Sequence[Sequence[str]],
-    note: str,
-    nodes: pd.DataFrame,
-    edges: pd.DataFrame,
-    panels: Sequence[Panel],
-    columns: Sequence[str],
-    examples: Mapping[int, Mapping[str, Any]],
-    shown: int,
-    more: Mapping[str, Any],
-    sections: Sequence[tuple[str, Any]],
-) -> None:
-    """Write the page.
-
-    Args:
-        figures: Each one's name, value and meaning.
-        nodes: Units with their `effect`, their `column`, and whether each is `unsure` and `disagrees`.
-        panels: Each node's, and then that of the logits.
-        examples: What the panels' rows refer to. The graph is drawn over the one that is `shown`.
-        more: The `curve` and the `map`, if there are any.
-        sections: What follows the graph.
-    """
-    listed = [
-        {
-            "name": f"{name}: {own['token']!r}" if own["kind"] == "tokens" else name,
-            "short": KINDS[own["kind"]].node_label.format_map(own),
-            "row": row_order(own["kind"], own["layer"], own.get("site")),
-            "rowName": row_name(own["kind"], own["layer"], own.get("site")),
-            "round": own["kind"] in ("neurons", "experts", "mlps", "latents"),
-            "effect": rounded([own["effect"]])[0],
-            **{key: own[key] for key in ("column", "unsure", "disagrees")},
-        }
-        for name, own in zip(labels(nodes), nodes.to_dict("records"), strict=True)
-    ]
-    last = 0 if seen.grid else len(seen.tokens) - 1
-    listed.append({"name": "The logits", "short": "logits", "row": 10**6, "rowName": "output", "column": last})
-    content = {
-        "nodes": [own | vars(panel) for own, panel in zip(listed, panels, strict=True)],
-        "edges": _edges(edges, len(nodes)),
-        "edgesInPanel": _EDGES_IN_PANEL,
-        "columns": [name.removeprefix("patch ") if seen.grid else name for name in columns],
-        "examples": examples,
-        "shown": shown,
-        "grid": seen.grid,
-        **more,
-    }
-    data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-    top = f"<style>{asset('explorer.css')}</style>{_heading(seen, examples[shown]['picture'], facts, figures)}"
-    scripts = (
-        f'<script type="application/json" id="data">{data}</script><script type="application/json" id="notes">{{}}'
-        f"</script><script>{asset('explorer.js')}</script>"
+def write_explorer(path: str | os.PathLike[str], explorer: Explorer) -> None:
+    """Write the page, with its styles, its data and its script inside it."""
+    graph = (
+        f"<style>{asset('explorer.css')}</style>{_behaviour_markup(explorer)}{_headlines_markup(explorer.headlines)}"
+        f'<p class="note">{html.escape(explorer.note)}</p><h2>The graph</h2><p class="note">{_LEGEND}</p>{_CONTROLS}'
     )
-    graph = f'{top}<p class="note">{html.escape(note)}</p><h2>The graph</h2><p class="note">{_LEGEND}</p>{_CONTROLS}'
-    write_page(path, title, [("", Html(graph)), *sections, ("", Html(scripts))])
+    data = json.dumps(_script_data(explorer), separators=(",", ":"), allow_nan=False)
+    escaped_data = data.replace("<", "\\u003c")  # A token such as "</script>" must not end the element.
+    scripts = (
+        f'<script type="application/json" id="data">{escaped_data}</script>'
+        '<script type="application/json" id="notes">{}</script>'  # "Save with notes" fills this in.
+        f"<script>{asset('explorer.js')}</script>"
+    )
+    write_page(path, explorer.title, [("", Html(graph)), *explorer.sections, ("", Html(scripts))])
+
+
+def _behaviour_markup(explorer: Explorer) -> str:
+    """Return the list at the top of the page: the prompt or its picture, the answers, the metric and other facts."""
+    prompt = explorer.prompt
+    answers = prompt.toward
+    if prompt.toward and prompt.versus:
+        answers = f"{prompt.toward}, not {prompt.versus}"
+    metrics = _METRICS_OF_TWO_ANSWERS if prompt.versus else _METRICS
+    texts = {
+        "Prompt": "".join(prompt.tokens),
+        "Counterfactual": prompt.counterfactual,
+        "Answer": answers,
+        "Metric": metrics[prompt.metric],
+        **explorer.facts,
+    }
+    cells = {name: html.escape(with_line_breaks_shown(text)) for name, text in texts.items() if text}
+    picture_url = explorer.examples[explorer.prompt_key].picture_url()
+    if picture_url is not None:
+        cells["Prompt"] = f'<img src="{picture_url}" alt="the input">'
+    entries = "".join(f"<dt>{name}</dt><dd>{cell}</dd>" for name, cell in cells.items())
+    return f'<dl class="behaviour">{entries}</dl>'
+
+
+def _headlines_markup(headlines: Sequence[Headline]) -> str:
+    """Return the large figures as a row of boxes."""
+    boxes = ""
+    for headline in headlines:
+        name, value, meaning = map(html.escape, headline)
+        boxes += f"<div>{name}<br><strong>{value}</strong><small>{meaning}</small></div>"
+    return f'<div class="figures">{boxes}</div>'
+
+
+def _script_data(explorer: Explorer) -> dict[str, object]:
+    """Return all that `explorer.js` reads. Its last node is the logits, which stand over a text's last token."""
+    grid = explorer.prompt.grid
+    units = explorer.nodes.to_dict("records")
+    nodes = [_node_data(name, unit) for name, unit in zip(labels(explorer.nodes), units, strict=True)]
+    logits_column = 0 if grid else len(explorer.prompt.tokens) - 1
+    logits = {"name": "The logits", "short": "logits", "row": _LOGITS_ROW, "rowName": "output", "column": logits_column}
+    examples = {
+        key: {"tokens": list(example.tokens), "picture": example.picture_url()}
+        for key, example in explorer.examples.items()
+    }
+    return {
+        "nodes": [node | vars(panel) for node, panel in zip([*nodes, logits], explorer.panels, strict=True)],
+        "edges": [
+            _edge_data(edge, logits_node=len(nodes)) for edge in _edges_to_keep(explorer.edges).to_dict("records")
+        ],
+        "edgesInPanel": _EDGES_IN_PANEL,
+        "columns": [name.removeprefix("patch ") if grid else name for name in explorer.columns],
+        "examples": examples,
+        "shown": explorer.prompt_key,
+        "grid": grid,
+        **explorer.charts,
+    }
+
+
+def _node_data(name: str, unit: Mapping[str, Any]) -> dict[str, object]:
+    """Return the JSON by which the script names, places, shapes and colours one row of `Explorer.nodes`."""
+    kind = unit["kind"]
+    return {
+        "name": f"{name}: {unit['token']!r}" if kind == "tokens" else name,
+        "short": KINDS[kind].node_label.format_map(unit),
+        "row": row_order(kind, unit["layer"], unit.get("site")),
+        "rowName": row_name(kind, unit["layer"], unit.get("site")),
+        "round": kind in _ROUND_KINDS,
+        "effect": rounded([unit["effect"]])[0],
+        "column": unit["column"],
+        "unsure": unit["unsure"],
+        "disagrees": unit["disagrees"],
+    }
+
+
+def _edges_to_keep(edges: pd.DataFrame) -> pd.DataFrame:
+    """Return the edges that the page holds, since all would make it huge: the largest, and those that a panel lists.
+
+    Edges at the level of rounding noise are dropped first. Each node keeps its largest outgoing edge, however small.
+    """
+    sizes = edges["effect"].abs()
+    is_sources_largest = ~edges["source"].duplicated() & (sizes > 0)
+    is_above_noise = sizes > _SMALLEST_EDGE * sizes.max()
+    edges = edges[is_sources_largest | is_above_noise].reset_index(drop=True)
+
+    rank_at_source = edges.groupby("source").cumcount()
+    rank_at_target = edges.groupby("target").cumcount()
+    is_listed_at_source = rank_at_source < _EDGES_IN_PANEL
+    is_listed_at_target = rank_at_target < _EDGES_IN_PANEL
+    is_listed_at_logits = (edges["target"] < 0) & (rank_at_target < _EDGES_IN_LOGITS_PANEL)
+    return edges[is_listed_at_source | is_listed_at_target | is_listed_at_logits | (edges.index < _LARGEST_EDGES)]
+
+
+def _edge_data(edge: Mapping[str, Any], logits_node: int) -> dict[str, object]:
+    """Return one edge's JSON. What is false or unknown is left out, to keep the page small."""
+    data = {
+        "source": edge["source"],
+        "target": logits_node if edge["target"] < 0 else edge["target"],
+        "effect": rounded([edge["effect"]])[0],
+    }
+    if isinstance(edge["via"], str) and edge["via"]:
+        data["via"] = edge["via"]
+    if not edge.get("exact", True):
+        data["estimated"] = True
+    if abs(edge["effect"]) < 2 * edge.get("stderr", 0):
+        data["unsure"] = True
+    return data

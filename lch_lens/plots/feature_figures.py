@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,10 @@ from lch_lens.geometry import FeatureReport
 from lch_lens.geometry.class_mean_steering import Steering
 from lch_lens.geometry.gradients import GradientPca
 from lch_lens.geometry.landscape import Landscape
-from lch_lens.plots.cloud_figures import cloud, lines
-from lch_lens.plots.page import label, styled, write_page
+from lch_lens.plots.cloud_figures import cloud, polylines_trace
+from lch_lens.plots.page import Section, label, styled, write_page
 
-_TABLES = {
+_COLUMNS_BY_HEADING = {
     "Verdicts": "verdict linear_auc standardised_auc tail_auc quadratic_auc centroid_auc",
     "The linear probe and the frozen tail": "linear_accuracy linear_margin_gap linear_overlap tail_accuracy",
     "Steering": "monotonicity target_delta off_target_delta specificity",
@@ -27,8 +26,9 @@ _TABLES = {
     "In the decoder's subspace": "radius_auc mahalanobis_auc subspace_auc quadratic_auc",
     "The landscape's zero contour": "segments components regions class_mean_distance",
 }
+"""The page cuts the report's one wide table into these smaller ones."""
 _MOST_SHOWN = 6
-"""Features with figures of their own. A browser allows few 3D plots on a page."""
+"""The most features that get figures of their own. A browser allows few 3D plots on a page."""
 
 
 @public
@@ -82,8 +82,10 @@ def basin(report: FeatureReport, feature: str) -> go.Figure:
         >>> lch.plots.basin(report, "basin")
     """
     check_choice("feature", feature, tuple(report.projections))
-    z, kinds = report.projections[feature], np.where(report.labels[feature], "positive", "negative")
-    figure = cloud(np.pad(z, [(0, 0), (0, 3 - z.shape[1])]), kinds, title=f"{feature}, in its decoder's subspace")
+    points = report.projections[feature]
+    points_in_3d = np.pad(points, [(0, 0), (0, 3 - points.shape[1])])  # The subspace may have fewer dimensions.
+    classes = np.where(report.labels[feature], "positive", "negative")
+    figure = cloud(points_in_3d, classes, title=f"{feature}, in its decoder's subspace")
     return figure.update_layout(height=600)
 
 
@@ -106,9 +108,8 @@ def landscape(landscape: Landscape, feature: str, labels: Any = None) -> go.Figu
     figure = go.Figure() if labels is None else cloud(landscape.points, np.where(labels, "positive", "negative"))
     scores = landscape.scores[feature]
     figure.add_heatmap(x=landscape.x, y=landscape.y, z=scores, colorscale="RdBu_r", zmid=0, zsmooth="best", opacity=0.6)
-    figure.add_trace(lines(landscape.contours[feature], "zero", "black")).update_layout(
-        legend={"orientation": "h", "y": 1.1}
-    )
+    figure.add_trace(polylines_trace(landscape.contours[feature], "zero", "black"))
+    figure.update_layout(legend={"orientation": "h", "y": 1.1})
     return styled(figure, f"The logit of {feature}", "first principal axis", "second")
 
 
@@ -123,20 +124,31 @@ def write_feature_page(path: str | os.PathLike[str], report: FeatureReport) -> N
     Example:
         >>> lch.plots.write_feature_page("features.html", report)
     """
-    table, sections = report.table, list[tuple[str, Any]]()
-    figures: Mapping[str, go.Figure] = {
+    figures_by_heading = {
         "Steering": steering_curves(report.steering),
         "Local gradients": gradient_clouds(report.gradients),
     }
-    for title, columns in _TABLES.items():
-        if not (part := table.filter(columns.split())).columns.empty:
-            sections += [(title, part.reset_index()), *([("", figures[title])] if title in figures else [])]
+    sections: list[Section] = []
+    for heading, columns in _COLUMNS_BY_HEADING.items():
+        table = report.table.filter(columns.split())
+        if table.columns.empty:  # That step of the analysis wasn't run.
+            continue
+        sections.append((heading, table.reset_index()))
+        if heading in figures_by_heading:
+            sections.append(("", figures_by_heading[heading]))
     if report.notes:
         sections.insert(1, ("Notes", "\n".join(report.notes)))
-    is_nonlinear = table["verdict"] == "nonlinear"
-    others = table[~is_nonlinear].sort_values("verdict", ascending=False, kind="stable")
-    for name, verdict in pd.concat([table[is_nonlinear][: _MOST_SHOWN - 1], others[:1]])["verdict"].items():
-        sections.append((f"{name}: {verdict}", basin(report, name)))
+    for feature, verdict in _verdicts_to_draw(report.table).items():
+        sections.append((f"{feature}: {verdict}", basin(report, feature)))
         if report.landscape is not None:
-            sections.append(("", landscape(report.landscape, name, report.labels[name])))
+            sections.append(("", landscape(report.landscape, feature, report.labels[feature])))
     write_page(path, "Linear and nonlinear features", sections)
+
+
+def _verdicts_to_draw(table: pd.DataFrame) -> pd.Series:
+    """Return the verdicts of the features that get figures: the first nonlinear ones, and one other for contrast."""
+    is_nonlinear = table["verdict"] == "nonlinear"
+    nonlinear = table[is_nonlinear][: _MOST_SHOWN - 1]
+    # In reverse alphabetical order, a "linear" feature comes before an "absent" one.
+    contrast = table[~is_nonlinear].sort_values("verdict", ascending=False, kind="stable")[:1]
+    return pd.concat([nonlinear, contrast])["verdict"]

@@ -11,50 +11,50 @@ from PIL import Image
 
 from lch_lens.plots.page import Html, with_line_breaks_shown
 
-_ORANGE = "221, 107, 32"
+_ORANGE_RGB = "221, 107, 32"
+_DEEPEST_OPACITY = 0.85
+_CHIP_STYLE = "background: #edf2f7; padding: 0 .2rem; white-space: pre; display: inline-block"
 
 
-def token_markup(token: str) -> str:
-    """Return a token as text that shows its line breaks."""
-    return html.escape(with_line_breaks_shown(token))
-
-
-def highlighted(tokens: Sequence[str], values: Sequence[float], most: float, caption: str = "") -> Html:
-    """Return tokens on backgrounds whose depth is their value as a share of `most`."""
-    spans = (
-        f'<span title="{value:.4g}" style="background: rgba({_ORANGE}, '
-        f'{0.85 * abs(value) / (most or 1):.2f}){"; padding: 0 .15rem" * (not token)}">{token_markup(token)}</span>'
-        for token, value in zip(tokens, values, strict=True)
-    )
+def highlighted(tokens: Sequence[str], values: Sequence[float], largest: float, caption: str = "") -> Html:
+    """Return a paragraph of tokens, each on orange whose depth is the size of its value as a share of `largest`."""
+    spans = "".join(_highlighted_token(token, value, largest) for token, value in zip(tokens, values, strict=True))
     lead = f'<small style="color: #718096">{html.escape(caption)} </small>' if caption else ""
-    return Html(f'<p style="white-space: pre-wrap; margin: .3rem 0">{lead}{"".join(spans)}</p>')
+    return Html(f'<p style="white-space: pre-wrap; margin: .3rem 0">{lead}{spans}</p>')
 
 
-def token_chips(tokens: Sequence[str], notes: Sequence[str] | None = None) -> Html:
-    """Return tokens side by side, quoted so that their spaces show, each perhaps with a note."""
-    style = "background: #edf2f7; padding: 0 .2rem; white-space: pre; display: inline-block"
-    afters = [""] * len(tokens) if notes is None else [f" <small>{html.escape(note)}</small>" for note in notes]
-    return Html(
-        " ".join(
-            f'<code style="{style}">{html.escape(repr(t))}{after}</code>'
-            for t, after in zip(tokens, afters, strict=True)
-        )
-    )
+def _highlighted_token(token: str, value: float, largest: float) -> str:
+    """Return one escaped token on its background, with its value as a tooltip."""
+    opacity = _DEEPEST_OPACITY * abs(value) / (largest or 1)
+    style = f"background: rgba({_ORANGE_RGB}, {opacity:.2f})"
+    if not token:  # Part of a character has no text of its own, and its colour still has to show.
+        style += "; padding: 0 .15rem"
+    return f'<span title="{value:.4g}" style="{style}">{html.escape(with_line_breaks_shown(token))}</span>'
 
 
-def image_source(image: Image.Image, side: int = 224) -> str:
-    """Return a thumbnail, as an address that holds it."""
-    small, file = image.copy(), io.BytesIO()
-    small.thumbnail((side, side))
-    small.save(file, "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+def token_chips(tokens: Sequence[str], notes: Sequence[str]) -> Html:
+    """Return tokens side by side, each quoted so that its spaces show, and followed by its note in small type."""
+    chips = [
+        f'<code style="{_CHIP_STYLE}">{html.escape(repr(token))} <small>{html.escape(note)}</small></code>'
+        for token, note in zip(tokens, notes, strict=True)
+    ]
+    return Html(" ".join(chips))
+
+
+def thumbnail_url(image: Image.Image, side: int = 224) -> str:
+    """Return a `data:` URL that holds a JPEG of the image, at most `side` pixels each way, so a page needs no files."""
+    thumbnail = image.copy()
+    thumbnail.thumbnail((side, side))
+    jpeg = io.BytesIO()
+    thumbnail.save(jpeg, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
 
 
 def image_grid(images: Sequence[Image.Image], captions: Sequence[str], side: int = 112) -> Html:
     """Return thumbnails, each above its caption."""
     cells = []
     for image, caption in zip(images, captions, strict=True):
-        source = image_source(image, 2 * side)
+        source = thumbnail_url(image, 2 * side)  # Sharp on screens with two pixels to a point.
         cells.append(
             f'<figure style="margin: 0; width: {side}px; font-size: 11px; overflow-wrap: anywhere">'
             f'<img src="{source}" alt="" width="{side}" height="{side}" style="object-fit: cover">'

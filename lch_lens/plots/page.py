@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
+from typing import TypeAlias
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -14,8 +15,12 @@ from plotly.offline import get_plotlyjs
 
 from lch_lens.files import write_atomically
 
-BLUE, ORANGE, GREY, GREEN = "#2b6cb0", "#dd6b20", "#718096", "#2f855a"
-_PLOTLY = {"displaylogo": False, "showSendToCloud": False, "modeBarButtonsToRemove": ["sendChartToCloud"]}
+BLUE = "#2b6cb0"
+ORANGE = "#dd6b20"
+GREY = "#718096"
+GREEN = "#2f855a"
+_FIGURE_HEIGHT = 480
+_PLOTLY_CONFIG = {"displaylogo": False, "showSendToCloud": False, "modeBarButtonsToRemove": ["sendChartToCloud"]}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
@@ -33,36 +38,50 @@ class Html:
     markup: str
 
     def _repr_html_(self) -> str:
+        """Give the markup to Jupyter, which looks for a method of this name."""
         return self.markup
 
 
+Content: TypeAlias = str | Html | pd.DataFrame | go.Figure
+"""What a page can show: a paragraph of plain text, markup, a table or a figure."""
+Section = tuple[str, Content]
+"""A heading, which is left out if it is empty, and what stands under it."""
+
+
 def asset(name: str) -> str:
-    """Return a page's script or its styles."""
+    """Return the text of a script or a style sheet in `assets/`."""
     return resources.files(__package__).joinpath("assets").joinpath(name).read_text("utf-8")
 
 
 def with_line_breaks_shown(text: str) -> str:
-    """Return a text with its line breaks as Python writes them, which is how every page and table shows them."""
+    """Return a text with its line breaks spelt as Python does, so that a token which is a line break can be seen."""
     return text.replace("\n", "\\n").replace("\r", "\\r")
 
 
 def label(text: object) -> str:
-    """Return text that plotly shows as it is: it reads some HTML in any label, and TeX between dollar signs."""
+    """Escape users' text for a plotly label, in which plotly would read some HTML, and TeX between dollar signs."""
     return html.escape(with_line_breaks_shown(str(text)), quote=False).replace("$", "&#36;")
 
 
-def styled(figure: go.Figure, title: str, x: str, y: str) -> go.Figure:
-    """Return the figure with its titles."""
-    titles = {"title": label(title), "xaxis_title": label(x), "yaxis_title": label(y)}
-    return figure.update_layout(template="plotly_white", hoverlabel_namelength=-1, **titles)
+def styled(figure: go.Figure, title: str, x_title: str, y_title: str) -> go.Figure:
+    """Give a figure the shared look and its escaped titles, and return it."""
+    return figure.update_layout(
+        template="plotly_white",
+        hoverlabel_namelength=-1,  # Long names aren't cut short.
+        title=label(title),
+        xaxis_title=label(x_title),
+        yaxis_title=label(y_title),
+    )
 
 
 def as_markup(content: str | Html | pd.DataFrame) -> Html:
-    """Return a paragraph or a table as markup."""
+    """Return plain text as an escaped paragraph, or a DataFrame as an escaped table. Markup is returned as it is."""
     if isinstance(content, pd.DataFrame):
         table = content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True)
         return Html(f'<div style="overflow-x: auto">{table}</div>')
-    return Html(f"<p>{html.escape(content)}</p>") if isinstance(content, str) else content
+    if isinstance(content, str):
+        return Html(f"<p>{html.escape(content)}</p>")
+    return content
 
 
 def folded(title: str, content: Html) -> Html:
@@ -70,24 +89,33 @@ def folded(title: str, content: Html) -> Html:
     return Html(f"<details><summary>{html.escape(title)}</summary>{content.markup}</details>")
 
 
-def write_page(
-    path: str | os.PathLike[str], title: str, sections: Iterable[tuple[str, str | Html | pd.DataFrame | go.Figure]]
-) -> None:
-    """Write one file that needs no network, with a heading over each paragraph, table or figure."""
-    body, script = [], ""
-    for index, (heading, content) in enumerate(sections):
-        if not isinstance(content, go.Figure):
-            shown = as_markup(content).markup
-        else:
-            script = script or f"<script>{get_plotlyjs()}</script>"
-            height = f"{content.layout.height or 480}px"
-            options = {"div_id": f"figure-{index}", "default_height": height, "config": _PLOTLY}
-            shown = content.to_html(full_html=False, include_plotlyjs=False, **options)
-        body.append(f"<h2>{html.escape(heading)}</h2>\n{shown}" if heading else shown)
-    head = f'<meta charset="utf-8"><title>{html.escape(title)}</title><link rel="icon" href="data:,">'
-    head += '<meta name="viewport" content="width=device-width, initial-scale=1">'
+def write_page(path: str | os.PathLike[str], title: str, sections: Sequence[Section]) -> None:
+    """Write one HTML file that needs no network. plotly's script, of several MB, is embedded only for figures."""
+    has_figure = any(isinstance(content, go.Figure) for _, content in sections)
+    plotly_script = f"<script>{get_plotlyjs()}</script>" if has_figure else ""
+    body = "".join(_section_markup(section, number) for number, section in enumerate(sections))
+    escaped_title = html.escape(title)
     page = (
-        f'<!doctype html>\n<html lang="en"><head>{head}<style>{_STYLE}</style>{script}</head>'
-        f"<body><h1>{html.escape(title)}</h1>\n{''.join(body)}</body></html>"
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<title>{escaped_title}</title><link rel="icon" href="data:,">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<style>{_STYLE}</style>{plotly_script}</head>"
+        f"<body><h1>{escaped_title}</h1>\n{body}</body></html>"
     )
     write_atomically(path, page.encode(errors="replace"))
+
+
+def _section_markup(section: Section, number: int) -> str:
+    """Return one section as HTML. A figure's id comes from its number, so that the same results give the same file."""
+    heading, content = section
+    if isinstance(content, go.Figure):
+        markup = content.to_html(
+            full_html=False,
+            include_plotlyjs=False,
+            div_id=f"figure-{number}",
+            default_height=f"{content.layout.height or _FIGURE_HEIGHT}px",
+            config=_PLOTLY_CONFIG,
+        )
+    else:
+        markup = as_markup(content).markup
+    return f"<h2>{html.escape(heading)}</h2>\n{markup}" if heading else markup

@@ -1,4 +1,4 @@
-"""A comparison of probes."""
+"""Figures of probes on centroids beside probes on activations."""
 
 from __future__ import annotations
 
@@ -27,15 +27,19 @@ def probe_comparison(table: pd.DataFrame, metric: str = "accuracy") -> go.Figure
         >>> lch.plots.probe_comparison(table, "auc")
     """
     check_choice("metric", metric, ("auc", "accuracy", "margin_gap", "overlap"))
-    figure, has_several = go.Figure(), table["span"].nunique() > 1
+    has_several_spans = table["span"].nunique() > 1
+    figure = go.Figure()
     for kind, colour in (("centroids", ORANGE), ("activations", BLUE)):
         rows = table[table["kind"] == kind]
-        tests, spans = rows["test"].map(label).tolist(), rows["span"].str.removeprefix("Span.").map(label).tolist()
-        figure.add_bar(x=[tests, spans] if has_several else tests, y=rows[metric], name=kind, marker_color=colour)
-    if metric != "margin_gap":
-        figure.add_hline(0.5, line_dash="dot", line_color="grey").update_yaxes(range=[0, 1])
-    figure.update_xaxes(type="multicategory" if has_several else "category")
-    return styled(figure, "Probes" if has_several else f"Probes at {table['span'].iloc[0]}", "", metric)
+        tests = rows["test"].map(label).tolist()
+        spans = rows["span"].str.removeprefix("Span.").map(label).tolist()
+        figure.add_bar(x=[tests, spans] if has_several_spans else tests, y=rows[metric], name=kind, marker_color=colour)
+    if metric != "margin_gap":  # The other metrics are shares.
+        figure.add_hline(0.5, line_dash="dot", line_color="grey")
+        figure.update_yaxes(range=[0, 1])
+    figure.update_xaxes(type="multicategory" if has_several_spans else "category")
+    title = "Probes" if has_several_spans else f"Probes at {table['span'].iloc[0]}"
+    return styled(figure, title, "", metric)
 
 
 @public

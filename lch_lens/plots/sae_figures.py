@@ -18,7 +18,9 @@ from lch_lens.plots.markup import highlighted, image_grid, joined
 from lch_lens.plots.page import Html, label, styled
 
 _CONTEXT = 24
-"""Tokens shown on each side of the highest."""
+"""How many tokens are shown on each side of the one where a latent is highest."""
+_LONGEST_TEXT = 600
+_SIMILARITY_BINS = 50
 
 
 @public
@@ -34,13 +36,16 @@ def firing_frequencies(codes: lch.sae.Codes | Mapping[str, lch.sae.Codes]) -> go
     Example:
         >>> lch.plots.firing_frequencies(codes)
     """
+    codes_by_name = codes if isinstance(codes, Mapping) else {"codes": codes}
     figure = go.Figure()
-    for name, each in (codes if isinstance(codes, Mapping) else {"codes": codes}).items():
-        shares, latents = each.frequencies.sort(descending=True)
-        live = shares > 0
-        hover = "latent %{customdata}: %{y:.3g}"
+    for name, named_codes in codes_by_name.items():
+        frequencies, latents = named_codes.frequencies.sort(descending=True)
+        is_live = frequencies > 0
         figure.add_scatter(
-            y=shares[live].numpy(), customdata=latents[live].numpy(), name=label(name), hovertemplate=hover
+            y=frequencies[is_live].numpy(),
+            customdata=latents[is_live].numpy(),
+            name=label(name),
+            hovertemplate="latent %{customdata}: %{y:.3g}",
         )
     return styled(figure, "Firing frequencies", "live latents, in order", "share of rows").update_yaxes(type="log")
 
@@ -58,9 +63,11 @@ def similarity_histogram(similarity: pd.DataFrame) -> go.Figure:
     Example:
         >>> lch.plots.similarity_histogram(lch.sae.dictionary_similarity(sae, sae))
     """
-    figure, edges = go.Figure(), np.linspace(min(0, similarity[["cosine", "random"]].min(axis=None)), 1, 51)
+    lowest = similarity[["cosine", "random"]].min(axis=None)
+    edges = np.linspace(min(0, lowest), 1, _SIMILARITY_BINS + 1)
+    figure = go.Figure()
     for column, name in (("cosine", "the other SAE"), ("random", "a random dictionary")):
-        counts, _ = np.histogram(similarity[column].clip(upper=1), edges)
+        counts, _ = np.histogram(similarity[column].clip(upper=1), edges)  # Rounding can take a cosine past 1.
         figure.add_bar(x=(edges[1:] + edges[:-1]) / 2, y=counts, name=name, opacity=0.7)
     figure.update_layout(barmode="overlay", bargap=0)
     return styled(figure, "Each latent's nearest direction", "cosine", "latents")
@@ -86,22 +93,25 @@ def top_examples(codes: lch.sae.Codes, latent: int, n: int = 9, *, data: Data | 
 
 
 def examples_in(
-    codes: lch.sae.Codes, latent: int, table: pd.DataFrame, data: Data | None, most: float | None = None
+    codes: lch.sae.Codes, latent: int, table: pd.DataFrame, data: Data | None, largest: float | None = None
 ) -> Html:
-    """Show some rows of `Codes.top`. The deepest colour stands for `most`, or else for their highest value."""
+    """Show the examples of some rows of `Codes.top`, with the latent's value at each token where there is one.
+
+    The deepest colour stands for `largest`, which defaults to the largest value among these rows.
+    """
     if table.empty:
         return Html("<p>It never fires on this data.</p>")
     captions = [f"{value:.3g}" for value in table["value"]]
-    if not codes._is_text or len(codes.examples.unique()) == len(codes):
+    has_one_row_an_example = len(codes.examples.unique()) == len(codes)
+    if not codes._is_text or has_one_row_an_example:
         return _whole_examples(codes, table["example"].tolist(), captions, data)
-    values, most = codes._column(latent), most or table["value"].abs().max()
-    nears = (codes._near(row, _CONTEXT) for row in table["row"])
-    return joined(
-        [
-            highlighted(codes._texts(near), values[near].tolist(), most, caption)
-            for near, caption in zip(nears, captions, strict=True)
-        ]
-    )
+    values = codes._column(latent)
+    largest = largest or table["value"].abs().max()
+    paragraphs = []
+    for row, caption in zip(table["row"], captions, strict=True):
+        context = codes._near(row, _CONTEXT)
+        paragraphs.append(highlighted(codes._texts(context), values[context].tolist(), largest, caption))
+    return joined(paragraphs)
 
 
 @public
@@ -126,6 +136,7 @@ def nearest_examples(codes: lch.sae.Codes, row: int, n: int = 8, *, data: Data |
 
 
 def _whole_examples(codes: lch.sae.Codes, indices: Sequence[int], captions: Sequence[str], data: Data | None) -> Html:
+    """Show examples without highlighting, as images or as the starts of texts. They are read again from the data."""
     source = codes._source if data is None else open_data(data)
     if source is None or (source.length is not None and source.length <= int(codes.examples[-1])):
         raise CentroidError("Showing examples needs the texts or images that were encoded. Pass them as data=.")
@@ -133,5 +144,5 @@ def _whole_examples(codes: lch.sae.Codes, indices: Sequence[int], captions: Sequ
     names = [f"{caption} · {example.name}" for caption, example in zip(captions, examples, strict=True)]
     if not isinstance(examples[0].value, str | Tensor):
         return image_grid([decoded(example) for example in examples], names)
-    texts = [example.value[:600] if isinstance(example.value, str) else "" for example in examples]
+    texts = [example.value[:_LONGEST_TEXT] if isinstance(example.value, str) else "" for example in examples]
     return joined([highlighted([text], [0], 1, name) for text, name in zip(texts, names, strict=True)])

@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 from PIL import Image, ImageDraw, ImageFont
 from plotly.colors import sample_colorscale, unlabel_rgb
 from torch import Tensor
@@ -19,10 +21,22 @@ from lch_lens.plots.page import Html, write_page
 from lch_lens.saliency import Saliency
 from lch_lens.spans import Span
 
-_SIDE, _CAPTION, _GAP = 224, 20, 6
+_TILE_WIDTH = 224
+_CAPTION_HEIGHT = 20
+_LONGEST_CAPTION = 32
+_GAP = 6
 
 
-def _name(span: Span) -> str:
+class _Tile(NamedTuple):
+    """One cell of the picture's grid."""
+
+    image: Image.Image | None
+    """None leaves the cell blank under its caption."""
+    caption: str
+
+
+def _span_caption(span: Span) -> str:
+    """Return a span's caption. Every map's span starts at the input, so its end is enough to name it."""
     return f"to {span.end or 'the output'}"
 
 
@@ -43,32 +57,57 @@ def saliency_picture(saliency: Saliency) -> Image.Image:
     """
     if saliency.pixels is None:
         raise CentroidError("These maps are of a text. Use saliency_text, or write them to an .html file.")
-    colours = np.array([unlabel_rgb(colour) for colour in sample_colorscale("Inferno", 256)], dtype=np.uint8)
-    rows = []
-    for random, centroids in enumerate(filter(None, (saliency.centroids, saliency.random))):
-        rows.append([(None, "random weights:") if random else (_rgb(saliency.pixels), "the image")])
-        for span, centroid in centroids.items():
-            heat = (255 * _scaled(saliency.strengths(span, random=bool(random)))).byte().numpy()
-            rows[-1] += [(_rgb((1 + _scaled(centroid)) / 2), _name(span)), (Image.fromarray(colours[heat]), "strength")]
-    size = (_SIDE, round(_SIDE * saliency.pixels.shape[1] / saliency.pixels.shape[2]))
-    across, down = size[0] + _GAP, size[1] + _CAPTION + _GAP
-    sheet = Image.new("RGB", (across * len(rows[0]) - _GAP, down * len(rows) - _GAP), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
-    for y, row in enumerate(rows):
-        for x, (image, caption) in enumerate(row):
-            pen.text((x * across, y * down), caption[-32:], "black", font)
-            if image is not None:
-                sheet.paste(image.resize(size, Image.Resampling.NEAREST), (x * across, y * down + _CAPTION))
-    return sheet
+    rows = [[_Tile(_rgb_image(saliency.pixels), "the image"), *_map_tiles(saliency, random=False)]]
+    if saliency.random:
+        rows.append([_Tile(None, "random weights:"), *_map_tiles(saliency, random=True)])
+    _, height, width = saliency.pixels.shape
+    return _grid_of_tiles(rows, tile_height=round(_TILE_WIDTH * height / width))
 
 
-def _scaled(values: Tensor) -> Tensor:
-    return (values / (float(np.quantile(values.abs().numpy(), 0.99)) or float(values.abs().max()))).clamp(-1, 1)
+def _map_tiles(saliency: Saliency, *, random: bool) -> list[_Tile]:
+    """Return two tiles for each span, of the model or its random twin: the centroid, and a heat map of its length."""
+    heat_colours = np.array([unlabel_rgb(colour) for colour in sample_colorscale("Inferno", 256)], dtype=np.uint8)
+    centroids = saliency.random if random else saliency.centroids
+    tiles = []
+    for span, centroid in centroids.items():
+        centred_on_grey = (1 + _saturated(centroid)) / 2
+        tiles.append(_Tile(_rgb_image(centred_on_grey), _span_caption(span)))
+        heat = (255 * _saturated(saliency.strengths(span, random=random))).byte().numpy()
+        tiles.append(_Tile(Image.fromarray(heat_colours[heat]), "strength"))
+    return tiles
 
 
-def _rgb(values: Tensor) -> Image.Image:
-    three = values if len(values) == 3 else values.mean(dim=0).expand(3, -1, -1)
-    return Image.fromarray((255 * three).round().byte().permute(1, 2, 0).numpy())
+def _grid_of_tiles(rows: list[list[_Tile]], tile_height: int) -> Image.Image:
+    """Return one white picture with the rows of tiles on it, each tile under its caption."""
+    cell_width = _TILE_WIDTH + _GAP
+    cell_height = tile_height + _CAPTION_HEIGHT + _GAP
+    picture = Image.new("RGB", (cell_width * len(rows[0]) - _GAP, cell_height * len(rows) - _GAP), "white")
+    pen = ImageDraw.Draw(picture)
+    font = ImageFont.load_default(14)
+    for row, tiles in enumerate(rows):
+        for column, tile in enumerate(tiles):
+            left = column * cell_width
+            top = row * cell_height
+            pen.text((left, top), tile.caption[-_LONGEST_CAPTION:], "black", font)
+            if tile.image is not None:
+                resized = tile.image.resize((_TILE_WIDTH, tile_height), Image.Resampling.NEAREST)
+                picture.paste(resized, (left, top + _CAPTION_HEIGHT))
+    return picture
+
+
+def _saturated(values: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """Scale values into [-1, 1] by the 99th percentile of their sizes, so that a few huge ones don't dim the rest."""
+    sizes = values.abs()
+    scale = float(np.quantile(sizes.numpy(), 0.99))
+    if scale == 0:  # Nearly all are zero.
+        scale = float(sizes.max())
+    return (values / scale).clamp(-1, 1)
+
+
+def _rgb_image(values: Float[Tensor, "channel height width"]) -> Image.Image:
+    """Return values from 0 to 1 as an image. Unless there are three channels, their mean is shown in grey."""
+    rgb = values if len(values) == 3 else values.mean(dim=0).expand(3, -1, -1)
+    return Image.fromarray((255 * rgb).round().byte().permute(1, 2, 0).numpy())
 
 
 @public
@@ -86,12 +125,13 @@ def saliency_text(saliency: Saliency) -> Html:
     """
     if saliency.tokens is None:
         raise CentroidError("These maps are of an image. Use saliency_picture, or write them to a .png file.")
-    lines = []
-    for random, centroids in enumerate((saliency.centroids, saliency.random)):
-        for span in centroids:
-            values = saliency.strengths(span, random=bool(random)).tolist()
-            lines.append(highlighted(saliency.tokens, values, max(values), "random weights, " * random + _name(span)))
-    return joined(lines)
+    paragraphs = []
+    for is_random, spans in ((False, saliency.centroids), (True, saliency.random)):
+        prefix = "random weights, " if is_random else ""
+        for span in spans:
+            strengths = saliency.strengths(span, random=is_random).tolist()
+            paragraphs.append(highlighted(saliency.tokens, strengths, max(strengths), prefix + _span_caption(span)))
+    return joined(paragraphs)
 
 
 @public
@@ -116,7 +156,8 @@ def write_saliency(path: str | os.PathLike[str], saliency: Saliency) -> None:
 
 
 def check_saliency_path(path: str | os.PathLike[str], *, is_text: bool) -> None:
-    """Refuse a file name whose suffix isn't that of what would be written."""
-    kind, suffix = ("a text", ".html") if is_text else ("an image", ".png")
+    """Refuse a path that doesn't end in .html for a text's maps, or in .png for an image's."""
+    kind = "a text" if is_text else "an image"
+    suffix = ".html" if is_text else ".png"
     if Path(path).suffix.lower() != suffix:
         raise CentroidError(f"The maps of {kind} are written as {suffix}. Give {Path(path).name} that suffix.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
@@ -19,22 +20,25 @@ from lch_lens.attribution.sweep_summary import (
 )
 from lch_lens.calls import public
 from lch_lens.errors import CentroidError
-from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, as_markup, folded, label, styled, write_page
+from lch_lens.plots.page import BLUE, GREY, ORANGE, Html, Section, as_markup, folded, label, styled, write_page
 
-_SCORES = (
+_ABOUT_SCORES = (
     "A centroid stands for the linear map that a layer applies to a token. A neuron's score is how far removing it "
     "moves the centroid, as a share of the centroid's length. It has no sign, so it doesn't say whether the neuron "
     "helps an answer. Each layer has its own centroid, so layers aren't on one scale."
 )
+_MOST_LABELLED_POSITIONS = 80
+_MOST_LAYER_SCATTERS = 4
+_UNLISTED_SETTINGS = ("tokens", "keep", "n_layers")
 
 
 @public
 def layer_scatter(result: Attribution, layer: int | None = None, *, n_labelled: int = 5) -> go.Figure:
-    """Plot each neuron's score in a layer; left out, the layer with the highest score. Estimates are hollow.
+    """Plot each neuron's score in one layer. A hollow marker is an estimate, and a filled one is exact.
 
     Args:
         result: What `neuron_attribution` returned.
-        layer: The layer's number.
+        layer: The layer's number. Defaults to the layer with the highest score.
         n_labelled: How many of the top neurons to name.
 
     Returns:
@@ -43,31 +47,40 @@ def layer_scatter(result: Attribution, layer: int | None = None, *, n_labelled: 
     Example:
         >>> lch.plots.layer_scatter(sweep, 6)
     """
-    layer = int(result.top(1)["layer"][0]) if layer is None else layer
+    if layer is None:
+        layer = int(result.top(1)["layer"][0])
     table = result.to_frame(layer)
-    hover = "neuron %{x}<br>score %{y:.4g}<br>rank %{customdata[0]}%{customdata[1]}<extra></extra>"
-    notes = table["exact"].map({True: "", False: "<br>estimated by the screen"})
-    notes += table["stderr"].map(lambda error: "" if pd.isna(error) else f"<br>standard error {error:.2g}")
-    if "token" in table:
-        notes += "<br>highest at " + table["token"].map(label)
     is_top = table["rank"].rank(method="first") <= n_labelled
-    figure = go.Figure()
-    for rows, colour, mode in ((~is_top, BLUE, "markers"), (is_top, ORANGE, "markers+text")):
-        part = table[rows]
-        symbols = part["exact"].map({True: "circle", False: "circle-open"})
-        figure.add_scatter(
-            x=part["neuron"],
-            y=part["score"],
-            mode=mode,
-            text=part["neuron"].astype(str) if "text" in mode else None,
-            textposition="middle right",
-            cliponaxis=False,
-            marker={"color": colour, "size": 8 if "text" in mode else 4, "symbol": symbols},
-            customdata=list(zip(part["rank"], notes[rows], strict=True)),
-            hovertemplate=hover,
-            showlegend=False,
-        )
+    figure = go.Figure([_neuron_markers(table[~is_top], BLUE), _neuron_markers(table[is_top], ORANGE, labelled=True)])
     return styled(figure, f"Layer {table['layer'][0]}", "neuron", "score")
+
+
+def _neuron_markers(neurons: pd.DataFrame, colour: str, *, labelled: bool = False) -> go.Scatter:
+    """Return a marker for each row of a sweep's table. `labelled` markers are larger, and show the neuron's number."""
+    symbols = neurons["exact"].map({True: "circle", False: "circle-open"})
+    notes = [_hover_note(neuron) for neuron in neurons.to_dict("records")]
+    return go.Scatter(
+        x=neurons["neuron"],
+        y=neurons["score"],
+        mode="markers+text" if labelled else "markers",
+        text=neurons["neuron"].astype(str) if labelled else None,
+        textposition="middle right",
+        cliponaxis=False,
+        marker={"color": colour, "size": 8 if labelled else 4, "symbol": symbols},
+        customdata=list(zip(neurons["rank"], notes, strict=True)),
+        hovertemplate="neuron %{x}<br>score %{y:.4g}<br>rank %{customdata[0]}%{customdata[1]}<extra></extra>",
+        showlegend=False,
+    )
+
+
+def _hover_note(neuron: Mapping[str, Any]) -> str:
+    """Return the last lines of a neuron's tooltip: whether its score is an estimate, its error, and its top token."""
+    note = "" if neuron["exact"] else "<br>estimated by the screen"
+    if pd.notna(neuron["stderr"]):
+        note += f"<br>standard error {neuron['stderr']:.2g}"
+    if "token" in neuron:
+        note += f"<br>highest at {label(neuron['token'])}"
+    return note
 
 
 @public
@@ -85,17 +98,18 @@ def position_map(result: Attribution) -> go.Figure:
     """
     if result.settings.keep != "position":
         raise CentroidError('The map needs each position\'s scores. Sweep with pos=None, keep="position".')
-    kept = {layer: result.kept(layer).dropna(how="all") for layer in result}
-    best = pd.DataFrame({layer: table.max(axis=1) for layer, table in kept.items()}).T
-    neurons = pd.DataFrame({layer: table.idxmax(axis=1) for layer, table in kept.items()}).T
+    # Each layer's table has a row for each position that was scored, and a column for each neuron.
+    scores_by_layer = {layer: result.kept(layer).dropna(how="all") for layer in result}
+    top_scores = pd.DataFrame({layer: scores.max(axis=1) for layer, scores in scores_by_layer.items()}).T
+    top_neurons = pd.DataFrame({layer: scores.idxmax(axis=1) for layer, scores in scores_by_layer.items()}).T
     tokens = result.settings.tokens
-    names = [label(position if tokens is None else tokens[position]) for position in best.columns]
+    names = [label(position if tokens is None else tokens[position]) for position in top_scores.columns]
     heatmap = go.Heatmap(
-        z=best.to_numpy(),
+        z=top_scores.to_numpy(),
         x=list(range(len(names))),
-        y=[str(layer) for layer in best.index],
-        text=[names] * len(best),
-        customdata=neurons.to_numpy(),
+        y=[str(layer) for layer in top_scores.index],
+        text=[names] * len(top_scores),
+        customdata=top_neurons.to_numpy(),
         colorscale="Blues",
         zmin=0,
         colorbar={"title": "top score"},
@@ -106,17 +120,20 @@ def position_map(result: Attribution) -> go.Figure:
         title += ", aimed at that position's own next token"
     figure = styled(go.Figure(heatmap), title, "position", "layer")
     figure.update_yaxes(type="category")
-    if len(names) <= 80:
+    if len(names) <= _MOST_LABELLED_POSITIONS:
         figure.update_xaxes(tickvals=list(range(len(names))), ticktext=names, automargin=True)
     return figure
 
 
 def _ablation_bars(interventions: pd.DataFrame) -> go.Figure:
-    """Plot each neuron's change, over a band that holds all the controls'."""
-    own, controls = (interventions[interventions["control"] == side] for side in (False, True))
-    names = [f"layer {layer}<br>neuron {neuron}" for layer, neuron in zip(own["layer"], own["neuron"], strict=True)]
-    errors = {"array": own["stderr"].fillna(0), "width": 0}
-    figure = go.Figure(go.Bar(x=names, y=own["change"], error_y=errors, name="the top neurons", marker_color=BLUE))
+    """Plot the change that ablating each top neuron makes, over a band from the random neurons' least to their most."""
+    chosen = interventions[~interventions["control"]]
+    controls = interventions[interventions["control"]]
+    names = [
+        f"layer {layer}<br>neuron {neuron}" for layer, neuron in zip(chosen["layer"], chosen["neuron"], strict=True)
+    ]
+    errors = {"array": chosen["stderr"].fillna(0), "width": 0}
+    figure = go.Figure(go.Bar(x=names, y=chosen["change"], error_y=errors, name="the top neurons", marker_color=BLUE))
     if len(controls):
         figure.add_hrect(
             controls["change"].min(),
@@ -148,37 +165,39 @@ def write_sweep_page(
         path: The file to write.
         result: What `neuron_attribution` returned.
         n: How many of the top neurons to list.
-        positions: The sweep that the map is drawn from. Left out: `result`, if it kept its positions.
+        positions: The sweep that the map is drawn from. Defaults to `result`, if it kept its positions.
         interventions: A table from `intervene`, to show too.
 
     Example:
         >>> lch.plots.write_sweep_page("sweep.html", sweep)
     """
-    settings, top = result.settings, result.top(n)
-    described = {name: value for name, value in vars(settings).items() if name not in ("tokens", "keep", "n_layers")}
-    summary = ", ".join(f"{name} = {value!r}" for name, value in described.items() if value is not None)
-    sections: list[tuple[str, Any]] = [
-        ("", Html(f'<p class="lead">{html.escape(sweep_summary(result, interventions))}</p>'))
-    ]
+    settings = result.settings
+    top = result.top(n)
+    sections: list[Section] = [("", Html(f'<p class="lead">{html.escape(sweep_summary(result, interventions))}</p>'))]
     if settings.tokens:
         sections.append(("", f"Prompt: {''.join(settings.tokens)}"))
-    sections += [("", _SCORES), ("The top neurons", top.dropna(axis="columns", how="all"))]
-    tables: dict[str, Any] = {"Settings": summary}
+    sections += [("", _ABOUT_SCORES), ("The top neurons", top.dropna(axis="columns", how="all"))]
     if interventions is not None:
-        sections += [
-            (
-                f"What changes when each is {ablation_phrase(interventions).replace('their means', 'its mean')}",
-                _ablation_bars(interventions),
-            ),
-            ("", controls_summary(interventions)),
-        ]
-        tables = {"The ablations": rows_to_show(interventions)} | tables
+        ablated = ablation_phrase(interventions).replace("their means", "its mean")
+        sections.append((f"What changes when each is {ablated}", _ablation_bars(interventions)))
+        sections.append(("", controls_summary(interventions)))
     if positions is not None or settings.keep == "position":
         note = (
             f"The scores above are {positions_phrase(result)}. This map has each token's own, so its darkest cell can "
             "be another neuron's, at another token."
         )
         sections += [("Layers and positions", note), ("", position_map(result if positions is None else positions))]
-    sections += [(f"Layer {layer}", layer_scatter(result, layer)) for layer in top["layer"].unique()[:4]]
-    sections += [("", folded(title, as_markup(content))) for title, content in tables.items()]
+    for layer in top["layer"].unique()[:_MOST_LAYER_SCATTERS]:
+        sections.append((f"Layer {layer}", layer_scatter(result, layer)))
+    if interventions is not None:
+        sections.append(("", folded("The ablations", as_markup(rows_to_show(interventions)))))
+    sections.append(("", folded("Settings", as_markup(_settings_text(result)))))
     write_page(path, f"Neuron sweep of {settings.model}", sections)
+
+
+def _settings_text(result: Attribution) -> str:
+    """Return the arguments that a sweep was made with, on one line, so that a reader of the page can repeat it."""
+    settings = vars(result.settings).items()
+    return ", ".join(
+        f"{name} = {value!r}" for name, value in settings if name not in _UNLISTED_SETTINGS and value is not None
+    )
