@@ -1,1 +1,4 @@
-"""Texts and images on their way to a model, and its centroids as rows."""
+"""From a user's data to a model and back: files become examples, examples become batches, and centroids become rows.
+
+It also has what a long job over data needs: sharing the work among processes, and locking the job's folder.
+"""

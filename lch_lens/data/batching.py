@@ -1,4 +1,4 @@
-"""Examples, turned into batches that a model takes."""
+"""Turning examples into batches that a model takes: tokenising texts, preparing images, and padding."""
 
 from __future__ import annotations
 
@@ -6,17 +6,17 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lch_lens.data.example import Example, Source
+from lch_lens.data.example import Example, Source, is_token_sequence
 from lch_lens.data.readers.images import decoded
-from lch_lens.data.readers.records import as_value, is_by_token
+from lch_lens.data.readers.records import as_value, has_value_per_token
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
@@ -27,21 +27,36 @@ from lch_lens.models.pretrained.tokens import continuation_ids, to_tokens, token
 
 Item = TypeVar("Item")
 BATCH_SIZE = 16
+"""The number of examples in a batch, unless the user says otherwise."""
+_CONTEXTS_COUNTED = 4
+"""A text that is too long is tokenised only up to this many times the context, which is enough for its refusal."""
 
 
 def names_a_file(text: str) -> bool:
-    """Return whether what was given as a text is more likely meant as a file."""
-    return os.path.isfile(text) and bool(os.path.splitext(text)[1])
+    """Return whether a string is the path of an existing file with a suffix, and so probably isn't meant as a text."""
+    _, suffix = os.path.splitext(text)
+    return os.path.isfile(text) and bool(suffix)
 
 
 def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Yield the items in lists of `size`; the last may be shorter."""
-    each = iter(items)
-    return iter(lambda: list(islice(each, size)), [])
+    """Yield the items in lists of `size`. The last list may be shorter."""
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
 
 
 class Preprocessor:
-    """Prepares examples for one model: texts with its tokenizer, and images with its processor."""
+    """Prepares examples for one model: texts with its tokenizer, and images with its image processor.
+
+    Args:
+        anatomy: The model's anatomy.
+        processor: The user's tokenizer or image processor. Defaults to the model's, which is loaded when first needed.
+        max_tokens: Cut every text to this many tokens. Without it, a text longer than the context is refused.
+        kwargs: Further arguments of the model's forward pass, which go into every batch. Two are for tokenising
+            instead: `prepend_bos` is obeyed, and `padding_side` is ignored, since padding is always on the right.
+        continues: Whether a chat that ends with the assistant's words is left open for the model to continue, and
+            not closed as a finished turn.
+    """
 
     def __init__(
         self,
@@ -52,11 +67,13 @@ class Preprocessor:
         *,
         continues: bool = False,
     ) -> None:
-        """If it `continues`, a chat that ends with the assistant's words ends within that turn."""
-        self.continues = continues
         if max_tokens is not None:
             check_count("max_tokens", max_tokens)
-        self.anatomy, self._given, self.max_tokens, self.kwargs = anatomy, processor, max_tokens, dict(kwargs or {})
+        self.anatomy = anatomy
+        self._users_processor = processor
+        self.max_tokens = max_tokens
+        self.continues = continues
+        self.kwargs = dict(kwargs or {})
         self.kwargs.pop("padding_side", None)
         self.prepend_bos = self.kwargs.pop("prepend_bos", None)
         check_choice("prepend_bos", self.prepend_bos, (None, True, False))
@@ -64,162 +81,236 @@ class Preprocessor:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """What turns texts into tokens."""
-        return self._given or own_processor(self.anatomy.model, images=False)
+        """The user's tokenizer, or else the model's, which may have to be loaded. Raises if there is none."""
+        return self._users_processor or own_processor(self.anatomy.model, images=False)
 
     @cached_property
     def image_processor(self) -> Any:
-        """What turns images into pixels."""
-        return self._given or own_processor(self.anatomy.model, images=True)
+        """The user's image processor, or else the model's, which may have to be loaded. Raises if there is none."""
+        return self._users_processor or own_processor(self.anatomy.model, images=True)
 
     @property
     def known_tokenizer(self) -> Any:
-        """The tokenizer, if one was given, has been used, or comes with the model; else None."""
-        return self._given or vars(self).get("tokenizer", getattr(self.anatomy.model, "tokenizer", None))
+        """The tokenizer if it is at hand: given by the user, loaded already, or attached to the model. Otherwise None.
+
+        Unlike `tokenizer` this never loads one, so that data which is already tokens needs none.
+        """
+        if self._users_processor:
+            return self._users_processor
+        if "tokenizer" in vars(self):  # Where `cached_property` keeps it once it is loaded.
+            return self.tokenizer
+        return getattr(self.anatomy.model, "tokenizer", None)
 
     def find_tokenizer(self) -> Any:
-        """Return the tokenizer, which is known from now on; None if the model has none."""
+        """Return the tokenizer, loading it if need be, or None if the model has none. It is then `known_tokenizer`."""
         try:
             return self.tokenizer
         except CentroidError:
             return None
 
     def as_seen(self, pixels: Float[Tensor, "channel height width"]) -> Float[Tensor, "channel height width"]:
-        """Undo the processor's normalisation, or else stretch the values from 0 to 1."""
-        pixels, processor = pixels.float().cpu(), vars(self).get("image_processor")
-        if getattr(processor, "do_normalize", False):
-            spread, mean = (
-                pixels.new_tensor(getattr(processor, f"image_{name}")).view(-1, 1, 1) for name in ("std", "mean")
-            )
-            return (pixels * spread + mean).clamp(0, 1)
-        return (pixels - pixels.min()) / (pixels.max() - pixels.min()).clamp(min=1e-30)
+        """Return a model's pixel input as an image to display, with values from 0 to 1.
+
+        If an image processor has normalised the pixels, that is undone. Otherwise they are stretched to that range.
+        """
+        pixels = pixels.float().cpu()
+        if "image_processor" in vars(self) and getattr(self.image_processor, "do_normalize", False):
+            std = pixels.new_tensor(self.image_processor.image_std).view(-1, 1, 1)
+            mean = pixels.new_tensor(self.image_processor.image_mean).view(-1, 1, 1)
+            return (pixels * std + mean).clamp(0, 1)
+        value_range = (pixels.max() - pixels.min()).clamp(min=1e-30)
+        return (pixels - pixels.min()) / value_range
 
     def batch(self, examples: Sequence[Example], first: int = 0) -> Batch:
-        """Return the examples as one batch on the model's device. Tokens are padded on the right."""
-        rows, like = [self.tensor(example) for example in examples], self.anatomy.like
-        is_tokens = rows[0].ndim == 1 and not rows[0].is_floating_point()
-        for row, example in zip(rows, examples, strict=True):
-            if row.shape[is_tokens:] != rows[0].shape[is_tokens:] or row.ndim != rows[0].ndim:
-                raise DataError(
-                    f"The shape of {example.name} is {tuple(row.shape)}, but that of {examples[0].name} is "
-                    f"{tuple(rows[0].shape)}. Give all examples one shape, or pass batch_size=1."
-                )
-        if not is_tokens:
-            self.anatomy.check_input(stacked := torch.stack(rows).to(like.dtype).to(like.device), self.kwargs)
-            return Batch(stacked, self.anatomy.completed(stacked, self.kwargs), first, examples)
-        tokens, mask = (
-            pad_sequence(parts, batch_first=True).to(like.device, torch.long)
-            for parts in (rows, [torch.ones_like(row) for row in rows])
-        )
+        """Return the examples as one batch on the model's device. `first` is the first one's index in the data."""
+        tensors = [self.tensor(example) for example in examples]
+        _check_shapes_agree(tensors, examples)
+        if is_token_sequence(tensors[0]):
+            return self._token_batch(tensors, examples, first)
+        stacked = torch.stack(tensors).to(self.anatomy.like.dtype).to(self.anatomy.like.device)
+        self.anatomy.check_input(stacked, self.kwargs)
+        return Batch(stacked, self.anatomy.completed(stacked, self.kwargs), first, examples)
+
+    def _token_batch(self, sequences: list[Int[Tensor, " pos"]], examples: Sequence[Example], first: int) -> Batch:
+        """Return the examples' token `sequences` as a batch, padded on the right, with a mask and other columns."""
+        device = self.anatomy.like.device
+        tokens = pad_sequence(sequences, batch_first=True).to(device, torch.long)
+        ones = [torch.ones_like(sequence) for sequence in sequences]
+        mask = pad_sequence(ones, batch_first=True).to(device, torch.long)
         self.anatomy.check_input(tokens, self.kwargs)
-        takes_mask = self.anatomy.takes_mask or not mask.all()
-        kwargs = {"attention_mask": mask} | self.kwargs if takes_mask else self.kwargs
-        kwargs = self._columns(examples, list(map(len, rows))) | kwargs
+        kwargs = self._column_arguments(examples, [len(sequence) for sequence in sequences])
+        # A model that takes no mask still needs one in its batch if there is padding, to show where that is.
+        if self.anatomy.takes_mask or not mask.all():
+            kwargs["attention_mask"] = mask
+        kwargs |= self.kwargs
         return Batch(tokens, self.anatomy.completed(tokens, kwargs), first, examples)
 
     def taken_columns(self, example: Example) -> list[str]:
-        """Return the names of an example's other columns that are arguments of the model."""
+        """Return the names of an example's other columns that the model's forward pass takes, as `token_type_ids`."""
         return [name for name in example.columns if name in self.anatomy.arguments]
 
-    def _columns(self, examples: Sequence[Example], lengths: Sequence[int]) -> dict[str, Tensor]:
-        """Return those as a batch. One that follows the tokens is cut and padded as they are."""
-        found, like = {}, self.anatomy.like
-        for name in dict.fromkeys(name for example in examples for name in self.taken_columns(example)):
-            if lacking := [example.name for example in examples if name not in example.columns]:
-                raise DataError(f"There is no {name!r} in {lacking[0]}, and other examples have it. Fill it in.")
-            rows: Any = [as_value(each.columns[name], f"{name!r} in {each.name}") for each in examples]
-            if all(is_by_token(name, row, len(each.value)) for row, each in zip(rows, examples, strict=True)):  # type: ignore[arg-type]
-                column = pad_sequence([row[:n] for row, n in zip(rows, lengths, strict=True)], batch_first=True)
-            elif name.endswith("type_ids") or len({row.shape for row in rows}) > 1:
-                raise DataError(
-                    f"The {name!r} of {examples[0].name} and those after it fit neither their tokens nor each other. "
-                    "Tokenise them again, or pass batch_size=1 (--batch-size)."
-                )
-            else:
-                column = torch.stack(rows)
-            found[name] = column.to(like.dtype if column.is_floating_point() else torch.long).to(like.device)
-        return found
+    def _column_arguments(self, examples: Sequence[Example], lengths: Sequence[int]) -> dict[str, Tensor]:
+        """Return the examples' columns that the model takes, each as one tensor on the model's device.
 
-    def token_texts(self, tokens: Tensor | None) -> list[str]:
-        """Return each of a text's tokens as it reads there, or as its number if no tokenizer is known."""
+        `lengths` has each example's number of tokens, after any cut to `max_tokens`.
+        """
+        names = dict.fromkeys(name for example in examples for name in self.taken_columns(example))
+        arguments = {}
+        for name in names:
+            column = _stack_column(name, examples, lengths)
+            dtype = self.anatomy.like.dtype if column.is_floating_point() else torch.long
+            arguments[name] = column.to(dtype).to(self.anatomy.like.device)
+        return arguments
+
+    def token_texts(self, tokens: Int[Tensor, " pos"] | None) -> list[str]:
+        """Return each token of a sequence as it reads within its text, or as its number if no tokenizer is at hand."""
         return token_texts(self.known_tokenizer, [] if tokens is None else tokens.tolist())
 
     def answer_ids(self, text: str, option: str) -> list[int]:
-        """Return an answer's tokens where it follows a prompt; or else where it stands alone, as for a mask or a
-        decoder."""
+        """Return the tokens of an answer, which the user gave as the argument named `option`.
+
+        For a causal model it is tokenised as it would follow a prompt. For a masked model or an encoder-decoder, it
+        is tokenised standing alone.
+        """
         return continuation_ids(self.tokenizer, text, option, follows_text=self.anatomy.is_causal)
 
-    def tokens(self, text: str, *, enough: int | None = None) -> Tensor:
-        """Return a text's tokens: all of them, or at least one more than `enough` or `max_tokens`."""
-        limits = self.max_tokens, self.max_tokens or enough
-        ids = to_tokens(self.anatomy.model, self.tokenizer, text, self.prepend_bos, *limits, continues=self.continues)
+    def tokens(self, text: str, *, enough: int | None = None) -> Int[Tensor, " pos"]:
+        """Return a text's tokens, on the CPU. The caller still has to cut them to `max_tokens`.
+
+        To save time, a very long text is tokenised only until it has more than `max_tokens`, or else than `enough`.
+        """
+        ids = to_tokens(
+            self.anatomy.model,
+            self.tokenizer,
+            text,
+            self.prepend_bos,
+            self.max_tokens,
+            self.max_tokens or enough,
+            continues=self.continues,
+        )
         return torch.tensor(ids, dtype=torch.long, device="cpu")
 
     def tensor(self, example: Example) -> Tensor:
-        """Return one example as the model takes it, without a batch axis."""
-        value, context = example.value, context_of(self.anatomy.model)
-        if isinstance(value, str) and not value:
-            raise DataError(f"The input of {example.name} is empty. Fill it in, or remove it.")
+        """Return one example as the model takes it, without a batch axis: tokens, pixels, or the user's own tensor."""
+        value = example.value
         if isinstance(value, str):
-            value = self.tokens(value, enough=context and 4 * context)
-        elif not isinstance(value, Tensor):
+            if not value:
+                raise DataError(f"The input of {example.name} is empty. Fill it in, or remove it.")
+            context = context_of(self.anatomy.model)
+            value = self.tokens(value, enough=None if context is None else _CONTEXTS_COUNTED * context)
+        if not isinstance(value, Tensor):
             return to_pixels(self.image_processor, decoded(example))
-        if value.is_floating_point() or value.ndim != 1:
+        if not is_token_sequence(value):
             return value
-        value = value[: self.max_tokens]
-        if not len(value):
-            raise DataError(f"There are no tokens in {example.name}. Remove it.")
-        if context is not None and len(value) > context:
+        tokens = value[: self.max_tokens]
+        self._check_length(len(tokens), example.name)
+        return tokens
+
+    def _check_length(self, n_tokens: int, name: str) -> None:
+        """Refuse the example `name` if it has no tokens, or more than fit in the model's context."""
+        if n_tokens == 0:
+            raise DataError(f"There are no tokens in {name}. Remove it.")
+        context = context_of(self.anatomy.model)
+        if context is None or n_tokens <= context:
+            return
+        count = f"over {n_tokens}" if n_tokens > _CONTEXTS_COUNTED * context else str(n_tokens)
+        raise DataError(
+            f"There are {count} tokens in {name}, more than this model's context of {context}. "
+            f"Shorten or split it, or cut every text with max_tokens={context} (--max-tokens)."
+        )
+
+
+def _check_shapes_agree(tensors: Sequence[Tensor], examples: Sequence[Example]) -> None:
+    """Refuse examples whose `tensors` can't share a batch. Only token sequences may differ, and only in length."""
+    first = tensors[0]
+    will_pad = is_token_sequence(first)
+    for tensor, example in zip(tensors, examples, strict=True):
+        fits = tensor.ndim == 1 if will_pad else tensor.shape == first.shape
+        if not fits:
             raise DataError(
-                f"There are {'over ' * (len(value) > 4 * context)}{len(value)} tokens in {example.name}, more "
-                f"than this model's context of {context}. "
-                f"Shorten or split it, or cut every text with max_tokens={context} (--max-tokens)."
+                f"The shape of {example.name} is {tuple(tensor.shape)}, but that of {examples[0].name} is "
+                f"{tuple(first.shape)}. Give all examples one shape, or pass batch_size=1."
             )
-        return value
+
+
+def _stack_column(name: str, examples: Sequence[Example], lengths: Sequence[int]) -> Tensor:
+    """Return the column `name` of tokenised examples as one tensor, with a batch axis.
+
+    A column with a value for each token is cut to `lengths` and padded, as the tokens are. Any other column must have
+    the same shape in every example.
+    """
+    for example in examples:
+        if name not in example.columns:
+            raise DataError(f"There is no {name!r} in {example.name}, and other examples have it. Fill it in.")
+    cells = [cast(Tensor, as_value(example.columns[name], f"{name!r} in {example.name}")) for example in examples]
+    uncut_lengths = [len(cast(Tensor, example.value)) for example in examples]
+    if all(has_value_per_token(name, cell, length) for cell, length in zip(cells, uncut_lengths, strict=True)):
+        return pad_sequence([cell[:length] for cell, length in zip(cells, lengths, strict=True)], batch_first=True)
+    must_follow_tokens = name.endswith("type_ids")
+    if must_follow_tokens or len({cell.shape for cell in cells}) > 1:
+        raise DataError(
+            f"The {name!r} of {examples[0].name} and those after it fit neither their tokens nor each other. "
+            "Tokenise them again, or pass batch_size=1 (--batch-size)."
+        )
+    return torch.stack(cells)
 
 
 class Batches:
-    """An analysis's input, as batches. It may be what the model takes, or any data."""
+    """The input of an analysis, as batches that can be iterated over.
+
+    Args:
+        preprocessor: Prepares the examples for the model.
+        input: A tensor or a tokenizer's output, as the model takes it; one text or image; or data for `open_data`.
+        batch_size: Defaults to all of a tensor or of a tokenizer's output, and to `BATCH_SIZE` for other data.
+        together: Make a list one batch by default too, because another argument has a row for each of its examples.
+    """
 
     def __init__(
         self, preprocessor: Preprocessor, input: Any, batch_size: int | None, *, together: bool = False
     ) -> None:
-        """Without a `batch_size`, a tensor is one batch; so is a list if other arguments need it `together`."""
         if batch_size is not None:
             check_count("batch_size", batch_size)
         self.preprocessor = preprocessor
-        self._given: Batch | Source
-        if isinstance(input, Tensor | Mapping) and not type(input).__module__.startswith("datasets."):
-            preprocessor.anatomy.check_input(input, preprocessor.kwargs)
-            tensor, kwargs = preprocessor.anatomy.unpacked(input, preprocessor.kwargs)
-            tensor = tensor[None] if tensor.ndim == 1 else tensor  # One sequence of tokens, or one vector.
-            self._given = Batch(tensor, preprocessor.anatomy.completed(tensor, kwargs))
-            self.length: int | None = len(self._given)
-            together = True
-        else:
-            if isinstance(input, str) and names_a_file(input):
-                raise DataError(
-                    f"Here a str is a text, but {input!r} is a file. Pass Path({input!r}), or a list of texts."
-                )
-            self._given = open_data([input] if isinstance(input, str | Image.Image) else input)
-            self.length = self._given.length
-            together &= isinstance(input, list | tuple)
-        self.size = batch_size or (together and self.length) or BATCH_SIZE
-        self.source = self._given if isinstance(self._given, Source) else None
+        self._data = _as_batch_or_source(input, preprocessor)
+        self.source = self._data if isinstance(self._data, Source) else None
+        """The examples, unless the input was given as the model takes it."""
+        self.length = len(self._data) if isinstance(self._data, Batch) else self._data.length
+        """The number of examples. None for a stream."""
         self.once = self.source is not None and self.source.once
+        """Whether the input is an iterator, which can be gone through only once."""
+        is_one_batch = self.source is None or (together and isinstance(input, list | tuple))
+        default_size = self.length if is_one_batch and self.length else BATCH_SIZE
+        self.size = batch_size or default_size
+        """The number of examples in each batch but the last."""
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.share(0, 1)
+        return self.share(rank=0, world=1)
 
     def share(self, rank: int, world: int) -> Iterator[Batch]:
-        """Yield every `world`th batch, from the `rank`th on."""
-        if isinstance(self._given, Batch):
-            for first in range(rank * self.size, len(self._given), world * self.size):
-                yield self._given.part(slice(first, first + self.size))
+        """Yield the batches of process number `rank`, when `world` processes take batches in turn."""
+        if isinstance(self._data, Batch):
+            for first in range(rank * self.size, len(self._data), world * self.size):
+                yield self._data.part(slice(first, first + self.size))
             return
-        index = -1
-        for index, examples in enumerate(chunked(self._given.read(), self.size)):
+        is_empty = True
+        for index, examples in enumerate(chunked(self._data.read(), self.size)):
+            is_empty = False
             if index % world == rank:
                 yield self.preprocessor.batch(examples, index * self.size)
-        if index < 0:
+        if is_empty:
             raise DataError("The data is empty. An iterator can be read only once: make it again, or pass a list.")
+
+
+def _as_batch_or_source(input: Any, preprocessor: Preprocessor) -> Batch | Source:
+    """Return a tensor or a tokenizer's output as one batch, and any other input as a source of examples."""
+    is_dataset = type(input).__module__.startswith("datasets.")  # One with splits is a mapping too.
+    if isinstance(input, Tensor | Mapping) and not is_dataset:
+        anatomy = preprocessor.anatomy
+        anatomy.check_input(input, preprocessor.kwargs)
+        tensor, kwargs = anatomy.unpacked(input, preprocessor.kwargs)
+        if tensor.ndim == 1:  # One sequence of tokens, or one vector.
+            tensor = tensor[None]
+        return Batch(tensor, anatomy.completed(tensor, kwargs))
+    if isinstance(input, str) and names_a_file(input):
+        raise DataError(f"Here a str is a text, but {input!r} is a file. Pass Path({input!r}), or a list of texts.")
+    return open_data([input] if isinstance(input, str | Image.Image) else input)

@@ -1,4 +1,7 @@
-"""The processes of one `torchrun` or `accelerate launch` job."""
+"""Sharing work among the processes of one `torchrun` or `accelerate launch` job.
+
+Code is written once against `Processes`, which does the plain thing when there is only one process.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import distributed as dist
@@ -20,96 +23,130 @@ from tqdm.auto import tqdm
 from lch_lens.errors import CentroidError
 
 Value = TypeVar("Value")
-# A process that has finished its share waits for the slowest. The launcher ends the job if one dies.
-_PATIENCE = timedelta(days=7)
-_JOINS = count()
-_LAST_EXCHANGES: deque[Any] = deque(maxlen=16)
+
+_TIMEOUT = timedelta(days=7)
+"""A process that has finished its share waits for the slowest. If one dies, the launcher ends the job."""
+_SIZE_DIGITS = 20
+"""The width of the text in which a process announces how many bytes it will send."""
+_GROUP_NUMBERS = count()
+_LAST_EXCHANGES: deque[tuple[dist.ProcessGroup | None, dist.Work]] = deque(maxlen=16)
 """A gloo thread that is the last to hold an exchange needs Python's lock to free it. That aborts a process which is
-exiting, and deadlocks one which is freeing the group. So the last few are held here, with their groups."""
+exiting, and deadlocks one which is freeing the group. So the last few exchanges are held here, with their groups."""
 
 
 @dataclass(frozen=True)
 class Processes:
-    """This process's place among them. Alone, it is rank 0 of 1."""
+    """The processes of a job, as one of them sees it. `Processes()` is a process that works alone.
+
+    Every process must call `gather`, `together` and `first` in the same order, since each call waits for all of them.
+    """
 
     rank: int = 0
+    """This process's number, from 0."""
     world: int = 1
-    group: Any = None
+    """The number of processes."""
+    group: dist.ProcessGroup | None = None
+    """The gloo group through which they exchange values."""
 
     def share(self, items: Iterable[Value]) -> list[Value]:
-        """Return those of some items that are this process's to work on."""
+        """Return the items that this process is to work on, when the processes take items in turn."""
         return list(items)[self.rank :: self.world]
 
     def gather(self, value: Value) -> list[Value]:
-        """Wait for every process, and return each one's value."""
+        """Wait for every process, and return the `value` of each, in the order of their ranks."""
         if self.world == 1:
             return [value]
-        own = pickle.dumps(value)
-        sizes = [int(size) for size in self._exchanged(str(len(own)).encode().ljust(20))]
-        return [pickle.loads(each) for each in self._exchanged(own.ljust(max(sizes)))]
+        pickled = pickle.dumps(value)
+        # All processes must send equally many bytes, so they first learn the longest size. Unpickling ignores padding.
+        size_text = str(len(pickled)).encode().ljust(_SIZE_DIGITS)
+        longest = max(int(size) for size in self._gather_bytes(size_text))
+        return [pickle.loads(content) for content in self._gather_bytes(pickled.ljust(longest))]
 
-    def _exchanged(self, own: bytes) -> list[bytes]:
-        """Return every process's bytes, which are of one length."""
-        sent = torch.frombuffer(bytearray(own), dtype=torch.uint8)
-        parts = [torch.empty_like(sent) for _ in range(self.world)]
-        exchange = dist.all_gather(parts, sent, group=self.group, async_op=True)
+    def _gather_bytes(self, content: bytes) -> list[bytes]:
+        """Send `content` to all processes, and return what each one sent. All must send equally many bytes."""
+        sent = torch.frombuffer(bytearray(content), dtype=torch.uint8)
+        buffers = [torch.empty_like(sent) for _ in range(self.world)]
+        exchange = dist.all_gather(buffers, sent, group=self.group, async_op=True)
         exchange.wait()
         _LAST_EXCHANGES.append((self.group, exchange))
-        found = [part.numpy().tobytes() for part in parts]
-        for tensor in (sent, *parts):
-            tensor.set_(torch.UntypedStorage())  # What is held takes no memory.
-        return found
+        received = [buffer.numpy().tobytes() for buffer in buffers]
+        for tensor in (sent, *buffers):
+            tensor.set_(torch.UntypedStorage())  # The exchange that is held keeps these alive, so they are emptied.
+        return received
 
     def together(self, step: Callable[[], Value]) -> list[Value]:
-        """Take a step in every process. If any is refused, all are, so that none waits or goes on."""
+        """Call `step` in every process, and return all their results.
+
+        If it raises a refusal or an `OSError` in any process, all raise that error, so none hangs or goes on alone.
+        """
         if self.world == 1:
             return [step()]
+        outcome: Value | Exception
         try:
-            outcome: Any = step()
+            outcome = step()
         except (CentroidError, OSError) as error:
             outcome = error
         outcomes = self.gather(outcome)
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
-        return outcomes
+        return cast("list[Value]", outcomes)
 
     def first(self, step: Callable[[], Value]) -> Value:
-        """Take a step in the first process alone, and give all of them its outcome."""
-        nothing: Any = None
-        return self.together(lambda: nothing if self.rank else step())[0]
+        """Call `step` in the first process alone, as for writing a file. All processes get its result, or its error."""
+        results = self.together(lambda: step() if self.rank == 0 else None)
+        return cast(Value, results[0])
 
     def advance(self, bar: tqdm, count: int) -> None:
-        """Count this process's examples, and as many for each of the others."""
-        step = count * self.world
-        bar.update(step if bar.total is None else min(step, bar.total - bar.n))
+        """Move a progress bar on by the `count` examples that this process has done, and as many for each other one.
 
-    def bar(self, total: int | None, label: str, *, shown: bool, **options: Any) -> tqdm:
-        """Return a progress bar, which only the first process draws."""
-        return tqdm(total=total, desc=label, disable=not shown or self.rank > 0, **{"unit": " examples"} | options)
+        That estimate needs no communication. It is kept from passing the bar's total.
+        """
+        step = count * self.world
+        if bar.total is not None:
+            step = min(step, bar.total - bar.n)
+        bar.update(step)
+
+    def bar(self, total: int | None, label: str, *, shown: bool, unit: str = " examples", **tqdm_options: Any) -> tqdm:
+        """Return a progress bar. It is drawn only if `shown`, and only by the first process."""
+        return tqdm(total=total, desc=label, disable=not shown or self.rank > 0, unit=unit, **tqdm_options)
 
 
 @contextmanager
 def joined(wanted: bool) -> Iterator[Processes]:
-    """Join the launcher's other processes, if there are any and that is `wanted`."""
-    is_running = dist.is_available() and dist.is_initialized()
-    if not wanted or not (is_running or int(os.environ.get("WORLD_SIZE", 1)) > 1):
+    """Within the block, work with the launcher's other processes, if there are any and that is `wanted`.
+
+    The process groups that this makes are destroyed afterwards, and a default group of the user's is left as it was.
+    """
+    has_default_group = dist.is_available() and dist.is_initialized()
+    if not wanted or not (has_default_group or _has_launcher()):
         yield Processes()
         return
     with ExitStack() as stack:
-        if not is_running:
-            # The launcher's store keeps its keys, so each group that we make has its own.
-            store, rank, world = _rendezvous()
-            prefix = f"lch_lens/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}"
-            own = dist.PrefixStore(prefix, store)
-            dist.init_process_group("gloo", store=own, rank=rank, world_size=world, timeout=_PATIENCE)
-            stack.callback(dist.destroy_process_group)  # The user may want another backend as the default.
+        if not has_default_group:
+            _start_default_group()
+            stack.callback(dist.destroy_process_group)  # The user may later want another backend as the default.
         # Only small objects pass between the processes, so gloo serves whatever device the model is on.
-        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         stack.callback(dist.destroy_process_group, group)
         yield Processes(dist.get_rank(), dist.get_world_size(), group)
 
 
+def _has_launcher() -> bool:
+    """Return whether a launcher such as `torchrun` started this process as one of several."""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def _start_default_group() -> None:
+    """Start torch's default process group, which has to exist before any other group can be made."""
+    store, rank, world = _rendezvous()
+    # The launcher's store keeps the keys of earlier groups, even over a restart, so each group needs a prefix.
+    n_restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    prefixed_store = dist.PrefixStore(f"lch_lens/{n_restarts}/{next(_GROUP_NUMBERS)}", store)
+    dist.init_process_group("gloo", store=prefixed_store, rank=rank, world_size=world, timeout=_TIMEOUT)
+
+
 @cache
-def _rendezvous() -> tuple[Any, int, int]:
-    return next(dist.rendezvous("env://", timeout=_PATIENCE))
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    """Connect to the launcher's key-value store, only once. Return the store, this process's rank, and their number."""
+    return next(dist.rendezvous("env://", timeout=_TIMEOUT))

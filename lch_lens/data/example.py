@@ -1,8 +1,9 @@
-"""Examples, and the sources that yield them."""
+"""Examples, the sources that yield them, and the hashes by which a resumed job recognises its data."""
 
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,97 +15,130 @@ from jaxtyping import Int
 from PIL import Image
 from torch import Tensor
 
+from lch_lens.files import Hasher
+
 Value = str | Path | bytes | Image.Image | Tensor
-"""A text; an image as a file, a file's bytes or an object; or a tensor that the model takes as it is."""
-_SAMPLED = 2**14
+"""An input: a text; an image as a file, a file's bytes or an object; or a tensor that the model takes as it is."""
+
+_N_FINGERPRINTED = 2**14
+_N_FINGERPRINTED_OF_STREAM = 2**12
+_N_PRINTED = 5
+_HASHED_COLUMNS = ("token_type_ids", "position_ids", "decoder_input_ids", "pixel_values")
+"""The other columns that change what a model computes from an example's tokens."""
+
+
+def is_token_sequence(tensor: Tensor) -> bool:
+    """Return whether one example's tensor is token ids: a vector of integers, and not pixels or features."""
+    return tensor.ndim == 1 and not tensor.is_floating_point()
 
 
 @dataclass(frozen=True)
 class Example:
-    """One input. An image isn't decoded until it is used."""
+    """One input, with its label."""
 
     value: Value
+    """The input. An image isn't decoded until it is used."""
     name: str
-    """How a message refers to it, such as "line 12 of reviews.csv"."""
+    """How a message refers to the example, such as "line 12 of reviews.csv"."""
     label: Any = None
+    """A class name, a number or whatever else the data has. None if the data has no labels."""
     origin: Int[Tensor, "pos 2"] | None = None
-    """If it was packed, each token's document and its place there; -1 for BOS."""
+    """For packed documents, the index of each token's document and its position there. Both are -1 for BOS."""
     columns: Mapping[str, Any] = field(default_factory=dict)
-    """Beside tokens, the row's other lists of numbers, such as `token_type_ids`. A model gets those that it takes."""
+    """If the input is tokens, the row's other lists of numbers, such as `token_type_ids`. A model gets the ones that
+    its forward pass names."""
 
     @property
     def tokens(self) -> Int[Tensor, " pos"] | None:
-        """The value, if it is tokens."""
-        value = self.value
-        return value if isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point() else None
+        """The value if it is already token ids, and None if it is a text, an image or another tensor."""
+        if isinstance(self.value, Tensor) and is_token_sequence(self.value):
+            return self.value
+        return None
 
 
 class Unpadded(Example):
-    """Tokens that a mask has said are all real."""
+    """An example whose tokens are all known to be real, as from its attention mask. None is dropped as padding."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """Examples in a fixed order."""
+    """Examples in a fixed order, which needn't fit in memory. `open_data` makes one from any kind of data."""
 
     read: Callable[[], Iterator[Example]]
+    """Returns an iterator over the examples, from the first on."""
     length: int | None = None
+    """The number of examples. None for a stream."""
     identity: Callable[[], str | None] = lambda: None
-    """Returns a digest that changes with the data, where that is cheap to have."""
+    """Returns a hash that changes with the data, or None where that would be too slow to compute."""
     classes: list[str] | None = None
-    """The names of integer labels."""
+    """The names of integer labels, if the dataset has them."""
     columns: tuple[str, ...] = ()
-    """All those of a `datasets` dataset."""
+    """The names of all columns, if the data is a `datasets` dataset."""
     once: bool = False
-    """Whether reading uses it up."""
+    """Whether the data is an iterator, which reading uses up."""
     at: Callable[[int], Example] | None = None
-    """Returns any one example, where that needs no reading from the start."""
+    """Returns the example at an index. None if the data can only be read from its start."""
 
     def __repr__(self) -> str:
-        first = () if self.once else islice(self.read(), 5)
-        lines = (f"\n  {each.name}: {each.value!r:.80}, label {each.label!r}" for each in first)
-        return ("Examples" if self.length is None else f"{self.length:,} examples") + "".join(lines)
+        lines = ["Examples" if self.length is None else f"{self.length:,} examples"]
+        if not self.once:  # Printing an iterator's examples would use them up.
+            for example in islice(self.read(), _N_PRINTED):
+                lines.append(f"  {example.name}: {example.value!r:.80}, label {example.label!r}")
+        return "\n".join(lines)
 
     def fingerprint(self) -> str:
-        """Return a digest of the examples. Of more than 16,384 it takes that many, evenly spread; of a stream, its
-        first."""
-        if self.at is None or self.length is None:
-            return digest(islice(self.read(), _SAMPLED if self.length else _SAMPLED // 4))
-        return digest(map(self.at, range(0, self.length, -(-self.length // _SAMPLED))))
+        """Return a hash of a sample of the examples, so that even a huge dataset can be recognised quickly.
+
+        The sample is up to 16,384 examples: evenly spread if the data can be indexed, and otherwise the first. Of a
+        stream of unknown length it is the first 4,096.
+        """
+        if self.at is not None and self.length is not None:
+            stride = math.ceil(self.length / _N_FINGERPRINTED)
+            return digest(self.at(index) for index in range(0, self.length, stride))
+        n_examples = _N_FINGERPRINTED if self.length else _N_FINGERPRINTED_OF_STREAM
+        return digest(islice(self.read(), n_examples))
 
     def pick(self, indices: Iterable[int]) -> list[Example]:
-        """Return the examples at some indices."""
-        wanted = list(indices)
+        """Return the examples at `indices`, in that order. Data that can't be indexed is read once, up to the last."""
+        indices = list(indices)
         if self.at is not None:
-            return list(map(self.at, wanted))
-        each, chosen = enumerate(islice(self.read(), max(wanted, default=-1) + 1)), set(wanted)
-        found = {index: example for index, example in each if index in chosen}
-        return [found[index] for index in wanted]
+            return [self.at(index) for index in indices]
+        wanted = set(indices)
+        examples = islice(self.read(), max(wanted, default=-1) + 1)
+        by_index = {index: example for index, example in enumerate(examples) if index in wanted}
+        return [by_index[index] for index in indices]
 
 
 def digest(examples: Iterable[Example]) -> str:
-    """Return a hash of the examples' contents and labels."""
-    total = hashlib.sha256()
+    """Return a hash of the examples' contents and labels, in order. Their names don't count, so a file may be moved."""
+    hasher = hashlib.sha256()
     for example in examples:
-        add_to_digest(total, example)
-    return total.hexdigest()
+        add_to_digest(hasher, example)
+    return hasher.hexdigest()
 
 
-def add_to_digest(total: Any, example: Example) -> None:
-    """Take one more example into a SHA-256 hash."""
-    content = _content(example.value)
-    total.update(f"{len(content)} {example.label!r}".encode())
-    total.update(content)
-    for name in ("token_type_ids", "position_ids", "decoder_input_ids", "pixel_values"):
-        if name in example.columns and (column := torch.as_tensor(example.columns[name], device="cpu")).any():
-            total.update(name.encode() + _content(column))
+def add_to_digest(hasher: Hasher, example: Example) -> None:
+    """Add an example's input, its label and the columns that affect the model to a running hash."""
+    content = _bytes_of(example.value)
+    # The length marks where one example ends and the next begins.
+    hasher.update(f"{len(content)} {example.label!r}".encode())
+    hasher.update(content)
+    for name in _HASHED_COLUMNS:
+        if name not in example.columns:
+            continue
+        column = torch.as_tensor(example.columns[name], device="cpu")
+        if column.any():  # A column of zeros, as most tokenizers' `token_type_ids` are, hashes like no column.
+            hasher.update(name.encode() + _bytes_of(column))
 
 
-def _content(value: Value) -> bytes:
+def _bytes_of(value: Value) -> bytes:
+    """Return the bytes that stand for an input in a hash. For an image file they are its content, not its path."""
     if isinstance(value, Tensor):
         return value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
     if isinstance(value, Path):
         return value.read_bytes()
-    return value if isinstance(value, bytes) else value.tobytes()
+    if isinstance(value, bytes):
+        return value
+    return value.tobytes()

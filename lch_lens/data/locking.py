@@ -1,4 +1,8 @@
-"""One job at a time in a folder. The locks are the system's own, so a kill releases them."""
+"""Letting only one job at a time write to a folder.
+
+Each process of the job locks a file of its own there, ".lock-RANK", so the folder stays taken while any of them lives.
+The locks are the operating system's, so a killed process releases its lock.
+"""
 
 from __future__ import annotations
 
@@ -12,54 +16,63 @@ from lch_lens.data.distributed import Processes
 from lch_lens.errors import DataError
 from lch_lens.files import is_writable
 
+_LOCK_PREFIX = ".lock-"
+
 
 @contextmanager
 def locked(folder: Path, processes: Processes) -> Iterator[bool]:
-    """Make the folder, and hold it for all of a job's processes. Give whether it can be written to.
+    """Make a folder, and hold it for all of a job's processes within the block. Refuse if another job holds it.
 
-    Each process holds a lock of its own, so the folder stays taken while any of them lives.
+    Yields whether the folder can be written to. A read-only folder isn't locked or refused here, since it may hold
+    the finished result.
     """
-
-    def take(stack: ExitStack, name: str) -> None:
-        try:
-            stack.enter_context(filelock.FileLock(folder / name, timeout=0))
-        except filelock.Timeout:
-            raise DataError(
-                f"Another job is writing to {folder}. Wait for it or stop it, or name another folder. Where a file "
-                f"system has no locks, a killed job leaves {folder / name}: if none is running, delete that."
-            ) from None
-        except (OSError, NotImplementedError) as error:
-            raise DataError(f"{folder / name} can't be locked: {error}. Name a folder on another disk.") from error
-
-    def begin() -> bool:
-        if folder.exists() and not folder.is_dir():
-            raise DataError(f"{folder} is a file. Name a folder.")
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise DataError(f"The folder {folder} can't be made: {error.strerror}. Name another.") from error
-        if not is_writable(folder):
-            return False
-        take(held, ".lock-0")
-        with ExitStack() as tried:
-            for name in {path.name for path in folder.glob(".lock-*")} - {".lock-0"}:
-                take(tried, name)
-        return True
-
-    def join() -> None:
-        if not folder.is_dir():
-            raise DataError(
-                f"Process {processes.rank} doesn't see {folder}. Every machine needs that one shared folder."
-            )
-        if can_write and processes.rank:
-            take(held, f".lock-{processes.rank}")
-
-    with ExitStack() as held:
-        can_write = processes.first(begin)
-        processes.together(join)
+    with ExitStack() as held_locks:
+        can_write = processes.first(lambda: _claim_folder(folder, held_locks))
+        processes.together(lambda: _join_folder(folder, processes.rank, held_locks, can_write=can_write))
         yield can_write
 
 
+def _claim_folder(folder: Path, held_locks: ExitStack) -> bool:
+    """As a job's first process, make the folder and lock it. If it isn't writable, return False instead."""
+    if folder.exists() and not folder.is_dir():
+        raise DataError(f"{folder} is a file. Name a folder.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DataError(f"The folder {folder} can't be made: {error.strerror}. Name another.") from error
+    if not is_writable(folder):
+        return False
+    first_lock = folder / f"{_LOCK_PREFIX}0"
+    _acquire(first_lock, held_locks)
+    # Another job's first process may have died while its others still write. Trying their locks shows that.
+    other_locks = set(folder.glob(f"{_LOCK_PREFIX}*")) - {first_lock}
+    with ExitStack() as tried_locks:
+        for lock_file in other_locks:
+            _acquire(lock_file, tried_locks)
+    return True
+
+
+def _join_folder(folder: Path, rank: int, held_locks: ExitStack, *, can_write: bool) -> None:
+    """Check that this process sees the folder which the first one claimed, and take this process's own lock in it."""
+    if not folder.is_dir():
+        raise DataError(f"Process {rank} doesn't see {folder}. Every machine needs that one shared folder.")
+    if can_write and rank > 0:
+        _acquire(folder / f"{_LOCK_PREFIX}{rank}", held_locks)
+
+
+def _acquire(lock_file: Path, stack: ExitStack) -> None:
+    """Lock a file until `stack` closes. If another job has the lock, refuse at once and don't wait."""
+    try:
+        stack.enter_context(filelock.FileLock(lock_file, timeout=0))
+    except filelock.Timeout:
+        raise DataError(
+            f"Another job is writing to {lock_file.parent}. Wait for it or stop it, or name another folder. Where a "
+            f"file system has no locks, a killed job leaves {lock_file}: if none is running, delete that."
+        ) from None
+    except (OSError, NotImplementedError) as error:
+        raise DataError(f"{lock_file} can't be locked: {error}. Name a folder on another disk.") from error
+
+
 def read_only(folder: Path) -> DataError:
-    """Return the error for a folder that can't be written to."""
+    """Return the error to raise when a job has to write to a folder that `locked` found it can't write to."""
     return DataError(f"The folder {folder} is read-only, or its disk is full. Name another.")

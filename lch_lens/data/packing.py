@@ -1,4 +1,9 @@
-"""Documents of any length, fitted to a model's context."""
+"""Fitting documents of any length to a model's context, by splitting each one or by packing them together.
+
+Packing works as in SAELens. The documents' tokens are put end to end, with BOS between them, and that stream is cut
+into contexts of one size, each of which starts with BOS. Every token carries along the index of its document and its
+position there, so that a row can be traced back to its text.
+"""
 
 from __future__ import annotations
 
@@ -15,86 +20,126 @@ from lch_lens.errors import CentroidError, DataError, check_count
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of
 
+# The columns of "traced tokens", a `[pos, 3]` tensor: a token's id, its document's index, and its position there.
+_TOKEN = 0
+_DOCUMENT = 1
+
 
 def is_empty(example: Example) -> bool:
-    """Return whether an example is a text or a list of tokens with nothing in it."""
+    """Return whether an example is a text or a list of tokens with nothing in it. Training skips those."""
     return isinstance(example.value, str | Tensor) and len(example.value) == 0
 
 
-def _tokens(example: Example, preprocessor: Preprocessor) -> Int[Tensor, " pos"] | None:
+def _document_tokens(example: Example, preprocessor: Preprocessor) -> Int[Tensor, " pos"] | None:
+    """Return a document's tokens on the CPU, however many there are. None if it is neither text nor tokens."""
     tokens = preprocessor.tokens(example.value) if isinstance(example.value, str) else example.tokens
     return None if tokens is None else tokens.cpu().long()
 
 
 def pieces_of(example: Example, preprocessor: Preprocessor) -> list[Example]:
-    """Return a document in pieces that fit the context. If it starts with BOS, each piece does."""
-    tokens, context = _tokens(example, preprocessor), context_of(preprocessor.anatomy.model)
+    """Split a document into pieces that fit the model's context. If it starts with BOS, so does each piece.
+
+    An example that can't be split, such as an image, is returned whole.
+    """
+    model = preprocessor.anatomy.model
+    tokens = _document_tokens(example, preprocessor)
+    context = context_of(model)
     if tokens is None or context is None:
         return [example]
-    if preprocessor.taken_columns(example):  # Pieces would lose them, so one that is too long is refused.
-        return [example]
+    if preprocessor.taken_columns(example):
+        return [example]  # Its pieces wouldn't match its columns. If it is too long, batching refuses it.
     tokens = tokens[: preprocessor.max_tokens]
-    lead = int(len(tokens) > 1 and int(tokens[0]) == bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer))
-    return [replace(example, value=torch.cat([tokens[:lead], part])) for part in tokens[lead:].split(context - lead)]
+    starts_with_bos = len(tokens) > 1 and int(tokens[0]) == bos_of(model, preprocessor.known_tokenizer)
+    prefix = tokens[:1] if starts_with_bos else tokens[:0]
+    parts = tokens[len(prefix) :].split(context - len(prefix))
+    return [replace(example, value=torch.cat([prefix, part])) for part in parts]
 
 
 def packed(source: Source, preprocessor: Preprocessor, size: int) -> Source:
-    """Return the documents end to end, in contexts of `size` tokens. As in SAELens, BOS starts each context and parts
-    the documents. Empty documents add nothing, labels are dropped, and the last context may be short."""
+    """Return the documents end to end, in contexts of `size` tokens, with BOS before each context and each document.
+
+    Empty documents add nothing, labels are dropped, and the last context may be short.
+    """
     check_count("pack", size, least=2)
-    model = preprocessor.anatomy.model
-    if size > (context := context_of(model) or size):
+    context = context_of(preprocessor.anatomy.model)
+    if context and size > context:
         raise CentroidError(f"pack={size} is more than this model's context. Pass {context} or less.")
     if preprocessor.max_tokens is not None:
         raise CentroidError(
             "Packing keeps every token, so it can't be given with max_tokens (--max-tokens). Choose one."
         )
+    return Source(lambda: _packed_contexts(source, preprocessor, size), identity=source.identity, once=source.once)
 
-    def stream() -> Iterator[Int[Tensor, "pos 3"]]:
-        """Yield each document's tokens, each with the document's index and its own place in it."""
-        for index, example in enumerate(source.read()):
-            if is_empty(example):
-                continue
-            if (tokens := _tokens(example, preprocessor)) is None:
-                raise DataError(f"Only texts and tokens can be packed, and {example.name} is neither. Leave out pack.")
-            if names := [
-                name
-                for name in preprocessor.taken_columns(example)
-                if torch.as_tensor(example.columns[name], device="cpu").any()
-            ]:
-                raise DataError(f"Packing would lose the {names[0]!r} of {example.name}. Leave out pack (--pack).")
-            tokens = tokens[int(int(tokens[0]) == separator()[0, 0]) :]
-            yield torch.stack([tokens, torch.full_like(tokens, index), torch.arange(len(tokens), device="cpu")], dim=1)
 
-    def separator() -> Int[Tensor, "1 3"]:
-        if (bos := bos_of(model, preprocessor.known_tokenizer)) is None:
-            raise CentroidError("Packing parts documents with BOS, and this model has none. Leave out pack (--pack).")
-        return torch.tensor([[bos, -1, -1]], device="cpu")
+def _packed_contexts(source: Source, preprocessor: Preprocessor, size: int) -> Iterator[Example]:
+    """Yield each context of `size` tokens as soon as enough documents have been read to fill it, and then the rest."""
+    room = size - 1  # The context's own BOS takes one position.
+    waiting = torch.empty(0, 3, dtype=torch.long, device="cpu")
+    for index, example in enumerate(source.read()):
+        if is_empty(example):
+            continue
+        document = _traced_tokens(example, index, preprocessor)
+        waiting = torch.cat([waiting, _traced_bos(preprocessor), document]) if len(waiting) else document
+        while len(waiting) >= room:
+            yield _context_example(waiting[:room], preprocessor)
+            waiting = waiting[room:]
+    if len(waiting):
+        yield _context_example(waiting, preprocessor)
 
-    def context_from(rows: Int[Tensor, "pos 3"]) -> Example:
-        name = f"the context that starts in document {int(rows[0, 1])}"
-        rows = torch.cat([separator(), rows])
-        return Example(rows[:, 0].contiguous(), name, origin=rows[:, 1:])
 
-    def read() -> Iterator[Example]:
-        waiting = torch.empty(0, 3, dtype=torch.long, device="cpu")
-        for rows in stream():
-            waiting = torch.cat([waiting, separator(), rows]) if len(waiting) else rows
-            while len(waiting) >= size - 1:
-                yield context_from(waiting[: size - 1])
-                waiting = waiting[size - 1 :]
-        if len(waiting):
-            yield context_from(waiting)
+def _traced_tokens(example: Example, index: int, preprocessor: Preprocessor) -> Int[Tensor, "pos 3"]:
+    """Return a document's tokens without any BOS of its own, each beside the document's `index` and its position.
 
-    return Source(read, None, source.identity, once=source.once)
+    Refuse an example that isn't text or tokens, or that has a column for the model, which packing would lose.
+    """
+    tokens = _document_tokens(example, preprocessor)
+    if tokens is None:
+        raise DataError(f"Only texts and tokens can be packed, and {example.name} is neither. Leave out pack.")
+    for name in preprocessor.taken_columns(example):
+        if torch.as_tensor(example.columns[name], device="cpu").any():
+            raise DataError(f"Packing would lose the {name!r} of {example.name}. Leave out pack (--pack).")
+    if int(tokens[0]) == _required_bos(preprocessor):
+        tokens = tokens[1:]
+    documents = torch.full_like(tokens, index)
+    positions = torch.arange(len(tokens), device="cpu")
+    return torch.stack([tokens, documents, positions], dim=1)
+
+
+def _required_bos(preprocessor: Preprocessor) -> int:
+    """Return the id of BOS, and refuse a model that has none. The tokenizer may be at hand only after a text."""
+    bos = bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
+    if bos is None:
+        raise CentroidError("Packing parts documents with BOS, and this model has none. Leave out pack (--pack).")
+    return bos
+
+
+def _traced_bos(preprocessor: Preprocessor) -> Int[Tensor, "1 3"]:
+    """Return a BOS that packing inserts. It comes from no document, so its document and its position are -1."""
+    return torch.tensor([[_required_bos(preprocessor), -1, -1]], device="cpu")
+
+
+def _context_example(traced_tokens: Int[Tensor, "pos 3"], preprocessor: Preprocessor) -> Example:
+    """Return one context as an example: BOS and then the tokens, with their documents and positions as `origin`."""
+    name = f"the context that starts in document {int(traced_tokens[0, _DOCUMENT])}"
+    context = torch.cat([_traced_bos(preprocessor), traced_tokens])
+    return Example(context[:, _TOKEN].contiguous(), name, origin=context[:, _DOCUMENT:])
 
 
 def fitted(source: Source, preprocessor: Preprocessor, pack: int | None) -> Source:
-    """Return the examples as training sees them: packed, or else split and without the empty ones."""
+    """Return the examples as an SAE's training sees them.
+
+    With `pack` they are packed into contexts of that size. Otherwise texts are split to fit the model's context,
+    without the empty ones, and other data is left as it is.
+    """
     if pack is not None:
         return packed(source, preprocessor, pack)
-    if not isinstance(getattr(next(source.read(), None), "value", None), str):
+    first = next(source.read(), None)
+    if first is None or not isinstance(first.value, str):
         return source
-    return Source(
-        lambda: (piece for each in source.read() if not is_empty(each) for piece in pieces_of(each, preprocessor))
-    )
+
+    def read_pieces() -> Iterator[Example]:
+        for document in source.read():
+            if not is_empty(document):
+                yield from pieces_of(document, preprocessor)
+
+    return Source(read_pieces)

@@ -1,10 +1,14 @@
-"""A batch's centroids as rows: one for each chosen token, with no padding."""
+"""A batch's centroids as rows, which stores, SAEs and probes are made from.
+
+A row is one span's centroid at one token of one example. Padding gets no row, and each row records the example, the
+position and the token that it came from.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, get_args
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -12,7 +16,7 @@ from torch import Tensor
 
 from lch_lens.calls import warn
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroids.centroid import NotFinite, Request
+from lch_lens.engine.centroids.centroid import NotFinite, Request, SpanResult
 from lch_lens.engine.centroids.entry_points import centroid_reads
 from lch_lens.engine.centroids.readout import Readout, checked
 from lch_lens.engine.forward import Read, run
@@ -20,50 +24,90 @@ from lch_lens.engine.positions import EndPos, Pos, is_own
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, DataError, SpanError, check_choice
 from lch_lens.models import Anatomy
-from lch_lens.models.kv_cache import mapped
 from lch_lens.models.pretrained.preprocessing import has_class_token, patch_size_of
 from lch_lens.spans import Span
 
 Tokens = Literal["all", "last", "cls", "patches"]
+"""Which tokens of each example get a row: all, the last, the class token, or an image's patches."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows of centroids, and where each came from."""
+    """Rows of centroids, and where each row came from."""
 
     centroids: list[Float[Tensor, "row d"]]
-    """For each span."""
+    """One tensor for each span."""
     activations: list[Float[Tensor, "row d_end"]]
-    """For each span, its end tensor at the same tokens; empty unless they were asked for."""
+    """For each span, its end tensor at the same tokens. The list is empty unless activations were asked for."""
     example: Int[Tensor, " row"]
+    """The index in the data of each row's example."""
     position: Int[Tensor, " row"]
+    """Each row's position in its example, not counting padding."""
     token: Int[Tensor, " row"]
-    """-1 where the input isn't tokens."""
+    """Each row's token id, or -1 where the rows don't belong to tokens of the input."""
 
     def to(self, device: torch.device | str) -> Rows:
-        """Return the rows on a device."""
-        return Rows(*mapped(list(vars(self).values()), lambda tensor: tensor.to(device)))
+        """Return the rows with all their tensors on a device."""
+        return self._map(lambda tensor: tensor.to(device))
+
+    def where(self, keep: Bool[Tensor, " row"]) -> Rows:
+        """Return the rows at which `keep` is true. If that is all of them, nothing is copied."""
+        if keep.all():
+            return self
+        return self._map(lambda tensor: tensor[keep])
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> Rows:
+        """Return the rows with `function` applied to every one of their tensors."""
+        return Rows(
+            centroids=[function(tensor) for tensor in self.centroids],
+            activations=[function(tensor) for tensor in self.activations],
+            example=function(self.example),
+            position=function(self.position),
+            token=function(self.token),
+        )
 
     @classmethod
     def joined(cls, parts: Sequence[Rows]) -> Rows:
-        """Return the rows of several batches, one after another."""
-        kinds: list[Any] = [
-            list(map(torch.cat, zip(*(getattr(part, kind) for part in parts), strict=True)))
-            for kind in ("centroids", "activations")
-        ]
-        places = [torch.cat([getattr(part, name) for part in parts]) for name in ("example", "position", "token")]
-        return cls(kinds[0], kinds[1], *places)
+        """Return the rows of several batches, one batch after another."""
+        centroids_by_span = zip(*(part.centroids for part in parts), strict=True)
+        activations_by_span = zip(*(part.activations for part in parts), strict=True)
+        return cls(
+            centroids=[torch.cat(tensors) for tensors in centroids_by_span],
+            activations=[torch.cat(tensors) for tensors in activations_by_span],
+            example=torch.cat([part.example for part in parts]),
+            position=torch.cat([part.position for part in parts]),
+            token=torch.cat([part.token for part in parts]),
+        )
 
-    def where(self, keep: Bool[Tensor, " row"]) -> Rows:
-        """Return some of the rows."""
-        if keep.all():
-            return self
-        centroids, activations = ([rows[keep] for rows in kind] for kind in (self.centroids, self.activations))
-        return Rows(centroids, activations, self.example[keep], self.position[keep], self.token[keep])
+
+class _RowGrid:
+    """Which cells of a `[batch, chosen position]` grid are real tokens, and so become rows."""
+
+    def __init__(self, positions: Int[Tensor, "batch chosen"]) -> None:
+        """`positions` has each cell's position in its example, or -1 for padding."""
+        self._positions = positions
+        self.example, self._column = (positions >= 0).nonzero(as_tuple=True)
+        self.position = positions[self.example, self._column]
+
+    def rows_of(self, tensor: Float[Tensor, "batch *chosen d"]) -> Float[Tensor, "row d"]:
+        """Return a tensor's vectors at the real tokens, as rows. Without any padding, that needs no copy."""
+        vectors = tensor.to(self._positions.device).reshape(*self._positions.shape, -1)
+        has_padding = len(self.example) < self._positions.numel()
+        return vectors[self.example, self._column] if has_padding else vectors.flatten(end_dim=1)
 
 
 class RowMaker:
-    """Computes the rows of several spans, and their activations, from one forward pass."""
+    """Called with a batch, computes the `Rows` of one or more spans from a single forward pass.
+
+    Args:
+        anatomy: The model's anatomy.
+        spans: The spans. A repeated one counts once.
+        tokens: Which tokens get a row.
+        readout: The vector `v` of `Jᵀv`, or a function of the span's end. Defaults to ones.
+        end_pos: The positions of the span's end that are summed, or "own" for each token's own. Defaults to all.
+        activations: Whether each span's end tensor is wanted as rows too.
+        warns: Whether to warn, at the first batch, if a token's row depends on the text after it.
+    """
 
     def __init__(
         self,
@@ -76,117 +120,170 @@ class RowMaker:
         *,
         warns: bool = True,
     ) -> None:
-        """Unless `warns` is off, the first batch brings a warning if its rows depend on later tokens."""
-        self._warns = warns and not is_own(end_pos) and end_pos is None and tokens == "all"
-        check_choice("tokens", tokens, ("all", "last", "cls", "patches"))
-        listed = spans if isinstance(spans, Sequence) and not isinstance(spans, str) else [spans]
-        self.spans = list(dict.fromkeys(anatomy.locate(span).span for span in listed))
-        if not self.spans:
-            raise SpanError("spans is empty. Pass at least one Span.")
-        self._follow_tokens, *others = {anatomy.follows_tokens(anatomy.locate(span).start) for span in self.spans}
-        if others:
-            raise SpanError(
-                f"Of {self.spans}, some follow the input's tokens and some have positions of their own, as a "
-                "decoder's do. Take them separately, with spans= or layers=."
-            )
-        self.anatomy, self.tokens, self.end_pos, self.activations = anatomy, tokens, end_pos, activations
+        self._has_fixed_end_pos = not is_own(end_pos) and end_pos is not None
+        check_choice("tokens", tokens, get_args(Tokens))
+        self.anatomy = anatomy
+        self.spans = _distinct_spans(anatomy, spans)
+        self._spans_follow_tokens = _all_follow_tokens(anatomy, self.spans)
+        self.tokens = tokens
+        self.end_pos = end_pos
+        self.activations = activations
         self.readout = checked(readout)
         if isinstance(self.readout, Tensor) and self.readout.ndim != 1:
             raise CentroidError("Over a dataset, the readout is one vector for every token, or a function.")
+        self._must_check_leak = warns and end_pos is None and tokens == "all"
 
     def __call__(self, batch: Batch) -> Rows:
-        """Return the batch's rows. If they aren't finite, say which example is the cause."""
+        """Return the batch's rows. If a centroid isn't finite, rerun each example alone to name the one at fault."""
         self.warn_of_leak(batch)
         try:
-            return self._rows(batch)
+            return self._compute_rows(batch)
         except NotFinite:
-            for row in range(len(batch)):
+            for index in range(len(batch)):
                 try:
-                    self._rows(batch.part(slice(row, row + 1)))
+                    self._compute_rows(batch.part(slice(index, index + 1)))
                 except NotFinite as error:
-                    raise DataError(f"In {batch.name(row)}: {error}") from error
+                    raise DataError(f"In {batch.name(index)}: {error}") from error
             raise
 
     def warn_of_leak(self, batch: Batch) -> None:
-        """Point out, once, a span whose centroid at a token depends on the text after it."""
-        if not (self._warns and batch.is_text):
+        """Warn, for the first batch of text only, if a causal model's rows will hold information about later tokens.
+
+        A centroid sums over all positions of its span's end. Through attention, later positions depend on earlier
+        tokens, so an earlier token's centroid depends on the text after it.
+        """
+        if not (self._must_check_leak and batch.is_text):
             return
-        self._warns, anatomy = False, self.anatomy
-        leaking = (
-            span for span in self.spans if span._kind != "mlp" and (span._kind or self._has_attention(span, batch))
-        )
-        if anatomy.is_causal and (span := next(leaking, None)):
-            warn(
-                f"{span} crosses attention, so each token's centroid depends on the text after it, and whatever "
-                'is trained on these rows can seem to predict the future. Pass end_pos="own" (--end-pos own) for each '
-                "token's own."
-            )
+        self._must_check_leak = False
+        if not self.anatomy.is_causal:
+            return
+        for span in self.spans:
+            if self._crosses_attention(span, batch):
+                warn(
+                    f"{span} crosses attention, so each token's centroid depends on the text after it, and whatever "
+                    'is trained on these rows can seem to predict the future. Pass end_pos="own" (--end-pos own) for '
+                    "each token's own."
+                )
+                return
 
-    def _has_attention(self, span: Span, batch: Batch) -> bool:
-        located, heads = (
-            self.anatomy.locate(span),
-            [units for units in self.anatomy.every_unit() if units.kind == "heads"],
-        )
-        reads: dict[Any, Read] = {units: Activation(units.site, shape_only=True, optional=True) for units in heads}
-        ends = {"start": Activation(located.start, shape_only=True), "end": Activation(located.end, shape_only=True)}
-        reached = list(run(self.anatomy, batch.part(slice(0, 1)), reads | ends))
-        return reached.index("end") > reached.index("start") + 1
+    def _crosses_attention(self, span: Span, batch: Batch) -> bool:
+        """Return whether any attention heads run between a span's start and its end.
 
-    def _rows(self, batch: Batch) -> Rows:
+        For a span between hook names or modules, one example is run to see in which order the sites are reached.
+        """
+        if span._kind is not None:
+            return span._kind != "mlp"
+        located = self.anatomy.locate(span)
+        reads: dict[object, Read] = {}
+        for units in self.anatomy.every_unit():
+            if units.kind == "heads":
+                reads[units] = Activation(units.site, shape_only=True, optional=True)
+        reads["start"] = Activation(located.start, shape_only=True)
+        reads["end"] = Activation(located.end, shape_only=True)
+        order_reached = list(run(self.anatomy, batch.part(slice(0, 1)), reads))
+        return order_reached.index("end") > order_reached.index("start") + 1
+
+    def _compute_rows(self, batch: Batch) -> Rows:
+        """Run one pass, and return the centroids, and any activations, at the batch's chosen tokens."""
         pos = self.positions(batch)
         request = Request(self.readout, self.end_pos, pos, self.activations)
-        found = run(self.anatomy, batch, centroid_reads(self.anatomy, self.spans, request))
-        if windowed := [span for span, result in found.items() if len(result.centroid) != len(batch)]:
-            raise SpanError(
-                f"{windowed[0]} starts at a tensor whose first axis isn't the examples, as where it holds Swin's "
-                "windows, so it has no row for each token. Use Span.mlp or Span.blocks."
-            )
-        (axis, length), *others = {(result.layout.axis, result.length) for result in found.values()}
-        layout = found[self.spans[0]].layout
-        if others or axis not in (None, 1):
+        results = run(self.anatomy, batch, centroid_reads(self.anatomy, self.spans, request))
+        self._check_layouts(results, len(batch))
+
+        # All the spans start at tensors of one layout, so the first span's stands for all.
+        first_result = results[self.spans[0]]
+        layout = first_result.layout
+        stand_in = batch.input.new_empty(len(batch), first_result.length, 1)
+        places_from_one = layout.select(layout.places(stand_in), pos)
+        grid = _RowGrid(places_from_one[..., 0] - 1)
+
+        activations = []
+        if self.activations:
+            activations = [grid.rows_of(_end_activation(span, results[span], pos)) for span in self.spans]
+        if batch.is_text and layout.axis is not None and self._spans_follow_tokens:
+            token = batch.input[grid.example, grid.position]
+        else:
+            token = torch.full_like(grid.position, -1)
+        centroids = [grid.rows_of(results[span].centroid) for span in self.spans]
+        if self._has_fixed_end_pos:
+            self._refuse_zero_rows(centroids)
+        return Rows(centroids, activations, batch.first + grid.example, grid.position, token)
+
+    def _check_layouts(self, results: Mapping[Span, SpanResult], n_examples: int) -> None:
+        """Refuse spans whose centroids can't share rows, because their start tensors' axes don't line up."""
+        for span, result in results.items():
+            if len(result.centroid) != n_examples:
+                raise SpanError(
+                    f"{span} starts at a tensor whose first axis isn't the examples, as where it holds Swin's "
+                    "windows, so it has no row for each token. Use Span.mlp or Span.blocks."
+                )
+        position_axes = {result.layout.axis for result in results.values()}
+        lengths = {result.length for result in results.values()}
+        if position_axes not in ({None}, {1}) or len(lengths) > 1:
             raise SpanError(
                 f"Rows need spans that all start at [batch, pos, ...] tensors of one length, or all at tensors "
                 f"without positions, and {self.spans} don't. Choose others, or take them separately."
             )
-        places = layout.select(layout.places(batch.input.new_empty(len(batch), length, 1)), pos)[..., 0] - 1
-        example, column = (places >= 0).nonzero(as_tuple=True)
-        is_dense = len(example) == places.numel()
 
-        def as_rows(tensor: Tensor) -> Tensor:
-            rows = tensor.to(places.device).reshape(*places.shape, -1)
-            return rows.flatten(end_dim=1) if is_dense else rows[example, column]
-
-        activations = []
-        for span in self.spans if self.activations else []:
-            end = found[span].end
-            if axis is not None and (end.layout.axis != 1 or end.activation.shape[1] != length):
-                raise SpanError(f"{span} doesn't end with a vector for each token, so it has no matching activations.")
-            activations.append(as_rows(end.layout.select(end.activation, pos)))
-        position = places[example, column]
-        has_tokens = batch.is_text and axis and self._follow_tokens
-        token = batch.input[example, position] if has_tokens else torch.full_like(position, -1)
-        centroids = [as_rows(found[span].centroid) for span in self.spans]
-        if not (self.end_pos is None or is_own(self.end_pos)) and not all(rows.any(dim=1).all() for rows in centroids):
+    def _refuse_zero_rows(self, centroids: Sequence[Float[Tensor, "row d"]]) -> None:
+        """Refuse a row of zeros, which shows that its token can't affect the span's end at the fixed `end_pos`."""
+        if not all(rows.any(dim=1).all() for rows in centroids):
             raise SpanError(
                 f"With end_pos={self.end_pos!r}, some of these tokens have no bearing on the span's end, so their rows "
                 "would be zero. Leave out end_pos (--end-pos), or choose only its token, as with tokens='last'."
             )
-        return Rows(centroids, activations, batch.first + example, position, token)
 
     def positions(self, batch: Batch) -> Pos:
-        """Return those that get a row."""
+        """Return the positions that `tokens` selects in a batch, or None for all. Refuse a choice that can't apply."""
         if self.tokens == "all":
             return None
-        model, is_image = self.anatomy.model, batch.input.ndim == 4
-        patch = patch_size_of(model) if is_image else None
+        model = self.anatomy.model
+        is_image = batch.input.ndim == 4
         if self.tokens == "last" and not is_image:
             return [-1]
-        if self.tokens == "cls" and (has_class_token(model) if is_image else not self.anatomy.is_causal):
-            return [0]
-        if self.tokens == "patches" and patch is not None:
-            # They come last, after the class token and any registers.
-            return slice(-(batch.input.shape[2] // patch) * (batch.input.shape[3] // patch), None)
+        if self.tokens == "cls":
+            starts_with_class_token = has_class_token(model) if is_image else not self.anatomy.is_causal
+            if starts_with_class_token:
+                return [0]
+        if self.tokens == "patches" and is_image:
+            patch_size = patch_size_of(model)
+            if patch_size is not None:
+                height, width = batch.input.shape[2:]
+                n_patches = (height // patch_size) * (width // patch_size)
+                return slice(-n_patches, None)  # They come last, after the class token and any registers.
         raise CentroidError(
             f"tokens={self.tokens!r} doesn't suit this model. Use 'all'; 'last' for text; 'cls' for a bidirectional "
             "model with a class token; or 'patches' for a vision transformer."
         )
+
+
+def _distinct_spans(anatomy: Anatomy, spans: Span | Sequence[Span]) -> list[Span]:
+    """Return one or more spans as a list without repeats, each checked against the model. Refuse an empty list."""
+    if isinstance(spans, str) or not isinstance(spans, Sequence):
+        spans = [spans]
+    # Locating a span counts its layers from the start, so `Span.mlp(-1)` is seen to repeat the last MLP.
+    distinct = list(dict.fromkeys(anatomy.locate(span).span for span in spans))
+    if not distinct:
+        raise SpanError("spans is empty. Pass at least one Span.")
+    return distinct
+
+
+def _all_follow_tokens(anatomy: Anatomy, spans: Sequence[Span]) -> bool:
+    """Return whether the spans' positions are the input's tokens, as a decoder's aren't. Refuse a mix of both kinds."""
+    follows = [anatomy.follows_tokens(anatomy.locate(span).start) for span in spans]
+    if any(follows) and not all(follows):
+        raise SpanError(
+            f"Of {spans}, some follow the input's tokens and some have positions of their own, as a "
+            "decoder's do. Take them separately, with spans= or layers=."
+        )
+    return all(follows)
+
+
+def _end_activation(span: Span, result: SpanResult, pos: Pos) -> Tensor:
+    """Return a span's end tensor at the positions `pos`. Refuse an end whose positions aren't those of the start."""
+    end = result.end
+    assert end is not None
+    start_has_positions = result.layout.axis is not None
+    if start_has_positions and (end.layout.axis != 1 or end.activation.shape[1] != result.length):
+        raise SpanError(f"{span} doesn't end with a vector for each token, so it has no matching activations.")
+    return end.layout.select(end.activation, pos)

@@ -1,17 +1,33 @@
-"""Whether a model still gives the rows that it gave before: by what it does, since a hook leaves no other trace."""
+"""Checking, before a job resumes, that the model still gives the rows that it gave before.
+
+A hook, a readout function or a processor leaves no trace in the weights, so a few rows are computed again and compared.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.models import Anatomy
 
+_NEGLIGIBLE_ERROR = 1e-5
+_TIMES_RERUN_ERROR = 4
+"""On one machine, rows may differ from the old ones by this many times as much as two reruns differ."""
+_HALF_PRECISION_TOLERANCE = 0.15
+_FLOAT32_TOLERANCE = 2e-3
+"""Between machines. A GPU's convolutions keep only ten bits of a float32."""
+_ROWS_PER_OUTLIER = 100
+_FEWEST_ROWS_FOR_OUTLIER = 9
+
 
 def machine_of(anatomy: Anatomy) -> str:
-    """Return what rounding depends on, apart from the batch."""
+    """Return a description of the torch version and the hardware, which decide how a given batch is rounded.
+
+    A job records it, and can expect exactly the same rows later only if it is unchanged.
+    """
     device = anatomy.like.device
     if device.type == "cuda":
         name = f"{torch.cuda.get_device_name(device)}, {torch.get_float32_matmul_precision()} precision"
@@ -21,25 +37,52 @@ def machine_of(anatomy: Anatomy) -> str:
 
 
 def gives_again(
-    old: Sequence[Tensor], compute: Callable[[], Sequence[Tensor]], dtype: torch.dtype, *, alike: bool
+    old: Sequence[Float[Tensor, "row d"]],
+    compute: Callable[[], Sequence[Float[Tensor, "row d"]]],
+    dtype: torch.dtype,
+    *,
+    alike: bool,
 ) -> bool:
-    """Return whether `compute` gives the old rows, but for rounding.
+    """Return whether `compute` gives the `old` rows again, but for rounding.
 
     Args:
-        dtype: The coarser of the model's and the rows'.
-        alike: Whether the machine and the batch are the same. Then rows may differ only as two passes do, which shows
-            the ablation of one neuron in any dtype.
+        old: The recorded rows, with a tensor for each span.
+        compute: Computes the same rows on the present model.
+        dtype: The coarser of the model's dtype and the recorded rows'.
+        alike: Whether the machine and the batch are the same as before. Then rows may differ only as much as two
+            reruns do, which is strict enough to show the ablation of one neuron in any dtype.
     """
     new = compute()
     if [tensor.shape for tensor in old] != [tensor.shape for tensor in new]:
         return False
-    errors = _errors(old, new)
-    if alike:
-        return bool(errors.max() <= 1e-5 or errors.max() <= 4 * _errors(new, compute()).max())
-    # Elsewhere a few rows may fall on the other side of a ReLU's kink, and a GPU's convolutions have only ten bits.
-    return int((errors > (0.15 if dtype.itemsize < 4 else 2e-3)).sum()) <= max(len(errors) // 100, len(errors) > 8)
+    errors = _relative_errors(old, new)
+    if not alike:
+        return _is_rounding_between_machines(errors, dtype)
+    if errors.max() <= _NEGLIGIBLE_ERROR:
+        return True
+    rerun_errors = _relative_errors(new, compute())  # Some kernels aren't deterministic.
+    return bool(errors.max() <= _TIMES_RERUN_ERROR * rerun_errors.max())
 
 
-def _errors(old: Sequence[Tensor], new: Sequence[Tensor]) -> Tensor:
-    pairs = ((a.cpu().double(), b.cpu().double()) for a, b in zip(old, new, strict=True))
-    return torch.stack([(a - b).norm(dim=1) / a.norm(dim=1).clamp(min=1e-30) for a, b in pairs]).amax(dim=0)
+def _is_rounding_between_machines(errors: Float[Tensor, " row"], dtype: torch.dtype) -> bool:
+    """Return whether rows' relative errors are no more than another machine or batch would cause.
+
+    About one row in a hundred may be far off, because rounding can put it on the other side of a ReLU's kink.
+    """
+    tolerance = _HALF_PRECISION_TOLERANCE if dtype.itemsize < 4 else _FLOAT32_TOLERANCE
+    n_outliers = int((errors > tolerance).sum())
+    if len(errors) < _FEWEST_ROWS_FOR_OUTLIER:
+        return n_outliers == 0
+    return n_outliers <= max(1, len(errors) // _ROWS_PER_OUTLIER)
+
+
+def _relative_errors(
+    old: Sequence[Float[Tensor, "row d"]], new: Sequence[Float[Tensor, "row d"]]
+) -> Float[Tensor, " row"]:
+    """Return how far each row moved, as a share of its old length. Of several spans, the worst counts."""
+    errors_by_span = []
+    for old_rows, new_rows in zip(old, new, strict=True):
+        before = old_rows.cpu().double()
+        after = new_rows.cpu().double()
+        errors_by_span.append((before - after).norm(dim=1) / before.norm(dim=1).clamp(min=1e-30))
+    return torch.stack(errors_by_span).amax(dim=0)

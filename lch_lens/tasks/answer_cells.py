@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lch_lens.data.readers.cells import doubtful, refuse_missing, refuse_unseen, refuse_written_out
-from lch_lens.data.readers.text_files import Row
+from lch_lens.data.readers.table_rows import Row
 from lch_lens.errors import DataError
 
 ANY_OF = "any_of"

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from lch_lens.calls import warn
 from lch_lens.data.readers.records import only_column
 from lch_lens.data.readers.small_tables import Table
-from lch_lens.data.readers.text_files import plain_name
+from lch_lens.data.readers.table_rows import plain_name
 from lch_lens.errors import DataError
 
 

@@ -120,3 +120,12 @@ def test_things_in_memory():
 def test_a_column_named_label_outranks_one_named_target():
     for record in ({"text": "a", "target": "b", "label": 1}, {"text": "a", "target": 1}):
         assert next(lch.open_data([record]).read()).label == 1
+
+
+def test_running_out_of_memory_is_not_called_a_ragged_input(monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 24 bytes.")
+
+    monkeypatch.setattr(torch, "tensor", fail)
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        read([[1, 2, 3]])

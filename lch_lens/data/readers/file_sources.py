@@ -1,156 +1,126 @@
-"""The examples in one file of texts, or in a folder or a pattern of such files."""
+"""The examples in one or more files of texts, or tables, of one kind."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from functools import partial
 
 from lch_lens.calls import warn
 from lch_lens.data.example import Example, Source, digest
-from lch_lens.data.readers.records import Fields, from_record
-from lch_lens.data.readers.text_files import SUFFIXES, TextFile, kind_of
+from lch_lens.data.readers.label_cells import LabelTally, typed_label
+from lch_lens.data.readers.records import RecordOptions, example_from_record
+from lch_lens.data.readers.text_files import DELIMITED_SUFFIXES, TextFile, kind_of
 from lch_lens.errors import DataError
 
-_NUMBER = re.compile(r"0|-?[1-9]\d*|-?(0|[1-9]\d*)\.\d+([eE][-+]?\d+)?|-?\d[eE][-+]\d\d")
-_MISSING = re.compile(r"#?n/?a|<na>|-?nan|null|none|-+|\?|#[a-z/0]+[!?]|", re.IGNORECASE)
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
+def file_source(files: Sequence[TextFile], options: RecordOptions) -> Source:
+    """Return a source that streams the examples of files of one kind, in order.
 
-def files_among(root: Path, paths: Sequence[Path], split: str | None, encoding: str | None) -> list[TextFile]:
-    """Return the shards among some files below `root`. Where there are tables, a .txt file is taken for a note."""
-    kinds = {kind_of(path) for path in paths} & set(SUFFIXES)
-    kinds = kinds - {".txt"} or kinds
-    if len(kinds) != 1:
-        raise DataError(
-            f"{root} holds {' and '.join(sorted(kinds))} files. Choose one kind with a pattern, as in "
-            f"'{root}/*{min(kinds)}'."
-            if kinds
-            else f"{root} holds no images, and no files of {', '.join(SUFFIXES)}. Check the path."
+    All kinds but Parquet are read through once now, to count the examples and to meet a bad line before any work.
+    """
+    is_plain_text = _is_plain_text(files, options)
+    read_file = _examples_in_lines if is_plain_text else partial(_examples_in_rows, options=options)
+    read = partial(_examples_in_files, files, read_file)
+    if kind_of(files[0].path) == ".parquet":
+        length = sum(map(_count_parquet_rows, files))
+        return Source(read, length, lambda: digest(read()), _shared_class_names(files, options))
+    if is_plain_text and _starts_like_table(files[0], options):
+        warn(
+            f"{files[0].name} is read as one text a line. It starts like a table, but its lines don't all fit the "
+            "header. If it is one, name its column with column= (--column) to find the line that doesn't."
         )
-    warn_of_strays(root, [path for path in paths if kind_of(path) not in kinds], min(kinds) + " files")
-    splits = {path: _SPLIT.findall(path.as_posix().lower())[:1] for path in paths if kind_of(path) in kinds}
-    found = sorted({name for names in splits.values() for name in names})
-    is_mixed = len(found) > 1 and 2 * sum(map(len, splits.values())) > len(splits)  # Not two titles among many books.
-    if split not in found and (split is not None or is_mixed):
-        raise DataError(f"The files of {root} have the splits {found}. Choose one with split= (--split), or a pattern.")
-    chosen = (path for path, names in splits.items() if split is None or names == [split])
-    return [TextFile(root / path, path.as_posix(), encoding) for path in chosen]
+    tally = LabelTally()
+    for example in read():
+        tally.add(example)
+    tally.check()
+    return Source(read, tally.n_examples, lambda: digest(read()))
 
 
-def warn_of_strays(root: Path, strays: Sequence[Path], what: str) -> None:
-    """Point out the files that are left out."""
-    if strays:
-        names = [path.as_posix() for path in strays[:3]]
-        warn(f"Files in {root} that aren't {what} are left out: {len(strays)}, such as {names}.")
+def _is_plain_text(files: Sequence[TextFile], options: RecordOptions) -> bool:
+    """Return whether files hold one text a line: they are .txt, no column was named, and not all are tables."""
+    if kind_of(files[0].path) != ".txt" or options.names_a_column:
+        return False
+    return not all(_is_table(file, options) for file in files)
 
 
-def file_source(files: Sequence[TextFile], fields: Fields) -> Source:
-    """Return the files' examples, in order. Text is read through now, so that a bad line is met before any work."""
-    kind = kind_of(files[0].path)
-    is_lines = kind == ".txt" and fields == Fields() and not all(_is_table(file, fields) for file in files)
+def _starts_like_table(file: TextFile, options: RecordOptions) -> bool:
+    """Return whether a file has a header of several columns, whose delimiter is in the next line too."""
+    header = file.header(options.input_names)
+    if header is None or header.n_cells < 2:
+        return False
+    lines_below = (line for number, line in file.numbered_lines() if number > header.line_number and line.strip())
+    return header.delimiter in next(lines_below, "")
 
-    def read() -> Iterator[Example]:
-        first = None
-        for example in (each for file in files for each in (_lines(file) if is_lines else _rows(file, fields))):
+
+def _is_table(file: TextFile, options: RecordOptions) -> bool:
+    """Return whether a .txt file has a header that every line fits, as a table that a spreadsheet saved as text has."""
+    if not _starts_like_table(file, options):
+        return False
+    try:
+        n_rows = sum(1 for _ in file.rows(options.input_names))
+    except DataError:
+        return False
+    return n_rows > 0
+
+
+def _examples_in_files(
+    files: Sequence[TextFile], read_file: Callable[[TextFile], Iterator[Example]]
+) -> Iterator[Example]:
+    """Yield the examples that `read_file` finds in each file. Refuse data in which only some examples have a label."""
+    first = None
+    for file in files:
+        for example in read_file(file):
             first = first or example
             if (first.label is None) != (example.label is None):
                 raise DataError(f"Of {first.name} and {example.name}, only one has a label. Label all, or none.")
             yield example
 
-    if kind == ".parquet":
-        length = sum(file.parquet(lambda opened: opened.metadata.num_rows) for file in files)
-        classes, *others = (_classes(file, fields) for file in files)
-        if any(other != classes for other in others):
-            raise DataError(f"The files beside {files[0].name} number their classes differently. Read them apart.")
-        return Source(read, length, lambda: digest(read()), classes)
-    if is_lines and _starts_like_table(files[0], fields):
-        warn(
-            f"{files[0].name} is read as one text a line. It starts like a table, but its lines don't all fit the "
-            "header. If it is one, name its column with column= (--column) to find the line that doesn't."
-        )
-    return Source(read, _count(read()), lambda: digest(read()))
+
+def _examples_in_lines(file: TextFile) -> Iterator[Example]:
+    """Yield each line that isn't blank as a text. If the file lies in a subfolder of the data, that is its label."""
+    subfolder, _, _ = file.name.rpartition("/")
+    for line, name in file.named_lines():
+        yield Example(line, name, subfolder or None)
 
 
-def _starts_like_table(file: TextFile, fields: Fields) -> bool:
-    """Return whether a file has a header of several columns, whose delimiter is in the next line too."""
-    start, mark, cells = file.header(fields.wanted) or (0, "", [])
-    below = (line for number, line in file.numbered_lines() if number > start and line.strip())
-    return len(cells) > 1 and mark in next(below, "")
+def _examples_in_rows(file: TextFile, options: RecordOptions) -> Iterator[Example]:
+    """Yield the example in each row of a table. The first row decides which columns hold the input and the label."""
+    is_delimited = kind_of(file.path) in DELIMITED_SUFFIXES
+    columns = None
+    for record, name in file.rows(options.input_names):
+        columns = columns or options.choose_columns(record, file.name)
+        if not is_delimited and columns.label is None:
+            # Each row of JSON has its own keys, so a label may first appear further down.
+            late_label = options.choose_columns(record, name).label
+            if late_label:
+                raise DataError(
+                    f"There is a {late_label!r} on {name}, but not on the first line. Label every line, or none."
+                )
+        example = example_from_record(record, columns, name, allow_empty=options.allow_empty)
+        yield replace(example, label=typed_label(example.label)) if is_delimited else example
 
 
-def _is_table(file: TextFile, fields: Fields) -> bool:
-    """Return whether every line of a .txt file fits its header, as in what a spreadsheet saves as text."""
-    if not _starts_like_table(file, fields):
-        return False
-    try:
-        return sum(1 for _ in file.rows(fields.wanted)) > 0
-    except DataError:
-        return False
+def _count_parquet_rows(file: TextFile) -> int:
+    """Return the number of rows in a Parquet file, from its metadata alone."""
+    with file.open_parquet() as parquet:
+        return parquet.metadata.num_rows
 
 
-def _lines(file: TextFile) -> Iterator[Example]:
-    """As for images, a file's subfolder is its label."""
-    return (Example(line, name, file.name.rpartition("/")[0] or None) for line, name in file.lines())
+def _shared_class_names(files: Sequence[TextFile], options: RecordOptions) -> list[str] | None:
+    """Return the names of Parquet files' integer labels. Refuse files in which one number means different classes."""
+    first_names, *other_names = (_class_names(file, options) for file in files)
+    if any(names != first_names for names in other_names):
+        raise DataError(f"The files beside {files[0].name} number their classes differently. Read them apart.")
+    return first_names
 
 
-def _rows(file: TextFile, fields: Fields) -> Iterator[Example]:
-    columns, is_typed = None, kind_of(file.path) not in (".csv", ".tsv", ".txt")
-    for record, name in file.rows(fields.wanted):
-        columns = columns or fields.among(record, file.name)
-        if is_typed and columns[1] is None and (late := fields.among(record, name)[1]):
-            raise DataError(f"There is a {late!r} on {name}, but not on the first line. Label every line, or none.")
-        example = from_record(record, columns, name, fields)
-        yield example if is_typed else replace(example, label=_typed(example.label))
-
-
-def _classes(file: TextFile, fields: Fields) -> list[str] | None:
-    """Return the names that `datasets` saved for a Parquet file's labels."""
+def _class_names(file: TextFile, options: RecordOptions) -> list[str] | None:
+    """Return the names that the `datasets` library saved for a Parquet file's integer labels, or None."""
     import datasets
 
-    features = datasets.Features.from_arrow_schema(file.parquet(lambda opened: opened.schema_arrow))
-    return getattr(features.get(fields.among(features, file.name)[1]), "names", None)
-
-
-def _typed(label: str | None) -> Any:
-    """Return a cell's label as JSON would give it. "007" stays a name."""
-    if label is None:
-        return None
-    label = label.strip()
-    return json.loads(label.lower()) if _NUMBER.fullmatch(label) or label.lower() in ("true", "false") else label
-
-
-def _count(examples: Iterable[Example]) -> int:
-    """Count the examples. Speak up about labels that are meant as numbers, since one name makes names of them all."""
-    count = 0
-    n_numbers = 0
-    has_fractions = False
-    firsts: dict[str, Example] = {}
-    for count, example in enumerate(examples, start=1):  # noqa: B007
-        if isinstance(label := example.label, str):
-            kind = "missing" if _MISSING.fullmatch(label) else "comma" if re.fullmatch(r"-?\d+,\d+", label) else "name"
-            firsts.setdefault(kind, example)
-        else:
-            n_numbers += label is not None
-            has_fractions |= isinstance(label, float) and not label.is_integer()
-    if n_numbers and "missing" in firsts and "name" not in firsts:
-        raise DataError(
-            f"The label of {firsts['missing'].name} is missing: it is {firsts['missing'].label!r}, among numbers. "
-            "Fill it in, or remove the row."
-        )
-    odd = firsts.get("name") or firsts.get("comma")
-    if odd is None or ("name" in firsts and 2 * n_numbers < count):
-        return count
-    if has_fractions or "name" not in firsts:
-        raise DataError(
-            f"The label of {odd.name} is {odd.label!r}, which isn't a number, though the labels look like "
-            "measurements. Correct it; a decimal takes a point. If they are classes, give each a name with a letter."
-        )
-    warn(
-        f"The label of {odd.name} is {odd.label!r}, which isn't a number, so all labels are taken as the names of "
-        "classes. If it is a slip, correct it."
-    )
-    return count
+    with file.open_parquet() as parquet:
+        schema = parquet.schema_arrow
+    features = datasets.Features.from_arrow_schema(schema)
+    label_column = options.choose_columns(features, file.name).label
+    return getattr(features.get(label_column), "names", None)

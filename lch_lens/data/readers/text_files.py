@@ -1,52 +1,56 @@
-"""Files of texts and tables, as rows. pyarrow decompresses them, Python decodes them, and `delimited` parses the
-tables."""
+"""One file of texts, or one table, read as lines or as rows. The file may be compressed, and may be in any encoding."""
 
 from __future__ import annotations
 
 import codecs
 import io
-import json
 import lzma
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
-import pandas as pd
-
-from lch_lens.data.readers.delimited import parsed_table
+from lch_lens.data.readers.delimited import NumberedLines, corpus_rows
+from lch_lens.data.readers.header_line import LINES_SEARCHED, Header, find_header
+from lch_lens.data.readers.json_tables import as_cells, items_in, parse_json
+from lch_lens.data.readers.table_rows import Row
 from lch_lens.errors import DataError
-from lch_lens.models.pretrained.tokens import Chat
 
-LONGEST_LINE, LONGEST_ARRAY, DEEPEST = 2**26, 2**30, 100
-"""In characters, and in levels of JSON."""
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
+
+LONGEST_LINE = 2**26
+"""In characters. A file without line breaks is refused before it fills the memory."""
+LONGEST_ARRAY = 2**30
+"""The most characters in a .json file that is one value, and so has to be read whole."""
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
-SUFFIXES = (".txt", *TABLE_SUFFIXES)
-_COMPRESSED = (".gz", ".bz2", ".zst", ".lz4", ".xz")
-_TITLE_LINES = 30
-Row = tuple[dict[str, Any], str]
-"""A row by its columns' names, and how a message refers to it."""
+TEXT_SUFFIXES = (".txt", *TABLE_SUFFIXES)
+DELIMITED_SUFFIXES = (".csv", ".tsv", ".txt")
+"""The kinds of table in which every cell is a text, even a number or a list."""
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".zst", ".lz4", ".xz")
+_PARQUET_ROWS_AT_ONCE = 256
+_BYTE_ORDER_MARK = "\ufeff"
+_ENCODING_REMEDY = 'Name its encoding with encoding= (--encoding), such as "cp1252" or "utf-16", or save it as UTF-8.'
 
 
 def kind_of(path: Path) -> str:
-    """Return the suffix that says what a file holds: ".jsonl" for "a.jsonl.gz"."""
-    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
-
-
-def plain_name(column: object) -> str:
-    """Return what "Wrong Answer", "wrongAnswer" and "wrong_answer" have in common, as names of a column."""
-    return re.sub(r"[\s_-]", "", str(column)).casefold()
+    """Return a file's suffix in lower case, ignoring any for compression: ".jsonl" for "a.jsonl.gz"."""
+    if path.suffix.lower() in _COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return path.suffix.lower()
 
 
 @dataclass(frozen=True)
 class TextFile:
-    """One file, and how to read it."""
+    """A file of texts or a table. Each method opens it afresh, and refuses what can't be read with a `DataError`."""
 
     path: Path
     name: str
+    """How a message refers to the file. For one of a folder's files, this is its path within the folder."""
     encoding: str | None = None
+    """Defaults to UTF-8."""
 
     def __post_init__(self) -> None:
         try:
@@ -54,171 +58,133 @@ class TextFile:
         except LookupError:
             raise DataError(f'There is no encoding {self.encoding!r}. Give one such as "cp1252" or "utf-16".') from None
 
-    def numbered_lines(self, longest: int = LONGEST_LINE, *, as_saved: bool = False) -> Iterator[tuple[int, str]]:
-        """Yield every line, with "\\n" for any kind of line break unless they are wanted `as_saved`."""
-        import pyarrow
+    def numbered_lines(self, longest: int = LONGEST_LINE, *, keep_line_endings: bool = False) -> NumberedLines:
+        """Yield every line after its number, which counts from 1.
 
-        remedy = 'Name its encoding with encoding= (--encoding), such as "cp1252" or "utf-16", or save it as UTF-8.'
-        raw = lzma.open(self.path) if self.path.suffix.lower() == ".xz" else pyarrow.input_stream(self.path)  # noqa: SIM115
+        Args:
+            longest: A line with more characters is refused.
+            keep_line_endings: Leave Windows and old Mac line breaks as they are, where the default makes "\\n" of them.
+        """
+        newline = "" if keep_line_endings else None
+        compressed_or_plain = self._open_bytes()
         try:
-            with io.TextIOWrapper(raw, self.encoding or "utf-8", newline="" if as_saved else None) as file:
-                for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), start=1):
+            with io.TextIOWrapper(compressed_or_plain, self.encoding or "utf-8", newline=newline) as file:
+                lines = iter(lambda: file.readline(longest + 1), "")
+                for number, line in enumerate(lines, start=1):
                     if len(line) > longest:
                         raise DataError(f"Line {number} of {self.name} has over {longest:,} characters. Split it.")
-                    if "\0" in line:
-                        raise DataError(f"Line {number} of {self.name} holds a NUL character. {remedy}")
-                    yield number, line.removeprefix("\ufeff")
+                    if "\0" in line:  # UTF-16 looks like this when it is read as UTF-8.
+                        raise DataError(f"Line {number} of {self.name} holds a NUL character. {_ENCODING_REMEDY}")
+                    # Files that were joined have a byte order mark on later lines too.
+                    yield number, line.removeprefix(_BYTE_ORDER_MARK)
         except UnicodeError:
-            raise DataError(f"{self.name} isn't {self.encoding or 'UTF-8'} text. {remedy}") from None
+            raise DataError(f"{self.name} isn't {self.encoding or 'UTF-8'} text. {_ENCODING_REMEDY}") from None
         except (OSError, EOFError, lzma.LZMAError) as error:
             raise DataError(f"{self.name} can't be read: {error}. Copy it again.") from error
 
-    def lines(self) -> Iterator[tuple[str, str]]:
-        """Yield the lines that aren't blank, and how a message refers to each."""
-        return (
-            (line.removesuffix("\n"), f"line {n} of {self.name}") for n, line in self.numbered_lines() if line.strip()
-        )
+    def _open_bytes(self) -> IO[bytes]:
+        """Open the file as a stream of decompressed bytes. pyarrow knows every supported compression but xz."""
+        import pyarrow
+
+        if self.path.suffix.lower() == ".xz":
+            return lzma.open(self.path)
+        return pyarrow.input_stream(self.path)
+
+    def named_lines(self) -> Iterator[tuple[str, str]]:
+        """Yield each line that isn't blank, without its line break, and how a message refers to it."""
+        for number, line in self.numbered_lines():
+            if line.strip():
+                yield line.removesuffix("\n"), f"line {number} of {self.name}"
 
     def rows(self, wanted: Sequence[str]) -> Iterator[Row]:
-        """Yield a table's rows. Its header is the first line that names one of the `wanted` columns."""
+        """Yield the rows of a table of any kind. Only a .json file that is one value is held in memory.
+
+        Args:
+            wanted: The names that the input's column may have. They show which line of a CSV is its header, and how
+                a JSON object holds its rows.
+        """
         kind = kind_of(self.path)
         if not self.path.is_file():
             raise DataError(f"There is no table {str(self.path)!r}. Check the path.")
-        if kind not in SUFFIXES:
+        if kind not in TEXT_SUFFIXES:
             raise DataError(f"{self.name} isn't a table. Give a file that ends in one of {', '.join(TABLE_SUFFIXES)}.")
         if kind == ".parquet":
             return self._parquet_rows()
-        return self._json_rows(wanted) if "json" in kind else self._cells(wanted)
+        if kind in DELIMITED_SUFFIXES:
+            return self._delimited_rows(wanted)
+        return self._json_rows(wanted)
 
-    def parquet(self, read: Callable[[Any], Any]) -> Any:
-        """Return what a function reads of a Parquet file."""
+    @contextmanager
+    def open_parquet(self) -> Iterator[ParquetFile]:
+        """Open the file as Parquet. An error of pyarrow's in the block becomes a `DataError` that names the file."""
         from pyarrow import ArrowException, parquet
 
         try:
-            return read(parquet.ParquetFile(self.path))
+            with parquet.ParquetFile(self.path) as file:
+                yield file
         except (ArrowException, OSError) as error:
             raise DataError(f"{self.name} can't be read: {error}. Copy it again.") from error
 
     def _parquet_rows(self) -> Iterator[Row]:
-        batches = self.parquet(lambda file: file.iter_batches(256))
-        rows = (
-            row
-            for batch in iter(lambda: self.parquet(lambda _: next(batches, None)), None)
-            for row in batch.to_pylist()
-        )
-        return ((row, f"row {number} of {self.name}") for number, row in enumerate(rows, start=1))
+        """Yield the rows of a Parquet file, holding only a few at a time."""
+        with self.open_parquet() as file:
+            batches = file.iter_batches(_PARQUET_ROWS_AT_ONCE)
+            records = (record for batch in batches for record in batch.to_pylist())
+            for number, record in enumerate(records, start=1):
+                yield Row(record, f"row {number} of {self.name}")
 
     def json(self) -> Any:
-        """Return the file's one value."""
-        whole = io.StringIO()
+        """Return the whole file, parsed as one JSON value."""
+        content = io.StringIO()
         for _, line in self.numbered_lines(LONGEST_ARRAY):
-            if whole.tell() + whole.write(line) > LONGEST_ARRAY:
+            content.write(line)
+            if content.tell() > LONGEST_ARRAY:
                 raise DataError(f"{self.name} is one array of over {LONGEST_ARRAY:,} characters. Save it as .jsonl.")
-        return _parsed(whole.getvalue(), self.name)
+        return parse_json(content.getvalue(), self.name)
 
     def _json_rows(self, wanted: Sequence[str]) -> Iterator[Row]:
-        filled = (line.strip() for _, line in self.numbered_lines(LONGEST_ARRAY) if line.strip())
-        first = next(filled, "")
-        is_one_value = first.startswith("[") or not (next(filled, "") and first.endswith(("}", '"')))
-        rows: Any = ((_parsed(line, name), name) for line, name in self.lines())
-        if kind_of(self.path) == ".json" and first and is_one_value:
-            items = enumerate(_listed(self.json(), wanted), start=1)
-            rows = ((row, f"item {number} of {self.name}") for number, row in items)
-        return ((row if isinstance(row, dict) else {"text": row}, name) for row, name in rows)
+        """Yield the rows of a file that is one JSON value, or that has a JSON value on each line."""
+        if kind_of(self.path) == ".json" and self._is_one_json_value():
+            for number, item in enumerate(items_in(self.json(), wanted), start=1):
+                yield Row(as_cells(item), f"item {number} of {self.name}")
+        else:
+            for line, name in self.named_lines():
+                yield Row(as_cells(parse_json(line, name)), name)
 
-    def header(self, wanted: Sequence[str]) -> tuple[int, str, list[str]] | None:
-        """Return the number of the first line that names a wanted column, the delimiter that makes it do so, and its
-        cells. Above it may be a title: lines with fewer cells, or any that a blank line sets apart."""
-        head = [line.rstrip("\n") for _, line in islice(self.numbered_lines(), _TITLE_LINES)]
-        marks = ",;\t|" if kind_of(self.path) == ".csv" else "\t,;|"
-        tables = {mark: [[cell.strip(' "') for cell in line.split(mark)] for line in head] for mark in marks}
-        names = set(map(plain_name, wanted))
+    def _is_one_json_value(self) -> bool:
+        """Judge from its first two lines whether a .json file is one value. Many such files are really JSON Lines."""
+        filled_lines = (line.strip() for _, line in self.numbered_lines(LONGEST_ARRAY) if line.strip())
+        first_line = next(filled_lines, None)
+        if first_line is None:
+            return False
+        if first_line.startswith("["):
+            return True
+        is_only_line = next(filled_lines, None) is None
+        ends_a_value = first_line.endswith(("}", '"'))
+        return is_only_line or not ends_a_value
 
-        def names_one(cells: list[str]) -> bool:
-            return any(plain_name(cell) in names and "\t" not in cell for cell in cells)
+    @property
+    def _usual_delimiter(self) -> str:
+        """The delimiter that the file's suffix suggests. Spreadsheets save a .txt file with tabs."""
+        return "," if kind_of(self.path) == ".csv" else "\t"
 
-        for place in range(len(head)):
-            for mark, table in tables.items():
-                cells, below = table[place], next(filter(any, table[place + 1 :]), [])
-                *above, count = (sum(map(bool, each)) for each in table[: place + 1])
-                is_below_title = not above or not above[-1] or max(above) < count
-                # A spreadsheet pads its title with empty cells, and the title may be a column's name, as "Text" is.
-                is_title = len(cells) > 1 and not any(cells[1:]) and sum(map(bool, below)) > 1 and names_one(below)
-                if is_below_title and names_one(cells) and not is_title:
-                    return place + 1, mark, cells
-        return None
+    def header(self, wanted: Sequence[str]) -> Header | None:
+        """Return the header of a CSV or TSV: the first line below any title that names a `wanted` column, or None."""
+        first_lines = [line for _, line in islice(self.numbered_lines(), LINES_SEARCHED)]
+        return find_header(first_lines, wanted, self._usual_delimiter)
 
-    def _cells(self, wanted: Sequence[str]) -> Iterator[Row]:
-        usual = "," if kind_of(self.path) == ".csv" else "\t"
-        start, mark, _ = self.header(wanted) or (1, usual, [])
-        header: list[str] = []
-        for cells, number in parsed_table(lambda: islice(self.numbered_lines(), start - 1, None), mark, self.name):
-            name = f"line {number} of {self.name}"
-            if not header:
-                # A name that is repeated gets a space each time, so that it is found to be ambiguous if it is needed.
-                header, first = [cell and cell + " " * cells[:i].count(cell) for i, cell in enumerate(cells)], cells
-                named = list(filter(None, cells))
-                is_spaced = len(named) > 1 and all(cell[0] == " " for cell in named[1:]) and named[0][0] != " "
-            elif any(cells[len(header) :]) or any(header[len(cells) :]):
-                raise DataError(
-                    f"There are {len(cells)} cells on {name}, but {len(header)} in the header. Put quotes around any "
-                    f"text that holds {mark!r} or a line break."
-                )
-            elif cells != first or len(named) == 1:  # Files that were joined each bring their header.
-                cells = [cells[0], *(cell.removeprefix(" ") for cell in cells[1:])] if is_spaced else cells
-                yield dict(zip(header, cells, strict=False)), name
+    def table_start(self, wanted: Sequence[str]) -> tuple[int, str]:
+        """Return how many lines of title lie above a CSV's or TSV's header, and the table's delimiter.
 
+        If no line names a `wanted` column, the table is taken to start at the top, so that the refusal which follows
+        can list its columns.
+        """
+        header = self.header(wanted)
+        if header is None:
+            return 0, self._usual_delimiter
+        return header.line_number - 1, header.delimiter
 
-def _listed(value: Any, wanted: Sequence[str]) -> list[Any]:
-    """Return the rows in a file's one value. An object is itself a row, unless it holds a table."""
-    if not isinstance(value, dict):
-        return value if isinstance(value, list) else [value]
-    names = set(map(plain_name, wanted))
-    inputs = [cell for key, cell in value.items() if plain_name(key) in names]
-    if (table := _table_in(value, inputs)) is not None:
-        return table.astype(object).where(table.notna(), None).to_dict("records")
-    lists = {key: cell for key, cell in value.items() if isinstance(cell, list) and cell and not Chat.of(cell)}
-    tables = {key: rows for key, rows in lists.items() if all(isinstance(row, dict) for row in rows)}
-    if any(plain_name(key) in names for key in value.keys() - tables.keys()):
-        return [value]
-    if "data" in tables:
-        return tables["data"]
-    return next(iter(tables.values())) if len(tables) == 1 else [value]
-
-
-def _table_in(value: dict[str, Any], inputs: Sequence[Any]) -> pd.DataFrame | None:
-    """Return the table of an object that has a list for each column, or that pandas' `to_json` wrote."""
-    cells = list(value.values())
-    if cells and all(isinstance(cell, dict) for cell in cells):
-        if all(key.isdecimal() for cell in cells for key in cell):
-            return pd.DataFrame(value, dtype=object)
-        if all(map(str.isdecimal, value)):
-            return pd.DataFrame(cells, dtype=object)
-    if not all(isinstance(cell, list) and cell for cell in cells):
-        return None
-    if {"columns", "data"} <= value.keys() <= {"columns", "index", "data"}:
-        fits = all(isinstance(row, list) and len(row) == len(value["columns"]) for row in value["data"])
-        return pd.DataFrame(value["data"], columns=list(map(str, value["columns"])), dtype=object) if fits else None
-    # A list of numbers is one input's tokens, and a list of objects is one chat or a table of its own.
-    has_many_inputs = any(isinstance(cell[0], str | list) for cell in inputs)
-    return pd.DataFrame(value, dtype=object) if has_many_inputs and len(set(map(len, cells))) == 1 else None
-
-
-def _parsed(text: str, name: str) -> Any:
-    too_deep = DataError(f"The JSON on {name} is nested more than {DEEPEST} deep. Flatten it.")
-    try:
-        value = json.loads(text)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        place = f", at line {error.lineno}" if getattr(error, "lineno", 1) > 1 else ""  # type: ignore[attr-defined]
-        raise DataError(
-            f"The JSON on {name} is invalid: {getattr(error, 'msg', error)}{place}. Put one whole object on a "
-            "line, or in a .json file, all of them in one array."
-        ) from None
-    level = [value] if isinstance(value, dict | list) and text.count("[") + text.count("{") > DEEPEST else []
-    for _ in range(DEEPEST):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
-            return value
-    raise too_deep
+    def _delimited_rows(self, wanted: Sequence[str]) -> Iterator[Row]:
+        """Yield the rows of a CSV or TSV, skipping any title above its header."""
+        n_title_lines, delimiter = self.table_start(wanted)
+        return corpus_rows(lambda: islice(self.numbered_lines(), n_title_lines, None), delimiter, self.name)
