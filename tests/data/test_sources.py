@@ -68,6 +68,7 @@ def test_columns_can_be_named(tmp_path):
         ("a.csv", "text,label\na,1\nb\n", "1 cells on line 3"),
         ("a.csv", 'text,label\n"two\nlines",1\n,0\n', "line 4 of a.csv is empty"),
         ("a.csv", "text,label\na,1\nb,\n", "'label' of line 3 .* missing"),
+        ("a.csv", "text,label\na,yes\nb, \n", "'label' of line 3 .* missing"),
         ("a.tsv", 'text\tlabel\n"open\t1\nb\n', "line 2 of a.tsv can't be read"),
         ("a.csv", "text\n", "empty"),
         ("a.txt", "", "empty"),

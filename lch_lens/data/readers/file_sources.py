@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 from lch_lens.calls import warn
@@ -97,8 +96,9 @@ def _examples_in_rows(file: TextFile, options: RecordOptions) -> Iterator[Exampl
                 raise DataError(
                     f"There is a {late_label!r} on {name}, but not on the first line. Label every line, or none."
                 )
-        example = example_from_record(record, columns, name, allow_empty=options.allow_empty)
-        yield replace(example, label=typed_label(example.label)) if is_delimited else example
+        if is_delimited and columns.label is not None:
+            record[columns.label] = typed_label(record[columns.label])
+        yield example_from_record(record, columns, name, allow_empty=options.allow_empty)
 
 
 def _count_parquet_rows(file: TextFile) -> int:

@@ -17,10 +17,8 @@ _MISSING_VALUE = re.compile(r"#?n/?a|<na>|-?nan|null|none|-+|\?|#[a-z/0]+[!?]|",
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
-def typed_label(cell: str | None) -> str | float | bool | None:
+def typed_label(cell: str) -> str | float | bool:
     """Return a CSV's label as a number or a boolean if it spells one, as JSON would give it. "007" stays a text."""
-    if cell is None:
-        return None
     text = cell.strip()
     if _NUMBER.fullmatch(text) or text.lower() in ("true", "false"):
         return json.loads(text.lower())
