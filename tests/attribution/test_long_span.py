@@ -89,7 +89,7 @@ def test_a_relu_network_from_input_to_output():
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_padded_prompts_in_small_batches(side, monkeypatch):
-    monkeypatch.setitem(long_span._NEURONS_AT_ONCE, "cpu", 5000)
+    monkeypatch.setitem(long_span._ACTIVATIONS_AT_ONCE, "cpu", 5000)
     model = zoo.load("lens", dtype=torch.float32)
     model.tokenizer.padding_side = side
     tokens = model.to_tokens(zoo.PROMPTS).cpu()
