@@ -1,7 +1,7 @@
 // The list of latents, and its search. What is searched is what each latent's panel highlights.
 const list = document.querySelector(".latents nav div");
 const main = document.querySelector(".latents main");
-const plain = text => text.trim().toLowerCase();
+const normalised = text => text.trim().toLowerCase();
 
 // Returns each highlighted token's share of the panel's summed values. Whole examples have no values of their own.
 function sharesIn(panel) {
@@ -10,7 +10,7 @@ function sharesIn(panel) {
   const total = values.reduce((sum, value) => sum + value, 0);
   const shares = new Map();
   spans.forEach((span, index) => {
-    const token = plain(span.textContent);
+    const token = normalised(span.textContent);
     const share = total ? values[index] / total : 1 / spans.length;
     if (share) shares.set(token, (shares.get(token) ?? 0) + share);
   });
@@ -23,7 +23,7 @@ const latents = [...list.querySelectorAll("button")].map((button, index) => {
 });
 
 // The latent's own number comes first, then the whole token, then a part of one. Zero is no match.
-function match({ number, shares }, wanted) {
+function matchScore({ number, shares }, wanted) {
   if (!wanted || number === wanted) return 3;
   if (shares.has(wanted)) return 1.5 + shares.get(wanted);
   const parts = [...shares].filter(([token]) => token.includes(wanted));
@@ -44,12 +44,12 @@ for (const latent of latents) {
   });
 }
 document.querySelector(".latents input").addEventListener("input", event => {
-  const found = latents.map(latent => [match(latent, plain(event.target.value)), latent]).sort(([a], [b]) => b - a);
-  for (const [score, { button }] of found) {
+  const ranked = latents.map(latent => [matchScore(latent, normalised(event.target.value)), latent]).sort(([a], [b]) => b - a);
+  for (const [score, { button }] of ranked) {
     button.hidden = !score;
     list.append(button);
   }
-  const [score, best] = found[0] ?? [];
+  const [score, best] = ranked[0] ?? [];
   list.querySelector(".none").hidden = Boolean(score);
   list.scrollTop = 0;
   choose(score ? best : null);
