@@ -1,4 +1,8 @@
-"""Telling a library's hooks and code from the user's."""
+"""Telling the model libraries' hooks and code from the user's.
+
+lch_lens takes its shortcuts only where nothing but the libraries' code runs, since a user's hook or patch could do
+anything. Libraries install hooks of their own too, so these must be recognised.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,20 @@ from typing import Any
 
 from torch import nn
 
+_MODEL_LIBRARIES = (
+    "builtins",
+    "transformers.",
+    "transformer_lens.",
+    "vit_prisma.",
+    "timm.",
+    "accelerate.hooks",
+    "torch.nn.functional",
+    "torch.nn.modules.linear",
+    "torch.nn.modules.activation",
+    "torch.nn.modules.dropout",
+    "torch.nn.modules.container",
+)
+"""Prefixes of the Python modules whose code is trusted to do in a pass what it does on test inputs."""
 _HOOK_POINT_LIBRARIES = ("transformer_lens.", "vit_prisma.")
 _CACHING_HOOKS = {
     ("transformer_lens", "save_hook"),
@@ -17,65 +35,72 @@ _CACHING_HOOKS = {
     ("transformers", "output_capturing_hook"),
     ("lch_lens", "save"),
 }
-"""Each library's own, as its package and the function's name."""
-
-
-_LIBRARIES: tuple[str, ...] = (
-    "builtins",
-    "transformers.",
-    "transformer_lens.",
-    "vit_prisma.",
-    "timm.",
-    "accelerate.hooks",
-    "torch.nn.functional",
-)
-_LIBRARIES += tuple(f"torch.nn.modules.{name}" for name in ("linear", "activation", "dropout", "container"))
+"""The package and the function's name of each hook by which a library records activations."""
+_BRIDGE_SETUP = "transformer_lens.model_bridge.component_setup"
+_ACCELERATE_HOOKS = "accelerate.hooks"
 
 
 def is_hook_point(module: nn.Module) -> bool:
-    """Return whether the module is TransformerLens's HookPoint or Prisma's copy of it."""
+    """Return whether a module is TransformerLens's `HookPoint` or Prisma's copy of it, without importing either."""
     return any(cls.__name__ == "HookPoint" for cls in type(module).__mro__)
 
 
 def wiring_hooks(module: nn.Module) -> list[int]:
-    """Return the ids of the hooks by which a bridge mirrors one hook point to another."""
-    return [
-        handle.hook.id
-        for handle in vars(module).get("fwd_hooks", ())
-        if home_of(getattr(handle, "user_hook", None)) == "transformer_lens.model_bridge.component_setup"
-    ]
+    """Return the ids of the hooks by which a bridge mirrors one hook point to another. They aren't the user's."""
+    handles = vars(module).get("fwd_hooks", ())
+    return [handle.hook.id for handle in handles if home_of(getattr(handle, "user_hook", None)) == _BRIDGE_SETUP]
 
 
 def is_caching_hook(hook: Any) -> bool:
-    """Return whether a hook is one by which a library fills its activation cache, and so changes nothing."""
+    """Return whether a torch hook is one by which a library fills its activation cache, and so changes nothing."""
+    function = _inside_hook_point_wrapper(hook)
+    while isinstance(function, partial):
+        function = function.func
+    package = home_of(function).partition(".")[0]
+    return (package, getattr(function, "__name__", None)) in _CACHING_HOOKS
+
+
+def _inside_hook_point_wrapper(hook: Any) -> Any:
+    """Return the function that was given to a hook point's `add_hook`. Any other torch hook is returned as it is.
+
+    A hook point registers a closure of its own with torch, which holds that function in a variable named `hook`.
+    """
     code = getattr(hook, "__code__", None)
-    if code is not None and "hook" in code.co_freevars and home_of(hook).startswith(_HOOK_POINT_LIBRARIES):
-        hook = hook.__closure__[code.co_freevars.index("hook")].cell_contents  # A hook point wraps what it is given.
-    while isinstance(hook, partial):
-        hook = hook.func
-    return (home_of(hook).partition(".")[0], getattr(hook, "__name__", None)) in _CACHING_HOOKS
+    if code is None or "hook" not in code.co_freevars or not home_of(hook).startswith(_HOOK_POINT_LIBRARIES):
+        return hook
+    return hook.__closure__[code.co_freevars.index("hook")].cell_contents
 
 
-def home_of(function: Any) -> str:
-    """Return the module in which a function was compiled. No name or decorator can change that."""
+def home_of(function: object) -> str:
+    """Return the name of the Python module in which a function was compiled; or "" for another kind of object.
+
+    Its `__module__` would not do: `functools.wraps` gives a user's wrapper that of the library's function.
+    """
     while isinstance(function, partial) or inspect.ismethod(function):
         function = function.func if isinstance(function, partial) else function.__func__
-    return "builtins" if inspect.isbuiltin(function) else getattr(function, "__globals__", {}).get("__name__", "")
+    if inspect.isbuiltin(function):
+        return "builtins"
+    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
-def own_forward(module: nn.Module) -> Any:
-    """Return the function that was put in place of a module's `forward`, if any. The wrapper by which accelerate
-    moves tensors between devices doesn't count."""
+def is_library_code(function: object) -> bool:
+    """Return whether a function was written in a model library or in torch's basic layers, and not by the user."""
+    return home_of(function).startswith(_MODEL_LIBRARIES)
+
+
+def own_forward(module: nn.Module) -> object | None:
+    """Return what was put in place of the `forward` of a module's class, or None if the module isn't patched.
+
+    The wrapper by which accelerate moves tensors between devices doesn't count, and is looked through. But if that
+    wrapper runs a hook of the user's, or switches gradients off, its hook is returned as the patch.
+    """
     forward = vars(module).get("forward")
-    if forward is None or home_of(forward) != "accelerate.hooks":
+    if forward is None or home_of(forward) != _ACCELERATE_HOOKS:
         return forward
-    hooks = getattr(module._hf_hook, "hooks", [module._hf_hook])
-    if any(type(hook).__module__ != "accelerate.hooks" or hook.no_grad for hook in hooks):
-        return module._hf_hook
-    inner = module._old_forward
-    return None if getattr(inner, "__func__", None) is type(module).forward else inner
-
-
-def is_library_code(function: Any) -> bool:
-    """Return whether a function is part of a model library."""
-    return home_of(function).startswith(_LIBRARIES)
+    attached = module._hf_hook
+    hooks: list[Any] = getattr(attached, "hooks", [attached])  # Several are held in one sequential hook.
+    if any(type(hook).__module__ != _ACCELERATE_HOOKS or hook.no_grad for hook in hooks):
+        return attached
+    wrapped_forward = module._old_forward
+    is_unpatched = getattr(wrapped_forward, "__func__", None) is type(module).forward
+    return None if is_unpatched else wrapped_forward

@@ -1,4 +1,4 @@
-"""Calls that no hook sees."""
+"""Calling a model or a part of it for lch_lens's own purposes, such as a check, without setting off hooks."""
 
 from __future__ import annotations
 
@@ -13,35 +13,48 @@ from torch import nn
 from lch_lens.models.parts.weights import stored
 
 Result = TypeVar("Result")
-_UNTAPPED = "lch_lens untapped"
 
-
+_UNTAPPED_THREAD = "lch_lens untapped"
+"""The start of the name of each thread that `untapped` makes."""
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+"""The attributes in which torch keeps a module's hooks."""
 
 
 def untapped(call: Callable[[], Result]) -> Result:
-    """Make a call that no open block of ours reads or edits, also from inside a pass."""
-    with ThreadPoolExecutor(1, _UNTAPPED) as elsewhere:
-        return elsewhere.submit(call).result()
+    """Return `call()`, made so that none of lch_lens's taps reads or edits it. The user's hooks still run.
+
+    The call is made in a new thread, in which no tap acts. So it works from inside a pass or a `with` block too.
+    """
+    with ThreadPoolExecutor(max_workers=1, thread_name_prefix=_UNTAPPED_THREAD) as executor:
+        return executor.submit(call).result()
 
 
 def is_untapped() -> bool:
-    """Return whether this thread is making such a call."""
-    return threading.current_thread().name.startswith(_UNTAPPED)
+    """Return whether this thread was made by `untapped`, so that even the taps for every thread must not act in it."""
+    return threading.current_thread().name.startswith(_UNTAPPED_THREAD)
 
 
 def unhooked_copy(module: nn.Module, *, without: str | None = None) -> nn.Module:
-    """Return a copy that shares the module's weights and has none of its hooks or patches, to call outside a pass.
-    A patch would call the original, whose hooks would hear of it."""
-    twin = object.__new__(type(module))
-    children = {
-        name: child if child is None else unhooked_copy(child)
+    """Return a copy that shares a module's weights, and has none of its hooks or patches at any depth.
+
+    Args:
+        module: The module to copy.
+        without: The name of a child to leave out.
+    """
+    duplicate = object.__new__(type(module))
+    attributes = vars(duplicate)
+    attributes.update(vars(module))
+    attributes["_modules"] = {
+        name: None if child is None else unhooked_copy(child)
         for name, child in module._modules.items()
         if name != without
     }
-    vars(twin).update(vars(module), _modules=children, **{table: OrderedDict() for table in _HOOK_TABLES})
-    if vars(twin).pop("_hf_hook", None) is not None:
-        vars(twin)["_parameters"] = {name: stored(module, name) for name in module._parameters}
-    for name in ("_compiled_call_impl", "forward"):
-        vars(twin).pop(name, None)
-    return twin
+    for table in _HOOK_TABLES:
+        attributes[table] = OrderedDict()
+    accelerate_hook = attributes.pop("_hf_hook", None)
+    if accelerate_hook is not None:  # Without that hook, nothing would bring in offloaded weights.
+        attributes["_parameters"] = {name: stored(module, name) for name in module._parameters}
+    # A compiled or a patched `forward` is bound to the original module, and would set off the original's hooks.
+    attributes.pop("_compiled_call_impl", None)
+    attributes.pop("forward", None)
+    return duplicate

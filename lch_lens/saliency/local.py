@@ -31,7 +31,7 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.positions import EndPos, TokenLayout
 from lch_lens.errors import CentroidError, SpanError, check_count
 from lch_lens.models import Anatomy, Located, anatomy_of
-from lch_lens.models.hosts.lens_base import ignores_mean
+from lch_lens.models.hosts.lens_recovery import ignores_mean
 from lch_lens.saliency.logprob_readout import LogProbability, LogprobReadout, ends_at_output
 from lch_lens.spans import Span
 

@@ -1,4 +1,8 @@
-"""TransformerLens's `TransformerBridge`, raw or in compatibility mode."""
+"""TransformerLens's `TransformerBridge`, raw or in compatibility mode.
+
+A bridge runs a transformers model, each of whose parts it has wrapped in a *component*. A component has the hook points
+`hook_in` and `hook_out`, and holds the part as its `original_component`.
+"""
 
 from __future__ import annotations
 
@@ -6,152 +10,227 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from lch_lens.errors import SpanError
 from lch_lens.models.anatomy.processed_weights import Processing
 from lch_lens.models.hosts.lens_base import OWN_MODEL, TransformerLensAnatomy, lens_block
-from lch_lens.models.hosts.numbered_blocks import loose_mlp
+from lch_lens.models.hosts.numbered_blocks import adds_the_stream, loose_mlp
 from lch_lens.models.hosts.original_weights import any_of_each, is_centred
 from lch_lens.models.parts.heads import count_heads, heads_at, no_heads
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
-from lch_lens.models.parts.mlp_layouts import Linear, takes_residual
-from lch_lens.models.parts.sites import Site, SiteRange
+from lch_lens.models.parts.mlp_layouts import Layout, Linear, takes_residual
+from lch_lens.models.parts.sites import EMBEDDINGS, MODEL_INPUT, Side, Site, SiteRange
 from lch_lens.models.parts.towers import encoder_embeddings
 from lch_lens.models.parts.weights import linear_map
 
+_INSIDE_NORM = ("hook_scale", "hook_normalized")
+"""The hook points inside a norm's component."""
+
+
+class _HookOwner(NamedTuple):
+    """The component that holds a hook point."""
+
+    path: str
+    """The component's path in the bridge."""
+    component: nn.Module
+    hook_name: str
+    """The name under which the component holds the hook point, whatever alias the user gave."""
+
 
 class BridgeAnatomy(TransformerLensAnatomy):
-    """A bridge wraps each part of a transformers model, and runs that model for every forward pass."""
+    """A bridge. Every forward pass runs the transformers model inside, so that model is the root."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.root = model.original_model
 
+    # ---- Layers
+
     @cached_property
     def blocks(self) -> list[Any]:
+        """The components of the blocks. An encoder's come before its decoder's."""
         stacks = (self.model._modules.get(name) or [] for name in ("blocks", "encoder_blocks", "decoder_blocks"))
         return [lens_block(block) for stack in stacks for block in stack]
 
-    def mlp(self, layer: int) -> Mlp:
-        block = self.blocks[layer]
-        mlp, start, end = block.mlp, self._mlp_hook(layer, "hook_in"), self._mlp_hook(layer, "hook_out")
-        names = [name for name in ("gate", "in", "out") if name in mlp._modules]
-        if names[-2:] != ["in", "out"]:
-            return Mlp(layer, start, end, [mlp])
-        linears = tuple(
-            Linear(self._mlp_hook(layer, f"{name}.hook_{'in' if name == 'out' else 'out'}"), own)
-            for name in names
-            if (own := linear_map(mlp._modules[name]))
-        )
-        layouts = [linears] if len(linears) == len(names) else []
-        if mlp.name is None:
-            # A loose MLP has no module of its own. Its two hooks at most mirror those of its layers.
-            start, end = self._mlp_hook(layer, "in.hook_in"), self._mlp_hook(layer, "out.hook_out")
-            steps = [part for part, _ in loose_mlp(block.original_component)] or [mlp._modules["in"], mlp.out]
-            return Mlp(layer, start, end, steps, layouts if len(steps) == 3 else [], trailing=[mlp.hook_out])
-        if takes_residual(mlp):  # Then `mlp.hook_out` includes the residual stream.
-            end = self._mlp_hook(layer, "out.hook_out")
-        return Mlp(layer, start, end, [mlp], layouts, mlp.original_component)
-
-    def _attention_ends(self, layer: int) -> SiteRange:
-        attn = self._require_attn(layer)
-        inner = attn.original_component
-        # Bloom's module goes on to add the residual stream, and BERT's to normalise it as well.
-        goes_on = takes_residual(attn) or hasattr(getattr(inner, "output", None), "LayerNorm")
-        name = self._attn_name(layer)
-        return SiteRange(self._hook(layer, f"{name}.hook_in"), self._hook(layer, f"{name}{'.o' * goes_on}.hook_out"))
-
-    def _heads(self, layer: int) -> Units:
-        return self._heads_of(layer, "attn", self._require_attn(layer))
-
-    def _cross_heads(self, layer: int) -> Units:
-        return self._heads_of(layer, "cross_attn", self.blocks[layer]._modules.get("cross_attn", nn.Module()))
-
-    def _heads_of(self, layer: int, name: str, attn: Any) -> Units:
-        if (projection := attn._modules.get("o")) is None or (own := linear_map(projection)) is None:
-            raise no_heads(layer)
-        site = Site(f"blocks.{layer}.{name}.hook_z", projection.hook_in, tokenwise=True)
-        count = count_heads(layer, attn, own.shape[0], self.model.cfg)
-        return heads_at(layer, self._guarded(site), count, own.shape[0], own)
-
     def _block_ends(self, layer: int) -> SiteRange:
+        """Return the sites of a block's `hook_in` and `hook_out`, which hold the residual stream."""
         return SiteRange(self._hook(layer, "hook_in"), self._hook(layer, "hook_out"))
 
+    def mlp(self, layer: int) -> Mlp:
+        """Return a layer's MLP. A bridge names its linear layers "gate", "in" and "out", where it knows them."""
+        component = self.blocks[layer].mlp
+        start = self._mlp_hook(layer, "hook_in")
+        end = self._mlp_hook(layer, "hook_out")
+        if not {"in", "out"} <= component._modules.keys():  # As in a mixture of experts.
+            return Mlp(layer, start, end, [component])
+        if component.name is None:
+            return self._loose_mlp(layer)
+        if takes_residual(component):  # Then `mlp.hook_out` includes the residual stream.
+            end = self._mlp_hook(layer, "out.hook_out")
+        return Mlp(layer, start, end, [component], self._mlp_layouts(layer), holder=component.original_component)
+
+    def _loose_mlp(self, layer: int) -> Mlp:
+        """Return an MLP that has no module of its own, because its layers lie directly in the block, as in OPT.
+
+        The MLP component's two hook points at most mirror those of the layers, so the span lies between the layers'.
+        """
+        block = self.blocks[layer]
+        parts = [step.module for step in loose_mlp(block.original_component)]
+        layouts = self._mlp_layouts(layer) if parts else []  # Without the activation, no layout can be tried.
+        return Mlp(
+            layer,
+            start=self._mlp_hook(layer, "in.hook_in"),
+            end=self._mlp_hook(layer, "out.hook_out"),
+            parts=parts or [block.mlp._modules["in"], block.mlp.out],
+            candidate_layouts=layouts,
+            trailing=[block.mlp.hook_out],
+        )
+
+    def _mlp_layouts(self, layer: int) -> list[Layout]:
+        """Return the one layout that the bridge's names for an MLP's layers imply; or none if one can't be read."""
+        layers = self.blocks[layer].mlp._modules
+        linears = []
+        for name, facing_neurons in (("gate", "hook_out"), ("in", "hook_out"), ("out", "hook_in")):
+            if name not in layers:
+                continue
+            linear = linear_map(layers[name])
+            if linear is None:
+                return []
+            linears.append(Linear(self._mlp_hook(layer, f"{name}.{facing_neurons}"), linear))
+        return [Layout.in_order(linears)]
+
+    def _attention_ends(self, layer: int) -> SiteRange:
+        """Return the attention's `hook_in` and `hook_out`. If it adds the stream, the end is its projection's."""
+        name = self._attention_name(layer)
+        end = "o.hook_out" if adds_the_stream(self.attention_module(layer)) else "hook_out"
+        return SiteRange(self._hook(layer, f"{name}.hook_in"), self._hook(layer, f"{name}.{end}"))
+
+    def _heads(self, layer: int) -> Units:
+        """Return the heads of a layer's self-attention."""
+        return self._heads_of(layer, "attn", self.attention_module(layer))
+
+    def _cross_heads(self, layer: int) -> Units:
+        """Return the heads by which a decoder's layer reads the encoder."""
+        attention = self.blocks[layer]._modules.get("cross_attn")
+        if attention is None:
+            raise no_heads(layer)
+        return self._heads_of(layer, "cross_attn", attention)
+
+    def _heads_of(self, layer: int, name: str, attention: Any) -> Units:
+        """Return the heads of an attention component, at the input of its output projection. `name` names the site."""
+        projection = attention._modules.get("o")
+        linear = None if projection is None else linear_map(projection)
+        if linear is None:
+            raise no_heads(layer)
+        site = Site(f"blocks.{layer}.{name}.hook_z", projection.hook_in, tokenwise=True)
+        n_entries, _ = linear.shape
+        n_heads = count_heads(layer, attention, n_entries, self.model.cfg)
+        return heads_at(layer, self._inactive_when_skipped(site), n_heads, n_entries, linear)
+
+    # ---- Sites by name
+
     def _input_site(self) -> Site:
-        floats = Site("the model's input", self.root, "input", active=lambda: not self._skips(0))
-        return encoder_embeddings(self.root, floats) or Site("the embeddings", self.model.embed, for_floats=floats)
+        """Return the site of the token embeddings, which gives way to the model's input if that is floats."""
+        floats = Site(MODEL_INPUT, self.root, "input", active=lambda: not self._is_skipped(0))
+        return encoder_embeddings(self.root, floats) or Site(EMBEDDINGS, self.model.embed, for_floats=floats)
 
     @cached_property
     def _modules_by_name(self) -> Mapping[str, nn.Module]:
-        originals = {
-            name.replace("._original_component", ""): module
-            for name, module in reversed(list(self.root.named_modules()))
-            if name
+        """Every module that a span can name: by the bridge's names, or by its path in the transformers model."""
+        # In reverse, so that a path ends up with the outermost component, and not with the module that it wraps.
+        by_original_path = {
+            path.replace("._original_component", ""): module
+            for path, module in reversed(list(self.root.named_modules()))
+            if path
         }
-        return originals | dict(super()._modules_by_name)
+        return by_original_path | dict(super()._modules_by_name)
 
-    def _site_named(self, name: str, side: Literal["input", "output"]) -> Site:
+    def _site_named(self, name: str, side: Side) -> Site:
+        """Return the site of a name, minding the hook points at which a bridge differs from a `HookedTransformer`."""
         site = super()._site_named(name, side)
-        # Aliases and compatibility mode rename hooks, so the owner is found by what it holds.
-        owner_name, owner, last = next(
-            (
-                (path, module, key)
-                for path, module in self._modules_by_name.items()
-                for key in ("hook_in", "hook_scale", "hook_normalized")
-                if module._modules.get(key) is site.module
-            ),
-            ("", None, ""),
-        )
-        if last in ("hook_scale", "hook_normalized") and (
-            getattr(owner, "use_native_layernorm_autograd", False)
-            or getattr(self.model.cfg, "layer_norm_folding", False)
-        ):
+        owner = self._owner_of(site.module)
+        if owner is None:
+            return site
+        if owner.hook_name in _INSIDE_NORM and self._bypasses_inner_hooks(owner.component):
             raise SpanError(
                 f"{name!r} has no centroid: this model's forward pass doesn't use that hook's tensor. "
-                f"Use '{owner_name}.hook_in' or '{owner_name}.hook_out', or Span.mlp."
+                f"Use '{owner.path}.hook_in' or '{owner.path}.hook_out', or Span.mlp."
             )
-        if side == "input" and name.endswith(".hook_resid_mid") and owner is not None:
-            # An alias of the next norm's input: a tensor put there would miss the skip connection.
-            block = self._hook(int(name.split(".")[1]), "hook_in")
-            return replace(site, branch_of=(block, Site(name, owner, "input", active=site.active)))
+        if side == "input" and name.endswith(".hook_resid_mid"):
+            # This name is an alias of the next norm's input, so a tensor put there would miss the skip connection.
+            block_start = self._hook(int(name.split(".")[1]), "hook_in")
+            whole_stream = Site(name, owner.component, "input", active=site.active)
+            return replace(site, branch_of=(block_start, whole_stream))
         return site
 
+    def _owner_of(self, hook: nn.Module) -> _HookOwner | None:
+        """Return the component whose `hook_in`, `hook_scale` or `hook_normalized` a module is; or else None.
+
+        Aliases and compatibility mode rename hook points, so the owner can't be read off the name.
+        """
+        for path, component in self._modules_by_name.items():
+            for hook_name in ("hook_in", *_INSIDE_NORM):
+                if component._modules.get(hook_name) is hook:
+                    return _HookOwner(path, component, hook_name)
+        return None
+
+    def _bypasses_inner_hooks(self, norm: nn.Module) -> bool:
+        """Return whether a norm's output is computed apart from the tensors that its inner hook points show."""
+        runs_original_norm = getattr(norm, "use_native_layernorm_autograd", False)
+        return runs_original_norm or getattr(self.model.cfg, "layer_norm_folding", False)
+
     def _hook_site(self, name: str, hook: nn.Module) -> Site:
-        return self._guarded(super()._hook_site(name, hook))
+        """Return the site of a hook point, which doesn't count while `start_at_layer` skips its block."""
+        return self._inactive_when_skipped(super()._hook_site(name, hook))
 
-    def _module_site(self, name: str, module: nn.Module, side: Literal["input", "output"]) -> Site:
-        return self._guarded(super()._module_site(name, module, side))
+    def _module_site(self, name: str, module: nn.Module, side: Side) -> Site:
+        """Return the site of a module's input or output, which doesn't count while `start_at_layer` skips its block."""
+        return self._inactive_when_skipped(super()._module_site(name, module, side))
 
-    def _guarded(self, site: Site) -> Site:
-        """Under `start_at_layer`, the earlier blocks still run, on an input that means nothing."""
-        if not (number := re.search(r"\.(\d+)(\.|$)", site.name)):
+    def _inactive_when_skipped(self, site: Site) -> Site:
+        """Return a site that ignores the calls in which its block is skipped. The number in its name is the layer.
+
+        Under `start_at_layer`, a bridge still runs the earlier blocks, on an input that means nothing.
+        """
+        number = re.search(r"\.(\d+)(\.|$)", site.name)
+        if number is None:
             return site
         layer = int(number[1])
-        return replace(site, active=lambda: not self._skips(layer))
+        return replace(site, active=lambda: not self._is_skipped(layer))
 
-    def _skips(self, layer: int) -> bool:
+    def _is_skipped(self, layer: int) -> bool:
+        """Return whether the current pass has a `start_at_layer` after this layer. The bridge marks the start block."""
         return any(vars(block).get("_start_at_layer_idx") is not None for block in self.blocks[layer + 1 :])
+
+    # ---- Processed weights
 
     @cached_property
     def processing(self) -> Processing | None:
+        """What compatibility mode did to the weights, or None. A bridge records only that it did something.
+
+        The rest is read off the first block. A weight that is missing or can't be read counts as processed.
+        """
         if not vars(self.model).get("_weights_processed"):
             return None
         parts = dict(self.blocks[0].named_modules(remove_duplicate=False))
         gains = [getattr(parts.get(name), "weight", None) for name in ("ln1", "ln2")]
-        writers = [linear_map(parts[name]) for name in ("attn.o", "mlp.out") if name in parts]
         # A folded gain is all ones, or all zeros where it is stored less one.
-        folded = [gain is None or (gain == gain[0]).all() for gain in gains]
-        centred = [not writers, *(own is None or is_centred(own.read()[0], dim=1) for own in writers)]
-        return Processing(*any_of_each(folded, centred))
+        signs_of_folding = [gain is None or (gain == gain[0]).all() for gain in gains]
+        writers = [linear_map(parts[name]) for name in ("attn.o", "mlp.out") if name in parts]
+        signs_of_centring: list[Tensor | bool] = [not writers]
+        signs_of_centring += [writer is None or is_centred(writer.weight(), dim=1) for writer in writers]
+        folded, centred = any_of_each(signs_of_folding, signs_of_centring)
+        return Processing(folded, centred)
 
     def _reload_line(self, is_checkpoint: bool | None) -> str:
+        """Return the call that boots this model without processing, from the user's `hf_model` if it is a fine-tune."""
         origin = self._origin
-        line = f'TransformerBridge.boot_transformers("{origin.name or self.model.cfg.model_name}"'
+        call = f'TransformerBridge.boot_transformers("{origin.name or self.model.cfg.model_name}"'
         if is_checkpoint is False or not origin.name:
-            return f"{line}, hf_model=hf_model)  # {OWN_MODEL}, loaded afresh"
-        note = "  # for the old hook names, then: model.enable_compatibility_mode(no_processing=True)"
-        return line + f', revision="{origin.revision}"' * bool(origin.revision) + ")" + note
+            return f"{call}, hf_model=hf_model)  # {OWN_MODEL}, loaded afresh"
+        revision = f', revision="{origin.revision}"' if origin.revision else ""
+        return f"{call}{revision})  # for the old hook names, then: model.enable_compatibility_mode(no_processing=True)"

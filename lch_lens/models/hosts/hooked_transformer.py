@@ -89,7 +89,7 @@ class HookedTransformerAnatomy(HookedAnatomy):
         )
 
     def _other_signs_of_processing(self) -> list[Tensor]:
-        attn = self._require_attn(0)
+        attn = self.attention_module(0)
         return [~attn.b_V.any() & attn.b_Q.any(), is_centred(self.model.W_U, dim=1)]  # The first: moved value biases.
 
     @cached_property

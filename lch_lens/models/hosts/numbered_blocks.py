@@ -1,6 +1,10 @@
-"""The numbered blocks of a plain model, and the modules that wrap them or their parts, as steering libraries do.
+"""Finding the numbered blocks of a plain model, also inside the modules that steering libraries wrap around them.
 
-A layer's number is its place in its stack, whether or not the module there is understood.
+A *block* is a module that has an MLP. A *stack* is an `nn.ModuleList` or `nn.Sequential` that holds blocks. A *wrapper*
+is a module of the user's code around a block, an MLP or an attention layer.
+
+A layer's number is its place in its stack, whether or not the module there is understood. Otherwise one unusual block
+would silently renumber all that follow it.
 """
 
 from __future__ import annotations
@@ -11,69 +15,83 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.hook_inspection import is_library_code
+from lch_lens.models.parts.mlp_layouts import Submodule, takes_residual
 
+# The paths at which the blocks of transformers and timm keep their parts.
 MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe", "layer.1.DenseReluDense", "layer.2.DenseReluDense")
 ATTENTION_NAMES = ("attn", "attention", "self_attn", "self_attention", "layer.0.SelfAttention")
 CROSS_ATTENTION_NAMES = ("encoder_attn", "cross_attn", "crossattention", "layer.1.EncDecAttention")
+_LOOSE_MLPS = (
+    ("fc1", "activation_fn", "fc2"),
+    ("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense"),
+)
+"""The paths of the three steps of an MLP that has no module of its own: as in OPT, and as in BERT."""
 
 
 @dataclass(frozen=True)
 class Part:
-    """A block, an MLP or an attention layer. Unless it is wrapped, its two modules are the same."""
+    """A block, an MLP or an attention layer, with and without its wrappers. If it has none, the two are the same."""
 
     outer_path: str
+    """The path of `outer` in the model."""
     outer: nn.Module
-    """What the model calls."""
+    """The module that the model calls: the outermost wrapper."""
     path: str
+    """The path of `module` in the model."""
     module: nn.Module
-    """What holds the weights."""
+    """The part itself, which holds the weights."""
 
     def child(self, names: Sequence[str]) -> Part | None:
-        """Return the first of a block's parts that has one of these names."""
-        if (name := _child_name(self.module, names)) is None:
+        """Return this block's part at the first of some paths that it has, such as `MLP_NAMES`; or None."""
+        name = _first_child_path(self.module, names)
+        if name is None:
             return None
         outer = self.module.get_submodule(name)
-        inner_name, inner = unwrapped(outer)
-        outer_path = _joined(self.path, name)
-        return Part(outer_path, outer, _joined(outer_path, inner_name), inner)
+        outer_path = _join_paths(self.path, name)
+        inner = unwrapped(outer)
+        return Part(outer_path, outer, _join_paths(outer_path, inner.path), inner.module)
 
     @property
     def has_mlp(self) -> bool:
-        """Whether this is a block with an MLP."""
+        """Whether this part is a block with an MLP. A numbered layer that isn't understood has none."""
         return _has_mlp(self.module)
 
 
 def numbered_blocks(model: nn.Module, is_numbered: Callable[[nn.Module], bool], n_stacks: int) -> list[Part]:
-    """Return a model's layers in order, or none unless it has `n_stacks` kinds of stack.
+    """Return a model's layers in order; or none unless it has `n_stacks` kinds of stack, as numbers would be ambiguous.
 
     Args:
+        model: The model to search.
         is_numbered: Says whether a stack counts. A multimodal model's vision tower doesn't.
-        n_stacks: 2 for an encoder and a decoder. The stages of a model such as Swin are of one kind.
+        n_stacks: 2 for an encoder and a decoder, and else 1. Stacks whose paths differ only in their numbers, as the
+            stages of Swin do, are of one kind.
     """
     layers: list[Part] = []
-    kinds: set[str] = set()
-    within_layers: set[nn.Module] = set()
+    kinds_of_stack: set[str] = set()
+    inside_stacks: set[nn.Module] = set()
     for path, stack in model.named_modules():
-        if not _is_container(stack) or stack in within_layers or not is_numbered(stack):
+        if not _is_container(stack) or stack in inside_stacks or not is_numbered(stack):
             continue
         if not any(_block_in(item, through_containers=False) for item in stack.children()):
             continue
-        kinds.add(re.sub(r"\d+", "", path))
+        kinds_of_stack.add(re.sub(r"\d+", "", path))
         layers += _layers_of(stack, path)
-        within_layers.update(stack.modules())
-    return layers if len(kinds) == n_stacks else []
+        inside_stacks.update(stack.modules())
+    return layers if len(kinds_of_stack) == n_stacks else []
 
 
 def _layers_of(stack: nn.Module, stack_path: str) -> Iterator[Part]:
+    """Yield a stack's layers. An item that is no known block keeps its number, unless the stack has other steps too."""
     has_other_steps = _has_other_steps(stack, stack_path)
     for name, item in stack._modules.items():  # Not named_children, which skips a block that is there twice.
         if item is None:
             continue
-        path = _joined(stack_path, name)
-        if (found := _block_in(item, through_containers=True)) is not None:
-            inner_name, block = found
-            yield Part(path, item, _joined(path, inner_name), block)
+        path = _join_paths(stack_path, name)
+        block = _block_in(item, through_containers=True)
+        if block is not None:
+            yield Part(path, item, _join_paths(path, block.path), block.module)
         elif not has_other_steps:
             yield Part(path, item, path, item)
 
@@ -81,99 +99,137 @@ def _layers_of(stack: nn.Module, stack_path: str) -> Iterator[Part]:
 def _has_other_steps(stack: nn.Module, path: str) -> bool:
     """Return whether a stack also holds steps that are no layers, such as an embedding, a norm or a head."""
     is_whole_model = not path
+    if is_whole_model or any(_is_torch_layer(item) for item in stack.children()):
+        return True
     # The Switch Transformer lists each block's attention and MLP side by side, within its list of blocks.
-    is_nested = any(name.isdecimal() for name in path.split("."))
-    with_mlp = list(filter(_has_mlp, stack.children()))
-    lists_sublayers = is_nested and len(with_mlp) == 1 and not _child_name(with_mlp[0], ATTENTION_NAMES)
-    return is_whole_model or lists_sublayers or any(map(_is_torch_layer, stack.children()))
+    is_in_another_list = any(name.isdecimal() for name in path.split("."))
+    with_mlp = [item for item in stack.children() if _has_mlp(item)]
+    return is_in_another_list and len(with_mlp) == 1 and not _has_attention(with_mlp[0])
 
 
-def _block_in(item: nn.Module, *, through_containers: bool) -> tuple[str, nn.Module] | None:
-    """Return the one block that an item of a stack is or wraps, with its path in that item."""
-    may_hold_block = through_containers if _is_container(item) else _may_be_wrapper(item)
-    if not may_hold_block:
-        return ("", item) if _has_mlp(item) else None
-    inside = [
-        (_joined(name, found[0]), found[1])
-        for name, child in item.named_children()
-        if (found := _block_in(child, through_containers=through_containers)) is not None
-    ]
-    if not _has_mlp(item):
-        return inside[0] if len(inside) == 1 else None
-    # A wrapper may have an `mlp` too: an adapter, or a second name for the block's.
-    whole_blocks = [(name, block) for name, block in inside if _child_name(block, ATTENTION_NAMES)]
-    return whole_blocks[0] if len(whole_blocks) == 1 else ("", item)
+def _block_in(item: nn.Module, *, through_containers: bool) -> Submodule | None:
+    """Return the one block that an item of a stack is or wraps, with its path in that item; or None.
 
-
-def unwrapped(part: nn.Module) -> tuple[str, nn.Module]:
-    """Return the MLP or attention layer within any wrappers, and its path in them.
-
-    A wrapper is code of the user's around one module that holds all its matrices.
+    Args:
+        item: The module to search.
+        through_containers: Whether to look inside lists and `nn.Sequential`s too. That is off while stacks are being
+            looked for, so that a list of stages isn't taken for a list of blocks.
     """
+    may_hold_block = through_containers if _is_container(item) else _may_be_wrapper(item)
+    inner_blocks = _blocks_in_children(item, through_containers=through_containers) if may_hold_block else []
+    if not _has_mlp(item):
+        return inner_blocks[0] if len(inner_blocks) == 1 else None
+    # A wrapper may have an `mlp` too: an adapter, or a second name for the block's. The real block has attention.
+    whole_blocks = [block for block in inner_blocks if _has_attention(block.module)]
+    return whole_blocks[0] if len(whole_blocks) == 1 else Submodule(item, "")
+
+
+def _blocks_in_children(parent: nn.Module, *, through_containers: bool) -> list[Submodule]:
+    """Return the block that each child of a module is or wraps, with its path in that module. See `_block_in`."""
+    blocks = []
+    for name, child in parent.named_children():
+        block = _block_in(child, through_containers=through_containers)
+        if block is not None:
+            blocks.append(Submodule(block.module, _join_paths(name, block.path)))
+    return blocks
+
+
+def unwrapped(part: nn.Module) -> Submodule:
+    """Return the MLP or attention layer inside any wrappers, with its path in them. Without any, the path is empty.
+
+    Here a wrapper is code of the user's around one child that holds all its matrices, of which there are at least two.
+    """
+    not_wrapped = Submodule(part, "")
     if not _may_be_wrapper(part):
-        return "", part
-    holders = [(name, child) for name, child in part.named_children() if _count_matrices(child)]
-    if len(holders) != 1:
-        return "", part
-    name, inner = holders[0]
-    is_layer = 1 < _count_matrices(inner) == _count_matrices(part)
+        return not_wrapped
+    with_matrices = [(name, child) for name, child in part.named_children() if _count_matrices(child)]
+    if len(with_matrices) != 1:
+        return not_wrapped
+    name, child = with_matrices[0]
+    is_whole_layer = 1 < _count_matrices(child) == _count_matrices(part)
     # torch's attention never calls its output projection, and a list is never called itself.
-    if not is_layer or isinstance(inner, nn.MultiheadAttention | nn.ModuleList | nn.ModuleDict):
-        return "", part
-    deeper_name, innermost = unwrapped(inner)
-    return _joined(name, deeper_name), innermost
+    if not is_whole_layer or isinstance(child, nn.MultiheadAttention | nn.ModuleList | nn.ModuleDict):
+        return not_wrapped
+    innermost = unwrapped(child)
+    return Submodule(innermost.module, _join_paths(name, innermost.path))
 
 
 def _may_be_wrapper(module: nn.Module) -> bool:
     """Return whether a module runs code that is no model library's, around its children or between them."""
     if type(module).forward is nn.Sequential.forward:
-        return any(map(_may_be_wrapper, module.children()))
+        return any(_may_be_wrapper(child) for child in module.children())
     return not is_library_code(type(module).forward)
 
 
-def loose_mlp(block: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Return the parts of an MLP that lies loose in a transformers block, as in OPT and BERT."""
-    if type(block).__module__.startswith("transformers.") and not hasattr(block, "ffn_layernorm"):
-        for names in (
-            ("fc1", "activation_fn", "fc2"),
-            ("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense"),
-        ):
-            try:
-                return [(block.get_submodule(name), name) for name in names]
-            except AttributeError:
-                continue
+def loose_mlp(block: nn.Module) -> list[Submodule]:
+    """Return the first linear layer, the activation and the second, where these lie directly in a transformers block.
+
+    OPT and BERT have such an MLP, with no module of its own. For any other block the list is empty.
+    """
+    has_norm_inside_mlp = hasattr(block, "ffn_layernorm")
+    if not type(block).__module__.startswith("transformers.") or has_norm_inside_mlp:
+        return []
+    for paths in _LOOSE_MLPS:
+        try:
+            return [Submodule(block.get_submodule(path), path) for path in paths]
+        except AttributeError:
+            continue
     return []
 
 
+def adds_the_stream(attention: nn.Module) -> bool:
+    """Return whether an attention module adds the residual stream to its output, which is then not the heads' alone.
+
+    Bloom's does, and BERT's normalises the sum as well.
+    """
+    return takes_residual(attention) or hasattr(getattr(unbridged(attention), "output", None), "LayerNorm")
+
+
 def _has_mlp(module: nn.Module) -> bool:
-    return bool(_child_name(module, MLP_NAMES) or loose_mlp(module))
+    """Return whether a module holds an MLP, under a usual name or loose. That is what makes it a block."""
+    return _first_child_path(module, MLP_NAMES) is not None or bool(loose_mlp(module))
 
 
-def _child_name(module: nn.Module, paths: Sequence[str]) -> str | None:
-    """Return the first of the paths that leads to a module. A wrapper that passes on its attributes has none."""
+def _has_attention(module: nn.Module) -> bool:
+    """Return whether a module holds self-attention under one of its usual names."""
+    return _first_child_path(module, ATTENTION_NAMES) is not None
 
-    def exists(path: str) -> bool:
-        found: nn.Module | None = module
-        for name in path.split("."):
-            found = None if found is None else found._modules.get(name)
-        return found is not None
 
-    return next(filter(exists, paths), None)
+def _first_child_path(module: nn.Module, paths: Sequence[str]) -> str | None:
+    """Return the first of some dotted paths at which a module has a submodule; or None."""
+    return next((path for path in paths if _has_submodule(module, path)), None)
+
+
+def _has_submodule(module: nn.Module, path: str) -> bool:
+    """Return whether a path leads through registered children. A wrapper that only passes on attributes has none."""
+    for name in path.split("."):
+        child = module._modules.get(name)
+        if child is None:
+            return False
+        module = child
+    return True
 
 
 def _count_matrices(module: nn.Module) -> int:
-    """A steering vector is none, also in the shape [1, 1, d_model]."""
-    return sum(sum(size > 1 for size in weight.shape) > 1 for weight in module.parameters())
+    """Count the parameters with at least two axes longer than 1. A steering vector of `[1, 1, d_model]` isn't one."""
+    n_long_axes = [sum(size > 1 for size in weight.shape) for weight in module.parameters()]
+    return sum(count >= 2 for count in n_long_axes)
 
 
 def _is_container(module: nn.Module) -> bool:
+    """Return whether a module is a list of other modules, and so could be a stack of blocks."""
     return isinstance(module, nn.ModuleList | nn.Sequential)
 
 
 def _is_torch_layer(module: nn.Module) -> bool:
-    is_torchs = type(module).__module__.startswith("torch.nn.")
-    return is_torchs and not (_is_container(module) or isinstance(module, nn.Identity))
+    """Return whether a module is one of torch's basic layers, such as a norm, which can't stand in for a block.
+
+    `nn.Identity` isn't counted, since people put it in the place of a block that they remove.
+    """
+    is_from_torch = type(module).__module__.startswith("torch.nn.")
+    return is_from_torch and not (_is_container(module) or isinstance(module, nn.Identity))
 
 
-def _joined(path: str, name: str) -> str:
-    return f"{path}.{name}".strip(".")
+def _join_paths(outer: str, inner: str) -> str:
+    """Join two dotted module paths, either of which may be empty."""
+    return f"{outer}.{inner}".strip(".")

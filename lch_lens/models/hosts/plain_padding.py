@@ -1,4 +1,8 @@
-"""Padding on a plain model, which neither finds it nor counts its positions around it, as TransformerLens does."""
+"""Padding on a plain transformers model.
+
+TransformerLens finds padding by itself, and numbers the positions from each row's first real token. A plain model does
+neither, so padding can change its results without any error.
+"""
 
 from __future__ import annotations
 
@@ -12,47 +16,64 @@ from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError
 
+_POSITION_TABLE = re.compile(r"(wpe|pos\w*)$")
+"""Matches the path of a table of position embeddings."""
 
-def learns_positions(model: nn.Module, elsewhere: Container[nn.Module]) -> bool:
-    """Return whether a model looks its positions up by column, so that left padding shifts them.
 
-    RoBERTa's table has a row for padding, and OPT's is given the mask: those count only the real tokens.
+def learns_positions(model: nn.Module, other_towers: Container[nn.Module]) -> bool:
+    """Return whether a model looks up a learned embedding for each column, so that left padding shifts its positions.
+
+    The tables of `other_towers`, such as a vision tower's, don't count.
     """
-    return any(
-        isinstance(table, nn.Embedding)
-        and table not in elsewhere
-        and re.search(r"(wpe|pos\w*)$", path) is not None
-        and table.padding_idx is None
-        and "attention_mask" not in inspect.signature(type(table).forward).parameters
-        for path, table in model.named_modules()
-    )
+    for path, table in model.named_modules():
+        if not isinstance(table, nn.Embedding) or table in other_towers or not _POSITION_TABLE.search(path):
+            continue
+        # RoBERTa's table has a row for padding, and OPT's is given the mask. Both count only the real tokens.
+        takes_mask = "attention_mask" in inspect.signature(type(table).forward).parameters
+        if table.padding_idx is None and not takes_mask:
+            return True
+    return False
 
 
 def unshifted_positions(mask: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
-    """Return the position that each token would have without the padding on its left."""
+    """Return the position that each token would have without the padding on its left. That padding gets 0."""
     has_begun = mask.ne(0).cumsum(dim=1) > 0
     return torch.clamp(has_begun.cumsum(dim=1) - 1, min=0)
 
 
 def suspected_pad_token(config: object, tokens: Int[Tensor, "batch pos"] | None) -> int | None:
-    """Return the token with which some rows seem to be padded. People use the end of text where there is no other."""
-    ids = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
-    pad = next((number for number in ids if isinstance(number, int)), None)
-    if pad is None or tokens is None or min(tokens.shape) < 2:
+    """Return the pad token if a batch seems to be padded with it, and else None.
+
+    A batch seems padded if some rows, but not all, have that token in the first, the second or the last column. The
+    second shows left padding where the pad token is also the BOS. If the config has no pad token, its end of text is
+    looked for, since people pad with that.
+    """
+    candidates = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
+    pad_token = next((token for token in candidates if isinstance(token, int)), None)
+    if pad_token is None or tokens is None or min(tokens.shape) < 2:
         return None
-    at_ends = tokens.cpu().numpy()[:, [0, 1, -1]] == pad
-    return pad if (at_ends.any(axis=0) & ~at_ends.all(axis=0)).any() else None
+    is_pad = tokens.cpu().numpy()[:, [0, 1, -1]] == pad_token
+    rows_differ = is_pad.any(axis=0) & ~is_pad.all(axis=0)
+    return pad_token if rows_differ.any() else None
 
 
 def refuse_unmasked_padding(config: object, input: Tensor) -> None:
-    """Refuse rows that are padded with a token that is never text. Without a mask, the model would read it."""
-    pad = getattr(config, "pad_token_id", None)
-    text_marks = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
-    is_also_text = any(pad in mark if isinstance(mark, list) else pad == mark for mark in text_marks)
-    if pad is None or is_also_text or input.ndim != 2 or input.is_floating_point():
+    """Refuse rows that are padded with a token that is never text. Without a mask, the model would read the padding."""
+    pad_token = getattr(config, "pad_token_id", None)
+    is_tokens = input.ndim == 2 and not input.is_floating_point()
+    if pad_token is None or pad_token in _text_boundary_tokens(config) or not is_tokens:
         return
     if suspected_pad_token(config, input) is not None:
         raise CentroidError(
-            f"These rows are padded with token {pad}, which the model would read as text. "
+            f"These rows are padded with token {pad_token}, which the model would read as text. "
             "Pass attention_mask= with them."
         )
+
+
+def _text_boundary_tokens(config: object) -> list[int | None]:
+    """Return the tokens that start or end a text. A config gives one of each kind, or a list of several."""
+    tokens: list[int | None] = []
+    for name in ("bos_token_id", "eos_token_id"):
+        value = getattr(config, name, None)
+        tokens += value if isinstance(value, list) else [value]
+    return tokens

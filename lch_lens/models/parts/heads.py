@@ -1,10 +1,12 @@
-"""Attention heads, as units. A head's value is its own slice of what the output projection reads, so each query head
-is a unit also where several share their keys and values."""
+"""Attention heads, as units.
+
+A head's value is its slice of the tensor that the output projection reads, which TransformerLens calls `z`. So each
+query head is a unit, also where several share their keys and values.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import product
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -13,7 +15,7 @@ from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.weights import LinearMap, linear_map
 
-_PROJECTIONS = (
+_OUTPUT_PROJECTIONS = (
     "o_proj",
     "c_proj",
     "out_proj",
@@ -27,43 +29,58 @@ _PROJECTIONS = (
     "out_lin",
     "o",
 )
-_COUNTS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
-_WIDTHS = ("v_head_dim", "head_dim", "head_size")
+"""The paths at which transformers and timm keep an attention layer's output projection."""
+_HEAD_COUNTS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
+"""The attributes in which a layer or a config gives its number of heads, in order of preference."""
+_HEAD_WIDTHS = ("v_head_dim", "head_dim", "head_size")
+"""The attributes in which a layer gives the width of each head's value, in order of preference."""
 
 
 def heads_in(layer: int, path: str, attention: nn.Module, config: object) -> Units:
-    """Return the heads of a transformers or timm attention layer."""
-    parts = dict(attention.named_modules())
-    name = next((name for name in _PROJECTIONS if name in parts), None)
-    own = None if name is None else linear_map(parts[name])
-    size = None if name is None else own.shape[0] if own else getattr(parts[name], "in_features", None)
-    if name is None or size is None:
+    """Return the heads of a transformers or timm attention module, whose path in the model is `path`."""
+    submodules = dict(attention.named_modules())
+    name = next((name for name in _OUTPUT_PROJECTIONS if name in submodules), None)
+    if name is None:
         raise no_heads(layer)
-    count = count_heads(layer, attention, size, config)
-    site = Site(f"{path}.{name}", parts[name], "input", tokenwise=True)
-    return heads_at(layer, site, count, size, own)
+    projection = submodules[name]
+    linear = linear_map(projection)
+    # Heads can be read and edited even if the projection's weights are in an unknown format.
+    n_entries = getattr(projection, "in_features", None) if linear is None else linear.shape[0]
+    if n_entries is None:
+        raise no_heads(layer)
+    n_heads = count_heads(layer, attention, n_entries, config)
+    site = Site(f"{path}.{name}", projection, "input", tokenwise=True)
+    return heads_at(layer, site, n_heads, n_entries, linear)
 
 
-def heads_at(layer: int, site: Site, count: int, size: int, projection: LinearMap | None) -> Units:
-    """Return the heads whose values an output projection reads at a site."""
+def heads_at(layer: int, site: Site, n_heads: int, n_entries: int, projection: LinearMap | None) -> Units:
+    """Return the heads that share the `n_entries` at a site. `projection` is None if its weights can't be read."""
+    d_head = n_entries // n_heads
     if projection is None:
-        return Units("heads", layer, site, count, size // count)
-    return Units("heads", layer, site, count, size // count, lambda: projection.read()[0], lambda: projection.read()[1])
+        return Units("heads", layer, site, n_heads, d_head)
+    return Units("heads", layer, site, n_heads, d_head, writer=projection.weight, bias=projection.bias)
 
 
-def count_heads(layer: int, attention: nn.Module, size: int, config: object) -> int:
-    """Return how many heads make up the `size` entries that an output projection reads. Layers may differ, so the
-    layer's own word comes before the model's."""
+def count_heads(layer: int, attention: nn.Module, n_entries: int, config: object) -> int:
+    """Return how many heads make up the `n_entries` that an output projection reads.
 
-    def said(holders: Iterable[object], names: Iterable[str]) -> list[int]:
-        values = (getattr(holder, name, None) for name, holder in product(names, holders))
-        return [value for value in values if isinstance(value, int) and value > 0]
-
-    own = [module for module in attention.modules() if not hasattr(module, "original_component")]
-    counts = [*said(own, _COUNTS), *(size // width for width in said(own, _WIDTHS)), *said([config], _COUNTS)]
-    if not counts or not counts[0] or size % counts[0]:
+    Layers may differ, as after pruning, so the attention module's attributes come before the model's config.
+    """
+    # A bridge's components are left out: the modules that they wrap are asked themselves.
+    modules = [module for module in attention.modules() if not hasattr(module, "original_component")]
+    counts = _positive_attributes(modules, _HEAD_COUNTS)
+    counts += [n_entries // width for width in _positive_attributes(modules, _HEAD_WIDTHS)]
+    counts += _positive_attributes([config], _HEAD_COUNTS)
+    n_heads = counts[0] if counts else 0
+    if n_heads == 0 or n_entries % n_heads != 0:
         raise no_heads(layer)
-    return counts[0]
+    return n_heads
+
+
+def _positive_attributes(holders: Sequence[object], names: Sequence[str]) -> list[int]:
+    """Return the positive integers that some objects hold under some names, in the order of the names."""
+    values = (getattr(holder, name, None) for name in names for holder in holders)
+    return [value for value in values if isinstance(value, int) and value > 0]
 
 
 def no_heads(layer: int) -> SpanError:

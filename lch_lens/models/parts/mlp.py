@@ -1,70 +1,69 @@
-"""The anatomy of an MLP, and the test that it is the function that the closed form assumes.
+"""One MLP of a model: where it starts and ends, and its neurons if it is a plain or gated MLP.
 
-Names and classes only suggest which weight plays which part. A layout is accepted once the MLP's own modules give the
-same outputs on small, middling and large inputs. One that scales, clamps, normalises or routes fails that test.
-
-Test inputs can't vouch for code that depends on a position or on outside state, so they are trusted only for the model
-libraries' own code. The engine checks anything else against autograd, in every pass.
+A host says which modules make the MLP. `mlp_layouts.py` lists the parts that their weights could play, and
+`mlp_trial.py` finds the guess that reproduces the MLP's outputs.
 """
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import product
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.call_checks import check_deterministic
 from lch_lens.models.hook_inspection import is_hook_point, is_library_code, own_forward
-from lch_lens.models.parts.mlp_layouts import Layout, Linear, candidate_layouts, takes_residual, weighted_parts
-from lch_lens.models.parts.sites import Site, main_output
-from lch_lens.models.parts.weights import LinearMap, like_weights, linear_map
-from lch_lens.models.rounding import tolerance
-from lch_lens.models.unhooked_calls import unhooked_copy
+from lch_lens.models.parts.mlp_layouts import Layout, Linear, candidate_layouts, weighted_parts
+from lch_lens.models.parts.mlp_trial import ActivationFunction, Guess, matching_guess, trial_settings
+from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.weights import like_weights, linear_map
 
-ActivationFunction = Callable[[Tensor], Tensor]
-
-# For MLPs whose activation is a call inside `forward`.
-_FUNCTIONS: tuple[ActivationFunction, ...] = (
+_COMMON_ACTIVATIONS: tuple[ActivationFunction, ...] = (
     functional.relu,
     functional.gelu,
     partial(functional.gelu, approximate="tanh"),
     functional.silu,
     torch.tanh,
 )
-_TEST_SIZES = (1.0, 4.0, 32.0)
+"""The last guesses, for an MLP that calls its activation inside `forward` and doesn't hold it as an attribute."""
 
 
 @dataclass(frozen=True)
 class MlpWeights:
-    """``(activation(x w_pre + ...) * (x w_up + ...)) w_out + b_out``; a plain MLP has no `w_up`."""
+    """The weights that an MLP's centroid needs. The MLP is ``(activation(x w_pre + b) * (x w_up + b')) w_out + b_out``.
+
+    The first two biases are left out, as a pass reads the pre-activations, which include them.
+    """
 
     w_pre: Float[Tensor, "d_in neuron"]
     w_up: Float[Tensor, "d_in neuron"] | None
+    """None in a plain MLP, which has no second factor."""
     w_out: Float[Tensor, "neuron d_out"]
     b_out: Float[Tensor, " d_out"] | None
 
 
 @dataclass(frozen=True)
 class HiddenLayer:
-    """The neurons of an MLP that passed the test."""
+    """The neurons of an MLP that test inputs have shown to be ``out(activation(pre(x)) * up(x))``."""
 
     pre: Linear
+    """Gives the input of the activation function. In a gated MLP, this is the gate."""
     up: Linear | None
+    """Gives the factor that the activation is multiplied by. None in a plain MLP."""
     out: Linear
+    """Reads the neurons, and gives the MLP's output."""
     activation: ActivationFunction
+    """The activation function, which can be called without running any hook."""
     gelu: str | None
-    """The `approximate` of torch's GELU whose slope is the activation's, if there is one."""
-
+    """If the activation is a GELU: torch's name for its form, "none" or "tanh". Torch has a fast slope for those."""
     dtype: torch.dtype
+    """The dtype that the MLP computes in."""
 
     @property
     def width(self) -> int:
@@ -73,19 +72,23 @@ class HiddenLayer:
 
     @property
     def is_quantised(self) -> bool:
-        """Whether the MLP's own products are coarser than its dtype."""
+        """Whether any of the maps is quantised, so that the MLP's products are coarser than its dtype."""
         return any(linear.map.is_quantised for linear in (self.pre, self.up, self.out) if linear is not None)
 
     def weights(self) -> MlpWeights:
-        """Return the weights as the model holds them now."""
-        w_up = None if self.up is None else self.up.map.read()[0]
-        parts: list[Any] = [self.pre.map.read()[0], w_up, *self.out.map.read()]
-        parts = [part if part is None else part.detach() for part in parts]
-        return MlpWeights(*(part.to(self.dtype) if part is not None and self.is_quantised else part for part in parts))
+        """Return the weights as the model holds them now, without their gradients."""
 
+        def detached(weight: Tensor) -> Tensor:
+            # Dequantising may give another dtype than the MLP computes in.
+            return weight.detach().to(self.dtype) if self.is_quantised else weight.detach()
 
-# For library code, the test's outcome is a function of `Mlp._settings`, so it is kept beside them.
-_OUTCOMES: WeakKeyDictionary[nn.Module, tuple[Any, tuple[int, str | None] | None]] = WeakKeyDictionary()
+        w_out, b_out = self.out.map.read()
+        return MlpWeights(
+            w_pre=detached(self.pre.map.weight()),
+            w_up=None if self.up is None else detached(self.up.map.weight()),
+            w_out=detached(w_out),
+            b_out=None if b_out is None else detached(b_out),
+        )
 
 
 @dataclass(frozen=True)
@@ -93,183 +96,120 @@ class Mlp:
     """One MLP of a model, as it is now."""
 
     layer: int
+    """The number of its layer."""
     start: Site
+    """Its input, after any norm."""
     end: Site
+    """Its output, before any norm and before the residual stream is added."""
     parts: Sequence[nn.Module]
-    """The modules that make it, when they are called in a row."""
+    """The modules that make it, when they are called one after another. Usually there is one."""
     candidate_layouts: Sequence[Layout] = ()
+    """The parts that its linear maps could play. Empty if its weights can't be read."""
     holder: nn.Module | None = None
-    """The module that holds the activation, unless that is one of the parts."""
+    """The module in which to look for the activation function. None if the activation is itself one of the parts."""
     trailing: Sequence[nn.Module] = ()
-    """Hook points after the parts that still lie inside the span."""
+    """Other modules that lie inside the span: hook points after the parts, and wrappers around them."""
 
     @cached_property
     def body(self) -> list[nn.Module]:
-        """Every module that is called from the start to the end."""
-        return list(dict.fromkeys(module for part in (*self.parts, *self.trailing) for module in part.modules()))
+        """Every module that runs between the start and the end, listed once. A hook on any could change the MLP."""
+        outermost = (*self.parts, *self.trailing)
+        return list(dict.fromkeys(module for part in outermost for module in part.modules()))
 
     @cached_property
     def is_library_code(self) -> bool:
-        """Whether all that runs inside is the model libraries' own code, hooks aside."""
-        held = (value for module in self.body for value in (type(module).forward, *vars(module).values()))
-        functions = (value for value in held if callable(value) and not isinstance(value, nn.Module))
-        return all(own_forward(module) is None for module in self.body) and all(map(is_library_code, functions))
+        """Whether only the model libraries' code runs inside, hooks aside. Test inputs can vouch for nothing else."""
+        return all(_runs_library_code(module) for module in self.body)
 
     @cached_property
     def hidden(self) -> HiddenLayer | None:
-        """The neurons; None unless the MLP is plain or gated."""
-        # The first layout is the order in which the maps were made, so its first one reads the MLP's input.
-        widths = [layout[0].map.shape[0] for layout in self.candidate_layouts]
-        fitting = (layout for layout, width in zip(self.candidate_layouts, widths, strict=True) if width == widths[0])
-        layouts = list(filter(_shapes_fit, fitting))
-        guesses = list(product(layouts, map(_without_side_effects, self._activations()))) if layouts else []
+        """The MLP's neurons; or None unless test inputs show that it is a plain or gated MLP."""
+        guesses = self._guesses()
         if not guesses:
             return None
         check_deterministic(self.body)
-        like = like_weights(self.parts[0])
-        if layouts[0][0].map.is_quantised:
-            like = like.new_empty(0, device=next(self.parts[0].parameters()).device)
-        settings = self._settings(layouts[0], like)
-        known, outcome = _OUTCOMES.get(self.parts[0], (None, None))
-        if settings is None or settings != known:
-            # A mode, such as the one that softens ReLU, is no part of the model.
-            with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
-                outcome = _first_that_reproduces(self.parts, guesses, like)
-            _OUTCOMES[self.parts[0]] = (settings, outcome)
-        if outcome is None:
+        first_layout = guesses[0].layout
+        template = like_weights(self.parts[0])
+        if first_layout.pre.map.is_quantised:
+            # A quantised MLP may hold no real-valued weight to take the device from.
+            template = template.new_empty(0, device=next(self.parts[0].parameters()).device)
+        settings = trial_settings(self.body, first_layout, template) if self.is_library_code else None
+        match = matching_guess(self.parts, guesses, template, settings)
+        if match is None:
             return None
-        (pre, *up, out), activation = guesses[outcome[0]]
-        return HiddenLayer(pre, up[0] if up else None, out, activation, outcome[1], like.dtype)
+        layout, activation = guesses[match.guess_index]
+        return HiddenLayer(layout.pre, layout.up, layout.out, activation, match.gelu, template.dtype)
 
-    def _activations(self) -> list[ActivationFunction]:
+    def _guesses(self) -> list[Guess]:
+        """Return each layout whose shapes are possible, paired with each possible activation function."""
+        if not self.candidate_layouts:
+            return []
+        # The first layout has the maps in the order in which they were made, so its first map reads the MLP's input.
+        d_in = self.candidate_layouts[0].d_in
+        layouts = [layout for layout in self.candidate_layouts if layout.d_in == d_in and layout.shapes_fit]
+        if not layouts:
+            return []
+        activations = [_without_side_effects(activation) for activation in self._candidate_activations()]
+        return [Guess(layout, activation) for layout, activation in product(layouts, activations)]
+
+    def _candidate_activations(self) -> list[ActivationFunction]:
+        """Return the functions that might be the activation: the MLP's weightless modules first, common ones last."""
         modules = self.parts[1:-1] if self.holder is None else self.holder.children()
-        modules = [m for m in modules if next(m.parameters(), None) is None and not is_hook_point(m)]
-        held: list[ActivationFunction] = [partial(type(module).forward, module) for module in modules]
+        weightless = [module for module in modules if next(module.parameters(), None) is None]
+        # Calling the class's `forward` leaves out any hooks and patches on the module.
+        from_modules: list[ActivationFunction] = [
+            partial(type(module).forward, module) for module in weightless if not is_hook_point(module)
+        ]
         if self.holder is None:
-            return held
-        named = (value for name, value in vars(self.holder).items() if "act" in name and callable(value))
-        return [*held, *named, *_FUNCTIONS]
-
-    def _settings(self, layout: Layout, like: Tensor) -> Any:
-        """Return all that the test's outcome depends on, or None if that can't be listed."""
-        held = {t for m in self.body for t in (*m._parameters.values(), *m._buffers.values()) if t is not None}
-        maps = sum((linear.map.shape[0] + 1) * linear.map.shape[1] for linear in layout)
-        n_matrices = len({(linear.site.module, linear.site.side) for linear in layout})
-        if not self.is_library_code or sum(t.numel() for t in held) > maps or len(held) > 2 * n_matrices:
-            return None
-        if any(t.ndim < 2 and not name.startswith(("bias", "b_")) for m in self.body for name, t in _tensors(m)):
-            return None
-        settings: list[Any] = [like.dtype, like.is_meta, *(type(module).forward for module in self.body)]
-        for name, value in (item for module in self.body for item in vars(module).items()):
-            if isinstance(value, int | float | str) and not name.startswith(("_fired", "_suppress")):
-                settings.append((name, value))
-            elif callable(value):
-                settings.append((name, id(value)))
-        return settings
+            return from_modules
+        from_attributes = [value for name, value in vars(self.holder).items() if "act" in name and callable(value)]
+        return [*from_modules, *from_attributes, *_COMMON_ACTIVATIONS]
 
 
-def _tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    return [(name, t) for name, t in (*module._parameters.items(), *module._buffers.items()) if t is not None]
-
-
-def hidden_layer_of(module: nn.Module, path: str) -> HiddenLayer | None:
-    """Return the neurons of a module that is a plain or gated MLP."""
-    ends = Site(path, module, "input"), Site(path, module)
-    return Mlp(0, *ends, [module], candidate_layouts(weighted_parts(module, path)), module).hidden
-
-
-def why_no_neurons(mlp: Mlp) -> str:
-    """Return a clause that says why an MLP's neurons aren't known."""
-    inner = [getattr(part, "original_component", part) for part in mlp.parts]
-    if "experts" in inner[0]._modules:
-        return (
-            "its mixture of experts isn't a weighted sum of gated experts with ordinary weights; it may have a shared "
-            "expert, or quantised ones"
-        )
-    layers = [(part, "") for part in inner] if len(inner) > 1 else weighted_parts(inner[0], "")
-    for module in (getattr(module, "original_component", module) for module, _ in layers):
-        if hasattr(module, "in_features") and linear_map(module) is None:
-            return f"lch_lens can't read the weights of its {type(module).__module__}.{type(module).__name__}"
-    return (
-        "it isn't a plain or gated MLP. On test inputs it does more than two or three linear maps and an "
-        "activation, as a norm, a clamp, SoLU or DoRA does"
-    )
-
-
-def _shapes_fit(layout: Layout) -> bool:
-    *feeding, out = (linear.map.shape for linear in layout)
-    return len(set(feeding)) == 1 and feeding[0][1] == out[0]
+def _runs_library_code(module: nn.Module) -> bool:
+    """Return whether a module is unpatched, and its `forward` and the functions that it holds are a library's."""
+    if own_forward(module) is not None:
+        return False
+    held = (type(module).forward, *vars(module).values())
+    functions = (value for value in held if callable(value) and not isinstance(value, nn.Module))
+    return all(is_library_code(function) for function in functions)
 
 
 def _without_side_effects(activation: ActivationFunction) -> ActivationFunction:
-    if any(getattr(module, "inplace", False) for module in getattr(activation, "args", ())):
+    """Return an activation that leaves its input alone. `nn.ReLU(inplace=True)` would overwrite the pre-activations."""
+    bound_modules = getattr(activation, "args", ())  # An activation that is a module is bound to it by `partial`.
+    if any(getattr(module, "inplace", False) for module in bound_modules):
         return lambda pre: activation(pre.clone())
     return activation
 
 
-def _first_that_reproduces(
-    parts: Sequence[nn.Module], guesses: Sequence[tuple[Layout, ActivationFunction]], like: Tensor
-) -> tuple[int, str | None] | None:
-    twins = list(map(unhooked_copy, parts))
-    for twin in twins:
-        own = list(inspect.signature(type(getattr(twin, "original_component", twin)).forward).parameters.values())[2:]
-        if any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "residual" for p in own):
-            return None
-
-    @cache
-    def read(own: LinearMap) -> list[Any]:
-        return [part if part is None else part.to(like.dtype) for part in own.read()]
-
-    w_first = read(guesses[0][0][0].map)[0]
-    x = torch.randn(1, len(_TEST_SIZES), len(w_first), generator=torch.Generator().manual_seed(0), device="cpu").to(
-        w_first
+def hidden_layer_of(module: nn.Module, path: str) -> HiddenLayer | None:
+    """Return the neurons of a module that is no layer's whole MLP, such as one expert; None unless plain or gated."""
+    mlp = Mlp(
+        layer=0,  # Nothing reads it here.
+        start=Site(path, module, "input"),
+        end=Site(path, module),
+        parts=[module],
+        candidate_layouts=candidate_layouts(weighted_parts(module, path)),
+        holder=module,
     )
-    size = (x @ w_first).float().square().mean(-1, keepdim=True).sqrt()
-    x = (x * torch.tensor(_TEST_SIZES, device="cpu").to(size)[:, None] / size.where(size > 0, 1)).to(w_first)
-    actual: Any = x.clone()
-    for twin in twins:
-        actual = main_output(twin(actual, *[torch.zeros_like(x)] * takes_residual(twin)))
-    for index, (layout, activation) in enumerate(guesses):
-        if _gives(actual, x, layout, activation, read):
-            return index, _matching_gelu(activation)
-    return None
+    return mlp.hidden
 
 
-def _gives(
-    actual: Tensor, x: Float[Tensor, "1 size d_in"], layout: Layout, activation: ActivationFunction, read: Any
-) -> bool:
-    def apply(linear: Linear, x: Tensor) -> Tensor:
-        weight, bias = read(linear.map)
-        return functional.linear(x, weight.T, bias)
-
-    pre = apply(layout[0], x)
-    # The neurons are shuffled among the rows, so that an activation which mixes them can't pass.
-    # Not by einops: its first use imports a part of torch 2.6 that fails while function modes are off.
-    post = activation(pre[0].T.reshape(pre.shape))
-    if post.shape != pre.shape:
-        return False
-    post = post.reshape(-1, len(_TEST_SIZES)).T[None]
-    expected = apply(layout[-1], post * apply(layout[1], x) if len(layout) == 3 else post).float()
-    if actual.shape != expected.shape:
-        return False
-    # An 8-bit layer rounds its input too, and LoRA adds two products that are rounded apart.
-    allowed = max(tolerance(x.dtype) * (4 if linear.map.is_adapted else 1) for linear in layout)
-    allowed = 0.1 if any(linear.map.is_quantised for linear in layout) else allowed
-    agrees = (actual - expected).norm(dim=-1) <= allowed * expected.norm(dim=-1)
-    overflows = ~(expected.isfinite().all(dim=-1) & actual.isfinite().all(dim=-1))  # As large inputs do in float16.
-    return bool((agrees | overflows).all() and not overflows[0, 0])
-
-
-def _matching_gelu(activation: ActivationFunction) -> str | None:
-    """GPT-2 spells GELU out in eight operations; torch has its slope in one, at a sixth of the cost."""
-
-    def slope(function: ActivationFunction) -> Tensor:
-        with torch.enable_grad():
-            grid = torch.linspace(-40, 40, 1601, dtype=torch.float64, device="cpu", requires_grad=True)
-            return torch.autograd.grad(function(grid).sum(), grid)[0]
-
-    own = slope(activation)
-    for form in ("none", "tanh"):
-        if torch.allclose(own, slope(partial(functional.gelu, approximate=form)), rtol=0, atol=1e-7):
-            return form
-    return None
+def why_no_neurons(mlp: Mlp) -> str:
+    """Return a clause for an error message, which says why an MLP's neurons couldn't be found."""
+    layers = [unbridged(part) for part in mlp.parts]
+    if "experts" in layers[0]._modules:
+        return (
+            "its mixture of experts isn't a weighted sum of gated experts with ordinary weights; it may have a shared "
+            "expert, or quantised ones"
+        )
+    if len(layers) == 1:
+        layers = [layer.module for layer in weighted_parts(layers[0], "")]
+    for layer in map(unbridged, layers):
+        if hasattr(layer, "in_features") and linear_map(layer) is None:
+            return f"lch_lens can't read the weights of its {type(layer).__module__}.{type(layer).__name__}"
+    return (
+        "it isn't a plain or gated MLP. On test inputs it does more than two or three linear maps and an "
+        "activation, as a norm, a clamp, SoLU or DoRA does"
+    )

@@ -1,4 +1,8 @@
-"""The ways in which linear layers could make an MLP."""
+"""Layouts: the ways in which a module's linear layers could play the parts of a plain or gated MLP.
+
+A plain MLP computes ``out(activation(pre(x)))``, and a gated one ``out(activation(pre(x)) * up(x))``. Libraries name
+and order these layers differently, so the possibilities are listed here, and `mlp_trial.py` finds the right one.
+"""
 
 from __future__ import annotations
 
@@ -6,65 +10,130 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import permutations
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from lch_lens.models.parts.sites import Site
+from lch_lens.models.bridge_components import unbridged
+from lch_lens.models.parts.sites import Side, Site
 from lch_lens.models.parts.weights import LinearMap, linear_map, unknown_quantised
+
+
+class Submodule(NamedTuple):
+    """A module, and where it is."""
+
+    module: nn.Module
+    path: str
+    """Its dotted path, as `named_modules` gives it."""
 
 
 @dataclass(frozen=True)
 class Linear:
-    """One linear map of an MLP."""
+    """One linear map of an MLP or of an attention layer, and the site at which a pass shows its work."""
 
     site: Site
-    """Its side that faces the neurons: the output of a map that feeds them, the input of the last."""
+    """The map's output. For an MLP's last map it is the input, so that in an MLP each site faces the neurons."""
     map: LinearMap
-    part: Any = ...
-    """Its own entries of that tensor, where one module holds two maps."""
+    """Its weights."""
+    part: slice | None = None
+    """Its entries on the last axis of the site's tensor, where one module holds two maps. None means all."""
 
     def of(self, tensor: Tensor) -> Tensor:
-        """Return its part of the site's tensor."""
-        return tensor if self.part is ... else tensor[..., self.part]
+        """Return the entries of the site's tensor that belong to this map, and not to one that is fused with it."""
+        return tensor if self.part is None else tensor[..., self.part]
 
 
-Layout = tuple[Linear, ...]
-"""The maps in the order (pre, out) or (pre, up, out)."""
+@dataclass(frozen=True)
+class Layout:
+    """One assignment of linear maps to the parts of an MLP."""
+
+    pre: Linear
+    """Gives the input of the activation function. In a gated MLP, this is the gate."""
+    up: Linear | None
+    """Gives the factor that the activation is multiplied by. None in a plain MLP."""
+    out: Linear
+    """Reads the neurons, and gives the MLP's output."""
+
+    @classmethod
+    def in_order(cls, linears: Sequence[Linear]) -> Layout:
+        """Return the layout of two maps in the order (pre, out), or of three in the order (pre, up, out)."""
+        up = linears[1] if len(linears) == 3 else None
+        return cls(linears[0], up, linears[-1])
+
+    @property
+    def linears(self) -> list[Linear]:
+        """The layout's two or three maps."""
+        return [linear for linear in (self.pre, self.up, self.out) if linear is not None]
+
+    @property
+    def d_in(self) -> int:
+        """The width of the input that an MLP with this layout would take."""
+        return self.pre.map.shape[0]
+
+    @property
+    def shapes_fit(self) -> bool:
+        """Whether the maps can be chained: `pre` and `up` have one shape, and `out` reads as many neurons."""
+        if self.up is not None and self.up.map.shape != self.pre.map.shape:
+            return False
+        return self.pre.map.shape[1] == self.out.map.shape[0]
 
 
-def weighted_parts(module: nn.Module, path: str) -> list[tuple[nn.Module, str]]:
-    """Return the layers with weights inside a module, and their paths. An adapted layer is one, with all it holds."""
-    found = []
+def weighted_parts(module: nn.Module, path: str) -> list[Submodule]:
+    """Return the layers with weights inside a module, at any depth. `path` is the module's, and starts theirs.
+
+    A layer with an adapter or with quantised weights counts as one, though it has children.
+    """
+    layers = []
     for name, child in module.named_children():
-        own = f"{path}.{name}".lstrip(".")
-        is_layer = child._parameters or linear_map(child) or unknown_quantised([child])
-        found += [(child, own)] if is_layer else weighted_parts(child, own)
-    return found
+        child_path = f"{path}.{name}".lstrip(".")
+        if child._parameters or linear_map(child) or unknown_quantised([child]):
+            layers.append(Submodule(child, child_path))
+        else:
+            layers += weighted_parts(child, child_path)
+    return layers
 
 
-def candidate_layouts(linears: Sequence[tuple[nn.Module, str]]) -> list[Layout]:
-    """Return every way to take two or three linear modules as an MLP's maps. The first of two may hold both of a gated
-    MLP's, as halves or in turns."""
-    parts: list[Any] = [(module, name, linear_map(module)) for module, name in linears]
-    if len(parts) not in (2, 3) or not all(own for *_, own in parts):
+def candidate_layouts(layers: Sequence[Submodule]) -> list[Layout]:
+    """Return every way to take two or three linear layers as an MLP's maps; none if a layer's weights can't be read.
+
+    The first layout has the layers in the order in which they were given.
+    """
+    if len(layers) not in (2, 3):
         return []
-    sides: list[Any] = ["output"] * (len(parts) - 1) + ["input"]
-    layouts = [
-        tuple(
-            Linear(Site(name, module, side, tokenwise=True), own)
-            for (module, name, own), side in zip(order, sides, strict=True)
-        )
-        for order in permutations(parts)
-    ]
-    fused, out = layouts[0][0], layouts[0][-1]
-    if len(parts) == 2 and fused.map.shape[1] == 2 * (n := out.map.shape[0]):
-        for pair in ((slice(n), slice(n, None)), (slice(0, None, 2), slice(1, None, 2))):
-            halves = [Linear(fused.site, fused.map.columns(part), part) for part in pair]
-            layouts += [(*halves, out), (*halves[::-1], out)]
+    readable = [(layer, linear) for layer in layers if (linear := linear_map(layer.module)) is not None]
+    if len(readable) != len(layers):
+        return []
+    layouts = []
+    for *feeding, last in permutations(readable):
+        linears = [_linear_at(layer, linear, "output") for layer, linear in feeding]
+        layouts.append(Layout.in_order([*linears, _linear_at(*last, "input")]))
+    if len(layers) == 2:
+        layouts += _fused_layouts(layouts[0].pre, layouts[0].out)
+    return layouts
+
+
+def _linear_at(layer: Submodule, linear: LinearMap, side: Side) -> Linear:
+    """Return a layer as one map of an MLP. `side` is the side of the layer that faces the neurons."""
+    return Linear(Site(layer.path, layer.module, side, tokenwise=True), linear)
+
+
+def _fused_layouts(fused: Linear, out: Linear) -> list[Layout]:
+    """Return the gated layouts in which one layer holds both `pre` and `up`; none unless it is twice as wide as needed.
+
+    Its columns may be two halves or may alternate, and either map may come first.
+    """
+    n_neurons = out.map.shape[0]
+    if fused.map.shape[1] != 2 * n_neurons:
+        return []
+    halves = (slice(n_neurons), slice(n_neurons, None))
+    alternating = (slice(0, None, 2), slice(1, None, 2))
+    layouts = []
+    for split in (halves, alternating):
+        first, second = (Linear(fused.site, fused.map.columns(part), part) for part in split)
+        layouts += [Layout(first, second, out), Layout(second, first, out)]
     return layouts
 
 
 def takes_residual(module: nn.Module) -> bool:
-    """Return whether a layer goes on to add the residual stream, as Bloom's do."""
-    return "residual" in inspect.signature(type(getattr(module, "original_component", module)).forward).parameters
+    """Return whether an MLP or an attention layer is passed the residual stream and adds it itself, as Bloom's are."""
+    return "residual" in inspect.signature(type(unbridged(module)).forward).parameters

@@ -1,4 +1,7 @@
-"""The residual stream as a graph: what writes to it, and what reads it. `engine/edges/wiring.py` finds these."""
+"""A block as edges see it: where it reads the residual stream, where it writes to it, and the norms on the way.
+
+`engine/edges/wiring.py` fills these records in, by watching a pass.
+"""
 
 from __future__ import annotations
 
@@ -19,66 +22,82 @@ from lch_lens.models.parts.mlp_layouts import Linear
 from lch_lens.models.parts.sites import Site
 
 VIAS = ("query", "key", "value")
+"""The three inputs by which a head reads the stream. An argument named `via` is an index into this."""
 
 
 @dataclass(frozen=True)
 class Projection:
-    """Where a layer's queries, its keys or its values are."""
+    """Where a layer computes its queries, its keys or its values."""
 
     linear: Linear
+    """The linear map that gives them. In a fused layer it gives the other two kinds as well."""
     columns: Int[Tensor, "head d_head"]
-    """Each query head's entries of the linear map's output. Heads that share their keys and values have the same."""
+    """Each query head's entries of that map's output. Heads that share their keys and values have the same entries."""
 
 
 def candidate_projections(linears: Sequence[Linear], heads: Units) -> Iterator[tuple[Projection, ...]]:
-    """Yield every way to take three linear maps, or one that is fused, as those of queries, keys and values."""
-    n, width, sizes = heads.count, heads.width, [linear.map.shape[1] for linear in linears]
-    n_shared, rest = divmod(sum(sizes) - n * width, 2 * width)
-    if rest or n_shared < 1 or n % n_shared:
+    """Yield every way to take an attention layer's linear maps as its (query, key, value) projections.
+
+    There may be three maps in any order, or one fused map. Under grouped-query attention, each group of query heads
+    shares one key and one value. The number of groups follows from the total width of the maps.
+    """
+    n_heads = heads.count
+    total_width = sum(linear.map.shape[1] for linear in linears)
+    n_groups, remainder = divmod(total_width - n_heads * heads.width, 2 * heads.width)
+    if remainder or n_groups < 1 or n_heads % n_groups:
         return
-    own, size = torch.arange(n, device="cpu"), n // n_shared
-    shared = own // size
+    group_size = n_heads // n_groups
+    head = torch.arange(n_heads, device="cpu")
+    group = head // group_size
 
-    def projections(maps: Sequence[Linear], *slots: Tensor) -> tuple[Projection, ...]:
-        entries = torch.arange(width, device="cpu")
-        return tuple(Projection(m, slot[:, None] * width + entries) for m, slot in zip(maps, slots, strict=True))
+    def projection(linear: Linear, chunk: Int[Tensor, " head"]) -> Projection:
+        """Return a projection in which each head has one chunk of the map's output. A chunk is one head wide."""
+        return Projection(linear, chunk[:, None] * heads.width + torch.arange(heads.width, device="cpu"))
 
-    if len(linears) == 1:  # One kind after another, or each key's queries beside it.
-        yield projections([*linears] * 3, own, n + shared, n + n_shared + shared)
-        first = shared * (size + 2)
-        yield projections([*linears] * 3, first + own % size, first + size, first + size + 1)
-    for order in permutations(linears) if len(linears) == 3 else ():
-        if [linear.map.shape[1] // width for linear in order] == [n, n_shared, n_shared]:
-            yield projections(order, own, shared, shared)
+    if len(linears) == 1:
+        # As in GPT-2: all the queries, then all the keys, then all the values.
+        by_kind = (head, n_heads + group, n_heads + n_groups + group)
+        # As in GPT-NeoX and Falcon: one group's queries, its key and its value, and then the next group's.
+        group_start = group * (group_size + 2)
+        by_group = (group_start + head % group_size, group_start + group_size, group_start + group_size + 1)
+        for chunks in (by_kind, by_group):
+            yield tuple(projection(linears[0], chunk) for chunk in chunks)
+    elif len(linears) == 3:
+        for query, key, value in permutations(linears):
+            n_chunks = [linear.map.shape[1] // heads.width for linear in (query, key, value)]
+            if n_chunks == [n_heads, n_groups, n_groups]:
+                yield projection(query, head), projection(key, group), projection(value, group)
 
 
 @dataclass(frozen=True)
 class Norm:
-    """What lies between the stream and a layer, on the way in or on the way out. That may be nothing."""
+    """What lies between the stream and an attention layer or an MLP, on either side. `Norm()` means nothing does."""
 
     modules: tuple[nn.Module, ...] = ()
-    """As the pass calls them: a norm or a scale, and any hook point that follows it."""
+    """In the order in which a pass calls them: a norm or a scale, and any hook point that follows it."""
     plain: Callable[[Tensor], Tensor] = lambda tensor: tensor
-    """The same function without its hooks."""
+    """Computes the same function, without running any hook."""
+
+    def entry(self, layer_input: Site) -> Site:
+        """Return where the layer after this norm takes the stream: the norm's input, or without one the layer's."""
+        if not self.modules:
+            return layer_input
+        return Site(f"the norm before {layer_input.name}", self.modules[0], "input")
+
+    def exit(self, layer_output: Site) -> Site:
+        """Return what a layer adds to the stream, if this norm follows it: the norm's output, or else the layer's."""
+        if not self.modules:
+            return layer_output
+        return Site(f"the norm after {layer_output.name}", self.modules[-1])
 
 
 def points_after(block: nn.Module, part: Literal["attn", "mlp"]) -> tuple[nn.Module, ...]:
-    """Return the hook point that a `HookedTransformer` has after the norm on a part's output."""
-    return tuple(filter(None, [block._modules.get(f"hook_{part}_out")]))
+    """Return a `HookedTransformer` block's `hook_attn_out` or `hook_mlp_out`, which follows any norm on that output.
 
-
-def _entry(norm: Norm, after: Site) -> Site:
-    return Site(f"the norm before {after.name}", norm.modules[0], "input") if norm.modules else after
-
-
-def _written(norm: Norm, before: Site) -> Site:
-    return Site(f"the norm after {before.name}", norm.modules[-1]) if norm.modules else before
-
-
-def _points(module: nn.Module, *paths: str) -> list[Site]:
-    """Return those of some hook points that a module has."""
-    parts = dict(module.named_modules(remove_duplicate=False))
-    return [Site(path, parts[path]) for path in paths if path in parts]
+    The tuple is empty for a block that has no such hook point.
+    """
+    hook_point = block._modules.get(f"hook_{part}_out")
+    return (hook_point,) if hook_point else ()
 
 
 @dataclass(frozen=True)
@@ -86,103 +105,128 @@ class Block:
     """One layer's attention and MLP, with the norms around each."""
 
     module: nn.Module
+    """The block itself."""
     start: Site
+    """The stream as it enters the block."""
     end: Site
+    """The stream as it leaves the block."""
     attention: nn.Module
+    """The module that computes the attention."""
     attention_input: Site
-    """After its norm."""
+    """The attention's input, after its norm."""
     attention_output: Site
-    """Before any norm."""
+    """The attention's output, before any norm."""
     attention_norm: Norm
+    """Between the stream and the attention."""
     projections: tuple[Projection, ...]
+    """Those of the queries, the keys and the values."""
     heads: Units
+    """The attention's heads."""
     after_attention: Norm
+    """Between the attention and the stream, as in Gemma 2."""
     mlp: Mlp | None = None
+    """None in a block that has only attention."""
     mlp_norm: Norm = Norm()
+    """Between the stream and the MLP."""
     after_mlp: Norm = Norm()
+    """Between the MLP and the stream."""
     is_parallel: bool = False
-    """Whether the MLP reads the stream as it was before this layer's heads."""
+    """Whether the MLP reads the stream as it was before this layer's heads wrote to it."""
 
     @cached_property
     def group_size(self) -> int:
-        """How many heads share each key and value."""
-        return self.heads.count // len(self.projections[1].columns[:, 0].unique())
+        """How many query heads share each key and value. It is 1 without grouped-query attention."""
+        _, keys, _ = self.projections
+        n_distinct_keys = len(keys.columns[:, 0].unique())
+        return self.heads.count // n_distinct_keys
 
     @property
     def shares_its_norm(self) -> bool:
-        """Whether one call of one norm feeds both the attention and the MLP."""
+        """Whether one call of one norm feeds both the attention and the MLP, as in GPT-J."""
         return bool(self.mlp_norm.modules) and self.mlp_norm.modules == self.attention_norm.modules
 
-    def bias(self, like: Tensor) -> Float[Tensor, " d_model"]:
-        """Return that of the heads' output projection."""
+    def bias(self, template: Tensor) -> Float[Tensor, " #d_model"]:
+        """Return the bias of the heads' output projection, or else zero, in the dtype and on the device of a tensor."""
         bias = self.heads.bias()
-        return like.new_zeros(()) if bias is None else bias.to(like)
+        return template.new_zeros(()) if bias is None else bias.to(template)
 
     # ---- Where the stream is read and written
 
     @cached_property
     def attention_entry(self) -> Site:
-        """Where the attention takes the stream."""
-        return _entry(self.attention_norm, self.attention_input)
+        """The site at which the attention takes the stream, before any norm."""
+        return self.attention_norm.entry(self.attention_input)
 
     @cached_property
     def attention_written(self) -> Site:
-        """Where its output is what the stream gets."""
-        return _written(self.after_attention, self.attention_output)
+        """The site of what the attention adds to the stream, after any norm."""
+        return self.after_attention.exit(self.attention_output)
 
     @cached_property
     def mlp_entry(self) -> Site:
-        """Where the MLP takes the stream. On a bridge, that is its norm's first hook point."""
+        """The site at which the MLP takes the stream, before any norm. On a bridge, it is that norm's `hook_in`."""
         assert self.mlp is not None
-        points = _points(self.mlp_norm.modules[0], "hook_in") if self.mlp_norm.modules else []
-        return points[0] if points else _entry(self.mlp_norm, self.mlp.start)
+        bridge_points = _existing_points(self.mlp_norm.modules[0], "hook_in") if self.mlp_norm.modules else []
+        return bridge_points[0] if bridge_points else self.mlp_norm.entry(self.mlp.start)
 
     @cached_property
     def mlp_written(self) -> Site:
-        """Where its output is what the stream gets."""
+        """The site of what the MLP adds to the stream, after any norm."""
         assert self.mlp is not None
-        return _written(self.after_mlp, self.mlp.end)
+        return self.after_mlp.exit(self.mlp.end)
 
-    # ---- Where else users put hooks, each in the order of a pass
+    # ---- Where users may have put hooks, which a pass under edges must respect. Each list is in the order of a pass.
 
     @cached_property
     def stream_sites(self) -> list[Site]:
-        """On the stream itself."""
-        return [self.start, *_points(self.module, "hook_resid_mid"), self.end]
+        """The sites on the stream itself: the block's start, its `hook_resid_mid` if it has one, and its end."""
+        return [self.start, *_existing_points(self.module, "hook_resid_mid"), self.end]
 
     @cached_property
     def attention_inputs(self) -> list[Site]:
-        """Between the norm and the projections."""
-        return _distinct([Site("the attention", self.attention, "input"), self.attention_input])
+        """The sites between the attention's norm and its projections, where a hook acts on all three of them."""
+        return _without_repeats([Site("the attention", self.attention, "input"), self.attention_input])
 
     def projection_inputs(self, via: int) -> list[Site]:
-        """At the input of the queries', the keys' or the values' own layer."""
-        return self._projection_inputs[via]
+        """Return the sites at the input of the layer that computes the queries (0), the keys (1) or the values (2)."""
+        return self._inputs_by_projection[via]
 
     @cached_property
-    def _projection_inputs(self) -> list[list[Site]]:
-        def inputs_of(output: nn.Module) -> list[Site]:
-            bridges = [part for part in self.attention.modules() if part._modules.get("hook_out") is output]
-            if bridges:
-                return [Site("a projection", bridges[0], "input"), *_points(bridges[0], "hook_in")]
-            return [] if is_hook_point(output) else [Site("a projection", output, "input")]
+    def _inputs_by_projection(self) -> list[list[Site]]:
+        """The input sites of each projection. They are made once, because sites compare by identity."""
+        return [self._inputs_of(projection) for projection in self.projections]
 
-        return [inputs_of(projection.linear.site.module) for projection in self.projections]
+    def _inputs_of(self, projection: Projection) -> list[Site]:
+        """Return the sites at which a hook could change what one projection reads."""
+        output_module = projection.linear.site.module
+        for component in self.attention.modules():
+            if component._modules.get("hook_out") is output_module:  # A bridge's component around the linear layer.
+                return [Site("a projection", component, "input"), *_existing_points(component, "hook_in")]
+        if is_hook_point(output_module):  # A HookedTransformer multiplies by bare weights, whose input has no hook.
+            return []
+        return [Site("a projection", output_module, "input")]
 
     @cached_property
     def attention_outputs(self) -> list[Site]:
-        """Between the output projection and any norm."""
-        if self.heads.site.side == "input":
-            earlier = [Site("the output projection", self.heads.site.module)]
+        """The sites between the output projection and any norm, where a hook acts on the sum of the heads."""
+        if self.heads.site.side == "input":  # On a plain model, the heads are the input of the projection's module.
+            first_sites = [Site("the output projection", self.heads.site.module)]
         else:
-            earlier = _points(self.attention, "o.hook_out") or [Site("the attention", self.attention)]
-        return _distinct([*earlier, self.attention_output])
+            first_sites = _existing_points(self.attention, "o.hook_out") or [Site("the attention", self.attention)]
+        return _without_repeats([*first_sites, self.attention_output])
 
     @cached_property
     def pattern_sites(self) -> list[Site]:
-        """Those of `[batch, head, query, key]`."""
-        return _points(self.attention, "hook_attn_scores", "hook_pattern")
+        """The hook points of the attention's scores and pattern, each `[batch, head, query, key]`, if it has them."""
+        return _existing_points(self.attention, "hook_attn_scores", "hook_pattern")
 
 
-def _distinct(sites: Sequence[Site]) -> list[Site]:
+def _existing_points(module: nn.Module, *paths: str) -> list[Site]:
+    """Return the sites of the hook points at some paths inside a module. Paths that it lacks are left out."""
+    submodules = dict(module.named_modules(remove_duplicate=False))
+    return [Site(path, submodules[path]) for path in paths if path in submodules]
+
+
+def _without_repeats(sites: Sequence[Site]) -> list[Site]:
+    """Return one site for each side of each module, so that no hook is counted twice. Of two, the later is kept."""
     return list({(site.module, site.side): site for site in sites}.values())

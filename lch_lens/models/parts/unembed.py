@@ -1,11 +1,10 @@
-"""The way from the residual stream to the logits, for aiming at a token."""
+"""The way from the residual stream to the logits: the final norm and the unembedding."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -16,88 +15,136 @@ from lch_lens.models.rounding import tolerance
 from lch_lens.models.unhooked_calls import unhooked_copy
 
 _FINAL_NORMS = ("ln_f", "norm", "norm_f", "layernorm", "final_layer_norm", "final_layernorm")
+"""The names that transformers and timm give the norm after the last block."""
+_PROBE_SIZE = 16
+"""The size of each entry of the inputs with which a norm is measured. It is large, so that epsilon doesn't matter."""
 
 
 @dataclass(frozen=True)
 class Unembed:
-    """One norm and one linear map."""
+    """All that follows the last block, in a model where that is one norm and one linear map."""
 
     norm: nn.Module
+    """The final norm."""
     unembedding: Float[Tensor, "d_model vocab"]
+    """The linear map's weight, without its gradient."""
     linear: nn.Module
+    """The module that applies that weight."""
 
 
 @dataclass(frozen=True)
 class LastLayers:
-    """The modules by which a pass ends, as it calls them, and what they compute."""
+    """The modules with which a pass ends, and the means to compute the logits without them."""
 
     linear: nn.Module
+    """The module that gives the logits."""
     map: LinearMap
+    """That module's weights."""
     norm: nn.Module | None
+    """The final norm as a pass calls it, so that it can be hooked. None if it isn't known."""
     float32_norm: nn.Module | None
+    """A copy of that norm that computes in float32."""
 
 
-def computes(linear: nn.Module, own: LinearMap, like: Tensor) -> bool:
-    """Return whether a module gives what its weights say, on one input."""
-    if own.is_quantised or own.is_adapted:
+def computes(module: nn.Module, linear: LinearMap, template: Tensor) -> bool:
+    """Return whether a module's output on one test input is just what its weight and bias give.
+
+    A quantised or adapted layer never counts. `template` has the dtype of the model's activations.
+    """
+    if linear.is_quantised or linear.is_adapted:
         return False
     with torch.no_grad():
-        weight, bias = own.read()
-        x = torch.arange(len(weight), device="cpu").cos().to(like.dtype).to(weight.device)[None, None]
-        actual, expected = unhooked_copy(linear)(x).float(), x @ weight + (0 if bias is None else bias)
-    return actual.shape == expected.shape and bool(
-        (actual - expected).norm() <= 4 * tolerance(like.dtype) * actual.norm()
-    )
+        weight, bias = linear.read()
+        # The cosines of whole numbers are irregular, and need no random generator.
+        test_input = torch.arange(len(weight), device="cpu").cos().to(template.dtype).to(weight.device)[None, None]
+        actual = unhooked_copy(module)(test_input).float()
+        expected = test_input @ weight + (0 if bias is None else bias)
+    if actual.shape != expected.shape:
+        return False
+    return bool((actual - expected).norm() <= 4 * tolerance(template.dtype) * actual.norm())
 
 
 def in_float32(norm: nn.Module) -> nn.Module:
-    """Return a copy of a norm that computes in float32."""
-    twin = unhooked_copy(norm)
-    weights = {name: None if weight is None else weight.detach().float() for name, weight in twin._parameters.items()}
-    vars(twin)["_parameters"] = weights
-    if hasattr(cfg := vars(twin).get("cfg"), "dtype"):  # TransformerLens rounds a norm's output to that.
-        vars(twin)["cfg"] = copy.copy(cfg)
-        vars(twin)["cfg"].dtype = torch.float32
-    return twin
+    """Return a copy of a norm that has no hooks and computes in float32. The norm itself is not changed."""
+    widened = unhooked_copy(norm)
+    vars(widened)["_parameters"] = {
+        name: None if weight is None else weight.detach().float() for name, weight in widened._parameters.items()
+    }
+    cfg = vars(widened).get("cfg")
+    if hasattr(cfg, "dtype"):  # TransformerLens rounds a norm's output to the dtype in its config.
+        vars(widened)["cfg"] = copy.copy(cfg)
+        vars(widened)["cfg"].dtype = torch.float32
+    return widened
 
 
-def unembed_of(root: nn.Module, blocks: Sequence[nn.Module], elsewhere: Container[nn.Module]) -> Unembed | None:
-    """Return the final norm and unembedding of a transformers or timm model, if nothing else follows its blocks."""
-    inside = {module for block in blocks for module in block.modules()}
-    outside = [
-        (path.removesuffix("._original_component").rpartition(".")[2], module)
-        for path, module in root.named_modules()
-        if module not in inside and module not in elsewhere
-    ]
-    linears = [(name, module) for name, module in outside if isinstance(module, nn.Linear)]
-    norms = [module for name, module in outside if name in _FINAL_NORMS and not module._modules]
-    if not (blocks and len(linears) == len(norms) == 1) or (own := linear_map(linears[0][1])) is None:
+def unembed_of(root: nn.Module, blocks: Sequence[nn.Module], off_the_path: Container[nn.Module]) -> Unembed | None:
+    """Return the final norm and the unembedding of a transformers or timm model.
+
+    Returns None unless the model has exactly one final norm and one linear layer outside its blocks.
+
+    Args:
+        root: The model.
+        blocks: Its transformer blocks.
+        off_the_path: Modules that don't lie between the last block and the logits, such as a vision tower's.
+    """
+    in_blocks = {module for block in blocks for module in block.modules()}
+    linears: list[tuple[str, nn.Module]] = []
+    norms: list[nn.Module] = []
+    for path, module in root.named_modules():
+        if module in in_blocks or module in off_the_path:
+            continue
+        name = path.removesuffix("._original_component").rpartition(".")[2]
+        if isinstance(module, nn.Linear):
+            linears.append((name, module))
+        if name in _FINAL_NORMS and not module._modules:  # A bridge's wrapper has the name too, but has children.
+            norms.append(module)
+    if not blocks or len(linears) != 1 or len(norms) != 1:
         return None
-    # A pooler isn't on the way to the output, and DINOv2's classifier reads two vectors side by side.
-    if linears[0][0] == "dense" or any(len(gain) != own.shape[0] for gain in norms[0].parameters()):
+    name, module = linears[0]
+    linear = linear_map(module)
+    is_pooler = name == "dense"  # A pooler isn't on the way to the output.
+    if linear is None or is_pooler:
         return None
-    return Unembed(norms[0], own.read()[0].detach(), linears[0][1])
+    # DINOv2's classifier reads two vectors side by side, so it is wider than the norm.
+    if any(len(gain) != linear.shape[0] for gain in norms[0].parameters()):
+        return None
+    return Unembed(norms[0], linear.weight().detach(), module)
 
 
 def through_norm(
-    norm: Any, direction: Float[Tensor, "*batch d_model"], like: Tensor, *, forward: bool = False
+    norm: nn.Module, direction: Float[Tensor, "*batch d_model"], template: Tensor, *, forward: bool = False
 ) -> Float[Tensor, "*batch d_model"]:
-    """Return the direction before a norm that reads as `direction` after it, leaving out the norm's scale. Or
-    going `forward`, return what the norm makes of a change in that direction.
+    """Carry a direction through a norm's centring and gain, leaving out its division by the input's size.
 
-    The gain is found by calling the norm, since libraries store it in several ways or fold it away.
+    Args:
+        norm: A LayerNorm, an RMSNorm or the identity.
+        direction: A readout of the norm's output, such as a column of the unembedding. The result is the readout of
+            the norm's input that measures the same.
+        template: An empty tensor with the dtype and the device of the model's activations.
+        forward: Go the other way: take a change in the norm's input, and return the change in its output.
     """
-    # Entries of both signs, none near zero, with a mean of zero: each comes out as itself times its gain.
-    x = torch.ones(direction.shape[-1], dtype=torch.float64, device="cpu")
-    x[1::2] = -1
-    x = (
-        (x - x.mean())
-        .to(like.dtype)
-        .to(like_weights(norm).device if any(True for _ in norm.parameters()) else like.device)
-    )
+    gain, centres = _measure_norm(norm, direction, template)
+
+    def centred(vector: Tensor) -> Tensor:
+        return vector - vector.mean(dim=-1, keepdim=True) if centres else vector
+
+    return centred(direction) * gain if forward else centred(direction * gain)
+
+
+def _measure_norm(norm: nn.Module, direction: Tensor, template: Tensor) -> tuple[Float[Tensor, " d_model"], bool]:
+    """Return a norm's gain, in the dtype of `direction`, and whether the norm subtracts its input's mean.
+
+    Both are found by calling the norm, since libraries store the gain in several ways or fold it away.
+    """
+    # Entries near 1 and -1, with a mean of zero: a norm gives each back times its gain, plus its bias.
+    probe = torch.ones(direction.shape[-1], dtype=torch.float64, device="cpu")
+    probe[1::2] = -1
+    has_weights = next(norm.parameters(), None) is not None
+    device = like_weights(norm).device if has_weights else template.device
+    probe = (probe - probe.mean()).to(template.dtype).to(device)
+    inputs = _PROBE_SIZE * torch.stack([probe, -probe, probe + 1])
     with torch.no_grad():
-        plus, minus, moved = unhooked_copy(norm)(16 * torch.stack([x, -x, x + 1])[None])[0].to(direction)
-    gain, centres = (plus - minus) / (2 * x.to(direction)), (moved - plus).norm() < 0.1 * (plus - minus).norm()
-    direction = direction if forward else direction * gain
-    direction = direction - direction.mean(dim=-1, keepdim=True) if centres else direction
-    return direction * gain if forward else direction
+        of_probe, of_negated, of_shifted = unhooked_copy(norm)(inputs[None])[0].to(direction)
+    gain = (of_probe - of_negated) / (2 * probe.to(direction))  # The bias cancels.
+    ignores_shift = (of_shifted - of_probe).norm() < 0.1 * (of_probe - of_negated).norm()
+    return gain, bool(ignores_shift)
