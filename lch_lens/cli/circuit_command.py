@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
     from lch_lens import circuits
     from lch_lens.data.sources import open_data
     from lch_lens.models import anatomy_of
-    from lch_lens.tasks.task_data import require_one_sequence
+    from lch_lens.patching.one_sequence import require_one_sequence
 
     if args.mib and args.units != ["edges"]:
         raise CentroidError("MIB's file is of edges. Pass --units edges.")
@@ -170,7 +170,7 @@ def _task_of_prompt(args: argparse.Namespace) -> Task:
 def _built_in_task(args: argparse.Namespace) -> Task:
     """Return `Task.example`, with as many pairs as --limit asks for and with the metric of --metric."""
     from lch_lens.circuits import Task
-    from lch_lens.tasks.task import EXAMPLE_PAIRS
+    from lch_lens.tasks.agreement_example import EXAMPLE_PAIRS
 
     if args.toward or args.versus:
         raise CentroidError("--toward and --versus need a prompt or a table before them.")

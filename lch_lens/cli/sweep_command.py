@@ -105,7 +105,7 @@ def _answer(args: argparse.Namespace, flag: Literal["toward", "versus"]) -> str 
     """Return the value of --toward or --versus; or, if it names a column of --data, each example's answer there."""
     from lch_lens.data.readers.text_files import TABLE_SUFFIXES, TextFile, kind_of
     from lch_lens.data.sources import has_column
-    from lch_lens.tasks.answer_cells import answers_in
+    from lch_lens.tasks.tables.answer_cells import read_answer_column
 
     value = getattr(args, flag)
     reading = parsed.keywords(args, "column", "split", "subset", "streaming", "encoding")
@@ -115,7 +115,7 @@ def _answer(args: argparse.Namespace, flag: Literal["toward", "versus"]) -> str 
     if kind_of(path) not in TABLE_SUFFIXES:
         raise CentroidError(f"--{flag} {value!r} names a column. To aim at its values, save the data as a table.")
     rows = list(TextFile(path, path.name, args.encoding).rows([value.casefold()]))
-    return answers_in(rows[: args.limit], value)
+    return read_answer_column(rows[: args.limit], value)
 
 
 def _ablate_and_print(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import pandas as pd
-import torch
+from jaxtyping import Float
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from lch_lens.calls import public
 from lch_lens.data.batching import Preprocessor
@@ -27,12 +30,15 @@ from lch_lens.patching.precision import float32_if_possible
 from lch_lens.patching.units.kinds import as_list, given_saes, unit_table, units_of, with_tokens
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.reference.reference_data import Description, reference_batches
-from lch_lens.reference.sampled_texts import own_text
+from lch_lens.reference.sampled_texts import sample_texts
 from lch_lens.reference.stored_means import StoredMeans
-from lch_lens.reference.top_examples import BEFORE, Extremes, NeuronRecord
+from lch_lens.reference.top_examples import NO_TOKEN, TOKENS_BEFORE, Extremes, NeuronRecord
 
 _FORMAT = Format("reference", 2, "Reference.save")
-_NO_SAES = (
+_SAMPLED_TEXTS_BATCH_SIZE = 16
+"""The model's own texts are short, so their batches can be larger than those of other data."""
+_SECONDS_BEFORE_BAR = 2
+_UNKNOWN_SAES = (
     "This reference doesn't know these SAEs, or they have changed since it was made. Make it with "
     "Reference.of(model, data, saes=...)."
 )
@@ -46,16 +52,20 @@ class Reference:
     Make one with `Reference.of`, and pass it as `reference=` to `trace`, `effects` or `find`.
 
     Attributes:
-        description: What the data was.
+        description: What the data was, in words.
     """
 
     description: str
     _means: StoredMeans
-    _ranges: Mapping[str, Tensor]
+    _ranges: Mapping[str, Float[Tensor, "2 neuron"]]
+    """The low and high ends of each neuron's usual range, by the key of its group of units, such as "neurons.6"."""
     _extremes: Mapping[str, Extremes]
+    """Each neuron's top examples, by the same keys."""
     _vocabulary: Mapping[int, str]
+    """The text of each token in those examples, so that they can be shown without the tokenizer."""
 
     def __post_init__(self) -> None:
+        """Mark the description, so that it is refused if it is passed as `reference=` by mistake."""
         object.__setattr__(self, "description", Description(self.description))
 
     @classmethod
@@ -67,155 +77,217 @@ class Reference:
         saes: nn.Module | Sequence[nn.Module] = (),
         units: str | Sequence[str] = (),
         seed: int = 0,
-        **options: Any,
+        batch_size: int | None = None,
+        processor: Any = None,
+        progress: bool = True,
+        **model_kwargs: Any,
     ) -> Reference:
-        """Run a model once over some data. A causal model's first token is left out.
+        """Run a model once over some data, and record what its units do. A causal model's first token is left out.
 
         Args:
             model: The model.
-            data: Texts, images, tensors, a dataset, the `Path` of a file, or a task. Left out: 64 texts of 32 tokens
+            data: Texts, images, tensors, a dataset, the `Path` of a file, or a task. Defaults to 64 texts of 32 tokens
                 that the model writes itself.
             saes: SAEs whose latents are to have means and examples too.
             units: Kinds of unit that are to have means too, besides the heads and neurons, such as "experts".
-            seed: For the model's own texts.
-            **options: `batch_size`, `processor`, `prepend_bos` and the model's own arguments.
+            seed: The seed for the texts that the model writes.
+            batch_size: How many examples go in one pass. Defaults to 4, or to 16 for the model's own texts.
+            processor: The tokenizer or image processor. Defaults to the model's.
+            progress: Whether to show a progress bar, once the call has taken two seconds.
+            **model_kwargs: `prepend_bos`, and the arguments of the model's forward pass.
+
+        Returns:
+            The reference.
 
         Example:
             >>> reference = lch.circuits.Reference.of(model, Path("statements.csv"))
             >>> reference.examples(6, 0)
         """
         check_count("seed", seed, least=0)
-        anatomy, size, processor = anatomy_of(model), options.pop("batch_size", None), options.pop("processor", None)
-        preprocessor, is_own = Preprocessor(anatomy, processor, None, options), data is None
-        preprocessor.find_tokenizer()
-        data, size = (list(own_text(preprocessor, seed)), size or 16) if is_own else (data, size)
-        batches = iter(reference_batches(preprocessor, data, size, Processes()))
-        coded = units_of(anatomy, saes, None, False).groups if given_saes(saes) else ()
-        table, count = with_tokens(anatomy, first := next(batches), [*_model_groups(anatomy, units), *coded]), 0
-        records = {
-            key: NeuronRecord(int(anatomy.is_causal)) for key in table.keys if key.startswith(("neurons", "latents"))
-        }
+        anatomy = anatomy_of(model)
+        preprocessor = Preprocessor(anatomy, processor, None, model_kwargs)
+        preprocessor.find_tokenizer()  # The top examples are stored as text, also if the data is tokens.
+        is_sampled = data is None
+        if is_sampled:
+            data = list(sample_texts(preprocessor, seed))
+            batch_size = batch_size or _SAMPLED_TEXTS_BATCH_SIZE
+        this_process = Processes()
+        batches = reference_batches(preprocessor, data, batch_size, this_process)
+        sae_groups = units_of(anatomy, saes, None, False).groups if given_saes(saes) else ()
+        first_batch = next(batches)
+        table = with_tokens(anatomy, first_batch, [*_model_groups(anatomy, units), *sae_groups])
 
-        def record(batch: Batch, found: Mapping[str, SiteTensor]) -> None:
-            for key, own in records.items():
-                own.add(replace(batch, first=count), found[key])
+        with (
+            this_process.bar(None, "Reference", shown=progress, delay=_SECONDS_BEFORE_BAR) as bar,
+            float32_if_possible(anatomy, first_batch),
+        ):
+            recorder = _Recorder(table, bar)
+            means = fit_means(table, chain([first_batch], batches), this_process, by_position=False, also=recorder.add)
 
-        def counted() -> Any:
-            nonlocal count
-            for batch in (each for part in ([first], batches) for each in part):
-                yield batch
-                count += len(batch)
-
-        with float32_if_possible(anatomy, first):
-            means = fit_means(table, counted(), Processes(), by_position=False, also=record)
-        extremes = {key: Extremes(*(part.cpu() for part in own.extremes or ())) for key, own in records.items()}
-        ids = sorted({token for own in extremes.values() for token in own.tokens.unique().tolist()} - {-1})
-        return cls(
-            f"a sample of the model's own text (seed {seed})" if is_own else f"{count:,} example" + "s" * (count > 1),
-            StoredMeans.of(means, table, preprocessor.kwargs),
-            {key: own.usual_range for key, own in records.items()},
-            extremes,
-            dict(zip(ids, vocabulary_texts(preprocessor.known_tokenizer, ids), strict=True)),
-        )
+        if is_sampled:
+            description = f"a sample of the model's own text (seed {seed})"
+        else:
+            description = "1 example" if recorder.n_examples == 1 else f"{recorder.n_examples:,} examples"
+        stored_means = StoredMeans.of(means, table, preprocessor.kwargs)
+        ranges = {key: record.usual_range for key, record in recorder.records.items()}
+        extremes = {key: record.extremes for key, record in recorder.records.items()}
+        return cls(description, stored_means, ranges, extremes, _vocabulary_of(extremes.values(), preprocessor))
 
     def __repr__(self) -> str:
         return f"Reference of {self._means.model}, over {self.description}"
-
-    def _key(self, layer: int, neuron: int) -> str:
-        if (key := f"neurons.{layer}") not in self._ranges or not 0 <= neuron < self._ranges[key].shape[1]:
-            raise CentroidError(f"{self._means.model} has no neuron {layer}.{neuron}. Count both from 0.")
-        return key
 
     def usual_range(self, layer: int, neuron: int) -> tuple[float, float]:
         """Return a neuron's mean less and plus two standard deviations, within its lowest and highest values.
 
         Args:
-            layer: Its layer.
-            neuron: Its number.
+            layer: The neuron's layer.
+            neuron: The neuron's index in that layer.
         """
-        low, high = self._ranges[self._key(layer, neuron)][:, neuron].tolist()
+        low, high = self._ranges[self._neurons_key(layer, neuron)][:, neuron].tolist()
         return low, high
 
     def examples(self, layer: int, neuron: int, *, lowest: bool = False) -> pd.DataFrame:
-        """Return the four examples in which a neuron is highest: the `example`, `position` and `value`, and for texts
-        the `token` with the text `before` and `after` it.
+        """Return the four examples in which a neuron is highest.
 
         Args:
-            layer: Its layer.
-            neuron: Its number.
-            lowest: Take those in which it is lowest. A gated neuron can mean something there too.
+            layer: The neuron's layer.
+            neuron: The neuron's index in that layer.
+            lowest: Take the examples in which it is lowest. A gated neuron can mean something there too.
+
+        Returns:
+            A row for each: the `example`, `position` and `value`, and for texts the `token` with the text `before` and
+            `after` it.
         """
-        return self._examples(self._key(layer, neuron), neuron, lowest=lowest)
-
-    def _examples(self, key: str, neuron: int, *, lowest: bool) -> pd.DataFrame:
-        extremes, rows = self._extremes[key], []
-        for value, place, window in zip(*(part[int(lowest), neuron].tolist() for part in extremes), strict=True):
-            texts = [self._vocabulary.get(token, "") for token in window]
-            around = "".join(texts[:BEFORE]), texts[BEFORE], "".join(texts[BEFORE + 1 :])
-            rows += [(*place, -value if lowest else value, *around)] * (
-                value > (0 if key.startswith("latents") else -torch.inf)
-            )
-        return pd.DataFrame(rows, columns=["example", "position", "value", "before", "token", "after"])
-
-    def _described(self, table: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
-        """Return the range and the examples of a table's neurons and latents, on the side where each one's activation
-        is. The `keys` of its units tell which SAEs those are."""
-        rows = []
-        for unit, row in table[table["kind"].isin(["neurons", "latents"])].iterrows():
-            if row["kind"] == "neurons":
-                key = self._key(row["layer"], row["index"])
-            else:
-                key = self._latents_key(f"latents.{row['layer']}.{row.get('site')}.", keys)
-            low, high = self._ranges[key][:, row["index"]].tolist()
-            is_low = bool(row.get("activation", 0) < row.get("baseline", 0) and -low > high / 2)
-            examples = self._examples(key, row["index"], lowest=is_low).to_dict("records")
-            rows.append((unit, low, high, is_low, examples))
-        return pd.DataFrame(rows, columns=["unit", "low", "high", "lowest", "examples"])
-
-    def _latents_key(self, start: str, keys: Iterable[str]) -> str:
-        """Return its own key for the latents whose key among some others has this start."""
-        key = next((key for key in keys if key.startswith(start)), None)
-        if key is None or (match := matching_key(key, self._ranges)) is None:
-            raise CentroidError(_NO_SAES)
-        return match
-
-    def _means_for(self, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
-        """Return those of some units, unless their model is another."""
-        stored_kinds = {key.partition(".")[0] for key in self._means.means.overall}
-        if not set(units.kinds) <= {"tokens", "heads", "neurons", *CODED, *stored_kinds}:
-            raise CentroidError(
-                "A Reference has the means of heads and neurons, and of any kinds that Reference.of was given as "
-                "units=. For other units, pass its data itself."
-            )
-        if any(group.coding and matching_key(group.key, self._means.means.overall) is None for group in units.groups):
-            raise CentroidError(_NO_SAES)
-        return self._means.for_units(units, kwargs)
+        return self._top_examples(self._neurons_key(layer, neuron), neuron, lowest=lowest)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as a safetensors file. That holds short pieces of the data.
+        """Write the reference as a safetensors file. The file holds short pieces of the data.
 
         Args:
             path: The file to write.
         """
-        tensors, about = self._means.saved()
-        tensors |= {f"range/{key}": own for key, own in self._ranges.items()}
-        tensors |= {
-            f"{name}/{key}": part for key, own in self._extremes.items() for name, part in own._asdict().items()
-        }
-        _FORMAT.save(path, tensors, {"description": self.description, "means": about, "vocabulary": self._vocabulary})
+        tensors, means_fields = self._means.saved()
+        for key, ranges in self._ranges.items():
+            tensors[f"range/{key}"] = ranges
+        for key, extremes in self._extremes.items():
+            for field, tensor in extremes._asdict().items():
+                tensors[f"{field}/{key}"] = tensor
+        fields = {"description": self.description, "means": means_fields, "vocabulary": self._vocabulary}
+        _FORMAT.save(path, tensors, fields)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Reference:
-        """Read what `save` wrote.
+        """Read a reference that `save` wrote.
 
         Args:
             path: The file to read.
         """
         tensors, fields = _FORMAT.load(path)
-        ranges = {name.removeprefix("range/"): own for name, own in tensors.items() if name.startswith("range/")}
-        extremes = {key: Extremes(*(tensors[f"{name}/{key}"] for name in Extremes._fields)) for key in ranges}
-        vocabulary = {int(token): text for token, text in fields["vocabulary"].items()}
+        keys = [name.removeprefix("range/") for name in tensors if name.startswith("range/")]
+        ranges = {key: tensors[f"range/{key}"] for key in keys}
+        extremes = {}
+        for key in keys:
+            extremes[key] = Extremes(*(tensors[f"{field}/{key}"] for field in Extremes._fields))
+        vocabulary = {int(token): text for token, text in fields["vocabulary"].items()}  # JSON's keys are texts.
         return cls(fields["description"], StoredMeans.loaded(tensors, fields["means"]), ranges, extremes, vocabulary)
+
+    def _neurons_key(self, layer: int, neuron: int) -> str:
+        """Return the key under which a layer's neurons are recorded, and refuse a neuron that the model lacks."""
+        key = f"neurons.{layer}"
+        if key not in self._ranges or not 0 <= neuron < self._ranges[key].shape[1]:
+            raise CentroidError(f"{self._means.model} has no neuron {layer}.{neuron}. Count both from 0.")
+        return key
+
+    def _latents_key(self, layer: int, site: str | None, unit_keys: Iterable[str]) -> str:
+        """Return the key under which the latents of the SAE at a layer and site are recorded.
+
+        `unit_keys` are the keys of a circuit's or a graph's units. They hold the fingerprint of the SAE that it has at
+        that site, so that another SAE's examples are never shown for it.
+        """
+        prefix = f"latents.{layer}.{site}."
+        unit_key = next((key for key in unit_keys if key.startswith(prefix)), None)
+        recorded_key = None if unit_key is None else matching_key(unit_key, self._ranges)
+        if recorded_key is None:
+            raise CentroidError(_UNKNOWN_SAES)
+        return recorded_key
+
+    def _top_examples(self, key: str, index: int, *, lowest: bool) -> pd.DataFrame:
+        """Return the table of `examples` for the neuron or latent at an index of the group with this key."""
+        extremes = self._extremes[key]
+        side = int(lowest)
+        peaks = extremes.values[side, index].tolist()
+        places = extremes.places[side, index].tolist()
+        contexts = extremes.tokens[side, index].tolist()
+        # A latent at zero isn't firing. For a neuron, only the empty places are left out.
+        floor = 0 if key.startswith("latents") else -math.inf
+        rows = []
+        for peak, (example, position), context in zip(peaks, places, contexts, strict=True):
+            if peak > floor:
+                texts = [self._vocabulary.get(token, "") for token in context]
+                before = "".join(texts[:TOKENS_BEFORE])
+                after = "".join(texts[TOKENS_BEFORE + 1 :])
+                value = -peak if lowest else peak
+                rows.append((example, position, value, before, texts[TOKENS_BEFORE], after))
+        return pd.DataFrame(rows, columns=["example", "position", "value", "before", "token", "after"])
+
+    def _described(self, table: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
+        """Return the usual range and the top examples of each neuron and latent in a table, for a page to show.
+
+        Args:
+            table: The units of a circuit or a graph. Rows of other kinds are skipped.
+            keys: The keys of its groups of units, which tell which SAEs its latents belong to.
+
+        Returns:
+            The `unit` (its row in the table), `low`, `high`, `examples`, and whether those are its `lowest`. They are
+            if the unit is below its baseline and its range reaches well below zero, as a gated neuron's can.
+        """
+        rows = []
+        for unit, row in table[table["kind"].isin(["neurons", "latents"])].iterrows():
+            if row["kind"] == "neurons":
+                key = self._neurons_key(row["layer"], row["index"])
+            else:
+                key = self._latents_key(row["layer"], row.get("site"), keys)
+            low, high = self._ranges[key][:, row["index"]].tolist()
+            is_below_baseline = row.get("activation", 0) < row.get("baseline", 0)
+            has_negative_side = -low > high / 2
+            shows_lowest = bool(is_below_baseline and has_negative_side)
+            examples = self._top_examples(key, row["index"], lowest=shows_lowest).to_dict("records")
+            rows.append((unit, low, high, shows_lowest, examples))
+        return pd.DataFrame(rows, columns=["unit", "low", "high", "lowest", "examples"])
+
+    def _means_for(self, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
+        """Return the means of these units. Refuse kinds or SAEs that weren't recorded, and any other model.
+
+        `kwargs` are the arguments of the model's forward pass.
+        """
+        recorded = self._means.means.overall
+        recorded_kinds = {key.partition(".")[0] for key in recorded}
+        if not set(units.kinds) <= {"tokens", "heads", "neurons", *CODED, *recorded_kinds}:
+            raise CentroidError(
+                "A Reference has the means of heads and neurons, and of any kinds that Reference.of was given as "
+                "units=. For other units, pass its data itself."
+            )
+        if any(group.coding and matching_key(group.key, recorded) is None for group in units.groups):
+            raise CentroidError(_UNKNOWN_SAES)
+        return self._means.for_units(units, kwargs)
+
+
+class _Recorder:
+    """Follows the pass that takes the means: it counts the examples, and keeps a record of each group of neurons."""
+
+    def __init__(self, units: UnitSet, bar: tqdm) -> None:
+        first_position = 1 if units.anatomy.is_causal else 0
+        keys = [key for key in units.keys if key.startswith(("neurons", "latents"))]
+        self.records = {key: NeuronRecord(first_position) for key in keys}
+        self.n_examples = 0
+        self._bar = bar
+
+    def add(self, batch: Batch, activations: Mapping[str, SiteTensor]) -> None:
+        """Take in one batch, with the values of each group of units by its key."""
+        for key, record in self.records.items():
+            record.add(batch, activations[key], first_example=self.n_examples)
+        self.n_examples += len(batch)
+        self._bar.update(len(batch))
 
 
 def _model_groups(anatomy: Anatomy, further_kinds: str | Sequence[str]) -> list[Units]:
@@ -227,6 +299,15 @@ def _model_groups(anatomy: Anatomy, further_kinds: str | Sequence[str]) -> list[
     return list(groups.values())
 
 
+def _vocabulary_of(extremes: Iterable[Extremes], preprocessor: Preprocessor) -> dict[int, str]:
+    """Return the text of every token that occurs in some top examples."""
+    used = {token for layer in extremes for token in layer.tokens.unique().tolist()}
+    tokens = sorted(used - {NO_TOKEN})
+    return dict(zip(tokens, vocabulary_texts(preprocessor.known_tokenizer, tokens), strict=True))
+
+
 def means_in(reference: Any, units: UnitSet, kwargs: Mapping[str, Any]) -> Means | None:
-    """Return the means of some units, if a reference has been computed already."""
-    return reference._means_for(units, kwargs).means if isinstance(reference, Reference) else None
+    """Return the units' means if the user's `reference=` is a `Reference`, or None if it is data yet to be run."""
+    if not isinstance(reference, Reference):
+        return None
+    return reference._means_for(units, kwargs).means

@@ -1,4 +1,4 @@
-"""The data that means are taken over."""
+"""Reading the data that means are taken over: what the user passes as `reference=`."""
 
 from __future__ import annotations
 
@@ -10,22 +10,25 @@ from typing import Any
 
 from lch_lens.data.batching import Batches, Preprocessor, chunked
 from lch_lens.data.distributed import Processes
+from lch_lens.data.prompts import PromptSet
+from lch_lens.data.unmasked_padding import without_padding
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import DataError
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.patching.means import Means, fit_means
+from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.precision import float32_if_possible
 from lch_lens.patching.units.unit_set import UnitSet
-from lch_lens.tasks.task import Task
-from lch_lens.tasks.task_data import require_one_sequence
-from lch_lens.tasks.unmasked_padding import without_padding
 
-_BATCH_SIZE = 4
-"""Every unit's values on a batch are held at once, and its texts may be long."""
+_DEFAULT_BATCH_SIZE = 4
+"""It is small, because every unit's values on a batch are held at once, and a reference's texts may be long."""
 
 
 class Description(str):
-    """Says in words what a reference's data was. It is easily mistaken for the reference, and isn't taken as a text."""
+    """Says in words what a reference's data was, as `Graph.reference` does.
+
+    It has a type of its own so that `reference=graph.reference` is refused, and isn't read as a text to average over.
+    """
 
 
 def reference_batches(
@@ -39,15 +42,14 @@ def reference_batches(
         )
     if isinstance(reference, str | os.PathLike) and os.fspath(reference).endswith(".safetensors"):
         raise DataError(f"{reference} isn't data to take means over. Open a saved one with circuits.Reference.load.")
-    preprocessor = copy.copy(preprocessor)
-    preprocessor.max_tokens, preprocessor.continues = (
-        context_of(preprocessor.anatomy.model),
-        isinstance(reference, Task),
-    )
-    if not isinstance(reference, Task):
-        return Batches(preprocessor, reference, batch_size or _BATCH_SIZE).share(processes.rank, processes.world)
-    parts = chunked((case.prompt for case in without_padding(reference, preprocessor)), batch_size or _BATCH_SIZE)
-    return map(preprocessor.batch, processes.share(parts))
+    batch_size = batch_size or _DEFAULT_BATCH_SIZE
+    preprocessor = copy.copy(preprocessor)  # The caller goes on using its own for the prompts.
+    preprocessor.max_tokens = context_of(preprocessor.anatomy.model)
+    preprocessor.continues = isinstance(reference, PromptSet)
+    if not isinstance(reference, PromptSet):
+        return Batches(preprocessor, reference, batch_size).share(processes.rank, processes.world)
+    prompts = [case.prompt for case in without_padding(reference, preprocessor)]
+    return map(preprocessor.batch, processes.share(chunked(prompts, batch_size)))
 
 
 def means_of_reference(
@@ -60,17 +62,25 @@ def means_of_reference(
     processor: Any = None,
     **model_kwargs: Any,
 ) -> Means:
-    """Return the means for a baseline where there is no task."""
-    if baseline == "position_mean":
+    """Return the units' means over some data, for a call that has no task, such as `Circuit.knockout`.
+
+    They are taken in this process alone, in float32 if possible, and also by position if `baseline` is "position_mean".
+    """
+    by_position = baseline == "position_mean"
+    if by_position:
         require_one_sequence(units.anatomy, "A mean for each position")
-    preprocessor, alone = Preprocessor(units.anatomy, processor, None, model_kwargs), Processes()
-    batches = reference_batches(preprocessor, reference, batch_size, alone)
-    first = next(batches)
-    with float32_if_possible(units.anatomy, first):
-        return fit_means(units, chain([first], batches), alone, by_position=baseline == "position_mean")
+    preprocessor = Preprocessor(units.anatomy, processor, None, model_kwargs)
+    this_process = Processes()
+    batches = reference_batches(preprocessor, reference, batch_size, this_process)
+    first_batch = next(batches)
+    with float32_if_possible(units.anatomy, first_batch):
+        return fit_means(units, chain([first_batch], batches), this_process, by_position=by_position)
 
 
 def model_arguments(units: UnitSet, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the model's own arguments among such options, and refuse any that it doesn't take."""
-    rest = {name: value for name, value in options.items() if name not in ("batch_size", "processor")}
-    return Preprocessor(units.anatomy, kwargs=rest).kwargs
+    """Return the options that are arguments of the model's forward pass, and refuse any that nothing takes.
+
+    The options that only say how data is read, such as `batch_size` and `prepend_bos`, are left out.
+    """
+    model_kwargs = {name: value for name, value in options.items() if name not in ("batch_size", "processor")}
+    return Preprocessor(units.anatomy, kwargs=model_kwargs).kwargs

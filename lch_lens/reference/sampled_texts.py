@@ -1,10 +1,10 @@
-"""A sample of a language model's own text."""
+"""Sampling text from a language model, as the reference when the user gives none."""
 
 from __future__ import annotations
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.data.batching import Preprocessor
@@ -12,28 +12,59 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.errors import CentroidError
+from lch_lens.models.kv_cache import SharedKvCache
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of, eos_of
 
-N_TEXTS, LENGTH = 64, 32
+_N_TEXTS = 64
+_TEXT_LENGTH = 32
 
 
-def own_text(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos"]:
-    """Return texts that are sampled at a temperature of 1, from the token that starts or ends a text on."""
-    anatomy, random = preprocessor.anatomy, np.random.default_rng(seed)
-    marks = [
-        own for own in (f(anatomy.model, preprocessor.known_tokenizer) for f in (bos_of, eos_of)) if own is not None
-    ]
-    if not (anatomy.is_causal and marks) or anatomy.classes:
+def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos"]:
+    """Return 64 texts of 32 tokens that the model writes at a temperature of 1, or shorter ones if its context is.
+
+    Each starts with the BOS token, or else the end-of-text token. Neither is drawn later, so no text ends early.
+    """
+    anatomy = preprocessor.anatomy
+    bos = bos_of(anatomy.model, preprocessor.known_tokenizer)
+    eos = eos_of(anatomy.model, preprocessor.known_tokenizer)
+    boundary_tokens = [token for token in (bos, eos) if token is not None]
+    if not (anatomy.is_causal and boundary_tokens) or anatomy.classes:
         raise CentroidError("This model doesn't write text from nothing. Give some texts or images as the reference.")
-    tokens, cache = torch.full((N_TEXTS, 1), marks[0], device=anatomy.like.device), anatomy.shared_kv_cache(N_TEXTS)
-    for _ in range(min(LENGTH, context_of(anatomy.model) or LENGTH) - 1):
-        new = tokens if cache is None else tokens[:, -1:]
-        mask = torch.ones_like(new if cache is not None and cache.holds_mask else tokens)
-        kwargs = {**preprocessor.kwargs, **({"attention_mask": mask} if anatomy.takes_mask else {})}
-        batch = Batch(new, kwargs | (cache.kwargs if cache else {}))
-        logits = run(anatomy, batch, {0: Logits()}, fills_cache=True)[0][:, 0].float()
-        logits[:, marks] = -torch.inf
-        totals, draws = logits.softmax(-1).cumsum(-1), torch.from_numpy(random.random((N_TEXTS, 1), np.float32))
-        tokens = torch.cat([tokens, torch.searchsorted(totals, draws.to(totals.device) * totals[:, -1:]).to(tokens)], 1)
+
+    random = np.random.default_rng(seed)
+    length = min(_TEXT_LENGTH, context_of(anatomy.model) or _TEXT_LENGTH)
+    tokens = torch.full((_N_TEXTS, 1), boundary_tokens[0], device=anatomy.like.device)
+    cache = anatomy.shared_kv_cache(_N_TEXTS)
+    for _ in range(length - 1):
+        logits = _next_token_logits(preprocessor, tokens, cache)
+        logits[:, boundary_tokens] = -torch.inf
+        tokens = torch.cat([tokens, _draw_tokens(logits, random).to(tokens)], dim=1)
     return tokens.cpu()
+
+
+def _next_token_logits(
+    preprocessor: Preprocessor, tokens: Int[Tensor, "text pos"], cache: SharedKvCache | None
+) -> Float[Tensor, "text vocab"]:
+    """Return the logits that follow each text. With a key-value cache, only the last token is run and added."""
+    anatomy = preprocessor.anatomy
+    new_tokens = tokens if cache is None else tokens[:, -1:]
+    kwargs = dict(preprocessor.kwargs)
+    if anatomy.takes_mask:
+        cache_has_earlier_mask = cache is not None and cache.holds_mask
+        kwargs["attention_mask"] = torch.ones_like(new_tokens if cache_has_earlier_mask else tokens)
+    if cache is not None:
+        kwargs |= cache.kwargs
+    logits = run(anatomy, Batch(new_tokens, kwargs), {"logits": Logits()}, fills_cache=True)["logits"]
+    return logits[:, 0].float()
+
+
+def _draw_tokens(logits: Float[Tensor, "text vocab"], random: np.random.Generator) -> Int[Tensor, "text 1"]:
+    """Draw a token for each text from the softmax of its logits, by inverting the cumulative distribution.
+
+    The random numbers are NumPy's, so they are the same on every device, and torch's global generator is left alone.
+    """
+    cumulative = logits.softmax(-1).cumsum(-1)
+    uniform = torch.from_numpy(random.random((len(logits), 1), np.float32)).to(cumulative.device)
+    total = cumulative[:, -1:]  # Rounding can leave it just below 1.
+    return torch.searchsorted(cumulative, uniform * total)

@@ -1,7 +1,8 @@
-"""A circuit's means, and the check that they are being put into the model that they came from.
+"""Means that outlive a call, and the check that they are being put into the model that they came from.
 
-The model's identity decides that. But TransformerLens's processing moves some units' values in what is otherwise the
-same model, so the units' values on one made-up input are recorded too. Older files have only those.
+Another model's means would give wrong results without any error, so they are refused. The model's `Identity` decides
+that. But TransformerLens's processing moves some units' values in what is otherwise the same model, so the units'
+values on one made-up input, the *probe*, are recorded too. Older files have only the probe, or nothing.
 """
 
 from __future__ import annotations
@@ -29,52 +30,64 @@ from lch_lens.patching.means import Means
 from lch_lens.patching.units.unit_set import UnitSet
 
 _REMEDY = "Use that model as it was then, or take this one's means with reference= or with_means."
+_TOKEN_STRIDE = 7919
+"""A prime, by which the probe's tokens step through the vocabulary."""
+_LEAST_TOLERANCE = 2e-3
+"""The relative difference in a probe's values that is always put down to rounding."""
+_TOLERANCE_IN_EPS = 16
+"""In half precision the tolerance is larger: this many times the dtype's machine epsilon."""
 
 
 class OtherModel(CentroidError):
-    """Some means aren't those of the model that they were to be put into."""
+    """Raised when means are to be put into another model than the one that they were taken from."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A made-up input, and the precision of the model that it was run on."""
+    """The recipe for a fixed, made-up input, on which two models' units can be compared. Files store these fields."""
 
     shape: list[int]
+    """The input's shape, without a batch axis."""
     n_tokens: int | None
-    """Its tokens are below this. None if it isn't tokens."""
+    """The input's tokens are below this number. None if the model doesn't take tokens."""
     eps: float
+    """The machine epsilon of the model's dtype when the values were recorded."""
 
     def input(self) -> Tensor:
-        """Return the made-up input."""
-        steps = torch.arange(math.prod(self.shape), device="cpu").view(self.shape)
-        return steps.cos() if self.n_tokens is None else steps * 7919 % self.n_tokens
+        """Return the made-up input: varied tokens, or floats between -1 and 1. It needs no random generator."""
+        counter = torch.arange(math.prod(self.shape), device="cpu").view(self.shape)
+        if self.n_tokens is None:
+            return counter.cos()
+        return counter * _TOKEN_STRIDE % self.n_tokens
 
     def values(self, units: UnitSet, kwargs: Mapping[str, Any]) -> dict[str, Float[Tensor, " entry"]]:
-        """Return the units' values at its last position."""
+        """Run the made-up input, and return each group of units' values at its last position, by the group's key."""
         preprocessor = Preprocessor(anatomy_of(units.anatomy.model), kwargs=kwargs)
-        found = units.read(preprocessor.batch([Example(self.input(), "a test input")]))
+        activations = units.read(preprocessor.batch([Example(self.input(), "a test input")]))
         return {
-            key: tensor.flatten(end_dim=-2)[-1].float().cpu()
-            for key, (tensor, _) in zip(units.keys, found, strict=True)
+            key: activation.tensor.flatten(end_dim=-2)[-1].float().cpu()
+            for key, activation in zip(units.keys, activations, strict=True)
         }
 
 
 @dataclass(frozen=True)
 class StoredMeans:
-    """Means, with what identifies their model."""
+    """Units' means, with what is needed to recognise the model that they were taken from."""
 
     means: Means
     model: str | None
+    """The model's name, for messages."""
     identity: Identity | None
     """None for a circuit's file before version 4, and a graph's or a reference's before version 2."""
     probe: Probe | None
     """None for a circuit's file of version 1."""
     probed: Mapping[str, Tensor]
+    """The units' values on the probe, by the key of each group of units."""
 
     @classmethod
     def of(cls, means: Means, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
-        """Return means that were just taken."""
-        anatomy = anatomy_of(units.anatomy.model)  # The units' own may be computing in another dtype.
+        """Record the model's identity and probe values beside means that were just taken. `kwargs` are the model's."""
+        anatomy = anatomy_of(units.anatomy.model)  # `units.anatomy` may be computing in another dtype.
         example = means.example
         assert example is not None
         n_tokens = None if example.is_floating_point() else int(example.max()) + 1
@@ -84,61 +97,72 @@ class StoredMeans:
         return cls(means, model_name(units), identity, probe, probed)
 
     def only(self, keys: Sequence[str]) -> StoredMeans:
-        """Return those of some units, under the keys that they have now. Any that it lacks are left out."""
-
-        def chosen(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            matches = {key: matching_key(key, tensors) for key in keys}
-            return {key: tensors[match] for key, match in matches.items() if match is not None}
-
-        means = replace(self.means, overall=chosen(self.means.overall), by_position=chosen(self.means.by_position))
-        return replace(self, means=means, probed=chosen(self.probed))
+        """Return a copy with only the groups of units that have these keys. A key that has no means is left out."""
+        means = replace(
+            self.means,
+            overall=_select(self.means.overall, keys),
+            by_position=_select(self.means.by_position, keys),
+        )
+        return replace(self, means=means, probed=_select(self.probed, keys))
 
     def saved(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Return its tensors, and the rest as JSON holds it."""
-        parts = {"": self.means.overall, "by_position/": self.means.by_position, "probed/": self.probed}
-        about = {
+        """Return what a file stores: the tensors by name, and the other fields in a form that JSON can hold."""
+        tensors = dict(self.means.overall)
+        tensors |= {f"by_position/{key}": tensor for key, tensor in self.means.by_position.items()}
+        tensors |= {f"probed/{key}": tensor for key, tensor in self.probed.items()}
+        fields = {
             "first_position": self.means.first_position,
             "has_bos": self.means.has_bos,
             "model": self.model,
             "identity": None if self.identity is None else self.identity.to_dict(),
             "probe": None if self.probe is None else asdict(self.probe),
         }
-        return {prefix + key: tensor for prefix, part in parts.items() for key, tensor in part.items()}, about
+        return tensors, fields
 
     @classmethod
-    def loaded(cls, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> StoredMeans:
-        """Undo `saved`. Other tensors may lie beside its own."""
-
-        def part(name: str) -> dict[str, Tensor]:
-            return {key.rpartition("/")[2]: tensor for key, tensor in tensors.items() if key.rpartition("/")[0] == name}
-
-        means = Means(part(""), part("by_position"), about["first_position"], about.get("has_bos"))
-        identity = about.get("identity") and Identity.from_dict(about["identity"])
-        probe = about["probe"] and Probe(*(about["probe"][name] for name in ("shape", "n_tokens", "eps")))
-        return cls(means, about["model"], identity, probe, part("probed"))
+    def loaded(cls, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> StoredMeans:
+        """Rebuild stored means from a file's tensors and fields. Tensors under other prefixes are ignored."""
+        overall = _under_prefix(tensors, "")
+        means = Means(overall, _under_prefix(tensors, "by_position"), fields["first_position"], fields.get("has_bos"))
+        identity = Identity.from_dict(fields["identity"]) if fields.get("identity") else None
+        probe = None
+        if fields["probe"]:
+            probe = Probe(fields["probe"]["shape"], fields["probe"]["n_tokens"], fields["probe"]["eps"])
+        return cls(means, fields["model"], identity, probe, _under_prefix(tensors, "probed"))
 
     def for_units(self, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
-        """Return those of some units, and refuse if the units' model is another."""
-        chosen = self.only(units.keys)
-        if any(group.coding and group.key not in chosen.means.overall for group in units.groups):
+        """Return the means of these units, or raise `OtherModel` if they were taken from another model or other SAEs.
+
+        `kwargs` are the arguments of the model's forward pass.
+        """
+        selected = self.only(units.keys)
+        if any(group.coding and group.key not in selected.means.overall for group in units.groups):
             raise OtherModel(
                 "These means are of other SAEs' latents, or the SAEs have changed since they were taken. Pass those as "
                 "they were, or take the means again with reference= or with_means."
             )
-        sizes = {key: size for key, (_, size) in zip(units.keys, units.sites, strict=True)}
-        if sizes != {key: len(mean) for key, mean in chosen.means.overall.items()}:
+        unit_sizes = {group.key: group.count * group.width for group in units.groups}
+        mean_sizes = {key: len(mean) for key, mean in selected.means.overall.items()}
+        if unit_sizes != mean_sizes:
             raise OtherModel(f"These means are those of {self.model}, which has other layers. {_REMEDY}")
-        if (difference := chosen._difference(units, kwargs)) is not None:
+        difference = selected._how_model_differs(units, kwargs)
+        if difference is not None:
             raise OtherModel(
                 f"These means are those of {self.model}, and this model's units take other values: {difference}. "
                 + _REMEDY
             )
-        return chosen
+        return selected
 
-    def _difference(self, units: UnitSet, kwargs: Mapping[str, Any]) -> str | None:
+    def _how_model_differs(self, units: UnitSet, kwargs: Mapping[str, Any]) -> str | None:
+        """Return a phrase for how the units' model differs from the one that the means are of, or None if it doesn't.
+
+        The identity decides, unless TransformerLens processed either model or the file has no identity. The probe then
+        decides. A file with neither is accepted, with a warning if there is cause for doubt.
+        """
         anatomy = anatomy_of(units.anatomy.model)
         if self.probe is None:
-            if model_name(units) != self.model or (anatomy.processing and "heads" in units.kinds):
+            heads_may_have_moved = anatomy.processing and "heads" in units.kinds
+            if model_name(units) != self.model or heads_may_have_moved:
                 warn(
                     f"These means are those of {self.model}, and its file is too old to show whether they fit this "
                     f"model. If unsure: {_REMEDY}"
@@ -149,20 +173,44 @@ class StoredMeans:
             is_processed = anatomy.processing is not None or self.identity.weights.processing is not None
             if verdict.difference is not None or verdict.is_held_alike or not is_processed:
                 return verdict.difference
-        if gives_values(anatomy, partial(self._has_probed_values, self.probe, units, kwargs)):
+        if gives_values(anatomy, partial(self._matches_probe, self.probe, units, kwargs)):
             return None
         cause = "TransformerLens didn't process the two alike"
         return cause if self.identity is not None else f"it has other weights or adapters, or {cause}"
 
-    def _has_probed_values(self, probe: Probe, units: UnitSet, kwargs: Mapping[str, Any]) -> bool:
-        eps = max(probe.eps, torch.finfo(anatomy_of(units.anatomy.model).like.dtype).eps)
-        allowed = max(2e-3, 16 * eps)
+    def _matches_probe(self, probe: Probe, units: UnitSet, kwargs: Mapping[str, Any]) -> bool:
+        """Return whether the units take their recorded values on the probe, up to the coarser model's rounding."""
+        eps_now = torch.finfo(anatomy_of(units.anatomy.model).like.dtype).eps
+        tolerance = max(_LEAST_TOLERANCE, _TOLERANCE_IN_EPS * max(probe.eps, eps_now))
         return all(
-            (values - self.probed[key]).norm() <= allowed * self.probed[key].norm()
+            (values - self.probed[key]).norm() <= tolerance * self.probed[key].norm()
             for key, values in probe.values(units, kwargs).items()
         )
 
 
+def _select(tensors: Mapping[str, Tensor], keys: Sequence[str]) -> dict[str, Tensor]:
+    """Return the tensors for these keys, leaving out the keys that have none.
+
+    The key of an SAE's latents holds its fingerprint, so the same SAE in another dtype matches without being equal.
+    """
+    selected = {}
+    for key in keys:
+        stored_key = matching_key(key, tensors)
+        if stored_key is not None:
+            selected[key] = tensors[stored_key]
+    return selected
+
+
+def _under_prefix(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Return a file's tensors that are named "prefix/key", by key. With "", return the ones that have no prefix."""
+    selected = {}
+    for name, tensor in tensors.items():
+        tensor_prefix, _, key = name.rpartition("/")
+        if tensor_prefix == prefix:
+            selected[key] = tensor
+    return selected
+
+
 def model_name(units: UnitSet) -> str:
-    """Return what a circuit calls its model."""
+    """Return the name that messages and files give the units' model: its checkpoint's, or else its class's."""
     return name_of(units.anatomy.model) or type(units.anatomy.model).__name__

@@ -1,4 +1,8 @@
-"""Each neuron's usual range, and the examples where it is highest and lowest, in memory that doesn't grow with them."""
+"""Each neuron's usual range, and the examples where it is highest and lowest.
+
+Both are kept as running figures, so memory doesn't grow with the data. Each batch adds to the sums of values and of
+squares, and its top examples are merged with the top examples so far. An example counts once, at its peak position.
+"""
 
 from __future__ import annotations
 
@@ -13,53 +17,93 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.modes import widened
 from lch_lens.engine.reads import SiteTensor
 
-N_EXAMPLES, BEFORE, AFTER = 4, 9, 2
+_N_EXAMPLES = 4
+TOKENS_BEFORE = 9
+"""How many tokens before a peak are kept, to show it in its context."""
+_TOKENS_AFTER = 2
+NO_TOKEN = -1
+"""What stands in a context where there is no token."""
+_USUAL_DEVIATIONS = 2
+"""How many standard deviations the usual range reaches on each side of the mean."""
 
 
 class Extremes(NamedTuple):
-    """One layer's. The first axis is for the highest values, and then the lowest. An example counts once."""
+    """The top examples of each neuron in one layer. Side 0 has its highest values, and side 1 its lowest.
 
-    values: Float[Tensor, "2 neuron rank"]
-    """Negated for the lowest, so that both fall. Minus infinity where there were too few examples."""
-    places: Int[Tensor, "2 neuron rank 2"]
-    """The example and the position."""
-    tokens: Int[Tensor, "2 neuron rank window"]
-    """Those around that position; -1 where there are none."""
+    Files store the tensors under these fields' names.
+    """
+
+    values: Float[Tensor, "side neuron rank"]
+    """The peak values. The lowest are negated, so that both sides descend. Minus infinity marks an empty place."""
+    places: Int[Tensor, "side neuron rank 2"]
+    """The index of each peak's example, and its position there."""
+    tokens: Int[Tensor, "side neuron rank window"]
+    """The tokens around each peak, whose own token is at index `TOKENS_BEFORE`."""
+
+    def merged_with(self, other: Extremes) -> Extremes:
+        """Return the top examples among these and another batch's."""
+        values = torch.cat([self.values, other.values], dim=2)
+        places = torch.cat([self.places, other.places], dim=2)
+        tokens = torch.cat([self.tokens, other.tokens], dim=2)
+        top_values, ranks = values.topk(min(_N_EXAMPLES, values.shape[2]))
+        ranks = ranks[..., None]
+        return Extremes(top_values, places.take_along_dim(ranks, dim=2), tokens.take_along_dim(ranks, dim=2))
 
 
 class NeuronRecord:
-    """Takes in one layer's neurons, batch by batch."""
+    """Accumulates the usual ranges and top examples of one layer's neurons, or of one SAE's latents."""
 
     def __init__(self, first_position: int) -> None:
-        self._first, self._count = first_position, 0
-        self._sums: Tensor | int = 0
-        self.extremes: Extremes | None = None
+        """Positions before `first_position` are left out, as a causal model's outsized first token must be."""
+        self._first_position = first_position
+        self._n_values = 0
+        self._moment_sums: Float[Tensor, "2 neuron"] | None = None
+        """The sum of each neuron's values, and the sum of their squares."""
+        self._extremes: Extremes | None = None
 
-    def add(self, batch: Batch, read: SiteTensor) -> None:
-        """Take in a batch."""
-        values, real = read.tensor.float(), read.layout.places(read.tensor) > self._first
-        self._count += int(real.sum())
-        self._sums += widened(torch.stack([values.where(real, 0).pow(n).sum(dim=(0, 1)) for n in (1, 2)])).cpu()
-        peaks, positions = torch.stack([values, -values]).where(real, -torch.inf).max(dim=2)
-        peaks, rows = peaks.mT.topk(min(N_EXAMPLES, len(batch)))
-        positions, tokens = (
-            positions.mT.gather(2, rows),
-            batch.input.where(batch.token_mask, -1) if batch.is_text else None,
-        )
-        tokens = torch.full(values.shape[:2], -1, device=rows.device) if tokens is None else tokens.to(rows.device)
-        windows = functional.pad(tokens.int(), (BEFORE, AFTER), value=-1).unfold(1, BEFORE + 1 + AFTER, 1)
-        found = Extremes(peaks, torch.stack([rows + batch.first, positions], dim=-1).int(), windows[rows, positions])
-        if self.extremes is not None:
-            found = Extremes(*(torch.cat(both, dim=2) for both in zip(self.extremes, found, strict=True)))
-            peaks, best = found.values.topk(min(N_EXAMPLES, found.values.shape[2]))
-            found = Extremes(peaks, *(own.take_along_dim(best[..., None], dim=2) for own in found[1:]))
-        self.extremes = found
+    def add(self, batch: Batch, activations: SiteTensor, first_example: int) -> None:
+        """Take in the neurons' values on a batch. `first_example` is the index of its first example in the data."""
+        values = activations.tensor.float()
+        # `places` counts real tokens from 1, and gives 0 for padding.
+        is_counted = activations.layout.places(activations.tensor) > self._first_position
+        self._n_values += int(is_counted.sum())
+        sums = torch.stack([values.where(is_counted, 0).pow(power).sum(dim=(0, 1)) for power in (1, 2)])
+        sums = widened(sums).cpu()
+        self._moment_sums = sums if self._moment_sums is None else self._moment_sums + sums
+
+        peaks, peak_positions = torch.stack([values, -values]).where(is_counted, -torch.inf).max(dim=2)
+        # The transposes put the examples on the last axis: [side, neuron, example].
+        top_peaks, rows = peaks.mT.topk(min(_N_EXAMPLES, len(batch)))
+        positions = peak_positions.mT.gather(2, rows)
+        places = torch.stack([rows + first_example, positions], dim=-1).int()
+        contexts = _token_contexts(batch, values)[rows, positions]
+        extremes = Extremes(top_peaks, places, contexts)
+        self._extremes = extremes if self._extremes is None else self._extremes.merged_with(extremes)
+
+    @property
+    def extremes(self) -> Extremes:
+        """The top examples of all the batches so far, on the CPU."""
+        assert self._extremes is not None
+        return Extremes(*(tensor.cpu() for tensor in self._extremes))
 
     @property
     def usual_range(self) -> Float[Tensor, "2 neuron"]:
-        """Two standard deviations below and above the mean, but no further than any value went."""
-        assert self.extremes is not None
-        assert isinstance(self._sums, Tensor)
-        (mean, square), (highest, lowest) = self._sums / self._count, self.extremes.values[..., 0].cpu()
-        spread = 2 * (square - mean.square()).clamp(min=0).sqrt()
-        return torch.stack([(mean - spread).float().maximum(-lowest), (mean + spread).float().minimum(highest)])
+        """Two standard deviations below and above each neuron's mean, but no further than any of its values went."""
+        assert self._extremes is not None
+        assert self._moment_sums is not None
+        mean, mean_square = self._moment_sums / self._n_values
+        reach = _USUAL_DEVIATIONS * (mean_square - mean.square()).clamp(min=0).sqrt()
+        highest, negated_lowest = self._extremes.values[..., 0].cpu()
+        low = torch.maximum((mean - reach).float(), -negated_lowest)
+        high = torch.minimum((mean + reach).float(), highest)
+        return torch.stack([low, high])
+
+
+def _token_contexts(batch: Batch, values: Float[Tensor, "example pos neuron"]) -> Int[Tensor, "example pos window"]:
+    """Return the tokens around every position of a batch, on the device of `values`. An image has only `NO_TOKEN`."""
+    if batch.is_text:
+        tokens = batch.input.where(batch.token_mask, NO_TOKEN).to(values.device)
+    else:
+        tokens = torch.full(values.shape[:2], NO_TOKEN, device=values.device)
+    padded = functional.pad(tokens.int(), (TOKENS_BEFORE, _TOKENS_AFTER), value=NO_TOKEN)
+    return padded.unfold(dimension=1, size=TOKENS_BEFORE + 1 + _TOKENS_AFTER, step=1)

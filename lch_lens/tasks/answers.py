@@ -1,4 +1,4 @@
-"""A task's answers: as users give them, and in one model's tokens."""
+"""A task's answers: the forms in which users give them, and their tokens in one model."""
 
 from __future__ import annotations
 
@@ -12,57 +12,100 @@ from torch import Tensor
 from lch_lens.data.batching import Preprocessor
 from lch_lens.errors import CentroidError
 from lch_lens.logit_readout import logit_number
-from lch_lens.tasks.answer_cells import PARTS
 
-Answer = str | int | frozenset[str | int] | tuple[str | int, ...]
+AnswerPart = str | int
+"""A text, a class's name, or the number of a token or a class."""
+Answer = AnswerPart | frozenset[AnswerPart] | tuple[AnswerPart, ...]
+"""One part, a set of alternatives of which any is right, or a tuple of parts that come in a row."""
+PARTS = "parts"
+"""`{"parts": [...]}` stands for a tuple of parts where there are no tuples, as in a file."""
 
 
 class Branch(NamedTuple):
-    """Some tokens in a row, and then any one of several. An answer is right if one of its branches is."""
+    """The alternatives of an answer that differ only in their last token.
+
+    The set {" New York", " New Delhi", " Rome"} has two branches: one with the tail " New", and one with no tail.
+    """
 
     tail: tuple[int, ...]
-    lasts: tuple[int, ...]
+    """The tokens before the last. They are appended to the prompt, so that the model predicts each next one."""
+    last_tokens: tuple[int, ...]
+    """The tokens of which any one may end the answer."""
 
 
-def answers_of(name: str, given: Any, count: int, separator: str) -> Sequence[Answer | None]:
-    """Return one for each of some prompts."""
-    if isinstance(given, Tensor | np.ndarray) and given.ndim > 1:
+TokenAnswer = tuple[Branch, ...]
+"""An answer in one model's tokens. It is right if any of its branches is."""
+
+
+def parse_answers(option: str, answers: Any, n_prompts: int, separator: str) -> Sequence[Answer | None]:
+    """Return an answer for each prompt, from what the user passed: a list of answers, one for all prompts, or None.
+
+    Args:
+        option: "toward" or "versus", for messages.
+        answers: The value of that argument.
+        n_prompts: How many prompts there are.
+        separator: What to put before each text that doesn't start with it.
+    """
+    if isinstance(answers, Tensor | np.ndarray) and answers.ndim > 1:
         raise CentroidError(
-            f"{name}= is a matrix, whose rows could be sets, continuations, or right and wrong answers. "
+            f"{option}= is a matrix, whose rows could be sets, continuations, or right and wrong answers. "
             "Pass a list of sets or of tuples, or one column each as toward= and versus=."
         )
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(given, Sequence) or isinstance(given, str | range):
-        return [None if given is None else _answer(name, given, separator)] * count
-    if len(given) != count:
+    answers = _without_arrays(answers)
+    if answers is None:
+        return [None] * n_prompts
+    is_one_for_all = not isinstance(answers, Sequence) or isinstance(answers, str | range)
+    if is_one_for_all:
+        return [parse_answer(option, answers, separator)] * n_prompts
+    if len(answers) != n_prompts:
         raise CentroidError(
-            f"{name}= lists {len(given)} answers for {count} prompts. Give one for each, or a set for several tokens."
+            f"{option}= lists {len(answers)} answers for {n_prompts} prompts. Give one for each, or a set for several "
+            "tokens."
         )
-    return [_answer(name, each, separator) for each in given]
+    return [parse_answer(option, answer, separator) for answer in answers]
 
 
-def _answer(name: str, given: Any, separator: str) -> Answer:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, Mapping) and given.keys() == {PARTS} and not isinstance(given[PARTS], str):
-        given = tuple(given[PARTS])
-    if isinstance(given, set | frozenset | list | tuple | range) and given:
-        is_continuation = isinstance(given, tuple)
-        parts: Any = [_answer(name, part, "" if is_continuation and i else separator) for i, part in enumerate(given)]
-        if all(isinstance(part, str | int) for part in parts):
-            return tuple(parts) if is_continuation else frozenset(parts)
-    elif isinstance(given, str) and given:
-        return separator + given.removeprefix(separator)
-    elif isinstance(given, Integral) and int(given) >= 0:
-        return int(given)
-    raise CentroidError(f"{name}= takes a token, its number, a class, a set of tokens or a text, not {given!r:.200}.")
+def parse_answer(option: str, answer: Any, separator: str) -> Answer:
+    """Return one prompt's answer as an `Answer`: a list or a range becomes a set, and a text gets the separator.
+
+    `option` is "toward" or "versus", for the message that refuses any other value.
+    """
+    answer = _without_arrays(answer)
+    if isinstance(answer, Mapping) and answer.keys() == {PARTS} and not isinstance(answer[PARTS], str):
+        answer = tuple(answer[PARTS])
+    if isinstance(answer, str) and answer:
+        return separator + answer.removeprefix(separator)
+    if isinstance(answer, Integral) and int(answer) >= 0:
+        return int(answer)
+    if isinstance(answer, set | frozenset | list | tuple | range) and answer:
+        is_in_a_row = isinstance(answer, tuple)
+        first, *others = answer
+        later_separator = "" if is_in_a_row else separator  # Of parts in a row, only the first follows the prompt.
+        members = [parse_answer(option, first, separator)]
+        members += [parse_answer(option, member, later_separator) for member in others]
+        parts = [member for member in members if isinstance(member, str | int)]
+        if len(parts) == len(members):  # Answers don't nest.
+            return tuple(parts) if is_in_a_row else frozenset(parts)
+    raise CentroidError(
+        f"{option}= takes a token, its number, a class, a set of tokens or a text, not {answer!r:.200}."
+    )
+
+
+def _without_arrays(value: Any) -> Any:
+    """Return a tensor, an array or a Series as Python lists and numbers, and any other value as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def refuse_right_and_wrong(toward: Any) -> None:
-    """Refuse answers that all come in twos, as TransformerLens's demos give a right and a wrong one."""
-    answers = toward.tolist() if hasattr(toward, "tolist") else toward
+    """Refuse a `toward` whose answers all have two items.
+
+    TransformerLens's demos list a right and a wrong answer in that form. Here the two would be read as one answer, and
+    the metric would silently be another.
+    """
+    answers = _without_arrays(toward)
     if not (isinstance(answers, list | tuple) and answers):
         return
-    if not all(isinstance(each, list | tuple | np.ndarray | Tensor) and np.shape(each) == (2,) for each in answers):
+    if not all(_has_two_items(answer) for answer in answers):
         return
     first, second = answers[0]
     are_texts = isinstance(first, str) and isinstance(second, str)
@@ -74,8 +117,13 @@ def refuse_right_and_wrong(toward: Any) -> None:
     )
 
 
-def first_parts(answer: Answer | None) -> list[str | int]:
-    """Return what comes straight after the prompt, in each way of giving an answer."""
+def _has_two_items(answer: object) -> bool:
+    """Return whether an answer is an ordered collection of exactly two values. A set doesn't count."""
+    return isinstance(answer, list | tuple | np.ndarray | Tensor) and np.shape(answer) == (2,)
+
+
+def first_parts(answer: Answer | None) -> list[AnswerPart]:
+    """Return the parts of an answer that come straight after the prompt: all of a set, or the first of a tuple."""
     if answer is None:
         return []
     if isinstance(answer, frozenset):
@@ -83,32 +131,52 @@ def first_parts(answer: Answer | None) -> list[str | int]:
     return [answer[0] if isinstance(answer, tuple) else answer]
 
 
-def with_first_parts(answer: Answer, changes: Mapping[Any, str]) -> Answer:
-    """Return an answer with some of its `first_parts` replaced."""
+def with_first_parts(answer: Answer, replacements: Mapping[AnswerPart, str]) -> Answer:
+    """Return an answer in which each of its `first_parts` that has a replacement is replaced."""
     if isinstance(answer, frozenset):
-        return frozenset(changes.get(member, member) for member in answer)
+        return frozenset(replacements.get(member, member) for member in answer)
     if isinstance(answer, tuple):
-        return (changes.get(answer[0], answer[0]), *answer[1:])
-    return changes.get(answer, answer)
+        return (replacements.get(answer[0], answer[0]), *answer[1:])
+    return replacements.get(answer, answer)
 
 
-def branches_of(answer: Answer, option: str, preprocessor: Preprocessor, known: dict[Any, Any]) -> tuple[Branch, ...]:
-    """Return an answer in the model's tokens. `known` keeps those of its parts from call to call."""
-    anatomy = preprocessor.anatomy
+class AnswerTokeniser:
+    """Turns answers into one model's tokens. It caches them, since a task's examples mostly share their answers."""
 
-    def tokens(part: Any) -> tuple[int, ...]:
+    def __init__(self, preprocessor: Preprocessor) -> None:
+        self._preprocessor = preprocessor
+        self._answer_cache: dict[Answer, TokenAnswer] = {}
+        self._part_cache: dict[AnswerPart, tuple[int, ...]] = {}
+
+    def tokenise(self, answer: Answer, option: str) -> TokenAnswer:
+        """Return an answer's branches. `option` is "toward" or "versus", for messages."""
+        if answer not in self._answer_cache:
+            alternatives = list(answer) if isinstance(answer, frozenset) else [answer]
+            sequences = {self._tokens_of(alternative, option) for alternative in alternatives}
+            self._answer_cache[answer] = _as_branches(sequences)
+        return self._answer_cache[answer]
+
+    def _tokens_of(self, part: AnswerPart | tuple[AnswerPart, ...], option: str) -> tuple[int, ...]:
+        """Return the tokens of a part, or of parts in a row. Only a model that writes text can have several."""
         if isinstance(part, tuple):
-            return tuple(token for each in part for token in tokens(each))
-        if part not in known:
-            continues = isinstance(part, str) and anatomy.is_causal and not anatomy.classes
-            ids = preprocessor.answer_ids(part, option) if continues else [logit_number(preprocessor, option, part)]
-            known[part] = tuple(ids)
-        return known[part]
+            return tuple(token for member in part for token in self._tokens_of(member, option))
+        if part not in self._part_cache:
+            anatomy = self._preprocessor.anatomy
+            if isinstance(part, str) and anatomy.is_causal and not anatomy.classes:
+                self._part_cache[part] = tuple(self._preprocessor.answer_ids(part, option))
+            else:
+                self._part_cache[part] = (logit_number(self._preprocessor, option, part),)
+        return self._part_cache[part]
 
-    members = set(map(tokens, answer if isinstance(answer, frozenset) else [answer]))
-    lasts_by_tail: dict[tuple[int, ...], list[int]] = {}
-    for member in sorted(members):
-        # " New York" adds no probability to a set that has " New".
-        if members.isdisjoint(member[:length] for length in range(len(member))):
-            lasts_by_tail.setdefault(member[:-1], []).append(member[-1])
-    return tuple(Branch(tail, tuple(lasts)) for tail, lasts in lasts_by_tail.items())
+
+def _as_branches(sequences: set[tuple[int, ...]]) -> TokenAnswer:
+    """Group an answer's alternative token sequences by their tails, which are all their tokens but the last.
+
+    A sequence that continues another is dropped: the probability of " New" already includes that of " New York".
+    """
+    last_tokens_by_tail: dict[tuple[int, ...], list[int]] = {}
+    for sequence in sorted(sequences):
+        continues_another = any(sequence[:length] in sequences for length in range(len(sequence)))
+        if not continues_another:
+            last_tokens_by_tail.setdefault(sequence[:-1], []).append(sequence[-1])
+    return tuple(Branch(tail, tuple(last_tokens)) for tail, last_tokens in last_tokens_by_tail.items())

@@ -1,4 +1,4 @@
-"""One example, as a reader is shown it."""
+"""One example in the form that pages and summaries show it to a reader."""
 
 from __future__ import annotations
 
@@ -14,60 +14,112 @@ from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.models.pretrained.preprocessing import patch_size_of
 from lch_lens.models.pretrained.tokens import vocabulary_texts
-from lch_lens.tasks.answers import Branch
+from lch_lens.tasks.answers import TokenAnswer
 from lch_lens.tasks.pairs import Pair
 from lch_lens.tasks.task_data import TaskData
 
-_LONGEST_SIDE, _MOST_ANSWERS = 224, 4
+_THUMBNAIL_SIDE = 224
+"""The most pixels that a picture has along its longer side."""
+_LISTED_ALTERNATIVES = 4
+"""How many alternatives of an answer are written out. The rest are counted."""
 
 
 @dataclass(frozen=True)
 class Shown:
-    """A prompt with its counterfactual, its answers and its metric."""
+    """A prompt with its counterfactual, its answers and its metric, all as text. Graph files store these fields."""
 
     tokens: list[str]
-    """Of an image: the names of its positions."""
+    """A label for each position: a token's text, the name of an image's patch, or the position's number."""
     counterfactual: str | None
+    """The counterfactual's text, or "another input" if it isn't text."""
     toward: str | None
+    """The right answer, quoted."""
     versus: str | None
+    """The wrong answer, quoted."""
     metric: str
+    """The metric's name, or "function" if the user wrote it."""
     grid: Sequence[int] | None
     """How many patches an image has down and across. They are its last positions."""
 
 
+def shown(data: TaskData, pair: Pair) -> Shown:
+    """Return a pair's tokens, counterfactual and answers as texts for a reader."""
+    preprocessor = data.preprocessor
+    grid = _patch_grid(data, pair)
+    if grid is not None:
+        tokens = _image_position_names(grid, data.n_positions)
+    else:
+        tokens = preprocessor.token_texts(pair.tokens) or [f"{position} " for position in range(data.n_positions)]
+    counterfactual = None
+    if pair.counterfactual is not None:
+        counterfactual = "".join(preprocessor.token_texts(pair.counterfactual_tokens)) or "another input"
+    answers = [_quote_answer(preprocessor, answer) for answer in pair.answers]
+    return Shown(
+        tokens=tokens,
+        counterfactual=counterfactual,
+        toward=answers[0] if answers else None,
+        versus=answers[1] if len(answers) > 1 else None,
+        metric=data.metric if isinstance(data.metric, str) else "function",
+        grid=grid,
+    )
+
+
 def logit_names(preprocessor: Preprocessor, numbers: Sequence[int]) -> list[str]:
-    """Return the class or the token of each of some logits."""
-    classes = {number: name for name, number in preprocessor.anatomy.classes.items()}
-    return [classes[each] for each in numbers] if classes else vocabulary_texts(preprocessor.known_tokenizer, numbers)
+    """Return what each numbered logit stands for: a classifier's class, or else a token's text."""
+    class_names = {number: name for name, number in preprocessor.anatomy.classes.items()}
+    if class_names:
+        return [class_names[number] for number in numbers]
+    return vocabulary_texts(preprocessor.known_tokenizer, numbers)
 
 
 def picture_of(data: TaskData, example: Example | None) -> UInt8[Tensor, "3 height width"] | None:
-    """Return a small copy of an image, as the model sees it; None for any other input."""
-    if example is None or example.tokens is not None or (pixels := data.preprocessor.tensor(example)).ndim != 3:
+    """Return a small RGB copy of an image, cropped as the model sees it, or None for any other input."""
+    pixels = None if example is None else _pixels_of(data.preprocessor, example)
+    if pixels is None:
         return None
-    seen, scale = data.preprocessor.as_seen(pixels), min(1, _LONGEST_SIDE / max(pixels.shape[1:]))
-    seen = nn.functional.interpolate(seen[None], scale_factor=scale, mode="area")[0]
-    return (255 * (seen if len(seen) == 3 else seen[:1].expand(3, -1, -1))).round().to(torch.uint8)
+    scale = min(1, _THUMBNAIL_SIDE / max(pixels.shape[1:]))
+    picture = data.preprocessor.as_seen(pixels)
+    picture = nn.functional.interpolate(picture[None], scale_factor=scale, mode="area")[0]
+    if len(picture) != 3:  # Without three colour channels, the first channel is shown in grey.
+        picture = picture[:1].expand(3, -1, -1)
+    return (255 * picture).round().to(torch.uint8)
 
 
-def shown(data: TaskData, pair: Pair) -> Shown:
-    """Return what is shown of a pair."""
-    preprocessor, grid, count = data.preprocessor, None, data.n_positions
+def _pixels_of(preprocessor: Preprocessor, example: Example) -> Tensor | None:
+    """Return an image as the model takes it, `[channel, height, width]`, or None if the example isn't an image."""
+    if example.tokens is not None:
+        return None
+    tensor = preprocessor.tensor(example)
+    return tensor if tensor.ndim == 3 else None
 
-    def spelt(answer: Sequence[Branch]) -> str:
-        texts = ["".join(logit_names(preprocessor, [*own.tail, last])) for own in answer for last in own.lasts]
-        rest = f" or {len(texts) - _MOST_ANSWERS} others" * (len(texts) > _MOST_ANSWERS)
-        return " or ".join(map(repr, texts[:_MOST_ANSWERS])) + rest
 
-    tokens = preprocessor.token_texts(pair.tokens) or [f"{position} " for position in range(count)]
-    if pair.tokens is None and (pixels := preprocessor.tensor(pair.prompt)).ndim == 3:
-        patch = patch_size_of(preprocessor.anatomy.model) or pixels.shape[1] // math.isqrt(count)
-        if math.prod(sides := [side // patch for side in pixels.shape[1:]]) <= count:
-            grid, patches = sides, [f"patch {row},{column}" for row in range(sides[0]) for column in range(sides[1])]
-            tokens = [*["class", *["register"] * count][: count - len(patches)], *patches]
-    other = None
-    if pair.counterfactual is not None:
-        other = "".join(preprocessor.token_texts(pair.counterfactual_tokens)) or "another input"
-    toward, versus, *_ = *map(spelt, pair.answers), None, None
-    metric = data.task.metric if isinstance(data.task.metric, str) else "function"
-    return Shown(tokens, other, toward, versus, metric, grid)
+def _patch_grid(data: TaskData, pair: Pair) -> list[int] | None:
+    """Return how many patches a prompt has down and across, or None unless it is an image cut into patches."""
+    pixels = _pixels_of(data.preprocessor, pair.prompt)
+    if pixels is None:
+        return None
+    _, height, width = pixels.shape
+    # If the model doesn't state its patch size, take its positions to form a square.
+    patch_size = patch_size_of(data.preprocessor.anatomy.model) or height // math.isqrt(data.n_positions)
+    grid = [height // patch_size, width // patch_size]
+    return grid if math.prod(grid) <= data.n_positions else None
+
+
+def _image_position_names(grid: Sequence[int], n_positions: int) -> list[str]:
+    """Return the names of a vision transformer's positions: any class token, any registers, and then the patches."""
+    n_rows, n_columns = grid
+    patches = [f"patch {row},{column}" for row in range(n_rows) for column in range(n_columns)]
+    extras = ["register" if position else "class" for position in range(n_positions - len(patches))]
+    return extras + patches
+
+
+def _quote_answer(preprocessor: Preprocessor, answer: TokenAnswer) -> str:
+    """Return an answer's alternatives as a phrase, such as "' is' or ' was'". Of many, only the first are listed."""
+    texts = []
+    for branch in answer:
+        for last_token in branch.last_tokens:
+            texts.append("".join(logit_names(preprocessor, [*branch.tail, last_token])))
+    phrases = [repr(text) for text in texts[:_LISTED_ALTERNATIVES]]
+    if len(texts) > _LISTED_ALTERNATIVES:
+        phrases.append(f"{len(texts) - _LISTED_ALTERNATIVES} others")
+    return " or ".join(phrases)

@@ -1,11 +1,16 @@
-"""A task's metric, on one batch's logits."""
+"""A task's metric, computed from one batch's logits.
+
+A pair takes one row of the batch for each of its `tails`, and the logits are read at several *steps* of a row: at the
+prompt's last token, and at each token of the tail. An answer's score adds up its tokens' scores along the steps, and
+takes the log-sum-exp over its alternatives. A token's score is its log-probability, or, for "logit_diff" on answers of
+one token, its logit less the mean logit. The metric is the score of `toward` less the score of `versus`.
+"""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -14,122 +19,144 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
+from lch_lens.tasks.answers import TokenAnswer
 from lch_lens.tasks.pairs import Pair
+from lch_lens.tasks.users_metric import UsersMetric
+
+PairMetric = Literal["logit_diff", "prob_diff", "kl"] | UsersMetric
+"""The name of a built-in metric, or the user's function."""
+_NO_TOKEN = -1
+"""What pads a tensor of tokens."""
 
 
-class _Branches(NamedTuple):
-    """Those of each pair's `toward`, or of its `versus`. Tokens are padded by -1."""
+class _AnswerTensors(NamedTuple):
+    """One answer of every pair in a batch, either `toward` or `versus`, as padded tensors that index the logits."""
 
     rows: Int[Tensor, "pair branch 1"]
+    """The row of the batch in which each branch is read."""
     tails: Int[Tensor, "pair branch step"]
-    lasts: Int[Tensor, "pair branch token"]
+    """Each branch's tokens before its last."""
+    last_tokens: Int[Tensor, "pair branch token"]
+    """The tokens of which any one may end each branch."""
 
 
 class TaskMetric:
-    """Gives each pair's metric, from the logits of its `rows_each` rows."""
+    """Computes the metric of each pair in one batch, in which every pair has `rows_each` consecutive rows."""
 
-    def __init__(self, pairs: Sequence[Pair], metric: str | UsersMetric, anatomy: Anatomy, rows_each: int) -> None:
-        self.pairs, self.metric, self._device, self._rows_each = pairs, metric, anatomy.like.device, rows_each
+    def __init__(self, pairs: Sequence[Pair], metric: PairMetric, anatomy: Anatomy, rows_each: int) -> None:
+        self._pairs = pairs
+        self._metric = metric
+        self._device = anatomy.like.device
+        self._rows_each = rows_each
 
     def __call__(self, logits: Float[Tensor, "row step vocab"], clean: Callable[[], Tensor]) -> Float[Tensor, " pair"]:
+        """Return each pair's metric, in at least float32. `clean` gives the unedited model's logits, for "kl"."""
         if logits.ndim != 3:
             raise CentroidError(f"This model's output, of shape {tuple(logits[:, 0].shape)}, isn't logits.")
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        if self.metric == "kl":
-            own, reference = logits[:, 0].log_softmax(-1), clean()[:, 0].to(logits).log_softmax(-1)
-            return (reference.exp() * (own - reference)).nan_to_num(nan=0).sum(dim=-1)
-        if isinstance(self.metric, UsersMetric):
-            return self.metric(logits[:, 0], [pair.case.index for pair in self.pairs])
-        if (most := max(self._tokens)) >= logits.shape[-1]:
-            raise CentroidError(f"This model has {logits.shape[-1]} logits, so there is none numbered {most}.")
-        centres = logits.mean(-1) if self._are_logits else logits.logsumexp(-1)
+        if isinstance(self._metric, UsersMetric):
+            return self._metric(logits[:, 0], [pair.case.index for pair in self._pairs])
+        if self._metric == "kl":
+            return _negative_kl(logits[:, 0], clean()[:, 0].to(logits))
 
-        def logs(rows: Tensor, steps: Tensor, tokens: Tensor, padding: float) -> Tensor:
-            return (logits[rows, steps, tokens] - centres[rows, steps]).where(tokens >= 0, padding)
-
-        totals = []
-        for rows, tails, lasts in ([each.to(logits.device) for each in side] for side in self._sides):
-            before = logs(rows, torch.arange(tails.shape[-1], device=logits.device), tails, 0).sum(-1, keepdim=True)
-            last = logs(rows, (tails >= 0).sum(-1, keepdim=True), lasts, -torch.inf)
-            totals.append((before + last).flatten(1).logsumexp(-1))
-        totals = [total.exp() for total in totals] if self.metric == "prob_diff" else totals
-        return totals[0] - sum(totals[1:])
-
-    @cached_property
-    def _are_logits(self) -> bool:
-        needs_probabilities = any(pair.as_log_probability or any(pair.tails) for pair in self.pairs)
-        return self.metric == "logit_diff" and not needs_probabilities
-
-    @cached_property
-    def _tokens(self) -> list[int]:
-        branches = (branch for pair in self.pairs for answer in pair.answers for branch in answer)
-        return sorted({token for branch in branches for token in (*branch.tail, *branch.lasts)})
+        highest_token = max(self._answer_tokens)
+        if highest_token >= logits.shape[-1]:
+            raise CentroidError(f"This model has {logits.shape[-1]} logits, so there is none numbered {highest_token}.")
+        offsets = logits.mean(-1) if self._scores_logits else logits.logsumexp(-1)
+        scores = [_answer_scores(answer, logits, offsets) for answer in self._answer_tensors]
+        if self._metric == "prob_diff":
+            scores = [score.exp() for score in scores]
+        return scores[0] if len(scores) == 1 else scores[0] - scores[1]
 
     @property
-    def tokens(self) -> Int[Tensor, " token"] | None:
-        """The only logits that it reads, if it is a difference between some."""
-        is_difference = self._are_logits and len(self.pairs[0].answers) == 2
-        return torch.tensor(self._tokens, device=self._device) if is_difference else None
+    def needed_tokens(self) -> Int[Tensor, " token"] | None:
+        """The only tokens whose logits matter, or None if all do.
+
+        In a difference between two answers' logits the mean logit cancels, so a pass can skip the other logits.
+        """
+        has_versus = len(self._pairs[0].answers) == 2
+        if not (self._scores_logits and has_versus):
+            return None
+        return torch.tensor(self._answer_tokens, device=self._device)
 
     @cached_property
-    def _sides(self) -> list[_Branches]:
-        def padded(lists: Sequence[Sequence[Sequence[int]]], value: int) -> Tensor:
-            most = max(len(own) for each in lists for own in each)
-            rows = [
-                torch.tensor([[*own, *[value] * (most - len(own))] for own in each], device="cpu").long()
-                for each in lists
-            ]
-            return pad_sequence(rows, batch_first=True, padding_value=value).to(self._device)
+    def _scores_logits(self) -> bool:
+        """Whether tokens are scored by their logits. Otherwise they are scored by their log-probabilities."""
+        needs_probabilities = any(pair.as_log_probability or pair.has_long_answer for pair in self._pairs)
+        return self._metric == "logit_diff" and not needs_probabilities
 
-        def row_of(place: int, tail: tuple[int, ...]) -> int:
-            return place * self._rows_each + [own[: len(tail)] for own in self.pairs[place].tails].index(tail)
+    @cached_property
+    def _answer_tokens(self) -> list[int]:
+        """Every token that occurs in an answer of this batch, in ascending order."""
+        tokens: set[int] = set()
+        for pair in self._pairs:
+            for answer in pair.answers:
+                for branch in answer:
+                    tokens.update(branch.tail, branch.last_tokens)
+        return sorted(tokens)
 
-        return [
-            _Branches(
-                padded([[[row_of(place, branch.tail)] for branch in own] for place, own in enumerate(answers)], 0),
-                padded([[branch.tail for branch in own] for own in answers], -1),
-                padded([[branch.lasts for branch in own] for own in answers], -1),
-            )
-            for answers in zip(*(pair.answers for pair in self.pairs), strict=True)
-        ]
+    @cached_property
+    def _answer_tensors(self) -> list[_AnswerTensors]:
+        """The tensors of the pairs' `toward`, and then of their `versus` if they have one."""
+        answers_by_role = zip(*(pair.answers for pair in self._pairs), strict=True)
+        return [self._as_tensors(answers) for answers in answers_by_role]
+
+    def _as_tensors(self, answers: Sequence[TokenAnswer]) -> _AnswerTensors:
+        """Return one answer of each pair as padded tensors on the model's device."""
+        rows = []
+        tails = []
+        last_tokens = []
+        for pair_index, answer in enumerate(answers):
+            rows.append([[self._row_of(pair_index, branch.tail)] for branch in answer])
+            tails.append([branch.tail for branch in answer])
+            last_tokens.append([branch.last_tokens for branch in answer])
+        return _AnswerTensors(
+            rows=_padded(rows, 0).to(self._device),
+            tails=_padded(tails, _NO_TOKEN).to(self._device),
+            last_tokens=_padded(last_tokens, _NO_TOKEN).to(self._device),
+        )
+
+    def _row_of(self, pair_index: int, tail: tuple[int, ...]) -> int:
+        """Return the first row of the batch in which a pair's prompt is followed by `tail`, and perhaps by more."""
+        beginnings = [row_tail[: len(tail)] for row_tail in self._pairs[pair_index].tails]
+        return pair_index * self._rows_each + beginnings.index(tail)
 
 
-class UsersMetric:
-    """A function of the user's. One that closes over the task's answers gets the whole task's rows, in their order."""
+def _negative_kl(
+    logits: Float[Tensor, "pair vocab"], clean_logits: Float[Tensor, "pair vocab"]
+) -> Float[Tensor, " pair"]:
+    """Return minus KL(clean ‖ edited), which is 0 for the unedited model and falls as the prediction changes."""
+    log_probabilities = logits.log_softmax(-1)
+    clean_log_probabilities = clean_logits.log_softmax(-1)
+    terms = clean_log_probabilities.exp() * (log_probabilities - clean_log_probabilities)
+    return terms.nan_to_num(nan=0).sum(dim=-1)  # A token whose clean logit is -inf gives NaN, and should add nothing.
 
-    def __init__(self, function: Any, n_examples: int, anatomy: Anatomy) -> None:
-        self._function, self._n_examples, self._anatomy = function, n_examples, anatomy
-        parameters = inspect.signature(function).parameters.values()
-        self._takes_indices = sum(p.default is p.empty and p.kind < p.VAR_POSITIONAL for p in parameters) > 1
-        self._is_rowwise: bool | None = None
 
-    def __call__(self, logits: Float[Tensor, "pair vocab"], indices: Sequence[int]) -> Float[Tensor, " pair"]:
-        if self._is_rowwise is None:
-            self._is_rowwise = self._takes_indices or self._treats_rows_alike(logits[:1].detach())
-        if self._is_rowwise:
-            return self._checked(logits, indices)
-        if len(set(indices)) < len(indices):
-            return torch.cat([self(row[None], [index]) for row, index in zip(logits, indices, strict=True)])
-        places = torch.tensor(indices, device=logits.device)
-        whole = logits[:1].detach().expand(self._n_examples, -1).index_copy(0, places, logits)
-        values = self._checked(whole, ())
-        return values[places.to(values.device)]
+def _answer_scores(
+    answer: _AnswerTensors, logits: Float[Tensor, "row step vocab"], offsets: Float[Tensor, "row step"]
+) -> Float[Tensor, " pair"]:
+    """Return each pair's score for one answer: the log-sum-exp, over its alternatives, of their tokens' summed scores.
 
-    def _treats_rows_alike(self, row: Float[Tensor, "1 vocab"]) -> bool:
-        try:
-            one, every = (self._function(row.repeat(count, 1)).flatten() for count in (1, self._n_examples))
-            return len(one) == 1 and torch.allclose(every, one, rtol=1e-5, atol=1e-12, equal_nan=True)
-        except (RuntimeError, LookupError, ValueError, AssertionError, AttributeError):
-            return False  # If the whole task's rows fail too, that error is the user's to see.
+    A token's score is its logit less the offset of its row and step, which is the mean logit or the log-sum-exp.
+    """
+    rows, tails, last_tokens = (tensor.to(logits.device) for tensor in answer)
 
-    def _checked(self, logits: Float[Tensor, "row vocab"], indices: Sequence[int]) -> Float[Tensor, " row"]:
-        arguments = [torch.tensor(indices, device="cpu")] * self._takes_indices
-        value = self._function(logits, *arguments)
-        if not isinstance(value, Tensor) or value.numel() != len(logits) or value.requires_grad < logits.requires_grad:
-            raise CentroidError(
-                f"The metric must give one differentiable number for each example. It gets logits of shape "
-                f"{tuple(logits.shape)}: don't take their mean over the batch, detach them or argmax them."
-            )
-        if self._anatomy.processing and not torch.allclose(self._function(logits + 1, *arguments), value, 1e-3, 1e-3):
-            self._anatomy.require_unprocessed("A metric that changes when all logits move alike")
-        return value.flatten()
+    def token_scores(steps: Tensor, tokens: Tensor, padding_score: float) -> Tensor:
+        scores = logits[rows, steps, tokens] - offsets[rows, steps]
+        return scores.where(tokens != _NO_TOKEN, padding_score)
+
+    tail_steps = torch.arange(tails.shape[-1], device=logits.device)
+    tail_scores = token_scores(tail_steps, tails, padding_score=0).sum(-1, keepdim=True)
+    last_steps = (tails != _NO_TOKEN).sum(-1, keepdim=True)
+    last_scores = token_scores(last_steps, last_tokens, padding_score=-torch.inf)
+    return (tail_scores + last_scores).flatten(1).logsumexp(-1)
+
+
+def _padded(lists: Sequence[Sequence[Sequence[int]]], padding: int) -> Int[Tensor, "pair branch entry"]:
+    """Return a list of numbers for each branch of each pair as one tensor, padded along both of its last axes."""
+    width = max(len(entries) for branches in lists for entries in branches)
+    by_pair = []
+    for branches in lists:
+        rows = [list(entries) + [padding] * (width - len(entries)) for entries in branches]
+        by_pair.append(torch.tensor(rows, dtype=torch.long, device="cpu"))
+    return pad_sequence(by_pair, batch_first=True, padding_value=padding)

@@ -3,49 +3,33 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import json
 import os
-import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import torch
-from PIL import Image
 from torch import Tensor
 
 from lch_lens.calls import public
 from lch_lens.data.example import Example, Unpadded
-from lch_lens.data.readers.records import as_value
+from lch_lens.data.prompts import PromptSet, parse_prompt_pairs
 from lch_lens.engine.positions import plain
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models.pretrained.tokens import Chat
-from lch_lens.tasks.answer_cells import answer_cells
-from lch_lens.tasks.answers import Answer, answers_of, refuse_right_and_wrong
-from lch_lens.tasks.task_tables import AS_WRITTEN, UNPADDED, read_task
+from lch_lens.tasks.agreement_example import EXAMPLE_PAIRS, agreement_pairs
+from lch_lens.tasks.answers import parse_answers, refuse_right_and_wrong
+from lch_lens.tasks.case import Case
+from lch_lens.tasks.tables.answer_cells import to_answer_column
+from lch_lens.tasks.tables.task_columns import NamedColumns
+from lch_lens.tasks.tables.task_tables import AS_WRITTEN, COUNTERFACTUAL_UNPADDED, PROMPT_UNPADDED, read_task
 
 Metric = Literal["logit_diff", "prob_diff", "kl"] | Callable[..., Tensor] | None
-EXAMPLE_PAIRS = 288
-
-
-@dataclass(frozen=True)
-class Case:
-    """One example of a task."""
-
-    index: int
-    """Its place in the task as that was first made."""
-    prompt: Example
-    counterfactual: Example | None
-    toward: Answer | None
-    versus: Answer | None
 
 
 @public
-class Task:
+class Task(PromptSet[Case]):
     """Prompts, each with its answer and perhaps a counterfactual, and the metric that says how well a model does.
 
     Args:
@@ -54,16 +38,17 @@ class Task:
         toward: The right answer, or a list with one for each prompt. An answer is a token, its number, a class, a `set`
             of answers, or a text of several tokens. Within the list, a list is a set and a tuple is a continuation.
             Without `versus`, answers that all come in twos are refused, since they could be right and wrong ones.
-        versus: The wrong answer, likewise.
-        metric: Left out, or "logit_diff": the logit of `toward` less that of `versus`, or else less the mean logit. A
-            set's logit is its log-sum-exp, and a continuation's is its log-probability. "prob_diff": the same in
-            probabilities. "kl": minus the KL divergence from the whole model's prediction, which needs no answers. Or a
-            function from the last token's logits, `[batch, vocab]`, to one number for each example. If it takes a
-            second argument, that is the examples' indices in this task.
-        skip_unequal: Leave out, and count, pairs whose halves differ in length. Otherwise they are refused.
-        align: "end" takes such pairs, and lines up their shared beginning and their endings.
+        versus: The wrong answer, in the same forms as `toward`.
+        metric: "logit_diff", the default, is the logit of `toward` less that of `versus`, or else less the mean logit.
+            A set's logit is its log-sum-exp, and a continuation's is its log-probability. "prob_diff" is the same in
+            probabilities. "kl" is minus the KL divergence from the whole model's prediction, and needs no answers. A
+            function takes the last token's logits, `[batch, vocab]`, and returns one number for each example. If it
+            takes a second argument, that is the examples' indices in this task.
+        skip_unequal: Leave out, and count, pairs whose prompt and counterfactual differ in length. Otherwise they are
+            refused.
+        align: "end" accepts pairs that differ in length, and lines up their shared beginning and their endings.
         separator: What is put before each answer that is a text and doesn't start with it, such as " ". With "",
-            answers are joined to their prompts as they are written. Left out: a word gets a space before it, and an
+            answers are joined to their prompts as they are written. By default a word gets a space before it, and an
             answer that might continue the prompt's last word is refused.
 
     A task has a length, and `task[:64]`, `task[[0, 5]]` or `task[mask]` is a part of it.
@@ -87,25 +72,22 @@ class Task:
         check_choice("align", align, (None, "end"))
         if not callable(metric):
             check_choice("metric", metric, (None, "logit_diff", "prob_diff", "kl"))
-        if toward is None and not (callable(metric) or metric == "kl"):
+        if toward is None and needs_answers(metric):
             raise CentroidError('A task needs toward=, the right answer; or metric="kl", or a function as its metric.')
-        examples = _examples(prompts, "example")
-        others = [None] * len(examples) if counterfactuals is None else _examples(counterfactuals, "counterfactual")
-        if len(others) != len(examples):
-            raise DataError(f"There are {len(others)} counterfactuals for {len(examples)} prompts. Give one for each.")
-        right = answers_of("toward", toward, len(examples), separator or "")
+        pairs = parse_prompt_pairs(prompts, counterfactuals)
+        right_answers = parse_answers("toward", toward, len(pairs), separator or "")
         if versus is None:
             refuse_right_and_wrong(toward)
-        wrong = answers_of("versus", versus, len(examples), separator or "")
-        rows = zip(examples, others, right, wrong, strict=True)
-        self._cases = [Case(index, *parts) for index, parts in enumerate(rows)]
+        wrong_answers = parse_answers("versus", versus, len(pairs), separator or "")
+        cases = [
+            Case(index=index, prompt=pair.prompt, counterfactual=pair.counterfactual, toward=right, versus=wrong)
+            for index, (pair, right, wrong) in enumerate(zip(pairs, right_answers, wrong_answers, strict=True))
+        ]
+        super().__init__(cases)
         self.metric = metric or "logit_diff"
         self.skip_unequal = skip_unequal
         self.align = align
         self._separator = separator
-        # A part of the task keeps these, so that it reads its examples as the whole does.
-        self._whole = self._cases
-        self._n_examples = len(examples)
 
     @classmethod
     def load(
@@ -129,18 +111,18 @@ class Task:
         Args:
             path: A .csv, .tsv, .json, .jsonl or .parquet file; a DataFrame; or a `datasets.Dataset`. A prompt that
                 names an image beside the file is that image.
-            prompts: The column of the prompts, or a part of a nested one, as "a.b". Left out, like the next three: the
-                one with a usual name.
+            prompts: The column of the prompts, or a part of a nested one, as "a.b". This and the next three
+                default to the column with a usual name.
             counterfactuals: The column of the counterfactuals, if there is one. "" says that there is none.
             toward: The column of the right answers.
-            versus: The column of the wrong answers, likewise.
+            versus: The column of the wrong answers, if there is one. "" says that there is none.
             metric: As for `Task`.
             numbers: What answers in digits are: "tokens" or classes by number; "text"; or "years", for greater-than,
-                where any later two digits are right and the others wrong. Left out: whichever the file makes plain.
+                where any later two digits are right and the others wrong. By default the file must make it plain.
             skip_unequal: As for `Task`.
             align: As for `Task`.
             separator: As for `Task`. The published sets that need a space get one.
-            encoding: The file's, such as "cp1252". Left out: UTF-8.
+            encoding: The file's encoding, such as "cp1252". Defaults to UTF-8.
             verbatim: Take every text just as it is. Otherwise one that could mean something else is refused, such as a
                 list that was written out as text, or a no-break space.
 
@@ -150,11 +132,23 @@ class Task:
         Example:
             >>> task = lch.circuits.Task.load("pairs.csv", prompts="clean", counterfactuals="corrupted")
         """
-        named = {"prompts": prompts, "counterfactuals": counterfactuals, "toward": toward, "versus": versus}
-        needs_answers = not (callable(metric) or metric == "kl")
-        columns = read_task(path, named, numbers, encoding, needs_answers=needs_answers, verbatim=verbatim)
-        columns |= {} if separator is None else {"separator": separator}
-        return cls(**columns, metric=metric, skip_unequal=skip_unequal, align=align)
+        named: NamedColumns = {
+            "prompts": prompts,
+            "counterfactuals": counterfactuals,
+            "toward": toward,
+            "versus": versus,
+        }
+        table = read_task(path, named, numbers, encoding, needs_answers=needs_answers(metric), verbatim=verbatim)
+        return cls(
+            prompts=table.prompts,
+            counterfactuals=table.counterfactuals,
+            toward=table.toward,
+            versus=table.versus,
+            metric=metric,
+            skip_unequal=skip_unequal,
+            align=align,
+            separator=table.separator if separator is None else separator,
+        )
 
     @classmethod
     def example(cls, n: int = 48) -> Task:
@@ -166,40 +160,30 @@ class Task:
         check_count("n", n)
         if n > EXAMPLE_PAIRS:
             raise CentroidError(f"The built-in task has {EXAMPLE_PAIRS} pairs, not {n}. Ask for fewer.")
-        nouns = "doctor pilot farmer teacher student singer lawyer soldier writer player officer worker".split()  # noqa: SIM905
-        others = [f"{noun}{ending}" for noun in ("car", "door", "tree", "table") for ending in ("", "s")]
-        verbs = [(" is", " are"), (" was", " were"), (" has", " have")]
-        every, rng, rows = list(itertools.product(nouns, ("near", "behind", "beside"), others)), random.Random(0), []
-        first = rng.sample(every, 48)
-        rest = [each for each in random.Random(1).sample(every, len(every)) if each not in first]
-        for index, (noun, place, other) in enumerate([*first, *rest][:n]):
-            step = 1 if index % 2 else -1
-            rows.append(
-                (*[f"The {noun}{s} {place} the {other}" for s in ("", "s")][::step], *rng.choice(verbs)[::step])
-            )
-        prompts, counterfactuals, toward, versus = zip(*rows, strict=True)
+        prompts, counterfactuals, toward, versus = zip(*agreement_pairs(n), strict=True)
         return cls(prompts, counterfactuals, toward, versus)
 
     def __len__(self) -> int:
         return len(self._cases)
 
     def __getitem__(self, which: int | slice | Iterable[int]) -> Task:
+        """Return a task of some of the examples. They keep their indices, which a metric function may rely on."""
         part = copy.copy(self)
         if isinstance(which, slice):
             part._cases = self._cases[which]
         else:
-            indices = np.atleast_1d(plain(list(which) if isinstance(which, Iterator | set) else which))
-            if indices.dtype == bool and indices.shape == (len(self),):
-                indices = indices.nonzero()[0]
-            if indices.size and (indices.ndim > 1 or indices.dtype.kind not in "iu"):
-                raise DataError(f"A part of this task is a slice, some integers, or a mask of {len(self)} booleans.")
-            part._cases = [self._cases[index] for index in indices.tolist()]
+            part._cases = [self._cases[index] for index in _as_indices(which, len(self))]
         if not part._cases:
             raise DataError(f"That part of the task is empty. It has {len(self)} examples.")
         return part
 
     def __repr__(self) -> str:
-        return f"Task of {len(self):,} {'prompts' if self._cases[0].counterfactual is None else 'pairs'}"
+        return f"Task of {len(self):,} {'pairs' if self._has_counterfactuals else 'prompts'}"
+
+    @property
+    def _has_counterfactuals(self) -> bool:
+        """Whether the prompts have counterfactuals. Either all do, or none."""
+        return self._cases[0].counterfactual is not None
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each example: its `prompt`, `counterfactual`, `toward` and `versus`.
@@ -210,47 +194,42 @@ class Task:
         The metric, `align` and `skip_unequal` aren't recorded.
         """
         columns = {
-            "prompt": [_cell(case.prompt) for case in self._cases],
-            "counterfactual": [case.counterfactual and _cell(case.counterfactual) for case in self._cases],
-            "toward": answer_cells([case.toward for case in self._cases]),
-            "versus": answer_cells([case.versus for case in self._cases]),
+            "prompt": [_as_cell(case.prompt) for case in self._cases],
+            "counterfactual": [_as_cell(case.counterfactual) for case in self._cases],
+            "toward": to_answer_column([case.toward for case in self._cases]),
+            "versus": to_answer_column([case.versus for case in self._cases]),
         }
-        index = [case.index for case in self._cases]
-        table = pd.DataFrame(list(zip(*columns.values(), strict=True)), index, list(columns))
+        rows = list(zip(*columns.values(), strict=True))
+        table = pd.DataFrame(rows, index=[case.index for case in self._cases], columns=list(columns))
         if self._separator == "":
             table[AS_WRITTEN] = True
-        for half, column in UNPADDED.items():
-            if isinstance(getattr(self._cases[0], half), Unpadded):
-                table[column] = True
+        if isinstance(self._cases[0].prompt, Unpadded):
+            table[PROMPT_UNPADDED] = True
+        if isinstance(self._cases[0].counterfactual, Unpadded):
+            table[COUNTERFACTUAL_UNPADDED] = True
         return table
 
 
-def _cell(example: Example) -> Any:
-    """Return a prompt as a table has it. A chat is its messages, since a file couldn't tell their JSON from a text."""
+def needs_answers(metric: Metric) -> bool:
+    """Return whether a metric reads `toward` and `versus`. The KL divergence and a user's function don't."""
+    return not (callable(metric) or metric == "kl")
+
+
+def _as_indices(which: int | Iterable[int], n_examples: int) -> list[int]:
+    """Return the indices that one integer, several integers or a boolean mask select among a task's examples."""
+    if isinstance(which, Iterator | set):
+        which = list(which)
+    indices = np.atleast_1d(plain(which))
+    if indices.dtype == bool and indices.shape == (n_examples,):
+        indices = indices.nonzero()[0]
+    are_integers = indices.ndim == 1 and indices.dtype.kind in "iu"
+    if indices.size and not are_integers:
+        raise DataError(f"A part of this task is a slice, some integers, or a mask of {n_examples} booleans.")
+    return indices.tolist()
+
+
+def _as_cell(example: Example | None) -> object:
+    """Return a prompt as a table holds it. A chat is its messages, since a file couldn't tell their JSON from text."""
+    if example is None:
+        return None
     return json.loads(example.value) if isinstance(example.value, Chat) else example.value
-
-
-def _examples(given: Any, noun: str) -> list[Example]:
-    kind = Example
-    if isinstance(given, pd.DataFrame) or hasattr(given, "column_names"):
-        raise DataError("That is a whole table. Pass it to Task.load, or pass one of its columns here.")
-    if isinstance(given, Mapping) and "input_ids" in given:
-        kind = Unpadded if "attention_mask" in given else Example
-        if any(torch.as_tensor(row, device="cpu").any() for row in given.get("token_type_ids", ())):
-            raise DataError("A task's prompts are single sequences, and these have token_type_ids for a second one.")
-        masks = given.get("attention_mask", [[1] * len(row) for row in given["input_ids"]])
-        pairs = zip(given["input_ids"], masks, strict=True)
-        given = [torch.as_tensor(row, device="cpu")[torch.as_tensor(mask, device="cpu") != 0] for row, mask in pairs]
-    elif isinstance(given, Mapping) and "pixel_values" in given:
-        given = given["pixel_values"]
-    if isinstance(given, str | Path | Image.Image) or Chat.of(given) or (isinstance(given, Tensor) and given.ndim == 1):
-        given = [given]
-    if isinstance(given, Mapping | set) or not isinstance(given, Iterable):
-        raise DataError(f"Prompts are texts, token tensors or images, or a list of them, not {type(given).__name__}.")
-    examples = [
-        item if isinstance(item, Example) else kind(as_value(item, f"{noun} {index}"), f"{noun} {index}")
-        for index, item in enumerate(given)
-    ]
-    if not examples:
-        raise DataError("The task is empty. Pass at least one prompt.")
-    return examples

@@ -1,17 +1,23 @@
-"""A task on one model: its pairs as tokens, the units in question, and the processes that share the work."""
+"""Setting up a call that patches a model: its pairs as tokens, its units, its processes and its precision.
+
+`task_data` does that for a `Task`. `trace` has one prompt and no task, and uses the two steps beneath it:
+`prompt_preprocessor` and `pair_data`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.distributed import Processes, joined
+from lch_lens.data.example import Example
 from lch_lens.engine.forward import run
 from lch_lens.engine.modes import differentiating, full_precision
 from lch_lens.engine.reads import Activation
@@ -19,74 +25,70 @@ from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.pretrained.tokens import Chat, bos_of
 from lch_lens.patching.baselines import BASELINES
-from lch_lens.patching.precision import Precision, PrecisionName
+from lch_lens.patching.one_sequence import require_one_sequence
+from lch_lens.patching.precision import Precision
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.kinds import saes_in, units_of
 from lch_lens.patching.units.unit_set import UnitSet
-from lch_lens.tasks.metrics import UsersMetric
+from lch_lens.tasks.metrics import PairMetric
 from lch_lens.tasks.pair_batch import PairBatch, pair_batch
-from lch_lens.tasks.pairs import Pair, prepare
+from lch_lens.tasks.pair_tokeniser import tokenise_task
+from lch_lens.tasks.pairs import Pair
 from lch_lens.tasks.task import Task
+from lch_lens.tasks.users_metric import UsersMetric
+
+_DEFAULT_SETTINGS = RunSettings()
+_SECONDS_BEFORE_BAR = 2
+"""A call that ends sooner shows no progress bar."""
 
 
 @dataclass(frozen=True)
 class Scope:
     """Which units can be removed, and what they then become."""
 
-    kinds: Any
-    """Their names, and any SAEs."""
+    kinds: str | nn.Module | Sequence[str | nn.Module]
+    """The user's `units=`: names of kinds, such as "heads", and any SAEs."""
     layers: int | Iterable[int] | None
+    """The layers whose units count. None means all."""
     by_position: bool
+    """Whether a unit counts separately at each position."""
     baseline: str | None
+    """The baseline's name. None means "counterfactual" if there are counterfactuals, and otherwise "mean"."""
 
 
 @dataclass(frozen=True)
 class TaskData:
-    """All that a call on a task has before its baseline is fitted."""
+    """Tokenised pairs and their metric, with all else that running them on one model needs but a baseline's values."""
 
-    task: Task
+    pairs: list[Pair]
+    metric: PairMetric
+    n_skipped: int
+    """How many of the task's examples aren't among `pairs`, because their halves differ in length."""
     preprocessor: Preprocessor
     units: UnitSet
     baseline_name: str
-    pairs: list[Pair]
-    n_skipped: int
-    tail: int
-    """The most tokens of an answer that follow a prompt."""
+    longest_tail: int
+    """The most tokens of an answer that are appended to any prompt."""
     n_positions: int
+    """The most positions that a row can have: the longest prompt and the longest tail, or an image's patches."""
     batch_size: int | None
+    """As the user gave it. With None, a size is chosen for each batch."""
     processes: Processes
-    bar: Any
+    """The processes that share the batches."""
+    bar: tqdm
+    """The progress bar, which counts passes."""
     precision: Precision
 
     @property
     def has_bos(self) -> bool | None:
-        """Whether the prompts begin with BOS."""
+        """Whether the prompts begin with a BOS token. None if only some do, or if that can't be told."""
         bos = bos_of(self.units.anatomy.model, self.preprocessor.known_tokenizer)
-        return begins_with_bos(bos, (int(pair.tokens[0]) for pair in self.pairs if pair.tokens is not None))
-
-    @cached_property
-    def _metric(self) -> Any:
-        own = self.task.metric
-        return UsersMetric(own, self.task._n_examples, self.units.anatomy) if callable(own) else own
+        first_tokens = [int(pair.tokens[0]) for pair in self.pairs if pair.tokens is not None]
+        return _begin_with_bos(first_tokens, bos)
 
     def batch(self, pairs: Sequence[Pair]) -> PairBatch:
-        """Return some pairs as one batch."""
-        return pair_batch(pairs, self.preprocessor, self._metric)
-
-
-def require_one_sequence(anatomy: Anatomy, what: str) -> None:
-    """Refuse what needs all units to share their positions."""
-    if anatomy.is_encoder_decoder:
-        raise CentroidError(
-            f"{what} needs units that all lie along one sequence, and this model's encoder and decoder each have their "
-            "own. Leave it out: the circuit and its tests don't need it."
-        )
-
-
-def begins_with_bos(bos: int | None, firsts: Iterable[int]) -> bool | None:
-    """Return whether prompts with these first tokens do. None if only some do, or if that can't be told."""
-    found = {token == bos for token in firsts}
-    return found.pop() if bos is not None and len(found) == 1 else None
+        """Return some pairs as one batch, with the metric for its logits."""
+        return pair_batch(pairs, self.preprocessor, self.metric)
 
 
 @contextmanager
@@ -98,75 +100,147 @@ def task_data(
     had_bos: bool | None = None,
     /,
     *,
-    settings: RunSettings | None = None,
-    batch_size: int | None = None,
-    processor: Any = None,
-    progress: bool = True,
-    distributed: bool = False,
-    precision: PrecisionName = "auto",
-    **model_kwargs: Any,
+    settings: RunSettings = _DEFAULT_SETTINGS,
+    **options: Any,
 ) -> Iterator[TaskData]:
-    """Check a call's arguments, and prepare its task.
+    """Check a call's arguments, tokenise its task, and yield what the call runs on. See `pair_data` for the block.
 
     Args:
-        had_bos: Whether texts are to begin with BOS unless `prepend_bos` says, as a circuit's did when it was found.
+        model: The model.
+        task: The task.
+        scope: The units and their baseline.
+        label: The progress bar's title.
+        had_bos: For a call on a circuit, whether its prompts began with BOS when it was found. Texts are then tokenised
+            the same way, unless the user passes `prepend_bos`.
+        settings: How to run the model.
     """
-    if settings is not None:
-        batch_size, processor, progress = settings.batch_size, settings.processor, settings.progress
-        distributed, precision, model_kwargs = settings.distributed, settings.precision, dict(settings.model_kwargs)
+    if options:
+        fields = {name: options.pop(name) for name in list(options) if name in vars(settings)}
+        settings = RunSettings(**fields, model_kwargs=options)
     anatomy = anatomy_of(model)
     if not isinstance(task, Task):
         raise CentroidError(f"The task must be a circuits.Task, not {type(task).__name__}. Make one, or use Task.load.")
-    check_choice("baseline", scope.baseline, (None, *BASELINES))
-    if batch_size is not None:
-        check_count("batch_size", batch_size)
-    shared = anatomy.completed(anatomy.like, model_kwargs) if not anatomy.is_encoder_decoder else model_kwargs
-    if per_row := [name for name, value in shared.items() if isinstance(value, Tensor)]:
-        raise CentroidError(
-            f"{per_row[0]}= can't follow the task's batches. For padding, give Task "
-            '{"input_ids": tokens, "attention_mask": mask} as its prompts.'
-        )
-    has_pairs = task._cases[0].counterfactual is not None
-    if (
-        baseline := scope.baseline or ("counterfactual" if has_pairs else "mean")
-    ) == "counterfactual" and not has_pairs:
-        raise CentroidError('This task has no counterfactuals. Give it some, or pass baseline="mean" or "zero".')
-    if scope.by_position or baseline == "position_mean":
-        require_one_sequence(anatomy, "by_position" if scope.by_position else "A mean for each position")
-    if task.align and baseline == "counterfactual":
-        require_one_sequence(anatomy, 'align="end"')
-    if (saes := saes_in(scope.kinds)) and had_bos is None:
+    baseline = _choose_baseline(anatomy, task, scope)
+    # A circuit's own tokenisation goes before an SAE's.
+    saes = saes_in(scope.kinds) if had_bos is None else []
+    preprocessor = prompt_preprocessor(anatomy, saes, settings)
+    if had_bos is not None:
+        _default_to_bos(preprocessor, had_bos, task._cases[0].prompt)
+    pairs, n_skipped = tokenise_task(task, preprocessor, paired=baseline == "counterfactual")
+    metric = UsersMetric(task.metric, len(task._all_cases), anatomy) if callable(task.metric) else task.metric
+    with pair_data(pairs, metric, preprocessor, scope, baseline, label, settings, n_skipped=n_skipped) as data:
+        yield data
+
+
+def prompt_preprocessor(anatomy: Anatomy, saes: Sequence[nn.Module], settings: RunSettings) -> Preprocessor:
+    """Check a call's settings, and return the preprocessor for its prompts.
+
+    With SAEs, texts get a BOS token or not as they did when the first SAE was trained, unless `prepend_bos` is given.
+    """
+    if settings.batch_size is not None:
+        check_count("batch_size", settings.batch_size)
+    model_kwargs = dict(settings.model_kwargs)
+    arguments = model_kwargs if anatomy.is_encoder_decoder else anatomy.completed(anatomy.like, model_kwargs)
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):  # It would have a row for each prompt, and prompts are regrouped into batches.
+            raise CentroidError(
+                f"{name}= can't follow the task's batches. For padding, give Task "
+                '{"input_ids": tokens, "attention_mask": mask} as its prompts.'
+            )
+    if saes:
         from lch_lens.latents.dictionary import for_inference, with_own_bos  # SAELens takes seconds to import.
 
         model_kwargs = with_own_bos(for_inference(saes[0]), anatomy, model_kwargs)
-    preprocessor = Preprocessor(anatomy, processor, None, model_kwargs, continues=True)
-    first = task._cases[0].prompt.value
-    is_open = had_bos is not None and preprocessor.prepend_bos is None and not isinstance(first, Chat)
-    if is_open and isinstance(first, str) and first:
-        has_bos = begins_with_bos(bos_of(anatomy.model, preprocessor.tokenizer), preprocessor.tokens("a")[:1].tolist())
-        preprocessor.prepend_bos = None if has_bos in (had_bos, None) else had_bos
-    pairs, n_skipped = prepare(task, preprocessor, paired=baseline == "counterfactual")
-    tail = max(len(tokens) for pair in pairs for tokens in pair.tails)
+    return Preprocessor(anatomy, settings.processor, None, model_kwargs, continues=True)
+
+
+@contextmanager
+def pair_data(
+    pairs: list[Pair],
+    metric: PairMetric,
+    preprocessor: Preprocessor,
+    scope: Scope,
+    baseline_name: str,
+    label: str,
+    settings: RunSettings,
+    *,
+    n_skipped: int = 0,
+) -> Iterator[TaskData]:
+    """Yield tokenised pairs with their units, ready to be patched.
+
+    Within the block the job's processes are joined, a progress bar titled `label` is open, gradients can be taken
+    whatever the caller's grad mode, and a half-precision model computes in float32 if `settings.precision` allows.
+    """
+    anatomy = preprocessor.anatomy
     first_prompt = partial(preprocessor.batch, [pairs[0].prompt])
+    longest_tail = max(len(tail) for pair in pairs for tail in pair.tails)
+    longest_row = max(pair.length for pair in pairs) + longest_tail
     with (
-        joined(distributed) as processes,
-        processes.bar(None, label, shown=progress, delay=2, unit=" passes") as bar,
+        joined(settings.distributed) as processes,
+        processes.bar(None, label, shown=settings.progress, delay=_SECONDS_BEFORE_BAR, unit=" passes") as bar,
         differentiating(),
         full_precision(),
-        Precision(anatomy, precision, processes, bar).applied(first_prompt) as chosen,
+        Precision(anatomy, settings.precision, processes, bar).applied(first_prompt) as precision,
     ):
-        example = None if pairs[0].length else first_prompt()
-        units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example)
-        length = max(pair.length for pair in pairs) + tail or _n_patches(preprocessor, pairs[0], units)
+        example_image = None if pairs[0].length else first_prompt()
+        units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example_image)
         yield TaskData(
-            task, preprocessor, units, baseline, pairs, n_skipped, tail, length, batch_size, processes, bar, chosen
+            pairs=pairs,
+            metric=metric,
+            n_skipped=n_skipped,
+            preprocessor=preprocessor,
+            units=units,
+            baseline_name=baseline_name,
+            longest_tail=longest_tail,
+            n_positions=longest_row or _count_patches(preprocessor, pairs[0], units),
+            batch_size=settings.batch_size,
+            processes=processes,
+            bar=bar,
+            precision=precision,
         )
 
 
-def _n_patches(preprocessor: Preprocessor, pair: Pair, units: UnitSet) -> int:
-    """Return how many positions the units have, on an input that isn't tokens."""
+def _choose_baseline(anatomy: Anatomy, task: Task, scope: Scope) -> str:
+    """Return the name of the call's baseline, and refuse a scope that this task or model can't have."""
+    check_choice("baseline", scope.baseline, (None, *BASELINES))
+    baseline = scope.baseline or ("counterfactual" if task._has_counterfactuals else "mean")
+    if baseline == "counterfactual" and not task._has_counterfactuals:
+        raise CentroidError('This task has no counterfactuals. Give it some, or pass baseline="mean" or "zero".')
+    if scope.by_position:
+        require_one_sequence(anatomy, "by_position")
+    if baseline == "position_mean":
+        require_one_sequence(anatomy, "A mean for each position")
+    if task.align and baseline == "counterfactual":
+        require_one_sequence(anatomy, 'align="end"')
+    return baseline
+
+
+def _default_to_bos(preprocessor: Preprocessor, wants_bos: bool, first_prompt: Example) -> None:
+    """Make the preprocessor give texts a BOS token or not, as `wants_bos` says, unless the user passed `prepend_bos`.
+
+    TransformerLens and transformers have different defaults, so a circuit would otherwise be tested on other tokens
+    than it was found on. Tokens, images and chats, whose template decides, are left alone.
+    """
+    value = first_prompt.value
+    is_plain_text = isinstance(value, str) and not isinstance(value, Chat) and value != ""
+    if preprocessor.prepend_bos is not None or not is_plain_text:
+        return
+    bos = bos_of(preprocessor.anatomy.model, preprocessor.tokenizer)
+    adds_bos_by_default = _begin_with_bos(preprocessor.tokens("a")[:1].tolist(), bos)
+    if adds_bos_by_default is not None and adds_bos_by_default != wants_bos:
+        preprocessor.prepend_bos = wants_bos
+
+
+def _begin_with_bos(first_tokens: Iterable[int], bos: int | None) -> bool | None:
+    """Return True if all the first tokens are BOS, False if none is, and None if they differ or that can't be told."""
+    is_bos = {token == bos for token in first_tokens}
+    return is_bos.pop() if bos is not None and len(is_bos) == 1 else None
+
+
+def _count_patches(preprocessor: Preprocessor, pair: Pair, units: UnitSet) -> int:
+    """Return how many positions the units have on an input that isn't tokens, by running it up to the first of them."""
     read = Activation(units.groups[0].site, shape_only=True)
-    tensor, layout = run(units.anatomy, preprocessor.batch([pair.prompt]), {0: read})[0]
+    tensor, layout = run(units.anatomy, preprocessor.batch([pair.prompt]), {"units": read})["units"]
     if layout.axis is None and units.by_position:
         raise CentroidError("This model's units have no positions. Leave out by_position.")
     return layout.length(tensor)

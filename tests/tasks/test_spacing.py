@@ -13,7 +13,7 @@ from lch_lens.circuits import Task
 from lch_lens.cli import main
 from lch_lens.data.batching import Preprocessor
 from lch_lens.models import anatomy_of
-from lch_lens.tasks.pairs import prepare
+from lch_lens.tasks.pair_tokeniser import tokenise_task
 from tests import oracle, zoo
 from tests.circuits.helpers import QUIET, model_of
 
@@ -53,7 +53,7 @@ def roomy_model():
 
 def prepared(task, kind="bytes"):
     preprocessor = Preprocessor(anatomy_of(roomy_model()), tokenizer_of(kind), continues=True)
-    return prepare(task, preprocessor, paired=True)[0][0]
+    return tokenise_task(task, preprocessor, paired=True).pairs[0]
 
 
 def separated(separator):
@@ -62,7 +62,7 @@ def separated(separator):
 
 def tokens_of(answer):
     (branch,) = answer
-    return [*branch.tail, *branch.lasts]
+    return [*branch.tail, *branch.last_tokens]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -218,7 +218,7 @@ def test_a_word_after_tokens_gets_its_space_and_both_spellings_in_a_set_stay():
     encode = tokenizer_of("bytes").encode
     assert tokens_of(prepared(Task(torch.tensor(encode("The keys")), toward="are")).answers[0]) == encode(" are")
     (answer,) = prepared(Task("The keys", toward={"are", " are"})).answers
-    found = {(*branch.tail, last) for branch in answer for last in branch.lasts}
+    found = {(*branch.tail, last) for branch in answer for last in branch.last_tokens}
     assert found == {tuple(encode("are")), tuple(encode(" are"))}
 
 

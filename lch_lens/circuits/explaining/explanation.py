@@ -21,13 +21,13 @@ from lch_lens.circuits.unit_tables import nodes_in
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
+from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.spans import Span
 from lch_lens.tasks.displayed_example import Shown, picture_of, shown
 from lch_lens.tasks.pairs import Pair
-from lch_lens.tasks.task_data import require_one_sequence
 
 _N_EXAMPLES = 4
 
@@ -208,7 +208,7 @@ def _direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[
     ids = units.ids(table)
     for patcher in experiment.patchers(pairs):
         # The KL divergence is flat at the whole model.
-        mask = units.mask(ids[:0], experiment.data.n_positions) + (0.5 if experiment.data.task.metric == "kl" else 1)
+        mask = units.mask(ids[:0], experiment.data.n_positions) + (0.5 if experiment.data.metric == "kl" else 1)
         metrics = (
             patcher.under([*edits, *patcher.edits(mask.requires_grad_()[None, None])])[0].sum() for edits in (held, [])
         )

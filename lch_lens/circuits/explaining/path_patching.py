@@ -33,12 +33,12 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import VIAS, Projection
+from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.patcher import finite
 from lch_lens.patching.precision import N_LARGEST, Figures
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.unit_set import UnitTable, labels
 from lch_lens.tasks.pairs import Pair
-from lch_lens.tasks.task_data import require_one_sequence
 
 
 def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
@@ -132,7 +132,7 @@ def _own_edges(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair
         table["target"].str.partition("<").T.values,
     )
     ends = {"source": nodes.index.get_indexer(table["source"]), "target": nodes.index.get_indexer(targets)}
-    totals = integrate(experiment, pairs, STEPS if experiment.data.task.metric == "kl" else 0).totals
+    totals = integrate(experiment, pairs, STEPS if experiment.data.metric == "kl" else 0).totals
     found = _named(pd.DataFrame(ends), nodes)
     found = found.assign(effect=totals.mean[ids.numpy()], stderr=totals.stderr[ids.numpy()], exact=False)
     if len(best := found["effect"].abs().nlargest(n_exact).index):
@@ -174,7 +174,7 @@ class _DirectPaths:
         inputs: Mapping[int, Sequence[Projection]],
     ) -> None:
         assert isinstance(experiment.units, UnitTable)
-        self.patcher, self._units, self._table, self._task = patcher, experiment.units, table, experiment.data.task
+        self.patcher, self._units, self._table, self._data = patcher, experiment.units, table, experiment.data
         self._inputs = list(inputs.values())
         self._ids, self._length = self._units.ids(table), experiment.n_positions(patcher.batch)
         self._groups = self._units.group_of(self._ids)
@@ -231,7 +231,7 @@ class _DirectPaths:
     def estimates(self, source: int, via: int | None, targets: Sequence[int]) -> Float[Tensor, "pair target"]:
         """Return some edges' effects to first order in the target's change; exactly, if the target is the logits."""
         metric, moved = self._changes(source, via)
-        if self._task.metric == "kl":  # It is flat at the whole model, so there is no first order.
+        if self._data.metric == "kl":  # It is flat at the whole model, so there is no first order.
             own = [self._clean_metric - metric if target < 0 else self.exact(source, target, via) for target in targets]
             return torch.stack(own, dim=1)
         found = (self._clean_metric - metric)[:, None].repeat(1, len(self._table) + 1)

@@ -1,10 +1,9 @@
-"""The JSON format of Neuronpedia's attribution graphs."""
+"""Writing a graph in the JSON format of Neuronpedia's attribution graphs."""
 
 from __future__ import annotations
 
 import json
 import os
-from typing import Any
 
 import pandas as pd
 
@@ -13,6 +12,9 @@ from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import label
 from lch_lens.tasks.displayed_example import Shown
 
+_LOGITS = -1
+"""The `target` of an edge that leads to the logits."""
+
 
 def write_neuronpedia(
     path: str | os.PathLike[str],
@@ -20,34 +22,64 @@ def write_neuronpedia(
     model: str,
     nodes: pd.DataFrame,
     edges: pd.DataFrame,
-    seen: Shown,
+    example: Shown,
     probability: float,
 ) -> None:
-    """Write a graph. Its format has one link between two nodes, so those through a head's three inputs are summed."""
-    sizes = nodes["effect"].abs().sort_values(ascending=False)
-    influence, listed = sizes.cumsum() / sizes.sum(), dict[int, dict[str, Any]]()
-    for row, own in nodes.iterrows():
-        layer = "E" if own["kind"] == "tokens" else str(own["layer"])
-        listed[row] = {
-            "node_id": f"{layer}_{own['index']}_{own['position']}_{row}",
-            "feature": int(own["index"]),
-            "layer": layer,
-            "ctx_idx": int(own["position"]),
-            "feature_type": KINDS[own["kind"]].description,
-            "clerp": own["token"] if own["kind"] == "tokens" else label(own["kind"], own["layer"], own["index"]),
-            "influence": float(influence[row]),
-            "activation": float(own["activation"]),
-        }
-    top, last = int(nodes["layer"].max()) + 1, len(seen.tokens) - 1
-    logits = {"node_id": f"{top}_logit_{last}", "feature": None, "layer": str(top), "ctx_idx": last}
-    listed[-1] = logits | {"feature_type": "logit", "clerp": f"Output {seen.toward} (p={probability:.3f})"}
+    """Write a graph as Neuronpedia's JSON.
+
+    The format has one link between two nodes, so the edges into a head's query, key and value are summed.
+
+    Args:
+        path: The file to write.
+        slug: The graph's name on Neuronpedia.
+        model: The model's name.
+        nodes: The graph's `nodes`.
+        edges: The graph's `edges`.
+        example: The prompt and its answer.
+        probability: The answer's probability.
+    """
+    # A node's "influence" is the share of all absolute effect that it and the stronger nodes have between them.
+    magnitudes = nodes["effect"].abs().sort_values(ascending=False)
+    influence = magnitudes.cumsum() / magnitudes.sum()
+    entries = {row: _unit_entry(row, node, float(influence[row])) for row, node in nodes.iterrows()}
+    entries[_LOGITS] = _logit_entry(int(nodes["layer"].max()) + 1, example, probability)
+    weights = edges.groupby(["source", "target"])["effect"].sum()
     content = {
-        "metadata": {"slug": slug, "scan": model, "prompt_tokens": seen.tokens, "prompt": "".join(seen.tokens)},
+        "metadata": {"slug": slug, "scan": model, "prompt_tokens": example.tokens, "prompt": "".join(example.tokens)},
         "qParams": {},
-        "nodes": [own | {"jsNodeId": own["node_id"]} for own in listed.values()],
+        "nodes": [entry | {"jsNodeId": entry["node_id"]} for entry in entries.values()],
         "links": [
-            {"source": listed[source]["node_id"], "target": listed[target]["node_id"], "weight": weight}
-            for (source, target), weight in edges.groupby(["source", "target"])["effect"].sum().items()
+            {"source": entries[source]["node_id"], "target": entries[target]["node_id"], "weight": weight}
+            for (source, target), weight in weights.items()
         ],
     }
     write_atomically(path, json.dumps(content, allow_nan=False).encode())
+
+
+def _unit_entry(row: int, node: pd.Series, influence: float) -> dict[str, object]:
+    """Return Neuronpedia's entry for one row of a graph's nodes. "clerp" is its word for the label that is shown."""
+    is_token = node["kind"] == "tokens"
+    layer = "E" if is_token else str(node["layer"])  # "E" is the embedding.
+    return {
+        "node_id": f"{layer}_{node['index']}_{node['position']}_{row}",
+        "feature": int(node["index"]),
+        "layer": layer,
+        "ctx_idx": int(node["position"]),
+        "feature_type": KINDS[node["kind"]].description,
+        "clerp": node["token"] if is_token else label(node["kind"], node["layer"], node["index"]),
+        "influence": influence,
+        "activation": float(node["activation"]),
+    }
+
+
+def _logit_entry(layer: int, example: Shown, probability: float) -> dict[str, object]:
+    """Return Neuronpedia's entry for the answer's logit, which is drawn at the last position of the given layer."""
+    position = len(example.tokens) - 1
+    return {
+        "node_id": f"{layer}_logit_{position}",
+        "feature": None,
+        "layer": str(layer),
+        "ctx_idx": position,
+        "feature_type": "logit",
+        "clerp": f"Output {example.toward} (p={probability:.3f})",
+    }

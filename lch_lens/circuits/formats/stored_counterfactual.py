@@ -1,4 +1,4 @@
-"""A graph's counterfactual, kept so that its knockout is the edit that it measured."""
+"""A graph's counterfactual, kept so that `Graph.knockout` can make the very edit that the graph measured."""
 
 from __future__ import annotations
 
@@ -18,25 +18,26 @@ from lch_lens.patching.baselines import Constant
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.tasks.pair_batch import PairBatch
 
+# The names of the tensors in a graph's file.
 _INPUT = "counterfactual/input"
 _ALIGNMENT = "counterfactual/alignment"
-_COLUMN = "counterfactual/column/"
+_COLUMN_PREFIX = "counterfactual/column/"
 
 
 @dataclass(frozen=True)
 class StoredCounterfactual:
-    """An input as the model takes it. Its units' values are computed when they are needed."""
+    """A counterfactual as the model takes it. The units' values on it are large, so they are computed when needed."""
 
     input: Tensor
     """Tokens or pixels, without a batch axis."""
     columns: Mapping[str, Tensor]
-    """The model's other arguments that came with it, such as `token_type_ids`."""
+    """The model's other arguments that came with the input, such as `token_type_ids`."""
     alignment: Int[Tensor, " pos"] | None
-    """Its position for each of the prompt's, if their lengths differ."""
+    """The counterfactual's position for each of the prompt's positions. None if their lengths are equal."""
 
     @classmethod
     def of(cls, batch: PairBatch, preprocessor: Preprocessor) -> StoredCounterfactual | None:
-        """Return that of a batch of one pair, if it has one."""
+        """Return a CPU copy of the counterfactual in a batch of one pair, or None if the pair has none."""
         example = batch.pairs[0].counterfactual
         if example is None or batch.counterfactuals is None:
             return None
@@ -45,24 +46,35 @@ class StoredCounterfactual:
         return cls(batch.counterfactuals.input[0].cpu(), columns, alignment)
 
     def baseline(self, units: UnitSet, kwargs: Mapping[str, Any]) -> Constant:
-        """Return the units' values on it, at each of the prompt's positions."""
+        """Run the counterfactual, and return the units' values on it as a baseline for each of the prompt's positions.
+
+        `kwargs` are the arguments of the model's forward pass. The edits of any open `knockout` block don't apply.
+        """
         batch = Preprocessor(units.anatomy, kwargs=kwargs).batch([Example(self.input, "the counterfactual")])
         columns = {name: column.to(batch.input.device) for name, column in self.columns.items()}
         batch = replace(batch, kwargs={**columns, **batch.kwargs})
-        values = [found.tensor for found in untapped(partial(units.read, batch))]
+        values = [activation.tensor for activation in untapped(partial(units.read, batch))]
         if self.alignment is not None:
             values = [tensor[:, self.alignment.to(tensor.device)] for tensor in values]
         return Constant("counterfactual", [ByPosition(tensor) for tensor in values])
 
-    def saved(self) -> dict[str, Tensor]:
-        """Return its tensors."""
-        tensors = {_INPUT: self.input} | {_COLUMN + name: column for name, column in self.columns.items()}
-        return tensors if self.alignment is None else tensors | {_ALIGNMENT: self.alignment}
+    def to_tensors(self) -> dict[str, Tensor]:
+        """Return the tensors that a graph's file stores for the counterfactual, by name."""
+        tensors = {_INPUT: self.input}
+        for name, column in self.columns.items():
+            tensors[_COLUMN_PREFIX + name] = column
+        if self.alignment is not None:
+            tensors[_ALIGNMENT] = self.alignment
+        return tensors
 
     @classmethod
-    def loaded(cls, tensors: Mapping[str, Tensor]) -> StoredCounterfactual | None:
-        """Undo `saved`. Other tensors may lie beside its own."""
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> StoredCounterfactual | None:
+        """Return the counterfactual among the tensors of a graph's file, or None if the file has none."""
         if _INPUT not in tensors:
             return None
-        columns = {name.removeprefix(_COLUMN): tensor for name, tensor in tensors.items() if name.startswith(_COLUMN)}
+        columns = {
+            name.removeprefix(_COLUMN_PREFIX): tensor
+            for name, tensor in tensors.items()
+            if name.startswith(_COLUMN_PREFIX)
+        }
         return cls(tensors[_INPUT], columns, tensors.get(_ALIGNMENT))

@@ -1,8 +1,15 @@
-"""A task's pairs, dealt out as patchers to the processes of a job."""
+"""`Experiment`: dealing a task's pairs out into batches, each with its patcher, among the processes of a job.
+
+Pairs of similar length go into one batch, so that little of it is padding. Two shortcuts are tried on a few pairs, and
+are used only if they give the result of a whole pass. The *shared prefix* is a prompt's first tokens, which no mask can
+change: they are run once, and later passes read their keys and values. And if the metric is a difference between a few
+logits, the other logits aren't computed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
@@ -10,8 +17,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from lch_lens.data.batching import chunked
+from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.taps import has_users_code
@@ -28,37 +38,53 @@ from lch_lens.tasks.pairs import Pair
 from lch_lens.tasks.task_data import TaskData
 
 PairPatcher = Patcher[PairBatch]
-_TOKENS_AT_ONCE, _ENTRIES_AT_ONCE = 384, 2**25
-"""A batch's size on a CPU: enough tokens to keep it busy, unless their graph would take more than about 2 GB."""
+_PrefixLengths = Mapping[int, int]
+"""Maps a pair's `place` to the length of its shared prefix. A pair that is absent has none."""
+
+_TOKENS_AT_ONCE = 384
+"""Enough tokens in a batch to keep a CPU busy."""
+_ENTRIES_AT_ONCE = 2**25
+"""The most values of heads and neurons in a batch on a CPU. Their autograd graph takes about 2 GB."""
+_GPU_FACTOR = 8
+"""How many times larger a batch is on a GPU."""
 _PREFIX_COST = 0.25
 """The memory that a token of a shared prefix takes, as a share of another token's."""
+_SHORT_PROMPT = 32
+"""Prompts of up to this many tokens may share a batch. Longer ones do only if they are within a factor of two."""
 _TRIAL_PAIRS = 4
 """How many pairs are run in both precisions."""
 
 
 def spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
-    """Return up to so many of some pairs, evenly spread."""
-    places = np.linspace(0, len(pairs) - 1, min(count, len(pairs))).round().astype(int)
-    return [pairs[place] for place in np.unique(places)]
+    """Return at most `count` of the pairs, at even intervals from the first to the last, as a repeatable sample."""
+    indices = np.linspace(0, len(pairs) - 1, min(count, len(pairs))).round().astype(int)
+    return [pairs[index] for index in np.unique(indices)]
 
 
 def means_over(data: TaskData, pairs: Sequence[Pair], reference: Any = None) -> Means:
-    """Return the units' means over the `reference`, or else over some pairs' prompts."""
-    processes, preprocessor = data.processes, data.preprocessor
-    if (known := means_in(reference, data.units, preprocessor.kwargs)) is not None:
-        return known
+    """Return the units' means over `reference`, which is a `Reference` or any data, or else over the pairs' prompts."""
+    stored = means_in(reference, data.units, data.preprocessor.kwargs)
+    if stored is not None:
+        return stored
+    batches: Iterable[Batch]
     if reference is None:
-        own = processes.share(_batched(data, pairs, [0] * len(pairs)))
-        batches: Any = (preprocessor.batch([pair.prompt for pair in some]) for some in own)
+        groups = data.processes.share(_group_into_batches(data, pairs, prefix_lengths={}))
+        batches = (data.preprocessor.batch([pair.prompt for pair in group]) for group in groups)
     else:
-        batches = reference_batches(preprocessor, reference, data.batch_size, processes)
-    return fit_means(data.units, batches, processes, by_position=data.baseline_name == "position_mean")
+        batches = reference_batches(data.preprocessor, reference, data.batch_size, data.processes)
+    return fit_means(data.units, batches, data.processes, by_position=data.baseline_name == "position_mean")
 
 
 def baseline_for(data: TaskData, means: Means | None = None, reference: Any = None) -> Baseline:
-    """Return the baseline that was asked for. Unless its means are given, they are over the reference or the task."""
+    """Return the baseline that `data.baseline_name` names.
+
+    A baseline of means uses `means` if they are given. Otherwise it takes them over `reference`, or else over all the
+    prompts. With any other baseline, a `reference` would be ignored, so it is refused.
+    """
     if data.baseline_name in MEANS:
-        return (means or means_over(data, data.pairs, reference)).baseline(data.baseline_name, data.units)
+        if means is None:
+            means = means_over(data, data.pairs, reference)
+        return means.baseline(data.baseline_name, data.units)
     if reference is not None:
         raise CentroidError(
             f'reference= is the data for means, and the baseline is "{data.baseline_name}". Pass baseline="mean" or '
@@ -68,98 +94,142 @@ def baseline_for(data: TaskData, means: Means | None = None, reference: Any = No
 
 
 class Experiment:
-    """One task, with its units and their baseline."""
+    """Pairs, their units and a baseline, from which it makes the patcher of each batch."""
 
     def __init__(self, data: TaskData, baseline: Baseline) -> None:
-        self.data, self.baseline = data, baseline
-        self.units, self.pairs, self.processes = data.units, data.pairs, data.processes
+        self.data = data
+        self.baseline = baseline
+        self.units = data.units
+        self.pairs = data.pairs
+        self.processes = data.processes
 
-    @cached_property
-    def _prefixes(self) -> dict[int, int]:
-        """By a pair's place, how many of its first tokens are run only once."""
-        lengths = {
-            pair.place: min(pair.length - 1, self.baseline.unchanged(pair.tokens, pair.counterfactual_tokens))
-            for pair in self.pairs
-            if pair.tokens is not None
-        }
-        if not (some := [pair for pair in self.pairs if lengths.get(pair.place)]):
-            return {}
-        # The trial has the most padding that any batch can have, and the longest prompt.
-        some.sort(key=lambda pair: lengths[pair.place])
-        trial = list({pair.place: pair for pair in (some[0], some[-1], max(some, key=lambda p: p.length))}.values())
-        batch = self.data.batch(trial)
-        own = torch.tensor([lengths[pair.place] for pair in trial], device="cpu").repeat_interleave(batch.rows_each)
-        return lengths if can_share(self.units.anatomy, batch, own) else {}
+    def patchers(self, pairs: Sequence[Pair]) -> Iterator[PairPatcher]:
+        """Yield a patcher for each batch of `pairs` that falls to this process. Each is made only when it is needed."""
+        return map(self.patcher, self.processes.share(self.batched(pairs)))
 
-    @cached_property
-    def _skips_other_logits(self) -> bool:
-        """Whether the metric is the same without the logits that it doesn't read. A model may go on to mix them."""
-        anatomy, batch = self.units.anatomy, self.data.batch([min(self.pairs, key=lambda pair: any(pair.tails))])
-        if batch.metric.tokens is None or any(map(has_users_code, anatomy.modules)):
-            return False
-        found = run(anatomy, batch.prompts, {0: Logits(batch.columns)})[0]
-        few = run(anatomy, batch.prompts, {0: Logits(batch.columns, batch.metric.tokens)})[0]
-        return torch.allclose(batch.metric(few, lambda: few), batch.metric(found, lambda: found), rtol=1e-3, atol=1e-7)
-
-    def choose_precision(self, trial: Callable[[Sequence[Pair]], Figures], pairs: Sequence[Pair]) -> None:
-        """Settle in which precision a half-precision model is to be run on some pairs.
-
-        Args:
-            trial: Works out a miniature of the result, on the few pairs that it is given.
-        """
-        few = spread(pairs, _TRIAL_PAIRS)
-        is_small = len(pairs) <= 2 * _TRIAL_PAIRS
-        self.data.precision.choose(partial(trial, few), partial(self.patchers, few), is_small=is_small)
-
-    def prefix_of(self, pair: Pair) -> int:
-        """Return how many of a pair's first tokens are run only once."""
-        return self._prefixes.get(pair.place, 0)
+    def patcher(self, pairs: Sequence[Pair]) -> PairPatcher:
+        """Return the patcher that runs these pairs as one batch, with whichever shortcuts are safe."""
+        batch = self.data.batch(pairs)
+        all_have_prefixes = all(self.prefix_of(pair) > 0 for pair in pairs)
+        if self._can_skip_other_logits:
+            batch = replace(batch, tokens=batch.metric.needed_tokens)
+        if all_have_prefixes:
+            batch = after_prefix(self.units.anatomy, batch, _prefix_length_by_row(batch, self._prefix_lengths))
+        copies = self.batch_size(pairs) // len(pairs)  # A small batch leaves room to run several masks in one pass.
+        return Patcher(self.units, self.baseline, batch, copies, self.data.bar.update)
 
     def batched(self, pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
         """Yield the pairs in batches that fit in a pass, and have little padding."""
-        return _batched(self.data, pairs, list(map(self.prefix_of, pairs)))
+        return _group_into_batches(self.data, pairs, self._prefix_lengths)
 
     def batch_size(self, pairs: Sequence[Pair]) -> int:
-        """Return how many pairs like these fit in a pass."""
-        return _batch_size(self.data, pairs, list(map(self.prefix_of, pairs)))
+        """Return how many pairs as long as the longest of these fit in a pass."""
+        return _batch_size(self.data, pairs, self._prefix_lengths)
 
-    def patcher(self, pairs: Sequence[Pair]) -> PairPatcher:
-        """Return the patcher of one batch."""
-        batch, prefixes = self.data.batch(pairs), list(map(self.prefix_of, pairs))
-        if self._skips_other_logits:
-            batch = replace(batch, tokens=batch.metric.tokens)
-        if min(prefixes):
-            batch = after_prefix(
-                self.units.anatomy, batch, torch.tensor(prefixes, device="cpu").repeat_interleave(batch.rows_each)
-            )
-        return Patcher(self.units, self.baseline, batch, self.batch_size(pairs) // len(pairs), self.data.bar.update)
-
-    def patchers(self, pairs: Sequence[Pair]) -> Iterator[PairPatcher]:
-        """Yield those of this process's share of some pairs."""
-        return map(self.patcher, self.processes.share(self.batched(pairs)))
+    def prefix_of(self, pair: Pair) -> int:
+        """Return the length of a pair's shared prefix: how many of its first tokens are run only once."""
+        return self._prefix_lengths.get(pair.place, 0)
 
     def n_positions(self, batch: PairBatch) -> int:
-        """Return how many positions a batch's units have."""
+        """Return how many positions a batch's units have, including those of any shared prefix."""
         return batch.whole_prompts.input.shape[1] if batch.whole_prompts.is_text else self.data.n_positions
 
+    def choose_precision(self, trial: Callable[[Sequence[Pair]], Figures], pairs: Sequence[Pair]) -> None:
+        """Decide whether a half-precision model stays in float32 for this call, by trying a few pairs both ways.
 
-def _batch_size(data: TaskData, pairs: Sequence[Pair], prefixes: Sequence[int]) -> int:
-    """Return how many pairs like these go in one pass."""
+        Args:
+            trial: Computes a miniature of the call's result, on the few pairs that it is given.
+            pairs: All the pairs that the call will run.
+        """
+        sample = spread(pairs, _TRIAL_PAIRS)
+        is_small = len(pairs) <= 2 * _TRIAL_PAIRS  # The two trials would then cost as much as the whole call.
+        self.data.precision.choose(partial(trial, sample), partial(self.patchers, sample), is_small=is_small)
+
+    @cached_property
+    def _prefix_lengths(self) -> _PrefixLengths:
+        """The length of each pair's shared prefix. It is empty if a trial shows that this model can't share one."""
+        lengths = {}
+        for pair in self.pairs:
+            if pair.tokens is not None:
+                n_unchanged = self.baseline.unchanged(pair.tokens, pair.counterfactual_tokens)
+                lengths[pair.place] = min(n_unchanged, pair.length - 1)  # The last token must run, for its logits.
+        with_prefix = [pair for pair in self.pairs if lengths.get(pair.place)]
+        if not with_prefix:
+            return {}
+        # The shortest and the longest prefix give the most padding that any batch can have.
+        with_prefix.sort(key=lambda pair: lengths[pair.place])
+        longest_prompt = max(with_prefix, key=lambda pair: pair.length)
+        trial_pairs = {pair.place: pair for pair in (with_prefix[0], with_prefix[-1], longest_prompt)}
+        batch = self.data.batch(list(trial_pairs.values()))
+        return lengths if can_share(self.units.anatomy, batch, _prefix_length_by_row(batch, lengths)) else {}
+
+    @cached_property
+    def _can_skip_other_logits(self) -> bool:
+        """Whether the metric stays the same if only the answers' logits are computed.
+
+        It is tried on one pair, since a model or a user's hook may mix the logits after the unembedding.
+        """
+        anatomy = self.units.anatomy
+        # Only answers of one token can use the shortcut, so the trial takes a pair with such answers if there is one.
+        batch = self.data.batch([min(self.pairs, key=lambda pair: pair.has_long_answer)])
+        needed_tokens = batch.metric.needed_tokens
+        if needed_tokens is None or any(has_users_code(module) for module in anatomy.modules):
+            return False
+
+        def metric_from(read: Logits) -> Tensor:
+            logits = run(anatomy, batch.prompts, {"logits": read})["logits"]
+            return batch.metric(logits, lambda: logits)
+
+        from_all_logits = metric_from(Logits(batch.columns))
+        from_needed_logits = metric_from(Logits(batch.columns, needed_tokens))
+        return torch.allclose(from_needed_logits, from_all_logits, rtol=1e-3, atol=1e-7)
+
+
+def _prefix_length_by_row(batch: PairBatch, prefix_lengths: _PrefixLengths) -> Int[Tensor, " row"]:
+    """Return the length of the shared prefix in each row of a batch, where a pair may have several rows."""
+    by_pair = torch.tensor([prefix_lengths[pair.place] for pair in batch.pairs], device="cpu")
+    return by_pair.repeat_interleave(batch.rows_each)
+
+
+def _token_budget(data: TaskData) -> int:
+    """Return how many tokens a pass should hold, given the model's width, its device and the precision."""
     tokens = min(_TOKENS_AT_ONCE, _ENTRIES_AT_ONCE // max(data.units.model_entries, 1))
-    tokens *= 8 if data.units.anatomy.like.is_cuda else 1
+    if data.units.anatomy.like.is_cuda:
+        tokens *= _GPU_FACTOR
     if data.precision.is_widened:  # The activations are to fit where they would in half precision.
         tokens //= 2
-    rest = max(pair.length - prefix for pair, prefix in zip(pairs, prefixes, strict=True)) + data.tail
-    cost = (rest + _PREFIX_COST * max(prefixes) or data.n_positions) * max(len(pair.tails) for pair in pairs)
-    return data.batch_size or max(1, int(tokens / cost))
+    return tokens
 
 
-def _batched(data: TaskData, pairs: Sequence[Pair], prefixes: Sequence[int]) -> Iterator[list[Pair]]:
-    def group_of(each: tuple[Pair, int]) -> tuple[int, bool]:
-        return each[0].length.bit_length() if each[0].length > 32 else 0, each[1] > 0
+def _batch_size(data: TaskData, pairs: Sequence[Pair], prefix_lengths: _PrefixLengths) -> int:
+    """Return the user's batch size, or else how many pairs as long as the longest of these fit in the token budget."""
+    if data.batch_size:
+        return data.batch_size
+    longest_prefix = max(prefix_lengths.get(pair.place, 0) for pair in pairs)
+    longest_rest = max(pair.length - prefix_lengths.get(pair.place, 0) for pair in pairs) + data.longest_tail
+    tokens_per_row = longest_rest + _PREFIX_COST * longest_prefix
+    if tokens_per_row == 0:  # An image has patches in place of tokens.
+        tokens_per_row = data.n_positions
+    rows_per_pair = max(len(pair.tails) for pair in pairs)
+    return max(1, int(_token_budget(data) / (tokens_per_row * rows_per_pair)))
 
-    ordered = sorted(zip(pairs, prefixes, strict=True), key=lambda each: (group_of(each), each[0].length - each[1]))
-    for _, alike in groupby(ordered, key=group_of):
-        group, own = zip(*alike, strict=True)
-        count = -(-len(group) // _batch_size(data, group, own))
-        yield from chunked(group, -(-len(group) // count))
+
+def _group_into_batches(data: TaskData, pairs: Sequence[Pair], prefix_lengths: _PrefixLengths) -> Iterator[list[Pair]]:
+    """Yield the pairs in batches of similar length and of about equal size.
+
+    Pairs with and without a shared prefix are kept apart: a batch can use prefixes only if all its pairs have one.
+    """
+
+    def group_of(pair: Pair) -> tuple[int, bool]:
+        length_class = pair.length.bit_length() if pair.length > _SHORT_PROMPT else 0
+        has_prefix = prefix_lengths.get(pair.place, 0) > 0
+        return length_class, has_prefix
+
+    def length_after_prefix(pair: Pair) -> int:
+        return pair.length - prefix_lengths.get(pair.place, 0)
+
+    ordered = sorted(pairs, key=lambda pair: (group_of(pair), length_after_prefix(pair)))
+    for _, members in groupby(ordered, key=group_of):
+        group = list(members)
+        n_batches = math.ceil(len(group) / _batch_size(data, group, prefix_lengths))
+        yield from chunked(group, math.ceil(len(group) / n_batches))

@@ -1,4 +1,4 @@
-"""One prompt's graph: its tables, using it on a model, and its files."""
+"""`Graph`: one prompt's nodes and edges, with their use on a model and their files."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ from lch_lens.circuits.formats.provenance import Provenance
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
 from lch_lens.errors import CentroidError
 from lch_lens.files import Format
+from lch_lens.patching.baselines import BaselineName
 from lch_lens.patching.units.kinds import given_saes
 from lch_lens.patching.units.unit_set import NAME
 from lch_lens.reference.reference_data import Description, model_arguments
 from lch_lens.tasks.displayed_example import Shown
 
 _FORMAT = Format("graph", 2, "Graph.save")
-_TABLES = ("nodes", "edges", "checks", "predictions", "promoted", "_neurons", "_attention")
-_PLAIN = ("probability", "metric", "reference", "computed_in", "_kinds")
-_EDIT_OPTIONS = ("baseline", "counterfactuals", "reference")
+_PICTURE = "picture/pixels"
+"""The name of an image's thumbnail among the tensors of a graph's file."""
+_HELPING_UNITS_ROW = 2
+"""The row of `checks` that removes the units that help. The row after it is their random control."""
 
 
 @public
@@ -37,17 +39,17 @@ class Graph:
 
     Attributes:
         nodes: `kind` ("tokens", "heads", "neurons", or with SAEs "latents" and "error"), `layer`, `index`,
-            `position` and `token`. `activation` and `baseline`, which for a head or a token are lengths. The
+            `position` and `token`. `activation` and `baseline`, which for a head or a token are norms. The
             predicted `effect`, which is the sum of the node's edges onward and its `rest`, the part that goes to units
             outside the graph. If it was checked, the `measured` effect of removing it, and whether that `disagrees` by
             over a third.
         edges: `source` and `target` as rows of `nodes`, with -1 for the logits; `via` a head's "query", "key" or
             "value"; and `effect`.
-        checks: For the graph's units together, for those that help, and for random ones like each: the `predicted` and
-            the `measured` effect of removing them, the answer's `probability` then, and the share of it that is `left`.
-            None if it wasn't checked.
+        checks: For the graph's units together, for those that help, and for a random control of each: the `predicted`
+            and the `measured` effect of removing them, the answer's `probability` then, and the share of it that is
+            `left`. None if the graph wasn't checked.
         predictions: The model's likeliest tokens or classes: `token` and `probability`.
-        probability: The answer's.
+        probability: The answer's probability.
         metric: The answer's logit, less that of `versus` or the mean one.
         reference: What the means and the neurons' examples are from, in words. `to_circuit` has the means themselves.
         promoted: `unit`, `token`, `logit`: what a neuron's firing promotes and suppresses. Only neurons are listed
@@ -65,116 +67,188 @@ class Graph:
     promoted: pd.DataFrame
     computed_in: str | None = None
     _neurons: pd.DataFrame
+    """The usual range and the top examples of each node that is a neuron or a latent, for the graph's page."""
     _attention: pd.DataFrame
+    """For each node that is a head, its row as `unit` and its attention `weights`."""
     _shown: Shown
+    """The prompt, the counterfactual and the answers, as text."""
     _picture: Tensor | None
+    """A thumbnail of the prompt, if that is an image."""
     _kinds: list[str]
+    """The kinds of unit that the nodes were chosen among."""
     _known: Provenance
+    """The model's name and architecture, the tokenisation and the reference's means, which `to_circuit` passes on."""
     _counterfactual: StoredCounterfactual | None
-    """None if it was traced without one, or read from a file of version 1."""
+    """None if the graph was traced without a counterfactual, or was read from a file of version 1."""
 
     def __post_init__(self) -> None:
+        """Mark `reference` as a description, so that it is refused if it is passed as `reference=` by mistake."""
         object.__setattr__(self, "reference", Description(self.reference))
 
     @property
     def tokens(self) -> list[str]:
-        """The prompt's, or the names of an image's patches."""
+        """The text of each of the prompt's tokens, or the names of an image's patches."""
         return self._shown.tokens
 
     @property
-    def _units(self) -> pd.DataFrame:
+    def _unit_nodes(self) -> pd.DataFrame:
+        """The nodes that are units of the model, and not tokens of the prompt."""
         return self.nodes[self.nodes["kind"] != "tokens"]
+
+    @property
+    def _has_counterfactual(self) -> bool:
+        """Whether the graph was measured against a counterfactual, even if its file was too old to hold it."""
+        return self._shown.counterfactual is not None
 
     def summary(self) -> str:
         """Return what the graph explains and how it held up, in a few sentences."""
-        seen, units = self._shown, self._units
-        baseline = f"its mean over {self.reference}" if seen.counterfactual is None else "its counterfactual value"
-        text = f"{self._known.model} gives {seen.toward} a probability of {self.probability:.1%}. The graph "
-        text += f"sets it against {seen.versus}. It " * bool(seen.versus)
-        text += f"has {len(units)} unit{'s' * (len(units) > 1)}, and a removed unit takes {baseline}."
-        if self.checks is not None:
-            own, random = (self.checks.iloc[row] for row in (2, 3))
-            text += f" Without the {own['size']} that help, {own['left']:.1%} of that probability is left; without as "
-            text += f"many random units, {random['left']:.0%}. For {(~units['disagrees']).sum()} of the {len(units)}, "
-            text += "removing the unit alone does what was predicted, to within a third."
-        return text
+        example = self._shown
+        n_units = len(self._unit_nodes)
+        subject = f"The graph sets it against {example.versus}. It" if example.versus else "The graph"
+        noun = "units" if n_units > 1 else "unit"
+        baseline = "its counterfactual value" if self._has_counterfactual else f"its mean over {self.reference}"
+        text = (
+            f"{self._known.model} gives {example.toward} a probability of {self.probability:.1%}. "
+            f"{subject} has {n_units} {noun}, and a removed unit takes {baseline}."
+        )
+        if self.checks is None:
+            return text
+        helping = self.checks.iloc[_HELPING_UNITS_ROW]
+        control = self.checks.iloc[_HELPING_UNITS_ROW + 1]
+        n_agreeing = (~self._unit_nodes["disagrees"]).sum()
+        return (
+            f"{text} Without the {helping['size']} that help, {helping['left']:.1%} of that probability is left; "
+            f"without as many random units, {control['left']:.0%}. For {n_agreeing} of the {n_units}, removing the "
+            "unit alone does what was predicted, to within a third."
+        )
 
     __repr__ = summary
 
     def to_circuit(self, *, by_position: bool = False) -> Circuit:
-        """Return its heads and neurons as a circuit, with the reference's means, to `evaluate` on a task.
+        """Return the graph's units as a circuit, with the reference's means, to `evaluate` on a task.
 
         Args:
-            by_position: Keep each unit to its position. That suits only prompts of this one's template.
+            by_position: Keep each unit to its position, which suits only prompts of this one's template. Otherwise a
+                unit's effects at its positions are summed.
         """
-        site = ["site"] * ("site" in self.nodes)
-        table = self._units[[*NAME, *site, "effect"]]
+        name_columns = [*NAME, "site"] if "site" in self.nodes else NAME  # Only SAEs' units have a site.
+        table = self._unit_nodes[[*name_columns, "effect"]]
         if not by_position:
-            table = table.groupby([*NAME[:3], *site], as_index=False, sort=False, dropna=False)["effect"].sum()
-        baseline = "mean" if self._shown.counterfactual is None else "counterfactual"
+            unit_columns = [column for column in name_columns if column != "position"]
+            table = table.groupby(unit_columns, as_index=False, sort=False, dropna=False)["effect"].sum()
+        baseline = "counterfactual" if self._has_counterfactual else "mean"
         return Circuit._whole(table, self._known, self._kinds, baseline, None)
 
-    def knockout(self, model: nn.Module, **options: Any) -> AbstractContextManager[None]:
-        """Return a context in which its heads and neurons are removed, each at its position, as in its `checks`.
+    def knockout(
+        self,
+        model: nn.Module,
+        *,
+        baseline: BaselineName | None = None,
+        counterfactuals: Any = None,
+        reference: Any = None,
+        batch_size: int | None = None,
+        processor: Any = None,
+        **model_kwargs: Any,
+    ) -> AbstractContextManager[None]:
+        """Return a context in which the graph's units are removed, each at its position, as they were in `checks`.
 
-        They take their values on the graph's counterfactual if it has one, and else the reference's means.
+        They take their values on the graph's counterfactual if it has one, and else the reference's means. For another
+        edit, give `baseline`, `counterfactuals` or `reference`, which work as in `Circuit.knockout`.
 
         Args:
             model: The graph's model.
-            **options: As for `Circuit.knockout`. Give `baseline`, `counterfactuals` or `reference` for another edit.
+            baseline: "mean", "position_mean" or "zero". Defaults to the baseline that the graph was measured with.
+            counterfactuals: An input to take the units' values from, of the same shape as the one that you will pass.
+            reference: The data to take the means over. Defaults to the means that the graph has.
+            batch_size: How many of the reference's examples go in one pass.
+            processor: The tokenizer or image processor for `counterfactuals` or `reference`.
+            **model_kwargs: `prepend_bos`, `padding_side`, and the arguments of the model's forward pass, for running
+                the counterfactuals or the reference.
         """
         circuit = self.to_circuit(by_position=True)
-        is_another_edit = options.get("baseline") not in (None, "counterfactual") or any(
-            options.get(name) is not None for name in ("counterfactuals", "reference")
-        )
-        if self._shown.counterfactual is None or is_another_edit:
-            return circuit.knockout(model, **options)
+        gives_other_data = counterfactuals is not None or reference is not None
+        wants_measured_edit = baseline in (None, "counterfactual") and not gives_other_data
+        if not (self._has_counterfactual and wants_measured_edit):
+            return circuit.knockout(
+                model,
+                baseline=baseline,
+                counterfactuals=counterfactuals,
+                reference=reference,
+                batch_size=batch_size,
+                processor=processor,
+                **model_kwargs,
+            )
         if self._counterfactual is None:
             raise CentroidError(
                 f"This graph was measured against a counterfactual ({self._shown.counterfactual}), which its file is "
                 'too old to hold. Pass that as counterfactuals=, or for another edit baseline="mean".'
             )
         units = circuit._units_of(model)
-        rest = {name: value for name, value in options.items() if name not in _EDIT_OPTIONS}
-        return circuit._masked(units, (0, 1), self._counterfactual.baseline(units, model_arguments(units, rest)))
+        counterfactual_values = self._counterfactual.baseline(units, model_arguments(units, model_kwargs))
+        return circuit._masked(units, (0, 1), counterfactual_values)
 
     def to_neuronpedia(self, path: str | os.PathLike[str], *, slug: str = "lch-lens-graph") -> None:
-        """Write it in the JSON format of Neuronpedia's attribution graphs. Rendering there is untested.
+        """Write the graph in the JSON format of Neuronpedia's attribution graphs. Rendering it there is untested.
 
         Args:
             path: The file to write.
-            slug: The graph's name there.
+            slug: The graph's name on Neuronpedia.
         """
         write_neuronpedia(path, slug, str(self._known.model), self.nodes, self.edges, self._shown, self.probability)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it, with the reference's means and any counterfactual, as a safetensors file.
+        """Write the graph, with the reference's means and any counterfactual, as a safetensors file.
 
         Args:
             path: The file to write.
         """
-        tensors, known = provenance.saved(self._known)
-        fields = {name: None if (own := getattr(self, name)) is None else own.to_dict("list") for name in _TABLES}
-        fields |= {name: getattr(self, name) for name in _PLAIN} | {"shown": asdict(self._shown), "known": known}
-        tensors |= {} if self._counterfactual is None else self._counterfactual.saved()
-        _FORMAT.save(path, tensors | ({} if self._picture is None else {"picture/pixels": self._picture}), fields)
+        tensors, provenance_fields = provenance.saved(self._known)
+        if self._counterfactual is not None:
+            tensors |= self._counterfactual.to_tensors()
+        if self._picture is not None:
+            tensors[_PICTURE] = self._picture
+        fields = {
+            "nodes": self.nodes.to_dict("list"),
+            "edges": self.edges.to_dict("list"),
+            "checks": None if self.checks is None else self.checks.to_dict("list"),
+            "predictions": self.predictions.to_dict("list"),
+            "promoted": self.promoted.to_dict("list"),
+            "_neurons": self._neurons.to_dict("list"),
+            "_attention": self._attention.to_dict("list"),
+            "probability": self.probability,
+            "metric": self.metric,
+            "reference": self.reference,
+            "computed_in": self.computed_in,
+            "_kinds": self._kinds,
+            "shown": asdict(self._shown),
+            "known": provenance_fields,
+        }
+        _FORMAT.save(path, tensors, fields)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, saes: nn.Module | Sequence[nn.Module] = ()) -> Graph:
-        """Read what `save` wrote.
+        """Read a graph that `save` wrote.
 
         Args:
             path: The file to read.
-            saes: To run a graph of latents, its SAEs.
+            saes: The SAEs of a graph of latents. The file doesn't hold them, and running the graph needs them.
         """
         tensors, fields = _FORMAT.load(path)
-        tables: Any = {name: None if fields[name] is None else pd.DataFrame(fields[name]) for name in _TABLES}
-        tables["nodes"] = tables["nodes"].astype({"position": "Int64"})
         return cls(
-            **tables,
-            **{name: fields[name] for name in _PLAIN if name in fields},
+            nodes=pd.DataFrame(fields["nodes"]).astype({"position": "Int64"}),
+            edges=pd.DataFrame(fields["edges"]),
+            checks=None if fields["checks"] is None else pd.DataFrame(fields["checks"]),
+            predictions=pd.DataFrame(fields["predictions"]),
+            probability=fields["probability"],
+            metric=fields["metric"],
+            reference=fields["reference"],
+            promoted=pd.DataFrame(fields["promoted"]),
+            computed_in=fields.get("computed_in"),
+            _neurons=pd.DataFrame(fields["_neurons"]),
+            _attention=pd.DataFrame(fields["_attention"]),
             _shown=Shown(**fields["shown"]),
-            _picture=tensors.get("picture/pixels"),
-            _counterfactual=StoredCounterfactual.loaded(tensors),
+            _picture=tensors.get(_PICTURE),
+            _kinds=fields["_kinds"],
             _known=replace(provenance.loaded(tensors, fields["known"]), saes=given_saes(saes)),
+            _counterfactual=StoredCounterfactual.from_tensors(tensors),
         )

@@ -1,45 +1,85 @@
-"""Really removing a graph's nodes."""
+"""Checking a graph: really removing its nodes, alone and together, to compare with what gradients predicted."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from lch_lens.circuits.measuring.exact_ablation import exact_effects
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.measuring.precision_trials import exact_trial
 
 _AGREES_WITHIN = 1 / 3
+"""A predicted and a measured effect agree if they differ by no more than this share of the larger."""
 
 
-def checked_nodes(experiment: Experiment, nodes: pd.DataFrame) -> pd.DataFrame:
-    """Return the nodes, each with the `measured` effect of removing it alone."""
+class _Ablation(NamedTuple):
+    """Units that are removed together, which make one row of a graph's `checks`."""
+
+    name: str
+    ids: Int[Tensor, " chosen"]
+    predicted: float
+    """The sum of the units' predicted effects. NaN for random units."""
+
+
+def with_measured_effects(experiment: Experiment, nodes: pd.DataFrame) -> pd.DataFrame:
+    """Return the nodes with the `measured` effect of removing each alone, and whether it `disagrees` with `effect`."""
     ids = experiment.units.ids(nodes)
     experiment.choose_precision(partial(exact_trial, experiment, ids), experiment.pairs)
     measured = exact_effects(experiment, experiment.pairs, ids).mean
     larger = np.maximum(np.abs(measured), nodes["effect"].abs())
-    return nodes.assign(measured=measured, disagrees=(nodes["effect"] - measured).abs() > _AGREES_WITHIN * larger)
+    disagrees = (nodes["effect"] - measured).abs() > _AGREES_WITHIN * larger
+    return nodes.assign(measured=measured, disagrees=disagrees)
 
 
-def checked_sets(experiment: Experiment, nodes: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """Return what removing all of a graph's units does, and those that help; each beside as many random ones."""
-    data, units, random, sets = experiment.data, experiment.units, np.random.default_rng(seed), dict[str, Any]()
-    own = nodes[nodes["kind"] != "tokens"]
-    for name, part in (("the graph", own), ("its helping units", own[own["effect"] > 0])):
-        drawn = units.alike(ids := units.ids(part), random)
-        sets |= {name: (ids, part["effect"].sum()), f"random units like {name}": (drawn[drawn >= 0], np.nan)}
-    task, (pair,) = data.task[:], data.pairs
-    task.metric = "prob_diff"
-    chances = Experiment(replace(data, task=task, pairs=[replace(pair, answers=pair.answers[:1])]), experiment.baseline)
-    found = []
-    for patcher in (each.patcher(each.pairs) for each in (experiment, chances)):
-        masks = (units.mask(ids, data.n_positions, inside=0) for ids, _ in sets.values())
-        found.append(torch.cat([patcher.clean_metric, patcher.metrics(masks)[:, 0]]).numpy())
-    rows = [(name, len(ids), predicted) for name, (ids, predicted) in sets.items()]
-    table = pd.DataFrame(rows, columns=["removed", "size", "predicted"])
-    return table.assign(measured=found[0][0] - found[0][1:], probability=found[1][1:], left=found[1][1:] / found[1][0])
+def ablation_checks(experiment: Experiment, nodes: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Return a graph's `checks`: what removing units together does to the metric and to the answer's probability.
+
+    The four rows remove all the graph's units, as many random ones, the units that help, and as many random ones.
+    """
+    ablations = _ablations_to_check(experiment, nodes, np.random.default_rng(seed))
+    metrics = _metrics_before_and_after(experiment, ablations)
+
+    # Without `versus`, "prob_diff" is the answer's probability.
+    (pair,) = experiment.pairs
+    toward_only = replace(pair, answers=pair.answers[:1])
+    of_probability = Experiment(replace(experiment.data, metric="prob_diff", pairs=[toward_only]), experiment.baseline)
+    probabilities = _metrics_before_and_after(of_probability, ablations)
+
+    rows = [(ablation.name, len(ablation.ids), ablation.predicted) for ablation in ablations]
+    return pd.DataFrame(rows, columns=["removed", "size", "predicted"]).assign(
+        measured=metrics[0] - metrics[1:],
+        probability=probabilities[1:],
+        left=probabilities[1:] / probabilities[0],
+    )
+
+
+def _ablations_to_check(experiment: Experiment, nodes: pd.DataFrame, random: np.random.Generator) -> list[_Ablation]:
+    """Return the graph's units and its helping units, each followed by a random control. Tokens are never removed.
+
+    A control has one other unit of the same kind, layer and position for each unit, as far as there are any left.
+    """
+    units = nodes[nodes["kind"] != "tokens"]
+    ablations = []
+    for name, removed in (("the graph", units), ("its helping units", units[units["effect"] > 0])):
+        ids = experiment.units.ids(removed)
+        control = experiment.units.alike(ids, random)
+        ablations.append(_Ablation(name, ids, removed["effect"].sum()))
+        ablations.append(_Ablation(f"random units like {name}", control[control >= 0], math.nan))
+    return ablations
+
+
+def _metrics_before_and_after(experiment: Experiment, ablations: Sequence[_Ablation]) -> Float[np.ndarray, " run"]:
+    """Return the metric of the experiment's one pair: first for the unedited model, and then under each ablation."""
+    patcher = experiment.patcher(experiment.pairs)
+    masks = (experiment.units.mask(ablation.ids, experiment.data.n_positions, inside=0) for ablation in ablations)
+    return torch.cat([patcher.clean_metric, patcher.metrics(masks)[:, 0]]).numpy()

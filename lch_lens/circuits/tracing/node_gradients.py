@@ -1,36 +1,29 @@
-"""The effects of units on one prompt, and how they split among the units that read them.
+"""The predicted effect of every unit at every position of one prompt, from one backward pass.
 
-A unit's effect is its change from its baseline, times the centroid of the span from it to the metric. One backward pass
-gives those centroids, through attention and norms as they really are.
-
-A second pass cuts the graph at every layer's output, so that only direct paths are left. A target's centroid is pulled
-back along those, through one layer and the residual stream. There it meets what each source wrote, which is the edge.
-For a head it is pulled back through its query, its key and its value in turn.
+This is attribution patching. A unit's effect is its change from its baseline, times the gradient of the metric in the
+unit's value, which is the centroid of the span from the unit to the metric. The gradient goes through attention and
+norms as they really are: nothing is frozen.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
-import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.circuits.explaining.promoted_tokens import output_weights
-from lch_lens.engine.edges.wiring import ProjectionSearch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
-from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
-from lch_lens.models.parts.stream import VIAS
 from lch_lens.models.rounding import tolerance
 from lch_lens.patching.baselines import Baseline
 from lch_lens.patching.kinds import KINDS
@@ -40,155 +33,161 @@ from lch_lens.spans import Span
 from lch_lens.tasks.pair_batch import PairBatch
 
 
-def _output_site(anatomy: Anatomy, group: Units) -> Site:
-    """Return the output of the attention or the MLP that a group's units lie in, or else their own site."""
-    sublayer = KINDS[group.kind].sublayer
-    return group.site if sublayer is None else anatomy.locate(sublayer(group.layer)).end
-
-
 @dataclass(frozen=True)
-class _Node:
-    """One unit at one position."""
+class Node:
+    """One unit at one position. A head or a token has a width of many entries, and a neuron or a latent has one."""
 
-    units: Units
+    group: Units
+    """The unit's kind and layer."""
     position: int
     entries: slice
+    """Which entries of its group's values belong to the unit."""
     value: Float[Tensor, " width"]
     baseline: Float[Tensor, " width"]
-    centroid: Float[Tensor, " width"]
+    gradient: Float[Tensor, " width"]
+    """The gradient of the metric in the unit's value."""
     written: Float[Tensor, " d_model"]
-    """Its change, as its layer's output has it."""
+    """What the unit's change from its baseline adds to its group's output, such as the MLP's."""
+
+
+def locate_outputs(units: UnitTable) -> dict[Units, Site]:
+    """Return the site that each group writes to: the output of the attention or MLP that it is in, or its own site."""
+    output_sites = {}
+    for group in units.groups:
+        sublayer = KINDS[group.kind].sublayer
+        output_sites[group] = group.site if sublayer is None else units.anatomy.locate(sublayer(group.layer)).end
+    return output_sites
+
+
+def run_with_gradients(
+    units: UnitTable, batch: PairBatch, edits: Sequence[Edit], reads: Mapping[Any, Activation]
+) -> tuple[Float[Tensor, ""], dict[Any, Any]]:
+    """Run a batch of one prompt, and return its metric and reads, with an autograd graph from the first units on."""
+    anatomy = units.anatomy
+    # Adding a zero that requires a gradient starts the graph, also if the model's weights are frozen.
+    start = Edit(units.groups[0].site, shift=anatomy.like.new_zeros((), requires_grad=True))
+    results = run(anatomy, batch.prompts, {"logits": Logits(batch.columns, batch.tokens), **reads}, [start, *edits])
+    logits = results.pop("logits")
+    return batch.metric(logits, lambda: logits)[0], results
 
 
 class PromptEffects:
-    """Every unit's effect at every position of one prompt."""
+    """Runs one prompt forward and backward, and holds every unit's value, baseline, gradient and effect.
+
+    Attributes:
+        metric: The unedited model's metric.
+        effects: Each unit's predicted effect at each position. It is zero where the baseline edits nothing.
+        is_readout: Whether the logits read the last residual stream at each position.
+    """
 
     def __init__(self, units: UnitTable, baseline: Baseline, batch: PairBatch) -> None:
-        self._units, self._batch, self._first, anatomy = units, batch, baseline.first_position, units.anatomy
-        self._outputs = {group: _output_site(anatomy, group) for group in units.groups}
-        end, leaves = anatomy.locate(Span.blocks(-1)).end, dict[Site, Tensor]()
+        self._units = units
+        last_stream = units.anatomy.locate(Span.blocks(-1)).end
+        self._output_sites = locate_outputs(units)
+        sites = [*(group.site for group in units.groups), *self._output_sites.values(), last_stream]
+        self.metric, self._activations, self._site_gradients = _forward_and_backward(units, batch, sites)
+        self.is_readout: Bool[Tensor, " position"] = self._site_gradients[last_stream].any(dim=-1).cpu()
 
-        def leaf(site: Site, tensor: Tensor, _: Any) -> Tensor:
-            return leaves.setdefault(site, tensor.new_zeros(()).expand_as(tensor).requires_grad_())
+        # Each of these has a tensor of the shape [position, entry] for every group of units.
+        self._values: dict[Units, Tensor] = {}
+        self._baselines: dict[Units, Tensor] = {}
+        self._gradients: dict[Units, Tensor] = {}
+        baseline_values = cast("Sequence[Tensor]", baseline.values(units, batch))
+        for group, baseline_value in zip(units.groups, baseline_values, strict=True):
+            with torch.no_grad():
+                values = group.values(self._activations)[0]
+            # A mean is one vector for all positions, while a counterfactual's values have a batch axis.
+            unbatched = baseline_value[0] if baseline_value.ndim > 1 else baseline_value
+            self._values[group] = values
+            self._baselines[group] = unbatched.to(values).expand_as(values)
+            self._gradients[group] = group.pulled(self._site_gradients[group.site][None], self._activations)[0]
 
-        sites = dict.fromkeys([*(own.site for own in units.groups), *self._outputs.values(), end])
-        reads = {site: Activation(site, before_edits=True) for own in units.groups for site in own.read_at}
-        metric, found = self._metric([Edit(site, shift=partial(leaf, site)) for site in sites], reads)
-        self._seen = {site: found.pop(site).tensor.detach() for site in reads}
-        with torch.no_grad():
-            self._values = {own: own.values(self._seen)[0] for own in units.groups}
-        slopes = torch.autograd.grad(metric, list(leaves.values()), materialize_grads=True)
-        self.metric, self._centroids = (
-            float(finite(metric)),
-            {site: own[0] for site, own in zip(leaves, slopes, strict=True)},
-        )
-        self._own = {own: own.pulled(self._centroids[own.site][None], self._seen)[0] for own in units.groups}
-        baselines: Any = baseline.values(units, batch)
-        self._baselines = {
-            own: (each[0] if each.ndim > 1 else each).to(self._values[own]).expand_as(self._values[own])
-            for own, each in zip(units.groups, baselines, strict=True)
-        }
-        self.is_read: Bool[Tensor, " position"] = self._centroids[end].any(dim=-1).cpu()
-        """Where the logits read the residual stream."""
-        parts = (
-            own.summed(
-                (self._values[own].float() - self._baselines[own]) * self._own[own].to(self._values[own].device)
-            ).cpu()
-            for own in units.groups
-        )
-        self.effects: Float[Tensor, "position unit"] = torch.cat(list(parts), dim=1)
-        self.effects[: self._first] = 0
+        effects_by_group = [self._effects_of(group) for group in units.groups]
+        self.effects: Float[Tensor, "position unit"] = torch.cat(effects_by_group, dim=1)
+        self.effects[: baseline.first_position] = 0
         finite(self.effects.sum())
 
-    def _metric(self, edits: Sequence[Edit], reads: Any) -> tuple[Tensor, dict[Any, Any]]:
-        anatomy, batch = self._units.anatomy, self._batch
-        start = Edit(self._units.groups[0].site, shift=anatomy.like.new_zeros((), requires_grad=True))
-        found = run(anatomy, batch.prompts, {"logits": Logits(batch.columns, batch.tokens), **reads}, [start, *edits])
-        return batch.metric(logits := found.pop("logits"), lambda: logits)[0], found
+    def _effects_of(self, group: Units) -> Float[Tensor, "position unit"]:
+        """Return the effects of one group's units, on the CPU: change times gradient, summed over a unit's entries."""
+        change = self._values[group].float() - self._baselines[group]
+        return group.summed(change * self._gradients[group].to(change.device)).cpu()
 
-    def _nodes(self, ids: Int[Tensor, " chosen"]) -> list[_Node]:
-        anatomy, table, nodes = self._units.anatomy, self._units.to_frame(ids), []
-        for group, index, position in zip(self._units.group_of(ids), table["index"], table["position"], strict=True):
-            own = self._units.groups[group]
-            at = int(position), slice(index * own.width, (index + 1) * own.width)
-            parts = [each[at].float().clone() for each in (self._values[own], self._baselines[own], self._own[own])]
-            written = change = parts[0] - parts[1]
-            if own.kind == "neurons":
-                written = change @ output_weights(anatomy, own.layer, [index]).to(change)
-            elif own.kind == "latents":
-                moved = torch.zeros_like(self._values[own])
-                moved[at] = change.to(moved)
-                written = own.pushed(moved[None], self._seen)[0, at[0]].float()
-            elif own.kind == "heads" and own.writer is not None:
-                written = change @ own.writer()[at[1]].detach().to(change)
-            after = self._centroids[self._outputs[own]][at[0]].to(written)
-            allowed = max(1e-3, 4 * tolerance(anatomy.compute_dtype)) * written.norm() * after.norm()
-            if written.shape != after.shape or abs(written @ after - change @ parts[2]) > allowed:
-                raise CentroidError(
-                    f"The {own.kind} of layer {own.layer} don't reach its output by their weights alone, so they have "
-                    "no edges. Take off any hook there, or use effects with by_position=True."
-                )
-            nodes.append(_Node(own, *at, parts[0], parts[1], parts[2], written))
-        return nodes
-
-    def graph(self, ids: Int[Tensor, " chosen"]) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Return the tables of some nodes, and of the edges among them and to the logits. It can be called once."""
-        nodes, cuts = self._nodes(ids), dict[Site, Tensor]()
+    def nodes(self, ids: Int[Tensor, " node"]) -> list[Node]:
+        """Return a node for each id. The nodes hold copies, so this object's large tensors can then be freed."""
         table = self._units.to_frame(ids)
-        for column, vectors in (("activation", [n.value for n in nodes]), ("baseline", [n.baseline for n in nodes])):
-            table[column] = [float(own if len(own) == 1 else own.norm()) for own in vectors]
-        table["effect"] = self.effects.flatten()[ids].double().numpy()
-        del self._values, self._baselines, self._centroids, self._own, self._seen, self.effects
+        groups = [self._units.groups[number] for number in self._units.group_of(ids)]
+        return [
+            self._node(group, index, int(position))
+            for group, index, position in zip(groups, table["index"], table["position"], strict=True)
+        ]
 
-        def cut(site: Site, tensor: Tensor, _: Any) -> Tensor:
-            return cuts.setdefault(site, tensor.detach().clone().requires_grad_())
+    def _node(self, group: Units, index: int, position: int) -> Node:
+        """Return the node of one unit of a group, at one position."""
+        entries = slice(index * group.width, (index + 1) * group.width)
+        value = self._values[group][position, entries].float().clone()
+        baseline = self._baselines[group][position, entries].float().clone()
+        gradient = self._gradients[group][position, entries].float().clone()
+        written = self._written_by(group, index, position, entries, value - baseline)
+        node = Node(group, position, entries, value, baseline, gradient, written)
+        self._require_same_effect_at_output(node)
+        return node
 
-        targets = dict.fromkeys(node.units for node in nodes if node.units.kind != "tokens")
-        search = ProjectionSearch(self._units.anatomy, [own for own in targets if own.kind == "heads"])
-        coded = {
-            (own, site): Activation(site, before_edits=True) for own in targets if own.coding for site in own.read_at
-        }
-        # Units that are a layer's output are read before the cut there, which would hide what they depend on.
-        plain = {
-            group.site: Activation(group.site, before_edits=group.site is self._outputs[group])
-            for group in targets
-            if not group.coding
-        }
-        reads: Any = search.reads | plain | coded
-        metric, seen = self._metric([Edit(site, baseline=partial(cut, site)) for site in self._outputs.values()], reads)
-        sites, projections = list(dict.fromkeys(self._outputs[node.units] for node in nodes)), search.found(seen)
-        values = {
-            own: own.values({site: seen[(own, site) if own.coding else site].tensor for site in own.read_at})
-            for own in targets
-        }
-        written = torch.stack([node.written.to(nodes[0].written) for node in nodes])
+    def _written_by(
+        self, group: Units, index: int, position: int, entries: slice, change: Float[Tensor, " width"]
+    ) -> Float[Tensor, " d_model"]:
+        """Return what a change in one unit adds to its group's output, by the unit's output weights or decoder."""
+        if group.kind == "neurons":
+            return change @ output_weights(self._units.anatomy, group.layer, [index]).to(change)
+        if group.kind == "latents":
+            change_in_group = torch.zeros_like(self._values[group])
+            change_in_group[position, entries] = change.to(change_in_group)
+            return group.pushed(change_in_group[None], self._activations)[0, position].float()
+        if group.kind == "heads" and group.writer is not None:
+            return change @ group.writer()[entries].detach().to(change)
+        return change  # A token, a whole MLP and an SAE's error are vectors of the output already.
 
-        def into(tensor: Tensor, centroid: Tensor | None) -> Float[Tensor, " source"]:
-            slopes = torch.autograd.grad(tensor, [cuts[site] for site in sites], centroid, True, allow_unused=True)
-            at, none = dict(zip(sites, slopes, strict=True)), torch.zeros_like(written[0])
-            rows = [none if (own := at[self._outputs[n.units]]) is None else own[0, n.position].to(none) for n in nodes]
-            return (torch.stack(rows) * written).sum(dim=1)
+    def _require_same_effect_at_output(self, node: Node) -> None:
+        """Refuse a node whose effect differs when it is computed from what the node writes to its group's output.
 
-        found: dict[tuple[int, str | None], Tensor] = {(-1, None): into(metric, None)}
-        for target, node in ((row, node) for row, node in enumerate(nodes) if node.units in targets):
-            own = values[node.units][0, node.position, node.entries]
-            if not own.requires_grad:
-                continue
-            if node.units.kind != "heads" or node.units.layer not in projections:
-                found[target, None] = into(own, node.centroid.to(own))
-                continue
-            inputs = [seen[each.linear.site].tensor for each in projections[node.units.layer]]
-            slopes = torch.autograd.grad(own, inputs, node.centroid.to(own), True, materialize_grads=True)
-            for via, each, tensor, slope in zip(VIAS, projections[node.units.layer], inputs, slopes, strict=True):
-                is_own = torch.zeros(each.linear.map.shape[1], device="cpu").index_fill_(0, each.columns.flatten(), 1)
-                found[target, via] = into(tensor, (slope.reshape(-1, len(is_own)) * is_own.to(slope)).view(slope.shape))
-        edges = pd.DataFrame(
-            [
-                (source, *end, effect)
-                for end, effects in zip(found, finite(torch.stack(list(found.values()))).tolist(), strict=True)
-                for source, effect in enumerate(effects)
-                if effect
-            ],
-            columns=["source", "target", "via", "effect"],
+        Edges are computed from `written`. If anything but the weights lies between, such as a hook, they'd be wrong.
+        """
+        anatomy = self._units.anatomy
+        output_gradient = self._site_gradients[self._output_sites[node.group]][node.position].to(node.written)
+        if node.written.shape == output_gradient.shape:
+            effect_at_unit = (node.value - node.baseline) @ node.gradient
+            effect_at_output = node.written @ output_gradient
+            relative_tolerance = max(1e-3, 4 * tolerance(anatomy.compute_dtype))
+            allowed = relative_tolerance * node.written.norm() * output_gradient.norm()
+            if abs(effect_at_output - effect_at_unit) <= allowed:
+                return
+        raise CentroidError(
+            f"The {node.group.kind} of layer {node.group.layer} don't reach its output by their weights alone, so they "
+            "have no edges. Take off any hook there, or use effects with by_position=True."
         )
-        return table, edges.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+class _PassResults(NamedTuple):
+    """What one forward and backward pass on a prompt gives."""
+
+    metric: float
+    activations: dict[Site, Tensor]
+    """The tensors that the units' values follow from."""
+    gradients: dict[Site, Float[Tensor, "position entry"]]
+    """The metric's gradient at each site that was asked for."""
+
+
+def _forward_and_backward(units: UnitTable, batch: PairBatch, sites: Sequence[Site]) -> _PassResults:
+    """Run one prompt, read what the units' values follow from, and backpropagate the metric to each of `sites`."""
+    zeros: dict[Site, Tensor] = {}
+
+    def add_zeros(site: Site, tensor: Tensor, _layout: object) -> Tensor:
+        """Return zeros to add to a site's tensor. The gradient in them is the gradient in that tensor."""
+        return zeros.setdefault(site, tensor.new_zeros(()).expand_as(tensor).requires_grad_())
+
+    edits = [Edit(site, shift=partial(add_zeros, site)) for site in dict.fromkeys(sites)]
+    reads = {site: Activation(site, before_edits=True) for group in units.groups for site in group.read_at}
+    metric, results = run_with_gradients(units, batch, edits, reads)
+    activations = {site: results.pop(site).tensor.detach() for site in reads}
+    gradients = torch.autograd.grad(metric, list(zeros.values()), materialize_grads=True)
+    gradient_by_site = {site: gradient[0] for site, gradient in zip(zeros, gradients, strict=True)}
+    return _PassResults(float(finite(metric)), activations, gradient_by_site)

@@ -125,7 +125,7 @@ def _screened(switch: Switch, experiment: Experiment, count: int) -> list[int]:
         (gradient,) = torch.autograd.grad(metric, shift, materialize_grads=True)
         estimates = switch.estimates(rows, gradient)
         # The KL divergence is flat at the whole model, so the latents' sizes stand in.
-        totals.add((rows.values.abs() if experiment.data.task.metric == "kl" else estimates).sum(dim=(0, 1))[None])
+        totals.add((rows.values.abs() if experiment.data.metric == "kl" else estimates).sum(dim=(0, 1))[None])
     sizes = np.abs(totals.gathered(experiment.processes).mean)
     return [latent for latent in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[latent]]
 

@@ -1,6 +1,7 @@
 """One prompt's graph, against float64 autograd and real removal on the plain model."""
 
 import json
+import warnings
 
 import pandas as pd
 import pytest
@@ -195,11 +196,11 @@ def test_a_reference_has_each_neurons_range_and_top_examples(tmp_path):
 def test_the_models_own_text_is_seeded_and_follows_its_probabilities(host):
     from lch_lens.data.batching import Preprocessor
     from lch_lens.models import anatomy_of
-    from lch_lens.reference.sampled_texts import own_text
+    from lch_lens.reference.sampled_texts import sample_texts
 
     preprocessor, state = Preprocessor(anatomy_of(model_of(host, "llama"))), torch.get_rng_state()
-    texts = own_text(preprocessor, 0)
-    assert torch.equal(texts, own_text(preprocessor, 0))
+    texts = sample_texts(preprocessor, 0)
+    assert torch.equal(texts, sample_texts(preprocessor, 0))
     assert torch.equal(state, torch.get_rng_state())
     logs = oracle.model("llama")(texts).logits[:, :-1, 1:].log_softmax(-1).detach()
     surprise, entropy = -logs.gather(2, texts[:, 1:, None] - 1).mean(), -(logs.exp() * logs).sum(-1).mean()
@@ -211,6 +212,12 @@ def test_a_counterfactual_of_another_length_is_pointed_out_and_the_summary_names
     with pytest.warns(UserWarning, match="is 1 shorter in tokens"):
         graph = circuits.trace(model_of(), "the cat sat", " on", " a", 1, TEXTS, counterfactual="a dog", check=False)
     assert "against ' a'. It has 1 unit, " in graph.summary()
+
+
+def test_the_counterfactuals_length_is_judged_once_the_answer_has_taken_its_space():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The counterfactual is")
+        circuits.trace(model_of(), "the cat", " sat", size=1, reference=TEXTS, counterfactual="a dog ", check=False)
 
 
 @pytest.mark.parametrize(

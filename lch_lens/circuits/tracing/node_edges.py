@@ -1,0 +1,172 @@
+"""The edges of a graph: how each node's effect splits among the later nodes, and the logits, that read it directly.
+
+One forward pass cuts the autograd graph at the output of every group of units, so that only direct paths are left. Each
+target's gradient is then backpropagated along those paths, through its own layer and the residual stream, to the cuts.
+The edge from a source is the dot product of the gradient that arrives at its cut with what the source wrote there. For
+a head, the gradient goes through its query, its key and its value in turn, which gives three edges.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lch_lens.circuits.tracing.node_gradients import Node, locate_outputs, run_with_gradients
+from lch_lens.engine.edges.wiring import ProjectionSearch
+from lch_lens.engine.edits import Edit
+from lch_lens.engine.reads import Activation
+from lch_lens.models.parts.layer_units import Units
+from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.stream import VIAS, Projection
+from lch_lens.patching.patcher import finite
+from lch_lens.patching.units.unit_set import UnitTable
+from lch_lens.tasks.pair_batch import PairBatch
+
+LOGITS = -1
+"""The `target` of an edge that leads to the logits."""
+
+
+class _IncomingEdges(NamedTuple):
+    """The edges from every node into one target."""
+
+    target: int
+    """The target's index among the nodes, or `LOGITS`."""
+    via: str | None
+    """For a head, which of its "query", "key" and "value" the edges enter."""
+    effects: Float[Tensor, " source"]
+
+
+def direct_edges(units: UnitTable, batch: PairBatch, nodes: Sequence[Node]) -> pd.DataFrame:
+    """Return the nonzero edges among some nodes and from them to the logits, strongest first.
+
+    The columns are `source`, `target`, `via` and `effect`, as in `Graph.edges`.
+    """
+    incoming = list(_CutPass(units, batch, nodes).incoming_edges())
+    effects_by_target = finite(torch.stack([edges.effects for edges in incoming])).tolist()
+    rows = []
+    for edges, effects in zip(incoming, effects_by_target, strict=True):
+        rows += [(source, edges.target, edges.via, effect) for source, effect in enumerate(effects) if effect != 0]
+    table = pd.DataFrame(rows, columns=["source", "target", "via", "effect"])
+    return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def without_dead_ends(nodes: pd.DataFrame, edges: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a graph's tables without the nodes from which no path of edges leads to the logits, and renumbered.
+
+    A unit can be such a dead end although a later head was taken to carry it, as when a sliding window hides it.
+    """
+    connected = {LOGITS}
+    while True:
+        sources = set(edges["source"][edges["target"].isin(connected)])
+        if sources <= connected:
+            break
+        connected |= sources
+    kept_rows = sorted(connected - {LOGITS})
+    new_rows = {LOGITS: LOGITS} | {old_row: new_row for new_row, old_row in enumerate(kept_rows)}
+    edges = edges[edges["target"].isin(connected)].reset_index(drop=True)
+    edges = edges.assign(source=edges["source"].map(new_rows), target=edges["target"].map(new_rows))
+    return nodes.loc[kept_rows].reset_index(drop=True), edges
+
+
+class _CutPass:
+    """A forward pass whose autograd graph is cut at every group's output, from which the edges are backpropagated."""
+
+    def __init__(self, units: UnitTable, batch: PairBatch, nodes: Sequence[Node]) -> None:
+        self._nodes = nodes
+        self._cuts: dict[Site, Tensor] = {}
+        output_sites = locate_outputs(units)
+        self._source_sites = [output_sites[node.group] for node in nodes]
+        self._written = torch.stack([node.written.to(nodes[0].written) for node in nodes])
+
+        target_groups = list(dict.fromkeys(node.group for node in nodes if node.group.kind != "tokens"))
+        search = ProjectionSearch(units.anatomy, [group for group in target_groups if group.kind == "heads"])
+        edits = [Edit(site, baseline=partial(self._cut, site)) for site in output_sites.values()]
+        reads = {**search.reads, **_reads_of_values(target_groups, output_sites)}
+        self._metric, self._results = run_with_gradients(units, batch, edits, reads)
+        self._projections = search.found(self._results)
+        """By layer, the linear maps that make its heads' queries, keys and values, where they could be found."""
+        self._target_values = {group: self._values_of(group) for group in target_groups}
+
+    def _cut(self, site: Site, tensor: Tensor, _layout: object) -> Tensor:
+        """Return a copy of a site's tensor to put in its place: a new leaf, at which backpropagation stops."""
+        return self._cuts.setdefault(site, tensor.detach().clone().requires_grad_())
+
+    def _values_of(self, group: Units) -> Float[Tensor, "1 position entry"]:
+        """Return a group's values in this pass, with their autograd graph back to the earlier cuts."""
+        tensors = {site: self._results[_read_key(group, site)].tensor for site in group.read_at}
+        return group.values(tensors)
+
+    def incoming_edges(self) -> Iterator[_IncomingEdges]:
+        """Yield the edges into the logits, and then into each node that reads any earlier output."""
+        yield _IncomingEdges(LOGITS, None, self._effects_through(self._metric, None))
+        for target, node in enumerate(self._nodes):
+            if node.group not in self._target_values:  # A token reads nothing.
+                continue
+            value = self._target_values[node.group][0, node.position, node.entries]
+            if not value.requires_grad:
+                continue
+            gradient = node.gradient.to(value)
+            if node.group.kind == "heads" and node.group.layer in self._projections:
+                yield from self._edges_into_head(target, self._projections[node.group.layer], value, gradient)
+            else:
+                yield _IncomingEdges(target, None, self._effects_through(value, gradient))
+
+    def _edges_into_head(
+        self, target: int, projections: Sequence[Projection], value: Tensor, gradient: Tensor
+    ) -> Iterator[_IncomingEdges]:
+        """Yield the edges into a head's query, key and value, given the head's output and the gradient in it."""
+        outputs = [self._results[projection.linear.site].tensor for projection in projections]
+        gradients = torch.autograd.grad(value, outputs, gradient, retain_graph=True, materialize_grads=True)
+        for via, projection, output, output_gradient in zip(VIAS, projections, outputs, gradients, strict=True):
+            effects = self._effects_through(output, _only_columns_of(projection, output_gradient))
+            yield _IncomingEdges(target, via, effects)
+
+    def _effects_through(self, tensor: Tensor, gradient: Tensor | None) -> Float[Tensor, " source"]:
+        """Return each node's direct effect through a tensor, given the gradient in it (None for the metric itself)."""
+        sites = list(dict.fromkeys(self._source_sites))
+        cuts = [self._cuts[site] for site in sites]
+        gradients = torch.autograd.grad(tensor, cuts, gradient, retain_graph=True, allow_unused=True)
+        gradient_at = dict(zip(sites, gradients, strict=True))
+        zero = torch.zeros_like(self._written[0])
+        rows = []
+        for node, site in zip(self._nodes, self._source_sites, strict=True):
+            at_cut = gradient_at[site]  # None if the tensor doesn't read that output, as when it comes earlier.
+            rows.append(zero if at_cut is None else at_cut[0, node.position].to(zero))
+        return (torch.stack(rows) * self._written).sum(dim=1)
+
+
+def _read_key(group: Units, site: Site) -> Site | tuple[Units, Site]:
+    """Return the key of a group's read at a site. An SAE's read is before the edits, so it has its own key."""
+    return (group, site) if group.coding else site
+
+
+def _reads_of_values(groups: Sequence[Units], output_sites: Mapping[Units, Site]) -> dict[Any, Activation]:
+    """Return the reads that these groups' values follow from.
+
+    The site of an SAE or of a whole MLP is also its output, and so is cut. It is read before that edit, where the
+    autograd graph still leads back to what the units depend on.
+    """
+    reads: dict[Any, Activation] = {}
+    for group in groups:
+        if not group.coding:
+            reads[group.site] = Activation(group.site, before_edits=group.site is output_sites[group])
+    for group in groups:
+        if group.coding:
+            reads |= {_read_key(group, site): Activation(site, before_edits=True) for site in group.read_at}
+    return reads
+
+
+def _only_columns_of(projection: Projection, gradient: Tensor) -> Tensor:
+    """Return the gradient in a linear layer's output, with zeros outside one projection's columns.
+
+    Some models compute queries, keys and values in one fused layer, whose output then has the gradients of all three.
+    """
+    width = projection.linear.map.shape[1]
+    is_included = torch.zeros(width, device="cpu").index_fill_(0, projection.columns.flatten(), 1)
+    return (gradient.reshape(-1, width) * is_included.to(gradient)).view(gradient.shape)
