@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.errors import CentroidError
+from lch_lens.errors import CentroidError, is_out_of_memory
 from lch_lens.models import Anatomy
 
 _SHAPE_ERRORS = (RuntimeError, LookupError, ValueError, AssertionError, AttributeError)
@@ -48,13 +48,21 @@ class UsersMetric:
         return values[rows.to(values.device)]
 
     def _treats_rows_alike(self, row: Float[Tensor, "1 vocab"]) -> bool:
-        """Return whether the function gives a row the same value alone as it does in each of the task's places."""
+        """Return whether the function gives a row the same value alone as it does in each of the task's places.
+
+        Failing on a single row shows that it needs the whole task's rows. If the failure has another cause, it recurs
+        on those rows, where it isn't caught. Running out of memory might not recur, so that is raised at once.
+        """
         try:
-            alone = self._function(row.clone()).flatten()
-            in_every_place = self._function(row.repeat(self._n_examples, 1)).flatten()
-            return len(alone) == 1 and torch.allclose(in_every_place, alone, rtol=1e-5, atol=1e-12, equal_nan=True)
-        except _SHAPE_ERRORS:
+            alone = self._function(row.clone())
+        except _SHAPE_ERRORS as error:
+            if is_out_of_memory(error):
+                raise
             return False
+        if not isinstance(alone, Tensor) or alone.numel() != 1:
+            return False
+        in_every_place = self._function(row.repeat(self._n_examples, 1))
+        return torch.allclose(in_every_place.flatten(), alone.flatten(), rtol=1e-5, atol=1e-12, equal_nan=True)
 
     def _call_and_check(self, logits: Float[Tensor, "row vocab"], indices: Sequence[int]) -> Float[Tensor, " row"]:
         """Call the function, and refuse a result that isn't one differentiable number for each row."""
