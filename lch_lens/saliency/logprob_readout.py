@@ -1,9 +1,15 @@
-"""The log-probability of an answer, as a readout."""
+"""The log-probability of an answer, as a readout.
+
+For a classifier, that is one class's log-probability. For a language model, an answer may have several tokens. All but
+its last are then appended to the prompt, so that one pass predicts each of them from those before (teacher forcing),
+and their log-probabilities are summed.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -18,89 +24,125 @@ from lch_lens.models import Located
 
 @dataclass(frozen=True)
 class LogProbability:
-    """Sums the log-probabilities of some logits, each read at its own position."""
+    """A readout function: the sum of the log-probabilities of an answer's tokens, or that of one class."""
 
-    logits: Int[Tensor, " token"]
+    ids: Int[Tensor, " token"]
+    """The numbers of the answer's logits."""
     positions: Int[Tensor, "batch token"] | None
-    """None for a classifier."""
+    """The position at which each token is predicted. It is None for a classifier, whose output has no positions."""
     is_multi_label: bool = False
-    """Whether each class has its own sigmoid, as has the only logit of a binary classifier."""
+    """Whether each class has a sigmoid to itself, in place of one softmax over all."""
 
     @property
     def ignores_mean(self) -> bool:
-        """Whether moving all logits alike changes nothing."""
+        """Whether adding the same number to all logits changes nothing, so that centred weights can be used."""
         return not self.is_multi_label
 
-    def __call__(self, end: Float[Tensor, "batch *pos vocab"]) -> Float[Tensor, " batch"]:
-        if self.logits.max() >= end.shape[-1] or end.ndim != (2 if self.positions is None else 3):
-            raise CentroidError(f"answer= doesn't fit this model's output, of shape {tuple(end.shape)}. Use readout=.")
-        read = (
-            end[:, None]
-            if self.positions is None
-            else end[torch.arange(len(end), device="cpu")[:, None], self.positions.to(end.device)]
-        )
-        read = read.to(torch.promote_types(end.dtype, torch.float32))
-        logs = nn.functional.logsigmoid(read) if self.is_multi_label or end.shape[-1] == 1 else read.log_softmax(dim=-1)
-        return logs[:, torch.arange(len(self.logits), device="cpu"), self.logits.to(logs.device)].sum(dim=1)
+    def __call__(self, logits: Float[Tensor, "batch *pos vocab"]) -> Float[Tensor, " batch"]:
+        """Return each example's log-probability of the answer, in float32 or wider."""
+        n_logits = logits.shape[-1]
+        expected_ndim = 2 if self.positions is None else 3
+        if self.ids.max() >= n_logits or logits.ndim != expected_ndim:
+            raise CentroidError(
+                f"answer= doesn't fit this model's output, of shape {tuple(logits.shape)}. Use readout=."
+            )
+        if self.positions is None:
+            predictions = logits[:, None]
+        else:
+            examples = torch.arange(len(logits), device="cpu")[:, None]
+            predictions = logits[examples, self.positions.to(logits.device)]
+        predictions = predictions.to(torch.promote_types(logits.dtype, torch.float32))
+        # A single logit is a binary classifier's. A softmax over it would always be 1.
+        uses_sigmoid = self.is_multi_label or n_logits == 1
+        log_probs = nn.functional.logsigmoid(predictions) if uses_sigmoid else predictions.log_softmax(dim=-1)
+        steps = torch.arange(len(self.ids), device="cpu")
+        return log_probs[:, steps, self.ids.to(log_probs.device)].sum(dim=1)
 
 
 def ends_at_output(located: Located) -> bool:
-    """Return whether a span ends at the logits."""
+    """Return whether a span ends at the model's output, where the logits are, and not at a hidden layer."""
     return located.span._kind is None and located.span.end is None
 
 
-class LogprobReadout:
-    """A class, or a continuation of any number of tokens."""
+class AnsweredBatch(NamedTuple):
+    """A batch that is ready for an answer's log-probability to be read from it."""
 
-    def __init__(
-        self, preprocessor: Preprocessor, answer: str | int, located: Sequence[Located], is_alone: bool
-    ) -> None:
+    batch: Batch
+    readout: LogProbability
+    prompt_mask: Bool[Tensor, "batch pos"] | None = None
+    """If the answer's tokens were appended to the input, which positions are the prompt's."""
+
+
+class Answer:
+    """The user's `answer=`: a class, or a continuation of any number of tokens."""
+
+    def __init__(self, preprocessor: Preprocessor, answer: str | int, spans: Sequence[Located]) -> None:
+        """Look up the answer's logits. Refuse a model, or spans, that give no log-probability."""
         anatomy = preprocessor.anatomy
-        if not is_alone:
-            raise CentroidError("answer= makes a readout, so it can't be given with readout= or end_pos=. Choose one.")
-        if not any(map(ends_at_output, located)):
+        if not any(map(ends_at_output, spans)):
             raise CentroidError("answer= needs a span that ends at the model's output, such as Span().")
-        if not (anatomy.is_causal or anatomy.has_logits or not anatomy.blocks):
+        # The output of a plain network, which has no blocks, is taken to be logits.
+        if anatomy.blocks and not (anatomy.is_causal or anatomy.has_logits):
             raise CentroidError("answer= needs a model that predicts the next token or a class. Use readout=.")
         if anatomy.problem_type == "regression":
             raise CentroidError("This model is a regression, whose output is no log-probability. Leave out answer=.")
-        self._continues = (anatomy.is_causal or anatomy.is_encoder_decoder) and not anatomy.classes
-        if isinstance(answer, str) and self._continues:
+        self._anatomy = anatomy
+        self._has_other_spans = len(spans) > 1
+        self._is_continuation = (anatomy.is_causal or anatomy.is_encoder_decoder) and not anatomy.classes
+        if isinstance(answer, str) and self._is_continuation:
             ids = preprocessor.answer_ids(answer, "answer")
         else:
             ids = [logit_number(preprocessor, "answer", answer)]
-        self._ids, self._anatomy, self._is_only = torch.tensor(ids, device="cpu"), anatomy, len(located) == 1
+        self._ids = torch.tensor(ids, device="cpu")
 
-    def appended_to(self, batch: Batch) -> tuple[Batch, LogProbability, Bool[Tensor, "batch pos"] | None]:
-        """Return the batch with all but the answer's last token after each prompt; the readout; and if any were
-        appended, which positions are the prompt's."""
-        if not self._continues:
-            return (
-                batch,
-                LogProbability(self._ids, None, self._anatomy.problem_type == "multi_label_classification"),
-                None,
-            )
+    def prepare(self, batch: Batch) -> AnsweredBatch:
+        """Return the batch as it must be run for the model to predict the whole answer, and the readout for it."""
+        if not self._is_continuation:
+            is_multi_label = self._anatomy.problem_type == "multi_label_classification"
+            return AnsweredBatch(batch, LogProbability(self._ids, None, is_multi_label))
         if self._anatomy.is_encoder_decoder:
-            if (given := batch.kwargs.get("decoder_input_ids")) is None:
-                raise CentroidError("answer= follows the decoder's tokens, so it can't be given with labels=.")
-            ids = self._ids.to(given.device)
-            positions = (given.shape[1] - 1 + torch.arange(len(ids), device=ids.device)).expand(len(given), -1)
-            kwargs = {name: value for name, value in batch.kwargs.items() if name != "decoder_attention_mask"}
-            kwargs["decoder_input_ids"] = torch.cat([given, ids[:-1].expand(len(given), -1)], dim=1)
-            return replace(batch, kwargs=kwargs), LogProbability(ids, positions), None
+            return self._append_to_decoder(batch)
+        return self._append_to_prompts(batch)
+
+    def _append_to_decoder(self, batch: Batch) -> AnsweredBatch:
+        """Put all but the answer's last token after the decoder's tokens. The encoder's input stays as it is."""
+        decoder_tokens = batch.kwargs.get("decoder_input_ids")
+        if decoder_tokens is None:
+            raise CentroidError("answer= follows the decoder's tokens, so it can't be given with labels=.")
+        n_examples, n_tokens = decoder_tokens.shape
+        ids = self._ids.to(decoder_tokens.device)
+        positions = (n_tokens - 1 + torch.arange(len(ids), device=ids.device)).expand(n_examples, -1)
+        # The decoder's mask would be too short for the longer input.
+        kwargs = {name: value for name, value in batch.kwargs.items() if name != "decoder_attention_mask"}
+        kwargs["decoder_input_ids"] = torch.cat([decoder_tokens, ids[:-1].expand(n_examples, -1)], dim=1)
+        return AnsweredBatch(replace(batch, kwargs=kwargs), LogProbability(ids, positions))
+
+    def _append_to_prompts(self, batch: Batch) -> AnsweredBatch:
+        """Put all but the answer's last token right after each prompt's last real token, over any padding there."""
         if not batch.is_text:
             raise CentroidError("answer= needs text or tokens on this model. Use readout=.")
-        real = batch.token_mask
-        ids, columns = self._ids.to(real.device), torch.arange(real.shape[1], device=real.device)
-        positions = (real * columns).amax(dim=1, keepdim=True) + torch.arange(len(ids), device=real.device)
+        token_mask = batch.token_mask
+        ids = self._ids.to(token_mask.device)
+        columns = torch.arange(token_mask.shape[1], device=ids.device)
+        last_real = (token_mask * columns).amax(dim=1, keepdim=True)
+        positions = last_real + torch.arange(len(ids), device=ids.device)
+        readout = LogProbability(ids, positions)
         if len(ids) == 1:
-            return batch, LogProbability(ids, positions), None
-        if not self._is_only:
+            return AnsweredBatch(batch, readout)
+        if self._has_other_spans:
             raise CentroidError("An answer of several tokens would enter hidden layers' sums too. Ask for them apart.")
-        tokens, prompt = (nn.functional.pad(tensor, (0, len(ids) - 1)) for tensor in (batch.input, real))
-        tokens = tokens.scatter(1, positions[:, 1:], ids[:-1].expand(len(tokens), -1))
-        past = batch.kwargs.get("attention_mask", real)[:, : -real.shape[1]].long()  # What a key-value cache holds.
-        whole = torch.cat([past, prompt.scatter(1, positions[:, 1:], True).long()], dim=1)
-        mask = {"attention_mask": whole} if self._anatomy.takes_mask else {}
-        self._anatomy.check_input(tokens, mask)
-        return replace(batch, input=tokens, kwargs={**batch.kwargs, **mask}), LogProbability(ids, positions), prompt
+
+        room_for_answer = (0, len(ids) - 1)
+        answer_columns = positions[:, 1:]
+        tokens = nn.functional.pad(batch.input, room_for_answer)
+        tokens = tokens.scatter(1, answer_columns, ids[:-1].expand(len(tokens), -1))
+        prompt_mask = nn.functional.pad(token_mask, room_for_answer)
+        mask_argument = {}
+        if self._anatomy.takes_mask:
+            # With a key-value cache, the attention mask starts with the cached tokens, which the input doesn't have.
+            cached_mask = batch.kwargs.get("attention_mask", token_mask)[:, : -token_mask.shape[1]]
+            input_mask = prompt_mask.scatter(1, answer_columns, True)
+            mask_argument["attention_mask"] = torch.cat([cached_mask.long(), input_mask.long()], dim=1)
+        self._anatomy.check_input(tokens, mask_argument)
+        longer_batch = replace(batch, input=tokens, kwargs={**batch.kwargs, **mask_argument})
+        return AnsweredBatch(longer_batch, readout, prompt_mask)

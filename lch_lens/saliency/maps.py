@@ -1,11 +1,10 @@
-"""One example's saliency maps, beside those of the same architecture with random weights."""
+"""`saliency_maps`: one example's local centroids, beside those of the same architecture with random weights."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -14,10 +13,15 @@ from torch import Tensor, nn
 
 from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.centroids.centroid_cache import CentroidCache
+from lch_lens.engine.centroids.readout import Readout
 from lch_lens.engine.modes import widened
+from lch_lens.engine.positions import EndPos
 from lch_lens.errors import CentroidError
 from lch_lens.models import anatomy_of
 from lch_lens.saliency.local import local_centroid
+from lch_lens.saliency.random_weights import with_random_weights
 from lch_lens.spans import Span
 
 
@@ -27,9 +31,10 @@ class Saliency:
     """Local centroids of one image or text, on the CPU.
 
     Attributes:
-        centroids: For each span, `[channel, height, width]` or `[pos, d_model]`.
-        random: The same from random weights; empty if there was no check.
-        pixels: The image as the model saw it, from 0 to 1.
+        centroids: Each span's local centroid: `[channel, height, width]` for an image, and `[pos, d_model]` for a text.
+        random: The same from a copy of the model with random weights. It is empty after `check=False`.
+        pixels: The image as the model saw it, with values from 0 to 1. It is None for a text.
+        tokens: The text's tokens. It is None for an image.
     """
 
     centroids: Mapping[Span, Tensor]
@@ -38,23 +43,35 @@ class Saliency:
     tokens: list[str] | None
 
     def strengths(self, span: Span, *, random: bool = False) -> Tensor:
-        """Return the length of the centroid at each pixel or token.
+        """Return the length of the centroid at each pixel, `[height, width]`, or at each token, `[pos]`.
 
         Args:
-            span: Which map.
-            random: Take that of the random weights.
+            span: The span whose map is wanted.
+            random: Take the map of the model with random weights.
         """
-        return (self.random if random else self.centroids)[span].norm(dim=-1 if self.pixels is None else 0)
+        centroid = self.random[span] if random else self.centroids[span]
+        is_text = self.pixels is None
+        return centroid.norm(dim=-1 if is_text else 0)
 
     def similarity(self) -> pd.DataFrame:
-        """Return how like the random model's each map is: the cosine of the centroids, and the rank correlation of
-        their strengths. A map that is much like it shows the input or the architecture, not what was learned."""
+        """Return how similar each span's map is to the same map from random weights.
+
+        The columns are the `cosine` of the two centroids, and the `rank_correlation` of their strengths. A map that is
+        much like the random one shows the input or the architecture, and not what the model learned.
+        """
         rows = []
-        for span, other in self.random.items():
-            own, random = (pd.Series(self.strengths(span, random=side).flatten()) for side in (False, True))
-            units = (tensor.flatten() / tensor.norm() for tensor in map(widened, (self.centroids[span], other)))
-            rows.append([repr(span), float(torch.dot(*units)), own.corr(random, method="spearman")])
+        for span in self.random:
+            cosine = torch.dot(_unit_vector(self.centroids[span]), _unit_vector(self.random[span]))
+            trained_strengths = pd.Series(self.strengths(span).flatten())
+            random_strengths = pd.Series(self.strengths(span, random=True).flatten())
+            rows.append([repr(span), float(cosine), trained_strengths.corr(random_strengths, method="spearman")])
         return pd.DataFrame(rows, columns=["span", "cosine", "rank_correlation"])
+
+
+def _unit_vector(centroid: Tensor) -> Float[Tensor, " value"]:
+    """Return a whole map as one vector of length one. It is in float64, where squares of tiny values don't vanish."""
+    values = widened(centroid)
+    return values.flatten() / values.norm()
 
 
 @public
@@ -64,10 +81,17 @@ def saliency_maps(
     spans: Span | Sequence[Span] = Span(),
     *,
     check: bool = True,
+    n_samples: int = 30,
+    noise: float = 0.15,
+    readout: Readout = None,
     seed: int = 0,
+    answer: str | int | None = None,
+    end_pos: EndPos = None,
+    batch_size: int | None = None,
     processor: Any = None,
     max_tokens: int | None = None,
-    **options: Any,
+    progress: bool = True,
+    **model_kwargs: Any,
 ) -> Saliency:
     """Return the local centroids of one image or text, from the model's input to each span's end.
 
@@ -75,11 +99,20 @@ def saliency_maps(
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: One image, the `Path` of one, or one text.
         spans: Spans from the model's input: `Span()`, or `Span(end=...)` for a hidden layer.
-        check: Also compute them, with the same noise, on a copy of the model whose weights are random.
+        check: Also compute the maps, with the same noise, on a copy of the model whose weights are random.
+        n_samples: How many noisy copies to average over.
+        noise: The noise's standard deviation, as a share of the input's range. 0 gives the plain centroid.
+        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
+            for each example. Defaults to all ones.
         seed: Seeds all that is random. The global generator is left alone.
-        processor: The tokenizer or image processor, if not the model's own.
-        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
-        **options: Passed to `local_centroid`.
+        answer: Read out the log-probability of this continuation, class name or logit number. It applies to spans that
+            end at the model's output.
+        end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all.
+        batch_size: How many noisy copies a forward pass takes, which decides the memory needed. Defaults to 16.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        max_tokens: Cut the text to this length. By default, a text beyond the model's context is refused.
+        progress: Whether to show a progress bar.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
         The maps, with `strengths(span)` and `similarity()`.
@@ -87,54 +120,52 @@ def saliency_maps(
     Example:
         >>> saliency = lch.saliency_maps(model, "The tower is in", answer=" Paris", noise=0.02)
     """
-    listed = [spans] if isinstance(spans, Span) else list(spans)
-    if any(not isinstance(span, Span) or span._kind or span.start for span in listed):
+    span_list = [spans] if isinstance(spans, Span) else list(spans)
+    if not all(map(_starts_at_input, span_list)):
         raise CentroidError("A map's span starts at the model's input. Write Span(), or Span(end=...) for a layer.")
-    text_options = {name: options.pop(name) for name in ["prepend_bos"] if name in options}
-    preprocessor = Preprocessor(anatomy_of(model), processor, max_tokens, text_options, continues=True)
-    batch = next(iter(batches := Batches(preprocessor, input, 2)))
-    if len(batch) != 1 or batches.length not in (1, None) or not (batch.is_text or batch.input.ndim == 4):
+    # The example is tokenised here, once, so that both models get the same tokens.
+    tokenising = {"prepend_bos": model_kwargs.pop("prepend_bos", None)}
+    preprocessor = Preprocessor(anatomy_of(model), processor, max_tokens, tokenising, continues=True)
+    batch = _single_example(preprocessor, input)
+
+    def maps_of(network: nn.Module) -> dict[Span, Tensor]:
+        """Return each span's local centroid on the trained or the random model, in float32 on the CPU."""
+        centroids = local_centroid(
+            network,
+            batch.input,
+            span_list,
+            n_samples=n_samples,
+            noise=noise,
+            readout=readout,
+            seed=seed,
+            answer=answer,
+            end_pos=end_pos,
+            batch_size=batch_size,
+            processor=preprocessor.known_tokenizer if batch.is_text else None,
+            progress=progress,
+            **batch.kwargs,
+            **model_kwargs,
+        )
+        return {span: centroid[0].float().cpu() for span, centroid in cast(CentroidCache, centroids).items()}
+
+    trained_maps = maps_of(model)
+    random_maps = maps_of(with_random_weights(model, seed)) if check else {}
+    if batch.is_text:
+        return Saliency(trained_maps, random_maps, pixels=None, tokens=preprocessor.token_texts(batch.input[0]))
+    return Saliency(trained_maps, random_maps, pixels=preprocessor.as_seen(batch.input[0]), tokens=None)
+
+
+def _starts_at_input(span: object) -> bool:
+    """Return whether this is a span from the model's input. Only then is there a centroid at each pixel or token."""
+    return isinstance(span, Span) and not span._kind and not span.start
+
+
+def _single_example(preprocessor: Preprocessor, input: Any) -> Batch:
+    """Return the input as a batch of one image or one text, and refuse anything else."""
+    batches = Batches(preprocessor, input, 2)  # Room for two shows whether an iterator has more than one example.
+    batch = next(iter(batches))
+    is_single = len(batch) == 1 and batches.length in (1, None)
+    is_image = batch.input.ndim == 4
+    if not is_single or not (batch.is_text or is_image):
         raise CentroidError("saliency_maps takes one image or one text. For other inputs, use local_centroid.")
-    processor = preprocessor.known_tokenizer if batch.is_text else None
-
-    def centroids(model: nn.Module) -> dict[Span, Tensor]:
-        found = local_centroid(model, batch.input, listed, seed=seed, processor=processor, **batch.kwargs, **options)
-        return {span: centroid[0].float().cpu() for span, centroid in found.items()}
-
-    own, random = centroids(model), centroids(reinitialised(model, seed)) if check else {}
-    if not batch.is_text:
-        return Saliency(own, random, preprocessor.as_seen(batch.input[0]), None)
-    return Saliency(own, random, None, preprocessor.token_texts(batch.input[0]))
-
-
-@torch.no_grad()
-def reinitialised(model: nn.Module, seed: int) -> nn.Module:
-    """Return a copy with nothing learned left in it, by one rule for every library.
-
-    Linear and convolutional weights have a variance of one over their fan-in, and other matrices a deviation of 0.02.
-    Biases are zero. Gains scatter around one: if all were one, a span that ends at a LayerNorm would have no centroid.
-    """
-    with torch.inference_mode(False):
-        # The bridge of transformer-lens 3 keeps tensors of its last pass, and one with a graph can't be copied.
-        kept = (value for module in anatomy_of(model).modules for value in vars(module).values())
-        detached = {id(value): value.detach() for value in kept if getattr(value, "grad_fn", None) is not None}
-        twin, generator = copy.deepcopy(model, detached), torch.Generator().manual_seed(seed)
-        root = anatomy_of(twin).root
-        weights = {
-            id(w): (module, name, w) for module in root.modules() for name, w in module.named_parameters(recurse=False)
-        }
-        for module, name, weight in weights.values():
-            if not weight.is_floating_point():
-                raise CentroidError("A quantised model can't be given random weights. Pass check=False (--no-check).")
-            normal = torch.randn(weight.shape, generator=generator, dtype=torch.float32, device="cpu")
-            if "bias" in name or name == "b" or name.startswith("b_"):
-                weight.data.zero_()
-            elif weight.ndim <= 1:
-                weight.data.copy_(1 + 0.1 * normal)
-            else:
-                is_map = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
-                weight.data.copy_(normal * (weight[0].numel() ** -0.5 if is_map else 0.02))
-        for module in root.modules():
-            if hasattr(module, "reset_running_stats"):
-                module.reset_running_stats()  # type: ignore[operator]
-    return twin
+    return batch

@@ -7,7 +7,7 @@ from scipy.stats import spearmanr
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
-from lch_lens.saliency.maps import reinitialised
+from lch_lens.saliency.random_weights import with_random_weights
 from tests import zoo
 from tests.browser import opened
 from tests.saliency.test_local import conv_net
@@ -31,7 +31,7 @@ def test_the_random_copy_keeps_nothing_learned_and_leaves_the_model_alone(host):
     assert_close(maps.centroids[Span()], before[0])
     assert_close(lch.local_centroid(model, input), before)
     assert_differs(maps.random[Span()], before[0])
-    assert_close(lch.local_centroid(reinitialised(other, 0), input)[0], maps.random[Span()])
+    assert_close(lch.local_centroid(with_random_weights(other, 0), input)[0], maps.random[Span()])
 
 
 def test_a_random_model_that_ends_at_a_layer_norm_has_a_map():
