@@ -1,24 +1,41 @@
-"""What the analyses take: rows of numbers, and binary labels."""
+"""What the geometry analyses take, as NumPy and pandas hold it: rows of numbers, and labels of two classes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from sklearn.decomposition import PCA
+from torch import Tensor
 
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.probes.estimators import as_array, as_numbers
 from lch_lens.probes.labels import Classes
 
+Rows: TypeAlias = Tensor | ArrayLike | Sequence[Any]
+"""Rows as a user gives them. The first axis counts them."""
+Labels: TypeAlias = pd.DataFrame | Mapping[Any, Rows] | Rows
+"""Labels as a user gives them: a column for each feature, by name or in order."""
 Points = Float[np.ndarray, "row d"]
+"""Rows that have been checked and flattened, in float64."""
+
+_MOST_FOR_EXACT_SVD = 1024
+"""If both sides of a matrix are longer than this, its principal axes come from a randomised SVD, which is faster."""
+_LEAST_VARIANCE = 1e-11
+"""An axis whose variance is below this share of the rows' mean squared length shows only float32's rounding."""
 
 
-def as_points(values: Any, name: str, *, least: int = 2) -> Points:
-    """Return a tensor or array in float64, with each row flattened."""
+def as_points(values: Rows, name: str, *, least: int = 2) -> Points:
+    """Return a tensor or an array in float64, with each row flattened. Refuse NaN, infinity and too few rows.
+
+    Args:
+        name: What messages call the values.
+        least: How many rows there must be.
+    """
     points = as_numbers(values, name)
     if points.ndim < 2 or len(points) < least or not points.size:
         raise CentroidError(f"{name} must have at least {least} rows, as [rows, ...], not shape {points.shape}.")
@@ -28,38 +45,52 @@ def as_points(values: Any, name: str, *, least: int = 2) -> Points:
 
 
 def unit_rows(points: Points) -> Points:
-    """Return the rows that aren't zero, at length one."""
+    """Return the rows scaled to length one. Rows of zeros have no direction, and are left out."""
     lengths = np.linalg.norm(points, axis=1)
-    return points[lengths > 0] / lengths[lengths > 0, None]
+    is_nonzero = lengths > 0
+    return points[is_nonzero] / lengths[is_nonzero, None]
 
 
 def principal_axes(points: Points, count: int) -> Float[np.ndarray, "axis d"]:
-    """Return up to `count` principal axes: those along which the rows vary by more than float32's rounding."""
+    """Return the first `count` principal axes of the centred rows, less any along which they vary only by rounding.
+
+    So there may be fewer than `count`, and there are none if the rows are all the same.
+    """
     if len(points) < 2 or not np.ptp(points, axis=0).any():
         return points[:0]
-    is_small = min(points.shape) <= 1024
-    pca = PCA(min(count, *points.shape), svd_solver="full" if is_small else "randomized", random_state=0).fit(points)
-    return pca.components_[pca.explained_variance_ > 1e-11 * np.square(points).sum(axis=1).mean()]
+    solver = "full" if min(points.shape) <= _MOST_FOR_EXACT_SVD else "randomized"
+    pca = PCA(min(count, *points.shape), svd_solver=solver, random_state=0).fit(points)
+    mean_squared_length = np.square(points).sum(axis=1).mean()
+    return pca.components_[pca.explained_variance_ > _LEAST_VARIANCE * mean_squared_length]
 
 
-def as_labels(labels: Any, count: int, names: Sequence[str] | None = None) -> pd.DataFrame:
-    """Return a column of booleans for each feature, from a table, a mapping, or a `[rows]` or `[rows, features]` array.
+def as_labels(labels: Labels, n_rows: int, names: Sequence[str] | None = None) -> pd.DataFrame:
+    """Return a table with a column for each feature, which is True for the feature's positive class.
 
     Args:
+        labels: A table, a mapping, or an array of `[rows]` or `[rows, features]`. Each feature must have two classes.
+        n_rows: How many inputs there are. Each feature must have a label for each.
         names: The features. They pick the columns of a table, and name those of an array.
     """
-    if isinstance(labels, Mapping | pd.DataFrame):
-        columns = {str(name): np.asarray(as_array(column), dtype=object) for name, column in labels.items()}
-    else:
-        array = np.asarray(as_array(labels), dtype=object)
-        listed = list(array.reshape(len(array), -1).T)
-        if names is not None and len(names) != len(listed):
-            raise DataError(f"There are labels for {len(listed)} features, but logits for {len(names)}: {list(names)}.")
-        columns = dict(zip(names or map(str, range(len(listed))), listed, strict=True))
+    columns = _label_columns(labels, names)
     table = {}
     for name in names or columns:
-        if name not in columns or len(columns[name]) != count:
-            raise DataError(f"There are {count} inputs, and {len(columns.get(name, ()))} labels for {name!r}.")
-        where, values = f"the feature {name!r}", columns[name].tolist()
+        if name not in columns or len(columns[name]) != n_rows:
+            raise DataError(f"There are {n_rows} inputs, and {len(columns.get(name, ()))} labels for {name!r}.")
+        values = columns[name].tolist()
+        where = f"the feature {name!r}"
         table[name] = Classes.of(values, where).codes(values, where)
     return pd.DataFrame(table)
+
+
+def _label_columns(labels: Labels, names: Sequence[str] | None) -> dict[str, np.ndarray]:
+    """Split labels into a column for each feature. An array's columns get `names` in order, or else their numbers."""
+    if isinstance(labels, Mapping | pd.DataFrame):
+        return {str(name): np.asarray(as_array(column), dtype=object) for name, column in labels.items()}
+    array = np.asarray(as_array(labels), dtype=object)
+    columns = list(array.reshape(len(array), -1).T)
+    if names is None:
+        return {str(number): column for number, column in enumerate(columns)}
+    if len(names) != len(columns):
+        raise DataError(f"There are labels for {len(columns)} features, but logits for {len(names)}: {list(names)}.")
+    return dict(zip(names, columns, strict=True))

@@ -1,37 +1,57 @@
-"""`find_nonlinear_features`: every step for every feature, and a verdict on each."""
+"""`find_nonlinear_features`: every analysis of every labelled feature, and a verdict on each.
+
+The verdict compares two AUCs on a test set: the best that a linear probe on the layer reaches, and the best that
+anything reaches, the model's own tail included. A feature is *absent* if even the best is near chance, *nonlinear* if
+the linear probe falls clearly short of the best, and otherwise *linear*. Gradients, steering curves and the landscape
+don't enter the verdict. They explain it.
+"""
 
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.metrics import roc_auc_score
-from torch import nn
+from jaxtyping import Bool
+from torch import Tensor, nn
 
-from lch_lens.calls import public, warn
+from lch_lens.calls import public
 from lch_lens.errors import DataError, check_count
-from lch_lens.geometry.arrays import Points, as_labels, as_points, principal_axes
-from lch_lens.geometry.basin import basin_scores, decoder_subspace
+from lch_lens.geometry.arrays import Labels, Points, as_labels, as_points, principal_axes
 from lch_lens.geometry.class_mean_steering import Steering, steer
-from lch_lens.geometry.gradients import GradientPca, gradient_consistency, gradient_pca
+from lch_lens.geometry.feature_evidence import CHANCE_AUC, LabelledTail, gather_evidence, recorded_warnings
+from lch_lens.geometry.gradients import GradientPca
 from lch_lens.geometry.landscape import Landscape, score_landscape
-from lch_lens.geometry.tail import Logit, Tail
-from lch_lens.probes import logistic_probe, metrics
+from lch_lens.geometry.tail import FeatureLogits, Tail
 from lch_lens.spans import Span
 
-FEWEST = 20
-"""Examples of each class, in each set. With fewer, chance alone can give an AUC near 0.8."""
-_COLUMNS = [
-    *("linear_auc", "linear_accuracy", "linear_margin_gap", "linear_overlap", "standardised_auc"),
-    *("tail_auc", "tail_accuracy", "centroid_auc", "consistency"),
-    *("radius_auc", "mahalanobis_auc", "subspace_auc", "quadratic_auc"),
-]
+_FEWEST_PER_CLASS = 20
+"""How many examples of each class each set needs. With fewer, chance alone can give an AUC near 0.8."""
+_LEAST_SIGNAL = 0.15
+"""How far above chance the best AUC must be for a feature to be present."""
+_LEAST_SHORTFALL = 0.2
+"""What share of the best AUC's lead over chance a linear probe must miss for a feature to be nonlinear."""
+
+
+@dataclass(frozen=True)
+class _Effort:
+    """How finely steering curves and landscapes are computed by default. Each of their points is a run of the model."""
+
+    steps: int
+    """How many strengths a steering curve has."""
+    n_steered: int | None
+    """How many test examples are steered. None is all."""
+    grid: int
+    """How many points each side of the landscape has."""
+
+
+_EFFORT_ON_VECTORS = _Effort(steps=50, n_steered=None, grid=80)
+_EFFORT_ON_OTHER_INPUTS = _Effort(steps=11, n_steered=32, grid=24)
 
 
 @dataclass(frozen=True)
@@ -39,9 +59,13 @@ class FeatureReport:
     """The verdicts and their evidence, all on the test set. `plots.write_feature_page` shows it.
 
     Attributes:
-        table: A row for each feature.
+        table: A row for each feature, with its `verdict` and every measurement.
         notes: Dead units, zero gradients, singular covariances, and whatever else limits a number.
+        labels: The test set's labels, with a column for each feature that is True for its positive class.
         projections: The activations in each feature's decoder subspace.
+        steering: What `steer` returned.
+        gradients: What `gradient_pca` returned.
+        landscape: What `score_landscape` returned, or None if the activations don't span a plane.
     """
 
     table: pd.DataFrame
@@ -58,16 +82,20 @@ def find_nonlinear_features(
     model: nn.Module,
     layer: str | Span,
     input: Any,
-    labels: Any,
-    test: tuple[Any, Any] | None = None,
+    labels: Labels,
+    test: tuple[Any, Labels] | None = None,
     *,
-    logits: Mapping[str, Logit] | Sequence[str] | None = None,
+    logits: FeatureLogits = None,
+    pos: int | None = None,
     strength: float = 5.0,
     steps: int | None = None,
     grid: int | None = None,
     seed: int = 0,
+    batch_size: int | None = None,
+    processor: Any = None,
+    max_tokens: int | None = None,
     progress: bool = True,
-    **options: Any,
+    **model_kwargs: Any,
 ) -> FeatureReport:
     """Say of each labelled feature whether a layer holds it linearly, nonlinearly or not at all, and why.
 
@@ -77,15 +105,20 @@ def find_nonlinear_features(
         input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder.
         labels: A table or mapping with a column of two classes for each feature, or a `[rows, features]` array. Without
             `logits`, the columns are in the order of the model's outputs.
-        test: Other inputs and their labels. Left out: a random quarter of the examples is held out.
+        test: Other inputs and their labels. By default, a random quarter of the examples is held out.
         logits: For each feature's name, a logit's number, a token or a class, or a pair of them for their difference. A
             list of names stands for the outputs in order.
-        strength: As in `steer`.
-        steps: In each steering curve. Left out: 50 for a model of vectors; else 11, on 32 of the examples.
-        grid: The landscape's points a side. Left out: 80 for a model of vectors, and else 24.
+        pos: The position whose activation is meant. Defaults to the class token, or else to the last.
+        strength: The longest step of steering, in the activations' units.
+        steps: How many strengths each steering curve has. Defaults to 50 if the inputs are vectors. For other inputs it
+            defaults to 11, and only 32 test examples are steered.
+        grid: How many points each side of the landscape has. Defaults to 80 for vectors, and otherwise to 24.
         seed: Seeds all that is random. The global generator is left alone.
-        progress: Whether to show a progress bar.
-        **options: `pos`, `batch_size`, `processor`, `max_tokens` and the model's own arguments, as in `Tail`.
+        batch_size: How many examples a forward pass takes. Defaults to 16, or to 4,096 if the inputs are vectors.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
+        progress: Whether to show a progress bar for each long step.
+        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
         The report, whose `table` has a verdict and its evidence for each feature.
@@ -97,99 +130,114 @@ def find_nonlinear_features(
     if test is not None and not (isinstance(test, tuple | list) and len(test) == 2):
         raise DataError("test must be a pair: (inputs, labels).")
     if logits is None and isinstance(labels, Mapping | pd.DataFrame):
-        logits = list(map(str, labels))
-    train = Tail(model, layer, input, logits, **options)
-    known = as_labels(labels, len(train), train.names)
-    if test is None:
-        is_held = torch.from_numpy(np.random.default_rng(seed).permutation(len(train)) < len(train) // 4)
-        train, held = train._subset(~is_held), train._subset(is_held)
-        known, truths = (known[side.numpy()].reset_index(drop=True) for side in (~is_held, is_held))
-    else:
-        held = Tail(model, layer, test[0], logits, **options)
-        truths = as_labels(test[1], len(held), held.names)
-    for where, each in (("training", known), ("test", truths)):
-        if (fewest := np.minimum(each.sum(), (~each).sum())).min() < FEWEST:
-            raise DataError(
-                f"One class of {fewest.idxmin()!r} has {fewest.min()} examples in the {where} set, too few to tell it "
-                f"from chance. Give at least {FEWEST} of each class in each set."
-            )
-
-    table, pca, projections, notes = _evidence(train, known, held, truths)
-    is_cheap = train._takes_vectors
-    steered = (
-        held if is_cheap else held._subset(torch.from_numpy(np.random.default_rng(seed).permutation(len(held)) < 32))
+        logits = [str(name) for name in labels]
+    tail_on = partial(
+        Tail,
+        model,
+        layer,
+        logits=logits,
+        pos=pos,
+        batch_size=batch_size,
+        processor=processor,
+        max_tokens=max_tokens,
+        progress=progress,
+        **model_kwargs,
     )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        steps = steps or (50 if is_cheap else 11)
-        steering = steer(steered, train.activations, known, strength=strength, steps=steps, progress=progress)
-    notes += [str(warning.message) for warning in caught]
-    landscape = None
-    if len(principal_axes(as_points(held.activations, "activations"), 2)) < 2:
-        notes.append("The activations don't span a plane, so there is no landscape.")
+    train_set = _with_labels(tail_on(input=input), labels)
+    if test is None:
+        train_set, test_set = _hold_out_a_quarter(train_set, seed)
     else:
-        landscape = score_landscape(held, truths, grid=grid or (80 if is_cheap else 24))
-    table = table.join([steering.table, pca.table, *([] if landscape is None else [landscape.table])])
-    table.insert(0, "verdict", [_verdict(row, truths[name]) for name, row in table.iterrows()])
-    return FeatureReport(table.rename_axis("feature"), notes, truths, projections, steering, pca, landscape)
+        test_input, test_labels = test
+        test_set = _with_labels(tail_on(input=test_input), test_labels)
+    _check_class_sizes(train_set.labels, "training")
+    _check_class_sizes(test_set.labels, "test")
 
-
-def _evidence(
-    train: Tail, known: pd.DataFrame, held: Tail, truths: pd.DataFrame
-) -> tuple[pd.DataFrame, GradientPca, dict[str, Points], list[str]]:
-    """Return the probes' and the basin's scores, the gradients' plane, the projections, and the notes."""
-    slopes, held_slopes, logits = train.gradients(), held.gradients(), held.logits()
-    centroids, held_centroids = (torch.stack(list(each.values())).sum(dim=0) for each in (slopes, held_slopes))
-    pca, rows, projections, notes = gradient_pca(held_slopes), {}, {}, []
-    if dead := int((train.activations == train.activations[0]).all(dim=0).sum()):
-        notes.append(
-            f"{dead} of the layer's {train.activations.shape[1]} units are dead: constant on the training set."
+    evidence = gather_evidence(train_set, test_set, progress)
+    effort = _EFFORT_ON_VECTORS if train_set.tail._takes_vectors else _EFFORT_ON_OTHER_INPUTS
+    with recorded_warnings() as caught:
+        steering = steer(
+            _random_subset(test_set.tail, effort.n_steered, seed),
+            train_set.tail.activations,
+            train_set.labels,
+            strength=strength,
+            steps=steps or effort.steps,
+            progress=progress,
         )
-    mismatched = []
-    for index, name in enumerate(train.names):
-        y, truth = known[name].to_numpy(), truths[name].to_numpy()
+    notes = evidence.notes + [str(warning.message) for warning in caught]
+    further_tables = [steering.table, evidence.gradient_pca.table]
 
-        def probed(x: Any, test: Any, y: Any = y, truth: Any = truth, **options: Any) -> dict[str, float]:
-            return metrics(logistic_probe(**options).fit(x, y).decision_function(test), truth)
+    landscape = None
+    if _spans_a_plane(test_set.tail):
+        landscape = score_landscape(test_set.tail, test_set.labels, grid=grid or effort.grid, progress=progress)
+        further_tables.append(landscape.table)
+    else:
+        notes.append("The activations don't span a plane, so there is no landscape.")
 
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            linear, tail = (
-                probed(train.activations, held.activations, standardise=False),
-                metrics(logits[:, index], truth),
-            )
-            row = {f"linear_{key}": value for key, value in linear.items()}
-            row["standardised_auc"] = probed(train.activations, held.activations)["auc"]
-            row |= {"tail_auc": tail["auc"], "tail_accuracy": tail["accuracy"]}
-            fits = [abs(roc_auc_score(truth, column) - 0.5) for column in logits.T]
-            if max(fits) > fits[index] + 0.25:
-                mismatched.append(f"{name!r} fits the logit of {train.names[int(np.argmax(fits))]!r}")
-            row["centroid_auc"] = probed(centroids, held_centroids)["auc"]
-            if len(held) - pca.table["zero_gradients"][name] >= 2:
-                row["consistency"] = gradient_consistency(held_slopes[name])
-            else:
-                warn("Its gradients are zero, so they have no consistency.")
-            subspace = decoder_subspace(train.activations, slopes[name])
-            z = projections[name] = subspace.project(held.activations)
-            if z.shape[1] < 3:
-                warn(f"Its gradients vary along {z.shape[1]} axes, so its subspace has no more.")
-            if z.shape[1]:
-                scores = basin_scores(subspace.project(train.activations), y, z).rename(columns={"linear": "subspace"})
-                row |= {f"{key}_auc": roc_auc_score(truth, score) for key, score in scores.items()}
-        rows[name] = row
-        notes += [f"{name}: {str(warning.message).splitlines()[0]}" for warning in caught]
-    if mismatched:
-        notes.insert(0, f"Labels and logits may be paired wrongly: {'; '.join(mismatched)}. Pair them with logits=.")
-        warn(notes[0])
-    return pd.DataFrame.from_dict(rows, orient="index").reindex(columns=_COLUMNS), pca, projections, notes
+    table = evidence.table.join(further_tables).rename_axis("feature")
+    table.insert(0, "verdict", [_verdict(row, test_set.labels[name]) for name, row in table.iterrows()])
+    return FeatureReport(
+        table, notes, test_set.labels, evidence.projections, steering, evidence.gradient_pca, landscape
+    )
 
 
-def _verdict(row: pd.Series, truth: pd.Series) -> str:
-    """Compare the best linear AUC with the best of any kind, by how far each is above chance and above its noise."""
-    positives, negatives = int(truth.sum()), int((~truth).sum())
-    noise = math.sqrt((positives + negatives + 1) / (12 * positives * negatives))  # An AUC's deviation by chance.
-    linear = row[["linear_auc", "standardised_auc"]].max() - 0.5
-    best = np.nanmax([linear, abs(row["tail_auc"] - 0.5), row["quadratic_auc"] - 0.5])
-    if best < max(0.15, 3 * noise):
+def _with_labels(tail: Tail, labels: Labels) -> LabelledTail:
+    """Pair a tail with the user's labels, after checking that each of its features has one for each example."""
+    return LabelledTail(tail, as_labels(labels, len(tail), tail.names))
+
+
+def _random_mask(n_examples: int, n_chosen: int, seed: int) -> Bool[Tensor, " example"]:
+    """Return a mask that is True at `n_chosen` random examples, or at all of them if there are fewer."""
+    return torch.from_numpy(np.random.default_rng(seed).permutation(n_examples) < n_chosen)
+
+
+def _hold_out_a_quarter(examples: LabelledTail, seed: int) -> tuple[LabelledTail, LabelledTail]:
+    """Split labelled examples at random, and return a training set of three quarters and a test set of one."""
+
+    def select(mask: Bool[Tensor, " example"]) -> LabelledTail:
+        return LabelledTail(examples.tail._subset(mask), examples.labels[mask.numpy()].reset_index(drop=True))
+
+    n_examples = len(examples.tail)
+    is_held_out = _random_mask(n_examples, n_examples // 4, seed)
+    return select(~is_held_out), select(is_held_out)
+
+
+def _random_subset(tail: Tail, n_examples: int | None, seed: int) -> Tail:
+    """Return the tail on at most `n_examples` of its examples, chosen at random. With None, return it whole."""
+    return tail if n_examples is None else tail._subset(_random_mask(len(tail), n_examples, seed))
+
+
+def _check_class_sizes(labels: pd.DataFrame, set_name: str) -> None:
+    """Refuse a set in which some feature has so few examples of one class that its AUC couldn't be told from chance."""
+    smaller_class_sizes = np.minimum(labels.sum(), (~labels).sum())
+    fewest = smaller_class_sizes.min()
+    if fewest < _FEWEST_PER_CLASS:
+        raise DataError(
+            f"One class of {smaller_class_sizes.idxmin()!r} has {fewest} examples in the {set_name} set, too few to "
+            f"tell it from chance. Give at least {_FEWEST_PER_CLASS} of each class in each set."
+        )
+
+
+def _spans_a_plane(tail: Tail) -> bool:
+    """Return whether the tail's activations vary along at least two axes, as a landscape needs."""
+    return len(principal_axes(as_points(tail.activations, "activations"), 2)) == 2
+
+
+def _verdict(row: pd.Series, is_positive: pd.Series) -> str:
+    """Return "absent", "nonlinear" or "linear", from one feature's row of the evidence and its test labels.
+
+    Each AUC counts by its lead over chance. A feature is present if the best lead is large, and nonlinear if the linear
+    probes' lead is much smaller. Both must also be beyond what the noise of a test set of this size could give.
+    """
+    n_positive = int(is_positive.sum())
+    n_negative = len(is_positive) - n_positive
+    # This is the standard deviation of the AUC of random scores.
+    noise = math.sqrt((n_positive + n_negative + 1) / (12 * n_positive * n_negative))
+    linear_lead = row[["linear_auc", "standardised_auc"]].max() - CHANCE_AUC
+    tail_lead = abs(row["tail_auc"] - CHANCE_AUC)  # The model's logit may be high for either class.
+    quadratic_lead = row["quadratic_auc"] - CHANCE_AUC  # It is NaN if the feature has no decoder subspace.
+    best_lead = np.nanmax([linear_lead, tail_lead, quadratic_lead])
+    if best_lead < max(_LEAST_SIGNAL, 3 * noise):
         return "absent"
-    return "nonlinear" if best - linear > max(0.2 * best, 2 * noise) else "linear"
+    if best_lead - linear_lead > max(_LEAST_SHORTFALL * best_lead, 2 * noise):
+        return "nonlinear"
+    return "linear"

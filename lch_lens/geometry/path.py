@@ -1,13 +1,19 @@
-"""How many dimensions a neighbourhood's centroids fill, on the way from one input to another."""
+"""`dimension_along_path`: how many dimensions nearby centroids fill, on the way from one input to another.
+
+At each step along the straight line between the two inputs, the same ball of offsets is put around the point, and the
+model is run on all those samples. Where the span is linear throughout the ball, all their centroids are equal. The more
+it bends there, the more dimensions they fill.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from lch_lens.attribution.sampling import Ball
 from lch_lens.calls import public
@@ -24,6 +30,7 @@ from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.clouds import effective_dimension
 from lch_lens.models import anatomy_of
+from lch_lens.models.parts.sites import Site
 from lch_lens.spans import Span
 
 
@@ -46,54 +53,80 @@ def dimension_along_path(
 ) -> pd.DataFrame:
     """Walk the straight line between two inputs, and take the `effective_dimension` of a ball of samples at each step.
 
+    The line and the balls lie in the model's input, which for texts is their embeddings.
+
     Args:
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
-        first: One example: an image, a text, or a tensor without a batch axis. `last` has its shape. The line and the
-            balls lie in the model's input, which for texts is their embeddings.
-        last: The example at the other end.
+        first: The example at the line's start: an image, a text, or a tensor without a batch axis.
+        last: The example at the line's end, which must have the same shape.
         span: The piece of the network, such as `Span.mlp(6)`.
         steps: How many points of the line to visit.
-        radius: The radius of the ball at each.
-        n_samples: How many points to draw in each ball.
+        radius: The radius of the ball around each point.
+        n_samples: How many samples to draw in each ball.
         seed: Seeds all that is random. The global generator is left alone.
         readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
-            for each example. Left out: all ones.
-        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
-        batch_size: Samples in a forward pass. Left out: 16.
-        processor: The tokenizer or image processor, if not the model's own.
+            for each example. Defaults to all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all.
+        batch_size: How many samples a forward pass takes. Defaults to 16.
+        processor: The tokenizer or image processor. Defaults to the model's.
         progress: Whether to show a progress bar.
 
     Returns:
-        For each share of the way, `t`, the dimension of the span's centroids, and that of its outputs.
+        A row for each step: `t`, which goes from 0 to 1; the dimension of the span's `centroids`; and the dimension of
+        the `activations` at the span's end.
 
     Example:
         >>> path = lch.geometry.dimension_along_path(net, rows[0], rows[1], steps=5)
     """
     check_count("steps", steps, least=2)
     check_count("n_samples", n_samples, least=2)
-    check_count("batch_size", size := BATCH_SIZE if batch_size is None else batch_size)
+    samples_per_pass = BATCH_SIZE if batch_size is None else batch_size
+    check_count("batch_size", samples_per_pass)
     if not radius:
         raise CentroidError("A neighbourhood needs a radius above 0.")
-    anatomy, ball = anatomy_of(model), Ball(radius, n_samples, seed)
-    whole, located, preprocessor = anatomy.locate(Span()), anatomy.locate(span), Preprocessor(anatomy, processor)
-    ends: list[Batch] = [next(iter(Batches(preprocessor, [example], 1))) for example in (first, last)]
-    start, stop = (widened(read_at(anatomy, end, whole.start).tensor) for end in ends)
+    anatomy = anatomy_of(model)
+    ball = Ball(radius, n_samples, seed)
+    input_site = anatomy.locate(Span()).start
+    located = anatomy.locate(span)
+    line = _line_between(Preprocessor(anatomy, processor), input_site, first, last)
+    offsets = ball.offsets(line.start.numel(), line.start.device).view(-1, *line.start.shape[1:])
+    request = Request(checked(readout), end_pos, with_end=True, allows_zero=True)
+
+    rows = []
+    with Processes().bar(steps, "Walk", shown=progress, delay=2, unit=" steps") as bar:
+        for t in np.linspace(0, 1, steps):
+            point = line.start.lerp(line.stop, t)
+            centroids = []
+            activations = []
+            for part in offsets.split(samples_per_pass):
+                move_input = Edit(input_site, baseline=point + part)
+                result = run_span(anatomy, line.batch.repeated(len(part)), located, request, move_input)
+                centroids.append(result.centroid)
+                activations.append(result.end.activation)
+            if centroids[0].itemsize < torch.float32.itemsize:
+                raise CentroidError("In half precision, rounding fills every dimension. Load the model in float32.")
+            rows.append([t, effective_dimension(torch.cat(centroids)), effective_dimension(torch.cat(activations))])
+            bar.update()
+    return pd.DataFrame(rows, columns=["t", "centroids", "activations"])
+
+
+class _Line(NamedTuple):
+    """The straight line between two examples, in the model's input."""
+
+    start: Float[Tensor, "1 ..."]
+    stop: Float[Tensor, "1 ..."]
+    batch: Batch
+    """The first example. To run a point of the line, this is run with its input replaced."""
+
+
+def _line_between(preprocessor: Preprocessor, input_site: Site, first: Any, last: Any) -> _Line:
+    """Read two examples' pixels or embeddings, in float64. Refuse two of different shapes, which no line joins."""
+    first_batch = next(iter(Batches(preprocessor, [first], 1)))
+    last_batch = next(iter(Batches(preprocessor, [last], 1)))
+    start = widened(read_at(preprocessor.anatomy, first_batch, input_site).tensor)
+    stop = widened(read_at(preprocessor.anatomy, last_batch, input_site).tensor)
     if start.shape != stop.shape:
         raise CentroidError(
             f"The two inputs have the shapes {tuple(start.shape[1:])} and {tuple(stop.shape[1:])}. Match them."
         )
-    offsets = ball.offsets(start.numel(), start.device).view(-1, *start.shape[1:])
-    request, table = Request(checked(readout), end_pos, with_end=True, allows_zero=True), []
-    with Processes().bar(steps, "Walk", shown=progress, delay=2, unit=" steps") as bar:
-        for t in np.linspace(0, 1, steps):
-            centroids, outputs = [], []
-            for part in offsets.split(size):
-                copies, points = ends[0].repeated(len(part)), start.lerp(stop, t) + part
-                result = run_span(anatomy, copies, located, request, Edit(whole.start, baseline=points))
-                centroids.append(result.centroid)
-                outputs.append(result.end.activation)
-            if centroids[0].itemsize < 4:
-                raise CentroidError("In half precision, rounding fills every dimension. Load the model in float32.")
-            table.append([t, *(effective_dimension(torch.cat(rows)) for rows in (centroids, outputs))])
-            bar.update()
-    return pd.DataFrame(table, columns=["t", "centroids", "activations"])
+    return _Line(start, stop, first_batch)

@@ -1,9 +1,15 @@
-"""The power diagram that centroids define: each region's radius, and whether its centroid lies in it."""
+"""`power_diagram`: the centroid and the radius of the linear region that each input lies in.
+
+A piecewise linear span ``f`` cuts its input space into regions. Within one, ``v·f(x) = mu·x + b``, where ``mu`` is the
+centroid, and the region's *radius* is ``‖mu‖² + 2b``. For one ReLU layer, the regions form a power diagram: an input
+lies in the region for which ``‖x − mu‖² − radius`` is least. A centroid need not lie in its own region. To see whether
+it does, the span is run a second time, starting at the centroid, and must give the same centroid and radius.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -11,10 +17,11 @@ from torch import Tensor, nn
 
 from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
+from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.closed_form import Centroid
-from lch_lens.engine.centroids.readout import checked
+from lch_lens.engine.centroids.readout import Readout, checked
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import Read, run
 from lch_lens.engine.modes import widened
@@ -27,14 +34,14 @@ from lch_lens.spans import Span
 
 @dataclass(frozen=True)
 class PowerDiagram:
-    """A row for each example; for an MLP, for each real token."""
+    """The regions that some inputs lie in. There is a row for each example, or for an MLP, for each real token."""
 
     centroids: Float[Tensor, "row d"]
     radii: Float[Tensor, " row"]
-    """``‖mu‖² + 2 (v·f(x) − mu·x)``."""
+    """``‖mu‖² + 2 (v·f(x) − mu·x)``, for the centroid ``mu`` at the input ``x``."""
     inside: Bool[Tensor, " row"]
-    """Whether the span, started at the centroid, has that same centroid and radius. Only a piecewise linear span has
-    regions wider than a point."""
+    """Whether the centroid lies in its own region: whether the span, started at the centroid, has that same centroid
+    and radius. Only a piecewise linear span has regions wider than a point."""
 
 
 @public
@@ -43,22 +50,25 @@ def power_diagram(
     input: Any,
     span: Span = Span(),
     *,
-    readout: Any = None,
+    readout: Readout = None,
     batch_size: int | None = None,
     processor: Any = None,
     max_tokens: int | None = None,
+    progress: bool = True,
     **model_kwargs: Any,
 ) -> PowerDiagram:
-    """Return the centroid and the radius of the region that each input lies in.
+    """Return the centroid and the radius of the linear region that each input lies in.
 
     Args:
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
-        input: As in `neuron_attribution`. Unless the span is an MLP, all examples need one shape.
+        input: What the model takes, a list of prompts or images, a dataset, or the `Path` of a file or folder. Unless
+            the span is an MLP, all examples must have the same shape.
         span: The piece of the network, such as `Span.mlp(6)`.
-        readout: A vector. Left out: all ones.
-        batch_size: Examples in a forward pass. Left out: 16.
-        processor: The tokenizer or image processor, if not the model's own.
-        max_tokens: Cut texts to this length. Left out: a text beyond the model's context is refused.
+        readout: The `v` of `Jᵀv`, which here must be one vector. Defaults to all ones.
+        batch_size: How many examples a forward pass takes. Defaults to 16, but a tensor is one batch.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
+        progress: Whether to show a progress bar.
         **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
@@ -67,44 +77,79 @@ def power_diagram(
     Example:
         >>> lch.geometry.power_diagram(net, rows, lch.Span("1", "2")).radii
     """
-    anatomy, v = anatomy_of(model), checked(readout)
+    anatomy = anatomy_of(model)
+    v = checked(readout)
     located = anatomy.locate(span)
     if v is not None and (callable(v) or v.ndim != 1):
         raise CentroidError("A radius needs a readout that is one vector.")
+    # A radius depends on the span's start and end tensors themselves, which weight processing changes.
     anatomy.require_unprocessed(f"The radius of {located.span}")
-    request, parts = Request(v, with_end=True, allows_zero=True), []
-    for batch in Batches(Preprocessor(anatomy, processor, max_tokens, model_kwargs), input, batch_size):
-        raw, centroids, radii, scale = _regions(anatomy, located, batch, request, None)
-        _, there, radii_there, scale_there = _regions(anatomy, located, batch, request, raw)
-        small = tolerance(raw.dtype)
-        same = (there - centroids).norm(dim=1) <= small * centroids.norm(dim=1)
-        parts.append((centroids, radii, same & ((radii_there - radii).abs() <= small * (scale + scale_there))))
-    if len({part[0].shape[1] for part in parts}) > 1:
+    request = Request(v, with_end=True, allows_zero=True)
+    batches = Batches(Preprocessor(anatomy, processor, max_tokens, model_kwargs), input, batch_size)
+    parts = []
+    with Processes().bar(batches.length, "Regions", shown=progress, delay=2) as bar:
+        for batch in batches:
+            at_input = _regions_at(anatomy, located, batch, request, start=None)
+            at_centroid = _regions_at(anatomy, located, batch, request, start=at_input.shaped_centroids)
+            parts.append(PowerDiagram(at_input.centroids, at_input.radii, _are_same_regions(at_input, at_centroid)))
+            bar.update(len(batch))
+    if len({part.centroids.shape[1] for part in parts}) > 1:
         raise CentroidError("These examples differ in shape, so their regions lie in different spaces. Pass one shape.")
-    return PowerDiagram(*(torch.cat(column) for column in zip(*parts, strict=True)))
+    return PowerDiagram(
+        centroids=torch.cat([part.centroids for part in parts]),
+        radii=torch.cat([part.radii for part in parts]),
+        inside=torch.cat([part.inside for part in parts]),
+    )
 
 
-def _regions(
-    anatomy: Anatomy, located: Located, batch: Batch, request: Request, start: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the centroids as the engine gives them, and as rows; the radii; and the size of a radius's terms."""
+class _Regions(NamedTuple):
+    """The regions in which one batch's inputs to a span lie."""
+
+    shaped_centroids: Float[Tensor, "batch ..."]
+    """The centroids in the shape of the span's start, so that they can take its place."""
+    centroids: Float[Tensor, "row d"]
+    radii: Float[Tensor, " row"]
+    term_sizes: Float[Tensor, " row"]
+    """The summed sizes of the terms of ``v·f(x)`` and ``mu·x``. A radius's rounding error grows with them."""
+
+
+def _regions_at(anatomy: Anatomy, located: Located, batch: Batch, request: Request, start: Tensor | None) -> _Regions:
+    """Run the span on a batch, and return each region's centroid and radius. The radius is worked out in float64.
+
+    Args:
+        start: What replaces the span's start. With None, the start is left as the batch makes it.
+    """
     reads: dict[str, Read] = {"start": Activation(located.start), "span": Centroid(located, request)}
-    found = run(anatomy, batch, reads, [] if start is None else [Edit(located.start, baseline=start)])
-    raw, end = found["span"].centroid, found["span"].end
-    if raw.itemsize < 4:
+    edits = [] if start is None else [Edit(located.start, baseline=start)]
+    results = run(anatomy, batch, reads, edits)
+    shaped_centroids = results["span"].centroid
+    if shaped_centroids.itemsize < torch.float32.itemsize:
         raise CentroidError("A radius is a small difference of large terms. Load the model in float32.")
-    real = found["span"].layout.token_mask
-    if located.mlp is None and real is not None:
+    token_mask = results["span"].layout.token_mask
+    if located.mlp is None and token_mask is not None:
         raise CentroidError(
             "These examples differ in length, so their regions lie in different spaces. Pass one length."
         )
 
-    def rows(tensor: Tensor) -> Tensor:
+    def as_rows(tensor: Tensor) -> Float[Tensor, "row d"]:
+        """Return a row for each example, in float64. An MLP acts on each token alone, so there each is a row."""
         if located.mlp is None:
             return widened(tensor.flatten(1))
-        return widened(tensor.flatten(end_dim=-2) if real is None else tensor[real])
+        return widened(tensor.flatten(end_dim=-2) if token_mask is None else tensor[token_mask])
 
-    mu = rows(raw)
-    value, slope = rows(end.activation * end.v), mu * rows(found["start"].tensor)
-    radii = mu.square().sum(dim=1) + 2 * (value.sum(dim=1) - slope.sum(dim=1))
-    return raw, mu.to(raw), radii.to(raw), value.abs().sum(dim=1) + slope.abs().sum(dim=1)
+    end = results["span"].end
+    centroids = as_rows(shaped_centroids)
+    output_terms = as_rows(end.activation * end.v)
+    linear_terms = centroids * as_rows(results["start"].tensor)
+    intercepts = output_terms.sum(dim=1) - linear_terms.sum(dim=1)
+    radii = centroids.square().sum(dim=1) + 2 * intercepts
+    term_sizes = output_terms.abs().sum(dim=1) + linear_terms.abs().sum(dim=1)
+    return _Regions(shaped_centroids, centroids.to(shaped_centroids), radii.to(shaped_centroids), term_sizes)
+
+
+def _are_same_regions(first: _Regions, second: _Regions) -> Bool[Tensor, " row"]:
+    """Return, for each row, whether the two have the same centroid and the same radius, up to rounding."""
+    rounding = tolerance(first.centroids.dtype)
+    same_centroid = (second.centroids - first.centroids).norm(dim=1) <= rounding * first.centroids.norm(dim=1)
+    same_radius = (second.radii - first.radii).abs() <= rounding * (first.term_sizes + second.term_sizes)
+    return same_centroid & same_radius

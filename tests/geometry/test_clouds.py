@@ -10,6 +10,7 @@ from torch import nn
 import lch_lens as lch
 from lch_lens import Span, geometry
 from lch_lens.attribution.sampling import Ball
+from lch_lens.data.distributed import Processes
 from tests import oracle, zoo
 from tests.settings import assert_close, assert_differs
 
@@ -157,3 +158,30 @@ def test_regions_on_a_slice():
     assert ((labels[:, None] == labels) == (patterns[:, None] == patterns).all(dim=-1).numpy()).all()
     with pytest.raises(lch.CentroidError, match="plane="):
         geometry.relu_regions(net)
+
+
+ROWS = zoo.noise(200, 6)
+LONG_CALLS = {
+    "Tail": lambda net, tail, **progress: geometry.Tail(net, "2", ROWS, **progress),
+    "Tail.logits": lambda net, tail, **progress: tail.logits(**progress),
+    "Tail.logits_at": lambda net, tail, **progress: tail.logits_at(tail.activations, **progress),
+    "Tail.gradients": lambda net, tail, **progress: tail.gradients(**progress),
+    "score_landscape": lambda net, tail, **progress: geometry.score_landscape(tail, grid=4, **progress),
+    "power_diagram": lambda net, tail, **progress: geometry.power_diagram(net, placed(ROWS), **progress),
+    "relu_regions": lambda net, tail, **progress: geometry.relu_regions(net, plane=list(ROWS[:3]), grid=4, **progress),
+    "find_nonlinear_features": lambda net, tail, **progress: geometry.find_nonlinear_features(
+        net, "2", ROWS, ROWS[:, 0] > 0, (ROWS, ROWS[:, 0] > 0), logits={"a": 0}, steps=2, grid=4, **progress
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LONG_CALLS)
+def test_a_long_call_shows_its_progress_unless_told_not_to(name, monkeypatch, capsys):
+    net = placed(zoo.relu_net())
+    tail = geometry.Tail(net, "2", ROWS)
+    usual_bar = Processes.bar
+    monkeypatch.setattr(Processes, "bar", lambda *args, **options: usual_bar(*args, **options | {"delay": 0}))
+    LONG_CALLS[name](net, tail)
+    assert "100%" in capsys.readouterr().err
+    LONG_CALLS[name](net, tail, progress=False)
+    assert "%|" not in capsys.readouterr().err
