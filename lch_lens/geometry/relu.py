@@ -8,6 +8,7 @@ on the same neurons share a region, and a neuron's boundary is the contour on wh
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +25,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.engine.centroids.entry_points import compute_centroids
 from lch_lens.engine.centroids.readout import Readout
 from lch_lens.engine.positions import EndPos, Pos
-from lch_lens.errors import CentroidError, check_count
+from lch_lens.errors import CentroidError, check_count, is_out_of_memory
 from lch_lens.geometry.arrays import Points
 from lch_lens.geometry.landscape import MOST_GRID, grid_points, zero_lines
 from lch_lens.models import anatomy_of
@@ -36,6 +37,8 @@ _RELUS = (torch.relu, Tensor.relu, functional.relu, *_IN_PLACE_RELUS)
 _MOST_VALUES = 2**28
 """How many ReLU inputs, of all neurons at all points of the grid, may be held: 1 GB."""
 _NO_RELU = "No ReLU ran in this model's forward pass"
+_WORDS_OF_A_SHAPE_ERROR = re.compile(r"\b(shapes?|sizes?|dims?|dimensions?|\dD|channels|elements|indices)\b")
+"""torch raises a plain `RuntimeError` for an input that doesn't fit a layer, so only the message tells it apart."""
 
 
 class _ReplaceRelu(TorchFunctionMode):
@@ -215,6 +218,8 @@ def _count_relu_neurons(model: nn.Module, corners: Float[Tensor, "3 ..."], point
     try:
         layers = _relu_inputs(model, corners, point)
     except RuntimeError as error:
+        if is_out_of_memory(error) or not _WORDS_OF_A_SHAPE_ERROR.search(str(error)):
+            raise
         raise CentroidError(
             f"The model doesn't take inputs of shape {tuple(corners.shape[1:])}. Pass three of its inputs as plane=."
         ) from error

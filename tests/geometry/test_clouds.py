@@ -185,3 +185,22 @@ def test_a_long_call_shows_its_progress_unless_told_not_to(name, monkeypatch, ca
     assert "100%" in capsys.readouterr().err
     LONG_CALLS[name](net, tail, progress=False)
     assert "%|" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "first_layer", [nn.Conv2d(3, 4, 1), nn.Conv1d(3, 4, 1), nn.BatchNorm1d(5), nn.LayerNorm(5), nn.Embedding(5, 3)]
+)
+def test_a_model_that_takes_other_inputs_is_asked_for_a_plane(first_layer):
+    with pytest.raises(lch.CentroidError, match="plane="):
+        geometry.relu_regions(nn.Sequential(first_layer, nn.ReLU()).eval())
+
+
+@pytest.mark.parametrize("message", ["DefaultCPUAllocator: can't allocate memory", "a fault in the user's hook"])
+def test_an_unrelated_error_is_not_blamed_on_the_shape(message):
+    def fail(*_):
+        raise RuntimeError(message)
+
+    net = nn.Sequential(nn.Linear(2, 4), nn.ReLU()).eval()
+    net[0].register_forward_hook(fail)
+    with pytest.raises(RuntimeError, match=message):
+        geometry.relu_regions(net)
