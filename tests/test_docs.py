@@ -26,6 +26,7 @@ from tests.sae import corpus
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+INDEX = (ROOT / "docs" / "index.md").read_text("utf-8")
 MODULES = [lch, lch.circuits, lch.sae, lch.probes, lch.geometry, lch.plots]
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CAPITALS = {"Paris": "France", "Rome": "Italy", "Tokyo": "Japan", "Cairo": "Egypt", "Lima": "Peru", "Oslo": "Norway"}
@@ -79,7 +80,7 @@ def test_notebooks(notebook, tmp_path, monkeypatch):
     for cell in cells:
         if cell["cell_type"] == "code":
             exec(compile("".join(cell["source"]), str(notebook), "exec"), names)
-    assert notebook.name in PAGES[0].read_text("utf-8")
+    assert f"/{notebook.name})" in INDEX
 
 
 def public_callables():
@@ -180,7 +181,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-    assert page.name == "README.md" or page.name in PAGES[0].read_text("utf-8")
+    assert page.name in ("README.md", "index.md") or f"]({page.relative_to(ROOT / 'docs').as_posix()})" in INDEX
 
 
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__)

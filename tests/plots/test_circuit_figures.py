@@ -53,3 +53,16 @@ def test_two_prompts_on_the_command_line_and_their_page_in_a_browser(tmp_path, c
 def test_a_mistake_on_the_command_line_is_met_before_the_model_is_loaded(words, message, capsys):
     assert main(["circuit", "no model is loaded", *words]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["residual", "mlps"])
+def test_activation_patching_is_drawn_as_layers_by_tokens(kind):
+    task = circuits.Task("the cat sat", "the dog sat", " on", " ran")
+    effects = circuits.effects(model_of(), task, kind, by_position=True, method="exact")
+    figure = lch.plots.effect_map(effects)
+    (heatmap,) = figure.data
+    assert figure.layout.xaxis.ticktext[-3:] == ("the", " cat", " sat")
+    assert heatmap.z.shape == (zoo.N_LAYERS, len(effects.tokens))
+    for unit in effects.to_frame().itertuples():
+        assert heatmap.z[unit.layer, unit.position] == pytest.approx(unit.effect)
+    assert abs(heatmap.z[0, -2]) > 0
