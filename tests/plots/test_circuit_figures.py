@@ -6,7 +6,7 @@ from lch_lens import circuits
 from lch_lens.cli import main
 from tests import zoo
 from tests.browser import opened
-from tests.circuits.helpers import task_and_judge
+from tests.circuits.helpers import model_of, task_and_judge
 from tests.judge.patching import BOTH
 
 
