@@ -126,7 +126,6 @@ def intervene(
     outcome = _run_ablations(plan, measure, batches, mean_data, precision, progress)
 
     table = pd.DataFrame(plan.neurons, columns=["layer", "neuron"])
-    table.attrs = {"computed_in": outcome.computed_in, "ablation": ablation}
     return table.assign(
         score=[math.nan if result is None else float(result[layer][neuron]) for layer, neuron in plan.neurons],
         control=table.index >= plan.n_chosen,
@@ -134,6 +133,8 @@ def intervene(
         change=outcome.changes.mean,
         stderr=outcome.changes.stderr,
         measure=measure.name,
+        ablation=ablation,
+        computed_in=outcome.computed_in,
     )
 
 

@@ -39,7 +39,7 @@ def positions_phrase(result: Attribution) -> str:
 
 def ablation_phrase(interventions: pd.DataFrame) -> str:
     """Return words for what was done to the neurons. A table that doesn't say, or that mixes kinds, gets "ablated"."""
-    kinds = {interventions.attrs.get("ablation")}
+    kinds = set(interventions.get("ablation", ()))
     if kinds == {"zero"}:
         return "set to zero"
     if kinds == {"mean"}:

@@ -1,7 +1,9 @@
+import pandas as pd
 import pytest
 import torch
 
 import lch_lens as lch
+from lch_lens.attribution.sweep_summary import sweep_summary
 from tests import oracle, zoo
 from tests.attribution import brute
 
@@ -103,3 +105,20 @@ def test_the_table_names_its_measure_and_a_readout_is_not_taken_for_one():
         lch.intervene(model, "a cat", result, 1)
     assert lch.intervene(model, "a cat", None, [(0, 1)])["measure"][0] == "the predicted logit - the mean logit"
     assert lch.intervene(model, "a cat", result, 1, toward=" an")["measure"][0] == "logit ' an' - the mean logit"
+
+
+@pytest.mark.parametrize(("ablation", "phrase"), [("zero", "set to zero"), ("mean", "set to their means")])
+def test_how_the_call_ran_is_in_columns_that_the_page_puts_in_words(ablation, phrase, tmp_path):
+    model = zoo.shared("lens", "gpt2", torch.float32)
+    result = lch.neuron_attribution(model, "a cat", [1], radius=0)
+    table = lch.intervene(model, "a cat", result, 2, ablation=ablation, n_controls=1)
+    assert table.attrs == {}
+    assert table[["ablation", "computed_in"]].to_numpy().tolist() == [[ablation, "float32"]] * 3
+
+    table.to_csv(tmp_path / "table.csv", index=False)
+    lch.plots.write_sweep_page(tmp_path / "page.html", result, interventions=pd.read_csv(tmp_path / "table.csv"))
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert f"Of the 2 that were {phrase}" in page
+    assert "computed_in" not in page
+    assert ">ablation<" not in page
+    assert "that were ablated" in sweep_summary(result, table.drop(columns="ablation"))

@@ -93,7 +93,7 @@ def test_edges_and_ablations_are_too():
     options = {"ablation": "mean", "n_controls": 1, "batch_size": 2}
     found, expected = in_both(lambda model: lch.intervene(model, zoo.placed(zoo.tokens(6)), None, neurons, **options))
     assert_same(found["change"], expected["change"])
-    assert found.attrs["computed_in"] == "float32"
+    assert set(found["computed_in"]) == {"float32"}
 
 
 @pytest.mark.usefixtures("few_steps")
@@ -212,7 +212,7 @@ def quantised():
 def test_a_model_that_cannot_run_in_float32_gets_a_warning_with_the_cause(load, cause):
     ablate = partial(lch.intervene, load(), zoo.placed(zoo.tokens()), None, [(0, 1), (1, 2)], n_controls=0)
     with pytest.warns(UserWarning, match=f"may be off .* can't be run in float32, because .*{cause}"):
-        assert ablate().attrs["computed_in"] == "bfloat16"
+        assert set(ablate()["computed_in"]) == {"bfloat16"}
     with pytest.raises(lch.CentroidError, match=cause):
         ablate(precision="float32")
 
