@@ -57,8 +57,8 @@ __all__ = [
     "train_sae",
 ]
 
-# Importing torch takes seconds, so whatever needs it is loaded on first use.
-_HOMES = {
+# Importing torch takes seconds, so the names that need it are imported from these modules on first use.
+_LAZY_NAMES_BY_MODULE = {
     "attribution": ["Attribution", "group_attribution", "intervene", "neuron_attribution", "rank_stability"],
     "data.sources": ["open_data"],
     "sae.training.centroid_model": ["CentroidModel"],
@@ -71,13 +71,15 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
+    """Import a public function, class or subpackage when it is first asked for, as in `lch.extract`."""
+    for module, names in _LAZY_NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(import_module(f"lch_lens.{home}"), name)
-    if name in __all__:
+            return getattr(import_module(f"lch_lens.{module}"), name)
+    if name in __all__:  # What is left are subpackages, such as `circuits`.
         return import_module(f"lch_lens.{name}")
     raise AttributeError(f"module 'lch_lens' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
+    """List the public names for `dir` and tab completion, including the ones that haven't been imported yet."""
     return list(__all__)

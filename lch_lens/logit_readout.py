@@ -1,4 +1,12 @@
-"""Readouts that point toward a token or a class."""
+"""Readouts that aim a centroid at a token or a class, for `toward=` and `versus=`.
+
+The readout is the `v` of `Jᵀv`. For a span that ends at the logits, it is the logit difference itself. For a span that
+ends in the residual stream, it is the direction there that raises the logit difference by the direct path, skipping
+all later blocks. Where the model ends in one norm and one linear map, that direction is the difference of the
+unembedding's columns, taken back through the norm's gain. For any other head it is the gradient of the logit
+difference in the last block's output. If a norm lies between an MLP and the stream, the direction goes back through
+that norm too.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
-from typing import Any, cast
+from typing import ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -30,45 +38,59 @@ from lch_lens.models.pretrained.tokens import vocabulary_texts
 from lch_lens.spans import Span
 
 Target = str | int | Sequence[str | int] | None
-EARLIER_POSITION = (
-    "An aimed score at an earlier position is about that position's own next token, not about what follows the prompt. "
-    "For a neuron's effect on the answer, use circuits.effects with by_position=True."
+"""A token, a class name or a logit's index; or a list with one for each example."""
+
+_N_USUAL_NORMS = 2
+"""An ordinary block has one norm before its attention and one before its MLP."""
+_NO_DIRECT_PATH = (
+    "toward= follows the residual stream to the logits, and this model has no such direct path: it has no "
+    "blocks, or each ends in a norm, as BERT's do. Pass a span that ends at the output, such as span=Span(), "
+    "or a readout=."
 )
 
 
 @dataclass(frozen=True)
 class LogitDifference:
-    """Each example's logit for one token, less that for another or else the mean logit."""
+    """A function of the logits: each example's logit for one token, less the logit for another or the mean logit."""
 
     toward: Int[Tensor, " batch"]
+    """The index of the logit that is added. It has one entry if all examples share it."""
     versus: Int[Tensor, " batch"] | None
-    ignores_mean = True
+    """The index of the logit that is subtracted. None subtracts the mean of all logits."""
+    ignores_mean: ClassVar[bool] = True
+    """Adding a constant to all logits changes nothing, so this readout is valid on weights that were centred."""
 
     def weights(self, vocab: int) -> Float[Tensor, "batch vocab"]:
-        """Return the weight of each logit."""
+        """Return the coefficient of each of the `vocab` logits in the difference. Refuse an index past the last."""
         for ids in (self.toward, self.versus):
             if ids is not None and ids.max() >= vocab:
                 raise CentroidError(f"This model has {vocab} logits, so there is none numbered {int(ids.max())}.")
-        other = 1 / vocab if self.versus is None else functional.one_hot(self.versus, vocab)
-        return functional.one_hot(self.toward, vocab).float() - other
+        subtracted = 1 / vocab if self.versus is None else functional.one_hot(self.versus, vocab)
+        return functional.one_hot(self.toward, vocab).float() - subtracted
 
     def __call__(self, logits: Float[Tensor, "batch *pos vocab"]) -> Float[Tensor, " batch"]:
+        """Return each example's logit difference, summed over any positions, in float32 or finer."""
+        vocab = logits.shape[-1]
         dtype = torch.promote_types(logits.dtype, torch.float32)
-        summed = logits.reshape(len(logits), -1, logits.shape[-1]).sum(dim=1, dtype=dtype)
-        return (summed * self.weights(logits.shape[-1]).to(summed)).sum(dim=-1)
+        summed = logits.reshape(len(logits), -1, vocab).sum(dim=1, dtype=dtype)
+        return (summed * self.weights(vocab).to(summed)).sum(dim=-1)
 
 
 def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int:
-    """Return the logit that a token, a class name or a number stands for."""
+    """Return the index of the logit that a token, a class name or a number stands for.
+
+    `option` is the name of the argument in which the user gave the `target`, for messages.
+    """
     if isinstance(target, Integral) and int(target) >= 0:
         return int(target)
     if not isinstance(target, str):
         raise CentroidError(f"{option}= takes a token, a class name or the number of a logit, not {target!r}.")
-    if classes := preprocessor.anatomy.classes:
+    classes = preprocessor.anatomy.classes
+    if classes:
         return _class_number(classes, option, target)
     ids = preprocessor.answer_ids(target, option)
-    pieces = vocabulary_texts(preprocessor.tokenizer, ids)
     if len(ids) != 1:
+        pieces = vocabulary_texts(preprocessor.tokenizer, ids)
         raise CentroidError(
             f"{option}={target!r} is {len(ids)} tokens, {pieces}, and a logit belongs to one. "
             "Give one token, such as the first, or its number. A word within a sentence starts with a space."
@@ -77,55 +99,109 @@ def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int
 
 
 def _class_number(classes: Mapping[str, int], option: str, target: str) -> int:
-    """A class may be given by its name, by one of the synonyms that ImageNet's names list, or by its number."""
-    named = [name for name in classes if name == target] or [name for name in classes if target in name.split(", ")]
-    if len(named) == 1:
-        return classes[named[0]]
-    if not named and target.isdecimal():
+    """Return the index of the class that `target` names in full, by a synonym, or by its number in digits.
+
+    ImageNet's names list synonyms, as in "tabby, tabby cat". One that several classes share is refused.
+    """
+    if target in classes:
+        return classes[target]
+    with_synonym = [name for name in classes if target in name.split(", ")]
+    if len(with_synonym) == 1:
+        return classes[with_synonym[0]]
+    if not with_synonym and target.isdecimal():
         return int(target)
-    nearest = named or difflib.get_close_matches(target, classes, cutoff=0.3) or list(classes)[:3]
+    nearest = with_synonym or difflib.get_close_matches(target, classes, cutoff=0.3) or list(classes)[:3]
     raise CentroidError(f"{option}={target!r} doesn't name one of this model's classes. The nearest are {nearest}.")
 
 
 def norms_after_mlps(anatomy: Anatomy, batch: Batch) -> dict[int, nn.Module | None]:
-    """Return the norm or the scale between each MLP and the residual stream, as in Gemma 2, GLM-4 and DINOv2.
+    """Return, for each layer with an MLP, the norm or learned scale between it and the residual stream, or None.
 
-    Where a block has more of those than the two before its layers, a pass shows whether one is given the MLP's output.
+    Gemma 2, GLM-4 and DINOv2 have one, and it changes what the MLP's output does to the logits. Where the anatomy
+    knows of none but a block has more norms than usual, `batch` is run to see whether one is given the MLP's output.
     """
-    found = {layer: anatomy.norm_after_mlp(layer) for layer in anatomy.mlp_layers() if anatomy.blocks}
-    scales: dict[int, list[nn.Module]] = {}
-    for layer in (layer for layer, known in found.items() if known is None):
-        children = getattr(anatomy.blocks[layer], "original_component", anatomy.blocks[layer]).children()
-        if len(own := [child for child in children if {weight.ndim for weight in child.parameters()} == {1}]) > 2:
-            scales[layer] = own
-    if scales:
-        reads: dict[Any, Read] = {layer: Activation(anatomy.mlp(layer).end, optional=True) for layer in scales}
-        reads |= {module: Arguments(module, optional=True) for own in scales.values() for module in own}
-        seen = run(anatomy, batch, reads)
-        for layer in scales.keys() & seen.keys():
-            given = ((module, tensor) for module in scales[layer] if module in seen for tensor in seen[module][0][:1])
-            found[layer] = next(
-                (m for m, tensor in given if torch.equal(tensor.flatten(), seen[layer].tensor.flatten())), None
-            )
-    return found
+    if not anatomy.blocks:
+        return {}
+    norms = {layer: anatomy.norm_after_mlp(layer) for layer in anatomy.mlp_layers()}
+    candidates = {}
+    for layer, norm in norms.items():
+        if norm is None:
+            block_norms = _norm_like_children(anatomy.blocks[layer])
+            if len(block_norms) > _N_USUAL_NORMS:
+                candidates[layer] = block_norms
+    if candidates:
+        norms |= _norms_given_mlp_outputs(anatomy, batch, candidates)
+    return norms
+
+
+def _norm_like_children(block: nn.Module) -> list[nn.Module]:
+    """Return a block's children that have parameters, all of them vectors. Those are its norms and learned scales."""
+    original_block = getattr(block, "original_component", block)
+    return [child for child in original_block.children() if {weight.ndim for weight in child.parameters()} == {1}]
+
+
+def _norms_given_mlp_outputs(
+    anatomy: Anatomy, batch: Batch, candidates: Mapping[int, Sequence[nn.Module]]
+) -> dict[int, nn.Module]:
+    """Run a batch, and return for each layer the first of its `candidates` whose input is that layer's MLP's output."""
+    reads: dict[object, Read] = {layer: Activation(anatomy.mlp(layer).end, optional=True) for layer in candidates}
+    for modules in candidates.values():
+        reads |= {module: Arguments(module, optional=True) for module in modules}
+    results = run(anatomy, batch, reads)
+    norms = {}
+    for layer in candidates.keys() & results.keys():
+        mlp_output = results[layer].tensor.flatten()
+        for module in candidates[layer]:
+            args, _ = results.get(module, ((), {}))
+            if args and torch.equal(args[0].flatten(), mlp_output):
+                norms[layer] = module
+                break
+    return norms
+
+
+def _stream_wide_norms(block: nn.Module) -> list[nn.Module]:
+    """Return the norms anywhere in a block that are as wide as the residual stream, and not as narrow as one head."""
+    widths = {}
+    for module in block.modules():
+        parameters = list(module.parameters(recurse=False))
+        if parameters and all(parameter.ndim == 1 for parameter in parameters):
+            widths[module] = len(parameters[0])
+    widest = max(widths.values(), default=0)
+    return [module for module, width in widths.items() if width == widest]
+
+
+class _CachedDirection(NamedTuple):
+    """The readout's direction in the last block's output, kept so that it isn't computed again for each layer."""
+
+    batch: Batch
+    """The batch that it was computed for."""
+    direction: Tensor
 
 
 class LogitReadout:
-    """`toward=` and `versus=`: each is one target, or a list with one for each example."""
+    """The user's `toward=` and `versus=`, from which it makes the readout for any span and batch.
+
+    Args:
+        preprocessor: Tokenises targets that are texts.
+        toward: The logit to raise: one for all examples, or a list with one for each.
+        versus: The logit that it is compared with, in the same form. Defaults to the mean logit.
+        n_examples: The number of examples in the data, which a list has to match.
+    """
 
     def __init__(self, preprocessor: Preprocessor, toward: Target, versus: Target, n_examples: int | None) -> None:
         if toward is None:
             raise CentroidError("versus= needs toward=: the readout is the first's logit less the second's.")
-        self.preprocessor, self.anatomy = preprocessor, preprocessor.anatomy
-        self._toward, self._versus = self._ids("toward", toward, n_examples), None
-        if versus is not None:
-            self._versus = self._ids("versus", versus, n_examples)
-            if (self._toward == self._versus).any():
-                raise CentroidError("toward= and versus= are the same token, so their difference is zero.")
-        self._norms: dict[int, nn.Module | None] | None = None
-        self._last: tuple[Batch, Tensor] | None = None
+        self.preprocessor = preprocessor
+        self.anatomy = preprocessor.anatomy
+        self._toward = self._logit_numbers("toward", toward, n_examples)
+        self._versus = None if versus is None else self._logit_numbers("versus", versus, n_examples)
+        if self._versus is not None and (self._toward == self._versus).any():
+            raise CentroidError("toward= and versus= are the same token, so their difference is zero.")
+        self._norms_after_mlps: dict[int, nn.Module | None] | None = None
+        self._cached: _CachedDirection | None = None
 
-    def _ids(self, option: str, targets: Target, n_examples: int | None) -> Tensor:
+    def _logit_numbers(self, option: str, targets: Target, n_examples: int | None) -> Int[Tensor, " *example"]:
+        """Return the logit's index for one target as a scalar, or for a list as a vector with one for each example."""
         if isinstance(targets, Tensor):
             targets = targets.tolist()
         if not isinstance(targets, Sequence) or isinstance(targets, str):
@@ -134,88 +210,131 @@ class LogitReadout:
             raise CentroidError(f"{option}= lists {len(targets)} targets for {n_examples} examples. Give one for each.")
         return torch.tensor([logit_number(self.preprocessor, option, target) for target in targets], device="cpu")
 
-    def difference(self, batch: Batch) -> LogitDifference:
-        """Return the logit difference of a batch's examples."""
+    @property
+    def is_per_example(self) -> bool:
+        """Whether `toward` or `versus` is a list, so that each example has a readout of its own."""
+        return self._toward.ndim > 0 or (self._versus is not None and self._versus.ndim > 0)
 
-        def of(ids: Tensor) -> Tensor:
+    def difference(self, batch: Batch) -> LogitDifference:
+        """Return the function that gives the logit difference of each of a batch's examples."""
+
+        def for_batch(ids: Int[Tensor, " *example"]) -> Int[Tensor, " batch"]:
+            """Return the batch's part of a list of targets, or a shared target as a vector that broadcasts."""
             return ids[batch.first : batch.first + len(batch)] if ids.ndim else ids[None]
 
-        return LogitDifference(of(self._toward), None if self._versus is None else of(self._versus))
+        versus = None if self._versus is None else for_batch(self._versus)
+        return LogitDifference(for_batch(self._toward), versus)
 
     @cached_property
     def _unembed(self) -> Unembed | None:
+        """The model's final norm and unembedding matrix. None if its head is anything more than those two."""
         return self.anatomy.unembed()
 
     def readout(self, located: Located, batch: Batch) -> Tensor | Callable[[Tensor], Tensor]:
-        """Return what raises the logit difference at a span's end, by the direct path to the logits."""
+        """Return the readout at a span's end that raises a batch's logit difference, by the direct path.
+
+        It is the logit difference itself if the span ends at the logits, and otherwise a direction at the span's end.
+        """
         span = located.span
         if span._kind is None and span.end is None:
             return self.difference(batch)
-        if not (span._kind or self.anatomy.is_residual(located.end)):
-            raise CentroidError(f"toward= needs a span that ends in the residual stream or at the output, not {span}.")
-        if span._kind and self.anatomy.is_in_encoder(span._layers[-1]):
+        self._check_direct_path(located)
+        norm = None if located.mlp is None else self._norm_after_mlp(located.mlp.layer, batch)
+        if self._unembed is None:
+            gradient = self._direction_through_head(batch)
+            return gradient if norm is None else through_norm(norm, gradient, self.anatomy.like)
+        direction = self._direction_from_unembedding(self._unembed, batch)
+        if norm is not None:
+            direction = through_norm(norm, direction, self._unembed.unembedding)
+        # It has to broadcast to [batch, pos, d_model].
+        return direction[:, None] if self.is_per_example else direction[0]
+
+    def _check_direct_path(self, located: Located) -> None:
+        """Refuse a span whose end isn't in, or added to, the residual stream that leads to the logits."""
+        span = located.span
+        if span._kind is None:
+            if not self.anatomy.is_residual(located.end):
+                raise CentroidError(
+                    f"toward= needs a span that ends in the residual stream or at the output, not {span}."
+                )
+        elif self.anatomy.is_in_encoder(span._layers[-1]):
             raise CentroidError(
                 f"{span} is in the encoder, which has no direct path to the logits. Aim a decoder's layer, or use "
                 "circuits.effects."
             )
-        norm = None if located.mlp is None else self._norm_after(located.mlp.layer, batch)
-        if self._unembed is None:
-            if self._last is None or self._last[0] is not batch:
-                self._last = batch, self._through_head(batch)
-            return self._last[1] if norm is None else through_norm(norm, self._last[1], self.anatomy.like)
-        unembedding = self._unembed.unembedding
-        if self._last is None or (self._last[0] is not batch and self.is_per_example):
+
+    def _norm_after_mlp(self, layer: int, batch: Batch) -> nn.Module | None:
+        """Return the norm between a layer's MLP and the stream, or None. All layers' are found at the first call."""
+        if self._norms_after_mlps is None:
+            self._norms_after_mlps = norms_after_mlps(self.anatomy, batch)
+        return self._norms_after_mlps.get(layer)
+
+    def _direction_from_unembedding(self, unembed: Unembed, batch: Batch) -> Float[Tensor, "batch d_model"]:
+        """Return the direction before the final norm that raises the logit difference, from the weights alone.
+
+        It has one row if all examples share their targets, and is then computed only once.
+        """
+        if self._cached is None or (self.is_per_example and self._cached.batch is not batch):
+            unembedding = unembed.unembedding
             dtype = torch.promote_types(unembedding.dtype, torch.float32)
             weights = self.difference(batch).weights(unembedding.shape[1]).to(unembedding.device, dtype)
-            self._last = batch, through_norm(self._unembed.norm, weights @ unembedding.T.to(dtype), unembedding)
-        direction = self._last[1]
-        if norm is not None:
-            direction = through_norm(norm, direction, unembedding)
-        return direction[:, None] if self.is_per_example else direction[0]
+            after_norm = weights @ unembedding.T.to(dtype)
+            self._cached = _CachedDirection(batch, through_norm(unembed.norm, after_norm, unembedding))
+        return self._cached.direction
 
-    def _through_head(self, batch: Batch) -> Float[Tensor, "batch pos d_model"]:
-        """Return the gradient of the logit difference in the last block's output, whatever lies between them."""
+    def _direction_through_head(self, batch: Batch) -> Float[Tensor, "batch pos d_model"]:
+        """Return `_head_gradient`, computed once for each batch, since it depends on the input."""
+        if self._cached is None or self._cached.batch is not batch:
+            self._cached = _CachedDirection(batch, self._head_gradient(batch))
+        return self._cached.direction
+
+    def _head_gradient(self, batch: Batch) -> Float[Tensor, "batch pos d_model"]:
+        """Return the gradient of the logit difference in the last block's output, whatever layers lie between them.
+
+        Refuse a model whose last block ends in a norm, since what earlier blocks write doesn't reach its head directly.
+        """
         anatomy = self.anatomy
-        refusal = CentroidError(
-            "toward= follows the residual stream to the logits, and this model has no such direct path: it has no "
-            "blocks, or each ends in a norm, as BERT's do. Pass a span that ends at the output, such as span=Span(), "
-            "or a readout=."
-        )
         if not anatomy.blocks:
-            raise refusal
+            raise CentroidError(_NO_DIRECT_PATH)
         if not anatomy.has_logits:
             raise CentroidError(
                 "toward= names a logit, and this model has no head that gives any. Load one that has, or pass readout=."
             )
-        last = anatomy.locate(Span.blocks(-1)).end
-        norms = [m for m in anatomy.blocks[-1].modules() if {w.ndim for w in m.parameters(recurse=False)} == {1}]
-        width = max((len(next(norm.parameters())) for norm in norms), default=0)
-        norms = [norm for norm in norms if len(next(norm.parameters())) == width]  # Not those within a head.
-        reads: dict[Any, Read] = {
+        stream_end = anatomy.locate(Span.blocks(-1)).end
+        head = Located(Span(stream_end.name), stream_end, anatomy.output_site())
+        norms = _stream_wide_norms(anatomy.blocks[-1])
+        reads: dict[object, Read] = {
             norm: Activation(Site("a norm", norm, tokenwise=True), optional=True) for norm in norms
         }
-        reads |= {"last": Activation(last)}
-        reads["head"] = Centroid(Located(Span(last.name), last, anatomy.output_site()), Request(self.difference(batch)))
-        seen = run(anatomy, batch, reads)
-        if any(norm in seen and torch.equal(seen[norm].tensor, seen["last"].tensor) for norm in norms):
-            raise refusal
-        return seen["head"].centroid.to(torch.promote_types(anatomy.like.dtype, torch.float32))
-
-    def _norm_after(self, layer: int, batch: Batch) -> nn.Module | None:
-        if self._norms is None:
-            self._norms = norms_after_mlps(self.anatomy, batch)
-        return self._norms.get(layer)
+        reads["stream"] = Activation(stream_end)
+        reads["head"] = Centroid(head, Request(self.difference(batch)))
+        results = run(anatomy, batch, reads)
+        norm_outputs = [results[norm].tensor for norm in norms if norm in results]
+        if any(torch.equal(output, results["stream"].tensor) for output in norm_outputs):
+            raise CentroidError(_NO_DIRECT_PATH)
+        return results["head"].centroid.to(torch.promote_types(anatomy.like.dtype, torch.float32))
 
     def warn_if_earlier(self, batch: Batch, located: Located | None, pos: Pos, end_pos: EndPos) -> None:
-        """Point out that a score before the last token isn't about the answer that follows the prompt."""
+        """Warn if a causal model's logits are aimed at anywhere but the last token, where the prompt's answer is read.
+
+        Args:
+            batch: A batch of the data.
+            located: The sweep's span, or None if each neuron's span is its own MLP.
+            pos: The positions that are scored.
+            end_pos: The positions at which the span's end is read.
+        """
         if not (batch.is_text and self.anatomy.is_causal):
             return
-        read = pos if end_pos is None or is_own(end_pos) or located is None or located.mlp is not None else end_pos
+        is_within_one_mlp = located is None or located.mlp is not None  # An MLP doesn't mix positions.
+        is_read_at_pos = end_pos is None or is_own(end_pos) or is_within_one_mlp
+        read_positions = pos if is_read_at_pos else end_pos
         layout = TokenLayout("the tokens", 1, batch.token_mask.cpu().numpy())
-        if not torch.equal(*(cast(Tensor, layout.mask(batch.input, each, "pos")) for each in (read, -1))):
-            warn(EARLIER_POSITION)
-
-    @property
-    def is_per_example(self) -> bool:
-        """Whether each example has targets of its own."""
-        return bool(self._toward.ndim or (self._versus is not None and self._versus.ndim))
+        read_mask = layout.mask(batch.input, read_positions, "pos")
+        last_token_mask = layout.mask(batch.input, -1, "pos")
+        assert read_mask is not None
+        assert last_token_mask is not None
+        if not torch.equal(read_mask, last_token_mask):
+            warn(
+                "An aimed score at an earlier position is about that position's own next token, not about what follows "
+                "the prompt. For a neuron's effect on the answer, use circuits.effects with by_position=True."
+            )

@@ -1,7 +1,9 @@
-"""Sketches: a few numbers that change with every entry of a matrix, and with their order.
+"""Sketches: a few numbers that stand for a matrix, and change with every one of its entries and with their order.
 
-A checksum changes as much under rounding as under training. A sketch is linear, so rounding moves it only a little.
-Each row is projected on a few fixed directions, and the rows of each group are summed with fixed multipliers.
+A checksum changes as much under rounding as under training. A sketch is linear in the matrix, so rounding moves it
+only a little. To make one, each row is projected on a few fixed directions, and each projection is multiplied by a
+fixed number that depends on the row's index. The rows are dealt into groups, and each group's terms are summed for
+each direction. A group's size, about its Frobenius norm, is kept as the scale against which those sums are compared.
 """
 
 from __future__ import annotations
@@ -10,97 +12,129 @@ import base64
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-_ENTRIES_AT_ONCE = {"cpu": 2**18, "other": 2**26}
-"""The most of one matrix that is widened at a time. On a CPU, a small copy stays in the cache."""
-_FEWEST_CENTRED = 8
-"""Shorter rows would lose too much with their means."""
+# The most entries of a matrix that are converted to float32 at a time. On a CPU, a small copy stays in the cache.
+_ENTRIES_AT_ONCE_ON_CPU = 2**18
+_ENTRIES_AT_ONCE_ELSEWHERE = 2**26
+_SHORTEST_CENTRED_ROW = 8
+"""A shorter row would lose too much of its information if its mean were ignored."""
+_MIDDLE_BYTE = 127.5
 
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
-    """For each group of a matrix's rows, its sums and then its size, which is about the group's Frobenius norm."""
+    """A matrix's sketch, in NumPy."""
 
     numbers: Float[np.ndarray, "group number"]
+    """For each group of the matrix's rows, its sum in each direction and then its size."""
 
     @property
     def sums(self) -> Float[np.ndarray, "group direction"]:
-        """One for each direction."""
+        """Each group's weighted sum of projections on each direction. Sketches are compared by these."""
         return self.numbers[:, :-1].astype(np.float64)
 
     @property
     def centred_sums(self) -> Float[np.ndarray, "group direction"]:
-        """Those that don't depend on the rows' means, which TransformerLens's processing takes out."""
+        """The sums without the first direction, which is the only one that depends on each row's mean.
+
+        TransformerLens's weight processing subtracts those means, so processed and plain models are compared by these.
+        """
         return self.sums[:, 1:]
 
     @property
     def sizes(self) -> Float[np.ndarray, " group"]:
-        """What a difference in the sums is small or large beside."""
+        """Roughly each group's Frobenius norm. A difference in its sums is judged as a share of this."""
         return self.numbers[:, -1].astype(np.float64)
 
     def to_text(self) -> str:
-        """Return it as JSON holds it."""
-        return f"{len(self.numbers)}:{base64.b64encode(self.numbers.astype('<f4').tobytes()).decode()}"
+        """Return the sketch as a short string for JSON: the number of groups, a colon, and its float32s in base64."""
+        content = base64.b64encode(self.numbers.astype("<f4").tobytes()).decode()
+        return f"{len(self.numbers)}:{content}"
 
     @classmethod
     def from_text(cls, text: str) -> Sketch:
-        """Undo `to_text`."""
+        """Return the sketch in a string that `to_text` made."""
         n_groups, _, content = text.partition(":")
-        return cls(np.frombuffer(base64.b64decode(content), "<f4").reshape(int(n_groups), -1))
+        numbers = np.frombuffer(base64.b64decode(content), "<f4")
+        return cls(numbers.reshape(int(n_groups), -1))
 
 
 def root_mean_square(sums: Float[np.ndarray, "group direction"]) -> Float[np.ndarray, " group"]:
-    """Return the size of each group's sums, or of a difference between them."""
+    """Return each group's root mean square over the directions, of a sketch's sums or of a difference of two."""
     return np.sqrt(np.square(sums).mean(axis=-1))
 
 
 class Sketcher:
-    """Makes sketches on the matrices' own devices, and brings them all to the host at once."""
+    """Computes the numbers of sketches on each matrix's own device. `fetch_sketches` then makes `Sketch`es of them.
+
+    Args:
+        n_directions: How many directions each row is projected on.
+        widen: Project a half-precision matrix in float32. Without that it is quicker, but machines round it
+            differently, so the result can only be compared with one from the same machine.
+    """
 
     def __init__(self, n_directions: int, *, widen: bool = True) -> None:
-        """Without `widen`, half precision is projected as it is. That is quicker, but machines round it differently."""
-        self._widen = widen
         self._n_directions = n_directions
-        self._multipliers: dict[tuple[str, int, torch.device], Tensor] = {}
+        self._widen = widen
+        self._cached_weights: dict[tuple[str, int, torch.device], Tensor] = {}
 
     def __call__(self, matrix: Float[Tensor, "row column"], n_groups: int) -> Float[Tensor, "group number"]:
-        """Return the numbers of a sketch. Row `i` is in the group `i % n_groups`."""
-        n_rows, n_columns = matrix.shape
-        directions = self._fixed("columns", n_columns, matrix.device)
+        """Return the numbers of a matrix's sketch, still on its device. Row `i` is in group `i % n_groups`."""
+        n_rows = len(matrix)
+        terms = self._project(matrix) * self._fixed_weights("rows", n_rows, matrix.device)
+        n_missing_rows = -n_rows % n_groups
+        if n_missing_rows:
+            terms = nn.functional.pad(terms, (0, n_missing_rows))
+        terms = terms.view(self._n_directions, -1, n_groups)
+        sums = terms.sum(dim=1).T
+        sizes = torch.linalg.vector_norm(terms, dim=(0, 1)) / self._n_directions**0.5
+        return torch.cat([sums, sizes[:, None]], dim=1)
+
+    def _project(self, matrix: Float[Tensor, "row column"]) -> Float[Tensor, "direction row"]:
+        """Return each row's projections on the fixed directions, in float32. A large matrix is never copied whole."""
+        n_columns = matrix.shape[1]
+        directions = self._fixed_weights("columns", n_columns, matrix.device)
         # On a CPU, the product is quicker with the few directions on its left.
         if not self._widen and matrix.dtype in (torch.bfloat16, torch.float16):
-            projected = (directions.to(matrix.dtype) @ matrix.T).float()
-        else:
-            rows_at_once = max(1, _ENTRIES_AT_ONCE["cpu" if matrix.is_cpu else "other"] // n_columns)
-            projected = torch.cat([directions @ piece.float().T for piece in matrix.split(rows_at_once)], dim=1)
-        terms = projected * self._fixed("rows", n_rows, matrix.device)
-        if n_rows % n_groups:
-            terms = nn.functional.pad(terms, (0, -n_rows % n_groups))
-        terms = terms.view(self._n_directions, -1, n_groups)
-        sizes = torch.linalg.vector_norm(terms, dim=(0, 1)) / self._n_directions**0.5
-        return torch.cat([terms.sum(dim=1).T, sizes[:, None]], dim=1)
+            return (directions.to(matrix.dtype) @ matrix.T).float()
+        entries_at_once = _ENTRIES_AT_ONCE_ON_CPU if matrix.is_cpu else _ENTRIES_AT_ONCE_ELSEWHERE
+        pieces = matrix.split(max(1, entries_at_once // n_columns))
+        return torch.cat([directions @ piece.float().T for piece in pieces], dim=1)
 
-    def _fixed(self, axis: str, length: int, device: torch.device) -> Float[Tensor, "direction length"]:
-        """Return numbers of either sign, near one in size. They come from a hash, which no release can change."""
-        if (axis, length, device) not in self._multipliers:
+    def _fixed_weights(
+        self, axis: Literal["rows", "columns"], length: int, device: torch.device
+    ) -> Float[Tensor, "direction length"]:
+        """Return the pseudo-random numbers that weigh a matrix's columns, which are the directions, or its rows.
+
+        They come from a hash and not from a random generator, so that no release of torch or NumPy can change them
+        and spoil saved sketches.
+        """
+        key = (axis, length, device)
+        if key not in self._cached_weights:
             content = hashlib.shake_128(axis.encode()).digest(length * self._n_directions)
-            uniform = (np.frombuffer(content, np.uint8).reshape(length, -1) - 127.5) / 127.5
-            values = 0.75 * np.sign(uniform) + 0.5 * uniform
-            if axis == "columns" and length >= _FEWEST_CENTRED:
-                values[:, 1:] -= values[:, 1:].mean(axis=0)
-            self._multipliers[axis, length, device] = torch.from_numpy(values.T.astype(np.float32, "C")).to(device)
-        return self._multipliers[axis, length, device]
+            random_bytes = np.frombuffer(content, np.uint8).reshape(length, -1)
+            uniform = (random_bytes - _MIDDLE_BYTE) / _MIDDLE_BYTE
+            # Each is 0.75 to 1.25 in size, of either sign. One near zero would hide a row or a column.
+            weights = 0.75 * np.sign(uniform) + 0.5 * uniform
+            if axis == "columns" and length >= _SHORTEST_CENTRED_ROW:
+                # Every direction but the first sums to zero, so that it ignores a row's mean.
+                weights[:, 1:] -= weights[:, 1:].mean(axis=0)
+            self._cached_weights[key] = torch.from_numpy(weights.T.astype(np.float32, "C")).to(device)
+        return self._cached_weights[key]
 
 
-def on_host(numbers: Sequence[Float[Tensor, "group number"]]) -> list[Sketch]:
-    """Return what a `Sketcher` gave, with one wait for the device."""
+def fetch_sketches(numbers: Sequence[Float[Tensor, "group number"]]) -> list[Sketch]:
+    """Return a `Sketch` for each tensor that a `Sketcher` gave. All are copied at once, to wait for a GPU only once."""
     if not numbers:
         return []
-    joined = torch.cat([each.to(numbers[0].device) for each in numbers]).cpu().numpy()
-    ends = np.cumsum([len(each) for each in numbers])
-    return [Sketch(part) for part in np.split(np.nan_to_num(joined), ends[:-1])]
+    device = numbers[0].device
+    joined = torch.cat([tensor.to(device) for tensor in numbers]).cpu().numpy()
+    finite = np.nan_to_num(joined)  # A NaN would differ even from itself.
+    ends = np.cumsum([len(tensor) for tensor in numbers])
+    return [Sketch(part) for part in np.split(finite, ends[:-1])]

@@ -1,38 +1,43 @@
-"""A record of every weight that a model computes with, and whether two such records are of the same weights."""
+"""A record of every weight that a model computes with, and whether two such records are of the same weights.
+
+Each weight is recorded as its shape, its dtype and a sketch, under its name without what wrappers add to it. Two
+records are compared weight by weight, allowing for as much rounding as their dtypes can cause. A weight that the two
+models name differently, or that TransformerLens processed differently, is passed over, and is left to the comparison
+of outputs. The exception is embedding tables, of which one pass reads only a few rows: those are matched by shape,
+and compared up to centring and a scale.
+"""
 
 from __future__ import annotations
 
-import hashlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError
-from lch_lens.identity.sketches import Sketch, Sketcher, on_host, root_mean_square
-from lch_lens.models.anatomy import Anatomy
-from lch_lens.models.parts.weights import every_weight, linear_map, stored
+from lch_lens.identity.sketches import Sketch, Sketcher, fetch_sketches, root_mean_square
+from lch_lens.models import Anatomy
+from lch_lens.models.parts.weights import LinearMap, linear_map, stored
 
 _N_DIRECTIONS = 4
 _ROWS_IN_A_GROUP = 512
 """Replacing one row then moves a group's sums by 6%, and rounding to bfloat16 moves them by 0.2%."""
 _FEWEST_ROWS = 16
-"""A matrix with fewer is sketched entry by entry, as its size can't be told from so few projections."""
+"""A matrix with fewer rows is sketched entry by entry, as its size can't be told from so few projections."""
 _SUMMING_ERROR = 2e-5
-"""How far devices differ in a sum of the same numbers in float32."""
-_WRAPPERS = re.compile(r"^base_model\.model\.|(?<![^.])(_original_component|base_layer|original_module)\.")
-"""What a bridge and peft add to a weight's name."""
+"""How far devices differ in a sum of the same numbers in float32, as a share."""
+_FLOAT16_FINEST_SPACING = 2.0**-24
+"""Near zero, float16's numbers are this far apart, however small they are."""
+_WRAPPER_NAMES = re.compile(r"^base_model\.model\.|(?<![^.])(_original_component|base_layer|original_module)\.")
+"""The parts that a TransformerLens bridge and peft add to a weight's name."""
 _TABLE_NAMES = ("W_E", "W_pos")
-_STRIP = 2**22
-"""Part of the checksum's definition."""
-_PIECE = 2**19
-"""A sum widens its input first, and a small copy reuses memory where a large one maps new pages."""
+"""What TransformerLens calls its embedding tables, which aren't in an `nn.Embedding`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,76 +46,90 @@ class Weight:
 
     shape: list[int]
     dtype: str
+    """Without "torch.", such as "bfloat16"."""
     is_table: bool
-    """Whether it holds embeddings, of which a pass reads only a few rows."""
+    """Whether it is an embedding table."""
     is_computed: bool
-    """Whether it was worked out in its dtype, from an adapter or from quantised values."""
+    """Whether it isn't stored as it is, but was computed by merging an adapter or from quantised values."""
     sketch: Sketch
 
     @property
     def eps(self) -> float:
-        """The relative spacing of its dtype's numbers; 0 for integers."""
+        """The machine epsilon of the weight's dtype, which bounds its relative rounding. It is 0 for integers."""
         dtype = getattr(torch, self.dtype)
         return torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
 
-    def is_same(self, other: Weight, *, is_processed: bool = False) -> bool:
-        """Return whether two differ only by rounding."""
+    def is_same(self, other: Weight, *, is_processed: bool) -> bool:
+        """Return whether two weights differ only by rounding, which is greater if TransformerLens processed them."""
         if self.shape != other.shape:
             return False
         differences = root_mean_square(self.sketch.sums - other.sketch.sums)
-        return bool((differences <= self._rounding(other, is_processed)).all())
+        return bool((differences <= self._allowed_difference(other, is_processed=is_processed)).all())
 
     def is_same_table(self, other: Weight) -> bool:
-        """Return whether two of one shape differ only by rounding, centring and a scale, as between libraries."""
+        """Return whether two embedding tables of one shape differ only by rounding, centring and a constant factor.
+
+        That is how two libraries may hold one table: TransformerLens centres it, and multiplies Gemma's by a scale.
+        """
         ours = self.sketch.centred_sums
         theirs = other.sketch.centred_sums
-        scale = (ours * theirs).sum() / max(np.square(theirs).sum(), np.finfo(float).tiny)
-        return bool((root_mean_square(ours - scale * theirs) <= self._rounding(other, is_processed=True)).all())
+        best_scale = (ours * theirs).sum() / max(np.square(theirs).sum(), np.finfo(float).tiny)  # By least squares.
+        differences = root_mean_square(ours - best_scale * theirs)
+        return bool((differences <= self._allowed_difference(other, is_processed=True)).all())
 
-    def _rounding(self, other: Weight, is_processed: bool) -> np.ndarray:
-        """Return how far rounding may move each group's sums."""
+    def _allowed_difference(self, other: Weight, *, is_processed: bool) -> Float[np.ndarray, " group"]:
+        """Return how far rounding alone may move each group's sums between two copies of this weight."""
         eps = max(self.eps, other.eps)
         if is_processed:  # Processing rounds several times.
             share = max(5 * _SUMMING_ERROR, 3 * eps)
-        elif self.dtype != other.dtype:
+        elif self.dtype != other.dtype:  # One copy was rounded once more.
             share = max(_SUMMING_ERROR, 1.5 * eps)
-        elif self.is_computed or other.is_computed:
+        elif self.is_computed or other.is_computed:  # Some of the computed entries may have been rounded otherwise.
             share = max(_SUMMING_ERROR, eps / 4)
-        else:
+        else:  # The entries are identical, and only the sketch's own sums are rounded.
             return _SUMMING_ERROR * self.sketch.sizes
-        # Near zero, float16's numbers are evenly spaced.
-        spacing = 2.0**-24 if "float16" in (self.dtype, other.dtype) else 0.0
-        return share * self.sketch.sizes + spacing * math.sqrt(math.prod(self.shape) / len(self.sketch.sizes))
+        relative_error = share * self.sketch.sizes
+        if "float16" not in (self.dtype, other.dtype):
+            return relative_error
+        entries_in_group = math.prod(self.shape) / len(self.sketch.sizes)
+        return relative_error + _FLOAT16_FINEST_SPACING * math.sqrt(entries_in_group)
 
 
 @dataclass(frozen=True, eq=False)
 class WeightRecord:
-    """A model's weights by name, without the names of any wrappers."""
+    """What is recorded of all of a model's weights."""
 
     weights: dict[str, Weight]
+    """By name, without the parts that wrappers add."""
     processing: list[bool] | None
-    """Whether TransformerLens folded them and centred them; None if it processed nothing."""
+    """Whether TransformerLens folded the norms, and whether it centred the weights. None if it processed nothing."""
 
     @classmethod
     def of(cls, anatomy: Anatomy, *, widen: bool = True) -> WeightRecord:
-        """Read each weight once. `widen` is as for a `Sketcher`."""
+        """Sketch each of a model's weights, reading it once. With `widen`, half precision is sketched in float32."""
         sketcher = Sketcher(_N_DIRECTIONS, widen=widen)
-        described: dict[str, tuple[list[int], str, bool, bool]] = {}
-        numbers: list[Tensor] = []
-        tied: dict[int, Tensor] = {}
-        for name, tensor, is_table, is_computed, shared_as in _tensors(anatomy.root, ""):
-            name = _WRAPPERS.sub("", name)
-            if name in described or not tensor.numel():
+        pending: dict[str, _PendingWeight] = {}
+        numbers_by_parameter: dict[int, Tensor] = {}  # So that a weight which layers share is sketched once.
+        for full_name, values, is_table, is_computed, parameter_id in _model_tensors(anatomy.root, prefix=""):
+            name = _WRAPPER_NAMES.sub("", full_name)
+            if name in pending or not values.numel():
                 continue
-            described[name] = (list(tensor.shape), str(tensor.dtype).removeprefix("torch."), is_table, is_computed)
-            numbers.append(tied[shared_as] if shared_as in tied else _sketched(tensor, sketcher))
-            if shared_as is not None:
-                tied[shared_as] = numbers[-1]
-        sketches = zip(described.items(), on_host(numbers), strict=True)
-        return cls({name: Weight(*about, sketch) for (name, about), sketch in sketches}, processing_of(anatomy))
+            if parameter_id in numbers_by_parameter:
+                numbers = numbers_by_parameter[parameter_id]
+            else:
+                numbers = _sketch_numbers(values, sketcher)
+            if parameter_id is not None:
+                numbers_by_parameter[parameter_id] = numbers
+            pending[name] = _PendingWeight(list(values.shape), dtype_name(values.dtype), is_table, is_computed, numbers)
+        sketches = fetch_sketches([weight.numbers for weight in pending.values()])
+        weights = {
+            name: Weight(weight.shape, weight.dtype, weight.is_table, weight.is_computed, sketch)
+            for (name, weight), sketch in zip(pending.items(), sketches, strict=True)
+        }
+        return cls(weights, processing_of(anatomy))
 
     def to_dict(self) -> dict[str, Any]:
-        """Return it as JSON holds it."""
+        """Return the record as values that JSON can hold. Each weight is a list, which keeps the file small."""
         weights = {
             name: [weight.shape, weight.dtype, weight.is_table, weight.is_computed, weight.sketch.to_text()]
             for name, weight in self.weights.items()
@@ -118,8 +137,8 @@ class WeightRecord:
         return {"weights": weights, "processing": self.processing}
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> WeightRecord:
-        """Undo `to_dict`."""
+    def from_dict(cls, fields: Mapping[str, Any]) -> WeightRecord:
+        """Return the record in what `to_dict` gave."""
         weights = {
             name: Weight(shape, dtype, is_table, is_computed, Sketch.from_text(text))
             for name, (shape, dtype, is_table, is_computed, text) in fields["weights"].items()
@@ -127,7 +146,10 @@ class WeightRecord:
         return cls(weights, fields["processing"])
 
     def is_held_like(self, other: WeightRecord) -> bool:
-        """Return whether two have the same weights under the same names, so that one can stand for the other."""
+        """Return whether two models have the same names, processing and values, up to rounding, for all their weights.
+
+        That is stricter than finding no `first_difference`, since no weight is passed over.
+        """
         if self.processing != other.processing or self.weights.keys() != other.weights.keys():
             return False
         is_processed = self.processing is not None
@@ -136,102 +158,129 @@ class WeightRecord:
         )
 
     def first_difference(self, other: WeightRecord) -> str | None:
-        """Return the name of a weight that differs, among those that the two models hold in the same form."""
+        """Return the name of a weight that shows the two models to differ, or None if no comparable weight does."""
         is_processed = self.processing is not None
         for name, weight in self.weights.items():
-            if name in other.weights and self._is_comparable(other, name):
+            if self._is_directly_comparable(other, name):
                 if not weight.is_same(other.weights[name], is_processed=is_processed):
                     return name
-            elif weight.is_table:
-                tables = [each for each in other.weights.values() if each.is_table and each.shape == weight.shape]
-                if tables and not any(map(weight.is_same_table, tables)):
-                    return name
+            elif weight.is_table and other._contradicts_table(weight):
+                return name
         return None
 
-    def _is_comparable(self, other: WeightRecord, name: str) -> bool:
-        if self.processing != other.processing:
+    def _is_directly_comparable(self, other: WeightRecord, name: str) -> bool:
+        """Return whether the weight `name` has to have the same values in both records if they are of one model."""
+        if name not in other.weights or self.processing != other.processing:
             return False
-        # Other steps of processing leave no trace, and change attention, biases and the unembedding.
-        return self.processing is None or ("mlp" in name.split(".") and len(self.weights[name].shape) > 1)
+        if self.processing is None:
+            return True
+        # Further steps of processing leave no record, and change attention, biases and the unembedding. That leaves
+        # only the MLPs' matrices.
+        return "mlp" in name.split(".") and len(self.weights[name].shape) > 1
+
+    def _contradicts_table(self, table: Weight) -> bool:
+        """Return whether this model has embedding tables shaped like another model's `table`, and none matches it."""
+        candidates = [weight for weight in self.weights.values() if weight.is_table and weight.shape == table.shape]
+        return bool(candidates) and not any(table.is_same_table(candidate) for candidate in candidates)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return a dtype as files record it, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
 
 
 def processing_of(anatomy: Anatomy) -> list[bool] | None:
-    """Return a model's, as a record has it."""
-    done = anatomy.processing
-    return None if done is None else [bool(done.folded), bool(done.centred)]
+    """Return `[folded, centred]` for a model whose weights TransformerLens processed, and None for any other."""
+    processing = anatomy.processing
+    return None if processing is None else [bool(processing.folded), bool(processing.centred)]
 
 
-class _Tensor(NamedTuple):
-    """One that a model computes with."""
+class _ModelTensor(NamedTuple):
+    """A tensor that a model computes with. `is_table` and `is_computed` are as in `Weight`."""
 
     name: str
     values: Tensor
     is_table: bool = False
     is_computed: bool = False
-    shared_as: int | None = None
-    """The same number wherever layers share it."""
+    parameter_id: int | None = None
+    """The `id` of its parameter, which is the same for all layers that share it. None if it is no parameter."""
 
 
-def _tensors(module: nn.Module, prefix: str) -> Iterator[_Tensor]:
-    """Yield a module's weights and running statistics. LoRA counts as merged, as far as it is switched on."""
-    is_wrapper = "_original_component" in module._modules
-    linear = None if is_wrapper else linear_map(module)
+class _PendingWeight(NamedTuple):
+    """A `Weight` whose sketch is still on the model's device. It doesn't hold the tensor, which may be a large copy."""
+
+    shape: list[int]
+    dtype: str
+    is_table: bool
+    is_computed: bool
+    numbers: Float[Tensor, "group number"]
+
+
+def _model_tensors(module: nn.Module, prefix: str) -> Iterator[_ModelTensor]:
+    """Yield the weights and running statistics of a module and all below it, each with `prefix` before its name.
+
+    A linear layer with LoRA counts as merged, as far as its adapters are switched on.
+    """
+    is_bridge_wrapper = "_original_component" in module._modules
+    linear = None if is_bridge_wrapper else linear_map(module)
     if linear is not None and (linear.is_adapted or linear.is_quantised):
-        weight, bias = linear.read()
-        base = getattr(module, "base_layer", module)
-        # Quantised weights are too coarse to be compared with ordinary ones, so they go by other names.
-        prefix += "quantised " if linear.is_quantised else ""
-        yield _Tensor(f"{prefix}weight", weight.T if hasattr(base, "in_features") else weight, is_computed=True)
-        if bias is not None:
-            yield _Tensor(f"{prefix}bias", bias)
-        return
+        yield from _effective_linear_tensors(module, linear, prefix)
+    else:
+        yield from _direct_tensors(module, prefix)
+        yield from _children_tensors(module, prefix)
+
+
+def _effective_linear_tensors(module: nn.Module, linear: LinearMap, prefix: str) -> Iterator[_ModelTensor]:
+    """Yield the weight and bias that an adapted or quantised layer computes with, laid out as in the plain layer."""
+    weight, bias = linear.read()
+    base_layer = getattr(module, "base_layer", module)
+    if hasattr(base_layer, "in_features"):  # `nn.Linear` stores [out, in], and GPT-2's `Conv1D` stores [in, out].
+        weight = weight.T
+    if linear.is_quantised:  # These are too coarse to be compared with ordinary weights, so they get other names.
+        prefix += "quantised "
+    yield _ModelTensor(f"{prefix}weight", weight, is_computed=True)
+    if bias is not None:
+        yield _ModelTensor(f"{prefix}bias", bias)
+
+
+def _direct_tensors(module: nn.Module, prefix: str) -> Iterator[_ModelTensor]:
+    """Yield a module's own parameters, fetching any that are offloaded, and a batch norm's running statistics."""
     for name, parameter in module._parameters.items():
-        if parameter is not None:
-            values = stored(module, name) if parameter.is_meta else parameter
-            if values.is_meta:
-                raise CentroidError(
-                    f"The weight {prefix + name!r} is on the meta device, so it has no values. Load the model."
-                )
-            is_table = values.ndim == 2 and (isinstance(module, nn.Embedding) or name in _TABLE_NAMES)
-            yield _Tensor(prefix + name, values, is_table, shared_as=id(parameter))
+        if parameter is None:
+            continue
+        values = stored(module, name) if parameter.is_meta else parameter
+        if values.is_meta:
+            raise CentroidError(
+                f"The weight {prefix + name!r} is on the meta device, so it has no values. Load the model."
+            )
+        is_table = values.ndim == 2 and (isinstance(module, nn.Embedding) or name in _TABLE_NAMES)
+        yield _ModelTensor(prefix + name, values, is_table, parameter_id=id(parameter))
     for name, buffer in module._buffers.items():
         if buffer is not None and name.startswith("running_"):
-            yield _Tensor(prefix + name, buffer)
+            yield _ModelTensor(prefix + name, buffer)
+
+
+def _children_tensors(module: nn.Module, prefix: str) -> Iterator[_ModelTensor]:
+    """Yield the tensors of a module's children. A peft adapter that is off gives zeros, so that the switch shows."""
     is_switched_off = "_disable_adapters" in vars(module) and bool(module.disable_adapters)
     for name, child in module._modules.items():
-        if child is not None:
-            is_unused = is_switched_off and name not in ("base_layer", "original_module")
-            for tensor in _tensors(child, f"{prefix}{name}."):
-                yield _Tensor(tensor.name, torch.zeros_like(tensor.values)) if is_unused else tensor
+        if child is None:
+            continue
+        is_unused_adapter = is_switched_off and name not in ("base_layer", "original_module")
+        for tensor in _model_tensors(child, f"{prefix}{name}."):
+            yield _ModelTensor(tensor.name, torch.zeros_like(tensor.values)) if is_unused_adapter else tensor
 
 
-def _sketched(tensor: Tensor, sketcher: Sketcher) -> Tensor:
-    values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
-    has_rows = values.ndim > 1 and values.numel() >= _FEWEST_ROWS * values.shape[-1]
-    matrix = values.reshape(-1, values.shape[-1] if has_rows else 1)
-    return sketcher(matrix, math.ceil(len(matrix) / _ROWS_IN_A_GROUP) if has_rows else 1)
+def _sketch_numbers(tensor: Tensor, sketcher: Sketcher) -> Float[Tensor, "group number"]:
+    """Return the numbers of a sketch of a weight of any shape, whose last axis is taken for a matrix's columns.
 
-
-def weights_checksum(anatomy: Anatomy) -> str:
-    """Return the checksum that stores and SAEs give as their model's "weights". It is the same on every device.
-
-    It is blind to the weights' order, so it decides only where one of two files has nothing better.
+    A vector, or a matrix of few rows, is sketched as one column in one group.
     """
-    statistics = [(buffer, False) for name, buffer in anatomy.root.named_buffers() if ".running_" in f".{name}"]
-    sums: list[int] = []
-    matrices: dict[tuple[int, ...], bool] = {}
-    for weight, is_offloaded in chain(every_weight(anatomy.root), statistics):
-        # Sums of the weights' bits are exact in any order.
-        bits = weight.detach().reshape(-1).view(torch.int8 if weight.itemsize == 1 else torch.int16)
-        piece_size = _PIECE if bits.is_cpu else _STRIP
-        strips = (
-            torch.stack([piece.sum(dtype=torch.int64) for piece in strip.split(piece_size)]).sum()
-            for strip in bits.split(_STRIP)
-        )
-        strip_sums = tuple(torch.stack(list(strips)).tolist())
-        # Offloading unties a matrix that two layers share.
-        if not (weight.ndim == 2 and strip_sums in matrices and (is_offloaded or matrices[strip_sums])):
-            sums += strip_sums
-        if weight.ndim == 2:
-            matrices[strip_sums] = is_offloaded
-    return hashlib.sha256(repr(sums).encode()).hexdigest()
+    values = tensor.detach()
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    has_enough_rows = values.ndim > 1 and values.numel() >= _FEWEST_ROWS * values.shape[-1]
+    if not has_enough_rows:
+        return sketcher(values.reshape(-1, 1), n_groups=1)
+    matrix = values.reshape(-1, values.shape[-1])
+    return sketcher(matrix, n_groups=math.ceil(len(matrix) / _ROWS_IN_A_GROUP))

@@ -11,6 +11,7 @@ import transformers
 
 import lch_lens as lch
 from lch_lens import Span, circuits
+from lch_lens.identity.same_model import Identity
 from tests import zoo
 from tests.settings import FIXTURES
 
@@ -310,3 +311,22 @@ def test_a_checkpoint_of_version_2_resumes(tmp_path):
     options = SMALL | {"training_tokens": 640}
     resumed = lch.train_sae(None, FIXTURES / "store-4", out=tmp_path, **options)
     torch.testing.assert_close(resumed.W_dec, lch.sae.load(FIXTURES / "sae-2").W_dec, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("failing_pass", ["plain", "float32", "hooked"])
+def test_running_out_of_memory_does_not_weaken_an_identity(failing_pass):
+    model = plain().to(torch.bfloat16 if failing_pass == "float32" else torch.float32)
+    mlp = model.transformer.h[0].mlp
+    forward = mlp.forward
+
+    def run_out(x):
+        if x.dtype == torch.float32:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes.")
+        return forward(x)
+
+    if failing_pass == "hooked":
+        mlp.register_forward_hook(lambda _, __, output: run_out(output))
+    else:
+        mlp.forward = run_out
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        Identity.of(model, TEXTS[0], changed=TEXTS[0] if failing_pass == "hooked" else None)
