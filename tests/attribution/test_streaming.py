@@ -1,3 +1,5 @@
+import pickle
+
 import datasets
 import pytest
 import torch
@@ -51,3 +53,19 @@ def test_a_batch_too_large_to_hold_at_every_position_is_cut(monkeypatch):
     cut = lch.neuron_attribution(model, zoo.PROMPTS, pos=None, radius=0, keep="example")
     assert sizes == [2, 1]
     assert_close(torch.tensor(cut.kept(1).to_numpy()), torch.tensor(whole.kept(1).to_numpy()))
+
+
+def test_statistics_merged_from_other_processes_are_those_of_one():
+    def accumulated(examples):
+        stats = running_stats.RunningStats("a layer", n_samples=3, keep="example")
+        for example in examples:
+            rows = running_stats.ScoredRows.single(0, 0, torch.device("cpu"))
+            chunk = running_stats.ScoreChunk(rows, 0, zoo.noise(1, 3, 5, seed=example).abs(), torch.ones(1, 3))
+            stats.add([chunk], first_example=example, n_examples=1)
+        stats.move_to_cpu()
+        return pickle.loads(pickle.dumps(stats))
+
+    merged = accumulated([])
+    for share in ([0, 2], [], [1]):
+        merged.merge(accumulated(share))
+    torch.testing.assert_close(vars(merged.scores()), vars(accumulated([0, 1, 2]).scores()))
