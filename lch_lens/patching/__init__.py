@@ -1,5 +1,9 @@
-"""A model with a mask on its units: each takes the value ``b + k (a − b)``, for its live value `a`, its baseline `b`
-and its mask `k`. Every ablation, effect, circuit and edge is a metric of such passes, or its gradient in `k`.
+"""Running a model with a mask on its units.
 
-A `Patcher` is made of three parts, and any of them can be replaced: a `UnitSet`, a `Baseline` and a `PatchBatch`.
+Each unit takes the value ``b + k (a − b)``, where `a` is its live value, `b` is its baseline, and `k` is its entry of
+the mask. So 1 keeps a unit, and 0 removes it. Every ablation, effect, circuit and edge is a metric of such passes, or
+that metric's gradient in `k`.
+
+A `Patcher` runs them. It is made of three parts, and any of them can be replaced: a `UnitSet` says which units there
+are, a `Baseline` says what a removed unit becomes, and a `PatchBatch` has the inputs and the metric.
 """

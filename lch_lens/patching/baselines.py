@@ -1,4 +1,4 @@
-"""What a removed unit becomes."""
+"""Baselines: the values that units take when they are removed."""
 
 from __future__ import annotations
 
@@ -23,80 +23,115 @@ from lch_lens.patching.units.unit_set import UnitSet
 BaselineName = Literal["counterfactual", "mean", "position_mean", "zero"]
 BASELINES: tuple[str, ...] = get_args(BaselineName)
 MEANS = ("mean", "position_mean")
+"""The baselines that are fitted to data."""
+
+_SHIFT_TOLERANCE = 0.02
+"""How far the shift that processing gave a layer's heads may vary between tokens, as a share of the heads' size."""
 
 
 class Baseline(Protocol):
-    """The values that units take where their mask is zero."""
+    """Gives the values that units take where their mask is zero."""
 
     @property
     def name(self) -> str:
-        """What users call it."""
+        """What users pass as `baseline=` for it."""
 
     @property
     def first_position(self) -> int:
-        """The first at which anything is edited."""
+        """The first position that is edited. Units at earlier ones keep their values, whatever their mask."""
 
     def values(self, units: UnitSet, batch: PatchBatch) -> Sequence[Value]:
-        """Return one for each of the units' sites, on one batch."""
+        """Return the baseline of each of the units' groups, for one batch."""
 
     def unchanged(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
-        """Return at how many of a prompt's first tokens no mask changes anything, if the model is causal."""
+        """Return how many of a prompt's first tokens no mask can change, in a causal model. They need run only once."""
 
 
 class Counterfactual:
-    """A unit's value on another input."""
+    """The baseline of activation patching: a unit takes the value that it has on the prompt's counterfactual."""
 
-    name, first_position = "counterfactual", 0
+    name = "counterfactual"
+    first_position = 0
 
     def values(self, units: UnitSet, batch: PatchBatch) -> list[Tensor]:
+        """Run the batch's counterfactuals, and return each group's values, lined up with the prompts' positions."""
         assert batch.counterfactuals is not None
-        found = [each.tensor for each in units.read(batch.counterfactuals)]
+        values = [result.tensor for result in units.read(batch.counterfactuals)]
         if batch.alignment is None:
-            return found
-        return [own.take_along_dim(batch.alignment[..., None].to(own.device), dim=1) for own in found]
+            return values
+        positions = batch.alignment[..., None]
+        return [tensor.take_along_dim(positions.to(tensor.device), dim=1) for tensor in values]
 
-    def unchanged(self, prompt: Tensor, counterfactual: Tensor | None) -> int:
+    def unchanged(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
+        """Return how many first tokens the two share: there, each unit already equals its baseline.
+
+        A pair of different lengths counts as sharing none, because its halves can't be cut at the same columns.
+        """
         assert counterfactual is not None
-        return int((prompt == counterfactual).cumprod(dim=0).sum()) if len(prompt) == len(counterfactual) else 0
+        if len(prompt) != len(counterfactual):
+            return 0
+        is_same_so_far = (prompt == counterfactual).cumprod(dim=0)
+        return int(is_same_so_far.sum())
 
 
 @dataclass(frozen=True)
 class Constant:
-    """The same values for every batch, such as zeros or means."""
+    """A baseline that is the same for every batch, such as zeros or means."""
 
     name: str
+    """What users pass as `baseline=` for it."""
     constants: Sequence[Value]
-    """On the model's device, and in its dtype."""
+    """The baseline of each group, on the model's device and in its dtype."""
     first_position: int = 0
+    """The first position that is edited."""
 
     def values(self, units: UnitSet, batch: PatchBatch) -> Sequence[Value]:
+        """Return the constants, whatever the batch."""
         return self.constants
 
-    def unchanged(self, prompt: Tensor, counterfactual: Tensor | None) -> int:
+    def unchanged(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
+        """Return the number of first tokens that are never edited. A mask can change any later one."""
         return self.first_position
 
 
 def zero_baseline(units: UnitSet) -> Constant:
-    """Return each unit's value where the checkpoint's is zero."""
-    return Constant("zero", [each.to(units.anatomy.like) for each in _zeros(units.anatomy, units.groups)])
+    """Return the baseline at which each unit would be zero in the model's checkpoint.
+
+    That is zero itself, except for the heads of a model whose weights TransformerLens has processed.
+    """
+    anatomy = units.anatomy
+    heads = [group for group in units.groups if group.kind in HEADS]
+    shifts = _shifts_from_processing(anatomy, heads) if heads and anatomy.processing else {}
+    zeros = [shifts.get(group.key, torch.zeros(group.count * group.width, device="cpu")) for group in units.groups]
+    return Constant("zero", [zero.to(anatomy.like) for zero in zeros])
 
 
-def _zeros(anatomy: Anatomy, units: Sequence[Units]) -> list[Float[Tensor, " entry"]]:
-    """Processing moves the value biases out of the heads, and one made-up example through both models shows by how
-    much."""
-    zeros = [torch.zeros(each.count * each.width, device="cpu") for each in units]
-    heads = [i for i, each in enumerate(units) if each.kind in HEADS]
-    if not (heads and anatomy.processing):
-        return zeros
+def _shifts_from_processing(anatomy: Anatomy, heads: Sequence[Units]) -> dict[str, Float[Tensor, " entry"]]:
+    """Return the constant that processing added to each group of heads, by the group's key.
+
+    Processing moves the value biases out of the heads. One made-up example, run through both this model and its
+    checkpoint, shows by how much. If the difference isn't the same at every token, processing changed the heads in
+    some other way too, and the model is refused.
+    """
     what = "A zero baseline for heads"
-    original = anatomy_of(anatomy.unprocessed_model(what))
-    input, placed = (made_up_input(each.model, each.like) for each in (original, anatomy))
-    live = run(anatomy, Batch(placed), {i: Activation(units[i].site) for i in heads})
-    sites = {i: original.units(units[i].kind, units[i].layer).site for i in heads}
-    own = run(original, Batch(input), {i: Activation(site) for i, site in sites.items()})
-    for i in heads:
-        moved, theirs = live[i].tensor.float().cpu() - own[i].tensor, own[i].tensor.float()
-        zeros[i] = moved.mean(dim=(0, 1))
-        if (moved - zeros[i]).norm() > max(0.02, 16 * torch.finfo(live[i].tensor.dtype).eps) * theirs.norm():
+    checkpoint = anatomy_of(anatomy.unprocessed_model(what))
+    processed_values = _values_on_made_up_input(anatomy, heads)
+    checkpoint_heads = [checkpoint.units(group.kind, group.layer) for group in heads]
+    checkpoint_values = _values_on_made_up_input(checkpoint, checkpoint_heads)
+
+    shifts = {}
+    for group, processed, original in zip(heads, processed_values, checkpoint_values, strict=True):
+        difference = processed.float().cpu() - original
+        shift = difference.mean(dim=(0, 1))
+        tolerance = max(_SHIFT_TOLERANCE, 16 * torch.finfo(processed.dtype).eps)
+        if (difference - shift).norm() > tolerance * original.float().norm():
             anatomy.require_unprocessed(what)
-    return zeros
+        shifts[group.key] = shift
+    return shifts
+
+
+def _values_on_made_up_input(anatomy: Anatomy, groups: Sequence[Units]) -> list[Float[Tensor, "1 pos entry"]]:
+    """Return each group's values on an input that is the same for a processed model and for its checkpoint."""
+    batch = Batch(made_up_input(anatomy.model, anatomy.like))
+    results = run(anatomy, batch, {group.key: Activation(group.site) for group in groups})
+    return [results[group.key].tensor for group in groups]

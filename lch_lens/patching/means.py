@@ -1,14 +1,16 @@
-"""Units' means over some data, as a baseline that is fitted once.
+"""Units' means over some data, for mean ablation.
 
 A causal model's first token can have activations a hundred times the others'. With it in a mean, "removing" a silent
 neuron would switch it on. So the mean over all positions leaves that token out, and that token is never edited.
+
+Each process adds up its own batches. The sums are then gathered, so that every process gets the same means.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 from jaxtyping import Float
@@ -21,41 +23,80 @@ from lch_lens.engine.modes import widened
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
 from lch_lens.identity.behaviour import changed_by_hooks
+from lch_lens.models import Anatomy
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import Constant
-from lch_lens.patching.totals import added
+from lch_lens.patching.totals import add_padded
 from lch_lens.patching.units.unit_set import UnitSet
+
+SumTable = Float[Tensor, "row entry_and_count"]
+"""Sums of one group's values. Row 0 is over all positions that count, and row ``p + 1``, if there is one, is over
+position `p` alone. The last column has the number of tokens in each sum."""
 
 
 class TooFewTokens(CentroidError):
-    """There is nothing to take a mean of."""
+    """The data has no tokens to take a mean over."""
 
 
 @dataclass(frozen=True)
 class Means:
-    """By "kind.layer", each unit's means."""
+    """The means of some units. Each group's are under its key, such as "heads.3"."""
 
     overall: Mapping[str, Float[Tensor, " entry"]]
+    """The means over all positions from `first_position` on."""
     by_position: Mapping[str, Float[Tensor, "position entry"]]
-    """Empty unless they were asked for."""
+    """The means at each position. Empty unless they were asked for."""
     first_position: int
-    """The first that is part of `overall`."""
+    """The first position that counts in `overall`: 1 in a causal model, and else 0."""
     has_bos: bool | None = None
     """For means by position, whether the texts began with BOS. None if only some did, or if that isn't known."""
     example: Tensor | None = None
-    """One of the inputs, if they were just read."""
+    """One of the inputs, by which the model is recognised later. None for means that were read from a file."""
     changed_example: Tensor | None = None
-    """And one on which hooks or open edits changed what the model computes, if there was any."""
+    """An input on which hooks or open edits changed what the model computes, if there was one."""
 
     def baseline(self, name: str, units: UnitSet) -> Constant:
-        """Return the "mean" or the "position_mean". Past the data's last position, the second is the first."""
-        like = units.anatomy.like
+        """Return the "mean" or the "position_mean" baseline of some units.
+
+        At positions past the end of the data, "position_mean" falls back on the overall mean.
+        """
+        model_tensor = units.anatomy.like
         if name == "mean":
-            return Constant(name, [self.overall[key].to(like) for key in units.keys], self.first_position)
+            return Constant(name, [self.overall[key].to(model_tensor) for key in units.keys], self.first_position)
         if not self.by_position:
             raise CentroidError('These means aren\'t by position. Pass reference=, or baseline="mean".')
-        rows = (torch.cat([self.by_position[key], self.overall[key][None]]) for key in units.keys)
-        return Constant(name, [ByPosition(each[None].to(like)) for each in rows])
+        values = []
+        for key in units.keys:
+            # `ByPosition` uses its last row for every later position.
+            rows = torch.cat([self.by_position[key], self.overall[key][None]])
+            values.append(ByPosition(rows[None].to(model_tensor)))
+        return Constant(name, values)
+
+
+@dataclass
+class _Share:
+    """What one process has learnt from its batches."""
+
+    sums: dict[str, SumTable] = field(default_factory=dict)
+    """By the group's key. Empty if the process got no batch."""
+    first_position: int = 0
+    """As in `Means`."""
+    example: Tensor | None = None
+    """As in `Means`."""
+    changed_example: Tensor | None = None
+    """As in `Means`."""
+    first_tokens: set[int] = field(default_factory=set)
+    """The tokens that texts began with. They are noted only for means by position."""
+
+    def note_inputs(self, anatomy: Anatomy, batch: Batch, by_position: bool) -> None:
+        """Note what is needed of a batch's inputs to check, later, that the means suit another model or prompt."""
+        if self.example is None:
+            self.example = batch.input[0].cpu()
+        if self.changed_example is None:
+            self.changed_example = changed_by_hooks(anatomy, batch)
+        if by_position and batch.is_text:
+            first_columns = batch.token_mask.int().argmax(dim=1, keepdim=True)
+            self.first_tokens.update(batch.input.gather(1, first_columns).flatten().tolist())
 
 
 def fit_means(
@@ -66,51 +107,74 @@ def fit_means(
     by_position: bool,
     also: Callable[[Batch, Mapping[str, SiteTensor]], None] | None = None,
 ) -> Means:
-    """Return the means over every process's batches. `also` is given each batch, with the units' values by key."""
-    # The first row of a sum is that of all positions, and each later one is a position's own.
-    sums: list[Any] = [None] * len(units.groups)
-    first = 0
-    example = changed = None
-    first_tokens: set[int] = set()
+    """Return some units' means over the batches of all processes.
+
+    Args:
+        units: The units.
+        batches: This process's share of the data.
+        processes: The processes of the job, which must all make this call.
+        by_position: Whether to take a mean at each position too.
+        also: Is called with each batch and each group's values by key, so that other statistics need no second pass.
+    """
+    share = _Share()
     is_causal = units.anatomy.is_causal
     for batch in batches:
-        example = batch.input[0].cpu() if example is None else example
-        changed = changed_by_hooks(units.anatomy, batch) if changed is None else changed
-        if by_position and batch.is_text:
-            starts = batch.token_mask.int().argmax(dim=1, keepdim=True)
-            first_tokens.update(batch.input.gather(1, starts).flatten().tolist())
-        found = units.read(batch)
+        share.note_inputs(units.anatomy, batch, by_position)
+        values_by_key = dict(zip(units.keys, units.read(batch), strict=True))
         if also is not None:
-            also(batch, dict(zip(units.keys, found, strict=True)))
-        for i, (tensor, layout) in enumerate(found):
-            first = int(is_causal and layout.axis is not None)
-            places = layout.places(tensor).flatten()
-            rows = nn.functional.pad(tensor.flatten(end_dim=-2).float(), (0, 1), value=1)  # The last column counts.
-            own = rows.new_zeros(layout.length(tensor) + 1 if by_position else 1, rows.shape[1])
-            if by_position:
-                own.index_add_(0, places, rows)
-            own[0] = rows.where(places[:, None] > first, 0).sum(dim=0)
-            sums[i] = added(sums[i], widened(own))
-    parts = processes.gather(
-        (first, example, changed, first_tokens, [None if each is None else each.cpu() for each in sums])
+            also(batch, values_by_key)
+        for key, values in values_by_key.items():
+            has_positions = values.layout.axis is not None
+            share.first_position = 1 if is_causal and has_positions else 0
+            sums = widened(_sum_table(values, share.first_position, by_position))
+            share.sums[key] = add_padded(share.sums[key], sums) if key in share.sums else sums
+    share.sums = {key: sums.cpu() for key, sums in share.sums.items()}
+    return _combined_means(units, processes.gather(share), by_position)
+
+
+def _sum_table(values: SiteTensor, first_position: int, by_position: bool) -> SumTable:
+    """Return the sums of one group's values over one batch, without its padding."""
+    tensor, layout = values
+    table_rows = layout.places(tensor).flatten()  # A token's position plus one, and 0 for padding.
+    tokens = nn.functional.pad(tensor.flatten(end_dim=-2).float(), (0, 1), value=1)  # A column of ones, to count.
+    n_rows = layout.length(tensor) + 1 if by_position else 1
+    sums = tokens.new_zeros(n_rows, tokens.shape[1])
+    if by_position:
+        sums.index_add_(0, table_rows, tokens)  # Padding goes to row 0, which is overwritten next.
+    sums[0] = tokens.where(table_rows[:, None] > first_position, 0).sum(dim=0)
+    return sums
+
+
+def _combined_means(units: UnitSet, shares: Sequence[_Share], by_position: bool) -> Means:
+    """Return the means that all processes' sums give together."""
+    means = {
+        key: _means_in(reduce(add_padded, (share.sums[key] for share in shares if share.sums))) for key in units.keys
+    }
+    changed_examples = (share.changed_example for share in shares if share.changed_example is not None)
+    first_tokens = {token for share in shares for token in share.first_tokens}
+    return Means(
+        overall={key: rows[0] for key, rows in means.items()},
+        by_position={key: rows[1:] for key, rows in means.items()} if by_position else {},
+        first_position=shares[0].first_position,
+        has_bos=_are_all_bos(first_tokens, bos_of(units.anatomy.model)),
+        example=shares[0].example,
+        changed_example=next(changed_examples, None),
     )
-    overall, positions = dict[str, Tensor](), dict[str, Tensor]()
-    for i, key in enumerate(units.keys):
-        total: Any = None
-        for *_, shares in parts:
-            total = added(total, shares[i])
-        if not total[0, -1]:
-            raise TooFewTokens(
-                "A mean leaves out the first token, and these texts have no others. Give longer ones as reference=, "
-                "or use zero as the baseline."
-            )
-        total = total[total[:, -1] > 0]
-        means = (total[:, :-1] / total[:, -1:]).float()
-        overall[key] = means[0]
-        positions |= {key: means[1:]} if by_position else {}
-    first, example, *_ = parts[0]
-    changed = next((each for _, _, each, *_ in parts if each is not None), None)
-    bos = bos_of(units.anatomy.model)
-    is_bos = {token == bos for *_, tokens, _ in parts for token in tokens}
-    has_bos = is_bos.pop() if bos is not None and len(is_bos) == 1 else None
-    return Means(overall, positions, first, has_bos, example, changed)
+
+
+def _means_in(sums: SumTable) -> Float[Tensor, "row entry"]:
+    """Divide each sum by its number of tokens. Last positions at which there was only padding are dropped."""
+    counts = sums[:, -1]
+    if not counts[0]:
+        raise TooFewTokens(
+            "A mean leaves out the first token, and these texts have no others. Give longer ones as reference=, "
+            "or use zero as the baseline."
+        )
+    sums = sums[counts > 0]
+    return (sums[:, :-1] / sums[:, -1:]).float()
+
+
+def _are_all_bos(tokens: set[int], bos: int | None) -> bool | None:
+    """Return True if all tokens are BOS, and False if none is. Return None if some are, or if that can't be told."""
+    answers = {token == bos for token in tokens}
+    return answers.pop() if bos is not None and len(answers) == 1 else None

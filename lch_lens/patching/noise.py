@@ -2,7 +2,7 @@
 
 An effect is a difference between two passes, each of which rounds every activation. To measure that, the units are
 scaled by a few of their last bits, up and then down. The true changes cancel in the mean of those two passes, so what
-separates that from the unedited pass is rounding.
+separates that mean from the unedited pass is rounding.
 """
 
 from __future__ import annotations
@@ -20,34 +20,40 @@ from lch_lens.engine.edits import Edit
 from lch_lens.patching.patcher import Patcher, finite
 from lch_lens.patching.totals import EffectTotals
 
-_DRAWS = 3
+_N_DRAWS = 3
+"""How many samples of the noise are taken on each example."""
+_VARIANCE_OF_AN_EFFECT = 2
+_VARIANCE_OF_A_DRAW = 1.5
+"""Both as multiples of the variance that rounding gives one pass. An effect is one pass less another, and a draw is
+the mean of two passes less a third."""
 
 
 def rounding_noise(patchers: Iterable[Patcher[Any]], processes: Processes) -> float:
-    """Return the noise in an effect's mean over some batches."""
+    """Return about how far rounding moves an effect's mean over the examples of some batches."""
     totals = EffectTotals()
     for patcher in patchers:
         random = np.random.default_rng(0)
-        totals.add(torch.stack([_one_draw(patcher, random) for _ in range(_DRAWS)], dim=1))
+        totals.add(torch.stack([_draw_noise(patcher, random) for _ in range(_N_DRAWS)], dim=1))
     totals = totals.gathered(processes)
-    if_independent = float(totals.squares.mean().sqrt()) / totals.count
-    # Examples that are much alike are also rounded alike.
-    return max(if_independent, float(np.sqrt(np.square(totals.mean).mean())))
+    noise_if_independent = float(totals.squares.mean().sqrt()) / totals.count
+    # Examples that are much alike are also rounded alike, so their noise may not average out.
+    noise_of_the_mean = float(np.sqrt(np.square(totals.mean).mean()))
+    return max(noise_if_independent, noise_of_the_mean)
 
 
-def _one_draw(patcher: Patcher[Any], random: np.random.Generator) -> Float[Tensor, " example"]:
-    """Return one sample of the noise in each example's effect."""
-    units = patcher.units
-    step = 2 * torch.finfo(units.anatomy.compute_dtype).eps
-    signs = [
-        (site, torch.from_numpy(random.choice([-1, 1], size)).to(units.anatomy.like))
-        for group, (site, size) in zip(units.groups, units.sites, strict=True)
-        if group.kind != "latents"
+def _draw_noise(patcher: Patcher[Any], random: np.random.Generator) -> Float[Tensor, " example"]:
+    """Return one sample of the rounding noise in each example's effect, by scaling each entry in a random direction."""
+    anatomy = patcher.units.anatomy
+    step = 2 * torch.finfo(anatomy.compute_dtype).eps
+    signs_by_site = [
+        (group.site, torch.from_numpy(random.choice([-1, 1], group.count * group.width)).to(anatomy.like))
+        for group in patcher.units.groups
+        if group.kind != "latents"  # They aren't the site's tensor. Their SAE's error has its site and its width.
     ]
 
-    def metric_when_scaled(by: float) -> Tensor:
-        return finite(patcher.under([Edit(site, 1 + by * sign) for site, sign in signs])[0][0])
+    def metric_when_scaled(change: float) -> Float[Tensor, " example"]:
+        edits = [Edit(site, keep=1 + change * signs) for site, signs in signs_by_site]
+        return finite(patcher.under(edits).metrics[0])
 
     rounding = (metric_when_scaled(step) + metric_when_scaled(-step)) / 2 - patcher.clean_metric
-    # This has one and a half times the variance of a pass, and an effect has twice.
-    return rounding * (2 / 1.5) ** 0.5
+    return rounding * (_VARIANCE_OF_AN_EFFECT / _VARIANCE_OF_A_DRAW) ** 0.5

@@ -12,28 +12,35 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.positions import Pos
 
 Metric = Callable[[Float[Tensor, "row step vocab"], Callable[[], Tensor]], Float[Tensor, " example"]]
-"""Takes one copy's logits, and a function that gives the unedited model's."""
+"""Scores each example of a batch. It is given the batch's logits, and a function that returns the unedited model's.
+
+The second is a function so that only a metric that needs those logits, such as the KL divergence, pays for their pass.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PatchBatch:
-    """Some examples, as the rows of one pass."""
+    """Some examples, as the rows of one pass. An example has several rows if its answers have several tokens."""
 
     prompts: Batch
+    """The inputs that are run under masks."""
     metric: Metric
+    """Turns the prompts' logits into one number for each example."""
     counterfactuals: Batch | None = None
+    """For each row, the input from which a counterfactual baseline takes its values."""
     alignment: Int[Tensor, "row pos"] | None = None
-    """The counterfactual's position for each of the prompt's. Left out: the same."""
+    """For each position of a prompt, the position of its counterfactual that stands for it. Defaults to the same."""
     columns: Int[Tensor, "row step"] | None = None
-    """Where each row's logits are read. Left out: at its last token."""
+    """The columns at which each row's logits are read. Defaults to its last token."""
     tokens: Int[Tensor, " token"] | None = None
-    """If the metric is a function of differences among these logits, no others are computed."""
+    """If the metric depends only on differences among these tokens' logits, no others are computed."""
     rows_each: int = 1
     """How many consecutive rows belong to each example."""
     pos: Pos = None
-    """The only positions that are edited."""
+    """The only positions that are edited. Defaults to all."""
     offsets: Int[Tensor, " row"] | None = None
-    """How many of each row's first tokens have been run already, and are in the key-value cache among its arguments."""
+    """The length of each row's shared prefix, if it has been cut off. Its keys and values are in `prompts.kwargs`."""
 
     def __len__(self) -> int:
+        """Return the number of examples."""
         return len(self.prompts) // self.rows_each

@@ -1,10 +1,14 @@
-"""A mask's metric, and its gradient."""
+"""`Patcher`: the metric of one batch under a mask, and the metric's gradient in the mask.
+
+A small batch leaves the device idle, so several masks are tried in one pass: the batch is repeated, and each *copy* of
+it gets its own mask.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import torch
 from einops import repeat
@@ -12,8 +16,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.data.batching import chunked
-from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import PassEdit, run
+from lch_lens.engine.edits import Edit, Value
+from lch_lens.engine.forward import PassEdit, Read, run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.taps import has_users_code
 from lch_lens.errors import CentroidError
@@ -23,99 +27,145 @@ from lch_lens.patching.prefix import AnyBatch
 from lch_lens.patching.units.unit_set import Mask, UnitSet
 
 
+class PatchedPass(NamedTuple):
+    """What one pass under some edits gave."""
+
+    metrics: Float[Tensor, "copy example"]
+    """On the model's device, with any autograd graph."""
+    reads: dict[Any, Any]
+    """The result of each further read that was asked for, by its key."""
+
+
+class MaskGradients(NamedTuple):
+    """The metric under each of some masks, and its gradient."""
+
+    metrics: Float[Tensor, "mask example"]
+    """On the CPU, in float64."""
+    gradients: Float[Tensor, "mask example #position unit"]
+    """The gradient of each example's metric in the mask, on the model's device."""
+
+
 class Patcher(Generic[AnyBatch]):
-    """One batch, run under masks. Masks and gradients are on the model's device, and metrics on the CPU."""
+    """Runs one batch under masks on some units. The baseline is computed once, when the patcher is made."""
 
     def __init__(
-        self, units: UnitSet, baseline: Baseline, batch: AnyBatch, copies: int, on_pass: Callable[[int], Any]
+        self, units: UnitSet, baseline: Baseline, batch: AnyBatch, copies: int, on_pass: Callable[[int], object]
     ) -> None:
-        """
+        """Prepare to run a batch.
+
         Args:
+            units: The units that masks are on.
+            baseline: What a removed unit becomes.
+            batch: The inputs and the metric.
             copies: How many copies of the batch fit in one pass.
-            on_pass: Is told how many were run.
+            on_pass: Is called before each pass with the number of copies in it, to advance a progress bar.
         """
-        self.units, self.batch, self._on_pass = units, batch, on_pass
+        self.units = units
+        self.batch = batch
+        self._on_pass = on_pass
         self._baselines = baseline.values(units, batch)
+        # The positions that a baseline never edits are all within a shared prefix, if one has been cut off.
         self._first_position = baseline.first_position if batch.offsets is None else 0
         # A user's hook may be written for this very batch, so it gets no copies.
-        self._copies = 1 if any(map(has_users_code, units.anatomy.modules)) else max(1, copies)
+        has_users_hooks = any(map(has_users_code, units.anatomy.modules))
+        self._most_copies = 1 if has_users_hooks else max(1, copies)
 
     @cached_property
     def nbytes(self) -> int:
-        """About how much memory is held for this batch alone: its baselines, and its prefix's keys and values."""
-        sizes: list[int] = []
-        own = [value for value in self._baselines if isinstance(value, Tensor) and value.ndim > 1]
+        """About how much memory this patcher alone holds: its inputs, its baselines and any prefix's keys and values.
 
-        def count(tensor: Tensor) -> Tensor:
+        Baselines that all batches share, such as means, don't count.
+        """
+        sizes = [self.batch.prompts.input.nbytes]
+
+        def note_size(tensor: Tensor) -> Tensor:
             sizes.append(tensor.nbytes)
             return tensor
 
-        mapped([own, dict(self.batch.prompts.kwargs)], count)
-        return sum(sizes) + self.batch.prompts.input.nbytes
+        batch_baselines = [baseline for baseline in self._baselines if _has_a_row_for_each_input(baseline)]
+        mapped([batch_baselines, dict(self.batch.prompts.kwargs)], note_size)
+        return sum(sizes)
 
     def edits(self, masks: Float[Tensor, "copy #example #position unit"]) -> Sequence[Edit | PassEdit]:
-        """Return the edits that put each copy of the batch under its masks."""
-        copies, batch = len(masks), self.batch
-        rows = masks[0]
-        if masks.shape[:2] != (1, 1):  # Otherwise one mask serves every row.
-            each = masks.expand(-1, len(batch), -1, -1)
-            rows = repeat(each, "copy example pos unit -> (copy example row) pos unit", row=batch.rows_each)
-        baselines = [
-            repeat(value, "row ... -> (copy row) ...", copy=copies)
-            if copies > 1 and isinstance(value, Tensor) and value.ndim > 1
-            else value
-            for value in self._baselines
-        ]
-        return self.units.edits(rows, baselines, pos=batch.pos, first_position=self._first_position)
+        """Return the edits that put each copy of the batch under its masks, for a pass of ``len(masks)`` copies."""
+        n_copies = len(masks)
+        if masks.shape[:2] == (1, 1):
+            row_masks = masks[0]  # One mask serves every row.
+        else:
+            example_masks = masks.expand(-1, len(self.batch), -1, -1)
+            row_masks = repeat(
+                example_masks, "copy example pos unit -> (copy example row) pos unit", row=self.batch.rows_each
+            )
+        baselines = [_for_copies(baseline, n_copies) for baseline in self._baselines]
+        return self.units.edits(row_masks, baselines, pos=self.batch.pos, first_position=self._first_position)
 
-    def _run(self, edits: Sequence[Edit | PassEdit], copies: int, reads: Mapping[Any, Any]) -> dict[Any, Any]:
+    def under(
+        self, edits: Sequence[Edit | PassEdit], copies: int = 1, reads: Mapping[Any, Read] | None = None
+    ) -> PatchedPass:
+        """Run one pass under any edits, and return each example's metric and the results of any further `reads`."""
+        results = self._run(edits, copies, reads or {})
+        logits_of_copies = results.pop("logits").split(len(self.batch.prompts))
+        metrics = [self.batch.metric(logits, lambda: self._clean_logits) for logits in logits_of_copies]
+        return PatchedPass(torch.stack(metrics), results)
+
+    def _run(self, edits: Sequence[Edit | PassEdit], copies: int, reads: Mapping[Any, Read]) -> dict[Any, Any]:
+        """Run some copies of the batch in one pass. Return the results of `reads`, and the logits as "logits"."""
         columns = self.batch.columns
-        columns = None if columns is None else repeat(columns, "row step -> (copy row) step", copy=copies)
+        if columns is not None:
+            columns = repeat(columns, "row step -> (copy row) step", copy=copies)
         logits = Logits(columns, self.batch.tokens)
         self._on_pass(copies)
         return run(self.units.anatomy, self.batch.prompts.repeated(copies), {"logits": logits, **reads}, edits)
 
-    def under(
-        self, edits: Sequence[Edit | PassEdit], copies: int = 1, reads: Mapping[Any, Any] | None = None
-    ) -> tuple[Float[Tensor, "copy example"], dict[Any, Any]]:
-        """Return the metric under any edits, on the device and with its graph; and what else was read."""
-        found = self._run(edits, copies, reads or {})
-        parts = found.pop("logits").split(len(self.batch.prompts))
-        return torch.stack([self.batch.metric(part, lambda: self._clean_logits) for part in parts]), found
-
     @cached_property
-    def _clean_logits(self) -> Tensor:
-        return self._run([], 1, {})["logits"]
+    def _clean_logits(self) -> Float[Tensor, "row step vocab"]:
+        """The unedited model's logits. They cost a pass, which is made only if they are needed."""
+        return self._run(edits=[], copies=1, reads={})["logits"]
 
     @cached_property
     def clean_metric(self) -> Float[Tensor, " example"]:
-        """That of the unedited model."""
+        """Each example's metric on the unedited model, on the CPU."""
         return finite(self.batch.metric(self._clean_logits, lambda: self._clean_logits))
 
     def metrics(self, masks: Iterable[Mask]) -> Float[Tensor, "mask example"]:
-        """Return the metric under each of some masks."""
-        found = [
-            self.under(self.edits(torch.stack(some)[:, None]), len(some))[0] for some in chunked(masks, self._copies)
-        ]
-        return finite(torch.cat(found))
+        """Return each example's metric under each of some masks, on the CPU. As many as fit share a pass."""
+        metrics = []
+        for masks_of_pass in chunked(masks, self._most_copies):
+            edits = self.edits(torch.stack(masks_of_pass)[:, None])
+            metrics.append(self.under(edits, len(masks_of_pass)).metrics)
+        return finite(torch.cat(metrics))
 
-    def gradients(
-        self, masks: Float[Tensor, "mask #example #position unit"]
-    ) -> tuple[Float[Tensor, "mask example"], Float[Tensor, "mask example #position unit"]]:
-        """Return the metric under each of some masks, and its gradient in each example's own copy of that mask."""
-        values, slopes = [], []
-        for some in masks.split(self._copies):
-            leaf = some.detach().expand(-1, len(self.batch), -1, -1).requires_grad_()
-            values.append(self.under(self.edits(leaf), len(some))[0])
-            slopes += torch.autograd.grad(values[-1].sum(), leaf, materialize_grads=True)
-        gradient = torch.cat(slopes) if len(slopes) > 1 else slopes[0]
-        # Zero times the gradient's sum shows any NaN in it, without a second wait for the device.
-        return finite(torch.cat(values).detach() + (0 * gradient.sum()).to(values[0].device)), gradient
+    def gradients(self, masks: Float[Tensor, "mask #example #position unit"]) -> MaskGradients:
+        """Return each example's metric under each of some masks, and the gradient of that metric in the mask."""
+        metrics = []
+        gradients: list[Tensor] = []
+        for masks_of_pass in masks.split(self._most_copies):
+            # With a mask of its own for each example, one backward pass keeps the examples' gradients apart.
+            example_masks = masks_of_pass.detach().expand(-1, len(self.batch), -1, -1).requires_grad_()
+            metrics.append(self.under(self.edits(example_masks), len(masks_of_pass)).metrics)
+            gradients += torch.autograd.grad(metrics[-1].sum(), example_masks, materialize_grads=True)
+        gradient = torch.cat(gradients) if len(gradients) > 1 else gradients[0]
+        # This is NaN if the gradient isn't finite. So one check covers both, with one wait for the device.
+        zero_or_nan = (0 * gradient.sum()).to(metrics[0].device)
+        return MaskGradients(finite(torch.cat(metrics).detach() + zero_or_nan), gradient)
+
+
+def _has_a_row_for_each_input(baseline: Value) -> bool:
+    """Return whether a group's baseline belongs to one batch, as counterfactual values do, and not to all batches."""
+    return isinstance(baseline, Tensor) and baseline.ndim > 1
+
+
+def _for_copies(baseline: Value, n_copies: int) -> Value:
+    """Return a group's baseline for a pass of several copies of the batch. A shared one broadcasts as it is."""
+    if n_copies > 1 and isinstance(baseline, Tensor) and _has_a_row_for_each_input(baseline):
+        return repeat(baseline, "row ... -> (copy row) ...", copy=n_copies)
+    return baseline
 
 
 def finite(values: Tensor) -> Tensor:
-    """Return metrics on the CPU, in float64."""
-    if not (values := values.detach().cpu().double()).isfinite().all():
+    """Return metrics or effects on the CPU, in float64 and without a graph. Refuse them if any isn't finite."""
+    values = values.detach().cpu().double()
+    if not values.isfinite().all():
         raise CentroidError(
             "The metric or its gradient isn't finite. Check the metric; and if float16 may overflow, pass "
             'precision="float32".'

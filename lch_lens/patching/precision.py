@@ -23,7 +23,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
-from lch_lens.errors import CentroidError, check_choice
+from lch_lens.errors import CentroidError, check_choice, is_out_of_memory
 from lch_lens.models import Anatomy
 from lch_lens.patching.noise import rounding_noise
 from lch_lens.patching.patcher import Patcher
@@ -31,39 +31,49 @@ from lch_lens.patching.patcher import Patcher
 PrecisionName = Literal["auto", "float32", "model"]
 N_LARGEST = 20
 """How many of a result's largest effects must be right."""
-_WITHIN = 0.1
-"""How near to float32's they are to be, as a share of their size."""
-_WITHIN_IN_A_TRIAL = 0.01
-"""A trial must do much better. It sees few examples, and some others can be rounded ten times as badly."""
+_TOLERANCE = 0.1
+"""How near those effects must be to their values in float32, as a share of their size."""
+_TRIAL_TOLERANCE = 0.01
+"""The same for a trial, which must do much better: it sees few examples, and others may round ten times as badly."""
+_NOISE_MARGIN = 3
+"""How many times the typical rounding noise a figure is taken to be off by, at worst."""
 
 
 @dataclass(frozen=True)
 class Figures:
-    """What a trial found, and beside what size each figure's error is judged."""
+    """The numbers that a trial computed, which are compared between the two precisions."""
 
     values: Float[np.ndarray, " figure"]
+    """The numbers themselves."""
     sizes: Float[np.ndarray, " figure"]
-    """Infinite for those that don't count."""
+    """The size against which each one's error is judged. It is infinite for a figure whose error doesn't matter."""
 
     @classmethod
     def of_effects(cls, effects: Float[np.ndarray, " unit"]) -> Figures:
-        """Return effects, of which the largest count. One of exactly zero is that of a unit that can do nothing."""
+        """Return effects as figures. The `N_LARGEST` are judged against their own size, and the rest don't matter.
+
+        Nor does an effect of exactly zero, which is that of a unit that can do nothing.
+        """
         sizes = np.abs(effects)
-        least = np.sort(sizes)[-N_LARGEST:].min(initial=math.inf)
-        counts = (sizes >= least) & (sizes > 0)
-        return cls(effects, np.where(counts, sizes, math.inf))
+        smallest_that_matters = np.sort(sizes)[-N_LARGEST:].min(initial=math.inf)
+        matters = (sizes >= smallest_that_matters) & (sizes > 0)
+        return cls(effects, np.where(matters, sizes, math.inf))
 
     @classmethod
     def of_shares(cls, changes: Float[np.ndarray, " change"], gap: float) -> Figures:
-        """Return changes in the metric that are to be read as shares of a gap."""
+        """Return changes in the metric as figures. They are reported as shares of `gap`, so are judged against that."""
         return cls(changes, np.full(len(changes), gap))
 
     def __add__(self, other: Figures) -> Figures:
+        """Return both sets of figures, one after the other."""
         return Figures(np.concatenate([self.values, other.values]), np.concatenate([self.sizes, other.sizes]))
 
 
 class Precision:
-    """The precision in which one call computes.
+    """Chooses and holds the precision in which one call computes.
+
+    Make the call inside `applied`, and call `choose` once a trial can be run. To *widen* is to run a half-precision
+    model in float32, in this thread only and without changing its weights.
 
     Attributes:
         noise: About how far rounding moves a mean effect. It is 0 in float32.
@@ -77,9 +87,11 @@ class Precision:
         self._bar = bar
         self._models_dtype = _dtype_name(anatomy)
         self._widening = ExitStack()
-        self._is_open = anatomy.rounds_coarsely
+        """Holds the context that widens the model. Closing it goes back to the model's own precision."""
+        self._is_undecided = anatomy.rounds_coarsely
         """Whether the model is in half precision, and no trial has been made yet."""
         self._remedy = 'Leave out precision="model".'
+        """What a warning about noise advises."""
         self.noise = 0.0
 
     @property
@@ -89,7 +101,7 @@ class Precision:
 
     @property
     def is_widened(self) -> bool:
-        """Whether that is float32, though the model is in half precision."""
+        """Whether passes now compute in float32, though the model is in half precision."""
         return self.computed_in != self._models_dtype
 
     @contextmanager
@@ -97,17 +109,18 @@ class Precision:
         """Within the block, this thread runs a half-precision model in float32, until `choose` finds no need to.
 
         Args:
-            example: Gives an input, on which to try whether the model can be run so.
+            example: Returns an input, on which to try whether the model can be run in float32.
         """
         with self._widening:
-            if self._is_open and self._asked != "model":
+            if self._is_undecided and self._asked != "model":
                 self._widen_if_possible(example)
             yield self
-            if self._is_open:
+            if self._is_undecided:
                 self._announce()
 
     def _widen_if_possible(self, example: Callable[[], Batch]) -> None:
-        obstacle = "its layers are quantised" if self._anatomy.is_quantised else self._widen_for(example)
+        """Go over to float32 if the model can be run so. If it can't, refuse a call that asked for "float32"."""
+        obstacle = "its layers are quantised" if self._anatomy.is_quantised else self._try_widening(example)
         if obstacle is None:
             return
         self._remedy = (
@@ -117,34 +130,41 @@ class Precision:
         if self._asked == "float32":
             raise CentroidError(self._remedy)
 
-    def _widen_for(self, example: Callable[[], Batch]) -> str | None:
-        """Go over to float32, and try a pass. If that fails, go back and return the cause."""
+    def _try_widening(self, example: Callable[[], Batch]) -> str | None:
+        """Go over to float32, and try a pass. Return None if it works. If not, go back and return the cause."""
         self._widen()
         try:
             run(self._anatomy, example(), {"logits": Logits()})
         except CentroidError:
             raise
-        except (RuntimeError, TypeError, ValueError, AssertionError) as error:  # Some kernels take only half precision.
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
+            # Some kernels take only half precision. If anything else is wrong, the call's next pass raises it again.
             self._widening.close()
             return f"a pass then fails with {error!r}"
         return None
 
     def _widen(self) -> None:
+        """Compute in float32 from now on, until `_widening` is closed."""
         self._widening.enter_context(self._anatomy.in_float32())
 
     def choose(
         self, trial: Callable[[], Figures], patchers: Callable[[], Iterable[Patcher[Any]]], *, is_small: bool
     ) -> None:
-        """Go on in half precision if that gives what float32 does. Only a call's first choice counts.
+        """Settle the precision for the rest of the call. Only the first call of this method does anything.
+
+        Under "auto", go back to half precision if a trial gives the same in both. If the model isn't being run in
+        float32 at all, warn where rounding could swamp the result.
 
         Args:
             trial: Works out a miniature of the result.
-            patchers: Gives those of the trial's examples, on which noise is measured if float32 can't be had.
+            patchers: Returns the patchers of the trial's examples, on which to measure noise without float32.
             is_small: Whether the whole result costs no more in float32 than a trial in both precisions would.
         """
-        if not self._is_open:
+        if not self._is_undecided:
             return
-        self._is_open = False
+        self._is_undecided = False
         if not self.is_widened:
             self._warn_if_noisy(trial(), patchers())
         elif self._asked == "auto" and not is_small:
@@ -152,31 +172,33 @@ class Precision:
         self._announce()
 
     def _narrow_if_harmless(self, trial: Callable[[], Figures]) -> None:
+        """Run the trial in float32 and then in the model's own precision. Stay in the second only if they agree."""
         precise = trial()
         self._widening.close()
         try:
-            misses = np.abs(trial().values - precise.values)
+            errors = np.abs(trial().values - precise.values)
         except CentroidError:  # It ran in float32, so half precision is the cause, as when float16 overflows.
             if self._processes.world > 1:  # The others may not have met it, and are waiting for this one's share.
                 raise
-            misses = np.full(len(precise.values), math.nan)
-        shows_anything = np.isfinite(precise.sizes).any()
-        if shows_anything and (misses <= _WITHIN_IN_A_TRIAL * precise.sizes).all():
-            self.noise = float(np.sqrt(np.square(misses).mean()))
+            errors = np.full(len(precise.values), math.nan)
+        any_figure_matters = np.isfinite(precise.sizes).any()
+        if any_figure_matters and (errors <= _TRIAL_TOLERANCE * precise.sizes).all():
+            self.noise = float(np.sqrt(np.square(errors).mean()))
         else:
             self._widen()
 
     def _warn_if_noisy(self, figures: Figures, patchers: Iterable[Patcher[Any]]) -> None:
+        """Measure the rounding noise, and warn if it could move any figure that matters by more than the tolerance."""
         self.noise = rounding_noise(patchers, self._processes)
-        least_certain = 3 * self.noise / _WITHIN
-        if (figures.sizes < least_certain).any():
+        smallest_reliable = _NOISE_MARGIN * self.noise / _TOLERANCE
+        if (figures.sizes < smallest_reliable).any():
             warn(
                 f"In {self._models_dtype}, rounding moves a change in the metric by about {self.noise:.2g}, so figures "
-                f"below {least_certain:.2g} may be off by more than 10%. {self._remedy}"
+                f"below {smallest_reliable:.2g} may be off by more than 10%. {self._remedy}"
             )
 
     def _announce(self) -> None:
-        """Say beside the progress bar that the call is in float32."""
+        """If the call is in float32, which is slower than the user expects, say so beside any progress bar."""
         if self.is_widened and self._bar is not None and not self._bar.disable:
             self._bar.write(
                 f"Computing in float32, as rounding in {self._models_dtype} could swamp this result. The model is "
@@ -186,9 +208,13 @@ class Precision:
 
 
 def float32_if_possible(anatomy: Anatomy, example: Batch) -> AbstractContextManager[Precision]:
-    """Return a context for taking means. No trial can show what precision their later uses will need."""
+    """Return a context in which a half-precision model is run in float32 if it can be, with no trial.
+
+    It is for taking means, since no trial can show what precision their later uses will need.
+    """
     return Precision(anatomy, "auto", Processes(), bar=None).applied(lambda: example)
 
 
 def _dtype_name(anatomy: Anatomy) -> str:
+    """Return the name of the dtype that the model now computes in, such as "bfloat16"."""
     return str(anatomy.compute_dtype).removeprefix("torch.")

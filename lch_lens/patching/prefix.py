@@ -1,7 +1,8 @@
-"""Running once the first tokens of each row, where no edit can change anything.
+"""The shared prefix: running only once the first tokens of each row, where no mask can change anything.
 
-In a causal model, a unit has its counterfactual's value at every position before the pair's first differing token. So
-that prefix is run once, padded on the left, and its keys and values serve every pass over the rest.
+In a causal model, a unit already has its counterfactual's value at every position before the pair's first differing
+token. So that prefix is run once, padded on the left, and its keys and values serve every pass over the rest. Not every
+model's cache can be used so, and `can_share` tries it first.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
@@ -18,6 +19,7 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.engine.taps import has_users_code
+from lch_lens.errors import is_out_of_memory
 from lch_lens.models import Anatomy
 from lch_lens.models.rounding import tolerance
 from lch_lens.patching.patch_batch import PatchBatch
@@ -25,51 +27,90 @@ from lch_lens.spans import Span
 
 AnyBatch = TypeVar("AnyBatch", bound=PatchBatch)
 
+_CACHE_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+"""What a model's own code may raise when it can't take a cache, a mask or positions as they are given here."""
+_LEAST_TOLERANCE = 1e-4
+"""In any dtype, logits count as the same if they differ by no more than this share of their length."""
+
 
 def can_share(anatomy: Anatomy, trial: PatchBatch, lengths: Int[Tensor, " row"]) -> bool:
-    """Return whether a batch has the same logits after its prefixes as it has whole."""
-    prompts = trial.prompts
-    if not (anatomy.is_causal and anatomy.blocks and prompts.is_text) or prompts.kwargs.keys() != {"attention_mask"}:
+    """Return whether prefixes can be cut off: whether a trial batch then gives the logits that it gives whole.
+
+    Args:
+        anatomy: The anatomy of the model.
+        trial: A few examples to try it on.
+        lengths: The number of tokens in each row's prefix.
+    """
+    if not _is_worth_trying(anatomy, trial.prompts):
         return False
-    # A hook that names a position would see the wrong one.
-    if anatomy.shared_kv_cache() is None or any(map(has_users_code, anatomy.modules)):
-        return False
-    whole = _logits(anatomy, trial)
+    whole = _centred_logits(anatomy, trial)
     try:
-        rest = _logits(anatomy, after_prefix(anatomy, trial, lengths))
-    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError):
-        return False  # This model's cache doesn't work so, and whole passes don't need it.
-    allowed = max(1e-4, 4 * tolerance(anatomy.compute_dtype))
-    return bool(((rest - whole).norm(dim=-1) <= allowed * whole.norm(dim=-1)).all())
+        with_cache = _centred_logits(anatomy, after_prefix(anatomy, trial, lengths))
+    except _CACHE_ERRORS as error:
+        if is_out_of_memory(error):
+            raise
+        return False  # The same tokens have just run whole, so the cache is at fault, and whole passes don't need it.
+    allowed = max(_LEAST_TOLERANCE, 4 * tolerance(anatomy.compute_dtype))
+    return bool(((with_cache - whole).norm(dim=-1) <= allowed * whole.norm(dim=-1)).all())
 
 
-def _logits(anatomy: Anatomy, batch: PatchBatch) -> Tensor:
-    logits = run(anatomy, batch.prompts, {0: Logits(batch.columns)})[0].float()
+def _is_worth_trying(anatomy: Anatomy, prompts: Batch) -> bool:
+    """Return whether nothing rules a shared prefix out before it is tried."""
+    if not (anatomy.is_causal and anatomy.blocks and prompts.is_text):
+        return False
+    if prompts.kwargs.keys() != {"attention_mask"}:  # Other arguments may follow the tokens, and can't be cut.
+        return False
+    if anatomy.shared_kv_cache() is None:
+        return False
+    return not any(map(has_users_code, anatomy.modules))  # A hook that names a position would see the wrong one.
+
+
+def _centred_logits(anatomy: Anatomy, batch: PatchBatch) -> Float[Tensor, "row step vocab"]:
+    """Return a batch's logits less their mean, which predicts nothing and could hide a difference by its size."""
+    logits = run(anatomy, batch.prompts, {"logits": Logits(batch.columns)})["logits"].float()
     return logits - logits.mean(dim=-1, keepdim=True)
 
 
 def after_prefix(anatomy: Anatomy, batch: AnyBatch, lengths: Int[Tensor, " row"]) -> AnyBatch:
-    """Run each row's first tokens, of which there must be some, and return the batch of those that follow."""
-    ends, cache = batch.prompts.token_mask.sum(dim=1).cpu(), anatomy.shared_kv_cache(len(lengths))
+    """Run each row's prefix, and return a batch of the tokens that follow, with the prefix's keys and values.
+
+    Args:
+        anatomy: The anatomy of the model.
+        batch: Whole rows, padded on the right.
+        lengths: The number of tokens in each row's prefix, which is at least one.
+    """
+    cache = anatomy.shared_kv_cache(len(lengths))
     assert cache is not None
     assert batch.columns is not None
     device = batch.prompts.input.device
-    before = (lengths[:, None] + torch.arange(-int(lengths.max()), 0, device="cpu")).to(device)
-    after = (lengths[:, None] + torch.arange(int((ends - lengths).max()), device="cpu")).to(device)
-    past, own = before >= 0, after < ends.to(device)[:, None]
+    row_lengths = batch.prompts.token_mask.sum(dim=1).cpu()
+    longest_prefix = int(lengths.max())
+    longest_rest = int((row_lengths - lengths).max())
+    # All prefixes end in the same column, and all that follows begins in the same column.
+    prefix_positions = (lengths[:, None] + torch.arange(-longest_prefix, 0, device="cpu")).to(device)
+    rest_positions = (lengths[:, None] + torch.arange(longest_rest, device="cpu")).to(device)
+    prefix_mask = prefix_positions >= 0
+    rest_mask = rest_positions < row_lengths.to(device)[:, None]
 
-    def part(rows: Batch, positions: Int[Tensor, "row pos"], mask: Bool[Tensor, "row seen"]) -> Batch:
-        positions = positions.clamp(0, rows.input.shape[1] - 1)
-        kwargs = cache.kwargs | ({"position_ids": positions} if "position_ids" in anatomy.arguments else {})
-        return replace(rows, input=rows.input.gather(1, positions), kwargs=kwargs | {"attention_mask": mask.long()})
+    def tokens_at(rows: Batch, positions: Int[Tensor, "row pos"], mask: Bool[Tensor, "row seen"]) -> Batch:
+        """Return a batch of the tokens at some positions of each row, which is to be run with the cache."""
+        positions = positions.clamp(0, rows.input.shape[1] - 1)  # Those out of range are masked as padding.
+        kwargs = dict(cache.kwargs)
+        if "position_ids" in anatomy.arguments:
+            kwargs["position_ids"] = positions
+        kwargs["attention_mask"] = mask.long()
+        return replace(rows, input=rows.input.gather(1, positions), kwargs=kwargs)
 
-    last = Activation(anatomy.locate(Span.blocks(-1)).end, shape_only=True)
-    run(anatomy, part(batch.prompts, before, past), {0: last}, fills_cache=True)
-    mask = own if cache.holds_mask else torch.cat([past, own], dim=1)
+    # This read stops the pass after the last block, when the cache is full.
+    last_block = Activation(anatomy.locate(Span.blocks(-1)).end, shape_only=True)
+    run(anatomy, tokens_at(batch.prompts, prefix_positions, prefix_mask), {"end": last_block}, fills_cache=True)
+
+    mask = rest_mask if cache.holds_mask else torch.cat([prefix_mask, rest_mask], dim=1)
+    counterfactuals = batch.counterfactuals
     return replace(
         batch,
-        prompts=part(batch.prompts, after, mask),
-        counterfactuals=batch.counterfactuals and part(batch.counterfactuals, after, mask),
+        prompts=tokens_at(batch.prompts, rest_positions, mask),
+        counterfactuals=None if counterfactuals is None else tokens_at(counterfactuals, rest_positions, mask),
         columns=batch.columns - lengths[:, None].to(batch.columns.device),
         offsets=lengths,
     )

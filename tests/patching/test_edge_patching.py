@@ -41,13 +41,14 @@ def by_hand(name, baseline):
     masks, metrics, slopes = [soft.requires_grad_(), (soft < 0.3).double(), (soft > 0.05).double()], [], []
     with torch.no_grad():
         seen = [Pass(transformer(name), each).seen for each in (others if baseline == "counterfactual" else prompts)]
-    for i, (prompt, own) in enumerate(zip(prompts, seen, strict=True)):
+    for i, prompt in enumerate(prompts):
+        baselines = seen[i]
         if baseline != "counterfactual":
-            own = {
-                place: constant_baseline(baseline, own[place], [each[place] for each in seen], skips_first=True)
+            baselines = {
+                place: constant_baseline(baseline, seen[i][place], [each[place] for each in seen], skips_first=True)
                 for place in SOURCES
             }
-        logits = [under_edges(name, prompt, dict(zip(edges, mask, strict=True)), own) for mask in masks]
+        logits = [under_edges(name, prompt, dict(zip(edges, mask, strict=True)), baselines) for mask in masks]
         metrics.append(torch.stack([each[toward[i]] - each[versus[i]] for each in logits]))
         slopes += torch.autograd.grad(metrics[-1][0], soft)
     return circuits.Task(*parts), torch.stack(masks).detach(), torch.stack(metrics).T.detach(), torch.stack(slopes)

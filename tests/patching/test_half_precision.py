@@ -217,6 +217,17 @@ def test_a_model_that_cannot_run_in_float32_gets_a_warning_with_the_cause(load, 
         ablate(precision="float32")
 
 
+def test_running_out_of_memory_in_float32_is_not_taken_for_a_missing_kernel():
+    def needs_memory(_, args):
+        if args[0].dtype != torch.bfloat16:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model = zoo.load("module", "gpt2", torch.bfloat16)
+    model.transformer.h[1].attn.register_forward_pre_hook(needs_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        circuits.effects(model, random_task(), method="gradient")
+
+
 def test_after_an_error_the_model_runs_as_it_was_loaded():
     model = zoo.shared("module", "gpt2", torch.bfloat16)
     with pytest.raises(lch.CentroidError, match="no experts"):

@@ -81,3 +81,39 @@ def test_one_long_prompt_widens_no_other_batch(monkeypatch):
     task = circuits.Task([zoo.tokens(1, 100)[0], *zoo.tokens(7)], toward=3, versus=4)
     found = circuits.Circuit([("heads", 0, 1)], baseline="zero").explain(model, task, processor=zoo.tokenizer())
     assert (set(shapes), found.effect_map["position"].nunique()) == ({(7, 5), (1, 100)}, 100)
+
+
+def effects_when_the_cache_raises(error):
+    """Return gradient effects on a model that raises an error whenever it is given a cache, and the judge's."""
+    model = zoo.load("module", "gpt2", torch.float32)
+    task, judge = task_and_judge("gpt2", 4, shared=SHARED)
+
+    class WithoutCache(type(model)):
+        def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None, position_ids=None):
+            if past_key_values is not None:
+                raise error
+            return super().forward(input_ids, attention_mask=attention_mask)
+
+    model.__class__ = WithoutCache
+    effects = circuits.effects(model, task, BOTH, method="gradient").to_frame()["effect"]
+    return torch.tensor(effects), judge.gradients(1).sum(dim=1).mean(dim=0)
+
+
+def test_a_model_that_fails_with_a_cache_gets_whole_passes():
+    error = RuntimeError("The size of tensor a (3) must match the size of tensor b (7)")
+    assert_close(*effects_when_the_cache_raises(error), torch.float32)
+
+
+@pytest.mark.skipif(zoo.IS_TRANSFORMERS_4, reason="there, this model has no cache to share")
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes."),
+        OSError("the disk that the weights are offloaded to has gone"),
+    ],
+)
+def test_an_error_that_is_not_the_caches_is_raised(error):
+    with pytest.raises(type(error)) as raised:
+        effects_when_the_cache_raises(error)
+    assert raised.value is error
