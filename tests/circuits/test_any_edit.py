@@ -372,6 +372,28 @@ def assert_steered(scenario, outcome, row, expected, edits):
         assert ((after - asked.value).abs() <= 0.0201 * asked.value).tolist() == table["reached"].tolist()
 
 
+def assert_cached(scenario, outcome, row, expected):
+    """Compare one row of the library's own cache, if there is one, with what each of the judge's places passed on."""
+    length = len(expected.logits)
+    for place, cached in (outcome.cache or {}).items():
+        if place[0] == "pattern":
+            real_keys = real_part(scenario, cached[row].permute(2, 1, 0), length)
+            values = real_part(scenario, real_keys.movedim(1, 0), length).movedim(2, 0)
+        else:
+            values = real_part(scenario, cached[row], length)
+        assert_same(values, expected.seen[place], f"the cache at {place}")
+
+
+def assert_gradients(scenario, outcome, loss):
+    """Compare the gradients that the real backward pass left with those of the judge's loss."""
+    weights = [transformer(scenario.name).weights[key] for key in outcome.gradients]
+    gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
+    noise = 1e-5 * max(gradient.norm() for gradient in gradients)
+    for (key, left), gradient in zip(outcome.gradients.items(), gradients, strict=True):
+        actual = torch.zeros_like(gradient) if left is None else left.cpu().double()
+        assert (actual - gradient).norm() <= 1e-3 * gradient.norm() + noise, f"the gradient of {key}"
+
+
 @seed(0)
 @settings(
     max_examples=int(os.environ.get("LCH_TEST_EXAMPLES", 200)),
@@ -401,21 +423,9 @@ def test_logits_caches_and_gradients_are_the_judges(scenario):
             assert_same(outcome.logits[row], expected.logits[-N_STEPS:], "logits")
         else:
             assert_same(real_part(scenario, outcome.logits[row], length), expected.logits, "logits")
-        for place, values in (outcome.cache or {}).items():
-            values = values[row]
-            if place[0] == "pattern":
-                values = real_part(scenario, real_part(scenario, values.permute(2, 1, 0), length).movedim(1, 0), length)
-                values = values.movedim(2, 0)
-            else:
-                values = real_part(scenario, values, length)
-            assert_same(values, expected.seen[place], f"the cache at {place}")
+        assert_cached(scenario, outcome, row, expected)
         if outcome.steering is not None:
             assert_steered(scenario, outcome, row, expected, edits)
         loss = loss + (expected.logits @ loss_weights()).sum()
     if outcome.gradients is not None:
-        weights = [transformer(scenario.name).weights[key] for key in outcome.gradients]
-        gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-        noise = 1e-5 * max(gradient.norm() for gradient in gradients)
-        for (key, actual), gradient in zip(outcome.gradients.items(), gradients, strict=True):
-            actual = torch.zeros_like(gradient) if actual is None else actual.cpu().double()
-            assert (actual - gradient).norm() <= 1e-3 * gradient.norm() + noise, f"the gradient of {key}"
+        assert_gradients(scenario, outcome, loss)

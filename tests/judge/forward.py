@@ -138,13 +138,14 @@ class Pass:
             self._unattributed = self._unattributed + live.pop(None, 0)
             self._live |= live
             for rewiring, removed in zip(self.rewirings, self._removed, strict=True):
-                removed |= outputs(rewiring.baseline[place])
+                removed.update(outputs(rewiring.baseline[place]))
 
     def _read(self, target, stream):
         if not self.rewirings:
             return stream
         total = self._unattributed
-        for source, output in self._live.items():
+        for source, live in self._live.items():
+            output = live
             for rewiring, removed in zip(self.rewirings, self._removed, strict=True):
                 output = blend(output, rewiring.keep[source, target], removed[source])
             total = total + output

@@ -1,8 +1,11 @@
-"""From masks on edges, to the weight that each target gives each source's change from its baseline.
+"""From masks on edges, to the weight that each target gives to each source's change from its baseline.
 
 Under one mask, an edge carries ``b + k (o − b)``, which is the live output `o` plus ``k − 1`` times the change. A mask
-that is nested inside acts on that in turn, with a baseline of its own. So each mask's changes get its own ``k − 1``,
-times the `k` of every mask inside it.
+that is nested inside acts on that in turn, with a baseline of its own. So the weight of each mask's changes is that
+mask's ``k − 1``, times the `k` of every mask inside it.
+
+A circuit's mask has one value at nearly every edge, called the *usual* value. Targets that have it on all their edges
+read the same thing, so they share one reader.
 """
 
 from __future__ import annotations
@@ -12,23 +15,23 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 
 @dataclass(frozen=True)
 class EdgeMask:
-    """One number for each edge."""
+    """How much of each edge is kept: 1 for all of it, and 0 for none."""
 
     keep: Float[Tensor, "#row #position edge"]
-    """The last position also serves every later one."""
+    """The number for each edge. The last position also serves every later one."""
     shapes: Sequence[tuple[int, int]]
-    """The numbers of targets and of sources at each stage: each layer's heads and its MLP, and then the logits."""
+    """The number of targets and the number of sources at each stage. Edges are in that order: stage, target, source."""
     first_position: int = 0
-    """Before this one, every edge is kept."""
+    """Before this position, every edge is kept."""
 
     def over(self, n_positions: int) -> Float[Tensor, "#row position edge"]:
-        """Return the mask with so many positions."""
+        """Return `keep` spelt out for exactly `n_positions` positions, with ones before `first_position`."""
         if self.keep.shape[1] == n_positions and not self.first_position:
             return self.keep
         positions = torch.arange(n_positions, device=self.keep.device)
@@ -38,87 +41,111 @@ class EdgeMask:
 
 @dataclass(frozen=True)
 class Weights:
-    """Those that a stage's readers give to one mask's changes."""
+    """The weights that one stage's readers give to the sources' changes under one mask."""
 
     values: Float[Tensor, "#row #position reader source"]
+    """The weight of each edge. It is 0 for an edge that is kept."""
     usual: Float[Tensor, "#row #position 1 1"]
-    """What most edges have."""
+    """The weight that an edge has if the masks have their usual values there."""
 
     @cached_property
     def unusual_sources(self) -> list[int]:
-        """The sources to which any reader gives another weight."""
-        return (self.values != self.usual).flatten(end_dim=-2).any(dim=0).nonzero()[:, 0].tolist()
+        """The sources to which any reader gives another weight than the usual one."""
+        is_unusual = (self.values != self.usual).flatten(end_dim=-2).any(dim=0)
+        return is_unusual.nonzero()[:, 0].tolist()
 
 
 @dataclass(frozen=True)
 class Targets:
-    """The targets of one stage. They read the same sources: they are a layer's heads, its MLP, or the logits."""
+    """The targets of one stage, and the readers that serve them."""
 
     weights: Sequence[Weights]
-    """For each mask. Unless all targets are `distinct`, a last reader stands for the others."""
+    """The readers' weights under each mask. If some targets aren't `distinct`, a last reader serves all of those."""
     distinct: Int[Tensor, " reader"]
-    """The targets that have a reader of their own, on the CPU. Of heads: all queries, then all keys, then values."""
+    """The targets that have a reader each, on the CPU. A layer's queries are numbered first, then keys, then values."""
 
 
 def targets_under(masks: Sequence[EdgeMask]) -> list[Targets | None]:
-    """Return each stage's targets under some masks, outermost first. None stands for a stage that keeps every edge."""
+    """Return each stage's targets under some nested masks, of which the outermost comes first.
+
+    A stage that keeps every edge gets None, and can be left to the model.
+    """
     n_positions = max(max(mask.keep.shape[1], mask.first_position + 1) for mask in masks)
     keeps = [mask.over(n_positions) for mask in masks]
-    weights = _nested(keeps)
-    usual = _nested([(keep.detach().mean(dim=-1, keepdim=True) > 0.5).to(keep) for keep in keeps])
-    shapes = masks[0].shapes
-    sizes = [n_targets * n_sources for n_targets, n_sources in shapes]
-    by_mask = [
-        [Weights(part.unflatten(-1, shape), common[..., None]) for part, shape in zip(parts, shapes, strict=True)]
-        for parts, common in zip((each.split(sizes, dim=-1) for each in weights), usual, strict=True)
+    usual_keeps = [(keep.detach().mean(dim=-1, keepdim=True) > 0.5).to(keep) for keep in keeps]
+    usual_weights = _nested_weights(usual_keeps)
+    stages_by_mask = [
+        _split_by_stage(weights, usual, masks[0].shapes)
+        for weights, usual in zip(_nested_weights(keeps), usual_weights, strict=True)
     ]
-    stages = list(zip(*by_mask, strict=True))
-    if any(keep.requires_grad for keep in keeps):
+    stages = list(zip(*stages_by_mask, strict=True))
+    if any(keep.requires_grad for keep in keeps):  # Every edge has a gradient, so no targets can share a reader.
         return [Targets(stage, torch.arange(stage[0].values.shape[2], device="cpu")) for stage in stages]
 
-    flags = [_differs_from_usual(stage) for stage in stages]
-    is_usual_cut = torch.stack([each.any() for each in usual]).any()
-    *differs, is_cut = torch.cat([*flags, is_usual_cut[None]]).cpu().split([*map(len, flags), 1])  # One wait.
+    flags = [_has_unusual_edges(stage) for stage in stages]
+    flags.append(torch.stack([usual.any() for usual in usual_weights]).any()[None])
+    # Joined, so as to wait for the device only once.
+    *is_distinct_by_stage, usual_edge_is_removed = torch.cat(flags).cpu().split([len(part) for part in flags])
     return [
-        _with_a_usual_reader(stage, is_distinct) if is_distinct.any() or is_cut else None
-        for stage, is_distinct in zip(stages, differs, strict=True)
+        _sharing_a_reader(stage, is_distinct) if is_distinct.any() or usual_edge_is_removed else None
+        for stage, is_distinct in zip(stages, is_distinct_by_stage, strict=True)
     ]
 
 
-def as_a_fresh_sum(weights: Sequence[Weights], with_zeros: Sequence[int]) -> dict[int, Weights]:
-    """Return, by mask, the weights that give what is read without starting from the stream.
+def weights_without_the_stream(weights: Sequence[Weights], zero_masks: Sequence[int]) -> dict[int, Weights]:
+    """Return weights that give what a stage reads as a fresh sum of the sources, not as the stream plus corrections.
 
-    The changes from a zero baseline are the sources' outputs themselves, so the last such mask carries the stream's
-    own weight of one, and those of the others like it.
+    Under a zero baseline, the changes are the sources' outputs themselves. So the stream is those changes with a weight
+    of one, and all masks with that baseline can be merged with it.
+
+    Args:
+        weights: The stage's weights under each mask.
+        zero_masks: The indices of the masks whose baseline is zero. The last of them gets the merged weights.
+
+    Returns:
+        The weights, by the index of the mask whose changes they multiply.
     """
-    values = 1 + torch.stack([weights[place].values for place in with_zeros]).sum(dim=0)
-    others = {place: each for place, each in enumerate(weights) if place not in with_zeros}
-    return others | {with_zeros[-1]: Weights(values, torch.zeros_like(weights[0].usual))}
+    merged = 1 + torch.stack([weights[index].values for index in zero_masks]).sum(dim=0)
+    by_mask = {index: mask_weights for index, mask_weights in enumerate(weights) if index not in zero_masks}
+    by_mask[zero_masks[-1]] = Weights(merged, usual=torch.zeros_like(weights[0].usual))
+    return by_mask
 
 
-def _nested(keeps: Sequence[Tensor]) -> list[Tensor]:
+def _nested_weights(keeps: Sequence[Tensor]) -> list[Tensor]:
+    """Return the weights of each mask's changes: its ``k − 1``, times the `k` of every later mask."""
     weights = []
-    for place, keep in enumerate(keeps):
+    for index, keep in enumerate(keeps):
         weight = keep - 1
-        for inner in keeps[place + 1 :]:
-            weight = weight * inner
+        for inner_keep in keeps[index + 1 :]:
+            weight = weight * inner_keep
         weights.append(weight)
     return weights
 
 
-def _differs_from_usual(stage: Sequence[Weights]) -> Tensor:
-    by_mask = [(each.values != each.usual).any(dim=3).flatten(end_dim=1).any(dim=0) for each in stage]
+def _split_by_stage(
+    weights: Float[Tensor, "#row position edge"],
+    usual: Float[Tensor, "#row position 1"],
+    shapes: Sequence[tuple[int, int]],
+) -> list[Weights]:
+    """Cut one mask's weights of all edges into each stage's, with one reader for each target."""
+    parts = weights.split([n_targets * n_sources for n_targets, n_sources in shapes], dim=-1)
+    return [Weights(part.unflatten(-1, shape), usual[..., None]) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _has_unusual_edges(stage: Sequence[Weights]) -> Bool[Tensor, " target"]:
+    """Return whether each of a stage's targets has an edge of unusual weight, under any mask and at any token."""
+    by_mask = [(weights.values != weights.usual).any(dim=3).flatten(end_dim=1).any(dim=0) for weights in stage]
     return torch.stack(by_mask).any(dim=0)
 
 
-def _with_a_usual_reader(stage: Sequence[Weights], is_distinct: Tensor) -> Targets:
+def _sharing_a_reader(stage: Sequence[Weights], is_distinct: Bool[Tensor, " target"]) -> Targets:
+    """Return a stage's targets with a reader for each distinct one, and one more for all the others."""
     distinct = is_distinct.nonzero()[:, 0]
     if is_distinct.all():
         return Targets(stage, distinct)
-    fewer = [
-        Weights(
-            torch.cat([each.values[:, :, distinct], each.usual.expand_as(each.values[:, :, :1])], dim=2), each.usual
-        )
-        for each in stage
-    ]
-    return Targets(fewer, distinct)
+    fewer_readers = []
+    for weights in stage:
+        shared_reader = weights.usual.expand_as(weights.values[:, :, :1])
+        values = torch.cat([weights.values[:, :, distinct], shared_reader], dim=2)
+        fewer_readers.append(Weights(values, weights.usual))
+    return Targets(fewer_readers, distinct)

@@ -1,10 +1,13 @@
-"""One layer's heads, each with its own three inputs.
+"""One layer's heads under a mask on edges, where each head may have its own query, key and value input.
 
-The model's own attention is given what most of the layer's targets read. Only the other targets' queries, keys and
-values are computed here, and they are put into the projections' outputs.
+The model's own attention is given what most of the layer's targets read. Only the *distinct* targets, which read
+something else, have their queries, keys and values computed here, and those are put into the projections' outputs.
+A *via* is 0, 1 or 2, for a query, a key or a value.
 
-Heads that share keys and values can't differ in those within one call. The attention is then called once for each place
-in a group, and a key-value cache holds each place's keys and values side by side.
+Heads that share keys and values can't differ in those within one call. The attention is then called once for each
+*place* in a group of such heads, and each head's result is taken from its own place's call. The model makes the main
+call, and the *further* calls are made here just before it. A key-value cache holds all places' keys and values side by
+side.
 """
 
 from __future__ import annotations
@@ -15,7 +18,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from lch_lens.engine.edges.edge_weights import Targets
@@ -25,101 +28,147 @@ from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.kv_cache import mapped
 from lch_lens.models.layer_cache import CacheSlot, cache_slots
 from lch_lens.models.parts.sites import Site
-from lch_lens.models.parts.stream import Block
+from lch_lens.models.parts.stream import VIAS, Block
 
 if TYPE_CHECKING:
     from lch_lens.engine.edges.rewiring import RewiredPass
 
+_QUERY = VIAS.index("query")
+_SHARED_CALL = -1
+"""The call that serves all the places at which no head has a distinct key or value."""
+
 
 class _HeadsAreRead(Exception):
-    """Ends a further call of an attention layer."""
+    """Ends a further call of an attention layer once its heads' values are known, before the output projection."""
 
 
 class RewiredHeads:
-    """The state of one layer in one pass."""
+    """Taps one attention layer, and holds its state in the current pass."""
 
     def __init__(self, rewired: RewiredPass, block: Block, targets: Targets) -> None:
-        self._rewired, self._block, self._targets = rewired, block, targets
+        self._rewired = rewired
+        self._block = block
+        self._targets = targets
         self._vias = targets.distinct // block.heads.count
+        """The via of each distinct target."""
         self._heads = targets.distinct % block.heads.count
-        # A call serves the heads at one place in their groups. Those without keys or values of their own share one.
+        """The head of each distinct target."""
         places = torch.arange(block.heads.count, device="cpu") % block.group_size
-        self._call_of = places.where(torch.isin(places, places[self._heads[self._vias > 0]]), -1)
-        self._calls: list[int] = self._call_of.unique().tolist()
+        places_with_distinct_keys = places[self._heads[self._vias != _QUERY]]
+        self._call_of_head = places.where(torch.isin(places, places_with_distinct_keys), _SHARED_CALL)
+        """The call that serves each head. A call is known by its place, or is `_SHARED_CALL`."""
+        self._main_call, *self._further_calls = self._call_of_head.unique().tolist()
         self.reset()
+        self._tap_attention()
 
-        rewired.tap(block.attention_input, self._at_input, Stage.REWIRING, edits=True)
-        rewired.tap(block.attention_input, self._after_reads, Stage.LAST)
+    def _tap_attention(self) -> None:
+        """Tap the attention's input, its projections and its heads, and for further calls its patterns too."""
+        rewired = self._rewired
+        block = self._block
+        rewired.tap(block.attention_input, self._rewire_input, Stage.REWIRING, edits=True)
+        rewired.tap(block.attention_input, self._refuse_span_from_input, Stage.LAST)
         for site in dict.fromkeys(projection.linear.site for projection in block.projections):
-            rewired.tap(site, self._at_projection, Stage.BEFORE_HOOKS, edits=True)
-        if len(self._calls) > 1:
+            rewired.tap(site, self._rewire_projection, Stage.BEFORE_HOOKS, edits=True)
+        if self._further_calls:
             rewired.before_call(block.attention, self._make_further_calls)
             for site in block.pattern_sites:
-                rewired.tap(site, partial(self._join_calls, self._by_pattern), Stage.BEFORE_HOOKS, edits=True)
-        rewired.tap(block.heads.site, self._at_heads, Stage.BEFORE_HOOKS, edits=True)
+                rewired.tap(site, partial(self._join_calls, _over_pattern), Stage.BEFORE_HOOKS, edits=True)
+        rewired.tap(block.heads.site, self._finish_call, Stage.BEFORE_HOOKS, edits=True)
 
     def reset(self) -> None:
         """Let go of a pass's tensors."""
-        self._inputs: tuple[Tensor, ...] = ()
-        """After the norm: those of the distinct queries, keys and values, and any that the other targets read."""
-        self._given: list[Tensor] = []
+        self._distinct_inputs: list[Float[Tensor, "token reader d_model"]] = []
+        """For each via, the normed inputs of its distinct targets. Empty until the pass reaches this layer."""
+        self._shared_input: Float[Tensor, "token 1 d_model"] | None = None
+        """The normed input of all other targets. None if every target is distinct."""
+        self._passed_inputs: list[Tensor] = []
+        """The tensors that the attention was given as its input."""
         self._projected: dict[int, Tensor] = {}
-        self._of_further_calls: dict[Site, dict[int, Tensor]] = {}
-        self._widen_cache: Callable[[], None] | None = None
-        self._call = self._calls[0]
+        """The distinct targets' queries, keys or values, by via."""
+        self._further_results: dict[Site, dict[int, Tensor]] = {}
+        """The tensor that each further call had at a site, by site and then by call."""
+        self._store_cache: Callable[[], None] | None = None
+        """Puts all calls' keys and values in the user's key-value cache, once the main call has added its own."""
+        self._current_call: int = self._main_call
 
     # ---- Queries, keys and values
 
-    def _at_input(self, _: Site, raw: Tensor) -> Tensor:
-        if not self._inputs:
-            inputs = self._rewired.attention_inputs(self._block, self._targets, raw)
-            counts = self._vias.bincount(minlength=3).tolist()
-            self._inputs = inputs.split([*counts, inputs.shape[1] - sum(counts)], dim=1)
-        self._given.append(self._inputs[-1].reshape(raw.shape) if self._inputs[-1].numel() else raw)
-        return self._given[-1]
+    def _rewire_input(self, _: Site, raw: Tensor) -> Tensor:
+        """Return the input that most targets read, for the model's own attention. Keep the distinct targets' inputs.
 
-    def _after_reads(self, site: Site, raw: Tensor) -> None:
-        """A span forks the tensor that it starts at."""
-        is_forked = raw.grad_fn is not None and not any(raw.grad_fn is given.grad_fn for given in self._given)
-        if len(self._heads) and is_forked:
+        This may be called several times in a pass: for each further call, or for a query, a key and a value input.
+        """
+        if not self._distinct_inputs:
+            inputs = self._rewired.attention_inputs(self._block, self._targets, raw)
+            counts = self._vias.bincount(minlength=len(VIAS)).tolist()
+            *self._distinct_inputs, shared = inputs.split([*counts, inputs.shape[1] - sum(counts)], dim=1)
+            self._shared_input = shared if shared.numel() else None
+        passed = raw if self._shared_input is None else self._shared_input.reshape(raw.shape)
+        self._passed_inputs.append(passed)
+        return passed
+
+    def _refuse_span_from_input(self, site: Site, raw: Tensor) -> None:
+        """Refuse a span that starts at the attention's input, whose gradient would miss the distinct targets.
+
+        Such a span shows in that it has replaced the input by a new node of the autograd graph.
+        """
+        was_replaced = raw.grad_fn is not None and all(raw.grad_fn is not old.grad_fn for old in self._passed_inputs)
+        if len(self._heads) and was_replaced:
             raise SpanError(
                 f"Under these edges, each head has its own input, so a span can't start at {site.name!r}. Use "
                 "Span.blocks."
             )
 
-    def _projection(self, via: int) -> Float[Tensor, "token reader d_head"]:
+    def _distinct_projections(self, via: int) -> Float[Tensor, "token reader d_head"]:
+        """Return the queries, keys or values of one via's distinct targets. They are computed once for all calls."""
         if via not in self._projected:
-            projection, inputs = self._block.projections[via], self._inputs[via].transpose(0, 1)
-            if hooks := self._rewired.watch.changes(self._block.projection_inputs(via)):
-                inputs = torch.stack([through(hooks, each) for each in inputs])
-            weight, bias = projection.linear.map.read()
-            columns = projection.columns[self._heads[self._vias == via]]
-            weights = _column_blocks(self._rewired.weight(weight), columns)
-            found = torch.bmm(inputs, weights.to(inputs)).transpose(0, 1)
-            self._projected[via] = found if bias is None else found + self._rewired.weight(bias)[columns].to(found)
+            self._projected[via] = self._project(via)
         return self._projected[via]
 
-    def _at_projection(self, site: Site, raw: Tensor) -> Tensor:
-        new = site.view(raw).flatten(end_dim=-2)
-        new = new if self._inputs[-1].numel() else new.detach()
+    def _project(self, via: int) -> Float[Tensor, "token reader d_head"]:
+        """Multiply each distinct input of one via by its own head's columns of the projection, after any hooks."""
+        projection = self._block.projections[via]
+        inputs = self._distinct_inputs[via].transpose(0, 1)
+        hooks = self._rewired.watch.changes(self._block.projection_inputs(via))
+        if hooks:
+            inputs = torch.stack([through(hooks, reader) for reader in inputs])
+        weight, bias = projection.linear.map.read()
+        columns = projection.columns[self._heads[self._vias == via]]
+        weights = _column_blocks(self._rewired.weight(weight), columns)
+        projected = torch.bmm(inputs, weights.to(inputs)).transpose(0, 1)
+        if bias is None:
+            return projected
+        return projected + self._rewired.weight(bias)[columns].to(projected)
+
+    def _rewire_projection(self, site: Site, raw: Tensor) -> Tensor:
+        """Return a projection's output, with the columns of the distinct targets that this call serves replaced."""
+        output = site.view(raw).flatten(end_dim=-2)
+        if self._shared_input is None:
+            output = output.detach()  # No column that is used stays, so a backward pass needn't go this way.
         for via, projection in enumerate(self._block.projections):
             heads = self._heads[self._vias == via]
-            is_served = (self._call_of[heads] == self._call) | (via == 0)
-            if projection.linear.site is site and is_served.any():
-                found = self._projection(via) if is_served.all() else self._projection(via)[:, is_served]
-                columns = projection.columns[heads[is_served]].flatten().to(new.device)
-                new = new.index_copy(1, columns, found.flatten(1).to(new))
-        return new.reshape(raw.shape)
+            # Every head has its own query, so any call can take them all.
+            is_served = (self._call_of_head[heads] == self._current_call) | (via == _QUERY)
+            if projection.linear.site is not site or not is_served.any():
+                continue
+            replacements = self._distinct_projections(via)
+            if not is_served.all():
+                replacements = replacements[:, is_served]
+            columns = projection.columns[heads[is_served]].flatten().to(output.device)
+            output = output.index_copy(1, columns, replacements.flatten(1).to(output))
+        return output.reshape(raw.shape)
 
     # ---- Heads that share keys and values
 
     def _make_further_calls(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Call the attention for each further place, with the arguments of the main call that is about to be made."""
         if kwargs.get("output_attentions") and not self._block.pattern_sites:
             raise CentroidError(
                 "This circuit gives different keys to heads that share them, so the model's own call doesn't have "
                 "every head's pattern. Leave out output_attentions, or use a TransformerBridge's run_with_cache."
             )
         find_slots = partial(cache_slots, attention, [*args, *kwargs.values()])
+        # A patcher's cache holds only a shared prefix, which is the same for all places and is never added to.
         keeps_cache = self._rewired.is_in_users_block
         past = [slot.get() for slot in find_slots()] if keeps_cache else []
         if keeps_cache and self._rewired.forward.input.n_past and not past:
@@ -127,61 +176,85 @@ class RewiredHeads:
                 "This circuit gives different keys or values to heads that share them, which this kind of key-value "
                 "cache can't hold. Generate with use_cache=False; in TransformerLens, use_past_kv_cache=False."
             )
-        filled = {}
-        for call in self._calls[1:]:
-            self._call = call
-            call_args, call_kwargs = mapped((args, kwargs), lambda tensor: tensor)  # A cache grows with each call.
-            find_copies = partial(cache_slots, attention, [*call_args, *call_kwargs.values()])
-            self._give_past(find_copies(), past)
-            with suppress(_HeadsAreRead):
-                attention.forward(*call_args, **call_kwargs)
-            filled[call] = [slot.get() for slot in find_copies()]
-        self._call = self._calls[0]
-        self._give_past(find_slots(), past)
+        cached_by_call = {}
+        for call in self._further_calls:
+            self._current_call = call
+            cached_by_call[call] = self._call_with_cache_copy(attention, args, kwargs, past)
+        self._current_call = self._main_call
+        self._load_past(find_slots(), past)
         if keeps_cache:
-            self._widen_cache = partial(self._store_side_by_side, find_slots, filled)
+            self._store_cache = partial(self._store_side_by_side, find_slots, cached_by_call)
 
-    def _give_past(self, slots: list[CacheSlot], past: list[Tensor]) -> None:
-        """Put this call's earlier keys and values in a cache. One that was filled without the circuit serves all."""
-        group_size = self._block.group_size
-        place = self._call_of.tolist().index(self._call)
+    def _call_with_cache_copy(
+        self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], past: list[Tensor]
+    ) -> list[Tensor]:
+        """Make one further call, and return the keys and values that it leaves in its own copy of any cache."""
+        args, kwargs = mapped((args, kwargs), lambda tensor: tensor)  # A cache grows with each call, so copy it.
+        find_slots = partial(cache_slots, attention, [*args, *kwargs.values()])
+        self._load_past(find_slots(), past)
+        with suppress(_HeadsAreRead):
+            attention.forward(*args, **kwargs)
+        return [slot.get() for slot in find_slots()]
+
+    def _load_past(self, slots: list[CacheSlot], past: list[Tensor]) -> None:
+        """Put the current call's share of the earlier keys and values in a cache.
+
+        `past` has all places' side by side. If it was filled without the circuit it has only one, which serves all.
+        """
+        place = self._call_of_head.tolist().index(self._current_call)
         for slot, tensor in zip(slots, past, strict=False):
-            if tensor.shape[slot.head_axis] == self._block.heads.count:
-                slot.set(tensor.chunk(group_size, dim=slot.head_axis)[place])
+            is_side_by_side = tensor.shape[slot.head_axis] == self._block.heads.count
+            if is_side_by_side:
+                slot.set(tensor.chunk(self._block.group_size, dim=slot.head_axis)[place])
 
-    def _store_side_by_side(self, find_slots: Callable[[], list[CacheSlot]], filled: dict[int, list[Tensor]]) -> None:
-        calls = self._call_of[: self._block.group_size].tolist()
+    def _store_side_by_side(
+        self, find_slots: Callable[[], list[CacheSlot]], cached_by_call: dict[int, list[Tensor]]
+    ) -> None:
+        """Put every place's keys and values in the user's cache, along the axis of heads, for the next pass to load.
+
+        The main call's are in the cache already, and the further calls' are in `cached_by_call`.
+        """
+        call_of_place = self._call_of_head[: self._block.group_size].tolist()
         for number, slot in enumerate(find_slots()):
-            parts = [filled[call][number] if call in filled else slot.get() for call in calls]
+            parts = [cached_by_call[call][number] if call in cached_by_call else slot.get() for call in call_of_place]
             slot.set(torch.cat(parts, dim=slot.head_axis))
 
     def _join_calls(self, spread: Callable[[Tensor], Tensor], site: Site, raw: Tensor) -> Tensor:
-        """Return a tensor of the last call, with each head's part from the call that served it."""
-        tensor, further = site.view(raw), self._of_further_calls.setdefault(site, {})
-        if self._call != self._calls[0]:
-            further[self._call] = tensor
+        """In a further call, keep a site's tensor. In the main call, return it with each head's part from its call.
+
+        `spread` turns a flag for each head into a mask that broadcasts to the tensor.
+        """
+        tensor = site.view(raw)
+        further_results = self._further_results.setdefault(site, {})
+        if self._current_call != self._main_call:
+            further_results[self._current_call] = tensor
             return raw
-        for call, other in further.items():
-            tensor = other.where(spread(self._call_of == call).to(tensor.device), tensor)
+        for call, result in further_results.items():
+            tensor = result.where(spread(self._call_of_head == call).to(tensor.device), tensor)
         return tensor.reshape(raw.shape)
 
-    @staticmethod
-    def _by_pattern(is_served: Tensor) -> Tensor:
-        return is_served[:, None, None]
-
-    def _at_heads(self, site: Site, raw: Tensor) -> Tensor:
+    def _finish_call(self, site: Site, raw: Tensor) -> Tensor:
+        """At the heads' values, end a further call. In the main call, return all calls' values joined, and tidy up."""
         joined = self._join_calls(self._block.heads.spread, site, raw)
-        if self._call != self._calls[0]:
+        if self._current_call != self._main_call:
             raise _HeadsAreRead
-        if self._widen_cache is not None:
-            self._widen_cache()
+        if self._store_cache is not None:
+            self._store_cache()
         self.reset()
         return joined
 
 
-def _column_blocks(weight: Float[Tensor, "d_model entry"], columns: Tensor) -> Float[Tensor, "reader d_model d_head"]:
-    """Return each reader's run of a matrix's columns. If they are evenly spaced, nothing is copied."""
-    starts, width = columns[:, 0].tolist(), columns.shape[1]
+def _over_pattern(flags: Bool[Tensor, " head"]) -> Bool[Tensor, "head 1 1"]:
+    """Return a flag for each head in a shape that broadcasts to an attention pattern's queries and keys."""
+    return flags[:, None, None]
+
+
+def _column_blocks(
+    weight: Float[Tensor, "d_model entry"], columns: Int[Tensor, "reader d_head"]
+) -> Float[Tensor, "reader d_model d_head"]:
+    """Return each reader's run of a matrix's columns. If the runs are evenly spaced, this is a view, and no copy."""
+    starts = columns[:, 0].tolist()
+    width = columns.shape[1]
     step = starts[1] - starts[0] if len(starts) > 1 else 1
     if step and starts == list(range(starts[0], starts[-1] + 1, step)):
         return weight[:, starts[0] : starts[-1] + width].unfold(1, width, step).transpose(0, 1)

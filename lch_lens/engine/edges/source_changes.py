@@ -1,8 +1,13 @@
-"""The sources' changes from their baselines in one pass, and what targets read of them."""
+"""The sources' changes from their baselines in one pass, and the weighted sums of them that readers take.
+
+There are two ways to keep them. A user's pass has a sparse mask and may be differentiated in any way, so it gets a
+plain list. A patcher's pass has a dense mask and one backward pass, so it gets one buffer and a custom gradient.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -16,10 +21,10 @@ AtTokens = Callable[[Float[Tensor, "#row #position reader source"]], Float[Tenso
 
 
 class SourceChanges(Protocol):
-    """Those of the sources that have run so far."""
+    """The changes of the sources that have run so far, under one mask's baseline."""
 
     def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
-        """Take in the next sources'."""
+        """Record the changes of the next sources: the embedding, a layer's heads, or an MLP."""
 
     def read(
         self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
@@ -28,90 +33,123 @@ class SourceChanges(Protocol):
 
 
 class ListedChanges:
-    """For a user's passes. It is plain autograd, so any derivative can be taken through it, any number of times.
+    """The changes in a user's pass. This is plain autograd, so any derivative can be taken, any number of times.
 
-    Such a mask has one value at nearly all edges, so a reader takes a running sum and corrects it for a few sources.
+    A circuit's mask has its usual value at nearly all edges. So a reader takes a running sum of all the changes with
+    the usual weight, and corrects that for the few sources that have another.
     """
 
-    def __init__(self, like: Tensor) -> None:
-        self._like = like
+    def __init__(self, embedding: Float[Tensor, "token d_model"]) -> None:
+        self._embedding = embedding
+        """All changes are kept in its dtype and on its device."""
         self._changes: list[Float[Tensor, "token d_model"]] = []
-        self._sums: dict[int, Tensor] = {0: like.new_zeros(())}
-        """By how many sources they are over."""
+        self._sum_of_first: dict[int, Tensor] = {0: embedding.new_zeros(())}
+        """Maps a number of sources to the sum of the changes of that many first ones."""
 
     def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
-        changes = changes.to(self._like)
-        total = self._sums[len(self._changes)] + changes.sum(dim=1, keepdim=True)
+        """Record the changes of the next sources, and the running sum that includes them."""
+        changes = changes.to(self._embedding)
+        total = self._sum_of_first[len(self._changes)] + changes.sum(dim=1, keepdim=True)
         self._changes += changes.unbind(1)
-        self._sums[len(self._changes)] = total
+        self._sum_of_first[len(self._changes)] = total
 
-    def read(self, stream: Tensor, weights: Weights, at_tokens: AtTokens) -> Float[Tensor, "token reader d_model"]:
+    def read(
+        self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
+    ) -> Float[Tensor, "token reader d_model"]:
+        """Return the stream plus each reader's weighted sum of the changes."""
         _, _, n_readers, n_sources = weights.values.shape
-        stream = stream + at_tokens(weights.usual) * self._sums[n_sources]
-        if not (sources := weights.unusual_sources):
+        stream = stream + at_tokens(weights.usual) * self._sum_of_first[n_sources]
+        sources = weights.unusual_sources
+        if not sources:
             return stream.expand(-1, n_readers, -1)
         corrections = at_tokens(weights.values[..., sources] - weights.usual)
-        return torch.baddbmm(stream, corrections, torch.stack([self._changes[source] for source in sources], dim=1))
+        changes = torch.stack([self._changes[source] for source in sources], dim=1)
+        return torch.baddbmm(stream, corrections, changes)
 
 
 class BufferedChanges:
-    """For a patcher's passes, which are differentiated once, in a dense mask.
+    """The changes in a patcher's pass, which is differentiated once, in a dense mask.
 
     The changes lie in one buffer, and a stage's readers are one product with it. Their gradients go to a second buffer,
     so nothing is held for each edge at each token.
+
+    Autograd can't see through the buffers, so a scalar called the *link* tells it the order. Each write makes a new
+    link, and each read takes the latest. In the backward pass, all later reads therefore add to the gradients of a
+    source's changes before that source's write hands them on.
     """
 
-    def __init__(self, like: Float[Tensor, "token d_model"], n_sources: int) -> None:
-        self._buffers = _Buffers(like.new_empty(len(like), n_sources, like.shape[1]))
-        self._link = like.new_zeros(())
+    def __init__(self, embedding: Float[Tensor, "token d_model"], n_sources: int) -> None:
+        n_tokens, d_model = embedding.shape
+        self._buffers = _Buffers(embedding.new_empty(n_tokens, n_sources, d_model))
+        self._link = embedding.new_zeros(())
         self._n_written = 0
 
     def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
+        """Copy the changes of the next sources into the buffer."""
         sources = slice(self._n_written, self._n_written + changes.shape[1])
         self._link = _Write.apply(self._link, changes, self._buffers, sources)
         self._n_written = sources.stop
 
-    def read(self, stream: Tensor, weights: Weights, at_tokens: AtTokens) -> Float[Tensor, "token reader d_model"]:
+    def read(
+        self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
+    ) -> Float[Tensor, "token reader d_model"]:
+        """Return the stream plus each reader's weighted sum of the changes."""
         return _Read.apply(self._link, stream, at_tokens(weights.values), self._buffers)
 
 
+@dataclass
 class _Buffers:
-    """What the graph keeps. It holds no tensor of that graph, so there is no cycle to collect."""
+    """What the autograd graph keeps of a `BufferedChanges`. It holds no tensor of that graph, so it makes no cycle."""
 
-    def __init__(self, values: Float[Tensor, "token source d_model"]) -> None:
-        self.values = values
-        self.gradients: Tensor | None = None
+    changes: Float[Tensor, "token source d_model"]
+    """Each source's change. Those of sources that haven't run yet are undefined."""
+    gradients: Float[Tensor, "token source d_model"] | None = None
+    """The gradient in each change, summed over the reads whose backward pass has run. None before the first."""
 
 
 class _Write(torch.autograd.Function):
-    """Returns a new `link`. Every later read depends on that, so in the backward pass they all come first."""
+    """Copies some sources' changes into the buffer of a `BufferedChanges`."""
 
     @staticmethod
     def forward(ctx: Any, link: Tensor, changes: Tensor, buffers: _Buffers, sources: slice) -> Tensor:
-        ctx.buffers, ctx.sources, ctx.like = buffers, sources, changes.new_empty(0)
-        buffers.values[:, sources] = changes
+        """Write the changes, and return a new link for later reads to depend on."""
+        ctx.buffers = buffers
+        ctx.sources = sources
+        ctx.empty_changes = changes.new_empty(0)  # For their dtype and device.
+        buffers.changes[:, sources] = changes
         return link.clone()
 
     @staticmethod
-    def backward(ctx: Any, link: Tensor) -> Any:
+    def backward(ctx: Any, link_gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        """Hand on the gradients that later reads have left in the buffer for these sources."""
         gradients = ctx.buffers.gradients
-        return link, None if gradients is None else gradients[:, ctx.sources].to(ctx.like), None, None
+        changes_gradient = None if gradients is None else gradients[:, ctx.sources].to(ctx.empty_changes)
+        return link_gradient, changes_gradient, None, None
 
 
 class _Read(torch.autograd.Function):
-    """Returns what each reader gets, given the stream and its weights on the sources."""
+    """Takes weighted sums of the changes in the buffer of a `BufferedChanges`."""
 
     @staticmethod
     def forward(ctx: Any, link: Tensor, stream: Tensor, weights: Tensor, buffers: _Buffers) -> Tensor:
-        ctx.buffers, ctx.link, ctx.stream_shape = buffers, torch.zeros_like(link), stream.shape
+        """Return the stream plus each reader's weighted sum of the first sources' changes."""
+        ctx.buffers = buffers
+        ctx.link_gradient = torch.zeros_like(link)
+        ctx.stream_shape = stream.shape
         ctx.save_for_backward(weights)
-        return torch.baddbmm(stream, weights, buffers.values[:, : weights.shape[-1]])
+        n_sources = weights.shape[-1]
+        return torch.baddbmm(stream, weights, buffers.changes[:, :n_sources])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        """Return the gradients in the stream and in the weights. Those in the changes are added to the buffer."""
         (weights,) = ctx.saved_tensors
-        buffers, gradient, sources = ctx.buffers, gradient.contiguous(), slice(weights.shape[-1])
+        n_sources = weights.shape[-1]
+        buffers = ctx.buffers
+        gradient = gradient.contiguous()
         if buffers.gradients is None:
-            buffers.gradients = torch.zeros_like(buffers.values)
-        buffers.gradients[:, sources].baddbmm_(weights.mT, gradient)
-        return ctx.link, gradient.sum_to_size(ctx.stream_shape), gradient @ buffers.values[:, sources].mT, None
+            buffers.gradients = torch.zeros_like(buffers.changes)
+        buffers.gradients[:, :n_sources].baddbmm_(weights.mT, gradient)
+        stream_gradient = gradient.sum_to_size(ctx.stream_shape)
+        weights_gradient = gradient @ buffers.changes[:, :n_sources].mT
+        return ctx.link_gradient, stream_gradient, weights_gradient, None
