@@ -1,6 +1,7 @@
-"""The anatomy of each kind of model: its sites and units, its way to the logits, its processed weights.
+"""The *anatomy* of each kind of model: its sites and units, its way to the logits, and its processed weights.
 
-This is the only place that knows hook names.
+`anatomy_of` is the way in. `anatomy/` defines what an anatomy answers, `hosts/` has one for each kind of model object,
+`parts/` has the pieces that they share, and `pretrained/` has what comes with a checkpoint, such as its tokenizer.
 """
 
 from torch import nn
@@ -18,29 +19,31 @@ from lch_lens.models.hosts.plain_module import ModuleAnatomy
 
 __all__ = ["Anatomy", "Located", "anatomy_of"]
 
-# Matched by package and class name, so that no library is imported to recognise another's model.
 _ANATOMIES: dict[tuple[str, str], type[Anatomy]] = {
     ("transformer_lens", "TransformerBridge"): BridgeAnatomy,
     ("transformer_lens", "HookedTransformer"): HookedTransformerAnatomy,
     ("vit_prisma", "HookedViT"): HookedViTAnatomy,
 }
+"""By the package and the name of a model's class, so that no library is imported to recognise another's model."""
 
 
 def anatomy_of(model: nn.Module) -> Anatomy:
-    """Return the anatomy of a model, or of the one inside a `torch.compile` wrapper."""
+    """Return a new anatomy of a model, or of the model inside a `torch.compile` wrapper."""
     if not isinstance(model, nn.Module):
         raise CentroidError(
             f"The model must be a torch.nn.Module, not {type(model).__name__}. "
             f"To load one by name, use {versions.loading_line('gpt2')}."
         )
-    model = getattr(model, "_orig_mod", model)
-    anatomy = _kind_of(model)(model)
+    uncompiled = getattr(model, "_orig_mod", model)
+    anatomy = _anatomy_class(uncompiled)(uncompiled)
     check_not_repacked(anatomy.modules)
     return anatomy
 
 
-def _kind_of(model: nn.Module) -> type[Anatomy]:
+def _anatomy_class(model: nn.Module) -> type[Anatomy]:
+    """Return the kind of anatomy that fits a model. A subclass of a known class, as SAELens makes, counts as that."""
     for cls in type(model).__mro__:
-        if kind := _ANATOMIES.get((cls.__module__.partition(".")[0], cls.__name__)):
-            return kind
+        package = cls.__module__.partition(".")[0]
+        if (package, cls.__name__) in _ANATOMIES:
+            return _ANATOMIES[package, cls.__name__]
     return DualEncoderAnatomy if is_dual_encoder(model) else ModuleAnatomy

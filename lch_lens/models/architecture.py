@@ -1,8 +1,11 @@
-"""What a model shares with its fine-tunes, in any library: its family and its sizes."""
+"""What a model shares with its fine-tunes, in any library: its family and its sizes.
+
+A saved circuit records this, so that it is refused on a model in which its unit numbers would mean something else.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from lch_lens.models.anatomy import Anatomy
 from lch_lens.models.pretrained.origin import config_of
@@ -10,36 +13,42 @@ from lch_lens.models.pretrained.origin import config_of
 
 @dataclass(frozen=True)
 class Architecture:
-    """Models of two families can have the same numbers of heads and neurons, as GPT-2 and OPT-125m do."""
+    """A model's family and sizes. Sizes alone won't do: GPT-2 and OPT-125m have as many heads and neurons."""
 
     family: str | None
     """The name of its package in transformers, such as "gpt_neox". None for any other model."""
     n_layers: int
+    """The number of its numbered layers."""
     d_model: int | None
+    """The width of its residual stream, if that is known."""
 
     @classmethod
     def of(cls, anatomy: Anatomy) -> Architecture:
-        """Return a model's."""
+        """Return a model's architecture, from its transformers config, or else from its TransformerLens `cfg`."""
         config = config_of(anatomy.model)
-        if config is not None:
-            d_model = getattr(getattr(config, "text_config", config), "hidden_size", None)
-            is_two_towers = hasattr(config, "vision_config") and not anatomy.is_causal
-            return cls(_family_of(type(config)), anatomy.n_layers, None if is_two_towers else d_model)
-        cfg = getattr(anatomy.model, "cfg", None)
-        converted_from = getattr(cfg, "original_architecture", None)
-        return cls(_family_named(converted_from), anatomy.n_layers, getattr(cfg, "d_model", None))
+        if config is None:
+            cfg = getattr(anatomy.model, "cfg", None)
+            family = _family_of_class_name(getattr(cfg, "original_architecture", None))
+            return cls(family, anatomy.n_layers, getattr(cfg, "d_model", None))
+        # CLIP's numbered layers are its vision tower's, so its text config would give the wrong width.
+        is_dual_encoder = hasattr(config, "vision_config") and not anatomy.is_causal
+        text_config = getattr(config, "text_config", config)
+        d_model = None if is_dual_encoder else getattr(text_config, "hidden_size", None)
+        return cls(_family_of(type(config)), anatomy.n_layers, d_model)
 
     def fits(self, other: Architecture) -> bool:
-        """Return whether two agree in all that is known of both."""
-        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        return all(ours == theirs for ours, theirs in pairs if None not in (ours, theirs))
+        """Return whether two architectures agree in every field that is known for both."""
+        pairs = zip(astuple(self), astuple(other), strict=True)
+        return all(ours == theirs for ours, theirs in pairs if ours is not None and theirs is not None)
 
     def __str__(self) -> str:
+        """Describe the architecture for an error message, as in "gpt2 with 12 layers of width 768"."""
         width = "" if self.d_model is None else f" of width {self.d_model}"
         return f"{self.family or 'a model'} with {self.n_layers} layers{width}"
 
 
-def _family_named(class_name: str | None) -> str | None:
+def _family_of_class_name(class_name: str | None) -> str | None:
+    """Return the family of a transformers class such as "GPT2LMHeadModel". `HookedTransformer` keeps only that."""
     if class_name is None:
         return None
     import transformers
@@ -48,5 +57,9 @@ def _family_named(class_name: str | None) -> str | None:
 
 
 def _family_of(cls: type) -> str | None:
-    homes = (base.__module__.split(".") for base in cls.__mro__)
-    return next((home[2] for home in homes if home[:2] == ["transformers", "models"]), None)
+    """Return the package in `transformers.models` that defines a class or its nearest base; or None if none does."""
+    for base in cls.__mro__:
+        packages = base.__module__.split(".")
+        if packages[:2] == ["transformers", "models"]:
+            return packages[2]
+    return None

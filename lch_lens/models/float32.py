@@ -1,9 +1,10 @@
 """Running a half-precision model in float32, without changing it and without a second copy of its weights.
 
-A dispatch mode sees every operation of its thread, forward and backward. It widens each half-precision operand for that
-one operation, and turns each request for a half-precision result into one for float32. The mode lies below autograd,
-which therefore saves the weights themselves. Where code widens a weight on its own, autograd is given the means to
-widen it again in place of the copy.
+To *widen* a tensor is to convert it from half precision to float32. A dispatch mode sees every operation of its thread,
+forward and backward. It widens each half-precision operand for that one operation, and turns each request for a
+half-precision result into one for float32. The mode lies below autograd, which therefore saves the weights themselves
+and not their widened copies. Where the model's code widens a weight by itself, autograd would save the copy, so it is
+given a *recipe* in its place: a function that makes the copy again.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from weakref import WeakKeyDictionary
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,12 +26,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lch_lens.errors import CentroidError
 
 aten = torch.ops.aten
+Recipe = Callable[[], Tensor]
+"""A function that gives a tensor back, perhaps by computing it again."""
+
 _HALF = (torch.bfloat16, torch.float16)
 _REARRANGEMENTS = (aten.clone.default, aten._unsafe_view.default)
 """Like views, these round nothing, so their results can stay in half precision until they are used."""
 _LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default)
-"""These read a few rows of a table, so only those are widened."""
+"""These read a few rows of a table, so only those rows are widened."""
 _PRODUCTS = (aten.mm.default, aten.addmm.default)
+"""The matrix products of linear layers. Their last argument is the weight, and `addmm`'s first is the bias."""
 _CHECKED_EARLY = {
     functional.conv1d,
     functional.conv2d,
@@ -47,26 +53,29 @@ _ENTRIES_AT_ONCE = {"cpu": 2**22, "other": 2**26}
 @contextmanager
 def float32_arithmetic(device: torch.device) -> Iterator[None]:
     """Within the block, this thread computes in float32 whatever it would have computed in half precision."""
-    mode = _Widening()
+    widening = _Widening()
     with (
         torch.autocast(device.type, enabled=False, cache_enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(mode.pack, lambda restore: restore()),
-        mode,
+        torch.autograd.graph.saved_tensors_hooks(widening.pack, lambda recipe: recipe()),
+        widening,
         _EarlyWidening(),
     ):
         yield
 
 
 class _EarlyWidening(TorchFunctionMode):
-    """Widens the operands of the functions that would refuse a mixture of dtypes."""
+    """Widens the operands of the functions that would refuse a mixture of dtypes before `_Widening` could act."""
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        """Run one torch function, with widened arguments if it is one of `_CHECKED_EARLY`."""
         kwargs = kwargs or {}
         if func not in _CHECKED_EARLY:
             return func(*args, **kwargs)
-        return func(*map(_widened, args), **{name: _widened(value) for name, value in kwargs.items()})
+        widened_args = [_widen(value) for value in args]
+        widened_kwargs = {name: _widen(value) for name, value in kwargs.items()}
+        return func(*widened_args, **widened_kwargs)
 
 
 class _Widening(TorchDispatchMode):
@@ -74,52 +83,64 @@ class _Widening(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._recipes: WeakKeyDictionary[torch.UntypedStorage, Callable[[], Tensor]] = WeakKeyDictionary()
+        self._recipes: WeakKeyDictionary[torch.UntypedStorage, Recipe] = WeakKeyDictionary()
         """For the memory of each widened copy that was handed out, how to make that copy again."""
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+        self, func: OpOverload, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        """Run one low-level operation in float32, widening as little of its operands as it reads."""
         kwargs = kwargs or {}
         if func.is_view or func in _REARRANGEMENTS:
             return func(*args, **kwargs)
         if func is aten._to_copy.default and _is_half(args[0]):
-            return self._converted(args[0], kwargs)
+            return self._convert(args[0], kwargs)
         if func is aten._to_copy.default and _is_in_backward_pass():
             # Autograd insists that a weight's gradient has the weight's dtype, even where nobody asked for it.
             return func(*args, **kwargs)
         if func in _LOOKUPS and _is_half(args[0]):
-            return self._converted(func(*args, **kwargs), {"dtype": torch.float32})
+            return self._convert(func(*args, **kwargs), {"dtype": torch.float32})
         if func in _PRODUCTS and _is_half(args[-1]) and not kwargs:
-            return _product_in_pieces(args[-2], args[-1], bias=args[0] if len(args) == 3 else None)
-        written = _written_arguments(func)
-        return func(
-            *(value if place in written else _widened(value) for place, value in enumerate(args)),
-            **{name: value if name in written else _widened(value) for name, value in kwargs.items()},
-        )
+            bias = args[0] if func is aten.addmm.default else None
+            return _product_in_pieces(args[-2], args[-1], bias)
+        # An argument that is modified in place must stay itself, or the change would go to a copy.
+        modified = _modified_arguments(func)
+        widened_args = [value if index in modified else _widen(value) for index, value in enumerate(args)]
+        widened_kwargs = {name: value if name in modified else _widen(value) for name, value in kwargs.items()}
+        return func(*widened_args, **widened_kwargs)
 
-    def _converted(self, tensor: Tensor, options: Mapping[str, Any]) -> Tensor:
-        """Return a half-precision tensor on another device or in another dtype."""
-        if options.get("dtype") in (None, tensor.dtype):
-            return aten._to_copy.default(tensor, **options)
-        recipe = partial(aten._to_copy.default, tensor.detach(), **{**options, "dtype": _widened(options["dtype"])})
-        copy = recipe()
-        self._recipes[copy.untyped_storage()] = recipe
-        return copy
+    def _convert(self, tensor: Tensor, target: Mapping[str, Any]) -> Tensor:
+        """Do `tensor.to(**target)` for a half-precision tensor. If the dtype changes, remember how to repeat that.
 
-    def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Return what autograd keeps in place of a tensor: a function that gives it back."""
-        is_as_made = tensor.layout == torch.strided and tensor._version == 0
-        recipe = self._recipes.get(tensor.untyped_storage()) if is_as_made else None
+        A request for the other half-precision dtype gets float32.
+        """
+        if target.get("dtype") in (None, tensor.dtype):
+            return aten._to_copy.default(tensor, **target)
+        widened_target = {**target, "dtype": _widen(target["dtype"])}
+        recipe = partial(aten._to_copy.default, tensor.detach(), **widened_target)
+        converted = recipe()
+        self._recipes[converted.untyped_storage()] = recipe
+        return converted
+
+    def pack(self, tensor: Tensor) -> Recipe:
+        """Return what autograd keeps for the backward pass in place of a tensor: a function that gives it back.
+
+        A widened copy, or a view of one, is made again when it is needed. So no float32 weights pile up in the graph.
+        """
+        is_unmodified = tensor.layout == torch.strided and tensor._version == 0
+        recipe = self._recipes.get(tensor.untyped_storage()) if is_unmodified else None
         if recipe is None:
-            return partial(_unless_modified, tensor.detach(), tensor._version)
+            return partial(_require_unmodified, tensor.detach(), tensor._version)
         view = (tensor.shape, tensor.stride(), tensor.storage_offset())
         return lambda: recipe().as_strided(*view)
 
 
-def _unless_modified(tensor: Tensor, version: int) -> Tensor:
-    """Make the check that autograd leaves out for tensors that are saved through hooks."""
-    if tensor._version != version:
+def _require_unmodified(tensor: Tensor, saved_version: int) -> Tensor:
+    """Return a tensor that was saved for the backward pass. Refuse it if it has been modified in place since.
+
+    Autograd usually checks this itself, but not for tensors that are saved through hooks.
+    """
+    if tensor._version != saved_version:
         raise CentroidError(
             "A tensor that the gradient needs was modified in place. If a hook does that, have it return a new tensor."
         )
@@ -128,41 +149,55 @@ def _unless_modified(tensor: Tensor, version: int) -> Tensor:
 
 def _is_in_backward_pass() -> bool:
     """Return whether gradients are being computed. A forward pass that is repeated for them doesn't count."""
-    return torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+    is_autograd_running = torch._C._current_graph_task_id() != -1
+    return is_autograd_running and not torch.is_grad_enabled()
 
 
-def _is_half(value: Any) -> bool:
+def _is_half(value: object) -> bool:
+    """Return whether an operation's argument is a tensor in bfloat16 or float16."""
     return isinstance(value, Tensor) and value.dtype in _HALF
 
 
-def _widened(value: Any) -> Any:
-    """Return an operation's argument with float32 in place of half precision."""
+def _widen(value: Any) -> Any:
+    """Return an operation's argument with float32 in place of half precision: in a tensor, a list or a dtype."""
     if _is_half(value):
-        # A weight that is broadcast over a batch is widened once, not once for each example.
-        distinct = tuple(slice(None) if stride else slice(1) for stride in value.stride())
-        return value.float() if all(value.stride()) else value[distinct].float().expand(value.shape)
+        return _widen_tensor(value)
     if isinstance(value, list):
-        return [_widened(item) for item in value]
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+        return [_widen(item) for item in value]
+    if isinstance(value, torch.dtype) and value in _HALF:
+        return torch.float32
+    return value
+
+
+def _widen_tensor(tensor: Tensor) -> Tensor:
+    """Return a tensor in float32. A weight that is broadcast over a batch is copied once, not once for each example."""
+    is_broadcast = 0 in tensor.stride()
+    if not is_broadcast:
+        return tensor.float()
+    without_repeats = tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())
+    return tensor[without_repeats].float().expand(tensor.shape)
 
 
 @cache
-def _written_arguments(func: Any) -> frozenset[int | str]:
-    """Return the places and the names of the arguments that an operation modifies in place."""
-    written: set[int | str] = set()
-    for place, argument in enumerate(func._schema.arguments):
+def _modified_arguments(operation: OpOverload) -> frozenset[int | str]:
+    """Return the index and the name of each argument that an operation modifies in place, according to its schema."""
+    modified: set[int | str] = set()
+    for index, argument in enumerate(operation._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
-            written |= {place, argument.name}
-    return frozenset(written)
+            modified |= {index, argument.name}
+    return frozenset(modified)
 
 
 def _product_in_pieces(
     rows: Float[Tensor, "row d_in"], weight: Float[Tensor, "d_in d_out"], bias: Float[Tensor, "..."] | None
 ) -> Float[Tensor, "row d_out"]:
-    """Return ``rows @ weight + bias``. An unembedding can be a large part of a model, so it isn't widened whole."""
-    rows = _widened(rows)
-    entries = _ENTRIES_AT_ONCE["cpu" if weight.is_cpu else "other"]
-    pieces = weight.split(max(1, entries // max(1, len(weight))), dim=1)
-    products = [rows @ piece.float() for piece in pieces]
+    """Return ``rows @ weight + bias`` in float32, widening only some of the weight's columns at a time.
+
+    An unembedding can be a large part of a model, so a float32 copy of all of it might not fit in memory.
+    """
+    rows = _widen(rows)
+    entries_at_once = _ENTRIES_AT_ONCE["cpu" if weight.is_cpu else "other"]
+    columns_at_once = max(1, entries_at_once // max(1, len(weight)))
+    products = [rows @ piece.float() for piece in weight.split(columns_at_once, dim=1)]
     product = products[0] if len(products) == 1 else torch.cat(products, dim=1)
     return product if bias is None else product.add_(bias)

@@ -1,4 +1,8 @@
-"""Key-value caches: copies of the user's, and ones that lend one example's past to a whole batch."""
+"""Key-value caches: recognising and copying the user's, and making ones that many passes can share.
+
+A model's usual cache grows with each pass. A shared cache is filled once, with a prefix, and is then *frozen*. After
+that it gives each pass the prefix's keys and values, repeated for every row of the batch, and keeps nothing new.
+"""
 
 from __future__ import annotations
 
@@ -9,93 +13,132 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from lch_lens import versions
 
+_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention"}
+"""The entries of a config's `layer_types` whose layers keep only keys and values."""
+
 
 @dataclass(frozen=True)
 class SharedKvCache:
-    """A new cache, to be filled once and then to serve many versions of the tokens that follow."""
+    """An empty cache, to be filled once with a prefix, and then to serve many versions of the tokens that follow."""
 
     kwargs: dict[str, Any]
-    """What a forward pass is given to use it."""
+    """The arguments that make a forward pass use the cache."""
     freeze: Callable[[], None]
-    """Makes it keep what it holds, and lend that to a batch of any size."""
+    """Stops the cache from growing. If it holds one row, it then serves a batch of any size."""
     holds_mask: bool = False
-    """Whether it keeps the earlier tokens' `attention_mask` too, so that a pass is given only that of its own."""
+    """Whether it keeps the prefix's `attention_mask` too, so that a pass is given a mask for its new tokens only."""
 
 
-def is_kv_cache(value: Any) -> bool:
-    """Return whether an argument is a cache that a forward pass appends to, or a part of one."""
+def is_kv_cache(value: object) -> bool:
+    """Return whether a model's argument is a key-value cache, or one layer of a cache.
+
+    Libraries have many cache classes without a common base, so they are recognised by their names and modules.
+    """
     if versions.is_legacy_cache(value):
         return True
-    return any(
-        "cache" in cls.__module__ or cls.__name__.endswith(("Cache", "CacheEntry")) for cls in type(value).__mro__
-    )
+    classes = type(value).__mro__
+    return any("cache" in cls.__module__ or cls.__name__.endswith(("Cache", "CacheEntry")) for cls in classes)
 
 
-def first_keys(cache: Any) -> Tensor | None:
-    """Return the first layer's keys, if this is a transformers cache that has any."""
+def first_keys(cache: object) -> Float[Tensor, "batch head pos d_head"] | None:
+    """Return the keys of the first layer in a transformers cache; or None for an empty cache or another object."""
     return next((keys for keys, _ in versions.keys_and_values(cache)), None)
 
 
 def mapped(value: Any, function: Callable[[Tensor], Tensor], *, in_place: bool = False) -> Any:
-    """Return a tensor, a container or a key-value cache with `function` applied to each of its tensors."""
+    """Apply a function to every tensor in a value, through any nesting of tuples, lists, mappings and key-value caches.
+
+    Args:
+        value: A model's argument or output. Whatever else it holds is returned as it is.
+        function: Gives each tensor's replacement.
+        in_place: Whether to change mappings and caches themselves, and not copies. Tuples and lists are always rebuilt.
+    """
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, tuple | list):
-        return getattr(value, "_make", type(value))([mapped(item, function, in_place=in_place) for item in value])
-    if isinstance(value, MutableMapping) or (is_kv_cache(value) and hasattr(value, "__dict__")):
-        value = value if in_place else copy.copy(value)
-        fields = value if isinstance(value, MutableMapping) else vars(value)
-        for key in list(fields):
-            fields[key] = mapped(fields[key], function, in_place=in_place)
-    return value
+        rebuild = getattr(value, "_make", type(value))  # A named tuple is made from a list by `_make`.
+        return rebuild([mapped(item, function, in_place=in_place) for item in value])
+    is_mapping = isinstance(value, MutableMapping)
+    if not (is_mapping or (is_kv_cache(value) and hasattr(value, "__dict__"))):
+        return value
+    result = value if in_place else copy.copy(value)
+    fields = result if is_mapping else vars(result)
+    for key in list(fields):
+        fields[key] = mapped(fields[key], function, in_place=in_place)
+    return result
 
 
-def _after(past: Tensor, new: Tensor, dim: int) -> Tensor:
-    return torch.cat([past.expand(len(new), *past.shape[1:]), new], dim=dim)
+def _with_past(past: Tensor, new: Tensor, pos_dim: int) -> Tensor:
+    """Return the past keys or values followed by the new ones. A past of one row is repeated for each new row."""
+    past_for_batch = past.expand(len(new), *past.shape[1:])
+    return torch.cat([past_for_batch, new], dim=pos_dim)
 
 
 def transformers_kv_cache(model: nn.Module) -> SharedKvCache | None:
-    """Return one for a transformers model that takes a cache, and keeps nothing in it but keys and values."""
-    parameters, config = inspect.signature(model.forward).parameters, getattr(model, "config", None)
-    name = next((name for name in ("past_key_values", "cache") if name in parameters), None)
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    is_plain = not (kinds or getattr(model, "_is_stateful", False) or getattr(config, "is_encoder_decoder", False))
-    if name is None or "use_cache" not in parameters or not (is_plain and versions.takes_cache_objects(model)):
+    """Return a shared cache for a transformers model; or None if it takes no cache, or keeps more in it."""
+    parameters = inspect.signature(model.forward).parameters
+    argument_name = next((name for name in ("past_key_values", "cache") if name in parameters), None)
+    if argument_name is None or "use_cache" not in parameters:
+        return None
+    if not (_caches_only_keys_and_values(model) and versions.takes_cache_objects(model)):
         return None
     from transformers import DynamicCache
 
-    class Lending(DynamicCache):
+    class FreezableCache(DynamicCache):
+        """A transformers cache that can stop growing."""
+
         frozen = False
 
+        def freeze(self) -> None:
+            """Keep what the cache holds now, and store nothing from later passes."""
+            self.frozen = True
+
         def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+            """Return a layer's past and new keys and values. Store the new ones only if the cache isn't frozen."""
             if not self.frozen:
                 return super().update(keys, values, layer_idx, *args, **kwargs)
-            past = versions.keys_and_values(self)[layer_idx]
-            return _after(past[0], keys, -2), _after(past[1], values, -2)
+            past_keys, past_values = versions.keys_and_values(self)[layer_idx]
+            return _with_past(past_keys, keys, pos_dim=-2), _with_past(past_values, values, pos_dim=-2)
 
-    cache = Lending()
-    return SharedKvCache({name: cache, "use_cache": True}, lambda: setattr(cache, "frozen", True))
+    cache = FreezableCache()
+    return SharedKvCache({argument_name: cache, "use_cache": True}, cache.freeze)
+
+
+def _caches_only_keys_and_values(model: nn.Module) -> bool:
+    """Return whether self-attention's keys and values are all that a model keeps of earlier tokens.
+
+    A state-space or a convolutional layer keeps a state, and a decoder keeps what it read from its encoder.
+    """
+    config = getattr(model, "config", None)
+    has_other_layers = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYER_TYPES
+    is_stateful = getattr(model, "_is_stateful", False)
+    return not (has_other_layers or is_stateful or getattr(config, "is_encoder_decoder", False))
 
 
 @dataclass(frozen=True)
-class _LendingEntry:
-    past_keys: Tensor
-    past_values: Tensor
+class _FrozenEntry:
+    """Stands in for one layer's entry in a `HookedTransformer`'s cache, whose own entries serve only one batch size."""
+
+    past_keys: Float[Tensor, "#batch pos head d_head"]
+    past_values: Float[Tensor, "#batch pos head d_head"]
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        return _after(self.past_keys, keys, 1), _after(self.past_values, values, 1)
+        """Return the past and the new keys and values, as attention expects of this method, but store nothing."""
+        return _with_past(self.past_keys, keys, pos_dim=1), _with_past(self.past_values, values, pos_dim=1)
 
 
 def hooked_kv_cache(cfg: Any, rows: int) -> SharedKvCache:
-    """Return one for a `HookedTransformer`."""
+    """Return a shared cache for a `HookedTransformer` with this config, to be filled with a batch of `rows` rows."""
     cache = versions.kv_cache_class().init_cache(cfg, cfg.device, rows)
 
     def freeze() -> None:
+        """Stop the cache's mask from growing, and let its entries serve a batch of any size."""
         cache.freeze()
-        cache.entries = [_LendingEntry(entry.past_keys, entry.past_values) for entry in cache.entries]
+        cache.entries = [_FrozenEntry(entry.past_keys, entry.past_values) for entry in cache.entries]
 
     return SharedKvCache({"past_kv_cache": cache}, freeze, holds_mask=True)

@@ -1,4 +1,8 @@
-"""One layer's keys and values in a key-value cache, to read and to replace."""
+"""Reading and replacing one layer's keys and values in a key-value cache.
+
+Under edges, query heads that normally share their keys and values each get their own. The cache must then hold more
+heads than the model put there.
+"""
 
 from __future__ import annotations
 
@@ -9,51 +13,75 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.kv_cache import is_kv_cache
 
 _WITH_MORE_HEADS = WeakIdKeyDictionary()
+"""For a tensor in a `HookedTransformer`'s cache, the tensor with more heads that it stands for."""
 
 
 @dataclass(frozen=True)
 class CacheSlot:
-    """Where a layer's keys, or its values, are held."""
+    """The place where a cache holds one layer's keys, or its values."""
 
     holder: Any
-    key: Any
+    """A list of tensors by layer, or the attributes of an object as a dictionary."""
+    key: int | str
+    """The tensor's index or name in the holder."""
     head_axis: int
+    """The tensor's axis of heads."""
 
     def get(self) -> Tensor:
-        """Return them."""
+        """Return the keys or the values that the cache holds now."""
         return self.holder[self.key]
 
     def set(self, tensor: Tensor) -> None:
-        """Replace them."""
+        """Replace the keys or the values in the cache."""
         self.holder[self.key] = tensor
 
 
 class _HookedSlot(CacheSlot):
-    """A `HookedTransformer` insists on its own number of heads, so any more are kept beside its tensor. It never
-    reorders its cache."""
+    """A slot of a `HookedTransformer`, which insists that its cache has the model's own number of heads.
+
+    The cache gets only the first heads, and the whole tensor is kept beside it. That is safe because this model never
+    reorders its cache.
+    """
 
     def get(self) -> Tensor:
-        return _WITH_MORE_HEADS.get(held := super().get(), held)
+        """Return the whole tensor that was last set, or the cache's own if the model has replaced it since."""
+        in_cache = super().get()
+        return _WITH_MORE_HEADS.get(in_cache, in_cache)
 
     def set(self, tensor: Tensor) -> None:
-        held = tensor.narrow(self.head_axis, 0, super().get().shape[self.head_axis]).clone()
-        _WITH_MORE_HEADS[held] = tensor
-        super().set(held)
+        """Put as many of a tensor's heads in the cache as the model expects, and remember the whole tensor."""
+        n_model_heads = super().get().shape[self.head_axis]
+        first_heads = tensor.narrow(self.head_axis, 0, n_model_heads).clone()
+        _WITH_MORE_HEADS[first_heads] = tensor
+        super().set(first_heads)
 
 
 def cache_slots(attention: nn.Module, arguments: Iterable[Any]) -> list[CacheSlot]:
-    """Return the slots of an attention layer in the cache among its arguments; none while that is empty or unknown."""
-    if (cache := next(filter(is_kv_cache, arguments), None)) is None:
+    """Return the slots of an attention layer's keys and values, in the cache that is among its call's arguments.
+
+    The list is empty if there is no cache, if the cache holds nothing for the layer yet, or if its form is unknown.
+    """
+    cache = next(filter(is_kv_cache, arguments), None)
+    if cache is None:
         return []
-    layer = getattr(getattr(attention, "original_component", attention), "layer_idx", None)
-    slots: list[CacheSlot] = []
-    if hasattr(cache, "past_keys"):  # A HookedTransformer gives each layer its own entry.
-        slots = [_HookedSlot(vars(cache), name, 2) for name in ("past_keys", "past_values")]
-    elif layer is not None and layer < len(getattr(cache, "layers", ())):
-        slots = [CacheSlot(vars(cache.layers[layer]), name, 1) for name in ("keys", "values")]
-    elif layer is not None and not hasattr(cache, "layers") and layer < len(getattr(cache, "key_cache", ())):
-        slots = [CacheSlot(held, layer, 1) for held in (cache.key_cache, cache.value_cache)]
-    return [slot for slot in slots if getattr(slot.get(), "ndim", 0) == 4]
+    layer = getattr(unbridged(attention), "layer_idx", None)
+    return [slot for slot in _slots_in(cache, layer) if getattr(slot.get(), "ndim", 0) == 4]
+
+
+def _slots_in(cache: Any, layer: int | None) -> list[CacheSlot]:
+    """Return where a cache keeps a layer's keys and values, whether or not they are filled. Each library differs."""
+    if hasattr(cache, "past_keys"):  # A HookedTransformer passes each layer its own entry.
+        return [_HookedSlot(vars(cache), name, head_axis=2) for name in ("past_keys", "past_values")]
+    if layer is None:
+        return []
+    if hasattr(cache, "layers"):  # Newer transformers has an object for each layer.
+        if layer >= len(cache.layers):
+            return []
+        return [CacheSlot(vars(cache.layers[layer]), name, head_axis=1) for name in ("keys", "values")]
+    if layer >= len(getattr(cache, "key_cache", ())):  # Older transformers has two lists.
+        return []
+    return [CacheSlot(tensors, layer, head_axis=1) for tensors in (cache.key_cache, cache.value_cache)]

@@ -1,4 +1,7 @@
-"""Texts to tokens, and tokens back to what readers see."""
+"""Texts and chats to tokens, and tokens back to the text that readers see.
+
+Throughout, `tokenizer` is a transformers tokenizer, and BOS is the token that a model expects at the start of a text.
+"""
 
 from __future__ import annotations
 
@@ -10,45 +13,68 @@ from lch_lens.errors import CentroidError, DataError
 from lch_lens.models.pretrained.origin import config_of
 
 LONGEST_TEXT = 2**24
-"""Characters that are tokenised at once. A tokenizer takes about 200 bytes for each."""
+"""The most characters that are tokenised at once. A tokenizer takes about 200 bytes for each."""
 _MARGIN = 64
-"""Tokens before a cut in a text that the cut might change."""
+"""How many tokens before a cut in a text are assumed to depend on what was cut off."""
+_CHARACTERS_PER_TOKEN = 16
+"""A generous first guess at the length of a token."""
+_PARTIAL_CHARACTER = "\ufffd"
+"""What a tokenizer decodes the bytes of an incomplete character to."""
+_MOST_TOKENS_PER_CHARACTER = 8
+"""After this many tokens, bytes that still make no character are taken to be invalid, and no longer waited for."""
+_SEPARATORS = ("\n", ".", ")", "]")
+"""Texts that seldom merge with what follows them. A line break alone won't do: some tokenizers read it as a space."""
 
 
 class Chat(str):
-    """A conversation. As a text it is its messages in JSON, and it is tokenised by the model's chat template."""
+    """A conversation. As a string it is its messages in JSON, so that it can go wherever a text can.
+
+    It is tokenised through the model's chat template.
+    """
 
     @classmethod
     def of(cls, value: Any) -> Chat | None:
-        """Return a list of messages as a chat, and None for anything else."""
-        messages = list(value) if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "O" else []
-        if not messages or not all(
-            isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages
-        ):
+        """Return a sequence of messages, each with a "role" and a "content", as a chat; and None for anything else."""
+        is_array_of_objects = getattr(value, "dtype", None) == "O"  # As a list that was read from Parquet is.
+        messages = list(value) if isinstance(value, list | tuple) or is_array_of_objects else []
+        if not messages or not all(_is_message(message) for message in messages):
             return None
-        return cls(json.dumps(list(map(dict, messages)), ensure_ascii=False, default=str))
+        return cls(json.dumps([dict(message) for message in messages], ensure_ascii=False, default=str))
 
     @property
     def prefill(self) -> str:
-        """What the assistant has said of its reply, if it spoke last."""
-        last = json.loads(self)[-1]
-        return last["content"] if last["role"] == "assistant" and isinstance(last["content"], str) else ""
+        """The text with which the assistant's reply already begins: its last message, if it spoke last; or else ""."""
+        last_message = json.loads(self)[-1]
+        if last_message["role"] == "assistant" and isinstance(last_message["content"], str):
+            return last_message["content"]
+        return ""
 
     def rendered(self, tokenizer: Any, *, continues: bool = False) -> str:
         """Return the text that the model reads. Unless the assistant spoke last, it ends where the reply begins.
 
         Args:
+            tokenizer: The tokenizer whose chat template is used.
             continues: Whether a last message of the assistant's is the start of its reply, and not a finished turn.
         """
         if not getattr(tokenizer, "chat_template", None):
             raise DataError("This model's tokenizer has no chat template, so it can't take messages. Pass texts.")
         messages = json.loads(self)
-        is_open = messages[-1]["role"] != "assistant"
-        if continues and not is_open and messages[-1]["content"]:
+        if messages[-1]["role"] != "assistant":
+            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        if not continues:
+            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=False)
+        if messages[-1]["content"]:
             return tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True)
-        if continues and not is_open:
-            messages, is_open = messages[:-1], True
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_open)
+        # To continue an empty reply is to begin one.
+        return tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
+
+
+def _is_message(value: object) -> bool:
+    """Return whether a value is one message of a chat: a mapping with a "role" and a "content"."""
+    return isinstance(value, Mapping) and {"role", "content"} <= value.keys()
+
+
+# ---- Texts to tokens
 
 
 def to_tokens(
@@ -61,108 +87,200 @@ def to_tokens(
     *,
     continues: bool = False,
 ) -> list[int]:
-    """Return a text's tokens, with BOS as the model's own library has it unless `prepend_bos` says, but never twice.
+    """Return the tokens of a text or a `Chat`. A text that already starts with BOS never gets a second.
 
     Args:
-        max_tokens: Where a tokenizer that ends a text with a token of its own is to cut it. The caller cuts the rest.
-        enough: If the text has more tokens than this, the last ones aren't needed.
+        model: The model. If it is TransformerLens's and holds this tokenizer, its own `to_tokens` is used.
+        tokenizer: The tokenizer.
+        text: The text or the chat.
+        prepend_bos: Whether to start with BOS. With None, the model's own library decides.
+        max_tokens: Where a plain tokenizer is to cut the text, so that it can keep its end token. In other cases the
+            result may be longer, and the caller cuts it.
+        enough: How many tokens the caller needs. The end of a far longer text is not tokenised.
         continues: As in `Chat.rendered`.
     """
-    is_chat, bos = isinstance(text, Chat), bos_of(model, tokenizer)
-    text = text.rendered(tokenizer, continues=continues) if isinstance(text, Chat) else text
-    text = text if enough is None else _start_of(text, tokenizer, enough)
+    is_chat = isinstance(text, Chat)
+    if isinstance(text, Chat):
+        text = text.rendered(tokenizer, continues=continues)
+    if enough is not None:
+        text = _start_of(text, tokenizer, enough)
     if len(text) > LONGEST_TEXT:
         raise DataError(f"A text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}. Split it.")
-    has_own = bos is not None and text.startswith(tokenizer.convert_ids_to_tokens(bos) or "\0")
-    # TransformerLens would move an encoder's end token to the front, as if it were BOS.
-    has_encoder = getattr(config_of(model), "is_encoder_decoder", False)
+    bos = bos_of(model, tokenizer)
     if is_chat:
-        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    elif hasattr(model, "to_tokens") and tokenizer is model.tokenizer and not has_encoder:
-        wanted = False if has_own else prepend_bos
-        ids = model.to_tokens(text, prepend_bos=wanted, truncate=False, move_to_device=False)[0].tolist()
+        tokens = _bare_tokens(tokenizer, text)  # The chat template has added the special tokens.
+    elif _tokenises_by_itself(model, tokenizer):
+        wants_bos = False if _starts_with_token(text, tokenizer, bos) else prepend_bos
+        tokens = model.to_tokens(text, prepend_bos=wants_bos, truncate=False, move_to_device=False)[0].tolist()
     else:
-        ids = tokenizer(text, truncation=max_tokens is not None, max_length=max_tokens, verbose=False)["input_ids"]
-        if has_own and ids[:2] == [bos, bos] and tokenizer("")["input_ids"][:1] == [bos]:
-            ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        elif prepend_bos is False and not has_own and ids[:1] == [bos]:
-            ids = ids[1:]
-    if prepend_bos and bos is None:
+        tokens = _tokens_by_tokenizer(tokenizer, text, bos, prepend_bos, max_tokens)
+    return _with_bos(tokens, bos) if prepend_bos else tokens
+
+
+def _tokenises_by_itself(model: Any, tokenizer: Any) -> bool:
+    """Return whether to use TransformerLens's `to_tokens`, which knows the model's default for BOS.
+
+    It isn't used for an encoder-decoder, since it would move the end token to the front as if that were BOS.
+    """
+    has_encoder = getattr(config_of(model), "is_encoder_decoder", False)
+    return hasattr(model, "to_tokens") and tokenizer is model.tokenizer and not has_encoder
+
+
+def _tokens_by_tokenizer(
+    tokenizer: Any, text: str, bos: int | None, prepend_bos: bool | None, max_tokens: int | None
+) -> list[int]:
+    """Return a text's tokens with the tokenizer's usual special tokens, but without an added BOS that isn't wanted."""
+    tokens = tokenizer(text, truncation=max_tokens is not None, max_length=max_tokens, verbose=False)["input_ids"]
+    if _starts_with_token(text, tokenizer, bos):
+        # Two in a row may also be the text's own, so an empty text shows whether the tokenizer adds one.
+        added_second_bos = tokens[:2] == [bos, bos] and tokenizer("")["input_ids"][:1] == [bos]
+        return _bare_tokens(tokenizer, text) if added_second_bos else tokens
+    if prepend_bos is False and tokens[:1] == [bos]:
+        return tokens[1:]
+    return tokens
+
+
+def _bare_tokens(tokenizer: Any, text: str) -> list[int]:
+    """Return a text's tokens with no special token added, and without the tokenizer's warning about long texts."""
+    return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _starts_with_token(text: str, tokenizer: Any, token: int | None) -> bool:
+    """Return whether a text begins by spelling out a special token, such as "<s>". False if there is no such token."""
+    spelling = None if token is None else tokenizer.convert_ids_to_tokens(token)
+    return bool(spelling and text.startswith(spelling))
+
+
+def _with_bos(tokens: list[int], bos: int | None) -> list[int]:
+    """Return tokens that start with BOS, adding it if they don't yet. Refuse if the model has no BOS."""
+    if bos is None:
         raise CentroidError("This model has no BOS token. Leave out prepend_bos (--prepend-bos).")
-    return [bos, *ids] if prepend_bos and bos is not None and ids[:1] != [bos] else ids
+    return tokens if tokens[:1] == [bos] else [bos, *tokens]
 
 
-def _start_of(text: str, tokenizer: Any, count: int) -> str:
-    """Return enough of a text for its first `count` tokens."""
-    size = 16 * (count + _MARGIN)
-    while size < min(len(text), LONGEST_TEXT):
-        if len(tokenizer(text[:size], add_special_tokens=False, verbose=False)["input_ids"]) > count + _MARGIN:
-            return text[:size]
-        size *= 4
+def _start_of(text: str, tokenizer: Any, n_tokens: int) -> str:
+    """Return a start of a text that gives the same first `n_tokens` as the whole. That saves tokenising a huge text."""
+    tokens_needed = n_tokens + _MARGIN
+    n_characters = _CHARACTERS_PER_TOKEN * tokens_needed
+    while n_characters < min(len(text), LONGEST_TEXT):
+        start = text[:n_characters]
+        if len(_bare_tokens(tokenizer, start)) > tokens_needed:
+            return start
+        n_characters *= 4
     return text
 
 
 def bos_of(model: Any, tokenizer: Any = None) -> int | None:
-    """Return the token that starts a text, by the tokenizer or else by the model's config."""
-    sources = (tokenizer or getattr(model, "tokenizer", None), config_of(model))
-    ids = (getattr(source, name, None) for source in sources for name in ("bos_token_id", "cls_token_id"))
-    return next((number for number in ids if number is not None), None)
+    """Return the token that starts a text, which for BERT is its class token; or None if the model has none.
+
+    The tokenizer is asked first, and defaults to the model's. The model's config is asked next.
+    """
+    for source in _sources_of_special_tokens(model, tokenizer):
+        for name in ("bos_token_id", "cls_token_id"):
+            token = getattr(source, name, None)
+            if token is not None:
+                return token
+    return None
 
 
 def eos_of(model: Any, tokenizer: Any = None) -> int | None:
-    """Return the token that ends a text, likewise."""
-    ids = (
-        getattr(own, "eos_token_id", None) for own in (tokenizer or getattr(model, "tokenizer", None), config_of(model))
-    )
-    return next((number for number in ids if isinstance(number, int)), None)
+    """Return the token that ends a text; or None if neither the tokenizer nor the model's config names just one."""
+    tokens = (getattr(source, "eos_token_id", None) for source in _sources_of_special_tokens(model, tokenizer))
+    return next((token for token in tokens if isinstance(token, int)), None)
+
+
+def _sources_of_special_tokens(model: Any, tokenizer: Any) -> list[object]:
+    """Return the objects that may name a model's special tokens, the most trusted first. Either may be None."""
+    return [tokenizer or getattr(model, "tokenizer", None), config_of(model)]
 
 
 def continuation_ids(tokenizer: Any, text: str, option: str, *, follows_text: bool) -> list[int]:
-    """Return an answer's tokens. On its own, SentencePiece would put a space before it, so one that `follows_text` is
-    tokenised after a mark that it doesn't join. A line break won't do for all: some tokenizers read it as a space."""
-    ids = tokenizer.encode(text, add_special_tokens=False)
-    for mark in ("\n", ".", ")", "]") if follows_text else ():
-        before, joined = (tokenizer.encode(mark + each, add_special_tokens=False) for each in ("", text))
-        if (
-            before
-            and joined[: len(before)] == before
-            and _decoded(tokenizer, joined) == _decoded(tokenizer, before) + text
-        ):
-            ids = joined[len(before) :]
-            break
-    if not ids or (tokenizer.unk_token_id in ids and tokenizer.decode(ids) != text):
+    """Return the tokens of an answer or a target. Refuse one that is empty or that the vocabulary can't spell.
+
+    Args:
+        tokenizer: The tokenizer.
+        text: The answer.
+        option: The name of the user's argument that gave it, for the error message.
+        follows_text: Whether the answer continues a prompt, and so must be tokenised as in the middle of a text.
+    """
+    tokens = _tokens_in_mid_text(tokenizer, text) if follows_text else None
+    if tokens is None:
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+    is_outside_vocabulary = tokenizer.unk_token_id in tokens and tokenizer.decode(tokens) != text
+    if not tokens or is_outside_vocabulary:
         raise CentroidError(f"{option}={text!r} is empty, or isn't in this model's vocabulary. Choose one that is.")
-    return ids
+    return tokens
 
 
-def _decoded(tokenizer: Any, ids: Sequence[int]) -> str:
-    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+def _tokens_in_mid_text(tokenizer: Any, text: str) -> list[int] | None:
+    """Return the tokens that a text has when it follows other text; or None if no separator stays apart from it.
+
+    SentencePiece puts a space before a text that it tokenises alone. So the text is tokenised after a separator, whose
+    tokens are then dropped.
+    """
+    for separator in _SEPARATORS:
+        separator_tokens = tokenizer.encode(separator, add_special_tokens=False)
+        joined_tokens = tokenizer.encode(separator + text, add_special_tokens=False)
+        stays_apart = separator_tokens and joined_tokens[: len(separator_tokens)] == separator_tokens
+        if stays_apart and _decode(tokenizer, joined_tokens) == _decode(tokenizer, separator_tokens) + text:
+            return joined_tokens[len(separator_tokens) :]
+    return None
+
+
+# ---- Tokens to texts
+
+
+def _decode(tokenizer: Any, tokens: Sequence[int]) -> str:
+    """Return exactly the text of some tokens. By default, a tokenizer may tidy away the spaces before punctuation."""
+    return tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
 
 def token_texts(tokenizer: Any, ids: Iterable[int], *, before: Sequence[int] = ()) -> list[str]:
-    """Return what each token adds to the text, so that joined they read as it does. A character that takes several
-    tokens belongs to the last of them. Stores hold tokens and no text, so this is found by decoding, and not from
-    offsets."""
+    """Return what each token adds to the text, so that the pieces joined read as the text does.
+
+    A token decoded alone can lose its leading space, so each is decoded after the ones just before it. A character that
+    takes several tokens belongs to the last of them, and the others get "". Stores hold tokens and no text, which is
+    why a tokenizer's offsets can't be used.
+
+    Args:
+        tokenizer: The tokenizer. With None, each token's number is its text.
+        ids: The tokens.
+        before: Tokens that precede them, if they don't start a text.
+    """
     if tokenizer is None:
-        return list(map(str, ids))
-    texts, context, pending = list[str](), list(before), list[int]()
+        return [str(token) for token in ids]
+    texts: list[str] = []
+    context = list(before)
+    pending: list[int] = []  # The tokens whose text hasn't been given out yet.
     for token in ids:
-        known, text = _decoded(tokenizer, context), _decoded(tokenizer, [*context, *pending, token])
         pending.append(token)
-        if text.endswith("\ufffd") and len(pending) < 8:
+        context_text = _decode(tokenizer, context)
+        whole_text = _decode(tokenizer, [*context, *pending])
+        if whole_text.endswith(_PARTIAL_CHARACTER) and len(pending) < _MOST_TOKENS_PER_CHARACTER:
             texts.append("")
             continue
-        texts.append(text[len(known) :] if text.startswith(known) else _decoded(tokenizer, pending))
-        context, pending = pending, []
+        if whole_text.startswith(context_text):
+            texts.append(whole_text[len(context_text) :])
+        else:
+            texts.append(_decode(tokenizer, pending))
+        context = pending
+        pending = []
     if pending:  # The text is cut inside a character.
-        texts[-1] = _decoded(tokenizer, [*context, *pending])[len(_decoded(tokenizer, context)) :]
+        n_context_characters = len(_decode(tokenizer, context))
+        texts[-1] = _decode(tokenizer, [*context, *pending])[n_context_characters:]
     return texts
 
 
 def vocabulary_texts(tokenizer: Any, ids: Iterable[int]) -> list[str]:
-    """Return each token as it reads after a word. One that is part of a character has its name in the vocabulary."""
+    """Return a label for each of some unrelated tokens: how it reads after a word, with any leading space.
+
+    A token that is only part of a character gets its name in the vocabulary. Without a tokenizer, each gets its number.
+    """
     if tokenizer is None:
-        return list(map(str, ids))
+        return [str(token) for token in ids]
     word = tokenizer.encode("a", add_special_tokens=False)
-    texts = ((token, token_texts(tokenizer, [token], before=word)[0]) for token in ids)
-    return [tokenizer.convert_ids_to_tokens(token) if "\ufffd" in text else text for token, text in texts]
+    labels = []
+    for token in ids:
+        (text,) = token_texts(tokenizer, [token], before=word)
+        labels.append(tokenizer.convert_ids_to_tokens(token) if _PARTIAL_CHARACTER in text else text)
+    return labels
