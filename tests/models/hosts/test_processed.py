@@ -32,7 +32,10 @@ def test_every_kind_of_span_is_the_checkpoints_or_refused(host, name):
             continue
         assert_close(centroid, oracle.row_sum(name, *points, host=host))
         answered.add(span)
-    assert {Span.mlp(1), Span.blocks(0, 1)} <= answered or name == "mixtral"
+    if name == "mixtral":  # A mixture's weights aren't recovered. Its stream isn't centred, so blocks need no recovery.
+        assert answered == {Span.blocks(0, 1)}
+    else:
+        assert {Span.mlp(1), Span.blocks(0, 1)} <= answered
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
