@@ -8,7 +8,7 @@ from functools import cached_property
 from torch import nn
 
 from lch_lens.models.anatomy.model_layers import ModelLayers
-from lch_lens.models.parts.unembed import LastLayers, Unembed, computes, in_float32, unembed_of
+from lch_lens.models.parts.unembed import LastLayers, Unembed, in_float32, matches_its_weights, unembed_of
 from lch_lens.models.parts.weights import LinearMap, linear_map
 
 
@@ -46,7 +46,7 @@ class LogitPath(ModelLayers):
         if linear is None:
             return None
         unembedding = self._unembedding_map(linear)
-        if unembedding is None or not computes(linear, unembedding, self.like):
+        if unembedding is None or not matches_its_weights(linear, unembedding, self.like):
             return None
         if unembed is None or unembed.norm not in self.modules:
             return LastLayers(linear, unembedding, norm=None, float32_norm=None)

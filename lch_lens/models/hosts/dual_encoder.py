@@ -40,7 +40,7 @@ class DualEncoderAnatomy(ModuleAnatomy):
     """The numbered layers are the vision tower's. The output is each image's logits, or without texts its embedding."""
 
     _has_texts = True
-    """Whether the user gave texts. `completed` finds out."""
+    """Whether the user gave texts. It is set when the arguments of a batch are completed."""
 
     @cached_property
     def _other_towers(self) -> frozenset[nn.Module]:

@@ -46,7 +46,7 @@ class LastLayers:
     """A copy of that norm that computes in float32."""
 
 
-def computes(module: nn.Module, linear: LinearMap, template: Tensor) -> bool:
+def matches_its_weights(module: nn.Module, linear: LinearMap, template: Tensor) -> bool:
     """Return whether a module's output on one test input is just what its weight and bias give.
 
     A quantised or adapted layer never counts. `template` has the dtype of the model's activations.
