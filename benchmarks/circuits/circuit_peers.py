@@ -101,7 +101,7 @@ def peer_scores(model, kinds, batches, shape, means=None, steps=5):
 
 def cold_start(fitter, size, seconds, rate):
     """Return the units that a mask over all of them has learnt in some time."""
-    start, count = time.perf_counter(), len(fitter.means)
+    start, count = time.perf_counter(), fitter.n_units
 
     def schedule():
         while (progress := (time.perf_counter() - start) / seconds) < 1:

@@ -10,7 +10,7 @@ from benchmarks.common.circuit_tasks import BOTH, draw
 from benchmarks.common.measure import model_of, show, timed
 from lch_lens.circuits.fitting.fitter import Fitter
 from lch_lens.circuits.fitting.goals import GOALS
-from lch_lens.circuits.fitting.report import measure
+from lch_lens.circuits.fitting.measurements import CircuitTest, measure
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
 from lch_lens.tasks.task_data import Scope, task_data
 
@@ -60,10 +60,12 @@ def one_run(model, setting, baseline, seed, args):
         experiment = Experiment(data, baseline_for(data))
         rankings = rankings_of(model, data, experiment, goals, seed, args)
     with task_data(model, test, scope, "", progress=False) as data:
-        masks = {(name, size): (ids[:size], goal) for name, (ids, goal) in rankings.items() for size in SIZES}
+        masks = {
+            (name, size): CircuitTest(ids[:size], goal) for name, (ids, goal) in rankings.items() for size in SIZES
+        }
         measured = measure(Experiment(data, experiment.baseline), data.pairs, masks)
     rows = [
-        (baseline, setting, seed, name, demand.figure, size, measured.missed((name, size), demand).value)
+        (baseline, setting, seed, name, demand.figure, size, measured.shortfall((name, size), demand).value)
         for (name, size), (_, goal) in masks.items()
         for demand in goal
     ]

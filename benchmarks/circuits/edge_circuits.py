@@ -16,7 +16,7 @@ from benchmarks.common.measure import model_of, paired, peak_bytes, show, timed
 from lch_lens import circuits
 from lch_lens.circuits.fitting.fitter import Fitter
 from lch_lens.circuits.fitting.goals import GOALS, KEEP
-from lch_lens.circuits.fitting.report import measure
+from lch_lens.circuits.fitting.measurements import CircuitTest, measure
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
 from lch_lens.tasks.task_data import Scope, task_data
 
@@ -66,7 +66,7 @@ def one_run(model, setting, seed, args):
                 orders = {"by rank": values.topk(SIZES[-1]).indices, "grown": grown(units.graph, values, SIZES[-1])}
                 chosen |= {(f"{name}, {order}, {how}", n): own[:n] for how, own in orders.items() for n in SIZES}
     with task_data(model, test, _SCOPE, "", progress=False) as data:
-        masks = {key: (own, (KEEP,)) for key, own in chosen.items()}
+        masks = {key: CircuitTest(own, (KEEP,)) for key, own in chosen.items()}
         measured = measure(Experiment(data, experiment.baseline), data.pairs, masks)
     figures = {key: {name: own.value for name, own in measured.figures(key).items()} for key in chosen}
     return pd.DataFrame(

@@ -1,9 +1,10 @@
 """Which neurons and heads make a model do a thing: their effects, and a small set that carries the behaviour."""
 
-from lch_lens.circuits.circuit import Circuit, Report
+from lch_lens.circuits.circuit import Circuit
 from lch_lens.circuits.circuit_comparison import Comparison, compare
 from lch_lens.circuits.explaining.explanation import Explanation
 from lch_lens.circuits.finding import find
+from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.mib_faithfulness import MibCurve, mib_curve
 from lch_lens.circuits.tracing.graph import Graph
 from lch_lens.circuits.tracing.prompt_tracing import trace

@@ -1,4 +1,9 @@
-"""`compare`: what two circuits share, against what chance would give them."""
+"""`compare`: what two circuits share, against what chance would give them.
+
+By chance, each circuit would have as many units in each *pool* as it does, but drawn at random. A pool is all units of
+one kind, layer and position, or all edges into one target. The number that two circuits then share within a pool is
+hypergeometric, and the total over the pools is the convolution of those distributions.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +13,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 from scipy import stats
 from torch import nn
 
 from lch_lens.calls import public
 from lch_lens.circuits.circuit import Circuit
-from lch_lens.circuits.unit_tables import ENDS
+from lch_lens.circuits.circuit_definition import CircuitDefinition, counts_without_marks
+from lch_lens.circuits.table_origin import with_origin
+from lch_lens.circuits.unit_tables import EDGE_COLUMNS
 from lch_lens.errors import CentroidError
 from lch_lens.latents.marks import are_nested, matching_key, without_mark
 from lch_lens.models import anatomy_of
@@ -21,15 +29,21 @@ from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import NAME
 
+# The values that pandas's merge gives its indicator column, which is called "side" here.
+_IN_BOTH = "both"
+_ONLY_IN_A = "left_only"
+_ONLY_IN_B = "right_only"
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """Two circuits, `a` and `b`. By chance, each would have random units of the same kinds, layers and positions.
 
     Attributes:
-        shared: The units of both: kind, layer, index, position, `effect_a` and `effect_b`.
-        only_a: Those of `a` alone, likewise.
-        only_b: Those of `b` alone.
+        shared: The units of both: kind, layer, index, position, `effect_a` and `effect_b`. If the two circuits are run
+            in the same way, it also has their `circuit_origin`, so that a `Circuit` of these rows is run so too.
+        only_a: The units of `a` alone, with the same columns.
+        only_b: The units of `b` alone, with the same columns.
         overlap: The shared units as a share of the units in either, which is the Jaccard index.
         expected: How many units they would share by chance. NaN if neither circuit knows its model's size.
         p_value: How often chance would give them at least as many shared units.
@@ -68,85 +82,131 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
     """
     if not (isinstance(a, Circuit) and isinstance(b, Circuit)):
         raise CentroidError("compare takes two circuits. For a table of units, pass Circuit(table).")
-    first, second = a._provenance.counts, b._provenance.counts
-    if any(first[key] != second[key] for key in first.keys() & second.keys()):
-        raise CentroidError(f"These circuits are of {a.model} and {b.model}, whose units don't correspond.")
-    if ("edges" in a.units) != ("edges" in b.units):
+    return _compare_definitions(a._definition, b._definition, model)
+
+
+def _compare_definitions(a: CircuitDefinition, b: CircuitDefinition, model: nn.Module | None) -> Comparison:
+    """Match up the rows of two circuits, and work out how many they would share by chance."""
+    _require_comparable(a, b)
+    if "edges" in a.kinds:
+        name_columns = EDGE_COLUMNS
+        union = _union(a.table, b.table, name_columns)
+        # The edges into one target are a pool, so the target stands in for a unit's kind.
+        pools = union.assign(kind=union["target"], layer=0, position=0)
+        pool_sizes = _edge_pool_sizes(a, b, model)
+    else:
+        name_columns = [*NAME, "site"] if "latents" in a.kinds + b.kinds else NAME
+        union = _union(_comparable_units(a, b, name_columns), _comparable_units(b, a, name_columns), name_columns)
+        pools = union
+        pool_sizes = _unit_pool_sizes(a, b, model, union)
+
+    def rows_on(side: str) -> pd.DataFrame:
+        """Return the units that are in both circuits or in only one, with the circuits' origin if it is the same."""
+        rows = union.loc[union["side"] == side, [*name_columns, "effect_a", "effect_b"]].reset_index(drop=True)
+        return with_origin(rows, a.origin) if a.origin == b.origin else rows
+
+    shared = rows_on(_IN_BOTH)
+    probabilities = _overlap_distribution(pools, pool_sizes)
+    expected = float(probabilities @ np.arange(len(probabilities)))
+    p_value = math.nan if math.isnan(expected) else float(probabilities[len(shared) :].sum().clip(max=1))
+    return Comparison(shared, rows_on(_ONLY_IN_A), rows_on(_ONLY_IN_B), len(shared) / len(union), expected, p_value)
+
+
+def _require_comparable(a: CircuitDefinition, b: CircuitDefinition) -> None:
+    """Refuse two circuits in which the same numbers name different things: other models, other SAEs, or edges."""
+    counts_a = a.provenance.counts
+    counts_b = b.provenance.counts
+    if any(counts_a[key] != counts_b[key] for key in counts_a.keys() & counts_b.keys()):
+        raise CentroidError(
+            f"These circuits are of {a.provenance.model} and {b.provenance.model}, whose units don't correspond."
+        )
+    if ("edges" in a.kinds) != ("edges" in b.kinds):
         raise CentroidError("One of these is a circuit of edges, and the other isn't. Compare two of one kind.")
     if _have_different_saes(a, b):
         raise CentroidError("These circuits are of different SAEs, whose latents don't correspond.")
-    columns = ENDS if "edges" in a.units else [*NAME, *["site"] * ("latents" in a.units + b.units)]
-    tables = [circuit.to_frame().reindex(columns=[*columns, "effect"]) for circuit in (a, b)]
-    tables = [own.astype({"site": object}) for own in tables] if "site" in columns else tables
-    if a.by_position != b.by_position:
-        tables = [
-            own.groupby([*NAME[:3], *columns[4:]], as_index=False, sort=False, dropna=False)["effect"]
-            .sum(min_count=1)
-            .assign(position=pd.NA)
-            for own in tables
-        ]
-    elif a.by_position and {a._provenance.had_bos, b._provenance.had_bos} == {True, False}:
-        tables[bool(a._provenance.had_bos)]["position"] += 1
-    both = pd.merge(
-        *(own.astype(dict.fromkeys(columns[3:4], "Int64")) for own in tables),
-        "outer",
-        columns,
-        suffixes=("_a", "_b"),
-        indicator="side",
-    )
-    shared, only_a, only_b = (
-        both.loc[both["side"] == side, [*columns, "effect_a", "effect_b"]].reset_index(drop=True)
-        for side in ("both", "left_only", "right_only")
-    )
-    counts = {**first, **second}
-    if columns == ENDS:  # By chance, a circuit would have other edges into the same targets.
-        graph = a._provenance.graph or b._provenance.graph or (model and EdgeTable(anatomy_of(model), False).graph)
-        counts = (
-            {f"{name}.0": count for name, count in zip(graph.targets, np.diff(graph.firsts), strict=True)}
-            if graph
-            else {}
-        )
-        both = both.assign(kind=both["target"], layer=0, position=0)
-    elif model is not None:
-        anatomy, groups = anatomy_of(model), both[["kind", "layer"]].drop_duplicates().itertuples(index=False)
-        for kind, layer in groups:
-            find_units = KINDS[kind].find
-            if find_units is not None and layer < anatomy.n_layers:
-                counts |= {group.key: group.count for group in find_units(anatomy, [layer])}
-    chances = _chances(both, counts)
-    expected, p_value = float(chances @ np.arange(len(chances))), float(chances[len(shared) :].sum().clip(max=1))
-    return Comparison(
-        shared, only_a, only_b, len(shared) / len(both), expected, math.nan if math.isnan(expected) else p_value
-    )
 
 
-def _have_different_saes(a: Circuit, b: Circuit) -> bool:
-    """Return whether two circuits have different SAEs at one place."""
-    first, second = a._provenance, b._provenance
-    if first.counts and second.counts:
-        sites = set(map(without_mark, second.counts))
-        return any(without_mark(key) in sites and matching_key(key, second.counts) is None for key in first.counts)
+def _have_different_saes(a: CircuitDefinition, b: CircuitDefinition) -> bool:
+    """Return whether two circuits have different SAEs at one site, so that a latent's index means two things."""
+    keys_a = a.provenance.counts.keys()
+    keys_b = b.provenance.counts.keys()
+    if keys_a and keys_b:
+        sites_b = {without_mark(key) for key in keys_b}
+        at_shared_sites = [key for key in keys_a if without_mark(key) in sites_b]
+        return any(matching_key(key, keys_b) is None for key in at_shared_sites)
     # A circuit made by hand knows its SAEs, but not which is where.
-    return not _latents_places(a).isdisjoint(_latents_places(b)) and not are_nested(first.sae_marks, second.sae_marks)
+    share_a_site = bool(_sites_of_latents(a.table) & _sites_of_latents(b.table))
+    return share_a_site and not are_nested(a.provenance.sae_marks, b.provenance.sae_marks)
 
 
-def _latents_places(circuit: Circuit) -> set[tuple[int, str]]:
-    """Return the layer of each of its latents, with the site if the table names one."""
-    table = circuit.to_frame().reindex(columns=["kind", "layer", "site"])
+def _sites_of_latents(table: pd.DataFrame) -> set[tuple[int, str]]:
+    """Return the layer and the site of each latent in a circuit's table. The site is "" if the table names none."""
+    table = table.reindex(columns=["kind", "layer", "site"])
     latents = table[table["kind"] == "latents"]
     return set(zip(latents["layer"], latents["site"].astype(object).fillna(""), strict=True))
 
 
-def _chances(both: pd.DataFrame, counts: Mapping[str, int]) -> np.ndarray:
-    """Return the probability of each number of shared units, which is a sum of hypergeometric ones."""
-    chances = np.ones(1)
-    counts = {without_mark(key): count for key, count in counts.items()}
-    for (kind, layer, _, site), own in both.assign(site=both.get("site")).groupby(
-        [*NAME[:2], "position", "site"], dropna=False
-    ):
-        key = f"{kind}.{layer}" + f".{site}" * isinstance(site, str)
-        in_a, in_b = (int((own["side"] != other).sum()) for other in ("right_only", "left_only"))
-        if in_a and in_b:
-            count, shared = counts.get(key, math.nan), np.arange(min(in_a, in_b) + 1)
-            chances = np.convolve(chances, stats.hypergeom.pmf(shared, count, in_a, in_b))
-    return chances
+def _comparable_units(circuit: CircuitDefinition, other: CircuitDefinition, name_columns: list[str]) -> pd.DataFrame:
+    """Return a circuit's units and effects, with positions that mean the same as those of the other circuit.
+
+    If only one circuit is by position, a unit's effects are summed over its positions. If only the other circuit's
+    prompts had a BOS token, this one's positions move up by one.
+    """
+    table = circuit.table.reindex(columns=[*name_columns, "effect"])
+    if "site" in name_columns:  # A column of only NaN is of floats, which can't be merged with one of texts.
+        table = table.astype({"site": object})
+    if circuit.by_position != other.by_position:
+        without_position = [column for column in name_columns if column != "position"]
+        by_unit = table.groupby(without_position, as_index=False, sort=False, dropna=False)
+        table = by_unit["effect"].sum(min_count=1).assign(position=pd.NA)
+    elif circuit.by_position and circuit.provenance.had_bos is False and other.provenance.had_bos:
+        table["position"] += 1
+    return table.astype({"position": "Int64"})
+
+
+def _union(table_a: pd.DataFrame, table_b: pd.DataFrame, name_columns: list[str]) -> pd.DataFrame:
+    """Return a row for each unit of either table, with `effect_a`, `effect_b`, and the `side` that has the unit."""
+    columns = [*name_columns, "effect"]
+    return pd.merge(
+        table_a[columns], table_b[columns], how="outer", on=name_columns, suffixes=("_a", "_b"), indicator="side"
+    )
+
+
+def _unit_pool_sizes(
+    a: CircuitDefinition, b: CircuitDefinition, model: nn.Module | None, union: pd.DataFrame
+) -> dict[str, int]:
+    """Return how many units each kind and layer has, by keys such as "heads.3", from the circuits and any model."""
+    sizes = {**a.provenance.counts, **b.provenance.counts}
+    if model is not None:
+        anatomy = anatomy_of(model)
+        for kind, layer in union[["kind", "layer"]].drop_duplicates().itertuples(index=False):
+            find_units = KINDS[kind].find
+            if find_units is not None and layer < anatomy.n_layers:
+                sizes |= {group.key: group.count for group in find_units(anatomy, [layer])}
+    return counts_without_marks(sizes)
+
+
+def _edge_pool_sizes(a: CircuitDefinition, b: CircuitDefinition, model: nn.Module | None) -> dict[str, int]:
+    """Return how many edges enter each target, by the key "TARGET.0". It is empty if the model's graph isn't known."""
+    graph = a.provenance.graph or b.provenance.graph
+    if graph is None and model is not None:
+        graph = EdgeTable(anatomy_of(model), by_position=False).graph
+    if graph is None:
+        return {}
+    return {f"{target}.0": count for target, count in zip(graph.targets, np.diff(graph.firsts), strict=True)}
+
+
+def _overlap_distribution(union: pd.DataFrame, pool_sizes: Mapping[str, int]) -> Float[np.ndarray, " n_shared"]:
+    """Return the probability that two random circuits share 0, 1, 2 or more units. NaN if a pool's size isn't known."""
+    probabilities = np.ones(1)
+    pools = union.assign(site=union.get("site")).groupby(["kind", "layer", "position", "site"], dropna=False)
+    for (kind, layer, _, site), rows in pools:
+        n_in_a = int((rows["side"] != _ONLY_IN_B).sum())
+        n_in_b = int((rows["side"] != _ONLY_IN_A).sum())
+        if n_in_a == 0 or n_in_b == 0:
+            continue
+        key = f"{kind}.{layer}.{site}" if isinstance(site, str) else f"{kind}.{layer}"
+        possible_overlaps = np.arange(min(n_in_a, n_in_b) + 1)
+        in_pool = stats.hypergeom.pmf(possible_overlaps, pool_sizes.get(key, math.nan), n_in_a, n_in_b)
+        probabilities = np.convolve(probabilities, in_pool)
+    return probabilities

@@ -1,98 +1,115 @@
-"""A circuit's mask, on the passes that its user makes."""
+"""The `with` blocks of `knockout`, `only` and `scaled`, which put a circuit's mask on the passes that a user makes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
-from torch import Tensor
+from torch import Tensor, nn
 
-from lch_lens.data.batching import Preprocessor
-from lch_lens.data.example import Example
-from lch_lens.engine.batch import Batch
-from lch_lens.engine.edits import Value
+from lch_lens.circuits.circuit_baselines import (
+    BaselineRequest,
+    BlockBaseline,
+    block_baseline,
+    means_had_bos,
+    require_same_first_token,
+)
+from lch_lens.circuits.circuit_definition import CircuitDefinition
 from lch_lens.engine.forward import ForwardPass, following
-from lch_lens.engine.positions import TokenLayout
-from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of
-from lch_lens.models.unhooked_calls import untapped
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.units.unit_set import UnitSet
-from lch_lens.tasks.task import Task
+
+
+class MaskValues(NamedTuple):
+    """A block's mask. A unit with the mask `k` becomes ``baseline + k (live − baseline)``."""
+
+    inside: float
+    """The mask at the circuit's units."""
+    outside: float
+    """The mask at all other units of the circuit's kinds and layers."""
+
+
+KNOCKOUT = MaskValues(inside=0, outside=1)
+ONLY = MaskValues(inside=1, outside=0)
+
+
+def edit_block(
+    circuit: CircuitDefinition, model: nn.Module, mask: MaskValues, request: BaselineRequest
+) -> AbstractContextManager[None]:
+    """Work out the requested baseline now, and return the context in which the model runs under the circuit's mask."""
+    units = circuit.units_in(model)
+    return edit_block_with_baseline(circuit, units, mask, block_baseline(circuit, units, request))
+
+
+def edit_block_with_baseline(
+    circuit: CircuitDefinition, units: UnitSet, mask: MaskValues, baseline: BlockBaseline
+) -> AbstractContextManager[None]:
+    """Return the context in which the units' model runs under a circuit's mask, given a baseline that is ready.
+
+    If the circuit or its means are by position, the context also checks each input's first token.
+    """
+    if mask.outside != 1:
+        units.require_no_bottlenecks("only")
+    expects_bos = circuit.provenance.had_bos if circuit.by_position else None
+    if baseline.means is not None and baseline.values.name == "position_mean":
+        means_have_bos = means_had_bos(baseline.means, circuit.provenance)
+        require_same_first_token(means_have_bos, expects_bos, "the circuit's own prompts")
+        expects_bos = means_have_bos
+    return _masking_every_pass(units, units.ids(circuit.table), mask, baseline.values, expects_bos)
 
 
 @contextmanager
-def applied(
-    units: UnitSet, ids: Int[Tensor, " chosen"], inside: float, outside: float, baseline: Constant, had_bos: bool | None
+def _masking_every_pass(
+    units: UnitSet, ids: Int[Tensor, " chosen"], values: MaskValues, baseline: Constant, expects_bos: bool | None
 ) -> Iterator[None]:
-    """Within the block, every pass has the mask `inside` at some units, and `outside` at the others.
+    """Hook the model so that, within the block, every pass in every thread runs under the mask of the circuit `ids`.
 
     Args:
-        had_bos: Whether positions were counted from a BOS token, if they matter.
+        units: All units that the circuit is chosen from.
+        ids: The circuit's units.
+        values: The mask inside and outside the circuit.
+        baseline: What a removed unit becomes.
+        expects_bos: Whether inputs have to begin with a BOS token, or None if that doesn't matter.
     """
-    last, context = int(ids.max()) // units.count, context_of(units.anatomy.model)
-    if context is not None and last >= context:
-        raise CentroidError(f"The circuit has a unit at position {last}, past this model's context of {context}.")
-    # By position, the last row serves every position after those that the circuit names.
-    mask = outside + (inside - outside) * units.mask(ids, last + 2)[None]
+    last_position = int(ids.max()) // units.count
+    context_length = context_of(units.anatomy.model)
+    if context_length is not None and last_position >= context_length:
+        raise CentroidError(
+            f"The circuit has a unit at position {last_position}, past this model's context of {context_length}."
+        )
+    # By position, one more row than the circuit needs serves every later position.
+    is_in_circuit = units.mask(ids, last_position + 2)[None]
+    mask = values.outside + (values.inside - values.outside) * is_in_circuit
     edits = units.edits(mask, baseline.constants, first_position=baseline.first_position)
     with following(units.anatomy, {}, edits, every_thread=True) as forward:
-        if had_bos is not None:
-            forward.tap(units.groups[0].site, partial(_check_first_tokens, forward, had_bos))
+        if expects_bos is not None:
+            forward.tap(units.groups[0].site, partial(_check_first_tokens, forward, expects_bos))
         yield
 
 
-def _check_first_tokens(forward: ForwardPass, had_bos: bool, *_: Any) -> None:
-    """Refuse an input whose positions aren't counted from the same token as the circuit's."""
-    tokens, bos = forward.input.known_tokens, bos_of(forward.anatomy.model)
+def _check_first_tokens(forward: ForwardPass, expects_bos: bool, *_hook_arguments: object) -> None:
+    """Refuse an input that has a BOS token where the circuit's prompts had none, or the reverse.
+
+    Every position of the circuit would then be one token off. A later step of `generate` has no first token to check.
+    """
+    tokens = forward.input.known_tokens
+    bos = bos_of(forward.anatomy.model)
     if tokens is None or bos is None or forward.input.n_past:
         return
     is_first = np.broadcast_to(forward.positions(tokens.shape[1]) == 0, tokens.shape)
     if forward.token_mask is not None:
         is_first = is_first & forward.token_mask
-    if ((tokens.cpu().numpy()[is_first] == bos) != had_bos).any():
+    begins_with_bos = tokens.cpu().numpy()[is_first] == bos
+    if (begins_with_bos != expects_bos).any():
         raise CentroidError(
-            f"This circuit's positions were counted on prompts {'with' if had_bos else 'without'} a BOS token, and "
-            f"this input has {'none' if had_bos else 'one'}, so each would be one token off. Tokenise it as they "
-            f"were; in TransformerLens, with prepend_bos={had_bos}."
+            f"This circuit's positions were counted on prompts {'with' if expects_bos else 'without'} a BOS token, and "
+            f"this input has {'none' if expects_bos else 'one'}, so each would be one token off. Tokenise it as they "
+            f"were; in TransformerLens, with prepend_bos={expects_bos}."
         )
-
-
-def on_counterfactuals(units: UnitSet, counterfactuals: Any, options: Mapping[str, Any]) -> Constant:
-    """Return the units' values on one input, as the baseline of any pass of the same shape."""
-    if isinstance(counterfactuals, Task):
-        raise CentroidError("counterfactuals= takes texts or tensors, as the model does. For a task, use evaluate.")
-    anatomy, texts = units.anatomy, [counterfactuals] if isinstance(counterfactuals, str) else counterfactuals
-    is_text, kwargs = isinstance(texts, list), {name: own for name, own in options.items() if name != "batch_size"}
-    processor = kwargs.pop("processor", None)
-    if is_text and all(isinstance(text, str) for text in texts) and not hasattr(anatomy.model, "to_tokens"):
-        batch = Preprocessor(anatomy, processor, None, kwargs).batch(
-            [Example(text, "a counterfactual") for text in texts]
-        )
-    else:
-        kwargs = {name: own for name, own in kwargs.items() if is_text or name not in ("prepend_bos", "padding_side")}
-        batch = Batch(counterfactuals, kwargs, text_lengths=anatomy.check_input(counterfactuals, kwargs))
-    found = untapped(partial(units.read, batch))  # So that nested blocks give what one block of all their units does.
-    values: Sequence[Value] = [partial(_of_the_same_shape, each) for each in found]
-    return Constant("counterfactual", values)
-
-
-def _of_the_same_shape(baseline: SiteTensor, tensor: Tensor, layout: TokenLayout) -> Tensor:
-    if baseline.tensor.shape != tensor.shape:
-        raise CentroidError(
-            f"The baseline has the shape {tuple(baseline.tensor.shape)}, and this pass's units {tuple(tensor.shape)}. "
-            "Counterfactuals need the shape of the input, and the same prepend_bos. Around generate, use "
-            'baseline="mean".'
-        )
-    if not np.array_equal(np.asarray(baseline.layout.token_mask), np.asarray(layout.token_mask)):
-        raise CentroidError(
-            "Each counterfactual needs as many tokens as its prompt, and its padding on the same side. Reword them, or "
-            "pass the same padding_side= for both."
-        )
-    return baseline.tensor

@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor, nn
 
 from lch_lens.calls import public, warn
 from lch_lens.circuits.circuit import Circuit
-from lch_lens.circuits.fitting.curve import tested
+from lch_lens.circuits.circuit_definition import CircuitDefinition
+from lch_lens.circuits.fitting.curve import report_and_curve
 from lch_lens.circuits.fitting.fitter import Fitter
 from lch_lens.circuits.fitting.goals import GOALS, KEEP, REMOVE, Demand, GoalName
-from lch_lens.circuits.fitting.report import also_under_means, measure
-from lch_lens.circuits.formats.provenance import Provenance
+from lch_lens.circuits.fitting.measurements import with_figures_under_means
+from lch_lens.circuits.fitting.pair_splits import PairSplit, split_pairs
+from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.fitting.size_search import SizeSearch
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for, means_over
 from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
-from lch_lens.circuits.measuring.integrated_gradients import refined
+from lch_lens.circuits.measuring.integrated_gradients import refine_for_circuit
 from lch_lens.circuits.measuring.precision_trials import path_trial
+from lch_lens.circuits.provenance import Provenance
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models.architecture import Architecture
 from lch_lens.patching.baselines import MEANS, BaselineName
 from lch_lens.patching.means import TooFewTokens
+from lch_lens.patching.precision import PrecisionName
+from lch_lens.patching.run_settings import RunSettings
+from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.kinds import as_list, saes_in
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import StoredMeans, model_name
@@ -34,7 +40,11 @@ from lch_lens.tasks.pairs import Pair
 from lch_lens.tasks.task import Task
 from lch_lens.tasks.task_data import Scope, TaskData, task_data
 
-_USUAL_SIZE, _MOST_FOR_AN_ERROR = 50, 1000
+_DEFAULT_SIZE = 50
+_DEFAULT_SIZE_LIMIT = 1000
+"""With a target error and no size, the most units that the circuit may have."""
+_VALIDATION_SHARE = 0.25
+"""With a target error, the share of the used pairs on which the error is judged, and which aren't fitted on."""
 
 
 @public
@@ -52,7 +62,12 @@ def find(
     layers: int | Iterable[int] | None = None,
     reference: Any = None,
     seed: int = 0,
-    **options: Any,
+    batch_size: int | None = None,
+    processor: Any = None,
+    progress: bool = True,
+    distributed: bool = False,
+    precision: PrecisionName = "auto",
+    **model_kwargs: Any,
 ) -> Circuit:
     """Find a small set of units that carries a behaviour, and test it on unseen pairs.
 
@@ -61,8 +76,8 @@ def find(
         task: The behaviour.
         size: How many units or edges. Defaults to 50, or to all if there are fewer. With `error` it is the most
             to take, and defaults to 1,000.
-        units: As in `effects`.
-        baseline: As in `effects`.
+        units: The kinds of unit to choose from, as in `effects`.
+        baseline: What a removed unit becomes, as in `effects`.
         by_position: Keep or remove a unit at each position on its own.
         goal: "keep": the behaviour stays when all other units are removed, so the `error` is low. "remove": it goes
             when only the circuit is removed, so the `remainder` is low. "both": the sum of the two is low.
@@ -71,10 +86,15 @@ def find(
             units has it there, the call is refused.
         held_out: The share of the pairs that have no part in the choice. Pairs that share a prompt stay on one side.
         layers: Take only these layers' units. The others run as usual.
-        reference: The data for the means, as in `effects`. Left out: the prompts that aren't held out.
+        reference: The data for the means, as in `effects`. Defaults to the prompts that aren't held out.
         seed: For the split, the fitting and the random units.
-        **options: `batch_size`, `processor`, `progress`, `distributed`, `precision` and the model's own arguments, as
-            in `effects`.
+        batch_size: How many pairs go in one pass. Defaults to a size that suits the model and the prompts.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        progress: Show a progress bar.
+        distributed: Share the pairs among the processes of a `torchrun` job.
+        precision: For a model in half precision. "auto" computes in float32 unless a trial shows that rounding is
+            harmless, "float32" always does, and "model" never does.
+        **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
 
     Returns:
         The circuit, with its `report` and its `curve` against size.
@@ -83,73 +103,100 @@ def find(
         >>> circuit = lch.circuits.find(model, lch.circuits.Task.example(), size=20)
         >>> circuit.report.error, circuit.report.remainder
     """
-    is_size_exact = size is not None and error is None
-    size = (_USUAL_SIZE if error is None else _MOST_FOR_AN_ERROR) if size is None else size
-    check_count("size", size)
-    check_count("seed", seed, least=0)
-    check_choice("goal", goal, tuple(GOALS))
-    if error is not None and not 0 < error < 1:
-        raise CentroidError(
-            f"error is the share of the behaviour that may stay unexplained, between 0 and 1, not {error}."
-        )
-    if not 0 <= held_out < 1:
-        raise CentroidError(f"held_out is a share of the pairs, from 0 to below 1, not {held_out}.")
+    request = _Request(size, goal, error, held_out, seed)
+    request.check()
     if by_position and "edges" in as_list(units):
         raise CentroidError("A circuit keeps an edge at every position. Leave out by_position; effects takes it.")
-    scope = Scope(units, layers, by_position, baseline or (None if reference is None else "mean"))
-    with task_data(model, task, scope, "Find", **options) as data:
+    if not baseline and reference is not None:
+        baseline = "mean"
+    settings = RunSettings(
+        batch_size=batch_size,
+        processor=processor,
+        progress=progress,
+        distributed=distributed,
+        precision=precision,
+        model_kwargs=model_kwargs,
+    )
+    with task_data(model, task, Scope(units, layers, by_position, baseline), "Find", settings=settings) as data:
         data.units.require_no_bottlenecks("find")
-        random, table, preprocessor = np.random.default_rng(seed), data.units, data.preprocessor
-        used, unseen = _split(data.pairs, held_out, random)
-        fitted, validation = (used, []) if error is None else _split(used, 0.25, random)
-        stored = _means(data, used, reference)
-        means = None if stored is None else stored.means
-        experiment = Experiment(data, baseline_for(data, means, reference))
-        warn_if_unaligned(experiment)
-        experiment.choose_precision(partial(path_trial, experiment), fitted)
-        fitter = Fitter(experiment, fitted, GOALS[goal], random)
-        if is_size_exact and size > len(fitter.means):
+        definition = _fit_and_test(task, data, request, reference)
+    return Circuit._from_definition(definition.with_provenance(processor=processor, saes=saes_in(units)))
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The arguments of `find` that say which circuit is wanted. They are described there."""
+
+    size: int | None
+    goal: GoalName
+    error: float | None
+    held_out: float
+    seed: int
+
+    def check(self) -> None:
+        """Refuse an argument that is out of its range, before the model is run."""
+        check_count("size", self.largest_size)
+        check_count("seed", self.seed, least=0)
+        check_choice("goal", self.goal, tuple(GOALS))
+        if self.error is not None and not 0 < self.error < 1:
             raise CentroidError(
-                f"There are only {len(fitter.means)} units to choose from, so no circuit has {size}. Pass a smaller "
-                "size (--size)."
+                f"error is the share of the behaviour that may stay unexplained, between 0 and 1, not {self.error}."
             )
-        warn_if_not_done(task, fitter.effects.gaps.clean)
-        effects = refined(experiment, fitted, fitter.effects).totals
-        demand = REMOVE if goal == "remove" else KEEP
-        ids = fitter.fit(int(size)) if error is None else _smallest(fitter, size, demand, error, validation or fitted)
-        report, curve = tested(fitter, ids, unseen or used, random, held_out=bool(unseen), wants_held_out=held_out > 0)
-        if means is not None and data.baseline_name == "counterfactual":
-            report = also_under_means(report, experiment, means, unseen or used, ids)
-        known = Provenance(
-            model=model_name(table),
-            counts=table.counts,
-            architecture=Architecture.of(table.anatomy),
-            goal=goal,
-            prepend_bos=preprocessor.prepend_bos,
-            had_bos=data.has_bos,
-            processor=options.get("processor"),
-            fitted=frozenset(key for pair in used for key in (*pair.keys, *pair.text_keys)),
-            held_out=sorted(pair.place for pair in unseen),
-            means=stored,
-            report=report,
-            curve=curve,
-            saes=saes_in(units),
-            graph=getattr(table, "graph", None),
-        )
-    if len(ids) == len(fitter.means):
-        warn(f"The circuit has all {len(ids)} units, so its figures say nothing of the mechanism. Pass a smaller size.")
-    if error is not None and (reached := getattr(report, demand.figure)) > error:
-        warn(
-            f"The circuit of {len(ids)} units has the target {demand.figure} of {error} on the pairs that it was "
-            f"judged on, but {reached:.3f} on the {'held-out' if unseen else 'fitted'} ones. More pairs would make "
-            "that figure more certain."
-        )
-    rows = table.to_frame(ids).assign(effect=effects.mean[ids.numpy()], stderr=effects.stderr[ids.numpy()])
-    return Circuit._whole(rows, known, table.kinds, data.baseline_name, table.layers)
+        if not 0 <= self.held_out < 1:
+            raise CentroidError(f"held_out is a share of the pairs, from 0 to below 1, not {self.held_out}.")
+
+    @property
+    def largest_size(self) -> int:
+        """The most units that the circuit may have: the user's size, or its default."""
+        if self.size is not None:
+            return self.size
+        return _DEFAULT_SIZE if self.error is None else _DEFAULT_SIZE_LIMIT
+
+    @property
+    def target_demand(self) -> Demand:
+        """The demand whose figure `error` is the target for: the remainder under "remove", and otherwise the error."""
+        return REMOVE if self.goal == "remove" else KEEP
 
 
-def _means(data: TaskData, pairs: Sequence[Pair], reference: Any) -> StoredMeans | None:
-    """Return the means that a circuit keeps. Under another baseline they serve only `knockout`, and may be None."""
+def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any) -> CircuitDefinition:
+    """Hold out some pairs, fit a circuit to the rest, test it, and return it with its effects, report and curve."""
+    random = np.random.default_rng(request.seed)
+    split = split_pairs(data.pairs, request.held_out, random)
+    fitted_pairs = split.used
+    validation_pairs: list[Pair] = []
+    if request.error is not None:
+        fitted_pairs, validation_pairs = split_pairs(split.used, _VALIDATION_SHARE, random)
+    stored_means = _means_to_keep(data, split.used, reference)
+    means = None if stored_means is None else stored_means.means
+    experiment = Experiment(data, baseline_for(data, means, reference))
+    warn_if_unaligned(experiment)
+
+    experiment.choose_precision(partial(path_trial, experiment), fitted_pairs)
+    fitter = Fitter(experiment, fitted_pairs, GOALS[request.goal], random)
+    _require_enough_units(request, fitter.n_units)
+    warn_if_not_done(task, fitter.effects.gaps.clean)
+    effects = refine_for_circuit(experiment, fitted_pairs, fitter.effects).totals
+    ids = _choose_units(fitter, request, validation_pairs or fitted_pairs)
+
+    test_pairs = split.held_out or split.used
+    report, curve = report_and_curve(
+        fitter, ids, test_pairs, random, held_out=bool(split.held_out), wants_held_out=request.held_out > 0
+    )
+    if means is not None and data.baseline_name == "counterfactual":
+        report = with_figures_under_means(report, experiment, means, test_pairs, ids)
+    _warn_if_result_misleads(request, report, len(ids), fitter.n_units)
+
+    table = data.units.to_frame(ids).assign(effect=effects.mean[ids.numpy()], stderr=effects.stderr[ids.numpy()])
+    provenance = replace(_provenance_of(data, split), goal=request.goal, means=stored_means, report=report, curve=curve)
+    return CircuitDefinition.checked(table, data.units.kinds, data.baseline_name, data.units.layers, provenance)
+
+
+def _means_to_keep(data: TaskData, pairs: Sequence[Pair], reference: Any) -> StoredMeans | None:
+    """Return the means that are saved with the circuit: over the reference, or else over the pairs' prompts.
+
+    Under another baseline they serve only later calls such as `knockout`. Prompts that are too short for means then
+    give None, and no error.
+    """
     if isinstance(reference, Reference):
         return reference._means_for(data.units, data.preprocessor.kwargs)
     try:
@@ -160,53 +207,47 @@ def _means(data: TaskData, pairs: Sequence[Pair], reference: Any) -> StoredMeans
         return None
 
 
-def _smallest(
-    fitter: Fitter, most: int, demand: Demand, target: float, pairs: Sequence[Pair]
-) -> Int[Tensor, " chosen"]:
-    """Return the smallest circuit that meets a target on some pairs, to within 5% of its size."""
-    units = fitter.experiment.units
-
-    def missed(ids: Tensor, sizes: Iterable[int]) -> dict[int, float]:
-        circuits: Any = {size: (units.first(ids, size), (demand,)) for size in sizes}
-        measured = measure(fitter.experiment, pairs, circuits, quiet=True)
-        return {size: measured.missed(size, demand).value for size in circuits}
-
-    def cut(ids: Tensor) -> Tensor | None:
-        # The figure needn't fall with every unit, so the sizes are first tried from the smallest up.
-        sizes = sorted({*(round(1.5**power) for power in range(40) if 1.5**power < len(ids)), len(ids)})
-        if (enough := next((size for size, own in missed(ids, sizes).items() if own <= target), None)) is None:
-            return None
-        too_few = max((size for size in sizes if size < enough), default=0)
-        while enough - too_few > max(1, enough // 20):
-            middle = (too_few + enough) // 2
-            too_few, enough = (too_few, middle) if missed(ids, [middle])[middle] <= target else (middle, enough)
-        return units.first(ids, enough)
-
-    if (first := cut(ranking := fitter.fit(most))) is None:
-        reached = missed(ranking, [len(ranking)])[len(ranking)]
+def _require_enough_units(request: _Request, n_units: int) -> None:
+    """Refuse an exact size that is more than there are units. A default size, or a limit for `error`, may be more."""
+    if request.size is not None and request.error is None and request.size > n_units:
         raise CentroidError(
-            f"Even the circuit of {len(ranking)} units misses the target {demand.figure} of {target}: it has "
-            f"{reached:.3f}. Pass a larger size or a higher target. For that circuit itself, leave out error=."
+            f"There are only {n_units} units to choose from, so no circuit has {request.size}. Pass a smaller "
+            "size (--size)."
         )
-    second = cut(fitter.fit(len(first)))
-    return first if second is None else second
 
 
-def _split(pairs: Sequence[Pair], share: float, random: np.random.Generator) -> tuple[list[Pair], list[Pair]]:
-    """Return the rest of the pairs, and about a share of them that have no prompt in common with the rest."""
-    keys = np.unique([pair.keys for pair in pairs], return_inverse=True)[1].reshape(len(pairs), -1)
-    # A counterfactual links two pairs only if it is some pair's prompt. One may serve every prompt.
-    others = np.where(np.isin(keys[:, -1], keys[:, 0]), keys[:, -1], keys[:, 0])
-    links = coo_array((np.ones(len(pairs)), (keys[:, 0], others)), shape=(keys.max() + 1,) * 2)
-    groups = connected_components(links, directed=False)[1][keys[:, 0]]
-    names, counts = np.unique(groups, return_counts=True)
-    taken, room = set[int](), max(1, round(share * len(pairs))) if share else 0
-    for index in random.permutation(len(names)):
-        if counts[index] <= room and len(taken) + 1 < len(names):
-            taken.add(names[index])
-            room -= counts[index]
-    if share and not taken and len(names) > 1:
-        taken = {names[counts.argmin()]}
-    return [p for p, g in zip(pairs, groups, strict=True) if g not in taken], [
-        p for p, g in zip(pairs, groups, strict=True) if g in taken
-    ]
+def _choose_units(fitter: Fitter, request: _Request, validation_pairs: Sequence[Pair]) -> Int[Tensor, " chosen"]:
+    """Fit the circuit of the requested size, or the smallest that has the requested error on the validation pairs."""
+    if request.error is None:
+        return fitter.fit(int(request.largest_size))
+    search = SizeSearch(fitter, request.target_demand, request.error, validation_pairs)
+    return search.smallest_circuit(request.largest_size)
+
+
+def _warn_if_result_misleads(request: _Request, report: Report, size: int, n_units: int) -> None:
+    """Warn if the circuit is all the units there are, or if it misses its target error on the report's pairs."""
+    if size == n_units:
+        warn(f"The circuit has all {size} units, so its figures say nothing of the mechanism. Pass a smaller size.")
+    figure = request.target_demand.figure
+    reached = getattr(report, figure)
+    if request.error is not None and reached > request.error:
+        warn(
+            f"The circuit of {size} units has the target {figure} of {request.error} on the pairs that it was "
+            f"judged on, but {reached:.3f} on the {'held-out' if report.held_out else 'fitted'} ones. More pairs would "
+            "make that figure more certain."
+        )
+
+
+def _provenance_of(data: TaskData, split: PairSplit) -> Provenance:
+    """Record the model, the tokenisation and the split that a circuit was found with, for later calls to check."""
+    units = data.units
+    return Provenance(
+        model=model_name(units),
+        counts=units.counts,
+        architecture=Architecture.of(units.anatomy),
+        prepend_bos=data.preprocessor.prepend_bos,
+        had_bos=data.has_bos,
+        fitted=frozenset(key for pair in split.used for key in (*pair.keys, *pair.text_keys)),
+        held_out=sorted(pair.place for pair in split.held_out),
+        graph=units.graph if isinstance(units, EdgeTable) else None,
+    )

@@ -1,4 +1,4 @@
-"""`effects`: each unit's effect on a behaviour."""
+"""`effects`: each unit's effect on a task, by integrated gradients, attribution patching or activation patching."""
 
 from __future__ import annotations
 
@@ -15,35 +15,51 @@ from torch import nn
 
 from lch_lens.calls import public, warn
 from lch_lens.circuits.formats.mib_file import read_mib, write_mib
-from lch_lens.circuits.measuring.exact_ablation import exact_effects
+from lch_lens.circuits.measuring.exact_ablation import exact_effects, replace_estimates
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
 from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
-from lch_lens.circuits.measuring.integrated_gradients import STEPS, integrate, integrate_closely
+from lch_lens.circuits.measuring.integrated_gradients import (
+    GradientEffects,
+    attribution_patching,
+    cheapest_estimates,
+    integrate_until_complete,
+)
 from lch_lens.circuits.measuring.precision_trials import exact_trial, gradient_trial, path_trial
+from lch_lens.circuits.table_origin import TableOrigin, with_origin
 from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.models import Anatomy
+from lch_lens.models.parts.layer_units import CODED
 from lch_lens.patching.baselines import BaselineName
-from lch_lens.patching.precision import N_LARGEST
+from lch_lens.patching.precision import N_LARGEST, PrecisionName
+from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.edge_graph import EdgeGraph
+from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.tasks.task import Task
 from lch_lens.tasks.task_data import Scope, task_data
+
+_ESTIMATE_MARGIN = 1.5
+"""A unit is patched exactly if this many times its estimate would put it among the largest exact effects."""
 
 
 @public
 @dataclass(frozen=True, repr=False)
 class Effects:
-    """Each unit's mean effect on a task. A positive one helps the behaviour.
+    """Each unit's mean effect on a task, from `effects`. A positive effect helps the behaviour.
 
     Attributes:
-        metric: The whole model's mean.
+        method: How the effects were measured: "path", "gradient" or "exact".
+        baseline: What a removed unit became.
+        metric: The whole model's mean metric.
         gap: The mean of ``m(M) − m(∅)``. NaN for gradients, which don't need that pass.
         completeness: The sum of the path effects as a share of the gap: 1 but for the integral's error. NaN for other
             methods.
-        n_steps: The points on the path at which a gradient was taken.
-        n_skipped: Pairs that were left out because their halves differ in length.
-        tokens: Those of the first prompt.
-        noise: If they were computed in half precision, about how far rounding moves each exact effect. It is 0 in
+        n_steps: At how many points on the path a gradient was taken.
+        n_examples: How many pairs the effects are the mean of.
+        n_skipped: Pairs that were left out because the prompt and its counterfactual differ in length.
+        tokens: The first prompt's tokens, if it is text.
+        noise: If the effects were computed in half precision, about how far rounding moves each exact one. It is 0 in
             float32, and NaN for other methods.
-        computed_in: The dtype that they were computed in. For a model in half precision it is "float32", unless
+        computed_in: The dtype that the effects were computed in. For a model in half precision it is "float32", unless
             rounding was found to be harmless.
     """
 
@@ -59,27 +75,46 @@ class Effects:
     tokens: list[str] | None
     noise: float = math.nan
     _graph: EdgeGraph | None = None
+    """If the units are edges, the model's graph, which MIB's file describes."""
     computed_in: str | None = None
     _is_widened: bool = False
+    """Whether a model in half precision was run in float32."""
+    _sae_keys: Sequence[str] = ()
+    """The keys of any SAEs' units, each with its SAE's fingerprint."""
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each unit: kind, layer, index, position, effect, and its standard error over examples.
-        With `method="exact"`, an `exact` column says which effects are. An edge has a source and a target in place of
-        the first three, and a position only if that was asked for."""
-        return self._table.copy()
+        """Return a row for each unit, in the model's order.
+
+        Returns:
+            Each unit's `kind`, `layer`, `index` and `position`, its `effect`, and that effect's `stderr` over examples.
+            An edge has a `source` and a `target` in place of the first three, and a position only if that was asked
+            for. With `method="exact"`, the `exact` column says which effects are. With SAEs, `circuit_origin` holds
+            their fingerprints, so that a `Circuit` of these rows refuses other SAEs.
+        """
+        return self._for_user(self._table)
 
     def top(self, n: int = 10, *, sign: Literal["positive", "negative"] | None = None) -> pd.DataFrame:
-        """Return the `n` rows of `to_frame` with the largest effects.
+        """Return the `n` rows of `to_frame` whose effects are largest in absolute value.
 
         Args:
             n: How many rows.
-            sign: Take only the units that help the behaviour, "positive", or that hinder it. Left out: either.
+            sign: Take only the units that help the behaviour, "positive", or that hinder it. Defaults to both.
         """
         check_count("n", n)
         check_choice("sign", sign, (None, "positive", "negative"))
         effect = self._table["effect"]
-        sizes = effect.abs() if sign is None else effect[effect > 0 if sign == "positive" else effect < 0].abs()
-        return self._table.loc[sizes.nlargest(n).index].reset_index(drop=True)
+        if sign == "positive":
+            effect = effect[effect > 0]
+        elif sign == "negative":
+            effect = effect[effect < 0]
+        largest_rows = effect.abs().nlargest(n).index
+        return self._for_user(self._table.loc[largest_rows].reset_index(drop=True))
+
+    def _for_user(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Return a copy of some rows. With SAEs it names them, so that a circuit of the rows can check its SAEs."""
+        if self._sae_keys:
+            return with_origin(rows, TableOrigin(sae_keys=self._sae_keys))
+        return rows.copy()
 
     def to_mib(self, path: str | os.PathLike[str]) -> None:
         """Write the effects of edges as the scores of MIB's JSON file.
@@ -93,14 +128,25 @@ class Effects:
 
     @classmethod
     def from_mib(cls, path: str | os.PathLike[str]) -> Effects:
-        """Read the scores in MIB's JSON file, as the effects of edges. Nothing else is known of them.
+        """Read the scores in MIB's JSON file, as the effects of edges. The file doesn't say how they were measured.
 
         Args:
             path: The file to read.
         """
         graph, table = read_mib(path)
-        table = table.drop(columns="in_graph").assign(stderr=math.nan)
-        return cls(table, "a file", "unknown", math.nan, math.nan, math.nan, 0, 0, 0, None, _graph=graph)
+        return cls(
+            table.drop(columns="in_graph").assign(stderr=math.nan),
+            method="a file",
+            baseline="unknown",
+            metric=math.nan,
+            gap=math.nan,
+            completeness=math.nan,
+            n_steps=0,
+            n_examples=0,
+            n_skipped=0,
+            tokens=None,
+            _graph=graph,
+        )
 
     def __repr__(self) -> str:
         text = f"Effects of {len(self._table):,} {'edges' if self._graph else 'units'} by {self.method}"
@@ -126,7 +172,12 @@ def effects(
     n_steps: int | None = None,
     n_exact: int = 200,
     reference: Any = None,
-    **options: Any,
+    batch_size: int | None = None,
+    processor: Any = None,
+    progress: bool = True,
+    distributed: bool = False,
+    precision: PrecisionName = "auto",
+    **model_kwargs: Any,
 ) -> Effects:
     """Return the signed effect of every neuron, head or edge on a task, with its standard error.
 
@@ -136,21 +187,29 @@ def effects(
         units: "neurons", "heads" or a mixture's "experts"; or a list of heads and one of the others. Or "edges",
             from the embedding, each head and each MLP to every later query, key, value, MLP and the logits. Or
             SAELens SAEs and transcoders, alone or in a list with heads and neurons. Each has latents and an error.
+            "mlps" are whole MLPs' outputs, alone or with heads. "residual" is the stream entering each block, which
+            over several layers needs the method "exact" or "gradient".
         baseline: What a removed unit becomes: its value on the "counterfactual", its "mean" over tokens, its
-            "position_mean", or "zero". Left out: the first if the task has counterfactuals, and else the second.
+            "position_mean", or "zero". Defaults to "counterfactual" if the task has counterfactuals and no `reference`
+            is given, and else to "mean".
         method: "path" is integrated gradients, which shares out the gap between the whole model and the one with all
             these units removed. "gradient" is attribution patching, at about two forward passes. "exact" is activation
             patching: it removes each of the best `n_exact` alone.
         by_position: Give a unit an effect at each position, and not one for all positions together.
         layers: Take only these layers' units. The others run as usual.
-        n_steps: How many gradients to take along the path. Left out: 5, doubled until the effects sum to the gap within
-            2%.
-        n_exact: How many units "exact" removes at least. It goes on until the top 20 are exact.
-        reference: The data for the means: texts, tensors, a dataset, the `Path` of a file, or a task. Left out: the
-            task's prompts.
-        **options: `batch_size`, `processor`, `progress`, `distributed` and the model's own arguments, as in
-            `neuron_attribution`. And `precision`, for a model in half precision: "auto" computes in float32 unless a
-            trial shows that rounding is harmless, "float32" always does, and "model" never does.
+        n_steps: How many gradients to take along the path. Defaults to 5, doubled until the effects sum to the gap
+            within 2%.
+        n_exact: How many units "exact" removes at least. It goes on until the top 20 are exact. Of "mlps" and
+            "residual" it removes all.
+        reference: The data for the means: texts, tensors, a dataset, the `Path` of a file, a task, or a `Reference`.
+            Defaults to the task's prompts.
+        batch_size: How many pairs go in one pass. Defaults to a size that suits the model and the prompts.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        progress: Show a progress bar.
+        distributed: Share the pairs among the processes of a `torchrun` job.
+        precision: For a model in half precision. "auto" computes in float32 unless a trial shows that rounding is
+            harmless, "float32" always does, and "model" never does.
+        **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
 
     Returns:
         The effects, with `to_frame()` and `top(n)`.
@@ -159,71 +218,99 @@ def effects(
         >>> lch.circuits.effects(model, lch.circuits.Task.example(), units="heads").top(5)
     """
     check_choice("method", method, ("path", "gradient", "exact"))
-    check_count("n_steps", 1 if n_steps is None else n_steps)
+    if n_steps is not None:
+        check_count("n_steps", n_steps)
     check_count("n_exact", n_exact)
-    scope = Scope(units, layers, by_position, baseline or (None if reference is None else "mean"))
-    with task_data(model, task, scope, "Effects", **options) as data:
+    if not baseline and reference is not None:
+        baseline = "mean"
+    settings = RunSettings(
+        batch_size=batch_size,
+        processor=processor,
+        progress=progress,
+        distributed=distributed,
+        precision=precision,
+        model_kwargs=model_kwargs,
+    )
+    with task_data(model, task, Scope(units, layers, by_position, baseline), "Effects", settings=settings) as data:
         if task.metric == "kl" and method == "gradient":
             raise CentroidError(
                 'The KL divergence is flat at the whole model, so its gradient is zero. Use method="path".'
             )
         if method == "path":
             data.units.require_no_bottlenecks('method="path"')
-        experiment, anatomy = Experiment(data, baseline_for(data, reference=reference)), data.units.anatomy
-        warn_if_unaligned(experiment)
-        if method == "path":
-            experiment.choose_precision(partial(path_trial, experiment), data.pairs)
-            found = integrate_closely(experiment, n_steps)
-        else:
-            if method == "gradient":
-                experiment.choose_precision(partial(gradient_trial, experiment), data.pairs)
-            found = integrate(experiment, data.pairs, STEPS if task.metric == "kl" else 0)
-        table = data.units.to_frame(torch.arange(len(found.totals.total), device="cpu"))
-        table = table.assign(effect=found.totals.mean, stderr=found.totals.stderr)
-        if "latents" in data.units.kinds:  # So that a circuit of its rows knows their SAEs.
-            table.attrs = {"circuit": {"keys": data.units.keys}}
-        warn_if_not_done(task, found.gaps.clean)
-        if method == "exact":
-            _make_exact(experiment, table, n_exact)
-        completeness = math.nan
-        if method == "path" and (cause := found.gaps.why_unusable(anatomy)):
-            warn(f"{cause}, so the effects can't be read as shares of it.")
-        elif method == "path":
-            completeness = found.completeness
-        first = data.pairs[0].tokens
-        tokens = None if first is None else data.preprocessor.token_texts(first)
-        return Effects(
-            table,
-            method=method,
-            baseline=data.baseline_name,
-            metric=float(found.gaps.clean.mean()),
-            gap=float(found.gaps.each.mean()),
-            completeness=completeness,
-            n_steps=found.n_steps or 1,
-            n_examples=len(data.pairs),
-            n_skipped=data.n_skipped,
-            tokens=tokens,
-            noise=data.precision.noise if method == "exact" else math.nan,
-            _graph=getattr(data.units, "graph", None),
-            computed_in=data.precision.computed_in,
-            _is_widened=data.precision.is_widened,
-        )
+        experiment = Experiment(data, baseline_for(data, reference=reference))
+        return _measure_effects(task, experiment, method, n_steps, n_exact)
 
 
-def _make_exact(experiment: Experiment, table: pd.DataFrame, n_exact: int) -> None:
-    """Put exact effects in place of the largest estimates, until no estimate is near the exact top 20."""
+def _measure_effects(task: Task, experiment: Experiment, method: str, n_steps: int | None, n_exact: int) -> Effects:
+    """Estimate every unit's effect by gradients, patch the largest if the method is "exact", and return the result."""
+    data = experiment.data
+    units = data.units
+    warn_if_unaligned(experiment)
+    estimates = _estimate_effects(experiment, method, n_steps)
+    table = units.to_frame(torch.arange(len(estimates.totals.total), device="cpu"))
+    table = table.assign(effect=estimates.totals.mean, stderr=estimates.totals.stderr)
+    warn_if_not_done(task, estimates.gaps.clean)
+    if method == "exact":
+        _patch_largest(experiment, table, n_exact)
+    first_tokens = data.pairs[0].tokens
+    return Effects(
+        table,
+        method=method,
+        baseline=data.baseline_name,
+        metric=float(estimates.gaps.clean.mean()),
+        gap=float(estimates.gaps.per_pair.mean()),
+        completeness=_completeness(estimates, units.anatomy) if method == "path" else math.nan,
+        n_steps=estimates.n_steps,
+        n_examples=len(data.pairs),
+        n_skipped=data.n_skipped,
+        tokens=None if first_tokens is None else data.preprocessor.token_texts(first_tokens),
+        noise=data.precision.noise if method == "exact" else math.nan,
+        _graph=units.graph if isinstance(units, EdgeTable) else None,
+        computed_in=data.precision.computed_in,
+        _is_widened=data.precision.is_widened,
+        _sae_keys=[key for key in units.keys if key.startswith(CODED)],
+    )
+
+
+def _estimate_effects(experiment: Experiment, method: str, n_steps: int | None) -> GradientEffects:
+    """Return every unit's effect by the method's gradients. For "exact", they only choose which units are patched."""
+    if method == "path":
+        experiment.choose_precision(partial(path_trial, experiment), experiment.pairs)
+        return integrate_until_complete(experiment, n_steps)
+    if method == "gradient":
+        experiment.choose_precision(partial(gradient_trial, experiment), experiment.pairs)
+        return attribution_patching(experiment, experiment.pairs)
+    # The precision is chosen later, by a trial on the units that these estimates single out.
+    return cheapest_estimates(experiment, experiment.pairs)
+
+
+def _completeness(path_effects: GradientEffects, anatomy: Anatomy) -> float:
+    """Return the sum of the effects as a share of the gap. If the gap is too near zero, warn and return NaN."""
+    cause = path_effects.gaps.why_unusable(anatomy)
+    if cause is not None:
+        warn(f"{cause}, so the effects can't be read as shares of it.")
+        return math.nan
+    return path_effects.completeness
+
+
+def _patch_largest(experiment: Experiment, table: pd.DataFrame, n_exact: int) -> None:
+    """Replace the largest estimates in the table by exact effects, and add the `exact` column that marks them.
+
+    The first round patches `n_exact` units. Further rounds patch any unit whose estimate comes near the 20 largest
+    exact effects, so that an estimate isn't left among the top rows.
+    """
     table["exact"] = False
-    sizes = table["effect"].abs()
-    best = sizes.nlargest(n_exact).index
-    largest = torch.tensor(best[:N_LARGEST].to_numpy(), device="cpu")
-    experiment.choose_precision(partial(exact_trial, experiment, largest), experiment.pairs)
+    estimated_sizes = table["effect"].abs()
+    rows = estimated_sizes.nlargest(n_exact).index
+    trial_ids = torch.tensor(rows[:N_LARGEST].to_numpy(), device="cpu")  # A unit's row is its id.
+    experiment.choose_precision(partial(exact_trial, experiment, trial_ids), experiment.pairs)
     # A gradient can't tell which whole layers matter, so all of those are removed.
     whole_layers = table.index[experiment.units.are_whole_layers(torch.arange(len(table), device="cpu"))]
-    best = best.append(whole_layers.difference(best))
-    while len(best):
-        totals = exact_effects(experiment, experiment.pairs, torch.tensor(best.to_numpy(), device="cpu"))
-        table.loc[best, "effect"] = totals.mean
-        table.loc[best, "stderr"] = totals.stderr
-        table.loc[best, "exact"] = True
-        bar = table["effect"][table["exact"]].abs().nlargest(min(N_LARGEST, n_exact)).min()
-        best = table.index[~table["exact"] & (1.5 * sizes > bar)]
+    rows = rows.append(whole_layers.difference(rows))
+    while len(rows):
+        ids = torch.tensor(rows.to_numpy(), device="cpu")
+        replace_estimates(table, rows, exact_effects(experiment, experiment.pairs, ids))
+        exact_sizes = table["effect"][table["exact"]].abs()
+        smallest_of_top = exact_sizes.nlargest(min(N_LARGEST, n_exact)).min()
+        rows = table.index[~table["exact"] & (_ESTIMATE_MARGIN * estimated_sizes > smallest_of_top)]

@@ -1,4 +1,4 @@
-"""The table of a circuit: its units, or its edges."""
+"""The table of a circuit, which has a row for each unit or for each edge."""
 
 from __future__ import annotations
 
@@ -13,47 +13,84 @@ from lch_lens.patching.kinds import SELECTABLE_KINDS
 from lch_lens.patching.units.edge_graph import are_edges, node_of
 from lch_lens.patching.units.unit_set import NAME
 
-ENDS = ["source", "target"]
-_FIGURES = ["effect", "stderr"]
-_MOST_POSITIONS = 2**17
+EDGE_COLUMNS = ["source", "target"]
+"""The columns that name an edge."""
+_EFFECT_COLUMNS = ["effect", "stderr"]
 _KINDS_IN_A_CIRCUIT = (*SELECTABLE_KINDS, *CODED)
+_MOST_POSITIONS = 2**17
+"""A mask has a row for every position up to the circuit's last, so an absurd position would exhaust the memory."""
 
 
-def checked(table: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
-    """Return what a user gave as a circuit, with the columns of `Circuit.to_frame`."""
-    refusal = CentroidError(
-        "A circuit is a table, or a list of one or more tuples, of kind "
-        f"({' or '.join(map(repr, _KINDS_IN_A_CIRCUIT))}), "
-        "layer, index and perhaps position, each from 0. Either every unit has a position, or none. A circuit of edges "
-        "has a source and a target in MIB's names, as in ('a2.h11', 'a3.h2<k>'), and no positions."
-    )
+def as_circuit_table(rows: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
+    """Check what a user gave as a circuit, and return it as a table with the usual columns and no repeated unit."""
     try:
-        if not isinstance(table, pd.DataFrame):
-            table = pd.DataFrame([dict(zip(ENDS if len(unit) == 2 else NAME, unit, strict=False)) for unit in table])
-        elif "neuron" in table:
-            table = table[["layer", "neuron"]].dropna().set_axis(["layer", "index"], axis=1).assign(kind="neurons")
-        if {*ENDS} <= {*table} and len(table) and are_edges(table) and "position" not in table:
-            return table.reindex(columns=[*ENDS, *_FIGURES]).drop_duplicates(ENDS).reset_index(drop=True)
-        names = [*NAME, *["site"] * ("site" in table)]
-        table = table.reindex(columns=[*names, *_FIGURES]).drop_duplicates(names).reset_index(drop=True)
-        table = table.astype(dict.fromkeys(NAME[1:], "Int64")).astype({"layer": int, "index": int, "kind": str})
+        table = _as_frame(rows)
+        if _is_of_edges(table):
+            return _distinct_rows(table, EDGE_COLUMNS)
+        table = _distinct_rows(table, [*NAME, "site"] if "site" in table else NAME)
+        # The cast to "Int64" refuses a fraction, and the cast to int refuses a missing value.
+        table = table.astype({"layer": "Int64", "index": "Int64", "position": "Int64"})
+        table = table.astype({"layer": int, "index": int, "kind": str})
     except (TypeError, ValueError, OverflowError):
-        raise refusal from None
-    is_mixed = table["position"].isna().nunique() != 1
-    if is_mixed or not table["kind"].isin(_KINDS_IN_A_CIRCUIT).all() or (table[NAME[1:]] < 0).any(axis=None):
-        raise refusal
+        raise _not_a_circuit() from None
+
+    all_or_none_have_positions = table["position"].isna().nunique() == 1  # This is False for an empty table too.
+    has_known_kinds = table["kind"].isin(_KINDS_IN_A_CIRCUIT).all()
+    has_negative_number = (table[["layer", "index", "position"]] < 0).any(axis=None)
+    if not all_or_none_have_positions or not has_known_kinds or has_negative_number:
+        raise _not_a_circuit()
     if (table["position"] >= _MOST_POSITIONS).any():
         raise CentroidError(f"A unit's position is past the limit of {_MOST_POSITIONS:,}. Count tokens from 0.")
     return table
 
 
+def _as_frame(rows: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
+    """Return a list of tuples, or a sweep's table of `layer` and `neuron`, with the column names of a circuit."""
+    if not isinstance(rows, pd.DataFrame):
+        records = []
+        for row in rows:
+            columns = EDGE_COLUMNS if len(row) == len(EDGE_COLUMNS) else NAME
+            records.append(dict(zip(columns, row, strict=False)))  # The position may be left out.
+        return pd.DataFrame(records)
+    if "neuron" in rows:
+        neurons = rows[["layer", "neuron"]].dropna()  # `latent_neurons` has one row that is no neuron.
+        return neurons.rename(columns={"neuron": "index"}).assign(kind="neurons")
+    return rows
+
+
+def _is_of_edges(table: pd.DataFrame) -> bool:
+    """Return whether a table is a circuit of edges: one or more rows in MIB's names, without positions."""
+    has_edge_columns = all(column in table for column in EDGE_COLUMNS)
+    return has_edge_columns and len(table) > 0 and are_edges(table) and "position" not in table
+
+
+def _distinct_rows(table: pd.DataFrame, name_columns: Sequence[str]) -> pd.DataFrame:
+    """Return each unit's first row, with only the columns that name it and its effect. A missing column is all NaN."""
+    table = table.reindex(columns=[*name_columns, *_EFFECT_COLUMNS])
+    return table.drop_duplicates(name_columns).reset_index(drop=True)
+
+
+def _not_a_circuit() -> CentroidError:
+    """Return the error that tells a user which tables and lists make a circuit."""
+    kinds = " or ".join(repr(kind) for kind in _KINDS_IN_A_CIRCUIT)
+    return CentroidError(
+        f"A circuit is a table, or a list of one or more tuples, of kind ({kinds}), layer, index and perhaps position, "
+        "each from 0. Either every unit has a position, or none. A circuit of edges has a source and a target in MIB's "
+        "names, as in ('a2.h11', 'a3.h2<k>'), and no positions."
+    )
+
+
 def kinds_in(table: pd.DataFrame) -> pd.Series:
-    """Return each row's kind."""
+    """Return each row's kind of unit. A table of edges has no column for that, and all its rows are "edges"."""
     return table["kind"] if "kind" in table else pd.Series("edges", table.index)
 
 
 def nodes_in(edges: pd.DataFrame) -> pd.DataFrame:
-    """Return the kind, layer and index of the nodes that some edges join, by their names. The logits are left out."""
-    names = pd.unique(pd.concat([edges["source"], edges["target"].str.partition("<")[0]]))
-    nodes = {name: node_of(name) for name in names if name != "logits"}
-    return pd.DataFrame(nodes.values(), list(nodes), NAME[:3]).assign(position=pd.array([None] * len(nodes), "Int64"))
+    """Return the input, heads and MLPs that some edges join, as a table of units that is indexed by MIB's names.
+
+    A head is one node, whether an edge enters its query, its key or its value. The logits are left out.
+    """
+    target_nodes = edges["target"].str.partition("<")[0]
+    names = [name for name in pd.unique(pd.concat([edges["source"], target_nodes])) if name != "logits"]
+    nodes = pd.DataFrame([node_of(name) for name in names], index=names, columns=["kind", "layer", "index"])
+    return nodes.assign(position=pd.array([None] * len(names), "Int64"))

@@ -185,7 +185,7 @@ def _print_and_save(circuit: Circuit, args: argparse.Namespace) -> None:
 
     baseline = str(circuit.baseline).replace("_", " ")
     print(f"A removed unit takes its {baseline} value.\n\n{circuit.summary()}\n")
-    print_table(circuit.to_frame()[: args.top])
+    print_table(circuit.to_frame().drop(columns="circuit_origin")[: args.top])
     if args.csv:
         write_csv(args.csv, circuit.to_frame())
     if args.save:

@@ -8,8 +8,9 @@ import pandas as pd
 
 from lch_lens.calls import public
 from lch_lens.circuits import Circuit, Explanation, Reference
-from lch_lens.circuits.explaining.promoted_tokens import FAIR_SHARE
-from lch_lens.circuits.fitting.report_summary import listed
+from lch_lens.circuits.explaining.promoted_tokens import SMALLEST_DIRECT_SHARE
+from lch_lens.circuits.fitting.report_summary import kinds_in_words
+from lch_lens.circuits.table_origin import ORIGIN_COLUMN
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import BASELINES
 from lch_lens.plots.circuit_figures import CurveLine, curve_lines
@@ -128,7 +129,7 @@ def _page_examples(explanation: Explanation, prompt: Shown) -> dict[int, PageExa
 def _baseline_facts(circuit: Circuit, explanation: Explanation) -> dict[str, str]:
     """Return a line on the circuit's size and baseline, and another if the explanation used a different baseline."""
     baseline = circuit.baseline or explanation._baseline
-    size = f"{len(circuit):,} of its {listed(circuit.units)}"
+    size = f"{len(circuit):,} of its {kinds_in_words(circuit.units)}"
     facts = {"Circuit": f"{size}. One that is removed takes {_BASELINE_PHRASES[baseline]}"}
     if explanation._baseline != baseline:
         graph_baseline = _BASELINE_PHRASES[explanation._baseline]
@@ -192,7 +193,7 @@ def _method_and_tables(circuit: Circuit, explanation: Explanation) -> list[Secti
         f"up at their ends in the map. Examples and the map come from {explanation.n_examples} examples, and edges "
         f"from {explanation.n_edge_examples}. An edge marked ≈ is a first-order estimate."
     )
-    units = circuit.to_frame().dropna(axis="columns", how="all")
+    units = circuit.to_frame().drop(columns=ORIGIN_COLUMN).dropna(axis="columns", how="all")
     sections: list[Section] = [("Method", method), ("", folded("Every unit", as_markup(units)))]
     if circuit.curve is not None:
         sections.append(("", folded("The curve", as_markup(circuit.curve))))
@@ -209,7 +210,7 @@ def _node_panels(
         for meaning in reference._described(nodes, unit_keys).itertuples():
             panels[meaning.unit].add_meaning(meaning, reference.description)
     # Promoted tokens are noise for a neuron that acts mostly through later layers.
-    acts_directly = explanation.tokens["direct"] >= FAIR_SHARE
+    acts_directly = explanation.tokens["direct"] >= SMALLEST_DIRECT_SHARE
     for unit, tokens in explanation.tokens[acts_directly].groupby("unit"):
         panels[unit].add_promoted(tokens)
     for unit, patterns in explanation.attention.groupby("unit"):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from lch_lens.data.batching import Batches, Preprocessor, chunked
 from lch_lens.data.distributed import Processes
@@ -18,8 +20,10 @@ from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.precision import float32_if_possible
+from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.unit_set import UnitSet
 
+_SECONDS_BEFORE_BAR = 2
 _DEFAULT_BATCH_SIZE = 4
 """It is small, because every unit's values on a batch are held at once, and a reference's texts may be long."""
 
@@ -52,16 +56,7 @@ def reference_batches(
     return map(preprocessor.batch, processes.share(chunked(prompts, batch_size)))
 
 
-def means_of_reference(
-    units: UnitSet,
-    reference: Any,
-    baseline: str,
-    /,
-    *,
-    batch_size: int | None = None,
-    processor: Any = None,
-    **model_kwargs: Any,
-) -> Means:
+def means_of_reference(units: UnitSet, reference: Any, baseline: str, settings: RunSettings) -> Means:
     """Return the units' means over some data, for a call that has no task, such as `Circuit.knockout`.
 
     They are taken in this process alone, in float32 if possible, and also by position if `baseline` is "position_mean".
@@ -69,18 +64,28 @@ def means_of_reference(
     by_position = baseline == "position_mean"
     if by_position:
         require_one_sequence(units.anatomy, "A mean for each position")
-    preprocessor = Preprocessor(units.anatomy, processor, None, model_kwargs)
+    preprocessor = Preprocessor(units.anatomy, settings.processor, None, settings.model_kwargs)
     this_process = Processes()
-    batches = reference_batches(preprocessor, reference, batch_size, this_process)
+    batches = reference_batches(preprocessor, reference, settings.batch_size, this_process)
     first_batch = next(batches)
-    with float32_if_possible(units.anatomy, first_batch):
-        return fit_means(units, chain([first_batch], batches), this_process, by_position=by_position)
+    with (
+        this_process.bar(None, "Means", shown=settings.progress, delay=_SECONDS_BEFORE_BAR) as bar,
+        float32_if_possible(units.anatomy, first_batch),
+    ):
+        counted_batches = _counted(chain([first_batch], batches), bar)
+        return fit_means(units, counted_batches, this_process, by_position=by_position)
 
 
-def model_arguments(units: UnitSet, options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the options that are arguments of the model's forward pass, and refuse any that nothing takes.
+def _counted(batches: Iterable[Batch], bar: tqdm) -> Iterator[Batch]:
+    """Yield the batches, and advance a progress bar by each one's examples once it has been used."""
+    for batch in batches:
+        yield batch
+        bar.update(len(batch))
 
-    The options that only say how data is read, such as `batch_size` and `prepend_bos`, are left out.
+
+def model_arguments(units: UnitSet, model_kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the keywords that are arguments of the model's forward pass, and refuse any that nothing takes.
+
+    `prepend_bos` and `padding_side`, which only say how texts are tokenised, are left out.
     """
-    model_kwargs = {name: value for name, value in options.items() if name not in ("batch_size", "processor")}
     return Preprocessor(units.anatomy, kwargs=model_kwargs).kwargs

@@ -118,7 +118,7 @@ def test_positions_that_a_task_lacks_are_refused():
     with pytest.raises(lch.CentroidError, match="position 9, which none"):
         circuits.Circuit([("neurons", 0, 1, 2), ("neurons", 0, 1, 9)]).evaluate(model, WORDS)
     table = circuits.Circuit([("neurons", 0, 1, 0)]).to_frame()
-    table.attrs["circuit"]["had_bos"] = True
+    table["circuit_origin"] = '{"units": ["neurons"], "had_bos": true}'
     with pytest.raises(lch.CentroidError, match="at the BOS token"):
         circuits.Circuit(table).evaluate(model, WORDS, prepend_bos=False)
 

@@ -1,56 +1,54 @@
-"""What a circuit's units do: to each other, to the logits, and where in the prompt."""
+"""`Explanation`: what a circuit's units do to each other and to the logits, and where in the prompt they do it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from einops import reduce
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.circuits.explaining.path_patching import edges_of
+from lch_lens.circuits.explaining.direct_shares import direct_shares
+from lch_lens.circuits.explaining.example_effects import ExampleEffects, example_effects
+from lch_lens.circuits.explaining.path_patching import edge_effects
 from lch_lens.circuits.explaining.promoted_tokens import promoted_tokens
-from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher, spread
-from lch_lens.circuits.measuring.integrated_gradients import STEPS, integrated_gradients
+from lch_lens.circuits.measuring.experiment import Experiment, spread
 from lch_lens.circuits.unit_tables import nodes_in
-from lch_lens.engine.attention import Pattern
-from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import run
 from lch_lens.patching.one_sequence import require_one_sequence
-from lch_lens.patching.totals import EffectTotals
-from lch_lens.patching.units.edge_units import EdgeTable
-from lch_lens.patching.units.unit_set import UnitTable
-from lch_lens.spans import Span
 from lch_lens.tasks.displayed_example import Shown, picture_of, shown
 from lch_lens.tasks.pairs import Pair
 
-_N_EXAMPLES = 4
+_EXAMPLES_PER_NODE = 4
+_PAIRS_FOR_DIRECT_SHARES = 4
+_EXAMPLES_PER_EDGE_EXAMPLE = 4
+"""Edges cost a pass for each unit, so they are measured on only one example in this many."""
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Tables about a circuit's units. In each, `unit` is a row of `nodes`. Effects other than the
-    edges' are by integrated gradients.
+    """Tables about a circuit's units, from `Circuit.explain`. In each table, `unit` is a row of `nodes`.
+
+    The edges' effects are by path patching, and all other effects are by integrated gradients.
 
     Attributes:
         edges: As `Circuit.edges` gives them.
         tokens: unit, token, logit: what a neuron's firing most promotes and suppresses, by the direct path to the
             logits. `direct` is the share of its effect that takes that path. Where it is small, the tokens are noise.
-        examples: unit, example, effect, tokens, effects: where a unit's effect is largest, and that effect at each
-            token.
-        attention: unit, example, query, tokens, weights: where a head attends in those examples, from where it matters
-            most.
+        examples: unit, example, effect, tokens, effects: the examples in which a unit's effect is largest, and that
+            effect at each token.
+        attention: unit, example, query, tokens, weights: where a head attends in its examples, from the position at
+            which it matters most.
         places: unit, position, token: where a unit's effect is largest in the longest example. There is no position
             if it has no effect there.
         effect_map: kind, layer, position, token, effect: the effects of all units, summed. If the prompts differ
             in length, positions here and in `places` count back from the last token, which is -1.
-        nodes: The circuit's `to_frame`. For a circuit of edges: the input, heads and MLPs that they join, each with
-            the summed effect of its edges onward.
+        n_examples: How many examples the effects are from.
+        n_edge_examples: How many examples the edges are from.
+        nodes: The circuit's units and their effects. For a circuit of edges: the input, heads and MLPs that the edges
+            join, each with the summed effect of its edges onward.
         computed_in: The name of the dtype that the edges were computed in. The rest is in float32 wherever a model in
             half precision can be run so.
     """
@@ -65,154 +63,161 @@ class Explanation:
     n_edge_examples: int
     nodes: pd.DataFrame = field(default_factory=pd.DataFrame)
     _shown: Shown | None = None
+    """The longest example, which a page shows above the graph."""
     _shown_index: int = 0
+    """That example's number in the task."""
     _pictures: Mapping[int, Tensor] = field(default_factory=dict)
+    """If the examples are images, a small copy of each one that a page shows, by its number."""
     _baseline: str = "counterfactual"
+    """The name of the baseline that the effects are against, which may differ from the circuit's."""
     computed_in: str | None = None
 
     def __repr__(self) -> str:
         return f"Explanation of {len(self.places)} units and {len(self.edges)} edges, on {self.n_examples} examples"
 
 
-def _nodes_among(experiment: Experiment) -> UnitTable:
-    units: Any = experiment.units
-    return units.sources if isinstance(units, EdgeTable) else units
-
-
-def explain(experiment: Experiment, chosen: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
-    """Return the explanation of the units or the edges in a table."""
-    table = nodes_in(chosen).reset_index(drop=True) if "source" in chosen else chosen
+def explain_circuit(experiment: Experiment, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
+    """Return the explanation of the units or the edges in a table. The two counts are as in `Circuit.explain`."""
+    is_of_edges = "source" in table
+    nodes = nodes_in(table).reset_index(drop=True) if is_of_edges else table.copy()
     require_one_sequence(experiment.units.anatomy, "An explanation")
     pairs = spread(experiment.pairs, n_examples)
-    edge_pairs = spread(pairs, max(1, n_examples // 4))
-    seen = [each for patcher in experiment.patchers(pairs) for each in _by_token(experiment, patcher, table, chosen)]
-    seen = sorted((each for part in experiment.processes.gather(seen) for each in part), key=lambda each: each.index)
+    edge_pairs = spread(pairs, max(1, n_examples // _EXAMPLES_PER_EDGE_EXAMPLE))
+    pair_by_index = {pair.case.index: pair for pair in pairs}
 
-    # Prompts of several lengths are lined up at their ends, under the tokens of the longest.
-    longest = max(seen, key=lambda each: each.n_prompt)
-    is_aligned = experiment.units.by_position or len({each.n_prompt for each in seen}) == 1
-    width = experiment.data.n_positions
-    own, layers = (
-        torch.zeros(len(table), width, device="cpu"),
-        torch.zeros(len(experiment.units.groups), width, device="cpu"),
-    )
-    for each in seen:
-        first = 0 if is_aligned else longest.n_prompt - each.n_prompt
-        for total, part in ((own, each.own), (layers, each.layers)):
-            total[:, first : first + len(each.tokens)] += part / len(seen)
-    positions = np.arange(width) - (0 if is_aligned else longest.n_prompt)
-    names = np.array([*longest.tokens, *[""] * width][:width], dtype=object)
-    where = (
-        table["position"].to_numpy(int).clip(max=width - 1)
-        if experiment.units.by_position
-        else longest.own.abs().argmax(dim=1).numpy()
-    )
-    places = pd.DataFrame({"unit": table.index, "position": pd.array(positions[where], "Int64"), "token": names[where]})
-    places.loc[~longest.own.any(dim=1).numpy() & (not experiment.units.by_position), ["position", "token"]] = None
-    effect_map = [
-        (units.kind, units.layer, *cell, units.place)
-        for units, row in zip(experiment.units.groups, layers.tolist(), strict=True)
-        for cell in zip(positions, names, row, strict=True)
-    ]
-
-    examples, attention = [], []
-    for unit in table.index:
-        for each in sorted(seen, key=lambda each: -abs(each.own[unit].sum()))[:_N_EXAMPLES]:
-            examples.append((unit, each.index, float(each.own[unit].sum()), each.tokens, each.own[unit].tolist()))
-            if unit in each.attention:
-                attention.append((unit, each.index, each.attention[unit][0], each.tokens, each.attention[unit][1]))
-    if len(tokens := promoted_tokens(experiment.data, table).assign(direct=np.nan)):
-        tokens["direct"] = _direct_shares(experiment, table, edge_pairs[:_N_EXAMPLES])[tokens["unit"]]
-    by_index = {pair.case.index: pair for pair in pairs}
-    pictures = {
-        index: picture_of(experiment.data, by_index[index].prompt)
-        for index in {longest.index, *(row[1] for row in examples)}
-    }
+    examples = example_effects(experiment, pairs, table, nodes)
+    axis = _PositionAxis.of(experiment, examples)
+    top_examples = {node: _top_examples(examples, node) for node in nodes.index}
+    examples_table = _examples_table(top_examples)
+    tokens = _promoted_tokens_table(experiment, nodes, edge_pairs[:_PAIRS_FOR_DIRECT_SHARES])
+    shown_indices = {axis.longest.index, *examples_table["example"]}
+    pictures = _pictures(experiment, [pair_by_index[index] for index in shown_indices])
+    # The edges come last, because their trial may take the rest of the call back to half precision.
+    edges = edge_effects(experiment, table, edge_pairs, n_exact)
+    if is_of_edges:
+        node_effects = axis.mean_over(examples, [example.node_effects for example in examples])
+        nodes = nodes.assign(effect=node_effects.sum(dim=1).numpy(), stderr=np.nan)
     return Explanation(
-        edges_of(experiment, chosen, edge_pairs, n_exact),
-        tokens,
-        pd.DataFrame(examples, columns=["unit", "example", "effect", "tokens", "effects"]),
-        pd.DataFrame(attention, columns=["unit", "example", "query", "tokens", "weights"]),
-        places,
-        pd.DataFrame(effect_map, columns=["kind", "layer", "position", "token", "effect", "site"]).dropna(
-            axis="columns", how="all"
-        ),
-        len(pairs),
-        len(edge_pairs),
-        table.assign(effect=own.sum(dim=1).numpy(), stderr=np.nan) if "source" in chosen else table.copy(),
-        shown(experiment.data, by_index[longest.index]),
-        longest.index,
-        {index: own for index, own in pictures.items() if own is not None},
-        experiment.data.baseline_name,
-        experiment.data.precision.computed_in,
+        edges=edges,
+        tokens=tokens,
+        examples=examples_table,
+        attention=_attention_table(top_examples),
+        places=_places_table(nodes, axis, experiment.units.by_position),
+        effect_map=_effect_map_table(experiment, examples, axis),
+        n_examples=len(pairs),
+        n_edge_examples=len(edge_pairs),
+        nodes=nodes,
+        _shown=shown(experiment.data, pair_by_index[axis.longest.index]),
+        _shown_index=axis.longest.index,
+        _pictures=pictures,
+        _baseline=experiment.data.baseline_name,
+        computed_in=experiment.data.precision.computed_in,
     )
 
 
 @dataclass(frozen=True)
-class _ByToken:
-    """One example's effects at each of its positions."""
+class _PositionAxis:
+    """The columns in which the effects of all examples are lined up, under the tokens of the longest example."""
 
-    index: int
-    tokens: list[str]
-    n_prompt: int
-    own: Float[Tensor, "chosen position"]
-    layers: Float[Tensor, "layer position"]
-    attention: dict[int, tuple[int, list[float]]]
+    longest: ExampleEffects
+    width: int
+    """The number of columns."""
+    aligns_ends: bool
+    """True if prompts are lined up at their last tokens, where the answer is read, and False if at their first."""
 
+    @classmethod
+    def of(cls, experiment: Experiment, examples: Sequence[ExampleEffects]) -> _PositionAxis:
+        """Return the axis for some examples. Ends are aligned if lengths differ and no unit has a position."""
+        longest = max(examples, key=lambda example: example.n_prompt_tokens)
+        lengths = {example.n_prompt_tokens for example in examples}
+        aligns_ends = len(lengths) > 1 and not experiment.units.by_position
+        return cls(longest, experiment.data.n_positions, aligns_ends)
 
-def _by_token(
-    experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame, chosen: pd.DataFrame
-) -> list[_ByToken]:
-    units, nodes = experiment.units, _nodes_among(experiment)
-    anatomy, ids = units.anatomy, nodes.ids(table)
-    batch, length = patcher.batch, experiment.n_positions(patcher.batch)
-    effects = integrated_gradients(
-        patcher, torch.zeros(length, experiment.units.count, device=anatomy.like.device), STEPS
-    )
-    own = effects
-    if isinstance(units, EdgeTable):
-        own, effects = units.by_source(effects * units.mask(units.ids(chosen), 1)), units.by_source(effects)
-    own = own[..., (ids % nodes.count).to(effects.device)].mT.cpu()
-    if experiment.units.by_position:
-        own = own * (torch.arange(length, device="cpu") == (ids // experiment.units.count)[:, None])
-    layers = torch.stack(
-        [reduce(part, "pair pos unit -> pair pos", "sum") for part in nodes.split(effects)], dim=1
-    ).cpu()
-    heads = table[table["kind"] == "heads"]
-    reads = {layer: Pattern(anatomy.locate(Span.attn(layer))) for layer in set(heads["layer"])}
-    patterns = run(anatomy, batch.whole_prompts, reads) if reads else {}
-    found = []
-    for i, pair in enumerate(batch.pairs):
-        tokens = shown(experiment.data, pair).tokens
-        n_prompt, row, attention = len(tokens), i * batch.rows_each, {}
-        tokens += ["…"] * max(map(len, pair.tails))  # The answers' own tokens.
-        for unit, layer, index in heads[["layer", "index"]].itertuples():
-            if patterns[layer] is not None:
-                query = int(own[i, unit, : len(tokens)].abs().argmax())
-                attention[unit] = query, patterns[layer][row, index, query, : len(tokens)].tolist()
-        parts = (part[i, :, : len(tokens)].clone() for part in (own, layers))
-        found.append(_ByToken(pair.case.index, tokens, n_prompt, next(parts), next(parts), attention))
-    return found
+    @property
+    def positions(self) -> np.ndarray:
+        """Each column's position: counted from 0, or, if ends are aligned, so that a prompt's last token is at -1."""
+        columns = np.arange(self.width)
+        return columns - self.longest.n_prompt_tokens if self.aligns_ends else columns
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """The longest example's token in each column, and "" in any column past its end."""
+        padded = self.longest.tokens + [""] * self.width
+        return np.array(padded[: self.width], dtype=object)
+
+    def mean_over(
+        self, examples: Sequence[ExampleEffects], effects: Sequence[Float[Tensor, "row position"]]
+    ) -> Float[Tensor, "row column"]:
+        """Line up one tensor of `effects` for each example, and return their mean. A missing token counts as zero."""
+        mean = torch.zeros(len(effects[0]), self.width, device="cpu")
+        for example, rows in zip(examples, effects, strict=True):
+            first = self.longest.n_prompt_tokens - example.n_prompt_tokens if self.aligns_ends else 0
+            mean[:, first : first + len(example.tokens)] += rows / len(examples)
+        return mean
 
 
-def _direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair]) -> Float[np.ndarray, " chosen"]:
-    """Return how much of each unit's effect, by its gradient, goes straight along the residual stream to the logits."""
-    units, anatomy, totals = experiment.units, experiment.units.anatomy, EffectTotals()
-    spans = [
-        *map(Span.mlp, anatomy.mlp_layers()),
-        *map(Span.attn, filter(anatomy.has_attention, range(anatomy.n_layers))),
-    ]
-    held = [
-        Edit(anatomy.locate(span).start, baseline=lambda live, _: live.detach()) for span in spans if anatomy.blocks
-    ]
-    ids = units.ids(table)
-    for patcher in experiment.patchers(pairs):
-        # The KL divergence is flat at the whole model.
-        mask = units.mask(ids[:0], experiment.data.n_positions) + (0.5 if experiment.data.metric == "kl" else 1)
-        metrics = (
-            patcher.under([*edits, *patcher.edits(mask.requires_grad_()[None, None])])[0].sum() for edits in (held, [])
-        )
-        slopes = [torch.autograd.grad(own, mask)[0].flatten().cpu() for own in metrics]
-        totals.add(torch.stack(slopes)[None, :, ids.clamp(max=mask.numel() - 1)])
-    direct, whole = totals.gathered(experiment.processes).mean.reshape(2, -1)
-    return np.divide(direct, whole, out=np.zeros_like(whole), where=whole != 0)
+def _top_examples(examples: Sequence[ExampleEffects], node: int) -> list[ExampleEffects]:
+    """Return the few examples in which a node's effect, summed over tokens, is largest in absolute value."""
+    ranked = sorted(examples, key=lambda example: -abs(example.node_effects[node].sum()))
+    return ranked[:_EXAMPLES_PER_NODE]
+
+
+def _examples_table(top_examples: Mapping[int, Sequence[ExampleEffects]]) -> pd.DataFrame:
+    """Return `Explanation.examples`: a row for each node and each of its top examples, with its effect by token."""
+    rows = []
+    for node, examples in top_examples.items():
+        for example in examples:
+            effects = example.node_effects[node]
+            rows.append((node, example.index, float(effects.sum()), example.tokens, effects.tolist()))
+    return pd.DataFrame(rows, columns=["unit", "example", "effect", "tokens", "effects"])
+
+
+def _attention_table(top_examples: Mapping[int, Sequence[ExampleEffects]]) -> pd.DataFrame:
+    """Return `Explanation.attention`: a row for each head and each of its top examples, with its attention weights."""
+    rows = []
+    for node, examples in top_examples.items():
+        for example in examples:
+            if node in example.attention:
+                query, weights = example.attention[node]
+                rows.append((node, example.index, query, example.tokens, weights))
+    return pd.DataFrame(rows, columns=["unit", "example", "query", "tokens", "weights"])
+
+
+def _places_table(nodes: pd.DataFrame, axis: _PositionAxis, by_position: bool) -> pd.DataFrame:
+    """Return `Explanation.places`: each node's own position, or else where it matters most in the longest example."""
+    effects = axis.longest.node_effects
+    if by_position:
+        columns = nodes["position"].to_numpy(int).clip(max=axis.width - 1)
+    else:
+        columns = effects.abs().argmax(dim=1).numpy()
+    positions = pd.array(axis.positions[columns], "Int64")
+    places = pd.DataFrame({"unit": nodes.index, "position": positions, "token": axis.tokens[columns]})
+    if not by_position:
+        has_no_effect = ~effects.any(dim=1).numpy()
+        places.loc[has_no_effect, ["position", "token"]] = None
+    return places
+
+
+def _effect_map_table(experiment: Experiment, examples: Sequence[ExampleEffects], axis: _PositionAxis) -> pd.DataFrame:
+    """Return `Explanation.effect_map`: the mean effect of all units of each kind and layer, at each position."""
+    mean_effects = axis.mean_over(examples, [example.group_effects for example in examples])
+    rows = []
+    for group, effects in zip(experiment.units.groups, mean_effects.tolist(), strict=True):
+        for position, token, effect in zip(axis.positions, axis.tokens, effects, strict=True):
+            rows.append((group.kind, group.layer, position, token, effect, group.place))
+    table = pd.DataFrame(rows, columns=["kind", "layer", "position", "token", "effect", "site"])
+    return table.dropna(axis="columns", how="all")  # Only SAEs have a site.
+
+
+def _promoted_tokens_table(experiment: Experiment, nodes: pd.DataFrame, pairs: Sequence[Pair]) -> pd.DataFrame:
+    """Return `Explanation.tokens`: each neuron's tokens, with the `direct` share of its effect on some pairs."""
+    tokens = promoted_tokens(experiment.data, nodes).assign(direct=np.nan)
+    if len(tokens):
+        tokens["direct"] = direct_shares(experiment, nodes, pairs)[tokens["unit"]]
+    return tokens
+
+
+def _pictures(experiment: Experiment, pairs: Iterable[Pair]) -> dict[int, Tensor]:
+    """Return a small copy of each prompt that is an image, by its example's number, for a page to show."""
+    pictures = {pair.case.index: picture_of(experiment.data, pair.prompt) for pair in pairs}
+    return {index: picture for index, picture in pictures.items() if picture is not None}

@@ -1,38 +1,33 @@
-"""Direct effects among a circuit's units, by path patching.
+"""The direct effects among a circuit's units, by path patching.
 
-One pass for each source puts it at its baseline while every other unit of the circuit's kinds is held at its own value,
-and reads what each later unit would then have been. That change, times the metric's gradient there, estimates the edge.
-For the largest edges, one more pass gives the target that value and lets the rest of the model run, which is exact.
+An edge's effect is how far the metric falls when its target alone sees its source at the baseline. One pass for each
+source puts that unit at its baseline while every other unit of the circuit's kinds is held at its clean value, and
+reads what each later unit would then have been. That change, times the metric's gradient at the later unit, estimates
+the edge. For the largest edges, one more pass gives the target its changed value and lets the rest of the model run,
+which is exact. For an edge into a head, three more estimates each hold two of its query, key and value, and so show the
+third one's part.
 
 Kinds and layers that the circuit leaves running run here too. So among neurons, an edge may pass through attention.
 
-For an edge into a head, three more such passes each hold two of its query, key and value, and so show the third's part.
+This module chooses the edges and builds their table. `path_patcher` runs the passes.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from operator import itemgetter
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
 
-from lch_lens.circuits.measuring.exact_ablation import exact_effects
-from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
-from lch_lens.circuits.measuring.integrated_gradients import STEPS, integrate
+from lch_lens.circuits.explaining.path_patcher import LOGITS, HeadInputs, PathPatcher, sites_to_hold
+from lch_lens.circuits.measuring.exact_ablation import exact_effects, replace_estimates
+from lch_lens.circuits.measuring.experiment import Experiment
+from lch_lens.circuits.measuring.integrated_gradients import cheapest_estimates
 from lch_lens.circuits.unit_tables import nodes_in
 from lch_lens.engine.edges.wiring import projections_of
-from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import run
-from lch_lens.engine.reads import Activation
-from lch_lens.models.parts.sites import Site
-from lch_lens.models.parts.stream import VIAS, Projection
+from lch_lens.models.parts.stream import VIAS
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.patcher import finite
 from lch_lens.patching.precision import N_LARGEST, Figures
@@ -41,220 +36,178 @@ from lch_lens.patching.units.unit_set import UnitTable, labels
 from lch_lens.tasks.pairs import Pair
 
 
-def edges_of(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
-    """Return the edges among the units of a table, and from each to the logits, largest first."""
+class _Edge(NamedTuple):
+    """An edge between two rows of a circuit's table."""
+
+    source: int
+    target: int
+    """A row, or `LOGITS`."""
+
+
+class _SourcePass(NamedTuple):
+    """The edges that one pass estimates. They all leave the same source."""
+
+    source: int
+    via: int | None
+    """The index in `VIAS` of the only input of the heads that may change, or None if all three may."""
+    targets: list[int]
+
+
+def edge_effects(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
+    """Return the table of `Circuit.edges` for the circuit in `table`, with the `n_exact` largest edges patched."""
     require_one_sequence(experiment.units.anatomy, "An edge")
-    find_edges = _edges_among_units if isinstance(experiment.units, UnitTable) else _own_edges
+    measure_edges = _edges_among_units if isinstance(experiment.units, UnitTable) else _edges_of_edge_circuit
 
-    def trial(few: Sequence[Pair]) -> Figures:
-        return Figures.of_effects(find_edges(experiment, table, few, min(n_exact, N_LARGEST))["effect"].to_numpy())
+    def precision_trial(trial_pairs: Sequence[Pair]) -> Figures:
+        """Return the edges' effects on a few pairs, to be compared between half precision and float32."""
+        trial_edges = measure_edges(experiment, table, trial_pairs, min(n_exact, N_LARGEST))
+        return Figures.of_effects(trial_edges["effect"].to_numpy())
 
-    experiment.choose_precision(trial, pairs)
-    edges = find_edges(experiment, table, pairs, n_exact)
+    experiment.choose_precision(precision_trial, pairs)
+    edges = measure_edges(experiment, table, pairs, n_exact)
     edges = edges.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
-    edges.attrs["computed_in"] = experiment.data.precision.computed_in
-    return edges
+    return edges.assign(computed_in=experiment.data.precision.computed_in)
 
 
 def _edges_among_units(
     experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int
 ) -> pd.DataFrame:
-    """Return those of a circuit of neurons, heads, experts or latents."""
-    units, processes, anatomy = experiment.units, experiment.processes, experiment.units.anatomy
+    """Return the edges among a circuit's neurons, heads, experts or latents, and from each of them to the logits."""
+    units = experiment.units
     assert isinstance(units, UnitTable)
-    groups, held = units.group_of(units.ids(table)), _held_sites(units)
-    positions, layers, is_causal = table["position"].fillna(0).tolist(), table["layer"].tolist(), anatomy.is_causal
+    edges = _possible_edges(units, table)
+    held_sites = sites_to_hold(units)
+    head_inputs = _find_head_inputs(experiment, table, pairs)
+    is_splittable_head = (table["kind"] == "heads") & table["layer"].isin(list(head_inputs))
+    splittable_heads = set(table.index[is_splittable_head])
+    rows_into_heads = [row for row, edge in enumerate(edges) if edge.target in splittable_heads]
+    passes = _source_passes(edges, via=None)
+    for via in range(len(VIAS)):
+        passes += _source_passes([edges[row] for row in rows_into_heads], via)
+
+    estimates = EffectTotals()
+    path_patcher = None
+    for patcher in experiment.patchers(pairs):
+        path_patcher = PathPatcher(experiment, patcher, table, held_sites, head_inputs)
+        effects = [path_patcher.estimate_effects(source, via, targets) for source, via, targets in passes]
+        estimates.add(finite(torch.cat(effects, dim=1)))
+    result = _table_of_estimates(edges, rows_into_heads, estimates.gathered(experiment.processes), table)
+
+    largest_rows = result["effect"][~result["exact"]].abs().nlargest(n_exact).index
+    if len(largest_rows) == 0:
+        return result
+    path_patchers: Iterable[PathPatcher]
+    if path_patcher is not None and len(path_patcher.patcher.batch) == len(pairs):
+        path_patchers = [path_patcher]  # All pairs fit in one batch, whose clean pass needn't be run again.
+    else:
+        path_patchers = (PathPatcher(experiment, batch, table, held_sites, {}) for batch in experiment.patchers(pairs))
+    exact_rows = largest_rows.sort_values()  # Edges of one source are then adjacent, and share that source's pass.
+    exact = _patch_edges(path_patchers, [edges[row] for row in exact_rows])
+    replace_estimates(result, exact_rows, exact.gathered(experiment.processes))
+    return result
+
+
+def _possible_edges(units: UnitTable, table: pd.DataFrame) -> list[_Edge]:
+    """Return every edge by which a unit of the table can directly affect another or the logits, sorted by source."""
+    anatomy = units.anatomy
+    groups = units.group_of(units.ids(table))  # Groups are numbered in the order in which the model computes them.
+    positions = table["position"].fillna(0).tolist()
+    layers = table["layer"].tolist()
     kinds = table["kind"].tolist()
-    still = set(units.layers or range(anatomy.n_layers)) if "heads" in units.kinds else set()
+    layers_with_held_heads = set(units.layers or range(anatomy.n_layers)) if "heads" in units.kinds else set()
 
     def reaches(source: int, target: int) -> bool:
-        is_mixed = kinds[target] == "heads" or set(range(layers[source] + 1, layers[target] + 1)) - still
-        moves = bool(is_mixed) and (positions[source] < positions[target] or not is_causal)
-        return groups[source] < groups[target] and (positions[source] == positions[target] or moves)
+        """Return whether the target comes after the source, and can see the source's position."""
+        if groups[source] >= groups[target]:
+            return False
+        if positions[source] == positions[target]:
+            return True
+        if anatomy.is_causal and positions[source] > positions[target]:
+            return False
+        # Only attention moves a change to another position: the target's own, or a layer's that isn't held.
+        layers_on_the_way = set(range(layers[source] + 1, layers[target] + 1))
+        return kinds[target] == "heads" or not layers_on_the_way <= layers_with_held_heads
 
-    edges = [(s, t) for s in table.index for t in (*table.index, -1) if t < 0 or reaches(s, t)]
-    found, heads = _named(pd.DataFrame(edges, columns=["source", "target"]), table), table[table["kind"] == "heads"]
-    inputs = (
-        projections_of(anatomy, set(heads["layer"]), experiment.data.batch(pairs[:1]).prompts) if len(heads) else {}
+    edges = []
+    for source in table.index:
+        edges += [_Edge(source, target) for target in table.index if reaches(source, target)]
+        edges.append(_Edge(source, LOGITS))
+    return edges
+
+
+def _find_head_inputs(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair]) -> HeadInputs:
+    """Locate the queries, keys and values in the layers of the circuit's heads. Layers where that fails are omitted."""
+    head_layers = set(table.loc[table["kind"] == "heads", "layer"])
+    if not head_layers:
+        return {}
+    return projections_of(experiment.units.anatomy, head_layers, experiment.data.batch(pairs[:1]).prompts)
+
+
+def _source_passes(edges: Sequence[_Edge], via: int | None) -> list[_SourcePass]:
+    """Group edges that are sorted by source into one pass for each source."""
+    return [
+        _SourcePass(source, via, [edge.target for edge in from_source])
+        for source, from_source in groupby(edges, lambda edge: edge.source)
+    ]
+
+
+def _table_of_estimates(
+    edges: Sequence[_Edge], rows_into_heads: Sequence[int], estimates: EffectTotals, nodes: pd.DataFrame
+) -> pd.DataFrame:
+    """Return a row for each edge with its estimated effect, and its parts through a head's query, key and value.
+
+    Args:
+        edges: The edges.
+        rows_into_heads: The indices of the edges whose parts were estimated.
+        estimates: An effect for every edge, and then for each of `rows_into_heads` by query, by key and by value.
+        nodes: The circuit's units, which name the edges' ends.
+    """
+    n_edges = len(edges)
+    table = _with_names(pd.DataFrame(edges, columns=["source", "target"]), nodes)
+    table = table.assign(
+        effect=estimates.mean[:n_edges], stderr=estimates.stderr[:n_edges], exact=table["target"] == LOGITS
     )
-    split = [
-        row
-        for row, (_, target) in enumerate(edges)
-        if target >= 0 and kinds[target] == "heads" and layers[target] in inputs
-    ]
-    rounds = [(None, edges), *((via, [edges[row] for row in split]) for via in range(len(VIAS)))]
-    asked = [
-        ((source, via), [target for _, target in own])
-        for via, some in rounds
-        for source, own in groupby(some, itemgetter(0))
-    ]
+    effects_by_via = estimates.mean[n_edges:].reshape(len(VIAS), -1)
+    parts = pd.DataFrame(effects_by_via.T, index=rows_into_heads, columns=list(VIAS))
+    largest_part = parts.abs().idxmax(axis=1).astype(object)
+    return table.assign(via=largest_part).join(parts)
 
-    # One batch is kept between the two rounds, so that it needn't be run again.
+
+def _patch_edges(path_patchers: Iterable[PathPatcher], edges: Sequence[_Edge]) -> EffectTotals:
+    """Patch each edge on each of this process's batches, and return the totals of the exact effects."""
     totals = EffectTotals()
-    last = None
-    for patcher in experiment.patchers(pairs):
-        last = _DirectPaths(experiment, patcher, table, held, inputs)
-        totals.add(finite(torch.cat([last.estimates(*key, targets) for key, targets in asked], dim=1)))
-    is_one_batch, totals = (
-        totals.count == len(pairs) == len(last.patcher.batch if last else ()),
-        totals.gathered(processes),
-    )
-    found = found.assign(
-        effect=totals.mean[: len(edges)], stderr=totals.stderr[: len(edges)], exact=found["target"] < 0
-    )
-    parts = pd.DataFrame(totals.mean[len(edges) :].reshape(len(VIAS), -1).T, split, list(VIAS))
-    found = found.assign(via=parts.abs().idxmax(axis=1).astype(object)).join(parts)
-    best = found["effect"][~found["exact"]].abs().nlargest(n_exact).index.sort_values()
-    if len(best):
-        totals = EffectTotals()
-        again: Any = (_DirectPaths(experiment, patcher, table, held, {}) for patcher in experiment.patchers(pairs))
-        for paths in [last] if last and is_one_batch else again:
-            totals.add(finite(torch.stack([paths.exact(*edges[i]) for i in best], dim=1)))
-        totals = totals.gathered(processes)
-        found.loc[best, "effect"], found.loc[best, "stderr"], found.loc[best, "exact"] = (
-            totals.mean,
-            totals.stderr,
-            True,
-        )
-    return found
+    for path_patcher in path_patchers:
+        effects = [path_patcher.exact_effect(edge.source, edge.target) for edge in edges]
+        totals.add(finite(torch.stack(effects, dim=1)))
+    return totals
 
 
-def _named(edges: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
-    names = pd.Series([*labels(nodes), "logits"], [*range(len(nodes)), -1])
+def _edges_of_edge_circuit(
+    experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int
+) -> pd.DataFrame:
+    """Return the table of `Circuit.edges` for a circuit whose units are edges, and so need no path patching."""
+    nodes = nodes_in(table)
+    ids = experiment.units.ids(table)
+    # A target such as "a3.h2<k>" is a node and one of its inputs. The logits are no node, and get the index -1.
+    target_parts = table["target"].str.partition("<")
+    target_nodes = target_parts[0]
+    target_inputs = target_parts[2].to_numpy()
+    ends = {"source": nodes.index.get_indexer(table["source"]), "target": nodes.index.get_indexer(target_nodes)}
+    estimates = cheapest_estimates(experiment, pairs).totals
+    result = _with_names(pd.DataFrame(ends), nodes)
+    result = result.assign(effect=estimates.mean[ids.numpy()], stderr=estimates.stderr[ids.numpy()], exact=False)
+
+    largest_rows = result["effect"].abs().nlargest(n_exact).index
+    if len(largest_rows):
+        replace_estimates(result, largest_rows, exact_effects(experiment, pairs, ids[largest_rows.tolist()]))
+    via_by_suffix = {f"{via[0]}>": via for via in VIAS}
+    result["via"] = pd.Series(target_inputs).map(via_by_suffix)
+    for via in VIAS:
+        result[via] = result["effect"].where(result["via"] == via)
+    return result
+
+
+def _with_names(edges: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
+    """Add `source_name` and `target_name`, such as "head 9.6", to edges whose ends are numbers of rows of `nodes`."""
+    names = pd.Series([*labels(nodes), "logits"], index=[*range(len(nodes)), LOGITS])
     return edges.assign(source_name=edges["source"].map(names), target_name=edges["target"].map(names))
-
-
-def _own_edges(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
-    """Return those of a circuit of edges, in the same form."""
-    nodes, ids, (targets, _, letters) = (
-        nodes_in(table),
-        experiment.units.ids(table),
-        table["target"].str.partition("<").T.values,
-    )
-    ends = {"source": nodes.index.get_indexer(table["source"]), "target": nodes.index.get_indexer(targets)}
-    totals = integrate(experiment, pairs, STEPS if experiment.data.metric == "kl" else 0).totals
-    found = _named(pd.DataFrame(ends), nodes)
-    found = found.assign(effect=totals.mean[ids.numpy()], stderr=totals.stderr[ids.numpy()], exact=False)
-    if len(best := found["effect"].abs().nlargest(n_exact).index):
-        totals = exact_effects(experiment, pairs, ids[best.tolist()])
-        found.loc[best, "effect"], found.loc[best, "stderr"], found.loc[best, "exact"] = (
-            totals.mean,
-            totals.stderr,
-            True,
-        )
-    found["via"] = pd.Series(letters).map({f"{via[0]}>": via for via in VIAS})
-    return found.assign(**{via: found["effect"].where(found["via"] == via) for via in VIAS})
-
-
-def _held_sites(units: UnitTable) -> list[Site]:
-    """Return the units' sites, and those of whatever does their job in their layers without being a unit."""
-    anatomy, found = units.anatomy, [each.site for each in units.groups if each.kind == "error"]
-    has_mlps = not {"neurons", "experts"}.isdisjoint(units.kinds)
-    for layer in units.layers or range(anatomy.n_layers):
-        own = [each for each in units.groups if each.layer == layer and not each.coding]
-        # An expert's bias, which is no neuron, is held with its expert.
-        found += [anatomy.units("experts", layer).site for each in own if each.kind == "neurons" and each.site.derived]
-        found += [each.site for each in own]
-        if "heads" in units.kinds:
-            found += anatomy.other_parts(layer)
-        if has_mlps and layer in anatomy.mlp_layers() and all(each.kind == "heads" for each in own):
-            found.append(anatomy.mlp(layer).end)
-    return found
-
-
-class _DirectPaths:
-    """One batch's. Their effects are on the device."""
-
-    def __init__(
-        self,
-        experiment: Experiment,
-        patcher: PairPatcher,
-        table: pd.DataFrame,
-        held: Sequence[Site],
-        inputs: Mapping[int, Sequence[Projection]],
-    ) -> None:
-        assert isinstance(experiment.units, UnitTable)
-        self.patcher, self._units, self._table, self._data = patcher, experiment.units, table, experiment.data
-        self._inputs = list(inputs.values())
-        self._ids, self._length = self._units.ids(table), experiment.n_positions(patcher.batch)
-        self._groups = self._units.group_of(self._ids)
-        self._sites = {group: self._units.groups[group].site for group in self._groups}
-        # A part that this model never calls needs no holding.
-        reads = {site: Activation(site, optional=True) for site in held}
-        reads |= {each.linear.site: Activation(each.linear.site, optional=True) for own in self._inputs for each in own}
-        self._read_at = [site for group in self._sites for site in self._units.groups[group].read_at]
-        reads |= {site: Activation(site, optional=True) for site in self._read_at}
-        clean = run(self._units.anatomy, patcher.batch.prompts, reads)
-        self._projected = {each.linear.site: clean[each.linear.site].tensor for own in self._inputs for each in own}
-        self._clean = {site: clean[site].tensor for site in held if site in clean}
-        self._seen = {site: clean[site].tensor for site in self._read_at}
-        self._values = {group: self._units.groups[group].values(self._seen).detach() for group in self._sites}
-        self._clean_metric = patcher.under([])[0][0]
-        self._latest: dict[tuple[int, int | None], tuple[Tensor, dict[int, Tensor]]] = {}
-
-    def _is_at(self, target: int, length: int) -> Bool[Tensor, "#row pos"]:
-        """Return where a unit is: at every position, or at its own."""
-        offsets, position = self.patcher.batch.offsets, self._table["position"][target]
-        positions = torch.arange(length, device="cpu")[None] + (0 if offsets is None else offsets[:, None])
-        return positions >= 0 if pd.isna(position) else positions == position
-
-    def _all_but(self, via: int) -> list[Edit]:
-        """Return the edits that hold all of the heads' inputs but one."""
-        free = {site: torch.zeros(value.shape[-1], device="cpu") for site, value in self._projected.items()}
-        for own in self._inputs:
-            free[own[via].linear.site][own[via].columns] = 1
-        return [Edit(site, free[site], value) for site, value in self._projected.items()]
-
-    def _changes(self, source: int, via: int | None) -> tuple[Float[Tensor, " pair"], dict[int, Tensor]]:
-        """Return the metric, and the change at each site, when the source is removed and the others are held."""
-        if (source, via) not in self._latest:
-            edits: list[Any] = [Edit(site, baseline=value) for site, value in self._clean.items()]
-            edits += [] if via is None else self._all_but(via)
-            edits += self.patcher.edits(self._units.mask(self._ids[[source]], self._length, inside=0)[None, None])
-            reads = {site: Activation(site, before_edits=True) for site in self._read_at}
-            metric, found = self.patcher.under(edits, reads=reads)
-            seen = {site: own.tensor for site, own in found.items()}
-            moved = {
-                group: self._units.groups[group].values(seen).detach() - own for group, own in self._values.items()
-            }
-            self._latest = {(source, via): (metric[0], moved)}
-        return self._latest[source, via]
-
-    @cached_property
-    def _gradients(self) -> dict[int, Tensor]:
-        leaves = {group: torch.zeros_like(self._clean[site], requires_grad=True) for group, site in self._sites.items()}
-        metric = self.patcher.under([Edit(self._sites[group], shift=leaf) for group, leaf in leaves.items()])[0]
-        slopes = torch.autograd.grad(metric.sum(), list(leaves.values()), materialize_grads=True)
-        pairs = zip(leaves, slopes, strict=True)
-        return {group: self._units.groups[group].pulled(slope, self._seen) for group, slope in pairs}
-
-    def estimates(self, source: int, via: int | None, targets: Sequence[int]) -> Float[Tensor, "pair target"]:
-        """Return some edges' effects to first order in the target's change; exactly, if the target is the logits."""
-        metric, moved = self._changes(source, via)
-        if self._data.metric == "kl":  # It is flat at the whole model, so there is no first order.
-            own = [self._clean_metric - metric if target < 0 else self.exact(source, target, via) for target in targets]
-            return torch.stack(own, dim=1)
-        found = (self._clean_metric - metric)[:, None].repeat(1, len(self._table) + 1)
-        for group, (units, indices, is_at) in self._members.items():
-            products = self._units.groups[group].summed(self._gradients[group].to(metric) * moved[group].to(metric))
-            products = products.reshape(len(products), -1, products.shape[-1])[..., indices] * is_at.to(metric)
-            found[:, units] = -products.reshape(len(metric), -1, len(units)).sum(dim=1)
-        return found[:, list(targets)]
-
-    @cached_property
-    def _members(self) -> dict[int, tuple[list[int], list[int], Bool[Tensor, "#row pos unit"]]]:
-        """For each site: the table's rows there, their indices, and their positions."""
-        found = {}
-        for group, own in self._table.groupby(self._groups):
-            length = math.prod(self._clean[self._sites[group]].shape[1:-1])
-            is_at = torch.stack([self._is_at(unit, length) for unit in own.index], dim=-1)
-            found[group] = own.index.tolist(), own["index"].tolist(), is_at
-        return found
-
-    def exact(self, source: int, target: int, via: int | None = None) -> Float[Tensor, " pair"]:
-        """Return an edge's effect."""
-        units, moved = self._units.groups[self._groups[target]], self._changes(source, via)[1][self._groups[target]]
-        is_own = units.spread(torch.arange(units.count, device="cpu") == self._table["index"][target])
-        is_own = is_own & self._is_at(target, math.prod(moved.shape[1:-1]))[..., None]
-        shift = (moved.reshape(len(moved), -1, moved.shape[-1]) * is_own.to(moved)).view(moved.shape)
-        return self._clean_metric - self.patcher.under([Edit(units.site, shift=units.pushed(shift, self._seen))])[0][0]

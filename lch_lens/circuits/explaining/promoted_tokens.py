@@ -1,14 +1,17 @@
-"""The tokens that neurons promote and suppress, by the direct path to the logits."""
+"""The tokens that neurons promote and suppress, and whether those tokens say much about a neuron.
+
+A neuron's *direct path* runs from its output weights along the residual stream to the unembedding, through no later
+head or MLP. Projecting the weights along that path gives the logits that the neuron moves, as in the logit lens.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Float
-from torch import Tensor
+from jaxtyping import Float, Int
+from torch import Tensor, nn
 
 from lch_lens.logit_readout import norms_after_mlps
 from lch_lens.models import Anatomy
@@ -17,33 +20,70 @@ from lch_lens.models.parts.unembed import through_norm
 from lch_lens.tasks.displayed_example import logit_names
 from lch_lens.tasks.task_data import TaskData
 
-FAIR_SHARE = 0.25
-"""Where the direct path carries less of a neuron's effect, these tokens say little of what it does."""
-_N_TOKENS = 8
+SMALLEST_DIRECT_SHARE = 0.25
+"""Where the direct path carries a smaller share of a neuron's effect, its tokens say little of what it does."""
+_TOKENS_EACH_WAY = 8
+"""How many promoted tokens are listed for a neuron, and how many suppressed ones."""
 
 
 def output_weights(anatomy: Anatomy, layer: int, neurons: Sequence[int]) -> Float[Tensor, "neuron d_model"]:
-    """Return what some of a layer's neurons write."""
+    """Return the direction that each of some neurons writes to its MLP's output, in an ordinary MLP or a mixture."""
     mlp = anatomy.mlp(layer)
-    mixture: Any = None if mlp.hidden else mixture_of(mlp)
-    return mlp.hidden.weights().w_out[list(neurons)] if mlp.hidden else mixture.w_out(neurons)
+    if mlp.hidden:
+        return mlp.hidden.weights().w_out[list(neurons)]
+    mixture = mixture_of(mlp)
+    assert mixture is not None  # Any other MLP has no neurons as units.
+    return mixture.w_out(neurons)
 
 
 @torch.no_grad()
 def promoted_tokens(data: TaskData, table: pd.DataFrame) -> pd.DataFrame:
-    """Return the logits that the output weights of a table's neurons move most, leaving out the final norm's scale."""
-    anatomy, neurons, rows = data.units.anatomy, table[table["kind"] == "neurons"], list[Any]()
-    if (unembed := anatomy.unembed()) is not None and len(neurons):
-        norms, w_u = norms_after_mlps(anatomy, data.preprocessor.batch([data.pairs[0].prompt])), unembed.unembedding
-        ones, written = torch.ones(len(w_u), device=w_u.device), dict[int, Tensor]()
-        for layer, own in neurons.groupby("layer"):
-            w_out = output_weights(anatomy, layer, own["index"].tolist()).to(ones)
-            for norm in filter(None, (norms.get(layer), unembed.norm)):
-                w_out = through_norm(norm, w_out, w_u, forward=True)
-            written |= dict(zip(own.index, w_out, strict=True))
-        logits = (torch.stack(list(written.values())).to(w_u) @ w_u).float()
-        logits, n = logits - logits.mean(dim=-1, keepdim=True), min(_N_TOKENS, logits.shape[1] // 2 or 1)
-        best = torch.cat([logits.topk(n).indices, logits.topk(n, largest=False).indices.flip(1)], dim=1)
-        for unit, ids, values in zip(written, best.tolist(), logits.gather(1, best).tolist(), strict=True):
-            rows += [(unit, *each) for each in zip(logit_names(data.preprocessor, ids), values, strict=True)]
+    """Return the tokens whose logits each neuron in a table raises and lowers most, by the direct path.
+
+    Returns:
+        `unit`, which is a row of the table, `token` and `logit`, from a neuron's highest logit down to its lowest.
+        Logits are relative to their mean. It is empty if the table has no neurons, or the model has no unembedding.
+    """
+    neurons = table[table["kind"] == "neurons"]
+    unembed = data.units.anatomy.unembed()
+    rows = []
+    if unembed is not None and len(neurons):
+        w_u = unembed.unembedding
+        directions = _directions_at_unembedding(data, neurons, unembed.norm, w_u)
+        logits = (torch.stack(list(directions.values())).to(w_u) @ w_u).float()
+        logits = logits - logits.mean(dim=-1, keepdim=True)
+        token_ids = _highest_and_lowest(logits)
+        extreme_logits = logits.gather(1, token_ids)
+        for unit, ids, values in zip(directions, token_ids.tolist(), extreme_logits.tolist(), strict=True):
+            tokens = logit_names(data.preprocessor, ids)
+            rows += [(unit, token, logit) for token, logit in zip(tokens, values, strict=True)]
     return pd.DataFrame(rows, columns=["unit", "token", "logit"]).sort_values("unit", kind="stable", ignore_index=True)
+
+
+def _directions_at_unembedding(
+    data: TaskData, neurons: pd.DataFrame, final_norm: nn.Module | None, w_u: Float[Tensor, "d_model vocab"]
+) -> dict[int, Float[Tensor, " d_model"]]:
+    """Return each neuron's output weights as the unembedding sees them, by the neuron's row of the table.
+
+    They pass through any norm after the MLP, and through the final norm. A norm's division by its input's size is left
+    out, because it depends on the input, and scales all logits alike.
+    """
+    anatomy = data.units.anatomy
+    mlp_norms = norms_after_mlps(anatomy, data.preprocessor.batch([data.pairs[0].prompt]))
+    directions: dict[int, Tensor] = {}
+    for layer, in_layer in neurons.groupby("layer"):
+        w_out = output_weights(anatomy, layer, in_layer["index"].tolist()).to(w_u.device, torch.get_default_dtype())
+        for norm in (mlp_norms.get(layer), final_norm):
+            if norm is not None:
+                w_out = through_norm(norm, w_out, w_u, forward=True)
+        directions.update(zip(in_layer.index, w_out, strict=True))
+    return directions
+
+
+def _highest_and_lowest(logits: Float[Tensor, "neuron vocab"]) -> Int[Tensor, "neuron token"]:
+    """Return the ids of each row's few highest and few lowest logits, in falling order of logit."""
+    # A classifier may have so few logits that the two ends would overlap.
+    count = min(_TOKENS_EACH_WAY, max(logits.shape[1] // 2, 1))
+    highest = logits.topk(count).indices
+    lowest = logits.topk(count, largest=False).indices.flip(1)
+    return torch.cat([highest, lowest], dim=1)

@@ -1,9 +1,14 @@
-"""Testing a fitted circuit at each size, beside its two controls, and saying what is doubtful about it."""
+"""Testing a fitted circuit at several sizes, and warning of what makes it doubtful.
+
+The circuit is a ranking, so its first `n` units are the circuit of size `n`. Each size is measured beside two controls
+of as many units: random units from the same layers, and the units with the largest effects. The table of those figures
+is the circuit's *curve*.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,26 +19,47 @@ from torch import Tensor
 from lch_lens.calls import warn
 from lch_lens.circuits.fitting.fitter import Fitter
 from lch_lens.circuits.fitting.goals import GOALS, KEEP, Goal
-from lch_lens.circuits.fitting.report import Measured, Report, measure
+from lch_lens.circuits.fitting.measurements import CircuitTest, Measurements, measure
+from lch_lens.circuits.fitting.report import Report
 from lch_lens.patching.units.unit_set import labels
 from lch_lens.tasks.pairs import Pair
 
-_SIZES = (1, 5, 10, 20, 50, 100, 200)
+# The three rankings that are measured, each named by the prefix of its columns in the curve.
+_CIRCUIT = ""
+_RANDOM = "random_"
+_TOP = "top_"
+
 _FIGURES = ("error", "faithfulness", "knockout", "remainder")
 _COLUMNS = [
     "size",
-    *_FIGURES[:3],
-    *(f"random_{figure}" for figure in _FIGURES[:3]),
-    *("fitted_error", "held_out", "remainder", "random_remainder"),
+    "error",
+    "faithfulness",
+    "knockout",
+    "random_error",
+    "random_faithfulness",
+    "random_knockout",
+    "fitted_error",
+    "held_out",
+    "remainder",
+    "random_remainder",
     *(f"top_{figure}" for figure in _FIGURES),
     *(f"{figure}_{end}" for figure in _FIGURES for end in ("low", "high")),
 ]
-_ENOUGH_PAIRS, _MOST_FITTED = 8, 16
-_LARGE = 0.1
+_FIRST_SIZES = (1, 5, 10, 20, 50, 100, 200)
+
+_ENOUGH_PAIRS = 8
+"""With fewer pairs than this, a figure says little about other prompts."""
+_MOST_FITTED_PAIRS = 16
+"""The column `fitted_error` only has to show overfitting, so it is measured on at most this many pairs."""
+_NEGLIGIBLE_LOSS = 0.01
+_SMALLEST_LEAD = 0.02
+"""A circuit whose loss isn't this far below that of random units is no better than they are."""
+_LARGE_EFFECT = 0.1
 """The share of the gap from which a unit's effect is large."""
+_MOST_UNITS_NAMED = 5
 
 
-def tested(
+def report_and_curve(
     fitter: Fitter,
     ids: Int[Tensor, " chosen"],
     pairs: Sequence[Pair],
@@ -42,84 +68,148 @@ def tested(
     held_out: bool,
     wants_held_out: bool,
 ) -> tuple[Report, pd.DataFrame]:
-    """Return a circuit's report and its curve on some pairs."""
-    experiment, goal, both, size = fitter.experiment, fitter.goal, GOALS["both"], len(ids)
-    doubled = (_SIZES[-1] * 2**power for power in range(1, size.bit_length()))
-    sizes = [*(each for each in (*_SIZES, *doubled) if each < size), size]
-    largest = torch.from_numpy(np.abs(fitter.means)).topk(size).indices
-    orders = {"": ids, "random_": _random_like(fitter, ids, random), "top_": largest}
-    own = {n: ids if n == size else experiment.units.first(ids, n) for n in sizes}
-    # Below the circuit's own size, each control is measured only where it says most.
-    demands: dict[str, Goal] = {"": both, "random_": (KEEP,) if KEEP in goal else both, "top_": goal}
-    circuits: Any = {
-        (name, n): (order[:n] if name else own[n], both if n == size else demands[name])
-        for name, order in orders.items()
-        for n in sizes
-    }
-    measured = fitted = measure(experiment, pairs, circuits)
-    if held_out:
-        kept: Any = {("", n): (own[n], (KEEP,)) for n in sizes}
-        fitted = measure(
-            experiment, fitter.pairs[: min(max(len(pairs), _ENOUGH_PAIRS), _MOST_FITTED)], kept, quiet=True
-        )
-    rows = []
-    for n in sizes:
-        row = {"size": n, "held_out": held_out, "fitted_error": fitted.missed(("", n), KEEP).value}
-        for name in orders:
-            for figure, (value, low, high) in measured.figures((name, n)).items():
-                row |= {name + figure: value, f"{name}{figure}_low": low, f"{name}{figure}_high": high}
-        rows.append(row)
+    """Test a fitted circuit and its controls, warn of what is doubtful, and return its report and its curve.
+
+    Args:
+        fitter: What fitted the circuit.
+        ids: The circuit's units, best first.
+        pairs: The pairs to test on.
+        random: Draws the random control.
+        held_out: Whether `pairs` had no part in choosing the circuit.
+        wants_held_out: Whether the user asked for pairs to be held out, and should be told if too few are.
+    """
+    experiment = fitter.experiment
+    full_size = len(ids)
+    top_ids = torch.from_numpy(np.abs(fitter.mean_effects)).topk(full_size).indices
+    random_ids = _draw_random_control(fitter, ids, random)
+    circuit_by_size = {size: experiment.units.first(ids, size) for size in _sizes_below(full_size)}
+    circuit_by_size[full_size] = ids
+
+    tests = _curve_tests(circuit_by_size, random_ids, top_ids, fitter.goal)
+    tested = measure(experiment, pairs, tests)
+    fitted = _measure_on_fitted_pairs(fitter, circuit_by_size, len(pairs)) if held_out else tested
+    rows = [_curve_row(size, tested, fitted, held_out) for size in circuit_by_size]
+
     if wants_held_out:
-        _warn_if_too_few(len(pairs) * held_out)
-    _warn_if_like_random(measured, size, goal)
-    _warn_if_any_is_omitted(fitter, ids, largest)
-    report = measured.report(("", size), 0 if held_out else len(pairs), experiment.data.n_skipped)
+        _warn_if_too_few_held_out(len(pairs) if held_out else 0)
+    _warn_if_no_better_than_random(tested, full_size, fitter.goal)
+    _warn_if_large_effects_are_omitted(fitter, ids, top_ids)
+    n_fitted = 0 if held_out else len(pairs)
+    report = tested.report((_CIRCUIT, full_size), n_fitted, experiment.data.n_skipped)
     return report, pd.DataFrame(rows, columns=_COLUMNS)
 
 
-def _random_like(fitter: Fitter, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
-    """Return other units, each of the same kind, layer and position as one of these while that layer has any left."""
+def _sizes_below(full_size: int) -> list[int]:
+    """Return the curve's sizes below the circuit's own: 1, 5, 10, 20, 50, 100, 200, and from there on doubling."""
+    sizes = list(_FIRST_SIZES)
+    while sizes[-1] < full_size:
+        sizes.append(2 * sizes[-1])
+    return [size for size in sizes if size < full_size]
+
+
+def _draw_random_control(
+    fitter: Fitter, ids: Int[Tensor, " chosen"], random: np.random.Generator
+) -> Int[Tensor, " chosen"]:
+    """Draw a unit outside the circuit for each unit in it, of the same kind, layer and position.
+
+    Where that layer has none left, any unused unit is taken. Where none is left at all, the circuit's own unit stays.
+    """
     drawn = fitter.experiment.units.alike(ids, random).tolist()
-    if min(drawn) >= 0:
-        return torch.tensor(drawn, device="cpu")
-    taken = {*ids.tolist(), *drawn}
-    rest = (int(other) for other in random.permutation(len(fitter.means)) if other not in taken)
-    return torch.tensor(
-        [other if other >= 0 else next(rest, id) for other, id in zip(drawn, ids.tolist(), strict=True)], device="cpu"
+    unmatched_rows = [row for row, unit_id in enumerate(drawn) if unit_id < 0]
+    if unmatched_rows:
+        used = {*ids.tolist(), *drawn}
+        unused = (int(unit_id) for unit_id in random.permutation(fitter.n_units) if unit_id not in used)
+        for row in unmatched_rows:
+            drawn[row] = next(unused, int(ids[row]))
+    return torch.tensor(drawn, device="cpu")
+
+
+def _curve_tests(
+    circuit_by_size: dict[int, Tensor], random_ids: Int[Tensor, " chosen"], top_ids: Int[Tensor, " chosen"], goal: Goal
+) -> dict[tuple[str, int], CircuitTest]:
+    """Return what to measure for the curve, by ranking and size.
+
+    The circuit is both kept and removed at every size, and so are the controls at the full size. To save passes at the
+    smaller sizes, the top units are run only as the goal demands, and random units are removed only if that is all
+    that the goal demands.
+    """
+    both = GOALS["both"]
+    full_size = max(circuit_by_size)
+    tests = {(_CIRCUIT, size): CircuitTest(ids, both) for size, ids in circuit_by_size.items()}
+    random_goal = (KEEP,) if KEEP in goal else both
+    for size in circuit_by_size:
+        tests[_RANDOM, size] = CircuitTest(random_ids[:size], both if size == full_size else random_goal)
+    for size in circuit_by_size:
+        tests[_TOP, size] = CircuitTest(top_ids[:size], both if size == full_size else goal)
+    return tests
+
+
+def _measure_on_fitted_pairs(fitter: Fitter, circuit_by_size: dict[int, Tensor], n_held_out: int) -> Measurements:
+    """Keep the circuit of each size on a few of the pairs that it was fitted on, so that overfitting shows."""
+    n_pairs = min(max(n_held_out, _ENOUGH_PAIRS), _MOST_FITTED_PAIRS)
+    tests = {(_CIRCUIT, size): CircuitTest(ids, (KEEP,)) for size, ids in circuit_by_size.items()}
+    return measure(fitter.experiment, fitter.pairs[:n_pairs], tests, quiet=True)
+
+
+def _curve_row(size: int, tested: Measurements, fitted: Measurements, held_out: bool) -> dict[str, float]:
+    """Return the curve's row for one size, from the measurements on the test pairs and on the fitted pairs."""
+    row = {"size": size, "held_out": held_out, "fitted_error": fitted.shortfall((_CIRCUIT, size), KEEP).value}
+    for ranking in (_CIRCUIT, _RANDOM, _TOP):
+        for figure, estimate in tested.figures((ranking, size)).items():
+            row[f"{ranking}{figure}"] = estimate.value
+            row[f"{ranking}{figure}_low"] = estimate.low
+            row[f"{ranking}{figure}_high"] = estimate.high
+    return row
+
+
+def _warn_if_too_few_held_out(n_held_out: int) -> None:
+    """Warn if too few pairs are held out for the report to say how the circuit does on new prompts."""
+    if n_held_out >= _ENOUGH_PAIRS:
+        return
+    how_many = {0: "No pair is", 1: "Only one pair is"}.get(n_held_out, f"Only {n_held_out} pairs are")
+    pairs_needed = 4 * _ENOUGH_PAIRS  # By default, a quarter is held out.
+    warn(
+        f"{how_many} held out, which is too few to tell how the circuit does on other prompts. Give at least "
+        f"{pairs_needed} different pairs, or evaluate it on more."
     )
 
 
-def _warn_if_too_few(n: int) -> None:
-    if n < _ENOUGH_PAIRS:
-        how_many = {0: "No pair is", 1: "Only one pair is"}.get(n, f"Only {n} pairs are")
+def _warn_if_no_better_than_random(tested: Measurements, size: int, goal: Goal) -> None:
+    """Warn if the circuit's lead over random units is tiny, or is within its 95% interval."""
+    circuit = (_CIRCUIT, size)
+    control = (_RANDOM, size)
+    loss = tested.loss(circuit, goal)
+    lead = tested.lead(circuit, control, goal)
+    is_within_noise = lead.low <= 0 and len(tested.prompt_groups) >= _ENOUGH_PAIRS
+    # A circuit of all units has no loss and no lead, since its control is the same units.
+    if loss > _NEGLIGIBLE_LOSS and (lead.value < _SMALLEST_LEAD or is_within_noise):
+        loss_name = " plus ".join(demand.figure for demand in goal)
         warn(
-            f"{how_many} held out, which is too few to tell how the circuit does on other prompts. Give at least "
-            f"{4 * _ENOUGH_PAIRS} different pairs, or evaluate it on more."
+            f"The circuit is no better than random units, or these pairs can't show that it is: its {loss_name} is "
+            f"{loss:.2f}, and theirs {tested.loss(control, goal):.2f}. Try a larger size, or more pairs."
         )
 
 
-def _warn_if_like_random(measured: Measured, size: int, goal: Goal) -> None:
-    own, control = ("", size), ("random_", size)
-    lead, loss = measured.lead(own, control, goal), measured.loss(own, goal)
-    # With every unit in the circuit, there are no others to draw.
-    if loss > 0.01 and (lead.value < 0.02 or (lead.low <= 0 and len(measured.groups) >= _ENOUGH_PAIRS)):
-        warn(
-            f"The circuit is no better than random units, or these pairs can't show that it is: its "
-            f"{' plus '.join(demand.figure for demand in goal)} is {loss:.2f}, and theirs "
-            f"{measured.loss(control, goal):.2f}. Try a larger size, or more pairs."
-        )
+def _warn_if_large_effects_are_omitted(
+    fitter: Fitter, ids: Int[Tensor, " chosen"], top_ids: Int[Tensor, " chosen"]
+) -> None:
+    """Name the units of large effect that the circuit leaves out, though by effect they would be in its first half.
 
-
-def _warn_if_any_is_omitted(fitter: Fitter, ids: Int[Tensor, " chosen"], largest: Int[Tensor, " chosen"]) -> None:
-    """Point out units that are left out, though by their effects they would be in the circuit's first half."""
-    others = np.setdiff1d(largest[: -(-len(ids) // 2)], ids, assume_unique=True)
-    least = np.abs(fitter.means[others]) - 2 * np.nan_to_num(fitter.stderrs[others])
-    gap = float(fitter.effects.gaps.each.abs().mean())
-    if len(omitted := others[least > _LARGE * gap]):
-        names = labels(fitter.experiment.units.to_frame(torch.from_numpy(omitted)))
-        listed = [f"{name} ({effect:+.2g})" for name, effect in zip(names, fitter.means[omitted], strict=True)]
-        warn(
-            f"The circuit omits {'a unit' if len(listed) == 1 else f'{len(listed)} units'} of large effect, where the "
-            f"gap is {gap:.2g}: {', '.join(listed[:5])}. Such units may cancel each other, or others may stand in for "
-            "them. They can still be part of the mechanism, so try a larger size."
-        )
+    A fit may drop two units that cancel each other, and a reader would then miss part of the mechanism.
+    """
+    top_half = top_ids[: math.ceil(len(ids) / 2)]
+    left_out = np.setdiff1d(top_half, ids, assume_unique=True)
+    stderrs = np.nan_to_num(fitter.effects.totals.stderr[left_out])
+    lower_bounds = np.abs(fitter.mean_effects[left_out]) - 2 * stderrs
+    gap = fitter.effects.gaps.mean_absolute
+    omitted = left_out[lower_bounds > _LARGE_EFFECT * gap]
+    if len(omitted) == 0:
+        return
+    names = labels(fitter.experiment.units.to_frame(torch.from_numpy(omitted)))
+    entries = [f"{name} ({effect:+.2g})" for name, effect in zip(names, fitter.mean_effects[omitted], strict=True)]
+    how_many = "a unit" if len(entries) == 1 else f"{len(entries)} units"
+    warn(
+        f"The circuit omits {how_many} of large effect, where the gap is {gap:.2g}: "
+        f"{', '.join(entries[:_MOST_UNITS_NAMED])}. Such units may cancel each other, or others may stand in for "
+        "them. They can still be part of the mechanism, so try a larger size."
+    )

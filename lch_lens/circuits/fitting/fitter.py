@@ -1,16 +1,18 @@
 """Fitting a ranking of units whose first `n` meet a goal, for every `n` up to a size.
 
-Each unit has a score, which starts at the logarithm of its effect. In each step, each of a few pairs gets a size of its
-own, and the mask that is a sigmoid of the scores, shifted to have that size. Adam then lowers each pair's residual. The
-sigmoid sharpens as the steps go on, and in the last of them the pass runs under the hard mask itself. A fifth of the
-pairs get the size that was asked for. This follows Arora et al., *Matryoshka Attribution*.
+Each unit has a score, which starts at the logarithm of its effect. The units with the best starting scores are the
+*candidates*, and only their scores are fitted. In each step, each of a few pairs gets a random size, and is run under
+the soft mask of that many top candidates (see `soft_masks`). A pair's *residual* is how far its metric then is from the
+goal's target, and Adam moves the scores to lower the residuals' absolute values. Because the sizes vary, every start
+of the ranking becomes a good circuit. This follows Arora et al., *Matryoshka Attribution*.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,65 +20,104 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.circuits.fitting.goals import Goal
-from lch_lens.circuits.fitting.report import measure
+from lch_lens.circuits.fitting.measurements import CircuitTest, measure
+from lch_lens.circuits.fitting.soft_masks import HARD_FROM, Memberships, soft_top_k
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
-from lch_lens.circuits.measuring.gaps import Gaps
-from lch_lens.circuits.measuring.integrated_gradients import integrate
+from lch_lens.circuits.measuring.integrated_gradients import empty_mask, integrated_gradients
 from lch_lens.data.batching import chunked
+from lch_lens.patching.totals import EffectTotals
 from lch_lens.tasks.pairs import Pair
 
-# These were tuned on pairs that no reported figure uses.
-_PAIRS_A_STEP = 8
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 7, 20, 160
+# The starting scores.
 _INTEGRATION_STEPS = 3
-_CANDIDATES = 16384
-_RATE, _BETAS = 0.3, (0.6, 0.99)
-_TEMPERATURES = 0.6, 0.2
-_PULL = 0.2
-"""Under several demands, how strongly scores are drawn back to their start. Of circuits that do about as well, that
-prefers the one with the largest effects, and so keeps both a unit and the one that holds it back."""
-_HARD_FROM = 0.6
-"""The share of the steps after which masks are hard."""
-_AT_FULL_SIZE = 0.2
+_SMALLEST_OVERSHOOT_SHARE = 0.05
+"""A unit that overshoots the gap still counts as closing this share of it, since another unit may hold it back."""
+_SMALLEST_SHARE = 1e-9
+"""Keeps the logarithm finite for a unit with no effect."""
+_FEWEST_CANDIDATES = 16384
+_CANDIDATES_PER_UNIT = 8
+
+# The length of a run.
+_PAIRS_PER_STEP = 8
+_EPOCHS = 7
+_FEWEST_STEPS = 20
+_MOST_STEPS = 160
+
+# The optimiser and its loss.
+_LEARNING_RATE = 0.3
+_ADAM_BETAS = (0.6, 0.99)
+_PULL_TO_START = 0.2
+"""Under several demands, how strongly scores are drawn back to their start. Among circuits that do about equally well,
+this prefers the one with the largest effects, and so keeps both a unit and the unit that holds it back."""
+_SHARE_AT_FULL_SIZE = 0.2
+"""The share of the pairs that get the size that was asked for."""
 _SMOOTHING = 0.1
-"""Within this share of the mean gap, the absolute residual is rounded off."""
-_CHECKED_UP_TO, _N_CHECKED, _CHECKING_PAIRS = 64, 6, 32
-"""In a circuit up to this size, one unit can matter much. So a few of the run's last circuits are really tried."""
+"""Within this share of the mean absolute gap, the absolute value of a residual is rounded off."""
+
+# In a small circuit one unit can matter much, so the run is longer, and a few of its circuits are tried at the end.
+_SMALL_CIRCUIT = 64
+_FINALISTS_FROM = HARD_FROM / 2
+"""The share of the run after which each step's circuit may become a finalist."""
+_MOST_FINALISTS = 6
+_PAIRS_FOR_FINALISTS = 32
+
 _BYTES_KEPT = 2**28
 """How much of the pairs' baselines is kept from one step to the next, on a CPU. The rest is computed again."""
+_GPU_MEMORY_FACTOR = 8
+
+
+class _StepPairs(NamedTuple):
+    """The pairs of one step. The same groups of pairs come back in every epoch."""
+
+    number: int
+    """Identifies the group, so that its baselines can be reused."""
+    pairs: list[Pair]
 
 
 class Fitter:
-    """Fits circuits to some pairs. It knows units only as the entries of a mask."""
+    """Fits circuits to some pairs. It knows units only as the entries of a mask, so it serves every kind of unit.
+
+    Attributes:
+        pairs: The pairs to fit, shuffled.
+        effects: Every unit's effect on the pairs by a few steps of integrated gradients, from which scores start.
+    """
 
     def __init__(self, experiment: Experiment, pairs: Sequence[Pair], goal: Goal, random: np.random.Generator) -> None:
-        self.experiment, self.goal, self._random = experiment, goal, random
+        self.experiment = experiment
+        self.goal = goal
+        self._random = random
         self.pairs = [pairs[index] for index in random.permutation(len(pairs))]
-        self.effects = integrate(experiment, pairs, _INTEGRATION_STEPS)
-        self.effects.gaps.require(experiment.units.anatomy)
-        self._gap = float(self.effects.gaps.each.abs().mean())
-        self._rows = {place: row for row, place in enumerate(self.effects.gaps.places.tolist())}
-        self._kept: dict[tuple[int, int], PairPatcher] = {}
-        self._room = _BYTES_KEPT * (8 if experiment.units.anatomy.like.is_cuda else 1)
+        self.effects = integrated_gradients(experiment, pairs, _INTEGRATION_STEPS)
+        self.effects.gaps.require_nonzero(experiment.units.anatomy)
+        self._gap = self.effects.gaps.mean_absolute
+        self._gap_row_by_place = {place: row for row, place in enumerate(self.effects.gaps.places.tolist())}
+        self._kept_patchers: dict[tuple[int, int], PairPatcher] = {}
 
     @cached_property
-    def means(self) -> Float[np.ndarray, " unit"]:
-        """Each unit's mean effect, by integrated gradients."""
+    def mean_effects(self) -> Float[np.ndarray, " unit"]:
+        """Each unit's mean effect on the pairs, by integrated gradients."""
         return self.effects.totals.mean
 
-    @cached_property
-    def stderrs(self) -> Float[np.ndarray, " unit"]:
-        """Its standard error."""
-        return self.effects.totals.stderr
+    @property
+    def n_units(self) -> int:
+        """How many units there are to choose from. By position, a unit counts once for each position."""
+        return len(self.mean_effects)
 
     def fit(self, size: int) -> Int[Tensor, " chosen"]:
-        """Return the ids of a circuit's units, best first."""
-        starts, count = self._starting_scores(), -(-len(self.pairs) // _PAIRS_A_STEP)
-        scores, candidates = starts.topk(min(max(_CANDIDATES, 8 * size), len(starts)))
-        steps = min(max(_EPOCHS * count, _FEWEST_STEPS * (2 if size <= _CHECKED_UP_TO else 1)), _MOST_STEPS)
-        return self.learn(
-            scores, candidates, size, (step / steps for step in range(steps)), _RATE, _PULL * (len(self.goal) > 1)
-        )
+        """Return the ids of the units of a circuit of up to `size` units, best first."""
+        starting_scores = _starting_scores(self.effects.totals, self._gap)
+        n_candidates = min(max(_FEWEST_CANDIDATES, _CANDIDATES_PER_UNIT * size), len(starting_scores))
+        scores, candidates = starting_scores.topk(n_candidates)
+        n_steps = self._n_steps(size)
+        schedule = (step / n_steps for step in range(n_steps))
+        pull_to_start = _PULL_TO_START if len(self.goal) > 1 else 0.0
+        return self.learn(scores, candidates, size, schedule, _LEARNING_RATE, pull_to_start)
+
+    def _n_steps(self, size: int) -> int:
+        """Return the length of a run: enough steps for several epochs over the pairs, within fixed limits."""
+        steps_per_epoch = math.ceil(len(self.pairs) / _PAIRS_PER_STEP)
+        fewest_steps = 2 * _FEWEST_STEPS if size <= _SMALL_CIRCUIT else _FEWEST_STEPS
+        return min(max(_EPOCHS * steps_per_epoch, fewest_steps), _MOST_STEPS)
 
     def learn(
         self,
@@ -84,132 +125,179 @@ class Fitter:
         candidates: Int[Tensor, " candidate"],
         size: int,
         schedule: Iterable[float],
-        rate: float,
-        pull: float = 0,
+        learning_rate: float,
+        pull_to_start: float = 0,
     ) -> Int[Tensor, " chosen"]:
-        """Return the best of some units, after a step for each share of the run that the schedule gives."""
-        device, largest = self.experiment.units.anatomy.like.device, min(size, len(scores) - 1)
-        starts, candidates, batches = scores.to(device), candidates.to(device), self._batches()
-        moves = torch.zeros_like(starts)
-        optimiser = torch.optim.AdamW([moves], rate, _BETAS, eps=1e-12, weight_decay=pull, foreach=False)
-        rankings = []
-        for progress in schedule if largest else ():
-            optimiser.param_groups[0]["lr"] = rate * min(1, 2 * (1 - progress))
-            number, pairs = next(batches)
-            chosen, slopes = _relaxed(starts + moves, self._sizes(len(pairs), largest).to(device), largest, progress)
-            moves.grad = self._gradient(number, pairs, candidates, chosen, slopes)
+        """Fit the candidates' scores by gradient descent, and return the ids of the resulting circuit, best first.
+
+        Args:
+            scores: Each candidate's starting score.
+            candidates: The ids of the units that may be chosen.
+            size: How many units the circuit has at most.
+            schedule: For each step, the share of the run that is over by then.
+            learning_rate: Adam's rate in the first half of the run. It then falls linearly to zero.
+            pull_to_start: The weight decay on each score's distance from its start.
+        """
+        device = self.experiment.units.anatomy.like.device
+        starting_scores = scores.to(device)
+        candidates = candidates.to(device)
+        largest_size = min(size, len(scores) - 1)  # A threshold needs a candidate on each side.
+        if largest_size == 0:
+            return self._top_circuit(starting_scores, candidates, size)
+
+        offsets = torch.zeros_like(starting_scores)
+        optimiser = torch.optim.AdamW(
+            [offsets], learning_rate, _ADAM_BETAS, eps=1e-12, weight_decay=pull_to_start, foreach=False
+        )
+        steps = self._pairs_of_steps()
+        late_circuits = []
+        for progress in schedule:
+            optimiser.param_groups[0]["lr"] = learning_rate * min(1, 2 * (1 - progress))
+            step = next(steps)
+            sizes = self._draw_sizes(len(step.pairs), largest_size).to(device)
+            memberships = soft_top_k(starting_scores + offsets, sizes, largest_size, progress)
+            offsets.grad = self._score_gradient(step, candidates, memberships)
             optimiser.step()
-            if progress >= _HARD_FROM / 2 and size <= _CHECKED_UP_TO:
-                rankings.append(self._best(starts + moves, candidates, size))
-        self._kept.clear()
-        return self._best_as_used([*rankings, self._best(starts + moves, candidates, size)])
+            if progress >= _FINALISTS_FROM and size <= _SMALL_CIRCUIT:
+                late_circuits.append(self._top_circuit(starting_scores + offsets, candidates, size))
+        self._kept_patchers.clear()
+        late_circuits.append(self._top_circuit(starting_scores + offsets, candidates, size))
+        return self._best_finalist(late_circuits)
 
-    def _best(self, scores: Float[Tensor, " candidate"], candidates: Int[Tensor, " candidate"], size: int) -> Tensor:
-        return self.experiment.units.first(candidates[scores.argsort(descending=True, stable=True)].cpu(), size)
+    def _top_circuit(
+        self, scores: Float[Tensor, " candidate"], candidates: Int[Tensor, " candidate"], size: int
+    ) -> Int[Tensor, " chosen"]:
+        """Return the ids of the circuit of up to `size` units that the candidates with the highest scores make."""
+        ranking = candidates[scores.argsort(descending=True, stable=True)]
+        return self.experiment.units.first(ranking.cpu(), size)
 
-    def _best_as_used(self, rankings: Sequence[Int[Tensor, " chosen"]]) -> Int[Tensor, " chosen"]:
-        """Return the circuit with the lowest loss under its hard mask, of the last few different ones."""
-        latest: dict[frozenset[int], Tensor] = {}
-        for ids in reversed(rankings):
-            latest.setdefault(frozenset(ids.tolist()), ids)
-        tried = list(latest.values())[:: -(-len(latest) // _N_CHECKED)]
-        if len(tried) == 1:
-            return tried[0]
-        circuits: Any = {number: (ids, self.goal) for number, ids in enumerate(tried)}
-        measured = measure(self.experiment, self.pairs[:_CHECKING_PAIRS], circuits, quiet=True)
-        return tried[min(circuits, key=lambda number: round(measured.loss(number, self.goal), 3))]
+    def _best_finalist(self, circuits: Sequence[Int[Tensor, " chosen"]]) -> Int[Tensor, " chosen"]:
+        """Run a few of the circuits that the fit passed through, and return the one with the lowest loss.
 
-    def _starting_scores(self) -> Float[Tensor, " unit"]:
-        """A unit counts for its mean effect, and for its effects on single examples, which may differ in sign."""
-        totals = self.effects.totals
-        sizes = (totals.total.abs() / totals.count * (totals.squares / totals.count).sqrt()).sqrt() / self._gap
-        # One that alone overshoots the gap twice over leaves a larger residual than no unit does.
-        return sizes.minimum((2 - sizes).clamp(min=0.05)).clamp(min=1e-9).log().float()
+        Steps are noisy, so the last circuit needn't be the best. Of two that do equally well, the later one wins.
+        """
+        latest_by_members: dict[frozenset[int], Tensor] = {}
+        for ids in reversed(circuits):
+            latest_by_members.setdefault(frozenset(ids.tolist()), ids)
+        distinct = list(latest_by_members.values())
+        stride = math.ceil(len(distinct) / _MOST_FINALISTS)
+        finalists = distinct[::stride]
+        if len(finalists) == 1:
+            return finalists[0]
+        tests = {number: CircuitTest(ids, self.goal) for number, ids in enumerate(finalists)}
+        measurements = measure(self.experiment, self.pairs[:_PAIRS_FOR_FINALISTS], tests, quiet=True)
+        # Losses are rounded, so that floating-point noise doesn't choose between near ties.
+        best = min(tests, key=lambda number: round(measurements.loss(number, self.goal), 3))
+        return finalists[best]
 
-    def _batches(self) -> Iterator[tuple[int, list[Pair]]]:
-        """Yield batches of like lengths with their numbers, in a new order each time round."""
-        ordered = sorted(self.pairs, key=lambda pair: pair.length - self.experiment.prefix_of(pair))
-        # With fewer pairs than a step takes, each gets several sizes.
-        ordered *= max(1, _PAIRS_A_STEP // len(ordered))
-        parts = np.array_split(np.arange(len(ordered)), -(-len(ordered) // _PAIRS_A_STEP))
+    def _pairs_of_steps(self) -> Iterator[_StepPairs]:
+        """Yield each step's pairs without end: fixed groups of similar lengths, in a new order in each epoch."""
+        by_length = sorted(self.pairs, key=lambda pair: pair.length - self.experiment.prefix_of(pair))
+        # With fewer pairs than a step takes, they are repeated, and each copy gets a size of its own.
+        by_length *= max(1, _PAIRS_PER_STEP // len(by_length))
+        groups = np.array_split(np.arange(len(by_length)), math.ceil(len(by_length) / _PAIRS_PER_STEP))
         while True:
-            for number in self._random.permutation(len(parts)).tolist():
-                yield number, [ordered[index] for index in parts[number]]
+            for number in self._random.permutation(len(groups)).tolist():
+                yield _StepPairs(number, [by_length[index] for index in groups[number]])
 
-    def _sizes(self, count: int, largest: int) -> Int[Tensor, "demand pair"]:
-        """Return sizes that are spread evenly in their logarithm, with some at the largest."""
-        smallest, random = max(1, min(self.experiment.units.fewest, largest // 4)), self._random
-        spread = np.stack([random.permutation(count) + random.random(count) for _ in self.goal]) / count
-        sizes = smallest * (largest / smallest) ** (spread / (1 - _AT_FULL_SIZE)).clip(max=1)
+    def _draw_sizes(self, n_pairs: int, largest_size: int) -> Int[Tensor, "demand pair"]:
+        """Draw a circuit size for each demand and pair: `largest_size` for a fixed share, and otherwise log-uniform."""
+        smallest_size = max(1, min(self.experiment.units.fewest, largest_size // 4))
+        # Each pair draws from its own slice of the range from 0 to 1, so that every step sees small and large sizes.
+        draws = [self._random.permutation(n_pairs) + self._random.random(n_pairs) for _ in self.goal]
+        quantiles = np.stack(draws) / n_pairs
+        exponents = (quantiles / (1 - _SHARE_AT_FULL_SIZE)).clip(max=1)
+        sizes = smallest_size * (largest_size / smallest_size) ** exponents
         return torch.from_numpy(sizes).round().long()
 
-    def _gradient(
-        self,
-        number: int,
-        pairs: Sequence[Pair],
-        candidates: Int[Tensor, " candidate"],
-        chosen: Float[Tensor, "demand pair candidate"],
-        slopes: Float[Tensor, "demand pair candidate"],
+    def _score_gradient(
+        self, step: _StepPairs, candidates: Int[Tensor, " candidate"], memberships: Memberships
     ) -> Float[Tensor, " candidate"]:
-        """Return the gradient of a batch's loss in the scores, given its masks and their slopes in the scores."""
-        processes, found = self.experiment.processes, {}
-        at_once = min(self.experiment.batch_size(pairs), -(-_PAIRS_A_STEP // processes.world))
-        for rows in processes.share(chunked(range(len(pairs)), at_once)):
-            own = slice(rows[0], rows[-1] + 1)
-            costs = self._costs(self._patcher((number, rows[0]), pairs[own]), candidates, chosen[:, own])
-            # The size is fixed, so a unit comes in only as others at the threshold go out.
-            weights = slopes[:, own]
-            price = (costs * weights).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True).clamp(min=1e-30)
-            found[rows[0]] = ((costs - price) * weights).sum(dim=(0, 1))
+        """Return the gradient of one step's loss in the candidates' scores. The processes share the step's pairs."""
+        processes = self.experiment.processes
+        batch_size = min(self.experiment.batch_size(step.pairs), math.ceil(_PAIRS_PER_STEP / processes.world))
+        gradient_by_first_row: dict[int, Tensor] = {}
+        for rows in processes.share(chunked(range(len(step.pairs)), batch_size)):
+            batch_rows = slice(rows[0], rows[-1] + 1)
+            batch_memberships = memberships.of_pairs(batch_rows)
+            patcher = self._patcher(step, batch_rows)
+            membership_gradient = self._membership_gradient(patcher, candidates, batch_memberships.values)
+            del patcher  # Unless it is kept, its baselines are freed before the next batch's are computed.
+            gradient_by_first_row[rows[0]] = _through_sigmoid(membership_gradient, batch_memberships.slopes)
         if processes.world > 1:
-            shares = processes.gather({first: part.cpu() for first, part in found.items()})
-            found = {first: part.to(chosen.device) for share in shares for first, part in share.items()}
-        return torch.stack([found[first] for first in sorted(found)]).sum(dim=0) / len(pairs)
+            shares = processes.gather({row: gradient.cpu() for row, gradient in gradient_by_first_row.items()})
+            for share in shares:
+                gradient_by_first_row |= {row: gradient.to(candidates.device) for row, gradient in share.items()}
+        # A fixed order of summation gives every process the same scores, to the last bit.
+        gradients = [gradient_by_first_row[row] for row in sorted(gradient_by_first_row)]
+        return torch.stack(gradients).sum(dim=0) / len(step.pairs)
 
-    def _costs(
+    def _membership_gradient(
         self,
         patcher: PairPatcher,
         candidates: Int[Tensor, " candidate"],
-        chosen: Float[Tensor, "demand pair candidate"],
+        memberships: Float[Tensor, "demand pair candidate"],
     ) -> Float[Tensor, "demand pair candidate"]:
-        """Return how each pair's loss changes with how far each candidate is in the circuit."""
-        units, rows = self.experiment.units, [self._rows[pair.place] for pair in patcher.batch.pairs]
-        shape = units.mask(torch.arange(0, device="cpu"), self.experiment.n_positions(patcher.batch)).shape
-        # Units at positions past this batch's end share one spare entry.
-        entries = candidates.clamp(max=shape.numel())
-        dense = chosen.new_zeros(*chosen.shape[:2], shape.numel() + 1).index_copy_(2, entries, chosen)[..., :-1]
-        masks = torch.stack([demand.mask(own) for demand, own in zip(self.goal, dense, strict=True)])
-        metrics, gradients = patcher.gradients(masks.unflatten(-1, shape))
-        gaps = Gaps(*(each[rows] for each in vars(self.effects.gaps).values()))
-        residuals = (metrics - torch.stack([demand.target(gaps) for demand in self.goal])) / self._gap
-        residuals = residuals.float().to(chosen.device)[..., None]
-        signs = torch.tensor([2.0 * demand.inside - 1 for demand in self.goal], device=chosen.device)[:, None, None]
-        changes = gradients.flatten(2)[..., entries.clamp(max=shape.numel() - 1)] * (candidates < shape.numel())
-        return changes * (signs * residuals / (residuals.square() + _SMOOTHING**2).sqrt() / self._gap)
+        """Run one batch, and return the gradient of each pair's loss in each candidate's membership."""
+        mask_shape = empty_mask(self.experiment, patcher).shape
+        n_entries = mask_shape.numel()
+        # By position, a candidate may lie past this batch's end. All such candidates go to one spare entry.
+        entries = candidates.clamp(max=n_entries)
+        with_spare = memberships.new_zeros(*memberships.shape[:2], n_entries + 1).index_copy_(2, entries, memberships)
+        of_every_unit = with_spare[..., :-1]
+        masks = torch.stack([demand.mask(rows) for demand, rows in zip(self.goal, of_every_unit, strict=True)])
 
-    def _patcher(self, key: tuple[int, int], pairs: Sequence[Pair]) -> PairPatcher:
-        if key in self._kept:
-            return self._kept[key]
-        patcher = self.experiment.patcher(pairs)
-        if sum(each.nbytes for each in (*self._kept.values(), patcher)) <= self._room:
-            self._kept[key] = patcher
+        metrics, mask_gradients = patcher.gradients(masks.unflatten(-1, mask_shape))
+        is_in_batch = candidates < n_entries
+        candidate_gradients = mask_gradients.flatten(2)[..., entries.clamp(max=n_entries - 1)] * is_in_batch
+
+        device = memberships.device
+        residuals = self._residuals(patcher.batch.pairs, metrics).float().to(device)[..., None]
+        # Where the circuit is removed, a mask falls as the membership rises.
+        signs = torch.tensor([1.0 if demand.keeps_circuit else -1.0 for demand in self.goal], device=device)
+        smoothed_absolute = (residuals.square() + _SMOOTHING**2).sqrt()  # This is the pair's loss.
+        return candidate_gradients * (signs[:, None, None] * residuals / smoothed_absolute / self._gap)
+
+    def _residuals(self, pairs: Sequence[Pair], metrics: Float[Tensor, "demand pair"]) -> Float[Tensor, "demand pair"]:
+        """Return how far each pair's metric is above each demand's target, as a share of the mean absolute gap."""
+        gaps = self.effects.gaps.select([self._gap_row_by_place[pair.place] for pair in pairs])
+        targets = torch.stack([demand.target(gaps) for demand in self.goal])
+        return (metrics - targets) / self._gap
+
+    def _patcher(self, step: _StepPairs, rows: slice) -> PairPatcher:
+        """Return the patcher of some of a step's pairs. While memory allows, it is kept for later epochs."""
+        key = (step.number, rows.start)
+        if key in self._kept_patchers:
+            return self._kept_patchers[key]
+        patcher = self.experiment.patcher(step.pairs[rows])
+        is_on_gpu = self.experiment.units.anatomy.like.is_cuda
+        allowed_bytes = _GPU_MEMORY_FACTOR * _BYTES_KEPT if is_on_gpu else _BYTES_KEPT
+        used_bytes = sum(kept.nbytes for kept in self._kept_patchers.values())
+        if used_bytes + patcher.nbytes <= allowed_bytes:
+            self._kept_patchers[key] = patcher
         return patcher
 
 
-def _relaxed(
-    scores: Float[Tensor, " candidate"], sizes: Int[Tensor, "demand pair"], largest: int, progress: float
-) -> tuple[Float[Tensor, "demand pair candidate"], Float[Tensor, "demand pair candidate"]]:
-    """Return how far each candidate is in the circuit of each size, and that share's slope in its score."""
-    scaled = scores / (_TEMPERATURES[0] * (_TEMPERATURES[1] / _TEMPERATURES[0]) ** progress)
-    (best, order), sizes = scaled.topk(largest + 1), sizes[..., None]
-    threshold = (best[sizes - 1] + best[sizes]) / 2
-    soft = (scaled - threshold).sigmoid_()
-    if progress >= _HARD_FROM:
-        is_in = torch.arange(len(order), device=scores.device) < sizes
-        return torch.zeros_like(soft).index_copy_(2, order, is_in.float()), soft * (1 - soft)
-    for _ in range(5):  # Newton's method, on the logarithm of the mask's sum.
-        total = soft.sum(dim=-1, keepdim=True)
-        slope = (total - soft.norm(dim=-1, keepdim=True).square()).clamp(min=1e-3)
-        threshold = threshold + ((total / sizes).log() * total / slope).clamp(-4, 4)
-        soft = (scaled - threshold).sigmoid_()
-    return soft, soft * (1 - soft)
+def _starting_scores(totals: EffectTotals, gap: float) -> Float[Tensor, " unit"]:
+    """Return each unit's score before fitting: the logarithm of the share of the gap that it closes alone."""
+    absolute_mean = totals.total.abs() / totals.count
+    root_mean_square = (totals.squares / totals.count).sqrt()
+    # Effects of opposite signs cancel in the mean, so the root mean square counts too.
+    typical_effect = (absolute_mean * root_mean_square).sqrt()
+    share = typical_effect / gap
+    # A share above 1 overshoots, and at 2 the unit leaves as large a residual as no unit does.
+    share_after_overshoot = (2 - share).clamp(min=_SMALLEST_OVERSHOOT_SHARE)
+    return torch.minimum(share, share_after_overshoot).clamp(min=_SMALLEST_SHARE).log().float()
+
+
+def _through_sigmoid(
+    membership_gradient: Float[Tensor, "demand pair candidate"], slopes: Float[Tensor, "demand pair candidate"]
+) -> Float[Tensor, " candidate"]:
+    """Turn a gradient in the memberships into one in the scores, summed over demands and pairs.
+
+    A circuit's size is fixed, so a candidate comes in only as others at the threshold go out. Its gradient therefore
+    counts relative to theirs. The temperature's factor is left out, as Adam normalises the gradient's scale.
+    """
+    total_slope = slopes.sum(-1, keepdim=True).clamp(min=1e-30)
+    gradient_at_threshold = (membership_gradient * slopes).sum(-1, keepdim=True) / total_slope
+    return ((membership_gradient - gradient_at_threshold) * slopes).sum(dim=(0, 1))

@@ -1,4 +1,9 @@
-"""What a circuit is fitted to do."""
+"""What a circuit is fitted to do.
+
+A *demand* is one test of a circuit. `KEEP` demands that the circuit alone gives the whole model's metric, so that it is
+sufficient. `REMOVE` demands that the model without the circuit gives the empty circuit's metric, so that it is
+necessary. A *goal* is one demand or both.
+"""
 
 from __future__ import annotations
 
@@ -13,24 +18,26 @@ from lch_lens.circuits.measuring.gaps import Gaps
 
 @dataclass(frozen=True)
 class Demand:
-    """That under a mask made from the circuit, each example's metric is that of the whole model or of the empty one."""
+    """One test of a circuit: the mask to run, and the metric that each pair should have under that mask."""
 
     figure: str
-    """The name of how far it is missed."""
-    inside: int
-    """The mask at the circuit's units. At the others it is one less that."""
+    """The field of a `Report` that says how far the demand is missed."""
+    keeps_circuit: bool
+    """True if the circuit is kept and all other units are removed, and False for the reverse."""
 
-    def mask(self, chosen: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows unit"]:
-        """Return the mask, given how far each unit is in the circuit."""
-        return chosen if self.inside else 1 - chosen
+    def mask(self, membership: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows unit"]:
+        """Return the mask to run, given how far each unit is in the circuit, from 0 to 1."""
+        return membership if self.keeps_circuit else 1 - membership
 
     def target(self, gaps: Gaps) -> Float[Tensor, " pair"]:
-        """Return the metric that meets it."""
-        return gaps.clean if self.inside else gaps.empty
+        """Return the metric that each pair would have if the circuit met the demand perfectly."""
+        return gaps.clean if self.keeps_circuit else gaps.empty
 
 
-KEEP, REMOVE = Demand("error", 1), Demand("remainder", 0)
-GoalName = Literal["both", "keep", "remove"]
+KEEP = Demand("error", keeps_circuit=True)
+REMOVE = Demand("remainder", keeps_circuit=False)
+
 Goal = tuple[Demand, ...]
-"""Its loss is the sum of their figures."""
+"""The demands that a circuit should meet. Its loss is the sum of their figures."""
+GoalName = Literal["both", "keep", "remove"]
 GOALS: dict[str, Goal] = {"both": (KEEP, REMOVE), "keep": (KEEP,), "remove": (REMOVE,)}

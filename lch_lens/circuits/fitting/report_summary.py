@@ -1,4 +1,4 @@
-"""A circuit's result, in sentences."""
+"""The sentences of `Circuit.summary`: what a circuit is, and how well it does."""
 
 from __future__ import annotations
 
@@ -17,51 +17,84 @@ def _noun(kind: str) -> str:
     return "edge" if kind == "edges" else KINDS[kind].noun
 
 
-def listed(kinds: Sequence[str]) -> str:
-    """Return some kinds of unit, as a sentence has them."""
+def kinds_in_words(kinds: Sequence[str]) -> str:
+    """Return kinds of unit as a phrase, such as "heads, latents and SAE errors"."""
     *others, last = ["SAE errors" if kind == "error" else f"{_noun(kind)}s" for kind in kinds]
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def summary_of(
+def circuit_summary(
     table: pd.DataFrame,
     kinds: Sequence[str],
     layers: Sequence[int] | None,
     report: Report | None,
     curve: pd.DataFrame | None,
 ) -> str:
-    """Return what a circuit is and, if it was tested, how well it does."""
+    """Return what a circuit consists of and, if `find` tested it, how well it does beside random units.
+
+    Args:
+        table: The circuit's units.
+        kinds: The kinds of unit that it was chosen from.
+        layers: The layers that it was chosen from, or None for all.
+        report: Its report, if it has one.
+        curve: Its curve, whose last row has the figures of as many random units.
+    """
     counts = kinds_in(table).value_counts()
-    parts = " and ".join(f"{n:,} {_noun(kind)}{'s' * (n > 1)}" for kind, n in counts.items())
+    contents = " and ".join(_with_count(count, _noun(kind)) for kind, count in counts.items())
     if report is None or curve is None:
-        return f"Circuit of {parts}"
+        return f"Circuit of {contents}"
 
-    def share(figure: str) -> str:
-        low, high = ends = np.array(report.intervals.get(figure, (None, None)), float)
-        return f"{getattr(report, figure):.0%}" + f" ({low:.0%} to {high:.0%})" * bool(np.isfinite(ends).all())
-
-    last, n = curve.iloc[-1], report.n_examples
-    examples = f"{n:,} {'held-out' if report.held_out else 'fitted'} example" + "s" * (n > 1)
+    at_full_size = curve.iloc[-1]
+    examples = _with_count(report.n_examples, "held-out example" if report.held_out else "fitted example")
     where = "" if layers is None else f" in layers {', '.join(map(str, layers))}"
-    text = f"With only {parts} kept, of all the {listed(kinds)}{where}, {share('error')} of the behaviour is "
-    text += f"unexplained on {examples}; with as many random units, {last['random_error']:.0%}."
+    sentences = [
+        f"With only {contents} kept, of all the {kinds_in_words(kinds)}{where}, {_percentage(report, 'error')} of the "
+        f"behaviour is unexplained on {examples}; with as many random units, {at_full_size['random_error']:.0%}."
+    ]
     if not pd.isna(report.remainder):
-        text += f" Knocking the circuit out leaves {share('remainder')} of it; knocking out random units leaves "
-        text += f"{last['random_remainder']:.0%}."
-    elif not pd.isna(report.knockout):
-        text += f" Knocking the circuit out removes {report.knockout:.0%} of the behaviour."
+        sentences.append(
+            f"Knocking the circuit out leaves {_percentage(report, 'remainder')} of it; knocking out random units "
+            f"leaves {at_full_size['random_remainder']:.0%}."
+        )
+    elif not pd.isna(report.knockout):  # A file of version 1 has no remainder.
+        sentences.append(f"Knocking the circuit out removes {report.knockout:.0%} of the behaviour.")
     if report.error_share is not None:
-        text += f" The SAEs' errors carry {share('error_share')} of the behaviour."
+        sentences.append(f"The SAEs' errors carry {_percentage(report, 'error_share')} of the behaviour.")
     if report.under_means is not None:
-        text += _under_means(report, report.under_means)
-    text += " Brackets hold 95% intervals." * ("% to " in text)
-    return text + ("" if report.held_out else " Nothing was held out, so these figures flatter the circuit.")
+        sentences.append(_knockout_under_means(report, report.under_means))
+    shows_an_interval = any("% to " in sentence for sentence in sentences)
+    if shows_an_interval:
+        sentences.append("Brackets hold 95% intervals.")
+    if not report.held_out:
+        sentences.append("Nothing was held out, so these figures flatter the circuit.")
+    return " ".join(sentences)
 
 
-def _under_means(report: Report, under_means: Report) -> str:
-    """Return what a knockout without counterfactuals does. The two gaps differ, so it is in the metric's own units."""
-    text = " That is against counterfactuals. Without them, knockout(model) puts the units at their means, which"
-    change, counterfactual_change = (-each.knockout * each.gap for each in (under_means, report))
-    if np.isfinite([change, counterfactual_change]).all():
-        return f"{text} changes the metric by {change:+.3g} in place of {counterfactual_change:+.3g}."
-    return f"{text} leaves {under_means.remainder:.0%} of the behaviour against those."
+def _with_count(count: int, noun: str) -> str:
+    """Return a phrase such as "1 head" or "1,200 neurons", given the noun in the singular."""
+    return f"{count:,} {noun}s" if count > 1 else f"{count:,} {noun}"
+
+
+def _percentage(report: Report, figure: str) -> str:
+    """Return the named figure of a report as a percentage, followed by its interval if it has a finite one."""
+    value = f"{getattr(report, figure):.0%}"
+    interval = np.array(report.intervals.get(figure, (np.nan, np.nan)), float)
+    if not np.isfinite(interval).all():
+        return value
+    low, high = interval
+    return f"{value} ({low:.0%} to {high:.0%})"
+
+
+def _knockout_under_means(report: Report, under_means: Report) -> str:
+    """Return the sentences that say what `knockout` does when it has no counterfactuals, and so uses the means.
+
+    The two baselines have different gaps, so shares of them can't be compared. The metric's own units are used instead.
+    """
+    start = "That is against counterfactuals. Without them, knockout(model) puts the units at their means, which"
+    change_under_means = -under_means.knockout * under_means.gap
+    change_under_counterfactuals = -report.knockout * report.gap
+    if np.isfinite([change_under_means, change_under_counterfactuals]).all():
+        return (
+            f"{start} changes the metric by {change_under_means:+.3g} in place of {change_under_counterfactuals:+.3g}."
+        )
+    return f"{start} leaves {under_means.remainder:.0%} of the behaviour against those."

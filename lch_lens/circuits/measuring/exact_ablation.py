@@ -1,9 +1,10 @@
-"""Effects by really removing each unit alone."""
+"""Activation patching: a unit's effect, measured by running the model with that unit alone at its baseline."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import pandas as pd
 from jaxtyping import Int
 from torch import Tensor
 
@@ -13,9 +14,18 @@ from lch_lens.tasks.pairs import Pair
 
 
 def exact_effects(experiment: Experiment, pairs: Sequence[Pair], ids: Int[Tensor, " chosen"]) -> EffectTotals:
-    """Return ``m(M) − m(M without the unit)`` for some units."""
-    totals, units = EffectTotals(), experiment.units
+    """Return how far the metric falls when each unit in `ids` is removed alone, totalled over the pairs."""
+    totals = EffectTotals()
     for patcher in experiment.patchers(pairs):
-        masks = (units.mask(one, experiment.n_positions(patcher.batch), inside=0) for one in ids.split(1))
-        totals.add((patcher.clean_metric - patcher.metrics(masks)).T)
+        n_positions = experiment.n_positions(patcher.batch)
+        masks = (experiment.units.mask(unit_id, n_positions, inside=0) for unit_id in ids.split(1))
+        effects = patcher.clean_metric - patcher.metrics(masks)
+        totals.add(effects.T)
     return totals.gathered(experiment.processes)
+
+
+def replace_estimates(table: pd.DataFrame, rows: pd.Index, exact: EffectTotals) -> None:
+    """Overwrite the estimated effects in some rows of a table with measured ones, and mark the rows as `exact`."""
+    table.loc[rows, "effect"] = exact.mean
+    table.loc[rows, "stderr"] = exact.stderr
+    table.loc[rows, "exact"] = True

@@ -1,4 +1,8 @@
-"""Each example's metric with every unit and with none, and what makes those doubtful."""
+"""The gap, which is the behaviour that a circuit has to explain, and the checks that a task has a meaningful one.
+
+A pair's gap is ``m(M) − m(∅)``: its metric under the whole model, less its metric with every unit at its baseline.
+Faithfulness, error and the other figures are shares of the gap, so they mean nothing where the gap is near zero.
+"""
 
 from __future__ import annotations
 
@@ -17,69 +21,102 @@ from lch_lens.models import Anatomy
 from lch_lens.models.rounding import tolerance
 from lch_lens.tasks.task import Task
 
+_SMALLEST_METRIC_SCALE = 0.1
+"""Rounding is judged against the metric's size, or against this if the metric is nearer to zero."""
+_SMALLEST_MEAN_GAP = 0.05
+"""Below this share of the mean absolute gap, the mean gap is only what is left after the pairs' gaps cancel."""
+_SMALLEST_ACCURACY = 0.6
+"""A model that prefers the right answer in a smaller share of the examples doesn't do the task."""
+
 
 @dataclass(frozen=True)
 class Gaps:
-    """``m(M)`` and ``m(∅)`` of the pairs at some places in their task."""
+    """The two ends of each pair's gap. The pairs are in the order of their batches, which isn't the task's order."""
 
     places: Int[Tensor, " pair"]
+    """Each pair's index in its task."""
     clean: Float[Tensor, " pair"]
+    """The metric under the whole model, ``m(M)``."""
     empty: Float[Tensor, " pair"]
+    """The metric under the empty circuit, with every unit at its baseline, ``m(∅)``."""
 
     @classmethod
-    def of(cls, patcher: PairPatcher, clean: Tensor, empty: Tensor) -> Gaps:
-        """Return those of one batch."""
-        return cls(torch.tensor([pair.place for pair in patcher.batch.pairs], device="cpu"), clean, empty)
+    def of_batch(cls, patcher: PairPatcher, clean: Float[Tensor, " pair"], empty: Float[Tensor, " pair"]) -> Gaps:
+        """Return the gaps of a patcher's batch, given the two metrics that were measured on it."""
+        places = torch.tensor([pair.place for pair in patcher.batch.pairs], device="cpu")
+        return cls(places, clean, empty)
 
     @classmethod
-    def gathered(cls, parts: Sequence[Gaps], processes: Processes) -> Gaps:
-        """Return those of every process's batches, in a row."""
-        every = [vars(part).values() for own in processes.gather(parts) for part in own]
-        return cls(*map(torch.cat, zip(*every, strict=True)))
+    def gather(cls, local_batches: Sequence[Gaps], processes: Processes) -> Gaps:
+        """Join the gaps of this process's batches with those of all other processes, in the order of their ranks."""
+        batches = [batch for share in processes.gather(local_batches) for batch in share]
+        return cls(
+            places=torch.cat([batch.places for batch in batches]),
+            clean=torch.cat([batch.clean for batch in batches]),
+            empty=torch.cat([batch.empty for batch in batches]),
+        )
+
+    def select(self, rows: list[int]) -> Gaps:
+        """Return the gaps of the pairs at some rows of these tensors."""
+        return Gaps(self.places[rows], self.clean[rows], self.empty[rows])
 
     @property
-    def each(self) -> Float[Tensor, " pair"]:
-        """Each one's gap."""
+    def per_pair(self) -> Float[Tensor, " pair"]:
+        """Each pair's gap, ``m(M) − m(∅)``."""
         return self.clean - self.empty
 
-    def _is_rounding(self, anatomy: Anatomy) -> str | None:
-        size = float(self.each.abs().mean())
-        if size > tolerance(anatomy.like.dtype) * max(float(self.clean.abs().mean()), 0.1):
-            return None
-        return f"The gap is near zero: removing all these units moves the metric by {size:.1g}"
+    @property
+    def mean_absolute(self) -> float:
+        """The mean of the gaps' absolute values: a scale for the behaviour in which opposite signs don't cancel."""
+        return float(self.per_pair.abs().mean())
 
     def why_unusable(self, anatomy: Anatomy) -> str | None:
-        """Return a clause that says why nothing can be divided by the mean gap, if that is so."""
-        mean, size = self.each.mean(), self.each.abs().mean()
-        if mean.abs() < 0.05 * size:
-            return f"The mean gap is near zero: {mean:.2g}, where single examples have {size:.2g}"
-        return self._is_rounding(anatomy)
+        """Return the start of a message if the mean gap is too near zero to divide by, and otherwise None."""
+        mean = self.per_pair.mean()
+        if mean.abs() < _SMALLEST_MEAN_GAP * self.mean_absolute:
+            return f"The mean gap is near zero: {mean:.2g}, where single examples have {self.mean_absolute:.2g}"
+        return self._why_only_rounding(anatomy)
 
-    def require(self, anatomy: Anatomy) -> None:
-        """Refuse a task on which the units make no difference."""
-        if cause := self._is_rounding(anatomy):
+    def require_nonzero(self, anatomy: Anatomy) -> None:
+        """Refuse a task on which removing all the units moves the metric by no more than rounding does."""
+        cause = self._why_only_rounding(anatomy)
+        if cause is not None:
             raise CentroidError(
                 f"{cause}, so there is no behaviour here to explain. Check that the counterfactuals differ from the "
                 "prompts in a way that changes the answer, or choose another baseline."
             )
 
+    def _why_only_rounding(self, anatomy: Anatomy) -> str | None:
+        """Return the start of a message if the gaps are within the rounding error of the model's dtype."""
+        metric_scale = max(float(self.clean.abs().mean()), _SMALLEST_METRIC_SCALE)
+        if self.mean_absolute > tolerance(anatomy.like.dtype) * metric_scale:
+            return None
+        return f"The gap is near zero: removing all these units moves the metric by {self.mean_absolute:.1g}"
+
 
 def warn_if_not_done(task: Task, clean: Float[Tensor, " pair"]) -> None:
-    """Point out a model that doesn't prefer the right answers."""
-    if task.metric in ("logit_diff", "prob_diff") and task._cases[0].versus is not None:
-        right = int((clean > 0).sum())
-        if right < 0.6 * len(clean) or clean.mean() <= 0:
-            warn(
-                f"The model doesn't do this task: it prefers the right answer in {right} of {len(clean)} examples, by "
-                f"{clean.mean():.2g} on average. Check the answers, and that any token numbers are this model's."
-            )
+    """Warn if the whole model, whose metrics are `clean`, doesn't prefer the right answers to the wrong ones.
+
+    A mistake in the task is then likely. Only a metric that is a difference between two answers can show this.
+    """
+    compares_two_answers = task.metric in ("logit_diff", "prob_diff") and task._cases[0].versus is not None
+    if not compares_two_answers:
+        return
+    n_right = int((clean > 0).sum())
+    if n_right < _SMALLEST_ACCURACY * len(clean) or clean.mean() <= 0:
+        warn(
+            f"The model doesn't do this task: it prefers the right answer in {n_right} of {len(clean)} examples, by "
+            f"{clean.mean():.2g} on average. Check the answers, and that any token numbers are this model's."
+        )
 
 
 def warn_if_unaligned(experiment: Experiment) -> None:
-    """Point out that a position isn't the same thing in every prompt."""
+    """Warn if units or means are by position while the prompts differ in length, so that positions don't correspond."""
+    by_position = experiment.units.by_position
+    uses_positions = by_position or experiment.baseline.name == "position_mean"
     lengths = {pair.length for pair in experiment.pairs}
-    if (experiment.units.by_position or experiment.baseline.name == "position_mean") and len(lengths) > 1:
-        option = "by_position" if experiment.units.by_position else 'baseline="position_mean"'
+    if uses_positions and len(lengths) > 1:
+        option = "by_position" if by_position else 'baseline="position_mean"'
         warn(
             f"The prompts don't align: they have {min(lengths)} to {max(lengths)} tokens, so with {option} one "
             "position is different words in different prompts. Use prompts of one template, or leave it out."

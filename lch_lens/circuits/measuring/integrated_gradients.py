@@ -1,8 +1,9 @@
-"""Effects by gradients in the mask.
+"""Estimating every unit's effect at once, from the metric's gradient in the mask.
 
-The centroid of the span from a unit to the metric, times the unit's change from its baseline, is ``∂m/∂k``. Taken at
-the whole model it is attribution patching. Averaged along the path on which every `k` goes from 0 to 1, it is
-integrated gradients, and the effects add up to the gap ``m(M) − m(∅)``.
+A unit with the mask `k` takes the value ``baseline + k (live − baseline)``. So ``∂m/∂k`` is the metric's gradient at
+the unit, times the unit's change from its baseline. Taken at the whole model, where every `k` is 1, this is attribution
+patching. Averaged along the path on which every `k` goes from 0 to 1, it is integrated gradients, whose effects add up
+to the gap ``m(M) − m(∅)``. How far they miss the gap shows whether the integral had enough steps.
 """
 
 from __future__ import annotations
@@ -24,91 +25,154 @@ from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.unit_set import Mask
 from lch_lens.tasks.pairs import Pair
 
-STEPS = 5
-_MOST_STEPS = 160
-_WITHIN = 0.02
-_MOST_STEPS_FOR_A_CIRCUIT = 24
-_WITHIN_FOR_A_CIRCUIT = 0.1
+DEFAULT_STEPS = 5
+"""How many gradients are taken along the path, unless the user or the gap asks for more."""
+
+# `effects` doubles its steps until the effects sum to the gap within this share, or the steps reach the limit.
+_EFFECTS_TOLERANCE = 0.02
+_EFFECTS_MOST_STEPS = 160
+_PER_PAIR_CHECK_BELOW_STEPS = 20
+"""With fewer steps than this, the pairs' errors are also added up without their signs."""
+
+# `find` does likewise for its `effect` column. Its report doesn't depend on that column, so it settles for less.
+_CIRCUIT_TOLERANCE = 0.1
+_CIRCUIT_MOST_STEPS = 24
 
 
 @dataclass(frozen=True)
-class Integrated:
-    """Every unit's effect on some pairs."""
+class GradientEffects:
+    """Every unit's effect on some pairs, by integrated gradients or by attribution patching."""
 
     totals: EffectTotals
+    """The effects, totalled over the pairs."""
     gaps: Gaps
+    """Attribution patching doesn't run the empty circuit, so its `gaps.empty` is NaN."""
     n_steps: int
-    misses: float
-    """How far each example's own effects are from adding up to its gap, summed."""
+    """How many gradients were taken for each pair."""
+    per_pair_error: float
+    """The absolute difference between a pair's summed effects and its gap, summed over the pairs. NaN with no gaps."""
 
     @property
     def completeness(self) -> float:
-        """The sum of all effects as a share of the gap."""
-        return float(self.totals.total.sum() / self.gaps.each.sum())
+        """The sum of all effects as a share of the gap, which is 1 if the integral is exact."""
+        return float(self.totals.total.sum() / self.gaps.per_pair.sum())
 
-    def misses_the_gap(self, anatomy: Anatomy, within: float = _WITHIN) -> bool:
-        """Return whether there is a gap, and the effects are far from adding up to it."""
-        return not self.gaps.why_unusable(anatomy) and abs(self.completeness - 1) > within
+    def is_incomplete(self, anatomy: Anatomy, tolerance: float) -> bool:
+        """Return whether `completeness` is over `tolerance` from 1. With a gap near zero it says nothing, so False."""
+        return not self.gaps.why_unusable(anatomy) and abs(self.completeness - 1) > tolerance
 
-    def warn_if_incomplete(self, anatomy: Anatomy, remedy: str, within: float = _WITHIN) -> None:
-        """Point out effects that don't add up to the gap."""
-        if self.misses_the_gap(anatomy, within):
+    def warn_if_incomplete(self, anatomy: Anatomy, tolerance: float, remedy: str) -> None:
+        """Warn that the effects are uncertain if they don't add up to the gap. `remedy` ends the message."""
+        if self.is_incomplete(anatomy, tolerance):
             warn(
                 f"With {self.n_steps} steps, the path effects sum to {self.completeness:.1%} of the gap, so they are "
                 f"uncertain. The path can be rough under a mean or zero baseline, or where experts switch. {remedy}."
             )
 
 
-def integrated_gradients(patcher: PairPatcher, empty: Mask, n_steps: int) -> Float[Tensor, "pair position unit"]:
-    """Return each unit's share of the gap, by Gauss-Legendre quadrature."""
+def empty_mask(experiment: Experiment, patcher: PairPatcher) -> Mask:
+    """Return the mask of zeros, which puts every unit at its baseline, in the shape that a patcher's batch needs."""
+    no_ids = torch.arange(0, device="cpu")
+    return experiment.units.mask(no_ids, experiment.n_positions(patcher.batch))
+
+
+def integrate_batch(patcher: PairPatcher, empty: Mask, n_steps: int) -> Float[Tensor, "pair position unit"]:
+    """Return the integrated gradients of one batch, by Gauss-Legendre quadrature.
+
+    Args:
+        patcher: The batch.
+        empty: A mask of zeros. If it has a row for each position, so do the effects.
+        n_steps: How many gradients to take.
+    """
     total = None
-    for node, weight in zip(*np.polynomial.legendre.leggauss(n_steps), strict=True):
-        slopes = patcher.gradients((empty + (1 + node) / 2)[None, None])[1][0] * (weight / 2)
-        total = slopes if total is None else total.add_(slopes)
+    nodes, weights = np.polynomial.legendre.leggauss(n_steps)
+    for node, weight in zip(nodes, weights, strict=True):
+        # NumPy's nodes and weights are for the interval from -1 to 1, and the path runs from 0 to 1.
+        mask = empty + (1 + node) / 2
+        _, gradients = patcher.gradients(mask[None, None])
+        term = gradients[0] * (weight / 2)
+        del gradients  # By position it is large, and would stay in memory during the next pass.
+        total = term if total is None else total.add_(term)
     assert total is not None
     return total
 
 
-def integrate(experiment: Experiment, pairs: Sequence[Pair], n_steps: int) -> Integrated:
-    """Return the effects by integrated gradients; or with no steps, by the gradient at the whole model."""
-    totals, parts, misses = EffectTotals(), [], 0.0
+def integrated_gradients(experiment: Experiment, pairs: Sequence[Pair], n_steps: int) -> GradientEffects:
+    """Return every unit's effect on some pairs by integrated gradients, with a fixed number of steps."""
+    totals = EffectTotals()
+    batch_gaps = []
+    per_pair_error = 0.0
     for patcher in experiment.patchers(pairs):
-        empty = experiment.units.mask(torch.arange(0, device="cpu"), experiment.n_positions(patcher.batch))
-        if n_steps:
-            found = integrated_gradients(patcher, empty, n_steps)
-            parts.append(Gaps.of(patcher, patcher.clean_metric, patcher.metrics([empty])[0]))
-            misses += float((found.sum(dim=(1, 2)).cpu() - parts[-1].each).abs().sum())
-        else:
-            clean, found = (each[0] for each in patcher.gradients((empty + 1)[None, None]))
-            parts.append(Gaps.of(patcher, clean, clean * math.nan))
-        totals.add(found)
+        empty = empty_mask(experiment, patcher)
+        effects = integrate_batch(patcher, empty, n_steps)
+        gaps = Gaps.of_batch(patcher, patcher.clean_metric, patcher.metrics([empty])[0])
+        batch_gaps.append(gaps)
+        summed_effects = effects.sum(dim=(1, 2)).cpu()
+        per_pair_error += float((summed_effects - gaps.per_pair).abs().sum())
+        totals.add(effects)
     processes = experiment.processes
-    return Integrated(
-        totals.gathered(processes), Gaps.gathered(parts, processes), n_steps, sum(processes.gather(misses))
+    return GradientEffects(
+        totals=totals.gathered(processes),
+        gaps=Gaps.gather(batch_gaps, processes),
+        n_steps=n_steps,
+        per_pair_error=sum(processes.gather(per_pair_error)),
     )
 
 
-def integrate_closely(experiment: Experiment, n_steps: int | None) -> Integrated:
-    """Integrate over all pairs. Unless `n_steps` is given, take enough for the effects to add up to the gap."""
+def attribution_patching(experiment: Experiment, pairs: Sequence[Pair]) -> GradientEffects:
+    """Return every unit's effect on some pairs to first order, from one gradient at the whole model."""
+    totals = EffectTotals()
+    batch_gaps = []
+    for patcher in experiment.patchers(pairs):
+        whole_model = empty_mask(experiment, patcher) + 1
+        metrics, gradients = patcher.gradients(whole_model[None, None])
+        clean = metrics[0]
+        batch_gaps.append(Gaps.of_batch(patcher, clean, empty=torch.full_like(clean, math.nan)))
+        totals.add(gradients[0])
+    processes = experiment.processes
+    return GradientEffects(
+        totals=totals.gathered(processes), gaps=Gaps.gather(batch_gaps, processes), n_steps=1, per_pair_error=math.nan
+    )
+
+
+def cheapest_estimates(experiment: Experiment, pairs: Sequence[Pair]) -> GradientEffects:
+    """Return estimates that are good enough to rank the units, by attribution patching where the metric allows it."""
+    if experiment.data.metric == "kl":  # It is at its minimum at the whole model, where its gradient is zero.
+        return integrated_gradients(experiment, pairs, DEFAULT_STEPS)
+    return attribution_patching(experiment, pairs)
+
+
+def integrate_until_complete(experiment: Experiment, n_steps: int | None) -> GradientEffects:
+    """Return the integrated gradients of all pairs, and warn if they don't add up to the gap.
+
+    If `n_steps` is None, the steps are doubled until the effects do add up, or until the steps reach their limit.
+    """
     anatomy = experiment.units.anatomy
-
-    def is_rough(found: Integrated) -> bool:
-        # Examples' errors can cancel in the total, so for a while they count one by one.
-        is_each_rough = found.n_steps < 20 and found.misses > _WITHIN * float(found.gaps.each.abs().sum())
-        return is_each_rough or found.misses_the_gap(anatomy)
-
-    found = integrate(experiment, experiment.pairs, n_steps or STEPS)
-    while n_steps is None and found.n_steps < _MOST_STEPS and is_rough(found):
-        found = integrate(experiment, experiment.pairs, 2 * found.n_steps)
-    found.warn_if_incomplete(anatomy, "Raise n_steps")
-    return found
+    effects = integrated_gradients(experiment, experiment.pairs, n_steps or DEFAULT_STEPS)
+    if n_steps is None:
+        while effects.n_steps < _EFFECTS_MOST_STEPS and _needs_more_steps(effects, anatomy):
+            effects = integrated_gradients(experiment, experiment.pairs, 2 * effects.n_steps)
+    effects.warn_if_incomplete(anatomy, _EFFECTS_TOLERANCE, "Raise n_steps")
+    return effects
 
 
-def refined(experiment: Experiment, pairs: Sequence[Pair], found: Integrated) -> Integrated:
-    """Return effects for a circuit's table: those that its fit began with, or with more steps if they miss the gap."""
+def _needs_more_steps(effects: GradientEffects, anatomy: Anatomy) -> bool:
+    """Return whether the effects miss the gap: in total or, while more steps are still cheap, pair by pair."""
+    # Errors of opposite signs cancel in the total, which can then look complete by chance.
+    allowed_error = _EFFECTS_TOLERANCE * float(effects.gaps.per_pair.abs().sum())
+    if effects.n_steps < _PER_PAIR_CHECK_BELOW_STEPS and effects.per_pair_error > allowed_error:
+        return True
+    return effects.is_incomplete(anatomy, _EFFECTS_TOLERANCE)
+
+
+def refine_for_circuit(experiment: Experiment, pairs: Sequence[Pair], effects: GradientEffects) -> GradientEffects:
+    """Return the effects for a circuit's table, given the rough `effects` that its fit began with.
+
+    They are kept if they add up to about the gap. Otherwise they are taken again with more steps.
+    """
     anatomy = experiment.units.anatomy
-    while found.n_steps < _MOST_STEPS_FOR_A_CIRCUIT and found.misses_the_gap(anatomy, _WITHIN_FOR_A_CIRCUIT):
-        found = integrate(experiment, pairs, 2 * found.n_steps)
+    while effects.n_steps < _CIRCUIT_MOST_STEPS and effects.is_incomplete(anatomy, _CIRCUIT_TOLERANCE):
+        effects = integrated_gradients(experiment, pairs, 2 * effects.n_steps)
     remedy = "`effects` takes more steps. The circuit's report and curve don't depend on them"
-    found.warn_if_incomplete(anatomy, remedy, _WITHIN_FOR_A_CIRCUIT)
-    return found
+    effects.warn_if_incomplete(anatomy, _CIRCUIT_TOLERANCE, remedy)
+    return effects

@@ -1,4 +1,9 @@
-"""Miniatures of each kind of result, by which a call chooses between half precision and float32."""
+"""The trials by which a call on a half-precision model chooses between that precision and float32.
+
+A trial is a miniature of the call's result, on a few pairs. `Experiment.choose_precision` runs it in both precisions,
+and the call goes on in half precision only if the two agree. Each kind of result has its own trial, because rounding
+harms some results much more than others.
+"""
 
 from __future__ import annotations
 
@@ -10,40 +15,49 @@ from torch import Tensor
 
 from lch_lens.circuits.measuring.exact_ablation import exact_effects
 from lch_lens.circuits.measuring.experiment import Experiment
-from lch_lens.circuits.measuring.integrated_gradients import integrate
+from lch_lens.circuits.measuring.integrated_gradients import attribution_patching, integrated_gradients
 from lch_lens.patching.precision import Figures
 from lch_lens.tasks.pairs import Pair
 
-_PATH_STEPS = 2
+_PATH_TRIAL_STEPS = 2
+"""A trial compares two precisions, so its integral needn't be accurate."""
 
 
 def gradient_trial(experiment: Experiment, pairs: Sequence[Pair]) -> Figures:
-    """Return every unit's effect by attribution patching."""
-    return Figures.of_effects(integrate(experiment, pairs, 0).totals.mean)
+    """Return the figures to compare between precisions for attribution patching: every unit's effect."""
+    return Figures.of_effects(attribution_patching(experiment, pairs).totals.mean)
 
 
 def path_trial(experiment: Experiment, pairs: Sequence[Pair]) -> Figures:
-    """Return every unit's effect by integrated gradients, and each pair's gap."""
-    found = integrate(experiment, pairs, _PATH_STEPS)
+    """Return the figures to compare between precisions for integrated gradients: the effects, and each pair's gap."""
+    effects = integrated_gradients(experiment, pairs, _PATH_TRIAL_STEPS)
     # The order of the pairs follows their batches, whose size depends on the precision.
-    gaps = found.gaps.each[found.gaps.places.argsort()]
-    return Figures.of_effects(found.totals.mean) + Figures.of_shares(gaps.numpy(), float(gaps.abs().mean()))
+    task_order = effects.gaps.places.argsort()
+    gaps = effects.gaps.per_pair[task_order]
+    return Figures.of_effects(effects.totals.mean) + Figures.of_shares(gaps.numpy(), float(gaps.abs().mean()))
 
 
 def exact_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> Figures:
-    """Return the effect of removing each of some units alone."""
+    """Return the figures to compare between precisions for activation patching: the effect of each unit in `ids`."""
     return Figures.of_effects(exact_effects(experiment, pairs, ids).mean)
 
 
 def report_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> Figures:
-    """Return how each pair's metric changes without any unit, with only a circuit, and without that circuit."""
-    changes: dict[int, Tensor] = {}
+    """Return the figures to compare between precisions for the report of the circuit `ids`.
+
+    They are how far each pair's metric falls with no unit kept, with only the circuit kept, and with it removed.
+    """
+    local_falls: dict[int, Tensor] = {}
     for patcher in experiment.patchers(pairs):
-        length = experiment.n_positions(patcher.batch)
-        kept = experiment.units.mask(ids, length)
-        metrics = patcher.metrics([torch.zeros_like(kept), kept, 1 - kept])
-        for pair, change in zip(patcher.batch.pairs, (patcher.clean_metric - metrics).T, strict=True):
-            changes[pair.place] = change
-    gathered = {place: row for share in experiment.processes.gather(changes) for place, row in share.items()}
-    table = torch.stack([gathered[place] for place in sorted(gathered)])
-    return Figures.of_shares(table.flatten().numpy(), gap=float(table[:, 0].abs().mean()))
+        only_circuit = experiment.units.mask(ids, experiment.n_positions(patcher.batch))
+        metrics = patcher.metrics([torch.zeros_like(only_circuit), only_circuit, 1 - only_circuit])
+        for pair, falls in zip(patcher.batch.pairs, (patcher.clean_metric - metrics).T, strict=True):
+            local_falls[pair.place] = falls
+
+    falls_by_place: dict[int, Tensor] = {}
+    for share in experiment.processes.gather(local_falls):
+        falls_by_place |= share
+    # The order of the batches depends on the precision, so the pairs are put in the task's order.
+    table = torch.stack([falls_by_place[place] for place in sorted(falls_by_place)])
+    gaps = table[:, 0]
+    return Figures.of_shares(table.flatten().numpy(), gap=float(gaps.abs().mean()))

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 
 from lch_lens.calls import public
 from lch_lens.circuits.circuit import Circuit
-from lch_lens.circuits.formats import provenance
+from lch_lens.circuits.circuit_baselines import BlockBaseline
+from lch_lens.circuits.circuit_definition import CircuitDefinition
+from lch_lens.circuits.circuit_edits import KNOCKOUT, edit_block_with_baseline
+from lch_lens.circuits.formats.circuit_file import decode_provenance, encode_provenance
 from lch_lens.circuits.formats.neuronpedia import write_neuronpedia
-from lch_lens.circuits.formats.provenance import Provenance
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
+from lch_lens.circuits.provenance import Provenance
 from lch_lens.errors import CentroidError
 from lch_lens.files import Format
 from lch_lens.patching.baselines import BaselineName
@@ -137,7 +140,8 @@ class Graph:
             unit_columns = [column for column in name_columns if column != "position"]
             table = table.groupby(unit_columns, as_index=False, sort=False, dropna=False)["effect"].sum()
         baseline = "counterfactual" if self._has_counterfactual else "mean"
-        return Circuit._whole(table, self._known, self._kinds, baseline, None)
+        definition = CircuitDefinition.checked(table, self._kinds, baseline, layers=None, provenance=self._known)
+        return Circuit._from_definition(definition)
 
     def knockout(
         self,
@@ -148,6 +152,7 @@ class Graph:
         reference: Any = None,
         batch_size: int | None = None,
         processor: Any = None,
+        progress: bool = True,
         **model_kwargs: Any,
     ) -> AbstractContextManager[None]:
         """Return a context in which the graph's units are removed, each at its position, as they were in `checks`.
@@ -162,6 +167,7 @@ class Graph:
             reference: The data to take the means over. Defaults to the means that the graph has.
             batch_size: How many of the reference's examples go in one pass.
             processor: The tokenizer or image processor for `counterfactuals` or `reference`.
+            progress: Show a progress bar while means are taken.
             **model_kwargs: `prepend_bos`, `padding_side`, and the arguments of the model's forward pass, for running
                 the counterfactuals or the reference.
         """
@@ -176,6 +182,7 @@ class Graph:
                 reference=reference,
                 batch_size=batch_size,
                 processor=processor,
+                progress=progress,
                 **model_kwargs,
             )
         if self._counterfactual is None:
@@ -183,9 +190,9 @@ class Graph:
                 f"This graph was measured against a counterfactual ({self._shown.counterfactual}), which its file is "
                 'too old to hold. Pass that as counterfactuals=, or for another edit baseline="mean".'
             )
-        units = circuit._units_of(model)
+        units = circuit._definition.units_in(model)
         counterfactual_values = self._counterfactual.baseline(units, model_arguments(units, model_kwargs))
-        return circuit._masked(units, (0, 1), counterfactual_values)
+        return edit_block_with_baseline(circuit._definition, units, KNOCKOUT, BlockBaseline(counterfactual_values))
 
     def to_neuronpedia(self, path: str | os.PathLike[str], *, slug: str = "lch-lens-graph") -> None:
         """Write the graph in the JSON format of Neuronpedia's attribution graphs. Rendering it there is untested.
@@ -202,7 +209,7 @@ class Graph:
         Args:
             path: The file to write.
         """
-        tensors, provenance_fields = provenance.saved(self._known)
+        tensors, provenance_fields = encode_provenance(self._known)
         if self._counterfactual is not None:
             tensors |= self._counterfactual.to_tensors()
         if self._picture is not None:
@@ -249,6 +256,6 @@ class Graph:
             _shown=Shown(**fields["shown"]),
             _picture=tensors.get(_PICTURE),
             _kinds=fields["_kinds"],
-            _known=replace(provenance.loaded(tensors, fields["known"]), saes=given_saes(saes)),
+            _known=replace(decode_provenance(tensors, fields["known"]), saes=given_saes(saes)),
             _counterfactual=StoredCounterfactual.from_tensors(tensors),
         )

@@ -16,10 +16,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from lch_lens.calls import public
-from lch_lens.circuits.explaining.promoted_tokens import FAIR_SHARE, promoted_tokens
-from lch_lens.circuits.formats.provenance import Provenance
+from lch_lens.circuits.explaining.promoted_tokens import SMALLEST_DIRECT_SHARE, promoted_tokens
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
 from lch_lens.circuits.measuring.experiment import Experiment
+from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.tracing.graph import Graph
 from lch_lens.circuits.tracing.node_ablation import ablation_checks, with_measured_effects
 from lch_lens.circuits.tracing.node_edges import LOGITS, direct_edges, without_dead_ends
@@ -265,7 +265,7 @@ def _as_number(vector: Float[Tensor, " width"]) -> float:
 def _nodes_acting_directly(nodes: pd.DataFrame, edges: pd.DataFrame) -> pd.DataFrame:
     """Return the nodes whose edge to the logits carries enough of their effect for their promoted tokens to matter."""
     direct_effects = edges[edges["target"] == LOGITS].set_index("source")["effect"].reindex(nodes.index)
-    return nodes[direct_effects / nodes["effect"] >= FAIR_SHARE]
+    return nodes[direct_effects / nodes["effect"] >= SMALLEST_DIRECT_SHARE]
 
 
 def _top_predictions(data: TaskData, probabilities: Float[Tensor, " vocab"]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from scipy import stats
 
 import lch_lens as lch
 from lch_lens import circuits
-from lch_lens.circuits.fitting.report import ratio_of_means
+from lch_lens.circuits.fitting.ratio_intervals import ratio_of_means
 from tests import zoo
 from tests.circuits.helpers import QUIET, model_of, network, planted, task_and_judge
 from tests.judge.patching import units_in
@@ -23,7 +23,7 @@ def test_an_interval_holds_the_true_ratio_95_times_in_100(n, is_size):
     for _ in range(1000):
         gaps = random.gamma(4, size=n)
         misses = np.abs(random.normal(size=n)) * gaps * 0.3 / math.sqrt(2 / math.pi)
-        _, low, high = ratio_of_means(torch.tensor(misses), torch.tensor(gaps), np.arange(n), is_size=is_size)
+        _, low, high = ratio_of_means(torch.tensor(misses), torch.tensor(gaps), np.arange(n), is_nonnegative=is_size)
         hits.append(low < 0.3 < high)
     assert 0.89 < np.mean(hits) < 0.975
 
@@ -55,7 +55,7 @@ def test_a_reports_intervals_are_near_a_bootstraps_and_repeats_do_not_narrow_the
 
 def test_an_interval_from_two_pairs_is_wide_but_says_something():
     above, below, groups = torch.tensor([0.1, 9.0]), torch.tensor([3.0, 0.5]), np.arange(2)
-    assert 10 < ratio_of_means(above, below, groups, is_size=True).high < 1000
+    assert 10 < ratio_of_means(above, below, groups, is_nonnegative=True).high < 1000
     assert ratio_of_means(above, below, groups)[1:] == (-math.inf, math.inf)
 
 
@@ -71,7 +71,7 @@ def test_stability_tells_a_needed_unit_from_one_of_many_alike():
     net, task = network([0, 1, 2, 3, 4, 5], [8, 1, 1, 1, 1, 1])
     circuit = circuits.find(net, task[:16], 2, held_out=0)
     table = circuit.stability(net, task[:16], n_resamples=8)
-    assert table.drop(columns="share").equals(circuit.to_frame())
+    assert table.drop(columns=["share", "computed_in"]).equals(circuit.to_frame())
     assert (table["index"][0], table["share"][0]) == (0, 1)
     assert table["share"][1] < 1
     assert circuits.Circuit([("neurons", 0, 30)]).stability(net, task, n_resamples=2)["share"].tolist() == [0]

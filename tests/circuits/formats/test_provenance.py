@@ -47,8 +47,7 @@ def test_positions_counted_from_another_token_are_refused(recwarn):
         assert not recwarn
         with pytest.raises(lch.CentroidError, match="one token off.*prepend_bos=False"):
             model("the cat sat")
-    moved = bare.to_frame().assign(position=3)
-    moved.attrs = usual.to_frame().attrs
+    moved = bare.to_frame().assign(position=3, circuit_origin=usual.to_frame()["circuit_origin"])
     assert (bare.to_frame()["position"].tolist(), circuits.compare(bare, circuits.Circuit(moved)).overlap) == (
         [2] * 3,
         1,

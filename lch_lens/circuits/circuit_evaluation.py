@@ -1,0 +1,160 @@
+"""Running a finished circuit on a task: the set-up that its methods share, and `evaluate` and `stability`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from torch import nn
+
+from lch_lens.circuits.circuit_baselines import means_had_bos, require_same_first_token
+from lch_lens.circuits.circuit_definition import CircuitDefinition
+from lch_lens.circuits.fitting.fitter import Fitter
+from lch_lens.circuits.fitting.goals import GOALS, Goal
+from lch_lens.circuits.fitting.measurements import CircuitTest, measure, with_figures_under_means
+from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
+from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
+from lch_lens.circuits.measuring.precision_trials import path_trial, report_trial
+from lch_lens.circuits.provenance import Provenance
+from lch_lens.errors import CentroidError
+from lch_lens.patching.baselines import MEANS
+from lch_lens.patching.means import Means
+from lch_lens.patching.run_settings import RunSettings
+from lch_lens.reference.stored_means import OtherModel
+from lch_lens.tasks.task import Task
+from lch_lens.tasks.task_data import Scope, TaskData, task_data
+
+
+@dataclass(frozen=True, eq=False)
+class CircuitOnTask:
+    """A circuit that is ready to be run on one task."""
+
+    task: Task
+    experiment: Experiment
+    """The task's tokenised pairs, all units that the circuit is chosen from, and their baseline."""
+    table: pd.DataFrame
+    """The circuit's units, with their positions as this task counts them."""
+    provenance: Provenance
+
+
+@contextmanager
+def circuit_on_task(
+    circuit: CircuitDefinition,
+    model: nn.Module,
+    task: Task,
+    baseline: str | None,
+    reference: Any,
+    settings: RunSettings,
+    label: str,
+) -> Iterator[CircuitOnTask]:
+    """Check that a circuit fits a model, tokenise a task as the circuit's own was, and yield the two together.
+
+    Args:
+        circuit: The circuit.
+        model: The model to run it in.
+        task: The task to run it on.
+        baseline: The user's choice, or None for the circuit's own.
+        reference: The data for means. Without it, the circuit's own means are used, or else the task's prompts.
+        settings: How the passes are run.
+        label: The title of the progress bar.
+    """
+    circuit.require_same_architecture(model)
+    provenance = circuit.provenance
+    baseline = baseline or circuit.default_baseline(reference)
+    scope = Scope(circuit.kinds_and_saes(), circuit.layers, circuit.by_position, baseline)
+    settings = provenance.with_tokenisation(settings)
+    with task_data(model, task, scope, label, provenance.had_bos, settings=settings) as data:
+        circuit.require_same_units(data.units)
+        data.units.require_no_bottlenecks("Testing or explaining a circuit")
+        table = _at_same_words(circuit, data) if circuit.by_position else circuit.table
+        means = _saved_means_as_baseline(provenance, data) if reference is None else None
+        yield CircuitOnTask(task, Experiment(data, baseline_for(data, means, reference)), table, provenance)
+
+
+def _at_same_words(circuit: CircuitDefinition, data: TaskData) -> pd.DataFrame:
+    """Return the table of a circuit by position, moved by one if the task has gained or lost a BOS token.
+
+    A position that the task's prompts don't have is refused.
+    """
+    had_bos = circuit.provenance.had_bos
+    has_bos = data.has_bos
+    shift = 0 if had_bos is None or has_bos is None else int(has_bos) - int(had_bos)
+    positions = circuit.table["position"] + shift
+    if positions.min() < 0:
+        raise CentroidError(
+            "The circuit has units at the BOS token, and these prompts have none. Tokenise them with prepend_bos=True."
+        )
+    if positions.max() >= data.n_positions:
+        raise CentroidError(
+            f"The circuit has units at position {positions.max()}, which none of these prompts reaches. Use "
+            "prompts of its own template, or a circuit that isn't by position."
+        )
+    return circuit.table.assign(position=positions)
+
+
+def _saved_means_as_baseline(provenance: Provenance, data: TaskData) -> Means | None:
+    """Return the circuit's own means if it has any and the baseline is a mean. Refuse means that don't fit."""
+    if data.baseline_name not in MEANS or provenance.means is None:
+        return None
+    means = provenance.means.for_units(data.units, data.preprocessor.kwargs).means
+    if data.baseline_name == "position_mean":
+        require_same_first_token(means_had_bos(means, provenance), data.has_bos, "these prompts")
+    return means
+
+
+def evaluate_circuit(circuit: CircuitOnTask) -> Report:
+    """Keep only the circuit, and then remove only it, on every pair of the task, and return its report."""
+    experiment = circuit.experiment
+    data = experiment.data
+    warn_if_unaligned(experiment)
+    ids = data.units.ids(circuit.table)
+    experiment.choose_precision(partial(report_trial, experiment, ids), data.pairs)
+    measurements = measure(experiment, data.pairs, {"circuit": CircuitTest(ids, GOALS["both"])})
+    warn_if_not_done(circuit.task, measurements.gaps.clean)
+    report = measurements.report("circuit", _count_fitted_pairs(circuit.provenance, data), data.n_skipped)
+
+    stored_means = circuit.provenance.means
+    if data.baseline_name != "counterfactual" or stored_means is None:
+        return report
+    try:
+        means = stored_means.for_units(data.units, data.preprocessor.kwargs).means
+    except OtherModel:  # On a fine-tune, `knockout` refuses these means too, so there is no such edit to report.
+        return report
+    return with_figures_under_means(report, experiment, means, data.pairs, ids)
+
+
+def _count_fitted_pairs(provenance: Provenance, data: TaskData) -> int | None:
+    """Return how many of a task's pairs have a prompt that the circuit's fit saw, or None if that wasn't recorded."""
+    if provenance.fitted is None:
+        return None
+    count = 0
+    for pair in data.pairs:
+        # A prompt is recognised by its tokens or by its text, since two libraries may tokenise one text differently.
+        prompt_keys = {pair.keys[0], *pair.text_keys[:1]}
+        if prompt_keys & provenance.fitted:
+            count += 1
+    return count
+
+
+def share_chosen_again(circuit: CircuitOnTask, goal: Goal, n_resamples: int, seed: int) -> Float[np.ndarray, " chosen"]:
+    """Fit a circuit of the same size to bootstrap resamples of the task, and return how often each unit is in it."""
+    experiment = circuit.experiment
+    pairs = experiment.pairs
+    ids = experiment.units.ids(circuit.table)
+    if len({pair.keys for pair in pairs}) < 2:
+        raise CentroidError("Every resample of one example is that example. Give a task of several.")
+    experiment.choose_precision(partial(path_trial, experiment), pairs)
+    random = np.random.default_rng(seed)
+    is_chosen = []
+    for _ in range(n_resamples):
+        resample = [pairs[index] for index in random.integers(len(pairs), size=len(pairs))]
+        refitted_ids = Fitter(experiment, resample, goal, random).fit(len(ids))
+        is_chosen.append(np.isin(ids, refitted_ids))
+    return np.mean(is_chosen, axis=0)

@@ -1,0 +1,59 @@
+"""How much of a unit's effect goes straight along the residual stream to the logits.
+
+The metric's gradient in the mask is taken twice: as usual, and with the input of every MLP and attention layer
+detached, so that only the direct path carries a gradient. The ratio says whether the tokens that a neuron's output
+weights promote describe what the neuron does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
+from lch_lens.engine.edits import Edit
+from lch_lens.models import Anatomy
+from lch_lens.patching.totals import EffectTotals
+from lch_lens.patching.units.unit_set import Mask
+from lch_lens.spans import Span
+from lch_lens.tasks.pairs import Pair
+
+
+def direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair]) -> Float[np.ndarray, " chosen"]:
+    """Return the share of each listed unit's first-order effect that takes the direct path; 0 if it has none."""
+    units = experiment.units
+    ids = units.ids(table)
+    detaching_edits = _detach_sublayer_inputs(units.anatomy)
+    # The KL divergence has no gradient at the whole model, so its gradient is taken halfway to the baseline.
+    mask_value = 0.5 if experiment.data.metric == "kl" else 1
+    totals = EffectTotals()
+    for patcher in experiment.patchers(pairs):
+        mask = units.mask(ids[:0], experiment.data.n_positions) + mask_value
+        direct_gradient = _mask_gradient(patcher, mask, detaching_edits)
+        whole_gradient = _mask_gradient(patcher, mask, [])
+        gradients = torch.stack([direct_gradient, whole_gradient])
+        totals.add(gradients[None, :, ids.clamp(max=mask.numel() - 1)])
+    direct, whole = totals.gathered(experiment.processes).mean.reshape(2, -1)
+    return np.divide(direct, whole, out=np.zeros_like(whole), where=whole != 0)
+
+
+def _detach_sublayer_inputs(anatomy: Anatomy) -> list[Edit]:
+    """Return edits that stop gradients at the input of every MLP and attention layer, and change no value."""
+    if not anatomy.blocks:  # Without blocks there is no residual stream to go around a layer.
+        return []
+    mlps = [Span.mlp(layer) for layer in anatomy.mlp_layers()]
+    attentions = [Span.attn(layer) for layer in range(anatomy.n_layers) if anatomy.has_attention(layer)]
+    return [Edit(anatomy.locate(span).start, baseline=lambda live, _: live.detach()) for span in mlps + attentions]
+
+
+def _mask_gradient(patcher: PairPatcher, mask: Mask, other_edits: Sequence[Edit]) -> Float[Tensor, " unit"]:
+    """Return the gradient of a batch's summed metric in the flattened mask, in a pass that also has `other_edits`."""
+    mask_edits = patcher.edits(mask.requires_grad_()[None, None])
+    metrics, _ = patcher.under([*other_edits, *mask_edits])
+    (gradient,) = torch.autograd.grad(metrics.sum(), mask)
+    return gradient.flatten().cpu()

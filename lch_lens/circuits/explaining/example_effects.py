@@ -1,0 +1,133 @@
+"""Where in each example a circuit's nodes matter: their effects token by token, and where its heads attend.
+
+A *node* is one of the circuit's units. In a circuit of edges it is the input, a head or an MLP that the edges join, and
+its effect is the sum over the circuit's edges that leave it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+from einops import reduce
+from jaxtyping import Float
+from torch import Tensor
+
+from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
+from lch_lens.circuits.measuring.integrated_gradients import DEFAULT_STEPS, integrate_batch
+from lch_lens.engine.attention import Pattern
+from lch_lens.engine.forward import run
+from lch_lens.patching.units.edge_units import EdgeTable
+from lch_lens.patching.units.unit_set import UnitTable
+from lch_lens.spans import Span
+from lch_lens.tasks.displayed_example import shown
+from lch_lens.tasks.pairs import Pair
+
+
+class HeadAttention(NamedTuple):
+    """Where a head attends in one example."""
+
+    query: int
+    """The position at which the head's effect is largest."""
+    weights: list[float]
+    """The head's attention from that position to each token."""
+
+
+@dataclass(frozen=True)
+class ExampleEffects:
+    """One example's effects at each of its positions, by integrated gradients."""
+
+    index: int
+    """The example's number in the task."""
+    tokens: list[str]
+    """The prompt's tokens, and then "…" for each token of an answer that is run after the prompt."""
+    n_prompt_tokens: int
+    node_effects: Float[Tensor, "node position"]
+    """The effect of each of the circuit's nodes."""
+    group_effects: Float[Tensor, "group position"]
+    """The summed effect of all units, in the circuit or not, of each kind and layer."""
+    attention: dict[int, HeadAttention]
+    """By row of the table of nodes, for each head whose attention pattern can be read."""
+
+
+def example_effects(
+    experiment: Experiment, pairs: Sequence[Pair], table: pd.DataFrame, nodes: pd.DataFrame
+) -> list[ExampleEffects]:
+    """Return each pair's effects by token, gathered from all processes and sorted by the examples' numbers.
+
+    Args:
+        experiment: The task, the units and their baseline.
+        pairs: The examples to run.
+        table: The circuit's units or edges.
+        nodes: The circuit's nodes. For a circuit of units, this is `table` again.
+    """
+    local_examples = []
+    for patcher in experiment.patchers(pairs):
+        local_examples += _examples_of_batch(experiment, patcher, table, nodes)
+    examples = [example for share in experiment.processes.gather(local_examples) for example in share]
+    return sorted(examples, key=lambda example: example.index)
+
+
+def _examples_of_batch(
+    experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame, nodes: pd.DataFrame
+) -> list[ExampleEffects]:
+    """Run one batch, and cut its effects and attention patterns into one record for each pair, without padding."""
+    batch = patcher.batch
+    anatomy = experiment.units.anatomy
+    node_effects, group_effects = _effects_by_position(experiment, patcher, table, nodes)
+    heads = nodes[nodes["kind"] == "heads"]
+    reads = {layer: Pattern(anatomy.locate(Span.attn(layer))) for layer in set(heads["layer"])}
+    patterns = run(anatomy, batch.whole_prompts, reads) if reads else {}
+
+    examples = []
+    for number, pair in enumerate(batch.pairs):
+        prompt_tokens = shown(experiment.data, pair).tokens
+        n_answer_tokens = max(len(tail) for tail in pair.tails)
+        tokens = prompt_tokens + ["…"] * n_answer_tokens
+        # The copies let the batch's tensors be freed, and keep them out of what is sent to other processes.
+        pair_node_effects = node_effects[number, :, : len(tokens)].clone()
+        pair_group_effects = group_effects[number, :, : len(tokens)].clone()
+        attention = {}
+        for node, layer, head in heads[["layer", "index"]].itertuples():
+            if patterns[layer] is not None:
+                query = int(pair_node_effects[node].abs().argmax())
+                weights = patterns[layer][number * batch.rows_each, head, query, : len(tokens)]
+                attention[node] = HeadAttention(query, weights.tolist())
+        examples.append(
+            ExampleEffects(
+                pair.case.index, tokens, len(prompt_tokens), pair_node_effects, pair_group_effects, attention
+            )
+        )
+    return examples
+
+
+def _effects_by_position(
+    experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame, nodes: pd.DataFrame
+) -> tuple[Float[Tensor, "pair node position"], Float[Tensor, "pair group position"]]:
+    """Return one batch's effects at each position: for each of the circuit's nodes, and for each kind and layer."""
+    units = experiment.units
+    n_positions = experiment.n_positions(patcher.batch)
+    # A mask with a row for each position gives effects by position, even where the circuit isn't by position.
+    empty = torch.zeros(n_positions, units.count, device=units.anatomy.like.device)
+    effects = integrate_batch(patcher, empty, DEFAULT_STEPS)
+    if isinstance(units, EdgeTable):
+        all_nodes = units.sources
+        is_in_circuit = units.mask(units.ids(table), 1)
+        circuit_effects = units.by_source(effects * is_in_circuit)
+        effects = units.by_source(effects)
+    else:
+        assert isinstance(units, UnitTable)
+        all_nodes = units
+        circuit_effects = effects
+
+    node_ids = all_nodes.ids(nodes)
+    node_columns = (node_ids % all_nodes.count).to(effects.device)
+    node_effects = circuit_effects[..., node_columns].mT.cpu()
+    if units.by_position:
+        node_positions = node_ids // units.count
+        node_effects = node_effects * (torch.arange(n_positions, device="cpu") == node_positions[:, None])
+    group_sums = [reduce(group, "pair pos unit -> pair pos", "sum") for group in all_nodes.split(effects)]
+    return node_effects, torch.stack(group_sums, dim=1).cpu()

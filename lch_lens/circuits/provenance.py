@@ -1,0 +1,74 @@
+"""What a circuit knows of where it came from: its model, its prompts, its SAEs and its results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from lch_lens.circuits.fitting.report import Report
+from lch_lens.latents.marks import marks_in
+from lch_lens.models.architecture import Architecture
+from lch_lens.patching.run_settings import RunSettings
+from lch_lens.patching.units.edge_graph import EdgeGraph
+from lch_lens.reference.stored_means import StoredMeans
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What `find` or `trace` recorded, so that the circuit is later run in the same way and on the right model.
+
+    For a circuit made by hand, most fields keep their defaults. An SAE's *mark* is the fingerprint of its weights.
+    """
+
+    model: str | None = None
+    """The name of the model that the circuit was found in."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """How many units there were to choose from, by keys such as "heads.3". An SAE's keys end in its site and mark."""
+    architecture: Architecture | None = None
+    """The model's family and sizes, by which an unrelated model is refused."""
+    goal: str | None = None
+    """The name of the goal that the circuit was fitted to."""
+    prepend_bos: bool | None = None
+    """The user's argument of that name, if one was passed."""
+    had_bos: bool | None = None
+    """Whether the prompts did begin with a BOS token. Libraries differ in that if `prepend_bos` isn't passed."""
+    processor: Any = None
+    """The user's tokenizer or image processor, if one was passed. It isn't saved."""
+    fitted: frozenset[int] | None = None
+    """Digests of the prompts and counterfactuals that had a part in choosing the circuit. None if that isn't known."""
+    held_out: Sequence[int] = ()
+    """The indices in the task of the pairs that were held out."""
+    means: StoredMeans | None = None
+    """The means of all the units that the circuit was chosen from, for a mean baseline."""
+    report: Report | None = None
+    """How the circuit did when `find` tested it."""
+    curve: pd.DataFrame | None = None
+    """How it did at each smaller size."""
+    graph: EdgeGraph | None = None
+    """For a circuit of edges, all the model's edges."""
+    saes: Sequence[nn.Module] = ()
+    """For a circuit of latents, the SAEs themselves. They aren't saved, and only their marks are."""
+    marks_by_hand: Sequence[str] = ()
+    """For a circuit made by hand, which has no `counts`, the marks that its SAEs had when it was made."""
+
+    @property
+    def sae_marks(self) -> list[str]:
+        """The marks of the circuit's SAEs, wherever they were recorded, to check any SAEs that it is run with."""
+        if self.marks_by_hand:
+            return list(self.marks_by_hand)
+        if self.counts:
+            return marks_in(self.counts)
+        # An older file of a circuit made by hand has them only in the keys of its means, if at all.
+        return [] if self.means is None else marks_in(self.means.means.overall)
+
+    def with_tokenisation(self, settings: RunSettings) -> RunSettings:
+        """Return a call's settings, with the circuit's `processor` and `prepend_bos` wherever the call gives none."""
+        processor = self.processor if settings.processor is None else settings.processor
+        model_kwargs = dict(settings.model_kwargs)
+        if model_kwargs.get("prepend_bos") is None and self.prepend_bos is not None:
+            model_kwargs["prepend_bos"] = self.prepend_bos
+        return replace(settings, processor=processor, model_kwargs=model_kwargs)

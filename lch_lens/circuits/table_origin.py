@@ -1,0 +1,158 @@
+"""The `circuit_origin` column, by which `Circuit(table)` runs a table's rows as their own circuit ran them.
+
+A list of units doesn't say which other units are removed around them, what a removed unit becomes, or which model and
+SAEs the numbers refer to. So `to_frame` writes that into every row, as one JSON text. As a column of plain text, it
+survives filtering, `concat`, `merge` and CSV files. Rows of several origins can then meet in one table, and are
+accepted if their origins agree.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from itertools import combinations
+from typing import TypeVar
+
+import pandas as pd
+
+from lch_lens.calls import warn
+from lch_lens.errors import CentroidError
+from lch_lens.models.architecture import Architecture
+
+ORIGIN_COLUMN = "circuit_origin"
+_FLAG = "circuit"
+"""A key in `DataFrame.attrs`, which outlasts a selection of columns. It only serves to warn that the column is gone."""
+_TO_FORGET = f"To use the rows without their origin, pass table.assign({ORIGIN_COLUMN}=None)."
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class TableOrigin:
+    """How the rows of a table are to be run. It says nothing of how they were chosen, since rows can be edited."""
+
+    units: Sequence[str] | None = None
+    """The circuit's kinds of unit. None for the rows of `Effects`, which bring only their SAEs."""
+    baseline: str | None = None
+    layers: Sequence[int] | None = None
+    """The layers in which units are removed, or None for all."""
+    architecture: Architecture | None = None
+    """That of the model whose units the rows number."""
+    prepend_bos: bool | None = None
+    """The user's argument of that name, if one was passed."""
+    had_bos: bool | None = None
+    """Whether the prompts began with a BOS token, from which positions were then counted."""
+    sae_keys: Sequence[str] = ()
+    """For rows that were measured, the key of each SAE's units, which has the SAE's layer, site and mark."""
+    sae_marks: Sequence[str] = ()
+    """For a circuit made by hand, which doesn't know where its SAEs stand, only their marks."""
+
+    def to_text(self) -> str:
+        """Return the JSON for a cell of the column. Fields that say nothing are left out."""
+        fields = {name: value for name, value in asdict(self).items() if value is not None and value != ()}
+        return json.dumps(fields)
+
+    @classmethod
+    def from_text(cls, text: str) -> TableOrigin:
+        """Read a cell of the column, and refuse one that `to_text` didn't write."""
+        try:
+            fields = json.loads(text)
+            if "architecture" in fields:
+                fields["architecture"] = Architecture(**fields["architecture"])
+            return cls(**fields)
+        except (TypeError, ValueError) as error:
+            raise CentroidError(
+                f"The table's {ORIGIN_COLUMN} column has {text!r:.80}, which to_frame didn't write. Restore the "
+                f"column. {_TO_FORGET}"
+            ) from error
+
+
+def with_origin(table: pd.DataFrame, origin: TableOrigin) -> pd.DataFrame:
+    """Return a copy of a table with the origin in a last column."""
+    # With the dtype `object`, all rows share one text in memory. A table of effects can have millions of rows.
+    column = pd.Series(origin.to_text(), index=table.index, dtype=object)
+    table = table.assign(**{ORIGIN_COLUMN: column})
+    table.attrs = {_FLAG: f"see the {ORIGIN_COLUMN} column"}
+    return table
+
+
+def origin_of(table: object, baseline: str | None, layers: Sequence[int] | None) -> TableOrigin:
+    """Return the one origin that the rows of a user's table have in common, and refuse rows that disagree.
+
+    Args:
+        table: What the user gave as a circuit. Tuples, and a table without the column, have an empty origin.
+        baseline: The user's own choice, which replaces the rows' baselines.
+        layers: The user's own choice, which replaces the rows' layers.
+    """
+    if not isinstance(table, pd.DataFrame):
+        return TableOrigin(baseline=baseline, layers=layers)
+    cells = _origin_cells(table)
+    texts = pd.unique(cells.to_numpy().ravel())
+    origins = [TableOrigin.from_text(text) for text in texts if not pd.isna(text)]
+    circuits = [origin for origin in origins if origin.units is not None]
+
+    if not baseline:
+        baselines = [origin.baseline for origin in circuits if origin.baseline is not None]
+        baseline = _common_value(baselines, "baselines", "Pass baseline=.")
+    if layers is None:
+        layers = _common_value([origin.layers for origin in circuits], "layers", "Pass layers=.")
+    prepend_bos = [origin.prepend_bos for origin in circuits if origin.prepend_bos is not None]
+    had_bos = [origin.had_bos for origin in circuits if origin.had_bos is not None]
+    rows_without_origin = table[cells.isna().all(axis="columns").to_numpy()]
+    return TableOrigin(
+        units=_kinds_of_all(circuits, rows_without_origin),
+        baseline=baseline,
+        layers=layers,
+        architecture=_common_architecture(circuits),
+        prepend_bos=_common_value(prepend_bos, "values of prepend_bos", _TO_FORGET),
+        had_bos=_common_value(had_bos, "answers to whether prompts begin with a BOS token", _TO_FORGET),
+        sae_keys=_union(origin.sae_keys for origin in origins),
+        sae_marks=_union(origin.sae_marks for origin in origins),
+    )
+
+
+def _origin_cells(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the table's columns of origins, with an empty cell as NaN. Warn if it has lost its column."""
+    cells = table.filter(like=ORIGIN_COLUMN).astype(object)  # A merge leaves two columns, each with a suffix.
+    if len(cells.columns) == 0 and _FLAG in table.attrs:
+        warn(
+            f"This table has lost its {ORIGIN_COLUMN} column. So it brings no units=, baseline=, layers= or "
+            "prepend_bos= from its circuit, and its model and SAEs aren't checked. Keep that column. "
+            f"{_TO_FORGET}"
+        )
+    return cells.where(cells != "")
+
+
+def _common_value(values: Sequence[_Value], what: str, remedy: str) -> _Value | None:
+    """Return the value that all origins have for one field, or None if there are no values. Refuse if they differ."""
+    for value in values[1:]:
+        if value != values[0]:
+            raise CentroidError(
+                f"This table has rows of circuits with different {what}: {values[0]!r} and {value!r}. {remedy}"
+            )
+    return values[0] if values else None
+
+
+def _common_architecture(origins: Sequence[TableOrigin]) -> Architecture | None:
+    """Return the architecture that the rows were found in, if any origin names it. Refuse rows of unrelated models."""
+    architectures = [origin.architecture for origin in origins if origin.architecture is not None]
+    for first, second in combinations(architectures, 2):
+        if not first.fits(second):
+            raise CentroidError(
+                f"This table has rows of circuits of different models, {first} and {second}, whose units don't "
+                "correspond. Take the rows of one model."
+            )
+    return architectures[0] if architectures else None
+
+
+def _kinds_of_all(circuits: Sequence[TableOrigin], rows_without_origin: pd.DataFrame) -> list[str] | None:
+    """Return the kinds of unit of all the circuits, and of any rows that were added to theirs. None with no circuit."""
+    if not circuits:
+        return None
+    added_kinds = rows_without_origin.get("kind", ())
+    return _union([*(origin.units or () for origin in circuits), added_kinds])
+
+
+def _union(groups: Iterable[Iterable[str]]) -> list[str]:
+    """Return the names in several groups, each once, in the order in which they first come."""
+    return list(dict.fromkeys(name for group in groups for name in group))
