@@ -34,10 +34,10 @@ def run(args: argparse.Namespace) -> None:
     """Print each test set's accuracy and AUC, for centroids beside activations, and write the files."""
     import lch_lens as lch
     from lch_lens.data.spreadsheet import write_csv
-    from lch_lens.probes.probe_comparison import by_name
+    from lch_lens.probes.labelled_sets import name_test_sets
 
     train = parsed.store_or_data_of(args, args.train)
-    tests = {name: parsed.store_or_data_of(args, path) for name, path in by_name(args.tests).items()}
+    tests = {name: parsed.store_or_data_of(args, path) for name, path in name_test_sets(args.tests).items()}
     settings = parsed.keywords(args, "layers", "probe", "centre_each", "tokens", "end_pos")
     settings |= parsed.batching_keywords(args)
     table = lch.probes.compare(parsed.model_of(args), train, tests, spans=args.span, **settings)

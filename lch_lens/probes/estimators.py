@@ -1,4 +1,4 @@
-"""The probes, and how they are scored."""
+"""Binary probes, as scikit-learn estimators that also take tensors, and the metrics that score them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer, PolynomialFeatures, StandardScaler
+from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -20,19 +21,28 @@ from lch_lens.calls import public
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.probes.labels import Classes
 
-MOST_QUADRATIC = 128
-"""Dimensions that a quadratic probe takes: they make 8,384 terms."""
+MAX_QUADRATIC_WIDTH = 128
+"""The most dimensions that a quadratic probe takes. They make 8,384 terms."""
+
+_SINGULAR_VALUE_CUTOFF = 1e-6
+"""A direction whose singular value is below this share of the largest holds only the rounding error of float32 rows."""
 
 
 def as_array(values: Any) -> Any:
-    """Return a tensor of any device and dtype as numpy has it, in float64 if it is real. Leave the rest alone."""
-    if isinstance(values, Tensor):
-        return (values.cpu().double() if values.is_floating_point() else values.cpu()).detach().numpy()
-    return values
+    """Return a tensor of any device and dtype as a NumPy array, in float64 if it is floating-point.
+
+    Anything else is returned unchanged, for scikit-learn to convert or refuse.
+    """
+    if not isinstance(values, Tensor):
+        return values
+    tensor = values.detach().cpu()
+    if tensor.is_floating_point():
+        tensor = tensor.double()
+    return tensor.numpy()
 
 
-def as_numbers(values: Any, name: str) -> np.ndarray:
-    """Return a tensor, an array or nested lists in float64."""
+def as_numbers(values: object, name: str) -> Float[np.ndarray, "..."]:
+    """Return a tensor, an array or nested lists as a float64 array. `name` is what an error calls the argument."""
     try:
         return np.asarray(as_array(values), dtype=np.float64)
     except (TypeError, ValueError):
@@ -56,27 +66,26 @@ class MassMeanProbe(ClassifierMixin, BaseEstimator):
         self.covariance = covariance
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> MassMeanProbe:
-        """Fit to rows and their labels, which may be tensors.
+        """Fit the probe to rows and their labels, which may be tensors, and return it.
 
         Args:
             X: The rows, `[row, d]`.
-            y: Their labels.
+            y: Their labels, of exactly two classes.
         """
-        x, labels = validate_data(self, as_array(X), as_array(y), dtype=np.float64)
+        rows, labels = validate_data(self, as_array(X), as_array(y), dtype=np.float64)
         check_classification_targets(labels)
-        self.classes_, codes = np.unique(labels, return_inverse=True)
+        self.classes_, class_of_row = np.unique(labels, return_inverse=True)
         if len(self.classes_) == 1:
             raise DataError(f"Every label is {self.classes_[0]}, and that is one class. A probe needs two.")
         if len(self.classes_) > 2:
             raise DataError(f"Only binary classification is supported. These labels have {len(self.classes_)} values.")
-        means = np.stack([x[codes == code].mean(axis=0) for code in (0, 1)])
-        direction = means[1] - means[0]
+        class_means = np.stack([rows[class_of_row == index].mean(axis=0) for index in (0, 1)])
+        direction = class_means[1] - class_means[0]
         if self.covariance:
-            _, sizes, axes = np.linalg.svd(x - means[codes], full_matrices=False)
-            # Rows are float32 at best, and inverting their rounding error would drown the rest.
-            kept = sizes > 1e-6 * sizes[0]
-            direction = axes[kept].T @ (axes[kept] @ direction * len(x) / sizes[kept] ** 2)
-        self.coef_, self.intercept_ = direction[None], -means.mean(axis=0)[None] @ direction
+            direction = _times_inverse_covariance(direction, rows - class_means[class_of_row])
+        midpoint = class_means.mean(axis=0)
+        self.coef_ = direction[None]
+        self.intercept_ = -midpoint[None] @ direction
         return self
 
     def decision_function(self, X: ArrayLike) -> Float[np.ndarray, " row"]:
@@ -86,7 +95,8 @@ class MassMeanProbe(ClassifierMixin, BaseEstimator):
             X: The rows, `[row, d]`.
         """
         check_is_fitted(self)
-        return validate_data(self, as_array(X), reset=False, dtype=np.float64) @ self.coef_[0] + self.intercept_[0]
+        rows = validate_data(self, as_array(X), reset=False, dtype=np.float64)
+        return rows @ self.coef_[0] + self.intercept_[0]
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return each row's class.
@@ -94,11 +104,11 @@ class MassMeanProbe(ClassifierMixin, BaseEstimator):
         Args:
             X: The rows, `[row, d]`.
         """
-        is_second = self.decision_function(X) > 0
-        return self.classes_[is_second.astype(int)]
+        is_second_class = self.decision_function(X) > 0
+        return self.classes_[is_second_class.astype(int)]
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return the accuracy.
+        """Return the accuracy. Unlike scikit-learn's own method, this takes the labels as a tensor on any device.
 
         Args:
             X: The rows, `[row, d]`.
@@ -107,10 +117,25 @@ class MassMeanProbe(ClassifierMixin, BaseEstimator):
         """
         return super().score(X, as_array(y), sample_weight)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
+        """Tell scikit-learn that this classifier takes only two classes."""
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_class = False
         return tags
+
+
+def _times_inverse_covariance(
+    direction: Float[np.ndarray, " d"], centred_rows: Float[np.ndarray, "row d"]
+) -> Float[np.ndarray, " d"]:
+    """Return a direction multiplied by the pseudo-inverse of the covariance of some centred rows.
+
+    Axes along which the rows vary only by rounding are left out, since inverting that error would drown the rest.
+    """
+    _, singular_values, axes = np.linalg.svd(centred_rows, full_matrices=False)
+    is_kept = singular_values > _SINGULAR_VALUE_CUTOFF * singular_values[0]
+    # The variance along an axis is its squared singular value over the number of rows.
+    coordinates = axes[is_kept] @ direction * len(centred_rows) / singular_values[is_kept] ** 2
+    return axes[is_kept].T @ coordinates
 
 
 @public
@@ -127,12 +152,17 @@ def logistic_probe(*, C: float = 1.0, standardise: bool = True) -> Pipeline:
     Example:
         >>> lch.probes.logistic_probe().fit(rows, labels).score(rows, labels)
     """
-    return make_pipeline(FunctionTransformer(as_array), *[StandardScaler()] * standardise, _logistic(C))
+    steps = [FunctionTransformer(as_array)]
+    if standardise:
+        steps.append(StandardScaler())
+    return make_pipeline(*steps, _balanced_logistic_regression(C))
 
 
 @public
 def quadratic_probe(*, C: float = 1.0) -> Pipeline:
-    """Return the same on standardised linear, squared and product terms, of at most 128 dimensions.
+    """Return a logistic probe on the standardised features, their squares and their products in pairs.
+
+    It takes rows of at most 128 dimensions, as tensors or arrays.
 
     Args:
         C: The inverse strength of the L2 penalty.
@@ -143,29 +173,41 @@ def quadratic_probe(*, C: float = 1.0) -> Pipeline:
     Example:
         >>> lch.probes.quadratic_probe().fit(rows, labels).score(rows, labels)
     """
-    terms = PolynomialFeatures(2, include_bias=False)
-    return make_pipeline(FunctionTransformer(_narrow), StandardScaler(), terms, StandardScaler(), _logistic(C))
+    return make_pipeline(
+        FunctionTransformer(_narrow),
+        StandardScaler(),
+        PolynomialFeatures(2, include_bias=False),
+        StandardScaler(),
+        _balanced_logistic_regression(C),
+    )
 
 
-def _logistic(C: float) -> LogisticRegression:
+def _balanced_logistic_regression(C: float) -> LogisticRegression:
+    """Return a probe's last step: a logistic regression in which a rare class counts as much as a common one."""
     return LogisticRegression(C=C, class_weight="balanced", max_iter=5000)
 
 
-def _narrow(x: Any) -> Any:
-    if (width := np.shape(x)[-1]) > MOST_QUADRATIC:
+def _narrow(rows: ArrayLike) -> ArrayLike:
+    """Return a quadratic probe's input as an array. Refuse wide rows, whose products would fill the memory.
+
+    A pickled probe refers to this function by name, so renaming it would keep users' saved probes from opening.
+    """
+    width = np.shape(rows)[-1]
+    if width > MAX_QUADRATIC_WIDTH:
         raise CentroidError(
-            f"A quadratic probe takes at most {MOST_QUADRATIC} dimensions, not {width}. Reduce them first, as with "
-            "sklearn.pipeline.make_pipeline(PCA(32), quadratic_probe())."
+            f"A quadratic probe takes at most {MAX_QUADRATIC_WIDTH} dimensions, not {width}. Reduce them first, as "
+            "with sklearn.pipeline.make_pipeline(PCA(32), quadratic_probe())."
         )
-    return as_array(x)
+    return as_array(rows)
 
 
 @public
 def metrics(scores: ArrayLike | Tensor, labels: ArrayLike | Tensor) -> dict[str, float]:
-    """Score a probe's `decision_function`, which is above zero for 1, true, or the later of two words.
+    """Measure how well a probe's scores separate two classes.
 
     Args:
-        scores: One score for each row.
+        scores: The probe's `decision_function` for each row. Above zero stands for the positive class: 1, true, or
+            the later of two words in the alphabet.
         labels: Each row's label, of two classes.
 
     Returns:
@@ -175,14 +217,16 @@ def metrics(scores: ArrayLike | Tensor, labels: ArrayLike | Tensor) -> dict[str,
     Example:
         >>> lch.probes.metrics([0.9, -0.2, 0.3], [1, 0, 0])
     """
-    values, listed = as_numbers(scores, "scores"), np.array(as_array(labels), dtype=object, ndmin=1).tolist()
-    if values.shape != (len(listed),) or not np.isfinite(values).all():
-        raise DataError(f"There must be one finite score for each of the {len(listed)} labels, not {values.shape}.")
-    truth = Classes.of(listed, "these scores").codes(listed, "these scores")
-    accuracy, gap = float(((values > 0) == truth).mean()), float(values[truth].mean() - values[~truth].mean())
+    values = as_numbers(scores, "scores")
+    label_list = np.array(as_array(labels), dtype=object, ndmin=1).tolist()
+    if values.shape != (len(label_list),) or not np.isfinite(values).all():
+        raise DataError(f"There must be one finite score for each of the {len(label_list)} labels, not {values.shape}.")
+    classes = Classes.of(label_list, "these scores")
+    is_positive = classes.codes(label_list, "these scores")
+    accuracy = float(((values > 0) == is_positive).mean())
     return {
-        "auc": float(roc_auc_score(truth, values)),
+        "auc": float(roc_auc_score(is_positive, values)),
         "accuracy": accuracy,
-        "margin_gap": gap,
+        "margin_gap": float(values[is_positive].mean() - values[~is_positive].mean()),
         "overlap": 1 - accuracy,
     }

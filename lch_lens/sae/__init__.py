@@ -1,12 +1,13 @@
 """Sparse autoencoders of centroids. SAELens trains them; this package feeds it, and studies the result."""
 
 from lch_lens.sae.codes import Codes
-from lch_lens.sae.decoder import fit_decoder, load
+from lch_lens.sae.decoder import fit_decoder
 from lch_lens.sae.dictionary_comparison import dictionary_similarity, probe_accuracy
 from lch_lens.sae.encoding import encode
 from lch_lens.sae.interpreting.latent_effects import latent_effects
 from lch_lens.sae.interpreting.latent_neurons import latent_neurons
 from lch_lens.sae.interpreting.latent_steering import Steering, steer
+from lch_lens.sae.sae_files import load
 
 __all__ = [
     "Codes",

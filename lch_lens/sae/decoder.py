@@ -1,136 +1,70 @@
-"""A centroid SAE's second decoder, to its MLP's output.
+"""Fitting a centroid SAE's second decoder, from its codes to its MLP's output.
 
-A token's codes say which linear map the MLP applies to it, so a least-squares decoder takes them to what the MLP gives.
-With that the SAE can be spliced in, as a transcoder is.
+An SAE's own decoder gives back centroids, which aren't part of the forward pass. But a token's codes say which linear
+map the MLP applies to it, so they also predict what the MLP outputs. A ridge regression from the codes to that output
+gives a second decoder, with which the SAE can be spliced in as a transcoder is. The regression's normal equations are
+summed batch by batch, so memory doesn't grow with the data, and are solved once at the end.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from sae_lens import SAE
-from sae_lens.constants import SAE_CFG_FILENAME
 from torch import Tensor, nn
 
 from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
+from lch_lens.data.distributed import Processes
 from lch_lens.data.rows import Rows
 from lch_lens.engine.modes import widened
 from lch_lens.errors import CentroidError, DataError
-from lch_lens.files import UNREADABLE, Format
-from lch_lens.latents.dictionary import fingerprint, with_own_bos
-from lch_lens.latents.marks import is_same_sae
+from lch_lens.latents.dictionary import with_own_bos
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import MlpLatents
-from lch_lens.sae.row_stream import without_bos
-from lch_lens.sae.weights_file import require_whole
+from lch_lens.sae.bos_rows import without_bos
+from lch_lens.sae.sae_files import attach_decoder, load, save_decoder
 
-DECODER, MOST_LATENTS = "output_decoder.safetensors", 2**15
-_FORMAT = Format("output_decoder", 2, "train_sae or fit_decoder")
-_ROWS_FOR_EACH_LATENT, _FEWEST_ROWS, _ROWS_AT_ONCE = 64, 2**15, 2048
+MAX_DECODER_LATENTS = 2**15
+"""The widest SAE that gets a decoder. The normal equations hold a number for every pair of latents."""
 
-
-@torch.no_grad()
-def fit_to(sae: SAE, parts: Iterable[Rows]) -> None:
-    """Give an SAE its decoder, from the first rows that have both centroids and outputs."""
-    size, count, waiting = sae.cfg.d_sae, 0, list[Rows]()
-    if size > MOST_LATENTS:
-        raise CentroidError(f"A decoder is fitted for up to {MOST_LATENTS:,} latents, and this SAE has {size:,}.")
-    gram, fired = widened(sae.W_dec.new_zeros(size + 1, size + 1)), 0
-    products: Any = 0
-
-    def take_in() -> None:
-        nonlocal products, fired
-        rows = Rows.joined(waiting)
-        waiting.clear()
-        for x, y in zip(*(own[0].split(_ROWS_AT_ONCE) for own in (rows.centroids, rows.activations)), strict=True):
-            codes = widened(nn.functional.pad(sae.encode(x.to(sae.W_dec)).to_dense(), (0, 1), value=1))
-            sparse = codes.T.to_sparse()
-            gram.addmm_(sparse, codes)
-            products, fired = products + sparse @ widened(y).to(codes), fired + int(codes[:, :-1].count_nonzero())
-
-    for rows in parts:
-        waiting.append(rows)
-        if (count := count + len(rows.example)) >= max(_FEWEST_ROWS, _ROWS_FOR_EACH_LATENT * size):
-            break
-        if sum(len(own.example) for own in waiting) >= _ROWS_AT_ONCE:
-            take_in()
-    if waiting:
-        take_in()
-    if not fired:
-        raise DataError("No latent fires on this data, so there is no decoder to fit. Pass data like the SAE's own.")
-    # As if each latent had fired once more and added nothing, so that a rare one isn't fitted to its few rows.
-    gram.diagonal()[:-1] += gram.diagonal()[:-1].sum() / fired
-    solution = torch.cholesky_solve(products, torch.linalg.cholesky(gram)).float()
-    _attach(sae, solution[:-1], solution[-1])
-
-
-def _attach(sae: SAE, weight: Tensor, bias: Tensor) -> None:
-    """SAELens refuses weights that it doesn't know, so these stay out of the SAE's own file."""
-    with torch.inference_mode(False):
-        for name, tensor in (("W_out", weight), ("b_out", bias)):
-            sae.register_buffer(name, tensor.to(sae.W_dec, copy=True), persistent=False)
-
-
-def save_decoder(sae: SAE, folder: Path) -> None:
-    """Write an SAE's decoder into its folder, or remove another's if it has none."""
-    if hasattr(sae, "W_out"):
-        fields = {"sae": fingerprint(sae, with_output_decoder=False)}
-        _FORMAT.save(folder / DECODER, {"W_out": sae.W_out, "b_out": sae.b_out}, fields)
-    else:
-        (folder / DECODER).unlink(missing_ok=True)
+_ROWS_PER_LATENT = 64
+_MIN_ROWS = 2**15
+_ROWS_AT_ONCE = 2048
 
 
 @public
-def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> SAE:
-    """Open an SAE's folder as SAELens does, and with it any decoder to its MLP's output.
-
-    Weights that `train_sae` wrote are checked against their checksum.
-
-    Args:
-        path: The folder.
-        device: Where to put the SAE.
-
-    Returns:
-        The SAE.
-
-    Example:
-        >>> lch.train_sae(model, ["The cat", "A dog"], lch.Span.mlp(0), d_sae=8, training_tokens=64, out="a-sae")
-        >>> sae = lch.sae.load("a-sae")
-    """
-    if not ((folder := Path(path).expanduser()) / SAE_CFG_FILENAME).is_file():
-        raise DataError(f"{folder} holds no {SAE_CFG_FILENAME}, so it isn't an SAE's folder. Check the path.")
-    try:
-        sae = SAE.load_from_disk(folder, device="cpu").to(device)
-    except (*UNREADABLE, TypeError) as error:
-        raise DataError(f"The SAE in {folder} is damaged ({error!r:.200}). Copy it again.") from error
-    require_whole(folder, sae)
-    if (folder / DECODER).exists():
-        tensors, fields = _FORMAT.load(folder / DECODER)
-        if not is_same_sae(fields["sae"], fingerprint(sae)):
-            raise DataError(
-                f"{folder / DECODER} is another SAE's, or this one has changed. Delete it, and call fit_decoder."
-            )
-        _attach(sae, tensors["W_out"], tensors["b_out"])
-    return sae
-
-
-@public
-def fit_decoder(sae: SAE | str | os.PathLike[str], model: nn.Module, input: Any, **options: Any) -> SAE:
+def fit_decoder(
+    sae: SAE | str | os.PathLike[str],
+    model: nn.Module,
+    input: Any,
+    *,
+    batch_size: int | None = None,
+    processor: Any = None,
+    max_tokens: int | None = None,
+    progress: bool = True,
+    **model_kwargs: Any,
+) -> SAE:
     """Give an SAE of an MLP's centroids a decoder to that MLP's output, so that its latents can be units of circuits.
 
-    `train_sae` does this itself. It takes one pass over up to 64 tokens for each latent, and at least 32,768.
+    `train_sae` does this itself. It reads the input until it has 64 tokens for each latent, and at least 32,768, or
+    until the input ends.
 
     Args:
         sae: The SAE; or its folder, to which the decoder is then added.
-        model: Its model.
+        model: The SAE's model.
         input: Texts, images, tensors, a dataset, or the `Path` of a file.
-        **options: `batch_size`, `processor`, `max_tokens`, `prepend_bos` and the model's own arguments.
+        batch_size: Examples in a forward pass. Defaults to 16, or to all the rows of a tensor.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
+        progress: Whether to show a progress bar.
+        **model_kwargs: `prepend_bos`, which defaults to the SAE's own, and other arguments of the model's forward pass.
 
     Returns:
         The SAE, with the decoder as `W_out` and `b_out`.
@@ -140,12 +74,94 @@ def fit_decoder(sae: SAE | str | os.PathLike[str], model: nn.Module, input: Any,
     """
     folder = Path(sae).expanduser() if isinstance(sae, str | os.PathLike) else None
     latents = MlpLatents(sae if folder is None else load(folder), model)
-    size, *given = (options.pop(name, None) for name in ("batch_size", "processor", "max_tokens"))
-    preprocessor = Preprocessor(
-        latents.anatomy, given[0], given[1], with_own_bos(latents.sae, latents.anatomy, options)
-    )
-    maker = replace(RowMetadata.of(latents.sae), kind="activations").maker(latents.anatomy)
-    fit_to(latents.sae, (without_bos(maker(batch), preprocessor) for batch in Batches(preprocessor, input, size)))
+    anatomy = latents.anatomy
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_own_bos(latents.sae, anatomy, model_kwargs))
+    # The maker of an activation SAE's rows gives both the centroids and the MLP's outputs.
+    maker = replace(RowMetadata.of(latents.sae), kind="activations").maker(anatomy)
+    batches = Batches(preprocessor, input, batch_size)
+    fit_to(latents.sae, (without_bos(maker(batch), preprocessor) for batch in batches), progress=progress)
     if folder is not None:
         save_decoder(latents.sae, folder)
     return latents.sae
+
+
+@torch.no_grad()
+def fit_to(sae: SAE, batches: Iterable[Rows], *, progress: bool = False) -> None:
+    """Fit and attach an SAE's decoder to its MLP's output. It reads only as many batches of rows as it needs.
+
+    Each row must have both the MLP's centroid and, as its activation, the MLP's output.
+    """
+    n_latents = sae.cfg.d_sae
+    if n_latents > MAX_DECODER_LATENTS:
+        raise CentroidError(
+            f"A decoder is fitted for up to {MAX_DECODER_LATENTS:,} latents, and this SAE has {n_latents:,}."
+        )
+    regression = _RidgeRegression(sae)
+    n_rows_wanted = max(_MIN_ROWS, _ROWS_PER_LATENT * n_latents)
+    with Processes().bar(n_rows_wanted, "Fit the decoder", shown=progress, delay=2, unit=" tokens") as bar:
+        for rows in _join_small_batches(batches, n_rows_wanted):
+            centroid_blocks = rows.centroids[0].split(_ROWS_AT_ONCE)
+            output_blocks = rows.activations[0].split(_ROWS_AT_ONCE)
+            for centroids, outputs in zip(centroid_blocks, output_blocks, strict=True):
+                regression.add(centroids, outputs)
+            Processes().advance(bar, len(rows.example))
+    solution = regression.solve()
+    attach_decoder(sae, weight=solution[:-1], bias=solution[-1])
+
+
+def _join_small_batches(batches: Iterable[Rows], n_rows_wanted: int) -> Iterator[Rows]:
+    """Yield batches joined into a few thousand rows each, and stop at the batch that reaches `n_rows_wanted`.
+
+    Each update of the normal equations goes over a large matrix, so it should take in many rows at once.
+    """
+    pending: list[Rows] = []
+    n_rows_read = 0
+    for rows in batches:
+        pending.append(rows)
+        n_rows_read += len(rows.example)
+        if n_rows_read >= n_rows_wanted:
+            break
+        if sum(len(part.example) for part in pending) >= _ROWS_AT_ONCE:
+            joined_rows = Rows.joined(pending)
+            pending = []
+            yield joined_rows
+    if pending:
+        yield Rows.joined(pending)
+
+
+class _RidgeRegression:
+    """The normal equations of a regression from an SAE's codes to its MLP's outputs.
+
+    The codes get a last column of ones, whose coefficients are the bias.
+    """
+
+    def __init__(self, sae: SAE) -> None:
+        self._sae = sae
+        n_columns = sae.cfg.d_sae + 1
+        self._gram = widened(sae.W_dec.new_zeros(n_columns, n_columns))
+        """The sum of ``codesᵀ codes``."""
+        self._cross_products: Float[Tensor, "latent+1 d_out"] | None = None
+        """The sum of ``codesᵀ outputs``."""
+        self._n_firings = 0
+
+    def add(self, centroids: Float[Tensor, "row d"], outputs: Float[Tensor, "row d_out"]) -> None:
+        """Encode some tokens' centroids, and add their codes and the MLP's outputs there to the equations."""
+        codes = self._sae.encode(centroids.to(self._sae.W_dec)).to_dense()
+        codes = widened(nn.functional.pad(codes, (0, 1), value=1))
+        transposed_codes = codes.T.to_sparse()
+        self._gram.addmm_(transposed_codes, codes)
+        products = transposed_codes @ widened(outputs).to(codes)
+        self._cross_products = products if self._cross_products is None else self._cross_products + products
+        self._n_firings += int(codes[:, :-1].count_nonzero())
+
+    def solve(self) -> Float[Tensor, "latent+1 d_out"]:
+        """Return each latent's direction in the MLP's output, and in the last row the bias. Call it only once."""
+        if self._cross_products is None or self._n_firings == 0:
+            raise DataError(
+                "No latent fires on this data, so there is no decoder to fit. Pass data like the SAE's own."
+            )
+        # The penalty is as if each latent had fired once more, at the typical size, and added nothing to the output.
+        # That keeps a rare latent from being fitted to its few rows.
+        squared_values = self._gram.diagonal()[:-1]
+        squared_values += squared_values.sum() / self._n_firings
+        return torch.cholesky_solve(self._cross_products, torch.linalg.cholesky(self._gram)).float()

@@ -1,7 +1,7 @@
 """The checksum of an SAE's `sae_weights.safetensors`.
 
 It lies in that file's own header. SAELens ignores it, and writes none when a user saves a changed copy of the SAE. A
-checksum in the config would go with such a copy, which would then seem damaged.
+checksum in the config would be copied along with the config, and the changed SAE would then seem damaged.
 """
 
 from __future__ import annotations
@@ -17,34 +17,39 @@ from sae_lens.constants import SAE_WEIGHTS_FILENAME
 from lch_lens.errors import DataError
 from lch_lens.files import checksum, read_tensors
 
-_KEY = "lch_lens.sha256"
+_CHECKSUM_KEY = "lch_lens.sha256"
+_ZEROED_FLOAT = bytes(4)
 
 
-def with_checksum(path: Path) -> bytes:
-    """Return the content of a file that SAELens wrote, with a checksum of its tensors."""
+def weights_with_checksum(path: Path) -> bytes:
+    """Return the content of a weights file that SAELens wrote, with a checksum of its tensors added to the header."""
     tensors, _ = read_tensors(path)
-    return safetensors.torch.save(tensors, {_KEY: checksum(tensors, "")})
+    return safetensors.torch.save(tensors, {_CHECKSUM_KEY: checksum(tensors, "")})
 
 
-def require_whole(folder: Path, sae: SAE) -> None:
-    """Refuse the weights of an SAE that was just read from a folder, if we wrote them and they are damaged."""
+def require_undamaged_weights(folder: Path, sae: SAE) -> None:
+    """Refuse an SAE that was just read from a folder, if `train_sae` wrote its weights and they are now damaged."""
     path = folder / SAE_WEIGHTS_FILENAME
     with safetensors.safe_open(path, "pt") as file:
-        expected = (file.metadata() or {}).get(_KEY)
+        expected = (file.metadata() or {}).get(_CHECKSUM_KEY)
         if expected is None:
-            is_damaged = _has_zeroed_tail(path, sae)
+            is_damaged = _is_interrupted_copy(path, sae)
         else:
             names = file.keys()
-            is_damaged = checksum({name: file.get_tensor(name) for name in names}, "") != expected
+            tensors = {name: file.get_tensor(name) for name in names}
+            is_damaged = checksum(tensors, "") != expected
     if is_damaged:
         raise DataError(f"The SAE in {folder} is damaged: {path.name} doesn't match its checksum. Copy it again.")
 
 
-def _has_zeroed_tail(path: Path, sae: SAE) -> bool:
-    """A record of version 1 has the checksum only in the config. So a mismatch there may be a user's own change, and
-    counts only with the zeros that an interrupted copy leaves."""
+def _is_interrupted_copy(path: Path, sae: SAE) -> bool:
+    """Return whether a weights file of version 1, which has its checksum only in the config, was only partly copied.
+
+    A mismatch with the config's checksum may be a user's own change to the weights. So it counts as damage only if the
+    file also ends in the zeros that an interrupted copy leaves.
+    """
     record = sae.cfg.metadata.lch_lens or {}
     if record.get("version") != 1 or "weights_sha256" not in record:
         return False
     content = path.read_bytes()
-    return content.endswith(bytes(4)) and hashlib.sha256(content).hexdigest() != record["weights_sha256"]
+    return content.endswith(_ZEROED_FLOAT) and hashlib.sha256(content).hexdigest() != record["weights_sha256"]

@@ -1,4 +1,4 @@
-"""A store given in place of data: whether it holds what was asked for, and its rows."""
+"""Using a store in place of data: checking that it holds what a call asks for, and reading its rows."""
 
 from __future__ import annotations
 
@@ -18,69 +18,99 @@ from lch_lens.identity.same_model import compared_with_entry, other_processing
 from lch_lens.models import anatomy_of
 from lch_lens.spans import Span
 from lch_lens.store.reader import CentroidStore
-from lch_lens.store.store_format import MANIFEST, SHARDS
+from lch_lens.store.store_format import MANIFEST, SHARD_PATTERN
 
 _ROWS_AT_ONCE = 4096
 
 
-def as_store(data: Any) -> CentroidStore | None:
-    """Return the store that `data` is or names, if any."""
-    if isinstance(data, str | os.PathLike):
-        folder = Path(data).expanduser()
-        return CentroidStore(folder) if (folder / MANIFEST).is_file() and any(folder.glob(SHARDS)) else None
-    return data if isinstance(data, CentroidStore) else None
+def as_store(data: object) -> CentroidStore | None:
+    """Return `data` as a store if it is one, or is the path of one. Return None for any other data."""
+    if isinstance(data, CentroidStore):
+        return data
+    if not isinstance(data, str | os.PathLike):
+        return None
+    folder = Path(data).expanduser()
+    is_store = (folder / MANIFEST).is_file() and any(folder.glob(SHARD_PATTERN))
+    return CentroidStore(folder) if is_store else None
 
 
-def require_made_as(
-    store: CentroidStore, model: nn.Module | None, options: Mapping[str, Any], *, exactly: bool = False
+def require_made_with(
+    store: CentroidStore, model: nn.Module | None, arguments: Mapping[str, Any], *, exactly: bool = False
 ) -> None:
-    """Refuse a store of another model, or made with other options. Unless `exactly`, None means any value."""
-    made = store.metadata
+    """Refuse a store that was extracted from another model, or with other arguments, than a call asks for.
+
+    The rows are already computed, so the call would otherwise ignore its model and arguments without a word.
+
+    Args:
+        store: The store that was given as data.
+        model: The call's model. None accepts any.
+        arguments: The call's arguments, under the names that `extract` gives them. A value of None accepts any.
+        exactly: Require that an argument which is None was None in the extraction too.
+    """
     if model is not None:
-        entry = store._manifest.model
-        anatomy = anatomy_of(model)
-        if difference := other_processing(entry, anatomy) or compared_with_entry(entry, anatomy).difference:
-            raise DataError(
-                f"The store {store.path} holds the centroids of {entry['name']}, and this model is another: "
-                f"{difference}. Pass that model, or None."
-            )
-    for name, value in options.items():
-        is_setting = name in made["settings"] or name == "pack"
-        then = made["settings"].get(name) if is_setting else made["settings"]["model_kwargs"].get(name)
-        now = described(value) if is_setting or value is None else repr(value)
-        if (exactly or value is not None) and now != then:
+        _require_same_model(store, model)
+    settings = store.metadata["settings"]
+    for name, value in arguments.items():
+        if value is None and not exactly:
+            continue
+        if name in settings or name == "pack":  # A store of version 1 doesn't record "pack".
+            recorded = settings.get(name)
+            requested = described(value)
+        else:
+            recorded = settings["model_kwargs"].get(name)
+            requested = None if value is None else repr(value)
+        if requested != recorded:
             raise CentroidError(
-                f"The store {store.path} was made with {name} = {then!r:.80}, and its rows "
+                f"The store {store.path} was made with {name} = {recorded!r:.80}, and its rows "
                 f"can't be changed. Pass the same, or extract again."
             )
 
 
-def rows_at(store: CentroidStore, index: Int[Tensor, " row"], spans: Sequence[Span], activations: bool) -> Rows:
-    """Return some of a store's rows. Values that aren't finite are refused, with their place."""
+def _require_same_model(store: CentroidStore, model: nn.Module) -> None:
+    """Refuse a model other than the store's, or the same one with its weights processed in another way."""
+    entry = store._manifest.model
+    anatomy = anatomy_of(model)
+    difference = other_processing(entry, anatomy) or compared_with_entry(entry, anatomy).difference
+    if difference:
+        raise DataError(
+            f"The store {store.path} holds the centroids of {entry['name']}, and this model is another: "
+            f"{difference}. Pass that model, or None."
+        )
+
+
+def stored_rows(
+    store: CentroidStore, spans: Sequence[Span], index: Int[Tensor, " row"] | None = None, *, activations: bool
+) -> Iterator[Rows]:
+    """Yield all of a store's rows, or the rows at `index`, a few thousand at a time.
+
+    They come in the form in which a `RowMaker` computes them from a model, so that callers can take either.
+    """
+    if index is None:
+        index = torch.arange(len(store), device="cpu")
+    for part in index.split(_ROWS_AT_ONCE):
+        yield _read_rows(store, spans, part, activations)
+
+
+def _read_rows(store: CentroidStore, spans: Sequence[Span], index: Int[Tensor, " row"], activations: bool) -> Rows:
+    """Return the rows at `index`. Refuse one that isn't finite, as a damaged store without checksums may hold."""
     rows = Rows(
         [store.read(index, span=span) for span in spans],
-        [store.read(index, span=span, activations=True) for span in spans if activations],
+        [store.read(index, span=span, activations=True) for span in spans] if activations else [],
         store.examples[index],
         store.positions[index],
         store.token_ids[index],
     )
     for tensor in (*rows.centroids, *rows.activations):
-        if len(bad := (~tensor.isfinite().all(dim=1)).nonzero()[:, 0]):
+        is_finite = tensor.isfinite().all(dim=1)
+        if not is_finite.all():
+            first_bad = (~is_finite).nonzero()[0, 0]
             raise DataError(
-                f"Row {int(index[bad[0]])} of the store {store.path}, from example {int(rows.example[bad[0]])}, "
+                f"Row {int(index[first_bad])} of the store {store.path}, from example {int(rows.example[first_bad])}, "
                 "isn't finite. Extract it again, with overwrite=True (--overwrite)."
             )
     return rows
 
 
-def rows_of(
-    store: CentroidStore, spans: Sequence[Span], activations: bool, index: Int[Tensor, " row"] | None = None
-) -> Iterator[Rows]:
-    """Yield a store's rows, or those at `index`, a few thousand at a time."""
-    for part in (torch.arange(len(store), device="cpu") if index is None else index).split(_ROWS_AT_ONCE):
-        yield rows_at(store, part, spans, activations)
-
-
-def labels_of(store: CentroidStore) -> list[Any]:
-    """Return each example's label, as the data had it."""
-    return store._listed("labels")
+def stored_labels(store: CentroidStore) -> list[Any]:
+    """Return each example's label as the data had it, where `CentroidStore.labels` gives a number for each row."""
+    return store._per_example("labels")

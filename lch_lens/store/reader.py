@@ -1,4 +1,4 @@
-"""Reading a store."""
+"""`CentroidStore`: reading the rows that `extract` wrote."""
 
 from __future__ import annotations
 
@@ -11,47 +11,52 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
 from lch_lens.calls import public
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
 from lch_lens.spans import Span, counted_from_start, from_fields
-from lch_lens.store.store_format import Manifest, Shard, open_shard, whole_shards
+from lch_lens.store.label_tensors import EncodedLabels, encode_labels
+from lch_lens.store.store_format import Manifest, Shard, finished_shards, open_shard
 
 Index = int | slice | Sequence[int] | Tensor | None
-_MOST_OPEN = 16384
-"""Shards kept mapped. Linux allows a process 65,530 maps."""
+"""A choice of rows: an integer, a slice, a list or tensor of integers, a boolean mask, or None for all."""
+
+_MAX_MAPPED_SHARDS = 16384
+"""How many shards stay mapped into memory at once. Linux allows a process 65,530 maps."""
 
 
 @dataclass(frozen=True)
 class StoreBatch:
-    """Rows of a store, with everything that belongs to them.
+    """Some rows of a store, with everything that belongs to them.
 
     Attributes:
-        centroids: `[row, d]`.
-        activations: The span's outputs, if they were stored.
-        labels: Each row's example's, if the data has them.
-        examples: Each row's example, counted from 0.
-        positions: Each row's place in its example.
+        centroids: The rows, `[row, d]`.
+        activations: The span's outputs at the same tokens, if they were stored.
+        labels: The label of each row's example, if the data has labels.
+        examples: The index of each row's example in the data.
+        positions: Each row's position in its example.
     """
 
     centroids: Float[Tensor, "row d"]
     activations: Float[Tensor, "row d_end"] | None
-    labels: Tensor | None
+    labels: Shaped[Tensor, "row ..."] | None
     examples: Int[Tensor, " row"]
     positions: Int[Tensor, " row"]
 
 
 @public
 class CentroidStore:
-    """The rows that an extraction wrote, in example then position order. Only the shards asked for are read, each
-    checked against its checksum when it is first used.
+    """The rows that `extract` wrote: one for each stored token, in order of example and then of position.
+
+    A shard is read only when its rows are asked for, and is checked against its checksum at that first use.
 
     Args:
         path: The store's folder.
-        span: Which span to read, if the store has several.
+        span: The span to read by default, if the store has several.
 
     Example:
         >>> lch.CentroidStore(store.path)[:10]
@@ -59,194 +64,227 @@ class CentroidStore:
 
     def __init__(self, path: str | os.PathLike[str], span: Span | None = None) -> None:
         self.path = Path(path).expanduser()
-        self._manifest = manifest = Manifest.read(self.path)
-        if manifest.shards is None:
-            done = sum(shard.examples for shard in whole_shards(self.path, manifest))
+        self._manifest = Manifest.read(self.path)
+        if self._manifest.shards is None:
+            n_extracted = sum(shard.examples for shard in finished_shards(self.path, self._manifest))
             raise DataError(
-                f"The store {self.path} is unfinished: {done:,} examples have been extracted. "
+                f"The store {self.path} is unfinished: {n_extracted:,} examples have been extracted. "
                 "Run the same extraction again to finish it."
             )
-        self._shards = manifest.shards
-        for shard in self._shards:
-            self._opened(shard, verify=False)
-        self._starts = torch.tensor([0, *(shard.rows for shard in self._shards)], device="cpu").cumsum(dim=0)
-        self._open: dict[int, Any] = {}
-        self.spans: list[Span] = [from_fields(span) for span in manifest.settings["spans"]]
-        self._default = None if span is None else self._number(span)
+        self._shards = self._manifest.shards
+        for shard in self._shards:  # A missing shard is refused now, and not in the middle of training.
+            self._open_listed_shard(shard, verify=False)
+        row_counts = [shard.rows for shard in self._shards]
+        self._first_rows = torch.tensor([0, *row_counts], device="cpu").cumsum(dim=0)
+        """The index of each shard's first row, and lastly the number of rows."""
+        self._mapped_files: dict[int, safetensors.safe_open] = {}
+        self.spans: list[Span] = [from_fields(fields) for fields in self._manifest.settings["spans"]]
+        self._default_span_index = None if span is None else self._span_index(span)
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        """Return the number of rows."""
+        return int(self._first_rows[-1])
 
     def __repr__(self) -> str:
-        return f"CentroidStore({str(self.path)!r}: {len(self):,} rows of {', '.join(map(repr, self.spans))})"
+        spans = ", ".join(map(repr, self.spans))
+        return f"CentroidStore({str(self.path)!r}: {len(self):,} rows of {spans})"
 
-    def __getitem__(self, rows: Index) -> Tensor:
+    def __getitem__(self, rows: Index) -> Float[Tensor, "*rows d"]:
+        """Return some centroids of the default span, as `read` does."""
         return self.read(rows)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": {}}  # A DataLoader's workers map the files for themselves.
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the mapped files, which can't be pickled. A DataLoader's workers map them for themselves."""
+        return vars(self) | {"_mapped_files": {}}
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """How the store was made: its "model" and its "settings"."""
+        """How the store was made: its "model", without the bulky record of its identity, and its "settings"."""
         model = {name: value for name, value in self._manifest.model.items() if name != "identity"}
+        # This makes a deep copy, so that a caller can't change the manifest.
         return json.loads(json.dumps({"model": model, "settings": self._manifest.settings}))
 
-    def read(self, rows: Index = None, *, span: Span | None = None, activations: bool = False) -> Tensor:
-        """Return centroids as `[rows, d]`, or the matching activations. `rows` indexes; left out, it is all.
+    def read(
+        self, rows: Index = None, *, span: Span | None = None, activations: bool = False
+    ) -> Float[Tensor, "*rows d"]:
+        """Return some centroids as `[rows, d]`, or the activations at the same tokens.
 
         Args:
-            rows: An integer, a slice, a list or a mask. Left out: all.
-            span: Which span, if the store has several.
-            activations: Read the span's outputs instead.
+            rows: An integer, a slice, a list or a mask. Defaults to all rows.
+            span: Which span to read, if the store has several.
+            activations: Read the span's outputs in place of its centroids.
         """
         if activations and not self._manifest.settings["activations"]:
             raise CentroidError("This store has no activations. Extract it with activations=True (--activations).")
-        return self._gather(f"{'activations' if activations else 'centroids'}.{self._number(span)}", rows)
+        kind = "activations" if activations else "centroids"
+        return self._read_tensor(f"{kind}.{self._span_index(span)}", rows)
 
     def batches(
         self, batch_size: int, *, shuffle: bool = True, seed: int = 0, span: Span | None = None
     ) -> Iterator[StoreBatch]:
-        """Yield every row once. The order depends on the seed alone; the last batch may be short.
+        """Yield every row once, in batches. The last batch may be short.
 
         Args:
             batch_size: Rows in a batch.
-            shuffle: Whether to take them in a random order.
-            seed: Seeds all that is random. The global generator is left alone.
-            span: Which span, if the store has several.
+            shuffle: Whether to take the rows in a random order.
+            seed: Decides that order. The global generator is left alone.
+            span: Which span to read, if the store has several.
         """
         check_count("batch_size", batch_size)
-        self._number(span)
+        self._span_index(span)  # A wrong span is refused now, and not at the first batch.
         generator = torch.Generator().manual_seed(seed)
-        order = (
-            torch.randperm(len(self), generator=generator, device="cpu")
-            if shuffle
-            else torch.arange(len(self), device="cpu")
-        )
-        return (self._batch(order[low : low + batch_size], span) for low in range(0, len(self), batch_size))
+        if shuffle:
+            order = torch.randperm(len(self), generator=generator, device="cpu")
+        else:
+            order = torch.arange(len(self), device="cpu")
+        starts = range(0, len(self), batch_size)
+        return (self._read_batch(order[start : start + batch_size], span) for start in starts)
 
-    def _batch(self, rows: Tensor, span: Span | None) -> StoreBatch:
-        examples, labels = self._gather("example", rows), self._labelled[0]
+    def _read_batch(self, rows: Int[Tensor, " row"], span: Span | None) -> StoreBatch:
+        """Return the centroids at some rows, with their activations, labels, examples and positions."""
+        examples = self._read_tensor("example", rows)
+        example_labels = self._example_labels.values
         has_activations = self._manifest.settings["activations"]
         return StoreBatch(
-            self.read(rows, span=span),
-            self.read(rows, span=span, activations=True) if has_activations else None,
-            None if labels is None else labels[examples],
-            examples,
-            self._gather("position", rows),
+            centroids=self.read(rows, span=span),
+            activations=self.read(rows, span=span, activations=True) if has_activations else None,
+            labels=None if example_labels is None else example_labels[examples],
+            examples=examples,
+            positions=self._read_tensor("position", rows),
         )
 
     @cached_property
     def examples(self) -> Int[Tensor, " row"]:
-        """Each row's example, by its place in the data."""
-        return self._gather("example", None)
+        """The index of each row's example in the data."""
+        return self._read_tensor("example")
 
     @cached_property
     def positions(self) -> Int[Tensor, " row"]:
         """Each row's position in its example."""
-        return self._gather("position", None)
+        return self._read_tensor("position")
 
     @cached_property
     def token_ids(self) -> Int[Tensor, " row"]:
-        """Each row's token; -1 where the input wasn't text."""
-        return self._gather("token", None)
+        """Each row's token id, or -1 if the input wasn't text."""
+        return self._read_tensor("token")
 
     @cached_property
     def documents(self) -> Int[Tensor, " row"]:
-        """Each row's text, by its place in the data; -1 for the BOS that packing adds. Unless packed, it is
-        `examples`."""
-        return self._gather("origin", None)[:, 0] if self._manifest.settings.get("pack") else self.examples
+        """The index in the data of the text that each row came from, or -1 for a BOS that packing added.
+
+        With `pack=`, an example is a context that may hold several texts. Without it, this is the same as `examples`.
+        """
+        if not self._manifest.settings.get("pack"):
+            return self.examples
+        return self._read_tensor("origin")[:, 0]
 
     @cached_property
     def document_positions(self) -> Int[Tensor, " row"]:
-        """Each row's place among that text's own tokens, likewise. Unless packed, it is `positions`."""
-        return self._gather("origin", None)[:, 1] if self._manifest.settings.get("pack") else self.positions
+        """Each row's position in the text that it came from, or -1 for a BOS that packing added.
+
+        Without `pack=`, this is the same as `positions`.
+        """
+        if not self._manifest.settings.get("pack"):
+            return self.positions
+        return self._read_tensor("origin")[:, 1]
 
     @property
-    def labels(self) -> Tensor | None:
-        """Each row's label. Numbers are kept as they are; names become indices into `classes`."""
-        labels = self._labelled[0]
-        return None if labels is None else labels[self.examples]
+    def labels(self) -> Shaped[Tensor, "row ..."] | None:
+        """The label of each row's example, if any. Numbers are kept, and names become indices into `classes`."""
+        example_labels = self._example_labels.values
+        return None if example_labels is None else example_labels[self.examples]
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label, if labels have names."""
-        return self._labelled[1]
+        """The name that each value of `labels` stands for, if the labels have names."""
+        return self._example_labels.classes
 
     @cached_property
     def files(self) -> list[str] | None:
         """Each example's file, if the examples were image files."""
-        return self._listed("files") or None
+        return self._per_example("files") or None
 
     @cached_property
-    def _labelled(self) -> tuple[Tensor | None, list[str] | None]:
-        labels = self._listed("labels")
-        if all(label is None for label in labels):
-            return None, None
-        try:
-            numbers = torch.tensor(labels, device="cpu")
-            return numbers.long() if numbers.dtype == torch.bool else numbers, self._manifest.classes
-        except (TypeError, ValueError, RuntimeError):
-            names = [label if isinstance(label, str) else json.dumps(label) for label in labels]
-            codes = {name: code for code, name in enumerate(sorted(set(names)))}
-            return torch.tensor([codes[name] for name in names], device="cpu"), list(codes)
+    def _example_labels(self) -> EncodedLabels:
+        """The labels as a tensor with an entry for each example, and the names of their classes."""
+        return encode_labels(self._per_example("labels"), self._manifest.classes)
 
     @property
-    def _digest(self) -> str:
-        return hashlib.sha256("".join(shard.digest for shard in self._shards).encode()).hexdigest()
+    def _examples_digest(self) -> str:
+        """A hash of the examples that were extracted, by which a training run recognises its data."""
+        shard_digests = "".join(shard.digest for shard in self._shards)
+        return hashlib.sha256(shard_digests.encode()).hexdigest()
 
-    def _listed(self, key: str) -> list[Any]:
-        lists = (self._file(index).metadata().get(key, "[]") for index in range(len(self._shards)))
-        return [item for text in lists for item in json.loads(text)]
+    def _per_example(self, key: str) -> list[Any]:
+        """Return every example's entry in a list that the shards' headers hold: their "labels" or their "files"."""
+        entries = []
+        for shard_index in range(len(self._shards)):
+            header = self._shard_file(shard_index).metadata()
+            entries += json.loads(header.get(key, "[]"))
+        return entries
 
-    def _number(self, span: Span | None) -> int:
-        if span is None and (self._default is not None or len(self.spans) == 1):
-            return self._default or 0
+    def _span_index(self, span: Span | None) -> int:
+        """Return a span's index in `spans`, which numbers its tensors in the shards. None means the default span."""
+        if span is None and self._default_span_index is not None:
+            return self._default_span_index
+        if span is None and len(self.spans) == 1:
+            return 0
         if isinstance(span, Span):
             span = counted_from_start(span, self._manifest.model["n_layers"])
         if span not in self.spans:
             raise SpanError(f"This store holds {self.spans}. Pass one of those Span objects as span=.")
         return self.spans.index(span)
 
-    def _file(self, index: int) -> Any:
-        if index not in self._open:
-            if len(self._open) >= _MOST_OPEN:
-                self._open.popitem()
-            self._open[index] = self._opened(self._shards[index], verify=True)
-        return self._open[index]
+    def _shard_file(self, shard_index: int) -> safetensors.safe_open:
+        """Return a shard's mapped file. It is verified when first opened, and then kept open for later reads."""
+        if shard_index not in self._mapped_files:
+            if len(self._mapped_files) >= _MAX_MAPPED_SHARDS:
+                self._mapped_files.popitem()
+            self._mapped_files[shard_index] = self._open_listed_shard(self._shards[shard_index], verify=True)
+        return self._mapped_files[shard_index]
 
-    def _opened(self, shard: Shard, *, verify: bool) -> Any:
-        found, file = open_shard(self.path / shard.file, verify=verify)
-        if found != shard:
+    def _open_listed_shard(self, shard: Shard, *, verify: bool) -> safetensors.safe_open:
+        """Open the file of a shard that the manifest lists, and refuse it if its header is another shard's."""
+        path = self.path / shard.file_name
+        header, file = open_shard(path, verify=verify)
+        if header != shard:
             raise DataError(
-                f"{self.path / shard.file} belongs to another store. If this one was overwritten, open it again. "
+                f"{path} belongs to another store. If this one was overwritten, open it again. "
                 "Otherwise run its extraction again, which redoes only that shard."
             )
         return file
 
-    def _gather(self, name: str, rows: Index) -> Tensor:
+    def _read_tensor(self, name: str, rows: Index = None) -> Shaped[Tensor, "..."]:
+        """Return some rows of the tensor that each shard holds a part of under `name`, in the order asked for."""
         if rows is None:
-            return torch.cat([self._file(index).get_tensor(name) for index in range(len(self._shards))])
-        index = self._checked(rows)
-        flat = index.flatten()
-        shards, order = (torch.searchsorted(self._starts, flat, right=True) - 1).sort()
-        numbers, counts = shards.unique_consecutive(return_counts=True)
-        like = self._file(0).get_tensor(name)
-        gathered = like.new_empty(len(flat), *like.shape[1:])
-        for number, places in zip(numbers.tolist(), order.split(counts.tolist()), strict=False):
-            gathered[places] = self._file(number).get_tensor(name)[flat[places] - self._starts[number]]
-        return gathered.view(*index.shape, *like.shape[1:])
+            return torch.cat([self._shard_file(index).get_tensor(name) for index in range(len(self._shards))])
+        index = self._row_indices(rows)
+        flat_index = index.flatten()
+        first_part = self._shard_file(0).get_tensor(name)
+        row_shape = first_part.shape[1:]
+        result = first_part.new_empty(len(flat_index), *row_shape)
 
-    def _checked(self, rows: Index) -> Tensor:
+        # The wanted rows are grouped by shard, so that each shard is indexed once.
+        shard_of_row = torch.searchsorted(self._first_rows, flat_index, right=True) - 1
+        sorted_shards, order = shard_of_row.sort()
+        shard_indices, counts = sorted_shards.unique_consecutive(return_counts=True)
+        for shard_index, slots in zip(shard_indices.tolist(), order.split(counts.tolist()), strict=False):
+            rows_in_shard = flat_index[slots] - self._first_rows[shard_index]
+            result[slots] = self._shard_file(shard_index).get_tensor(name)[rows_in_shard]
+        return result.view(*index.shape, *row_shape)
+
+    def _row_indices(self, rows: Index) -> Int[Tensor, "*rows"]:
+        """Return a choice of rows as indices from 0. Raise `IndexError` if it is out of range or isn't an index."""
+        n_rows = len(self)
         if isinstance(rows, slice):
-            picked = range(len(self))[rows]
-            return picked.start + picked.step * torch.arange(len(picked), device="cpu")
+            sliced = range(n_rows)[rows]
+            return sliced.start + sliced.step * torch.arange(len(sliced), device="cpu")
         index = torch.as_tensor(rows, device="cpu")
-        if index.dtype == torch.bool and index.shape == (len(self),):
+        if index.dtype == torch.bool and index.shape == (n_rows,):
             return index.nonzero()[:, 0]
-        is_whole = not (index.is_floating_point() or index.dtype == torch.bool)
-        if index.numel() and not (is_whole and -len(self) <= index.min() and index.max() < len(self)):
-            raise IndexError(
-                f"This store has {len(self):,} rows. Index it with integers below that, a slice or a mask."
-            )
-        return index.long() % len(self)
+        if index.numel() == 0:
+            return index.long()
+        is_integer = not (index.is_floating_point() or index.dtype == torch.bool)
+        if not is_integer or index.min() < -n_rows or index.max() >= n_rows:
+            raise IndexError(f"This store has {n_rows:,} rows. Index it with integers below that, a slice or a mask.")
+        return index.long() % n_rows

@@ -82,7 +82,7 @@ def test_latents_are_too_whatever_their_saes_dtype(dtype):
     found, expected = in_both(both_analyses)
     for table, expected_table in zip(found, expected, strict=True):
         assert_same(table["effect"], expected_table["effect"])
-    assert found[1].attrs["computed_in"] == "float32"
+    assert set(found[1]["computed_in"]) == {"float32"}
 
 
 def test_edges_and_ablations_are_too():

@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.plots.markup import highlighted
+from lch_lens.sae import code_collector
 from lch_lens.sae import codes as codes_module
 from tests import oracle, zoo
 from tests.browser import opened
@@ -42,7 +43,7 @@ def truth():
 
 @pytest.mark.parametrize("way", ["bridge", "processed bridge", "hooked", "store"])
 def test_encoding_computes_the_right_centroids(way, tmp_path, monkeypatch):
-    monkeypatch.setattr(codes_module, "_VALUES_AT_ONCE", 999)
+    monkeypatch.setattr(code_collector, "_VALUES_AT_ONCE", 999)
     if way == "store":
         codes = lch.sae.encode(trained(), None, lch.extract(model(), TEXTS, SPAN, tmp_path, progress=False))
     else:

@@ -6,6 +6,7 @@ import torch
 
 import lch_lens as lch
 from lch_lens import Span
+from lch_lens.store.label_tensors import encode_labels
 from tests import oracle, zoo
 from tests.settings import FIXTURES, assert_close
 
@@ -91,3 +92,32 @@ def test_a_store_of_version_1_opens():
     assert (store.classes, store.labels[store.positions == 0].tolist()) == (["pet", "wild"], [0, 1, 0])
     with pytest.raises(lch.SpanError, match="span="):
         lch.CentroidStore(path).read()
+
+
+@pytest.mark.parametrize(
+    ("labels", "values", "classes"),
+    [
+        ([True, False], [1, 0], None),
+        ([[1, 0], [0.5, 2]], [[1, 0], [0.5, 2]], None),
+        (["b", "a"], [1, 0], ["a", "b"]),
+        ([None, 1], [1, 0], ["1", "null"]),
+        ([[1], [1, 2]], [1, 0], ["[1, 2]", "[1]"]),
+        ([2**70, 0], [1, 0], ["0", str(2**70)]),
+    ],
+)
+def test_labels_that_no_tensor_holds_become_classes(labels, values, classes):
+    encoded = encode_labels(labels, None)
+    assert (encoded.values.tolist(), encoded.classes) == (values, classes)
+
+
+def test_running_out_of_memory_does_not_turn_numbers_into_classes(monkeypatch):
+    make_tensor = torch.tensor
+
+    def fail_for_floats(values, **keywords):
+        if isinstance(values[0], float):
+            raise RuntimeError("can't allocate memory")
+        return make_tensor(values, **keywords)
+
+    monkeypatch.setattr(torch, "tensor", fail_for_floats)
+    with pytest.raises(RuntimeError, match="allocate"):
+        encode_labels([0.5, 2.5], None)

@@ -14,7 +14,7 @@ import torch
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
-from lch_lens.store import extraction
+from lch_lens.store import extractor
 from tests import zoo
 from tests.settings import assert_close
 from tests.store.worker import job
@@ -101,7 +101,7 @@ def test_a_full_disk(tmp_path, monkeypatch):
 
 
 def test_full_shards_end_early_and_a_damaged_one_is_redone(tmp_path, monkeypatch):
-    monkeypatch.setattr(extraction, "SHARD_BYTES", 90)
+    monkeypatch.setattr(extractor, "SHARD_BYTES", 90)
     expected = contents(job(tmp_path, shard_size=20))
     shards = sorted(tmp_path.glob("shard*"))
     assert len(shards) == 8

@@ -1,10 +1,15 @@
-"""`latent_effects`."""
+"""`latent_effects`: what switching off each of an SAE's latents does to a task.
+
+Unless the user lists the latents, one gradient for each batch screens them all, and twice as many as were asked for go
+on. Each of those is then switched off alone, in a real pass. The same pass is repeated with *controls*: shifts of the
+same length at the same tokens, in random directions. They show how much of an effect any change of that size has.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -18,6 +23,7 @@ from lch_lens.calls import public
 from lch_lens.circuits import Task
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.measuring.gaps import warn_if_not_done
+from lch_lens.data.distributed import Processes
 from lch_lens.engine.edits import Edit
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.latents.dictionary import for_inference, with_own_bos
@@ -27,11 +33,18 @@ from lch_lens.models import anatomy_of
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import zero_baseline
 from lch_lens.patching.patcher import finite
-from lch_lens.patching.precision import N_LARGEST, Figures
+from lch_lens.patching.precision import N_LARGEST, Figures, PrecisionName
+from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.totals import EffectTotals
-from lch_lens.sae.interpreting.switches import Decoding, Moving, Switch
+from lch_lens.sae.interpreting.switches import DecodingSwitch, MlpInputSwitch, Switch
 from lch_lens.tasks.pairs import Pair
 from lch_lens.tasks.task_data import Scope, task_data
+
+Item = TypeVar("Item")
+
+_CANDIDATES_PER_LATENT = 2
+"""How many latents pass the screen for each that is asked for, since a first-order estimate may misrank them."""
+_TINY = 1e-30
 
 
 @public
@@ -44,108 +57,205 @@ def latent_effects(
     n_controls: int = 4,
     max_change: float = 1.0,
     seed: int = 0,
-    **options: Any,
+    batch_size: int | None = None,
+    processor: Any = None,
+    progress: bool = True,
+    distributed: bool = False,
+    precision: PrecisionName = "auto",
+    **model_kwargs: Any,
 ) -> pd.DataFrame:
     """Switch latents off one at a time, at every token but BOS, and rank them by what that does to a task.
 
     Args:
         sae: An SAE of activations or a transcoder, whose latent is taken out of its decoding. Or an SAE of a plain or
             gated MLP's centroids, whose latent is switched off as `steer` does.
-        model: Its model.
+        model: The SAE's model.
         task: A `circuits.Task`. Its counterfactuals aren't used.
-        latents: Their numbers; or how many of those that matter most. Twice as many are tried, by a first-order screen.
+        latents: A list of latents; or a number, for that many of the latents that matter most. Twice that number are
+            chosen by a first-order screen, and measured.
         n_controls: How many times to make changes of the same size, at the same tokens, in random directions.
-        max_change: As in `steer`.
-        seed: For those directions.
-        **options: As in `circuits.effects`.
+        max_change: For an SAE of centroids, the longest change to the MLP's input, as a share of its length.
+        seed: Seeds the controls' directions. The global generator is left alone.
+        batch_size: Examples in a forward pass. Defaults to a size that suits the model and the prompts' lengths.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        progress: Whether to show a progress bar.
+        distributed: Under `torchrun`, share the work. Every process must then make this call.
+        precision: For a model in half precision. "auto" computes in float32 unless a trial shows that rounding is
+            harmless, "float32" always does, and "model" never does.
+        **model_kwargs: `prepend_bos`, which defaults to the SAE's own, and other arguments of the model's forward pass.
 
     Returns:
-        A row for each latent, largest `effect` first: the metric less the metric with the latent off, so positive if it
-        helps, and its `stderr` over examples. `control` is the root mean square of the random changes' effects.
-        `tokens` counts where it fired, `failed` where it stayed on, and `change` is the mean share of the edited
-        tensor's length moved. `attrs["computed_in"]` names the dtype that the effects were computed in.
+        A row for each `latent`, with the largest effect first. `effect` is the metric less the metric with the latent
+        off, so it is positive if the latent helps, and `stderr` is its standard error over examples. `control` is the
+        root mean square of the random changes' effects. `tokens` counts where the latent fired, and `failed` where it
+        stayed on. `change` is the mean length of the edit, as a share of the edited tensor's. `computed_in` names the
+        dtype that the effects were computed in.
 
     Example:
         >>> lch.sae.latent_effects(sae, model, lch.circuits.Task.example(8), 2)
     """
     check_count("n_controls", n_controls)
     check_count("seed", seed, least=0)
-    sae, anatomy = for_inference(sae), anatomy_of(model)
-    bos = bos_of(anatomy.model, options.get("processor"))
-    is_of_centroids = RowMetadata.of(sae).kind == "centroids"
-    switch = Moving(sae, anatomy, bos, max_change) if is_of_centroids else Decoding(sae, anatomy, bos)
-    scope = Scope("neurons", switch.layer, False, "zero") if is_of_centroids else Scope([sae], None, False, "zero")
-    with task_data(model, task, scope, "Switch off", **with_own_bos(sae, anatomy, options)) as data:
-        experiment, processes = Experiment(data, zero_baseline(data.units)), data.processes
-        if isinstance(latents, Iterable):
-            latents = len(chosen := list(dict.fromkeys(checked_latent(sae, each) for each in latents)))
-        else:
-            check_count("latents", latents)
-            chosen = _screened(switch, experiment, 2 * latents)
-        if not chosen:
-            raise CentroidError(
-                "There are no latents to switch off: the list is empty, or none fires on these prompts."
-            )
-        experiment.choose_precision(partial(_trial, switch, experiment, chosen[:N_LARGEST]), data.pairs)
-        totals = EffectTotals()
-        counts = []
-        clean = []
-        for patcher in experiment.patchers(data.pairs):
-            effects, count = _on_batch(switch, patcher, chosen, n_controls, seed)
-            totals.add(effects)
-            counts.append(count)
-            clean.append(patcher.clean_metric)
-        totals = totals.gathered(processes)
-        counts, clean = ([each for part in processes.gather(found) for each in part] for found in (counts, clean))
-        means, errors = (each.reshape(len(chosen), -1) for each in (totals.mean, totals.stderr))
-        computed_in = data.precision.computed_in
-    warn_if_not_done(task, torch.cat(clean))
-    tokens, failed, moved = torch.stack(counts).sum(dim=0).T.numpy()
-    table = pd.DataFrame({"latent": chosen, "effect": means[:, 0], "stderr": errors[:, 0]})
-    table["control"] = np.sqrt(np.square(means[:, 1:]).mean(axis=1))
-    table = table.assign(tokens=tokens.astype(int), failed=failed.astype(int), change=moved / np.maximum(tokens, 1))
-    table.attrs["computed_in"] = computed_in
-    return table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)[:latents]
+    sae = for_inference(sae)
+    anatomy = anatomy_of(model)
+    bos = bos_of(anatomy.model, processor)
+    # The switch makes the edits, so no unit is ever masked. The scope only names units at the edited layer.
+    switch: Switch
+    if RowMetadata.of(sae).kind == "centroids":
+        switch = MlpInputSwitch(sae, anatomy, bos, max_change)
+        scope = Scope("neurons", switch.layer, by_position=False, baseline="zero")
+    else:
+        switch = DecodingSwitch(sae, anatomy, bos)
+        scope = Scope([sae], None, by_position=False, baseline="zero")
+    settings = RunSettings(
+        batch_size=batch_size,
+        processor=processor,
+        progress=progress,
+        distributed=distributed,
+        precision=precision,
+        model_kwargs=with_own_bos(sae, anatomy, model_kwargs),
+    )
+
+    with task_data(model, task, scope, "Switch off", settings=settings) as data:
+        experiment = Experiment(data, zero_baseline(data.units))
+        candidates = _choose_candidates(sae, switch, experiment, latents)
+        experiment.choose_precision(partial(_precision_trial, switch, experiment, candidates[:N_LARGEST]), data.pairs)
+        table, clean_metric = _measure(switch, experiment, candidates, n_controls, seed)
+        table["computed_in"] = data.precision.computed_in
+    warn_if_not_done(task, clean_metric)
+    table = table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
+    return table if isinstance(latents, Iterable) else table[:latents]
 
 
-def _trial(switch: Switch, experiment: Experiment, chosen: list[int], pairs: Sequence[Pair]) -> Figures:
-    """Return some latents' effects on a few pairs, without controls."""
+def _choose_candidates(sae: SAE, switch: Switch, experiment: Experiment, latents: int | Iterable[int]) -> list[int]:
+    """Return the latents to measure: those that the user listed, each once, or else the best of a screen."""
+    if isinstance(latents, Iterable):
+        candidates = list(dict.fromkeys(checked_latent(sae, latent) for latent in latents))
+    else:
+        check_count("latents", latents)
+        candidates = _screen(switch, experiment, _CANDIDATES_PER_LATENT * latents)
+    if not candidates:
+        raise CentroidError("There are no latents to switch off: the list is empty, or none fires on these prompts.")
+    return candidates
+
+
+def _screen(switch: Switch, experiment: Experiment, count: int) -> list[int]:
+    """Return up to `count` latents whose first-order effects are largest, largest first. None has an effect of zero.
+
+    It takes one gradient for each batch, where measuring every latent would take a pass for each.
+    """
+    totals = EffectTotals()
+    for patcher in experiment.patchers(experiment.pairs):
+        latents = switch.read(patcher.batch.prompts)
+        # The gradient in a shift of zero is the gradient in the tensor that it is added to.
+        shift = torch.zeros_like(latents.edited_tensor, requires_grad=True)
+        metric = patcher.under([Edit(switch.site, shift=shift)])[0].sum()
+        (gradient,) = torch.autograd.grad(metric, shift, materialize_grads=True)
+        estimates = switch.estimate_effects(latents, gradient)
+        if experiment.data.metric == "kl":
+            # The KL divergence has a gradient of zero at the unedited model, so the latents' sizes stand in.
+            estimates = latents.values.abs()
+        totals.add(estimates.sum(dim=(0, 1))[None])
+    sizes = np.abs(totals.gathered(experiment.processes).mean)
+    largest = np.argsort(-sizes, kind="stable")[:count]
+    return [latent for latent in largest.tolist() if sizes[latent] != 0]
+
+
+def _precision_trial(switch: Switch, experiment: Experiment, latents: list[int], pairs: Sequence[Pair]) -> Figures:
+    """Return a few latents' effects on a few examples, without controls.
+
+    It is run both in half precision and in float32, to see whether rounding would spoil the full result.
+    """
     totals = EffectTotals()
     for patcher in experiment.patchers(pairs):
-        totals.add(_on_batch(switch, patcher, chosen, n_controls=0, seed=0)[0])
+        totals.add(_measure_batch(switch, patcher, latents, n_controls=0, seed=0).effects)
     return Figures.of_effects(totals.gathered(experiment.processes).mean)
 
 
-def _screened(switch: Switch, experiment: Experiment, count: int) -> list[int]:
+def _measure(
+    switch: Switch, experiment: Experiment, latents: list[int], n_controls: int, seed: int
+) -> tuple[pd.DataFrame, Float[Tensor, " pair"]]:
+    """Switch each latent off on the whole task. Return the table, unsorted, and the unedited model's metrics."""
+    processes = experiment.processes
     totals = EffectTotals()
+    tallies = []
+    clean_metrics = []
     for patcher in experiment.patchers(experiment.pairs):
-        rows = switch.read(patcher.batch.prompts)
-        shift = torch.zeros_like(rows.tensor, requires_grad=True)
-        metric = patcher.under([Edit(switch.site, shift=shift)])[0].sum()
-        (gradient,) = torch.autograd.grad(metric, shift, materialize_grads=True)
-        estimates = switch.estimates(rows, gradient)
-        # The KL divergence is flat at the whole model, so the latents' sizes stand in.
-        totals.add((rows.values.abs() if experiment.data.metric == "kl" else estimates).sum(dim=(0, 1))[None])
-    sizes = np.abs(totals.gathered(experiment.processes).mean)
-    return [latent for latent in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[latent]]
+        measured = _measure_batch(switch, patcher, latents, n_controls, seed)
+        totals.add(measured.effects)
+        tallies.append(measured.tallies)
+        clean_metrics.append(patcher.clean_metric)
+    totals = totals.gathered(processes)
+    n_tokens, n_failed, summed_change = torch.stack(_gather_lists(processes, tallies)).sum(dim=0).T.numpy()
+    clean_metric = torch.cat(_gather_lists(processes, clean_metrics))
+
+    # Each latent's first column is its own effect, and the others are its controls'.
+    means = totals.mean.reshape(len(latents), -1)
+    stderrs = totals.stderr.reshape(len(latents), -1)
+    table = pd.DataFrame(
+        {
+            "latent": latents,
+            "effect": means[:, 0],
+            "stderr": stderrs[:, 0],
+            "control": np.sqrt(np.square(means[:, 1:]).mean(axis=1)),
+            "tokens": n_tokens.astype(int),
+            "failed": n_failed.astype(int),
+            "change": summed_change / np.maximum(n_tokens, 1),
+        }
+    )
+    return table, clean_metric
+
+
+def _gather_lists(processes: Processes, items: list[Item]) -> list[Item]:
+    """Return the items of every process of the job as one list, in the order of the processes."""
+    return [item for items_of_process in processes.gather(items) for item in items_of_process]
+
+
+class _BatchMeasurement(NamedTuple):
+    """What switching off each of some latents does on one batch."""
+
+    effects: Float[Tensor, "pair latent 1+control"]
+    """How far the metric falls with the latent off, and then under each of its controls."""
+    tallies: Float[Tensor, "latent 3"]
+    """The tokens where the latent fires, those where it stays on, and the sum of its shifts' relative lengths."""
 
 
 @torch.no_grad()
-def _on_batch(
-    switch: Switch, patcher: PairPatcher, chosen: list[int], n_controls: int, seed: int
-) -> tuple[Float[Tensor, "pair latent 1+control"], Float[Tensor, "latent 3"]]:
-    """Return each latent's effects and its controls'; and its tokens, failures and summed change."""
-    rows, effects, counts = switch.read(patcher.batch.prompts), [], []
-    for latent in chosen:
-        shift, failed = switch.off(rows, latent)
-        lengths, random = shift.norm(dim=-1, keepdim=True), np.random.default_rng([seed, latent])
-        # Each control is one direction for all tokens, as the real changes are much alike too.
-        directions = torch.from_numpy(random.standard_normal((n_controls, shift.shape[-1]))).to(shift)
-        effects.append(torch.zeros(1 + n_controls, len(patcher.batch), dtype=torch.float64, device="cpu"))
-        if fired := int(rows.values[..., latent].count_nonzero()):
-            for index, own in enumerate([shift, *(lengths * each for each in nn.functional.normalize(directions))]):
-                edit = Edit(switch.site, shift=own.view(rows.tensor.shape))
-                effects[-1][index] = patcher.clean_metric - finite(patcher.under([edit])[0][0])
-        sizes = rows.tensor.to(shift).norm(dim=-1).view(lengths.shape).clamp(min=1e-30)
-        counts.append([fired, failed, float((lengths / sizes).sum())])
-    return rearrange(effects, "latent change pair -> pair latent change"), torch.tensor(counts, device="cpu")
+def _measure_batch(
+    switch: Switch, patcher: PairPatcher, latents: list[int], n_controls: int, seed: int
+) -> _BatchMeasurement:
+    """Run a batch once with each latent off, and once for each of its controls. A latent that is silent runs none."""
+    batch_latents = switch.read(patcher.batch.prompts)
+    edited_tensor = batch_latents.edited_tensor
+    effects = []
+    tallies = []
+    for latent in latents:
+        shift, n_failed = switch.switch_off(batch_latents, latent)
+        shift_lengths = shift.norm(dim=-1, keepdim=True)
+        n_tokens = int(batch_latents.values[..., latent].count_nonzero())
+        latent_effect = torch.zeros(1 + n_controls, len(patcher.batch), dtype=torch.float64, device="cpu")
+        if n_tokens:
+            controls = _control_shifts(shift, shift_lengths, n_controls, np.random.default_rng([seed, latent]))
+            for index, tried_shift in enumerate([shift, *controls]):
+                edit = Edit(switch.site, shift=tried_shift.view(edited_tensor.shape))
+                latent_effect[index] = patcher.clean_metric - finite(patcher.under([edit])[0][0])
+        effects.append(latent_effect)
+        tensor_lengths = edited_tensor.to(shift).norm(dim=-1).view(shift_lengths.shape).clamp(min=_TINY)
+        tallies.append([n_tokens, n_failed, float((shift_lengths / tensor_lengths).sum())])
+    return _BatchMeasurement(
+        rearrange(effects, "latent change pair -> pair latent change"), torch.tensor(tallies, device="cpu")
+    )
+
+
+def _control_shifts(
+    shift: Float[Tensor, "batch pos d"],
+    lengths: Float[Tensor, "batch pos 1"],
+    n_controls: int,
+    generator: np.random.Generator,
+) -> list[Float[Tensor, "batch pos d"]]:
+    """Return shifts that have a real shift's `lengths` at every token, but point in random directions.
+
+    Each control has one direction for all tokens, because the real shifts of one latent are much alike too.
+    """
+    directions = torch.from_numpy(generator.standard_normal((n_controls, shift.shape[-1]))).to(shift)
+    return [lengths * direction for direction in nn.functional.normalize(directions)]

@@ -1,4 +1,11 @@
-"""`latent_neurons`."""
+"""`latent_neurons`: a centroid latent's input, split into one term for each of the MLP's neurons.
+
+An MLP's centroid is the sum of its neurons' input weights, each scaled by the neuron's *gain*, ``act'(pre) * r``. A
+latent's input, before the SAE's nonlinearity, is affine in the centroid, and so it is affine in the gains. A neuron's
+contribution is its gain, less its mean gain, times its weight in that function. What is left is a constant: the
+latent's input at the mean gains. A gated MLP's neuron has two gains, for its gate and its up projection, which the
+shapes here call its *parts*.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +18,11 @@ import torch
 from jaxtyping import Float
 from sae_lens import SAE
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
+from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.closed_form import Gains, Neurons, mlp_centroid, neuron_gains
 from lch_lens.engine.forward import run
@@ -36,6 +45,7 @@ def latent_neurons(
     batch_size: int | None = None,
     processor: Any = None,
     max_tokens: int | None = None,
+    progress: bool = True,
     **model_kwargs: Any,
 ) -> pd.DataFrame:
     """Return the neurons that make a latent, with contributions that add up to the latent's input.
@@ -44,92 +54,127 @@ def latent_neurons(
 
     Args:
         sae: An SAE of a plain or gated MLP's centroids.
-        model: Its model.
+        model: The SAE's model.
         input: Prompts, images or data, as in `neuron_attribution`.
         latent: The latent's number.
-        pos: The tokens to average over. Left out: those on which the latent fires.
-        reference: The data for the mean gains, over every token but BOS. Left out: `input`.
-        batch_size: Examples in a forward pass. Left out: 16.
-        processor: The tokenizer or image processor, if not the model's own.
-        max_tokens: Cut texts to this length.
-        **model_kwargs: Passed to the model.
+        pos: The tokens to average over. Defaults to those on which the latent fires.
+        reference: The data for the mean gains, which are taken over every token but BOS. Defaults to `input`.
+        batch_size: Examples in a forward pass. Defaults to 16, or to all the rows of a tensor.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
+        progress: Whether to show a progress bar.
+        **model_kwargs: `prepend_bos`, which defaults to the SAE's own, and other arguments of the model's forward pass.
 
     Returns:
-        `layer`, `neuron` and `contribution`, largest first. A last row without a neuron holds the constant: the
-        latent's input at the mean gains. `attrs` has that `input`, the latent's `value`, and the `n_tokens` averaged
-        over. The first rows can be passed to `intervene` and to `circuits.Circuit`.
+        A row for each neuron, with its `layer`, `neuron` and `contribution`, largest first. A last row without a neuron
+        holds the constant: the latent's input at the mean gains. Three more columns are the same in every row: the
+        mean `latent_input`, to which the contributions add up; the mean `latent_value`; and the `n_tokens` that were
+        averaged over. The first rows can be passed to `intervene` and to `circuits.Circuit`.
 
     Example:
         >>> lch.sae.latent_neurons(sae, model, "The keys to the cabinet", latent, pos=-1).head(10)
     """
     latents = MlpLatents(sae, model)
-    preprocessor = Preprocessor(
-        latents.anatomy, processor, max_tokens, with_own_bos(latents.sae, latents.anatomy, model_kwargs)
-    )
+    anatomy = latents.anatomy
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_own_bos(latents.sae, anatomy, model_kwargs))
     batches = Batches(preprocessor, input, batch_size)
     if batches.once and reference is None:
         raise CentroidError("The input is read twice, and an iterator can be read once. Pass a list or a dataset.")
-    bos = bos_of(latents.anatomy.model, processor)
-    means = mean_gains(latents, batches if reference is None else Batches(preprocessor, reference, batch_size), bos)
-    return contributions(latents, checked_latent(latents.sae, latent), batches, means, bos, pos)
+    bos = bos_of(anatomy.model, processor)
+    reference_batches = batches if reference is None else Batches(preprocessor, reference, batch_size)
+    latent = checked_latent(latents.sae, latent)
+    with Processes().bar(reference_batches.length, "Mean gains", shown=progress, delay=2) as bar:
+        means = mean_gains(latents, _advance_bar_over(reference_batches, bar), bos)
+    with Processes().bar(batches.length, "Contributions", shown=progress, delay=2) as bar:
+        return neuron_contributions(latents, latent, _advance_bar_over(batches, bar), means, bos, pos)
 
 
-def _gains(
-    latents: MlpLatents, batches: Iterable[Batch], bos: int | None, pos: Pos
-) -> Iterator[Float[Tensor, "part row neuron"]]:
-    """Yield the gains at the tokens at `pos`, or at all but BOS. A gated MLP's have two parts."""
+def _advance_bar_over(batches: Iterable[Batch], bar: tqdm) -> Iterator[Batch]:
+    """Yield the batches, and count each one's examples on a progress bar once the caller is done with it."""
     for batch in batches:
-        state = run(latents.anatomy, batch, {0: Neurons(latents.located, replace(latents.request, pos=pos))})[0]
-        gains = state.observed or neuron_gains(state.hidden, state.pre, state.up, state.r)
-        real = state.positions[..., 0] >= 0
-        if pos is None and batch.is_text and bos is not None:
-            real &= (batch.input != bos).to(real.device)
-        yield torch.stack([part[real] for part in (gains.pre, gains.up) if part is not None]).to(latents.dtype)
+        yield batch
+        bar.update(len(batch))
 
 
 def mean_gains(latents: MlpLatents, batches: Iterable[Batch], bos: int | None) -> Float[Tensor, "part neuron"]:
-    """Return each neuron's mean gain."""
-    total, count = latents.r.new_zeros(()), 0
-    for gains in _gains(latents, batches, bos, None):
-        total, count = total + gains.sum(dim=1), count + gains.shape[1]
-    if not count:
+    """Return each neuron's mean gain over all tokens but BOS. Contributions are measured from this baseline."""
+    total = latents.r.new_zeros(())
+    n_tokens = 0
+    for batch in batches:
+        gains = _read_gains(latents, batch, bos, pos=None)
+        total = total + gains.sum(dim=1)
+        n_tokens += gains.shape[1]
+    if n_tokens == 0:
         raise CentroidError("The input has no token but BOS. Pass a longer one.")
-    return total / count
+    return total / n_tokens
 
 
 @torch.no_grad()
-def contributions(
+def neuron_contributions(
     latents: MlpLatents,
     latent: int,
     batches: Iterable[Batch],
-    means: Float[Tensor, "part neuron"],
+    baseline_gains: Float[Tensor, "part neuron"],
     bos: int | None,
     pos: Pos,
 ) -> pd.DataFrame:
-    """Return the table of `latent_neurons`."""
+    """Return the table of `latent_neurons`: what each neuron adds to a latent's input, beyond its baseline gain.
 
-    def encoded(gains: Tensor) -> Float[Tensor, "2 row"]:
-        return torch.stack(latents.encoded(mlp_centroid(Gains(*gains), latents.weights).to(gains)))[..., latent]
-
-    total, sums, count = torch.zeros_like(means), means.new_zeros(2), 0
-    for gains in _gains(latents, batches, bos, pos):
-        found = encoded(gains)
-        chosen = (found[1] != 0) | (pos is not None)
-        total, sums, count = (
-            total + gains[:, chosen].sum(dim=1),
-            sums + found[:, chosen].sum(dim=1),
-            count + int(chosen.sum()),
-        )
-    if not count:
+    It is the mean over the tokens at `pos`; or if `pos` is None, over the tokens other than BOS where the latent fires.
+    """
+    summed_gains = torch.zeros_like(baseline_gains)
+    summed_input_and_value = baseline_gains.new_zeros(2)
+    n_tokens = 0
+    for batch in batches:
+        gains = _read_gains(latents, batch, bos, pos)
+        input_and_value = _latent_input_and_value(latents, latent, gains)
+        fires = input_and_value[1] != 0
+        is_counted = fires if pos is None else torch.ones_like(fires)
+        summed_gains = summed_gains + gains[:, is_counted].sum(dim=1)
+        summed_input_and_value = summed_input_and_value + input_and_value[:, is_counted].sum(dim=1)
+        n_tokens += int(is_counted.sum())
+    if n_tokens == 0:
         raise CentroidError(
             f"Latent {latent} doesn't fire on this input. Use one of its top examples, or name tokens with pos=."
         )
-    weights = torch.stack([part for part in vars(latents.weights_of(latent)).values() if part is not None])
-    shares, neurons = ((total / count - means) * weights).sum(dim=0).cpu().sort(descending=True, stable=True)
-    table = pd.DataFrame({
-        "layer": latents.layer,
-        "neuron": pd.array([*neurons.tolist(), None], dtype="Int64"),
-        "contribution": [*shares.tolist(), float(encoded(means[:, None])[0, 0])],
-    })  # fmt: skip
-    table.attrs = {"input": float(sums[0]) / count, "value": float(sums[1]) / count, "n_tokens": count}
-    return table
+
+    weights = torch.stack(_parts_of(latents.weights_of(latent)))
+    by_part = (summed_gains / n_tokens - baseline_gains) * weights
+    contributions, neurons = by_part.sum(dim=0).cpu().sort(descending=True, stable=True)
+    baseline_input, _ = _latent_input_and_value(latents, latent, baseline_gains[:, None])
+    summed_input, summed_value = summed_input_and_value.tolist()
+    return pd.DataFrame(
+        {
+            "layer": latents.layer,
+            "neuron": pd.array([*neurons.tolist(), None], dtype="Int64"),
+            "contribution": [*contributions.tolist(), float(baseline_input[0])],
+            "latent_input": summed_input / n_tokens,
+            "latent_value": summed_value / n_tokens,
+            "n_tokens": n_tokens,
+        }
+    )
+
+
+def _read_gains(latents: MlpLatents, batch: Batch, bos: int | None, pos: Pos) -> Float[Tensor, "part row neuron"]:
+    """Run a batch, and return the neurons' gains at the tokens at `pos`, or if that is None at all tokens but BOS."""
+    read = Neurons(latents.located, replace(latents.request, pos=pos))
+    state = run(latents.anatomy, batch, {"neurons": read})["neurons"]
+    # Where a hook may have edited the neurons, the pass has taken their gains by autograd.
+    gains = state.observed or neuron_gains(state.hidden, state.pre, state.up, state.r)
+    is_counted = state.positions[..., 0] >= 0  # Padding has the position -1.
+    if pos is None and batch.is_text and bos is not None:
+        is_counted &= (batch.input != bos).to(is_counted.device)
+    return torch.stack([part[is_counted] for part in _parts_of(gains)]).to(latents.dtype)
+
+
+def _parts_of(gains: Gains) -> list[Float[Tensor, "*rows neuron"]]:
+    """Return a plain MLP's one tensor of gains, or a gated MLP's two, as a list to be stacked."""
+    return [gains.pre] if gains.up is None else [gains.pre, gains.up]
+
+
+def _latent_input_and_value(
+    latents: MlpLatents, latent: int, gains: Float[Tensor, "part row neuron"]
+) -> Float[Tensor, "2 row"]:
+    """Return a latent's input, and then its value after the SAE's nonlinearity, on the centroids that gains make."""
+    centroids = mlp_centroid(Gains(*gains), latents.weights).to(gains)
+    return torch.stack(latents.encoded(centroids))[..., latent]

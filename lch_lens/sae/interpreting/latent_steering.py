@@ -1,17 +1,21 @@
-"""Making a centroid latent take a value, by a small change to its MLP's input."""
+"""`steer`: making a centroid latent take a value, by a small change to its MLP's input.
+
+A centroid isn't part of the forward pass, so a latent of centroids can't be set directly. Instead, in each pass that
+the user runs, a shift of the MLP's input is searched for with which the latent takes the value, and is added at the
+chosen tokens. The pass's own centroid is then encoded, to check that the value was really reached.
+"""
 
 from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float, Int
 from sae_lens import SAE
 from torch import Tensor, nn
 
@@ -26,24 +30,33 @@ from lch_lens.models.pretrained.tokens import bos_of
 
 _COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached"]
 
+_ROUNDING_STEPS = 8
+"""In half precision, a value counts as reached within this many of the dtype's rounding steps."""
+_FAR_BELOW_ZERO = -1e4
+
 
 class Steering:
-    """What `steer` did, as it goes on."""
+    """The record of what `steer` has done. It grows with each pass of the block."""
 
-    def __init__(self, latents: MlpLatents, target: LatentTarget, pos: Pos, max_change: float) -> None:
-        self._latents, self._target, self._pos, self._max_change = latents, target, pos, max_change
-        self._tables: list[pd.DataFrame] = []
+    def __init__(self, target: LatentTarget) -> None:
+        self._target = target
+        self._pass_tables: list[pd.DataFrame] = []
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each steered token of each pass: the latent's value `before` and `after`, the `change` to
-        the MLP's input as a share of its length, and whether the value was `reached`. `after` is from the pass's own
-        centroid."""
-        return pd.concat(self._tables, ignore_index=True) if self._tables else pd.DataFrame(columns=_COLUMNS)
+        """Return a row for each steered token, by its `pass`, `example` and `position`.
+
+        The row has the latent's value `before` and `after`, the `change` to the MLP's input as a share of its length,
+        and whether the value was `reached`. `after` is from the pass's own centroid.
+        """
+        if not self._pass_tables:
+            return pd.DataFrame(columns=_COLUMNS)
+        return pd.concat(self._pass_tables, ignore_index=True)
 
     @property
     def failures(self) -> pd.DataFrame:
         """The rows of `to_frame` where the value wasn't reached."""
-        return (table := self.to_frame())[~table["reached"].astype(bool)]
+        table = self.to_frame()
+        return table[~table["reached"].astype(bool)]
 
     def __repr__(self) -> str:
         table = self.to_frame()
@@ -54,61 +67,101 @@ class Steering:
 
 
 class _Steerer:
-    """The edit of each pass, and the record of its outcome."""
+    """Makes each pass's edit with `shift`. As the pass's `record`, it is then told of the centroid, and checks it."""
 
     forward: ForwardPass
+    """What follows the user's passes. It is set once the block has begun."""
+    _is_steered: Bool[Tensor, " batch*pos"]
+    """Which tokens of the current pass are steered."""
+    _pass_table: pd.DataFrame
+    """The current pass's rows of the record, as far as they are known before its centroid."""
 
-    def __init__(self, steering: Steering, best_effort: bool) -> None:
+    def __init__(
+        self, latents: MlpLatents, target: LatentTarget, pos: Pos, max_change: float, best_effort: bool
+    ) -> None:
+        self.steering = Steering(target)
+        self._latents = latents
+        self._target = target
+        self._pos = pos
+        self._max_change = max_change
         self._best_effort = best_effort
-        self.steering, self.latents, self._bos = steering, steering._latents, bos_of(steering._latents.anatomy.model)
+        self._bos = bos_of(latents.anatomy.model)
 
-    def _chosen(self, x: Tensor, layout: TokenLayout) -> tuple[Bool[np.ndarray, "batch pos"], np.ndarray]:
-        """Return which tokens are steered, and every token's position."""
-        pos, shape, tokens = self.steering._pos, (len(x), layout.length(x)), self.forward.input.known_tokens
-        places = np.broadcast_to(self.forward.positions(shape[1]), shape)
-        real = np.ones(shape, dtype=bool) if layout.token_mask is None else layout.token_mask
-        if pos is None:
-            return real if tokens is None else real & (tokens.cpu().numpy() != self._bos), places
-        listed = None if isinstance(pos, slice) else np.atleast_1d(plain(pos))
-        wanted = [
-            np.arange(n)[pos] if listed is None else np.where(listed < 0, listed + n, listed)
-            for n in places.max(axis=1) + 1
-        ]
-        return real & np.stack(list(map(np.isin, places, wanted))), places
+    def shift(self, mlp_input: Float[Tensor, "batch ... d"], layout: TokenLayout) -> Float[Tensor, "batch ... d"]:
+        """Return what to add to the MLP's input in this pass, and note which tokens are steered, and how far."""
+        shape = (len(mlp_input), layout.length(mlp_input))
+        positions = np.broadcast_to(self.forward.positions(shape[1]), shape)
+        is_steered = self._choose_tokens(positions, layout)
+        self._is_steered = torch.from_numpy(is_steered.flatten()).to(mlp_input.device)
+        inputs = mlp_input.detach().reshape(is_steered.size, -1)[self._is_steered]
+        moves = self._latents.shift_for(inputs, self._target, self._max_change)
 
-    def shift(self, x: Tensor, layout: TokenLayout) -> Tensor:
-        """Return the change to the MLP's input."""
-        chosen, places = self._chosen(x, layout)
-        self._where = torch.from_numpy(chosen.flatten()).to(x.device)
-        rows, target = x.detach().reshape(chosen.size, -1)[self._where], self.steering._target
-        shift = self.latents.shift_for(rows, target, self.steering._max_change)
-        self._table = pd.DataFrame(
-            {"pass": self.forward.passes - 1, "example": chosen.nonzero()[0], "position": places[chosen]}
+        # An input of zero isn't moved, and its change is to be 0, and not 0/0.
+        input_lengths = inputs.to(moves).norm(dim=-1).clamp(min=torch.finfo(moves.dtype).tiny)
+        self._pass_table = pd.DataFrame(
+            {
+                "pass": self.forward.passes - 1,
+                "example": is_steered.nonzero()[0],
+                "position": positions[is_steered],
+                "before": self._latents.values_at(inputs, self._target.latent).cpu().numpy(),
+                "change": (moves.norm(dim=-1) / input_lengths).cpu().numpy(),
+            }
         )
-        self._table["before"] = self.latents.values_at(rows, target.latent).cpu().numpy()
-        lengths = rows.to(shift).norm(dim=-1).clamp(min=torch.finfo(shift.dtype).tiny)  # An input of zero isn't moved.
-        self._table["change"] = (shift.norm(dim=-1) / lengths).cpu().numpy()
-        return shift.new_zeros(chosen.size, shift.shape[-1]).index_put((self._where,), shift).view(x.shape)
+        no_shift = moves.new_zeros(is_steered.size, moves.shape[-1])
+        return no_shift.index_put((self._is_steered,), moves).view(mlp_input.shape)
+
+    def _choose_tokens(
+        self, positions: Int[np.ndarray, "batch pos"], layout: TokenLayout
+    ) -> Bool[np.ndarray, "batch pos"]:
+        """Return which tokens of this pass are steered: those at `pos`, or without it all but BOS. Padding never is.
+
+        `positions` has each token's place among its example's real tokens, those in a key-value cache included.
+        """
+        is_real = np.ones(positions.shape, dtype=bool) if layout.token_mask is None else layout.token_mask
+        if self._pos is not None:
+            return is_real & np.stack([_is_at(self._pos, example_positions) for example_positions in positions])
+        tokens = self.forward.input.known_tokens
+        if tokens is None:
+            return is_real
+        return is_real & (tokens.cpu().numpy() != self._bos)
 
     def begin(self, forward: ForwardPass) -> None:
-        """Nothing is kept from one pass to the next."""
+        """Do nothing as a pass begins: `shift` replaces all that is kept of the last one."""
 
-    end = begin
+    def end(self, forward: ForwardPass) -> None:
+        """Do nothing as a pass ends: `add` has already recorded it."""
 
     @torch.no_grad()
-    def add(self, forward: ForwardPass, key: Any) -> None:
-        """Judge the pass by its own centroid, which includes whatever else edits the MLP."""
-        centroids, target = forward.results[key].centroid.flatten(end_dim=-2)[self._where], self.steering._target
-        after = self.latents.encoded(centroids.to(self.latents.dtype))[1][:, target.latent].cpu()
-        reached = target.is_met(after, max(WITHIN, 8 * torch.finfo(centroids.dtype).eps))
-        self.steering._tables.append(self._table.assign(after=after.numpy(), reached=reached.numpy())[_COLUMNS])
-        if not (self._best_effort or reached.all()):
-            miss = self.steering.failures.iloc[0]
-            raise CentroidError(
-                f"Latent {target.latent} can't be brought to {target.value:.4g} at position {miss['position']} of "
-                f"example {miss['example']}: it came to {miss['after']:.4g}. Try a larger value or max_change. To go "
-                "on with the nearest that is found, pass best_effort=True, and read the failures."
-            )
+    def add(self, forward: ForwardPass, key: Hashable) -> None:
+        """Record the latent's values in the centroid that the pass has just read under `key`, and refuse a miss.
+
+        The pass's own centroid is judged, and not the search's estimate, since something else may edit the MLP too.
+        """
+        target = self._target
+        centroids = forward.results[key].centroid.flatten(end_dim=-2)[self._is_steered]
+        _, values = self._latents.encoded(centroids.to(self._latents.dtype))
+        after = values[:, target.latent].cpu()
+        tolerance = max(WITHIN, _ROUNDING_STEPS * torch.finfo(centroids.dtype).eps)
+        is_reached = target.is_met(after, tolerance)
+        table = self._pass_table.assign(after=after.numpy(), reached=is_reached.numpy())
+        self.steering._pass_tables.append(table[_COLUMNS])
+        if self._best_effort or is_reached.all():
+            return
+        miss = self.steering.failures.iloc[0]
+        raise CentroidError(
+            f"Latent {target.latent} can't be brought to {target.value:.4g} at position {miss['position']} of "
+            f"example {miss['example']}: it came to {miss['after']:.4g}. Try a larger value or max_change. To go "
+            "on with the nearest that is found, pass best_effort=True, and read the failures."
+        )
+
+
+def _is_at(pos: Pos, positions: Int[np.ndarray, " pos"]) -> Bool[np.ndarray, " pos"]:
+    """Return which of one example's `positions` are named by `pos`. A negative index counts from its last token."""
+    length = positions.max() + 1
+    if isinstance(pos, slice):
+        return np.isin(positions, np.arange(length)[pos])
+    listed = np.atleast_1d(plain(pos))
+    return np.isin(positions, np.where(listed < 0, listed + length, listed))
 
 
 @public
@@ -127,12 +180,12 @@ def steer(
 
     Args:
         sae: An SAE of a plain or gated MLP's centroids.
-        model: Its model. The skip connection around the MLP is left as it was.
+        model: The SAE's model. The skip connection around the MLP is left as it was.
         latent: The latent's number.
-        value: What it should be, to within 2%. 0 switches it off. In a TopK SAE, a value below the others that fire
-            can't be reached. Only an SAE whose latents can be negative, as AbsTopK's can, takes a negative one.
+        value: What the latent should be, to within 2%. 0 switches it off. In a TopK SAE, a value below the others that
+            fire can't be reached. Only an SAE whose latents can be negative, as AbsTopK's can, takes a negative value.
         pos: The positions, along each example's real tokens, those in a key-value cache included. In `generate`, -1 is
-            the last token of each step. Left out: all but BOS.
+            the last token of each step. Defaults to all but BOS.
         max_change: The longest change, as a share of the input's length.
         best_effort: Where the value can't be reached, go on with the nearest that was found. By default, such a pass
             is refused.
@@ -146,21 +199,39 @@ def steer(
         >>> steering.to_frame()
     """
     latents = MlpLatents(sae, model)
-    # Some kinds of SAE give a latent a negative value, where its input is far below zero.
-    far = -1e4 * latents.sae.W_enc.detach().T[[checked_latent(latents.sae, latent)]]
-    least = -sys.float_info.max if latents.encoded(far)[1].min() < 0 else 0
-    if value is None or isinstance(value, str) or not (least <= value < math.inf and 0 < max_change < math.inf):
-        raise CentroidError(f"value must be at least 0 and max_change above 0, not {value!r} and {max_change!r}.")
-    if not (
-        pos is None or isinstance(pos, slice) or (np.asarray(plain(pos)).dtype.kind == "i" and np.ndim(plain(pos)) < 2)
-    ):
-        raise CentroidError(f"pos is an integer, a slice or a list of integers, not {pos!r}.")
-    steering = Steering(latents, LatentTarget(checked_latent(latents.sae, latent), float(value)), pos, max_change)
-    steerer = _Steerer(steering, best_effort)
+    latent = checked_latent(latents.sae, latent)
+    _check_value_and_change(value, max_change, may_be_negative=_can_be_negative(latents, latent))
+    _check_pos(pos)
+    steerer = _Steerer(latents, LatentTarget(latent, float(value)), pos, max_change, best_effort)
     reads = {latents.located.span: Centroid(latents.located, latents.request)}
     edits = [Edit(latents.located.start, shift=steerer.shift)]
     with following(latents.anatomy, reads, edits, every_thread=True) as forward:
-        steerer.forward, forward.record = forward, steerer
-        yield steering
-    if forward.passes and steering.to_frame().empty:
+        steerer.forward = forward
+        forward.record = steerer
+        yield steerer.steering
+    if forward.passes and steerer.steering.to_frame().empty:
         raise CentroidError(f"No token lay at pos={pos!r}, so nothing was steered. Count an example's tokens from 0.")
+
+
+def _can_be_negative(latents: MlpLatents, latent: int) -> bool:
+    """Return whether an SAE gives negative values, as AbsTopK does, by trying a row far against a latent's encoder."""
+    encoder_direction = latents.sae.W_enc.detach().T[[latent]]
+    _, values = latents.encoded(_FAR_BELOW_ZERO * encoder_direction)
+    return bool(values.min() < 0)
+
+
+def _check_value_and_change(value: float, max_change: float, *, may_be_negative: bool) -> None:
+    """Refuse a `value` that no latent of the SAE can take, and a `max_change` that isn't a positive, finite number."""
+    lowest = -sys.float_info.max if may_be_negative else 0
+    is_number = value is not None and not isinstance(value, str)
+    if not (is_number and lowest <= value < math.inf and 0 < max_change < math.inf):
+        raise CentroidError(f"value must be at least 0 and max_change above 0, not {value!r} and {max_change!r}.")
+
+
+def _check_pos(pos: Pos) -> None:
+    """Refuse a `pos` that isn't None, a slice, an integer or a flat list of integers, before any pass is run."""
+    if pos is None or isinstance(pos, slice):
+        return
+    indices = np.asarray(plain(pos))
+    if indices.dtype.kind != "i" or indices.ndim > 1:
+        raise CentroidError(f"pos is an integer, a slice or a list of integers, not {pos!r}.")

@@ -1,11 +1,18 @@
-"""The two ways to switch a latent off: out of its SAE's decoding, or by moving the input of its MLP."""
+"""The two ways to switch a latent off. Both come down to adding a shift to one tensor of the forward pass.
+
+An SAE of activations, or a transcoder, decodes to a tensor of the pass, so the latent's part of that decoding is
+subtracted. A centroid isn't part of the pass, so for an SAE of centroids the MLP's input is moved until the latent no
+longer fires, as `steer` does.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 import torch
 from jaxtyping import Float
+from sae_lens import SAE
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
@@ -15,80 +22,149 @@ from lch_lens.engine.reads import Activation
 from lch_lens.latents.mlp_latents import LatentTarget, MlpLatents
 from lch_lens.latents.splice import Splice
 from lch_lens.models import Anatomy
+from lch_lens.models.parts.sites import Site
+
+_FIRINGS_AT_ONCE = 1024
 
 
-class Firing(NamedTuple):
-    """A batch, where a latent would be switched off."""
+class BatchLatents(NamedTuple):
+    """An SAE's latents on one batch, in a pass without edits."""
 
-    tensor: Tensor
-    """The one that is edited."""
     values: Float[Tensor, "batch pos latent"]
-    """Zero at padding and at BOS."""
-    seen: Any
+    """Each latent's value on each token. It is zero at padding and at BOS, where nothing is switched off."""
+    edited_tensor: Float[Tensor, "batch ..."]
+    """The tensor to which a shift will be added, in its own shape and dtype."""
+    activations: Mapping[Site, Tensor]
+    """The tensors of the pass from which the switch computes its shifts, by site."""
 
 
-def _on_real_tokens(values: Tensor, batch: Batch, bos: int | None) -> Float[Tensor, "batch pos latent"]:
+class Ablation(NamedTuple):
+    """The edit that switches one latent off on one batch."""
+
+    shift: Float[Tensor, "batch pos d"]
+    """What to add to the edited tensor. It is zero at the tokens where the latent doesn't fire."""
+    n_failed: int
+    """At how many tokens the latent still fires after the shift."""
+
+
+class Switch(Protocol):
+    """A way to switch off one SAE's latents."""
+
+    site: Site
+    """Where the shift is added."""
+    layer: int
+
+    def read(self, batch: Batch) -> BatchLatents:
+        """Run a batch without edits, and return the SAE's latents on it."""
+
+    def estimate_effects(self, latents: BatchLatents, gradient: Tensor) -> Float[Tensor, "batch pos latent"]:
+        """Return how far a metric would fall with each latent off at each token, to first order.
+
+        `gradient` is the metric's gradient with respect to the edited tensor.
+        """
+
+    def switch_off(self, latents: BatchLatents, latent: int) -> Ablation:
+        """Return the edit that switches one latent off at every token where it fires."""
+
+
+def _zero_padding_and_bos(
+    values: Float[Tensor, "batch ... latent"], batch: Batch, bos: int | None
+) -> Float[Tensor, "batch pos latent"]:
+    """Return latents' values along one axis of positions, and in a text set to zero at padding and at BOS."""
     if not batch.is_text:
         return values.reshape(len(values), -1, values.shape[-1])
-    return values * (batch.token_mask & (batch.input != (-1 if bos is None else bos)))[..., None].to(values.device)
+    is_counted = batch.token_mask
+    if bos is not None:
+        is_counted = is_counted & (batch.input != bos)
+    return values * is_counted[..., None].to(values.device)
 
 
-class Decoding:
-    """For an SAE of activations, or a transcoder."""
+class DecodingSwitch:
+    """The `Switch` of an SAE of activations or a transcoder: it takes the latent out of the SAE's decoding."""
 
-    def __init__(self, sae: Any, anatomy: Anatomy, bos: int | None) -> None:
-        self._splice, self._anatomy, self._bos = Splice(sae, anatomy), anatomy, bos
-        self.site, self.layer = self._splice.latents.site, self._splice.latents.layer
-
-    @torch.no_grad()
-    def read(self, batch: Batch) -> Firing:
-        """Return the latents on a batch."""
-        found = run(self._anatomy, batch, {site: Activation(site) for site in self._splice.latents.read_at})
-        seen = {site: own.tensor for site, own in found.items()}
-        return Firing(seen[self.site], _on_real_tokens(self._splice.latents.values(seen), batch, self._bos), seen)
-
-    def estimates(self, rows: Firing, gradient: Tensor) -> Float[Tensor, "batch pos latent"]:
-        """Return each latent's effect to first order, given the metric's gradient in the edited tensor."""
-        return rows.values * self._splice.pulled(gradient, rows.seen).view(rows.values.shape)
-
-    def off(self, rows: Firing, latent: int) -> tuple[Float[Tensor, "batch pos d"], int]:
-        """Return the change that switches a latent off, and at how many tokens it fails to."""
-        change = torch.zeros_like(rows.values)
-        change[..., latent] = -rows.values[..., latent]
-        change = self._splice.pushed(change.view(*rows.tensor.shape[:-1], -1), rows.seen)
-        return change.view(*rows.values.shape[:2], -1), 0
-
-
-class Moving:
-    """For an SAE of an MLP's centroids. Its methods are those of `Decoding`."""
-
-    def __init__(self, sae: Any, anatomy: Anatomy, bos: int | None, max_change: float) -> None:
-        self._latents, self._bos, self._max_change = MlpLatents(sae, anatomy.model), bos, max_change
-        self.site, self.layer = self._latents.located.start, self._latents.layer
+    def __init__(self, sae: SAE, anatomy: Anatomy, bos: int | None) -> None:
+        self._splice = Splice(sae, anatomy)
+        self._anatomy = anatomy
+        self._bos = bos
+        self.site = self._splice.latents.site
+        self.layer = self._splice.latents.layer
 
     @torch.no_grad()
-    def read(self, batch: Batch) -> Firing:
-        own = self._latents
-        reads: dict[str, Read] = {"x": Activation(self.site), "span": Centroid(own.located, own.request)}
-        x, span = map(run(own.anatomy, batch, reads).__getitem__, reads)
-        values = own.encoded(span.centroid.flatten(end_dim=-2).to(own.dtype))[1].view(*x.tensor.shape[:-1], -1)
-        values = _on_real_tokens(values, batch, self._bos)
-        return Firing(x.tensor, values, x.tensor.to(own.dtype).view(*values.shape[:2], -1))
+    def read(self, batch: Batch) -> BatchLatents:
+        """Run a batch without edits, and return the SAE's latents on it."""
+        units = self._splice.latents
+        results = run(self._anatomy, batch, {site: Activation(site) for site in units.read_at})
+        activations = {site: result.tensor for site, result in results.items()}
+        values = _zero_padding_and_bos(units.values(activations), batch, self._bos)
+        return BatchLatents(values, activations[self.site], activations)
+
+    def estimate_effects(self, latents: BatchLatents, gradient: Tensor) -> Float[Tensor, "batch pos latent"]:
+        """Return each latent's effect on a metric to first order: its value times the metric's gradient in it.
+
+        `gradient` is the metric's gradient with respect to the tensor that the SAE decodes to.
+        """
+        latent_gradient = self._splice.pulled(gradient, latents.activations)
+        return latents.values * latent_gradient.view(latents.values.shape)
+
+    def switch_off(self, latents: BatchLatents, latent: int) -> Ablation:
+        """Return the shift that subtracts what one latent decodes to. It can't fail at any token."""
+        code_change = torch.zeros_like(latents.values)
+        code_change[..., latent] = -latents.values[..., latent]
+        code_change = code_change.view(*latents.edited_tensor.shape[:-1], -1)
+        shift = self._splice.pushed(code_change, latents.activations)
+        return Ablation(shift.view(*latents.values.shape[:2], -1), n_failed=0)
+
+
+class MlpInputSwitch:
+    """The `Switch` of an SAE of an MLP's centroids: it moves the MLP's input until the latent no longer fires.
+
+    `max_change` is the longest move, as a share of the input's length.
+    """
+
+    def __init__(self, sae: SAE, anatomy: Anatomy, bos: int | None, max_change: float) -> None:
+        self._mlp_latents = MlpLatents(sae, anatomy.model)
+        self._bos = bos
+        self._max_change = max_change
+        self.site = self._mlp_latents.located.start
+        self.layer = self._mlp_latents.layer
 
     @torch.no_grad()
-    def estimates(self, rows: Firing, gradient: Tensor) -> Float[Tensor, "batch pos latent"]:
-        found = torch.zeros_like(rows.values)
-        for some in rows.values.nonzero().split(1024):
-            *at, latents = some.T
-            steps = self._latents.steps_to_zero(rows.seen[at[0], at[1]], latents)
-            found[at[0], at[1], latents] = -(steps * gradient.view(rows.seen.shape)[at[0], at[1]]).sum(dim=-1)
-        return found
+    def read(self, batch: Batch) -> BatchLatents:
+        """Run a batch without edits, and return the latents of the MLP's centroids, along with the MLP's input."""
+        mlp_latents = self._mlp_latents
+        reads: dict[str, Read] = {
+            "input": Activation(self.site),
+            "centroid": Centroid(mlp_latents.located, mlp_latents.request),
+        }
+        results = run(mlp_latents.anatomy, batch, reads)
+        mlp_input = results["input"].tensor
+        centroids = results["centroid"].centroid.flatten(end_dim=-2).to(mlp_latents.dtype)
+        _, values = mlp_latents.encoded(centroids)
+        values = _zero_padding_and_bos(values.view(*mlp_input.shape[:-1], -1), batch, self._bos)
+        input_by_token = mlp_input.to(mlp_latents.dtype).view(*values.shape[:2], -1)
+        return BatchLatents(values, mlp_input, {self.site: input_by_token})
 
-    def off(self, rows: Firing, latent: int) -> tuple[Float[Tensor, "batch pos d"], int]:
-        x = rows.seen[fires := rows.values[..., latent] != 0]
-        shift = self._latents.shift_for(x, LatentTarget(latent, 0), self._max_change)
-        failed = int(self._latents.values_at(x + shift, latent).count_nonzero())
-        return torch.zeros_like(rows.seen).index_put((fires,), shift), failed
+    @torch.no_grad()
+    def estimate_effects(self, latents: BatchLatents, gradient: Tensor) -> Float[Tensor, "batch pos latent"]:
+        """Return how far a metric would fall with each latent off at each token, to first order.
 
+        `gradient` is the metric's gradient with respect to the MLP's input. Wherever a latent fires, it is multiplied
+        by the shortest move of that input which takes the latent to zero.
+        """
+        mlp_input = latents.activations[self.site]
+        effects = torch.zeros_like(latents.values)
+        for firings in latents.values.nonzero().split(_FIRINGS_AT_ONCE):
+            example, position, latent = firings.T
+            moves = self._mlp_latents.steps_to_zero(mlp_input[example, position], latent)
+            metric_change = (moves * gradient.view(mlp_input.shape)[example, position]).sum(dim=-1)
+            effects[example, position, latent] = -metric_change
+        return effects
 
-Switch = Decoding | Moving
+    def switch_off(self, latents: BatchLatents, latent: int) -> Ablation:
+        """Search for a move of the MLP's input that stops a latent firing, and count the tokens where none is found."""
+        mlp_input = latents.activations[self.site]
+        fires = latents.values[..., latent] != 0
+        firing_inputs = mlp_input[fires]
+        moves = self._mlp_latents.shift_for(firing_inputs, LatentTarget(latent, 0), self._max_change)
+        n_failed = int(self._mlp_latents.values_at(firing_inputs + moves, latent).count_nonzero())
+        return Ablation(torch.zeros_like(mlp_input).index_put((fires,), moves), n_failed)

@@ -1,12 +1,12 @@
-"""A model as SAELens's runners see it, with centroids under hook names of their own."""
+"""`CentroidModel`: a model as SAELens's runners see it, with centroids under hook names of their own."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from jaxtyping import Float, Int
@@ -24,26 +24,30 @@ from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.identity.behaviour import ProbeInput, changed_by_hooks
 from lch_lens.identity.same_model import model_entry
 from lch_lens.latents.metadata import CUSTOM, OWN, RowMetadata
-from lch_lens.models import anatomy_of
+from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_deterministic
 from lch_lens.models.parts.sites import main_output
 from lch_lens.models.pretrained.preprocessing import own_processor
 from lch_lens.spans import Span
 
-Stamped = TypeVar("Stamped")
-# SAELens's evaluation flattens the heads of any hook whose name holds one of these.
-_PER_HEAD = ("hook_q", "hook_k", "hook_v", "hook_z")
+SaeOrConfig = TypeVar("SaeOrConfig")
+LogitsAndLoss = tuple[Float[Tensor, "batch pos vocab"], Float[Tensor, "batch pos-1"]]
+
+_PER_HEAD_HOOKS = ("hook_q", "hook_k", "hook_v", "hook_z")
+"""SAELens's evaluation flattens a head axis in any hook whose name contains one of these."""
 
 
 class CentroidModel:
-    """Pass this as a SAELens runner's `override_model`, and its `hook_name` as the runner's.
+    """A model that gives SAELens's runners centroids where they ask for activations.
+
+    Pass it as a runner's `override_model`, and its `hook_name` as the runner's.
 
     Args:
         model: A language model of any supported kind.
         span: One span, or several for the multi-SAE runner, which may also ask for the model's own hooks.
         readout: A vector or a function, as in `run_with_centroid_cache`.
         end_pos: "own" gives each token its own centroid, which a span that crosses attention needs.
-        processor: The tokenizer, if not the model's own.
+        processor: The tokenizer. Defaults to the model's.
 
     Example:
         >>> lch.CentroidModel(model, lch.Span.mlp(6)).hook_name
@@ -61,57 +65,64 @@ class CentroidModel:
         anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
         check_choice("end_pos", end_pos, (None, "own"))
-        maker = self._maker = RowMaker(anatomy, span, "all", readout, end_pos)
-        self.model, self._processor, self._request = model, processor, Request(maker.readout, end_pos)
-        suffix = ""
-        if readout is not None:
-            suffix = CUSTOM + hashlib.sha256(repr(described(maker.readout)).encode()).hexdigest()[:8]
-        suffix += OWN if end_pos else ""
-        self._spans = {span.name + suffix: span for span in maker.spans}
-        for name, own in self._spans.items():
-            if any(part in name for part in _PER_HEAD) and not any(part in (own.start or "") for part in _PER_HEAD):
-                raise SpanError(f"SAELens would read {name!r} as having a head axis. Train it with lch.train_sae.")
-        with following(anatomy, centroid_reads(anatomy, maker.spans, self._request)):
-            pass  # Whatever processed weights can't give is refused now.
-        self._companions: set[str] = set()
-        """The model's own hooks that were last trained on beside a centroid. Evaluation asks for each alone."""
+        self.model = model
+        self._processor = processor
+        self._maker = RowMaker(anatomy, span, "all", readout, end_pos)
+        self._request = Request(self._maker.readout, end_pos)
+        suffix = _hook_name_suffix(self._maker.readout, end_pos)
+        self._spans_by_name = {span.name + suffix: span for span in self._maker.spans}
+        for name, named_span in self._spans_by_name.items():
+            _require_no_false_head_axis(name, named_span)
+        # Setting up the reads refuses a centroid that processed weights can't give, before a runner has started.
+        with following(anatomy, centroid_reads(anatomy, self._maker.spans, self._request)):
+            pass
+        self._companion_hooks: set[str] = set()
+        """The model's own hooks that were last asked for beside a centroid. Evaluation asks for each of them alone."""
 
     @property
     def hook_names(self) -> list[str]:
-        """Each span's name: `Span.name`, with a suffix if there is a `readout` or an `end_pos`."""
-        return list(self._spans)
+        """The name that SAELens knows each span by: `Span.name`, with a suffix for a `readout` or an `end_pos`."""
+        return list(self._spans_by_name)
 
     @property
     def hook_name(self) -> str:
-        """The name of the only span."""
-        if len(self._spans) > 1:
+        """The name that SAELens knows the span by, if there is only one."""
+        if len(self._spans_by_name) > 1:
             raise SpanError(f"There are several spans. Choose one of their hook_names: {self.hook_names}.")
         return self.hook_names[0]
 
-    def stamp(self, sae: Stamped, hook_name: str | None = None) -> Stamped:
-        """Record the span, the readout and the model in the metadata of an SAE or of its config, and return that.
+    def stamp(self, sae: SaeOrConfig, hook_name: str | None = None) -> SaeOrConfig:
+        """Record the span, the readout and the model in the metadata of an SAE or of its config, and return it.
+
+        A runner records only names. With this record, `encode` can compute the same rows, and refuse another model.
 
         Args:
             sae: An SAE that a runner trained on this model, or its config.
-            hook_name: Which of several spans it is for. Left out: the one that its metadata names.
+            hook_name: Which of several spans the SAE is for. Defaults to the one that its metadata names.
         """
         metadata = getattr(sae, "cfg", sae).metadata  # type: ignore[union-attr]
         name = hook_name or metadata.hook_name or self.hook_name
-        if name not in self._spans:
+        if name not in self._spans_by_name:
             raise SpanError(f"This SAE is of {name!r}, which isn't among this model's centroids, {self.hook_names}.")
-        anatomy, request = anatomy_of(self.model), self._request
-        last_token = torch.tensor([len(self.W_E) - 1], device="cpu")
-        changed = changed_by_hooks(anatomy, ProbeInput.like(last_token, anatomy).batch(anatomy))
-        entry = model_entry(anatomy, last_token, changed)
-        record = RowMetadata(self._spans[name], "centroids", described(request.readout), request.end_pos, model=entry)
-        metadata.lch_lens = record.probed(anatomy, last_token, request.readout).to_dict()
+        anatomy = anatomy_of(self.model)
+        # No data is at hand, so the vocabulary's last token stands for an input.
+        sample_input = torch.tensor([len(self.W_E) - 1], device="cpu")
+        is_changed_by_hooks = changed_by_hooks(anatomy, ProbeInput.like(sample_input, anatomy).batch(anatomy))
+        record = RowMetadata(
+            span=self._spans_by_name[name],
+            kind="centroids",
+            readout=described(self._request.readout),
+            end_pos=self._request.end_pos,
+            model=model_entry(anatomy, sample_input, is_changed_by_hooks),
+        )
+        metadata.lch_lens = record.probed(anatomy, sample_input, self._request.readout).to_dict()
         return sae
 
     # ---- What SAELens calls
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The model's tokenizer; None if it has none, when the dataset must already be tokens."""
+        """The model's tokenizer. It is None if the model has none, and the dataset must then be tokens already."""
         try:
             return self._processor or own_processor(self.model, images=False)
         except CentroidError:
@@ -119,18 +130,44 @@ class CentroidModel:
 
     @property
     def W_E(self) -> Float[Tensor, "vocab d_model"]:
-        """The token embeddings, from which SAELens takes the device."""
-        model: Any = self.model
-        return model.W_E if hasattr(model, "W_E") else model.get_input_embeddings().weight
+        """The token embeddings, from which SAELens takes the model's device."""
+        if hasattr(self.model, "W_E"):
+            return cast(Tensor, self.model.W_E)
+        return self.model.get_input_embeddings().weight  # type: ignore[operator]
 
-    def to_tokens(self, input: str, **options: Any) -> Int[Tensor, "1 pos"]:
-        """Return a text's tokens. SAELens adds BOS itself."""
+    def to_tokens(
+        self,
+        input: str,
+        *,
+        prepend_bos: bool | None = None,
+        padding_side: str | None = None,
+        move_to_device: bool = True,
+        truncate: bool = True,
+    ) -> Int[Tensor, "1 pos"]:
+        """Return a text's tokens, for SAELens to put into its contexts.
+
+        The keyword arguments go to a TransformerLens model's own `to_tokens`. With a `processor`, or any other model,
+        they have no effect: the tokens are on the CPU, uncut, and without BOS, which SAELens adds itself.
+
+        Args:
+            input: The text.
+            prepend_bos: Whether to start with BOS. Defaults to the model's setting.
+            padding_side: Where to pad several texts. Defaults to the tokenizer's setting.
+            move_to_device: Whether to put the tokens on the model's device.
+            truncate: Whether to cut the text to the model's context.
+        """
         if self._processor is None and hasattr(self.model, "to_tokens"):
-            return self.model.to_tokens(input, **options)  # type: ignore[operator]
+            return self.model.to_tokens(  # type: ignore[operator]
+                input,
+                prepend_bos=prepend_bos,
+                padding_side=padding_side,
+                move_to_device=move_to_device,
+                truncate=truncate,
+            )
+        # Without a tokenizer, asking the model again raises the error that says how to give one.
         tokenizer = self.tokenizer or own_processor(self.model, images=False)
-        return torch.tensor(
-            [tokenizer(input, add_special_tokens=False, verbose=False)["input_ids"]], dtype=torch.long, device="cpu"
-        )
+        token_ids = tokenizer(input, add_special_tokens=False, verbose=False)["input_ids"]
+        return torch.tensor([token_ids], dtype=torch.long, device="cpu")
 
     def run_with_cache(
         self,
@@ -141,57 +178,104 @@ class CentroidModel:
         prepend_bos: bool = False,
         **model_kwargs: Any,
     ) -> tuple[None, dict[str, Tensor]]:
-        """Return the named centroids and activations, from one forward pass that goes no further than they need."""
-        return self._cached(tokens, names_filter, stop_at_layer, model_kwargs)
+        """Return None in place of the logits, and the named centroids and activations from one forward pass.
 
-    @torch.compiler.disable  # `compile_llm` would trace the hooks away.
-    def _cached(
-        self, tokens: Tensor, names_filter: Sequence[str], stop_at_layer: int | None, model_kwargs: dict[str, Any]
-    ) -> tuple[None, dict[str, Tensor]]:
+        Args:
+            tokens: SAELens's contexts, which have no padding.
+            names_filter: Some of `hook_names`, and beside them perhaps the names of the model's own hooks.
+            stop_at_layer: Where a pass that also reads the model's own hooks may stop. Any other pass stops by itself.
+            prepend_bos: Ignored. SAELens passes it, but the input is tokens already.
+            **model_kwargs: Other arguments of the model's forward pass.
+        """
         names = [names_filter] if isinstance(names_filter, str) else list(names_filter)
-        spans = {name: self._spans[name] for name in names if name in self._spans}
-        others = [name for name in names if name not in spans]
-        if any("hook_centroid" in name for name in others) or not (spans or self._companions.issuperset(others)):
-            raise SpanError(
-                f"SAELens asks for {others}, but this model's centroids are named {self.hook_names}. Set hook_name to "
-                "one of those. Under a real hook's name, a centroid SAE would be spliced into the forward pass."
-            )
-        anatomy = anatomy_of(self.model)
-        # SAELens packs texts end to end, so a separator at the end of a row is a real token.
-        kwargs = ({"attention_mask": torch.ones_like(tokens)} if anatomy.takes_mask else {}) | model_kwargs
-        anatomy.check_input(tokens, kwargs)
-        self._maker.warn_of_leak(Batch(tokens, kwargs))
-        cache: Any = {}
-        if not others:
-            found = run(anatomy, Batch(tokens, kwargs), centroid_reads(anatomy, list(spans.values()), self._request))
-            centroids: Any = {span: result.centroid for span, result in found.items()}
-        else:
-            # SAELens takes the layer from the first number in each name, which is where a named span starts.
-            if hasattr(self.model, "run_with_cache") and all(span._kind for span in spans.values()):
-                kwargs["stop_at_layer"] = stop_at_layer
-            kwargs["names_filter"] = others
-            if spans:
-                kwargs |= {"readout": self._request.readout, "end_pos": self._request.end_pos}
-                _, cache, centroids = run_with_centroid_cache(self.model, tokens, list(spans.values()), **kwargs)
-            else:
-                _, cache = anatomy.run_with_cache(tokens, kwargs)
-        if spans and others:
-            self._companions = set(others)
-        return None, {name: centroids[spans[name]] if name in spans else cache[name] for name in names}
+        return None, self._read_by_name(tokens, names, stop_at_layer, model_kwargs)
 
-    def __call__(self, tokens: Int[Tensor, "batch pos"], **options: Any) -> tuple[Tensor, Tensor]:
-        """Return the logits and each token's loss, for SAELens's evaluation."""
-        return self.run_with_hooks(tokens, fwd_hooks=[], **options)
+    @torch.compiler.disable  # SAELens's `compile_llm` compiles `run_with_cache`, which would trace our hooks away.
+    def _read_by_name(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        names: list[str],
+        stop_at_layer: int | None,
+        model_kwargs: Mapping[str, Any],
+    ) -> dict[str, Tensor]:
+        """Run one pass, and return the centroid or the activation that each of the names stands for."""
+        spans = {name: self._spans_by_name[name] for name in names if name in self._spans_by_name}
+        hook_names = [name for name in names if name not in spans]
+        self._check_hook_names(hook_names, beside_centroids=bool(spans))
+        anatomy = anatomy_of(self.model)
+        kwargs = dict(model_kwargs)
+        if anatomy.takes_mask:
+            # SAELens packs texts end to end, so a separator at the end of a row is a real token, and not padding.
+            kwargs.setdefault("attention_mask", torch.ones_like(tokens))
+        anatomy.check_input(tokens, kwargs)
+        batch = Batch(tokens, kwargs)
+        self._maker.warn_of_leak(batch)
+        if hook_names:
+            tensors = self._read_with_hooks(anatomy, batch, spans, hook_names, stop_at_layer)
+        else:
+            results = run(anatomy, batch, centroid_reads(anatomy, list(spans.values()), self._request))
+            tensors = {name: results[span].centroid for name, span in spans.items()}
+        return {name: tensors[name] for name in names}
+
+    def _check_hook_names(self, hook_names: list[str], *, beside_centroids: bool) -> None:
+        """Refuse requested names that aren't this model's centroids, unless they belong to a multi-SAE run.
+
+        A runner that asks only for a real hook has the wrong `hook_name`, and would train on activations unnoticed.
+        """
+        names_another_centroid = any("hook_centroid" in name for name in hook_names)
+        is_of_multi_sae_run = beside_centroids or self._companion_hooks.issuperset(hook_names)
+        if names_another_centroid or not is_of_multi_sae_run:
+            raise SpanError(
+                f"SAELens asks for {hook_names}, but this model's centroids are named {self.hook_names}. Set hook_name "
+                "to one of those. Under a real hook's name, a centroid SAE would be spliced into the forward pass."
+            )
+
+    def _read_with_hooks(
+        self,
+        anatomy: Anatomy,
+        batch: Batch,
+        spans: Mapping[str, Span],
+        hook_names: list[str],
+        stop_at_layer: int | None,
+    ) -> dict[str, Tensor]:
+        """Return by name the activations at the model's own hooks, and any spans' centroids, from one caching pass."""
+        kwargs = dict(batch.kwargs)
+        # SAELens takes each name's layer from its first number. In a span between two hooks, that isn't where it ends.
+        has_span_between_hooks = not all(span._kind for span in spans.values())
+        if hasattr(self.model, "run_with_cache") and not has_span_between_hooks:
+            kwargs["stop_at_layer"] = stop_at_layer
+        kwargs["names_filter"] = hook_names
+        if not spans:
+            _, cache = anatomy.run_with_cache(batch.input, kwargs)
+            return {name: cache[name] for name in hook_names}
+        kwargs["readout"] = self._request.readout
+        kwargs["end_pos"] = self._request.end_pos
+        _, cache, centroids = run_with_centroid_cache(self.model, batch.input, list(spans.values()), **kwargs)
+        self._companion_hooks = set(hook_names)
+        return {name: cache[name] for name in hook_names} | {name: centroids[span] for name, span in spans.items()}
+
+    def __call__(self, tokens: Int[Tensor, "batch pos"], **model_kwargs: Any) -> LogitsAndLoss:
+        """Return the unedited model's logits and each token's loss, for SAELens's evaluation."""
+        return self.run_with_hooks(tokens, fwd_hooks=[], **model_kwargs)
 
     def run_with_hooks(
         self,
         tokens: Int[Tensor, "batch pos"],
         *,
         fwd_hooks: Sequence[tuple[str, Callable[..., Tensor]]],
-        **options: Any,
-    ) -> tuple[Tensor, Tensor]:
-        """Return the same with an SAE spliced in. For a centroid there is nowhere to splice it, so they are NaN."""
-        if any(name in self._spans for name, _ in fwd_hooks):
+        **model_kwargs: Any,
+    ) -> LogitsAndLoss:
+        """Return the logits and each token's loss under hooks, with which SAELens's evaluation splices in an SAE.
+
+        A centroid isn't part of the forward pass, so under a hook on one, both are NaN.
+
+        Args:
+            tokens: SAELens's contexts.
+            fwd_hooks: Pairs of a hook's name and a function that edits its tensor, as in TransformerLens.
+            **model_kwargs: Arguments of a TransformerLens model's forward pass, where SAELens asks for both results.
+                Any other model ignores them.
+        """
+        if any(name in self._spans_by_name for name, _ in fwd_hooks):
             warn(
                 "A centroid isn't part of the forward pass, so SAELens's cross-entropy and KL metrics with the SAE "
                 "or an ablation spliced in are logged as NaN. Its other metrics hold."
@@ -199,10 +283,34 @@ class CentroidModel:
             undefined = self.W_E.new_full((), torch.nan)
             return undefined.expand(*tokens.shape, 1), undefined.expand_as(tokens[:, 1:])
         if hasattr(self.model, "run_with_hooks"):
-            return self.model.run_with_hooks(tokens, fwd_hooks=list(fwd_hooks), **options)  # type: ignore[operator]
+            return self.model.run_with_hooks(tokens, fwd_hooks=list(fwd_hooks), **model_kwargs)  # type: ignore[operator]
         anatomy = anatomy_of(self.model)
         with ExitStack() as stack:
             for name, hook in fwd_hooks:
-                tap(stack, anatomy.locate(Span(end=name)).end, partial(hook, hook=None), edits=True)
-            logits: Any = main_output(self.model(tokens))
-        return logits, nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:], reduction="none")
+                site = anatomy.locate(Span(end=name)).end
+                tap(stack, site, partial(hook, hook=None), edits=True)
+            logits = cast(Tensor, main_output(self.model(tokens)))
+        next_token_loss = nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:], reduction="none")
+        return logits, next_token_loss
+
+
+def _hook_name_suffix(readout: Readout, end_pos: Literal["own"] | None) -> str:
+    """Return what follows a span's name, so that other centroids of the span aren't taken for its default ones."""
+    suffix = ""
+    if readout is not None:
+        readout_digest = hashlib.sha256(repr(described(readout)).encode()).hexdigest()
+        suffix += CUSTOM + readout_digest[:8]
+    if end_pos:
+        suffix += OWN
+    return suffix
+
+
+def _require_no_false_head_axis(name: str, span: Span) -> None:
+    """Refuse a span whose name would make SAELens flatten a head axis that its centroids don't have.
+
+    A centroid has the shape of the span's start, but the name may also mention a per-head hook at the span's end.
+    """
+    name_suggests_heads = any(hook in name for hook in _PER_HEAD_HOOKS)
+    start_has_heads = any(hook in (span.start or "") for hook in _PER_HEAD_HOOKS)
+    if name_suggests_heads and not start_has_heads:
+        raise SpanError(f"SAELens would read {name!r} as having a head axis. Train it with lch.train_sae.")

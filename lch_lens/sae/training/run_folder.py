@@ -1,7 +1,8 @@
-"""A training run's folder: its checkpoint while it lasts, and then its SAEs.
+"""A training run's folder: its checkpoint while the run lasts, and then its SAEs.
 
-SAELens's own checkpoints are pickles, written in several files. This one is a single safetensors file, so that it is
-whole or absent, and safe to open.
+SAELens's own checkpoints are pickles, written in several files. Ours is a single safetensors file, so that it is whole
+or absent, and safe to open. Both the checkpoint and a finished SAE's config record the run's model, settings and
+witness (see `witness.py`), by which a later call tells whether it is the same run.
 """
 
 from __future__ import annotations
@@ -10,219 +11,270 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-import safetensors
-import safetensors.torch
-import torch
 from sae_lens import SAE, SAETrainer
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+from torch import Tensor
 
 from lch_lens.calls import warn
 from lch_lens.errors import DataError
-from lch_lens.files import PARTIAL, UNREADABLE, checksum, json_checksum, read_tensors, write_atomically
-from lch_lens.identity.same_model import are_of_one_model, why_not_resumable
-from lch_lens.models import Anatomy
-from lch_lens.sae.decoder import save_decoder
-from lch_lens.sae.row_stream import Place, Witness
-from lch_lens.sae.weights_file import with_checksum
+from lch_lens.files import PARTIAL, Format, json_checksum, write_atomically
+from lch_lens.sae.sae_files import save_decoder
+from lch_lens.sae.training.row_stream import RowStream, StreamPlace
+from lch_lens.sae.training.trainer_state import restore_trainer, trainer_fields, trainer_tensors
+from lch_lens.sae.training.training_data import TrainingData
+from lch_lens.sae.training.witness import WitnessRecord
+from lch_lens.sae.weights_file import weights_with_checksum
 from lch_lens.store.store_format import MANIFEST
 
-FORMAT, VERSION = "lch_lens.sae_checkpoint", 2
-CHECKPOINT, MATCHED = "checkpoint.safetensors", "activations"
-_TENSORS = ("act_freq_scores", "n_forward_passes_since_fired")
-_COUNTS = ("n_training_samples", "n_training_steps", "n_frac_active_samples")
-_DIGESTS = {"data": "other data", "examples": "other data"}
-_ADDED_LATER = ("examples", "model_kwargs")
 _REMEDY = "Write to another folder, or start again with overwrite=True (--overwrite)."
+_CHECKPOINT_FORMAT = Format(
+    "sae_checkpoint", 2, "train_sae", fields_key="state", may_lack_checksum=True, remedy=_REMEDY
+)
+
+_DATA_SETTINGS = ("data", "examples")
+"""The settings that are hashes of the data, whose values would tell a user nothing."""
+_OPTIONAL_SETTINGS = ("examples", "model_kwargs")
+"""The settings that older runs didn't record."""
+
+# How far a refilled buffer's statistic may be from the checkpoint's, as a share of it.
+_BUFFER_TOLERANCE = 1e-3
+_HALF_PRECISION_BUFFER_TOLERANCE = 5e-2
 
 
-@dataclass(frozen=True)
-class RunModel:
-    """The model whose rows a run trains on."""
+class _CheckpointFields(TypedDict):
+    """What a checkpoint holds beside its tensors. Version 1 may lack "model" and "witness"."""
 
-    entry: Mapping[str, Any]
-    anatomy: Anatomy | None
+    settings: dict[str, Any]
+    """The arguments that decide the run's result."""
+    model: Mapping[str, Any]
+    """The name and identity of the model."""
+    place: dict[str, int]
+    """The fields of the `StreamPlace` of the next batch."""
+    check: float
+    """The stream's `buffer_statistic`."""
+    trainers: list[dict[str, Any]]
+    """Each trainer's `trainer_fields`."""
+    witness: WitnessRecord | None
     """None if the rows come from a store."""
-
-    def difference_from(self, recorded: Mapping[str, Any]) -> str | None:
-        """Return a clause that says why it isn't the model that a run recorded, or None if it is."""
-        if self.anatomy is not None and "identity" in recorded:
-            return why_not_resumable(recorded, self.anatomy)
-        return None if are_of_one_model(recorded, self.entry) else "it has other weights, adapters or hooks"
 
 
 class RunFolder:
-    """Refuses to go on with, or to replace, a run that had other `settings`. Even with `overwrite`, an unfinished run
-    with these very settings is resumed, so that a command which was killed can be given again as it was."""
+    """The folder of one run. Making it only reads what is there, and refuses a folder that holds another run.
 
-    def __init__(
-        self, path: Path, settings: Mapping[str, Any], model: RunModel, witness: Witness | None, *, overwrite: bool
-    ) -> None:
-        self.model = model.entry  # This object is sent to the other processes, so it holds no model.
-        self.path, self.settings = path, json.loads(json.dumps(settings))
-        self.is_finished, self.state, self.overwrite = False, None, overwrite
-        self.witness = None if witness is None else witness.record()
+    This object is pickled and sent to the job's other processes, so it keeps neither the data nor the model.
+
+    Args:
+        path: The folder.
+        settings: The arguments that decide the run's result.
+        data: The run's data, whose model and witness must match the folder's.
+        overwrite: Replace a finished run, or any other run. An unfinished run with these very settings is still
+            resumed, so that a command that was killed can be given again unchanged.
+    """
+
+    def __init__(self, path: Path, settings: Mapping[str, Any], data: TrainingData, *, overwrite: bool) -> None:
+        self.path = path
+        self.is_finished = False
+        """Whether the folder already holds this run's finished SAE."""
+        self.checkpoint: _CheckpointFields | None = None
+        """The fields of the checkpoint to resume from, or None to start at the first step."""
+        self._checkpoint_path = path / "checkpoint.safetensors"
+        self._activations_folder = path / "activations"
+        self._settings = json.loads(json.dumps(settings))  # As a file gives them back, with lists for tuples.
+        self._model_entry = data.model_entry
+        self._overwrite = overwrite
+        self._witness = None if data.witness is None else data.witness.record()
         if (path / MANIFEST).exists():
             raise DataError(f"{path} is a store. Name another folder for the SAE.")
         try:
-            if (path / CHECKPOINT).exists():
-                state = self._read_checkpoint()[0]
-                # Version 1 has only a checksum of the model's weights, among its settings.
-                self._require_model(model, state.get("model") or state["settings"])
-                self._require_same(state["settings"], state.get("witness"), witness)
-                self.state = state
+            if self._checkpoint_path.exists():
+                self.checkpoint = self._read_matching_checkpoint(data)
             elif not overwrite:
-                matched, own = _record_in(path / MATCHED) if settings["activations"] else {}, _record_in(path)
-                if own or matched:
-                    self._require_model(model, (own or matched)["model"])
-                    self._require_same((own or matched)["training"], (own or matched).get("witness"), witness)
-                    self.is_finished = bool(own) and (path / SAE_WEIGHTS_FILENAME).exists()
+                self.is_finished = self._holds_finished_run(data)
         except DataError:
             if not overwrite:
                 raise
 
-    def _require_model(self, model: RunModel, recorded: Mapping[str, Any]) -> None:
-        if (difference := model.difference_from(recorded)) is not None:
-            raise DataError(f"The run in {self.path} had another model than this one: {difference}. {_REMEDY}")
+    # ---- Is it the same run?
 
-    def _require_same(self, found: Mapping[str, Any], recorded: Any, witness: Witness | None) -> None:
-        for name, value in self.settings.items():
-            if found.get(name) != value and (name in found or name not in _ADDED_LATER):
-                what = f"{name} = {found.get(name)!r:.80}, not {value!r:.80}"
-                raise DataError(f"The run in {self.path} had {_DIGESTS.get(name, what)}. {_REMEDY}")
-        if recorded and witness and not witness.agrees_with(recorded):
-            raise DataError(
-                f"The run in {self.path} had other hooks, or another readout function or processor. {_REMEDY}"
-            )
-        if "examples" not in found and isinstance(found["data"], list) and found["data"][1] is None:
+    def _read_matching_checkpoint(self, data: TrainingData) -> _CheckpointFields:
+        """Return the fields of the folder's checkpoint. Refuse one that is damaged, or is of another run."""
+        _, fields = _CHECKPOINT_FORMAT.load(self._checkpoint_path)
+        # Version 1 has only a checksum of the model's weights, among its settings.
+        model_entry = fields.get("model") or fields["settings"]
+        self._require_same_run(data, model_entry, fields["settings"], fields.get("witness"))
+        return fields
+
+    def _holds_finished_run(self, data: TrainingData) -> bool:
+        """Return whether the folder has this run's finished SAE. Refuse to write where another run's SAE lies."""
+        activations_record = _read_training_record(self._activations_folder) if self._settings["activations"] else None
+        centroids_record = _read_training_record(self.path)
+        record = centroids_record or activations_record
+        if record is None:
+            return False
+        self._require_same_run(data, record["model"], record["training"], record.get("witness"))
+        return centroids_record is not None and (self.path / SAE_WEIGHTS_FILENAME).exists()
+
+    def _require_same_run(
+        self,
+        data: TrainingData,
+        recorded_model: Mapping[str, Any],
+        recorded_settings: Mapping[str, Any],
+        recorded_witness: WitnessRecord | None,
+    ) -> None:
+        """Refuse this call if its model, settings or witness differ from those that the folder's run recorded."""
+        difference = data.model_difference(recorded_model)
+        if difference is not None:
+            raise self._other_run_error(f"another model than this one: {difference}")
+        self._require_same_settings(recorded_settings)
+        if recorded_witness and data.witness and not data.witness.agrees_with(recorded_witness):
+            raise self._other_run_error("other hooks, or another readout function or processor")
+        if _records_only_data_length(recorded_settings):
             warn(f"The run in {self.path} recorded only its data's length, so check that it was this data.")
 
-    def _read_checkpoint(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        file = self.path / CHECKPOINT
-        try:
-            tensors, metadata = read_tensors(file)
-            if metadata["format"] == FORMAT and int(metadata["version"]) <= VERSION:
-                # The earliest files have no checksum.
-                if "sha256" in metadata and metadata["sha256"] != checksum(tensors, metadata["state"]):
-                    raise ValueError("its checksum differs")
-                return json.loads(metadata["state"]), tensors
-        except (*UNREADABLE, TypeError) as error:
-            raise DataError(f"The checkpoint {file} is damaged ({error}). {_REMEDY}") from error
-        raise DataError(f"{file} was written by a newer lch_lens, or by another program. Upgrade to resume it.")
+    def _require_same_settings(self, recorded: Mapping[str, Any]) -> None:
+        """Refuse this call if one of its settings differs from the recorded one, and name that setting."""
+        for name, value in self._settings.items():
+            was_not_recorded = name in _OPTIONAL_SETTINGS and name not in recorded
+            if was_not_recorded or recorded.get(name) == value:
+                continue
+            if name in _DATA_SETTINGS:
+                raise self._other_run_error("other data")
+            raise self._other_run_error(f"{name} = {recorded.get(name)!r:.80}, not {value!r:.80}")
 
-    @property
-    def place(self) -> Place:
-        """Where the data goes on."""
-        return Place() if self.state is None else Place(**self.state["place"])
+    def _other_run_error(self, difference: str) -> DataError:
+        """Return the error for a folder whose run had `difference`, a phrase such as "other data"."""
+        return DataError(f"The run in {self.path} had {difference}. {_REMEDY}")
 
-    def save(self, trainers: Sequence[SAETrainer], place: Place, check: float) -> None:
-        """Write all that the next step depends on. `check` is a number that only the same rows give."""
-        tensors: dict[str, torch.Tensor] = {}
-        states = []
-        for index, trainer in enumerate(trainers):
-            optimizer = trainer.optimizer.state_dict()
-            own = {f"sae/{name}": tensor for name, tensor in trainer.sae.state_dict().items()}
-            own |= {f"adam/{n}/{name}": t for n, moments in optimizer["state"].items() for name, t in moments.items()}
-            own |= {name: getattr(trainer, name) for name in _TENSORS}
-            tensors |= {f"{index}/{name}": tensor.detach().cpu().contiguous() for name, tensor in own.items()}
-            states.append(
-                {name: getattr(trainer, name) for name in _COUNTS}
-                | {"groups": optimizer["param_groups"], "lr": trainer.lr_scheduler.state_dict()}
-                | {"coefficients": {name: each.state_dict() for name, each in trainer.coefficient_schedulers.items()}}
-                | {"scale": trainer.activation_scaler.scaling_factor}
-            )
-        state = {
-            "settings": self.settings,
-            "model": self.model,
-            "place": asdict(place),
-            "check": check,
-            "trainers": states,
-            "witness": self.witness,
-        }
-        metadata = {"format": FORMAT, "version": str(VERSION), "state": json.dumps(state)}
-        metadata["sha256"] = checksum(tensors, metadata["state"])
-        write_atomically(self.path / CHECKPOINT, safetensors.torch.save(tensors, metadata))
+    def checkpoint_matches(self, stream: RowStream) -> bool:
+        """Return whether a stream that was refilled at the checkpoint's place has the rows that the checkpoint had.
 
-    def had_these_rows(self, check: float, tolerance: float) -> bool:
-        """Return whether the checkpoint was written over the same buffer. If not, refuse; or with `overwrite`, forget
-        it."""
-        assert self.state is not None
-        if abs(check - self.state["check"]) <= tolerance * self.state["check"]:
+        If it hasn't, the call is refused, unless `overwrite` lets the caller start again.
+        """
+        assert self.checkpoint is not None
+        is_half_precision = stream.buffer[0].itemsize < 4
+        tolerance = _HALF_PRECISION_BUFFER_TOLERANCE if is_half_precision else _BUFFER_TOLERANCE
+        recorded = self.checkpoint["check"]
+        if abs(stream.buffer_statistic() - recorded) <= tolerance * recorded:
             return True
-        if not self.overwrite:
-            raise DataError(f"The run in {self.path} had other data, hooks, readout function or processor. {_REMEDY}")
+        if not self._overwrite:
+            raise self._other_run_error("other data, hooks, readout function or processor")
         return False
 
-    def restore(self, trainers: Sequence[SAETrainer]) -> None:
-        """Put the trainers back as `save` found them."""
-        assert self.state is not None
-        tensors = self._read_checkpoint()[1]
+    # ---- The checkpoint
 
-        def under(prefix: str) -> dict[str, torch.Tensor]:
-            return {name.removeprefix(prefix): t.clone() for name, t in tensors.items() if name.startswith(prefix)}
+    def save_checkpoint(self, trainers: Sequence[SAETrainer], stream: RowStream) -> None:
+        """Write everything that the next step depends on, so that a resumed run ends with the very same weights."""
+        tensors: dict[str, Tensor] = {}
+        for index, trainer in enumerate(trainers):
+            tensors |= trainer_tensors(trainer, prefix=f"{index}/")
+        fields: _CheckpointFields = {
+            "settings": self._settings,
+            "model": self._model_entry,
+            "place": asdict(stream.place),
+            "check": stream.buffer_statistic(),
+            "trainers": [trainer_fields(trainer) for trainer in trainers],
+            "witness": self._witness,
+        }
+        _CHECKPOINT_FORMAT.save(self._checkpoint_path, tensors, fields)
 
-        for index, (trainer, state) in enumerate(zip(trainers, self.state["trainers"], strict=True)):
-            trainer.sae.load_state_dict(under(f"{index}/sae/"))
-            moments = {n: own for n in state["groups"][0]["params"] if (own := under(f"{index}/adam/{n}/"))}
-            trainer.optimizer.load_state_dict({"state": moments, "param_groups": state["groups"]})
-            trainer.lr_scheduler.load_state_dict(state["lr"])
-            for name, each in trainer.coefficient_schedulers.items():
-                each.load_state_dict(state["coefficients"][name])
-            for name in _TENSORS:
-                getattr(trainer, name).copy_(tensors[f"{index}/{name}"])
-            for name in _COUNTS:
-                setattr(trainer, name, state[name])
-            trainer.activation_scaler.scaling_factor = state["scale"]
+    def checkpoint_place(self) -> StreamPlace:
+        """Return the place in the stream of rows from which the checkpoint goes on."""
+        assert self.checkpoint is not None
+        return StreamPlace(**self.checkpoint["place"])
 
-    def finish(self, saes: Sequence[SAE]) -> None:
-        """Write the SAEs as SAELens does. The checkpoint goes last, so a kill here still resumes; and each config
-        before its weights, since it says that they are ours."""
-        for folder in (self.path, self.path / MATCHED):
-            if self.overwrite or len(saes) > 1 or folder == self.path or _is_ours(folder):
-                for name in (SAE_WEIGHTS_FILENAME, SAE_CFG_FILENAME):
-                    (folder / name).unlink(missing_ok=True)
-        save_decoder(saes[0], self.path)
-        for sae, folder in reversed(list(zip(saes, (self.path, self.path / MATCHED), strict=False))):
-            folder.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory() as scratch:
-                sae.save_model(scratch)
-                weights = with_checksum(Path(scratch, SAE_WEIGHTS_FILENAME))
-                config = json.loads(Path(scratch, SAE_CFG_FILENAME).read_bytes())
-            record = config["metadata"]["lch_lens"]
-            record |= {"witness": self.witness, "weights_sha256": hashlib.sha256(weights).hexdigest()}
-            record["sha256"] = json_checksum(config)
-            write_atomically(folder / SAE_CFG_FILENAME, json.dumps(config).encode())
-            write_atomically(folder / SAE_WEIGHTS_FILENAME, weights)
-        for leftover in [*self.path.glob(f".*{PARTIAL}"), self.path / CHECKPOINT]:
+    def restore_trainers(self, trainers: Sequence[SAETrainer]) -> None:
+        """Put new trainers into the state in which `save_checkpoint` found the run's trainers."""
+        assert self.checkpoint is not None
+        tensors, _ = _CHECKPOINT_FORMAT.load(self._checkpoint_path)
+        for index, (trainer, fields) in enumerate(zip(trainers, self.checkpoint["trainers"], strict=True)):
+            restore_trainer(trainer, tensors, f"{index}/", fields)
+
+    # ---- The finished SAEs
+
+    def save_saes(self, centroid_sae: SAE, activation_sae: SAE | None = None) -> None:
+        """Write the finished SAEs as SAELens does, in place of any earlier ones, and delete the checkpoint.
+
+        The order is safe against a kill. The centroid SAE's weights mark the run as finished, so they are the last file
+        to be written. The checkpoint is deleted only after that.
+        """
+        _delete_sae(self.path)
+        # An earlier run's activation SAE would pass for this run's. A user's own SAE there is kept, if it can be.
+        if self._overwrite or activation_sae is not None or _holds_our_sae(self._activations_folder):
+            _delete_sae(self._activations_folder)
+        save_decoder(centroid_sae, self.path)
+        if activation_sae is not None:
+            self._write_sae(activation_sae, self._activations_folder)
+        self._write_sae(centroid_sae, self.path)
+        for leftover in [*self.path.glob(f".*{PARTIAL}"), self._checkpoint_path]:
             leftover.unlink(missing_ok=True)
 
+    def _write_sae(self, sae: SAE, folder: Path) -> None:
+        """Write SAELens's two files for an SAE, each whole or not at all, with the witness and checksums added."""
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            sae.save_model(scratch)
+            weights = weights_with_checksum(Path(scratch, SAE_WEIGHTS_FILENAME))
+            config = json.loads(Path(scratch, SAE_CFG_FILENAME).read_bytes())
+        record = config["metadata"]["lch_lens"]
+        record["witness"] = self._witness
+        record["weights_sha256"] = hashlib.sha256(weights).hexdigest()
+        record["sha256"] = json_checksum(config)
+        # The config goes first: weights without it would look like another program's, and be refused.
+        write_atomically(folder / SAE_CFG_FILENAME, json.dumps(config).encode())
+        write_atomically(folder / SAE_WEIGHTS_FILENAME, weights)
 
-def _is_ours(folder: Path) -> bool:
+
+def _records_only_data_length(settings: Mapping[str, Any]) -> bool:
+    """Return whether an older run's settings have no hash of its data, so that any data of that length would pass."""
+    if "examples" in settings or not isinstance(settings["data"], list):
+        return False
+    _, digest = settings["data"]
+    return digest is None
+
+
+def _delete_sae(folder: Path) -> None:
+    """Delete SAELens's two files from a folder. The weights go first, so that they are never left without a config."""
+    (folder / SAE_WEIGHTS_FILENAME).unlink(missing_ok=True)
+    (folder / SAE_CFG_FILENAME).unlink(missing_ok=True)
+
+
+def _holds_our_sae(folder: Path) -> bool:
+    """Return whether a folder holds an SAE that `train_sae` wrote and nobody has changed, which is ours to delete."""
     try:
-        return bool(_record_in(folder))
+        return _read_training_record(folder) is not None
     except DataError:
         return False
 
 
-def _record_in(folder: Path) -> dict[str, Any]:
-    """Return what `train_sae` recorded of the SAE in a folder, if it holds one. Refuse another's, or a damaged one."""
-    config_file, weights = folder / SAE_CFG_FILENAME, folder / SAE_WEIGHTS_FILENAME
-    if not (config_file.exists() or weights.exists()):
-        return {}
+def _read_training_record(folder: Path) -> dict[str, Any] | None:
+    """Return what `train_sae` recorded in the config of a folder's SAE, or None if the folder has no SAE.
+
+    An SAE that another program wrote, or that was damaged or changed since its training, is refused.
+    """
+    config_path = folder / SAE_CFG_FILENAME
+    weights_path = folder / SAE_WEIGHTS_FILENAME
+    if not (config_path.exists() or weights_path.exists()):
+        return None
     try:
-        config = json.loads(config_file.read_bytes())
+        config = json.loads(config_path.read_bytes())
         record = config["metadata"]["lch_lens"]
-        record["training"].keys()
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        name = SAE_CFG_FILENAME if config_file.exists() else SAE_WEIGHTS_FILENAME
-        raise DataError(f"{folder} holds a {name} that train_sae didn't write, or that is damaged. {_REMEDY}") from None
-    if "sha256" in record:  # The earliest records have none.
-        is_whole = record.pop("sha256") == json_checksum(config)
-        if not is_whole or (
-            weights.exists() and hashlib.sha256(weights.read_bytes()).hexdigest() != record["weights_sha256"]
-        ):
-            raise DataError(f"The SAE in {folder} is damaged, or was changed after its training. {_REMEDY}")
+        is_ours = isinstance(record["training"], dict)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        is_ours = False
+    if not is_ours:
+        name = SAE_CFG_FILENAME if config_path.exists() else SAE_WEIGHTS_FILENAME
+        raise DataError(f"{folder} holds a {name} that train_sae didn't write, or that is damaged. {_REMEDY}")
+    if "sha256" not in record:  # The earliest records have no checksums.
+        return record
+
+    recorded_checksum = record.pop("sha256")  # It is of the config without this entry.
+    is_unchanged = recorded_checksum == json_checksum(config)
+    if is_unchanged and weights_path.exists():
+        is_unchanged = hashlib.sha256(weights_path.read_bytes()).hexdigest() == record["weights_sha256"]
+    if not is_unchanged:
+        raise DataError(f"The SAE in {folder} is damaged, or was changed after its training. {_REMEDY}")
     return record

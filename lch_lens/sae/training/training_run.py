@@ -1,54 +1,44 @@
-"""`train_sae`."""
+"""`train_sae`: a whole training run, from its arguments to the saved SAE.
+
+The rows come from a model or from a store (`training_data.py`). With `out`, the folder is locked and compared with this
+call (`run_folder.py`): a finished run is only loaded, an unfinished one is resumed, and another run is refused. Then
+the SAEs are trained (`training_loop.py`), measured and described (`finishing.py`), and written.
+"""
 
 from __future__ import annotations
 
-import copy
 import os
-import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
-from sae_lens import SAE, SAETrainer
-from torch import Tensor, nn
+from sae_lens import SAE
+from torch import nn
 
-from lch_lens.calls import public, warn
+from lch_lens.calls import public
 from lch_lens.data.batching import BATCH_SIZE, Preprocessor
 from lch_lens.data.distributed import Processes, joined
-from lch_lens.data.example import Source
 from lch_lens.data.locking import locked, read_only
-from lch_lens.data.packing import is_empty, packed, pieces_of
-from lch_lens.data.rows import RowMaker, Rows, Tokens
+from lch_lens.data.rows import RowMaker, Tokens
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import described_arguments
-from lch_lens.engine.centroids.readout import Readout, described
-from lch_lens.engine.modes import differentiating
-from lch_lens.engine.positions import EndPos, plain
-from lch_lens.errors import CentroidError, DataError, SpanError, check_count
-from lch_lens.identity.behaviour import changed_by_hooks
-from lch_lens.identity.same_model import model_entry
-from lch_lens.latents.metadata import OWN, RowMetadata
+from lch_lens.engine.centroids.readout import Readout
+from lch_lens.engine.positions import EndPos
+from lch_lens.errors import CentroidError, SpanError, check_count
+from lch_lens.latents.metadata import RowMetadata
 from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.models.pretrained.tokens import bos_of
-from lch_lens.sae.codes import Coder
-from lch_lens.sae.decoder import MOST_LATENTS, fit_to, load
-from lch_lens.sae.row_stream import ModelRows, RowSource, RowStream, StoreRows, Witness
-from lch_lens.sae.training.run_folder import RunFolder, RunModel
-from lch_lens.sae.training.trainer import Plan, finished
+from lch_lens.sae.sae_files import load
+from lch_lens.sae.training.finishing import finish_saes, print_summary
+from lch_lens.sae.training.run_folder import RunFolder
+from lch_lens.sae.training.trainer import Plan, default_train_batch_size
+from lch_lens.sae.training.training_data import DataFromModel, DataFromStore, TrainingData
+from lch_lens.sae.training.training_loop import TrainingLoop
 from lch_lens.spans import Span
-from lch_lens.store import CentroidStore
-from lch_lens.store.matching import as_store, require_made_as
-
-CHECKPOINT_SECONDS = 15
-"""Between checkpoints, unless writing them would then take more than a thirtieth of the time."""
-_REPORT_ROWS = 2**15
+from lch_lens.store.matching import as_store, require_made_with
 
 
 @public
@@ -86,268 +76,168 @@ def train_sae(
     """Train a SAELens SAE on a span's centroids, or finish the run that the same call began in `out`.
 
     Args:
-        model: The model, or None if `data` is a store.
-        data: As in `extract`, or a store. A text beyond the context is split, and an empty one is skipped and counted.
+        model: The model. It may be None if `data` is a store.
+        data: Anything that `extract` takes, or a store. A text beyond the model's context is split, and an empty one is
+            skipped and counted.
         span: The span whose centroids are learned. It may be left out if `data` is a store of one span.
-        d_sae: Latents. Left out: eight for each dimension.
-        k: Latents that fire on a row. Left out: 32, or half the dimension if that is less.
-        training_tokens: Rows to train on. The data is reused if it has fewer.
-        out: The folder for the SAE, and for checkpoints until then.
+        d_sae: The number of latents. Defaults to eight for each dimension.
+        k: How many latents fire on a row. Defaults to 32, or to half the dimension if that is less.
+        training_tokens: How many rows to train on. The data is reused if it has fewer.
+        out: The folder for the SAE, and for checkpoints until it is finished.
         activations: Also train an SAE on the span's outputs, from the same passes, into `out`/activations.
-        tokens: Which get a row, as in `extract`. Left out: all but padding and BOS.
-        readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
-            for each example. Left out: all ones.
-        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
-        architecture: Any that SAELens can train.
+        tokens: Which tokens get a row, as in `extract`. Defaults to all but padding and BOS.
+        readout: The `v` of `Jᵀv`: one vector for every token, or a function from the span's end to one number for each
+            example. Defaults to all ones.
+        end_pos: The end positions that are summed, or "own" for each token's own centroid. Defaults to all but padding.
+        architecture: The name of any kind of SAE that SAELens can train.
         sae_options: Other fields of that architecture's config.
         lr: The learning rate.
-        train_batch_size: Rows in a step. Left out: a two-thousandth of the run, from 64 to 4,096.
-        buffer_size: Rows that are held and shuffled together.
+        train_batch_size: Rows in a step. Defaults to about a two-thousandth of the run, from 64 to 4,096.
+        buffer_size: How many rows are held and shuffled together.
         held_out: The share of examples, up to 4,096 of them, that is kept for the closing report.
-        seed: Seeds all that is random. The global generator is left alone.
-        device: The SAE's. Left out: the model's.
-        wandb_project: Log to this project.
-        batch_size: Examples in a forward pass. Left out: 16.
-        processor: The tokenizer or image processor, if not the model's own.
-        max_tokens: Cut texts to this length. Left out: a long text is split.
+        seed: Seeds everything that is random. The global generator is left alone.
+        device: Where the SAE is trained. Defaults to the model's device, or without a model to the CPU.
+        wandb_project: Log to this Weights & Biases project.
+        batch_size: Examples in a forward pass. Defaults to 16.
+        processor: The tokenizer or image processor. Defaults to the model's.
+        max_tokens: Cut texts to this length. By default, a long text is split.
         pack: Put the texts end to end, in contexts of this many tokens.
-        overwrite: Replace a run that is already in `out`, unless it is this very run and unfinished.
-        progress: Whether to show a progress bar.
-        distributed: Under `torchrun`, share the model's passes. Every process makes this call, and gets the one SAE.
+        overwrite: Replace a run that is already in `out`. An unfinished run of this very call is still resumed.
+        progress: Whether to show a progress bar, and print the closing report.
+        distributed: Under `torchrun`, share the model's passes. Every process makes this call, and gets the same SAE.
         **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
-        The centroid SAE. `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. That of a plain
-        or gated MLP also has a decoder to the MLP's output, as from `sae.fit_decoder`.
+        The centroid SAE. Its `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. An SAE of a
+        plain or gated MLP also has a decoder to the MLP's output, as from `sae.fit_decoder`.
 
     Example:
         >>> sae = lch.train_sae(model, "texts.txt", lch.Span.mlp(6), d_sae=64, k=4, training_tokens=10_000)
     """
-    for name, value in {"training_tokens": training_tokens, "buffer_size": buffer_size}.items():
-        check_count(name, value)
-    check_count("batch_size", 1 if batch_size is None else batch_size)
-    if not 0 <= held_out < 1:
-        raise CentroidError(f"held_out is a share of the examples, from 0 to below 1, not {held_out!r}.")
+    _check_sizes(training_tokens, buffer_size, batch_size, held_out)
     if activations and out is None:
         raise CentroidError("activations=True writes a second SAE, into out/activations. Name a folder with out=.")
     if train_batch_size is None:
-        train_batch_size = 2 ** min(12, max(6, int(training_tokens // 2000).bit_length() - 1))
+        train_batch_size = default_train_batch_size(training_tokens)
     plan = Plan(architecture, d_sae, k, training_tokens, train_batch_size, lr, seed, dict(sae_options or {}))
 
     anatomy = None if model is None else anatomy_of(model)
-    if (store := as_store(data)) is not None:
+    store = as_store(data)
+    training_data: TrainingData
+    if store is not None:
         asked = {"tokens": tokens, "readout": readout, "end_pos": end_pos, "max_tokens": max_tokens, "pack": pack}
-        require_made_as(store, model, asked | model_kwargs)
-        supply = _from_store(store, span, activations, held_out, seed)
-    elif anatomy is None or not isinstance(span, Span):
-        raise SpanError("Without a store, training needs a model and one Span, such as Span.mlp(6) (--span mlp:6).")
-    else:
+        require_made_with(store, model, asked | model_kwargs)
+        training_data = DataFromStore(store, span, held_out, seed, activations=activations)
+    elif anatomy is not None and isinstance(span, Span):
         preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
         maker = RowMaker(anatomy, span, tokens or "all", readout, end_pos, activations)
-        source = open_data(data, allow_empty=True)
-        supply = _from_model(preprocessor, maker, source, pack, batch_size or BATCH_SIZE, held_out, seed)
-    records = [supply.record] + [replace(supply.record, kind="activations")] * bool(activations)
-    if anatomy is not None and supply.like is not None:
-        records = [record.probed(anatomy, supply.like, readout) for record in records]
+        documents = open_data(data, allow_empty=True)
+        training_data = DataFromModel(preprocessor, maker, documents, pack, batch_size or BATCH_SIZE, held_out, seed)
+    else:
+        raise SpanError("Without a store, training needs a model and one Span, such as Span.mlp(6) (--span mlp:6).")
+    records = _row_records(training_data, anatomy, readout, activations=activations)
 
-    described_rows = {name: supply.record.to_dict()[name] for name in ("span", "readout", "end_pos", "tokens")}
-    settings = {"data": supply.data, **described_rows, **asdict(plan)}
-    settings |= {"activations": activations, "buffer_size": buffer_size, "held_out": held_out, "max_tokens": max_tokens}
-    settings |= {"pack": pack, "examples": supply.examples() if out is not None else None}
-    settings |= {"model_kwargs": described_arguments(model_kwargs) if store is None else {}}
-    device = torch.device(device or ("cpu" if anatomy is None else anatomy.like.device))
-    with joined(distributed) as processes, ExitStack() as stack:
-        is_first, rows = not processes.rank, supply.row_source
-        if isinstance(rows, ModelRows):
-            rows.processes = processes
-        folder, can_write = None, True
-        if out is not None:
-            path, witness = Path(out).expanduser(), Witness(rows) if isinstance(rows, ModelRows) else None
-            run_model = RunModel(supply.identity, anatomy if store is None else None)
-            can_write = stack.enter_context(locked(path, processes))
-            folder = processes.first(partial(RunFolder, path, settings, run_model, witness, overwrite=overwrite))
-        if folder is not None and not (can_write or folder.is_finished):
-            raise read_only(folder.path)
+    # Everything that decides the result. Only a call with the same settings may go on with a run.
+    settings = {
+        **_row_settings(training_data),
+        **asdict(plan),
+        "activations": activations,
+        "buffer_size": buffer_size,
+        "held_out": held_out,
+        "max_tokens": max_tokens,
+        "pack": pack,
+        "examples": None if out is None else training_data.examples_digest(),
+        "model_kwargs": described_arguments(model_kwargs) if store is None else {},
+    }
+    device = _training_device(device, anatomy)
+
+    with joined(distributed) as processes, _locked_folder(out, settings, training_data, processes, overwrite) as folder:
         if folder is not None and folder.is_finished:
-            sae = load(folder.path, device)
-            if anatomy is not None:
-                RowMetadata.of(sae).require_model(anatomy, readout if callable(readout) else None)
-            return sae
-
-        with differentiating():
-            size = min(buffer_size, training_tokens)
-            stream = RowStream(rows, None if folder is None else folder.place, size, train_batch_size, seed)
-            allowed = 1e-3 if stream.buffer[0].itemsize >= 4 else 5e-2
-            if (
-                folder is not None
-                and folder.state
-                and not processes.first(partial(folder.had_these_rows, _check(stream), allowed))
-            ):
-                folder.state, stream = None, RowStream(rows, None, size, train_batch_size, seed)
-            trainers = [plan.trainer(part, device, logs=wandb_project is not None) for part in stream.buffer]
-            if folder is not None and folder.state is not None:
-                processes.together(partial(folder.restore, trainers))
-            _fit(
-                trainers, stream, plan.steps, *((folder, wandb_project, progress) if is_first else (None, None, False))
-            )
-            saes = [finished(trainer) for trainer in trainers]
-        for sae in saes if processes.world > 1 else []:  # GPUs may round differently, and one SAE is to come out.
-            sae.load_state_dict(processes.first(partial(_weights_of, sae)))
-        reports, n_empty = _reports(saes, rows.held_out()), len(getattr(rows, "empty", ()))
-        if (with_outputs := supply.with_outputs()) is not None and saes[0].cfg.d_sae <= MOST_LATENTS:
-            fit_to(saes[0], (own for own, _ in with_outputs.training(0)))
-        for sae, record, report in zip(saes, records, reports, strict=True):
-            sae.cfg.metadata.model_name = supply.identity["name"]
-            sae.cfg.metadata.prepend_bos = _has_bos(supply, anatomy)
-            sae.cfg.metadata.hook_name = _hook_name(anatomy, record)
-            sae.cfg.metadata.lch_lens = record.to_dict() | {
-                "training": settings,
-                "held_out": report,
-                "n_empty": n_empty,
-            }
+            return _load_finished_sae(folder, device, anatomy, readout)
+        training_data.share_passes(processes)
+        saes = TrainingLoop(
+            plan=plan,
+            rows=training_data.rows,
+            buffer_size=buffer_size,
+            device=device,
+            folder=folder,
+            processes=processes,
+            wandb_project=wandb_project,
+            progress=progress,
+        ).train()
+        finish_saes(saes, records, training_data, anatomy, settings)
         if folder is not None:
-            processes.first(partial(folder.finish, saes))
-    if is_first and n_empty:
-        warn(f"{n_empty:,} empty examples were skipped.")
-    if is_first and progress and all(reports):
-        table = pd.DataFrame(reports, index=[record.kind for record in records])
-        print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)
+            processes.first(partial(folder.save_saes, *saes))
+    if processes.rank == 0:
+        print_summary(saes, progress=progress)
     return saes[0]
 
 
-def _has_bos(supply: _Supply, anatomy: Anatomy | None) -> bool | None:
-    """Return whether the texts began with BOS, where the first token is known."""
-    bos = supply.identity.get("bos_token_id") if anatomy is None else bos_of(anatomy.model)
-    is_known = supply.like is not None and supply.like.ndim == 1 and not supply.like.is_floating_point()
-    is_known &= isinstance(supply.row_source, ModelRows) or supply.record.tokens == "all"
-    return bool(supply.like[0] == bos) if supply.like is not None and is_known and bos is not None else None
+def _check_sizes(training_tokens: int, buffer_size: int, batch_size: int | None, held_out: float) -> None:
+    """Refuse an argument of `train_sae` that says how much data to take, if it is out of range."""
+    check_count("training_tokens", training_tokens)
+    check_count("buffer_size", buffer_size)
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+    if not 0 <= held_out < 1:
+        raise CentroidError(f"held_out is a share of the examples, from 0 to below 1, not {held_out!r}.")
 
 
-def _weights_of(sae: SAE) -> dict[str, Tensor]:
-    return {name: weight.cpu() for name, weight in sae.state_dict().items()}
+def _row_records(
+    data: TrainingData, anatomy: Anatomy | None, readout: Readout, *, activations: bool
+) -> list[RowMetadata]:
+    """Return what each SAE will record of its rows: the centroid SAE, and with `activations` the second SAE.
+
+    If the model is at hand, each record also gets the model's rows for a made-up input, to recognise it by later.
+    """
+    records = [data.record]
+    if activations:
+        records.append(replace(data.record, kind="activations"))
+    if anatomy is None or data.sample_input is None:
+        return records
+    return [record.probed(anatomy, data.sample_input, readout) for record in records]
 
 
-@dataclass(frozen=True)
-class _Supply:
-    """Where the rows come from."""
-
-    row_source: RowSource
-    record: RowMetadata
-    identity: Mapping[str, Any]
-    data: Any
-    """What changes with the data."""
-    like: Tensor | None
-    """One input of the model, if any is known."""
-    examples: Callable[[], Any]
-    """Returns what changes with the examples themselves, or with a store's rows."""
-    with_outputs: Callable[[], RowSource | None]
-    """Returns the same rows beside their MLP's outputs, if those can be had."""
+def _row_settings(data: TrainingData) -> dict[str, Any]:
+    """Return the part of a run's settings that says which rows it trains on: the data, and what is read from it."""
+    record = data.record.to_dict()
+    return {"data": data.data_digest} | {name: record[name] for name in ("span", "readout", "end_pos", "tokens")}
 
 
-def _from_store(store: CentroidStore, span: Span | None, activations: bool, held_out: float, seed: int) -> _Supply:
-    span, made, identity = store.spans[store._number(span)], store.metadata["settings"], store._manifest.model
-    record = RowMetadata(span, "centroids", made["readout"], made["end_pos"], made["tokens"], identity)
-    like = store.token_ids if store.token_ids[0] >= 0 else None
-    return _Supply(
-        StoreRows(store, span, activations, held_out, seed),
-        record,
-        identity,
-        store._digest,
-        like,
-        lambda: [store.metadata["settings"], store._manifest.sample],
-        lambda: StoreRows(store, span, True, held_out, seed) if made["activations"] and span._kind == "mlp" else None,
-    )
+def _training_device(device: torch.device | str | None, anatomy: Anatomy | None) -> torch.device:
+    """Return the device to train on: the one that the user named, or else the model's, or else the CPU."""
+    if device:
+        return torch.device(device)
+    return torch.device("cpu") if anatomy is None else anatomy.like.device
 
 
-def _from_model(
-    preprocessor: Preprocessor,
-    maker: RowMaker,
-    documents: Source,
-    pack: int | None,
-    batch_size: int,
-    held_out: float,
-    seed: int,
-) -> _Supply:
-    source = documents if pack is None else packed(documents, preprocessor, pack)
-    if source.once:
-        raise DataError("Training reads the data again, and an iterator can be read once. Pass a list or a dataset.")
-    if (first := next(filterfalse(is_empty, source.read()), None)) is None:
-        raise DataError("The data is empty. Pass at least one text, image or example.")
-    batch = preprocessor.batch(pieces_of(first, preprocessor)[:1])
-    identity = model_entry(preprocessor.anatomy, batch.input[0], changed_by_hooks(preprocessor.anatomy, batch))
-    record = RowMetadata(
-        maker.spans[0], "centroids", described(maker.readout), plain(maker.end_pos), maker.tokens, identity
-    )
-    row_source = ModelRows(preprocessor, maker, source, batch_size, held_out, seed)
-    return _Supply(
-        row_source,
-        record,
-        identity,
-        [source.length, source.identity()],
-        batch.input[0],
-        lambda: [documents.length, documents.fingerprint()],
-        partial(_with_outputs, row_source),
-    )
+@contextmanager
+def _locked_folder(
+    out: str | os.PathLike[str] | None,
+    settings: Mapping[str, Any],
+    data: TrainingData,
+    processes: Processes,
+    overwrite: bool,
+) -> Iterator[RunFolder | None]:
+    """Hold the run's folder against other jobs for the length of the block. Without `out`, give None.
+
+    A folder that can't be written to is refused before any training, unless the run in it is already finished.
+    """
+    if out is None:
+        yield None
+        return
+    path = Path(out).expanduser()
+    with locked(path, processes) as can_write:
+        folder = processes.first(partial(RunFolder, path, settings, data, overwrite=overwrite))
+        if not (can_write or folder.is_finished):
+            raise read_only(path)
+        yield folder
 
 
-def _with_outputs(rows: ModelRows) -> ModelRows | None:
-    mlp = rows.preprocessor.anatomy.locate(rows.maker.spans[0]).mlp
-    if mlp is None or mlp.hidden is None or callable(rows.maker.readout):
-        return None
-    rows = copy.copy(rows)
-    rows.maker = copy.copy(rows.maker)
-    rows.maker.activations = True
-    return rows
-
-
-def _check(stream: RowStream) -> float:
-    return float(stream.buffer[0].norm(dim=1, dtype=torch.promote_types(stream.buffer[0].dtype, torch.float32)).std())
-
-
-def _fit(
-    trainers: Sequence[SAETrainer],
-    stream: RowStream,
-    steps: int,
-    folder: RunFolder | None,
-    wandb_project: str | None,
-    progress: bool,
-) -> None:
-    """Step the trainers in turn, as SAELens's own `MultiSAETrainer` does."""
-    first, due = trainers[0].n_training_steps, time.monotonic() + CHECKPOINT_SECONDS
-    with ExitStack() as stack:
-        bar = stack.enter_context(Processes().bar(steps, "Train", shown=progress, initial=first, unit=" steps"))
-        if wandb_project is not None:
-            import wandb
-
-            logger = stack.enter_context(wandb.init(project=wandb_project))
-        for step in range(first, steps):
-            for trainer, rows, kind in zip(trainers, next(stream), ("centroids", "activations"), strict=False):
-                trainer.maybe_reset_sparsity()
-                output = trainer.step(rows.float())
-                if wandb_project is not None and (step + 1) % trainer.cfg.logger.wandb_log_frequency == 0:
-                    values = trainer.build_train_step_log_dict(output, trainer.n_training_samples)
-                    logger.log({f"{kind}/{name}": value for name, value in values.items()}, step=step)
-                trainer.n_training_steps += 1
-            bar.update()
-            if folder is not None and (now := time.monotonic()) >= due:
-                folder.save(trainers, stream.place, _check(stream))
-                due = time.monotonic() + (CHECKPOINT_SECONDS and max(CHECKPOINT_SECONDS, 30 * (time.monotonic() - now)))
-
-
-def _reports(saes: Sequence[SAE], held_out: Iterator[Rows]) -> list[dict[str, float] | None]:
-    coders, count = [Coder(sae) for sae in saes], 0
-    for rows in held_out:
-        for coder, tensor in zip(coders, (*rows.centroids, *rows.activations), strict=True):
-            coder.add(tensor, rows)
-        if (count := count + len(rows.example)) >= _REPORT_ROWS:
-            break
-    return [coder.codes().report() if count > 1 else None for coder in coders]
-
-
-def _hook_name(anatomy: Anatomy | None, record: RowMetadata) -> str:
-    """Only an activation SAE gets the name of a real hook, by which `add_sae` splices it in."""
-    if record.kind == "centroids":
-        return record.span.name + OWN * (record.end_pos == "own")
-    end = None if anatomy is None else anatomy.locate(record.span).end.name
-    is_hook = anatomy is not None and end in getattr(anatomy.model, "hook_dict", {})
-    return end if end and is_hook else record.span.name.replace("hook_centroid", "span_output")
+def _load_finished_sae(folder: RunFolder, device: torch.device, anatomy: Anatomy | None, readout: Readout) -> SAE:
+    """Return the SAE that an earlier call finished in a folder. Refuse it if the model no longer gives its rows."""
+    sae = load(folder.path, device)
+    if anatomy is not None:
+        # A readout vector is in the SAE's record, and only a function has to be passed.
+        RowMetadata.of(sae).require_model(anatomy, readout if callable(readout) else None)
+    return sae

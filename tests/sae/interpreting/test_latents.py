@@ -62,10 +62,10 @@ def test_contributions_add_up_to_the_latents_input(host, name):
         table = lch.sae.latent_neurons(
             sae_of(name), model_of(host, name), zoo.placed(TOKENS), latent, pos=pos, batch_size=3
         )
-        assert [table["contribution"].sum(), table.attrs["input"]] == pytest.approx(
+        assert [table["contribution"].sum(), table["latent_input"][0]] == pytest.approx(
             [float(expected.mean())] * 2, abs=1e-4
         )
-        assert (table.attrs["n_tokens"], table["neuron"].isna().sum(), len(table)) == (len(expected), 1, zoo.D_MLP + 1)
+        assert (table["n_tokens"][0], table["neuron"].isna().sum(), len(table)) == (len(expected), 1, zoo.D_MLP + 1)
 
 
 def test_a_contribution_is_what_that_neurons_mean_input_takes_away_and_the_table_can_be_passed_on():

@@ -9,7 +9,7 @@ from sae_lens.tokenization_and_batching import concat_and_batch_sequences
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
-from lch_lens.sae.training.trainer import Plan, finished
+from lch_lens.sae.training.trainer import Plan, finished_sae
 from tests import oracle, zoo
 from tests.sae import corpus
 from tests.settings import FIXTURES, assert_close, torchrun
@@ -114,18 +114,18 @@ def test_two_processes_train_the_sae_that_one_does(tmp_path):
 
 @pytest.mark.usefixtures("signal_handlers")
 def test_stepping_the_trainer_from_outside_is_saelenss_own_fit(monkeypatch):
-    seen, step, make, first = [], sae_lens.SAETrainer.step, Plan.trainer, []
+    seen, step, make, first = [], sae_lens.SAETrainer.step, Plan.make_trainer, []
     with monkeypatch.context() as patch:
         patch.setattr(sae_lens.SAETrainer, "step", lambda self, rows: seen.append(rows) or step(self, rows))
         patch.setattr(
-            Plan, "trainer", lambda *args, **kwargs: first.append(make(*args, **kwargs)) or make(*args, **kwargs)
+            Plan, "make_trainer", lambda *args, **kwargs: first.append(make(*args, **kwargs)) or make(*args, **kwargs)
         )
         ours = lch.train_sae(model(), corpus.texts(), SPAN, training_tokens=64 * 120, **SMALL)
     (trainer,) = first
     trainer.data_provider = iter(seen)
     trainer.fit()  # It folds the scale in itself.
     trainer.activation_scaler.scaling_factor = 1.0
-    assert_close(finished(trainer).W_enc, ours.W_enc, torch.float32)
+    assert_close(finished_sae(trainer).W_enc, ours.W_enc, torch.float32)
 
 
 def test_a_trainer_that_has_changed_is_named(monkeypatch):

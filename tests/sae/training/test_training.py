@@ -13,8 +13,7 @@ import wandb
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
-from lch_lens.sae import row_stream
-from lch_lens.sae.training import training_run
+from lch_lens.sae.training import row_stream, training_loop
 from tests import oracle, zoo
 from tests.sae import corpus
 from tests.settings import FIXTURES, assert_close
@@ -136,7 +135,8 @@ def killed(monkeypatch, after, *arguments, **options):
         return give(stream)
 
     with monkeypatch.context() as patch:
-        patch.setattr(training_run, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(training_loop, "CHECKPOINT_SECONDS", 0)
+        patch.setattr(training_loop, "TRAINING_PER_WRITING", 0)
         patch.setattr(row_stream.RowStream, "__next__", dying)
         with pytest.raises(KeyboardInterrupt):
             lch.train_sae(*arguments, **options)

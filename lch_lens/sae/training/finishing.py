@@ -1,0 +1,108 @@
+"""What follows the last training step: the report on held-out rows, the second decoder, and the SAEs' metadata."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+from sae_lens import SAE
+
+from lch_lens.calls import warn
+from lch_lens.data.rows import Rows
+from lch_lens.latents.metadata import OWN, RowMetadata
+from lch_lens.models import Anatomy
+from lch_lens.models.pretrained.tokens import bos_of
+from lch_lens.sae.code_collector import CodeCollector
+from lch_lens.sae.decoder import MAX_DECODER_LATENTS, fit_to
+from lch_lens.sae.training.training_data import TrainingData
+
+_REPORT_ROWS = 2**15
+"""The report reads held-out rows until it has at least this many."""
+
+
+def finish_saes(
+    saes: Sequence[SAE],
+    records: Sequence[RowMetadata],
+    data: TrainingData,
+    anatomy: Anatomy | None,
+    settings: Mapping[str, Any],
+) -> None:
+    """Measure trained SAEs on the held-out rows, fit the decoder to the MLP's output, and fill in their metadata.
+
+    Args:
+        saes: The centroid SAE, and perhaps the activation SAE.
+        records: What the rows of each SAE are.
+        data: What they were trained on.
+        anatomy: The model's anatomy, or None if a store was given without its model.
+        settings: The arguments that decided the run's result.
+    """
+    reports = _held_out_reports(saes, data.rows.held_out())
+    n_empty = data.count_empty_examples()
+    _fit_decoder_if_possible(saes[0], data)
+    for sae, record, report in zip(saes, records, reports, strict=True):
+        metadata = sae.cfg.metadata
+        metadata.model_name = data.model_entry["name"]
+        metadata.prepend_bos = _starts_with_bos(data, anatomy)
+        metadata.hook_name = _hook_name(record, anatomy)
+        metadata.lch_lens = record.to_dict() | {"training": settings, "held_out": report, "n_empty": n_empty}
+
+
+def print_summary(saes: Sequence[SAE], *, progress: bool) -> None:
+    """Warn of any empty examples that a run skipped, and with `progress`, print its SAEs' held-out reports."""
+    records = [sae.cfg.metadata.lch_lens for sae in saes]
+    n_empty = records[0]["n_empty"]
+    if n_empty:
+        warn(f"{n_empty:,} empty examples were skipped.")
+    reports = [record["held_out"] for record in records]
+    if progress and all(reports):
+        table = pd.DataFrame(reports, index=[record["kind"] for record in records])
+        print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)
+
+
+def _held_out_reports(saes: Sequence[SAE], held_out: Iterable[Rows]) -> list[dict[str, float] | None]:
+    """Return each SAE's `Codes.report` on the held-out rows. It is None with under two rows, which have no variance."""
+    collectors = [CodeCollector(sae) for sae in saes]
+    n_rows = 0
+    for rows in held_out:
+        for collector, inputs in zip(collectors, (*rows.centroids, *rows.activations), strict=True):
+            collector.add(inputs, rows)
+        n_rows += len(rows.example)
+        if n_rows >= _REPORT_ROWS:
+            break
+    if n_rows < 2:
+        return [None for _ in saes]
+    return [collector.to_codes().report() for collector in collectors]
+
+
+def _fit_decoder_if_possible(sae: SAE, data: TrainingData) -> None:
+    """Give a centroid SAE its decoder to the MLP's output, if the data has those outputs and the SAE isn't too wide."""
+    rows_with_outputs = data.rows_with_mlp_outputs()
+    if rows_with_outputs is not None and sae.cfg.d_sae <= MAX_DECODER_LATENTS:
+        fit_to(sae, (chunk.rows for chunk in rows_with_outputs.training(0)))
+
+
+def _starts_with_bos(data: TrainingData, anatomy: Anatomy | None) -> bool | None:
+    """Return whether the training texts began with BOS, or None if that can't be told. Later calls tokenise alike."""
+    bos = data.model_entry.get("bos_token_id") if anatomy is None else bos_of(anatomy.model)
+    first_token = data.first_token()
+    if bos is None or first_token is None:
+        return None
+    return first_token == bos
+
+
+def _hook_name(record: RowMetadata, anatomy: Anatomy | None) -> str:
+    """Return the `hook_name` for an SAE's metadata, at which SAELens's `add_sae` splices the SAE in.
+
+    Only an SAE of activations gets the name of a real hook, and only if the model has one at the span's end. A centroid
+    isn't part of the forward pass, so its SAE gets a name that no model has.
+    """
+    span_name = record.span.name
+    if record.kind == "centroids":
+        return span_name + OWN if record.end_pos == "own" else span_name
+    if anatomy is not None:
+        end_name = anatomy.locate(record.span).end.name
+        if end_name and end_name in getattr(anatomy.model, "hook_dict", {}):
+            return end_name
+    return span_name.replace("hook_centroid", "span_output")

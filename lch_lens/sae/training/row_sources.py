@@ -1,0 +1,217 @@
+"""Where training rows come from: a model that is run as they are needed, or a store.
+
+Either source sets some whole examples aside for the closing report, leaves out BOS, and gives its training rows in one
+fixed order. A *cursor* is a number that marks a point in that order, so that a resumed run can go on from there.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from lch_lens.data.batching import Preprocessor, chunked
+from lch_lens.data.distributed import Processes
+from lch_lens.data.example import Example, Source
+from lch_lens.data.packing import is_empty, pieces_of
+from lch_lens.data.rows import RowMaker, Rows
+from lch_lens.errors import DataError
+from lch_lens.sae.bos_rows import non_bos_mask, without_bos
+from lch_lens.spans import Span
+from lch_lens.store import CentroidStore
+from lch_lens.store.matching import stored_rows
+
+_MAX_HELD_OUT_EXAMPLES = 4096
+
+
+class RowChunk(NamedTuple):
+    """Some consecutive training rows."""
+
+    rows: Rows
+    next_cursor: int
+    """The cursor from which the source goes on after these rows."""
+
+
+class RowSource(Protocol):
+    """Rows without BOS, split by example into a training part and a held-out part."""
+
+    def training(self, cursor: int) -> Iterator[RowChunk]:
+        """Yield the training rows a few at a time, from a cursor to the end of the data. The first cursor is 0."""
+
+    def held_out(self) -> Iterator[Rows]:
+        """Yield the held-out rows a few at a time."""
+
+
+def _count_held_out(n_examples: int, share: float) -> int:
+    """Return how many examples to hold out: a share of them, but at most 4,096, and leaving one to train on."""
+    if share and n_examples < 2:
+        raise DataError("One example can't be both trained on and held out. Pass more, or held_out=0.")
+    return min(math.ceil(share * n_examples), n_examples - 1, _MAX_HELD_OUT_EXAMPLES)
+
+
+def _held_out_of_stream(share: float) -> set[int]:
+    """Return the indices to hold out of data whose length is unknown: an even share of its first 4,096 examples."""
+    if not share:
+        return set()
+    stride = max(2, round(1 / share))
+    return set(range(1, _MAX_HELD_OUT_EXAMPLES, stride))
+
+
+class _OrderedExample(NamedTuple):
+    """An example, with its place in the order in which `ModelRows` reads the data."""
+
+    cursor: int
+    example: Example
+
+
+class ModelRows:
+    """A `RowSource` that runs the model. Its cursor counts examples, which are shuffled if the data can be indexed.
+
+    In a job of several processes, they take batches in turn and exchange the rows. So each process gets the very rows
+    that one process alone would make.
+
+    Args:
+        preprocessor: Turns examples into batches.
+        maker: Turns a batch into rows.
+        source: The examples.
+        batch_size: Examples in a forward pass.
+        held_out: The share of examples to hold out.
+        seed: Decides the examples' order, and which are held out.
+    """
+
+    def __init__(
+        self, preprocessor: Preprocessor, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int
+    ) -> None:
+        self.preprocessor = preprocessor
+        self.maker = maker
+        self.source = source
+        self.batch_size = batch_size
+        self.processes = Processes()
+        """The processes that share the forward passes."""
+        self.empty_examples: set[int] = set()
+        """The cursors of the empty examples that were skipped. It is a set, so each counts once over all epochs."""
+        self._shuffled_indices: Int[np.ndarray, " example"] | None = None
+        if source.length is None:
+            self._held_out_indices = _held_out_of_stream(held_out)
+        else:
+            self._shuffled_indices = np.random.default_rng([seed]).permutation(source.length)
+            n_held_out = _count_held_out(source.length, held_out)
+            self._held_out_indices = set(self._shuffled_indices[:n_held_out].tolist())
+
+    def training(self, cursor: int) -> Iterator[RowChunk]:
+        """Yield the rows of the training examples from a cursor on, one batch of examples at a time."""
+        return self._row_chunks(self._examples(cursor, held_out=False))
+
+    def held_out(self) -> Iterator[Rows]:
+        """Yield the rows of the held-out examples, one batch of examples at a time."""
+        return (chunk.rows for chunk in self._row_chunks(self._examples(0, held_out=True)))
+
+    def with_activations(self) -> ModelRows:
+        """Return a source of the same rows that also have the span's outputs. This source is left as it is."""
+        source = copy.copy(self)
+        source.maker = copy.copy(self.maker)
+        source.maker.activations = True
+        return source
+
+    def _examples(self, cursor: int, *, held_out: bool) -> Iterator[_OrderedExample]:
+        """Yield the held-out examples, or else the training examples from a cursor on."""
+        example_at = self.source.at
+        order = self._shuffled_indices
+        if example_at is None or order is None:
+            return self._examples_as_read(cursor, held_out=held_out)
+        # The held-out examples come first in the shuffled order.
+        n_held_out = len(self._held_out_indices)
+        cursors = range(n_held_out) if held_out else range(max(cursor, n_held_out), len(order))
+        return (_OrderedExample(place, example_at(int(order[place]))) for place in cursors)
+
+    def _examples_as_read(self, cursor: int, *, held_out: bool) -> Iterator[_OrderedExample]:
+        """Yield the held-out or the training examples of data that can only be read in order, from a cursor on."""
+        stop = max(self._held_out_indices, default=-1) + 1 if held_out else None
+        for index, example in islice(enumerate(self.source.read()), cursor, stop):
+            is_held_out = index in self._held_out_indices
+            if is_held_out == held_out:
+                yield _OrderedExample(index, example)
+
+    def _skip_empty(self, examples: Iterable[_OrderedExample]) -> Iterator[_OrderedExample]:
+        """Yield the examples that aren't empty, and note the others in `empty_examples` for the closing warning."""
+        for item in examples:
+            if is_empty(item.example):
+                self.empty_examples.add(item.cursor)
+            else:
+                yield item
+
+    def _row_chunks(self, examples: Iterable[_OrderedExample]) -> Iterator[RowChunk]:
+        """Yield the rows of some examples, batch by batch. Each process runs one batch of a round, and gets all."""
+        device = self.preprocessor.anatomy.like.device
+        rank = self.processes.rank
+        batches = chunked(self._skip_empty(examples), self.batch_size)
+        for round_of_batches in chunked(batches, self.processes.world):
+            # The last round may have fewer batches than there are processes.
+            our_batch = round_of_batches[rank] if rank < len(round_of_batches) else []
+            our_examples = [item.example for item in our_batch]
+            rows_by_process = self.processes.together(partial(self._compute_rows, our_examples))
+            for rows, batch in zip(rows_by_process, round_of_batches, strict=False):
+                if rows is not None:
+                    yield RowChunk(rows.to(device), next_cursor=batch[-1].cursor + 1)
+
+    def _compute_rows(self, examples: list[Example]) -> Rows | None:
+        """Run the model on some examples, and return their rows, or None if there are no examples.
+
+        Where every token gets a row, a text beyond the model's context is split into pieces, and BOS is left out.
+        """
+        takes_all_tokens = self.maker.tokens == "all"
+        if takes_all_tokens:
+            examples = [piece for example in examples for piece in pieces_of(example, self.preprocessor)]
+        parts = [self.maker(self.preprocessor.batch(batch)) for batch in chunked(examples, self.batch_size)]
+        if not parts:
+            return None
+        rows = parts[0] if len(parts) == 1 else Rows.joined(parts)
+        if takes_all_tokens:
+            rows = without_bos(rows, self.preprocessor)
+        # Rows that are sent to other processes must not be tied to this process's GPU.
+        return rows if self.processes.world == 1 else rows.to("cpu")
+
+
+class StoreRows:
+    """A `RowSource` that reads a store's rows in a random order. Its cursor counts rows.
+
+    Args:
+        store: The store.
+        span: Which of its spans to read.
+        held_out: The share of examples to hold out.
+        seed: Decides the rows' order, and which examples are held out.
+        activations: Whether to read the span's outputs too.
+    """
+
+    def __init__(self, store: CentroidStore, span: Span, held_out: float, seed: int, *, activations: bool) -> None:
+        self._read = partial(stored_rows, store, [span], activations=activations)
+        generator = np.random.default_rng([seed])
+
+        def shuffled_indices(mask: Bool[Tensor, " row"]) -> Int[Tensor, " chosen"]:
+            """Return the indices of the rows that a mask chooses, in a random order."""
+            return torch.from_numpy(generator.permutation(mask.nonzero()[:, 0].numpy()))
+
+        n_examples = int(store.examples[-1]) + 1
+        held_out_examples = generator.permutation(n_examples)[: _count_held_out(n_examples, held_out)]
+        is_held_out = torch.isin(store.examples, torch.from_numpy(held_out_examples))
+        is_used = non_bos_mask(store)
+        self._training_indices = shuffled_indices(is_used & ~is_held_out)
+        self._held_out_indices = shuffled_indices(is_used & is_held_out)
+
+    def training(self, cursor: int) -> Iterator[RowChunk]:
+        """Yield the training rows from a cursor on, a few thousand at a time."""
+        for rows in self._read(self._training_indices[cursor:]):
+            cursor += len(rows.example)
+            yield RowChunk(rows, cursor)
+
+    def held_out(self) -> Iterator[Rows]:
+        """Yield the held-out rows, a few thousand at a time."""
+        return self._read(self._held_out_indices)

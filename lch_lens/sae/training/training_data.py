@@ -1,0 +1,198 @@
+"""What `train_sae` needs to know of its data, whether the rows come from a model or from a store."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from itertools import filterfalse
+from typing import Any
+
+from torch import Tensor
+
+from lch_lens.data.batching import Preprocessor
+from lch_lens.data.distributed import Processes
+from lch_lens.data.example import Source
+from lch_lens.data.packing import is_empty, packed, pieces_of
+from lch_lens.data.rows import RowMaker
+from lch_lens.engine.centroids.readout import described
+from lch_lens.engine.positions import plain
+from lch_lens.errors import DataError
+from lch_lens.identity.behaviour import changed_by_hooks
+from lch_lens.identity.same_model import are_of_one_model, model_entry, why_not_resumable
+from lch_lens.latents.metadata import RowMetadata
+from lch_lens.sae.training.row_sources import ModelRows, RowSource, StoreRows
+from lch_lens.sae.training.witness import Witness
+from lch_lens.spans import Span
+from lch_lens.store import CentroidStore
+
+
+class TrainingData(ABC):
+    """A run's rows, and the records by which a later call tells whether it has the same ones."""
+
+    rows: RowSource
+    record: RowMetadata
+    """What the rows are: their span, readout, tokens and model. It goes into the SAE's metadata."""
+    model_entry: Mapping[str, Any]
+    """The name and identity of the model that gives the rows."""
+    data_digest: object
+    """A JSON value that changes with the data, and is cheap to have. It is the setting "data"."""
+    sample_input: Tensor | None
+    """An input of the kind that the model takes, without a batch axis, if one is known."""
+    witness: Witness | None = None
+    """Reveals changed hooks. Only rows that come from a model have one."""
+
+    @abstractmethod
+    def examples_digest(self) -> object:
+        """Return a JSON value that shows the changes to the data that `data_digest` misses. It may be slow."""
+
+    @abstractmethod
+    def first_token(self) -> int | None:
+        """Return the token that the first text starts with, or None if that isn't known."""
+
+    @abstractmethod
+    def rows_with_mlp_outputs(self) -> RowSource | None:
+        """Return the same rows with their MLP's outputs, to fit a decoder on. Return None if they can't be had."""
+
+    @abstractmethod
+    def share_passes(self, processes: Processes) -> None:
+        """Have a job's processes share the forward passes that make the rows."""
+
+    @abstractmethod
+    def count_empty_examples(self) -> int:
+        """Return how many empty examples have been skipped so far."""
+
+    def model_difference(self, recorded_entry: Mapping[str, Any]) -> str | None:
+        """Return a clause that says how this model differs from the one that a run recorded, or None if it doesn't."""
+        if are_of_one_model(recorded_entry, self.model_entry):
+            return None
+        return "it has other weights, adapters or hooks"
+
+
+class DataFromStore(TrainingData):
+    """Training data that was extracted earlier. `span` may be None if the store has only one, or has a default."""
+
+    def __init__(
+        self, store: CentroidStore, span: Span | None, held_out: float, seed: int, *, activations: bool
+    ) -> None:
+        self._store = store
+        self._held_out = held_out
+        self._seed = seed
+        self._settings = store.metadata["settings"]
+        self.model_entry = store._manifest.model
+        self.record = RowMetadata(
+            span=store.spans[store._span_index(span)],
+            kind="centroids",
+            readout=self._settings["readout"],
+            end_pos=self._settings["end_pos"],
+            tokens=self._settings["tokens"],
+            model=self.model_entry,
+        )
+        is_text = store.token_ids[0] >= 0
+        self.sample_input = store.token_ids if is_text else None
+        self.rows = StoreRows(store, self.record.span, held_out, seed, activations=activations)
+        self.data_digest = store._examples_digest
+
+    def examples_digest(self) -> object:
+        """Return the store's settings and sample, which tell apart two stores of the same examples."""
+        return [self._settings, self._store._manifest.sample]
+
+    def first_token(self) -> int | None:
+        """Return the first row's token, if the store is of texts and has a row for every token."""
+        if self.sample_input is None or self.record.tokens != "all":
+            return None
+        return int(self.sample_input[0])
+
+    def rows_with_mlp_outputs(self) -> RowSource | None:
+        """Return the rows with their activations, if the span is an MLP and the store has its outputs."""
+        if not self._settings["activations"] or self.record.span._kind != "mlp":
+            return None
+        return StoreRows(self._store, self.record.span, self._held_out, self._seed, activations=True)
+
+    def share_passes(self, processes: Processes) -> None:
+        """Do nothing: no model is run, and every process reads the store for itself."""
+
+    def count_empty_examples(self) -> int:
+        """Return 0, since a store holds no empty example."""
+        return 0
+
+
+class DataFromModel(TrainingData):
+    """Training data whose rows are computed during the run.
+
+    Args:
+        preprocessor: Turns examples into batches.
+        maker: Turns a batch into rows of one span.
+        documents: The user's examples, before any packing.
+        pack: The length of the contexts that the texts are packed into, or None.
+        batch_size: Examples in a forward pass.
+        held_out: The share of examples to hold out.
+        seed: Decides the examples' order, and which are held out.
+    """
+
+    rows: ModelRows
+    sample_input: Tensor
+
+    def __init__(
+        self,
+        preprocessor: Preprocessor,
+        maker: RowMaker,
+        documents: Source,
+        pack: int | None,
+        batch_size: int,
+        held_out: float,
+        seed: int,
+    ) -> None:
+        self._anatomy = preprocessor.anatomy
+        self._documents = documents
+        source = documents if pack is None else packed(documents, preprocessor, pack)
+        if source.once:
+            raise DataError(
+                "Training reads the data again, and an iterator can be read once. Pass a list or a dataset."
+            )
+        first_example = next(filterfalse(is_empty, source.read()), None)
+        if first_example is None:
+            raise DataError("The data is empty. Pass at least one text, image or example.")
+        first_batch = preprocessor.batch(pieces_of(first_example, preprocessor)[:1])
+        self.sample_input = first_batch.input[0]
+        self.model_entry = model_entry(self._anatomy, self.sample_input, changed_by_hooks(self._anatomy, first_batch))
+        self.record = RowMetadata(
+            span=maker.spans[0],
+            kind="centroids",
+            readout=described(maker.readout),
+            end_pos=plain(maker.end_pos),
+            tokens=maker.tokens,
+            model=self.model_entry,
+        )
+        self.rows = ModelRows(preprocessor, maker, source, batch_size, held_out, seed)
+        self.witness = Witness(self.rows)
+        self.data_digest = [source.length, source.identity()]
+
+    def examples_digest(self) -> object:
+        """Return the number of documents and a hash of their contents, which takes reading them."""
+        return [self._documents.length, self._documents.fingerprint()]
+
+    def first_token(self) -> int | None:
+        """Return the first example's first token, if the model's input is tokens."""
+        is_tokens = self.sample_input.ndim == 1 and not self.sample_input.is_floating_point()
+        return int(self.sample_input[0]) if is_tokens else None
+
+    def rows_with_mlp_outputs(self) -> RowSource | None:
+        """Return the rows with the span's outputs, if the span is a plain or gated MLP and has no readout function."""
+        mlp = self._anatomy.locate(self.record.span).mlp
+        if mlp is None or mlp.hidden is None or callable(self.rows.maker.readout):
+            return None
+        return self.rows.with_activations()
+
+    def share_passes(self, processes: Processes) -> None:
+        """Have the processes run the batches in turn, and exchange the rows."""
+        self.rows.processes = processes
+
+    def count_empty_examples(self) -> int:
+        """Return how many different empty examples the run has met."""
+        return len(self.rows.empty_examples)
+
+    def model_difference(self, recorded_entry: Mapping[str, Any]) -> str | None:
+        """Return how the model itself differs from a recorded identity. Older runs have none, so compare entries."""
+        if "identity" in recorded_entry:
+            return why_not_resumable(recorded_entry, self._anatomy)
+        return super().model_difference(recorded_entry)
