@@ -12,6 +12,7 @@ from lch_lens.circuits.fitting.fitter import Fitter
 from lch_lens.circuits.fitting.goals import GOALS
 from lch_lens.circuits.fitting.measurements import CircuitTest, measure
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
+from lch_lens.patching.run_settings import RunSettings
 from lch_lens.tasks.task_data import Scope, task_data
 
 SIZES = (10, 20, 50, 100, 200)
@@ -56,10 +57,10 @@ def one_run(model, setting, baseline, seed, args):
     _, file, kinds, by_position = SETTINGS[setting]
     train, test = draw(model, args.data / file, by_position, args.pairs or 64 // len(kinds), seed, tuning=args.tuning)
     scope, goals = Scope(kinds, None, by_position, baseline), ["keep"] if baseline == "mean" else list(GOALS)
-    with task_data(model, train, scope, "", progress=False) as data:
+    with task_data(model, train, scope, "", settings=RunSettings(progress=False)) as data:
         experiment = Experiment(data, baseline_for(data))
         rankings = rankings_of(model, data, experiment, goals, seed, args)
-    with task_data(model, test, scope, "", progress=False) as data:
+    with task_data(model, test, scope, "", settings=RunSettings(progress=False)) as data:
         masks = {
             (name, size): CircuitTest(ids[:size], goal) for name, (ids, goal) in rankings.items() for size in SIZES
         }

@@ -18,6 +18,7 @@ from lch_lens.circuits.fitting.fitter import Fitter
 from lch_lens.circuits.fitting.goals import GOALS, KEEP
 from lch_lens.circuits.fitting.measurements import CircuitTest, measure
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
+from lch_lens.patching.run_settings import RunSettings
 from lch_lens.tasks.task_data import Scope, task_data
 
 SIZES = (32, 64, 162, 324, 649)
@@ -53,7 +54,7 @@ def tasks_of(model, setting, seed, args):
 def one_run(model, setting, seed, args):
     """Return a row for each method and size."""
     train, test = tasks_of(model, setting, seed, args)
-    with task_data(model, train, _SCOPE, "", progress=False) as data:
+    with task_data(model, train, _SCOPE, "", settings=RunSettings(progress=False)) as data:
         experiment, units = Experiment(data, baseline_for(data)), data.units
         fitter, start = timed(lambda: Fitter(experiment, data.pairs, GOALS["keep"], np.random.default_rng(seed)))
         ids, seconds = timed(lambda: fitter.fit(SIZES[-1]))
@@ -65,7 +66,7 @@ def one_run(model, setting, seed, args):
             for order, values in (("signed", scores), ("absolute", scores.abs())):
                 orders = {"by rank": values.topk(SIZES[-1]).indices, "grown": grown(units.graph, values, SIZES[-1])}
                 chosen |= {(f"{name}, {order}, {how}", n): own[:n] for how, own in orders.items() for n in SIZES}
-    with task_data(model, test, _SCOPE, "", progress=False) as data:
+    with task_data(model, test, _SCOPE, "", settings=RunSettings(progress=False)) as data:
         masks = {key: CircuitTest(own, (KEEP,)) for key, own in chosen.items()}
         measured = measure(Experiment(data, experiment.baseline), data.pairs, masks)
     figures = {key: {name: own.value for name, own in measured.figures(key).items()} for key in chosen}

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from tqdm.auto import tqdm
@@ -101,7 +100,6 @@ def task_data(
     /,
     *,
     settings: RunSettings = _DEFAULT_SETTINGS,
-    **options: Any,
 ) -> Iterator[TaskData]:
     """Check a call's arguments, tokenise its task, and yield what the call runs on. See `pair_data` for the block.
 
@@ -114,9 +112,6 @@ def task_data(
             the same way, unless the user passes `prepend_bos`.
         settings: How to run the model.
     """
-    if options:
-        fields = {name: options.pop(name) for name in list(options) if name in vars(settings)}
-        settings = RunSettings(**fields, model_kwargs=options)
     anatomy = anatomy_of(model)
     if not isinstance(task, Task):
         raise CentroidError(f"The task must be a circuits.Task, not {type(task).__name__}. Make one, or use Task.load.")
