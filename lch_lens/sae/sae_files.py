@@ -16,7 +16,7 @@ from sae_lens.constants import SAE_CFG_FILENAME
 from torch import Tensor
 
 from lch_lens.calls import public
-from lch_lens.errors import DataError
+from lch_lens.errors import DataError, is_out_of_memory
 from lch_lens.files import UNREADABLE, Format
 from lch_lens.latents.dictionary import fingerprint
 from lch_lens.latents.marks import is_same_sae
@@ -47,10 +47,13 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> SA
     if not (folder / SAE_CFG_FILENAME).is_file():
         raise DataError(f"{folder} holds no {SAE_CFG_FILENAME}, so it isn't an SAE's folder. Check the path.")
     try:
-        sae = SAE.load_from_disk(folder, device="cpu").to(device)
+        sae = SAE.load_from_disk(folder, device="cpu")
     except (*UNREADABLE, TypeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise DataError(f"The SAE in {folder} is damaged ({error!r:.200}). Copy it again.") from error
     require_undamaged_weights(folder, sae)
+    sae = sae.to(device)
     if (folder / _DECODER_FILE).exists():
         _load_decoder(sae, folder / _DECODER_FILE)
     return sae
