@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
     """Print each test set's accuracy and AUC, for centroids beside activations, and write the files."""
     import lch_lens as lch
     from lch_lens.data.spreadsheet import write_csv
-    from lch_lens.probes.labelled_sets import name_test_sets
+    from lch_lens.probes.probe_sets import name_test_sets
 
     train = parsed.store_or_data_of(args, args.train)
     tests = {name: parsed.store_or_data_of(args, path) for name, path in name_test_sets(args.tests).items()}

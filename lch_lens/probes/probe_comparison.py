@@ -26,8 +26,8 @@ from lch_lens.errors import CentroidError, check_choice
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.pretrained.preprocessing import has_class_token
 from lch_lens.probes.estimators import MassMeanProbe, as_array, logistic_probe, metrics, quadratic_probe
-from lch_lens.probes.labelled_sets import LabelledSet, name_test_sets
 from lch_lens.probes.labels import Classes
+from lch_lens.probes.probe_sets import LabelledSet, name_test_sets
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
 from lch_lens.store.matching import require_made_with
