@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from jaxtyping import Bool, Float
@@ -51,7 +51,7 @@ class SpanPass:
         layer_neurons = list(neurons_by_layer.values())
         self._neuron_layout = layer_neurons[0].layout
         n_columns = _shared_column_count(located, self._result, layer_neurons)
-        self._is_scored = self._scored_columns(n_columns, request.pos)
+        self._is_scored = self._scored_columns(n_columns, cast(Pos, request.pos))
         self._replays: dict[tuple[int, int], Replay] = {}
 
     @property

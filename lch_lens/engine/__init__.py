@@ -1,1 +1,1 @@
-"""One function, `forward.run`, runs and edits every pass. The product ``Jᵀv`` is one of the things that it can read."""
+"""Running, editing and reading a model's forward pass. Start with `forward.py`, through which every pass goes."""

@@ -1,4 +1,8 @@
-"""Edits, as data. Ablating, patching, steering, moving a span's start and masking for a derivative are all one rule."""
+"""Edits, as data. One rule covers them all: a tensor `a` becomes ``baseline + keep (a − baseline) + shift``.
+
+Zero ablation is `keep=0`. Mean ablation and activation patching give a `baseline`. Steering, and moving a span's start,
+give a `shift`. To differentiate with respect to a mask on units, `keep` is a tensor that needs a gradient.
+"""
 
 from __future__ import annotations
 
@@ -15,70 +19,93 @@ from lch_lens.models.parts.sites import Site
 
 @dataclass(frozen=True)
 class ByPosition:
-    """A value for each position along an example's real tokens, those in a key-value cache included. The last also
-    serves every later position."""
+    """A value of an edit that differs from one token position to the next.
+
+    Positions are counted along an example's real tokens, those in a key-value cache included. So the same value serves
+    a padded batch, and each step of a generation.
+    """
 
     values: Float[Tensor, "#batch position entry"]
+    """The value at each position. The last one also serves every later position."""
 
     def at(self, positions: Int[Tensor, "#batch pos"]) -> Float[Tensor, "#batch pos entry"]:
-        """Return the value of each token of a pass."""
-        rows, (_, count, entries) = max(len(positions), len(self.values)), self.values.shape
-        index = positions.to(self.values.device).clamp(0, count - 1)[..., None].expand(rows, -1, entries)
-        return self.values.expand(rows, -1, -1).gather(1, index)
+        """Look up the value for each token of a pass, given each token's position."""
+        n_examples = max(len(positions), len(self.values))
+        _, n_positions, n_entries = self.values.shape
+        positions = positions.to(self.values.device).clamp(0, n_positions - 1)
+        index = positions[..., None].expand(n_examples, -1, n_entries)
+        return self.values.expand(n_examples, -1, -1).gather(1, index)
 
 
 Value = Tensor | ByPosition | Callable[[Tensor, TokenLayout], Tensor] | None
-"""A function makes the value from the live tensor, where it must follow that tensor's size or length."""
+"""An edit's `keep`, `baseline` or `shift`. A function makes the value from the site's tensor, during the pass."""
+GetPositions = Callable[[], Int[Tensor, "#batch pos"]]
+"""Returns the position of each of a tensor's tokens. It is a function because most edits never need them."""
 
 
 @dataclass(frozen=True)
 class Edit:
     """At `pos`, a site's tensor `a` becomes ``baseline + keep (a − baseline) + shift``.
 
-    Each value broadcasts to the tensor as users see it, and units are chosen through `keep`. A value with a row for
-    each example may leave out the position axis. If one needs a gradient, the pass records a graph from there on.
+    Each value broadcasts to the tensor as users see it. A value with a row for each example may leave out the position
+    axis. If a value needs a gradient, the pass records an autograd graph from this site on.
     """
 
     site: Site
     keep: Value = None
-    """Left out: one, or zero if there is a baseline, which then replaces the tensor."""
+    """The share of each entry that is kept, which is how units are chosen. Defaults to 1, or with a baseline to 0."""
     baseline: Value = None
-    """Left out: zero."""
+    """What takes the place of the share that isn't kept. Defaults to zero."""
     shift: Value = None
+    """What is added afterwards. Defaults to zero."""
     pos: Pos = None
+    """The positions to edit, among each example's real tokens in this pass. Defaults to all."""
     first_position: int = 0
     """Positions before this one, counted as `ByPosition` counts them, are left as they are."""
 
     @property
     def requires_grad(self) -> bool:
-        """Whether any of its values does."""
-        values = (value.values if isinstance(value, ByPosition) else value for value in self._values)
-        return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+        """Whether `keep`, `baseline` or `shift` is a tensor that needs a gradient."""
+        values = (self.keep, self.baseline, self.shift)
+        tensors = (value.values if isinstance(value, ByPosition) else value for value in values)
+        return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
-    @property
-    def _values(self) -> tuple[Value, Value, Value]:
-        return self.keep, self.baseline, self.shift
+    def applied(self, tensor: Tensor, layout: TokenLayout, positions: GetPositions) -> Tensor:
+        """Return the result of this edit on a site's tensor, which is itself left unchanged."""
+        keep = _broadcastable(self.keep, tensor, layout, positions)
+        baseline = _broadcastable(self.baseline, tensor, layout, positions)
+        shift = _broadcastable(self.shift, tensor, layout, positions)
 
-    def applied(
-        self, tensor: Tensor, layout: TokenLayout, positions: Callable[[], Int[Tensor, "#batch pos"]]
-    ) -> Tensor:
-        """Return the edited tensor. `positions` gives those of its tokens."""
+        edited = _blend(tensor, keep, baseline)
+        if shift is not None:
+            edited = edited + shift
 
-        def fitted(value: Value) -> Tensor | None:
-            if isinstance(value, ByPosition):
-                value = value.values[:, 0] if layout.axis is None else value.at(positions())
-            value = value(tensor, layout) if callable(value) else value
-            while value is not None and 1 < value.ndim < tensor.ndim:
-                value = value.unsqueeze(layout.axis or 1)
-            return None if value is None else value.to(tensor.dtype).to(tensor.device)
-
-        keep, baseline, shift = map(fitted, self._values)
-        if baseline is None:
-            new = tensor if keep is None else tensor * keep
-        else:
-            new = baseline.expand_as(tensor).clone() if keep is None else torch.lerp(baseline, tensor, keep)
-        new = new if shift is None else new + shift
         if self.first_position and layout.axis is not None:
-            new = new.where((positions() >= self.first_position)[..., None], tensor)
-        here = None if self.pos is None else layout.mask(tensor, layout.default(self.pos), "pos")
-        return new if here is None else new.where(here, tensor)
+            is_late_enough = positions() >= self.first_position
+            edited = edited.where(is_late_enough[..., None], tensor)
+        if self.pos is None:
+            return edited
+        is_at_pos = layout.mask(tensor, layout.default(self.pos), "pos")
+        return edited if is_at_pos is None else edited.where(is_at_pos, tensor)
+
+
+def _broadcastable(value: Value, tensor: Tensor, layout: TokenLayout, positions: GetPositions) -> Tensor | None:
+    """Turn one of an edit's values into a tensor that broadcasts to the site's, in its dtype and on its device."""
+    if isinstance(value, ByPosition):
+        value = value.values[:, 0] if layout.axis is None else value.at(positions())
+    elif callable(value):
+        value = value(tensor, layout)
+    if value is None:
+        return None
+    while 1 < value.ndim < tensor.ndim:  # The value has a row for each example, and lacks the position axis.
+        value = value.unsqueeze(layout.axis or 1)
+    return value.to(tensor.dtype).to(tensor.device)
+
+
+def _blend(tensor: Tensor, keep: Tensor | None, baseline: Tensor | None) -> Tensor:
+    """Return ``baseline + keep (tensor − baseline)``, with `Edit`'s default for whichever value is None."""
+    if baseline is None:
+        return tensor if keep is None else tensor * keep
+    if keep is None:
+        return baseline.expand_as(tensor).clone()
+    return torch.lerp(baseline, tensor, keep)

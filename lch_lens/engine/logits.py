@@ -1,25 +1,36 @@
 """Reading the logits: only where they are wanted, and in float32 whatever the model's dtype.
 
-In bfloat16 a logit of 100 is a multiple of 0.5, which is more than most units' effects. So the last norm and the
-unembedding are computed here, in float32. The model's own code does whatever follows them, such as a soft cap.
+The unembedding is a model's largest product, so its input is cut down to the wanted positions before it runs. If only
+a few tokens' logits are wanted, the model's own product is skipped, and only those columns are multiplied.
+
+In bfloat16 a logit of 100 is a multiple of 0.5, which is more than most units' effects. So in half precision the last
+norm and the unembedding are computed again here, in float32, and take the place of the model's result. The model's own
+code still does whatever follows them, such as a soft cap.
+
+None of this is done if a user's hook or an outer block would see the difference.
 """
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
-from lch_lens.engine.forward import ForwardPass, Reader
-from lch_lens.engine.taps import has_users_code
+from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.interfaces import Reader
+from lch_lens.engine.user_code import has_users_code
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.unembed import LastLayers
 from lch_lens.models.rounding import tolerance
 
 _WEIGHTS_AT_ONCE = 2**24
+"""How many of the unembedding's weights are held in float32 at a time."""
+_NORM_TOLERANCES = 4
+"""By how many rounding tolerances the float32 norm may differ from the model's, and still be the same function."""
 
 
 @dataclass(frozen=True)
@@ -27,91 +38,162 @@ class Logits:
     """Reads the logits at some positions of each row, `[row, step, vocab]`. Only those positions are unembedded."""
 
     columns: Int[Tensor, "row step"] | None = None
-    """None for each row's last real token; or, on a classifier, for its one row of logits."""
+    """Indices into the padded input. None means each row's last real token, or a classifier's one row of logits."""
     tokens: Int[Tensor, " token"] | None = None
-    """If only differences among these logits are wanted, the others needn't be computed, and may be anything."""
+    """The ids of the only tokens whose logits are wanted. The other logits needn't be computed, and may be anything."""
 
-    def reader(self, forward: ForwardPass, key: Any) -> Reader:
+    def reader(self, forward: ForwardPass, key: Hashable) -> Reader:
+        """Tap the model's last layers and its output, so that the pass delivers the logits under `key`."""
         return _LogitReader(forward, key, self)
 
 
 class _LogitReader(Reader):
-    def __init__(self, forward: ForwardPass, key: Any, read: Logits) -> None:
-        anatomy = forward.anatomy
-        super().__init__(forward, key, [anatomy.output_site()])
-        self._columns, self._tokens = read.columns, read.tokens
+    """Follows a pass through the last norm and the unembedding to the model's output."""
+
+    def __init__(self, forward: ForwardPass, key: Hashable, read: Logits) -> None:
+        output_site = forward.anatomy.output_site()
+        super().__init__(forward, key, [output_site])
+        self._columns = read.columns
+        self._tokens = read.tokens
+        self._may_cut_positions = False
+        """Whether the unembedding treats each position alone, so that its input can be cut to the wanted ones."""
+        self._skips_models_product = False
+        """Whether the unembedding is given an empty input, as the few wanted logits are computed here."""
         self.reset()
-        last = anatomy.last_layers if anatomy.rounds_coarsely or read.tokens is not None else None
-        unembed = anatomy.unembed_module()
-        if (linear := unembed if last is None else last.linear) is not None and not (
-            forward.is_nested
-            or has_users_code(self.sites[0].module, on_input=False)
-            or any(map(has_users_code, linear.modules()))
-        ):
-            self._can_cut, self._is_skipped = unembed is not None, last is not None and read.tokens is not None
-            forward.tap(Site("the unembedding", linear, "input", tokenwise=True), self._before_unembedding)
-            if last is not None:
-                forward.tap(Site("the unembedding", linear), lambda _, logits: self._computed(last, logits))
-                if (
-                    anatomy.rounds_coarsely
-                    and last.norm is not None
-                    and not any(map(has_users_code, last.norm.modules()))
-                ):
-                    forward.tap(Site("the last norm", last.norm, "input", tokenwise=True), self._before_norm)
-        forward.tap(self.sites[0], self._at_output)
+        self._tap_last_layers(output_site)
+        forward.tap(output_site, self._deliver_logits)
 
     def reset(self) -> None:
-        self._is_cut = False
-        self._residual: Tensor | None = None
-        self._normed: Tensor | None = None
+        """Let go of the last pass's tensors."""
+        self._positions_were_cut = False
+        self._norm_input: Tensor | None = None
+        self._unembedding_input: Tensor | None = None
 
-    def _chosen(self, site: Site, tensor: Float[Tensor, "row pos d"]) -> Float[Tensor, "row step d"]:
+    def _tap_last_layers(self, output_site: Site) -> None:
+        """Add the taps that cut the unembedding's input and recompute its output, where those are useful and safe."""
+        forward = self.forward
+        anatomy = forward.anatomy
+        wants_recomputing = anatomy.rounds_coarsely or self._tokens is not None
+        last_layers = anatomy.last_layers if wants_recomputing else None
+        unembed = anatomy.unembed_module()
+        linear = unembed if last_layers is None else last_layers.linear
+        if linear is None:
+            return
+        if forward.is_nested or has_users_code(output_site.module, on_input=False) or _contains_users_code(linear):
+            return
+
+        self._may_cut_positions = unembed is not None
+        forward.tap(Site("the unembedding", linear, "input", tokenwise=True), self._before_unembedding)
+        if last_layers is None:
+            return
+        self._skips_models_product = self._tokens is not None
+        forward.tap(Site("the unembedding", linear), partial(self._recompute_logits, last_layers))
+        norm = last_layers.norm
+        if anatomy.rounds_coarsely and norm is not None and not _contains_users_code(norm):
+            forward.tap(Site("the last norm", norm, "input", tokenwise=True), self._before_norm)
+
+    def _at_wanted_positions(self, site: Site, raw: Float[Tensor, "row pos d"]) -> Float[Tensor, "row step d"]:
+        """Return a site's tensor at the read's `columns`, or without those at each row's last real token."""
         if self._columns is None:
-            tensor, layout = self.forward.laid_out(site, tensor)
+            tensor, layout = self.forward.laid_out(site, raw)
             return layout.select(tensor, -1)[:, None]
-        columns = self._columns.to(tensor.device)
-        return site.view(tensor)[torch.arange(len(tensor), device=tensor.device)[:, None], columns]
+        columns = self._columns.to(raw.device)
+        rows = torch.arange(len(raw), device=raw.device)[:, None]
+        return site.view(raw)[rows, columns]
 
     def _before_norm(self, _: Site, residual: Tensor) -> None:
-        self._residual = residual.detach()
+        """Keep the residual stream that enters the last norm, so that the norm can be computed again in float32."""
+        self._norm_input = residual.detach()
 
     def _before_unembedding(self, site: Site, hidden: Tensor) -> Tensor | None:
-        residual, self._is_cut = self._residual, self._can_cut and hidden.ndim == 3
-        if residual is not None and residual.ndim == 3 and hidden.ndim == 2:
-            residual = residual[:, 0]  # A class token.
-        residual = residual if residual is not None and residual.shape == hidden.shape else None
-        if self._is_cut:
-            hidden, residual = self._chosen(site, hidden), None if residual is None else self._chosen(site, residual)
-        self._normed, self._residual = hidden, residual
-        return hidden[:0].detach() if self._is_skipped else hidden if self._is_cut else None
+        """Keep the unembedding's input at the wanted positions, and return the smaller input that it is to get."""
+        norm_input = _matching_norm_input(self._norm_input, hidden)
+        self._positions_were_cut = self._may_cut_positions and hidden.ndim == 3
+        if self._positions_were_cut:
+            hidden = self._at_wanted_positions(site, hidden)
+            if norm_input is not None:
+                norm_input = self._at_wanted_positions(site, norm_input)
+        self._unembedding_input = hidden
+        self._norm_input = norm_input
+        if self._skips_models_product:
+            return hidden[:0].detach()
+        return hidden if self._positions_were_cut else None
 
-    def _computed(self, last: LastLayers, logits: Tensor) -> Tensor:
-        """Return what takes the place of the unembedding's own output."""
-        assert self._normed is not None
-        weight, bias = last.map.read()
-        normed = self._normed.to(torch.promote_types(self._normed.dtype, torch.float32))
-        with torch.autocast(logits.device.type, enabled=False):
-            if self._residual is not None and last.float32_norm is not None:
-                precise, rounded = last.float32_norm(self._residual.float()).to(normed), normed.detach()
-                # Something else may lie between the two, as T5's scale does.
-                is_near = (precise - rounded).norm(dim=-1) <= 4 * tolerance(logits.dtype) * rounded.norm(dim=-1)
-                normed = normed + (precise - rounded) * is_near[..., None]
+    def _recompute_logits(self, last_layers: LastLayers, _: Site, models_logits: Tensor) -> Tensor:
+        """Return the logits computed in at least float32, to take the place of the unembedding's own output."""
+        assert self._unembedding_input is not None
+        weight, bias = last_layers.map.read()
+        normed = self._unembedding_input.to(torch.promote_types(self._unembedding_input.dtype, torch.float32))
+        with torch.autocast(models_logits.device.type, enabled=False):
+            if self._norm_input is not None and last_layers.float32_norm is not None:
+                precise = last_layers.float32_norm(self._norm_input.float()).to(normed)
+                normed = _without_rounding(normed, precise, models_logits.dtype)
             normed = normed.to(weight.device)
             if self._tokens is None:
-                # The model's own product carries the gradient, so that no float32 copy of the weights is kept.
-                parts = weight.detach().split(max(1, _WEIGHTS_AT_ONCE // len(weight)), dim=1)
-                found = torch.cat([normed.detach() @ part.float() for part in parts], dim=-1)
-                found = found + (logits - logits.detach()).to(found.device)
+                logits = _all_logits(normed, weight, models_logits)
             else:
-                tokens = self._tokens.to(weight.device).clamp(max=weight.shape[1] - 1)
-                found = normed.new_zeros(*normed.shape[:-1], weight.shape[1])
-                found = found.index_copy(-1, tokens, normed @ weight.detach()[:, tokens].to(normed.dtype))
-            return (found if bias is None else found + bias.detach()).to(logits.device)
+                logits = _logits_of_tokens(normed, weight, self._tokens)
+            if bias is not None:
+                logits = logits + bias.detach()
+            return logits.to(models_logits.device)
 
-    def _at_output(self, site: Site, raw: Tensor) -> None:
+    def _deliver_logits(self, site: Site, raw: Tensor) -> None:
+        """Deliver the model's output as `[row, step, vocab]`, picking the wanted positions if that is still to do."""
         logits = site.view(raw)
-        if logits.ndim != 3:
+        if logits.ndim != 3:  # A classifier has no position axis.
             logits = logits[:, None]
-        elif not self._is_cut:
-            logits = self._chosen(site, raw)
+        elif not self._positions_were_cut:
+            logits = self._at_wanted_positions(site, raw)
         self.forward.deliver(self.key, logits)
+
+
+def _contains_users_code(module: nn.Module) -> bool:
+    """Return whether a user's hook or patch, or an edit, is on a module or on any module within it."""
+    return any(map(has_users_code, module.modules()))
+
+
+def _matching_norm_input(norm_input: Tensor | None, unembedding_input: Tensor) -> Tensor | None:
+    """Return the last norm's input in the shape of the unembedding's input, or None if the two don't correspond."""
+    if norm_input is None:
+        return None
+    if norm_input.ndim == 3 and unembedding_input.ndim == 2:  # A classifier reads only its class token.
+        norm_input = norm_input[:, 0]
+    return norm_input if norm_input.shape == unembedding_input.shape else None
+
+
+def _without_rounding(
+    normed: Float[Tensor, "*rows d"], precise: Float[Tensor, "*rows d"], model_dtype: torch.dtype
+) -> Float[Tensor, "*rows d"]:
+    """Return the model's normed vectors with the values of their float32 versions, and with the model's gradient.
+
+    A vector is left alone if the two differ by more than rounding. Then something else lies between the norm and the
+    unembedding, as T5's scale does.
+    """
+    rounded = normed.detach()
+    correction = precise - rounded
+    is_rounding = correction.norm(dim=-1) <= _NORM_TOLERANCES * tolerance(model_dtype) * rounded.norm(dim=-1)
+    return normed + correction * is_rounding[..., None]
+
+
+def _all_logits(
+    normed: Float[Tensor, "*rows d"], weight: Float[Tensor, "d vocab"], models_logits: Float[Tensor, "*rows vocab"]
+) -> Float[Tensor, "*rows vocab"]:
+    """Return ``normed @ weight`` in float32, widening a few columns of the weight at a time.
+
+    The gradient is that of the model's own logits, so that autograd keeps no float32 copy of the weight.
+    """
+    columns_at_once = max(1, _WEIGHTS_AT_ONCE // len(weight))
+    weight_parts = weight.detach().split(columns_at_once, dim=1)
+    logits = torch.cat([normed.detach() @ part.float() for part in weight_parts], dim=-1)
+    zero_with_gradient = models_logits - models_logits.detach()
+    return logits + zero_with_gradient.to(logits.device)
+
+
+def _logits_of_tokens(
+    normed: Float[Tensor, "*rows d"], weight: Float[Tensor, "d vocab"], tokens: Int[Tensor, " token"]
+) -> Float[Tensor, "*rows vocab"]:
+    """Return ``normed @ weight`` in the columns of some tokens, and zero in the others, which saves their products."""
+    vocab_size = weight.shape[1]
+    tokens = tokens.to(weight.device).clamp(max=vocab_size - 1)
+    wanted_logits = normed @ weight.detach()[:, tokens].to(normed.dtype)
+    return normed.new_zeros(*normed.shape[:-1], vocab_size).index_copy(-1, tokens, wanted_logits)

@@ -1,4 +1,4 @@
-"""Settings of torch's that a call needs, and puts back."""
+"""torch's modes and settings that a call needs. Each context manager here puts back what it changed."""
 
 from __future__ import annotations
 
@@ -6,65 +6,96 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lch_lens import versions
 
 Setting = Callable[[], AbstractContextManager[object]]
+"""Returns a context manager within which some setting of torch's is changed."""
 
 
 @contextmanager
 def differentiating() -> Iterator[None]:
-    """Allow gradients, whatever the caller's mode."""
+    """Turn gradients on within the block, even if the caller is under `no_grad` or `inference_mode`."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor in float64. Apple's GPUs have none, so unless it is on CUDA it moves to the CPU."""
-    return (tensor if tensor.is_cuda else tensor.cpu()).double()
+def copy_inference_inputs(
+    _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """As a model's pre-hook, copy the inputs that were made in inference mode, which an autograd graph can't save.
+
+    A pass that itself runs in inference mode keeps its inputs, as copies would be no different.
+    """
+    if torch.is_inference_mode_enabled():
+        return None
+    return tuple(map(_copy_if_inference, args)), {name: _copy_if_inference(value) for name, value in kwargs.items()}
+
+
+def _copy_if_inference(value: object) -> object:
+    """Return an ordinary copy of a tensor that was made in inference mode, and any other value as it is."""
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Return a tensor in float64. Apple's GPUs have no float64, so a tensor that isn't on CUDA moves to the CPU."""
+    if not tensor.is_cuda:
+        tensor = tensor.cpu()
+    return tensor.double()
 
 
 def _process_wide(setting: Setting) -> Setting:
-    """Return a setting that is made when the first thread asks for it, and undone when the last has finished."""
-    lock, undo, users = threading.Lock(), ExitStack(), 0
+    """Make a setting of the whole process safe to use from several threads.
+
+    The setting is made when the first caller enters, and undone when the last one leaves. Otherwise the first thread
+    to finish would undo it under the others.
+    """
+    lock = threading.Lock()
+    undo = ExitStack()
+    n_callers = 0
 
     @contextmanager
-    def shared() -> Iterator[None]:
-        nonlocal users
+    def shared_setting() -> Iterator[None]:
+        """Hold the setting for the length of the block, counting this caller among those who need it."""
+        nonlocal n_callers
         with lock:
-            if not users:
+            if n_callers == 0:
                 undo.enter_context(setting())
-            users += 1
+            n_callers += 1
         try:
             yield
         finally:
             with lock:
-                users -= 1
-                if not users:
+                n_callers -= 1
+                if n_callers == 0:
                     undo.close()
 
-    return shared
+    return shared_setting
 
 
 @_process_wide
 def uncompiled() -> AbstractContextManager[object]:
     """Run compiled modules as they were written, since compiled code doesn't call hooks that were added later."""
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+    if "torch._dynamo" not in sys.modules:  # Nothing has been compiled, and importing the compiler is slow.
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 @_process_wide
 def unfused_attention() -> AbstractContextManager[object]:
-    """Spell out torch's attention, whose fused kernels have no second derivative."""
+    """Make torch compute attention with ordinary operations, since its fused kernels have no second derivative."""
     return sdpa_kernel(SDPBackend.MATH)
 
 
 @_process_wide
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Keep float32 products in float32. TF32 has ten bits, which is less than one neuron's effect needs."""
+    """Keep a GPU from doing float32 products in TF32, whose ten bits are too few to show one neuron's effect."""
     with ExitStack() as stack:
         versions.switch_off_tf32(stack.callback)
         yield

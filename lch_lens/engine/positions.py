@@ -1,37 +1,51 @@
-"""Positions, counted along each example's real tokens so that padding changes nothing."""
+"""Positions, counted along each example's real tokens so that padding changes nothing.
+
+A *real* token is one that isn't padding. A *position* counts an example's real tokens, so -1 is its last one. A
+*column* is an index into the padded tensor. `TokenLayout` turns positions into columns.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.model_input import TokenMask
 from lch_lens.models.parts.sites import Site
 
 Pos = int | slice | Sequence[int] | Tensor | None
+"""One position or several. None means all."""
 EndPos = Pos | Literal["own"]
+"""The positions at which a span's end is read. With "own", each start position reads the end at that same position."""
+
+_LONGER_THAN_ANY_INPUT = 2**24
+_NO_COLUMN = -1
+"""Fills the index of an example in which a slice picks fewer positions than in the others."""
 
 
 def is_own(end_pos: EndPos) -> bool:
-    """Return whether each position is to read the span's end at that same position."""
+    """Return whether `end_pos` is "own", which asks for each token's own centroid. Any other string is refused."""
     if isinstance(end_pos, str) and end_pos != "own":
         raise CentroidError(f'end_pos is an integer, a slice, a list or "own", not {end_pos!r}.')
     return isinstance(end_pos, str)
 
 
 def plain(value: Any) -> Any:
-    """Return positions, or any other index or tensor, as JSON holds them."""
+    """Return positions, or any other index or tensor, as plain lists and numbers that JSON can hold.
+
+    A slice becomes ``{"slice": [start, stop, step]}``.
+    """
     if isinstance(value, slice):
         return {"slice": plain([value.start, value.stop, value.step])}
-    if isinstance(value, range) and value[2**24 :]:
+    if isinstance(value, range) and value[_LONGER_THAN_ANY_INPUT:]:  # Listing it could use up the memory.
         raise CentroidError(f"{value} is longer than any input. For all positions from one on, pass a slice.")
     if isinstance(value, list | tuple | range):
         return [plain(item) for item in value]
@@ -39,111 +53,166 @@ def plain(value: Any) -> Any:
 
 
 def from_plain(value: Any) -> Any:
-    """Undo `plain`."""
+    """Return positions that were read from JSON in a form that can index: a stored slice becomes a slice again."""
     return slice(*value["slice"]) if isinstance(value, dict) else value
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Positions picked as an activation cache picks them, padding included."""
+    """A choice of columns, padding included, as TransformerLens's `pos_slice` makes it for an activation cache."""
 
     pick: Callable[..., Tensor]
+    """Is given the indices of all the columns, and returns the chosen ones."""
 
 
 @dataclass(frozen=True)
 class TokenLayout:
-    """How one tensor's axes map to examples and positions."""
+    """Where one tensor has its positions, and which of them are padding. Its examples are always on the first axis."""
 
     name: str
+    """What an error message calls the tensor."""
     axis: int | None
-    """The position axis, if there is one."""
+    """The position axis, or None if the tensor has none."""
     token_mask: TokenMask | None
-    """None if there is no padding."""
+    """Which columns hold real tokens, or None if all do."""
 
-    def _index(self, tensor: Tensor, pos: Pos | Columns, argument: str) -> Int[Tensor, "batch *picked"]:
-        """Return the columns that `pos` picks in each example; -1 where one has fewer than the rest."""
+    def length(self, tensor: Tensor) -> int:
+        """Return the size of the tensor's position axis, padding included; or 1 if it has no such axis."""
+        return 1 if self.axis is None else tensor.shape[self.axis]
+
+    def default(self, pos: Pos) -> Pos:
+        """Return `pos`, but None in place of -1 if the tensor has no position axis.
+
+        A sweep's `pos` defaults to -1, the last token, and that default mustn't be refused on a model without tokens.
+        """
+        is_last_token = isinstance(pos, int) and pos == -1
+        return None if is_last_token and self.axis is None else pos
+
+    def select(self, tensor: Tensor, pos: Pos | Columns) -> Tensor:
+        """Return the tensor at `pos`, with zeros where an example has fewer such positions than the others.
+
+        A single integer drops the position axis.
+        """
+        if pos is None:
+            return tensor
+        columns = self._columns_at(tensor, pos, "pos_slice" if isinstance(pos, Columns) else "pos")
+        assert self.axis is not None
+        keeps_position_axis = columns.ndim > 1
+        examples = torch.arange(len(columns), device=columns.device)
+        if keeps_position_axis:
+            examples = examples[:, None]
+        selected = tensor.movedim(self.axis, 1)[examples, columns]
+        other_axes = (1,) * (tensor.ndim - 2)
+        is_filler = (columns == _NO_COLUMN).view(*columns.shape, *other_axes)
+        selected = selected.masked_fill(is_filler, 0)
+        return selected.movedim(1, self.axis) if keeps_position_axis else selected
+
+    def places(self, tensor: Float[Tensor, "batch *pos d"]) -> Int[Tensor, "batch *pos 1"]:
+        """Number each of the tensor's vectors among its example's real ones, from 1. Padding gets 0."""
+        shape = (*tensor.shape[:-1], 1)
+        is_real = self._token_mask_on(tensor.device)
+        if is_real is None:
+            is_real = tensor.new_ones(shape, dtype=torch.bool)
+        is_real = is_real.flatten(1)
+        return (is_real.cumsum(dim=1) * is_real).view(shape)
+
+    def mask(self, tensor: Tensor, pos: EndPos = None, argument: str = "end_pos") -> Bool[Tensor, "..."] | None:
+        """Return a mask that broadcasts to the tensor and is True at the real tokens within `pos`.
+
+        The result is None if nothing need be masked: `pos` is None or "own", and there is no padding.
+
+        Args:
+            argument: The name under which the user passed `pos`, for error messages. Only "end_pos" may be "own".
+        """
+        means_every_position = pos is None or (argument == "end_pos" and is_own(pos))
+        if means_every_position:
+            is_chosen = self._token_mask_on(tensor.device)
+        else:
+            columns = self._columns_at(tensor, cast(Pos, pos), argument).reshape(len(tensor), -1, 1)
+            all_columns = torch.arange(self.length(tensor), device=tensor.device)
+            is_chosen = (columns == all_columns).any(dim=1)
+        if is_chosen is None or self.axis is None:
+            return None
+        shape = [1] * tensor.ndim
+        shape[0] = len(is_chosen)
+        shape[self.axis] = is_chosen.shape[1]
+        return is_chosen.view(shape)
+
+    def _token_mask_on(self, device: torch.device) -> Bool[Tensor, "batch pos"] | None:
+        """Return `token_mask` as a tensor on a device, without waiting for that device; None if there is no padding."""
+        if self.token_mask is None:
+            return None
+        return torch.from_numpy(self.token_mask).to(device, non_blocking=True)
+
+    def _columns_at(self, tensor: Tensor, pos: Pos | Columns, argument: str) -> Int[Tensor, "batch *picked"]:
+        """Return the columns that `pos` picks in each example, on the tensor's device.
+
+        An example with fewer picks than the others is filled up with `_NO_COLUMN`, on the side of the input's padding.
+        `argument` is the name under which the user passed `pos`.
+        """
         if self.axis is None:
             raise CentroidError(
                 f"{argument}= needs a position axis, and {self.name} has shape {tuple(tensor.shape)}. Leave it out."
             )
-        columns, mask = np.arange(tensor.shape[self.axis]), self.token_mask
-        rows = [columns] if mask is None or isinstance(pos, Columns) else [columns[real] for real in mask]
-        try:
-            if isinstance(pos, Columns):
-                picks = [pos.pick(torch.from_numpy(columns))]
-            else:
-                index = pos if isinstance(pos, slice) else np.array(plain(pos))
-                picks = [torch.tensor(row[index].copy(), device="cpu") for row in rows]
-        except (IndexError, TypeError, ValueError, RuntimeError) as error:
-            raise CentroidError(
-                f"{argument} doesn't fit: the shortest example has {min(map(len, rows))} positions ({error}). "
-                "Give an integer, a slice or a list of integers in that range."
-            ) from None
+        picks = self._pick_in_each_example(tensor.shape[self.axis], pos, argument)
         if picks[0].ndim > 1 or not any(pick.numel() for pick in picks):
             raise CentroidError(f"{argument}={pos!r} picks no list of positions. Give an integer, a slice or a list.")
         if picks[0].ndim == 0:
-            picked = torch.stack(picks)
+            columns = torch.stack(picks)
         else:
-            side = "right" if mask is None or mask[:, 0].all() else "left"
-            picked = torch.nn.utils.rnn.pad_sequence(picks, batch_first=True, padding_value=-1, padding_side=side)
-        return picked.expand(len(tensor), *picked.shape[1:]).contiguous().to(tensor.device, non_blocking=True)
+            is_left_padded = self.token_mask is not None and not self.token_mask[:, 0].all()
+            side = "left" if is_left_padded else "right"
+            columns = pad_sequence(picks, batch_first=True, padding_value=_NO_COLUMN, padding_side=side)
+        columns = columns.expand(len(tensor), *columns.shape[1:]).contiguous()
+        return columns.to(tensor.device, non_blocking=True)
 
-    def _real(self, like: Tensor) -> Bool[Tensor, "batch pos"] | None:
-        return None if self.token_mask is None else torch.from_numpy(self.token_mask).to(like.device, non_blocking=True)
-
-    def select(self, tensor: Tensor, pos: Pos | Columns) -> Tensor:
-        """Return the tensor at `pos`, with zeros where an example has no such position."""
-        if pos is None:
-            return tensor
-        index = self._index(tensor, pos, "pos_slice" if isinstance(pos, Columns) else "pos")
-        assert self.axis is not None
-        examples = torch.arange(len(index), device=index.device).view(-1, *[1] * (index.ndim - 1))
-        picked = tensor.movedim(self.axis, 1)[examples, index]
-        picked = picked.masked_fill((index < 0).view(*index.shape, *[1] * (tensor.ndim - 2)), 0)
-        return picked if index.ndim == 1 else picked.movedim(1, self.axis)
-
-    def length(self, tensor: Tensor) -> int:
-        """Return how many positions the tensor has: one, if it has no such axis."""
-        return 1 if self.axis is None else tensor.shape[self.axis]
-
-    def default(self, pos: Pos) -> Pos:
-        """Return `pos`, or None if it is a sweep's default, -1, on a tensor without positions."""
-        return None if self.axis is None and isinstance(pos, int) and pos == -1 else pos
-
-    def places(self, tensor: Float[Tensor, "batch *pos d"]) -> Int[Tensor, "batch *pos 1"]:
-        """Return each vector's place among its example's real ones, counted from 1; 0 for padding."""
-        shape = (*tensor.shape[:-1], 1)
-        real = tensor.new_ones(shape, dtype=torch.bool) if (real := self._real(tensor)) is None else real
-        return (real.flatten(1).cumsum(dim=1) * real.flatten(1)).view(shape)
-
-    def mask(self, tensor: Tensor, pos: Any = None, argument: str = "end_pos") -> Bool[Tensor, "..."] | None:
-        """Return a mask of the real positions within `pos` that broadcasts to the tensor, or None for all."""
-        keep = self._real(tensor)
-        if pos is not None and not (argument == "end_pos" and is_own(pos)):
-            index = self._index(tensor, pos, argument).reshape(len(tensor), -1, 1)
-            assert self.axis is not None
-            keep = (index == torch.arange(tensor.shape[self.axis], device=tensor.device)).any(dim=1)
-        if keep is None or self.axis is None:
-            return None
-        shape = [len(keep)] + [1] * (tensor.ndim - 1)
-        shape[self.axis] = keep.shape[1]
-        return keep.view(shape)
+    def _pick_in_each_example(self, n_columns: int, pos: Pos | Columns, argument: str) -> list[Tensor]:
+        """Return, on the CPU, the columns that `pos` picks in each example; just one entry if all examples agree."""
+        all_columns = np.arange(n_columns)
+        if self.token_mask is None or isinstance(pos, Columns):
+            candidates = [all_columns]
+        else:
+            candidates = [all_columns[is_real] for is_real in self.token_mask]
+        try:
+            if isinstance(pos, Columns):
+                return [pos.pick(torch.from_numpy(all_columns))]
+            index = pos if isinstance(pos, slice) else np.array(plain(pos))
+            return [torch.tensor(columns[index].copy(), device="cpu") for columns in candidates]
+        except torch.OutOfMemoryError:  # It is a RuntimeError too, but no fault of the argument's.
+            raise
+        except (IndexError, TypeError, ValueError, RuntimeError) as error:
+            raise CentroidError(
+                f"{argument} doesn't fit: the shortest example has {min(map(len, candidates))} positions ({error}). "
+                "Give an integer, a slice or a list of integers in that range."
+            ) from None
 
 
-def laid_out(site: Site, raw: Tensor, real: TokenMask | None) -> tuple[Tensor, TokenLayout]:
-    """Return a site's tensor as users see it, examples first, and its layout."""
-    tensor, name = site.view(raw), f"the tensor at {site.name!r}"
-    if real is None or tensor.ndim == 0:
+def laid_out(site: Site, raw: Tensor, token_mask: TokenMask | None) -> tuple[Tensor, TokenLayout]:
+    """Return the tensor that a site's hook received in the shape that users see, examples first, with its layout.
+
+    Args:
+        token_mask: Which of the input's tokens are real. Without one, the position axis is guessed from the tensor's
+            number of axes.
+    """
+    tensor = site.view(raw)
+    name = f"the tensor at {site.name!r}"
+    if token_mask is None or tensor.ndim == 0:
+        # Four axes are positions and heads at a hook point, but an image's channels and pixels elsewhere.
         has_positions = tensor.ndim == 3 or (tensor.ndim == 4 and "hook" in site.name)
         return tensor, TokenLayout(name, site.pos_dim if has_positions else None, None)
-    batch, length = real.shape
-    if tensor.ndim == 2 and len(tensor) == batch * length and (length > 1 or site.tokenwise):
-        tensor = rearrange(tensor, "(batch pos) d -> batch pos d", batch=batch)  # OPT and routers flatten the tokens.
-    padded = not real.all()
-    has_positions = tensor.ndim >= 3 and tensor.shape[site.pos_dim] == length
-    if len(tensor) != batch or (padded and tensor.ndim >= 3 and not has_positions):
+
+    n_examples, n_tokens = token_mask.shape
+    # OPT's MLPs and the routers of experts merge the example and position axes.
+    has_row_per_token = tensor.ndim == 2 and len(tensor) == n_examples * n_tokens
+    if has_row_per_token and (n_tokens > 1 or site.tokenwise):
+        tensor = rearrange(tensor, "(batch pos) d -> batch pos d", batch=n_examples)
+
+    is_padded = not token_mask.all()
+    has_positions = tensor.ndim >= 3 and tensor.shape[site.pos_dim] == n_tokens
+    may_hide_padding = is_padded and tensor.ndim >= 3 and not has_positions
+    if len(tensor) != n_examples or may_hide_padding:
         raise SpanError(
             f"A span can't start or end at {site.name!r}: its shape {tuple(tensor.shape)} doesn't follow "
-            f"the {batch} examples of {length} tokens. Choose another point, or pass one unpadded example."
+            f"the {n_examples} examples of {n_tokens} tokens. Choose another point, or pass one unpadded example."
         )
-    return tensor, TokenLayout(name, site.pos_dim if has_positions else None, real if padded else None)
+    return tensor, TokenLayout(name, site.pos_dim if has_positions else None, token_mask if is_padded else None)

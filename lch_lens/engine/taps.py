@@ -1,64 +1,72 @@
 """Taps: the hooks by which a pass reads and replaces the tensor at a site.
 
 They are torch's own module hooks. TransformerLens doesn't list them, so `reset_hooks` leaves them alone, and removing
-them leaves the user's hooks alone. Each acts only in the thread that made it, unless it is for every thread.
+them leaves the user's hooks alone. A tap acts only in the thread that made it, unless it is made for every thread.
 
-All that is hooked at one site comes in one order, whenever it was added: the user's hooks, then each edit once, the
-outermost block's first, then the caches and the reads. So a hook is part of the model that is edited, and a cache holds
-what the next layer is given. `Stage` has the whole order.
+The hooks at one site run in a fixed order, whenever they were added: the user's hooks, then each edit once, the
+outermost block's first, then the activation caches and the reads. So a user's hook is part of the model that is edited,
+and a cache holds what the next layer is given. `Stage` has the whole order. torch keeps a module's hooks in ordered
+dictionaries by id, its *hook tables*, and the order is kept by sorting those.
 """
 
 from __future__ import annotations
 
-import inspect
 import threading
-from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lch_lens.engine.threads import acts_here
 from lch_lens.errors import SpanError
-from lch_lens.models.hook_inspection import (
-    home_of,
-    is_caching_hook,
-    is_hook_point,
-    is_library_code,
-    own_forward,
-    wiring_hooks,
-)
+from lch_lens.models.hook_inspection import is_caching_hook
 from lch_lens.models.parts.sites import Derived, Site, main_input, main_output
+from lch_lens.models.unhooked_calls import is_untapped
 
-Visitor = Callable[[Tensor], Tensor | None]
-_DERIVED = WeakIdKeyDictionary()
-"""By a module's output, the values that stand for it, so that the next tap on that call sees what the last one left."""
+Visit = Callable[[Site, Tensor], Tensor | None]
+"""Is given a site and its tensor, and returns a tensor to put in its place, or None to leave it."""
+TensorVisit = Callable[[Tensor], Tensor | None]
+"""A `Visit` that is given only the tensor."""
+HookTable = Mapping[int, Callable[..., Any]]
+"""A module's forward hooks or its forward pre-hooks, by id, in the order in which they run."""
+
+_DERIVED_VALUES = WeakIdKeyDictionary()
+"""Maps a module's output to the derived values behind it, so that each tap of one call sees the last one's edit."""
 
 
 class Stage(IntEnum):
-    """When a tap comes, among all that is hooked at its site. Within a stage, the one that was made first does."""
+    """When a tap runs, among all the hooks at its site. Within a stage, the tap that was made first runs first."""
 
     BEFORE_HOOKS = 0
     HOOKS = 1
-    """The user's own, in their own order."""
+    """The user's hooks, in the user's order."""
     AFTER_HOOKS = 2
     EDITS = 3
     REWIRING = 4
-    """A target of edges is given its own view of what the edits left."""
+    """Under a mask on edges, a target is given its own view of what the edits left."""
     CACHES = 5
-    """A library's hooks that only record, unless one of the user's follows them."""
+    """A library's hooks that only record activations, unless one of the user's hooks follows them."""
     READS = 6
     LAST = 7
 
 
+def acts_here(thread_id: int | None) -> bool:
+    """Return whether a hook or a block that belongs to a thread acts in the current thread.
+
+    None stands for every thread, except those that lch_lens starts in order to run the model without its taps.
+    """
+    if thread_id is None:
+        return not is_untapped()
+    return thread_id == threading.get_ident()
+
+
 class Hook:
-    """A hook of ours. Without a stage, it stays among the user's."""
+    """Wraps each forward hook that lch_lens adds, to tell it from the user's, order it and keep it to a thread."""
 
     def __init__(
         self,
@@ -69,94 +77,187 @@ class Hook:
         every_thread: bool = False,
         is_inside: bool = False,
     ) -> None:
-        """
+        """Wrap a function that takes a torch hook's arguments.
+
         Args:
-            is_inside: Whether its tensor lies inside the module, and so comes before the output and the hooks on that.
+            stage: When it runs. By default it stays where it was registered, among the user's hooks.
+            edits: Whether it may change values.
+            every_thread: Whether it acts in every thread, and not only in this one.
+            is_inside: Whether its tensor lies inside the module, so that it must precede all hooks on the output.
         """
         self.function = function
         self.edits = edits
-        self.thread = None if every_thread else threading.get_ident()
+        self.thread_id = None if every_thread else threading.get_ident()
         self.rank = stage - len(Stage) if is_inside else stage
 
     def __call__(self, *args: Any) -> Any:
-        return self.function(*args) if acts_here(self.thread) else None
+        return self.function(*args) if acts_here(self.thread_id) else None
+
+
+class RunningCalls:
+    """Knows which threads are inside a call of some modules, from hooks that mark when each is entered and left."""
+
+    def __init__(
+        self, stack: ExitStack, modules: Iterable[nn.Module], *, every_thread: bool, until: nn.Module | None = None
+    ) -> None:
+        """Watch the modules until `stack` closes. If `until` is given, its return counts as leaving all of them."""
+        self._entered: defaultdict[threading.Thread, set[nn.Module]] = defaultdict(set)
+        self._n_begun: Counter[threading.Thread] = Counter()
+        enter = Hook(self._mark_entered, every_thread=every_thread)
+        leave = Hook(self._mark_left, every_thread=every_thread)
+        for module in modules:
+            stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            stack.enter_context(module.register_forward_hook(leave, always_call=True))  # Also if the module raises.
+        if until is not None:
+            stack.enter_context(until.register_forward_hook(Hook(self._mark_all_left, every_thread=every_thread)))
+
+    def is_inside(self, thread: threading.Thread) -> bool:
+        """Return whether a thread has entered one of the modules, and not left it yet."""
+        return bool(self._entered.get(thread))
+
+    def n_begun(self, thread: threading.Thread) -> int:
+        """Return how many calls of the modules a thread has begun so far."""
+        return self._n_begun[thread]
+
+    def _mark_entered(self, module: nn.Module, *_: object) -> None:
+        """As a pre-hook, note that the current thread is now inside the module."""
+        self._entered[threading.current_thread()].add(module)
+        self._n_begun[threading.current_thread()] += 1
+
+    def _mark_left(self, module: nn.Module, *_: object) -> None:
+        """As a forward hook, note that the current thread has left the module."""
+        self._entered[threading.current_thread()].discard(module)
+
+    def _mark_all_left(self, *_: object) -> None:
+        """As the forward hook of the `until` module, count the current thread as outside every module."""
+        self._entered[threading.current_thread()].clear()
 
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a site's module, as its hooks are given it."""
+    """One call of a site's module, as its hooks see it."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     output: Any = None
+    """What the module returned; None before it has run."""
+
+
+CallVisit = Callable[[Tensor, Call], Tensor | None]
+"""A `TensorVisit` that is also given the rest of the module's call."""
 
 
 def tap(
     stack: ExitStack,
     site: Site,
-    visit: Visitor,
+    visit: TensorVisit,
     *,
     stage: Stage | None = None,
     edits: bool = False,
     every_thread: bool = False,
 ) -> None:
-    """Call `visit` with the site's tensor until `stack` closes. A tensor that it returns takes its place.
+    """Call `visit` with the site's tensor until `stack` closes. If it returns a tensor, the pass goes on with that one.
 
     Args:
-        stage: Defaults to that of the edits or of the reads.
-        edits: Say that `visit` changes values, as a user's hook might.
+        stage: When to come among the site's hooks. Defaults to `Stage.EDITS` if `edits`, and else `Stage.READS`.
+        edits: Declare that `visit` changes values, so that shortcuts which assume the plain model aren't taken.
+        every_thread: Act in every thread, and not only in this one.
     """
-    stage = (Stage.EDITS if edits else Stage.READS) if stage is None else stage
+    if stage is None:
+        stage = Stage.EDITS if edits else Stage.READS
     tap_call(stack, site, lambda tensor, _: visit(tensor), stage, edits=edits, every_thread=every_thread)
 
 
 def tap_call(
-    stack: ExitStack,
-    site: Site,
-    visit: Callable[[Tensor, Call], Tensor | None],
-    stage: Stage,
-    *,
-    edits: bool = False,
-    every_thread: bool = False,
+    stack: ExitStack, site: Site, visit: CallVisit, stage: Stage, *, edits: bool = False, every_thread: bool = False
 ) -> None:
-    """As `tap`, for a visitor that needs the rest of the module's call too."""
+    """Tap a site as `tap` does, for a visitor that needs the module's whole `Call` beside the tensor."""
+    module = site.module
+    site_tap = _SiteTap(stack, site, visit, every_thread=every_thread)
+    function = site_tap.on_input if site.side == "input" else site_tap.on_output
+    hook = Hook(function, stage=stage, edits=edits, every_thread=every_thread, is_inside=site.derived is not None)
+    if site.side == "input":
+        stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        put_in_order(module._forward_pre_hooks)
+        return
+    stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+    # `run_with_hooks` and `run_with_cache` add their hooks after ours, so the table is sorted just before each call.
+    sort_hooks = Hook(lambda called, _: put_in_order(called._forward_hooks), every_thread=every_thread)
+    stack.enter_context(module.register_forward_pre_hook(sort_hooks))
 
-    def on_input(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not site.active():
+
+class _SiteTap:
+    """Adapts a visitor to torch's hooks: finds the site's tensor in a call, and puts any replacement back."""
+
+    def __init__(self, stack: ExitStack, site: Site, visit: CallVisit, *, every_thread: bool) -> None:
+        self._site = site
+        self._visit = visit
+        self._window: RunningCalls | None = None
+        if site.window is not None:
+            self._window = RunningCalls(stack, [site.window.within], every_thread=every_thread, until=site.window.until)
+
+    def _call_counts(self) -> bool:
+        """Return whether the module's current call is the one that the site means. A shared module has others."""
+        is_in_window = self._window is None or self._window.is_inside(threading.current_thread())
+        return is_in_window and self._site.active()
+
+    def on_input(
+        self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        """As a pre-hook, visit each argument that carries the site's tensor, and return the arguments to go on with."""
+        if not self._call_counts():
             return None
-        for old in inputs_at(site, args, kwargs):
-            # A tensor passed several times, as in attention(x, x, x), is visited and replaced once.
-            is_passed = any(value is old for value in (*args, *kwargs.values()))
-            if is_passed and (new := visit(old, Call(args, kwargs))) is not None:
-                args, kwargs = swapped(args, old, new), swapped(dict(kwargs), old, new)
+        for tensor in inputs_at(self._site, args, kwargs):
+            # A tensor that is passed several times, as in attention(x, x, x), is replaced everywhere at once.
+            is_already_replaced = not any(value is tensor for value in (*args, *kwargs.values()))
+            if is_already_replaced:
+                continue
+            replacement = self._visit(tensor, Call(args, kwargs))
+            if replacement is not None:
+                args = replace_tensor(args, tensor, replacement)
+                kwargs = replace_tensor(dict(kwargs), tensor, replacement)
         return args, kwargs
 
-    def on_output(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        if not site.active():
+    def on_output(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> object:
+        """As a forward hook, visit the site's tensor, and return the module's new output, or None to keep the old."""
+        if not self._call_counts():
             return None
-        old, call = output_at(site, output), Call(args, kwargs, output)
+        site = self._site
+        tensor = output_at(site, output)
+        call = Call(args, kwargs, output)
         if site.derived is None:
-            new = visit(old, call)
+            replacement = self._visit(tensor, call)
         else:
-            new = _visit_derived(
-                site.derived, lambda values: visit(values, call), inputs_at(site, args, kwargs)[0], old
-            )
-        return None if new is None else swapped(output, old, new)
+            module_input = inputs_at(site, args, kwargs)[0]
+            replacement = _visit_derived(site.derived, lambda values: self._visit(values, call), module_input, tensor)
+        return None if replacement is None else replace_tensor(output, tensor, replacement)
 
-    module = site.module
-    hook = partial(Hook, stage=stage, edits=edits, every_thread=every_thread, is_inside=site.derived is not None)
-    if site.side == "input":
-        stack.enter_context(module.register_forward_pre_hook(hook(on_input), with_kwargs=True))
-        put_in_order(module._forward_pre_hooks)
-    else:
-        stack.enter_context(module.register_forward_hook(hook(on_output), with_kwargs=True))
-        # `run_with_hooks` and `run_with_cache` add their hooks after ours were registered.
-        keep_order = Hook(lambda called, _: put_in_order(called._forward_hooks), every_thread=every_thread)
-        stack.enter_context(module.register_forward_pre_hook(keep_order))
+
+def _visit_derived(derived: Derived, visit: TensorVisit, input: Tensor, output: Tensor) -> Tensor | None:
+    """Visit values that a module never holds in one tensor, such as the neurons of all its experts.
+
+    The values are computed from the module's input. If the visitor changes them, the module's output is computed anew
+    from the changed values and returned. Otherwise the result is None.
+    """
+    values = _DERIVED_VALUES.get(output)
+    if values is None:
+        values = derived.values(input, output)
+        _DERIVED_VALUES[output] = values
+    shown = values[..., : derived.entries]
+    not_shown = values[..., derived.entries :]
+    replacement = visit(shown.flatten(-2))
+    if replacement is None:
+        return None
+    new_values = replacement.view(shown.shape)
+    if not_shown.numel():
+        new_values = torch.cat([new_values, not_shown], dim=-1)
+    new_output = derived.output(new_values).reshape(output.shape)
+    _DERIVED_VALUES[new_output] = new_values
+    return new_output
 
 
 def inputs_at(site: Site, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    """Return the arguments of a call that carry the site's tensor."""
+    """Return the arguments of a call that carry the site's tensor: one, or three for an attention that takes three."""
     keys = main_input(args, kwargs)[: site.copies]
     if not keys:
         raise SpanError(f"{site.name!r} takes no tensor. Choose a module that does.")
@@ -164,91 +265,60 @@ def inputs_at(site: Site, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> l
 
 
 def output_at(site: Site, output: Any) -> Tensor:
-    """Return the part of a module's output that is the site's tensor."""
+    """Return the site's tensor from its module's output, which may be a tuple or a mapping."""
     tensor = main_output(output if site.field is None else output[site.field()])
     if tensor is None:
         raise SpanError(f"{site.name!r} gives {type(output).__name__}, not a tensor. Choose another.")
     return tensor
 
 
-def put_in_order(hooks: Any) -> None:
-    """Move our hooks to their stages in one of a module's tables. The others keep their order among themselves."""
+def replace_tensor(holder: Any, old: Tensor, new: Tensor) -> Any:
+    """Return a module's arguments or output with `new` wherever they held `old`. A mapping is changed in place."""
+    if holder is old:
+        return new
+    if isinstance(holder, MutableMapping):
+        for key, value in list(holder.items()):
+            if value is old:
+                holder[key] = new
+    elif isinstance(holder, tuple | list):
+        rebuild = getattr(holder, "_make", type(holder))  # A named tuple has `_make`.
+        return rebuild([new if value is old else value for value in holder])
+    return holder
+
+
+def put_in_order(hooks: HookTable) -> None:
+    """Sort one of a module's hook tables by `Stage`, in place. Others' hooks keep their order among themselves."""
     if len(hooks) < 2:
         return
-    ranks: dict[int, tuple[int, int]] = {}
+    sort_keys = _sort_keys(hooks)
+    for hook_id in sorted(sort_keys, key=sort_keys.__getitem__):
+        with suppress(KeyError):  # Another thread has removed the hook.
+            cast("OrderedDict[int, object]", hooks).move_to_end(hook_id)
+
+
+def _sort_keys(hooks: HookTable) -> dict[int, tuple[int, int]]:
+    """Return, by hook id, the stage of each hook in a table and its order within that stage.
+
+    A library's caching hook moves to after the edits only if no hook of the user's follows it. Otherwise it would
+    record another tensor than it does without lch_lens.
+    """
+    sort_keys: dict[int, tuple[int, int]] = {}
     only_caches_follow = True
-    for place, (number, hook) in reversed(list(enumerate(list(hooks.items())))):
-        if isinstance(hook, Hook):
-            ranks[number] = (hook.rank, place if hook.rank == Stage.HOOKS else number)
-        else:
+    entries = list(hooks.items())
+    for index in reversed(range(len(entries))):
+        hook_id, hook = entries[index]
+        if not isinstance(hook, Hook):
             only_caches_follow = only_caches_follow and is_caching_hook(hook)
-            ranks[number] = (Stage.CACHES if only_caches_follow else Stage.HOOKS, place)
-    for number in sorted(ranks, key=ranks.__getitem__):
-        with suppress(KeyError):  # Another thread has taken it off.
-            hooks.move_to_end(number)
+            sort_keys[hook_id] = (Stage.CACHES if only_caches_follow else Stage.HOOKS, index)
+        elif hook.rank == Stage.HOOKS:
+            sort_keys[hook_id] = (hook.rank, index)
+        else:
+            sort_keys[hook_id] = (hook.rank, hook_id)  # Ids grow with time, so the outermost block's tap is first.
+    return sort_keys
 
 
-def _visit_derived(derived: Derived, visit: Visitor, input: Tensor, output: Tensor) -> Tensor | None:
-    if (values := _DERIVED.get(output)) is None:
-        values = _DERIVED[output] = derived.values(input, output)
-    shown, rest = values[..., : derived.entries], values[..., derived.entries :]
-    if (new := visit(shown.flatten(-2))) is None:
-        return None
-    values = torch.cat([new.view(shown.shape), rest], dim=-1) if rest.numel() else new.view(shown.shape)
-    _DERIVED[edited := derived.output(values).reshape(output.shape)] = values
-    return edited
-
-
-def swapped(holder: Any, old: Tensor, new: Tensor) -> Any:
-    """Return `holder` with `new` wherever it held `old`."""
-    if isinstance(holder, MutableMapping):
-        for key in [key for key, value in holder.items() if value is old]:
-            holder[key] = new
-    elif isinstance(holder, tuple | list):
-        values = [new if value is old else value for value in holder]
-        return getattr(holder, "_make", type(holder))(values)
-    return new if holder is old else holder
-
-
-def may_edit(module: nn.Module, hooks: Mapping[int, Any], caching: Container[int] = ()) -> bool:
-    """Return whether any of a module's hooks may change a tensor: any but our own readers, and those known to cache."""
-    return any(
-        hook.edits and acts_here(hook.thread)
-        if isinstance(hook, Hook)
-        else number not in caching and number not in wiring_hooks(module)
-        for number, hook in list(hooks.items())
-    )
-
-
-def users_hooks(module: nn.Module, hooks: Mapping[int, Any]) -> dict[int, Any]:
-    """Return the hooks in one of a module's tables that are neither ours nor a library's own."""
-
-    def is_users(number: int, hook: Any) -> bool:
-        if isinstance(hook, Hook):
-            return False
-        # On a hook point, a function of the library's wraps each of the user's.
-        return number not in wiring_hooks(module) if is_hook_point(module) else not is_library_code(hook)
-
-    return {number: hook for number, hook in list(hooks.items()) if is_users(number, hook)}
-
-
-def any_global_hook() -> bool:
-    """Return whether a hook is registered for every module."""
-    return bool(torch_modules._global_forward_pre_hooks or torch_modules._global_forward_hooks)
-
-
-def has_users_code(module: nn.Module, caching: Container[int] = (), *, on_input: bool = True) -> bool:
-    """Return whether a hook or a patch of the user's is on the module. Libraries put their own on some layers."""
-    tables = [table for table in (on_input and module._forward_pre_hooks, module._forward_hooks) if table]
-    if tables and not is_hook_point(module):  # On a hook point, a function of the library's wraps each of the user's.
-        tables = [{n: hook for n, hook in list(table.items()) if not is_library_code(hook)} for table in tables]
-    is_patched = "forward" in vars(module) and not ((own := own_forward(module)) is None or is_library_code(own))
-    return is_patched or any(may_edit(module, table, caching) for table in tables) or any_global_hook()
-
-
-def runs_only_library_code(modules: Sequence[nn.Module], caching: Container[int]) -> bool:
-    """Return whether every module is torch's or a model library's, with no hook or patch of the user's."""
-    forwards = {type(module).forward for module in modules}
-    forwards = {inspect.unwrap(each) if home_of(each) == "torch.utils._contextlib" else each for each in forwards}
-    is_known = all(is_library_code(forward) or home_of(forward).startswith("torch.nn.") for forward in forwards)
-    return is_known and not any(has_users_code(module, caching) for module in modules)
+# TEMPORARY: importers are being moved to lch_lens.engine.user_code.
+def __getattr__(name):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(__import__("lch_lens.engine.user_code", fromlist=["_"]), name)

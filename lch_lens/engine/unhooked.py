@@ -1,4 +1,8 @@
-"""Running a model as it is without its user's hooks, and without any open edit of ours."""
+"""Running a model as it is without the user's hooks, and without the edits of any open block.
+
+This is how a model's identity is checked: a hook or a knockout doesn't make it another model. The call is made in a
+thread of its own, where no tap acts, and the user's hooks are muted in that thread alone.
+"""
 
 from __future__ import annotations
 
@@ -9,60 +13,75 @@ from typing import Any, TypeVar
 
 from torch.nn.modules import module as torch_modules
 
-from lch_lens.engine.taps import has_users_code, users_hooks
+from lch_lens.engine.user_code import has_users_code, users_hooks
 from lch_lens.models import Anatomy
 from lch_lens.models.unhooked_calls import untapped
 
 Result = TypeVar("Result")
 _ONE_AT_A_TIME = threading.Lock()
+"""Two calls at once would wrap each other's stand-ins, and might leave one behind."""
 
 
-@dataclass(frozen=True)
-class _Muted:
-    """Stands in for a hook. Other threads may be running the model, and it still acts in those."""
+@dataclass(frozen=True, eq=False)
+class _MutedHook:
+    """Stands in for a user's hook, and skips it in one thread. Other threads that run the model still get the hook."""
 
+    table: MutableMapping[int, Any]
+    """The torch dictionary that holds the hook."""
+    hook_id: int
     hook: Callable[..., Any]
-    thread: int
+    muted_thread_id: int
 
     def __call__(self, *args: Any) -> Any:
-        return None if threading.get_ident() == self.thread else self.hook(*args)
+        return None if threading.get_ident() == self.muted_thread_id else self.hook(*args)
+
+    def install(self) -> None:
+        """Take the hook's place in its table, unless another thread has removed the hook."""
+        if self.table.get(self.hook_id) is self.hook:
+            self.table[self.hook_id] = self
+
+    def uninstall(self) -> None:
+        """Give the hook its place back, unless another thread has removed it meanwhile."""
+        if self.table.get(self.hook_id) is self:
+            self.table[self.hook_id] = self.hook
 
 
 def has_hooks(anatomy: Anatomy) -> bool:
-    """Return whether a hook of the user's or an edit of ours may change this thread's passes."""
+    """Return whether a user's hook or patch, or an open block's edit, may change this thread's passes of a model."""
     return any(map(has_users_code, anatomy.modules))
 
 
 def unhooked(anatomy: Anatomy, call: Callable[[], Result]) -> Result:
-    """Make a call that neither sees. Nor does any mode of this thread, such as autocast, apply to it."""
+    """Return `call()`, run so that neither the user's hooks nor any open block acts on the model.
 
-    def muted_call() -> Result:
-        thread = threading.get_ident()
-        muted = [(table, number, _Muted(hook, thread)) for table, number, hook in _users_hooks(anatomy)]
+    It runs in another thread, so this thread's modes, such as autocast, don't apply to it either.
+    """
+
+    def call_with_hooks_muted() -> Result:
+        """Mute the user's hooks in the thread that this runs in, make the call, and put the hooks back."""
+        stand_ins = list(_stand_ins_for_users_hooks(anatomy))
         try:
-            for table, number, stand_in in muted:
-                _swap(table, number, stand_in.hook, stand_in)
+            for stand_in in stand_ins:
+                stand_in.install()
             return call()
         finally:
-            for table, number, stand_in in muted:
-                _swap(table, number, stand_in, stand_in.hook)
+            for stand_in in stand_ins:
+                stand_in.uninstall()
 
     with _ONE_AT_A_TIME:
-        return untapped(muted_call)
+        return untapped(call_with_hooks_muted)
 
 
-def _swap(table: MutableMapping[int, Any], number: int, old: Any, new: Any) -> None:
-    if table.get(number) is old:  # Another thread may have removed it.
-        table[number] = new
-
-
-def _users_hooks(anatomy: Anatomy) -> Iterator[tuple[MutableMapping[int, Any], int, Any]]:
-    """Yield each with its table and its id."""
+def _stand_ins_for_users_hooks(anatomy: Anatomy) -> Iterator[_MutedHook]:
+    """Yield a stand-in, muted in this thread, for each global hook and each of the user's hooks on the model."""
+    thread_id = threading.get_ident()
     for table in (torch_modules._global_forward_pre_hooks, torch_modules._global_forward_hooks):
-        yield from ((table, number, hook) for number, hook in list(table.items()))
+        for hook_id, hook in list(table.items()):
+            yield _MutedHook(table, hook_id, hook, thread_id)
     for module in anatomy.modules:
         for table in (module._forward_pre_hooks, module._forward_hooks):
-            for number, hook in users_hooks(module, table).items():
-                # Pruning and weight normalisation compute a layer's weight in a hook.
-                if not type(hook).__module__.startswith("torch.nn.utils."):
-                    yield table, number, hook
+            for hook_id, hook in users_hooks(module, table).items():
+                # Pruning and weight normalisation compute a layer's weight in a hook, which is part of the model.
+                computes_weight = type(hook).__module__.startswith("torch.nn.utils.")
+                if not computes_weight:
+                    yield _MutedHook(table, hook_id, hook, thread_id)

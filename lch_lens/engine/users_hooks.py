@@ -1,8 +1,9 @@
 """Applying a user's hooks to other tensors than the one that the model gave them.
 
 Under a mask on edges, one norm serves several readers that each have their own input, and one output is the sum of
-several heads. A hook there is part of the model, so it has to act on each of them. Only a hook that changed its tensor
-in the real call is called again: one that records would record the wrong thing.
+several heads. A hook there is part of the model, so it has to act on each of those tensors. `HookWatch` compares a
+site's tensor before and after the user's hooks in the real call. Only hooks that changed it are called again, since a
+hook that merely records would record the wrong thing.
 """
 
 from __future__ import annotations
@@ -13,69 +14,97 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lch_lens.engine.taps import Call, Stage, inputs_at, output_at, swapped, tap, tap_call, users_hooks
+from lch_lens.engine.taps import Call, Stage, inputs_at, output_at, replace_tensor, tap, tap_call
+from lch_lens.engine.user_code import users_hooks
 from lch_lens.models.hook_inspection import is_caching_hook
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.unhooked_calls import unhooked_copy
 
 TensorMap = Callable[[Tensor], Tensor]
-_TABLES: dict[Literal["input", "output"], str] = {"input": "_forward_pre_hooks", "output": "_forward_hooks"}
+_HOOK_TABLE_NAMES: dict[Literal["input", "output"], str] = {"input": "_forward_pre_hooks", "output": "_forward_hooks"}
 
 
-def hooks_at(site: Site) -> dict[int, Any]:
-    """Return the user's hooks at a site, by their ids. A cache's are left out."""
-    table = getattr(site.module, _TABLES[site.side])
-    hooks = users_hooks(site.module, table) if table else {}
-    return {number: hook for number, hook in hooks.items() if not is_caching_hook(hook)}
+def hooks_at(site: Site) -> dict[int, Callable[..., Any]]:
+    """Return the user's hooks at a site, by id, without those that only fill an activation cache."""
+    table = getattr(site.module, _HOOK_TABLE_NAMES[site.side])
+    if not table:
+        return {}
+    return {hook_id: hook for hook_id, hook in users_hooks(site.module, table).items() if not is_caching_hook(hook)}
 
 
 def sites_within(module: nn.Module) -> list[Site]:
-    """Return the input and the output of a module, and of each module in it."""
+    """Return every place in a norm where a user may have put a hook: its input and output, and those of its parts."""
     return [Site("a norm", part, side) for part in module.modules() for side in ("input", "output")]
 
 
 @dataclass(frozen=True)
 class HookedCall:
-    """A call in which the user's hooks changed a site's tensor."""
+    """A call of a module in which the user's hooks changed a site's tensor."""
 
     site: Site
     call: Call
-    given: Tensor
-    """The tensor in `call`, which a hook may since have overwritten."""
+    """The module's arguments and output, as the first of the hooks got them."""
+    original: Tensor
+    """The very tensor object that `call` holds. A hook may since have overwritten its values."""
     before: Tensor
+    """A copy of the values before the hooks."""
     after: Tensor
+    """A copy of the values after the hooks."""
 
     def again(self, tensor: Tensor) -> Tensor:
-        """Return what the hooks make of another tensor with as many entries, in that tensor's shape."""
-        other = tensor.to(self.given).reshape(self.given.shape).clone()
-        hooked = self._on_input(other) if self.site.side == "input" else self._on_output(other)
-        return hooked.reshape(tensor.shape).to(tensor)
+        """Run the hooks on a copy of another tensor with as many entries, and return the result in its shape."""
+        substitute = tensor.to(self.original).reshape(self.original.shape).clone()
+        run_hooks = self._run_pre_hooks if self.site.side == "input" else self._run_forward_hooks
+        return run_hooks(substitute).reshape(tensor.shape).to(tensor)
 
-    def _on_input(self, tensor: Tensor) -> Tensor:
-        module, args, kwargs = self.site.module, self.call.args, dict(self.call.kwargs)
-        for old in inputs_at(self.site, args, kwargs):
-            new = tensor.clone()
-            args, kwargs = swapped(args, old, new), swapped(kwargs, old, new)
-        for number, hook in hooks_at(self.site).items():
-            if number in module._forward_pre_hooks_with_kwargs:
-                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
-            elif (result := hook(module, args)) is not None:
+    def _run_pre_hooks(self, tensor: Tensor) -> Tensor:
+        """Call the user's pre-hooks as torch would, with `tensor` as the module's input, and return the new input."""
+        module = self.site.module
+        args = self.call.args
+        kwargs = dict(self.call.kwargs)
+        for real_input in inputs_at(self.site, args, kwargs):
+            substitute = tensor.clone()
+            args = replace_tensor(args, real_input, substitute)
+            kwargs = replace_tensor(kwargs, real_input, substitute)
+        for hook_id, hook in hooks_at(self.site).items():
+            takes_kwargs = hook_id in module._forward_pre_hooks_with_kwargs
+            result = hook(module, args, kwargs) if takes_kwargs else hook(module, args)
+            if result is None:
+                continue
+            if takes_kwargs:
+                args, kwargs = result
+            else:
                 args = result if isinstance(result, tuple) else (result,)
         return inputs_at(self.site, args, kwargs)[0]
 
-    def _on_output(self, tensor: Tensor) -> Tensor:
-        module, output = self.site.module, self.call.output
-        output = swapped(output if isinstance(output, Tensor) else copy.copy(output), self.given, tensor)
-        for number, hook in hooks_at(self.site).items():
-            kwargs = [self.call.kwargs] if number in module._forward_hooks_with_kwargs else []
-            if (result := hook(module, self.call.args, *kwargs, output)) is not None:
+    def _run_forward_hooks(self, tensor: Tensor) -> Tensor:
+        """Call the user's forward hooks as torch would, with `tensor` as the output, and return the new output."""
+        module = self.site.module
+        output = self.call.output
+        if not isinstance(output, Tensor):
+            output = copy.copy(output)  # The real pass's container must stay as it is.
+        output = replace_tensor(output, self.original, tensor)
+        for hook_id, hook in hooks_at(self.site).items():
+            if hook_id in module._forward_hooks_with_kwargs:
+                result = hook(module, self.call.args, self.call.kwargs, output)
+            else:
+                result = hook(module, self.call.args, output)
+            if result is not None:
                 output = result
         return output_at(self.site, output)
+
+
+class _BeforeHooks(NamedTuple):
+    """A site's state just before the user's hooks run. The fields are those of `HookedCall`."""
+
+    call: Call
+    original: Tensor
+    before: Tensor
 
 
 class HookWatch:
@@ -84,11 +113,11 @@ class HookWatch:
     def __init__(self, sites: Iterable[Site]) -> None:
         self._sites = {(site.module, site.side): site for site in sites}
         self._taps = ExitStack()
-        self._latest: tuple[Call, Tensor, Tensor] | None = None
-        self._changed: dict[tuple[nn.Module, str], HookedCall] = {}
+        self._latest: _BeforeHooks | None = None
+        self._changed_calls: dict[tuple[nn.Module, str], HookedCall] = {}
 
     def begin(self) -> None:
-        """Watch the pass that this thread is about to make."""
+        """Start watching the pass that this thread is about to make, at the sites that have a user's hook right now."""
         self.end()
         for site in self._sites.values():
             if hooks_at(site):
@@ -99,50 +128,60 @@ class HookWatch:
         """Stop watching, and let go of the pass's tensors."""
         self._taps.close()
         self._latest = None
-        self._changed.clear()
+        self._changed_calls.clear()
 
     def _before_hooks(self, tensor: Tensor, call: Call) -> None:
-        self._latest = (call, tensor, tensor.clone())
+        """Keep a site's tensor and a copy of its values, to compare with what the user's hooks leave."""
+        self._latest = _BeforeHooks(call, tensor, tensor.clone())
 
     def _after_hooks(self, site: Site, tensor: Tensor) -> None:
+        """Record the call if the user's hooks replaced the site's tensor or overwrote its values."""
         assert self._latest is not None
-        call, given, before = self._latest
-        # A new tensor counts even with the old values: a hook that holds a norm's scale fixed gives one.
-        is_untouched = tensor.data_ptr() == given.data_ptr() and torch.equal(tensor.flatten(), before.flatten())
+        call, original, before = self._latest
+        # A new tensor counts even if it has the old values: a hook that holds a norm's scale fixed returns one.
+        is_untouched = tensor.data_ptr() == original.data_ptr() and torch.equal(tensor.flatten(), before.flatten())
         if not is_untouched:
-            self._changed[site.module, site.side] = HookedCall(site, call, given, before, tensor.clone())
+            self._changed_calls[site.module, site.side] = HookedCall(site, call, original, before, tensor.clone())
 
     def changes(self, sites: Iterable[Site]) -> list[HookedCall]:
-        """Return the calls that hooks have changed so far at some of the sites, in the order of those."""
-        calls = (self._changed.get((site.module, site.side)) for site in sites) if self._changed else ()
+        """Return the calls that the user's hooks have changed so far in this pass, at `sites` and in their order."""
+        if not self._changed_calls:
+            return []
+        calls = (self._changed_calls.get((site.module, site.side)) for site in sites)
         return [call for call in calls if call is not None]
 
     def hooked(self, modules: Sequence[nn.Module]) -> TensorMap | None:
-        """Return some modules as one function with their hooks, if those have changed anything in this pass."""
-        if not (self._changed and self.changes(site for module in modules for site in sites_within(module))):
+        """Return a function that runs some modules in a row, with the user's hooks on them and without any tap.
+
+        The result is None if no hook in those modules has changed a tensor in this pass, so that none need be run.
+        """
+        sites = (site for module in modules for site in sites_within(module))
+        if not self.changes(sites):
             return None
-        return nn.Sequential(*map(_with_users_hooks, modules))
+        return nn.Sequential(*map(_copy_with_users_hooks, modules))
 
 
 def through(calls: Iterable[HookedCall], tensor: Tensor) -> Tensor:
-    """Return what the hooks of several calls make of a tensor, one after another."""
+    """Pass a tensor through the user's hooks of several calls, one call after another, and return the result."""
     for call in calls:
         tensor = call.again(tensor)
     return tensor
 
 
-def _with_users_hooks(module: nn.Module) -> nn.Module:
-    """Return a copy that shares a module's weights, and whose calls no cache or tap hears of."""
-    twin = unhooked_copy(module)
-    parts = dict(module.named_modules(remove_duplicate=False))
-    for name, twin_part in twin.named_modules(remove_duplicate=False):
-        for side, table in _TABLES.items():
-            hooks = hooks_at(Site(name, parts[name], side))
-            vars(twin_part)[table] = OrderedDict(
-                (number, partial(_call_as, parts[name], hook)) for number, hook in hooks.items()
+def _copy_with_users_hooks(module: nn.Module) -> nn.Module:
+    """Return a copy that shares a module's weights and runs the user's hooks, but none of its caches or taps."""
+    module_copy = unhooked_copy(module)
+    originals = dict(module.named_modules(remove_duplicate=False))
+    for name, part in module_copy.named_modules(remove_duplicate=False):
+        original = originals[name]
+        for side, table_name in _HOOK_TABLE_NAMES.items():
+            hooks = hooks_at(Site(name, original, side))
+            vars(part)[table_name] = OrderedDict(
+                (hook_id, partial(_call_with_original, original, hook)) for hook_id, hook in hooks.items()
             )
-    return twin
+    return module_copy
 
 
-def _call_as(module: nn.Module, hook: Callable[..., Any], _: nn.Module, *arguments: Any) -> Any:
-    return hook(module, *arguments)
+def _call_with_original(original: nn.Module, hook: Callable[..., Any], _copy: nn.Module, *arguments: Any) -> Any:
+    """Call a user's hook with the module that it was registered on, in place of the copy that is running."""
+    return hook(original, *arguments)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
-from torch import Tensor
+from torch import Tensor, nn
+
+from lch_lens.models.parts.sites import Site
 
 TokenMask = Bool[np.ndarray, "batch pos"]
 """True at the positions that aren't padding. It stays on the CPU, so that reading it never waits for a GPU."""
@@ -34,6 +36,8 @@ class ModelInput:
     """Whether a decoder is fed the encoder's tokens, one place later, so that it has the same padding."""
     embedded: Int[Tensor, "batch seen"] | None = None
     """The tokens that were last embedded outside a pass, as a `HookedTransformer`'s `generate` embeds them."""
+    missed_modules: frozenset[nn.Module] = frozenset()
+    """The modules that had already run when the pass was noticed. A pass is refused if any of them is tapped."""
 
     @property
     def tokens(self) -> Int[Tensor, "batch pos"] | None:
@@ -54,6 +58,20 @@ class ModelInput:
         return latest_tokens if latest_tokens.shape == self.main.shape[:2] else None
 
 
-Entry = Callable[[ModelInput, tuple[Any, ...], Mapping[str, Any]], tuple[ModelInput, bool]]
+InputUpdate = tuple[ModelInput, bool]
+"""The model's input as it is now known, and whether a new pass begins."""
+Entry = Callable[[ModelInput, tuple[Any, ...], Mapping[str, Any]], InputUpdate | None]
 """Reads the call of a module through which a pass enters the model. It takes the input as known so far, and the call's
-args and kwargs. It returns the input as now known, and whether this call begins a new pass."""
+args and kwargs. It returns None if the call tells nothing about a pass yet."""
+
+
+@dataclass(frozen=True)
+class PassMarkers:
+    """What the engine must hook in order to see a model's passes begin. It serves one `with` block."""
+
+    entries: Sequence[tuple[nn.Module, Entry]]
+    """Modules, each with the function to call as it is entered."""
+    exits: Sequence[tuple[nn.Module, Callable[[], None]]] = ()
+    """Modules, each with the function to call as it is left, also by an error."""
+    observers: Sequence[tuple[Site, Callable[[Tensor], None]]] = ()
+    """Sites, each with a function that must be shown the tensor there, as all hooks and edits left it."""

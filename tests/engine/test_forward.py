@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import lch_lens as lch
 from lch_lens import Span, versions
-from lch_lens.engine.forward import may_be_set
+from lch_lens.engine.state.pending_checks import may_be_set
 from tests import oracle, zoo
 from tests.settings import DEVICE, assert_close
 
@@ -28,8 +28,9 @@ def test_another_thread_on_the_same_model(host):
         while not done.is_set():
             try:
                 outputs.append(torch.equal(model(other)[0], clean))
-            except Exception as error:
+            except BaseException as error:
                 outputs.append(error)
+                raise
 
     thread, interval = threading.Thread(target=keep_running), sys.getswitchinterval()
     sys.setswitchinterval(1e-5)

@@ -1,8 +1,8 @@
-"""Keeps the user's backward hooks out of a centroid's backward pass.
+"""Keeping the user's backward hooks out of a centroid's backward pass.
 
-One that edits gradients would make the centroid something other than the Jacobian's, and one that records them would
-record ours. A centroid is taken during the forward pass, so they are muted while a span is open, and the user's own
-`backward` finds them as they were.
+A hook that edits gradients would make the centroid something other than the Jacobian's, and one that records them would
+record ours. A centroid is taken during the forward pass, so the hooks are muted while a span is open, and the user's
+own `backward` finds them as they were.
 """
 
 from __future__ import annotations
@@ -17,8 +17,11 @@ from torch.nn.modules import module as torch_modules
 
 
 @dataclass
-class _Mutable:
-    """Stands in for one hook. torch binds hooks to the graph as it is built, so they can't be taken off later."""
+class _StandIn:
+    """Takes a backward hook's place, and skips the hook while a span is open.
+
+    torch binds hooks to the graph as it is built, so they can't simply be taken off for one backward pass.
+    """
 
     hook: Callable[..., Any]
     muting: BackwardHookMuting
@@ -28,31 +31,37 @@ class _Mutable:
 
 
 class BackwardHookMuting:
-    """Mutes the backward hooks of some modules whenever `open_spans` isn't empty, until `stack` closes."""
+    """Mutes the global backward hooks, and those of some modules, whenever a span is open, until `stack` closes."""
 
     def __init__(self, modules: Iterable[nn.Module], stack: ExitStack) -> None:
         self.open_spans: set[Hashable] = set()
-        self._tables: list[MutableMapping[int, Any]] = [
+        """The keys of the spans that the pass is now inside. Their readers keep this up to date."""
+        self._hook_tables: list[MutableMapping[int, Any]] = [
             torch_modules._global_backward_hooks,
             torch_modules._global_backward_pre_hooks,
-            *(table for module in modules for table in (module._backward_hooks, module._backward_pre_hooks)),
         ]
-        self._covered: dict[int, MutableMapping[int, Any]] = {}
-        """The table of each hook that has a stand-in, by the hook's id."""
+        for module in modules:
+            self._hook_tables += [module._backward_hooks, module._backward_pre_hooks]
+        self._table_by_wrapped_id: dict[int, MutableMapping[int, Any]] = {}
         self._is_over = False
         stack.callback(self._restore)
 
-    def cover_new_hooks(self) -> None:
-        """Give a stand-in to each hook that has been registered since the last call."""
-        for table in [] if self._is_over else filter(None, self._tables):
-            for number in table.keys() - self._covered.keys():
-                table[number] = _Mutable(table[number], self)
-                self._covered[number] = table
+    def wrap_new_hooks(self) -> None:
+        """Put a stand-in in the place of each backward hook that has been registered since the last call."""
+        if self._is_over:
+            return
+        for table in filter(None, self._hook_tables):
+            for hook_id in table.keys() - self._table_by_wrapped_id.keys():
+                table[hook_id] = _StandIn(table[hook_id], self)
+                self._table_by_wrapped_id[hook_id] = table
 
     def _restore(self) -> None:
+        """Stop muting, and put the user's hooks back in their tables."""
         self._is_over = True
         self.open_spans.clear()
-        for number, table in self._covered.items():
-            # Blocks in two threads may end in either order.
-            while isinstance(stand_in := table.get(number), _Mutable) and stand_in.muting._is_over:
-                table[number] = stand_in.hook
+        for hook_id, table in self._table_by_wrapped_id.items():
+            # Blocks in two threads wrap each other's stand-ins, and may end in either order.
+            entry = table.get(hook_id)
+            while isinstance(entry, _StandIn) and entry.muting._is_over:
+                entry = entry.hook
+                table[hook_id] = entry

@@ -17,6 +17,8 @@ from lch_lens.files import Format
 from lch_lens.spans import Span, counted_from_start, from_fields, to_fields
 
 _FORMAT = Format("centroids", 1, "CentroidCache.save")
+_SPAN_KINDS = ("mlp", "attn", "blocks")
+"""The constructors of `Span` that a tuple may name as a key."""
 Key = Span | str | tuple[str, int] | tuple[str, int, int]
 
 
@@ -24,24 +26,33 @@ Key = Span | str | tuple[str, int] | tuple[str, int, int]
 class CentroidCache(Mapping[Span, Tensor]):
     """Centroids by span. A key is `Span.mlp(6)`, `("mlp", 6)` or the span's `name`.
 
-    It is no `ActivationCache`, whose methods, such as `decompose_resid`, mean nothing for centroids.
+    It isn't an `ActivationCache`, because that class's methods, such as `decompose_resid`, mean nothing for centroids.
     """
 
     def __init__(self, centroids: Mapping[Span, Tensor], n_layers: int) -> None:
-        self._centroids, self._n_layers = centroids, n_layers
+        self._centroids = centroids
+        self._n_layers = n_layers
 
     def __getitem__(self, key: Key) -> Tensor:
-        span: object = key
+        wanted = self._as_span_or_name(key)
+        for span in self._centroids:
+            if wanted in (span, span.name):
+                return self._centroids[span]
+        contents = ", ".join(map(repr, self)) or "nothing, as no forward pass has run in this thread"
+        raise KeyError(f"No centroid for {key!r}; pass it in spans=. This cache holds {contents}.")
+
+    def _as_span_or_name(self, key: Key) -> object:
+        """Return a tuple or a span as the cache's own spans are written, with layers counted from the start.
+
+        Any other key is returned as it is: a name, or a mistake that is to end in a `KeyError`.
+        """
         with suppress(SpanError, TypeError):
-            if isinstance(key, tuple) and key[:1] in (("mlp",), ("attn",), ("blocks",)):
-                span = getattr(Span, key[0])(*key[1:])
-            if isinstance(span, Span):
-                span = counted_from_start(span, self._n_layers)
-        for known in self._centroids:
-            if span in (known, known.name):
-                return self._centroids[known]
-        held = ", ".join(map(repr, self)) or "nothing, as no forward pass has run in this thread"
-        raise KeyError(f"No centroid for {key!r}; pass it in spans=. This cache holds {held}.")
+            if isinstance(key, tuple) and key and key[0] in _SPAN_KINDS:
+                kind, *layers = key
+                key = getattr(Span, str(kind))(*layers)
+            if isinstance(key, Span):
+                return counted_from_start(key, self._n_layers)
+        return key
 
     def to(self, *args: Any, **kwargs: Any) -> CentroidCache:
         """Return a cache with each centroid on another device or in another dtype. It takes what `Tensor.to` takes.
@@ -50,7 +61,8 @@ class CentroidCache(Mapping[Span, Tensor]):
             *args: A device, a dtype, or both.
             **kwargs: The same, by name.
         """
-        return CentroidCache({span: own.to(*args, **kwargs) for span, own in self._centroids.items()}, self._n_layers)
+        moved = {span: centroid.to(*args, **kwargs) for span, centroid in self._centroids.items()}
+        return CentroidCache(moved, self._n_layers)
 
     def stack(self, kind: Literal["mlp", "attn", "blocks"] = "mlp") -> Float[Tensor, "layer ..."]:
         """Return the centroids of every span of one kind, in the order of their layers, along a new first axis.
@@ -58,10 +70,13 @@ class CentroidCache(Mapping[Span, Tensor]):
         Args:
             kind: "mlp", "attn" or "blocks".
         """
-        spans = sorted((span for span in self if span._kind == kind), key=lambda span: span._layers)
-        if len({self._centroids[span].shape for span in spans}) != 1:
+        spans = [span for span in self if span._kind == kind]
+        spans.sort(key=lambda span: span._layers)
+        centroids = [self._centroids[span] for span in spans]
+        shapes = {centroid.shape for centroid in centroids}
+        if len(shapes) != 1:
             raise CentroidError(f"Stacking needs {kind!r} spans, all of one shape. This cache is {self}.")
-        return torch.stack([self._centroids[span] for span in spans])
+        return torch.stack(centroids)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the centroids as a safetensors file, each under its span's name.
@@ -70,17 +85,19 @@ class CentroidCache(Mapping[Span, Tensor]):
             path: The file to write.
         """
         fields = {"n_layers": self._n_layers, "spans": list(map(to_fields, self))}
-        _FORMAT.save(path, {span.name: own for span, own in self._centroids.items()}, fields)
+        tensors = {span.name: centroid for span, centroid in self._centroids.items()}
+        _FORMAT.save(path, tensors, fields)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> CentroidCache:
-        """Read what `save` wrote, onto the CPU.
+        """Read a cache that `save` wrote. Its centroids are put on the CPU.
 
         Args:
             path: The file to read.
         """
         tensors, fields = _FORMAT.load(path)
-        return cls({span: tensors[span.name] for span in map(from_fields, fields["spans"])}, fields["n_layers"])
+        spans = map(from_fields, fields["spans"])
+        return cls({span: tensors[span.name] for span in spans}, fields["n_layers"])
 
     def __iter__(self) -> Iterator[Span]:
         return iter(self._centroids)

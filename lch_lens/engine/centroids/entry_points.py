@@ -1,4 +1,8 @@
-"""The four ways to ask for centroids."""
+"""The public ways to ask for centroids.
+
+`run_with_centroid_cache` gives them beside the model's output and activation cache, and `attach` makes that a method of
+the model. `centroid_hooks` records them around the user's own calls. `compute_centroids` runs no more than it must.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +18,16 @@ from torch.utils.hooks import RemovableHandle
 
 from lch_lens.calls import public
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroids.centroid import Request, SpanResult
+from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_cache import CentroidCache
-from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.centroid_reads import Centroid, centroid_reads, run_span
 from lch_lens.engine.centroids.generation import LatestPass, WholeSequence
 from lch_lens.engine.centroids.readout import Readout, checked
-from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import following, run
+from lch_lens.engine.forward import following
 from lch_lens.engine.positions import Columns, EndPos, Pos, is_own
-from lch_lens.engine.taps import has_users_code
+from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError, SpanError, check_choice
-from lch_lens.models import Anatomy, Located, anatomy_of
+from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_arguments
 from lch_lens.models.hook_inspection import is_library_code
 from lch_lens.models.hosts.module_cache import cached_columns
@@ -33,19 +36,6 @@ from lch_lens.spans import Span
 
 Input = str | list[str] | Tensor | Mapping[str, Any]
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def centroid_reads(anatomy: Anatomy, spans: Span | Sequence[Span] | None, request: Request) -> dict[Span, Centroid]:
-    """Return a read for each span. None means each MLP that runs."""
-    wanted = anatomy.mlp_spans() if spans is None else [spans] if isinstance(spans, Span | str) else list(spans)
-    if not wanted:
-        raise SpanError("spans is empty. Pass at least one Span, or None for every MLP.")
-    return {place.span: Centroid(place, request, optional=spans is None) for place in map(anatomy.locate, wanted)}
-
-
-def run_span(anatomy: Anatomy, batch: Batch, located: Located, request: Request, *edits: Edit) -> SpanResult:
-    """Return what one pass finds of one span."""
-    return run(anatomy, batch, {located.span: Centroid(located, request)}, edits)[located.span]
 
 
 @public
@@ -64,12 +54,12 @@ def run_with_centroid_cache(
     Args:
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: Whatever the model takes: text, tokens, pixels, or a tokenizer's output.
-        spans: One span or several. Left out: every MLP that runs.
+        spans: One span or several. Defaults to every MLP that runs.
         readout: The `v` of `Jᵀv`: a tensor that broadcasts to the end tensor, or a function from the end tensor to one
-            scalar for each example. Left out: all ones.
-        end_pos: The end positions that are summed. Left out: all but padding. With "own", each position reads the end
-            at that same position, so that in a causal model its centroid doesn't depend on later tokens.
-        pos: The start positions that are returned, counted along each example's real tokens.
+            scalar for each example. Defaults to all ones.
+        end_pos: The end positions that are summed. Defaults to all but padding. With "own", each position reads the
+            end at that same position, so that in a causal model its centroid doesn't depend on later tokens.
+        pos: The start positions that are returned, counted along each example's real tokens. Defaults to all.
         **run_with_cache_kwargs: Passed to `run_with_cache`. `pos_slice` (unless `pos` is given), `remove_batch_dim` and
             `device` apply to the centroids too.
 
@@ -80,31 +70,48 @@ def run_with_centroid_cache(
         >>> logits, cache, centroids = lch.run_with_centroid_cache(model, "The cat sat")
         >>> centroids["mlp", 6]
     """
-    anatomy, kwargs = anatomy_of(model), run_with_cache_kwargs
+    anatomy = anatomy_of(model)
+    kwargs = run_with_cache_kwargs
     check_arguments(anatomy.model, anatomy.root, kwargs, caching=True)
-    lengths = anatomy.check_input(input, kwargs)
-    sliced = pos is None and kwargs.get("pos_slice") is not None
-    request = Request(checked(readout), end_pos, Columns(cached_columns(kwargs["pos_slice"])) if sliced else pos)
-    with following(anatomy, reads := centroid_reads(anatomy, spans, request)) as forward:
-        forward.is_ours, forward.text_lengths = True, lengths
+    text_lengths = anatomy.check_input(input, kwargs)
+    start_pos: Pos | Columns = pos
+    if pos is None and kwargs.get("pos_slice") is not None:
+        start_pos = Columns(cached_columns(kwargs["pos_slice"]))
+    reads = centroid_reads(anatomy, spans, Request(checked(readout), end_pos, start_pos))
+
+    with following(anatomy, reads) as forward:
+        forward.is_ours = True
+        forward.text_lengths = text_lengths
         if _only_adds_caching_hooks(anatomy.model, kwargs):
-            forward.caching_from = RemovableHandle.next_id
-        out, cache = anatomy.run_with_cache(input, kwargs)
-        out = forward.graph.strip(out)
-    centroids = {
-        span: forward.results[span].centroid.to(kwargs.get("device")) for span in reads if span in forward.results
-    }
+            # Otherwise the cache's hooks would be taken for edits, and no MLP could use its closed form.
+            forward.first_caching_hook_id = RemovableHandle.next_id
+        output, cache = anatomy.run_with_cache(input, kwargs)
+        output = forward.graph.strip(output)
+
+    reached_spans = [span for span in reads if span in forward.results]
+    centroids = {span: forward.results[span].centroid.to(kwargs.get("device")) for span in reached_spans}
     if kwargs.get("remove_batch_dim"):
-        if any(len(centroid) != 1 for centroid in centroids.values()):
-            raise CentroidError("remove_batch_dim needs a batch of one example. Leave it out.")
-        centroids = {span: centroid[0] for span, centroid in centroids.items()}
-    return out, cache, CentroidCache(centroids, anatomy.n_layers)
+        centroids = _without_batch_axis(centroids)
+    return output, cache, CentroidCache(centroids, anatomy.n_layers)
 
 
 def _only_adds_caching_hooks(model: nn.Module, kwargs: Mapping[str, Any]) -> bool:
-    """Return whether nothing but a library's own `run_with_cache` runs between our call and the pass."""
-    methods = [getattr(model, name) for name in ("run_with_cache", "forward") if hasattr(model, "run_with_cache")]
-    return all(map(is_library_code, methods)) and not (has_users_code(model) or kwargs.get("fwd_hooks"))
+    """Return whether every hook that is added between our call and the pass will be one of the activation cache's.
+
+    That is so if only a library's own code runs in between, and it isn't passed hooks of the user's.
+    """
+    if has_users_code(model) or kwargs.get("fwd_hooks"):
+        return False
+    if not hasattr(model, "run_with_cache"):  # Then lch_lens fills the cache itself.
+        return True
+    return is_library_code(model.run_with_cache) and is_library_code(model.forward)
+
+
+def _without_batch_axis(centroids: Mapping[Span, Tensor]) -> dict[Span, Tensor]:
+    """Return the centroids of a batch's only example, as `remove_batch_dim` asks. A larger batch is refused."""
+    if any(len(centroid) != 1 for centroid in centroids.values()):
+        raise CentroidError("remove_batch_dim needs a batch of one example. Leave it out.")
+    return {span: centroid[0] for span, centroid in centroids.items()}
 
 
 @public
@@ -125,7 +132,7 @@ def attach(
         checkpoint: The name on the hub, or the folder, of its weights; as for a fine-tune passed as `hf_model`.
         revision: A branch, tag or commit there.
         cache_dir: The `cache_dir` that the model was loaded with.
-        token: For a gated repository. Left out: that of `HF_TOKEN`, or of your login. It isn't saved with the model.
+        token: For a gated repository. Defaults to `HF_TOKEN`, or to your login's. It isn't saved with the model.
 
     Returns:
         The same model.
@@ -135,7 +142,8 @@ def attach(
     """
     anatomy = anatomy_of(model)
     if checkpoint or revision or cache_dir or token:
-        name, folder = (None if path is None else os.fspath(path) for path in (checkpoint, cache_dir))
+        name = None if checkpoint is None else os.fspath(checkpoint)
+        folder = None if cache_dir is None else os.fspath(cache_dir)
         TOLD[anatomy.model] = Origin(name, revision, folder, token)
     # Unlike a bound method, a partial survives both copying and saving the model.
     vars(model)["run_with_centroid_cache"] = partial(run_with_centroid_cache, model)
@@ -157,11 +165,11 @@ def centroid_hooks(
 
     Args:
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
-        spans: One span or several. Left out: every MLP that runs.
+        spans: One span or several. Defaults to every MLP that runs.
         readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
-            for each example. Left out: all ones.
-        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
-        pos: The start positions that are returned, counted along each example's real tokens. Left out: all.
+            for each example. Defaults to all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all but padding.
+        pos: The start positions that are returned, counted along each example's real tokens. Defaults to all.
         keep: "last" holds the centroids of the latest pass. "all", around `generate`, holds one for each token that the
             model read, in order. Spans other than MLPs then need `end_pos="own"`.
 
@@ -176,18 +184,29 @@ def centroid_hooks(
     anatomy = anatomy_of(model)
     check_choice("keep", keep, ("last", "all"))
     reads = centroid_reads(anatomy, spans, Request(checked(readout), end_pos, pos))
-    if keep == "all" and (pos is not None or not (end_pos is None or is_own(end_pos)) or not anatomy.is_causal):
-        raise CentroidError('keep="all" keeps every token of a causal model. Leave out pos, and any end_pos but "own".')
-    if keep == "all" and end_pos is None and (longer := [span for span, read in reads.items() if not read.located.mlp]):
-        raise CentroidError(
-            f"By default a token's centroid of {longer[0]} depends on later tokens, which generation hasn't made yet. "
-            'Pass end_pos="own".'
-        )
+    if keep == "all":
+        _require_a_centroid_for_each_token(anatomy, reads, end_pos, pos)
+    kept = LatestPass(list(reads)) if keep == "last" else WholeSequence(list(reads))
     with following(anatomy, reads) as forward:
-        record = LatestPass(list(reads)) if keep == "last" else WholeSequence(list(reads))
-        forward.record = record
-        yield CentroidCache(record, anatomy.n_layers)
-        record.finish()
+        forward.record = kept
+        yield CentroidCache(kept, anatomy.n_layers)
+        kept.finish()
+
+
+def _require_a_centroid_for_each_token(
+    anatomy: Anatomy, reads: Mapping[Span, Centroid], end_pos: EndPos, pos: Pos
+) -> None:
+    """Refuse `keep="all"` unless each token has a centroid that the tokens generated after it can't change."""
+    if pos is not None or not (end_pos is None or is_own(end_pos)) or not anatomy.is_causal:
+        raise CentroidError('keep="all" keeps every token of a causal model. Leave out pos, and any end_pos but "own".')
+    if is_own(end_pos):
+        return
+    for span, read in reads.items():
+        if read.located.mlp is None:  # Only an MLP treats each token alone.
+            raise CentroidError(
+                f"By default a token's centroid of {span} depends on later tokens, which generation hasn't made yet. "
+                'Pass end_pos="own".'
+            )
 
 
 @public
@@ -209,10 +228,10 @@ def compute_centroids(
         model: A bridge, a `HookedTransformer`, a `HookedViT`, or any torch module.
         input: Whatever the model takes: text, tokens, pixels, or a tokenizer's output.
         span: The piece of the network, such as `Span.mlp(6)`.
-        pos: The start positions that are returned, counted along each example's real tokens. Left out: all.
+        pos: The start positions that are returned, counted along each example's real tokens. Defaults to all.
         readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
-            for each example. Left out: all ones.
-        end_pos: The end positions that are summed, or "own" for each position's own. Left out: all but padding.
+            for each example. Defaults to all ones.
+        end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all but padding.
         **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
 
     Returns:
@@ -229,4 +248,6 @@ def compute_centroids(
     anatomy = anatomy_of(model)
     batch = Batch(input, model_kwargs, text_lengths=anatomy.check_input(input, model_kwargs))
     check_arguments(anatomy.model, anatomy.root, model_kwargs)
-    return run_span(anatomy, batch, anatomy.locate(span), Request(checked(readout), end_pos, pos)).centroid
+    located = anatomy.locate(span)
+    request = Request(checked(readout), end_pos, pos)
+    return run_span(anatomy, batch, located, request).centroid

@@ -15,7 +15,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy.model_basics import ModelBasics
 from lch_lens.models.call_checks import check_input
 from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
-from lch_lens.models.model_input import Entry, ModelInput, TokenMask
+from lch_lens.models.model_input import Entry, ModelInput, PassMarkers, TokenMask
 from lch_lens.models.parts.sites import main_input
 from lch_lens.models.parts.towers import decoder_echoes, with_start_token
 from lch_lens.versions import cached_length
@@ -101,6 +101,10 @@ class ModelCalls(ModelBasics):
         return transformers_kv_cache(self.root)
 
     # ---- Reading a call
+
+    def pass_markers(self) -> PassMarkers:
+        """Return what the engine must hook to see passes begin. For most models, the `entries` are enough."""
+        return PassMarkers(self.entries())
 
     def entries(self) -> list[tuple[nn.Module, Entry]]:
         """Return the modules whose calls show that a pass begins, each with the function that reads its arguments."""

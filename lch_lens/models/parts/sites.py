@@ -40,6 +40,16 @@ class Derived:
     """How many entries of each group the site shows. The first entries of all groups are laid along one axis."""
 
 
+@dataclass(frozen=True)
+class CallWindow:
+    """The part of a pass in which a shared module's call is the one that a site means."""
+
+    within: nn.Module
+    """The call counts only while this module is running."""
+    until: nn.Module | None = None
+    """If set, calls stop counting as soon as this module has returned."""
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
     """The input or the output of one module. Sites compare by identity, so two for one tensor are different keys."""
@@ -72,6 +82,8 @@ class Site:
     """Returns the key of the tensor in the module's output, where the main output is not the one that is wanted."""
     derived: Derived | None = None
     """If set, the site's tensor is computed in this way, and is not the module's output."""
+    window: CallWindow | None = None
+    """Set if the module is also called for other purposes. Hooks at the site ignore the calls outside this window."""
 
 
 class SiteRange(NamedTuple):

@@ -1,9 +1,10 @@
-"""Models of several parts: an encoder and a decoder, or a language model with other towers beside it."""
+"""Models of several parts: an encoder and a decoder, or a language model with other towers beside it.
+
+Only one part of such a model has the input's tokens as its positions. The input's padding means nothing in the others.
+"""
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,58 +12,97 @@ import torch
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError
-from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.sites import EMBEDDINGS, CallWindow, Site
 
 
 def modules_elsewhere(root: Any) -> frozenset[nn.Module]:
     """Return the modules whose positions aren't the input's tokens: a decoder's, or a vision tower's."""
-    config = getattr(root, "config", None)
-    if getattr(config, "is_encoder_decoder", False):
+    if _is_encoder_decoder(root):
         return frozenset(root.modules()) - frozenset(root.get_encoder().modules())
-    parts = root.named_modules() if getattr(config, "sub_configs", None) else ()
-    if (language_model := next((m for path, m in parts if path.rpartition(".")[2] == "language_model"), None)) is None:
+    language_model = _language_model_among_towers(root)
+    if language_model is None:
         return frozenset()
-    own = filter(None, [language_model, getattr(root, "get_output_embeddings", lambda: None)()])
-    return frozenset(root.modules()) - {root, *(module for part in own for module in part.modules())}
+    modules_on_tokens = {root, *language_model.modules()}
+    unembedding = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
+    if unembedding is not None:
+        modules_on_tokens.update(unembedding.modules())
+    return frozenset(root.modules()) - modules_on_tokens
+
+
+def _is_encoder_decoder(root: nn.Module) -> bool:
+    """Return whether a model has a transformers config which says that it is an encoder with a decoder."""
+    return bool(getattr(getattr(root, "config", None), "is_encoder_decoder", False))
+
+
+def _language_model_among_towers(root: nn.Module) -> nn.Module | None:
+    """Return the module named `language_model`, if the model's config is made of several towers' configs."""
+    if not getattr(getattr(root, "config", None), "sub_configs", None):
+        return None
+    for path, module in root.named_modules():
+        if path.rpartition(".")[2] == "language_model":
+            return module
+    return None
 
 
 def encoder_embeddings(root: Any, for_floats: Site) -> Site | None:
-    """Return the site of an encoder's token embeddings, if the model has an encoder and that takes tokens. One module
-    may embed the decoder's tokens too, so a call counts only if the encoder makes it."""
-    if not getattr(getattr(root, "config", None), "is_encoder_decoder", False):
+    """Return the site of an encoder's token embeddings; None unless the model has an encoder that takes tokens.
+
+    The same module may embed the decoder's tokens too, so its call counts only while the encoder is running.
+
+    Args:
+        for_floats: The site to use instead in a pass whose input isn't tokens.
+    """
+    if not _is_encoder_decoder(root):
         return None
     encoder = root.get_encoder()
-
-    def is_encoding() -> bool:
-        return any(frame.f_locals.get("self") is encoder for frame, _ in traceback.walk_stack(sys._getframe()))
-
     embed = getattr(encoder, "embed_tokens", None)
-    return None if embed is None else Site("the embeddings", embed, active=is_encoding, for_floats=for_floats)
+    if embed is None:
+        return None
+    return Site(EMBEDDINGS, embed, window=CallWindow(within=encoder), for_floats=for_floats)
 
 
 def decoder_echoes(config: Any, input: Tensor | None, arguments: Mapping[str, Any]) -> bool:
-    """Return whether a decoder is fed the encoder's own right-padded tokens, as a bridge's is by default. Refuse any
-    other padding in it."""
-    ids, mask, own_mask = map(arguments.get, ("decoder_input_ids", "attention_mask", "decoder_attention_mask"))
-    is_padded = isinstance(own_mask, Tensor) and not own_mask.all()
-    if isinstance(ids, Tensor) and ids.shape[-1] > 1 and not is_padded:
-        if input is not None and torch.equal(ids[:, 1:], input[:, :-1]):
-            if mask is None or mask[:, 0].all():
-                return True
-            is_padded = True
-        elif own_mask is None and config.pad_token_id not in (None, config.eos_token_id):
-            is_padded = bool((ids[:, -1] == config.pad_token_id).any())
-    if is_padded:
-        raise CentroidError(
-            "The decoder's input holds padding. Pass decoder_input_ids with as many tokens for every example."
-        )
+    """Return whether a decoder is fed the encoder's own tokens, one place later, as a bridge's is by default.
+
+    If those are padded on the right, the encoder's mask serves the decoder too. Any other padding in the decoder's
+    input is refused, because it would be read as text.
+
+    Args:
+        input: The encoder's input.
+        arguments: All the arguments of the forward pass, by name.
+    """
+    decoder_tokens = arguments.get("decoder_input_ids")
+    decoder_mask = arguments.get("decoder_attention_mask")
+    if isinstance(decoder_mask, Tensor) and not decoder_mask.all():
+        raise _padded_decoder_error()
+    if not isinstance(decoder_tokens, Tensor) or decoder_tokens.shape[-1] <= 1:
+        return False
+
+    if input is not None and torch.equal(decoder_tokens[:, 1:], input[:, :-1]):
+        encoder_mask = arguments.get("attention_mask")
+        is_left_padded = encoder_mask is not None and not encoder_mask[:, 0].all()
+        if is_left_padded:
+            raise _padded_decoder_error()
+        return True
+
+    pad_token_is_only_padding = config.pad_token_id not in (None, config.eos_token_id)
+    if decoder_mask is None and pad_token_is_only_padding and (decoder_tokens[:, -1] == config.pad_token_id).any():
+        raise _padded_decoder_error()
     return False
 
 
+def _padded_decoder_error() -> CentroidError:
+    """Return the error for padding in a decoder's input, for which the engine keeps no mask."""
+    return CentroidError(
+        "The decoder's input holds padding. Pass decoder_input_ids with as many tokens for every example."
+    )
+
+
 def with_start_token(config: Any, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return an encoder-decoder's arguments. If the decoder was given nothing, it gets its start token."""
+    """Return an encoder-decoder's arguments, with the start token as the decoder's input if it was given none."""
     if kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}:
         return kwargs
-    if (start := getattr(config, "decoder_start_token_id", None)) is None:
+    start_token = getattr(config, "decoder_start_token_id", None)
+    if start_token is None:
         raise CentroidError("This model's config has no decoder_start_token_id. Pass decoder_input_ids=.")
-    return {**kwargs, "decoder_input_ids": torch.full((len(input), 1), start, device=input.device)}
+    return {**kwargs, "decoder_input_ids": torch.full((len(input), 1), start_token, device=input.device)}

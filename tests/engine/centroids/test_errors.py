@@ -130,3 +130,17 @@ def test_a_mistyped_option_does_not_pass_for_an_argument_of_the_model(host, call
 def test_an_input_of_the_wrong_kind(host, input, message):
     with pytest.raises(lch.CentroidError, match=message):
         lch.compute_centroids(zoo.shared(host), input, Span.mlp(1))
+
+
+def test_running_out_of_memory_is_not_blamed_on_an_argument():
+    def run_out(*_):
+        raise torch.OutOfMemoryError("mine")
+
+    class Unlistable(int):
+        tolist = run_out
+
+    model = zoo.shared("module")
+    tokens = zoo.placed(zoo.tokens())
+    for options in ({"readout": run_out}, {"pos": Unlistable()}):
+        with pytest.raises(torch.OutOfMemoryError, match="mine"):
+            lch.compute_centroids(model, tokens, Span.mlp(1), **options)

@@ -39,7 +39,7 @@ def test_one_pass_gives_the_loop(host, name, monkeypatch):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_a_sliding_window_and_many_queries(attention, monkeypatch):
-    monkeypatch.setattr("lch_lens.engine.centroids.own_token_centroids._QUERIES_AT_ONCE", 4)
+    monkeypatch.setattr("lch_lens.engine.centroids.own_attention._QUERIES_AT_ONCE", 4)
     for window in (3, None):
         options = zoo.ARCHITECTURES["llama"].options | {
             "sliding_window": window,

@@ -1,0 +1,110 @@
+"""Adding the hooks of one `following` block, and keeping them to one thread's pass at a time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Container
+from contextlib import ExitStack
+from functools import partial
+
+from torch import Tensor, nn
+
+from lch_lens.engine.state.branch_taps import visit_both_branches
+from lch_lens.engine.state.pass_input import PassInput
+from lch_lens.engine.state.span_graph import SpanGraph
+from lch_lens.engine.taps import Hook, Stage, Visit, put_in_order, tap
+from lch_lens.errors import CentroidError
+from lch_lens.models.anatomy import Anatomy
+from lch_lens.models.parts.sites import Site
+
+
+class PassTaps(PassInput):
+    """The part of a `ForwardPass` through which reads and edits hook the model. Hooks last as long as the block."""
+
+    def __init__(self, anatomy: Anatomy, stack: ExitStack, graph: SpanGraph, *, every_thread: bool) -> None:
+        super().__init__(anatomy)
+        self.stack = stack
+        """Closes when the block ends. Anything that must be undone then is entered on it."""
+        self.graph = graph
+        """Turns gradients on for the parts of a pass that need them."""
+        self.every_thread = every_thread
+        """Whether the hooks act in every thread, and not only in the one that opened the block."""
+        self.thread = threading.current_thread()
+        """The thread that began the latest pass."""
+        self._tapped_sites: list[Site] = []
+        self._modules_with_input_taps: list[nn.Module] = []
+
+    def tap(self, site: Site, visit: Visit, *, edits: bool = False, stage: Stage | None = None) -> None:
+        """Call `visit` with a site and its tensor in each pass. If it returns a tensor, the pass goes on with that one.
+
+        Args:
+            edits: Declare that `visit` changes values, so that shortcuts which assume the plain model aren't taken.
+            stage: When to come among the site's hooks. Defaults to `Stage.EDITS` if `edits`, and else `Stage.READS`.
+        """
+        if site.branch_of is not None:
+            block_start, before_split = site.branch_of
+            visit = visit_both_branches(
+                visit, block_start, before_split, self.graph, self.stack, every_thread=self.every_thread
+            )
+        # The token embeddings have a stand-in for inputs that aren't tokens. Only the pass shows which one applies.
+        candidates = [site] if site.for_floats is None else [site.for_floats, site]
+        for candidate in candidates:
+            visitor = partial(self._visit_if_applicable, visit, site, candidate)
+            tap(self.stack, candidate, visitor, stage=stage, edits=edits, every_thread=self.every_thread)
+            self._tapped_sites.append(candidate)
+            if candidate.side == "input":
+                self._modules_with_input_taps.append(candidate.module)
+
+    def _visit_if_applicable(self, visit: Visit, requested: Site, reached: Site, tensor: Tensor) -> Tensor | None:
+        """Call `visit`, if the site that was reached is the one that stands for the requested site on this input."""
+        self.refuse_overlapping_passes()
+        input_is_floats = self.input.main is not None and self.input.main.is_floating_point()
+        applicable = requested.for_floats if requested.for_floats is not None and input_is_floats else requested
+        replacement = visit(reached, tensor) if reached is applicable else None
+        self.refuse_overlapping_passes()  # Another thread may have begun a pass during the visit.
+        return replacement
+
+    def before_call(self, module: nn.Module, visit: Callable[..., object]) -> None:
+        """Call `visit(module, args, kwargs)` after a module's other pre-hooks. It may return new `(args, kwargs)`."""
+        hook = Hook(visit, stage=Stage.LAST, edits=True, every_thread=self.every_thread)
+        self.stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+        self._modules_with_input_taps.append(module)
+
+    def after_call(self, module: nn.Module, callback: Callable[[], None]) -> None:
+        """Call `callback()` whenever a module has returned or raised an error."""
+        hook = Hook(lambda *_: callback(), every_thread=self.every_thread)
+        self.stack.enter_context(module.register_forward_hook(hook, always_call=True))
+
+    def add_pre_hook(self, module: nn.Module, function: Callable[..., object], *, prepend: bool = False) -> None:
+        """Register `function(module, args, kwargs)` as a forward pre-hook that doesn't count as an edit."""
+        hook = Hook(function, every_thread=self.every_thread)
+        self.stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=prepend))
+
+    def add_forward_hook(
+        self, module: nn.Module, function: Callable[..., object], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> None:
+        """Register a function as a forward hook that doesn't count as an edit. The options are torch's."""
+        hook = Hook(function, every_thread=self.every_thread)
+        self.stack.enter_context(module.register_forward_hook(hook, prepend=prepend, with_kwargs=with_kwargs))
+
+    def reorder_input_hooks(self) -> None:
+        """Put the taps on modules' inputs back in their stages, since the user may have added hooks after them."""
+        for module in self._modules_with_input_taps:
+            put_in_order(module._forward_pre_hooks)
+
+    def refuse_overlapping_passes(self) -> None:
+        """Refuse to go on if another thread has begun a pass since this thread did, and so has taken over the state."""
+        if self.thread is not threading.current_thread():
+            raise CentroidError(
+                "Two threads are running this model at once, inside a block that edits its passes, and that block "
+                "follows one pass at a time. Let each pass finish before the next begins, or batch the inputs."
+            )
+
+    def refuse_missed_taps(self, missed_modules: Container[nn.Module]) -> None:
+        """Refuse a pass that was noticed only after a tapped module had run, as that tap didn't know the input."""
+        for site in self._tapped_sites:
+            if site.module in missed_modules:
+                raise CentroidError(
+                    f"The model was entered through forward(), where lch_lens sees a pass only after {site.name!r}. "
+                    "Call model(...) itself, under `with model.hooks(...)` if you need hooks."
+                )
