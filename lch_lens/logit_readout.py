@@ -26,8 +26,9 @@ from lch_lens.calls import warn
 from lch_lens.data.batching import Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.closed_form import Centroid
-from lch_lens.engine.forward import Read, run
+from lch_lens.engine.centroids.centroid_reads import Centroid
+from lch_lens.engine.forward import run
+from lch_lens.engine.interfaces import Read
 from lch_lens.engine.positions import EndPos, Pos, TokenLayout, is_own
 from lch_lens.engine.reads import Activation, Arguments
 from lch_lens.errors import CentroidError

@@ -20,7 +20,8 @@ from benchmarks.common.pictures import add_pictures, save_picture
 from lch_lens import Span
 from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.closed_form import Centroid, mlp_centroid, neuron_gains
+from lch_lens.engine.centroids.centroid_reads import Centroid
+from lch_lens.engine.centroids.closed_form import mlp_centroid, neuron_gains
 from lch_lens.engine.forward import run as run_pass
 from lch_lens.engine.reads import Activation
 from lch_lens.models import anatomy_of

@@ -9,7 +9,7 @@ from lch_lens.attribution.single_mlp import mlp_scores
 from lch_lens.engine import forward
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.closed_form import Neurons
+from lch_lens.engine.centroids.centroid_reads import Neurons
 from lch_lens.models import anatomy_of
 
 PROMPT = "I climbed up the pear tree and picked a pear. I climbed up the apple tree and picked"

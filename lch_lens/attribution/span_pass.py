@@ -13,9 +13,10 @@ from torch import Tensor
 from lch_lens.attribution.running_stats import ScoredRows
 from lch_lens.engine.batch import Batch, each_argument
 from lch_lens.engine.centroids.centroid import Request, SpanResult
-from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.centroid_reads import Centroid
 from lch_lens.engine.centroids.replay import Replay, cheapest
-from lch_lens.engine.forward import Read, run
+from lch_lens.engine.forward import run
+from lch_lens.engine.interfaces import Read
 from lch_lens.engine.positions import Pos, is_own
 from lch_lens.engine.reads import Activation, SiteTensor
 from lch_lens.errors import SpanError

@@ -23,13 +23,14 @@ from lch_lens.data.distributed import Processes, joined
 from lch_lens.data.example import Example, digest
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.closed_form import Centroid, Neurons
+from lch_lens.engine.centroids.centroid_reads import Centroid, Neurons
 from lch_lens.engine.centroids.readout import Readout, checked
-from lch_lens.engine.forward import Read, run
+from lch_lens.engine.forward import run
+from lch_lens.engine.interfaces import Read
 from lch_lens.engine.modes import differentiating, full_precision
 from lch_lens.engine.positions import EndPos, Pos
 from lch_lens.engine.reads import Activation
-from lch_lens.engine.taps import has_users_code
+from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.logit_readout import LogitReadout, Target
 from lch_lens.models import Anatomy, Located, anatomy_of

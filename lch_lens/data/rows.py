@@ -17,9 +17,10 @@ from torch import Tensor
 from lch_lens.calls import warn
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import NotFinite, Request, SpanResult
-from lch_lens.engine.centroids.entry_points import centroid_reads
+from lch_lens.engine.centroids.centroid_reads import centroid_reads
 from lch_lens.engine.centroids.readout import Readout, checked
-from lch_lens.engine.forward import Read, run
+from lch_lens.engine.forward import run
+from lch_lens.engine.interfaces import Read
 from lch_lens.engine.positions import EndPos, Pos, is_own
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, DataError, SpanError, check_choice

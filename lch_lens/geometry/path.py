@@ -21,7 +21,7 @@ from lch_lens.data.batching import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.entry_points import run_span
+from lch_lens.engine.centroids.centroid_reads import run_span
 from lch_lens.engine.centroids.readout import Readout, checked
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.modes import widened

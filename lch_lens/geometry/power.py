@@ -20,10 +20,11 @@ from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.centroid_reads import Centroid
 from lch_lens.engine.centroids.readout import Readout, checked
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import Read, run
+from lch_lens.engine.forward import run
+from lch_lens.engine.interfaces import Read
 from lch_lens.engine.modes import widened
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError

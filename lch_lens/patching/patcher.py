@@ -17,9 +17,10 @@ from torch import Tensor
 
 from lch_lens.data.batching import chunked
 from lch_lens.engine.edits import Edit, Value
-from lch_lens.engine.forward import PassEdit, Read, run
+from lch_lens.engine.forward import run
+from lch_lens.engine.interfaces import PassEdit, Read
 from lch_lens.engine.logits import Logits
-from lch_lens.engine.taps import has_users_code
+from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError
 from lch_lens.models.kv_cache import mapped
 from lch_lens.patching.baselines import Baseline

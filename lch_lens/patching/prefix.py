@@ -18,7 +18,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
-from lch_lens.engine.taps import has_users_code
+from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import is_out_of_memory
 from lch_lens.models import Anatomy
 from lch_lens.models.rounding import tolerance

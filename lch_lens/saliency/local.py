@@ -26,7 +26,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_cache import CentroidCache
-from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.centroid_reads import Centroid
 from lch_lens.engine.centroids.readout import Readout, checked, direction
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run

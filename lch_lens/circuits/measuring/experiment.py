@@ -24,7 +24,7 @@ from lch_lens.data.batching import chunked
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
-from lch_lens.engine.taps import has_users_code
+from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import MEANS, Baseline, Counterfactual, zero_baseline
 from lch_lens.patching.means import Means, fit_means

@@ -28,8 +28,9 @@ from lch_lens.engine.edges.source_outputs import head_outputs, linear_head_outpu
 from lch_lens.engine.edges.stream_ledger import StreamLedger
 from lch_lens.engine.edges.wiring import adds_up, no_edges
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import ForwardPass, Visit, raising
-from lch_lens.engine.taps import Stage
+from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.state.pending_checks import raising
+from lch_lens.engine.taps import Stage, Visit
 from lch_lens.engine.users_hooks import HookWatch, sites_within, through
 from lch_lens.errors import CentroidError
 from lch_lens.models.parts.sites import Site

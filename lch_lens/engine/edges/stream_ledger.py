@@ -18,7 +18,8 @@ from lch_lens.engine.edges.edge_weights import Targets, weights_without_the_stre
 from lch_lens.engine.edges.source_changes import SourceChanges
 from lch_lens.engine.edges.wiring import adds_up, no_edges
 from lch_lens.engine.edits import ByPosition
-from lch_lens.engine.forward import ForwardPass, raising
+from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.state.pending_checks import raising
 from lch_lens.engine.users_hooks import HookWatch
 from lch_lens.models.parts.sites import Site
 

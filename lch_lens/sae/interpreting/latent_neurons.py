@@ -24,7 +24,8 @@ from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroids.closed_form import Gains, Neurons, mlp_centroid, neuron_gains
+from lch_lens.engine.centroids.centroid_reads import Neurons
+from lch_lens.engine.centroids.closed_form import Gains, mlp_centroid, neuron_gains
 from lch_lens.engine.forward import run
 from lch_lens.engine.positions import Pos
 from lch_lens.errors import CentroidError

@@ -20,7 +20,7 @@ from sae_lens import SAE
 from torch import Tensor, nn
 
 from lch_lens.calls import public
-from lch_lens.engine.centroids.closed_form import Centroid
+from lch_lens.engine.centroids.centroid_reads import Centroid
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.positions import Pos, TokenLayout, plain

@@ -16,8 +16,9 @@ from sae_lens import SAE
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.centroids.closed_form import Centroid
-from lch_lens.engine.forward import Read, run
+from lch_lens.engine.centroids.centroid_reads import Centroid
+from lch_lens.engine.forward import run
+from lch_lens.engine.interfaces import Read
 from lch_lens.engine.reads import Activation
 from lch_lens.latents.mlp_latents import LatentTarget, MlpLatents
 from lch_lens.latents.splice import Splice

@@ -16,7 +16,8 @@ from lch_lens.calls import warn
 from lch_lens.data.rows import RowMaker
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.entry_points import centroid_reads, run_with_centroid_cache
+from lch_lens.engine.centroids.centroid_reads import centroid_reads
+from lch_lens.engine.centroids.entry_points import run_with_centroid_cache
 from lch_lens.engine.centroids.readout import Readout, described
 from lch_lens.engine.forward import following, run
 from lch_lens.engine.taps import tap

@@ -11,8 +11,8 @@ from lch_lens import Span
 from lch_lens.attribution.span_pass import SpanPass
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
-from lch_lens.engine.centroids.closed_form import Neurons, mlp_centroid
-from lch_lens.engine.centroids.entry_points import run_span
+from lch_lens.engine.centroids.centroid_reads import Neurons, run_span
+from lch_lens.engine.centroids.closed_form import mlp_centroid
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.models import anatomy_of
