@@ -150,6 +150,8 @@ class MlpReader(AutogradReader):
         ends_inside_last = mlp.end.module is not last and mlp.end.module in last.modules()
         caching_ids = self.forward.caching_hook_ids
         for module in mlp.body:
+            if not (module._forward_pre_hooks or module._forward_hooks):
+                continue
             pre_hooks_precede_start = module is first and starts_inside_first
             hooks_precede_start = module is mlp.start.module and mlp.start.side == "output"
             hooks_follow_end = module is last and ends_inside_last

@@ -22,8 +22,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from lch_lens.engine.edges.edge_weights import Targets
+from lch_lens.engine.reapplied_hooks import through
 from lch_lens.engine.taps import Stage
-from lch_lens.engine.users_hooks import through
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.kv_cache import mapped
 from lch_lens.models.layer_cache import CacheSlot, cache_slots

@@ -29,9 +29,9 @@ from lch_lens.engine.edges.stream_ledger import StreamLedger
 from lch_lens.engine.edges.wiring import adds_up, no_edges
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.reapplied_hooks import HookWatch, sites_within, through
 from lch_lens.engine.state.pending_checks import raising
 from lch_lens.engine.taps import Stage, Visit
-from lch_lens.engine.users_hooks import HookWatch, sites_within, through
 from lch_lens.errors import CentroidError
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import VIAS, Block, Norm

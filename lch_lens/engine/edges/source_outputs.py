@@ -15,7 +15,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.engine.users_hooks import HookedCall, TensorMap, through
+from lch_lens.engine.reapplied_hooks import HookedCall, TensorMap, through
 from lch_lens.models.parts.stream import Block
 
 _TINY = 1e-30

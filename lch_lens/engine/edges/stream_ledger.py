@@ -19,8 +19,8 @@ from lch_lens.engine.edges.source_changes import SourceChanges
 from lch_lens.engine.edges.wiring import adds_up, no_edges
 from lch_lens.engine.edits import ByPosition
 from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.reapplied_hooks import HookWatch
 from lch_lens.engine.state.pending_checks import raising
-from lch_lens.engine.users_hooks import HookWatch
 from lch_lens.models.parts.sites import Site
 
 _ROUNDING = 2e-6

@@ -22,7 +22,7 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.modes import differentiating
 from lch_lens.engine.reads import Activation, SiteTensor
-from lch_lens.engine.users_hooks import hooks_at
+from lch_lens.engine.reapplied_hooks import hooks_at
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
 from lch_lens.models.hook_inspection import is_hook_point
