@@ -1,8 +1,11 @@
-"""Is this the same SAE? Its mark says, and ends the keys of its units, as in "latents.3.mlp_out.MARK".
+"""Telling whether two SAEs are the same, by their marks.
+
+A *mark* is a fingerprint of an SAE, which `dictionary.fingerprint` computes. It ends the keys of the SAE's units, as in
+"latents.3.mlp_out.MARK". This module doesn't import SAELens, so files can be checked without it.
 
 A mark is three digests, joined by "-". The last two are of all that the SAE computes with, rounded to bfloat16 and to
-float16. A copy in either dtype shares that digest with the original. The first is of a sample of the decoder, and is
-the whole mark in older files.
+float16. A copy of the SAE in either dtype shares that digest with the original. The first is of a sample of the
+decoder, and is the whole mark in older files.
 """
 
 from __future__ import annotations
@@ -16,39 +19,49 @@ def is_same_sae(mark: str, other: str) -> bool:
     """Return whether two marks are of one SAE, perhaps in two dtypes."""
     sample, *digests = mark.split("-")
     other_sample, *other_digests = other.split("-")
-    if not (digests and other_digests):
+    if not (digests and other_digests):  # One is from an older file.
         return sample == other_sample
-    return any(ours == theirs for ours, theirs in zip(digests, other_digests, strict=True))
+    return any(digest == other_digest for digest, other_digest in zip(digests, other_digests, strict=True))
 
 
 def are_among(marks: Iterable[str], others: Collection[str]) -> bool:
-    """Return whether each of some SAEs is one of some others."""
+    """Return whether every SAE with one of `marks` is also among `others`."""
     return all(any(is_same_sae(mark, other) for other in others) for mark in marks)
 
 
 def are_nested(marks: Collection[str], others: Collection[str]) -> bool:
-    """Return whether one set of SAEs holds all of another, so that none can have been replaced."""
+    """Return whether one set of SAEs holds all of the other. Then SAEs were added or left out, but none replaced."""
     return are_among(marks, others) or are_among(others, marks)
 
 
+def _is_of_an_sae(key: str) -> bool:
+    """Return whether a key is that of an SAE's latents or error, and so ends in a mark."""
+    return key.startswith(CODED)
+
+
 def without_mark(key: str) -> str:
-    """Return the kind, the layer and any site of some units' key."""
-    return key.rpartition(".")[0] if key.startswith(CODED) else key
+    """Return a key without its SAE's mark, such as "latents.3.mlp_out". Other keys, such as "heads.3", have none."""
+    return key.rpartition(".")[0] if _is_of_an_sae(key) else key
 
 
 def mark_in(key: str) -> str:
-    """Return the mark in the key of an SAE's units."""
+    """Return the mark that ends the key of an SAE's latents or error."""
     return key.rpartition(".")[2]
 
 
 def marks_in(keys: Iterable[str]) -> list[str]:
-    """Return the mark of each SAE that has units with one of these keys."""
-    return list(dict.fromkeys(mark_in(key) for key in keys if key.startswith(CODED)))
+    """Return the marks in some keys, each once. The keys of the model's own units are skipped."""
+    return list(dict.fromkeys(mark_in(key) for key in keys if _is_of_an_sae(key)))
 
 
 def matching_key(key: str, keys: Iterable[str]) -> str | None:
-    """Return the one among some keys that names the same units, if any does."""
-    candidates = (other for other in keys if without_mark(other) == without_mark(key))
-    if key.startswith(CODED):
-        candidates = (other for other in candidates if is_same_sae(mark_in(key), mark_in(other)))
-    return next(candidates, None)
+    """Return the first of `keys` that names the same units as `key`, or None.
+
+    It needn't be equal to `key`, since one SAE has other marks in another dtype or in an older file.
+    """
+    for other in keys:
+        if without_mark(other) != without_mark(key):
+            continue
+        if not _is_of_an_sae(key) or is_same_sae(mark_in(key), mark_in(other)):
+            return other
+    return None

@@ -1,7 +1,8 @@
 """What an SAE's rows are, as its metadata records it, and whether a model gives those rows.
 
 The model's identity decides that. But the same model gives other rows with another readout function, and may after
-TransformerLens's processing. So some of its rows for one made-up input are recorded too. Version 1 has only those.
+TransformerLens's processing. So the record also has a *probe*: a made-up input, and a few entries of the rows that the
+model gave for it. A record of version 1 has only the probe.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -21,143 +22,197 @@ from lch_lens.data.rows import RowMaker, Tokens
 from lch_lens.engine.centroids.readout import Readout
 from lch_lens.engine.positions import from_plain
 from lch_lens.engine.unhooked import unhooked
-from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError
+from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError, is_out_of_memory
 from lch_lens.identity.same_model import compared_with_entry, gives_values, other_processing
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.pretrained.origin import name_of
 from lch_lens.spans import Span, from_fields, from_name, to_fields
 
+if TYPE_CHECKING:
+    from sae_lens import SAE
+
 VERSION = 2
 CUSTOM = "_with_readout_"
-"""In a hook name, this and a digest follow the span's name if there is a readout."""
+"""In the hook name of an SAE of centroids with a readout, this and a digest of the readout follow the span's name."""
 OWN = "_own"
-"""And this ends it, for `end_pos="own"`."""
+"""The hook name of an SAE ends with this if its centroids were taken with `end_pos="own"`."""
+
+_N_PROBE_TOKENS = 8
+_N_PROBE_ROWS = 4
+_N_PROBE_COLUMNS = 32
+"""A probe keeps about this many evenly spaced entries of each of its last `_N_PROBE_ROWS` rows."""
+_TOLERANCE = 1e-2
+_TOLERANCE_IN_HALF_PRECISION = 0.15
+"""How far a model's values on the probe may be from the recorded ones, as a share of their size."""
 
 
 @dataclass(frozen=True)
 class RowMetadata:
-    """The value of `sae.cfg.metadata.lch_lens`."""
+    """What an SAE was trained on. It is stored, as a dict, in `sae.cfg.metadata.lch_lens`."""
 
     span: Span
+    """The span whose centroids, or whose activations at its end, the rows are."""
     kind: Literal["centroids", "activations"] = "centroids"
-    readout: Any = None
-    """None, a list of numbers, or "function"."""
-    end_pos: Any = None
+    """Which of those two the rows are."""
+    readout: list[float] | Literal["function"] | None = None
+    """The centroids' readout as JSON holds it: None, a list of numbers, or "function", since no file can hold one."""
+    end_pos: object = None
+    """The centroids' `end_pos`, as JSON holds it."""
     tokens: Tokens = "all"
+    """Which of each example's tokens gave rows."""
     model: Mapping[str, Any] | None = None
-    """As `model_entry` gives it; or the name alone, if SAELens's runner wrote the metadata."""
+    """The model, as `model_entry` describes it; or only its "name", if SAELens's runner wrote the metadata."""
     probe: Mapping[str, Any] | None = None
     """The made-up input's "tokens" or "shape", and some "values" of its rows."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return it as JSON holds it."""
+        """Return the record as JSON holds it, with the version of its format."""
         return {"version": VERSION, **asdict(self), "span": to_fields(self.span)}
 
     @classmethod
-    def of(cls, sae: Any) -> RowMetadata:
-        """Return the record in an SAE's metadata, or else the one that its hook name stands for."""
+    def of(cls, sae: SAE) -> RowMetadata:
+        """Return the record in an SAE's metadata. If it has none, return what its hook name says of its rows."""
         metadata = sae.cfg.metadata
-        if (fields := metadata.lch_lens) is not None:
+        fields = metadata.lch_lens
+        if fields is not None:
             if fields["version"] > VERSION:
                 raise DataError("This SAE was written by a newer lch_lens. Upgrade to use it.")
-            known = {name: fields[name] for name in cls.__dataclass_fields__}
-            return replace(cls(**known), span=from_fields(fields["span"]))
-        name, model = metadata.hook_name, {"name": metadata.model_name}
-        if not name or CUSTOM in name or metadata.hook_head_index is not None:
+            record = cls(**{name: fields[name] for name in cls.__dataclass_fields__})
+            return replace(record, span=from_fields(fields["span"]))
+
+        hook = metadata.hook_name
+        if not hook or CUSTOM in hook or metadata.hook_head_index is not None:
             raise CentroidError(
-                f"This SAE's metadata doesn't say what its rows are: its hook name is {name!r}. If SAELens's runner "
+                f"This SAE's metadata doesn't say what its rows are: its hook name is {hook!r}. If SAELens's runner "
                 "trained it on centroids, call centroid_model.stamp(sae) first."
             )
-        if (span := from_name(name.removesuffix(OWN))) is not None:
-            return cls(span, end_pos="own" if name.endswith(OWN) else None, model=model)
-        return cls(Span(name, name), "activations", model=model)
+        model = {"name": metadata.model_name}
+        centroid_span = from_name(hook.removesuffix(OWN))
+        if centroid_span is None:
+            return cls(Span(hook, hook), "activations", model=model)
+        return cls(centroid_span, end_pos="own" if hook.endswith(OWN) else None, model=model)
 
     def maker(self, anatomy: Anatomy, readout: Readout = None, tokens: Tokens | None = None) -> RowMaker:
-        """Return what computes these rows. `readout` is needed only if it was a function, which no file can hold."""
-        if (self.readout == "function") != callable(readout) or not (readout is None or callable(readout)):
-            raise CentroidError(
-                "This SAE was trained with a readout function. Pass the same one as readout=."
-                if self.readout == "function"
-                else "This SAE's metadata holds its readout. Leave out readout=."
-            )
-        arguments = (readout or self.readout, from_plain(self.end_pos), self.kind == "activations")
-        return RowMaker(anatomy, self.span, tokens or self.tokens, *arguments, warns=False)
+        """Return the `RowMaker` that computes such rows on a model.
 
-    def probed(self, anatomy: Anatomy, like: Tensor, readout: Readout) -> RowMetadata:
-        """Return the record with the model's answer to an input of the same kind as the one example `like`."""
-        probe: dict[str, Any] = {"shape": list(like.shape)}
-        if not like.is_floating_point():
-            probe = {"tokens": [number % (int(like.max()) + 1) for number in range(1, 9)]}
+        Args:
+            anatomy: The anatomy of the model.
+            readout: The readout function, if the SAE was trained with one. Any other readout is in the record.
+            tokens: Which tokens give rows. Defaults to those that did in training.
+        """
+        if self.readout == "function" and not callable(readout):
+            raise CentroidError("This SAE was trained with a readout function. Pass the same one as readout=.")
+        if self.readout != "function" and readout is not None:
+            raise CentroidError("This SAE's metadata holds its readout. Leave out readout=.")
+        return RowMaker(
+            anatomy,
+            self.span,
+            tokens or self.tokens,
+            readout if self.readout == "function" else self.readout,
+            from_plain(self.end_pos),
+            self.kind == "activations",
+            warns=False,
+        )
+
+    def probed(self, anatomy: Anatomy, example: Tensor, readout: Readout) -> RowMetadata:
+        """Return the record with a probe of a model, on a made-up input of the same sort as one `example`.
+
+        If the model gives no rows for that input, the record is returned as it is.
+        """
+        probe: dict[str, Any]
+        if example.is_floating_point():
+            probe = {"shape": list(example.shape)}
+        else:
+            n_valid_tokens = int(example.max()) + 1
+            probe = {"tokens": [number % n_valid_tokens for number in range(1, _N_PROBE_TOKENS + 1)]}
+        readout_function = readout if callable(readout) else None
         try:
-            values = unhooked(anatomy, partial(self._answer, anatomy, probe, readout if callable(readout) else None))
+            values = unhooked(anatomy, partial(self._values_on_probe, anatomy, probe, readout_function))
         except CentroidError:
-            return self  # Every ReLU may be off there, or `end_pos` out of range. The identity will serve.
+            return self  # Every ReLU may be off there, or `end_pos` out of range. The model's identity will serve.
         return replace(self, probe=probe | {"values": [float(f"{value:.5g}") for value in values]})
 
-    def _answer(self, anatomy: Anatomy, probe: Mapping[str, Any], readout: Readout) -> Tensor:
-        if "tokens" in probe:
-            value = torch.tensor(probe["tokens"], device="cpu")
-        else:  # No generator's stream is promised to outlast a release of torch.
-            value = (
-                torch.arange(math.prod(probe["shape"]), dtype=torch.float64, device="cpu")
-                .square()
-                .sin()
-                .view(probe["shape"])
-            )
-        rows = self.maker(anatomy, readout)(Preprocessor(anatomy).batch([Example(value, "a test input")]))
-        (tensor,) = rows.activations or rows.centroids
-        return tensor[-4:, :: math.ceil(tensor.shape[1] / 32)].flatten().cpu().double()
+    def _values_on_probe(self, anatomy: Anatomy, probe: Mapping[str, Any], readout: Readout) -> Tensor:
+        """Run a probe's input, and return the few entries of its rows that a probe records."""
+        batch = Preprocessor(anatomy).batch([Example(_probe_input(probe), "a test input")])
+        rows = self.maker(anatomy, readout)(batch)
+        (vectors,) = rows.activations or rows.centroids
+        step = math.ceil(vectors.shape[1] / _N_PROBE_COLUMNS)
+        return vectors[-_N_PROBE_ROWS:, ::step].flatten().cpu().double()
 
     def require_model(self, anatomy: Anatomy, readout: Readout) -> None:
-        """Refuse a model that doesn't give the rows that the SAE was trained on."""
+        """Refuse a model, or a readout function, that doesn't give the rows that the SAE was trained on."""
         assert self.model is not None
         if self.kind == "centroids" or self.probe is not None:
-            self.maker(anatomy, readout)
-        trained = self.model["name"]
+            self.maker(anatomy, readout)  # This refuses a readout that is missing, and a span that the model lacks.
+        trained_name = self.model["name"]
         name = name_of(anatomy.model) or type(anatomy.model).__name__
-        if self.probe is None and "weights" not in self.model:
-            if _short(trained) != _short(name):
+        knows_only_the_name = self.probe is None and "weights" not in self.model
+        if knows_only_the_name:
+            if _comparable_name(trained_name) != _comparable_name(name):
                 raise CentroidError(
-                    f"This SAE's model_name is {trained!r}, and this model is {name!r}. Load that model. If they are "
-                    "the same, correct sae.cfg.metadata.model_name."
+                    f"This SAE's model_name is {trained_name!r}, and this model is {name!r}. Load that model. If they "
+                    "are the same, correct sae.cfg.metadata.model_name."
                 )
-        elif (difference := self._difference(anatomy_of(anatomy.model), readout)) is not None:
+            return
+        # The caller's anatomy may be computing in float32, and the model is to be judged as it was loaded.
+        difference = self._difference(anatomy_of(anatomy.model), readout)
+        if difference is not None:
             raise CentroidError(
-                f"This SAE was trained on {trained}, and this model ({name}) doesn't give the same {self.kind}: "
+                f"This SAE was trained on {trained_name}, and this model ({name}) doesn't give the same {self.kind}: "
                 f"{difference}. Load that model, with the same hooks and readout."
             )
 
     def _difference(self, anatomy: Anatomy, readout: Readout) -> str | None:
-        """Return a clause that says why a model doesn't give these rows, or None if it does."""
+        """Return a clause that says why a model doesn't give these rows, or None if it does.
+
+        The model's identity is asked first. The probe is run only if that leaves a doubt, or was never recorded.
+        """
         assert self.model is not None
-        if "identity" in self.model or self.probe is None:
+        if self.probe is None:  # An SAE may have been trained on a store, without its model.
+            difference = compared_with_entry(self.model, anatomy).difference
+            if difference is None and self.kind == "activations":
+                return other_processing(self.model, anatomy)  # Processing changes activations, but not centroids.
+            return difference
+
+        has_identity = "identity" in self.model
+        if has_identity:
             verdict = compared_with_entry(self.model, anatomy)
-            # An SAE may have been trained without its model, and so have no probe.
-            if verdict.difference is None and self.probe is None and self.kind == "activations":
-                return other_processing(self.model, anatomy)
-            if verdict.difference is not None or self.probe is None or (verdict.is_held_alike and readout is None):
+            if verdict.difference is not None or (verdict.is_held_alike and readout is None):
                 return verdict.difference
-        if gives_values(anatomy, partial(self._has_probed_values, anatomy, readout)):
+        if gives_values(anatomy, partial(self._gives_probed_values, anatomy, readout)):
             return None
-        if "identity" in self.model:
+        if has_identity:
             return "its readout function, or TransformerLens's processing of its weights, differs"
         return "its weights, their processing, its hooks or its readout function differ"
 
-    def _has_probed_values(self, anatomy: Anatomy, readout: Readout) -> bool:
+    def _gives_probed_values(self, anatomy: Anatomy, readout: Readout) -> bool:
+        """Return whether a model gives the recorded values on the probe's input, to within its precision."""
         assert self.model is not None
         assert self.probe is not None
         try:
-            found = self._answer(anatomy, self.probe, readout)
+            values = self._values_on_probe(anatomy, self.probe, readout)
         except ProcessedWeightsError:
             raise
-        except (RuntimeError, IndexError, ValueError):
-            return False
+        except (RuntimeError, IndexError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
+            return False  # The SAE's own model could take this input, so one that can't is another.
         expected = torch.tensor(self.probe["values"], device="cpu")
-        is_precise = self.model["dtype"] in ("float32", "float64") and anatomy.like.dtype.itemsize >= 4
-        allowed = 1e-2 if is_precise else 0.15
-        return found.shape == expected.shape and bool((found - expected).norm() <= allowed * expected.norm())
+        both_are_precise = self.model["dtype"] in ("float32", "float64") and anatomy.like.dtype.itemsize >= 4
+        allowed = _TOLERANCE if both_are_precise else _TOLERANCE_IN_HALF_PRECISION
+        return values.shape == expected.shape and bool((values - expected).norm() <= allowed * expected.norm())
 
 
-def _short(name: str | None) -> str:
-    """Return a model's name without its organisation. TransformerLens calls "gpt2" "gpt2-small"."""
+def _probe_input(probe: Mapping[str, Any]) -> Tensor:
+    """Return a probe's made-up input: its tokens, or arbitrary numbers in its shape."""
+    if "tokens" in probe:
+        return torch.tensor(probe["tokens"], device="cpu")
+    # A formula is used because no random generator's numbers are promised to outlast a release of torch.
+    steps = torch.arange(math.prod(probe["shape"]), dtype=torch.float64, device="cpu")
+    return steps.square().sin().view(probe["shape"])
+
+
+def _comparable_name(name: str | None) -> str:
+    """Return a model's name in lower case and without its organisation. TransformerLens calls "gpt2" "gpt2-small"."""
     return str(name).rstrip("/").rpartition("/")[2].lower().replace("gpt2-small", "gpt2")

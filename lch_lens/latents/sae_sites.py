@@ -1,10 +1,15 @@
-"""Where an SAE reads and writes on a model, by its metadata; and whether the model's weights were processed alike."""
+"""Where an SAE reads and writes on a model, and whether the model's weights were processed as the SAE's model's were.
+
+An SAE's metadata names a span or a TransformerLens hook. The same tensor has other names on other hosts, and a plain
+model has no hooks, so a hook is first mapped to the name of a place in a block, and that place to a site of this model.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
 from lch_lens.latents.metadata import RowMetadata
@@ -12,7 +17,10 @@ from lch_lens.models import Anatomy
 from lch_lens.models.parts.sites import Site
 from lch_lens.spans import Span
 
-_PLACES = {
+if TYPE_CHECKING:
+    from sae_lens import SAE
+
+_PLACE_OF_HOOK = {
     r"hook_resid_pre|hook_in": "resid_pre",
     r"attn\.(hook_z|o\.hook_in)": "z",
     r"hook_attn_out|attn\.hook_out": "attn_out",
@@ -22,7 +30,10 @@ _PLACES = {
     r"hook_resid_post|hook_out": "resid_post",
     r"mlp\.hook_in|ln2\.hook_(normalized|out)": "mlp_in",
 }
-_IN_THE_STREAM = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
+"""Maps what follows "blocks.N." in a hook's name, on a `HookedTransformer` or a bridge, to the name of its place."""
+_PLACE_AT_END_OF_SPAN = {"mlp": "mlp_out", "attn": "attn_out", "blocks": "resid_post"}
+_CHANGED_BY_CENTRING = ("resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
+"""The places in the residual stream's space. TransformerLens's `center_writing_weights` takes the mean from each."""
 _RELOAD = "Load the model with the SAE's cfg.metadata.model_from_pretrained_kwargs, and no other processing."
 
 
@@ -31,64 +42,120 @@ class Place:
     """A tensor that an SAE reads or stands in for."""
 
     site: Site
+    """Where the tensor is on this model."""
     layer: int
+    """The block that it belongs to."""
     name: str
-    """One of `models.units.PLACES`; or for a hook that has no such name, its own."""
+    """A short name such as "resid_pre" or "mlp_out"; or for a hook that has no such name, the hook's own."""
     is_centred: bool = False
-    """Whether the SAE knows it less its mean, as centred weights leave it."""
+    """Whether the SAE was trained on centred weights and this model has none, so that each vector's mean must be taken
+    out before it is encoded."""
 
 
-def places_of(sae: Any, record: RowMetadata, anatomy: Anatomy) -> tuple[Place, Place]:
-    """Return what an SAE reads, and what it decodes to. They differ for a transcoder, and for centroids."""
+def places_of(sae: SAE, record: RowMetadata, anatomy: Anatomy) -> tuple[Place, Place]:
+    """Return the tensor that an SAE reads, and the one that it decodes to.
+
+    For an ordinary SAE both are the same object. They differ for a transcoder, and for an SAE of centroids.
+    """
     if record.span._kind is not None:
-        span, located = record.span, anatomy.locate(record.span)
-        name = {"mlp": "mlp_out", "attn": "attn_out", "blocks": "resid_post"}[span._kind or ""]
-        end = Place(located.end, located.span._layers[-1], name)
-        return Place(located.start, end.layer, "mlp_in") if record.kind == "centroids" else end, end
+        return _places_of_span(record, anatomy)
     metadata = sae.cfg.metadata
-    if hasattr(sae.cfg, "d_out") and not metadata.hook_name_out:
+    is_transcoder = hasattr(sae.cfg, "d_out")
+    if is_transcoder and not metadata.hook_name_out:
         raise CentroidError("This transcoder doesn't say what it predicts. Set its cfg.metadata.hook_name_out.")
-    trained = None if metadata.lch_lens else metadata.model_from_pretrained_kwargs or {}
-    read = _place(record.span.end or "", anatomy, trained)
-    return read, _place(metadata.hook_name_out, anatomy, trained) if hasattr(sae.cfg, "d_out") else read
+    load_options = None if metadata.lch_lens else (metadata.model_from_pretrained_kwargs or {})
+    read = _place_of_hook(record.span.end or "", anatomy, load_options)
+    written = _place_of_hook(metadata.hook_name_out, anatomy, load_options) if is_transcoder else read
+    return read, written
 
 
-def _place(hook: str, anatomy: Anatomy, trained: Any) -> Place:
-    """`trained` says how the SAE's model was loaded; None where a probe has shown that this model is like it."""
-    match = re.fullmatch(r"blocks\.(\d+)\.(.+)", hook)
-    name = next((own for pattern, own in _PLACES.items() if match and re.fullmatch(pattern, match[2])), hook)
-    layer = int(number[1]) if (number := re.search(r"\.(\d+)(\.|$)", hook)) else 0
+def _places_of_span(record: RowMetadata, anatomy: Anatomy) -> tuple[Place, Place]:
+    """Return the places of an SAE that was trained on an MLP, an attention layer or some blocks.
+
+    It decodes to the span's end. An SAE of activations reads that too, and one of centroids reads the span's start,
+    from which they are computed.
+    """
+    located = anatomy.locate(record.span)
+    last_layer = located.span._layers[-1]
+    end = Place(located.end, last_layer, _PLACE_AT_END_OF_SPAN[record.span._kind or ""])
+    if record.kind == "centroids":
+        return Place(located.start, last_layer, "mlp_in"), end
+    return end, end
+
+
+def _place_of_hook(hook: str, anatomy: Anatomy, load_options: Mapping[str, Any] | None) -> Place:
+    """Return the place of a hook on this model, and refuse a model on which its tensor isn't the one the SAE knows.
+
+    Args:
+        hook: The hook's name.
+        anatomy: The anatomy of the model.
+        load_options: The `from_pretrained` arguments of the model that the SAE was trained on. None for an SAE that
+            lch_lens trained, whose own record is checked against the model instead.
+    """
+    name = _place_name(hook)
+    number = re.search(r"\.(\d+)(\.|$)", hook)
+    layer = int(number[1]) if number else 0
     if layer >= max(1, anatomy.n_layers):
         raise SpanError(f"This SAE is of {hook!r}, and this model has {anatomy.n_layers} layers. Pass its own model.")
-    site, done = _site(hook, name, layer, anatomy), anatomy.processing
-    if trained is None:
+    site = _site_of_place(hook, name, layer, anatomy)
+    if load_options is None:
         return Place(site, layer, name)
-    is_centred, is_folded = (bool(done and getattr(done, how)) for how in ("centred", "folded"))
-    was_centred = bool(trained.get("center_writing_weights"))
-    differs = {
-        "centred": name in _IN_THE_STREAM and is_centred > was_centred,
-        "folded": name == "mlp_in" and "normalized" not in hook and is_folded != bool(trained.get("fold_ln")),
-        "given moved value biases": name == "z" and bool(done) != bool(trained.get("fold_value_biases")),
-    }
-    for how in filter(differs.get, differs):
+
+    difference = _processing_difference(hook, name, anatomy, load_options)
+    if difference is not None:
         raise ProcessedWeightsError(
-            f"Of this model and the one that this SAE was trained on, only one's weights are {how}, which changes the "
-            f"tensor at {hook!r}. {_RELOAD}"
+            f"Of this model and the one that this SAE was trained on, only one's weights are {difference}, which "
+            f"changes the tensor at {hook!r}. {_RELOAD}"
         )
-    return Place(site, layer, name, name in _IN_THE_STREAM and was_centred > is_centred)
+    only_saes_model_was_centred = bool(load_options.get("center_writing_weights")) and not _is_centred(anatomy)
+    return Place(site, layer, name, is_centred=name in _CHANGED_BY_CENTRING and only_saes_model_was_centred)
 
 
-def _site(hook: str, name: str, layer: int, anatomy: Anatomy) -> Site:
-    """A model without TransformerLens's hooks has most of their tensors too."""
+def _place_name(hook: str) -> str:
+    """Return the short name of the place that a hook is at, or the hook's own name if it is at no known place."""
+    in_block = re.fullmatch(r"blocks\.\d+\.(.+)", hook)
+    if in_block:
+        for pattern, name in _PLACE_OF_HOOK.items():
+            if re.fullmatch(pattern, in_block[1]):
+                return name
+    return hook
+
+
+def _is_centred(anatomy: Anatomy) -> bool:
+    """Return whether TransformerLens has centred the weights that write to a model's residual stream."""
+    return bool(anatomy.processing and anatomy.processing.centred)
+
+
+def _processing_difference(hook: str, name: str, anatomy: Anatomy, load_options: Mapping[str, Any]) -> str | None:
+    """Return how one of two models' weights were processed and the other's weren't, if that changes a hook's tensor.
+
+    The models are this one and the SAE's. Centring counts only if this one has it: a mean can be taken out of a
+    vector, but not put back.
+    """
+    processing = anatomy.processing
+    if name in _CHANGED_BY_CENTRING and _is_centred(anatomy) and not load_options.get("center_writing_weights"):
+        return "centred"
+    is_after_norms_gain = name == "mlp_in" and "normalized" not in hook
+    if is_after_norms_gain and bool(processing and processing.folded) != bool(load_options.get("fold_ln")):
+        return "folded"
+    if name == "z" and bool(processing) != bool(load_options.get("fold_value_biases")):
+        return "given moved value biases"
+    return None
+
+
+def _site_of_place(hook: str, name: str, layer: int, anatomy: Anatomy) -> Site:
+    """Return the site of a hook's tensor. A model without TransformerLens's hooks has most of those tensors too."""
     if name in ("z", "neurons"):
-        return anatomy.units("heads" if name == "z" else name, layer).site
-    if name.startswith("resid_p"):
+        return anatomy.units("heads" if name == "z" else "neurons", layer).site
+    if name in ("resid_pre", "resid_post"):
         block = anatomy.locate(Span.blocks(layer))
         return block.start if name == "resid_pre" else block.end
     if hook.endswith("mlp.hook_in"):
         return anatomy.mlp(layer).start
     if name == "mlp_out" and not hasattr(anatomy.model, "hook_dict"):
+        # `hook_mlp_out` comes after any norm that follows the MLP, and `mlp.hook_out` before it.
         norm = anatomy.norm_after_mlp(layer) if hook.endswith("hook_mlp_out") else None
         return anatomy.mlp(layer).end if norm is None else Site(hook, norm, tokenwise=True)
     located = anatomy.locate(Span(hook, hook))
+    # On a bridge, only an edit at the start of a span reaches the skip connection from `hook_resid_mid`.
     return located.start if name == "resid_mid" else located.end

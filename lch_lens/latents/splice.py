@@ -1,28 +1,28 @@
-"""An SAE's latents as units of a pass: the tensor that it stands in for is its decoded codes plus their error.
+"""`Splice`: an SAE's latents and its error, as units of a model.
 
-Decoding is ``scale · codes W + offset``. The scale and the offset hold all that isn't a latent: the bias, a
-normalisation that is undone, and a transcoder's skip path. Only the latents that fire in a batch are carried on from
-the encoder, which is run again in the backward pass only if a gradient has to go through it.
-
-An SAE encodes once in a pass. Where nested blocks edit its latents, each goes on from the codes that the last one left,
-and whatever else has changed the tensor in between is part of the error.
+The tensor that an SAE stands in for is its decoded codes plus its reconstruction error. Decoding is
+``scale · codes W + offset``, so each latent adds its own row of `W`, and can be changed alone. `latent_edit.py` does
+that during a pass.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
+from sae_lens import SAE
 from torch import Tensor
 
-from lch_lens.engine.edits import ByPosition, Edit, Value
-from lch_lens.engine.forward import ForwardPass, notes_of
+from lch_lens.engine.edits import Value
+from lch_lens.engine.forward import notes_of
+from lch_lens.engine.positions import Pos
 from lch_lens.errors import CentroidError
 from lch_lens.latents.dictionary import fingerprint, for_inference
+from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
+from lch_lens.latents.latent_edit import LatentEdit
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import MlpLatents
 from lch_lens.latents.sae_sites import places_of
@@ -30,223 +30,194 @@ from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
 
-
-class Encoded(NamedTuple):
-    """Some tokens' codes, and what else their decoding takes."""
-
-    codes: Float[Tensor, "*rows latent"]
-    scale: Float[Tensor, "*rows 1"]
-    offset: Float[Tensor, "*rows d_out"]
+_N_TEST_TOKENS = 3
+_LEAST_TOLERANCE = 1e-3
+"""In any dtype, two decodings count as the same if they differ by no more than this share of their size."""
 
 
 class Splice:
-    """One SAE or transcoder on one model."""
+    """One SAE or transcoder on one model. An SAE that doesn't belong to the model is refused.
 
-    def __init__(self, sae: Any, anatomy: Anatomy) -> None:
-        self.sae = sae = for_inference(sae)
-        record = RowMetadata.of(sae)
-        self._centroids = MlpLatents(sae, anatomy.model) if record.kind == "centroids" else None
-        if self._centroids is None:
-            record.require_model(anatomy, None)
-        elif not hasattr(sae, "W_out"):
-            raise CentroidError(
-                "This SAE decodes to centroids, which aren't in the pass. Open its folder with lch.sae.load, which "
-                "also reads its decoder to the MLP's output; or give it one with lch.sae.fit_decoder."
-            )
-        self.read, self.written = places_of(sae, record, anatomy)
+    Attributes:
+        sae: The SAE, in its form for inference.
+        read: The tensor that is encoded; or for an SAE of centroids, the MLP's input, from which they are computed.
+        written: The tensor that the SAE stands in for. For an ordinary SAE, this is `read` itself.
+        input: The site of `read`.
+        note: The key under which an edit leaves this SAE's edited codes among a pass's notes, for inner blocks.
+        edited_codes: A site that shows those codes, and then their scale and offset, along its last axis. That axis is
+            empty if no enclosing block has edited the latents.
+        latents: The SAE's latents, as units.
+        error: Its reconstruction error, as one unit.
+    """
+
+    def __init__(self, sae: SAE, anatomy: Anatomy) -> None:
+        self.sae = for_inference(sae)
+        record = RowMetadata.of(self.sae)
+        self._mlp_latents = _checked_mlp_latents(self.sae, record, anatomy)
+        """Computes the centroids that the SAE encodes. None for an SAE of activations."""
+        self.read, self.written = places_of(self.sae, record, anatomy)
         self.input = self.read.site
-        mark = fingerprint(sae)
-        self.note = (self.input.module, self.written.site.module, self.written.site.side, mark)
-        """The key of this SAE's edited codes among a pass's notes."""
-        self.edited_codes = replace(self.written.site, view=partial(self._edited_codes, anatomy))
-        """Shows the codes that an enclosing block's edit left, then their scale and offset; or else no entries."""
+        written_site = self.written.site
+        mark = fingerprint(self.sae)
+        self.note = (self.input.module, written_site.module, written_site.side, mark)
+        self.edited_codes = replace(written_site, view=partial(self._view_edited_codes, anatomy))
         self._n_heads = anatomy.units("heads", self.read.layer).count if self.read.name == "z" else 1
-        self._weight, self._bias = (
-            (sae.W_out, sae.b_out) if self._centroids else (sae.W_dec.detach(), sae.b_dec.detach())
+
+        self._decoder_norms: Float[Tensor, " latent"] | None = None
+        """What each row of the decoder is divided by, for the SAEs that fold its length into their codes."""
+        if self._mlp_latents is not None:
+            self._decoder = self.sae.W_out
+            self._bias = self.sae.b_out
+        else:
+            self._decoder = self.sae.W_dec.detach()
+            if getattr(self.sae.cfg, "rescale_acts_by_decoder_norm", False):
+                self._decoder_norms = self._decoder.norm(dim=-1).clamp(min=1e-8)
+            self._choose_bias()
+
+        units = partial(
+            Units, layer=self.written.layer, site=written_site, place=self.written.name, coding=self, mark=mark
         )
-        self._lengths = None
-        if not self._centroids and getattr(sae.cfg, "rescale_acts_by_decoder_norm", False):
-            self._lengths = self._weight.norm(dim=-1).clamp(min=1e-8)
-        if not self._centroids:
-            self._check_decoder()
-        written = self.written
-        units = partial(Units, layer=written.layer, site=written.site, place=written.name, coding=self, mark=mark)
-        self.latents = units("latents", count=sae.cfg.d_sae)
-        self.error = units("error", count=1, width=self._weight.shape[1])
+        self.latents = units("latents", count=self.sae.cfg.d_sae)
+        self.error = units("error", count=1, width=self._decoder.shape[1])
 
     @torch.no_grad()
-    def _check_decoder(self) -> None:
-        """Some kinds leave out their bias, and some read other tokens too."""
-        x = torch.arange(3 * self.sae.cfg.d_in, device="cpu").square().cos().view(1, 3, -1).to(self._weight)
-        x = x - x.mean(dim=-1, keepdim=True)
-        expected = self.sae(self._shaped(x)).flatten(2)
-        for bias in (self._bias, 0 * self._bias):
-            self._bias, own = bias, torch.cat([self.encode(x[:, [i]]).codes for i in range(3)], dim=1)
-            found = self.decode(self.encode(x)._replace(codes=own))
-            if (found - expected).norm() <= max(1e-3, 4 * torch.finfo(x.dtype).eps) * expected.norm():
+    def _choose_bias(self) -> None:
+        """Set the bias with which `decode` gives the SAE's own output, and refuse an SAE for which none does.
+
+        Some kinds of SAE have a decoder's bias and don't add it, so both it and zero are tried. Others let a token's
+        output depend on other tokens, which shows because the test's tokens are encoded one at a time.
+        """
+        arbitrary_numbers = torch.arange(_N_TEST_TOKENS * self.sae.cfg.d_in, device="cpu").square().cos()
+        x = arbitrary_numbers.view(1, _N_TEST_TOKENS, -1).to(self._decoder)
+        x = x - x.mean(dim=-1, keepdim=True)  # So that it makes no difference whether `encode` takes the mean out.
+        expected = self.sae(self._as_sae_input(x)).flatten(2)
+        allowed = max(_LEAST_TOLERANCE, 4 * torch.finfo(x.dtype).eps) * expected.norm()
+        decoder_bias = self.sae.b_dec.detach()
+        for bias in (decoder_bias, 0 * decoder_bias):
+            self._bias = bias
+            codes = torch.cat([self.encode(x[:, [token]]).codes for token in range(_N_TEST_TOKENS)], dim=1)
+            decoded = self.decode(self.encode(x)._replace(codes=codes))
+            if (decoded - expected).norm() <= allowed:
                 return
         raise CentroidError(
             f"A {type(self.sae).__name__}'s output isn't a sum of each token's own latents, so they can't be taken one "
             "by one. Use another kind of SAE."
         )
 
-    def _shaped(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self._n_heads, -1)) if self.sae.hook_z_reshaping_mode else x
+    # ---- Encoding and decoding
+
+    def _as_sae_input(self, rows: Float[Tensor, "*rows d_in"]) -> Tensor:
+        """Return rows in the shape that the SAE takes. An SAE of `hook_z` may want an axis for the heads."""
+        return rows.unflatten(-1, (self._n_heads, -1)) if self.sae.hook_z_reshaping_mode else rows
 
     def encode(self, x: Float[Tensor, "*rows d_in"]) -> Encoded:
-        """Return the codes of what the SAE reads. They have a gradient in that."""
+        """Return the encoding of the tensor at `input`. It can be differentiated in that tensor."""
         return self.encode_rows(self.rows_at(x))
 
     def rows_at(self, x: Float[Tensor, "*rows d_in"], *, follows_weights: bool = False) -> Float[Tensor, "*rows d_in"]:
-        """Return what the encoder is given: the tensor that is read, or the MLP's centroids there."""
-        return x if self._centroids is None else self._centroids.centroids_at(x, follows_weights=follows_weights)
+        """Return what the encoder is given for the tensor at `input`: that tensor, or the MLP's centroids there.
 
-    def encode_rows(self, x: Float[Tensor, "*rows d_in"]) -> Encoded:
-        """Return the codes of such rows."""
-        sae, x = self.sae, x.to(self._weight)
-        if x.shape[-1] != sae.cfg.d_in:
+        With `follows_weights`, the centroids can be differentiated in the MLP's weights too.
+        """
+        if self._mlp_latents is None:
+            return x
+        return self._mlp_latents.centroids_at(x, follows_weights=follows_weights)
+
+    def encode_rows(self, rows: Float[Tensor, "*rows d_in"]) -> Encoded:
+        """Return the encoding of rows such as `rows_at` returns."""
+        sae = self.sae
+        rows = rows.to(self._decoder)
+        if rows.shape[-1] != sae.cfg.d_in:
             raise CentroidError(
-                f"This SAE takes {sae.cfg.d_in} values, and {self.input.name!r} has {x.shape[-1]}. Pass its own model."
+                f"This SAE takes {sae.cfg.d_in} values, and {self.input.name!r} has {rows.shape[-1]}. Pass its own "
+                "model."
             )
-        mean = x.mean(dim=-1, keepdim=True) * self.read.is_centred
-        codes, ends = sae.encode(self._shaped(x - mean)).to_dense(), torch.stack([0 * mean, 1 + 0 * mean])
-        if not (self._centroids or hasattr(sae.cfg, "d_out")):
-            ends = sae.run_time_activation_norm_fn_out(ends)
-        scale = ends[1] - ends[0]
-        offset = scale * self._bias + ends[0] + (mean if self.read is self.written else 0)
-        return Encoded(codes, scale, offset + (x - mean) @ sae.W_skip.detach().T if hasattr(sae, "W_skip") else offset)
+        # Zero unless the SAE knows its rows without their mean. As a product, it is always in the autograd graph.
+        mean = rows.mean(dim=-1, keepdim=True) * float(self.read.is_centred)
+        codes = sae.encode(self._as_sae_input(rows - mean)).to_dense()
 
-    def rows(self, latents: Int[Tensor, " chosen"] | slice = slice(None)) -> Float[Tensor, "chosen d_out"]:
-        """Return what some latents decode to."""
-        return self._weight[latents] if self._lengths is None else self._weight[latents] / self._lengths[latents, None]
+        # An SAE that normalises its input undoes that by an affine map, which is read off from its values at 0 and 1.
+        zero_and_one = torch.stack([0 * mean, 1 + 0 * mean])
+        decodes_to_its_input = self._mlp_latents is None and not hasattr(sae.cfg, "d_out")
+        if decodes_to_its_input:
+            zero_and_one = sae.run_time_activation_norm_fn_out(zero_and_one)
+        scale = zero_and_one[1] - zero_and_one[0]
+        offset = scale * self._bias + zero_and_one[0]
+        if self.read is self.written:
+            offset = offset + mean
+        if hasattr(sae, "W_skip"):
+            offset = offset + (rows - mean) @ sae.W_skip.detach().T
+        return Encoded(codes, scale, offset)
+
+    def rows(self, latents: LatentSelection = slice(None)) -> Float[Tensor, "chosen d_out"]:
+        """Return the decoder's rows for some latents: what each adds to the output for a value of one."""
+        if self._decoder_norms is None:
+            return self._decoder[latents]
+        return self._decoder[latents] / self._decoder_norms[latents, None]
 
     def decode(self, encoded: Encoded) -> Float[Tensor, "*rows d_out"]:
-        """Return the SAE's estimate."""
-        firing = _firing(encoded.codes != 0)
-        return encoded.scale * (encoded.codes[..., firing] @ self.rows(firing)) + encoded.offset
+        """Return the SAE's reconstruction, which is without its error."""
+        active = active_latents(encoded.codes != 0)
+        return encoded.scale * (encoded.codes[..., active] @ self.rows(active)) + encoded.offset
 
-    # ---- What `Units` asks of a coding
+    # ---- What `Units` asks of its `coding`. In each, `tensors` has a pass's tensors at the units' `read_at` sites.
 
-    def _edited_codes(self, anatomy: Anatomy, raw: Tensor) -> Tensor:
-        if (edited := notes_of(anatomy).get(self.note)) is None:
+    def _view_edited_codes(self, anatomy: Anatomy, raw: Tensor) -> Tensor:
+        """Return what the site `edited_codes` shows: an enclosing edit's encoding as one tensor, or an empty one."""
+        compute_edited_codes = notes_of(anatomy).get(self.note)
+        if compute_edited_codes is None:
             return self.written.site.view(raw)[..., :0]
-        return torch.cat(edited(), dim=-1)
+        return torch.cat(compute_edited_codes(), dim=-1)
 
-    def _encoded(self, seen: Mapping[Site, Tensor]) -> Encoded:
-        if not (edited := seen[self.edited_codes]).numel():
-            return self.encode(seen[self.input])
-        return Encoded(*edited.split([self.sae.cfg.d_sae, 1, self._weight.shape[1]], dim=-1))
+    def _encoding_in(self, tensors: Mapping[Site, Tensor]) -> Encoded:
+        """Return a pass's encoding: as an enclosing block's edit left it if there is one, and else afresh."""
+        edited = tensors[self.edited_codes]
+        if not edited.numel():
+            return self.encode(tensors[self.input])
+        return Encoded(*edited.split([self.sae.cfg.d_sae, 1, self._decoder.shape[1]], dim=-1))
 
-    def values(self, seen: Mapping[Site, Tensor]) -> dict[str, Tensor]:
-        """Return the latents and the error, given the tensors of a pass."""
-        encoded, y = self._encoded(seen), seen[self.written.site]
-        return {"latents": encoded.codes, "error": y.to(encoded.offset) - self.decode(encoded)}
+    def values(self, tensors: Mapping[Site, Tensor]) -> dict[str, Tensor]:
+        """Return the values of the "latents" and of the "error" in a pass."""
+        encoded = self._encoding_in(tensors)
+        actual = tensors[self.written.site].to(encoded.offset)
+        return {"latents": encoded.codes, "error": actual - self.decode(encoded)}
 
-    def pulled(self, gradient: Tensor, seen: Mapping[Site, Tensor]) -> Tensor:
-        """Return the gradient in the latents, given that in what they decode to."""
-        return (gradient.to(self._weight) * self._scale(seen)) @ self.rows().T
+    def pulled(
+        self, gradient: Float[Tensor, "*rows d_out"], tensors: Mapping[Site, Tensor]
+    ) -> Float[Tensor, "*rows latent"]:
+        """Return a metric's gradient in the latents, given its gradient in the tensor that they decode to."""
+        return (gradient.to(self._decoder) * self._scale_in(tensors)) @ self.rows().T
 
-    def pushed(self, change: Tensor, seen: Mapping[Site, Tensor]) -> Tensor:
-        """Return what a change in the latents decodes to."""
-        firing = _firing(change != 0)
-        return self._scale(seen) * (change[..., firing].to(self._weight) @ self.rows(firing))
+    def pushed(
+        self, change: Float[Tensor, "*rows latent"], tensors: Mapping[Site, Tensor]
+    ) -> Float[Tensor, "*rows d_out"]:
+        """Return the change in the tensor that the SAE stands in for, given a change in the latents."""
+        changed = active_latents(change != 0)
+        return self._scale_in(tensors) * (change[..., changed].to(self._decoder) @ self.rows(changed))
 
-    def _scale(self, seen: Mapping[Site, Tensor]) -> Tensor | int:
-        is_fixed = self.sae.cfg.normalize_activations in ("none", "expected_average_only_in")
-        return 1 if is_fixed else self._encoded({site: each.detach() for site, each in seen.items()}).scale.detach()
+    def _scale_in(self, tensors: Mapping[Site, Tensor]) -> Float[Tensor, "*rows 1"] | int:
+        """Return the decoding's scale in a pass. Only an SAE that normalises each row needs an encoding for that."""
+        if self.sae.cfg.normalize_activations in ("none", "expected_average_only_in"):
+            return 1
+        detached = {site: tensor.detach() for site, tensor in tensors.items()}
+        return self._encoding_in(detached).scale.detach()
 
-    def edit(self, masks: tuple[Tensor, Tensor], baselines: tuple[Value, Value], options: Mapping[str, Any]) -> Spliced:
-        """Return the edit that puts the latents and the error under their masks."""
-        return Spliced(self, masks, baselines, options)
-
-
-def _firing(fires: Bool[Tensor, "*rows latent"]) -> Int[Tensor, " chosen"] | slice:
-    """Return the latents that do anywhere; or if most do, all."""
-    latents = fires.flatten(end_dim=-2).any(dim=0).nonzero()[:, 0]
-    return latents if 2 * len(latents) < fires.shape[-1] else slice(None)
-
-
-class _Encode(torch.autograd.Function):
-    """Gives an encoding that has been computed its gradient, without keeping the encoder's graph."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, encode: Callable[[Tensor], Encoded], firing: Any, found: Encoded) -> Any:
-        ctx.encode, ctx.firing, ctx.x = encode, firing, x.detach()
-        return found.codes[..., firing], found.scale, found.offset
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        if not any(each.any() for each in gradients):
-            return None, None, None, None
-        with torch.enable_grad():
-            codes, *rest = ctx.encode(x := ctx.x.clone().requires_grad_())
-            total: Any = sum(
-                (own * each).sum() for own, each in zip((codes[..., ctx.firing], *rest), gradients, strict=True)
-            )
-        return torch.autograd.grad(total, x)[0], None, None, None
+    def edit(self, masks: Sequence[Tensor], baselines: Sequence[Value], *, pos: Pos, first_position: int) -> LatentEdit:
+        """Return the edit that puts the latents and the error under masks. Both sequences have those two, in order."""
+        latent_mask, error_mask = masks
+        latent_baseline, error_baseline = baselines
+        return LatentEdit(self, latent_mask, error_mask, latent_baseline, error_baseline, pos, first_position)
 
 
-@dataclass(frozen=True)
-class Spliced:
-    """An edit: the latents and the error each take the value ``b + k (a − b)``."""
-
-    splice: Splice
-    masks: tuple[Float[Tensor, "#row #position latent"], Float[Tensor, "#row #position 1"]]
-    baselines: tuple[Value, Value]
-    options: Mapping[str, Any]
-    """Those of an `Edit`."""
-
-    def install(self, forward: ForwardPass) -> None:
-        """Tap the model."""
-        inputs: list[Tensor] = []
-        if self.splice.read is not self.splice.written:
-            forward.on_begin.append(inputs.clear)
-            forward.tap(self.splice.input, lambda site, raw: inputs.append(forward.laid_out(site, raw)[0]))
-        forward.tap(self.splice.written.site, partial(self._visit, forward, inputs), edits=True)
-
-    def _visit(self, forward: ForwardPass, inputs: list[Tensor], site: Site, raw: Tensor) -> Tensor:
-        if self.masks[0].requires_grad:
-            forward.graph.open()
-        splice = self.splice
-        y, layout = forward.laid_out(site, raw)
-        positions = partial(forward.positions_of, y, layout)
-        x = inputs.pop() if inputs else y
-        encode = splice.encode
-        if not forward.is_ours:  # The user may want a gradient in the MLP's weights, on which its centroids depend.
-            x, encode = splice.rows_at(x, follows_weights=True), splice.encode_rows
-
-        earlier = forward.notes.get(splice.note)
-        if earlier is None:
-            with torch.no_grad():
-                found = encode(x)
-        else:
-            found = earlier()
-        baseline, error = (
-            Edit(site, baseline=value).applied(like.detach(), layout, positions).detach()
-            for value, like in zip(self.baselines, (found.codes, found.offset), strict=True)
+def _checked_mlp_latents(sae: SAE, record: RowMetadata, anatomy: Anatomy) -> MlpLatents | None:
+    """Refuse an SAE that can't be spliced into a model. Return its `MlpLatents` if it is of centroids, or else None."""
+    if record.kind != "centroids":
+        record.require_model(anatomy, None)
+        return None
+    mlp_latents = MlpLatents(sae, anatomy.model)
+    if not hasattr(sae, "W_out"):
+        raise CentroidError(
+            "This SAE decodes to centroids, which aren't in the pass. Open its folder with lch.sae.load, which "
+            "also reads its decoder to the MLP's output; or give it one with lch.sae.fit_decoder."
         )
-        # An earlier mask of zero still has a gradient.
-        firing = _firing((found.codes != 0) | (baseline != 0)) if earlier is None else slice(None)
-        codes, scale, offset = _Encode.apply(x, encode, firing, found) if earlier is None else found
-        baseline = baseline[..., firing]
-
-        def at_tokens(mask: Tensor) -> Tensor:
-            mask = mask.to(codes)
-            if layout.axis is None:
-                return mask[:, 0]
-            return mask if mask.shape[1] == 1 else ByPosition(mask).at(positions())
-
-        keep, keep_error = at_tokens(self.masks[0].to(codes.device)[..., firing]), at_tokens(self.masks[1])
-
-        def edited_codes() -> Encoded:
-            change = (keep - 1) * (codes - baseline)
-            edited = Edit(site, shift=change, **self.options).applied(codes, layout, positions)
-            dense = edited.new_zeros(*edited.shape[:-1], splice.sae.cfg.d_sae)
-            dense[..., firing] = edited
-            return Encoded(dense, scale, offset)
-
-        if forward.open_blocks[-1] is not forward:  # Only a block inside this one can want them.
-            forward.notes[splice.note] = edited_codes
-        decoded = ((keep - keep_error) * codes + (1 - keep) * baseline) @ splice.rows(firing)
-        shift = (1 - keep_error) * (error + offset - y.to(offset)) + scale * decoded
-        return forward.edited(Edit(site, shift=shift, **self.options), site, raw)
+    return mlp_latents

@@ -233,8 +233,10 @@ class UnitTable(UnitSet):
             if group.kind == "latents":
                 with_error = slice(number, number + 2)  # An SAE's error is the group after its latents.
                 if any(needs_edit[with_error]):
-                    options = {"pos": pos, "first_position": first_position}
-                    sae_edits.append(group.coding.edit(group_masks[with_error], baselines[with_error], options))
+                    edit = group.coding.edit(
+                        group_masks[with_error], baselines[with_error], pos=pos, first_position=first_position
+                    )
+                    sae_edits.append(edit)
             elif needs_edit[number] and not group.coding:
                 entry_mask = group.spread(group_masks[number])
                 keep = ByPosition(entry_mask) if entry_mask.shape[1] > 1 else entry_mask[:, 0]

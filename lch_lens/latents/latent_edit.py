@@ -1,0 +1,185 @@
+"""Putting an SAE's latents and its error under a mask, during a pass.
+
+The tensor `y` that an SAE stands in for is ``scale · codes W + offset + error``. The codes and the error each become
+``b + k (a − b)``, and the edit adds the difference that this makes to `y`, so a mask of ones changes nothing at all.
+Only the latents that are active in the batch or in the baseline are carried on from the encoder. The encoder keeps no
+autograd graph, and is run again in the backward pass only if a gradient has to go through it.
+
+An SAE encodes once in a pass. Where nested `with` blocks edit its latents, each goes on from the codes that the last
+one left, and whatever else has changed the tensor in between is part of the error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lch_lens.engine.edits import ByPosition, Edit, Value
+from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.positions import Pos, TokenLayout
+from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
+from lch_lens.models.parts.sites import Site
+
+if TYPE_CHECKING:
+    from lch_lens.latents.splice import Splice
+
+
+class _Tokens(NamedTuple):
+    """How the tensor that an SAE stands in for is laid out, in one pass."""
+
+    layout: TokenLayout
+    """Which of its axes has the positions, and which of those are padding."""
+    positions: Callable[[], Int[Tensor, "#batch pos"]]
+    """Returns each token's position among its row's real tokens."""
+
+    def mask_of_each(self, mask: Float[Tensor, "#row #position unit"]) -> Tensor:
+        """Return a mask in a shape that broadcasts to the tokens, each with the entries of its own position."""
+        if self.layout.axis is None:
+            return mask[:, 0]
+        return mask if mask.shape[1] == 1 else ByPosition(mask).at(self.positions())
+
+    def baseline_of_each(self, site: Site, baseline: Value, values: Tensor) -> Tensor:
+        """Return a baseline in any of its forms as a tensor in the shape of some units' `values`, without a graph."""
+        return Edit(site, baseline=baseline).applied(values.detach(), self.layout, self.positions).detach()
+
+
+class _ActiveCodes(NamedTuple):
+    """A pass's encoding and its baselines, for only the latents that an edit can make a difference to."""
+
+    latents: LatentSelection
+    """Which latents those are."""
+    encoded: Encoded
+    """Their codes, with the scale and the offset. Gradients pass through all three."""
+    baseline: Float[Tensor, "*rows chosen"]
+    """Their baseline."""
+    error_baseline: Float[Tensor, "*rows d_out"]
+    """The baseline of the SAE's error."""
+
+
+@dataclass(frozen=True)
+class LatentEdit:
+    """An edit of a pass, in which an SAE's latents and its error each take the value ``b + k (a − b)``."""
+
+    splice: Splice
+    """The SAE, on its model."""
+    latent_mask: Float[Tensor, "#row #position latent"]
+    """The latents' `k`."""
+    error_mask: Float[Tensor, "#row #position 1"]
+    """The error's `k`."""
+    latent_baseline: Value
+    """The latents' `b`."""
+    error_baseline: Value
+    """The error's `b`."""
+    pos: Pos
+    """The only positions that are edited, or None for all."""
+    first_position: int
+    """Positions before this one are not edited."""
+
+    def install(self, forward: ForwardPass) -> None:
+        """Tap the tensor that the SAE stands in for, and the one that it reads if that is another."""
+        pending_inputs: list[Tensor] = []
+
+        def keep_input(site: Site, raw: Tensor) -> None:
+            tensor, _ = forward.laid_out(site, raw)
+            pending_inputs.append(tensor)
+
+        if self.splice.read is not self.splice.written:
+            forward.on_begin.append(pending_inputs.clear)
+            forward.tap(self.splice.input, keep_input)
+        forward.tap(self.splice.written.site, partial(self._edit_tensor, forward, pending_inputs), edits=True)
+
+    def _edit_tensor(self, forward: ForwardPass, pending_inputs: list[Tensor], site: Site, raw: Tensor) -> Tensor:
+        """Return the tensor that the SAE stands in for, as it is with the latents and the error under their masks."""
+        if self.latent_mask.requires_grad:
+            forward.graph.open()
+        actual, layout = forward.laid_out(site, raw)
+        tokens = _Tokens(layout, partial(forward.positions_of, actual, layout))
+        sae_input = pending_inputs.pop() if pending_inputs else actual
+        active = self._active_codes(forward, site, sae_input, tokens)
+        codes, scale, offset = active.encoded
+        keep = tokens.mask_of_each(self.latent_mask.to(codes.device)[..., active.latents].to(codes))
+        keep_error = tokens.mask_of_each(self.error_mask.to(codes))
+
+        is_innermost_block = forward.open_blocks[-1] is forward
+        if not is_innermost_block:  # A block inside this one may edit or read the same latents.
+            forward.notes[self.splice.note] = partial(self._edited_encoding, site, active, keep, tokens)
+
+        # The live error is the actual tensor less the decoding. With that put in, the codes are decoded only once.
+        decoded = ((keep - keep_error) * codes + (1 - keep) * active.baseline) @ self.splice.rows(active.latents)
+        shift = (1 - keep_error) * (active.error_baseline + offset - actual.to(offset)) + scale * decoded
+        return forward.edited(self._adding(site, shift), site, raw)
+
+    def _adding(self, site: Site, shift: Tensor) -> Edit:
+        """Return the plain edit that adds `shift`, at only those positions that this edit may change."""
+        return Edit(site, shift=shift, pos=self.pos, first_position=self.first_position)
+
+    def _active_codes(self, forward: ForwardPass, site: Site, sae_input: Tensor, tokens: _Tokens) -> _ActiveCodes:
+        """Encode the SAE's input, unless an enclosing block has, and keep only the latents that can matter."""
+        compute_earlier_codes = forward.notes.get(self.splice.note)
+        if compute_earlier_codes is not None:
+            # All latents are kept, as one that an earlier mask of zero switched off still has a gradient in that mask.
+            encoded = compute_earlier_codes()
+            return _ActiveCodes(slice(None), encoded, *self._baselines_for(site, encoded, tokens))
+
+        encode: Callable[[Tensor], Encoded] = self.splice.encode
+        if not forward.is_ours:  # The user may want a gradient in the MLP's weights, on which its centroids depend.
+            sae_input = self.splice.rows_at(sae_input, follows_weights=True)
+            encode = self.splice.encode_rows
+        with torch.no_grad():
+            encoded = encode(sae_input)
+        baseline, error_baseline = self._baselines_for(site, encoded, tokens)
+        latents = active_latents((encoded.codes != 0) | (baseline != 0))
+        with_gradient = Encoded(*_RecomputedEncoding.apply(sae_input, encode, latents, encoded))
+        return _ActiveCodes(latents, with_gradient, baseline[..., latents], error_baseline)
+
+    def _baselines_for(self, site: Site, encoded: Encoded, tokens: _Tokens) -> tuple[Tensor, Tensor]:
+        """Return the baseline of the latents and that of the error, at each token of an encoding."""
+        latent_baseline = tokens.baseline_of_each(site, self.latent_baseline, encoded.codes)
+        error_baseline = tokens.baseline_of_each(site, self.error_baseline, encoded.offset)
+        return latent_baseline, error_baseline
+
+    def _edited_encoding(self, site: Site, active: _ActiveCodes, keep: Tensor, tokens: _Tokens) -> Encoded:
+        """Return the encoding as this edit leaves it, with all latents. It is computed only if an inner block asks."""
+        codes = active.encoded.codes
+        change = (keep - 1) * (codes - active.baseline)
+        edited = self._adding(site, change).applied(codes, tokens.layout, tokens.positions)
+        all_codes = edited.new_zeros(*edited.shape[:-1], self.splice.sae.cfg.d_sae)
+        all_codes[..., active.latents] = edited
+        return active.encoded._replace(codes=all_codes)
+
+
+class _RecomputedEncoding(torch.autograd.Function):
+    """Gives an encoding that was computed without autograd its gradient, by running the encoder again if need be.
+
+    An encoder's graph holds every latent at every token, which is far larger than the few that are active.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, sae_input: Tensor, encode: Callable[[Tensor], Encoded], latents: LatentSelection, encoded: Encoded
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the codes of some latents, the scale and the offset, from `encoded`, which is `encode(sae_input)`."""
+        ctx.encode = encode
+        ctx.latents = latents
+        ctx.sae_input = sae_input.detach()
+        return encoded.codes[..., latents], encoded.scale, encoded.offset
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, None, None]:
+        """Return the gradient in the SAE's input. Under a mask of ones none comes this way, and nothing is run."""
+        if not any(gradient.any() for gradient in gradients):
+            return None, None, None, None
+        with torch.enable_grad():
+            sae_input = ctx.sae_input.clone().requires_grad_()
+            codes, scale, offset = ctx.encode(sae_input)
+            outputs = (codes[..., ctx.latents], scale, offset)
+            products = [(output * gradient).sum() for output, gradient in zip(outputs, gradients, strict=True)]
+            total = products[0] + products[1] + products[2]
+        (input_gradient,) = torch.autograd.grad(total, sae_input)
+        return input_gradient, None, None, None
