@@ -38,7 +38,7 @@ from lch_lens.patching.patch_batch import PatchBatch
 from lch_lens.patching.patcher import Patcher
 from lch_lens.patching.precision import Figures, Precision, PrecisionName
 from lch_lens.patching.totals import EffectTotals
-from lch_lens.patching.units.kinds import unit_table
+from lch_lens.patching.units.unit_choice import unit_table
 from lch_lens.patching.units.unit_set import UnitSet
 
 Ablation = Literal["zero", "mean"]

@@ -23,7 +23,7 @@ from lch_lens.models.parts.layer_units import CODED
 from lch_lens.patching.baselines import BASELINES, MEANS
 from lch_lens.patching.units.edge_graph import on_paths
 from lch_lens.patching.units.edge_units import EdgeTable
-from lch_lens.patching.units.kinds import as_list, marks_of, require_own_saes, saes_in, units_of
+from lch_lens.patching.units.unit_choice import as_list, marks_of, require_own_saes, saes_in, units_of
 from lch_lens.patching.units.unit_set import UnitSet
 
 

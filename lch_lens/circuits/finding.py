@@ -33,7 +33,7 @@ from lch_lens.patching.means import TooFewTokens
 from lch_lens.patching.precision import PrecisionName
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.edge_units import EdgeTable
-from lch_lens.patching.units.kinds import as_list, saes_in
+from lch_lens.patching.units.unit_choice import as_list, saes_in
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import StoredMeans, model_name
 from lch_lens.tasks.pairs import Pair

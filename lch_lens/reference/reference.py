@@ -27,7 +27,7 @@ from lch_lens.models.parts.layer_units import CODED, Units
 from lch_lens.models.pretrained.tokens import vocabulary_texts
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.precision import float32_if_possible
-from lch_lens.patching.units.kinds import as_list, given_saes, unit_table, units_of, with_tokens
+from lch_lens.patching.units.unit_choice import as_list, given_saes, unit_table, units_of, with_tokens
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.reference.reference_data import Description, reference_batches
 from lch_lens.reference.sampled_texts import sample_texts

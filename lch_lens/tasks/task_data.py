@@ -27,7 +27,7 @@ from lch_lens.patching.baselines import BASELINES
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.precision import Precision
 from lch_lens.patching.run_settings import RunSettings
-from lch_lens.patching.units.kinds import saes_in, units_of
+from lch_lens.patching.units.unit_choice import saes_in, units_of
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.tasks.metrics import PairMetric
 from lch_lens.tasks.pair_batch import PairBatch, pair_batch

@@ -28,6 +28,7 @@ from lch_lens.circuits.measuring.integrated_gradients import cheapest_estimates
 from lch_lens.circuits.unit_tables import nodes_in
 from lch_lens.engine.edges.wiring import projections_of
 from lch_lens.models.parts.stream import VIAS
+from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.patcher import finite
 from lch_lens.patching.precision import N_LARGEST, Figures
@@ -126,7 +127,7 @@ def _possible_edges(units: UnitTable, table: pd.DataFrame) -> list[_Edge]:
             return False
         # Only attention moves a change to another position: the target's own, or a layer's that isn't held.
         layers_on_the_way = set(range(layers[source] + 1, layers[target] + 1))
-        return kinds[target] == "heads" or not layers_on_the_way <= layers_with_held_heads
+        return KINDS[kinds[target]].mixes_positions or not layers_on_the_way <= layers_with_held_heads
 
     edges = []
     for source in table.index:

@@ -19,7 +19,7 @@ from lch_lens.circuits.provenance import Provenance
 from lch_lens.files import Format
 from lch_lens.models.architecture import Architecture
 from lch_lens.patching.units.edge_graph import EdgeGraph
-from lch_lens.patching.units.kinds import given_saes, marks_of
+from lch_lens.patching.units.unit_choice import given_saes, marks_of
 from lch_lens.reference.stored_means import StoredMeans
 
 _FORMAT = Format("circuit", 4, "Circuit.save (MIB's JSON is for Circuit.from_mib)")

@@ -23,7 +23,7 @@ from lch_lens.circuits.provenance import Provenance
 from lch_lens.errors import CentroidError
 from lch_lens.files import Format
 from lch_lens.patching.baselines import BaselineName
-from lch_lens.patching.units.kinds import given_saes
+from lch_lens.patching.units.unit_choice import given_saes
 from lch_lens.patching.units.unit_set import NAME
 from lch_lens.reference.reference_data import Description, model_arguments
 from lch_lens.tasks.displayed_example import Shown

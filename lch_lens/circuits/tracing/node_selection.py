@@ -24,6 +24,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.errors import CentroidError
+from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import UnitTable
 
 _TOKEN = 0
@@ -119,11 +120,11 @@ def _largest_positive(values: Float[Tensor, " entry"], count: int) -> Int[Tensor
 
 
 def _sees_other_positions(table: pd.DataFrame) -> pd.Series:
-    """Return whether each unit in a table is a head, or belongs to an SAE that sees the heads' output."""
-    is_head = table["kind"] == "heads"
+    """Return whether each unit in a table reads other positions, as a head does, or is of an SAE that sees heads."""
+    mixes_positions = table["kind"].isin([name for name, kind in KINDS.items() if kind.mixes_positions])
     if "site" not in table:
-        return is_head
-    return is_head | table["site"].isin(_CARRYING_SITES)
+        return mixes_positions
+    return mixes_positions | table["site"].isin(_CARRYING_SITES)
 
 
 def _strongest_carrier_ids(

@@ -38,7 +38,7 @@ from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.precision import PrecisionName
 from lch_lens.patching.run_settings import RunSettings
-from lch_lens.patching.units.kinds import names_in, require_traceable, saes_in, with_tokens
+from lch_lens.patching.units.unit_choice import names_in, require_traceable, saes_in, with_tokens
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import model_name

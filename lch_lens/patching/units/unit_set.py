@@ -78,7 +78,6 @@ class UnitSet(ABC):
         count: The number of units at one position.
         keys: What files call each group, such as "heads.3".
         counts: The number of units in each group, by key.
-        sites: Each group's site, and the length of that site's last axis.
     """
 
     fewest = 5
@@ -101,7 +100,6 @@ class UnitSet(ABC):
         self.count = count
         self.keys = [group.key for group in groups]
         self.counts = {group.key: group.count for group in groups}
-        self.sites = [(group.site, group.count * group.width) for group in groups]
 
     @cached_property
     def model_entries(self) -> int:

@@ -107,10 +107,11 @@ def test_a_patcher_takes_units_and_a_baseline_of_a_new_kind():
 
     class Halves:
         def __init__(self, neurons):
-            self.anatomy, self.sites, self.read = neurons.anatomy, neurons.sites, neurons.read
+            self.anatomy = neurons.anatomy
+            self.site = neurons.groups[0].site
 
         def edits(self, masks, baselines, **options):
-            return [Edit(self.sites[0][0], masks[:, 0].repeat_interleave(20, dim=-1), baselines[0], **options)]
+            return [Edit(self.site, masks[:, 0].repeat_interleave(20, dim=-1), baselines[0], **options)]
 
     ones = Constant("ones", [x.new_ones(40)])
     with task_data(net, task[:3], Scope("neurons", None, False, "zero"), "") as data:
