@@ -18,7 +18,8 @@ from torch import Tensor
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import ByPosition, Edit, Value
-from lch_lens.engine.forward import PassEdit, run
+from lch_lens.engine.forward import run
+from lch_lens.engine.interfaces import PassEdit
 from lch_lens.engine.positions import Pos
 from lch_lens.engine.reads import Activation, SiteTensor
 from lch_lens.errors import CentroidError
