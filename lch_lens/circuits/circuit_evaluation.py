@@ -20,7 +20,7 @@ from lch_lens.circuits.fitting.goals import GOALS, Goal
 from lch_lens.circuits.fitting.measurements import CircuitTest, measure, with_figures_under_means
 from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
-from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
+from lch_lens.circuits.measuring.gaps import warn_if_model_fails_task, warn_if_unaligned
 from lch_lens.circuits.measuring.precision_trials import path_trial, report_trial
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.errors import CentroidError
@@ -117,7 +117,7 @@ def evaluate_circuit(circuit: CircuitOnTask) -> Report:
     ids = data.units.ids(circuit.table)
     experiment.choose_precision(partial(report_trial, experiment, ids), data.pairs)
     measurements = measure(experiment, data.pairs, {"circuit": CircuitTest(ids, GOALS["both"])})
-    warn_if_not_done(circuit.task, measurements.gaps.clean)
+    warn_if_model_fails_task(circuit.task, measurements.gaps.clean)
     report = measurements.report("circuit", _count_fitted_pairs(circuit.provenance, data), data.n_skipped)
 
     stored_means = circuit.provenance.means

@@ -22,7 +22,7 @@ from lch_lens.circuits.fitting.pair_splits import PairSplit, split_pairs
 from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.fitting.size_search import SizeSearch
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for, means_over
-from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
+from lch_lens.circuits.measuring.gaps import warn_if_model_fails_task, warn_if_unaligned
 from lch_lens.circuits.measuring.integrated_gradients import refine_for_circuit
 from lch_lens.circuits.measuring.precision_trials import path_trial
 from lch_lens.circuits.provenance import Provenance
@@ -174,7 +174,7 @@ def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any)
     experiment.choose_precision(partial(path_trial, experiment), fitted_pairs)
     fitter = Fitter(experiment, fitted_pairs, GOALS[request.goal], random)
     _require_enough_units(request, fitter.n_units)
-    warn_if_not_done(task, fitter.effects.gaps.clean)
+    warn_if_model_fails_task(task, fitter.effects.gaps.clean)
     effects = refine_for_circuit(experiment, fitted_pairs, fitter.effects).totals
     ids = _choose_units(fitter, request, validation_pairs or fitted_pairs)
 

@@ -17,7 +17,7 @@ from lch_lens.calls import public, warn
 from lch_lens.circuits.formats.mib_file import read_mib, write_mib
 from lch_lens.circuits.measuring.exact_ablation import exact_effects, replace_estimates
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
-from lch_lens.circuits.measuring.gaps import warn_if_not_done, warn_if_unaligned
+from lch_lens.circuits.measuring.gaps import warn_if_model_fails_task, warn_if_unaligned
 from lch_lens.circuits.measuring.integrated_gradients import (
     GradientEffects,
     attribution_patching,
@@ -250,7 +250,7 @@ def _measure_effects(task: Task, experiment: Experiment, method: str, n_steps: i
     estimates = _estimate_effects(experiment, method, n_steps)
     table = units.to_frame(torch.arange(len(estimates.totals.total), device="cpu"))
     table = table.assign(effect=estimates.totals.mean, stderr=estimates.totals.stderr)
-    warn_if_not_done(task, estimates.gaps.clean)
+    warn_if_model_fails_task(task, estimates.gaps.clean)
     if method == "exact":
         _patch_largest(experiment, table, n_exact)
     first_tokens = data.pairs[0].tokens

@@ -70,7 +70,8 @@ def test_a_vision_transformers_circuit_is_whole_paths_of_its_edges():
 def test_a_found_circuit(goal, baseline, tmp_path):
     circuit = circuits.find(model_of(), TASK, 12, "edges", baseline, goal=goal, held_out=0)
     edges = pairs_in(table := circuit.to_frame())
-    assert (list(table), len(edges), dangling(edges)) == (["source", "target", "effect", "stderr"], 12, [])
+    assert list(table) == ["source", "target", "effect", "stderr", "circuit_origin"]
+    assert (len(edges), dangling(edges)) == (12, [])
     assert dangling(pairs_in(circuit.top(10).to_frame())) == []
     circuit.save(tmp_path / "a")
     report = circuits.Circuit.load(tmp_path / "a").evaluate(model_of("module"), TASK)
@@ -188,3 +189,10 @@ def test_the_command_and_the_file_of_version_3(tmp_path):
 def test_mistakes(call):
     with pytest.raises(lch.CentroidError, match="edge"):
         call()
+
+
+def test_a_mib_file_with_an_edge_that_has_no_target_is_refused(tmp_path):
+    cfg = {"n_layers": 1, "n_heads": 1, "parallel_attn_mlp": False}
+    (tmp_path / "a.json").write_text(json.dumps({"cfg": cfg, "edges": {"input": {"score": 1, "in_graph": True}}}))
+    with pytest.raises(lch.CentroidError, match="isn't MIB's file"):
+        circuits.Circuit.from_mib(tmp_path / "a.json")

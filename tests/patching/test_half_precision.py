@@ -88,7 +88,7 @@ def test_latents_are_too_whatever_their_saes_dtype(dtype):
 def test_edges_and_ablations_are_too():
     found, expected = in_both(lambda model: NEURONS.edges(model, random_task()))
     assert_same(found["effect"], expected["effect"])
-    assert found.attrs["computed_in"] == "float32"
+    assert set(found["computed_in"]) == {"float32"}
     neurons = [(0, 1), (1, 2), (2, 3)]
     options = {"ablation": "mean", "n_controls": 1, "batch_size": 2}
     found, expected = in_both(lambda model: lch.intervene(model, zoo.placed(zoo.tokens(6)), None, neurons, **options))
@@ -110,7 +110,7 @@ def test_so_are_a_circuit_and_its_tests_and_the_model_still_takes_its_means(tmp_
     assert_same(circuit.to_frame()["effect"], expected[0].to_frame()["effect"])
     assert_same(figures(circuit.report), figures(expected[0].report))
     assert_same(figures(report), figures(expected[1]))
-    assert {circuit.report.computed_in, report.computed_in, shares.attrs["computed_in"]} == {"float32"}
+    assert {circuit.report.computed_in, report.computed_in, *shares["computed_in"]} == {"float32"}
 
 
 def test_so_are_means_that_are_taken_beforehand():

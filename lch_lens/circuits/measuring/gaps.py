@@ -94,7 +94,7 @@ class Gaps:
         return f"The gap is near zero: removing all these units moves the metric by {self.mean_absolute:.1g}"
 
 
-def warn_if_not_done(task: Task, clean: Float[Tensor, " pair"]) -> None:
+def warn_if_model_fails_task(task: Task, clean: Float[Tensor, " pair"]) -> None:
     """Warn if the whole model, whose metrics are `clean`, doesn't prefer the right answers to the wrong ones.
 
     A mistake in the task is then likely. Only a metric that is a difference between two answers can show this.

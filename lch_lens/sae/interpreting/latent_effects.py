@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from lch_lens.calls import public
 from lch_lens.circuits import Task
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
-from lch_lens.circuits.measuring.gaps import warn_if_not_done
+from lch_lens.circuits.measuring.gaps import warn_if_model_fails_task
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.edits import Edit
 from lch_lens.errors import CentroidError, check_count
@@ -122,7 +122,7 @@ def latent_effects(
         experiment.choose_precision(partial(_precision_trial, switch, experiment, candidates[:N_LARGEST]), data.pairs)
         table, clean_metric = _measure(switch, experiment, candidates, n_controls, seed)
         table["computed_in"] = data.precision.computed_in
-    warn_if_not_done(task, clean_metric)
+    warn_if_model_fails_task(task, clean_metric)
     table = table.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
     return table if isinstance(latents, Iterable) else table[:latents]
 
