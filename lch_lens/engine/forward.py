@@ -392,8 +392,3 @@ def _open_blocks_in_this_thread() -> list[ForwardPass]:
 def _open_blocks_on(anatomy: Anatomy) -> list[ForwardPass]:
     """Return the open blocks that follow this thread's passes of one model, outermost first."""
     return [block for block in _open_blocks_in_this_thread() if block.anatomy.root is anatomy.root]
-
-
-# TEMPORARY: importers are being moved.
-from lch_lens.engine.state.pending_checks import raising  # noqa: E402, F401
-from lch_lens.engine.taps import Visit  # noqa: E402, F401

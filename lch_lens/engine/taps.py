@@ -315,10 +315,3 @@ def _sort_keys(hooks: HookTable) -> dict[int, tuple[int, int]]:
         else:
             sort_keys[hook_id] = (hook.rank, hook_id)  # Ids grow with time, so the outermost block's tap is first.
     return sort_keys
-
-
-# TEMPORARY: importers are being moved to lch_lens.engine.user_code.
-def __getattr__(name):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(__import__("lch_lens.engine.user_code", fromlist=["_"]), name)

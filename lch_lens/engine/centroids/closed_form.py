@@ -100,10 +100,3 @@ def differs(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> Bool[Tensor
     root_mean_square = expected.square().mean(dim=-1, keepdim=True).sqrt()
     scale = expected.abs() + root_mean_square
     return ((actual - expected).abs() > _TOLERANCES * tolerance(dtype) * scale).any()
-
-
-# TEMPORARY: importers are being moved to lch_lens.engine.centroids.centroid_reads.
-def __getattr__(name):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(__import__("lch_lens.engine.centroids.centroid_reads", fromlist=["_"]), name)
