@@ -34,11 +34,9 @@ from lch_lens.identity.behaviour import (
     try_to_run,
 )
 from lch_lens.identity.hook_effect import HookEffect
-from lch_lens.identity.weight_record import WeightRecord, dtype_name, processing_of
-from lch_lens.identity.weights_checksum import weights_checksum
+from lch_lens.identity.weight_record import WeightRecord, dtype_name
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_deterministic
-from lch_lens.models.pretrained.origin import origin_of
 from lch_lens.models.unhooked_calls import untapped
 
 _TOLERANCE_IN_FLOAT32 = 2e-3
@@ -242,55 +240,3 @@ def gives_values(anatomy: Anatomy, agrees: Callable[[], bool]) -> bool:
     if unhooked(anatomy, agrees):
         return True
     return has_hooks(anatomy) and untapped(agrees)
-
-
-def model_entry(anatomy: Anatomy, example: Tensor, changed: Tensor | None = None) -> dict[str, Any]:
-    """Return the entry that describes and identifies a model. `example` and `changed` are as for `Identity.of`."""
-    origin = origin_of(anatomy.model)
-    class_name = type(anatomy.model).__name__
-    return {
-        "name": origin.name or class_name,
-        "revision": origin.revision,
-        "class": class_name,
-        "n_layers": anatomy.n_layers,
-        "dtype": dtype_name(anatomy.like.dtype),
-        "weights": weights_checksum(anatomy),  # To be compared with older entries.
-        "identity": Identity.of(anatomy.model, example, changed).to_dict(),
-    }
-
-
-def compared_with_entry(entry: Mapping[str, Any], anatomy: Anatomy) -> Verdict:
-    """Return whether a model is the one that an entry records: by its identity, or for an older entry by checksum."""
-    if "identity" in entry:
-        return Identity.from_dict(entry["identity"]).compared_with(anatomy.model)
-    if weights_checksum(anatomy) == entry["weights"]:
-        return Verdict(None)
-    return Verdict("it has other weights, or has them in another dtype or library")
-
-
-def other_processing(entry: Mapping[str, Any], anatomy: Anatomy) -> str | None:
-    """Return a clause for a message if TransformerLens processed a model's weights otherwise than the entry's, or None.
-
-    The two still count as the same model, but their activations differ, so their rows can't be mixed.
-    """
-    if "identity" not in entry or entry["identity"]["processing"] == processing_of(anatomy):
-        return None
-    return "it has other weights, as TransformerLens didn't process the two alike"
-
-
-def why_not_resumable(entry: Mapping[str, Any], anatomy: Anatomy) -> str | None:
-    """Return a clause that says why a model can't resume the job that recorded an entry, or None if it can.
-
-    All of one job's rows must be computed alike, so it needs the same dtype and processing as well as the same model.
-    """
-    dtype = dtype_name(anatomy.like.dtype)
-    if entry["dtype"] != dtype:
-        return f"it has other weights: in {dtype}, and not in {entry['dtype']}"
-    return other_processing(entry, anatomy) or compared_with_entry(entry, anatomy).difference
-
-
-def are_of_one_model(entry: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Return whether two entries record the same model. This is for when no model is loaded, as with a store's rows."""
-    if "identity" in entry and "identity" in other:
-        return Identity.from_dict(entry["identity"]).is_known_to_be(Identity.from_dict(other["identity"]))
-    return entry.get("weights") == other["weights"]

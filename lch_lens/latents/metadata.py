@@ -23,7 +23,8 @@ from lch_lens.engine.centroids.readout import Readout
 from lch_lens.engine.positions import from_plain
 from lch_lens.engine.unhooked import unhooked
 from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError, is_out_of_memory
-from lch_lens.identity.same_model import compared_with_entry, gives_values, other_processing
+from lch_lens.identity.model_entries import compare_with_entry, processing_difference
+from lch_lens.identity.same_model import gives_values
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.pretrained.origin import name_of
 from lch_lens.spans import Span, from_fields, from_name, to_fields
@@ -170,14 +171,14 @@ class RowMetadata:
         """
         assert self.model is not None
         if self.probe is None:  # An SAE may have been trained on a store, without its model.
-            difference = compared_with_entry(self.model, anatomy).difference
+            difference = compare_with_entry(self.model, anatomy).difference
             if difference is None and self.kind == "activations":
-                return other_processing(self.model, anatomy)  # Processing changes activations, but not centroids.
+                return processing_difference(self.model, anatomy)  # Processing changes activations, but not centroids.
             return difference
 
         has_identity = "identity" in self.model
         if has_identity:
-            verdict = compared_with_entry(self.model, anatomy)
+            verdict = compare_with_entry(self.model, anatomy)
             if verdict.difference is not None or (verdict.is_held_alike and readout is None):
                 return verdict.difference
         if gives_values(anatomy, partial(self._gives_probed_values, anatomy, readout)):

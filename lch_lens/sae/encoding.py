@@ -15,7 +15,7 @@ from lch_lens.data.distributed import Processes
 from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.engine.centroids.readout import Readout
 from lch_lens.errors import CentroidError, DataError
-from lch_lens.identity.same_model import are_of_one_model
+from lch_lens.identity.model_entries import are_of_one_model
 from lch_lens.latents.dictionary import for_inference, with_own_bos
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.splice import Splice

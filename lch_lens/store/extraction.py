@@ -33,7 +33,7 @@ from lch_lens.engine.centroids.readout import Readout, described
 from lch_lens.engine.positions import EndPos, plain
 from lch_lens.errors import DataError, check_choice, check_count
 from lch_lens.identity.behaviour import changed_by_hooks
-from lch_lens.identity.same_model import model_entry
+from lch_lens.identity.model_entries import model_entry
 from lch_lens.models import anatomy_of
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.spans import Span, to_fields

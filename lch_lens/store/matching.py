@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lch_lens.data.rows import Rows
 from lch_lens.engine.centroids.readout import described
 from lch_lens.errors import CentroidError, DataError
-from lch_lens.identity.same_model import compared_with_entry, other_processing
+from lch_lens.identity.model_entries import compare_with_entry, processing_difference
 from lch_lens.models import anatomy_of
 from lch_lens.spans import Span
 from lch_lens.store.reader import CentroidStore
@@ -70,7 +70,7 @@ def _require_same_model(store: CentroidStore, model: nn.Module) -> None:
     """Refuse a model other than the store's, or the same one with its weights processed in another way."""
     entry = store._manifest.model
     anatomy = anatomy_of(model)
-    difference = other_processing(entry, anatomy) or compared_with_entry(entry, anatomy).difference
+    difference = processing_difference(entry, anatomy) or compare_with_entry(entry, anatomy).difference
     if difference:
         raise DataError(
             f"The store {store.path} holds the centroids of {entry['name']}, and this model is another: "

@@ -24,7 +24,7 @@ from lch_lens.data.example import Source, digest
 from lch_lens.data.same_rows import gives_again
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL
-from lch_lens.identity.same_model import why_not_resumable
+from lch_lens.identity.model_entries import why_not_resumable
 from lch_lens.models import Anatomy
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.store.extractor import Extractor

@@ -23,7 +23,7 @@ from lch_lens.engine.forward import following, run
 from lch_lens.engine.taps import tap
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.identity.behaviour import ProbeInput, changed_by_hooks
-from lch_lens.identity.same_model import model_entry
+from lch_lens.identity.model_entries import model_entry
 from lch_lens.latents.metadata import CUSTOM, OWN, RowMetadata
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_deterministic

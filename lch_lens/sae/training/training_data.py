@@ -18,7 +18,7 @@ from lch_lens.engine.centroids.readout import described
 from lch_lens.engine.positions import plain
 from lch_lens.errors import DataError
 from lch_lens.identity.behaviour import changed_by_hooks
-from lch_lens.identity.same_model import are_of_one_model, model_entry, why_not_resumable
+from lch_lens.identity.model_entries import are_of_one_model, model_entry, why_not_resumable
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.sae.training.row_sources import ModelRows, RowSource, StoreRows
 from lch_lens.sae.training.witness import Witness
