@@ -96,7 +96,9 @@ def test_rows_of_other_tokenisations_or_models_are_refused():
 def test_a_lost_or_damaged_column_is_pointed_out(recwarn):
     table = circuits.Circuit([("heads", 1, 0)], baseline="zero").to_frame()
     forgotten = table.assign(circuit_origin=None)
-    for rows in (forgotten, through_csv(forgotten), table.assign(circuit_origin="")):
+    emptied = [forgotten, through_csv(forgotten), table.assign(circuit_origin="")]
+    recwarn.clear()  # Some releases of pandas warn when they write NaN to a CSV file.
+    for rows in emptied:
         assert circuits.Circuit(rows).baseline is None
     assert not recwarn
     with pytest.warns(UserWarning, match="lost its circuit_origin column"):
