@@ -41,7 +41,7 @@ class Graph:
     """The units that one answer needs most, and the edges between them. A positive effect helps the answer.
 
     Attributes:
-        nodes: `kind` ("tokens", "heads", "neurons", or with SAEs "latents" and "error"), `layer`, `index`,
+        nodes: `kind` ("tokens", "heads", "neurons", "mlps", or with SAEs "latents" and "error"), `layer`, `index`,
             `position` and `token`. `activation` and `baseline`, which for a head or a token are norms. The
             predicted `effect`, which is the sum of the node's edges onward and its `rest`, the part that goes to units
             outside the graph. If it was checked, the `measured` effect of removing it, and whether that `disagrees` by
