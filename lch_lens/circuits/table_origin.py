@@ -16,13 +16,12 @@ from typing import TypeVar
 
 import pandas as pd
 
-from lch_lens.calls import warn
 from lch_lens.errors import CentroidError
 from lch_lens.models.architecture import Architecture
 
 ORIGIN_COLUMN = "circuit_origin"
 _FLAG = "circuit"
-"""A key in `DataFrame.attrs`, which outlasts a selection of columns. It only serves to warn that the column is gone."""
+"""A key in `DataFrame.attrs`, which outlasts a selection of columns. It only shows that a table has lost the column."""
 _TO_FORGET = f"To use the rows without their origin, pass table.assign({ORIGIN_COLUMN}=None)."
 _Value = TypeVar("_Value")
 
@@ -112,13 +111,12 @@ def origin_of(table: object, baseline: str | None, layers: Sequence[int] | None)
 
 
 def _origin_cells(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the table's columns of origins, with an empty cell as NaN. Warn if it has lost its column."""
+    """Return the table's columns of origins, with an empty cell as NaN. Refuse it if it has lost its column."""
     cells = table.filter(like=ORIGIN_COLUMN).astype(object)  # A merge leaves two columns, each with a suffix.
     if len(cells.columns) == 0 and _FLAG in table.attrs:
-        warn(
-            f"This table has lost its {ORIGIN_COLUMN} column. So it brings no units=, baseline=, layers= or "
-            "prepend_bos= from its circuit, and its model and SAEs aren't checked. Keep that column. "
-            f"{_TO_FORGET}"
+        raise CentroidError(
+            f"This table has lost its {ORIGIN_COLUMN} column, which holds the units=, baseline= and layers= that its "
+            f"rows are run with, and their model and SAEs. Keep that column. {_TO_FORGET}"
         )
     return cells.where(cells != "")
 

@@ -93,15 +93,14 @@ def test_rows_of_other_tokenisations_or_models_are_refused():
         circuits.Circuit(pd.concat([usual, of_llama]))
 
 
-def test_a_lost_or_damaged_column_is_pointed_out(recwarn):
+def test_a_lost_or_damaged_column_is_refused():
     table = circuits.Circuit([("heads", 1, 0)], baseline="zero").to_frame()
     forgotten = table.assign(circuit_origin=None)
     emptied = [forgotten, through_csv(forgotten), table.assign(circuit_origin="")]
-    recwarn.clear()  # Some releases of pandas warn when they write NaN to a CSV file.
     for rows in emptied:
         assert circuits.Circuit(rows).baseline is None
-    assert not recwarn
-    with pytest.warns(UserWarning, match="lost its circuit_origin column"):
+    assert circuits.Circuit(table[UNIT].assign(circuit_origin=None)).baseline is None
+    with pytest.raises(lch.CentroidError, match="lost its circuit_origin column"):
         circuits.Circuit(table[UNIT])
     for damaged in (table["circuit_origin"][0][:-3], "[1]", '{"colour": 1}', 7):
         with pytest.raises(lch.CentroidError, match="to_frame didn't write"):
