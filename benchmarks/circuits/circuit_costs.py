@@ -15,10 +15,9 @@ from lch_lens import circuits
 
 effects, find = partial(circuits.effects, progress=False), partial(circuits.find, progress=False)
 
-# It uses only what every release has, and runs in a checkout's own folder.
 _ONE_FIND = """
 import sys, warnings
-from benchmarks.measure import load_model, process_peak, timed
+from benchmarks.common.measure import load_model, process_peak, timed
 from lch_lens import circuits
 warnings.simplefilter("ignore")
 file, device, dtype, pairs, size, batch_size = sys.argv[1:]
@@ -95,19 +94,6 @@ def one_find(args, checkout, pairs, size, batch_size=0):
     words = map(str, [(args.data / "ioi.csv").resolve(), args.device, args.dtype, pairs, size, batch_size])
     printed = subprocess.check_output([sys.executable, "-c", _ONE_FIND, *words], cwd=checkout, text=True)
     return list(map(float, printed.split()[-2:]))
-
-
-def beside_earlier(args):
-    if args.before is None:
-        print("\nTo time find against an earlier release, pass --before with a checkout of it.")
-        return
-    checkouts = {"earlier": args.before, "now": Path(__file__).parents[2]}
-    seconds = pd.DataFrame([
-        {name: one_find(args, folder, args.pairs or 32, 200)[0] for name, folder in checkouts.items()}
-        for _ in args.seeds
-    ])  # fmt: skip
-    seconds["ratio"] = seconds["now"] / seconds["earlier"]
-    show(f"Seconds for 200 units on {args.pairs or 32} pairs, in turns", seconds)
 
 
 def memory(args):

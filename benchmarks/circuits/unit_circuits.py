@@ -12,7 +12,7 @@ from benchmarks.common.circuit_tasks import NAME_MOVERS, PUBLISHED, draw, head_n
 from benchmarks.common.measure import model_of, show
 from lch_lens import circuits
 
-PARTS = ["heads", "induction", "peers", "means", "speed", "memory"]
+PARTS = ["heads", "induction", "peers", "means", "memory"]
 find = partial(circuits.find, held_out=0, progress=False)
 
 
@@ -28,7 +28,6 @@ def add_arguments(parser):
         "--pairs", type=int, help="for fitting, and again for testing (default: 64; 32 with heads and neurons)"
     )
     parser.add_argument("--tuning", action="store_true", help="draw from the third of each file that is never reported")
-    parser.add_argument("--before", type=Path, help="a checkout of an earlier release, to time find against")
     parser.add_argument("--csv", type=Path, help="add every figure beside the peers to a file, which summary reads")
 
 
@@ -65,7 +64,7 @@ def run(args):
     warnings.simplefilter("ignore")
     parts = {"heads": heads, "induction": induction_heads}
     parts |= {"peers": partial(ratios, baseline="counterfactual"), "means": partial(ratios, baseline="mean")}
-    parts |= {"speed": circuit_costs.beside_earlier, "memory": circuit_costs.memory}
+    parts |= {"memory": circuit_costs.memory}
     parts["summary"] = lambda args: summarise(pd.read_csv(args.csv))
     for part in args.parts:
         parts[part](args)
