@@ -1,4 +1,4 @@
-"""The one entry point: each module named here has `add_arguments(parser)` and `run(args)`."""
+"""The command line. Each command is a module with a docstring for its help, `add_arguments(parser)` and `run(args)`."""
 
 import argparse
 from importlib import import_module
@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 import transformers
 
-from benchmarks.common.measure import machine
+from benchmarks.common.measure import describe_machine
 
 MODULES_BY_COMMAND = {
     "cache": "speed.cache_cost",
@@ -41,19 +41,25 @@ MODULES_BY_COMMAND = {
 }
 
 
+def add_command(commands, name):
+    """Import a benchmark's module, and add its parser, which also takes the options that all benchmarks share."""
+    module = import_module(f"benchmarks.{MODULES_BY_COMMAND[name]}")
+    command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    command.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    module.add_arguments(command)
+    command.set_defaults(run=module.run)
+
+
 def main():
+    """Print the machine's description, and run the benchmark that the command line names."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(required=True)
-    for name, module_name in MODULES_BY_COMMAND.items():
-        module = import_module(f"benchmarks.{module_name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-        command.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    for name in MODULES_BY_COMMAND:
+        add_command(commands, name)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    print(machine(args.device), args.dtype, sep=", ")
+    print(describe_machine(args.device), args.dtype, sep=", ")
     args.run(args)
 
 

@@ -1,1 +1,1 @@
-"""How good circuits, graphs and steering are, beside their peers."""
+"""How good circuits, graphs and steering are, beside their peers: the other methods for the same job."""

@@ -1,5 +1,6 @@
 """Which score finds the neurons of GPT-2 whose ablation most changes a logit difference, and at what cost."""
 
+from contextlib import ExitStack
 from functools import partial
 
 import pandas as pd
@@ -7,13 +8,13 @@ import torch
 import transformers
 
 import lch_lens as lch
-from benchmarks.common.measure import paired, show
-from benchmarks.speed.single_mlp_cost import PROMPT
+from benchmarks.common.circuit_tasks import AN_PROMPT
+from benchmarks.common.measure import compare_costs, show
 from lch_lens.models.kv_cache import transformers_kv_cache
 
 BEHAVIOURS = {
     "a or an": [
-        (PROMPT, " an", " a"),
+        (AN_PROMPT, " an", " a"),
         ("He had a banana, and then he wanted the orange. So he peeled", " an", " a"),
         ("She studied engineering for five years and now works as", " an", " a"),
     ],
@@ -43,6 +44,7 @@ BEHAVIOURS = {
         ("The voyage lasted from the year 1845 to the year 18", "50", "40"),
     ],
 }
+"""Each case is a prompt, its right answer and a wrong one."""
 TOP = 20
 
 
@@ -51,53 +53,71 @@ def add_arguments(parser):
     parser.add_argument("--rounds", type=int, default=7)
 
 
-def traced(model, tokens, **options):
-    """Return the last token's logits, each layer's neurons, and the stream after each block."""
-    posts, streams, handles = [], [], []
-    for block in model.transformer.h:
-        handles.append(block.mlp.act.register_forward_hook(lambda _, __, post: posts.append(post)))
-        handles.append(block.register_forward_hook(lambda _, __, stream: streams.append(stream)))
-    logits = model(tokens, **options).logits[0, -1]
-    for handle in handles:
-        handle.remove()
-    return logits, posts, streams
+def record_pass(model, tokens):
+    """Return the last token's logits, and lists by layer of the neurons' values and of the stream after the block."""
+    neurons = []
+    streams = []
+    with ExitStack() as hooks:
+        for block in model.transformer.h:
+            hooks.enter_context(block.mlp.act.register_forward_hook(lambda _, __, output: neurons.append(output)))
+            hooks.enter_context(block.register_forward_hook(lambda _, __, output: streams.append(output)))
+        logits = model(tokens).logits[0, -1]
+    return logits, neurons, streams
 
 
 @torch.no_grad()
 def true_effects(model, tokens, toward, versus):
-    """Zero every neuron at the last token, one at a time, and finish the forward pass."""
-    body, decoder = model.transformer, transformers_kv_cache(model)
-    model(tokens[:, :-1], **decoder.kwargs)
-    decoder.freeze()
-    logits, posts, streams = traced(model, tokens)
-    effects, readout = [], model.lm_head.weight[toward] - model.lm_head.weight[versus]
-    for layer, block in enumerate(body.h):
+    """Return how the logit difference changes when each neuron is zeroed at the last token: `[layer, neuron]`.
+
+    A neuron's output is subtracted from the stream. Later blocks run on that one token, with cached keys and values.
+    """
+    blocks = model.transformer.h
+    earlier_tokens = transformers_kv_cache(model)
+    model(tokens[:, :-1], **earlier_tokens.kwargs)
+    earlier_tokens.freeze()
+    logits, neurons, streams = record_pass(model, tokens)
+    readout = model.lm_head.weight[toward] - model.lm_head.weight[versus]
+    effects = []
+    for layer, block in enumerate(blocks):
+        neuron_outputs = neurons[layer][0, -1, :, None] * block.mlp.c_proj.weight
         changes = []
-        for stream in (streams[layer][0, -1] - posts[layer][0, -1, :, None] * block.mlp.c_proj.weight).split(512):
-            stream = stream[:, None]
-            for later in body.h[layer + 1 :]:
-                stream = later(stream, decoder.kwargs["past_key_values"])
-            changes.append(body.ln_f(stream[:, 0]) @ readout - (logits[toward] - logits[versus]))
+        for ablated in (streams[layer][0, -1] - neuron_outputs).split(512):
+            stream = ablated[:, None]
+            for later_block in blocks[layer + 1 :]:
+                stream = later_block(stream, earlier_tokens.kwargs["past_key_values"])
+            changes.append(model.transformer.ln_f(stream[:, 0]) @ readout - (logits[toward] - logits[versus]))
         effects.append(torch.cat(changes))
     return torch.stack(effects).cpu()
 
 
-def methods(model, tokens, toward, versus):
-    def activation():
-        with torch.no_grad():
-            return torch.stack([post[0, -1] for post in traced(model, tokens)[1]]).abs()
+def check_true_effects(model, tokens, toward, versus, effects):
+    """Assert that the shortcut in `true_effects` agrees with the library's real ablation of a few neurons."""
+    aimed = lch.neuron_attribution(model, tokens, radius=0, toward=toward, versus=versus)
+    ablations = lch.intervene(model, tokens, aimed, 3, n_controls=0)
+    expected = effects[ablations["layer"].tolist(), ablations["neuron"].tolist()].numpy()
+    assert abs(expected - ablations["change"]).max() < 1e-3
+
+
+def scoring_calls(model, tokens, toward, versus):
+    """Return, for each method, a call that scores every neuron at the last token: `[layer, neuron]`."""
+
+    @torch.no_grad()
+    def activation_size():
+        _, neurons, _ = record_pass(model, tokens)
+        return torch.stack([values[0, -1] for values in neurons]).abs()
 
     def gradient_times_activation():
-        logits, posts, _ = traced(model, tokens)
-        gradients = torch.autograd.grad(logits[toward] - logits[versus], posts)
-        return torch.stack([(g * post)[0, -1] for g, post in zip(gradients, posts, strict=True)]).detach().abs()
+        logits, neurons, _ = record_pass(model, tokens)
+        gradients = torch.autograd.grad(logits[toward] - logits[versus], neurons)
+        products = [(gradient * values)[0, -1] for gradient, values in zip(gradients, neurons, strict=True)]
+        return torch.stack(products).detach().abs()
 
-    def sweep(**options):
-        return torch.stack(list(lch.neuron_attribution(model, tokens, radius=0, progress=False, **options).values()))
+    def sweep(**aim):
+        return torch.stack(list(lch.neuron_attribution(model, tokens, radius=0, progress=False, **aim).values()))
 
     aimed = partial(sweep, toward=toward, versus=versus)
     return {
-        "activation size": activation,
+        "activation size": activation_size,
         "gradient x activation": gradient_times_activation,
         "plain": sweep,
         "aimed": aimed,
@@ -105,32 +125,32 @@ def methods(model, tokens, toward, versus):
     }
 
 
-def shared(scores, effects):
-    """Return how many of the top effects are among the top scores, along the last axis."""
-    found, truth = scores.cpu().topk(TOP).indices, effects.abs().topk(TOP).indices
-    return (found[..., None] == truth[..., None, :]).sum(dim=(-1, -2)).float().mean().item()
+def top_overlap(scores, effects):
+    """Return how many of the largest effects are among the top scores along the last axis, as a mean over rows."""
+    by_score = scores.cpu().topk(TOP).indices
+    by_effect = effects.abs().topk(TOP).indices
+    return (by_score[..., None] == by_effect[..., None, :]).sum(dim=(-1, -2)).float().mean().item()
 
 
 def run(args):
+    """Print how many of the most causal neurons each method finds, by behaviour, and each method's time."""
     model = transformers.GPT2LMHeadModel.from_pretrained(args.model, dtype=args.dtype).to(args.device)
-    tokenizer, rows = transformers.AutoTokenizer.from_pretrained(args.model), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    rows = []
     for behaviour, cases in BEHAVIOURS.items():
-        for prompt, *answers in cases:
+        for prompt, right_answer, wrong_answer in cases:
             tokens = tokenizer(tokenizer.bos_token + prompt, return_tensors="pt")["input_ids"].to(args.device)
-            (toward,), (versus,) = (tokenizer.encode(answer) for answer in answers)
+            (toward,) = tokenizer.encode(right_answer)
+            (versus,) = tokenizer.encode(wrong_answer)
             effects = true_effects(model, tokens, toward, versus)
-            aimed = lch.neuron_attribution(model, tokens, radius=0, toward=toward, versus=versus)
-            check = lch.intervene(model, tokens, aimed, 3, n_controls=0)
-            assert (
-                abs(effects[check["layer"].tolist(), check["neuron"].tolist()].numpy() - check["change"]).max() < 1e-3
-            )
-            calls = methods(model, tokens, toward, versus)
+            check_true_effects(model, tokens, toward, versus, effects)
+            calls = scoring_calls(model, tokens, toward, versus)
             for method, call in calls.items():
                 scores = call()
-                found = {"model": shared(scores.flatten(), effects.flatten()), "layer": shared(scores, effects)}
-                rows.append({"behaviour": behaviour, "method": method, **found})
+                row = {"model": top_overlap(scores.flatten(), effects.flatten()), "layer": top_overlap(scores, effects)}
+                rows.append({"behaviour": behaviour, "method": method, **row})
     table = pd.DataFrame(rows)
     for scope, title in (("model", "of the whole model"), ("layer", "of a layer, averaged over layers")):
-        found = table.pivot_table(scope, "behaviour", "method", sort=False, margins=True, margins_name="mean")
-        show(f"How many of the {TOP} most causal neurons {title} are in a method's top {TOP}", found)
-    show("The cost on the last prompt, beside a forward pass that reads activations", paired(calls, args.rounds))
+        overlaps = table.pivot_table(scope, "behaviour", "method", sort=False, margins=True, margins_name="mean")
+        show(f"How many of the {TOP} most causal neurons {title} are in a method's top {TOP}", overlaps)
+    show("The cost on the last prompt, beside a forward pass that reads activations", compare_costs(calls, args.rounds))

@@ -1,111 +1,79 @@
 """What effects and circuits cost, and whether they find what is known to be there."""
 
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
 import torch
 
-from benchmarks.common.circuit_tasks import BOTH, PUBLISHED, head_names
-from benchmarks.common.measure import model_of, paired, show
-from benchmarks.speed.single_mlp_cost import PROMPT
+from benchmarks.common.circuit_tasks import AN_PROMPT, HEADS_AND_NEURONS, PUBLISHED_HEADS, head_names, unpadded_pairs
+from benchmarks.common.measure import compare_costs, model_of, show
 from lch_lens import circuits
 
-effects, find = partial(circuits.effects, progress=False), partial(circuits.find, progress=False)
-
-_ONE_FIND = """
-import sys, warnings
-from benchmarks.common.measure import load_model, process_peak, timed
-from lch_lens import circuits
-warnings.simplefilter("ignore")
-file, device, dtype, pairs, size, batch_size = sys.argv[1:]
-model, task = load_model("gpt2", device=device, dtype=dtype), circuits.Task.load(file)[: int(pairs)]
-options = {"units": ["heads", "neurons"], "progress": False, "batch_size": int(batch_size) or None}
-circuits.effects(model, task[:2], method="gradient", **options)
-print(timed(lambda: circuits.find(model, task, int(size), **options))[1], process_peak())
-"""
+effects = partial(circuits.effects, progress=False)
 
 
 def add_arguments(parser):
     parser.add_argument("data", type=Path, help="the folder of the task files")
-    parser.add_argument("--parts", nargs="+", default=["time", "known"], choices=["time", "known"])
+    parser.add_argument("--parts", nargs="+", default=list(PARTS), choices=list(PARTS))
     parser.add_argument("--rounds", type=int, default=5)
 
 
-def of_one_length(model, task, count):
-    """Return some pairs that need no padding, and their four columns as tensors."""
-    table = task.to_frame()
-    lengths = table["prompt"].map(lambda text: model.to_tokens(text).shape[1])
-    table = table[lengths == lengths.mode()[0]][:count]
-    tokens = [model.to_tokens(list(table[side])) for side in ("prompt", "counterfactual")]
-    return task[table.index], *tokens, table["toward"].tolist(), table["versus"].tolist()
-
-
-def time(args, task):
+def attribution_patch_call(model, pairs, count, *config):
+    """Return a call that runs TransformerLens's `attribution_patch` on the first `count` of some `UnpaddedPairs`."""
     from transformer_lens.tools.analysis.attribution_patching import attribution_patch
 
+    table = pairs.task.to_frame()[:count]
+    answers = list(zip(table["toward"], table["versus"], strict=True))
+
+    def logit_difference(toward, versus, logits):
+        return logits[0, -1, toward] - logits[0, -1, versus]
+
+    def patch_each_pair():
+        # It runs one pair at a time, and doesn't tell its metric which. So each pair needs a call of its own.
+        for i, (toward, versus) in enumerate(answers):
+            metric = partial(logit_difference, toward, versus)
+            attribution_patch(model, pairs.prompts[i : i + 1], pairs.counterfactuals[i : i + 1], metric, *config)
+
+    return patch_each_pair
+
+
+def show_times(args, task):
+    """Time gradient effects beside a forward pass and beside TransformerLens, and `find` beside a forward pass."""
     model = model_of(args, "gpt2")
-    task, clean, corrupt, toward, versus = of_one_length(model, task, 32)
-    forward, peer = torch.no_grad()(lambda: model(clean)), model_of(args, "gpt2").requires_grad_(True)
-
-    def transformer_lens():
-        # It runs one pair at a time, and its metric isn't told which.
-        for i, (right, wrong) in enumerate(zip(toward, versus, strict=True)):
-            attribution_patch(
-                peer, clean[i : i + 1], corrupt[i : i + 1], lambda z, a=right, b=wrong: z[0, -1, a] - z[0, -1, b]
-            )
-
-    gradient = partial(effects, model, task, BOTH, method="gradient")
-    show(
-        f"{len(task)} pairs of {clean.shape[1]} tokens",
-        paired({"one forward pass": forward, "gradient effects": gradient}, args.rounds),
-    )
-    show(
-        "Beside TransformerLens",
-        paired({"gradient effects": gradient, "attribution_patch": transformer_lens}, 2),
-    )
-    show(
-        "A circuit", paired({"one forward pass": forward, "find, 200 units": partial(find, model, task, 200, BOTH)}, 1)
-    )
+    pairs = unpadded_pairs(model, task, 32)
+    forward = torch.no_grad()(lambda: model(pairs.prompts))
+    gradient = partial(effects, model, pairs.task, HEADS_AND_NEURONS, method="gradient")
+    peer = attribution_patch_call(model_of(args, "gpt2").requires_grad_(True), pairs, 32)
+    find = partial(circuits.find, model, pairs.task, 200, HEADS_AND_NEURONS, progress=False)
+    title = f"{len(pairs.task)} pairs of {pairs.prompts.shape[1]} tokens"
+    show(title, compare_costs({"one forward pass": forward, "gradient effects": gradient}, args.rounds))
+    show("Beside TransformerLens", compare_costs({"gradient effects": gradient, "attribution_patch": peer}, 2))
+    show("A circuit", compare_costs({"one forward pass": forward, "find, 200 units": find}, 1))
 
 
-def known(args, task):
-    heads = effects(model := model_of(args, "gpt2"), task[:32], "heads")
+def show_known_mechanisms(args, task):
+    """Check effects against the published indirect-object heads, against brute force, and on the "an" neuron."""
+    model = model_of(args, "gpt2")
+    heads = effects(model, task[:32], "heads")
     names = head_names(heads.top(15))
-    print(f"\n{heads}\nOf the top 15, {names}, {len(set(names) & PUBLISHED)} are in the published circuit.")
+    print(f"\n{heads}\nOf the top 15, {names}, {len(set(names) & PUBLISHED_HEADS)} are in the published circuit.")
 
-    # Every neuron of a layer is really removed, beside the default screen of 200.
-    one = circuits.Task("The keys to the cabinet", toward=" are", versus=" is")
-    tops = [
-        set(effects(model, one, baseline="zero", method="exact", layers=[10], n_exact=n).top(20)["index"])
-        for n in (200, 3072)
-    ]
-    print(f"Exact effects have {len(tops[0] & tops[1])} of layer 10's 20 most causal neurons.")
+    # By default, only the 200 best of a screen are really removed. Brute force removes all 3,072.
+    agreement = circuits.Task("The keys to the cabinet", toward=" are", versus=" is")
+    exact_effects = partial(effects, model, agreement, baseline="zero", method="exact", layers=[10])
+    screened = set(exact_effects(n_exact=200).top(20)["index"])
+    brute_force = set(exact_effects(n_exact=3072).top(20)["index"])
+    print(f"Exact effects have {len(screened & brute_force)} of layer 10's 20 most causal neurons.")
 
-    other = PROMPT.replace("apple", "lemon")
-    found = effects(model_of(args, "openai-community/gpt2-large"), circuits.Task(PROMPT, other, " an", " a"))
-    show(f'{found}, for " an" in GPT-2 Large', found.top(3))
-
-
-def one_find(args, checkout, pairs, size, batch_size=0):
-    """Return the seconds that find takes on indirect objects, in a process of its own, and that process's peak MB."""
-    words = map(str, [(args.data / "ioi.csv").resolve(), args.device, args.dtype, pairs, size, batch_size])
-    printed = subprocess.check_output([sys.executable, "-c", _ONE_FIND, *words], cwd=checkout, text=True)
-    return list(map(float, printed.split()[-2:]))
+    an_task = circuits.Task(AN_PROMPT, AN_PROMPT.replace("apple", "lemon"), " an", " a")
+    an_effects = effects(model_of(args, "openai-community/gpt2-large"), an_task)
+    show(f'{an_effects}, for " an" in GPT-2 Large', an_effects.top(3))
 
 
-def memory(args):
-    checkout = Path(__file__).parents[2]
-    peaks = {
-        name: {pairs: one_find(args, checkout, pairs, 5, size)[1] for pairs in (40, 160)}
-        for name, size in (("default batches", 0), ("batches of 12", 12))
-    }
-    show("The process's peak MB for 5 units, by the number of pairs", pd.DataFrame(peaks))
+PARTS = {"time": show_times, "known": show_known_mechanisms}
 
 
 def run(args):
     task = circuits.Task.load(args.data / "ioi.csv")
     for part in args.parts:
-        {"time": time, "known": known}[part](args, task)
+        PARTS[part](args, task)

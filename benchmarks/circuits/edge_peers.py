@@ -12,34 +12,45 @@ from lch_lens.patching.baselines import Counterfactual
 
 def eap_scores(experiment, pairs, steps=5):
     """Return each peer's score for every edge: the source's whole change, times the gradient at the target."""
-    units, shares = experiment.units, {"EAP": [1], "EAP-IG": (np.arange(steps) + 0.5) / steps}
-    totals = dict.fromkeys(shares, 0)
+    units = experiment.units
+    # A gradient is taken at a share of the way from the counterfactual's embeddings to the prompt's.
+    shares_by_peer = {"EAP": [1], "EAP-IG": (np.arange(steps) + 0.5) / steps}
+    totals = dict.fromkeys(shares_by_peer, 0)
     for patcher in experiment.patchers(pairs):
-        clean, others = units.read(patcher.batch.prompts), Counterfactual().values(units, patcher.batch)
-        changes = [own.tensor - other for own, other in zip(clean, others, strict=True)]
+        sources = units.read(patcher.batch.prompts)
+        counterfactuals = Counterfactual().values(units, patcher.batch)
+        changes = [source.tensor - other for source, other in zip(sources, counterfactuals, strict=True)]
+        # With these baselines, a mask's gradient counts the source's whole change, wherever on the way the pass is.
         baselines = [lambda live, _, change=change: live - change for change in changes]
-        for name, share in ((name, share) for name, own in shares.items() for share in own):
-            mask = torch.ones(1, 1, units.count, device=changes[0].device, requires_grad=True)
-            between = Edit(units.groups[0].site, shift=(share - 1) * changes[0])
-            metric = patcher.under([between, *units.edits(mask, baselines)])[0]
-            totals[name] += torch.autograd.grad(metric.sum(), mask)[0].flatten().cpu()
+        for name, shares in shares_by_peer.items():
+            for share in shares:
+                mask = torch.ones(1, 1, units.count, device=changes[0].device, requires_grad=True)
+                move_embeddings = Edit(units.groups[0].site, shift=(share - 1) * changes[0])
+                metric = patcher.under([move_embeddings, *units.edits(mask, baselines)])[0]
+                totals[name] += torch.autograd.grad(metric.sum(), mask)[0].flatten().cpu()
     return totals
 
 
-def grown(graph, scores, size):
-    """Return the edges that come in one by one, each the best into a node that leads to the logits so far."""
-    chosen, waiting, nodes = [], [], set()
+def grow_from_logits(graph, scores, size):
+    """Choose `size` edges greedily: each is the best one left into the logits, or into a chosen edge's source."""
+    candidates = []  # A heap, with the highest score first.
+    reached_nodes = set()
 
-    def reach(node):
-        names = [] if node in nodes else [node, *(f"{node}<{via}>" for via in "qkv")]
-        nodes.add(node)
-        for target in (graph.targets.get_loc(name) for name in names if name in graph.targets):
-            for edge in range(*graph.firsts[target : target + 2]):
-                heapq.heappush(waiting, (-float(scores[edge]), edge, edge - graph.firsts[target]))
+    def add_edges_into(node):
+        """Make the edges into a node candidates, unless they already are."""
+        if node in reached_nodes:
+            return
+        reached_nodes.add(node)
+        for name in (node, f"{node}<q>", f"{node}<k>", f"{node}<v>"):  # A head is three targets.
+            if name in graph.targets:
+                target = graph.targets.get_loc(name)
+                for source, edge in enumerate(range(graph.firsts[target], graph.firsts[target + 1])):
+                    heapq.heappush(candidates, (-float(scores[edge]), edge, source))
 
-    reach("logits")
+    add_edges_into("logits")
+    chosen = []
     while len(chosen) < size:
-        _, edge, source = heapq.heappop(waiting)
+        _, edge, source = heapq.heappop(candidates)
         chosen.append(edge)
-        reach(graph.sources[source])
+        add_edges_into(graph.sources[source])
     return torch.tensor(chosen)

@@ -1,1 +1,1 @@
-"""Whether the paper's and the article's claims hold."""
+"""Whether the claims of *The Linear Centroids Hypothesis* (the paper) and *The Country Basin* (the article) hold."""

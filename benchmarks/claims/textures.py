@@ -1,5 +1,7 @@
 """The paper's Figure 2: ResNet-50's centroids of scikit-image's brick, grass and gravel, under PCA."""
 
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import torch
@@ -9,11 +11,13 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import lch_lens as lch
 from benchmarks.common.measure import model_of, show
-from benchmarks.common.pictures import add_pictures, save_picture, side_by_side
+from benchmarks.common.pictures import add_pictures_argument, save_picture, side_by_side
 from lch_lens import Span, geometry
 from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.models import anatomy_of
 
+TEXTURES = ["brick", "grass", "gravel"]
+TEXTURE_PIXELS = 512
 SPANS = {
     "whole network": Span(),
     "last stage": Span("resnet.encoder.stages.3", "resnet.pooler"),
@@ -24,35 +28,45 @@ SPANS = {
 def add_arguments(parser):
     parser.add_argument("--model", default="microsoft/resnet-50")
     parser.add_argument("--crops", type=int, default=36, help="of each texture, without overlap")
-    add_pictures(parser)
+    add_pictures_argument(parser)
+
+
+def crop_textures(per_side):
+    """Cut each texture into a square grid. Return the crops, and the name of each crop's texture."""
+    from skimage import data
+
+    size = TEXTURE_PIXELS // per_side
+    crops = []
+    for name in TEXTURES:
+        texture = Image.fromarray(getattr(data, name)())
+        for x, y in product(range(0, per_side * size, size), repeat=2):
+            crops.append(texture.crop((x, y, x + size, y + size)))
+    return crops, np.repeat(TEXTURES, per_side**2)
 
 
 def run(args):
-    from skimage import data
-
-    model, side = model_of(args), round(args.crops**0.5)
-    corners = [(512 // side * i, 512 // side * j) for i in range(side) for j in range(side)]
-    names = np.repeat(["brick", "grass", "gravel"], len(corners))
-    crops = [
-        Image.fromarray(getattr(data, name)()).crop((x, y, x + 512 // side, y + 512 // side))
-        for name in dict.fromkeys(names)
-        for x, y in corners
-    ]
-    parts = []
+    """Print how well the first two principal axes separate the textures, for each span and for activations."""
+    model = model_of(args)
+    crops, names = crop_textures(round(args.crops**0.5))
+    batches_by_title = {title: [] for title in [*SPANS, "activations"]}
     for batch in Batches(Preprocessor(anatomy_of(model)), crops, 6):
         with torch.no_grad():
             _, cache, centroids = lch.run_with_centroid_cache(
                 model, batch.input, SPANS.values(), names_filter="resnet.pooler"
             )
-        parts.append([*centroids.values(), cache["resnet.pooler"]])
-    table, panels = {}, {}
-    for title, rows in zip([*SPANS, "activations"], map(torch.cat, zip(*parts, strict=True)), strict=True):
+        for title, span_centroids in zip(SPANS, centroids.values(), strict=True):
+            batches_by_title[title].append(span_centroids)
+        batches_by_title["activations"].append(cache["resnet.pooler"])
+    table = {}
+    panels = {}
+    for title, batches in batches_by_title.items():
+        rows = torch.cat(batches)
         view = geometry.embed(rows)
         panels[title] = lch.plots.cloud(view, names)
         table[title] = {
             "variance in the plane": geometry.flatness(rows, 2),
             "texture accuracy there": cross_val_score(KNeighborsClassifier(), view, names).mean(),
-            "flatness of a texture there": np.mean([geometry.flatness(view[names == name]) for name in set(names)]),
+            "flatness of a texture there": np.mean([geometry.flatness(view[names == name]) for name in TEXTURES]),
         }
     show(f"{len(crops)} crops", pd.DataFrame(table).T)
     if args.pictures:

@@ -2,7 +2,7 @@
 
 The probe is a ridge classifier on standardised features of the last token, or of the class token. Its penalty and its
 layer are chosen on validation examples, for each task and kind of feature. A readout is taken to win clearly if, in
-distribution, its interval against all ones is above zero on every model.
+distribution, the interval of its lead over the plain centroid is above zero on every model.
 """
 
 from pathlib import Path
@@ -14,9 +14,10 @@ import torch
 import transformers
 from torch.nn import functional
 
+from benchmarks.claims.ridge_probes import IN_DISTRIBUTION, REGIMES, probe_results
 from benchmarks.common.labelled_sets import IMAGE_SHIFTS, TEXT_SHIFTS, image_sets, text_sets
 from benchmarks.common.measure import show
-from benchmarks.common.pictures import add_pictures, save_picture
+from benchmarks.common.pictures import add_pictures_argument, save_picture
 from lch_lens import Span
 from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.engine.centroids.centroid import Request
@@ -27,11 +28,6 @@ from lch_lens.engine.reads import Activation
 from lch_lens.models import anatomy_of
 
 MODELS = ["gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "facebook/dinov2-small"]
-PENALTIES = torch.tensor([1, 0.1, 10, 0.01, 0.001])
-"""As shares of the number of features. Of equals, the first is taken."""
-FEW, DRAWS = 8, 3
-"""Labels for each class, and how many times they are drawn."""
-REGIMES = ["in distribution", "few labels", "under shift"]
 CONTRASTS = [
     *(("MLP centroid", other) for other in ("MLP output", "MLP input", "neurons", "residual stream")),
     ("block centroid", "residual stream"),
@@ -39,6 +35,7 @@ CONTRASTS = [
     ("residual + block centroid", "residual stream"),
     *((f"readout: {name}", "MLP centroid") for name in ("random", "top direction", "four directions", "own output")),
 ]
+"""Pairs of kinds of feature. The second one's accuracy is subtracted from the first one's."""
 
 
 def add_arguments(parser):
@@ -48,170 +45,166 @@ def add_arguments(parser):
     parser.add_argument(
         "--results", type=Path, required=True, help="a folder for each model's results, which are reused"
     )
-    add_pictures(parser)
+    add_pictures_argument(parser)
 
 
-def read_set(anatomy, preprocessor, inputs):
-    """Return, for each layer, what one pass gives of every example's token."""
-    pos, layers, parts = -1 if isinstance(inputs[0], str) else 0, range(anatomy.n_layers), []
+def normalise_image(image):
+    """Return an image as DINOv2 takes it, with channels first and ImageNet's normalisation, but at its own size."""
+    mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+    return ((torch.tensor(np.array(image)) / 255 - mean) / spread).permute(2, 0, 1)
+
+
+def read_layers(anatomy, preprocessor, inputs):
+    """Return, by layer and name, activations and block centroids at each text's last token or image's class token."""
+    is_text = isinstance(inputs[0], str)
+    pos = -1 if is_text else 0
     reads = {}
-    for layer in layers:
-        mlp, block = anatomy.mlp(layer), anatomy.locate(Span.blocks(layer))
+    for layer in range(anatomy.n_layers):
+        mlp = anatomy.mlp(layer)
+        block = anatomy.locate(Span.blocks(layer))
         sites = {"MLP input": mlp.start, "MLP output": mlp.end, "residual stream": block.end}
         reads |= {(layer, name): Activation(site) for name, site in sites.items()}
-        reads[layer, "block centroid"] = Centroid(block, Request(end_pos=pos, pos=pos))  # That token's own.
-    order = np.argsort([len(each) if isinstance(each, str) else 0 for each in inputs], kind="stable")
+        reads[layer, "block centroid"] = Centroid(block, Request(end_pos=pos, pos=pos))  # That token's own centroid.
+    # Texts run in order of length, so that little of a batch is padding.
+    order = np.argsort([len(text) for text in inputs], kind="stable") if is_text else np.arange(len(inputs))
+    batches_by_key = {key: [] for key in reads}
     for batch in Batches(preprocessor, [inputs[i] for i in order], 25):
-        found = run_pass(anatomy, batch, reads).items()
-        parts.append(
-            {
-                key: each.centroid if "centroid" in key[1] else each.layout.select(each.tensor, pos)
-                for key, each in found
-            }
-        )
-    return {key: torch.cat([part[key] for part in parts])[order.argsort()] for key in reads}
+        for (layer, name), read in run_pass(anatomy, batch, reads).items():
+            rows = read.centroid if name == "block centroid" else read.layout.select(read.tensor, pos)
+            batches_by_key[layer, name].append(rows)
+    layers = [{} for _ in range(anatomy.n_layers)]
+    for (layer, name), batches in batches_by_key.items():
+        layers[layer][name] = torch.cat(batches)[order.argsort()]
+    return layers
 
 
 def features_of(hidden, read, n_train):
-    """Return every kind of feature of one layer. Directions are fitted to the first `n_train` rows, without labels."""
-    x, out, weights = read["MLP input"], read["MLP output"], hidden.weights()
-    pre, up = (
-        None if linear is None else functional.linear(x, linear.map.read()[0].T, linear.map.read()[1])
-        for linear in (hidden.pre, hidden.up)
-    )
+    """Return every kind of feature of one layer, from its MLP's hidden layer and what `read_layers` read there.
 
-    def centroid(v):
-        return mlp_centroid(neuron_gains(hidden, pre, up, v @ weights.w_out.T), weights)
+    The readouts' directions are the principal axes of the MLP's output, over the first `n_train` rows.
+    """
+    outputs = read["MLP output"]
+    weights = hidden.weights()
 
-    centred = out[:n_train] - out[:n_train].mean(dim=0)
-    top = [centroid(v) for v in torch.linalg.eigh(centred @ centred.T).eigenvectors.flip(1)[:, :4].T @ centred]
-    ones = centroid(torch.ones_like(out[0]))
+    def project(linear):
+        weight, bias = linear.map.read()
+        return functional.linear(read["MLP input"], weight.T, bias)
+
+    pre = project(hidden.pre)
+    up = None if hidden.up is None else project(hidden.up)
+
+    def centroid(readout):
+        return mlp_centroid(neuron_gains(hidden, pre, up, readout @ weights.w_out.T), weights)
+
+    centred = outputs[:n_train] - outputs[:n_train].mean(dim=0)
+    top_eigenvectors = torch.linalg.eigh(centred @ centred.T).eigenvectors.flip(1)[:, :4]
+    along_top_axes = [centroid(axis) for axis in top_eigenvectors.T @ centred]
+    plain_centroid = centroid(torch.ones_like(outputs[0]))
+    random_direction = torch.randn(outputs.shape[1], generator=torch.Generator().manual_seed(0)).to(outputs)
     return read | {
         "neurons": hidden.activation(pre) * (1 if up is None else up),
-        "MLP centroid": ones,
-        "MLP output + centroid": torch.cat([out, ones], dim=1),
+        "MLP centroid": plain_centroid,
+        "MLP output + centroid": torch.cat([outputs, plain_centroid], dim=1),
         "residual + block centroid": torch.cat([read["residual stream"], read["block centroid"]], dim=1),
-        "readout: random": centroid(torch.randn(out.shape[1], generator=torch.Generator().manual_seed(0)).to(out)),
-        "readout: top direction": top[0],
-        "readout: four directions": torch.cat(top, dim=1),
-        "readout: own output": centroid(out),
+        "readout: random": centroid(random_direction),
+        "readout: top direction": along_top_axes[0],
+        "readout: four directions": torch.cat(along_top_axes, dim=1),
+        "readout: own output": centroid(outputs),
     }
 
 
-def predictions(x, train, targets, others):
-    """Return the scores of ridge classifiers, [penalty, row, target], in the dual, since features outnumber
-    examples."""
-    spread, mean = torch.std_mean(x[train], dim=0)
-    spread = spread + 1e-3 * spread.mean() + 1e-30
-    fitted = (x[train] - mean) / spread
-    sizes, axes = torch.linalg.eigh((fitted @ fitted.T).double() / x.shape[1])
-    duals = axes @ ((axes.T @ (targets - targets.mean(dim=0)))[None] / (sizes + PENALTIES[:, None])[..., None])
-    return (((others - mean) / spread) @ fitted.T).double() / x.shape[1] @ duals + targets.mean(dim=0)
-
-
-def probed(x, name, own, shifted):
-    """Yield each task's regime, its validation accuracy at the best penalty, and whether each test example is right.
-    `x` has the rows of the set, and then the test rows of each shifted one, which are centred on their own mean."""
-    train, validation, test = (torch.arange(len(own.inputs))[part] for part in own.parts)
-    moved = [
-        part - part.mean(dim=0) + x[train].mean(dim=0) for part in x[len(own.inputs) :].split([n for *_, n in shifted])
-    ]
-    others = torch.cat([x[validation], x[test], *moved])
-    sizes = [len(validation), len(test), *map(len, moved)]
-    labels = {label: torch.from_numpy(values) for label, values in own.labels.items()}
-    targets = [functional.one_hot(y[train]).double() for y in labels.values()]
-    every = predictions(x, train, torch.cat(targets, dim=1), others).split([each.shape[1] for each in targets], dim=2)
-    for (label, y), scores in zip(labels.items(), every, strict=True):
-        chosen, tested, *elsewhere = scores.argmax(dim=2).split(sizes, dim=1)
-        accuracy, best = (chosen == y[validation]).double().mean(dim=1).max(dim=0)
-        yield REGIMES[0], f"{name}: {label}", 0, float(accuracy), tested[best] == y[test]
-        for (other, there, _), guesses in zip(shifted, elsewhere, strict=True):
-            if label == next(iter(there.labels)):
-                truth = torch.from_numpy(there.labels[label][there.parts[2]])
-                yield REGIMES[2], f"{name} to {other}", 0, float(accuracy), guesses[best] == truth
-        for draw in range(DRAWS):
-            few = torch.cat([train[y[train] == each].roll(-draw * FEW)[:FEW] for each in y.unique()])
-            guesses = predictions(x, few, functional.one_hot(y[few]).double(), others[: sum(sizes[:2])]).argmax(dim=2)
-            accuracy_few, best_few = (guesses[:, : sizes[0]] == y[validation]).double().mean(dim=1).max(dim=0)
-            yield REGIMES[1], f"{name}: {label}", draw, float(accuracy_few), guesses[best_few, sizes[0] :] == y[test]
+def probe_layer(hidden, reads, sets, shifts):
+    """Yield a row for each kind of feature and `ProbeResult` at one layer. `reads` has that layer's tensors by set."""
+    for name, labelled in sets.items():
+        if labelled.is_only_tested:
+            continue
+        shifted_sets = {target: sets[target] for source, target in shifts if source == name}
+        read = {}
+        for kind, rows in reads[name].items():
+            shifted_rows = [reads[target][kind][other.test] for target, other in shifted_sets.items()]
+            read[kind] = torch.cat([rows, *shifted_rows])
+        for kind, features in features_of(hidden, read, labelled.train.stop).items():
+            for result in probe_results(features.cpu(), name, labelled, shifted_sets):
+                yield {"kind": kind, **result._asdict()}
 
 
 @torch.no_grad()
-def results_of(name, args):
+def probe_model(name, args):
+    """Return a table of every probe's result on a model: on texts if it takes tokens, and otherwise on images."""
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager").to(args.device).float().eval()
-    anatomy, rows = anatomy_of(model), []
+    anatomy = anatomy_of(model)
     if "input_ids" in anatomy.arguments:
-        sets, shifts, preprocessor = (
-            text_sets(args.data),
-            TEXT_SHIFTS,
-            Preprocessor(anatomy, max_tokens=128, kwargs={"prepend_bos": True, "use_cache": False}),
-        )
+        sets = text_sets(args.data)
+        shifts = TEXT_SHIFTS
+        preprocessor = Preprocessor(anatomy, max_tokens=128, kwargs={"prepend_bos": True, "use_cache": False})
     else:
-        mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
-
-        def pixels(image):
-            return ((torch.tensor(np.array(image)) / 255 - mean) / spread).permute(2, 0, 1)
-
-        sets, shifts, preprocessor = image_sets(args.data, args.cifar), IMAGE_SHIFTS, Preprocessor(anatomy, pixels)
-    reads = {each: read_set(anatomy, preprocessor, own.inputs) for each, own in sets.items()}
+        sets = image_sets(args.data, args.cifar)
+        shifts = IMAGE_SHIFTS
+        preprocessor = Preprocessor(anatomy, normalise_image)
+    layers_by_set = {key: read_layers(anatomy, preprocessor, labelled.inputs) for key, labelled in sets.items()}
+    rows = []
     for layer in range(anatomy.n_layers):
-        hidden = anatomy.mlp(layer).hidden
-        for each, own in ((each, own) for each, own in sets.items() if not own.is_only_tested):
-            parts = [(each, slice(None)), *((to, sets[to].parts[2]) for source, to in shifts if source == each)]
-            kinds = [kind for number, kind in reads[each] if number == layer]
-            read = {kind: torch.cat([reads[to][layer, kind][part] for to, part in parts]) for kind in kinds}
-            shifted = [(to, sets[to], len(sets[to].inputs[part])) for to, part in parts[1:]]
-            for kind, x in features_of(hidden, read, own.parts[0].stop).items():
-                rows += [
-                    (layer, kind, *found[:-1], found[-1].tolist()) for found in probed(x.cpu(), each, own, shifted)
-                ]
-    return pd.DataFrame(rows, columns=["layer", "kind", "regime", "task", "draw", "validation", "right"])
+        reads = {key: layers[layer] for key, layers in layers_by_set.items()}
+        rows += [{"layer": layer, **row} for row in probe_layer(anatomy.mlp(layer).hidden, reads, sets, shifts)]
+    return pd.DataFrame(rows)
 
 
-def chosen(results):
-    """Return whether each test example is right at the layer that validates best; of equals, the middle one."""
+def right_at_best_layer(results):
+    """Return, by regime, task and kind, the share of draws in which each test example is right at the best layer.
+
+    The best layer has the highest validation accuracy. If several tie, the middle one is taken.
+    """
     groups = ["regime", "task", "kind"]
     best = results[results["validation"] == results.groupby([*groups, "draw"])["validation"].transform("max")]
-    middle = best.groupby([*groups, "draw"])["right"].apply(
-        lambda tied: np.array(tied.iloc[len(tied) // 2], dtype=float)
-    )
+    tied_layers = best.groupby([*groups, "draw"])["right"]
+    middle = tied_layers.apply(lambda tied: np.array(tied.iloc[len(tied) // 2], dtype=float))
     return middle.groupby(groups).apply(lambda draws: np.mean(draws.tolist(), axis=0))
 
 
-def with_interval(by_task):
-    """Return the mean over tasks in points, with a 95% interval for other test examples of the same tasks."""
-    error = np.sqrt(sum(each.var(ddof=1) / len(each) for each in by_task)) / len(by_task)
-    return f"{100 * np.mean([each.mean() for each in by_task]):.1f} ± {196 * error:.1f}"
+def format_mean_and_interval(tasks):
+    """Return the mean of tasks' scores in points, with a 95% interval for other test examples of the same tasks."""
+    mean = np.mean([scores.mean() for scores in tasks])
+    standard_error = np.sqrt(sum(scores.var(ddof=1) / len(scores) for scores in tasks)) / len(tasks)
+    return f"{100 * mean:.1f} ± {100 * 1.96 * standard_error:.1f}"
+
+
+def show_accuracies(name, results):
+    """Print each kind of feature's accuracy in each regime, and the differences that `CONTRASTS` lists."""
+    right = right_at_best_layer(results).unstack("kind")[results["kind"].unique()]
+    differences = pd.DataFrame({f"{first} less {second}": right[first] - right[second] for first, second in CONTRASTS})
+    accuracy_columns = {}
+    difference_columns = {}
+    for regime in REGIMES:
+        tasks = right.loc[regime]
+        accuracy_columns[f"{regime} ({len(tasks)} tasks)"] = tasks.apply(format_mean_and_interval)
+        difference_columns[regime] = differences.loc[regime].apply(format_mean_and_interval)
+    show(name, pd.DataFrame(accuracy_columns))
+    show("Differences", pd.DataFrame(difference_columns))
+
+
+def save_layer_curves(results, path):
+    """Draw each model's accuracy in distribution by layer, leaving out readouts and joined features."""
+    results = results[(results["regime"] == IN_DISTRIBUTION) & ~results["kind"].str.contains("readout|[+]")]
+    results = results.assign(accuracy=results["right"].map(np.mean))
+    curves = results.groupby(["kind", "layer", "model"], as_index=False)["accuracy"].mean()
+    panels = {"facet_col": "model", "facet_col_spacing": 0.05, "category_orders": {"model": results["model"].unique()}}
+    figure = px.line(curves, "layer", "accuracy", color="kind", template="simple_white", **panels)
+    figure.update_xaxes(matches=None).update_yaxes(matches=None, showticklabels=True).update_layout(legend_title=None)
+    figure.for_each_annotation(lambda note: note.update(text=note.text.removeprefix("model=")))
+    save_picture(figure, path, width=1100, height=380)
 
 
 def run(args):
+    """Probe each model whose results aren't saved yet, and print every model's tables."""
     args.results.mkdir(exist_ok=True)
-    curves = []
+    all_results = []
     for name in args.models:
-        if not (file := args.results / f"{Path(name).name}.parquet").exists():
-            results_of(name, args).to_parquet(file)
+        short_name = Path(name).name
+        file = args.results / f"{short_name}.parquet"
+        if not file.exists():
+            probe_model(name, args).to_parquet(file)
         results = pd.read_parquet(file)
-        right = chosen(results).unstack("kind")[results["kind"].unique()]
-        counts = {regime: f"{regime} ({len(right.loc[regime])} tasks)" for regime in REGIMES}
-        show(name, pd.DataFrame({title: right.loc[regime].apply(with_interval) for regime, title in counts.items()}))
-        differences = pd.DataFrame({f"{a} less {b}": right[a] - right[b] for a, b in CONTRASTS})
-        show("Differences", pd.DataFrame({regime: differences.loc[regime].apply(with_interval) for regime in REGIMES}))
-        own = results[results["regime"] == REGIMES[0]]
-        accuracy = own["right"].map(np.mean).groupby([own["kind"], own["layer"]]).mean().rename("accuracy")
-        curves.append(accuracy.reset_index().assign(model=Path(name).name))
+        show_accuracies(name, results)
+        all_results.append(results.assign(model=short_name))
     if args.pictures:
-        curves = pd.concat(curves).query("not kind.str.contains('readout|[+]')")
-        figure = px.line(
-            curves,
-            "layer",
-            "accuracy",
-            color="kind",
-            facet_col="model",
-            facet_col_spacing=0.05,
-            template="simple_white",
-        )
-        figure.update_xaxes(matches=None).update_yaxes(matches=None, showticklabels=True).update_layout(
-            legend_title=None
-        )
-        figure.for_each_annotation(lambda note: note.update(text=note.text.removeprefix("model=")))
-        save_picture(figure, args.pictures / "layers.png", width=1100, height=380)
+        save_layer_curves(pd.concat(all_results), args.pictures / "layers.png")

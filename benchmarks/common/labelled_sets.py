@@ -1,4 +1,4 @@
-"""Labelled sets, as the tasks and the shifts of `when_to_use`."""
+"""Labelled texts and images for probes. A shift names a set to train a probe on, and another set to test it on."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,6 @@ from PIL import Image, ImageFilter
 
 import lch_lens as lch
 
-SIZE, SIDE = 300, 112
 TEXT_SHIFTS = [
     *(("cities", other) for other in ("neg_cities", "cities_cities_conj", "cities_cities_disj", "sp_en_trans")),
     *(("cities", f"{other}_true_false") for other in ("companies", "common_claim", "counterfact")),
@@ -17,82 +16,95 @@ TEXT_SHIFTS = [
     ("simple", "nounpp"),
 ]
 IMAGE_SHIFTS = [("cifar", "blurred"), ("cifar", "grey"), ("cifar", "photos")]
-_VEHICLES = ("airplane", "automobile", "ship", "truck")
-_FIRST_THING = "n02666196"
-"""ImageNet's classes are animals up to the abacus."""
+_IMAGE_SIZE = (112, 112)
+_CIFAR_VEHICLES = ("airplane", "automobile", "ship", "truck")
+_FIRST_NON_ANIMAL = "n02666196"
+"""The id of the abacus. ImageNet's classes with lower ids are animals."""
 
 
 @dataclass
 class LabelledSet:
-    """In a random order: half is for training, a sixth for validation and a third for testing."""
+    """Shuffled examples. Half are for training, a sixth for validation and a third for testing."""
 
     inputs: list
     labels: dict
+    """Maps each label's name to an array of every example's class number."""
     is_only_tested: bool = False
+    """Whether all the examples are for testing instead."""
 
     @property
-    def parts(self):
-        n = len(self.inputs)
-        if self.is_only_tested:
-            return slice(0), slice(0), slice(n)
-        return slice(n // 2), slice(n // 2, 2 * n // 3), slice(2 * n // 3, n)
+    def train(self):
+        return slice(0 if self.is_only_tested else len(self.inputs) // 2)
+
+    @property
+    def validation(self):
+        return slice(self.train.stop, self.test.start)
+
+    @property
+    def test(self):
+        return slice(0 if self.is_only_tested else 2 * len(self.inputs) // 3, len(self.inputs))
 
 
-def drawn(inputs, labels, size=SIZE, **options):
-    """Draw distinct examples; if there is one label, as many of each class."""
+def draw_set(inputs, labels, size=300, *, is_only_tested=False):
+    """Draw up to `size` distinct examples. If there is only one label, its classes are balanced."""
     table = pd.DataFrame({"input": inputs, **labels}).drop_duplicates("input").sample(frac=1, random_state=0)
     if len(labels) == 1:
-        groups = table.groupby(next(iter(labels)))
-        table = groups.head(min(size // groups.ngroups, groups.size().min())).sample(frac=1, random_state=1)
+        classes = table.groupby(next(iter(labels)))
+        per_class = min(size // classes.ngroups, classes.size().min())
+        table = classes.head(per_class).sample(frac=1, random_state=1)
     table = table[:size]
-    return LabelledSet(
-        table["input"].tolist(), {name: pd.factorize(table[name], sort=True)[0] for name in labels}, **options
-    )
+    class_numbers = {name: pd.factorize(table[name], sort=True)[0] for name in labels}
+    return LabelledSet(table["input"].tolist(), class_numbers, is_only_tested)
 
 
-def read(path):
-    return zip(*((example.value, example.label) for example in lch.open_data(path).read()), strict=True)
+def read_inputs_and_labels(path):
+    """Return the texts or image paths of a file or folder, and their labels."""
+    examples = list(lch.open_data(path).read())
+    return [example.value for example in examples], [example.label for example in examples]
 
 
 def text_sets(folder):
+    """Return the sets of texts by name: true and false statements, the puzzle's, and the circuit tasks' prompts."""
     sets = {}
     for file in sorted(folder.glob("truth/*.csv")):
-        texts, labels = read(file)
-        sets[file.stem] = drawn(texts, {"truth": labels})
-    texts, labels = read(folder / "puzzle" / "train.jsonl")
-    names = pd.read_json(folder / "puzzle" / "feature_names.json")[0]
-    sets["puzzle"] = drawn(texts, dict(zip(names, np.array(labels).T, strict=True)))
+        texts, labels = read_inputs_and_labels(file)
+        sets[file.stem] = draw_set(texts, {"truth": labels})
+    texts, labels = read_inputs_and_labels(folder / "puzzle" / "train.jsonl")
+    feature_names = pd.read_json(folder / "puzzle" / "feature_names.json")[0]
+    sets["puzzle"] = draw_set(texts, dict(zip(feature_names, np.array(labels).T, strict=True)))
     for name in ("simple", "nounpp"):
         table = pd.read_json(folder / "circuits" / f"{name}_train.json", lines=True)
-        sets[name] = drawn(table["clean_prefix"], {"plural subject": table["case"].str.startswith("plural")})
-    gender, ioi, years = (
-        pd.read_csv(folder / "circuits" / f"{name}.csv") for name in ("gender-bias", "ioi", "greater-than")
-    )
-    sets["gender"] = drawn(gender["clean"], {"pronoun": gender["label"]})
-    first_names = ioi["clean"].str.extract(r"(\w+) and \w+")[0]
-    is_repeated = [text.count(name) > 1 for text, name in zip(ioi["clean"], first_names, strict=True)]
-    sets["ioi"] = drawn(ioi["clean"], {"first name repeats": is_repeated})
-    sets["greater-than"] = drawn(years["clean"], {"late year": years["correct_idx"] >= 50})
+        sets[name] = draw_set(table["clean_prefix"], {"plural subject": table["case"].str.startswith("plural")})
+    gender = pd.read_csv(folder / "circuits" / "gender-bias.csv")
+    sets["gender"] = draw_set(gender["clean"], {"pronoun": gender["label"]})
+    ioi_prompts = pd.read_csv(folder / "circuits" / "ioi.csv")["clean"]
+    first_names = ioi_prompts.str.extract(r"(\w+) and \w+")[0]
+    is_repeated = [text.count(name) > 1 for text, name in zip(ioi_prompts, first_names, strict=True)]
+    sets["ioi"] = draw_set(ioi_prompts, {"first name repeats": is_repeated})
+    years = pd.read_csv(folder / "circuits" / "greater-than.csv")
+    sets["greater-than"] = draw_set(years["clean"], {"late year": years["correct_idx"] >= 50})
     return sets
 
 
-def image_sets(folder, cifar):
-    def opened(path):
-        return Image.open(path).convert("RGB").resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+def image_sets(folder, cifar_folder):
+    """Return the sets of images by name: CIFAR-10, its test images blurred and in grey, and ImageNet photos."""
 
-    def of_cifar(part, size, change=lambda image: image, **options):
-        paths, classes = read(cifar / part)
-        own = drawn(paths, {"class": classes}, size, **options)
-        own.labels["animal"] = np.array([path.parent.name not in _VEHICLES for path in own.inputs]).astype(int)
-        own.inputs = [change(opened(path)) for path in own.inputs]
-        return own
+    def open_image(path):
+        return Image.open(path).convert("RGB").resize(_IMAGE_SIZE, Image.Resampling.BICUBIC)
+
+    def cifar_set(split, size, distort=lambda image: image):
+        paths, classes = read_inputs_and_labels(cifar_folder / split)
+        cifar = draw_set(paths, {"class": classes}, size, is_only_tested=split == "test")
+        cifar.labels["animal"] = np.array([path.parent.name not in _CIFAR_VEHICLES for path in cifar.inputs], int)
+        cifar.inputs = [distort(open_image(path)) for path in cifar.inputs]
+        return cifar
 
     paths = sorted(folder.glob("photos/*"))
-    photos = drawn(paths, {"animal": [path.name < _FIRST_THING for path in paths]})
-    photos.inputs = list(map(opened, photos.inputs))
+    photos = draw_set(paths, {"animal": [path.name < _FIRST_NON_ANIMAL for path in paths]})
+    photos.inputs = [open_image(path) for path in photos.inputs]
     return {
-        "cifar": of_cifar("train", 900),
-        "blurred": of_cifar("test", 200, lambda image: image.filter(ImageFilter.GaussianBlur(3)), is_only_tested=True),
-        "grey": of_cifar("test", 200, lambda image: image.convert("L").convert("RGB"), is_only_tested=True),
+        "cifar": cifar_set("train", 900),
+        "blurred": cifar_set("test", 200, lambda image: image.filter(ImageFilter.GaussianBlur(3))),
+        "grey": cifar_set("test", 200, lambda image: image.convert("L").convert("RGB")),
         "photos": photos,
     }

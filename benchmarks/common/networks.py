@@ -4,22 +4,31 @@ import torch
 from torch import nn
 
 
-def fit(net, x, y, *, steps, batch_size, seed, lr=1e-3, each=lambda step: None):
-    """Train a classifier with Adam. `each` is called before every step, and at the end."""
-    optimizer, generator = torch.optim.Adam(net.parameters(), lr), torch.Generator().manual_seed(seed)
+def train_classifier(net, inputs, labels, *, steps, batch_size, seed, lr=1e-3, on_step=lambda step: None):
+    """Train a network with Adam. `on_step` gets the number of steps so far, before every step and at the end."""
+    optimizer = torch.optim.Adam(net.parameters(), lr)
+    generator = torch.Generator().manual_seed(seed)
     for step in range(steps):
-        each(step)
-        rows = torch.randint(len(x), (batch_size,), generator=generator)
+        on_step(step)
+        rows = torch.randint(len(inputs), (batch_size,), generator=generator)
         optimizer.zero_grad()
-        nn.functional.cross_entropy(net(x[rows]), y[rows]).backward()
+        nn.functional.cross_entropy(net(inputs[rows]), labels[rows]).backward()
         optimizer.step()
-    each(steps)
-    return net
+    on_step(steps)
 
 
 def conv_net(channels, seed):
-    """Return a classifier of 28 by 28 images: `0` is its convolutional part, and `1` its head."""
+    """Return an untrained classifier of 28 by 28 images. Module "0" is its convolutional part, and "1" its head."""
     torch.manual_seed(seed)
-    stages = [[nn.Conv2d(a, b, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)] for a, b in ((channels, 16), (16, 32))]
+    first_stage = [nn.Conv2d(channels, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    second_stage = [nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     head = nn.Sequential(nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10))
-    return nn.Sequential(nn.Sequential(*stages[0], *stages[1], nn.Flatten()), head)
+    return nn.Sequential(nn.Sequential(*first_stage, *second_stage, nn.Flatten()), head)
+
+
+def hidden_layers(input_widths, activation):
+    """Return a flat list of modules: for each input width, a linear layer of 64 neurons and its activation."""
+    modules = []
+    for width in input_widths:
+        modules += [nn.Linear(width, 64), activation()]
+    return modules

@@ -1,11 +1,11 @@
-"""What it costs to tell whether a model is the one that a result was saved of, beside a short pass."""
+"""What it costs to check that a model is the one that a saved result came from, beside a short pass."""
 
 from functools import partial
 
 import torch
 import transformers
 
-from benchmarks.common.measure import model_of, paired, show
+from benchmarks.common.measure import compare_costs, model_of, show
 from lch_lens.identity.same_model import Identity
 
 
@@ -15,6 +15,7 @@ def add_arguments(parser):
 
 
 def run(args):
+    """Time the check on a plain transformers model, and on a TransformerLens bridge."""
     plain = transformers.AutoModelForCausalLM.from_pretrained(args.model).to(args.device, getattr(torch, args.dtype))
     tokens = torch.arange(32, device=args.device)[None]
     for name, model in {"transformers": plain.eval(), "a bridge": model_of(args)}.items():
@@ -23,4 +24,4 @@ def run(args):
             "a pass of 32 tokens": torch.no_grad()(lambda model=model: model(tokens)),
             "the check": partial(identity.compared_with, model),
         }
-        show(name, paired(calls, args.rounds))
+        show(name, compare_costs(calls, args.rounds))

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 import transformers
 
-from benchmarks.common.measure import paired, show
+from benchmarks.common.measure import compare_costs, show
 from lch_lens import circuits
 from lch_lens.patching.precision import Precision
 
@@ -26,14 +26,14 @@ def add_arguments(parser):
     parser.set_defaults(dtype="bfloat16")
 
 
-def in_half_precision(analysis, *args, **options):
+def in_half_precision(analysis, *args, **kwargs):
     """Run an analysis in the model's own precision, without the passes that would measure its noise."""
     with mock.patch.object(Precision, "choose"):
-        return analysis(*args, precision="model", **options)
+        return analysis(*args, precision="model", **kwargs)
 
 
-def ways(effects, model, float32_copy):
-    """Return the ways to take effects that are compared. The first is what the others' times are divided by."""
+def calls_by_precision(effects, model, float32_copy):
+    """Return a call of `effects` for each choice of precision. The others' times are divided by the first one's."""
     return {
         "half precision": partial(in_half_precision, effects, model),
         "default": partial(effects, model),
@@ -42,25 +42,26 @@ def ways(effects, model, float32_copy):
     }
 
 
-def agreement(calls):
-    """Return how near each way's effects are to the 20 largest of the float32 copy."""
+def agreement_with_float32(calls):
+    """Make each call of `calls_by_precision`, and return how near it comes to the float32 copy's 20 largest effects."""
     results = {name: call() for name, call in calls.items()}
     expected = results.pop("a float32 copy").to_frame()["effect"]
     largest = expected.abs().nlargest(20).index
     rows = {}
     for name, result in results.items():
-        found = result.to_frame()["effect"]
-        errors = (found[largest] / expected[largest] - 1).abs()
+        effects = result.to_frame()["effect"]
+        errors = (effects[largest] / expected[largest] - 1).abs()
         rows[name] = {
             "computed in": result.computed_in,
             "within 10%": int((errors <= 0.1).sum()),
-            "in its top 20": len(largest.intersection(found.abs().nlargest(20).index)),
+            "in its top 20": len(largest.intersection(effects.abs().nlargest(20).index)),
             "worst error, %": 100 * errors.max(),
         }
     return pd.DataFrame.from_dict(rows, "index")
 
 
 def run(args):
+    """Print, for each model and method, the agreement and the costs of every neuron's effect on the built-in task."""
     warnings.simplefilter("ignore")
     task = circuits.Task.example(args.pairs)
     # On a CPU that other programs share, the process's own time is the steadier measure.
@@ -75,10 +76,10 @@ def run(args):
         for method in args.methods:
             options = {"method": method, "n_steps": 5, "n_exact": 20, "processor": tokenizer, "progress": False}
             effects = partial(circuits.effects, task=task, **options)
-            calls = ways(effects, model, float32_copy)
+            calls = calls_by_precision(effects, model, float32_copy)
             if "agreement" in args.parts:
-                del calls['precision="float32"']
-                show(f"The 20 largest effects of neurons, by {method}", agreement(calls))
+                compared = {way: call for way, call in calls.items() if way != 'precision="float32"'}
+                show(f"The 20 largest effects of neurons, by {method}", agreement_with_float32(compared))
             if "costs" in args.parts:
-                costs = paired(ways(effects, model, float32_copy), args.rounds, memory=True, clock=clock)
+                costs = compare_costs(calls, args.rounds, memory=True, clock=clock)
                 show(f"The cost of every neuron's effect, by {method}", costs)

@@ -7,7 +7,7 @@ import datasets
 import sae_lens
 
 import lch_lens as lch
-from benchmarks.common.measure import model_of, paired, show
+from benchmarks.common.measure import compare_costs, model_of, show, with_token_rates
 
 
 def add_arguments(parser):
@@ -20,12 +20,15 @@ def add_arguments(parser):
 
 
 def run(args):
+    """Time whole training runs of one TopK SAE on each kind of input."""
     logging.getLogger("sae_lens").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="sae_lens")
-    model, span = model_of(args), lch.Span.mlp(args.layer)
+    model = model_of(args)
+    span = lch.Span.mlp(args.layer)
     texts = [example.value for example in lch.open_data(args.data).read()]
 
-    def train(source, hook_name):
+    def train(source_model, hook_name):
+        """Train one SAE with SAELens's runner, on what a model gives at a hook."""
         config = sae_lens.LanguageModelSAERunnerConfig(
             sae=sae_lens.TopKTrainingSAEConfig(d_in=model.cfg.d_model, d_sae=8 * model.cfg.d_model, k=32),
             hook_name=hook_name,
@@ -40,14 +43,11 @@ def run(args):
             verbose=False,
             logger=sae_lens.LoggingConfig(log_to_wandb=False),
         )
-        sae_lens.LanguageModelSAETrainingRunner(config, datasets.Dataset.from_dict({"text": texts}), source).run()
+        dataset = datasets.Dataset.from_dict({"text": texts})
+        sae_lens.LanguageModelSAETrainingRunner(config, dataset, source_model).run()
 
     calls = {
         "activations": lambda: train(model, f"blocks.{args.layer}.mlp.hook_out"),
         "centroids": lambda: train(lch.CentroidModel(model, span), span.name),
     }
-    table = paired(calls, args.rounds)
-    show(
-        f"{args.tokens:,} tokens",
-        table.assign(**{"tokens/s": 1000 * args.tokens / table["ms"], "rate": 1 / table["ratio"]}),
-    )
+    show(f"{args.tokens:,} tokens", with_token_rates(compare_costs(calls, args.rounds), args.tokens))
