@@ -23,7 +23,7 @@ from torch import Tensor
 
 from lch_lens.errors import DataError
 
-PARTIAL = ".partial"
+PARTIAL_SUFFIX = ".partial"
 """The suffix of a file that is still being written. Only a killed process leaves one behind."""
 
 UNREADABLE = (safetensors.SafetensorError, RuntimeError, AttributeError, KeyError, ValueError)
@@ -43,7 +43,7 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     path = Path(path).expanduser()
     if path.is_dir():
         raise DataError(f"{path} is a folder. Name a file.")
-    partial_path = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    partial_path = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         with partial_path.open("xb") as file:
             file.write(content)

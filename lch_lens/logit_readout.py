@@ -243,7 +243,7 @@ class LogitReadout:
         norm = None if located.mlp is None else self._norm_after_mlp(located.mlp.layer, batch)
         if self._unembed is None:
             gradient = self._direction_through_head(batch)
-            return gradient if norm is None else through_norm(norm, gradient, self.anatomy.like)
+            return gradient if norm is None else through_norm(norm, gradient, self.anatomy.activation_template)
         direction = self._direction_from_unembedding(self._unembed, batch)
         if norm is not None:
             direction = through_norm(norm, direction, self._unembed.unembedding)
@@ -313,7 +313,7 @@ class LogitReadout:
         norm_outputs = [results[norm].tensor for norm in norms if norm in results]
         if any(torch.equal(output, results["stream"].tensor) for output in norm_outputs):
             raise CentroidError(_NO_DIRECT_PATH)
-        return results["head"].centroid.to(torch.promote_types(anatomy.like.dtype, torch.float32))
+        return results["head"].centroid.to(torch.promote_types(anatomy.activation_template.dtype, torch.float32))
 
     def warn_if_earlier(self, batch: Batch, located: Located | None, pos: Pos, end_pos: EndPos) -> None:
         """Warn if a causal model's logits are aimed at anywhere but the last token, where the prompt's answer is read.

@@ -143,7 +143,7 @@ def checked_layers(layers: int | Iterable[int], n_layers: int) -> list[int]:
     return sorted(distinct)
 
 
-def from_name(name: str) -> Span | None:
+def span_from_name(name: str) -> Span | None:
     """Return the span whose `Span.name` this is, as an SAE's `hook_name` may be. None for any other name."""
     one_layer = re.fullmatch(r"blocks\.(?P<layer>\d+)\.(?P<kind>mlp|attn)\.hook_centroid", name)
     if one_layer:
@@ -157,15 +157,15 @@ def from_name(name: str) -> Span | None:
     return None
 
 
-def to_fields(span: Span) -> dict[str, Any]:
+def span_to_fields(span: Span) -> dict[str, Any]:
     """Return a span as saved files hold it in JSON: `{"start": ..., "end": ...}`, or for example `{"mlp": [6]}`."""
     if span._kind is None:
         return {"start": span.start, "end": span.end}
     return {span._kind: list(span._layers)}
 
 
-def from_fields(fields: Mapping[str, Any]) -> Span:
-    """Return the span in a dict that `to_fields` made."""
+def span_from_fields(fields: Mapping[str, Any]) -> Span:
+    """Return the span in a dict that `span_to_fields` made."""
     first_key = next(iter(fields))
     if first_key in ("start", "end"):
         return Span(**fields)

@@ -87,7 +87,7 @@ def official_names() -> list[str]:
     return list(import_module("transformer_lens.loading_from_pretrained").OFFICIAL_MODEL_NAMES)
 
 
-def soft_capped(logits: Tensor, cap: float | None) -> Tensor:
+def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
     """Squash logits into (-cap, cap), as `HookedTransformer` does for Gemma 2. A cap of -1 or None means no cap."""
     if cap is None or cap <= 0:
         return logits

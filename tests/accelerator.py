@@ -51,6 +51,21 @@ class Accelerator(TorchFunctionMode):
             self.held[args[0]] = self.held[args[1]]
         if device and name in ("numpy", "__array__"):
             raise TypeError("A tensor on the device can't be given to numpy.")
+        device = self._destination(func, name, args, kwargs, device)
+        if device and not tensors and kwargs.get("generator") is not None:
+            raise RuntimeError(f"{name} draws on the device with the host's generator.")
+
+        result = func(*args, **kwargs)
+        if func is torch.autograd.grad:
+            self._place_gradients(result, args[1], device)
+            return result
+        is_tensors = isinstance(result, Tensor | list | tuple) and not isinstance(result, torch.Size)
+        if not is_tensors or name == "tolist":
+            return result
+        return tree_map_only(Tensor, lambda tensor: self._placed(tensor, name, tensors, device), result)
+
+    def _destination(self, func, name, args, kwargs, device):
+        """Return where a call's result goes: to a device that its arguments name, or else to that of its operands."""
         if self.is_default and func in _device_constructors():
             device = DEVICE
         for place in [*(args[1:] if name == "to" else ()), kwargs.get("device"), "cpu" if name == "cpu" else None]:
@@ -58,24 +73,23 @@ class Accelerator(TorchFunctionMode):
                 device = torch.device(place) if torch.device(place) in (DEVICE, SECOND) else None
             elif isinstance(place, Tensor):
                 device = self.held.get(place)
-        if device and not tensors and kwargs.get("generator") is not None:
-            raise RuntimeError(f"{name} draws on the device with the host's generator.")
+        return device
 
-        def placed(tensor):
-            if device and tensor.dtype == torch.float64:
-                raise TypeError(f"{name} makes float64 on a device that has none.")
-            is_moved = name in ("to", "cpu", "as_tensor", "type_as") and self.held.get(tensor) != device
-            tensor = tensor.clone() if is_moved and any(tensor is given for given in tensors) else tensor
-            if device and not tensor.is_meta:
-                self.held[tensor] = device
-            return tensor
+    def _placed(self, tensor, name, operands, device):
+        """Record a result as being on a device. A move gives a new tensor, as it does on real devices."""
+        if device and tensor.dtype == torch.float64:
+            raise TypeError(f"{name} makes float64 on a device that has none.")
+        is_moved = name in ("to", "cpu", "as_tensor", "type_as") and self.held.get(tensor) != device
+        if is_moved and any(tensor is operand for operand in operands):
+            tensor = tensor.clone()
+        if device and not tensor.is_meta:
+            self.held[tensor] = device
+        return tensor
 
-        result = func(*args, **kwargs)
-        if func is torch.autograd.grad:  # Each gradient is where its tensor is.
-            nodes = {tensor.grad_fn: own for tensor, own in self.held.items()}
-            for new, old in zip(result, [args[1]] if isinstance(args[1], Tensor) else args[1], strict=True):
-                own = self.held.get(old) if isinstance(old, Tensor) else nodes.get(old.node, device)
-                self.held.update({} if new is None or own is None else {new: own})
-            return result
-        is_tensors = isinstance(result, Tensor | list | tuple) and not isinstance(result, torch.Size)
-        return tree_map_only(Tensor, placed, result) if is_tensors and name != "tolist" else result
+    def _place_gradients(self, gradients, inputs, device):
+        """Record each gradient as being where its tensor is."""
+        node_devices = {tensor.grad_fn: place for tensor, place in self.held.items()}
+        for gradient, input in zip(gradients, [inputs] if isinstance(inputs, Tensor) else inputs, strict=True):
+            place = self.held.get(input) if isinstance(input, Tensor) else node_devices.get(input.node, device)
+            if gradient is not None and place is not None:
+                self.held[gradient] = place

@@ -58,7 +58,7 @@ def test_no_function_answers_a_wrong_kind_of_argument_with_a_raw_exception(modul
             getattr(function(*[wrong] * len(needed)), "__enter__", lambda: None)()
         except lch.CentroidError:
             continue
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001  Any other error is what this test looks for.
             raw[function.__name__] = repr(error)
     assert raw == {}
 

@@ -20,9 +20,9 @@ from torch import Tensor
 from lch_lens.attribution.running_stats import ScoreChunk, ScoredRows
 from lch_lens.attribution.sampling import Ball
 from lch_lens.engine.centroids.centroid import Request, SpanResult
-from lch_lens.engine.modes import differentiating
+from lch_lens.engine.modes import gradients_enabled
 from lch_lens.engine.reads import SiteTensor
-from lch_lens.models.parts.experts import Expert, Mixture, edited_mixture
+from lch_lens.models.parts.experts import Expert, Mixture, edited_mixture_error
 from lch_lens.models.rounding import tolerance
 
 _VALUES_AT_ONCE = 2**22
@@ -59,7 +59,7 @@ class MixtureState:
             return layout.select(tensor, request.pos).reshape(-1, tensor.shape[-1])
 
         # Places count from 1, so a 0 marks a token that isn't scored, and becomes the position -1.
-        places = layout.places(x)
+        places = layout.token_numbers(x)
         is_summed = layout.mask(x, request.end_pos)
         if is_summed is not None:
             places = places * is_summed
@@ -114,7 +114,7 @@ def _check_closed_form(state: MixtureState, rows: ScoredRows) -> None:
     centroids = _closed_form(state.mixture, state.x[rows.index], state.v[rows.index], no_groups).centroids
     errors = (centroids - state.centroid[rows.index]).norm(dim=-1)
     if (errors > _ROUNDING_MARGIN * tolerance(state.x.dtype) * centroids.norm(dim=-1)).any():
-        raise edited_mixture(state.layer)
+        raise edited_mixture_error(state.layer)
 
 
 class _ClosedForm(NamedTuple):
@@ -148,7 +148,7 @@ def _closed_form(
         neuron_shifts = x.new_zeros(len(x), mixture.count, mixture.width)
     else:
         group_terms = x.new_zeros(len(x), len(membership), x.shape[1])
-    for number, expert, points, slots in mixture.chosen(routing.experts):
+    for number, expert, points, slots in mixture.assignments(routing.experts):
         terms = _expert_terms(
             expert, x[points], v[points], routing.weights[points, slots], routing.gradients[points, slots]
         )
@@ -172,7 +172,7 @@ class _Routing(NamedTuple):
 
 def _route(mixture: Mixture, x: Float[Tensor, "point d_model"], dtype: torch.dtype) -> _Routing:
     """Run the model's router on some inputs, and differentiate its weights. The results are cast to `dtype`."""
-    with differentiating():
+    with gradients_enabled():
         leaf = x.detach().clone().requires_grad_()
         experts, weights = mixture.route(leaf)
         # Inputs are routed independently, so one backward pass for each slot serves them all.
@@ -236,7 +236,7 @@ def _expert_terms(
     """Work out what an expert's neurons add to the centroid, with the gains by autograd on its activation function."""
     w_out, b_out = expert.out
     r = v @ w_out.detach().to(x.dtype).T
-    with differentiating():
+    with gradients_enabled():
         neuron_inputs = [neuron_input.clone().requires_grad_() for neuron_input in expert.inputs(x)]
         post = expert.activation(*neuron_inputs)
         pre_gain, up_gain = torch.autograd.grad(post, neuron_inputs, r * routing_weight[:, None])

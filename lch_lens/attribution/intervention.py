@@ -28,7 +28,7 @@ from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.modes import full_precision
-from lch_lens.engine.positions import Pos, from_plain, plain
+from lch_lens.engine.positions import Pos, from_json_value, to_json_value
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.logit_readout import LogitDifference, LogitReadout, Target
 from lch_lens.models import Anatomy, anatomy_of
@@ -118,7 +118,7 @@ def intervene(
 
     mean_data = None
     if ablation == "mean":
-        if reference is None and batches.once:
+        if reference is None and batches.is_single_use:
             raise DataError(
                 "A mean ablation reads the input twice, and an iterator can't be. Pass a list, or reference=."
             )
@@ -184,7 +184,7 @@ def _logit_name(target: Target, default: str) -> str:
     """Return words for `toward=` or `versus=`, such as "logit ' are'", or `default` if the argument is None."""
     if target is None:
         return default
-    plain_target = plain(target)
+    plain_target = to_json_value(target)
     return "each example's own logit" if isinstance(plain_target, list) else f"logit {plain_target!r}"
 
 
@@ -235,7 +235,7 @@ def _plan_ablations(
         raise CentroidError("The sweep has no scores for some of these neurons. Pass a sweep of them, on this model.")
     ablated = chosen + _draw_controls(widths, chosen, n_controls, seed)
     unit_ids = units.ids(pd.DataFrame(ablated, columns=["layer", "index"]).assign(kind="neurons", position=None))
-    pos = None if sweep is None else from_plain(sweep.settings.pos)
+    pos = None if sweep is None else from_json_value(sweep.settings.pos)
     return _AblationPlan(ablated, len(chosen), units, unit_ids, pos)
 
 
@@ -330,7 +330,7 @@ def _baseline(plan: _AblationPlan, mean_data: Batches | None) -> Baseline:
     if mean_data is None:
         return zero_baseline(plan.units)
     baseline = fit_means(plan.units, mean_data, Processes(), by_position=False).baseline("mean", plan.units)
-    if baseline.first_position and plain(plan.pos) in (0, [0]):
+    if baseline.first_position and to_json_value(plan.pos) in (0, [0]):
         raise CentroidError('This sweep scored the first token, which a mean leaves as it is. Pass ablation="zero".')
     return baseline
 

@@ -21,7 +21,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 from lch_lens.errors import CentroidError
 
 Keep = Literal["position", "example", "sample"] | None
@@ -203,8 +203,8 @@ class RunningStats:
 
             row_tallies = _as_tallies(scores.sum(dim=1), is_valid.sum(dim=1))
             if example_tallies is None:
-                example_tallies = widened(row_tallies.new_zeros(n_examples, row_tallies.shape[1]))
-            example_tallies.index_add_(0, chunk.rows.example.to(example_tallies.device), widened(row_tallies))
+                example_tallies = to_float64(row_tallies.new_zeros(n_examples, row_tallies.shape[1]))
+            example_tallies.index_add_(0, chunk.rows.example.to(example_tallies.device), to_float64(row_tallies))
 
             samples = chunk.first_sample + torch.arange(scores.shape[1], device=scores.device)
             self._add_to_offsets(samples, _as_tallies(scores.sum(dim=0), is_valid.sum(dim=0)))
@@ -275,7 +275,7 @@ class RunningStats:
                 f"The scores of {self._name} are not finite. Check the input, the weights and your hooks."
             )
         mean = _mean_scores(by_example.total)
-        stderr = _standard_errors(by_example, _Moments.of(widened(self._offset_tallies)).cpu())
+        stderr = _standard_errors(by_example, _Moments.of(to_float64(self._offset_tallies)).cpu())
         is_exact = torch.full(mean.shape, exact, device="cpu")
         if not self._kept:
             return Scores(mean, stderr, is_exact)

@@ -11,10 +11,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lch_lens.attribution.running_stats import ScoredRows
-from lch_lens.engine.batch import Batch, each_argument
+from lch_lens.engine.batch import Batch, map_tensor_arguments
 from lch_lens.engine.centroids.centroid import Request, SpanResult
 from lch_lens.engine.centroids.centroid_reads import Centroid
-from lch_lens.engine.centroids.replay import Replay, cheapest
+from lch_lens.engine.centroids.replay import Replay, cheapest_replay
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import Read
 from lch_lens.engine.positions import Pos, is_own
@@ -77,7 +77,7 @@ class SpanPass:
             position = column if token_mask is None else int(token_mask[example, :column].sum())
             replay = self._replays.get((example, column))
             if replay is None:
-                replay = cheapest(self._whole_model_replay(example, column, position))
+                replay = cheapest_replay(self._whole_model_replay(example, column, position))
                 if len(self._replays) < _MOST_CACHED_REPLAYS:
                     self._replays[example, column] = replay
             yield ScoredRows.single(example, position, replay.v.device), replay
@@ -85,7 +85,7 @@ class SpanPass:
     def _scored_columns(self, n_columns: int, pos: Pos) -> Bool[Tensor, "batch column"]:
         """Return which tokens of the batch are scored: those that `pos` picks, and never padding."""
         every_token = torch.ones(len(self.batch), n_columns, 1, dtype=torch.bool, device="cpu")
-        picked = self._neuron_layout.mask(every_token, self._neuron_layout.default(pos), "pos")
+        picked = self._neuron_layout.mask(every_token, self._neuron_layout.applicable_pos(pos), "pos")
         return (every_token if picked is None else picked)[..., 0]
 
     def _whole_model_replay(self, example: int, column: int, position: int) -> Replay:
@@ -105,7 +105,7 @@ class SpanPass:
             self._anatomy,
             self._located,
             self._units,
-            Batch(unpadded(alone.input), each_argument(alone.kwargs, unpadded)),
+            Batch(unpadded(alone.input), map_tensor_arguments(alone.kwargs, unpadded)),
             unpadded(self._readout_for(example, column)),
             centroid[0],
             pos=None if self._neuron_layout.axis is None else position,

@@ -25,7 +25,7 @@ from lch_lens.attribution.sweep_result import Attribution, ReadoutKind, Settings
 from lch_lens.attribution.sweep_runner import SpanStats, SweepRunner, check_layers_in_mlp, open_runner
 from lch_lens.calls import public
 from lch_lens.engine.centroids.readout import Readout
-from lch_lens.engine.positions import EndPos, Pos, plain
+from lch_lens.engine.positions import EndPos, Pos, to_json_value
 from lch_lens.errors import CentroidError, SpanError, check_choice, check_count
 from lch_lens.logit_readout import Target
 from lch_lens.models import Anatomy, Located
@@ -138,10 +138,10 @@ def neuron_attribution(
         n_examples=runner.n_examples,
         keep=keep,
         tokens=_prompt_tokens(runner),
-        pos=plain(pos),
-        end_pos=plain(end_pos),
-        toward=plain(toward),
-        versus=plain(versus),
+        pos=to_json_value(pos),
+        end_pos=to_json_value(end_pos),
+        toward=to_json_value(toward),
+        versus=to_json_value(versus),
     )
     if runner.aim is not None and runner.first_batch is not None:
         runner.aim.warn_if_earlier(runner.first_batch, located, pos, end_pos)
@@ -208,7 +208,7 @@ class _LongSpanSweep:
         """Refuse, before any work is done, a method that the model's precision or the kind of data rules out."""
         if method != "screen":
             self.runner.require_full_precision(', or pass method="screen"')
-        if method == "auto" and self.runner.batches.once:
+        if method == "auto" and self.runner.batches.is_single_use:
             raise CentroidError(
                 'method="auto" reads the data twice, and an iterator can be read once. Pass a list or a dataset.'
             )

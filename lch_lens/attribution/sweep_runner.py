@@ -19,15 +19,15 @@ from lch_lens.attribution.single_mlp import MlpState
 from lch_lens.attribution.span_pass import SpanPass
 from lch_lens.calls import warn
 from lch_lens.data.batching import Batches, Preprocessor
-from lch_lens.data.distributed import Processes, joined
+from lch_lens.data.distributed import Processes, join_processes
 from lch_lens.data.example import Example, digest
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_reads import Centroid, Neurons
-from lch_lens.engine.centroids.readout import Readout, checked
+from lch_lens.engine.centroids.readout import Readout, check_readout
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import Read
-from lch_lens.engine.modes import differentiating, full_precision
+from lch_lens.engine.modes import full_precision, gradients_enabled
 from lch_lens.engine.positions import EndPos, Pos
 from lch_lens.engine.reads import Activation
 from lch_lens.engine.user_code import has_users_code
@@ -140,7 +140,7 @@ class SweepRunner:
         """
         stats = RunningStats(str(located.span), len(self.ball), keep)
         layer_slices = {}
-        with self._progress_bar(label) as bar, differentiating(), full_precision():
+        with self._progress_bar(label) as bar, gradients_enabled(), full_precision():
             count_copies = _copy_counter(bar)
             for batch in self._walk(bar):
                 if self._last_pass is None or self._last_pass.batch.first != batch.first:
@@ -157,7 +157,7 @@ class SweepRunner:
         Args:
             remedy: Another way out, which is added to the end of the message.
         """
-        weight = self.anatomy.like
+        weight = self.anatomy.activation_template
         if torch.finfo(weight.dtype).bits < 32 or torch.is_autocast_enabled(weight.device.type):
             raise CentroidError(
                 "An exact score inside a longer span is a small difference of two centroids, which half precision "
@@ -279,7 +279,7 @@ def open_runner(
     If the sweep is distributed, this process is joined with the job's others for as long as the block lasts.
     """
     anatomy = anatomy_of(model)
-    request = Request(checked(readout), end_pos, pos)
+    request = Request(check_readout(readout), end_pos, pos)
     preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs, continues=True)
     batches = Batches(preprocessor, input, batch_size, together=needs_whole_batch(request.readout, model_kwargs))
     aim = None
@@ -287,7 +287,7 @@ def open_runner(
         if readout is not None:
             raise CentroidError("toward= makes a readout, so it can't be given with readout=. Choose one.")
         aim = LogitReadout(preprocessor, toward, versus, batches.length)
-    with joined(distributed) as processes:
+    with join_processes(distributed) as processes:
         yield SweepRunner(anatomy, batches, request, aim, ball, processes, progress)
 
 

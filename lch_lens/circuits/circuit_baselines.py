@@ -23,7 +23,7 @@ from lch_lens.patching.baselines import MEANS, Constant, zero_baseline
 from lch_lens.patching.means import Means
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.unit_set import UnitSet
-from lch_lens.reference.reference import Reference, means_in
+from lch_lens.reference.reference import Reference, precomputed_means
 from lch_lens.reference.reference_data import means_of_reference, model_arguments
 from lch_lens.reference.stored_means import StoredMeans
 from lch_lens.tasks.task import Task
@@ -75,7 +75,7 @@ def block_baseline(circuit: CircuitDefinition, units: UnitSet, request: Baseline
     model_kwargs = model_arguments(units, settings.model_kwargs)
     if request.reference is not None:
         check_choice("With reference=, the baseline", name, MEANS)
-        means = means_in(request.reference, units, model_kwargs)
+        means = precomputed_means(request.reference, units, model_kwargs)
         if means is None:
             # Without any open block's edits, so that nested blocks give what one block of all their units does.
             means = untapped(partial(means_of_reference, units, request.reference, name, settings))

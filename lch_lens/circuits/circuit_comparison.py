@@ -27,7 +27,7 @@ from lch_lens.latents.marks import are_nested, matching_key, without_mark
 from lch_lens.models import anatomy_of
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.edge_units import EdgeTable
-from lch_lens.patching.units.unit_set import NAME
+from lch_lens.patching.units.unit_set import UNIT_COLUMNS
 
 # The values that pandas's merge gives its indicator column, which is called "side" here.
 _IN_BOTH = "both"
@@ -95,7 +95,7 @@ def _compare_definitions(a: CircuitDefinition, b: CircuitDefinition, model: nn.M
         pools = union.assign(kind=union["target"], layer=0, position=0)
         pool_sizes = _edge_pool_sizes(a, b, model)
     else:
-        name_columns = [*NAME, "site"] if "latents" in a.kinds + b.kinds else NAME
+        name_columns = [*UNIT_COLUMNS, "site"] if "latents" in a.kinds + b.kinds else UNIT_COLUMNS
         union = _union(_comparable_units(a, b, name_columns), _comparable_units(b, a, name_columns), name_columns)
         pools = union
         pool_sizes = _unit_pool_sizes(a, b, model, union)
@@ -193,7 +193,7 @@ def _edge_pool_sizes(a: CircuitDefinition, b: CircuitDefinition, model: nn.Modul
         graph = EdgeTable(anatomy_of(model), by_position=False).graph
     if graph is None:
         return {}
-    return {f"{target}.0": count for target, count in zip(graph.targets, np.diff(graph.firsts), strict=True)}
+    return {f"{target}.0": count for target, count in zip(graph.targets, np.diff(graph.first_edge_ids), strict=True)}
 
 
 def _overlap_distribution(union: pd.DataFrame, pool_sizes: Mapping[str, int]) -> Float[np.ndarray, " n_shared"]:

@@ -19,9 +19,9 @@ from lch_lens.errors import CentroidError, check_choice
 from lch_lens.latents.marks import are_among, marks_in, matching_key, without_mark
 from lch_lens.models import anatomy_of
 from lch_lens.models.architecture import Architecture
-from lch_lens.models.parts.layer_units import CODED
+from lch_lens.models.parts.layer_units import SAE_KINDS
 from lch_lens.patching.baselines import BASELINES, MEANS
-from lch_lens.patching.units.edge_graph import on_paths
+from lch_lens.patching.units.edge_graph import best_edges_on_paths
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_choice import as_list, marks_of, require_own_saes, saes_in, units_of
 from lch_lens.patching.units.unit_set import UnitSet
@@ -74,7 +74,7 @@ class CircuitDefinition:
         saes = saes_in(units)
         kinds: str | Sequence[str] | None
         if saes:
-            kinds = [*(kind for kind in as_list(units) if isinstance(kind, str)), *CODED]
+            kinds = [*(kind for kind in as_list(units) if isinstance(kind, str)), *SAE_KINDS]
         else:
             kinds = cast("str | Sequence[str] | None", units) or origin.units
         provenance = Provenance(
@@ -103,13 +103,13 @@ class CircuitDefinition:
     @property
     def is_of_saes(self) -> bool:
         """Whether SAEs' latents and errors are among its kinds, so that it runs only with those SAEs."""
-        return any(kind in CODED for kind in self.kinds)
+        return any(kind in SAE_KINDS for kind in self.kinds)
 
     @property
     def origin(self) -> TableOrigin:
         """What its table has to carry, so that a circuit made from the rows is run in the same way."""
         provenance = self.provenance
-        sae_keys = tuple(key for key in provenance.counts if key.startswith(CODED))
+        sae_keys = tuple(key for key in provenance.counts if key.startswith(SAE_KINDS))
         return TableOrigin(
             units=list(self.kinds),
             baseline=self.baseline,
@@ -131,7 +131,7 @@ class CircuitDefinition:
 
     def first(self, n: int) -> CircuitDefinition:
         """Return the circuit of the first `n` units. Of edges, it has up to `n` that join the input to the logits."""
-        rows = self.table.iloc[on_paths(self.table, n)] if "edges" in self.kinds else self.table[:n]
+        rows = self.table.iloc[best_edges_on_paths(self.table, n)] if "edges" in self.kinds else self.table[:n]
         if rows.empty:
             raise CentroidError(f"No {n} of these edges make a path from the input to the logits. Ask for more.")
         return replace(self.untested(), table=rows.reset_index(drop=True))
@@ -148,7 +148,7 @@ class CircuitDefinition:
             raise CentroidError(
                 "This circuit is of SAEs' latents. Pass those SAEs as Circuit's units=, or as load's saes=."
             )
-        plain_kinds = [kind for kind in self.kinds if kind not in CODED]
+        plain_kinds = [kind for kind in self.kinds if kind not in SAE_KINDS]
         return [*plain_kinds, *self.provenance.saes]
 
     def units_in(self, model: nn.Module) -> UnitSet:
@@ -183,7 +183,7 @@ class CircuitDefinition:
 
     def _has_same_saes(self, units: UnitSet) -> bool:
         """Return whether some units have exactly the circuit's SAEs, each at its own site if the sites are known."""
-        expected_keys = [key for key in self.provenance.counts if key.startswith(CODED)]
+        expected_keys = [key for key in self.provenance.counts if key.startswith(SAE_KINDS)]
         if not all(matching_key(key, units.keys) for key in expected_keys):
             return False
         expected_marks = self.provenance.sae_marks

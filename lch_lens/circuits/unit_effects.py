@@ -28,7 +28,7 @@ from lch_lens.circuits.measuring.precision_trials import exact_trial, gradient_t
 from lch_lens.circuits.table_origin import TableOrigin, with_origin
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import Anatomy
-from lch_lens.models.parts.layer_units import CODED
+from lch_lens.models.parts.layer_units import SAE_KINDS
 from lch_lens.patching.baselines import BaselineName
 from lch_lens.patching.precision import N_LARGEST, PrecisionName
 from lch_lens.patching.run_settings import RunSettings
@@ -269,7 +269,7 @@ def _measure_effects(task: Task, experiment: Experiment, method: str, n_steps: i
         _graph=units.graph if isinstance(units, EdgeTable) else None,
         computed_in=data.precision.computed_in,
         _is_widened=data.precision.is_widened,
-        _sae_keys=[key for key in units.keys if key.startswith(CODED)],
+        _sae_keys=[key for key in units.keys if key.startswith(SAE_KINDS)],
     )
 
 

@@ -8,15 +8,15 @@ from typing import Any
 import pandas as pd
 
 from lch_lens.errors import CentroidError
-from lch_lens.models.parts.layer_units import CODED
+from lch_lens.models.parts.layer_units import SAE_KINDS
 from lch_lens.patching.kinds import SELECTABLE_KINDS
 from lch_lens.patching.units.edge_graph import are_edges, node_of
-from lch_lens.patching.units.unit_set import NAME
+from lch_lens.patching.units.unit_set import UNIT_COLUMNS
 
 EDGE_COLUMNS = ["source", "target"]
 """The columns that name an edge."""
 _EFFECT_COLUMNS = ["effect", "stderr"]
-_KINDS_IN_A_CIRCUIT = (*SELECTABLE_KINDS, *CODED)
+_KINDS_IN_A_CIRCUIT = (*SELECTABLE_KINDS, *SAE_KINDS)
 _MOST_POSITIONS = 2**17
 """A mask has a row for every position up to the circuit's last, so an absurd position would exhaust the memory."""
 
@@ -27,7 +27,7 @@ def as_circuit_table(rows: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataF
         table = _as_frame(rows)
         if _is_of_edges(table):
             return _distinct_rows(table, EDGE_COLUMNS)
-        table = _distinct_rows(table, [*NAME, "site"] if "site" in table else NAME)
+        table = _distinct_rows(table, [*UNIT_COLUMNS, "site"] if "site" in table else UNIT_COLUMNS)
         # The cast to "Int64" refuses a fraction, and the cast to int refuses a missing value.
         table = table.astype({"layer": "Int64", "index": "Int64", "position": "Int64"})
         table = table.astype({"layer": int, "index": int, "kind": str})
@@ -49,7 +49,7 @@ def _as_frame(rows: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     if not isinstance(rows, pd.DataFrame):
         records = []
         for row in rows:
-            columns = EDGE_COLUMNS if len(row) == len(EDGE_COLUMNS) else NAME
+            columns = EDGE_COLUMNS if len(row) == len(EDGE_COLUMNS) else UNIT_COLUMNS
             records.append(dict(zip(columns, row, strict=False)))  # The position may be left out.
         return pd.DataFrame(records)
     if "neuron" in rows:

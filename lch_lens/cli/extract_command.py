@@ -28,7 +28,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Write the store, and print what it holds."""
-    from lch_lens.data.distributed import joined
+    from lch_lens.data.distributed import join_processes
     from lch_lens.store import extract
 
     data = parsed.data_of(args, args.data, allow_empty=args.pack is not None)
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         args, "tokens", "activations", "end_pos", "store_dtype", "shard_size", "pack", "overwrite"
     )
     settings |= parsed.batching_keywords(args)
-    with joined(True) as processes:
+    with join_processes(True) as processes:
         store = extract(parsed.model_of(args), data, args.span, args.out, **settings)
         if processes.rank == 0:
             print(store)

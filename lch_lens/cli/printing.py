@@ -15,9 +15,9 @@ _MOST_DECIMALS = 6
 
 def is_first_process() -> bool:
     """Return whether this process is alone, or is rank 0 of a `torchrun` job. Only that one prints and writes files."""
-    from lch_lens.data.distributed import joined
+    from lch_lens.data.distributed import join_processes
 
-    with joined(True) as processes:
+    with join_processes(True) as processes:
         return processes.rank == 0
 
 

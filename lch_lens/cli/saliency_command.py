@@ -61,11 +61,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _text_or_image(word: str) -> str | Path:
     """Return the path of the file that a word names, or else the word as a text. A missing image is refused."""
-    from lch_lens.data.readers.images import SUFFIXES
+    from lch_lens.data.readers.images import IMAGE_SUFFIXES
 
     if os.path.isfile(word):  # Unlike Path.is_file, this takes a text that is too long to be a file's name.
         return Path(word)
-    if word.lower().endswith(SUFFIXES):
+    if word.lower().endswith(IMAGE_SUFFIXES):
         raise CentroidError(f"There is no image {word!r}. Check the path.")
     return word
 

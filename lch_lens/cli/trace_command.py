@@ -90,11 +90,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _prompt(text: str, *, as_chat: bool) -> str | Path | list[dict[str, str]]:
     """Return what a word of the command stands for: an image file, a chat of one user's message, or a text."""
-    from lch_lens.data.readers.images import SUFFIXES
+    from lch_lens.data.readers.images import IMAGE_SUFFIXES
 
     if not text:
         raise CentroidError("The prompt is empty. Give one.")
-    if text.lower().endswith(SUFFIXES):
+    if text.lower().endswith(IMAGE_SUFFIXES):
         if os.path.isfile(text):
             return Path(text)
         if " " not in text:  # A sentence may end in a file's name, but a single word is a mistyped path.

@@ -80,8 +80,8 @@ def run(args: argparse.Namespace) -> None:
 def _in_training_contexts(data: Source, model: nn.Module, args: argparse.Namespace) -> Source:
     """Return the documents cut or packed into contexts as they were for training, since `encode` refuses long ones."""
     from lch_lens.data.batching import Preprocessor
-    from lch_lens.data.packing import fitted
+    from lch_lens.data.packing import fit_to_context
     from lch_lens.models import anatomy_of
 
     preprocessor = Preprocessor(anatomy_of(model), None, args.max_tokens, {"prepend_bos": args.prepend_bos})
-    return fitted(data, preprocessor, args.pack)
+    return fit_to_context(data, preprocessor, args.pack)

@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lch_lens.data.example import Example, Source, is_token_sequence
-from lch_lens.data.readers.images import decoded
+from lch_lens.data.readers.images import decode_image
 from lch_lens.data.readers.records import as_value, has_value_per_token
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import Anatomy
 from lch_lens.models.call_checks import check_arguments
-from lch_lens.models.pretrained.preprocessing import context_of, own_processor, to_pixels
+from lch_lens.models.pretrained.preprocessing import context_of, published_processor, to_pixels
 from lch_lens.models.pretrained.tokens import continuation_ids, to_tokens, token_texts
 
 Item = TypeVar("Item")
@@ -82,12 +82,12 @@ class Preprocessor:
     @cached_property
     def tokenizer(self) -> Any:
         """The user's tokenizer, or else the model's, which may have to be loaded. Raises if there is none."""
-        return self._users_processor or own_processor(self.anatomy.model, images=False)
+        return self._users_processor or published_processor(self.anatomy.model, images=False)
 
     @cached_property
     def image_processor(self) -> Any:
         """The user's image processor, or else the model's, which may have to be loaded. Raises if there is none."""
-        return self._users_processor or own_processor(self.anatomy.model, images=True)
+        return self._users_processor or published_processor(self.anatomy.model, images=True)
 
     @property
     def known_tokenizer(self) -> Any:
@@ -108,7 +108,9 @@ class Preprocessor:
         except CentroidError:
             return None
 
-    def as_seen(self, pixels: Float[Tensor, "channel height width"]) -> Float[Tensor, "channel height width"]:
+    def displayable_pixels(
+        self, pixels: Float[Tensor, "channel height width"]
+    ) -> Float[Tensor, "channel height width"]:
         """Return a model's pixel input as an image to display, with values from 0 to 1.
 
         If an image processor has normalised the pixels, that is undone. Otherwise they are stretched to that range.
@@ -127,13 +129,15 @@ class Preprocessor:
         _check_shapes_agree(tensors, examples)
         if is_token_sequence(tensors[0]):
             return self._token_batch(tensors, examples, first)
-        stacked = torch.stack(tensors).to(self.anatomy.like.dtype).to(self.anatomy.like.device)
+        stacked = (
+            torch.stack(tensors).to(self.anatomy.activation_template.dtype).to(self.anatomy.activation_template.device)
+        )
         self.anatomy.check_input(stacked, self.kwargs)
-        return Batch(stacked, self.anatomy.completed(stacked, self.kwargs), first, examples)
+        return Batch(stacked, self.anatomy.complete_arguments(stacked, self.kwargs), first, examples)
 
     def _token_batch(self, sequences: list[Int[Tensor, " pos"]], examples: Sequence[Example], first: int) -> Batch:
         """Return the examples' token `sequences` as a batch, padded on the right, with a mask and other columns."""
-        device = self.anatomy.like.device
+        device = self.anatomy.activation_template.device
         tokens = pad_sequence(sequences, batch_first=True).to(device, torch.long)
         ones = [torch.ones_like(sequence) for sequence in sequences]
         mask = pad_sequence(ones, batch_first=True).to(device, torch.long)
@@ -143,23 +147,23 @@ class Preprocessor:
         if self.anatomy.takes_mask or not mask.all():
             kwargs["attention_mask"] = mask
         kwargs |= self.kwargs
-        return Batch(tokens, self.anatomy.completed(tokens, kwargs), first, examples)
+        return Batch(tokens, self.anatomy.complete_arguments(tokens, kwargs), first, examples)
 
-    def taken_columns(self, example: Example) -> list[str]:
+    def columns_for_model(self, example: Example) -> list[str]:
         """Return the names of an example's other columns that the model's forward pass takes, as `token_type_ids`."""
-        return [name for name in example.columns if name in self.anatomy.arguments]
+        return [name for name in example.columns if name in self.anatomy.argument_names]
 
     def _column_arguments(self, examples: Sequence[Example], lengths: Sequence[int]) -> dict[str, Tensor]:
         """Return the examples' columns that the model takes, each as one tensor on the model's device.
 
         `lengths` has each example's number of tokens, after any cut to `max_tokens`.
         """
-        names = dict.fromkeys(name for example in examples for name in self.taken_columns(example))
+        names = dict.fromkeys(name for example in examples for name in self.columns_for_model(example))
         arguments = {}
         for name in names:
             column = _stack_column(name, examples, lengths)
-            dtype = self.anatomy.like.dtype if column.is_floating_point() else torch.long
-            arguments[name] = column.to(dtype).to(self.anatomy.like.device)
+            dtype = self.anatomy.activation_template.dtype if column.is_floating_point() else torch.long
+            arguments[name] = column.to(dtype).to(self.anatomy.activation_template.device)
         return arguments
 
     def token_texts(self, tokens: Int[Tensor, " pos"] | None) -> list[str]:
@@ -199,7 +203,7 @@ class Preprocessor:
             context = context_of(self.anatomy.model)
             value = self.tokens(value, enough=None if context is None else _CONTEXTS_COUNTED * context)
         if not isinstance(value, Tensor):
-            return to_pixels(self.image_processor, decoded(example))
+            return to_pixels(self.image_processor, decode_image(example))
         if not is_token_sequence(value):
             return value
         tokens = value[: self.max_tokens]
@@ -276,7 +280,7 @@ class Batches:
         """The examples, unless the input was given as the model takes it."""
         self.length = len(self._data) if isinstance(self._data, Batch) else self._data.length
         """The number of examples. None for a stream."""
-        self.once = self.source is not None and self.source.once
+        self.is_single_use = self.source is not None and self.source.is_single_use
         """Whether the input is an iterator, which can be gone through only once."""
         is_one_batch = self.source is None or (together and isinstance(input, list | tuple))
         default_size = self.length if is_one_batch and self.length else BATCH_SIZE
@@ -307,10 +311,10 @@ def _as_batch_or_source(input: Any, preprocessor: Preprocessor) -> Batch | Sourc
     if isinstance(input, Tensor | Mapping) and not is_dataset:
         anatomy = preprocessor.anatomy
         anatomy.check_input(input, preprocessor.kwargs)
-        tensor, kwargs = anatomy.unpacked(input, preprocessor.kwargs)
+        tensor, kwargs = anatomy.split_input(input, preprocessor.kwargs)
         if tensor.ndim == 1:  # One sequence of tokens, or one vector.
             tensor = tensor[None]
-        return Batch(tensor, anatomy.completed(tensor, kwargs))
+        return Batch(tensor, anatomy.complete_arguments(tensor, kwargs))
     if isinstance(input, str) and names_a_file(input):
         raise DataError(f"Here a str is a text, but {input!r} is a file. Pass Path({input!r}), or a list of texts.")
     return open_data([input] if isinstance(input, str | Image.Image) else input)

@@ -38,7 +38,7 @@ exiting, and deadlocks one which is freeing the group. So the last few exchanges
 class Processes:
     """The processes of a job, as one of them sees it. `Processes()` is a process that works alone.
 
-    Every process must call `gather`, `together` and `first` in the same order, since each call waits for all of them.
+    Every process must call `gather`, `run_in_all` and `run_in_first` in the same order, since each waits for all.
     """
 
     rank: int = 0
@@ -74,7 +74,7 @@ class Processes:
             tensor.set_(torch.UntypedStorage())  # The exchange that is held keeps these alive, so they are emptied.
         return received
 
-    def together(self, step: Callable[[], Value]) -> list[Value]:
+    def run_in_all(self, step: Callable[[], Value]) -> list[Value]:
         """Call `step` in every process, and return all their results.
 
         If it raises a refusal or an `OSError` in any process, all raise that error, so none hangs or goes on alone.
@@ -92,9 +92,9 @@ class Processes:
                 raise outcome
         return cast("list[Value]", outcomes)
 
-    def first(self, step: Callable[[], Value]) -> Value:
+    def run_in_first(self, step: Callable[[], Value]) -> Value:
         """Call `step` in the first process alone, as for writing a file. All processes get its result, or its error."""
-        results = self.together(lambda: step() if self.rank == 0 else None)
+        results = self.run_in_all(lambda: step() if self.rank == 0 else None)
         return cast(Value, results[0])
 
     def advance(self, bar: tqdm, count: int) -> None:
@@ -113,7 +113,7 @@ class Processes:
 
 
 @contextmanager
-def joined(wanted: bool) -> Iterator[Processes]:
+def join_processes(wanted: bool) -> Iterator[Processes]:
     """Within the block, work with the launcher's other processes, if there are any and that is `wanted`.
 
     The process groups that this makes are destroyed afterwards, and a default group of the user's is left as it was.

@@ -68,20 +68,20 @@ class Source:
     """Returns an iterator over the examples, from the first on."""
     length: int | None = None
     """The number of examples. None for a stream."""
-    identity: Callable[[], str | None] = lambda: None
+    quick_digest: Callable[[], str | None] = lambda: None
     """Returns a hash that changes with the data, or None where that would be too slow to compute."""
     classes: list[str] | None = None
     """The names of integer labels, if the dataset has them."""
     columns: tuple[str, ...] = ()
     """The names of all columns, if the data is a `datasets` dataset."""
-    once: bool = False
+    is_single_use: bool = False
     """Whether the data is an iterator, which reading uses up."""
-    at: Callable[[int], Example] | None = None
+    example_at: Callable[[int], Example] | None = None
     """Returns the example at an index. None if the data can only be read from its start."""
 
     def __repr__(self) -> str:
         lines = ["Examples" if self.length is None else f"{self.length:,} examples"]
-        if not self.once:  # Printing an iterator's examples would use them up.
+        if not self.is_single_use:  # Printing an iterator's examples would use them up.
             for example in islice(self.read(), _N_PRINTED):
                 lines.append(f"  {example.name}: {example.value!r:.80}, label {example.label!r}")
         return "\n".join(lines)
@@ -92,17 +92,17 @@ class Source:
         The sample is up to 16,384 examples: evenly spread if the data can be indexed, and otherwise the first. Of a
         stream of unknown length it is the first 4,096.
         """
-        if self.at is not None and self.length is not None:
+        if self.example_at is not None and self.length is not None:
             stride = math.ceil(self.length / _N_FINGERPRINTED)
-            return digest(self.at(index) for index in range(0, self.length, stride))
+            return digest(self.example_at(index) for index in range(0, self.length, stride))
         n_examples = _N_FINGERPRINTED if self.length else _N_FINGERPRINTED_OF_STREAM
         return digest(islice(self.read(), n_examples))
 
     def pick(self, indices: Iterable[int]) -> list[Example]:
         """Return the examples at `indices`, in that order. Data that can't be indexed is read once, up to the last."""
         indices = list(indices)
-        if self.at is not None:
-            return [self.at(index) for index in indices]
+        if self.example_at is not None:
+            return [self.example_at(index) for index in indices]
         wanted = set(indices)
         examples = islice(self.read(), max(wanted, default=-1) + 1)
         by_index = {index: example for index, example in enumerate(examples) if index in wanted}

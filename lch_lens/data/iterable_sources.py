@@ -56,9 +56,9 @@ def iterable_source(data: Any, options: RecordOptions, data_name: str = "the dat
     return Source(
         reader.read,
         length,
-        identity=lambda: digest(reader.read()) if is_in_memory else None,
-        once=isinstance(items, Iterator),
-        at=reader.example_at if can_index and length is not None else None,
+        quick_digest=lambda: digest(reader.read()) if is_in_memory else None,
+        is_single_use=isinstance(items, Iterator),
+        example_at=reader.example_at if can_index and length is not None else None,
     )
 
 

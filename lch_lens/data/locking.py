@@ -20,15 +20,15 @@ _LOCK_PREFIX = ".lock-"
 
 
 @contextmanager
-def locked(folder: Path, processes: Processes) -> Iterator[bool]:
+def lock_folder(folder: Path, processes: Processes) -> Iterator[bool]:
     """Make a folder, and hold it for all of a job's processes within the block. Refuse if another job holds it.
 
     Yields whether the folder can be written to. A read-only folder isn't locked or refused here, since it may hold
     the finished result.
     """
     with ExitStack() as held_locks:
-        can_write = processes.first(lambda: _claim_folder(folder, held_locks))
-        processes.together(lambda: _join_folder(folder, processes.rank, held_locks, can_write=can_write))
+        can_write = processes.run_in_first(lambda: _claim_folder(folder, held_locks))
+        processes.run_in_all(lambda: _join_folder(folder, processes.rank, held_locks, can_write=can_write))
         yield can_write
 
 
@@ -73,6 +73,6 @@ def _acquire(lock_file: Path, stack: ExitStack) -> None:
         raise DataError(f"{lock_file} can't be locked: {error}. Name a folder on another disk.") from error
 
 
-def read_only(folder: Path) -> DataError:
-    """Return the error to raise when a job has to write to a folder that `locked` found it can't write to."""
+def read_only_error(folder: Path) -> DataError:
+    """Return the error to raise when a job has to write to a folder that `lock_folder` found it can't write to."""
     return DataError(f"The folder {folder} is read-only, or its disk is full. Name another.")

@@ -36,7 +36,7 @@ def _document_tokens(example: Example, preprocessor: Preprocessor) -> Int[Tensor
     return None if tokens is None else tokens.cpu().long()
 
 
-def pieces_of(example: Example, preprocessor: Preprocessor) -> list[Example]:
+def split_document(example: Example, preprocessor: Preprocessor) -> list[Example]:
     """Split a document into pieces that fit the model's context. If it starts with BOS, so does each piece.
 
     An example that can't be split, such as an image, is returned whole.
@@ -46,7 +46,7 @@ def pieces_of(example: Example, preprocessor: Preprocessor) -> list[Example]:
     context = context_of(model)
     if tokens is None or context is None:
         return [example]
-    if preprocessor.taken_columns(example):
+    if preprocessor.columns_for_model(example):
         return [example]  # Its pieces wouldn't match its columns. If it is too long, batching refuses it.
     tokens = tokens[: preprocessor.max_tokens]
     starts_with_bos = len(tokens) > 1 and int(tokens[0]) == bos_of(model, preprocessor.known_tokenizer)
@@ -55,7 +55,7 @@ def pieces_of(example: Example, preprocessor: Preprocessor) -> list[Example]:
     return [replace(example, value=torch.cat([prefix, part])) for part in parts]
 
 
-def packed(source: Source, preprocessor: Preprocessor, size: int) -> Source:
+def pack_documents(source: Source, preprocessor: Preprocessor, size: int) -> Source:
     """Return the documents end to end, in contexts of `size` tokens, with BOS before each context and each document.
 
     Empty documents add nothing, labels are dropped, and the last context may be short.
@@ -68,7 +68,11 @@ def packed(source: Source, preprocessor: Preprocessor, size: int) -> Source:
         raise CentroidError(
             "Packing keeps every token, so it can't be given with max_tokens (--max-tokens). Choose one."
         )
-    return Source(lambda: _packed_contexts(source, preprocessor, size), identity=source.identity, once=source.once)
+    return Source(
+        lambda: _packed_contexts(source, preprocessor, size),
+        quick_digest=source.quick_digest,
+        is_single_use=source.is_single_use,
+    )
 
 
 def _packed_contexts(source: Source, preprocessor: Preprocessor, size: int) -> Iterator[Example]:
@@ -95,7 +99,7 @@ def _traced_tokens(example: Example, index: int, preprocessor: Preprocessor) -> 
     tokens = _document_tokens(example, preprocessor)
     if tokens is None:
         raise DataError(f"Only texts and tokens can be packed, and {example.name} is neither. Leave out pack.")
-    for name in preprocessor.taken_columns(example):
+    for name in preprocessor.columns_for_model(example):
         if torch.as_tensor(example.columns[name], device="cpu").any():
             raise DataError(f"Packing would lose the {name!r} of {example.name}. Leave out pack (--pack).")
     if int(tokens[0]) == _required_bos(preprocessor):
@@ -125,14 +129,14 @@ def _context_example(traced_tokens: Int[Tensor, "pos 3"], preprocessor: Preproce
     return Example(context[:, _TOKEN].contiguous(), name, origin=context[:, _DOCUMENT:])
 
 
-def fitted(source: Source, preprocessor: Preprocessor, pack: int | None) -> Source:
+def fit_to_context(source: Source, preprocessor: Preprocessor, pack: int | None) -> Source:
     """Return the examples as an SAE's training sees them.
 
     With `pack` they are packed into contexts of that size. Otherwise texts are split to fit the model's context,
     without the empty ones, and other data is left as it is.
     """
     if pack is not None:
-        return packed(source, preprocessor, pack)
+        return pack_documents(source, preprocessor, pack)
     first = next(source.read(), None)
     if first is None or not isinstance(first.value, str):
         return source
@@ -140,6 +144,6 @@ def fitted(source: Source, preprocessor: Preprocessor, pack: int | None) -> Sour
     def read_pieces() -> Iterator[Example]:
         for document in source.read():
             if not is_empty(document):
-                yield from pieces_of(document, preprocessor)
+                yield from split_document(document, preprocessor)
 
     return Source(read_pieces)

@@ -18,7 +18,7 @@ from lch_lens.calls import warn
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import NotFinite, Request, SpanResult
 from lch_lens.engine.centroids.centroid_reads import centroid_reads
-from lch_lens.engine.centroids.readout import Readout, checked
+from lch_lens.engine.centroids.readout import Readout, check_readout
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import Read
 from lch_lens.engine.positions import EndPos, Pos, is_own
@@ -68,7 +68,7 @@ class Rows:
         )
 
     @classmethod
-    def joined(cls, parts: Sequence[Rows]) -> Rows:
+    def concatenate(cls, parts: Sequence[Rows]) -> Rows:
         """Return the rows of several batches, one batch after another."""
         centroids_by_span = zip(*(part.centroids for part in parts), strict=True)
         activations_by_span = zip(*(part.activations for part in parts), strict=True)
@@ -129,7 +129,7 @@ class RowMaker:
         self.tokens = tokens
         self.end_pos = end_pos
         self.activations = activations
-        self.readout = checked(readout)
+        self.readout = check_readout(readout)
         if isinstance(self.readout, Tensor) and self.readout.ndim != 1:
             raise CentroidError("Over a dataset, the readout is one vector for every token, or a function.")
         self._must_check_leak = warns and end_pos is None and tokens == "all"
@@ -195,7 +195,7 @@ class RowMaker:
         first_result = results[self.spans[0]]
         layout = first_result.layout
         stand_in = batch.input.new_empty(len(batch), first_result.length, 1)
-        places_from_one = layout.select(layout.places(stand_in), pos)
+        places_from_one = layout.select(layout.token_numbers(stand_in), pos)
         grid = _RowGrid(places_from_one[..., 0] - 1)
 
         activations = []

@@ -28,7 +28,7 @@ def machine_of(anatomy: Anatomy) -> str:
 
     A job records it, and can expect exactly the same rows later only if it is unchanged.
     """
-    device = anatomy.like.device
+    device = anatomy.activation_template.device
     if device.type == "cuda":
         name = f"{torch.cuda.get_device_name(device)}, {torch.get_float32_matmul_precision()} precision"
     else:
@@ -36,7 +36,7 @@ def machine_of(anatomy: Anatomy) -> str:
     return f"torch {torch.__version__}, {name}"
 
 
-def gives_again(
+def reproduces_rows(
     old: Sequence[Float[Tensor, "row d"]],
     compute: Callable[[], Sequence[Float[Tensor, "row d"]]],
     dtype: torch.dtype,

@@ -15,7 +15,7 @@ from lch_lens.data.example import Source
 from lch_lens.data.iterable_sources import dataset_source, iterable_source
 from lch_lens.data.readers.file_sources import file_source
 from lch_lens.data.readers.folder_listing import Listing, choose_shards, list_files
-from lch_lens.data.readers.images import SUFFIXES, image_source, is_image_file
+from lch_lens.data.readers.images import IMAGE_SUFFIXES, image_source, is_image_file
 from lch_lens.data.readers.records import RecordOptions
 from lch_lens.data.readers.text_files import TABLE_SUFFIXES, TEXT_SUFFIXES, TextFile, kind_of
 from lch_lens.errors import DataError, check_count
@@ -175,7 +175,7 @@ def _may_be_hub_name(name: str | os.PathLike[str]) -> bool:
     if not isinstance(name, str) or not name[:1].isalnum() or glob.has_magic(name):
         return False
     path = Path(name)
-    return len(path.parts) <= 2 and kind_of(path) not in (*TEXT_SUFFIXES, *SUFFIXES)
+    return len(path.parts) <= 2 and kind_of(path) not in (*TEXT_SUFFIXES, *IMAGE_SUFFIXES)
 
 
 def _load_dataset(name: str | os.PathLike[str], options: _OpenOptions, *, is_saved: bool) -> Source:

@@ -45,7 +45,7 @@ class Pattern:
         def deliver_pattern(_site: Site, raw_output: Tensor) -> None:
             """Switch the watcher off as the pass leaves the layer, and deliver the pattern that it saw."""
             pattern = watcher.stop()
-            output, _ = forward.laid_out(self.attention.end, raw_output)
+            output, _ = forward.tensor_and_layout(self.attention.end, raw_output)
             n_examples, n_tokens = output.shape[:2]
             forward.deliver(key, None if pattern is None else self._select(pattern, n_examples, n_tokens))
 

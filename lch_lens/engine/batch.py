@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from lch_lens.models.kv_cache import is_kv_cache, mapped
+from lch_lens.models.kv_cache import is_kv_cache, map_tensors
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Batch:
         first = self.first + rows.start if isinstance(rows, slice) else self.first
         return self._map_per_example_tensors(lambda tensor: tensor[rows], first)
 
-    def repeated(self, copies: int) -> Batch:
+    def repeat(self, copies: int) -> Batch:
         """Return a batch that holds this whole batch `copies` times, one copy after another."""
         if copies == 1:
             return self
@@ -65,13 +65,13 @@ class Batch:
             """Apply the function, unless the tensor is one that all the examples share."""
             return function(tensor) if tensor.shape[:1] == (len(self),) else tensor
 
-        return Batch(apply_if_per_example(self.input), each_argument(self.kwargs, apply_if_per_example), first)
+        return Batch(apply_if_per_example(self.input), map_tensor_arguments(self.kwargs, apply_if_per_example), first)
 
 
-def each_argument(kwargs: Mapping[str, Any], function: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+def map_tensor_arguments(kwargs: Mapping[str, Any], function: Callable[[Tensor], Tensor]) -> dict[str, Any]:
     """Return a model's arguments with `function` applied to each tensor, also within a copy of any key-value cache."""
     return {
-        name: mapped(value, function) if isinstance(value, Tensor) or is_kv_cache(value) else value
+        name: map_tensors(value, function) if isinstance(value, Tensor) or is_kv_cache(value) else value
         for name, value in kwargs.items()
     }
 
@@ -83,9 +83,9 @@ def with_copied_caches(arguments: Any) -> Any:
     """
     if not isinstance(arguments, Mapping):
         return arguments
-    return {name: mapped(value, torch.clone) if is_kv_cache(value) else value for name, value in arguments.items()}
+    return {name: map_tensors(value, torch.clone) if is_kv_cache(value) else value for name, value in arguments.items()}
 
 
-def described_arguments(kwargs: Mapping[str, Any]) -> dict[str, str]:
+def describe_arguments(kwargs: Mapping[str, Any]) -> dict[str, str]:
     """Return the `repr` of each of a model's arguments, which is how a saved file records them."""
     return {name: repr(value) for name, value in kwargs.items()}

@@ -70,7 +70,7 @@ class Edit:
         tensors = (value.values if isinstance(value, ByPosition) else value for value in values)
         return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
-    def applied(self, tensor: Tensor, layout: TokenLayout, positions: GetPositions) -> Tensor:
+    def apply(self, tensor: Tensor, layout: TokenLayout, positions: GetPositions) -> Tensor:
         """Return the result of this edit on a site's tensor, which is itself left unchanged."""
         keep = _broadcastable(self.keep, tensor, layout, positions)
         baseline = _broadcastable(self.baseline, tensor, layout, positions)
@@ -85,7 +85,7 @@ class Edit:
             edited = edited.where(is_late_enough[..., None], tensor)
         if self.pos is None:
             return edited
-        is_at_pos = layout.mask(tensor, layout.default(self.pos), "pos")
+        is_at_pos = layout.mask(tensor, layout.applicable_pos(self.pos), "pos")
         return edited if is_at_pos is None else edited.where(is_at_pos, tensor)
 
 

@@ -78,7 +78,7 @@ def run(
             the caller's cache stays as it was.
     """
     with following(anatomy, reads, edits, detects_passes=call is None) as forward, torch.no_grad():
-        forward.is_ours = True
+        forward.is_called_by_library = True
         forward.stops_early = True
         forward.text_lengths = batch.text_lengths
         with suppress(_AllResultsDelivered):
@@ -123,7 +123,7 @@ def following(
         if other_threads is not None:
             other_threads.refuse_running_threads(forward.thread)
             other_threads.note_latest_cache(forward.thread, forward.input.cache)
-        forward.settle()
+        forward.run_pending_checks()
         forward._refuse_unfinished_reads()
     if other_threads is not None:
         other_threads.refuse_paused_generation()
@@ -148,11 +148,11 @@ class ForwardPass(PassTaps):
         super().__init__(anatomy, stack, graph, every_thread=every_thread)
 
         # What the opener of the block may set.
-        self.is_ours = False
+        self.is_called_by_library = False
         """Whether lch_lens makes the call. The user then can't change the model, or see a result, in mid-block."""
         self.stops_early = False
         """Whether a pass is cut short once every result is in."""
-        self.record: PassListener | None = None
+        self.listener: PassListener | None = None
         """An object to tell as each pass begins, delivers a result and ends."""
         self.first_caching_hook_id: int | None = None
         """If set, a promise that the hooks registered from this id until the pass begins only cache activations."""
@@ -166,7 +166,7 @@ class ForwardPass(PassTaps):
         """Helpers of which all the block's readers share one, by their class."""
         self.is_nested = any(outer.readers for outer in self._outer_blocks)
         """Whether an outer block reads the same passes, and so needs them to be computed in full."""
-        self.passes = 0
+        self.n_passes = 0
         """How many passes have begun."""
         self._sites_yet_to_edit: list[Site] = []
 
@@ -218,7 +218,7 @@ class ForwardPass(PassTaps):
         self._sites_yet_to_edit = [edit.site for edit in edits if isinstance(edit, Edit)]
         for edit in edits:
             if isinstance(edit, Edit):
-                self.tap(edit.site, partial(self.edited, edit), edits=True)
+                self.tap(edit.site, partial(self.apply_edit, edit), edits=True)
             else:
                 edit.install(self)
 
@@ -260,7 +260,7 @@ class ForwardPass(PassTaps):
 
     def _begin_pass(self) -> None:
         """Run the previous pass's checks and clear its state, and tell the edits, the listener and the readers."""
-        self.settle()
+        self.run_pending_checks()
         check_deterministic(self.anatomy.modules)
         if self._is_innermost():  # Its hook fires first, and what nested blocks share must be cleared only once.
             self.graph.reset()
@@ -271,10 +271,10 @@ class ForwardPass(PassTaps):
         self._release_kv_caches()
         if self.first_caching_hook_id is not None:
             self.caching_hook_ids = range(self.first_caching_hook_id, RemovableHandle.next_id)
-        self.passes += 1
+        self.n_passes += 1
         self.results.clear()
-        if self.record is not None:
-            self.record.begin(self)
+        if self.listener is not None:
+            self.listener.begin(self)
         for reader in self.readers:
             reader.reset()
             reader.begin_pass()
@@ -285,36 +285,38 @@ class ForwardPass(PassTaps):
 
     # ---- 3. Deliver
 
-    def edited(self, edit: Edit, site: Site, raw: Tensor) -> Tensor:
+    def apply_edit(self, edit: Edit, site: Site, raw: Tensor) -> Tensor:
         """Apply an edit to the tensor that a site's hook received, and return the result in the same shape."""
         if not raw.is_floating_point():
             raise SpanError(f"{site.name!r} holds integers, which can't be moved. Start after the embedding.")
         if edit.requires_grad:
             self.graph.open()
-        tensor, layout = self.laid_out(site, raw)
+        tensor, layout = self.tensor_and_layout(site, raw)
         # Where users see something else than a reshaped view, such as a sum over heads, an edit can't be mapped back.
         is_reshaped_view = tensor.shape == raw.shape or site.tokenwise or tensor.data_ptr() == raw.data_ptr()
         if not is_reshaped_view:
             raise SpanError(f"The tensor at {site.name!r} can't be moved. Start the span at a block or an MLP.")
         self._sites_yet_to_edit = [other for other in self._sites_yet_to_edit if other is not edit.site]
         positions = partial(self.positions_of, tensor, layout)
-        return edit.applied(tensor, layout, positions).reshape(raw.shape)
+        return edit.apply(tensor, layout, positions).reshape(raw.shape)
 
-    def later(self, flag: Bool[Tensor, ""], check: Check) -> None:
+    def check_later(self, flag: Bool[Tensor, ""], check: Check) -> None:
         """Run `check` if `flag` is set, before any result is used. Reading the flag now would wait for the device."""
         self._checks.add(flag, check)
 
-    def settle(self) -> None:
+    def run_pending_checks(self) -> None:
         """Run the checks that have been put off so far, with one wait for the device."""
         self._checks.run()
 
     def deliver(self, key: Hashable, result: object) -> None:
         """Store a read's result. Under `run`, the last result ends the pass, and then this method doesn't return."""
         self.results[key] = result
-        if self._has_all_results() and not self.is_ours:  # The user may look at the results before the block ends.
-            self.settle()
-        if self.record is not None:
-            self.record.add(self, key)
+        if (
+            self._has_all_results() and not self.is_called_by_library
+        ):  # The user may look at the results before the block ends.
+            self.run_pending_checks()
+        if self.listener is not None:
+            self.listener.add(self, key)
         if not self._modules_to_wait_for():
             self._stop_if_done()
 
@@ -330,21 +332,21 @@ class ForwardPass(PassTaps):
 
     def _end_pass(self, _root: nn.Module, _args: object, kwargs: Mapping[str, Any], output: object) -> object:
         """As the model's forward hook, take the spans' autograd graph off the output and the key-value caches."""
-        if not self.is_ours:  # The user is about to get the output.
-            self.settle()
+        if not self.is_called_by_library:  # The user is about to get the output.
+            self.run_pending_checks()
         output = self.graph.strip(output)
         returned = output.values() if isinstance(output, Mapping) else ()
         self.kv_caches += filter(is_kv_cache, [*kwargs.values(), *returned])
         self.graph.strip(self.kv_caches)
-        if self.record is not None:
-            self.record.end(self)
+        if self.listener is not None:
+            self.listener.end(self)
         return output
 
     # ---- 4. Finish
 
     def _refuse_unfinished_reads(self) -> None:
         """Refuse a latest pass that lacks a result. A block in which the user never ran the model is no mistake."""
-        model_ran = self.passes > 0 or self.is_ours or any(reader.started for reader in self.readers)
+        model_ran = self.n_passes > 0 or self.is_called_by_library or any(reader.started for reader in self.readers)
         if not (self.readers and model_ran):
             return
         for reader in self.readers:

@@ -95,7 +95,7 @@ class _LogitReader(Reader):
     def _at_wanted_positions(self, site: Site, raw: Float[Tensor, "row pos d"]) -> Float[Tensor, "row step d"]:
         """Return a site's tensor at the read's `columns`, or without those at each row's last real token."""
         if self._columns is None:
-            tensor, layout = self.forward.laid_out(site, raw)
+            tensor, layout = self.forward.tensor_and_layout(site, raw)
             return layout.select(tensor, -1)[:, None]
         columns = self._columns.to(raw.device)
         rows = torch.arange(len(raw), device=raw.device)[:, None]

@@ -19,7 +19,7 @@ Setting = Callable[[], AbstractContextManager[object]]
 
 
 @contextmanager
-def differentiating() -> Iterator[None]:
+def gradients_enabled() -> Iterator[None]:
     """Turn gradients on within the block, even if the caller is under `no_grad` or `inference_mode`."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
@@ -42,7 +42,7 @@ def _copy_if_inference(value: object) -> object:
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
-def widened(tensor: Tensor) -> Tensor:
+def to_float64(tensor: Tensor) -> Tensor:
     """Return a tensor in float64. Apple's GPUs have no float64, so a tensor that isn't on CUDA moves to the CPU."""
     if not tensor.is_cuda:
         tensor = tensor.cpu()

@@ -38,21 +38,21 @@ def is_own(end_pos: EndPos) -> bool:
     return isinstance(end_pos, str)
 
 
-def plain(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """Return positions, or any other index or tensor, as plain lists and numbers that JSON can hold.
 
     A slice becomes ``{"slice": [start, stop, step]}``.
     """
     if isinstance(value, slice):
-        return {"slice": plain([value.start, value.stop, value.step])}
+        return {"slice": to_json_value([value.start, value.stop, value.step])}
     if isinstance(value, range) and value[_LONGER_THAN_ANY_INPUT:]:  # Listing it could use up the memory.
         raise CentroidError(f"{value} is longer than any input. For all positions from one on, pass a slice.")
     if isinstance(value, list | tuple | range):
-        return [plain(item) for item in value]
+        return [to_json_value(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def from_plain(value: Any) -> Any:
+def from_json_value(value: Any) -> Any:
     """Return positions that were read from JSON in a form that can index: a stored slice becomes a slice again."""
     return slice(*value["slice"]) if isinstance(value, dict) else value
 
@@ -80,7 +80,7 @@ class TokenLayout:
         """Return the size of the tensor's position axis, padding included; or 1 if it has no such axis."""
         return 1 if self.axis is None else tensor.shape[self.axis]
 
-    def default(self, pos: Pos) -> Pos:
+    def applicable_pos(self, pos: Pos) -> Pos:
         """Return `pos`, but None in place of -1 if the tensor has no position axis.
 
         A sweep's `pos` defaults to -1, the last token, and that default mustn't be refused on a model without tokens.
@@ -107,7 +107,7 @@ class TokenLayout:
         selected = selected.masked_fill(is_filler, 0)
         return selected.movedim(1, self.axis) if keeps_position_axis else selected
 
-    def places(self, tensor: Float[Tensor, "batch *pos d"]) -> Int[Tensor, "batch *pos 1"]:
+    def token_numbers(self, tensor: Float[Tensor, "batch *pos d"]) -> Int[Tensor, "batch *pos 1"]:
         """Number each of the tensor's vectors among its example's real ones, from 1. Padding gets 0."""
         shape = (*tensor.shape[:-1], 1)
         is_real = self._token_mask_on(tensor.device)
@@ -176,7 +176,7 @@ class TokenLayout:
         try:
             if isinstance(pos, Columns):
                 return [pos.pick(torch.from_numpy(all_columns))]
-            index = pos if isinstance(pos, slice) else np.array(plain(pos))
+            index = pos if isinstance(pos, slice) else np.array(to_json_value(pos))
             return [torch.tensor(columns[index].copy(), device="cpu") for columns in candidates]
         except torch.OutOfMemoryError:  # It is a RuntimeError too, but no fault of the argument's.
             raise
@@ -187,7 +187,7 @@ class TokenLayout:
             ) from None
 
 
-def laid_out(site: Site, raw: Tensor, token_mask: TokenMask | None) -> tuple[Tensor, TokenLayout]:
+def tensor_and_layout(site: Site, raw: Tensor, token_mask: TokenMask | None) -> tuple[Tensor, TokenLayout]:
     """Return the tensor that a site's hook received in the shape that users see, examples first, with its layout.
 
     Args:

@@ -65,7 +65,7 @@ class Activation:
         """Deliver the site's tensor, unless an earlier call of the same module has done so in this pass."""
         if key in forward.results:
             return
-        tensor, layout = forward.laid_out(site, raw)
+        tensor, layout = forward.tensor_and_layout(site, raw)
         is_last_result = len(forward.results) + 1 >= len(forward.readers)
         if self.is_raw:
             tensor = raw

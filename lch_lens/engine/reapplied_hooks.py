@@ -56,7 +56,7 @@ class HookedCall:
     after: Tensor
     """A copy of the values after the hooks."""
 
-    def again(self, tensor: Tensor) -> Tensor:
+    def reapply(self, tensor: Tensor) -> Tensor:
         """Run the hooks on a copy of another tensor with as many entries, and return the result in its shape."""
         substitute = tensor.to(self.original).reshape(self.original.shape).clone()
         run_hooks = self._run_pre_hooks if self.site.side == "input" else self._run_forward_hooks
@@ -150,7 +150,7 @@ class HookWatch:
         calls = (self._changed_calls.get((site.module, site.side)) for site in sites)
         return [call for call in calls if call is not None]
 
-    def hooked(self, modules: Sequence[nn.Module]) -> TensorMap | None:
+    def modules_with_hooks(self, modules: Sequence[nn.Module]) -> TensorMap | None:
         """Return a function that runs some modules in a row, with the user's hooks on them and without any tap.
 
         The result is None if no hook in those modules has changed a tensor in this pass, so that none need be run.
@@ -161,10 +161,10 @@ class HookWatch:
         return nn.Sequential(*map(_copy_with_users_hooks, modules))
 
 
-def through(calls: Iterable[HookedCall], tensor: Tensor) -> Tensor:
+def reapply_hooks(calls: Iterable[HookedCall], tensor: Tensor) -> Tensor:
     """Pass a tensor through the user's hooks of several calls, one call after another, and return the result."""
     for call in calls:
-        tensor = call.again(tensor)
+        tensor = call.reapply(tensor)
     return tensor
 
 

@@ -51,7 +51,7 @@ def has_hooks(anatomy: Anatomy) -> bool:
     return any(map(has_users_code, anatomy.modules))
 
 
-def unhooked(anatomy: Anatomy, call: Callable[[], Result]) -> Result:
+def call_without_hooks(anatomy: Anatomy, call: Callable[[], Result]) -> Result:
     """Return `call()`, run so that neither the user's hooks nor any open block acts on the model.
 
     It runs in another thread, so this thread's modes, such as autocast, don't apply to it either.

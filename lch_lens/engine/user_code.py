@@ -14,7 +14,13 @@ from torch import nn
 from torch.nn.modules import module as torch_modules
 
 from lch_lens.engine.taps import Hook, HookTable, acts_here
-from lch_lens.models.hook_inspection import home_of, is_hook_point, is_library_code, own_forward, wiring_hooks
+from lch_lens.models.hook_inspection import (
+    defining_module,
+    is_hook_point,
+    is_library_code,
+    patched_forward,
+    wiring_hooks,
+)
 
 
 def has_users_code(module: nn.Module, caching_hook_ids: Container[int] = (), *, on_input: bool = True) -> bool:
@@ -36,7 +42,7 @@ def _is_patched_by_user(module: nn.Module) -> bool:
     """Return whether this module's `forward` has been replaced by a function that isn't a model library's."""
     if "forward" not in vars(module):
         return False
-    patch = own_forward(module)
+    patch = patched_forward(module)
     return patch is not None and not is_library_code(patch)
 
 
@@ -89,6 +95,6 @@ def runs_only_library_code(modules: Sequence[nn.Module], caching_hook_ids: Conta
 
 def _is_library_forward(method: Callable[..., Any]) -> bool:
     """Return whether a class's `forward` was written in torch or in a model library."""
-    if home_of(method) == "torch.utils._contextlib":  # A decorator such as `torch.no_grad()` hides the author.
+    if defining_module(method) == "torch.utils._contextlib":  # A decorator such as `torch.no_grad()` hides the author.
         method = inspect.unwrap(method)
-    return is_library_code(method) or home_of(method).startswith("torch.nn.")
+    return is_library_code(method) or defining_module(method).startswith("torch.nn.")

@@ -79,7 +79,7 @@ def as_labels(labels: Labels, n_rows: int, names: Sequence[str] | None = None) -
             raise DataError(f"There are {n_rows} inputs, and {len(columns.get(name, ()))} labels for {name!r}.")
         values = columns[name].tolist()
         where = f"the feature {name!r}"
-        table[name] = Classes.of(values, where).codes(values, where)
+        table[name] = Classes.of(values, where).is_positive(values, where)
     return pd.DataFrame(table)
 
 

@@ -22,9 +22,9 @@ from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_reads import run_span
-from lch_lens.engine.centroids.readout import Readout, checked
+from lch_lens.engine.centroids.readout import Readout, check_readout
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 from lch_lens.engine.positions import EndPos
 from lch_lens.engine.reads import read_at
 from lch_lens.errors import CentroidError, check_count
@@ -90,7 +90,7 @@ def dimension_along_path(
     located = anatomy.locate(span)
     line = _line_between(Preprocessor(anatomy, processor), input_site, first, last)
     offsets = ball.offsets(line.start.numel(), line.start.device).view(-1, *line.start.shape[1:])
-    request = Request(checked(readout), end_pos, with_end=True, allows_zero=True)
+    request = Request(check_readout(readout), end_pos, with_end=True, allows_zero=True)
 
     rows = []
     with Processes().bar(steps, "Walk", shown=progress, delay=2, unit=" steps") as bar:
@@ -100,7 +100,7 @@ def dimension_along_path(
             activations = []
             for part in offsets.split(samples_per_pass):
                 move_input = Edit(input_site, baseline=point + part)
-                result = run_span(anatomy, line.batch.repeated(len(part)), located, request, move_input)
+                result = run_span(anatomy, line.batch.repeat(len(part)), located, request, move_input)
                 centroids.append(result.centroid)
                 activations.append(result.end.activation)
             if centroids[0].itemsize < torch.float32.itemsize:
@@ -123,8 +123,8 @@ def _line_between(preprocessor: Preprocessor, input_site: Site, first: Any, last
     """Read two examples' pixels or embeddings, in float64. Refuse two of different shapes, which no line joins."""
     first_batch = next(iter(Batches(preprocessor, [first], 1)))
     last_batch = next(iter(Batches(preprocessor, [last], 1)))
-    start = widened(read_at(preprocessor.anatomy, first_batch, input_site).tensor)
-    stop = widened(read_at(preprocessor.anatomy, last_batch, input_site).tensor)
+    start = to_float64(read_at(preprocessor.anatomy, first_batch, input_site).tensor)
+    stop = to_float64(read_at(preprocessor.anatomy, last_batch, input_site).tensor)
     if start.shape != stop.shape:
         raise CentroidError(
             f"The two inputs have the shapes {tuple(start.shape[1:])} and {tuple(stop.shape[1:])}. Match them."

@@ -21,11 +21,11 @@ from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_reads import Centroid
-from lch_lens.engine.centroids.readout import Readout, checked
+from lch_lens.engine.centroids.readout import Readout, check_readout
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import Read
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located, anatomy_of
@@ -79,7 +79,7 @@ def power_diagram(
         >>> lch.geometry.power_diagram(net, rows, lch.Span("1", "2")).radii
     """
     anatomy = anatomy_of(model)
-    v = checked(readout)
+    v = check_readout(readout)
     located = anatomy.locate(span)
     if v is not None and (callable(v) or v.ndim != 1):
         raise CentroidError("A radius needs a readout that is one vector.")
@@ -135,8 +135,8 @@ def _regions_at(anatomy: Anatomy, located: Located, batch: Batch, request: Reque
     def as_rows(tensor: Tensor) -> Float[Tensor, "row d"]:
         """Return a row for each example, in float64. An MLP acts on each token alone, so there each is a row."""
         if located.mlp is None:
-            return widened(tensor.flatten(1))
-        return widened(tensor.flatten(end_dim=-2) if token_mask is None else tensor[token_mask])
+            return to_float64(tensor.flatten(1))
+        return to_float64(tensor.flatten(end_dim=-2) if token_mask is None else tensor[token_mask])
 
     end = results["span"].end
     centroids = as_rows(shaped_centroids)

@@ -27,7 +27,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.geometry.arrays import as_points
 from lch_lens.logit_readout import logit_number
 from lch_lens.models import anatomy_of
-from lch_lens.models.parts.weights import like_weights
+from lch_lens.models.parts.weights import weight_template
 from lch_lens.models.pretrained.preprocessing import has_class_token
 from lch_lens.spans import Span
 
@@ -91,7 +91,7 @@ class Tail:
             input = torch.from_numpy(input)
         self._takes_vectors = isinstance(input, Tensor) and input.ndim == 2 and input.is_floating_point()
         if self._takes_vectors:
-            weight = like_weights(model)
+            weight = weight_template(model)
             input = input.to(weight.dtype).to(weight.device)
         self._batch_size = batch_size or (_VECTORS_AT_ONCE if self._takes_vectors else BATCH_SIZE)
         self._batches = list(Batches(preprocessor, input, self._batch_size))
@@ -148,7 +148,7 @@ class Tail:
         (context,) = self._subset(is_most_typical)._batches
         parts = torch.as_tensor(points, device=self.activations.device).split(self._batch_size)
         return torch.cat(
-            [self._logits_with(context.repeated(len(part)), part) for part in _with_progress(parts, "Logits", progress)]
+            [self._logits_with(context.repeat(len(part)), part) for part in _with_progress(parts, "Logits", progress)]
         )
 
     def gradients(self, *, progress: bool = True) -> dict[str, Float[Tensor, "example d"]]:

@@ -17,7 +17,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.modes import full_precision
 from lch_lens.engine.reads import Activation
-from lch_lens.engine.unhooked import has_hooks, unhooked
+from lch_lens.engine.unhooked import call_without_hooks, has_hooks
 from lch_lens.errors import is_out_of_memory
 from lch_lens.identity.sketches import Sketch, Sketcher, fetch_sketches, root_mean_square
 from lch_lens.models import Anatomy, anatomy_of
@@ -59,7 +59,7 @@ class ProbeInput:
     """Without a batch axis."""
 
     @classmethod
-    def like(cls, example: Tensor, anatomy: Anatomy) -> ProbeInput:
+    def made_up_for(cls, example: Tensor, anatomy: Anatomy) -> ProbeInput:
         """Return a made-up probe of the same kind as an `example` of the model's input.
 
         For a sequence of tokens it is a few tokens that depend only on the vocabulary's size, so that results made
@@ -87,13 +87,17 @@ class ProbeInput:
         if self.tokens is None:
             # The sines of the squares look random, and need no random generator, which a release could change.
             numbers = torch.arange(math.prod(self.shape), dtype=torch.float64, device="cpu").square().sin()
-            input = numbers.view(1, *self.shape).to(anatomy.like.dtype).to(anatomy.like.device)
+            input = (
+                numbers.view(1, *self.shape)
+                .to(anatomy.activation_template.dtype)
+                .to(anatomy.activation_template.device)
+            )
         else:
-            input = torch.tensor(self.tokens, device="cpu").view(1, *self.shape).to(anatomy.like.device)
+            input = torch.tensor(self.tokens, device="cpu").view(1, *self.shape).to(anatomy.activation_template.device)
             if anatomy.takes_mask:
                 kwargs["attention_mask"] = torch.ones_like(input)
         anatomy.check_input(input, kwargs)
-        return Batch(input, anatomy.completed(input, kwargs))
+        return Batch(input, anatomy.complete_arguments(input, kwargs))
 
 
 def _vocabulary_size(model: nn.Module) -> int | None:
@@ -125,7 +129,7 @@ class Outputs:
         outputs = _block_outputs(anatomy, partial(probe.batch, anatomy), widen=widen)
         sketcher = Sketcher(_N_DIRECTIONS)
         matrices = [tensor.reshape(-1, tensor.shape[-1]) for tensor in outputs.tensors]
-        with torch.autocast(anatomy.like.device.type, enabled=False), full_precision():
+        with torch.autocast(anatomy.activation_template.device.type, enabled=False), full_precision():
             numbers = [sketcher(matrix, n_groups=min(len(matrix), _N_PROBE_TOKENS)) for matrix in matrices]
         return cls(fetch_sketches(numbers), bool(anatomy.blocks), outputs.is_rounded)
 
@@ -201,7 +205,7 @@ def _block_outputs(anatomy: Anatomy, make_batch: Callable[[], Batch], *, widen: 
         with anatomy.in_float32():
             return run_model()
 
-    with torch.autocast(anatomy.like.device.type, enabled=False), full_precision():
+    with torch.autocast(anatomy.activation_template.device.type, enabled=False), full_precision():
         is_quantised = anatomy.is_quantised
         if widen and anatomy.rounds_coarsely and not is_quantised:
             tensors = try_to_run(run_in_float32)  # Some kernels and hooks take only half precision.
@@ -210,7 +214,7 @@ def _block_outputs(anatomy: Anatomy, make_batch: Callable[[], Batch], *, widen: 
         return _BlockOutputs(run_model(), is_rounded=anatomy.rounds_coarsely or is_quantised)
 
 
-def changed_by_hooks(anatomy: Anatomy, batch: Batch) -> Tensor | None:
+def find_input_changed_by_hooks(anatomy: Anatomy, batch: Batch) -> Tensor | None:
     """Return the input of an example on which the user's hooks or open edits change what the model computes.
 
     The batch is run with them and without them. The input is on the CPU, without a batch axis or padding. None means
@@ -225,7 +229,7 @@ def changed_by_hooks(anatomy: Anatomy, batch: Batch) -> Tensor | None:
 
     hooked = run_batch(widen=True)
     # If a hook took only half precision, the plain pass must be in half precision too, to be rounded alike.
-    plain = unhooked(anatomy, partial(run_batch, widen=not hooked.is_rounded))
+    plain = call_without_hooks(anatomy, partial(run_batch, widen=not hooked.is_rounded))
     changed_in_blocks = []
     for hooked_output, plain_output in zip(hooked.tensors, plain.tensors, strict=True):
         change = (hooked_output.float() - plain_output.float()).norm(dim=-1)

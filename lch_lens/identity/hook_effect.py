@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lch_lens.engine.unhooked import has_hooks, unhooked
+from lch_lens.engine.unhooked import call_without_hooks, has_hooks
 from lch_lens.identity.behaviour import (
     FLOAT32_ROUNDING,
     Outputs,
@@ -45,7 +45,7 @@ class HookEffect:
         compute_outputs = partial(Outputs.of, anatomy.model, input)
 
         def measure() -> HookEffect:
-            return cls(input, plain=unhooked(anatomy, compute_outputs), hooked=compute_outputs())
+            return cls(input, plain=call_without_hooks(anatomy, compute_outputs), hooked=compute_outputs())
 
         return try_to_run(measure) or cls(input, plain=None, hooked=None)
 
@@ -61,7 +61,7 @@ class HookEffect:
             # All that is known of the recorded hooks is that they failed on this input.
             return HookEffect.of(anatomy, self.input).hooked is None
         compute_outputs = partial(Outputs.of, anatomy.model, self.input)
-        plain_sums = unhooked(anatomy, compute_outputs).sums
+        plain_sums = call_without_hooks(anatomy, compute_outputs).sums
         recorded_effect = self.hooked.sums - self.plain.sums
         allowed_error = _EFFECT_TOLERANCE_FACTOR * tolerance * np.linalg.norm(recorded_effect)
         allowed_error += _ROUNDING_FLOOR * np.linalg.norm(plain_sums)

@@ -26,7 +26,7 @@ def model_entry(anatomy: Anatomy, example: Tensor, changed: Tensor | None = None
         "revision": origin.revision,
         "class": class_name,
         "n_layers": anatomy.n_layers,
-        "dtype": dtype_name(anatomy.like.dtype),
+        "dtype": dtype_name(anatomy.activation_template.dtype),
         "weights": weights_checksum(anatomy),  # To be compared with older entries.
         "identity": Identity.of(anatomy.model, example, changed).to_dict(),
     }
@@ -35,7 +35,7 @@ def model_entry(anatomy: Anatomy, example: Tensor, changed: Tensor | None = None
 def compare_with_entry(entry: Mapping[str, Any], anatomy: Anatomy) -> Verdict:
     """Return whether a model is the one that an entry records: by its identity, or for an older entry by checksum."""
     if "identity" in entry:
-        return Identity.from_dict(entry["identity"]).compared_with(anatomy.model)
+        return Identity.from_dict(entry["identity"]).compare_with(anatomy.model)
     if weights_checksum(anatomy) == entry["weights"]:
         return Verdict(None)
     return Verdict("it has other weights, or has them in another dtype or library")
@@ -56,7 +56,7 @@ def why_not_resumable(entry: Mapping[str, Any], anatomy: Anatomy) -> str | None:
 
     All of one job's rows must be computed alike, so it needs the same dtype and processing as well as the same model.
     """
-    dtype = dtype_name(anatomy.like.dtype)
+    dtype = dtype_name(anatomy.activation_template.dtype)
     if entry["dtype"] != dtype:
         return f"it has other weights: in {dtype}, and not in {entry['dtype']}"
     return processing_difference(entry, anatomy) or compare_with_entry(entry, anatomy).difference

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from lch_lens.engine.modes import full_precision
-from lch_lens.engine.unhooked import has_hooks, unhooked
+from lch_lens.engine.unhooked import call_without_hooks, has_hooks
 from lch_lens.files import json_checksum
 from lch_lens.identity.behaviour import (
     FLOAT32_ROUNDING,
@@ -86,15 +86,15 @@ class Identity:
         Args:
             model: The model, which must be deterministic.
             example: One of its inputs, without a batch axis. The probe is made to be of the same kind.
-            changed: An input that hooks changed, if `changed_by_hooks` found one in the result's data.
+            changed: An input that hooks changed, if `find_input_changed_by_hooks` found one in the result's data.
         """
         anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
-        input = ProbeInput.like(example, anatomy)
-        is_half = anatomy.like.dtype.itemsize < torch.float32.itemsize
+        input = ProbeInput.made_up_for(example, anatomy)
+        is_half = anatomy.activation_template.dtype.itemsize < torch.float32.itemsize
         return cls(
             weights=_record_weights(anatomy),
-            dtype=dtype_name(anatomy.like.dtype),
+            dtype=dtype_name(anatomy.activation_template.dtype),
             input=input,
             outputs=_unhooked_outputs(anatomy, input),
             half_outputs=_unhooked_outputs(anatomy, input, widen=False) if is_half else None,
@@ -102,14 +102,16 @@ class Identity:
             hook_effect=None if changed is None else HookEffect.of(anatomy, ProbeInput.of(changed)),
         )
 
-    def compared_with(self, model: nn.Module) -> Verdict:
+    def compare_with(self, model: nn.Module) -> Verdict:
         """Return whether a model is the recorded one: by its weights, then its outputs, then any recorded hooks."""
         anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
         verdict = self._compare_weights(anatomy)
         if verdict.difference is not None:
             return verdict
-        tolerance = self._output_tolerance(dtype_name(anatomy.like.dtype), is_held_alike=verdict.is_held_alike)
+        tolerance = self._output_tolerance(
+            dtype_name(anatomy.activation_template.dtype), is_held_alike=verdict.is_held_alike
+        )
         if self.outputs is None and not verdict.is_held_alike:
             # Without outputs, nothing vouches for the weights that couldn't be compared.
             return Verdict("it has other weights, or holds them in another form")
@@ -121,7 +123,7 @@ class Identity:
 
     def _compare_weights(self, anatomy: Anatomy) -> Verdict:
         """Return the verdict on a model's weights alone. For half precision, a quicker hash is tried first."""
-        is_same_dtype = dtype_name(anatomy.like.dtype) == self.dtype
+        is_same_dtype = dtype_name(anatomy.activation_template.dtype) == self.dtype
         if self.half_digest is not None and is_same_dtype and _half_digest(anatomy) == self.half_digest:
             return Verdict(None, is_held_alike=True)
         weights = _record_weights(anatomy)
@@ -132,7 +134,7 @@ class Identity:
 
     def _gives_same_outputs(self, anatomy: Anatomy, tolerance: float) -> bool:
         """Return whether a model gives the recorded outputs. For half precision, a quicker pass is tried first."""
-        if self.half_outputs is not None and dtype_name(anatomy.like.dtype) == self.dtype:
+        if self.half_outputs is not None and dtype_name(anatomy.activation_template.dtype) == self.dtype:
             half_outputs = _unhooked_outputs(anatomy, self.input, widen=False)
             if half_outputs is not None and self.half_outputs.distance(half_outputs) <= FLOAT32_ROUNDING:
                 return True
@@ -228,15 +230,15 @@ def _half_digest(anatomy: Anatomy) -> str:
 def _unhooked_outputs(anatomy: Anatomy, input: ProbeInput, *, widen: bool = True) -> Outputs | None:
     """Return a model's outputs for a probe, without the user's hooks or open edits. None if it can't take the probe."""
     compute_outputs = partial(Outputs.of, anatomy.model, input, widen=widen)
-    return try_to_run(lambda: unhooked(anatomy, compute_outputs))
+    return try_to_run(lambda: call_without_hooks(anatomy, compute_outputs))
 
 
-def gives_values(anatomy: Anatomy, agrees: Callable[[], bool]) -> bool:
+def passes_with_or_without_hooks(anatomy: Anatomy, agrees: Callable[[], bool]) -> bool:
     """Return whether `agrees`, which checks some recorded activations, passes without the user's hooks or with them.
 
     Open edits are left out both times. The second try is for files without an identity, which recorded their
     activations under whatever hooks were on.
     """
-    if unhooked(anatomy, agrees):
+    if call_without_hooks(anatomy, agrees):
         return True
     return has_hooks(anatomy) and untapped(agrees)

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from lch_lens.errors import CentroidError
 from lch_lens.identity.sketches import Sketch, Sketcher, fetch_sketches, root_mean_square
 from lch_lens.models import Anatomy
-from lch_lens.models.parts.weights import LinearMap, linear_map, stored
+from lch_lens.models.parts.weights import LinearMap, linear_map, read_parameter
 
 _N_DIRECTIONS = 4
 _ROWS_IN_A_GROUP = 512
@@ -248,7 +248,7 @@ def _direct_tensors(module: nn.Module, prefix: str) -> Iterator[_ModelTensor]:
     for name, parameter in module._parameters.items():
         if parameter is None:
             continue
-        values = stored(module, name) if parameter.is_meta else parameter
+        values = read_parameter(module, name) if parameter.is_meta else parameter
         if values.is_meta:
             raise CentroidError(
                 f"The weight {prefix + name!r} is on the meta device, so it has no values. Load the model."

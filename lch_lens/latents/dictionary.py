@@ -106,7 +106,7 @@ def _half_precision_digests(header: str, tensors: Mapping[str, Tensor]) -> list[
     return [digest.hexdigest()[:12] for digest in digests.values()]
 
 
-def with_own_bos(sae: SAE, anatomy: Anatomy, model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def with_training_bos(sae: SAE, anatomy: Anatomy, model_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Return a call's model arguments, with `prepend_bos` as it was in the SAE's training unless the user set it.
 
     An SAE that has only seen texts after a BOS token reconstructs others badly, and the other way round.

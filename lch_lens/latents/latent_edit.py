@@ -46,7 +46,7 @@ class _Tokens(NamedTuple):
 
     def baseline_of_each(self, site: Site, baseline: Value, values: Tensor) -> Tensor:
         """Return a baseline in any of its forms as a tensor in the shape of some units' `values`, without a graph."""
-        return Edit(site, baseline=baseline).applied(values.detach(), self.layout, self.positions).detach()
+        return Edit(site, baseline=baseline).apply(values.detach(), self.layout, self.positions).detach()
 
 
 class _ActiveCodes(NamedTuple):
@@ -86,7 +86,7 @@ class LatentEdit:
         pending_inputs: list[Tensor] = []
 
         def keep_input(site: Site, raw: Tensor) -> None:
-            tensor, _ = forward.laid_out(site, raw)
+            tensor, _ = forward.tensor_and_layout(site, raw)
             pending_inputs.append(tensor)
 
         if self.splice.read is not self.splice.written:
@@ -98,7 +98,7 @@ class LatentEdit:
         """Return the tensor that the SAE stands in for, as it is with the latents and the error under their masks."""
         if self.latent_mask.requires_grad:
             forward.graph.open()
-        actual, layout = forward.laid_out(site, raw)
+        actual, layout = forward.tensor_and_layout(site, raw)
         tokens = _Tokens(layout, partial(forward.positions_of, actual, layout))
         sae_input = pending_inputs.pop() if pending_inputs else actual
         active = self._active_codes(forward, site, sae_input, tokens)
@@ -111,9 +111,11 @@ class LatentEdit:
             forward.notes[self.splice.note] = partial(self._edited_encoding, site, active, keep, tokens)
 
         # The live error is the actual tensor less the decoding. With that put in, the codes are decoded only once.
-        decoded = ((keep - keep_error) * codes + (1 - keep) * active.baseline) @ self.splice.rows(active.latents)
+        decoded = ((keep - keep_error) * codes + (1 - keep) * active.baseline) @ self.splice.decoder_rows(
+            active.latents
+        )
         shift = (1 - keep_error) * (active.error_baseline + offset - actual.to(offset)) + scale * decoded
-        return forward.edited(self._adding(site, shift), site, raw)
+        return forward.apply_edit(self._adding(site, shift), site, raw)
 
     def _adding(self, site: Site, shift: Tensor) -> Edit:
         """Return the plain edit that adds `shift`, at only those positions that this edit may change."""
@@ -128,7 +130,9 @@ class LatentEdit:
             return _ActiveCodes(slice(None), encoded, *self._baselines_for(site, encoded, tokens))
 
         encode: Callable[[Tensor], Encoded] = self.splice.encode
-        if not forward.is_ours:  # The user may want a gradient in the MLP's weights, on which its centroids depend.
+        if (
+            not forward.is_called_by_library
+        ):  # The user may want a gradient in the MLP's weights, on which its centroids depend.
             sae_input = self.splice.rows_at(sae_input, follows_weights=True)
             encode = self.splice.encode_rows
         with torch.no_grad():
@@ -148,7 +152,7 @@ class LatentEdit:
         """Return the encoding as this edit leaves it, with all latents. It is computed only if an inner block asks."""
         codes = active.encoded.codes
         change = (keep - 1) * (codes - active.baseline)
-        edited = self._adding(site, change).applied(codes, tokens.layout, tokens.positions)
+        edited = self._adding(site, change).apply(codes, tokens.layout, tokens.positions)
         all_codes = edited.new_zeros(*edited.shape[:-1], self.splice.sae.cfg.d_sae)
         all_codes[..., active.latents] = edited
         return active.encoded._replace(codes=all_codes)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from lch_lens.models.parts.layer_units import CODED
+from lch_lens.models.parts.layer_units import SAE_KINDS
 
 
 def is_same_sae(mark: str, other: str) -> bool:
@@ -36,7 +36,7 @@ def are_nested(marks: Collection[str], others: Collection[str]) -> bool:
 
 def _is_of_an_sae(key: str) -> bool:
     """Return whether a key is that of an SAE's latents or error, and so ends in a mark."""
-    return key.startswith(CODED)
+    return key.startswith(SAE_KINDS)
 
 
 def without_mark(key: str) -> str:

@@ -20,22 +20,22 @@ from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.data.rows import RowMaker, Tokens
 from lch_lens.engine.centroids.readout import Readout
-from lch_lens.engine.positions import from_plain
-from lch_lens.engine.unhooked import unhooked
+from lch_lens.engine.positions import from_json_value
+from lch_lens.engine.unhooked import call_without_hooks
 from lch_lens.errors import CentroidError, DataError, ProcessedWeightsError, is_out_of_memory
 from lch_lens.identity.model_entries import compare_with_entry, processing_difference
-from lch_lens.identity.same_model import gives_values
+from lch_lens.identity.same_model import passes_with_or_without_hooks
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.pretrained.origin import name_of
-from lch_lens.spans import Span, from_fields, from_name, to_fields
+from lch_lens.spans import Span, span_from_fields, span_from_name, span_to_fields
 
 if TYPE_CHECKING:
     from sae_lens import SAE
 
 VERSION = 2
-CUSTOM = "_with_readout_"
+READOUT_INFIX = "_with_readout_"
 """In the hook name of an SAE of centroids with a readout, this and a digest of the readout follow the span's name."""
-OWN = "_own"
+OWN_CENTROID_SUFFIX = "_own"
 """The hook name of an SAE ends with this if its centroids were taken with `end_pos="own"`."""
 
 _N_PROBE_TOKENS = 8
@@ -68,7 +68,7 @@ class RowMetadata:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the record as JSON holds it, with the version of its format."""
-        return {"version": VERSION, **asdict(self), "span": to_fields(self.span)}
+        return {"version": VERSION, **asdict(self), "span": span_to_fields(self.span)}
 
     @classmethod
     def of(cls, sae: SAE) -> RowMetadata:
@@ -79,21 +79,21 @@ class RowMetadata:
             if fields["version"] > VERSION:
                 raise DataError("This SAE was written by a newer lch_lens. Upgrade to use it.")
             record = cls(**{name: fields[name] for name in cls.__dataclass_fields__})
-            return replace(record, span=from_fields(fields["span"]))
+            return replace(record, span=span_from_fields(fields["span"]))
 
         hook = metadata.hook_name
-        if not hook or CUSTOM in hook or metadata.hook_head_index is not None:
+        if not hook or READOUT_INFIX in hook or metadata.hook_head_index is not None:
             raise CentroidError(
                 f"This SAE's metadata doesn't say what its rows are: its hook name is {hook!r}. If SAELens's runner "
                 "trained it on centroids, call centroid_model.stamp(sae) first."
             )
         model = {"name": metadata.model_name}
-        centroid_span = from_name(hook.removesuffix(OWN))
+        centroid_span = span_from_name(hook.removesuffix(OWN_CENTROID_SUFFIX))
         if centroid_span is None:
             return cls(Span(hook, hook), "activations", model=model)
-        return cls(centroid_span, end_pos="own" if hook.endswith(OWN) else None, model=model)
+        return cls(centroid_span, end_pos="own" if hook.endswith(OWN_CENTROID_SUFFIX) else None, model=model)
 
-    def maker(self, anatomy: Anatomy, readout: Readout = None, tokens: Tokens | None = None) -> RowMaker:
+    def row_maker(self, anatomy: Anatomy, readout: Readout = None, tokens: Tokens | None = None) -> RowMaker:
         """Return the `RowMaker` that computes such rows on a model.
 
         Args:
@@ -110,12 +110,12 @@ class RowMetadata:
             self.span,
             tokens or self.tokens,
             readout if self.readout == "function" else self.readout,
-            from_plain(self.end_pos),
+            from_json_value(self.end_pos),
             self.kind == "activations",
             warns=False,
         )
 
-    def probed(self, anatomy: Anatomy, example: Tensor, readout: Readout) -> RowMetadata:
+    def with_probe(self, anatomy: Anatomy, example: Tensor, readout: Readout) -> RowMetadata:
         """Return the record with a probe of a model, on a made-up input of the same sort as one `example`.
 
         If the model gives no rows for that input, the record is returned as it is.
@@ -128,7 +128,7 @@ class RowMetadata:
             probe = {"tokens": [number % n_valid_tokens for number in range(1, _N_PROBE_TOKENS + 1)]}
         readout_function = readout if callable(readout) else None
         try:
-            values = unhooked(anatomy, partial(self._values_on_probe, anatomy, probe, readout_function))
+            values = call_without_hooks(anatomy, partial(self._values_on_probe, anatomy, probe, readout_function))
         except CentroidError:
             return self  # Every ReLU may be off there, or `end_pos` out of range. The model's identity will serve.
         return replace(self, probe=probe | {"values": [float(f"{value:.5g}") for value in values]})
@@ -136,7 +136,7 @@ class RowMetadata:
     def _values_on_probe(self, anatomy: Anatomy, probe: Mapping[str, Any], readout: Readout) -> Tensor:
         """Run a probe's input, and return the few entries of its rows that a probe records."""
         batch = Preprocessor(anatomy).batch([Example(_probe_input(probe), "a test input")])
-        rows = self.maker(anatomy, readout)(batch)
+        rows = self.row_maker(anatomy, readout)(batch)
         (vectors,) = rows.activations or rows.centroids
         step = math.ceil(vectors.shape[1] / _N_PROBE_COLUMNS)
         return vectors[-_N_PROBE_ROWS:, ::step].flatten().cpu().double()
@@ -145,7 +145,7 @@ class RowMetadata:
         """Refuse a model, or a readout function, that doesn't give the rows that the SAE was trained on."""
         assert self.model is not None
         if self.kind == "centroids" or self.probe is not None:
-            self.maker(anatomy, readout)  # This refuses a readout that is missing, and a span that the model lacks.
+            self.row_maker(anatomy, readout)  # This refuses a readout that is missing, and a span that the model lacks.
         trained_name = self.model["name"]
         name = name_of(anatomy.model) or type(anatomy.model).__name__
         knows_only_the_name = self.probe is None and "weights" not in self.model
@@ -181,7 +181,7 @@ class RowMetadata:
             verdict = compare_with_entry(self.model, anatomy)
             if verdict.difference is not None or (verdict.is_held_alike and readout is None):
                 return verdict.difference
-        if gives_values(anatomy, partial(self._gives_probed_values, anatomy, readout)):
+        if passes_with_or_without_hooks(anatomy, partial(self._gives_probed_values, anatomy, readout)):
             return None
         if has_identity:
             return "its readout function, or TransformerLens's processing of its weights, differs"
@@ -200,7 +200,9 @@ class RowMetadata:
                 raise
             return False  # The SAE's own model could take this input, so one that can't is another.
         expected = torch.tensor(self.probe["values"], device="cpu")
-        both_are_precise = self.model["dtype"] in ("float32", "float64") and anatomy.like.dtype.itemsize >= 4
+        both_are_precise = (
+            self.model["dtype"] in ("float32", "float64") and anatomy.activation_template.dtype.itemsize >= 4
+        )
         allowed = _TOLERANCE if both_are_precise else _TOLERANCE_IN_HALF_PRECISION
         return values.shape == expected.shape and bool((values - expected).norm() <= allowed * expected.norm())
 

@@ -25,14 +25,14 @@ from torch.nn import functional
 
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.closed_form import Gains, mlp_centroid, neuron_gains
-from lch_lens.engine.centroids.readout import checked
-from lch_lens.engine.modes import differentiating
+from lch_lens.engine.centroids.readout import check_readout
+from lch_lens.engine.modes import gradients_enabled
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.latents.dictionary import for_inference
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.models import anatomy_of
 
-WITHIN = 0.02
+TARGET_TOLERANCE = 0.02
 """How near a latent must come to the value that was asked for, as a share of that value."""
 
 _MOST_STEPS = 64
@@ -58,7 +58,7 @@ class LatentTarget:
     value: float
     """The value. Zero switches the latent off."""
 
-    def is_met(self, values: Tensor, within: float = WITHIN) -> Bool[Tensor, "..."]:
+    def is_met(self, values: Tensor, within: float = TARGET_TOLERANCE) -> Bool[Tensor, "..."]:
         """Return whether each of the latent's values is within a share of the target. Zero must be met exactly."""
         return (values - self.value).abs() <= within * abs(self.value)
 
@@ -71,7 +71,7 @@ def checked_latent(sae: SAE, latent: object) -> int:
 
 
 def _check_now(flag: Tensor, check: Callable[[], object]) -> None:
-    """Run a check at once if its flag is set. It stands in for `ForwardPass.later` where there is no pass."""
+    """Run a check at once if its flag is set. It stands in for `ForwardPass.check_later` where there is no pass."""
     if flag:
         check()
 
@@ -120,7 +120,7 @@ class MlpLatents:
 
         self.layer = mlp.layer
         self.hidden = mlp.hidden
-        self.request = Request(checked(record.readout), allows_zero=True)
+        self.request = Request(check_readout(record.readout), allows_zero=True)
         recovered_weights = self.anatomy.checkpoint_weights(mlp, _check_now)
         self._is_processed = recovered_weights is not None
         """Whether TransformerLens changed the live weights, so that they aren't `weights`."""
@@ -167,7 +167,7 @@ class MlpLatents:
         """
         pre, *up = self._neuron_inputs(x.to(self.dtype), follows_weights=follows_weights)
         keeps_graph = pre.requires_grad
-        with differentiating():
+        with gradients_enabled():
             if not keeps_graph:
                 pre = pre.clone().requires_grad_()
             post = self.hidden.activation(pre)
@@ -185,7 +185,7 @@ class MlpLatents:
         pairs = zip(neuron_slopes, matrices, strict=True)
         return _summed([(slopes * r) @ matrix.to(slopes).T for slopes, matrix in pairs])
 
-    def encoded(
+    def encode(
         self, centroids: Float[Tensor, "row d"]
     ) -> tuple[Float[Tensor, "row latent"], Float[Tensor, "row latent"]]:
         """Return every latent's pre-activation and its value, from the SAE's own `encode`."""
@@ -207,7 +207,7 @@ class MlpLatents:
         self, neuron_inputs: Sequence[Tensor], latent: int
     ) -> tuple[Float[Tensor, " row"], Float[Tensor, " row"]]:
         """Return one latent's pre-activation and its value, given the neurons' inputs."""
-        pre_activations, values = self.encoded(self._centroids_of(neuron_inputs).to(self.dtype))
+        pre_activations, values = self.encode(self._centroids_of(neuron_inputs).to(self.dtype))
         return pre_activations[:, latent], values[:, latent]
 
     @torch.no_grad()
@@ -219,9 +219,9 @@ class MlpLatents:
     def weights_of(self, latent: int) -> Gains:
         """Return how much a latent's pre-activation grows with each neuron's gain, which is ``W_in[:, i]·w_enc``."""
         # Autograd finds `w_enc`, so that any scaling that the SAE does is included.
-        with differentiating():
+        with gradients_enabled():
             centroid = self.r.new_zeros(1, self.sae.cfg.d_in, requires_grad=True)
-            pre_activations, _ = self.encoded(centroid)
+            pre_activations, _ = self.encode(centroid)
             (w_enc,) = torch.autograd.grad(pre_activations[0, latent], centroid)[0]
         return self._gain_weights(w_enc)
 
@@ -233,7 +233,7 @@ class MlpLatents:
 
     def _gradient_in_input(self, neuron_inputs: Sequence[Tensor], gain_weights: Gains) -> Float[Tensor, "row d"]:
         """Return the gradient of a latent's pre-activation in the MLP's input, given what `weights_of` returns."""
-        with differentiating():
+        with gradients_enabled():
             leaves = [tensor.clone().requires_grad_() for tensor in neuron_inputs]
             post = self.hidden.activation(leaves[0])
             slope = _smooth_slope(post, leaves[0])
@@ -255,7 +255,7 @@ class MlpLatents:
         """
         neuron_inputs = self._neuron_inputs(x)
         w_enc = self.sae.W_enc.detach().T[latents.to(self.sae.W_enc.device)].to(x)
-        all_pre_activations, _ = self.encoded(self._centroids_of(neuron_inputs).to(x))
+        all_pre_activations, _ = self.encode(self._centroids_of(neuron_inputs).to(x))
         pre_activations = all_pre_activations.gather(1, latents[:, None])
         gradient = self._gradient_in_input(neuron_inputs, self._gain_weights(w_enc))
         return -pre_activations * gradient / gradient.square().sum(dim=-1, keepdim=True).clamp(min=_TINY)
@@ -327,7 +327,7 @@ class _ShiftSearch:
         """
         if self._target.value:
             misses = self._target.value - pre_activations
-            return misses, misses.abs() <= WITHIN / 4 * abs(self._target.value)
+            return misses, misses.abs() <= TARGET_TOLERANCE / 4 * abs(self._target.value)
         if self._first_pre_activations is None:
             self._first_pre_activations = pre_activations
         first = self._first_pre_activations[self.rows]

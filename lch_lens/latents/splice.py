@@ -149,7 +149,7 @@ class Splice:
             offset = offset + (rows - mean) @ sae.W_skip.detach().T
         return Encoded(codes, scale, offset)
 
-    def rows(self, latents: LatentSelection = slice(None)) -> Float[Tensor, "chosen d_out"]:
+    def decoder_rows(self, latents: LatentSelection = slice(None)) -> Float[Tensor, "chosen d_out"]:
         """Return the decoder's rows for some latents: what each adds to the output for a value of one."""
         if self._decoder_norms is None:
             return self._decoder[latents]
@@ -158,7 +158,7 @@ class Splice:
     def decode(self, encoded: Encoded) -> Float[Tensor, "*rows d_out"]:
         """Return the SAE's reconstruction, which is without its error."""
         active = active_latents(encoded.codes != 0)
-        return encoded.scale * (encoded.codes[..., active] @ self.rows(active)) + encoded.offset
+        return encoded.scale * (encoded.codes[..., active] @ self.decoder_rows(active)) + encoded.offset
 
     # ---- What `Units` asks of its `coding`. In each, `tensors` has a pass's tensors at the units' `read_at` sites.
 
@@ -182,18 +182,18 @@ class Splice:
         actual = tensors[self.written.site].to(encoded.offset)
         return {"latents": encoded.codes, "error": actual - self.decode(encoded)}
 
-    def pulled(
+    def gradient_in_latents(
         self, gradient: Float[Tensor, "*rows d_out"], tensors: Mapping[Site, Tensor]
     ) -> Float[Tensor, "*rows latent"]:
         """Return a metric's gradient in the latents, given its gradient in the tensor that they decode to."""
-        return (gradient.to(self._decoder) * self._scale_in(tensors)) @ self.rows().T
+        return (gradient.to(self._decoder) * self._scale_in(tensors)) @ self.decoder_rows().T
 
-    def pushed(
+    def decode_change(
         self, change: Float[Tensor, "*rows latent"], tensors: Mapping[Site, Tensor]
     ) -> Float[Tensor, "*rows d_out"]:
         """Return the change in the tensor that the SAE stands in for, given a change in the latents."""
         changed = active_latents(change != 0)
-        return self._scale_in(tensors) * (change[..., changed].to(self._decoder) @ self.rows(changed))
+        return self._scale_in(tensors) * (change[..., changed].to(self._decoder) @ self.decoder_rows(changed))
 
     def _scale_in(self, tensors: Mapping[Site, Tensor]) -> Float[Tensor, "*rows 1"] | int:
         """Return the decoding's scale in a pass. Only an SAE that normalises each row needs an encoding for that."""

@@ -48,7 +48,9 @@ def is_hook_point(module: nn.Module) -> bool:
 def wiring_hooks(module: nn.Module) -> list[int]:
     """Return the ids of the hooks by which a bridge mirrors one hook point to another. They aren't the user's."""
     handles = vars(module).get("fwd_hooks", ())
-    return [handle.hook.id for handle in handles if home_of(getattr(handle, "user_hook", None)) == _BRIDGE_SETUP]
+    return [
+        handle.hook.id for handle in handles if defining_module(getattr(handle, "user_hook", None)) == _BRIDGE_SETUP
+    ]
 
 
 def is_caching_hook(hook: Any) -> bool:
@@ -56,7 +58,7 @@ def is_caching_hook(hook: Any) -> bool:
     function = _inside_hook_point_wrapper(hook)
     while isinstance(function, partial):
         function = function.func
-    package = home_of(function).partition(".")[0]
+    package = defining_module(function).partition(".")[0]
     return (package, getattr(function, "__name__", None)) in _CACHING_HOOKS
 
 
@@ -66,12 +68,12 @@ def _inside_hook_point_wrapper(hook: Any) -> Any:
     A hook point registers a closure of its own with torch, which holds that function in a variable named `hook`.
     """
     code = getattr(hook, "__code__", None)
-    if code is None or "hook" not in code.co_freevars or not home_of(hook).startswith(_HOOK_POINT_LIBRARIES):
+    if code is None or "hook" not in code.co_freevars or not defining_module(hook).startswith(_HOOK_POINT_LIBRARIES):
         return hook
     return hook.__closure__[code.co_freevars.index("hook")].cell_contents
 
 
-def home_of(function: object) -> str:
+def defining_module(function: object) -> str:
     """Return the name of the Python module in which a function was compiled; or "" for another kind of object.
 
     Its `__module__` would not do: `functools.wraps` gives a user's wrapper that of the library's function.
@@ -85,17 +87,17 @@ def home_of(function: object) -> str:
 
 def is_library_code(function: object) -> bool:
     """Return whether a function was written in a model library or in torch's basic layers, and not by the user."""
-    return home_of(function).startswith(_MODEL_LIBRARIES)
+    return defining_module(function).startswith(_MODEL_LIBRARIES)
 
 
-def own_forward(module: nn.Module) -> object | None:
+def patched_forward(module: nn.Module) -> object | None:
     """Return what was put in place of the `forward` of a module's class, or None if the module isn't patched.
 
     The wrapper by which accelerate moves tensors between devices doesn't count, and is looked through. But if that
     wrapper runs a hook of the user's, or switches gradients off, its hook is returned as the patch.
     """
     forward = vars(module).get("forward")
-    if forward is None or home_of(forward) != _ACCELERATE_HOOKS:
+    if forward is None or defining_module(forward) != _ACCELERATE_HOOKS:
         return forward
     attached = module._hf_hook
     hooks: list[Any] = getattr(attached, "hooks", [attached])  # Several are held in one sequential hook.

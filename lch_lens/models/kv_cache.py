@@ -50,7 +50,7 @@ def first_keys(cache: object) -> Float[Tensor, "batch head pos d_head"] | None:
     return next((keys for keys, _ in versions.keys_and_values(cache)), None)
 
 
-def mapped(value: Any, function: Callable[[Tensor], Tensor], *, in_place: bool = False) -> Any:
+def map_tensors(value: Any, function: Callable[[Tensor], Tensor], *, in_place: bool = False) -> Any:
     """Apply a function to every tensor in a value, through any nesting of tuples, lists, mappings and key-value caches.
 
     Args:
@@ -62,14 +62,14 @@ def mapped(value: Any, function: Callable[[Tensor], Tensor], *, in_place: bool =
         return function(value)
     if isinstance(value, tuple | list):
         rebuild = getattr(value, "_make", type(value))  # A named tuple is made from a list by `_make`.
-        return rebuild([mapped(item, function, in_place=in_place) for item in value])
+        return rebuild([map_tensors(item, function, in_place=in_place) for item in value])
     is_mapping = isinstance(value, MutableMapping)
     if not (is_mapping or (is_kv_cache(value) and hasattr(value, "__dict__"))):
         return value
     result = value if in_place else copy.copy(value)
     fields = result if is_mapping else vars(result)
     for key in list(fields):
-        fields[key] = mapped(fields[key], function, in_place=in_place)
+        fields[key] = map_tensors(fields[key], function, in_place=in_place)
     return result
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from lch_lens.models.parts.weights import stored
+from lch_lens.models.parts.weights import read_parameter
 
 Result = TypeVar("Result")
 
@@ -53,7 +53,7 @@ def unhooked_copy(module: nn.Module, *, without: str | None = None) -> nn.Module
         attributes[table] = OrderedDict()
     accelerate_hook = attributes.pop("_hf_hook", None)
     if accelerate_hook is not None:  # Without that hook, nothing would bring in offloaded weights.
-        attributes["_parameters"] = {name: stored(module, name) for name in module._parameters}
+        attributes["_parameters"] = {name: read_parameter(module, name) for name in module._parameters}
     # A compiled or a patched `forward` is bound to the original module, and would set off the original's hooks.
     attributes.pop("_compiled_call_impl", None)
     attributes.pop("forward", None)

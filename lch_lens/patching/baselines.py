@@ -43,7 +43,7 @@ class Baseline(Protocol):
     def values(self, units: UnitSet, batch: PatchBatch) -> Sequence[Value]:
         """Return the baseline of each of the units' groups, for one batch."""
 
-    def unchanged(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
+    def n_unchanged_tokens(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
         """Return how many of a prompt's first tokens no mask can change, in a causal model. They need run only once."""
 
 
@@ -62,7 +62,7 @@ class Counterfactual:
         positions = batch.alignment[..., None]
         return [tensor.take_along_dim(positions.to(tensor.device), dim=1) for tensor in values]
 
-    def unchanged(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
+    def n_unchanged_tokens(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
         """Return how many first tokens the two share: there, each unit already equals its baseline.
 
         A pair of different lengths counts as sharing none, because its halves can't be cut at the same columns.
@@ -89,7 +89,7 @@ class Constant:
         """Return the constants, whatever the batch."""
         return self.constants
 
-    def unchanged(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
+    def n_unchanged_tokens(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
         """Return the number of first tokens that are never edited. A mask can change any later one."""
         return self.first_position
 
@@ -103,7 +103,7 @@ def zero_baseline(units: UnitSet) -> Constant:
     heads = [group for group in units.groups if group.kind in HEADS]
     shifts = _shifts_from_processing(anatomy, heads) if heads and anatomy.processing else {}
     zeros = [shifts.get(group.key, torch.zeros(group.count * group.width, device="cpu")) for group in units.groups]
-    return Constant("zero", [zero.to(anatomy.like) for zero in zeros])
+    return Constant("zero", [zero.to(anatomy.activation_template) for zero in zeros])
 
 
 def _shifts_from_processing(anatomy: Anatomy, heads: Sequence[Units]) -> dict[str, Float[Tensor, " entry"]]:
@@ -132,6 +132,6 @@ def _shifts_from_processing(anatomy: Anatomy, heads: Sequence[Units]) -> dict[st
 
 def _values_on_made_up_input(anatomy: Anatomy, groups: Sequence[Units]) -> list[Float[Tensor, "1 pos entry"]]:
     """Return each group's values on an input that is the same for a processed model and for its checkpoint."""
-    batch = Batch(made_up_input(anatomy.model, anatomy.like))
+    batch = Batch(made_up_input(anatomy.model, anatomy.activation_template))
     results = run(anatomy, batch, {group.key: Activation(group.site) for group in groups})
     return [results[group.key].tensor for group in groups]

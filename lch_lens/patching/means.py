@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import ByPosition
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError
-from lch_lens.identity.behaviour import changed_by_hooks
+from lch_lens.identity.behaviour import find_input_changed_by_hooks
 from lch_lens.models import Anatomy
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import Constant
@@ -60,7 +60,7 @@ class Means:
 
         At positions past the end of the data, "position_mean" falls back on the overall mean.
         """
-        model_tensor = units.anatomy.like
+        model_tensor = units.anatomy.activation_template
         if name == "mean":
             return Constant(name, [self.overall[key].to(model_tensor) for key in units.keys], self.first_position)
         if not self.by_position:
@@ -93,7 +93,7 @@ class _Share:
         if self.example is None:
             self.example = batch.input[0].cpu()
         if self.changed_example is None:
-            self.changed_example = changed_by_hooks(anatomy, batch)
+            self.changed_example = find_input_changed_by_hooks(anatomy, batch)
         if by_position and batch.is_text:
             first_columns = batch.token_mask.int().argmax(dim=1, keepdim=True)
             self.first_tokens.update(batch.input.gather(1, first_columns).flatten().tolist())
@@ -126,7 +126,7 @@ def fit_means(
         for key, values in values_by_key.items():
             has_positions = values.layout.axis is not None
             share.first_position = 1 if is_causal and has_positions else 0
-            sums = widened(_sum_table(values, share.first_position, by_position))
+            sums = to_float64(_sum_table(values, share.first_position, by_position))
             share.sums[key] = add_padded(share.sums[key], sums) if key in share.sums else sums
     share.sums = {key: sums.cpu() for key, sums in share.sums.items()}
     return _combined_means(units, processes.gather(share), by_position)
@@ -135,7 +135,7 @@ def fit_means(
 def _sum_table(values: SiteTensor, first_position: int, by_position: bool) -> SumTable:
     """Return the sums of one group's values over one batch, without its padding."""
     tensor, layout = values
-    table_rows = layout.places(tensor).flatten()  # A token's position plus one, and 0 for padding.
+    table_rows = layout.token_numbers(tensor).flatten()  # A token's position plus one, and 0 for padding.
     tokens = nn.functional.pad(tensor.flatten(end_dim=-2).float(), (0, 1), value=1)  # A column of ones, to count.
     n_rows = layout.length(tensor) + 1 if by_position else 1
     sums = tokens.new_zeros(n_rows, tokens.shape[1])

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.edits import Edit
-from lch_lens.patching.patcher import Patcher, finite
+from lch_lens.patching.patcher import Patcher, require_finite
 from lch_lens.patching.totals import EffectTotals
 
 _N_DRAWS = 3
@@ -34,7 +34,7 @@ def rounding_noise(patchers: Iterable[Patcher[Any]], processes: Processes) -> fl
     for patcher in patchers:
         random = np.random.default_rng(0)
         totals.add(torch.stack([_draw_noise(patcher, random) for _ in range(_N_DRAWS)], dim=1))
-    totals = totals.gathered(processes)
+    totals = totals.gather(processes)
     noise_if_independent = float(totals.squares.mean().sqrt()) / totals.count
     # Examples that are much alike are also rounded alike, so their noise may not average out.
     noise_of_the_mean = float(np.sqrt(np.square(totals.mean).mean()))
@@ -46,14 +46,17 @@ def _draw_noise(patcher: Patcher[Any], random: np.random.Generator) -> Float[Ten
     anatomy = patcher.units.anatomy
     step = 2 * torch.finfo(anatomy.compute_dtype).eps
     signs_by_site = [
-        (group.site, torch.from_numpy(random.choice([-1, 1], group.count * group.width)).to(anatomy.like))
+        (
+            group.site,
+            torch.from_numpy(random.choice([-1, 1], group.count * group.width)).to(anatomy.activation_template),
+        )
         for group in patcher.units.groups
         if group.kind != "latents"  # They aren't the site's tensor. Their SAE's error has its site and its width.
     ]
 
     def metric_when_scaled(change: float) -> Float[Tensor, " example"]:
         edits = [Edit(site, keep=1 + change * signs) for site, signs in signs_by_site]
-        return finite(patcher.under(edits).metrics[0])
+        return require_finite(patcher.run_with_edits(edits).metrics[0])
 
     rounding = (metric_when_scaled(step) + metric_when_scaled(-step)) / 2 - patcher.clean_metric
     return rounding * (_VARIANCE_OF_AN_EFFECT / _VARIANCE_OF_A_DRAW) ** 0.5

@@ -34,13 +34,13 @@ class PatchBatch:
     """The columns at which each row's logits are read. Defaults to its last token."""
     tokens: Int[Tensor, " token"] | None = None
     """If the metric depends only on differences among these tokens' logits, no others are computed."""
-    rows_each: int = 1
+    rows_per_example: int = 1
     """How many consecutive rows belong to each example."""
     pos: Pos = None
     """The only positions that are edited. Defaults to all."""
-    offsets: Int[Tensor, " row"] | None = None
+    prefix_lengths: Int[Tensor, " row"] | None = None
     """The length of each row's shared prefix, if it has been cut off. Its keys and values are in `prompts.kwargs`."""
 
     def __len__(self) -> int:
         """Return the number of examples."""
-        return len(self.prompts) // self.rows_each
+        return len(self.prompts) // self.rows_per_example

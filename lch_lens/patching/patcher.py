@@ -22,7 +22,7 @@ from lch_lens.engine.interfaces import PassEdit, Read
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError
-from lch_lens.models.kv_cache import mapped
+from lch_lens.models.kv_cache import map_tensors
 from lch_lens.patching.baselines import Baseline
 from lch_lens.patching.prefix import AnyBatch
 from lch_lens.patching.units.unit_set import Mask, UnitSet
@@ -66,7 +66,7 @@ class Patcher(Generic[AnyBatch]):
         self._on_pass = on_pass
         self._baselines = baseline.values(units, batch)
         # The positions that a baseline never edits are all within a shared prefix, if one has been cut off.
-        self._first_position = baseline.first_position if batch.offsets is None else 0
+        self._first_position = baseline.first_position if batch.prefix_lengths is None else 0
         # A user's hook may be written for this very batch, so it gets no copies.
         has_users_hooks = any(map(has_users_code, units.anatomy.modules))
         self._most_copies = 1 if has_users_hooks else max(1, copies)
@@ -84,7 +84,7 @@ class Patcher(Generic[AnyBatch]):
             return tensor
 
         batch_baselines = [baseline for baseline in self._baselines if _has_a_row_for_each_input(baseline)]
-        mapped([batch_baselines, dict(self.batch.prompts.kwargs)], note_size)
+        map_tensors([batch_baselines, dict(self.batch.prompts.kwargs)], note_size)
         return sum(sizes)
 
     def edits(self, masks: Float[Tensor, "copy #example #position unit"]) -> Sequence[Edit | PassEdit]:
@@ -95,12 +95,12 @@ class Patcher(Generic[AnyBatch]):
         else:
             example_masks = masks.expand(-1, len(self.batch), -1, -1)
             row_masks = repeat(
-                example_masks, "copy example pos unit -> (copy example row) pos unit", row=self.batch.rows_each
+                example_masks, "copy example pos unit -> (copy example row) pos unit", row=self.batch.rows_per_example
             )
         baselines = [_for_copies(baseline, n_copies) for baseline in self._baselines]
         return self.units.edits(row_masks, baselines, pos=self.batch.pos, first_position=self._first_position)
 
-    def under(
+    def run_with_edits(
         self, edits: Sequence[Edit | PassEdit], copies: int = 1, reads: Mapping[Any, Read] | None = None
     ) -> PatchedPass:
         """Run one pass under any edits, and return each example's metric and the results of any further `reads`."""
@@ -116,7 +116,7 @@ class Patcher(Generic[AnyBatch]):
             columns = repeat(columns, "row step -> (copy row) step", copy=copies)
         logits = Logits(columns, self.batch.tokens)
         self._on_pass(copies)
-        return run(self.units.anatomy, self.batch.prompts.repeated(copies), {"logits": logits, **reads}, edits)
+        return run(self.units.anatomy, self.batch.prompts.repeat(copies), {"logits": logits, **reads}, edits)
 
     @cached_property
     def _clean_logits(self) -> Float[Tensor, "row step vocab"]:
@@ -126,15 +126,15 @@ class Patcher(Generic[AnyBatch]):
     @cached_property
     def clean_metric(self) -> Float[Tensor, " example"]:
         """Each example's metric on the unedited model, on the CPU."""
-        return finite(self.batch.metric(self._clean_logits, lambda: self._clean_logits))
+        return require_finite(self.batch.metric(self._clean_logits, lambda: self._clean_logits))
 
     def metrics(self, masks: Iterable[Mask]) -> Float[Tensor, "mask example"]:
         """Return each example's metric under each of some masks, on the CPU. As many as fit share a pass."""
         metrics = []
         for masks_of_pass in chunked(masks, self._most_copies):
             edits = self.edits(torch.stack(masks_of_pass)[:, None])
-            metrics.append(self.under(edits, len(masks_of_pass)).metrics)
-        return finite(torch.cat(metrics))
+            metrics.append(self.run_with_edits(edits, len(masks_of_pass)).metrics)
+        return require_finite(torch.cat(metrics))
 
     def gradients(self, masks: Float[Tensor, "mask #example #position unit"]) -> MaskGradients:
         """Return each example's metric under each of some masks, and the gradient of that metric in the mask."""
@@ -143,12 +143,12 @@ class Patcher(Generic[AnyBatch]):
         for masks_of_pass in masks.split(self._most_copies):
             # With a mask of its own for each example, one backward pass keeps the examples' gradients apart.
             example_masks = masks_of_pass.detach().expand(-1, len(self.batch), -1, -1).requires_grad_()
-            metrics.append(self.under(self.edits(example_masks), len(masks_of_pass)).metrics)
+            metrics.append(self.run_with_edits(self.edits(example_masks), len(masks_of_pass)).metrics)
             gradients += torch.autograd.grad(metrics[-1].sum(), example_masks, materialize_grads=True)
         gradient = torch.cat(gradients) if len(gradients) > 1 else gradients[0]
         # This is NaN if the gradient isn't finite. So one check covers both, with one wait for the device.
         zero_or_nan = (0 * gradient.sum()).to(metrics[0].device)
-        return MaskGradients(finite(torch.cat(metrics).detach() + zero_or_nan), gradient)
+        return MaskGradients(require_finite(torch.cat(metrics).detach() + zero_or_nan), gradient)
 
 
 def _has_a_row_for_each_input(baseline: Value) -> bool:
@@ -163,7 +163,7 @@ def _for_copies(baseline: Value, n_copies: int) -> Value:
     return baseline
 
 
-def finite(values: Tensor) -> Tensor:
+def require_finite(values: Tensor) -> Tensor:
     """Return metrics or effects on the CPU, in float64 and without a graph. Refuse them if any isn't finite."""
     values = values.detach().cpu().double()
     if not values.isfinite().all():

@@ -2,7 +2,7 @@
 
 In a causal model, a unit already has its counterfactual's value at every position before the pair's first differing
 token. So that prefix is run once, padded on the left, and its keys and values serve every pass over the rest. Not every
-model's cache can be used so, and `can_share` tries it first.
+model's cache can be used so, and `can_share_prefix` tries it first.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _LEAST_TOLERANCE = 1e-4
 """In any dtype, logits count as the same if they differ by no more than this share of their length."""
 
 
-def can_share(anatomy: Anatomy, trial: PatchBatch, lengths: Int[Tensor, " row"]) -> bool:
+def can_share_prefix(anatomy: Anatomy, trial: PatchBatch, lengths: Int[Tensor, " row"]) -> bool:
     """Return whether prefixes can be cut off: whether a trial batch then gives the logits that it gives whole.
 
     Args:
@@ -96,7 +96,7 @@ def after_prefix(anatomy: Anatomy, batch: AnyBatch, lengths: Int[Tensor, " row"]
         """Return a batch of the tokens at some positions of each row, which is to be run with the cache."""
         positions = positions.clamp(0, rows.input.shape[1] - 1)  # Those out of range are masked as padding.
         kwargs = dict(cache.kwargs)
-        if "position_ids" in anatomy.arguments:
+        if "position_ids" in anatomy.argument_names:
             kwargs["position_ids"] = positions
         kwargs["attention_mask"] = mask.long()
         return replace(rows, input=rows.input.gather(1, positions), kwargs=kwargs)
@@ -112,5 +112,5 @@ def after_prefix(anatomy: Anatomy, batch: AnyBatch, lengths: Int[Tensor, " row"]
         prompts=tokens_at(batch.prompts, rest_positions, mask),
         counterfactuals=None if counterfactuals is None else tokens_at(counterfactuals, rest_positions, mask),
         columns=batch.columns - lengths[:, None].to(batch.columns.device),
-        offsets=lengths,
+        prefix_lengths=lengths,
     )

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.data.distributed import Processes
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 
 _ENTRIES_AT_ONCE = 2**20
 """About how many effects are copied to float64 at a time."""
@@ -50,11 +50,11 @@ class EffectTotals:
         self.count += len(effects)
         examples_at_once = max(1, _ENTRIES_AT_ONCE // effects[0].numel())
         for chunk in effects.flatten(1).split(examples_at_once):
-            rows = widened(chunk)
+            rows = to_float64(chunk)
             self.total = add_padded(self.total, rows.sum(0))
             self.squares = add_padded(self.squares, rows.square().sum(0))
 
-    def gathered(self, processes: Processes) -> EffectTotals:
+    def gather(self, processes: Processes) -> EffectTotals:
         """Return the sums over the examples of all processes, on the CPU. Every process must make this call."""
         combined = EffectTotals()
         for share in processes.gather(EffectTotals(self.count, self.total.cpu(), self.squares.cpu())):

@@ -17,7 +17,7 @@ from lch_lens.plots.circuit_figures import CurveLine, curve_lines
 from lch_lens.plots.explorer import Explorer, Headline, PageExample, row_name, row_order, write_explorer
 from lch_lens.plots.page import Html, Section, as_markup, folded
 from lch_lens.plots.panels import AttentionRow, EffectRow, Panel, rounded
-from lch_lens.tasks.displayed_example import Shown
+from lch_lens.tasks.displayed_example import DisplayedExample
 
 _HEADLINES = {
     "error": ("Error", "is unexplained with only the circuit kept"),
@@ -71,7 +71,7 @@ def write_circuit_page(
     explorer = Explorer(
         title=_title(circuit, prompt),
         prompt=prompt,
-        prompt_key=explanation._shown_index,
+        prompt_key=explanation._example_index,
         examples=_page_examples(explanation, prompt),
         facts=_baseline_facts(circuit, explanation),
         headlines=_headlines(circuit),
@@ -86,16 +86,16 @@ def write_circuit_page(
     write_explorer(path, explorer)
 
 
-def _prompt_of_matching_explanation(circuit: Circuit, explanation: Explanation) -> Shown:
+def _prompt_of_matching_explanation(circuit: Circuit, explanation: Explanation) -> DisplayedExample:
     """Return the example that an explanation shows, after a check that it has one row for each of the circuit's."""
-    if isinstance(circuit, Circuit) and isinstance(explanation, Explanation) and explanation._shown:
+    if isinstance(circuit, Circuit) and isinstance(explanation, Explanation) and explanation._example:
         explained_rows = explanation.edges if "edges" in circuit.units else explanation.places
         if len(explained_rows) == len(circuit):
-            return explanation._shown
+            return explanation._example
     raise CentroidError("The page needs a path, a circuit, and what that circuit's explain(model, task) returned.")
 
 
-def _title(circuit: Circuit, prompt: Shown) -> str:
+def _title(circuit: Circuit, prompt: DisplayedExample) -> str:
     """Return a title such as "How gpt2 chooses ' are' over ' is'"."""
     model = circuit.model or "the model"
     if not prompt.toward:
@@ -116,9 +116,9 @@ def _placed_nodes(explanation: Explanation, positions: list[int]) -> pd.DataFram
     return explanation.nodes.assign(column=columns, disagrees=False, unsure=is_within_error)
 
 
-def _page_examples(explanation: Explanation, prompt: Shown) -> dict[int, PageExample]:
+def _page_examples(explanation: Explanation, prompt: DisplayedExample) -> dict[int, PageExample]:
     """Return the example that heads the page and each unit's top examples, by their numbers in the task."""
-    tokens_by_example = {explanation._shown_index: prompt.tokens}
+    tokens_by_example = {explanation._example_index: prompt.tokens}
     tokens_by_example.update(zip(explanation.examples["example"], explanation.examples["tokens"], strict=True))
     return {
         example: PageExample(tokens, explanation._pictures.get(example))
@@ -207,7 +207,7 @@ def _node_panels(
     panels = [Panel(_effect_facts(node.effect, node.stderr, is_unsure=node.unsure)) for node in nodes.itertuples()]
     if reference is not None:
         unit_keys = circuit._provenance.counts or reference._ranges  # A circuit made by hand has none of its own.
-        for meaning in reference._described(nodes, unit_keys).itertuples():
+        for meaning in reference._ranges_and_examples(nodes, unit_keys).itertuples():
             panels[meaning.unit].add_meaning(meaning, reference.description)
     # Promoted tokens are noise for a neuron that acts mostly through later layers.
     acts_directly = explanation.tokens["direct"] >= SMALLEST_DIRECT_SHARE

@@ -24,7 +24,7 @@ from lch_lens.patching.units.unit_set import labels
 from lch_lens.plots.markup import thumbnail_url
 from lch_lens.plots.page import Html, Section, asset, with_line_breaks_shown, write_page
 from lch_lens.plots.panels import Panel, rounded
-from lch_lens.tasks.displayed_example import Shown
+from lch_lens.tasks.displayed_example import DisplayedExample
 
 _EDGES_IN_PANEL = 6
 """How many edges a node's panel lists in each direction."""
@@ -87,7 +87,7 @@ class Explorer:
     """All that one page shows."""
 
     title: str
-    prompt: Shown
+    prompt: DisplayedExample
     """The example that heads the page, and that the graph is drawn over."""
     prompt_key: int
     """That example's key in `examples`."""

@@ -37,7 +37,7 @@ def write_graph_page(path: str | os.PathLike[str], graph: Graph) -> None:
     """
     if not isinstance(graph, Graph):
         raise CentroidError("The page needs a path, and then what circuits.trace returned.")
-    prompt = graph._shown
+    prompt = graph._example
     nodes = graph.nodes.assign(column=graph.nodes["position"], disagrees=graph.nodes.get("disagrees", False))
     nodes["unsure"] = nodes["effect"] * nodes.get("measured", 0) < 0  # Prediction and removal differ in sign.
     predictions = graph.predictions.itertuples(index=False)
@@ -46,7 +46,7 @@ def write_graph_page(path: str | os.PathLike[str], graph: Graph) -> None:
     baseline = "its value on the counterfactual" if has_counterfactual else f"its mean over {graph.reference}"
     tables = {"The checks": graph.checks, "Every node": graph.nodes}
     explorer = Explorer(
-        title=f"Why {graph._known.model} says {prompt.toward}",
+        title=f"Why {graph._provenance.model} says {prompt.toward}",
         prompt=prompt,
         prompt_key=_PROMPT_KEY,
         examples={_PROMPT_KEY: PageExample(prompt.tokens, graph._picture)},
@@ -109,8 +109,8 @@ def _node_facts(node: Mapping[str, Any]) -> list[str]:
 def _logits_panel(graph: Graph, likeliest: str) -> Panel:
     """Return the panel that the page opens with. For an image, it also maps the graph's effects over the patches."""
     panel = Panel([f"The metric is {graph.metric:.3g}. The likeliest answers are {likeliest}."])
-    if graph._shown.grid:
-        positions = range(len(graph._shown.tokens))
+    if graph._example.grid:
+        positions = range(len(graph._example.tokens))
         effects = graph.nodes.groupby("position")["effect"].sum().reindex(positions, fill_value=0)
         panel.add_effects("The graph's effects, by patch", [EffectRow(_PROMPT_KEY, effects)])
     return panel

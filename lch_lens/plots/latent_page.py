@@ -91,7 +91,7 @@ def write_sae_page(
         ("", firing_frequencies(codes)),
         ("", folded("The report", as_markup(pd.DataFrame([report])))),
     ]
-    write_page(path, f"The latents of {codes._about or 'an SAE'}", sections)
+    write_page(path, f"The latents of {codes._description or 'an SAE'}", sections)
 
 
 def _common_latents(codes: lch.sae.Codes) -> list[int]:
@@ -109,19 +109,19 @@ def _profiles(
     """Return each latent's neurons and its effect on the next token; or no profiles, and a sentence that says why."""
     if sae is None:
         return {}, "Pass sae= and model= to see each latent's neurons, and what switching it off does."
-    from lch_lens.sae.interpreting.profiles import profiles  # SAELens takes seconds to import.
+    from lch_lens.sae.interpreting.profiles import profile_latents  # SAELens takes seconds to import.
 
     source = codes._source if data is None else open_data(data)
     try:
-        return profiles(sae, model, codes, latents, source), ""
+        return profile_latents(sae, model, codes, latents, source), ""
     except SpanError as refusal:  # The SAE isn't of one MLP's centroids. The rest of the page is still of use.
         return {}, str(refusal)
 
 
 def _list_entry(codes: lch.sae.Codes, latent: int) -> str:
     """Return a latent's button in the list: its number, how often it fires, and the first tokens that it fires on."""
-    top_rows = codes._ranked(latent)["row"][:_ROWS_FOR_LIST_TOKENS].tolist()
-    distinct_tokens = list(dict.fromkeys(codes._texts(top_rows)))
+    top_rows = codes._strongest_row_per_example(latent)["row"][:_ROWS_FOR_LIST_TOKENS].tolist()
+    distinct_tokens = list(dict.fromkeys(codes._token_texts(top_rows)))
     tokens = " ".join(repr(token) for token in distinct_tokens[:_TOKENS_IN_LIST])
     text = f"{latent} · {float(codes.frequencies[latent]):.1%}  {tokens}"
     return f'<button data-latent="{latent}">{html.escape(text)}</button>'
@@ -129,10 +129,10 @@ def _list_entry(codes: lch.sae.Codes, latent: int) -> str:
 
 def _panel(codes: lch.sae.Codes, latent: int, n: int, data: Data | None, profile: Profile | None) -> str:
     """Return all that the page says of one latent, hidden until its button is chosen."""
-    ranked = codes._ranked(latent)
+    ranked = codes._strongest_row_per_example(latent)
     parts = {}
     if len(ranked):
-        parts["Its values where it fires"] = _histogram(codes._column(latent))
+        parts["Its values where it fires"] = _histogram(codes._latent_values(latent))
     parts["Top examples"] = examples_in(codes, latent, ranked[:n], data)
     highest = ranked["value"].abs().max()
     remaining = ranked[n:]

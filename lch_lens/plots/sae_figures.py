@@ -11,7 +11,7 @@ from torch import Tensor
 
 import lch_lens as lch
 from lch_lens.calls import public
-from lch_lens.data.readers.images import decoded
+from lch_lens.data.readers.images import decode_image
 from lch_lens.data.sources import Data, open_data
 from lch_lens.errors import CentroidError
 from lch_lens.plots.markup import highlighted, image_grid, joined
@@ -105,12 +105,12 @@ def examples_in(
     has_one_row_an_example = len(codes.examples.unique()) == len(codes)
     if not codes._is_text or has_one_row_an_example:
         return _whole_examples(codes, table["example"].tolist(), captions, data)
-    values = codes._column(latent)
+    values = codes._latent_values(latent)
     largest = largest or table["value"].abs().max()
     paragraphs = []
     for row, caption in zip(table["row"], captions, strict=True):
-        context = codes._near(row, _CONTEXT)
-        paragraphs.append(highlighted(codes._texts(context), values[context].tolist(), largest, caption))
+        context = codes._rows_around(row, _CONTEXT)
+        paragraphs.append(highlighted(codes._token_texts(context), values[context].tolist(), largest, caption))
     return joined(paragraphs)
 
 
@@ -143,6 +143,6 @@ def _whole_examples(codes: lch.sae.Codes, indices: Sequence[int], captions: Sequ
     examples = source.pick(indices)
     names = [f"{caption} · {example.name}" for caption, example in zip(captions, examples, strict=True)]
     if not isinstance(examples[0].value, str | Tensor):
-        return image_grid([decoded(example) for example in examples], names)
+        return image_grid([decode_image(example) for example in examples], names)
     texts = [example.value[:_LONGEST_TEXT] if isinstance(example.value, str) else "" for example in examples]
     return joined([highlighted([text], [0], 1, name) for text, name in zip(texts, names, strict=True)])

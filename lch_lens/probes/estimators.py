@@ -222,7 +222,7 @@ def metrics(scores: ArrayLike | Tensor, labels: ArrayLike | Tensor) -> dict[str,
     if values.shape != (len(label_list),) or not np.isfinite(values).all():
         raise DataError(f"There must be one finite score for each of the {len(label_list)} labels, not {values.shape}.")
     classes = Classes.of(label_list, "these scores")
-    is_positive = classes.codes(label_list, "these scores")
+    is_positive = classes.is_positive(label_list, "these scores")
     accuracy = float(((values > 0) == is_positive).mean())
     return {
         "auc": float(roc_auc_score(is_positive, values)),

@@ -43,7 +43,7 @@ class Classes:
         count = "only one class" if len(values) == 1 else f"{len(values)} classes"
         raise DataError(f"The labels of {where} have {count} ({listing}). Give examples of exactly two.")
 
-    def codes(self, labels: Sequence[object], where: str) -> Bool[np.ndarray, " example"]:
+    def is_positive(self, labels: Sequence[object], where: str) -> Bool[np.ndarray, " example"]:
         """Return whether each label is the positive class. Refuse labels that aren't of exactly these two classes."""
         classes = Classes.of(labels, where)
         if classes != self:

@@ -95,7 +95,7 @@ def compare(
     test_sets = [LabelledSet.open(name, data) for name, data in name_test_sets(tests).items()]
     all_sets = [train_set, *test_sets]
     classes = Classes.of(train_set.labels, "the training set")
-    train_labels, *test_labels = [classes.codes(item.labels, f"the set {item.name!r}") for item in all_sets]
+    train_labels, *test_labels = [classes.is_positive(item.labels, f"the set {item.name!r}") for item in all_sets]
 
     stores = [item.data for item in all_sets if isinstance(item.data, CentroidStore)]
     spans = _spans_to_probe(anatomy, layers, spans, stores)

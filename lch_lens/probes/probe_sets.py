@@ -65,7 +65,7 @@ class LabelledSet:
             data, label_column = data
             separate_labels = np.asarray(as_array(label_column), dtype=object).tolist()
         source = open_data(data)
-        if source.once:
+        if source.is_single_use:
             raise DataError(f"The set {name!r} is read twice, and an iterator can be read once. Pass a list.")
         example_labels = [example.label for example in source.read()]
         if separate_labels is None:

@@ -23,7 +23,7 @@ from lch_lens.errors import CentroidError, check_count
 from lch_lens.files import Format
 from lch_lens.latents.marks import matching_key
 from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.models.parts.layer_units import CODED, Units
+from lch_lens.models.parts.layer_units import SAE_KINDS, Units
 from lch_lens.models.pretrained.tokens import vocabulary_texts
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.precision import float32_if_possible
@@ -166,7 +166,7 @@ class Reference:
         Args:
             path: The file to write.
         """
-        tensors, means_fields = self._means.saved()
+        tensors, means_fields = self._means.to_file_contents()
         for key, ranges in self._ranges.items():
             tensors[f"range/{key}"] = ranges
         for key, extremes in self._extremes.items():
@@ -189,7 +189,13 @@ class Reference:
         for key in keys:
             extremes[key] = Extremes(*(tensors[f"{field}/{key}"] for field in Extremes._fields))
         vocabulary = {int(token): text for token, text in fields["vocabulary"].items()}  # JSON's keys are texts.
-        return cls(fields["description"], StoredMeans.loaded(tensors, fields["means"]), ranges, extremes, vocabulary)
+        return cls(
+            fields["description"],
+            StoredMeans.from_file_contents(tensors, fields["means"]),
+            ranges,
+            extremes,
+            vocabulary,
+        )
 
     def _neurons_key(self, layer: int, neuron: int) -> str:
         """Return the key under which a layer's neurons are recorded, and refuse a neuron that the model lacks."""
@@ -230,7 +236,7 @@ class Reference:
                 rows.append((example, position, value, before, texts[TOKENS_BEFORE], after))
         return pd.DataFrame(rows, columns=["example", "position", "value", "before", "token", "after"])
 
-    def _described(self, table: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
+    def _ranges_and_examples(self, table: pd.DataFrame, keys: Iterable[str]) -> pd.DataFrame:
         """Return the usual range and the top examples of each neuron and latent in a table, for a page to show.
 
         Args:
@@ -262,7 +268,7 @@ class Reference:
         """
         recorded = self._means.means.overall
         recorded_kinds = {key.partition(".")[0] for key in recorded}
-        if not set(units.kinds) <= {"tokens", "heads", "neurons", *CODED, *recorded_kinds}:
+        if not set(units.kinds) <= {"tokens", "heads", "neurons", *SAE_KINDS, *recorded_kinds}:
             raise CentroidError(
                 "A Reference has the means of heads and neurons, and of any kinds that Reference.of was given as "
                 "units=. For other units, pass its data itself."
@@ -306,7 +312,7 @@ def _vocabulary_of(extremes: Iterable[Extremes], preprocessor: Preprocessor) -> 
     return dict(zip(tokens, vocabulary_texts(preprocessor.known_tokenizer, tokens), strict=True))
 
 
-def means_in(reference: Any, units: UnitSet, kwargs: Mapping[str, Any]) -> Means | None:
+def precomputed_means(reference: Any, units: UnitSet, kwargs: Mapping[str, Any]) -> Means | None:
     """Return the units' means if the user's `reference=` is a `Reference`, or None if it is data yet to be run."""
     if not isinstance(reference, Reference):
         return None

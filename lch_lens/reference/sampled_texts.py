@@ -34,7 +34,7 @@ def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos
 
     random = np.random.default_rng(seed)
     length = min(_TEXT_LENGTH, context_of(anatomy.model) or _TEXT_LENGTH)
-    tokens = torch.full((_N_TEXTS, 1), boundary_tokens[0], device=anatomy.like.device)
+    tokens = torch.full((_N_TEXTS, 1), boundary_tokens[0], device=anatomy.activation_template.device)
     cache = anatomy.shared_kv_cache(_N_TEXTS)
     for _ in range(length - 1):
         logits = _next_token_logits(preprocessor, tokens, cache)

@@ -20,9 +20,9 @@ from torch import Tensor
 from lch_lens.calls import warn
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example
-from lch_lens.engine.unhooked import unhooked
+from lch_lens.engine.unhooked import call_without_hooks
 from lch_lens.errors import CentroidError
-from lch_lens.identity.same_model import Identity, gives_values
+from lch_lens.identity.same_model import Identity, passes_with_or_without_hooks
 from lch_lens.latents.marks import matching_key
 from lch_lens.models import anatomy_of
 from lch_lens.models.pretrained.origin import name_of
@@ -81,7 +81,7 @@ class StoredMeans:
     """None for a circuit's file before version 4, and a graph's or a reference's before version 2."""
     probe: Probe | None
     """None for a circuit's file of version 1."""
-    probed: Mapping[str, Tensor]
+    probe_values: Mapping[str, Tensor]
     """The units' values on the probe, by the key of each group of units."""
 
     @classmethod
@@ -91,25 +91,25 @@ class StoredMeans:
         example = means.example
         assert example is not None
         n_tokens = None if example.is_floating_point() else int(example.max()) + 1
-        probe = Probe(list(example.shape), n_tokens, torch.finfo(anatomy.like.dtype).eps)
+        probe = Probe(list(example.shape), n_tokens, torch.finfo(anatomy.activation_template.dtype).eps)
         identity = Identity.of(anatomy.model, example, means.changed_example)
-        probed = unhooked(anatomy, partial(probe.values, units, kwargs))
+        probed = call_without_hooks(anatomy, partial(probe.values, units, kwargs))
         return cls(means, model_name(units), identity, probe, probed)
 
-    def only(self, keys: Sequence[str]) -> StoredMeans:
+    def restricted_to(self, keys: Sequence[str]) -> StoredMeans:
         """Return a copy with only the groups of units that have these keys. A key that has no means is left out."""
         means = replace(
             self.means,
             overall=_select(self.means.overall, keys),
             by_position=_select(self.means.by_position, keys),
         )
-        return replace(self, means=means, probed=_select(self.probed, keys))
+        return replace(self, means=means, probe_values=_select(self.probe_values, keys))
 
-    def saved(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def to_file_contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Return what a file stores: the tensors by name, and the other fields in a form that JSON can hold."""
         tensors = dict(self.means.overall)
         tensors |= {f"by_position/{key}": tensor for key, tensor in self.means.by_position.items()}
-        tensors |= {f"probed/{key}": tensor for key, tensor in self.probed.items()}
+        tensors |= {f"probed/{key}": tensor for key, tensor in self.probe_values.items()}
         fields = {
             "first_position": self.means.first_position,
             "has_bos": self.means.has_bos,
@@ -120,7 +120,7 @@ class StoredMeans:
         return tensors, fields
 
     @classmethod
-    def loaded(cls, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> StoredMeans:
+    def from_file_contents(cls, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> StoredMeans:
         """Rebuild stored means from a file's tensors and fields. Tensors under other prefixes are ignored."""
         overall = _under_prefix(tensors, "")
         means = Means(overall, _under_prefix(tensors, "by_position"), fields["first_position"], fields.get("has_bos"))
@@ -135,7 +135,7 @@ class StoredMeans:
 
         `kwargs` are the arguments of the model's forward pass.
         """
-        selected = self.only(units.keys)
+        selected = self.restricted_to(units.keys)
         if any(group.coding and group.key not in selected.means.overall for group in units.groups):
             raise OtherModel(
                 "These means are of other SAEs' latents, or the SAEs have changed since they were taken. Pass those as "
@@ -169,21 +169,21 @@ class StoredMeans:
                 )
             return None
         if self.identity is not None:
-            verdict = self.identity.compared_with(anatomy.model)
+            verdict = self.identity.compare_with(anatomy.model)
             is_processed = anatomy.processing is not None or self.identity.weights.processing is not None
             if verdict.difference is not None or verdict.is_held_alike or not is_processed:
                 return verdict.difference
-        if gives_values(anatomy, partial(self._matches_probe, self.probe, units, kwargs)):
+        if passes_with_or_without_hooks(anatomy, partial(self._matches_probe, self.probe, units, kwargs)):
             return None
         cause = "TransformerLens didn't process the two alike"
         return cause if self.identity is not None else f"it has other weights or adapters, or {cause}"
 
     def _matches_probe(self, probe: Probe, units: UnitSet, kwargs: Mapping[str, Any]) -> bool:
         """Return whether the units take their recorded values on the probe, up to the coarser model's rounding."""
-        eps_now = torch.finfo(anatomy_of(units.anatomy.model).like.dtype).eps
+        eps_now = torch.finfo(anatomy_of(units.anatomy.model).activation_template.dtype).eps
         tolerance = max(_LEAST_TOLERANCE, _TOLERANCE_IN_EPS * max(probe.eps, eps_now))
         return all(
-            (values - self.probed[key]).norm() <= tolerance * self.probed[key].norm()
+            (values - self.probe_values[key]).norm() <= tolerance * self.probe_values[key].norm()
             for key, values in probe.values(units, kwargs).items()
         )
 

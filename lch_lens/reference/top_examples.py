@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 from lch_lens.engine.reads import SiteTensor
 
 _N_EXAMPLES = 4
@@ -65,10 +65,10 @@ class NeuronRecord:
         """Take in the neurons' values on a batch. `first_example` is the index of its first example in the data."""
         values = activations.tensor.float()
         # `places` counts real tokens from 1, and gives 0 for padding.
-        is_counted = activations.layout.places(activations.tensor) > self._first_position
+        is_counted = activations.layout.token_numbers(activations.tensor) > self._first_position
         self._n_values += int(is_counted.sum())
         sums = torch.stack([values.where(is_counted, 0).pow(power).sum(dim=(0, 1)) for power in (1, 2)])
-        sums = widened(sums).cpu()
+        sums = to_float64(sums).cpu()
         self._moment_sums = sums if self._moment_sums is None else self._moment_sums + sums
 
         peaks, peak_positions = torch.stack([values, -values]).where(is_counted, -torch.inf).max(dim=2)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lch_lens.data.example import Source
 from lch_lens.data.rows import Rows
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 from lch_lens.errors import CentroidError
 from lch_lens.latents.splice import Splice
 from lch_lens.sae.codes import Codes
@@ -91,8 +91,8 @@ class CodeCollector:
         """Add some rows to the running sums from which the explained variance is computed."""
         if self._splice is not None and self._splice.written.is_centred:
             targets = targets - targets.mean(dim=-1, keepdim=True)
-        errors = widened(reconstruction - targets)
-        targets = widened(targets)
+        errors = to_float64(reconstruction - targets)
+        targets = to_float64(targets)
         sums = torch.stack([targets.sum(dim=0), targets.square().sum(dim=0), errors.square().sum(dim=0)])
         self._sums = sums if self._sums is None else self._sums + sums
 

@@ -53,7 +53,7 @@ class Codes:
     """The data that was encoded, if it can be read again to show examples."""
     _tokenizer: Any = field(default=None, repr=False)
     """The tokenizer that shows token ids as text, if one is known."""
-    _about: str = field(default="", repr=False)
+    _description: str = field(default="", repr=False)
     """The SAE's model and span, for the title of a page."""
 
     def __len__(self) -> int:
@@ -147,18 +147,18 @@ class Codes:
             has that `token`, and the `text` around it with the token in «guillemets».
         """
         check_count("n", n)
-        table = self._ranked(latent).head(n)
+        table = self._strongest_row_per_example(latent).head(n)
         if not self._is_text:
             return table
         rows = table["row"].tolist()
-        return table.assign(token=self._texts(rows), text=[self._marked_text(row) for row in rows])
+        return table.assign(token=self._token_texts(rows), text=[self._marked_text(row) for row in rows])
 
-    def _ranked(self, latent: int) -> pd.DataFrame:
+    def _strongest_row_per_example(self, latent: int) -> pd.DataFrame:
         """Return the row where a latent is strongest in each example that it fires on, strongest first.
 
         A negative value, as an AbsTopK SAE gives, counts by its size.
         """
-        values = self._column(latent)
+        values = self._latent_values(latent)
         (rows,) = values.nonzero()
         table = pd.DataFrame(
             {"example": self.examples[rows], "row": rows, "position": self.positions[rows], "value": values[rows]}
@@ -166,7 +166,7 @@ class Codes:
         strongest_first = table.sort_values("value", key=abs, ascending=False, kind="stable")
         return strongest_first.drop_duplicates("example").reset_index(drop=True)
 
-    def _column(self, latent: int) -> Float[np.ndarray, " row"]:
+    def _latent_values(self, latent: int) -> Float[np.ndarray, " row"]:
         """Return one latent's value on every row, zeros included."""
         n_latents = self.matrix.shape[1]
         if not 0 <= latent < n_latents:
@@ -178,20 +178,20 @@ class Codes:
         """Whether the rows can be shown as text: they are tokens, and a tokenizer is known."""
         return self._tokenizer is not None and bool(self.token_ids[0] >= 0)
 
-    def _near(self, row: int, reach: int) -> list[int]:
+    def _rows_around(self, row: int, reach: int) -> list[int]:
         """Return a row and up to `reach` rows on each side of it, in order, without crossing into another example."""
         window = torch.arange(max(0, row - reach), min(len(self), row + reach + 1), device="cpu")
         return window[self.examples[window] == self.examples[row]].tolist()
 
     def _marked_text(self, row: int) -> str:
         """Return the text around a row's token, with that token in «guillemets»."""
-        context = self._near(row, _SHOWN_CONTEXT)
-        texts = self._texts(context)
+        context = self._rows_around(row, _SHOWN_CONTEXT)
+        texts = self._token_texts(context)
         index = context.index(row)
         texts[index] = f"«{texts[index]}»"
         return "".join(texts)
 
-    def _texts(self, rows: list[int]) -> list[str]:
+    def _token_texts(self, rows: list[int]) -> list[str]:
         """Return the text of each row's token, or an empty list if the rows can't be shown as text.
 
         A token may hold only the end of a character, so each is decoded after the tokens that come before it.
@@ -200,7 +200,7 @@ class Codes:
             return []
         texts = []
         for run in self._consecutive_runs(rows):
-            context_start = self._near(run[0], _DECODING_CONTEXT)[0]
+            context_start = self._rows_around(run[0], _DECODING_CONTEXT)[0]
             token_ids = self.token_ids[context_start : run[-1] + 1].tolist()
             texts += token_texts(self._tokenizer, token_ids)[-len(run) :]
         return texts

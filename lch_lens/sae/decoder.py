@@ -23,9 +23,9 @@ from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.data.rows import Rows
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 from lch_lens.errors import CentroidError, DataError
-from lch_lens.latents.dictionary import with_own_bos
+from lch_lens.latents.dictionary import with_training_bos
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import MlpLatents
 from lch_lens.sae.bos_rows import without_bos
@@ -75,18 +75,18 @@ def fit_decoder(
     folder = Path(sae).expanduser() if isinstance(sae, str | os.PathLike) else None
     latents = MlpLatents(sae if folder is None else load(folder), model)
     anatomy = latents.anatomy
-    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_own_bos(latents.sae, anatomy, model_kwargs))
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_training_bos(latents.sae, anatomy, model_kwargs))
     # The maker of an activation SAE's rows gives both the centroids and the MLP's outputs.
-    maker = replace(RowMetadata.of(latents.sae), kind="activations").maker(anatomy)
+    maker = replace(RowMetadata.of(latents.sae), kind="activations").row_maker(anatomy)
     batches = Batches(preprocessor, input, batch_size)
-    fit_to(latents.sae, (without_bos(maker(batch), preprocessor) for batch in batches), progress=progress)
+    fit_decoder_to_rows(latents.sae, (without_bos(maker(batch), preprocessor) for batch in batches), progress=progress)
     if folder is not None:
         save_decoder(latents.sae, folder)
     return latents.sae
 
 
 @torch.no_grad()
-def fit_to(sae: SAE, batches: Iterable[Rows], *, progress: bool = False) -> None:
+def fit_decoder_to_rows(sae: SAE, batches: Iterable[Rows], *, progress: bool = False) -> None:
     """Fit and attach an SAE's decoder to its MLP's output. It reads only as many batches of rows as it needs.
 
     Each row must have both the MLP's centroid and, as its activation, the MLP's output.
@@ -122,11 +122,11 @@ def _join_small_batches(batches: Iterable[Rows], n_rows_wanted: int) -> Iterator
         if n_rows_read >= n_rows_wanted:
             break
         if sum(len(part.example) for part in pending) >= _ROWS_AT_ONCE:
-            joined_rows = Rows.joined(pending)
+            joined_rows = Rows.concatenate(pending)
             pending = []
             yield joined_rows
     if pending:
-        yield Rows.joined(pending)
+        yield Rows.concatenate(pending)
 
 
 class _RidgeRegression:
@@ -138,7 +138,7 @@ class _RidgeRegression:
     def __init__(self, sae: SAE) -> None:
         self._sae = sae
         n_columns = sae.cfg.d_sae + 1
-        self._gram = widened(sae.W_dec.new_zeros(n_columns, n_columns))
+        self._gram = to_float64(sae.W_dec.new_zeros(n_columns, n_columns))
         """The sum of ``codesᵀ codes``."""
         self._cross_products: Float[Tensor, "latent+1 d_out"] | None = None
         """The sum of ``codesᵀ outputs``."""
@@ -147,10 +147,10 @@ class _RidgeRegression:
     def add(self, centroids: Float[Tensor, "row d"], outputs: Float[Tensor, "row d_out"]) -> None:
         """Encode some tokens' centroids, and add their codes and the MLP's outputs there to the equations."""
         codes = self._sae.encode(centroids.to(self._sae.W_dec)).to_dense()
-        codes = widened(nn.functional.pad(codes, (0, 1), value=1))
+        codes = to_float64(nn.functional.pad(codes, (0, 1), value=1))
         transposed_codes = codes.T.to_sparse()
         self._gram.addmm_(transposed_codes, codes)
-        products = transposed_codes @ widened(outputs).to(codes)
+        products = transposed_codes @ to_float64(outputs).to(codes)
         self._cross_products = products if self._cross_products is None else self._cross_products + products
         self._n_firings += int(codes[:, :-1].count_nonzero())
 

@@ -16,11 +16,11 @@ from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.engine.centroids.readout import Readout
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.identity.model_entries import are_of_one_model
-from lch_lens.latents.dictionary import for_inference, with_own_bos
+from lch_lens.latents.dictionary import for_inference, with_training_bos
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.splice import Splice
 from lch_lens.models import anatomy_of
-from lch_lens.models.pretrained.preprocessing import own_processor
+from lch_lens.models.pretrained.preprocessing import published_processor
 from lch_lens.sae.bos_rows import non_bos_mask, without_bos
 from lch_lens.sae.code_collector import CodeCollector
 from lch_lens.sae.codes import Codes
@@ -75,7 +75,7 @@ def encode(
         raise CentroidError("Unless the input is a store, encode needs the model.")
 
     anatomy = anatomy_of(model)
-    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_own_bos(sae, anatomy, model_kwargs))
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_training_bos(sae, anatomy, model_kwargs))
     maker: RowMaker | HookRowMaker
     if _is_ordinary_sae(sae, record):
         splice = Splice(sae, anatomy)
@@ -83,7 +83,7 @@ def encode(
     else:
         splice = None
         record.require_model(anatomy, readout)
-        maker = record.maker(anatomy, readout, tokens)
+        maker = record.row_maker(anatomy, readout, tokens)
     collector = CodeCollector(sae, splice, _describe_sae(sae, record))
     return _encode_batches(collector, maker, Batches(preprocessor, input, batch_size), progress=progress)
 
@@ -103,7 +103,9 @@ def _encode_batches(
             collector.add(_sae_inputs(rows), rows, targets)
             labels += [example.label for example in batch.examples]
             bar.update(len(batch))
-    source = None if batches.once else batches.source  # An iterator is used up, so it can't show examples later.
+    source = (
+        None if batches.is_single_use else batches.source
+    )  # An iterator is used up, so it can't show examples later.
     return collector.to_codes(_labels_or_none(labels), source, preprocessor.known_tokenizer)
 
 
@@ -144,7 +146,7 @@ def _tokenizer_for(store: CentroidStore, model: nn.Module | None, processor: Any
     """Return a tokenizer to show a store's tokens with: the user's `processor`, or else the model's, or else None."""
     if processor is None and model is not None and store.token_ids[0] >= 0:
         with suppress(CentroidError):  # A plain module may have no tokenizer.
-            return own_processor(model, images=False)
+            return published_processor(model, images=False)
     return processor
 
 

@@ -34,7 +34,7 @@ class HookRowMaker:
         """Run a batch, and return a row for each chosen token. Padding and the SAE's excluded tokens get none."""
         reads = run(self._preprocessor.anatomy, batch, {site: Activation(site) for site in self._sites})
         sae_input, layout = reads[self._sites[0]]
-        is_real = (layout.places(sae_input) > 0)[..., 0].reshape(len(sae_input), -1)
+        is_real = (layout.token_numbers(sae_input) > 0)[..., 0].reshape(len(sae_input), -1)
         chosen_mask = layout.mask(sae_input, self._token_chooser.positions(batch), "pos")
         is_chosen = is_real if chosen_mask is None else chosen_mask[..., 0]
         example, position = is_chosen.to(batch.input.device).nonzero(as_tuple=True)

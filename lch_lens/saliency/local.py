@@ -27,7 +27,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_cache import CentroidCache
 from lch_lens.engine.centroids.centroid_reads import Centroid
-from lch_lens.engine.centroids.readout import Readout, checked, direction
+from lch_lens.engine.centroids.readout import Readout, check_readout, readout_vector
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.positions import EndPos, TokenLayout
@@ -88,7 +88,7 @@ def local_centroid(
     if not 0 <= noise < math.inf:
         raise CentroidError(f"noise is a share of each example's range, from 0 up, not {noise!r}.")
     anatomy = anatomy_of(model)
-    request = Request(checked(readout), end_pos, allows_zero=True)
+    request = Request(check_readout(readout), end_pos, allows_zero=True)
     # A text is no span, but as one item it gets an error that says so.
     spans = _locate_with_one_start(anatomy, [span] if isinstance(span, Span | str) else list(span))
     if noise and spans[0].mlp is not None:
@@ -205,7 +205,7 @@ class _BatchSampler:
         spans = self._sampling.spans
         reads = {located.span: Centroid(located, self._request_for(located)) for located in spans}
         edits = [Edit(spans[0].start, baseline=partial(self._add_noise, samples))] if self._sampling.noise else []
-        results = run(self._sampling.anatomy, self._batch.repeated(len(samples)), reads, edits)
+        results = run(self._sampling.anatomy, self._batch.repeat(len(samples)), reads, edits)
         return {span: result.centroid.unflatten(0, (len(samples), -1)) for span, result in results.items()}
 
     def _request_for(self, located: Located) -> Request:
@@ -268,5 +268,5 @@ class _ReadoutPerCopy:
 
     def __call__(self, end: Float[Tensor, "row ..."]) -> Float[Tensor, " row"]:
         """Return ``end · v`` for each row, where `v` is the readout on that row's copy. So its gradient is `v`."""
-        v = torch.cat([direction(self.readout, copy).expand_as(copy) for copy in end.split(self.n_examples)])
+        v = torch.cat([readout_vector(self.readout, copy).expand_as(copy) for copy in end.split(self.n_examples)])
         return (end * v).reshape(len(end), -1).sum(dim=1)

@@ -16,7 +16,7 @@ from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid_cache import CentroidCache
 from lch_lens.engine.centroids.readout import Readout
-from lch_lens.engine.modes import widened
+from lch_lens.engine.modes import to_float64
 from lch_lens.engine.positions import EndPos
 from lch_lens.errors import CentroidError
 from lch_lens.models import anatomy_of
@@ -70,7 +70,7 @@ class Saliency:
 
 def _unit_vector(centroid: Tensor) -> Float[Tensor, " value"]:
     """Return a whole map as one vector of length one. It is in float64, where squares of tiny values don't vanish."""
-    values = widened(centroid)
+    values = to_float64(centroid)
     return values.flatten() / values.norm()
 
 
@@ -152,7 +152,7 @@ def saliency_maps(
     random_maps = maps_of(with_random_weights(model, seed)) if check else {}
     if batch.is_text:
         return Saliency(trained_maps, random_maps, pixels=None, tokens=preprocessor.token_texts(batch.input[0]))
-    return Saliency(trained_maps, random_maps, pixels=preprocessor.as_seen(batch.input[0]), tokens=None)
+    return Saliency(trained_maps, random_maps, pixels=preprocessor.displayable_pixels(batch.input[0]), tokens=None)
 
 
 def _starts_at_input(span: object) -> bool:

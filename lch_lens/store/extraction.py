@@ -22,21 +22,21 @@ from torch import nn
 
 from lch_lens.calls import public
 from lch_lens.data.batching import BATCH_SIZE, Preprocessor
-from lch_lens.data.distributed import Processes, joined
+from lch_lens.data.distributed import Processes, join_processes
 from lch_lens.data.example import Source
-from lch_lens.data.locking import locked, read_only
-from lch_lens.data.packing import packed
+from lch_lens.data.locking import lock_folder, read_only_error
+from lch_lens.data.packing import pack_documents
 from lch_lens.data.rows import RowMaker, Tokens
 from lch_lens.data.sources import Data, open_data
-from lch_lens.engine.batch import described_arguments
-from lch_lens.engine.centroids.readout import Readout, described
-from lch_lens.engine.positions import EndPos, plain
+from lch_lens.engine.batch import describe_arguments
+from lch_lens.engine.centroids.readout import Readout, describe_readout
+from lch_lens.engine.positions import EndPos, to_json_value
 from lch_lens.errors import DataError, check_choice, check_count
-from lch_lens.identity.behaviour import changed_by_hooks
+from lch_lens.identity.behaviour import find_input_changed_by_hooks
 from lch_lens.identity.model_entries import model_entry
 from lch_lens.models import anatomy_of
 from lch_lens.models.pretrained.tokens import bos_of
-from lch_lens.spans import Span, to_fields
+from lch_lens.spans import Span, span_to_fields
 from lch_lens.store.extractor import Extractor
 from lch_lens.store.reader import CentroidStore
 from lch_lens.store.resuming import StartingPoint, find_starting_point, prepare_folder
@@ -110,46 +110,46 @@ def extract(
     anatomy = anatomy_of(model)
     source = open_data(data, allow_empty=pack is not None)
     folder = Path(out).expanduser()
-    if source.once:
+    if source.is_single_use:
         raise DataError("Resuming reads the data again, and an iterator can be read once. Pass a list or a dataset.")
-    dtype_name = str(store_dtype or anatomy.like.dtype).removeprefix("torch.")
+    dtype_name = str(store_dtype or anatomy.activation_template.dtype).removeprefix("torch.")
     check_choice("store_dtype", dtype_name, _STORE_DTYPES)
     maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations)
     preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
     extractor = Extractor(preprocessor, maker, getattr(torch, dtype_name), batch_size or BATCH_SIZE)
     if pack is not None:
         check_choice("With pack=, tokens=", tokens, ("all",))
-        source = packed(source, preprocessor, pack)
+        source = pack_documents(source, preprocessor, pack)
     settings = {
-        "spans": [to_fields(span) for span in maker.spans],
+        "spans": [span_to_fields(span) for span in maker.spans],
         "tokens": tokens,
         "activations": bool(activations),
-        "readout": described(maker.readout),
-        "end_pos": plain(end_pos),
+        "readout": describe_readout(maker.readout),
+        "end_pos": to_json_value(end_pos),
         "dtype": dtype_name,
         "max_tokens": max_tokens,
         "pack": pack,
-        "model_kwargs": described_arguments(model_kwargs),
+        "model_kwargs": describe_arguments(model_kwargs),
     }
 
-    with joined(distributed) as processes:
-        requested = processes.first(partial(_new_manifest, source, extractor, settings, shard_size))
-        with locked(folder, processes) as can_write:
+    with join_processes(distributed) as processes:
+        requested = processes.run_in_first(partial(_new_manifest, source, extractor, settings, shard_size))
+        with lock_folder(folder, processes) as can_write:
             start = find_starting_point(folder, requested, source, extractor, processes, overwrite=overwrite)
             if not start.is_complete:
                 if not can_write:
-                    raise read_only(folder)
+                    raise read_only_error(folder)
                 _complete_store(folder, start, source, extractor, processes, progress=progress)
             return CentroidStore(folder)
 
 
 def _new_manifest(source: Source, extractor: Extractor, settings: dict[str, Any], shard_size: int | None) -> Manifest:
     """Return the manifest of a new, unfinished store. The model is run on the first example, to record what it does."""
-    data_entry = {"length": source.length, "digest": source.identity()}
+    data_entry = {"length": source.length, "digest": source.quick_digest()}
     sample = extractor.sample_first_example(source)
     anatomy = extractor.anatomy
     first_batch = extractor.preprocessor.batch([next(source.read())])
-    entry = model_entry(anatomy, first_batch.input[0], changed_by_hooks(anatomy, first_batch))
+    entry = model_entry(anatomy, first_batch.input[0], find_input_changed_by_hooks(anatomy, first_batch))
     bos_token_id = bos_of(anatomy.model, extractor.preprocessor.known_tokenizer)
     return Manifest(
         model=entry | {"bos_token_id": bos_token_id},
@@ -178,7 +178,7 @@ def _complete_store(
     folder: Path, start: StartingPoint, source: Source, extractor: Extractor, processes: Processes, *, progress: bool
 ) -> None:
     """Write the shards that the store lacks, together with the other processes, and then mark it as finished."""
-    processes.first(partial(prepare_folder, folder, start))
+    processes.run_in_first(partial(prepare_folder, folder, start))
     unfinished = replace(start.manifest, shards=None)
     try:
         n_examples = extractor.write_missing_shards(
@@ -189,7 +189,7 @@ def _complete_store(
         replace(unfinished, data=None).write(folder)
         raise
     data_lengths = processes.gather(n_examples)
-    processes.first(partial(_mark_finished, folder, unfinished, data_lengths))
+    processes.run_in_first(partial(_mark_finished, folder, unfinished, data_lengths))
 
 
 def _mark_finished(folder: Path, manifest: Manifest, data_lengths: list[int]) -> None:

@@ -12,7 +12,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from lch_lens.data.rows import Rows
-from lch_lens.engine.centroids.readout import described
+from lch_lens.engine.centroids.readout import describe_readout
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.identity.model_entries import compare_with_entry, processing_difference
 from lch_lens.models import anatomy_of
@@ -55,7 +55,7 @@ def require_made_with(
             continue
         if name in settings or name == "pack":  # A store of version 1 doesn't record "pack".
             recorded = settings.get(name)
-            requested = described(value)
+            requested = describe_readout(value)
         else:
             recorded = settings["model_kwargs"].get(name)
             requested = None if value is None else repr(value)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from lch_lens.calls import public
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
-from lch_lens.spans import Span, counted_from_start, from_fields
+from lch_lens.spans import Span, counted_from_start, span_from_fields
 from lch_lens.store.label_tensors import EncodedLabels, encode_labels
 from lch_lens.store.store_format import Manifest, Shard, finished_shards, open_shard
 
@@ -78,7 +78,7 @@ class CentroidStore:
         self._first_rows = torch.tensor([0, *row_counts], device="cpu").cumsum(dim=0)
         """The index of each shard's first row, and lastly the number of rows."""
         self._mapped_files: dict[int, safetensors.safe_open] = {}
-        self.spans: list[Span] = [from_fields(fields) for fields in self._manifest.settings["spans"]]
+        self.spans: list[Span] = [span_from_fields(fields) for fields in self._manifest.settings["spans"]]
         self._default_span_index = None if span is None else self._span_index(span)
 
     def __len__(self) -> int:

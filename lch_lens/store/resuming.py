@@ -21,9 +21,9 @@ from torch import Tensor
 
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Source, digest
-from lch_lens.data.same_rows import gives_again
+from lch_lens.data.same_rows import reproduces_rows
 from lch_lens.errors import DataError
-from lch_lens.files import PARTIAL
+from lch_lens.files import PARTIAL_SUFFIX
 from lch_lens.identity.model_entries import why_not_resumable
 from lch_lens.models import Anatomy
 from lch_lens.models.pretrained.preprocessing import context_of
@@ -82,18 +82,18 @@ def find_starting_point(
     extraction is resumed even with `overwrite`, so that a command that was killed can be given again unchanged.
     """
     fresh_start = StartingPoint(requested, [], is_fresh=True)
-    existing = processes.first(partial(_resumable_manifest, folder, overwrite=overwrite))
+    existing = processes.run_in_first(partial(_resumable_manifest, folder, overwrite=overwrite))
     if existing is None:
         return fresh_start
     try:
-        processes.first(partial(_require_same_manifest, folder, existing, requested, extractor.anatomy))
-        finished = processes.first(partial(finished_shards, folder, existing, verify=True))
+        processes.run_in_first(partial(_require_same_manifest, folder, existing, requested, extractor.anatomy))
+        finished = processes.run_in_first(partial(finished_shards, folder, existing, verify=True))
         # The processes share the hashing of the examples, and the first also checks a finished store's length.
         n_examples = None
         if existing.shards is not None and processes.rank == 0:
             n_examples = existing.shards[-1].end
-        processes.together(partial(_require_same_examples, folder, source, processes.share(finished), n_examples))
-        processes.first(partial(_require_same_rows, folder, source, finished, extractor))
+        processes.run_in_all(partial(_require_same_examples, folder, source, processes.share(finished), n_examples))
+        processes.run_in_first(partial(_require_same_rows, folder, source, finished, extractor))
     except OtherExtraction:
         if overwrite:
             return fresh_start
@@ -108,7 +108,7 @@ def prepare_folder(folder: Path, start: StartingPoint) -> None:
     A fresh start deletes those shards. A resumed store only hides them, until their replacements are written.
     """
     replace(start.manifest, shards=None).write(folder)
-    for path in folder.glob(f".*{PARTIAL}"):
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
         path.unlink()
     kept_paths = {folder / shard.file_name for shard in start.finished}
     for path in set(folder.glob(SHARD_PATTERN)) - kept_paths:
@@ -259,9 +259,9 @@ def _require_same_first_batch(folder: Path, source: Source, shard: Shard, extrac
         """Return the batch's centroids as the model gives them now."""
         return extractor.rows(examples, shard.first).centroids
 
-    coarser_dtype = min(extractor.dtype, extractor.anatomy.like.dtype, key=lambda dtype: dtype.itemsize)
+    coarser_dtype = min(extractor.dtype, extractor.anatomy.activation_template.dtype, key=lambda dtype: dtype.itemsize)
     rounds_alike = recorded_batch.get("machine") == extractor.machine and recorded_batch.get("size") == batch_size
-    if not gives_again(stored, compute, coarser_dtype, alike=rounds_alike):
+    if not reproduces_rows(stored, compute, coarser_dtype, alike=rounds_alike):
         raise OtherExtraction.made_with(
             folder,
             f"other hooks, or another readout function or processor: the rows of {examples[0].name} and those after "

@@ -177,7 +177,7 @@ class ShardWriter:
         Many small tensors that outlive their passes would keep the allocator from reusing the memory between them.
         """
         while len(self._parts) > 1 and len(self._parts[-2].example) <= len(self._parts[-1].example):
-            self._parts[-2:] = [Rows.joined(self._parts[-2:])]
+            self._parts[-2:] = [Rows.concatenate(self._parts[-2:])]
 
     def close(self) -> None:
         """Join the rows into the tensors that the file will hold.
@@ -185,7 +185,7 @@ class ShardWriter:
         This is separate from `write`, which runs in another thread. Tensor operations in that thread would start a
         second pool of torch's workers.
         """
-        rows = Rows.joined(self._parts)
+        rows = Rows.concatenate(self._parts)
         self._parts = []
         self._tensors = {"example": rows.example, "position": rows.position, "token": rows.token}
         for span_index, centroids in enumerate(rows.centroids):

@@ -25,7 +25,7 @@ _LISTED_ALTERNATIVES = 4
 
 
 @dataclass(frozen=True)
-class Shown:
+class DisplayedExample:
     """A prompt with its counterfactual, its answers and its metric, all as text. Graph files store these fields."""
 
     tokens: list[str]
@@ -42,7 +42,7 @@ class Shown:
     """How many patches an image has down and across. They are its last positions."""
 
 
-def shown(data: TaskData, pair: Pair) -> Shown:
+def display_example(data: TaskData, pair: Pair) -> DisplayedExample:
     """Return a pair's tokens, counterfactual and answers as texts for a reader."""
     preprocessor = data.preprocessor
     grid = _patch_grid(data, pair)
@@ -54,7 +54,7 @@ def shown(data: TaskData, pair: Pair) -> Shown:
     if pair.counterfactual is not None:
         counterfactual = "".join(preprocessor.token_texts(pair.counterfactual_tokens)) or "another input"
     answers = [_quote_answer(preprocessor, answer) for answer in pair.answers]
-    return Shown(
+    return DisplayedExample(
         tokens=tokens,
         counterfactual=counterfactual,
         toward=answers[0] if answers else None,
@@ -78,7 +78,7 @@ def picture_of(data: TaskData, example: Example | None) -> UInt8[Tensor, "3 heig
     if pixels is None:
         return None
     scale = min(1, _THUMBNAIL_SIDE / max(pixels.shape[1:]))
-    picture = data.preprocessor.as_seen(pixels)
+    picture = data.preprocessor.displayable_pixels(pixels)
     picture = nn.functional.interpolate(picture[None], scale_factor=scale, mode="area")[0]
     if len(picture) != 3:  # Without three colour channels, the first channel is shown in grey.
         picture = picture[:1].expand(3, -1, -1)

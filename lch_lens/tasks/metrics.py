@@ -46,7 +46,7 @@ class TaskMetric:
     def __init__(self, pairs: Sequence[Pair], metric: PairMetric, anatomy: Anatomy, rows_each: int) -> None:
         self._pairs = pairs
         self._metric = metric
-        self._device = anatomy.like.device
+        self._device = anatomy.activation_template.device
         self._rows_each = rows_each
 
     def __call__(self, logits: Float[Tensor, "row step vocab"], clean: Callable[[], Tensor]) -> Float[Tensor, " pair"]:

@@ -41,9 +41,9 @@ class _Row(NamedTuple):
 def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: PairMetric) -> PairBatch:
     """Return some pairs as one batch, with their counterfactuals, their metric and where it reads the logits."""
     anatomy = preprocessor.anatomy
-    rows_each = max(len(pair.tails) for pair in pairs)
+    rows_per_example = max(len(pair.tails) for pair in pairs)
     # Every pair needs the same number of rows, so a pair with fewer tails repeats them.
-    rows = [_Row(pair, tail) for pair in pairs for tail in islice(cycle(pair.tails), rows_each)]
+    rows = [_Row(pair, tail) for pair in pairs for tail in islice(cycle(pair.tails), rows_per_example)]
     prompts = preprocessor.batch([_followed_by(row.pair.prompt, row.tail) for row in rows])
 
     counterfactuals = None
@@ -56,11 +56,11 @@ def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: PairMe
         columns = _logit_positions(rows, preprocessor).to(prompts.input.device)
     return PairBatch(
         prompts=prompts,
-        metric=TaskMetric(pairs, metric, anatomy, rows_each),
+        metric=TaskMetric(pairs, metric, anatomy, rows_per_example),
         counterfactuals=counterfactuals,
         alignment=alignment,
         columns=columns,
-        rows_each=rows_each,
+        rows_per_example=rows_per_example,
         pairs=pairs,
         whole_prompts=prompts,
     )

@@ -15,7 +15,7 @@ from torch import Tensor
 from lch_lens.calls import public
 from lch_lens.data.example import Example, Unpadded
 from lch_lens.data.prompts import PromptSet, parse_prompt_pairs
-from lch_lens.engine.positions import plain
+from lch_lens.engine.positions import to_json_value
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models.pretrained.tokens import Chat
 from lch_lens.tasks.agreement_example import EXAMPLE_PAIRS, agreement_pairs
@@ -219,7 +219,7 @@ def _as_indices(which: int | Iterable[int], n_examples: int) -> list[int]:
     """Return the indices that one integer, several integers or a boolean mask select among a task's examples."""
     if isinstance(which, Iterator | set):
         which = list(which)
-    indices = np.atleast_1d(plain(which))
+    indices = np.atleast_1d(to_json_value(which))
     if indices.dtype == bool and indices.shape == (n_examples,):
         indices = indices.nonzero()[0]
     are_integers = indices.ndim == 1 and indices.dtype.kind in "iu"

@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lch_lens.data.batching import Preprocessor
-from lch_lens.data.distributed import Processes, joined
+from lch_lens.data.distributed import Processes, join_processes
 from lch_lens.data.example import Example
 from lch_lens.engine.forward import run
-from lch_lens.engine.modes import differentiating, full_precision
+from lch_lens.engine.modes import full_precision, gradients_enabled
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.models import Anatomy, anatomy_of
@@ -135,7 +135,11 @@ def prompt_preprocessor(anatomy: Anatomy, saes: Sequence[nn.Module], settings: R
     if settings.batch_size is not None:
         check_count("batch_size", settings.batch_size)
     model_kwargs = dict(settings.model_kwargs)
-    arguments = model_kwargs if anatomy.is_encoder_decoder else anatomy.completed(anatomy.like, model_kwargs)
+    arguments = (
+        model_kwargs
+        if anatomy.is_encoder_decoder
+        else anatomy.complete_arguments(anatomy.activation_template, model_kwargs)
+    )
     for name, value in arguments.items():
         if isinstance(value, Tensor):  # It would have a row for each prompt, and prompts are regrouped into batches.
             raise CentroidError(
@@ -143,9 +147,9 @@ def prompt_preprocessor(anatomy: Anatomy, saes: Sequence[nn.Module], settings: R
                 '{"input_ids": tokens, "attention_mask": mask} as its prompts.'
             )
     if saes:
-        from lch_lens.latents.dictionary import for_inference, with_own_bos  # SAELens takes seconds to import.
+        from lch_lens.latents.dictionary import for_inference, with_training_bos  # SAELens takes seconds to import.
 
-        model_kwargs = with_own_bos(for_inference(saes[0]), anatomy, model_kwargs)
+        model_kwargs = with_training_bos(for_inference(saes[0]), anatomy, model_kwargs)
     return Preprocessor(anatomy, settings.processor, None, model_kwargs, continues=True)
 
 
@@ -171,9 +175,9 @@ def pair_data(
     longest_tail = max(len(tail) for pair in pairs for tail in pair.tails)
     longest_row = max(pair.length for pair in pairs) + longest_tail
     with (
-        joined(settings.distributed) as processes,
+        join_processes(settings.distributed) as processes,
         processes.bar(None, label, shown=settings.progress, delay=_SECONDS_BEFORE_BAR, unit=" passes") as bar,
-        differentiating(),
+        gradients_enabled(),
         full_precision(),
         Precision(anatomy, settings.precision, processes, bar).applied(first_prompt) as precision,
     ):

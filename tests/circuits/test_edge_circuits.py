@@ -11,7 +11,7 @@ import torch
 import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.cli import main
-from lch_lens.patching.units.edge_graph import EdgeGraph, on_paths
+from lch_lens.patching.units.edge_graph import EdgeGraph, best_edges_on_paths
 from tests import zoo
 from tests.circuits.helpers import QUIET, model_of, task_and_judge
 from tests.judge.forward import Pass, edges_of
@@ -54,7 +54,7 @@ def test_any_ranking_gives_a_circuit_of_its_size_in_which_nothing_dangles():
     random = np.random.default_rng(0)
     for size in [1, 2, *random.integers(5, len(EDGES), 40), len(EDGES)]:
         ranking = pd.DataFrame([EDGES[i] for i in random.permutation(len(EDGES))], columns=["source", "target"])
-        chosen = pairs_in(ranking.iloc[on_paths(ranking, size)])
+        chosen = pairs_in(ranking.iloc[best_edges_on_paths(ranking, size)])
         assert (len(set(chosen)), dangling(chosen)) == (size, [])
         if not dangling(top := pairs_in(ranking[:size])):
             assert set(chosen) == set(top)

@@ -52,7 +52,7 @@ def test_another_thread_still_runs_the_model_as_it_was_loaded():
     before = model(tokens).logits
     with float32_arithmetic(DEVICE), ThreadPoolExecutor(1) as pool:
         assert model(tokens).logits.dtype == torch.float32
-        assert anatomy_of(model).like.dtype == torch.bfloat16
+        assert anatomy_of(model).activation_template.dtype == torch.bfloat16
         meanwhile = pool.submit(model, tokens).result().logits
     assert meanwhile.dtype == torch.bfloat16
     assert torch.equal(meanwhile, before)

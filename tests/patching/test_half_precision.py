@@ -287,5 +287,5 @@ def test_large_logits_do_not_hide_an_effect(method):
 def test_removing_a_token_keeps_the_logits_in_float32():
     for host in ("module", "lens"):
         anatomy, batch = anatomy_of(zoo.shared(host, "gpt2", torch.bfloat16)), Batch(zoo.placed(zoo.tokens()))
-        kept = [Edit(anatomy.locate(lch.Span()).start, shift=anatomy.like.new_zeros(()))]
+        kept = [Edit(anatomy.locate(lch.Span()).start, shift=anatomy.activation_template.new_zeros(()))]
         assert torch.equal(*(run(anatomy, batch, {0: Logits()}, edits)[0] for edits in ([], kept)))

@@ -38,7 +38,7 @@ def direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[P
         whole_gradient = _mask_gradient(patcher, mask, [])
         gradients = torch.stack([direct_gradient, whole_gradient])
         totals.add(gradients[None, :, ids.clamp(max=mask.numel() - 1)])
-    direct, whole = totals.gathered(experiment.processes).mean.reshape(2, -1)
+    direct, whole = totals.gather(experiment.processes).mean.reshape(2, -1)
     return np.divide(direct, whole, out=np.zeros_like(whole), where=whole != 0)
 
 
@@ -54,6 +54,6 @@ def _detach_sublayer_inputs(anatomy: Anatomy) -> list[Edit]:
 def _mask_gradient(patcher: PairPatcher, mask: Mask, other_edits: Sequence[Edit]) -> Float[Tensor, " unit"]:
     """Return the gradient of a batch's summed metric in the flattened mask, in a pass that also has `other_edits`."""
     mask_edits = patcher.edits(mask.requires_grad_()[None, None])
-    metrics, _ = patcher.under([*other_edits, *mask_edits])
+    metrics, _ = patcher.run_with_edits([*other_edits, *mask_edits])
     (gradient,) = torch.autograd.grad(metrics.sum(), mask)
     return gradient.flatten().cpu()

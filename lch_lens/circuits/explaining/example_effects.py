@@ -23,7 +23,7 @@ from lch_lens.engine.forward import run
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.spans import Span
-from lch_lens.tasks.displayed_example import shown
+from lch_lens.tasks.displayed_example import display_example
 from lch_lens.tasks.pairs import Pair
 
 
@@ -84,7 +84,7 @@ def _examples_of_batch(
 
     examples = []
     for number, pair in enumerate(batch.pairs):
-        prompt_tokens = shown(experiment.data, pair).tokens
+        prompt_tokens = display_example(experiment.data, pair).tokens
         n_answer_tokens = max(len(tail) for tail in pair.tails)
         tokens = prompt_tokens + ["…"] * n_answer_tokens
         # The copies let the batch's tensors be freed, and keep them out of what is sent to other processes.
@@ -94,7 +94,7 @@ def _examples_of_batch(
         for node, layer, head in heads[["layer", "index"]].itertuples():
             if patterns[layer] is not None:
                 query = int(pair_node_effects[node].abs().argmax())
-                weights = patterns[layer][number * batch.rows_each, head, query, : len(tokens)]
+                weights = patterns[layer][number * batch.rows_per_example, head, query, : len(tokens)]
                 attention[node] = HeadAttention(query, weights.tolist())
         examples.append(
             ExampleEffects(
@@ -111,7 +111,7 @@ def _effects_by_position(
     units = experiment.units
     n_positions = experiment.n_positions(patcher.batch)
     # A mask with a row for each position gives effects by position, even where the circuit isn't by position.
-    empty = torch.zeros(n_positions, units.count, device=units.anatomy.like.device)
+    empty = torch.zeros(n_positions, units.count, device=units.anatomy.activation_template.device)
     effects = integrate_batch(patcher, empty, DEFAULT_STEPS)
     if isinstance(units, EdgeTable):
         all_nodes = units.sources

@@ -15,10 +15,10 @@ from lch_lens.circuits.explaining.direct_shares import direct_shares
 from lch_lens.circuits.explaining.example_effects import ExampleEffects, example_effects
 from lch_lens.circuits.explaining.path_patching import edge_effects
 from lch_lens.circuits.explaining.promoted_tokens import promoted_tokens
-from lch_lens.circuits.measuring.experiment import Experiment, spread
+from lch_lens.circuits.measuring.experiment import Experiment, evenly_spaced
 from lch_lens.circuits.unit_tables import nodes_in
 from lch_lens.patching.one_sequence import require_one_sequence
-from lch_lens.tasks.displayed_example import Shown, picture_of, shown
+from lch_lens.tasks.displayed_example import DisplayedExample, display_example, picture_of
 from lch_lens.tasks.pairs import Pair
 
 _EXAMPLES_PER_NODE = 4
@@ -62,9 +62,9 @@ class Explanation:
     n_examples: int
     n_edge_examples: int
     nodes: pd.DataFrame = field(default_factory=pd.DataFrame)
-    _shown: Shown | None = None
+    _example: DisplayedExample | None = None
     """The longest example, which a page shows above the graph."""
-    _shown_index: int = 0
+    _example_index: int = 0
     """That example's number in the task."""
     _pictures: Mapping[int, Tensor] = field(default_factory=dict)
     """If the examples are images, a small copy of each one that a page shows, by its number."""
@@ -81,8 +81,8 @@ def explain_circuit(experiment: Experiment, table: pd.DataFrame, n_examples: int
     is_of_edges = "source" in table
     nodes = nodes_in(table).reset_index(drop=True) if is_of_edges else table.copy()
     require_one_sequence(experiment.units.anatomy, "An explanation")
-    pairs = spread(experiment.pairs, n_examples)
-    edge_pairs = spread(pairs, max(1, n_examples // _EXAMPLES_PER_EDGE_EXAMPLE))
+    pairs = evenly_spaced(experiment.pairs, n_examples)
+    edge_pairs = evenly_spaced(pairs, max(1, n_examples // _EXAMPLES_PER_EDGE_EXAMPLE))
     pair_by_index = {pair.case.index: pair for pair in pairs}
 
     examples = example_effects(experiment, pairs, table, nodes)
@@ -107,8 +107,8 @@ def explain_circuit(experiment: Experiment, table: pd.DataFrame, n_examples: int
         n_examples=len(pairs),
         n_edge_examples=len(edge_pairs),
         nodes=nodes,
-        _shown=shown(experiment.data, pair_by_index[axis.longest.index]),
-        _shown_index=axis.longest.index,
+        _example=display_example(experiment.data, pair_by_index[axis.longest.index]),
+        _example_index=axis.longest.index,
         _pictures=pictures,
         _baseline=experiment.data.baseline_name,
         computed_in=experiment.data.precision.computed_in,

@@ -136,7 +136,7 @@ class PathPatcher:
         effects = to_logits[:, None].repeat(1, len(self._table) + 1)
         for number, members in self._members.items():
             by_entry = self._metric_gradients[number].to(metric) * removal.changes[number].to(metric)
-            by_unit = self._groups[number].summed(by_entry)
+            by_unit = self._groups[number].sum_over_entries(by_entry)
             by_position = by_unit.reshape(len(by_unit), -1, by_unit.shape[-1])
             in_circuit = by_position[..., members.indices] * members.position_masks.to(metric)
             metric_changes = in_circuit.reshape(len(metric), -1, len(members.rows)).sum(dim=1)
@@ -148,17 +148,19 @@ class PathPatcher:
         number = self._group_of_row[target]
         group = self._groups[number]
         change = self._remove_source(source, via).changes[number]
-        is_target_entry = group.spread(torch.arange(group.count, device="cpu") == self._table["index"][target])
+        is_target_entry = group.repeat_over_entries(
+            torch.arange(group.count, device="cpu") == self._table["index"][target]
+        )
         is_target_position = self._position_mask(target, math.prod(change.shape[1:-1]))
         is_target = is_target_entry & is_target_position[..., None]
         by_position = change.reshape(len(change), -1, change.shape[-1])
         target_change = (by_position * is_target.to(change)).view(change.shape)
-        shift = group.pushed(target_change, self._clean_tensors)
+        shift = group.change_at_site(target_change, self._clean_tensors)
         return self._clean_metric - self._metric_under([Edit(group.site, shift=shift)])
 
     def _metric_under(self, edits: Sequence[Edit]) -> Float[Tensor, " pair"]:
         """Run the batch once under some edits, and return each pair's metric."""
-        metrics, _ = self.patcher.under(edits)
+        metrics, _ = self.patcher.run_with_edits(edits)
         return metrics[0]
 
     def _values_by_group(self, tensors: Mapping[Site, Tensor]) -> dict[int, Tensor]:
@@ -176,7 +178,7 @@ class PathPatcher:
         edits = [*holding_edits, *self.patcher.edits(without_source[None, None])]
         # Reading a site before its edits shows what it would have been if it weren't held.
         reads = {site: Activation(site, before_edits=True) for site in self._value_sites}
-        metrics, activations = self.patcher.under(edits, reads=reads)
+        metrics, activations = self.patcher.run_with_edits(edits, reads=reads)
         values = self._values_by_group({site: activation.tensor for site, activation in activations.items()})
         changes = {number: values[number] - clean for number, clean in self._clean_values.items()}
         removal = _SourceRemoval(metrics[0], changes)
@@ -203,7 +205,7 @@ class PathPatcher:
         metric = self._metric_under([Edit(self._groups[number].site, shift=zero) for number, zero in zeros.items()])
         site_gradients = torch.autograd.grad(metric.sum(), list(zeros.values()), materialize_grads=True)
         return {
-            number: self._groups[number].pulled(gradient, self._clean_tensors)
+            number: self._groups[number].gradient_in_values(gradient, self._clean_tensors)
             for number, gradient in zip(zeros, site_gradients, strict=True)
         }
 
@@ -221,7 +223,7 @@ class PathPatcher:
     def _position_mask(self, row: int, n_columns: int) -> Bool[Tensor, "#row pos"]:
         """Return the batch's columns in which a unit is in the circuit: its position's, or all if it has none."""
         positions = torch.arange(n_columns, device="cpu")[None]
-        offsets = self.patcher.batch.offsets
+        offsets = self.patcher.batch.prefix_lengths
         if offsets is not None:  # The batch starts after a shared prefix, whose length differs from row to row.
             positions = positions + offsets[:, None]
         unit_position = self._table["position"][row]

@@ -30,7 +30,7 @@ from lch_lens.engine.edges.wiring import projections_of
 from lch_lens.models.parts.stream import VIAS
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.one_sequence import require_one_sequence
-from lch_lens.patching.patcher import finite
+from lch_lens.patching.patcher import require_finite
 from lch_lens.patching.precision import N_LARGEST, Figures
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.unit_set import UnitTable, labels
@@ -91,8 +91,8 @@ def _edges_among_units(
     for patcher in experiment.patchers(pairs):
         path_patcher = PathPatcher(experiment, patcher, table, held_sites, head_inputs)
         effects = [path_patcher.estimate_effects(source, via, targets) for source, via, targets in passes]
-        estimates.add(finite(torch.cat(effects, dim=1)))
-    result = _table_of_estimates(edges, rows_into_heads, estimates.gathered(experiment.processes), table)
+        estimates.add(require_finite(torch.cat(effects, dim=1)))
+    result = _table_of_estimates(edges, rows_into_heads, estimates.gather(experiment.processes), table)
 
     largest_rows = result["effect"][~result["exact"]].abs().nlargest(n_exact).index
     if len(largest_rows) == 0:
@@ -104,7 +104,7 @@ def _edges_among_units(
         path_patchers = (PathPatcher(experiment, batch, table, held_sites, {}) for batch in experiment.patchers(pairs))
     exact_rows = largest_rows.sort_values()  # Edges of one source are then adjacent, and share that source's pass.
     exact = _patch_edges(path_patchers, [edges[row] for row in exact_rows])
-    replace_estimates(result, exact_rows, exact.gathered(experiment.processes))
+    replace_estimates(result, exact_rows, exact.gather(experiment.processes))
     return result
 
 
@@ -179,7 +179,7 @@ def _patch_edges(path_patchers: Iterable[PathPatcher], edges: Sequence[_Edge]) -
     totals = EffectTotals()
     for path_patcher in path_patchers:
         effects = [path_patcher.exact_effect(edge.source, edge.target) for edge in edges]
-        totals.add(finite(torch.stack(effects, dim=1)))
+        totals.add(require_finite(torch.stack(effects, dim=1)))
     return totals
 
 

@@ -82,7 +82,7 @@ def report_and_curve(
     full_size = len(ids)
     top_ids = torch.from_numpy(np.abs(fitter.mean_effects)).topk(full_size).indices
     random_ids = _draw_random_control(fitter, ids, random)
-    circuit_by_size = {size: experiment.units.first(ids, size) for size in _sizes_below(full_size)}
+    circuit_by_size = {size: experiment.units.best_of_ranking(ids, size) for size in _sizes_below(full_size)}
     circuit_by_size[full_size] = ids
 
     tests = _curve_tests(circuit_by_size, random_ids, top_ids, fitter.goal)
@@ -114,7 +114,7 @@ def _draw_random_control(
 
     Where that layer has none left, any unused unit is taken. Where none is left at all, the circuit's own unit stays.
     """
-    drawn = fitter.experiment.units.alike(ids, random).tolist()
+    drawn = fitter.experiment.units.draw_similar(ids, random).tolist()
     unmatched_rows = [row for row, unit_id in enumerate(drawn) if unit_id < 0]
     if unmatched_rows:
         used = {*ids.tolist(), *drawn}

@@ -138,7 +138,7 @@ class Fitter:
             learning_rate: Adam's rate in the first half of the run. It then falls linearly to zero.
             pull_to_start: The weight decay on each score's distance from its start.
         """
-        device = self.experiment.units.anatomy.like.device
+        device = self.experiment.units.anatomy.activation_template.device
         starting_scores = scores.to(device)
         candidates = candidates.to(device)
         largest_size = min(size, len(scores) - 1)  # A threshold needs a candidate on each side.
@@ -169,7 +169,7 @@ class Fitter:
     ) -> Int[Tensor, " chosen"]:
         """Return the ids of the circuit of up to `size` units that the candidates with the highest scores make."""
         ranking = candidates[scores.argsort(descending=True, stable=True)]
-        return self.experiment.units.first(ranking.cpu(), size)
+        return self.experiment.units.best_of_ranking(ranking.cpu(), size)
 
     def _best_finalist(self, circuits: Sequence[Int[Tensor, " chosen"]]) -> Int[Tensor, " chosen"]:
         """Run a few of the circuits that the fit passed through, and return the one with the lowest loss.
@@ -192,7 +192,7 @@ class Fitter:
 
     def _pairs_of_steps(self) -> Iterator[_StepPairs]:
         """Yield each step's pairs without end: fixed groups of similar lengths, in a new order in each epoch."""
-        by_length = sorted(self.pairs, key=lambda pair: pair.length - self.experiment.prefix_of(pair))
+        by_length = sorted(self.pairs, key=lambda pair: pair.length - self.experiment.prefix_length(pair))
         # With fewer pairs than a step takes, they are repeated, and each copy gets a size of its own.
         by_length *= max(1, _PAIRS_PER_STEP // len(by_length))
         groups = np.array_split(np.arange(len(by_length)), math.ceil(len(by_length) / _PAIRS_PER_STEP))
@@ -202,7 +202,7 @@ class Fitter:
 
     def _draw_sizes(self, n_pairs: int, largest_size: int) -> Int[Tensor, "demand pair"]:
         """Draw a circuit size for each demand and pair: `largest_size` for a fixed share, and otherwise log-uniform."""
-        smallest_size = max(1, min(self.experiment.units.fewest, largest_size // 4))
+        smallest_size = max(1, min(self.experiment.units.smallest_circuit_size, largest_size // 4))
         # Each pair draws from its own slice of the range from 0 to 1, so that every step sees small and large sizes.
         draws = [self._random.permutation(n_pairs) + self._random.random(n_pairs) for _ in self.goal]
         quantiles = np.stack(draws) / n_pairs
@@ -270,7 +270,7 @@ class Fitter:
         if key in self._kept_patchers:
             return self._kept_patchers[key]
         patcher = self.experiment.patcher(step.pairs[rows])
-        is_on_gpu = self.experiment.units.anatomy.like.is_cuda
+        is_on_gpu = self.experiment.units.anatomy.activation_template.is_cuda
         allowed_bytes = _GPU_MEMORY_FACTOR * _BYTES_KEPT if is_on_gpu else _BYTES_KEPT
         used_bytes = sum(kept.nbytes for kept in self._kept_patchers.values())
         if used_bytes + patcher.nbytes <= allowed_bytes:

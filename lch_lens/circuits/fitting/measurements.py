@@ -142,7 +142,7 @@ def measure(
     for name, (ids, goal) in tests.items():
         for demand in goal:
             mask_keys[name, demand] = _MaskKey(frozenset(ids.tolist()), demand.keeps_circuit)
-    if not quiet and len(experiment.units.errors):
+    if not quiet and len(experiment.units.error_ids):
         mask_keys[_SAE_ERRORS, REMOVE] = _MaskKey(_sae_error_ids(experiment), keeps_circuit=False)
 
     gaps, metrics_by_mask = _run_masks(experiment, pairs, list(mask_keys.values()))
@@ -165,7 +165,7 @@ def _sae_error_ids(experiment: Experiment) -> frozenset[int]:
     units = experiment.units
     n_positions = experiment.data.n_positions if units.by_position else 1
     positions = torch.arange(n_positions, device="cpu")
-    ids = positions[:, None] * units.count + units.errors
+    ids = positions[:, None] * units.count + units.error_ids
     return frozenset(ids.flatten().tolist())
 
 

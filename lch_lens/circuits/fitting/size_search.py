@@ -63,12 +63,12 @@ class SizeSearch:
                 enough = middle
             else:
                 too_few = middle
-        return self.fitter.experiment.units.first(ranking, enough)
+        return self.fitter.experiment.units.best_of_ranking(ranking, enough)
 
     def _shortfalls(self, ranking: Int[Tensor, " ranked"], sizes: Iterable[int]) -> dict[int, float]:
         """Measure the start of a ranking at several sizes in one go, and return the error or remainder of each size."""
         experiment = self.fitter.experiment
-        tests = {size: CircuitTest(experiment.units.first(ranking, size), (self.demand,)) for size in sizes}
+        tests = {size: CircuitTest(experiment.units.best_of_ranking(ranking, size), (self.demand,)) for size in sizes}
         measurements = measure(experiment, self.pairs, tests, quiet=True)
         return {size: measurements.shortfall(size, self.demand).value for size in tests}
 

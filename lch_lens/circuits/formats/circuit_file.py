@@ -64,7 +64,7 @@ def encode_provenance(provenance: Provenance) -> tuple[dict[str, Tensor], dict[s
         fields["sae_marks"] = list(provenance.marks_by_hand)
     if provenance.means is None:
         return {}, fields | {"means": None}
-    tensors, means_fields = provenance.means.saved()
+    tensors, means_fields = provenance.means.to_file_contents()
     return tensors, fields | {"means": means_fields}
 
 
@@ -75,7 +75,7 @@ def decode_provenance(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) 
     return Provenance(
         **{name: fields[name] for name in _PLAIN_FIELDS},
         fitted=None if fields["fitted"] is None else frozenset(fields["fitted"]),
-        means=StoredMeans.loaded(tensors, fields["means"]) if tensors else None,
+        means=StoredMeans.from_file_contents(tensors, fields["means"]) if tensors else None,
         graph=None if graph is None else EdgeGraph(**graph),
         architecture=None if architecture is None else Architecture(**architecture),
         marks_by_hand=fields.get("sae_marks", ()),

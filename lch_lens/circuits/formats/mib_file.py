@@ -23,7 +23,7 @@ from lch_lens.circuits.unit_tables import nodes_in
 from lch_lens.data.readers.text_files import TextFile
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.files import write_atomically
-from lch_lens.patching.units.edge_graph import EdgeGraph, on_paths
+from lch_lens.patching.units.edge_graph import EdgeGraph, best_edges_on_paths
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import labels
 
@@ -81,7 +81,7 @@ def read_mib(path: str | os.PathLike[str]) -> tuple[EdgeGraph, pd.DataFrame]:
     for node in content.get("nodes", {}).values():
         if node.get("neurons") and not all(node["neurons"]):
             raise DataError(f"{file.name} keeps only some neurons of its nodes. Save it with whole nodes.")
-    graph = graph.checked()
+    graph = graph.within_size_limit()
     return graph, table.iloc[np.argsort(graph.ids(table))].reset_index(drop=True)
 
 
@@ -129,7 +129,7 @@ def read_mib_circuit(path: str | os.PathLike[str], size: int | None) -> CircuitD
     """Return the circuit in a file, for `Circuit.from_mib`: its best `size` edges, or else those `in_graph`."""
     graph, edges = read_mib(path)
     ranked = edges.sort_values("effect", key=abs, ascending=False, kind="stable")
-    chosen = ranked[ranked["in_graph"]] if size is None else ranked.iloc[on_paths(ranked, size)]
+    chosen = ranked[ranked["in_graph"]] if size is None else ranked.iloc[best_edges_on_paths(ranked, size)]
     if chosen.empty:
         raise CentroidError(f"{path} has scores, but no edge is in_graph. Pass size=, or use Effects.from_mib.")
     return CircuitDefinition.checked(chosen, "edges", baseline=None, layers=None, provenance=Provenance(graph=graph))

@@ -10,7 +10,7 @@ import pandas as pd
 from lch_lens.files import write_atomically
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import label
-from lch_lens.tasks.displayed_example import Shown
+from lch_lens.tasks.displayed_example import DisplayedExample
 
 _LOGITS = -1
 """The `target` of an edge that leads to the logits."""
@@ -22,7 +22,7 @@ def write_neuronpedia(
     model: str,
     nodes: pd.DataFrame,
     edges: pd.DataFrame,
-    example: Shown,
+    example: DisplayedExample,
     probability: float,
 ) -> None:
     """Write a graph as Neuronpedia's JSON.
@@ -72,7 +72,7 @@ def _unit_entry(row: int, node: pd.Series, influence: float) -> dict[str, object
     }
 
 
-def _logit_entry(layer: int, example: Shown, probability: float) -> dict[str, object]:
+def _logit_entry(layer: int, example: DisplayedExample, probability: float) -> dict[str, object]:
     """Return Neuronpedia's entry for the answer's logit, which is drawn at the last position of the given layer."""
     position = len(example.tokens) - 1
     return {

@@ -41,7 +41,7 @@ class StoredCounterfactual:
         example = batch.pairs[0].counterfactual
         if example is None or batch.counterfactuals is None:
             return None
-        columns = {name: batch.counterfactuals.kwargs[name].cpu() for name in preprocessor.taken_columns(example)}
+        columns = {name: batch.counterfactuals.kwargs[name].cpu() for name in preprocessor.columns_for_model(example)}
         alignment = None if batch.alignment is None else batch.alignment[0].cpu()
         return cls(batch.counterfactuals.input[0].cpu(), columns, alignment)
 

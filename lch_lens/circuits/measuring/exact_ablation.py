@@ -21,7 +21,7 @@ def exact_effects(experiment: Experiment, pairs: Sequence[Pair], ids: Int[Tensor
         masks = (experiment.units.mask(unit_id, n_positions, inside=0) for unit_id in ids.split(1))
         effects = patcher.clean_metric - patcher.metrics(masks)
         totals.add(effects.T)
-    return totals.gathered(experiment.processes)
+    return totals.gather(experiment.processes)
 
 
 def replace_estimates(table: pd.DataFrame, rows: pd.Index, exact: EffectTotals) -> None:

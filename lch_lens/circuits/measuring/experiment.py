@@ -30,8 +30,8 @@ from lch_lens.patching.baselines import MEANS, Baseline, Counterfactual, zero_ba
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.patcher import Patcher
 from lch_lens.patching.precision import Figures
-from lch_lens.patching.prefix import after_prefix, can_share
-from lch_lens.reference.reference import means_in
+from lch_lens.patching.prefix import after_prefix, can_share_prefix
+from lch_lens.reference.reference import precomputed_means
 from lch_lens.reference.reference_data import reference_batches
 from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.pairs import Pair
@@ -55,7 +55,7 @@ _TRIAL_PAIRS = 4
 """How many pairs are run in both precisions."""
 
 
-def spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
+def evenly_spaced(pairs: Sequence[Pair], count: int) -> list[Pair]:
     """Return at most `count` of the pairs, at even intervals from the first to the last, as a repeatable sample."""
     indices = np.linspace(0, len(pairs) - 1, min(count, len(pairs))).round().astype(int)
     return [pairs[index] for index in np.unique(indices)]
@@ -63,7 +63,7 @@ def spread(pairs: Sequence[Pair], count: int) -> list[Pair]:
 
 def means_over(data: TaskData, pairs: Sequence[Pair], reference: Any = None) -> Means:
     """Return the units' means over `reference`, which is a `Reference` or any data, or else over the pairs' prompts."""
-    stored = means_in(reference, data.units, data.preprocessor.kwargs)
+    stored = precomputed_means(reference, data.units, data.preprocessor.kwargs)
     if stored is not None:
         return stored
     batches: Iterable[Batch]
@@ -105,12 +105,12 @@ class Experiment:
 
     def patchers(self, pairs: Sequence[Pair]) -> Iterator[PairPatcher]:
         """Yield a patcher for each batch of `pairs` that falls to this process. Each is made only when it is needed."""
-        return map(self.patcher, self.processes.share(self.batched(pairs)))
+        return map(self.patcher, self.processes.share(self.split_into_batches(pairs)))
 
     def patcher(self, pairs: Sequence[Pair]) -> PairPatcher:
         """Return the patcher that runs these pairs as one batch, with whichever shortcuts are safe."""
         batch = self.data.batch(pairs)
-        all_have_prefixes = all(self.prefix_of(pair) > 0 for pair in pairs)
+        all_have_prefixes = all(self.prefix_length(pair) > 0 for pair in pairs)
         if self._can_skip_other_logits:
             batch = replace(batch, tokens=batch.metric.needed_tokens)
         if all_have_prefixes:
@@ -118,7 +118,7 @@ class Experiment:
         copies = self.batch_size(pairs) // len(pairs)  # A small batch leaves room to run several masks in one pass.
         return Patcher(self.units, self.baseline, batch, copies, self.data.bar.update)
 
-    def batched(self, pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
+    def split_into_batches(self, pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
         """Yield the pairs in batches that fit in a pass, and have little padding."""
         return _group_into_batches(self.data, pairs, self._prefix_lengths)
 
@@ -126,7 +126,7 @@ class Experiment:
         """Return how many pairs as long as the longest of these fit in a pass."""
         return _batch_size(self.data, pairs, self._prefix_lengths)
 
-    def prefix_of(self, pair: Pair) -> int:
+    def prefix_length(self, pair: Pair) -> int:
         """Return the length of a pair's shared prefix: how many of its first tokens are run only once."""
         return self._prefix_lengths.get(pair.place, 0)
 
@@ -141,7 +141,7 @@ class Experiment:
             trial: Computes a miniature of the call's result, on the few pairs that it is given.
             pairs: All the pairs that the call will run.
         """
-        sample = spread(pairs, _TRIAL_PAIRS)
+        sample = evenly_spaced(pairs, _TRIAL_PAIRS)
         is_small = len(pairs) <= 2 * _TRIAL_PAIRS  # The two trials would then cost as much as the whole call.
         self.data.precision.choose(partial(trial, sample), partial(self.patchers, sample), is_small=is_small)
 
@@ -151,7 +151,7 @@ class Experiment:
         lengths = {}
         for pair in self.pairs:
             if pair.tokens is not None:
-                n_unchanged = self.baseline.unchanged(pair.tokens, pair.counterfactual_tokens)
+                n_unchanged = self.baseline.n_unchanged_tokens(pair.tokens, pair.counterfactual_tokens)
                 lengths[pair.place] = min(n_unchanged, pair.length - 1)  # The last token must run, for its logits.
         with_prefix = [pair for pair in self.pairs if lengths.get(pair.place)]
         if not with_prefix:
@@ -161,7 +161,7 @@ class Experiment:
         longest_prompt = max(with_prefix, key=lambda pair: pair.length)
         trial_pairs = {pair.place: pair for pair in (with_prefix[0], with_prefix[-1], longest_prompt)}
         batch = self.data.batch(list(trial_pairs.values()))
-        return lengths if can_share(self.units.anatomy, batch, _prefix_length_by_row(batch, lengths)) else {}
+        return lengths if can_share_prefix(self.units.anatomy, batch, _prefix_length_by_row(batch, lengths)) else {}
 
     @cached_property
     def _can_skip_other_logits(self) -> bool:
@@ -188,13 +188,13 @@ class Experiment:
 def _prefix_length_by_row(batch: PairBatch, prefix_lengths: _PrefixLengths) -> Int[Tensor, " row"]:
     """Return the length of the shared prefix in each row of a batch, where a pair may have several rows."""
     by_pair = torch.tensor([prefix_lengths[pair.place] for pair in batch.pairs], device="cpu")
-    return by_pair.repeat_interleave(batch.rows_each)
+    return by_pair.repeat_interleave(batch.rows_per_example)
 
 
 def _token_budget(data: TaskData) -> int:
     """Return how many tokens a pass should hold, given the model's width, its device and the precision."""
-    tokens = min(_TOKENS_AT_ONCE, _ENTRIES_AT_ONCE // max(data.units.model_entries, 1))
-    if data.units.anatomy.like.is_cuda:
+    tokens = min(_TOKENS_AT_ONCE, _ENTRIES_AT_ONCE // max(data.units.activations_per_token, 1))
+    if data.units.anatomy.activation_template.is_cuda:
         tokens *= _GPU_FACTOR
     if data.precision.is_widened:  # The activations are to fit where they would in half precision.
         tokens //= 2

@@ -89,7 +89,7 @@ class Gaps:
     def _why_only_rounding(self, anatomy: Anatomy) -> str | None:
         """Return the start of a message if the gaps are within the rounding error of the model's dtype."""
         metric_scale = max(float(self.clean.abs().mean()), _SMALLEST_METRIC_SCALE)
-        if self.mean_absolute > tolerance(anatomy.like.dtype) * metric_scale:
+        if self.mean_absolute > tolerance(anatomy.activation_template.dtype) * metric_scale:
             return None
         return f"The gap is near zero: removing all these units moves the metric by {self.mean_absolute:.1g}"
 

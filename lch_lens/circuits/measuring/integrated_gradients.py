@@ -112,7 +112,7 @@ def integrated_gradients(experiment: Experiment, pairs: Sequence[Pair], n_steps:
         totals.add(effects)
     processes = experiment.processes
     return GradientEffects(
-        totals=totals.gathered(processes),
+        totals=totals.gather(processes),
         gaps=Gaps.gather(batch_gaps, processes),
         n_steps=n_steps,
         per_pair_error=sum(processes.gather(per_pair_error)),
@@ -131,7 +131,7 @@ def attribution_patching(experiment: Experiment, pairs: Sequence[Pair]) -> Gradi
         totals.add(gradients[0])
     processes = experiment.processes
     return GradientEffects(
-        totals=totals.gathered(processes), gaps=Gaps.gather(batch_gaps, processes), n_steps=1, per_pair_error=math.nan
+        totals=totals.gather(processes), gaps=Gaps.gather(batch_gaps, processes), n_steps=1, per_pair_error=math.nan
     )
 
 

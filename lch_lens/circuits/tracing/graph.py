@@ -24,9 +24,9 @@ from lch_lens.errors import CentroidError
 from lch_lens.files import Format
 from lch_lens.patching.baselines import BaselineName
 from lch_lens.patching.units.unit_choice import given_saes
-from lch_lens.patching.units.unit_set import NAME
+from lch_lens.patching.units.unit_set import UNIT_COLUMNS
 from lch_lens.reference.reference_data import Description, model_arguments
-from lch_lens.tasks.displayed_example import Shown
+from lch_lens.tasks.displayed_example import DisplayedExample
 
 _FORMAT = Format("graph", 2, "Graph.save")
 _PICTURE = "picture/pixels"
@@ -73,13 +73,13 @@ class Graph:
     """The usual range and the top examples of each node that is a neuron or a latent, for the graph's page."""
     _attention: pd.DataFrame
     """For each node that is a head, its row as `unit` and its attention `weights`."""
-    _shown: Shown
+    _example: DisplayedExample
     """The prompt, the counterfactual and the answers, as text."""
     _picture: Tensor | None
     """A thumbnail of the prompt, if that is an image."""
     _kinds: list[str]
     """The kinds of unit that the nodes were chosen among."""
-    _known: Provenance
+    _provenance: Provenance
     """The model's name and architecture, the tokenisation and the reference's means, which `to_circuit` passes on."""
     _counterfactual: StoredCounterfactual | None
     """None if the graph was traced without a counterfactual, or was read from a file of version 1."""
@@ -91,7 +91,7 @@ class Graph:
     @property
     def tokens(self) -> list[str]:
         """The text of each of the prompt's tokens, or the names of an image's patches."""
-        return self._shown.tokens
+        return self._example.tokens
 
     @property
     def _unit_nodes(self) -> pd.DataFrame:
@@ -101,17 +101,17 @@ class Graph:
     @property
     def _has_counterfactual(self) -> bool:
         """Whether the graph was measured against a counterfactual, even if its file was too old to hold it."""
-        return self._shown.counterfactual is not None
+        return self._example.counterfactual is not None
 
     def summary(self) -> str:
         """Return what the graph explains and how it held up, in a few sentences."""
-        example = self._shown
+        example = self._example
         n_units = len(self._unit_nodes)
         subject = f"The graph sets it against {example.versus}. It" if example.versus else "The graph"
         noun = "units" if n_units > 1 else "unit"
         baseline = "its counterfactual value" if self._has_counterfactual else f"its mean over {self.reference}"
         text = (
-            f"{self._known.model} gives {example.toward} a probability of {self.probability:.1%}. "
+            f"{self._provenance.model} gives {example.toward} a probability of {self.probability:.1%}. "
             f"{subject} has {n_units} {noun}, and a removed unit takes {baseline}."
         )
         if self.checks is None:
@@ -134,13 +134,15 @@ class Graph:
             by_position: Keep each unit to its position, which suits only prompts of this one's template. Otherwise a
                 unit's effects at its positions are summed.
         """
-        name_columns = [*NAME, "site"] if "site" in self.nodes else NAME  # Only SAEs' units have a site.
+        name_columns = (
+            [*UNIT_COLUMNS, "site"] if "site" in self.nodes else UNIT_COLUMNS
+        )  # Only SAEs' units have a site.
         table = self._unit_nodes[[*name_columns, "effect"]]
         if not by_position:
             unit_columns = [column for column in name_columns if column != "position"]
             table = table.groupby(unit_columns, as_index=False, sort=False, dropna=False)["effect"].sum()
         baseline = "counterfactual" if self._has_counterfactual else "mean"
-        definition = CircuitDefinition.checked(table, self._kinds, baseline, layers=None, provenance=self._known)
+        definition = CircuitDefinition.checked(table, self._kinds, baseline, layers=None, provenance=self._provenance)
         return Circuit._from_definition(definition)
 
     def knockout(
@@ -187,7 +189,7 @@ class Graph:
             )
         if self._counterfactual is None:
             raise CentroidError(
-                f"This graph was measured against a counterfactual ({self._shown.counterfactual}), which its file is "
+                f"This graph was measured against a counterfactual ({self._example.counterfactual}), which its file is "
                 'too old to hold. Pass that as counterfactuals=, or for another edit baseline="mean".'
             )
         units = circuit._definition.units_in(model)
@@ -201,7 +203,9 @@ class Graph:
             path: The file to write.
             slug: The graph's name on Neuronpedia.
         """
-        write_neuronpedia(path, slug, str(self._known.model), self.nodes, self.edges, self._shown, self.probability)
+        write_neuronpedia(
+            path, slug, str(self._provenance.model), self.nodes, self.edges, self._example, self.probability
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, with the reference's means and any counterfactual, as a safetensors file.
@@ -209,7 +213,7 @@ class Graph:
         Args:
             path: The file to write.
         """
-        tensors, provenance_fields = encode_provenance(self._known)
+        tensors, provenance_fields = encode_provenance(self._provenance)
         if self._counterfactual is not None:
             tensors |= self._counterfactual.to_tensors()
         if self._picture is not None:
@@ -227,7 +231,7 @@ class Graph:
             "reference": self.reference,
             "computed_in": self.computed_in,
             "_kinds": self._kinds,
-            "shown": asdict(self._shown),
+            "shown": asdict(self._example),
             "known": provenance_fields,
         }
         _FORMAT.save(path, tensors, fields)
@@ -253,9 +257,9 @@ class Graph:
             computed_in=fields.get("computed_in"),
             _neurons=pd.DataFrame(fields["_neurons"]),
             _attention=pd.DataFrame(fields["_attention"]),
-            _shown=Shown(**fields["shown"]),
+            _example=DisplayedExample(**fields["shown"]),
             _picture=tensors.get(_PICTURE),
             _kinds=fields["_kinds"],
-            _known=replace(decode_provenance(tensors, fields["known"]), saes=given_saes(saes)),
+            _provenance=replace(decode_provenance(tensors, fields["known"]), saes=given_saes(saes)),
             _counterfactual=StoredCounterfactual.from_tensors(tensors),
         )

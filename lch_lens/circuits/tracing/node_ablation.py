@@ -72,7 +72,7 @@ def _ablations_to_check(experiment: Experiment, nodes: pd.DataFrame, random: np.
     ablations = []
     for name, removed in (("the graph", units), ("its helping units", units[units["effect"] > 0])):
         ids = experiment.units.ids(removed)
-        control = experiment.units.alike(ids, random)
+        control = experiment.units.draw_similar(ids, random)
         ablations.append(_Ablation(name, ids, removed["effect"].sum()))
         ablations.append(_Ablation(f"random units like {name}", control[control >= 0], math.nan))
     return ablations

@@ -24,7 +24,7 @@ from lch_lens.engine.reads import Activation
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import VIAS, Projection
-from lch_lens.patching.patcher import finite
+from lch_lens.patching.patcher import require_finite
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.tasks.pair_batch import PairBatch
 
@@ -48,7 +48,7 @@ def direct_edges(units: UnitTable, batch: PairBatch, nodes: Sequence[Node]) -> p
     The columns are `source`, `target`, `via` and `effect`, as in `Graph.edges`.
     """
     incoming = list(_CutPass(units, batch, nodes).incoming_edges())
-    effects_by_target = finite(torch.stack([edges.effects for edges in incoming])).tolist()
+    effects_by_target = require_finite(torch.stack([edges.effects for edges in incoming])).tolist()
     rows = []
     for edges, effects in zip(incoming, effects_by_target, strict=True):
         rows += [(source, edges.target, edges.via, effect) for source, effect in enumerate(effects) if effect != 0]
@@ -89,7 +89,7 @@ class _CutPass:
         edits = [Edit(site, baseline=partial(self._cut, site)) for site in output_sites.values()]
         reads = {**search.reads, **_reads_of_values(target_groups, output_sites)}
         self._metric, self._results = run_with_gradients(units, batch, edits, reads)
-        self._projections = search.found(self._results)
+        self._projections = search.projections_in(self._results)
         """By layer, the linear maps that make its heads' queries, keys and values, where they could be found."""
         self._target_values = {group: self._values_of(group) for group in target_groups}
 

@@ -27,7 +27,7 @@ from lch_lens.models.parts.sites import Site
 from lch_lens.models.rounding import tolerance
 from lch_lens.patching.baselines import Baseline
 from lch_lens.patching.kinds import KINDS
-from lch_lens.patching.patcher import finite
+from lch_lens.patching.patcher import require_finite
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.spans import Span
 from lch_lens.tasks.pair_batch import PairBatch
@@ -65,7 +65,7 @@ def run_with_gradients(
     """Run a batch of one prompt, and return its metric and reads, with an autograd graph from the first units on."""
     anatomy = units.anatomy
     # Adding a zero that requires a gradient starts the graph, also if the model's weights are frozen.
-    start = Edit(units.groups[0].site, shift=anatomy.like.new_zeros((), requires_grad=True))
+    start = Edit(units.groups[0].site, shift=anatomy.activation_template.new_zeros((), requires_grad=True))
     results = run(anatomy, batch.prompts, {"logits": Logits(batch.columns, batch.tokens), **reads}, [start, *edits])
     logits = results.pop("logits")
     return batch.metric(logits, lambda: logits)[0], results
@@ -100,17 +100,19 @@ class PromptEffects:
             unbatched = baseline_value[0] if baseline_value.ndim > 1 else baseline_value
             self._values[group] = values
             self._baselines[group] = unbatched.to(values).expand_as(values)
-            self._gradients[group] = group.pulled(self._site_gradients[group.site][None], self._activations)[0]
+            self._gradients[group] = group.gradient_in_values(
+                self._site_gradients[group.site][None], self._activations
+            )[0]
 
         effects_by_group = [self._effects_of(group) for group in units.groups]
         self.effects: Float[Tensor, "position unit"] = torch.cat(effects_by_group, dim=1)
         self.effects[: baseline.first_position] = 0
-        finite(self.effects.sum())
+        require_finite(self.effects.sum())
 
     def _effects_of(self, group: Units) -> Float[Tensor, "position unit"]:
         """Return the effects of one group's units, on the CPU: change times gradient, summed over a unit's entries."""
         change = self._values[group].float() - self._baselines[group]
-        return group.summed(change * self._gradients[group].to(change.device)).cpu()
+        return group.sum_over_entries(change * self._gradients[group].to(change.device)).cpu()
 
     def nodes(self, ids: Int[Tensor, " node"]) -> list[Node]:
         """Return a node for each id. The nodes hold copies, so this object's large tensors can then be freed."""
@@ -141,7 +143,7 @@ class PromptEffects:
         if group.kind == "latents":
             change_in_group = torch.zeros_like(self._values[group])
             change_in_group[position, entries] = change.to(change_in_group)
-            return group.pushed(change_in_group[None], self._activations)[0, position].float()
+            return group.change_at_site(change_in_group[None], self._activations)[0, position].float()
         if group.kind == "heads" and group.writer is not None:
             return change @ group.writer()[entries].detach().to(change)
         return change  # A token, a whole MLP and an SAE's error are vectors of the output already.
@@ -190,4 +192,4 @@ def _forward_and_backward(units: UnitTable, batch: PairBatch, sites: Sequence[Si
     activations = {site: results.pop(site).tensor.detach() for site in reads}
     gradients = torch.autograd.grad(metric, list(zeros.values()), materialize_grads=True)
     gradient_by_site = {site: gradient[0] for site, gradient in zip(zeros, gradients, strict=True)}
-    return _PassResults(float(finite(metric)), activations, gradient_by_site)
+    return _PassResults(float(require_finite(metric)), activations, gradient_by_site)

@@ -43,7 +43,7 @@ from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import model_name
 from lch_lens.spans import Span
-from lch_lens.tasks.displayed_example import logit_names, picture_of, shown
+from lch_lens.tasks.displayed_example import display_example, logit_names, picture_of
 from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.task_data import Scope, TaskData, pair_data, prompt_preprocessor
 
@@ -140,7 +140,7 @@ def trace(
             means = reference._means
         baseline: Baseline = means.means.baseline("mean", node_units) if counterfactual is None else Counterfactual()
 
-        example = shown(data, pair)
+        example = display_example(data, pair)
         metric, nodes, edges = _predict_graph(node_units, baseline, batch, size)
         nodes = nodes.assign(token=[example.tokens[position] for position in nodes["position"]])
         checks = None
@@ -157,7 +157,7 @@ def trace(
             had_bos=data.has_bos,
             processor=processor,
             saes=saes,
-            means=means.only(data.units.keys),
+            means=means.restricted_to(data.units.keys),
         )
         (answer,) = pair.answers[0]
         return Graph(
@@ -170,12 +170,12 @@ def trace(
             reference=reference.description,
             promoted=promoted_tokens(data, _nodes_acting_directly(nodes, edges)),
             computed_in=data.precision.computed_in,
-            _neurons=reference._described(nodes, node_units.keys),
+            _neurons=reference._ranges_and_examples(nodes, node_units.keys),
             _attention=_attention_weights(data, nodes),
-            _shown=example,
+            _example=example,
             _picture=picture_of(data, pair.prompt),
             _kinds=list(data.units.kinds),
-            _known=provenance,
+            _provenance=provenance,
             _counterfactual=StoredCounterfactual.of(batch, preprocessor),
         )
 

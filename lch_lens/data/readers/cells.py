@@ -21,7 +21,7 @@ _ODD_SPACE = re.compile("[\u00a0\u00ad\u2000-\u200b\u202f\u205f\u2060\ufeff]")
 """Spaces that look like the ordinary one, and characters that can't be seen."""
 
 
-def doubtful(name: str, text: str, doubt: str, remedy: str) -> DataError:
+def doubtful_cell_error(name: str, text: str, doubt: str, remedy: str) -> DataError:
     """Return the error for a cell whose `text` could mean two things.
 
     `doubt` completes the sentence "The cell is ..., which", and `remedy` is a sentence without its full stop.
@@ -36,7 +36,7 @@ def refuse_written_out(name: str, text: str) -> None:
     """Refuse the text that pandas writes in a CSV for a list, a set, an array or a tensor. It isn't a real prompt."""
     stripped = text.strip()
     if _OBJECT_REPR.fullmatch(stripped) or _is_printed_container(stripped):
-        raise doubtful(
+        raise doubtful_cell_error(
             name, text, "looks like a list or a set written out as text", "Save lists in .json, .jsonl or .parquet"
         )
 
@@ -53,10 +53,10 @@ def _is_printed_container(text: str) -> bool:
 def refuse_missing(name: str, text: str) -> None:
     """Refuse what R, pandas or a spreadsheet writes where a value is missing, such as "NA" or "#NAME?"."""
     if _MISSING_VALUE.fullmatch(text):
-        raise doubtful(name, text, "may stand for a missing value", "Fill it in, or remove the row")
+        raise doubtful_cell_error(name, text, "may stand for a missing value", "Fill it in, or remove the row")
 
 
-def refuse_unseen(name: str, text: str) -> None:
+def refuse_invisible_characters(name: str, text: str) -> None:
     """Refuse a text with odd spaces or separate accents, as after pasting from a web page or a PDF.
 
     It looks like ordinary text, but has other tokens.
@@ -65,7 +65,7 @@ def refuse_unseen(name: str, text: str) -> None:
     if odd_space:
         character = odd_space[0]
         doubt = f"has a {unicodedata.name(character).lower()} ({character!a})"
-        raise doubtful(name, text, doubt, "Replace that with an ordinary space, or delete it")
+        raise doubtful_cell_error(name, text, doubt, "Replace that with an ordinary space, or delete it")
     if len(unicodedata.normalize("NFC", text)) < len(text):
         doubt = "has accents that are stored apart from their letters"
-        raise doubtful(name, text, doubt, 'Join them with unicodedata.normalize("NFC", text)')
+        raise doubtful_cell_error(name, text, doubt, 'Join them with unicodedata.normalize("NFC", text)')

@@ -11,14 +11,14 @@ from lch_lens.data.example import Example, Source, digest
 from lch_lens.data.readers.folder_listing import Listing, warn_of_strays
 from lch_lens.errors import DataError
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
 _16_BIT_PER_8_BIT = 257
 """65,535 / 255: the ratio of white in 16 bits to white in 8 bits."""
 
 
 def is_image_file(path: Path) -> bool:
     """Return whether a path has the suffix of an image. The file isn't opened."""
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def image_source(listing: Listing) -> Source:
@@ -40,10 +40,10 @@ def image_source(listing: Listing) -> Source:
         """Return a hash of the files' paths and sizes, which is far quicker to have than one of their contents."""
         return digest(Example(file.as_posix(), name="", label=(root / file).stat().st_size) for file in images)
 
-    return Source(lambda: iter(examples), len(examples), digest_names_and_sizes, at=examples.__getitem__)
+    return Source(lambda: iter(examples), len(examples), digest_names_and_sizes, example_at=examples.__getitem__)
 
 
-def decoded(example: Example) -> Image.Image:
+def decode_image(example: Example) -> Image.Image:
     """Return an example's image, from a file, bytes or an object, as a viewer shows it. Refuse a corrupt one."""
     value = example.value
     try:

@@ -28,11 +28,11 @@ from lch_lens.engine.centroids.backward_hooks import BackwardHookMuting
 from lch_lens.engine.centroids.centroid import Request, SpanEnd, SpanResult
 from lch_lens.engine.centroids.own_attention import OwnAttention
 from lch_lens.engine.centroids.own_token_centroids import OwnCentroids, PullBack
-from lch_lens.engine.centroids.readout import direction, fixed_noise, reads_the_mean
+from lch_lens.engine.centroids.readout import fixed_noise, readout_vector, reads_the_mean
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.interfaces import Reader
 from lch_lens.engine.positions import Columns, TokenLayout, is_own
-from lch_lens.engine.state.pending_checks import may_be_set, raising
+from lch_lens.engine.state.pending_checks import failing_check, may_be_set
 from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import SpanError
 from lch_lens.models import Located
@@ -75,7 +75,7 @@ class AutogradReader(Reader):
         readout = self.request.readout
         self._may_need_lost_mean = forward.anatomy.check_recoverable(self.located, readout) == "mean"
         if self._may_need_lost_mean and not callable(readout):
-            for site, row_sums in forward.anatomy.lost_row_sums(self.located, forward.later):
+            for site, row_sums in forward.anatomy.lost_row_sums(self.located, forward.check_later):
                 forward.tap(site, partial(self._at_centred_writer, row_sums))
                 self._centred_writer_sites.append(site)
         if is_own(self.request.end_pos):
@@ -136,7 +136,7 @@ class AutogradReader(Reader):
 
     def _at_centred_writer(self, lost_row_sums: Tensor, site: Site, raw: Tensor) -> None:
         """Keep the input of a layer whose weights were centred, so that its lost row sums can be pulled back too."""
-        writer_input, _ = self.forward.laid_out(site, raw)
+        writer_input, _ = self.forward.tensor_and_layout(site, raw)
         self._centred_writers.append(_CentredWriter(writer_input, lost_row_sums))
 
     # ---- The span's end
@@ -153,7 +153,7 @@ class AutogradReader(Reader):
         self.require_connected(raw_end)
         forward = self.forward
         request = self.request
-        end, end_layout = forward.laid_out(self.located.end, raw_end)
+        end, end_layout = forward.tensor_and_layout(self.located.end, raw_end)
         v = self._readout_at(end, end_layout)
 
         # With centred writers, the end's own sum is constant by design, and the centroid comes from the lost row sums.
@@ -162,17 +162,18 @@ class AutogradReader(Reader):
             self.graph.is_shared or not forward.stops_early or may_be_set(may_cancel) or is_own(request.end_pos)
         )
         pull_back: PullBack = partial(self._pull_back, end, retain_graph=is_graph_needed_again)
-        start_shaped, start_layout = forward.laid_out(self._start_site, self._start_shaped)
+        start_shaped, start_layout = forward.tensor_and_layout(self._start_site, self._start_shaped)
         has_positions = start_layout.axis is not None or end_layout.axis is not None
         if is_own(request.end_pos) and has_positions:
             self._require_same_positions(start_shaped, start_layout, end, end_layout)
             pull_back = self._own_pull_back(OwnCentroids(pull_back, start_layout, end_layout), end, v)
 
         centroid = pull_back(v)
-        forward.later(may_cancel, partial(self._refuse_if_rounding_error, centroid, pull_back, v))
+        forward.check_later(may_cancel, partial(self._refuse_if_rounding_error, centroid, pull_back, v))
         selected = start_layout.select(centroid, request.pos)
         self.check_values_later(selected)
-        forward.settle()  # Now, because one check needs the graph, and keeping every span's graph would add up.
+        # Check now, because one check needs the graph, and keeping every span's graph would add up.
+        forward.run_pending_checks()
 
         kept_end = SpanEnd(end.detach().clone(), end_layout, v) if request.with_end else None
         self.close_span()
@@ -182,7 +183,7 @@ class AutogradReader(Reader):
     def _readout_at(self, end: Tensor, layout: TokenLayout) -> Tensor:
         """Return `v` in the end tensor's shape, zero at padding and outside `end_pos`, and queue the checks on it."""
         is_summed = layout.mask(end, self.request.end_pos)
-        v = direction(self.request.readout, end, is_summed, self.forward.later)
+        v = readout_vector(self.request.readout, end, is_summed, self.forward.check_later)
         if self._may_need_lost_mean:
             self._check_lost_mean(end, v)
         if is_summed is not None:
@@ -190,7 +191,7 @@ class AutogradReader(Reader):
         v = v.expand_as(end)
         # ReLU's slope at NaN is 1, so the centroid wouldn't show a NaN in the end tensor.
         reads_nan = (end.isnan() & (v != 0)).any()
-        self.forward.later(reads_nan, raising(partial(span_errors.not_finite_error, self.span, end.dtype)))
+        self.forward.check_later(reads_nan, failing_check(partial(span_errors.not_finite_error, self.span, end.dtype)))
         return v
 
     def _pull_back(self, end: Tensor, v: Tensor, *, retain_graph: bool) -> Tensor:
@@ -208,9 +209,9 @@ class AutogradReader(Reader):
         if not used_gradients:
             raise self.disconnected_error()
 
-        centroid, layout = self.forward.laid_out(self._start_site, used_gradients[0])
+        centroid, layout = self.forward.tensor_and_layout(self._start_site, used_gradients[0])
         for gradient in used_gradients[1:]:  # Those of the start tensor's other copies.
-            centroid = centroid + self.forward.laid_out(self._start_site, gradient)[0]
+            centroid = centroid + self.forward.tensor_and_layout(self._start_site, gradient)[0]
         is_real = layout.mask(centroid)
         if is_real is not None:
             return centroid.where(is_real, 0)
@@ -265,7 +266,7 @@ class AutogradReader(Reader):
         subject = f"The centroid of {self.span}"
         if callable(readout):
             refuse = partial(anatomy.require_unprocessed, f"{subject}, with a readout that reads the end's mean,")
-            self.forward.later(reads_the_mean(readout, end.detach(), v), refuse)
+            self.forward.check_later(reads_the_mean(readout, end.detach(), v), refuse)
             return
         first, last = self.span._layers
         inner_modules = {module for block in anatomy.blocks[first : last + 1] for module in block.modules()}
@@ -283,10 +284,10 @@ class AutogradReader(Reader):
     def check_values_later(self, centroid: Tensor) -> None:
         """Queue the checks that refuse a centroid which isn't finite, or which is all zero if that isn't allowed."""
         extremes = torch.stack(centroid.aminmax())
-        not_finite = raising(partial(span_errors.not_finite_error, self.span, centroid.dtype))
-        self.forward.later(~extremes.isfinite().all(), not_finite)
+        not_finite = failing_check(partial(span_errors.not_finite_error, self.span, centroid.dtype))
+        self.forward.check_later(~extremes.isfinite().all(), not_finite)
         if not self.request.allows_zero:
-            self.forward.later(~extremes.any(), raising(partial(span_errors.all_zero_error, self.span)))
+            self.forward.check_later(~extremes.any(), failing_check(partial(span_errors.all_zero_error, self.span)))
 
 
 def is_rounding_error(sums: Tensor, typical: Tensor) -> Bool[Tensor, ""]:

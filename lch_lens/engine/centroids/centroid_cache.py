@@ -14,7 +14,7 @@ from torch import Tensor
 from lch_lens.calls import public
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.files import Format
-from lch_lens.spans import Span, counted_from_start, from_fields, to_fields
+from lch_lens.spans import Span, counted_from_start, span_from_fields, span_to_fields
 
 _FORMAT = Format("centroids", 1, "CentroidCache.save")
 _SPAN_KINDS = ("mlp", "attn", "blocks")
@@ -84,7 +84,7 @@ class CentroidCache(Mapping[Span, Tensor]):
         Args:
             path: The file to write.
         """
-        fields = {"n_layers": self._n_layers, "spans": list(map(to_fields, self))}
+        fields = {"n_layers": self._n_layers, "spans": list(map(span_to_fields, self))}
         tensors = {span.name: centroid for span, centroid in self._centroids.items()}
         _FORMAT.save(path, tensors, fields)
 
@@ -96,7 +96,7 @@ class CentroidCache(Mapping[Span, Tensor]):
             path: The file to read.
         """
         tensors, fields = _FORMAT.load(path)
-        spans = map(from_fields, fields["spans"])
+        spans = map(span_from_fields, fields["spans"])
         return cls({span: tensors[span.name] for span in spans}, fields["n_layers"])
 
     def __iter__(self) -> Iterator[Span]:

@@ -18,7 +18,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lch_lens.engine.modes import differentiating
+from lch_lens.engine.modes import gradients_enabled
 from lch_lens.models.parts.mlp import HiddenLayer, MlpWeights
 from lch_lens.models.rounding import tolerance
 
@@ -73,7 +73,7 @@ def neuron_gains(
     if up is None and hidden.gelu is not None:  # torch's kernel gives the slope without computing the activation.
         return Gains(torch.ops.aten.gelu_backward(r.expand_as(pre), pre, approximate=hidden.gelu))
 
-    with differentiating():
+    with gradients_enabled():
         leaf = pre.clone() if pre.is_inference() else pre.detach()
         leaf.requires_grad_()
         activation = hidden.activation(leaf)

@@ -22,7 +22,7 @@ from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_cache import CentroidCache
 from lch_lens.engine.centroids.centroid_reads import Centroid, centroid_reads, run_span
 from lch_lens.engine.centroids.generation import LatestPass, WholeSequence
-from lch_lens.engine.centroids.readout import Readout, checked
+from lch_lens.engine.centroids.readout import Readout, check_readout
 from lch_lens.engine.forward import following
 from lch_lens.engine.positions import Columns, EndPos, Pos, is_own
 from lch_lens.engine.user_code import has_users_code
@@ -31,7 +31,7 @@ from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_arguments
 from lch_lens.models.hook_inspection import is_library_code
 from lch_lens.models.hosts.module_cache import cached_columns
-from lch_lens.models.pretrained.origin import TOLD, Origin
+from lch_lens.models.pretrained.origin import ATTACHED_ORIGINS, Origin
 from lch_lens.spans import Span
 
 Input = str | list[str] | Tensor | Mapping[str, Any]
@@ -77,10 +77,10 @@ def run_with_centroid_cache(
     start_pos: Pos | Columns = pos
     if pos is None and kwargs.get("pos_slice") is not None:
         start_pos = Columns(cached_columns(kwargs["pos_slice"]))
-    reads = centroid_reads(anatomy, spans, Request(checked(readout), end_pos, start_pos))
+    reads = centroid_reads(anatomy, spans, Request(check_readout(readout), end_pos, start_pos))
 
     with following(anatomy, reads) as forward:
-        forward.is_ours = True
+        forward.is_called_by_library = True
         forward.text_lengths = text_lengths
         if _only_adds_caching_hooks(anatomy.model, kwargs):
             # Otherwise the cache's hooks would be taken for edits, and no MLP could use its closed form.
@@ -144,7 +144,7 @@ def attach(
     if checkpoint or revision or cache_dir or token:
         name = None if checkpoint is None else os.fspath(checkpoint)
         folder = None if cache_dir is None else os.fspath(cache_dir)
-        TOLD[anatomy.model] = Origin(name, revision, folder, token)
+        ATTACHED_ORIGINS[anatomy.model] = Origin(name, revision, folder, token)
     # Unlike a bound method, a partial survives both copying and saving the model.
     vars(model)["run_with_centroid_cache"] = partial(run_with_centroid_cache, model)
     return model
@@ -183,12 +183,12 @@ def centroid_hooks(
     """
     anatomy = anatomy_of(model)
     check_choice("keep", keep, ("last", "all"))
-    reads = centroid_reads(anatomy, spans, Request(checked(readout), end_pos, pos))
+    reads = centroid_reads(anatomy, spans, Request(check_readout(readout), end_pos, pos))
     if keep == "all":
         _require_a_centroid_for_each_token(anatomy, reads, end_pos, pos)
     kept = LatestPass(list(reads)) if keep == "last" else WholeSequence(list(reads))
     with following(anatomy, reads) as forward:
-        forward.record = kept
+        forward.listener = kept
         yield CentroidCache(kept, anatomy.n_layers)
         kept.finish()
 
@@ -249,5 +249,5 @@ def compute_centroids(
     batch = Batch(input, model_kwargs, text_lengths=anatomy.check_input(input, model_kwargs))
     check_arguments(anatomy.model, anatomy.root, model_kwargs)
     located = anatomy.locate(span)
-    request = Request(checked(readout), end_pos, pos)
+    request = Request(check_readout(readout), end_pos, pos)
     return run_span(anatomy, batch, located, request).centroid

@@ -27,10 +27,10 @@ from lch_lens.engine.centroids import span_errors
 from lch_lens.engine.centroids.autograd_reader import AutogradReader, is_rounding_error
 from lch_lens.engine.centroids.centroid import Request, SpanEnd, SpanResult
 from lch_lens.engine.centroids.closed_form import Gains, NeuronState, differs, mlp_centroid, neuron_gains
-from lch_lens.engine.centroids.readout import direction, fixed_noise
+from lch_lens.engine.centroids.readout import fixed_noise, readout_vector
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.positions import Columns, Pos, TokenLayout
-from lch_lens.engine.state.pending_checks import raising
+from lch_lens.engine.state.pending_checks import failing_check
 from lch_lens.engine.taps import Stage, tap
 from lch_lens.engine.user_code import any_global_hook, may_edit
 from lch_lens.errors import SpanError
@@ -120,14 +120,14 @@ class MlpReader(AutogradReader):
     def open_span(self, start: Tensor) -> Tensor | None:
         """Choose this pass's route and add its taps. A graph is recorded unless the route is the closed form."""
         forward = self.forward
-        if not forward.is_ours:
+        if not forward.is_called_by_library:
             self.located = forward.anatomy.locate(self.span)  # The user may have changed the MLP since the last pass.
         mlp = self.located.mlp
         assert mlp is not None
         tap(self._route_taps, mlp.end, partial(self.at_end, mlp.end))
 
         is_as_written = mlp.is_library_code and not self._has_editing_hook(mlp)
-        recovered = forward.anatomy.checkpoint_weights(mlp, forward.later)
+        recovered = forward.anatomy.checkpoint_weights(mlp, forward.check_later)
         uses_neurons = is_as_written or recovered is not None or self.wants_neurons
         hidden = mlp.hidden if uses_neurons else None
         if hidden is None:
@@ -178,7 +178,7 @@ class MlpReader(AutogradReader):
         is_last_input = len(self._neurons) + 1 == self._mlp.n_inputs
         can_deliver = is_last_input and not needs_end
 
-        values = linear.of(tensor.detach())
+        values = linear.entries_of(tensor.detach())
         if side != "post" and not can_deliver:
             values = values.clone()  # An in-place hook or activation function could overwrite them.
         self._neurons[side] = values
@@ -208,11 +208,11 @@ class MlpReader(AutogradReader):
         """Compute the result from the neurons, and deliver it. `raw_end` is None if the MLP hasn't finished running."""
         request = self.request
         w_out = mlp.weights.w_out
-        pre, layout = self.forward.laid_out(mlp.hidden.pre.site, self._neurons["pre"])
+        pre, layout = self.forward.tensor_and_layout(mlp.hidden.pre.site, self._neurons["pre"])
         if raw_end is None:  # A fixed readout needs only the end's shape, dtype and device.
             end = w_out.new_empty(()).expand(*pre.shape[:-1], w_out.shape[1])
         else:
-            end, _ = self.forward.laid_out(self.located.end, raw_end.detach())
+            end, _ = self.forward.tensor_and_layout(self.located.end, raw_end.detach())
         rows = _Rows(pre.shape[:-1], layout, self._wanted_positions(layout), layout.mask(end, request.end_pos))
         v = self._readout_vector(mlp, end, rows)
         r = self._readout_at_neurons(v, w_out, end, rows)
@@ -243,7 +243,7 @@ class MlpReader(AutogradReader):
     def _wanted_positions(self, layout: TokenLayout) -> Pos | Columns:
         """Return the request's `pos`. For neurons, a sweep's default of -1 means all rows if there are no tokens."""
         pos = self.request.pos
-        return layout.default(pos) if self.wants_neurons and not isinstance(pos, Columns) else pos
+        return layout.applicable_pos(pos) if self.wants_neurons and not isinstance(pos, Columns) else pos
 
     def _readout_vector(self, mlp: _MlpInPass, end: Tensor, rows: _Rows) -> Tensor:
         """Return `v`. On processed weights, a readout function is shown the output that the checkpoint would give."""
@@ -251,7 +251,7 @@ class MlpReader(AutogradReader):
         weights = mlp.weights
         if mlp.is_recovered and callable(readout):
             end = nn.functional.linear(self._neurons["post"], weights.w_out.T, weights.b_out).view_as(end)
-        return direction(readout, end, rows.is_summed, self.forward.later).to(weights.w_out.dtype)
+        return readout_vector(readout, end, rows.is_summed, self.forward.check_later).to(weights.w_out.dtype)
 
     def _readout_at_neurons(
         self, v: Tensor, w_out: Float[Tensor, "neuron d_out"], end: Tensor, rows: _Rows
@@ -263,7 +263,9 @@ class MlpReader(AutogradReader):
         r = w_out @ v
         stride = max(1, len(w_out) // _NEURONS_SAMPLED)
         cancels = is_rounding_error(r[::stride], w_out[::stride] * v)
-        self.forward.later(cancels, raising(partial(span_errors.cancelled_error, self.span, self.located.end)))
+        self.forward.check_later(
+            cancels, failing_check(partial(span_errors.cancelled_error, self.span, self.located.end))
+        )
         return r
 
     def _centroid(self, state: NeuronState, weights: MlpWeights, rows: _Rows) -> Float[Tensor, "*rows d_in"]:
@@ -315,7 +317,7 @@ class MlpReader(AutogradReader):
         if mlp.is_recovered and callable(self.request.readout):  # The readout was shown an end made from `post` alone.
             expected_end = nn.functional.linear(post, live_weights.w_out.T, live_weights.b_out)
             flags.append(is_off(end.detach(), expected_end.view_as(end)))
-        self.forward.later(torch.stack(flags).any(), partial(self._refuse_unless_autograd_serves, _EDITED))
+        self.forward.check_later(torch.stack(flags).any(), partial(self._refuse_unless_autograd_serves, _EDITED))
         return gains
 
 
@@ -333,7 +335,7 @@ def _for_use_after_the_pass(state: NeuronState, pre: Float[Tensor, "*rows neuron
     """
     if rows.pos is None:  # Selecting rows copies them. These are still the pass's own, and activations may be in place.
         state = replace(state, pre=pre.clone(), up=None if state.up is None else state.up.clone())
-    positions_from_one = rows.layout.places(pre)
+    positions_from_one = rows.layout.token_numbers(pre)
     if rows.is_summed is not None:
         positions_from_one = positions_from_one * rows.is_summed
     return replace(state, positions=rows.select(positions_from_one) - 1)
@@ -362,6 +364,6 @@ def _gains_from_gradients(
     """
     linears = [hidden.pre] if hidden.up is None else [hidden.pre, hidden.up]
     return [
-        torch.zeros_like(r) if gradient is None else linear.of(gradient)
+        torch.zeros_like(r) if gradient is None else linear.entries_of(gradient)
         for linear, gradient in zip(linears, gradients, strict=True)
     ]

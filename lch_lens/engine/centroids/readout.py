@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from lch_lens.engine.modes import differentiating
-from lch_lens.engine.positions import plain
+from lch_lens.engine.modes import gradients_enabled
+from lch_lens.engine.positions import to_json_value
 from lch_lens.engine.state.pending_checks import Check
 from lch_lens.errors import CentroidError
 from lch_lens.models.rounding import tolerance
@@ -30,7 +30,7 @@ class ReadoutError(CentroidError, RuntimeError):
     """A user's readout function raised an error."""
 
 
-def checked(readout: Readout) -> Tensor | ReadoutFunction | None:
+def check_readout(readout: Readout) -> Tensor | ReadoutFunction | None:
     """Return a user's readout as None, a function or a tensor. Values that are all zero or not finite are refused."""
     if readout is None or callable(readout):
         return readout
@@ -52,12 +52,12 @@ def _numbers_as_tensor(readout: Sequence[float]) -> Tensor:
         ) from None
 
 
-def described(readout: Readout) -> Any:
+def describe_readout(readout: Readout) -> Any:
     """Return a readout as saved files record it: None, a list of its values, or the word "function"."""
-    return "function" if callable(readout) else plain(readout)
+    return "function" if callable(readout) else to_json_value(readout)
 
 
-def direction(
+def readout_vector(
     readout: Tensor | ReadoutFunction | None,
     end: Float[Tensor, "batch ..."],
     is_summed: Bool[Tensor, "..."] | None = None,
@@ -110,7 +110,7 @@ def _refuse_reading_only_padding() -> NoReturn:
 
 def _gradient(readout: ReadoutFunction, end: Tensor) -> Tensor:
     """Return the gradient of a readout function at a span's end tensor, which is the `v` that it stands for."""
-    with differentiating():
+    with gradients_enabled():
         leaf = end.detach().clone().requires_grad_()
         scores = _call_readout(readout, leaf.clone())  # A copy, as the function may work in place.
         v = torch.autograd.grad(scores.sum(), leaf, allow_unused=True)[0] if scores.requires_grad else None

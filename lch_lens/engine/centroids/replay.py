@@ -93,7 +93,7 @@ class Replay:
             factors_by_layer = factors.split([units.count for units in self.units], dim=1)
             for units, layer_factors in zip(self.units, factors_by_layer, strict=True):
                 edits.append(Edit(units.site, keep=layer_factors, pos=self.pos))
-        copies = self.batch.repeated(len(leaf))
+        copies = self.batch.repeat(len(leaf))
         with unfused_attention() if differentiable else nullcontext():
             end = read_at(self.anatomy, copies, self.located.end, *edits, call=self.call).tensor
         with require_second_derivative(end) if differentiable else nullcontext():
@@ -112,7 +112,7 @@ class Replay:
         return bool((replayed - real).float().norm() <= allowed_error * real.float().norm())
 
 
-def cheapest(whole_model: Replay) -> Replay:
+def cheapest_replay(whole_model: Replay) -> Replay:
     """Given the replay that runs the whole model, return the cheapest replay that reproduces the real centroid."""
     for replay in _routes(whole_model):
         if replay is not None and replay.reproduces_real_pass():

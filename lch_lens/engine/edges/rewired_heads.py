@@ -22,10 +22,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from lch_lens.engine.edges.edge_weights import Targets
-from lch_lens.engine.reapplied_hooks import through
+from lch_lens.engine.reapplied_hooks import reapply_hooks
 from lch_lens.engine.taps import Stage
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.models.kv_cache import mapped
+from lch_lens.models.kv_cache import map_tensors
 from lch_lens.models.layer_cache import CacheSlot, cache_slots
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import VIAS, Block
@@ -131,7 +131,7 @@ class RewiredHeads:
         inputs = self._distinct_inputs[via].transpose(0, 1)
         hooks = self._rewired.watch.changes(self._block.projection_inputs(via))
         if hooks:
-            inputs = torch.stack([through(hooks, reader) for reader in inputs])
+            inputs = torch.stack([reapply_hooks(hooks, reader) for reader in inputs])
         weight, bias = projection.linear.map.read()
         columns = projection.columns[self._heads[self._vias == via]]
         weights = _column_blocks(self._rewired.weight(weight), columns)
@@ -189,7 +189,7 @@ class RewiredHeads:
         self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], past: list[Tensor]
     ) -> list[Tensor]:
         """Make one further call, and return the keys and values that it leaves in its own copy of any cache."""
-        args, kwargs = mapped((args, kwargs), lambda tensor: tensor)  # A cache grows with each call, so copy it.
+        args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor)  # A cache grows with each call, so copy it.
         find_slots = partial(cache_slots, attention, [*args, *kwargs.values()])
         self._load_past(find_slots(), past)
         with suppress(_HeadsAreRead):
@@ -235,7 +235,7 @@ class RewiredHeads:
 
     def _finish_call(self, site: Site, raw: Tensor) -> Tensor:
         """At the heads' values, end a further call. In the main call, return all calls' values joined, and tidy up."""
-        joined = self._join_calls(self._block.heads.spread, site, raw)
+        joined = self._join_calls(self._block.heads.repeat_over_entries, site, raw)
         if self._current_call != self._main_call:
             raise _HeadsAreRead
         if self._store_cache is not None:

@@ -26,11 +26,11 @@ from lch_lens.engine.edges.rewired_heads import RewiredHeads
 from lch_lens.engine.edges.source_changes import BufferedChanges, ListedChanges, SourceChanges
 from lch_lens.engine.edges.source_outputs import head_outputs, linear_head_outputs, mlp_output
 from lch_lens.engine.edges.stream_ledger import StreamLedger
-from lch_lens.engine.edges.wiring import adds_up, no_edges
+from lch_lens.engine.edges.wiring import adds_up, no_edges_error
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass
-from lch_lens.engine.reapplied_hooks import HookWatch, sites_within, through
-from lch_lens.engine.state.pending_checks import raising
+from lch_lens.engine.reapplied_hooks import HookWatch, reapply_hooks, sites_within
+from lch_lens.engine.state.pending_checks import failing_check
 from lch_lens.engine.taps import Stage, Visit
 from lch_lens.errors import CentroidError
 from lch_lens.models.parts.sites import Site
@@ -151,7 +151,7 @@ class RewiredPass:
     @property
     def is_in_users_block(self) -> bool:
         """Whether any of the masks is on passes that the user makes, as under `Circuit.knockout`."""
-        return not all(owner.is_ours for owner in self._owners)
+        return not all(owner.is_called_by_library for owner in self._owners)
 
     def weight(self, weight: Tensor) -> Tensor:
         """Return one of the model's weights, detached unless the user makes the pass and may want its gradient."""
@@ -198,10 +198,10 @@ class RewiredPass:
         self._n_groups_written += 1
 
         def by_token(tensor: Tensor) -> Float[Tensor, "token entry"]:
-            laid_out, _ = self.forward.laid_out(site, tensor)
+            laid_out, _ = self.forward.tensor_and_layout(site, tensor)
             return laid_out.flatten(end_dim=1)
 
-        baselines = [self.forward.edited(removal, site, raw) for removal in removals]
+        baselines = [self.forward.apply_edit(removal, site, raw) for removal in removals]
         return _SourceValues(by_token(raw), [by_token(baseline) for baseline in baselines])
 
     def _write_embedding(self, site: Site, raw: Tensor) -> None:
@@ -218,14 +218,14 @@ class RewiredPass:
     def _new_ledger(self, embedding: Float[Tensor, "token d_model"], token_shape: torch.Size) -> StreamLedger:
         """Return an empty ledger, which keeps each mask's changes in the way that suits who makes its passes."""
         changes: list[SourceChanges] = [
-            BufferedChanges(embedding, self._n_sources) if owner.is_ours else ListedChanges(embedding)
+            BufferedChanges(embedding, self._n_sources) if owner.is_called_by_library else ListedChanges(embedding)
             for owner in self._owners
         ]
         return StreamLedger(
             self.forward,
             changes,
             zero_masks=self._zero_masks,
-            is_users_pass=not any(owner.is_ours for owner in self._owners),
+            is_users_pass=not any(owner.is_called_by_library for owner in self._owners),
             watch=self.watch,
             stream_sites=self._stream_sites,
             embedding=embedding,
@@ -244,7 +244,7 @@ class RewiredPass:
             changes = [linear_head_outputs(block, weight, z - baseline) for baseline in baselines]
             ledger.write(changes, baselines[ledger.summed_mask] @ weight + bias)
             return
-        hooked_norm = self.watch.hooked(block.after_attention.modules)
+        hooked_norm = self.watch.modules_with_hooks(block.after_attention.modules)
         outputs_at = partial(head_outputs, block, weight, bias, hooks, hooked_norm, written.shape)
         live = outputs_at(z)
         at_baselines = [outputs_at(baseline).heads for baseline in baselines]
@@ -256,7 +256,7 @@ class RewiredPass:
         assert block.mlp is not None
         ledger = self._ledger
         baselines = self._take_source(block.mlp.end).baselines
-        hooked_norm = self.watch.hooked(block.after_mlp.modules)
+        hooked_norm = self.watch.modules_with_hooks(block.after_mlp.modules)
         live = written.reshape(ledger.latest.total.shape).to(ledger.latest.total)
         at_baselines = [mlp_output(block, hooked_norm, written.shape, baseline).to(live) for baseline in baselines]
         changes = [(live - at_baseline)[:, None] for at_baseline in at_baselines]
@@ -266,7 +266,7 @@ class RewiredPass:
 
     def _normed(self, norm: Norm, readers: Float[Tensor, "token reader d_model"]) -> Tensor:
         """Apply a norm to what each reader gets, with any hooks that the user has on that norm."""
-        hooked_norm = self.watch.hooked(norm.modules)
+        hooked_norm = self.watch.modules_with_hooks(norm.modules)
         if hooked_norm is None:
             return norm.plain(readers)
         # A hook is written for one tensor of the stream's shape, so it is given one reader at a time.
@@ -289,13 +289,15 @@ class RewiredPass:
             normed = self._normed(block.attention_norm, readers)
             if not hooks:
                 return normed
-            return torch.stack([through(hooks, reader) for reader in normed.unbind(1)], dim=1)
+            return torch.stack([reapply_hooks(hooks, reader) for reader in normed.unbind(1)], dim=1)
 
         readers = self._ledger.read(targets, stream, self._ledger.latest)
         with torch.no_grad():
             expected = prepared(stream.reshape(len(readers), 1, -1)).reshape(raw.shape)
-        error = partial(no_edges, f"something other than its norm changes the input of {block.attention_input.name!r}")
-        self.forward.later(~adds_up(expected, raw, self.forward.anatomy.compute_dtype), raising(error))
+        error = partial(
+            no_edges_error, f"something other than its norm changes the input of {block.attention_input.name!r}"
+        )
+        self.forward.check_later(~adds_up(expected, raw, self.forward.anatomy.compute_dtype), failing_check(error))
         return prepared(readers)
 
     def _rewire_mlp_after_shared_norm(self, block: Block, targets: Targets, _: Site, raw: Tensor) -> Tensor:
@@ -309,7 +311,7 @@ class RewiredPass:
         stream = hooks[0].before if hooks else raw
         subtotal = self._ledger.before_latest if block.is_parallel else self._ledger.latest
         self._ledger.require_sum(stream, subtotal)
-        return through(hooks, self._ledger.read(targets, stream, subtotal).reshape(raw.shape))
+        return reapply_hooks(hooks, self._ledger.read(targets, stream, subtotal).reshape(raw.shape))
 
     def _rewire_logits(self, targets: Targets | None, _: Site, raw: Tensor) -> Tensor | None:
         """End the pass's ledger, and return what the final norm is to read; or None if it keeps all its edges."""
@@ -317,8 +319,8 @@ class RewiredPass:
         ledger.require_sum(raw, ledger.latest)
         rewired = None if targets is None else ledger.read(targets, raw, ledger.latest).reshape(raw.shape)
         self._reset()
-        if not self.forward.is_ours:
-            self.forward.settle()  # A refusal must come before the user gets any logits.
+        if not self.forward.is_called_by_library:
+            self.forward.run_pending_checks()  # A refusal must come before the user gets any logits.
         return rewired
 
 

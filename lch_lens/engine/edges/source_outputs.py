@@ -15,7 +15,7 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.engine.reapplied_hooks import HookedCall, TensorMap, through
+from lch_lens.engine.reapplied_hooks import HookedCall, TensorMap, reapply_hooks
 from lch_lens.models.parts.stream import Block
 
 _TINY = 1e-30
@@ -66,9 +66,9 @@ def head_outputs(
     heads = linear_head_outputs(block, weight, z)
     rest = bias.expand_as(heads[:, 0])
     if hooks:
-        constant = through(hooks, torch.zeros_like(rest))
-        heads = torch.stack([through(hooks, head) - constant for head in heads.unbind(1)], dim=1)
-        rest = through(hooks, rest)
+        constant = reapply_hooks(hooks, torch.zeros_like(rest))
+        heads = torch.stack([reapply_hooks(hooks, head) - constant for head in heads.unbind(1)], dim=1)
+        rest = reapply_hooks(hooks, rest)
     if not block.after_attention.modules:
         return AttentionParts(heads, rest)
     return _through_norm(AttentionParts(heads, rest), block.after_attention.plain, hooked_norm, shape)

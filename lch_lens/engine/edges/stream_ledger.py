@@ -16,11 +16,11 @@ from torch import Tensor
 
 from lch_lens.engine.edges.edge_weights import Targets, weights_without_the_stream
 from lch_lens.engine.edges.source_changes import SourceChanges
-from lch_lens.engine.edges.wiring import adds_up, no_edges
+from lch_lens.engine.edges.wiring import adds_up, no_edges_error
 from lch_lens.engine.edits import ByPosition
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.reapplied_hooks import HookWatch
-from lch_lens.engine.state.pending_checks import raising
+from lch_lens.engine.state.pending_checks import failing_check
 from lch_lens.models.parts.sites import Site
 
 _ROUNDING = 2e-6
@@ -114,7 +114,7 @@ class StreamLedger:
         """
         expected = self._with_hook_vectors(subtotal.total)
         is_sum = adds_up(expected, stream.reshape(subtotal.total.shape), self._forward.anatomy.compute_dtype)
-        self._forward.later(~is_sum, raising(partial(no_edges, _NOT_A_SUM)))
+        self._forward.check_later(~is_sum, failing_check(partial(no_edges_error, _NOT_A_SUM)))
 
     def _with_hook_vectors(self, total: Float[Tensor, "token d_model"]) -> Float[Tensor, "token d_model"]:
         """Return a sum of sources plus what the user's hooks have added to the stream, if they add fixed vectors."""
@@ -122,7 +122,7 @@ class StreamLedger:
             if call.site not in self._hook_vectors:
                 # Measure it on another stream. If the hook adds no fixed vector, `require_sum` then fails.
                 other_stream = -call.before.detach()
-                added = (call.again(other_stream) - other_stream).detach()
+                added = (call.reapply(other_stream) - other_stream).detach()
                 self._hook_vectors[call.site] = added.reshape(total.shape).to(total)
             total = total + self._hook_vectors[call.site]
         return total
@@ -136,7 +136,9 @@ class StreamLedger:
         """
         total = subtotal.total
         if stream.numel() != total.numel():
-            raise no_edges("each head has its own copy of the stream. Turn off use_split_qkv_input and use_attn_in")
+            raise no_edges_error(
+                "each head has its own copy of the stream. Turn off use_split_qkv_input and use_attn_in"
+            )
         start = stream.reshape(total.shape).to(total)
         weights_by_mask = dict(enumerate(targets.weights))
         if self._can_leave_out(stream):

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
-from lch_lens.engine.modes import differentiating
+from lch_lens.engine.modes import gradients_enabled
 from lch_lens.engine.reads import Activation, SiteTensor
 from lch_lens.engine.reapplied_hooks import hooks_at
 from lch_lens.errors import CentroidError
@@ -40,7 +40,7 @@ _LEAST_COSINE = 0.99
 """How nearly parallel two gradients must be, to count as pointing the same way."""
 
 
-def no_edges(cause: str) -> CentroidError:
+def no_edges_error(cause: str) -> CentroidError:
     """Return the error for a model that has no graph of edges. `cause` is a clause that says why."""
     return CentroidError(f'This model has no edges: {cause}. Use units="heads" or "neurons".')
 
@@ -60,7 +60,7 @@ def _probe_input(anatomy: Anatomy, example: Batch | None) -> Batch:
     """Return one input to search on: the first of the user's images, as its size may matter, or else a made-up one."""
     if example is not None and not example.is_text:
         return example.part(slice(0, 1))
-    return Batch(made_up_input(anatomy.model, anatomy.like))
+    return Batch(made_up_input(anatomy.model, anatomy.activation_template))
 
 
 # ---- Queries, keys and values
@@ -70,7 +70,7 @@ class ProjectionSearch:
     """Finds some layers' queries, keys and values in a pass that has an autograd graph through their attention.
 
     Attributes:
-        reads: What that pass must read. Pass its results to `found`.
+        reads: What that pass must read. Pass its results to `projections_in`.
     """
 
     def __init__(self, anatomy: Anatomy, heads: Iterable[Units]) -> None:
@@ -79,7 +79,7 @@ class ProjectionSearch:
         self.reads = {site: Activation(site, optional=True, is_raw=True) for site in linear_sites}
         self.reads |= {group.site: Activation(group.site, before_hooks=True) for group in self._linears}
 
-    def found(self, results: Mapping[Site, SiteTensor]) -> dict[int, tuple[Projection, ...]]:
+    def projections_in(self, results: Mapping[Site, SiteTensor]) -> dict[int, tuple[Projection, ...]]:
         """Return each layer's query, key and value projections. A layer in which they can't be found is left out."""
         projections = {}
         for heads, linears in self._linears.items():
@@ -97,11 +97,11 @@ def projections_of(
 ) -> dict[int, tuple[Projection, ...]]:
     """Run one pass, and return the query, key and value projections of those layers in which they can be found."""
     search = ProjectionSearch(anatomy, [anatomy.units("heads", layer) for layer in layers])
-    with differentiating():
+    with gradients_enabled():
         # Adding a zero that needs a gradient makes the pass record a graph through each attention layer.
-        zero = anatomy.like.new_zeros((), requires_grad=True)
+        zero = anatomy.activation_template.new_zeros((), requires_grad=True)
         edits = [Edit(anatomy.locate(Span.attn(layer)).start, shift=zero) for layer in layers]
-        return search.found(run(anatomy, _probe_input(anatomy, example), search.reads, edits))
+        return search.projections_in(run(anatomy, _probe_input(anatomy, example), search.reads, edits))
 
 
 def _fits_attention(guess: Sequence[Projection], heads: Units, results: Mapping[Site, SiteTensor]) -> bool:
@@ -151,7 +151,7 @@ def _search_blocks(anatomy: Anatomy, example: Batch | None) -> list[Block]:
     projections = projections_of(anatomy, layers, example)
     for layer in layers:
         if layer not in projections:
-            raise no_edges(f"the queries, keys and values of layer {layer} aren't linear maps of its input")
+            raise no_edges_error(f"the queries, keys and values of layer {layer} aren't linear maps of its input")
     searches = [_BlockSearch(anatomy, layer, projections[layer]) for layer in layers]
     reads = {key: read for search in searches for key, read in search.reads().items()}
     results = run(anatomy, _probe_input(anatomy, example), reads)
@@ -235,7 +235,9 @@ class _BlockSearch:
         before = self._norm_before(self._attention_span.start, tensors)
         after = self._norm_after(self._attention_span.end, "attn", tensors)
         if not adds_up(before.stream_side, stream, anatomy.compute_dtype) or heads.writer is None:
-            raise no_edges(f"the attention of layer {self._layer} doesn't read the residual stream through one norm")
+            raise no_edges_error(
+                f"the attention of layer {self._layer} doesn't read the residual stream through one norm"
+            )
         block = Block(
             module=self._module,
             start=self._block_span.start,
@@ -265,7 +267,7 @@ class _BlockSearch:
         sites_between = [*block.stream_sites[1:-1], *(Site("", point) for point in block.after_attention.modules[1:])]
         must_be_sum = not (is_parallel or _is_any_hooked(sites_between))
         if must_be_sum and not adds_up(before.stream_side, stream + attention_written, self._anatomy.compute_dtype):
-            raise no_edges(
+            raise no_edges_error(
                 f"in layer {self._layer}, the stream isn't the sum of what was written to it. A norm on the stream "
                 "itself, as in BERT, or a scale on a layer's output does that"
             )
@@ -323,7 +325,9 @@ class _BlockSearch:
                 expected = nn.functional.linear(attention_input.to(weight), weight.T, bias)
             is_linear = adds_up(expected, tensors.before_hooks[projection.linear.site], self._anatomy.compute_dtype)
             if not (is_linear or _is_any_hooked(block.projection_inputs(via))):
-                raise no_edges(f"the queries, keys and values of layer {self._layer} aren't what their weights give")
+                raise no_edges_error(
+                    f"the queries, keys and values of layer {self._layer} aren't what their weights give"
+                )
 
 
 def _is_any_hooked(sites: Iterable[Site]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from lch_lens.engine.positions import TokenLayout, laid_out
+from lch_lens.engine.positions import TokenLayout, tensor_and_layout
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy
 from lch_lens.models.model_input import ModelInput, TokenMask
@@ -67,7 +67,7 @@ class PassInput:
             self._positions_on_device[key] = torch.from_numpy(self.positions(length)).to(tensor.device)
         return self._positions_on_device[key]
 
-    def laid_out(self, site: Site, raw: Tensor) -> tuple[Tensor, TokenLayout]:
+    def tensor_and_layout(self, site: Site, raw: Tensor) -> tuple[Tensor, TokenLayout]:
         """Return the tensor that a site's hook received in the shape that users see, examples first, with its layout.
 
         The input's padding applies only to sites whose positions are the input's tokens. A decoder or a vision tower
@@ -75,8 +75,8 @@ class PassInput:
         """
         token_mask = self.token_mask
         if self.anatomy.follows_tokens(site) or self.input.is_echoed:
-            return laid_out(site, raw, token_mask)
-        tensor, layout = laid_out(site, raw, None)
+            return tensor_and_layout(site, raw, token_mask)
+        tensor, layout = tensor_and_layout(site, raw, None)
         self._refuse_possible_padding(site, tensor)
         return tensor, layout
 

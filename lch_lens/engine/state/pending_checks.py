@@ -51,7 +51,7 @@ class PendingChecks:
         self._waiting = []
 
 
-def raising(error: Callable[[], Exception]) -> Callable[[], NoReturn]:
+def failing_check(error: Callable[[], Exception]) -> Callable[[], NoReturn]:
     """Return a check that always raises `error()`, for a flag that is itself proof of a problem."""
 
     def check() -> NoReturn:

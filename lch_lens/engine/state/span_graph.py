@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from lch_lens.errors import CentroidError
-from lch_lens.models.kv_cache import mapped
+from lch_lens.models.kv_cache import map_tensors
 
 
 class _Fork(torch.autograd.Function):
@@ -154,7 +154,7 @@ class SpanGraph:
         """
         if not self._was_ever_opened or self.is_open:
             return value
-        return mapped(value, self._strip_tensor, in_place=True)
+        return map_tensors(value, self._strip_tensor, in_place=True)
 
     def strip_module_attributes(self, modules: Iterable[nn.Module]) -> None:
         """Strip the tensors that modules stored on themselves during a pass. One with a graph breaks `deepcopy`."""

@@ -46,7 +46,7 @@ class LogitPath(ModelLayers):
         if linear is None:
             return None
         unembedding = self._unembedding_map(linear)
-        if unembedding is None or not matches_its_weights(linear, unembedding, self.like):
+        if unembedding is None or not matches_its_weights(linear, unembedding, self.activation_template):
             return None
         if unembed is None or unembed.norm not in self.modules:
             return LastLayers(linear, unembedding, norm=None, float32_norm=None)

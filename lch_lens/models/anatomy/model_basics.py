@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from lch_lens.models.float32 import float32_arithmetic
 from lch_lens.models.parts.sites import EMBEDDINGS, Site
-from lch_lens.models.parts.towers import modules_elsewhere
-from lch_lens.models.parts.weights import like_weights, linear_map, unknown_quantised
+from lch_lens.models.parts.towers import modules_with_other_positions
+from lch_lens.models.parts.weights import linear_map, unknown_quantised, weight_template
 
 
 class ModelBasics:
@@ -51,28 +51,28 @@ class ModelBasics:
         return any(linear is not None and linear.is_quantised for linear in linear_maps)
 
     @cached_property
-    def like(self) -> Tensor:
+    def activation_template(self) -> Tensor:
         """An empty tensor with the dtype of the model's activations and the device of its input, for `x.to(...)`."""
-        return like_weights(self.model)
+        return weight_template(self.model)
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
         """Within the block, this thread runs a half-precision model as if it had been loaded in float32."""
-        as_loaded = self.like
-        self.like = as_loaded.float()
+        as_loaded = self.activation_template
+        self.activation_template = as_loaded.float()
         try:
             with float32_arithmetic(as_loaded.device):
                 yield
         finally:
-            self.like = as_loaded
+            self.activation_template = as_loaded
 
     @property
     def compute_dtype(self) -> torch.dtype:
         """The dtype of the model's matrix products: autocast's if that is on, and else the dtype of the weights."""
-        device_type = self.like.device.type
+        device_type = self.activation_template.device.type
         if torch.is_autocast_enabled(device_type):
             return torch.get_autocast_dtype(device_type)
-        return self.like.dtype
+        return self.activation_template.dtype
 
     @property
     def rounds_coarsely(self) -> bool:
@@ -89,7 +89,7 @@ class ModelBasics:
     @cached_property
     def _other_towers(self) -> frozenset[nn.Module]:
         """The modules whose positions aren't the input's tokens, such as those of a decoder or a vision tower."""
-        return modules_elsewhere(self.root)
+        return modules_with_other_positions(self.root)
 
     def follows_tokens(self, site: Site) -> bool:
         """Return whether a site's positions are the input's tokens, so that the input's padding applies there."""

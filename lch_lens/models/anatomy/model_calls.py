@@ -46,7 +46,7 @@ class ModelCalls(ModelBasics):
         return "attention_mask" in inspect.signature(self.model.forward).parameters
 
     @cached_property
-    def arguments(self) -> frozenset[str]:
+    def argument_names(self) -> frozenset[str]:
         """The names of the arguments of a forward pass."""
         # A peft model passes on the arguments that it doesn't name, so its base model is asked.
         get_base_model = getattr(self.root, "get_base_model", None)
@@ -58,7 +58,7 @@ class ModelCalls(ModelBasics):
         check_input(self.root, input)
         return None
 
-    def unpacked(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    def split_input(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
         """Split a tokenizer's or a processor's output into its tokens or pixels, and all the other arguments.
 
         An input that is no mapping is returned as it is, with `kwargs`.
@@ -72,7 +72,7 @@ class ModelCalls(ModelBasics):
                 return main, fields | dict(kwargs)
         raise CentroidError(f"The input needs a tensor of 'input_ids' or 'pixel_values', but it has {list(fields)}.")
 
-    def completed(self, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    def complete_arguments(self, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return `kwargs` with what the model needs and the user may leave out: here, a decoder's start token."""
         return with_start_token(self._config, input, kwargs) if self.is_encoder_decoder else kwargs
 
@@ -82,8 +82,8 @@ class ModelCalls(ModelBasics):
         """Run the model once, and return its output. An input that is a mapping is passed as keyword arguments."""
         has_main_input = not isinstance(input, Mapping) or "input_ids" in input
         if self.is_encoder_decoder and has_main_input:
-            input, kwargs = self.unpacked(input, kwargs)
-            kwargs = self.completed(input, kwargs)
+            input, kwargs = self.split_input(input, kwargs)
+            kwargs = self.complete_arguments(input, kwargs)
         if isinstance(input, Mapping):
             return self.model(**input, **kwargs)
         return self.model(input, **kwargs)

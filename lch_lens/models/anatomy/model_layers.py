@@ -13,7 +13,7 @@ from lch_lens.errors import SpanError
 from lch_lens.models.anatomy.model_basics import ModelBasics
 from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.parts.experts import is_mixture, mixture_of
-from lch_lens.models.parts.heads import no_heads
+from lch_lens.models.parts.heads import no_heads_error
 from lch_lens.models.parts.layer_units import HEADS, Units
 from lch_lens.models.parts.mlp import Mlp, why_no_neurons
 from lch_lens.models.parts.mlp_layouts import Linear, weighted_parts
@@ -154,7 +154,7 @@ class ModelLayers(ModelBasics, ABC):
 
     def _cross_heads(self, layer: int) -> Units:
         """Return the heads by which a decoder's layer reads the encoder. Hosts that run no such models refuse."""
-        raise no_heads(layer)
+        raise no_heads_error(layer)
 
     def _neurons_or_experts(self, kind: str, layer: int) -> Units:
         """Return the "neurons" or the "experts" inside a layer's MLP, or raise a `SpanError` that says why not."""

@@ -19,7 +19,7 @@ from lch_lens.models.anatomy.processed_weights import Processing
 from lch_lens.models.hosts.lens_base import OWN_MODEL, TransformerLensAnatomy, lens_block
 from lch_lens.models.hosts.numbered_blocks import adds_the_stream, loose_mlp
 from lch_lens.models.hosts.original_weights import any_of_each, is_centred
-from lch_lens.models.parts.heads import count_heads, heads_at, no_heads
+from lch_lens.models.parts.heads import count_heads, heads_at, no_heads_error
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
 from lch_lens.models.parts.mlp_layouts import Layout, Linear, takes_residual
@@ -117,7 +117,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         """Return the heads by which a decoder's layer reads the encoder."""
         attention = self.blocks[layer]._modules.get("cross_attn")
         if attention is None:
-            raise no_heads(layer)
+            raise no_heads_error(layer)
         return self._heads_of(layer, "cross_attn", attention)
 
     def _heads_of(self, layer: int, name: str, attention: Any) -> Units:
@@ -125,7 +125,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         projection = attention._modules.get("o")
         linear = None if projection is None else linear_map(projection)
         if linear is None:
-            raise no_heads(layer)
+            raise no_heads_error(layer)
         site = Site(f"blocks.{layer}.{name}.hook_z", projection.hook_in, tokenwise=True)
         n_entries, _ = linear.shape
         n_heads = count_heads(layer, attention, n_entries, self.model.cfg)

@@ -93,7 +93,7 @@ class DualEncoderAnatomy(ModuleAnatomy):
                 "alone, pass model.text_model."
             )
 
-    def unpacked(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    def split_input(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
         """Return the pixels, and all other arguments by name. Beside `pixel_values=`, a bare input is the tokens."""
         input_name = "input_ids" if "pixel_values" in kwargs else "pixel_values"
         arguments = dict(input) if isinstance(input, Mapping) else {input_name: input}
@@ -101,7 +101,7 @@ class DualEncoderAnatomy(ModuleAnatomy):
         pixels = arguments.pop("pixel_values")
         return pixels, arguments
 
-    def completed(self, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    def complete_arguments(self, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return `kwargs` with the text tower's arguments gathered under "texts", and note whether there were any."""
         if "texts" in kwargs:
             return kwargs
@@ -115,7 +115,7 @@ class DualEncoderAnatomy(ModuleAnatomy):
 
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
         """Run the model once on the images and the texts, and return its output."""
-        pixels, kwargs = self.unpacked(input, kwargs)
-        arguments = dict(self.completed(pixels, kwargs))
+        pixels, kwargs = self.split_input(input, kwargs)
+        arguments = dict(self.complete_arguments(pixels, kwargs))
         texts = arguments.pop("texts")
         return self.model(pixel_values=pixels, **texts.arguments, **arguments)

@@ -18,7 +18,7 @@ from lch_lens.models.model_input import PassMarkers
 from lch_lens.models.parts.sites import EMBEDDINGS, MODEL_OUTPUT, CallWindow, Site
 from lch_lens.models.parts.unembed import Unembed
 from lch_lens.models.parts.weights import LinearMap
-from lch_lens.models.pretrained.origin import TOLD, Origin, origin_of
+from lch_lens.models.pretrained.origin import ATTACHED_ORIGINS, Origin, origin_of
 
 
 class HookedTransformerAnatomy(HookedAnatomy):
@@ -39,7 +39,7 @@ class HookedTransformerAnatomy(HookedAnatomy):
     def output_site(self) -> Site:
         """Return the site of the logits. `forward` applies any soft cap after its last module, so the view does too."""
         cap = self.model.cfg.output_logits_soft_cap
-        return Site(MODEL_OUTPUT, self.model.unembed, view=lambda logits: versions.soft_capped(logits, cap))
+        return Site(MODEL_OUTPUT, self.model.unembed, view=lambda logits: versions.soft_cap(logits, cap))
 
     def shared_kv_cache(self, rows: int = 1) -> SharedKvCache:
         """Return a new, empty key-value cache of TransformerLens's kind, for a batch of `rows` examples."""
@@ -105,7 +105,7 @@ class HookedTransformerAnatomy(HookedAnatomy):
         """
         cfg = self.model.cfg
         # A checkpoint that the user named in `attach` is their own, which TransformerLens can't load by name.
-        was_named_by_user = TOLD.get(self.model, Origin()).name is not None
+        was_named_by_user = ATTACHED_ORIGINS.get(self.model, Origin()).name is not None
         has_loadable_name = self._origin.name and not was_named_by_user
         arguments = [f'"{self._origin.name}"' if has_loadable_name else repr(cfg.model_name)]
         if cfg.checkpoint_value is not None:

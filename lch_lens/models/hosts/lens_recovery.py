@@ -215,11 +215,13 @@ class WeightRecovery(Anatomy):
         if checkpoint is None:
             return None
         tokens = torch.arange(2, 10, device="cpu")[None]
-        live_logits = untapped(partial(_logits_of, self.root, tokens.to(self.like.device)))
+        live_logits = untapped(partial(_logits_of, self.root, tokens.to(self.activation_template.device)))
         checkpoint_logits = _logits_of(checkpoint, tokens)
         if checkpoint_logits.shape != live_logits.shape:
             return False
-        coarser_eps = max(torch.finfo(self.like.dtype).eps, torch.finfo(cast(torch.dtype, checkpoint.dtype)).eps)
+        coarser_eps = max(
+            torch.finfo(self.activation_template.dtype).eps, torch.finfo(cast(torch.dtype, checkpoint.dtype)).eps
+        )
         allowed = max(1e-3, 8 * coarser_eps)
         # Processing centres the unembedding, so the logits are compared without their means.
         live_logits = live_logits - live_logits.mean(dim=-1, keepdim=True)

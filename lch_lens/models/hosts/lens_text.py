@@ -42,7 +42,7 @@ class TextInput(Anatomy):
     def _lens_arguments(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
         """Turn a user's input and arguments into ones that TransformerLens tokenises correctly."""
         if self._tokenizer is None or not isinstance(input, str | list):
-            return self.unpacked(input, kwargs)
+            return self.split_input(input, kwargs)
         rendered = _rendered_chats(input, self._tokenizer)
         if rendered is not None:
             input = rendered
@@ -92,7 +92,7 @@ class TextInput(Anatomy):
         padded = self._tokenizer.pad(
             {"input_ids": rows}, padding_side="right", return_attention_mask=True, return_tensors="pt"
         )
-        padded = padded.to(self.like.device)
+        padded = padded.to(self.activation_template.device)
         return padded["input_ids"], {"attention_mask": padded["attention_mask"], **arguments}
 
     # ---- Checking the input
@@ -184,11 +184,11 @@ def _rendered_chats(input: str | list[Any], tokenizer: Any) -> str | list[str] |
     """Return the text of one chat or the texts of a list of chats, by the chat template; or None for other input."""
     chat = Chat.of(input)
     if chat is not None:
-        return chat.rendered(tokenizer)
+        return chat.render(tokenizer)
     chats = [Chat.of(item) for item in input] if isinstance(input, list) else []
     if not chats or None in chats:
         return None
-    return [cast(Chat, chat).rendered(tokenizer) for chat in chats]
+    return [cast(Chat, chat).render(tokenizer) for chat in chats]
 
 
 def _before_right_padding(is_pad: Bool[np.ndarray, "batch pos"], pad_is_also_text: bool) -> TokenMask:

@@ -31,7 +31,7 @@ from lch_lens.models.hosts.plain_padding import (
     unshifted_positions,
 )
 from lch_lens.models.model_input import ModelInput, TokenMask
-from lch_lens.models.parts.heads import heads_in, no_heads
+from lch_lens.models.parts.heads import heads_in, no_heads_error
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
 from lch_lens.models.parts.mlp_layouts import Submodule, candidate_layouts, takes_residual, weighted_parts
@@ -143,7 +143,7 @@ class ModuleAnatomy(Anatomy):
         """Return the heads by which a decoder's layer reads the encoder."""
         attention = self._require_block(layer).child(CROSS_ATTENTION_NAMES)
         if attention is None:
-            raise no_heads(layer)
+            raise no_heads_error(layer)
         return heads_in(layer, attention.path, attention.module, self._config)
 
     # ---- Sites by name
@@ -211,7 +211,7 @@ class ModuleAnatomy(Anatomy):
             if self.takes_mask:
                 refuse_unmasked_padding(self._config, main)
         elif arguments.get("position_ids") is None and self._is_shifted_by(mask):
-            if "position_ids" not in self.arguments:
+            if "position_ids" not in self.argument_names:
                 raise CentroidError(
                     "Left padding shifts this model's positions, and it takes no position_ids. Pad on the right."
                 )

@@ -25,7 +25,7 @@ from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp, hidden_layer_of
 from lch_lens.models.parts.sites import Derived, Site, main_output
-from lch_lens.models.parts.weights import LinearMap, Weights, like_weights, linear_map, stored
+from lch_lens.models.parts.weights import LinearMap, Weights, linear_map, read_parameter, weight_template
 from lch_lens.models.rounding import tolerance
 from lch_lens.models.unhooked_calls import unhooked_copy
 
@@ -100,7 +100,7 @@ class Mixture:
     experts: Callable[[], Sequence[Expert]]
     """Returns the experts, with their weights as they are now."""
 
-    def chosen(self, routed_to: Int[Tensor, "token slot"]) -> Iterator[Assignment]:
+    def assignments(self, routed_to: Int[Tensor, "token slot"]) -> Iterator[Assignment]:
         """Yield each expert that some token is routed to, with those tokens. `routed_to` is a `Routing`'s experts."""
         experts = self.experts()
         for number in routed_to.unique().tolist():
@@ -114,7 +114,7 @@ class Mixture:
         n_bias_entries = int(self.has_bias)
         routed_values = []
         destinations = []
-        for number, expert, tokens, slots in self.chosen(routing.experts):
+        for number, expert, tokens, slots in self.assignments(routing.experts):
             post = expert.activation(*expert.inputs(rows[tokens]))
             post = functional.pad(post, (0, n_bias_entries), value=1)
             routed_values.append(post * routing.weights[tokens, slots, None].to(post.dtype))
@@ -152,7 +152,7 @@ class Mixture:
         """Return the neurons' values in one real call. Refuse if they don't give its output, as under a user's hook."""
         values = self.values(x)
         if not self.reproduces(values, output):
-            raise edited_mixture(self.layer)
+            raise edited_mixture_error(self.layer)
         return values
 
     def w_out(self, neurons: Sequence[int]) -> Float[Tensor, "neuron d_model"]:
@@ -182,7 +182,7 @@ class Mixture:
         return Units(kind, self.layer, site, self.count * self.width)
 
 
-def edited_mixture(layer: int) -> SpanError:
+def edited_mixture_error(layer: int) -> SpanError:
     """Return the error for a mixture that isn't doing what its weights say."""
     return SpanError(
         f"A hook or a patch inside the mixture of experts of layer {layer} changes its routing or its experts, so its "
@@ -214,7 +214,9 @@ def mixture_of(mlp: Mlp) -> Mixture | None:
             return None
         w_pre, _ = guesses[0].experts()[0].pre
         generator = torch.Generator().manual_seed(0)
-        inputs = torch.randn(1, _N_TEST_TOKENS, len(w_pre), generator=generator, device="cpu").to(like_weights(module))
+        inputs = torch.randn(1, _N_TEST_TOKENS, len(w_pre), generator=generator, device="cpu").to(
+            weight_template(module)
+        )
         actual = cast(Tensor, main_output(unhooked_copy(module)(inputs.clone())))
         return next((guess for guess in guesses if guess.reproduces(guess.values(inputs), actual)), None)
 
@@ -262,11 +264,11 @@ def _unstack_experts(stack: Any, width: int, *, is_transposed: bool) -> list[Exp
         return stack._apply_gate(torch.stack([pre, up], dim=-2 if are_halves else -1).flatten(-2))
 
     def matrices(name: str) -> tuple[Float[Tensor, "d_in d_out"], ...]:
-        weight = stored(stack, name)
+        weight = read_parameter(stack, name)
         return (weight if is_transposed else weight.mT).unbind()
 
-    b_in = stored(stack, "gate_up_proj_bias")
-    b_out = stored(stack, "down_proj_bias")
+    b_in = read_parameter(stack, "gate_up_proj_bias")
+    b_out = read_parameter(stack, "down_proj_bias")
     experts = []
     for number, (w_in, w_out) in enumerate(zip(matrices("gate_up_proj"), matrices("down_proj"), strict=True)):
         pre = (w_in[:, gate_columns], None if b_in is None else b_in[number, gate_columns])
@@ -303,7 +305,7 @@ def _routing_by_layer(layer: int, module: nn.Module, rows: Float[Tensor, "token 
         routing_only(rows[None])
     except _RoutingDone as done:
         return done.routing
-    raise edited_mixture(layer)
+    raise edited_mixture_error(layer)
 
 
 def _guesses_for_listed_experts(layer: int, module: nn.Module, expert_modules: nn.ModuleList) -> list[Mixture]:

@@ -41,13 +41,13 @@ def heads_in(layer: int, path: str, attention: nn.Module, config: object) -> Uni
     submodules = dict(attention.named_modules())
     name = next((name for name in _OUTPUT_PROJECTIONS if name in submodules), None)
     if name is None:
-        raise no_heads(layer)
+        raise no_heads_error(layer)
     projection = submodules[name]
     linear = linear_map(projection)
     # Heads can be read and edited even if the projection's weights are in an unknown format.
     n_entries = getattr(projection, "in_features", None) if linear is None else linear.shape[0]
     if n_entries is None:
-        raise no_heads(layer)
+        raise no_heads_error(layer)
     n_heads = count_heads(layer, attention, n_entries, config)
     site = Site(f"{path}.{name}", projection, "input", tokenwise=True)
     return heads_at(layer, site, n_heads, n_entries, linear)
@@ -73,7 +73,7 @@ def count_heads(layer: int, attention: nn.Module, n_entries: int, config: object
     counts += _positive_attributes([config], _HEAD_COUNTS)
     n_heads = counts[0] if counts else 0
     if n_heads == 0 or n_entries % n_heads != 0:
-        raise no_heads(layer)
+        raise no_heads_error(layer)
     return n_heads
 
 
@@ -83,6 +83,6 @@ def _positive_attributes(holders: Sequence[object], names: Sequence[str]) -> lis
     return [value for value in values if isinstance(value, int) and value > 0]
 
 
-def no_heads(layer: int) -> SpanError:
+def no_heads_error(layer: int) -> SpanError:
     """Return the error for a layer whose heads can't be found."""
     return SpanError(f'lch_lens finds no attention heads in layer {layer}. Name other layers, or pass units="neurons".')

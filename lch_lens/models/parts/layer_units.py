@@ -14,7 +14,7 @@ from lch_lens.models.parts.sites import Site
 
 HEADS = ("heads", "cross_heads")
 """The kinds of attention head. Cross heads are the ones by which a decoder reads its encoder."""
-CODED = ("latents", "error")
+SAE_KINDS = ("latents", "error")
 """The kinds of unit that an SAE adds: its latents, and its reconstruction error, which is one unit."""
 
 
@@ -69,27 +69,27 @@ class Units:
             return self.coding.values(seen)[self.kind]
         return seen[self.site]
 
-    def pulled(self, gradient: Tensor, seen: Mapping[Site, Tensor]) -> Float[Tensor, "*rows entry"]:
+    def gradient_in_values(self, gradient: Tensor, seen: Mapping[Site, Tensor]) -> Float[Tensor, "*rows entry"]:
         """Turn a gradient with respect to the site's tensor into one with respect to the units' values.
 
         The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is as in `values`.
         """
-        return self.coding.pulled(gradient, seen) if self.kind == "latents" else gradient
+        return self.coding.gradient_in_latents(gradient, seen) if self.kind == "latents" else gradient
 
-    def pushed(self, change: Float[Tensor, "*rows entry"], seen: Mapping[Site, Tensor]) -> Tensor:
+    def change_at_site(self, change: Float[Tensor, "*rows entry"], seen: Mapping[Site, Tensor]) -> Tensor:
         """Turn a change in the units' values into the change that it makes in the site's tensor.
 
         The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is as in `values`.
         """
-        return self.coding.pushed(change, seen) if self.kind == "latents" else change
+        return self.coding.decode_change(change, seen) if self.kind == "latents" else change
 
-    def spread(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows entry"]:
+    def repeat_over_entries(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows entry"]:
         """Repeat one number for each unit, such as a mask, over all of that unit's entries."""
         if self.width == 1:
             return values
         return repeat(values, "... unit -> ... (unit width)", width=self.width)
 
-    def summed(self, values: Float[Tensor, "*rows entry"]) -> Float[Tensor, "*rows unit"]:
+    def sum_over_entries(self, values: Float[Tensor, "*rows entry"]) -> Float[Tensor, "*rows unit"]:
         """Sum over each unit's entries, as when the effects of a head's entries make the head's effect."""
         if self.width == 1:
             return values

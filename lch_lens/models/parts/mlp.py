@@ -18,11 +18,11 @@ from torch.nn import functional
 
 from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.call_checks import check_deterministic
-from lch_lens.models.hook_inspection import is_hook_point, is_library_code, own_forward
+from lch_lens.models.hook_inspection import is_hook_point, is_library_code, patched_forward
 from lch_lens.models.parts.mlp_layouts import Layout, Linear, candidate_layouts, weighted_parts
 from lch_lens.models.parts.mlp_trial import ActivationFunction, Guess, matching_guess, trial_settings
 from lch_lens.models.parts.sites import Site
-from lch_lens.models.parts.weights import like_weights, linear_map
+from lch_lens.models.parts.weights import linear_map, weight_template
 
 _COMMON_ACTIVATIONS: tuple[ActivationFunction, ...] = (
     functional.relu,
@@ -129,7 +129,7 @@ class Mlp:
             return None
         check_deterministic(self.body)
         first_layout = guesses[0].layout
-        template = like_weights(self.parts[0])
+        template = weight_template(self.parts[0])
         if first_layout.pre.map.is_quantised:
             # A quantised MLP may hold no real-valued weight to take the device from.
             template = template.new_empty(0, device=next(self.parts[0].parameters()).device)
@@ -168,7 +168,7 @@ class Mlp:
 
 def _runs_library_code(module: nn.Module) -> bool:
     """Return whether a module is unpatched, and its `forward` and the functions that it holds are a library's."""
-    if own_forward(module) is not None:
+    if patched_forward(module) is not None:
         return False
     held = (type(module).forward, *vars(module).values())
     functions = (value for value in held if callable(value) and not isinstance(value, nn.Module))

@@ -38,7 +38,7 @@ class Linear:
     part: slice | None = None
     """Its entries on the last axis of the site's tensor, where one module holds two maps. None means all."""
 
-    def of(self, tensor: Tensor) -> Tensor:
+    def entries_of(self, tensor: Tensor) -> Tensor:
         """Return the entries of the site's tensor that belong to this map, and not to one that is fused with it."""
         return tensor if self.part is None else tensor[..., self.part]
 

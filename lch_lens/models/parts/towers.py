@@ -15,7 +15,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.parts.sites import EMBEDDINGS, CallWindow, Site
 
 
-def modules_elsewhere(root: Any) -> frozenset[nn.Module]:
+def modules_with_other_positions(root: Any) -> frozenset[nn.Module]:
     """Return the modules whose positions aren't the input's tokens: a decoder's, or a vision tower's."""
     if _is_encoder_decoder(root):
         return frozenset(root.modules()) - frozenset(root.get_encoder().modules())

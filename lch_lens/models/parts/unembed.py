@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from lch_lens.models.parts.weights import LinearMap, like_weights, linear_map
+from lch_lens.models.parts.weights import LinearMap, linear_map, weight_template
 from lch_lens.models.rounding import tolerance
 from lch_lens.models.unhooked_calls import unhooked_copy
 
@@ -140,7 +140,7 @@ def _measure_norm(norm: nn.Module, direction: Tensor, template: Tensor) -> tuple
     probe = torch.ones(direction.shape[-1], dtype=torch.float64, device="cpu")
     probe[1::2] = -1
     has_weights = next(norm.parameters(), None) is not None
-    device = like_weights(norm).device if has_weights else template.device
+    device = weight_template(norm).device if has_weights else template.device
     probe = (probe - probe.mean()).to(template.dtype).to(device)
     inputs = _PROBE_SIZE * torch.stack([probe, -probe, probe + 1])
     with torch.no_grad():

@@ -49,7 +49,7 @@ def _offloading_hook(module: nn.Module) -> Any:
     return next((hook for hook in hooks if getattr(hook, "offload", False)), None)
 
 
-def stored(module: nn.Module, name: str) -> Any:
+def read_parameter(module: nn.Module, name: str) -> Any:
     """Return a module's parameter by name, and bring it in if it is offloaded. Returns None if there is no such one."""
     tensor = getattr(module, name, None)
     if tensor is None or not tensor.is_meta:
@@ -64,7 +64,7 @@ def every_weight(root: nn.Module) -> Iterator[LoadedWeight]:
     """Yield the real values of `root.parameters()`, one at a time. Refuse a model whose weights were never loaded."""
     for path, weight in root.named_parameters():
         module_path, _, name = path.rpartition(".")
-        values = stored(_registered_submodule(root, module_path), name) if weight.is_meta else weight
+        values = read_parameter(_registered_submodule(root, module_path), name) if weight.is_meta else weight
         if values.is_meta:
             raise CentroidError(f"The weight {path!r} is on the meta device, so it has no values. Load the model.")
         yield LoadedWeight(values, is_offloaded=weight.is_meta)
@@ -89,7 +89,7 @@ def offload_again(modules: Iterable[nn.Module]) -> None:
             hook.post_forward(module, None)
 
 
-def like_weights(root: nn.Module) -> Tensor:
+def weight_template(root: nn.Module) -> Tensor:
     """Return an empty tensor in the dtype of a module's first real-valued weight, on the device where that is used.
 
     It stands for the module's activations in calls such as `x.to(...)`. Without such a weight, it is on the CPU.
@@ -167,8 +167,8 @@ def _plain_map(layer: nn.Module, *, is_conv1d: bool) -> LinearMap | None:
         return None
 
     def read() -> Weights:
-        weight = stored(layer, "weight")
-        return weight if is_conv1d else weight.T, stored(layer, "bias")
+        weight = read_parameter(layer, "weight")
+        return weight if is_conv1d else weight.T, read_parameter(layer, "bias")
 
     n_rows, n_columns = held_weight.shape
     return LinearMap((n_rows, n_columns) if is_conv1d else (n_columns, n_rows), read)
@@ -204,8 +204,8 @@ def _lora_map(layer: Any) -> LinearMap | None:
             return weight, bias
         for name in layer.active_adapters:
             if name in layer.lora_A:
-                down = stored(layer.lora_A[name], "weight")
-                up = stored(layer.lora_B[name], "weight")
+                down = read_parameter(layer.lora_A[name], "weight")
+                up = read_parameter(layer.lora_B[name], "weight")
                 weight = torch.addmm(weight.to(down.dtype), down.T, up.T, alpha=layer.scaling[name]).to(weight.dtype)
         return weight, bias
 

@@ -40,7 +40,7 @@ class Origin:
         return {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
 
 
-TOLD: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
+ATTACHED_ORIGINS: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
 """By model, what its user told `attach` about its origin. It isn't kept on the model, so that no token is saved."""
 
 
@@ -51,7 +51,7 @@ def config_of(model: object) -> Any:
 
 def name_of(model: nn.Module) -> str | None:
     """Return the hub name or the folder that a model was loaded from, as its user or the model itself says; or None."""
-    told_name = TOLD.get(model, Origin()).name
+    told_name = ATTACHED_ORIGINS.get(model, Origin()).name
     if told_name:
         return told_name
     config = config_of(model)
@@ -72,7 +72,7 @@ def _name_in_cfg(cfg: object) -> str | None:
 
 def origin_of(model: nn.Module) -> Origin:
     """Return where a model was loaded from. What its user told `attach` comes before what the model shows."""
-    told = TOLD.get(model, Origin())
+    told = ATTACHED_ORIGINS.get(model, Origin())
     name = name_of(model)
     revision = told.revision or getattr(config_of(model), "_commit_hash", None)
     if name and not revision:

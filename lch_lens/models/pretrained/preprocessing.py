@@ -17,7 +17,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.pretrained.origin import Origin, config_of, name_of, origin_of
 
 
-def own_processor(model: nn.Module, *, images: bool) -> Any:
+def published_processor(model: nn.Module, *, images: bool) -> Any:
     """Return the image processor, or else the tokenizer, that was published with a model. Refuse if there is none."""
     return _image_processor_of(model) if images else _tokenizer_of(model)
 

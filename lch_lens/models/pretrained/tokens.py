@@ -49,7 +49,7 @@ class Chat(str):
             return last_message["content"]
         return ""
 
-    def rendered(self, tokenizer: Any, *, continues: bool = False) -> str:
+    def render(self, tokenizer: Any, *, continues: bool = False) -> str:
         """Return the text that the model reads. Unless the assistant spoke last, it ends where the reply begins.
 
         Args:
@@ -97,11 +97,11 @@ def to_tokens(
         max_tokens: Where a plain tokenizer is to cut the text, so that it can keep its end token. In other cases the
             result may be longer, and the caller cuts it.
         enough: How many tokens the caller needs. The end of a far longer text is not tokenised.
-        continues: As in `Chat.rendered`.
+        continues: As in `Chat.render`.
     """
     is_chat = isinstance(text, Chat)
     if isinstance(text, Chat):
-        text = text.rendered(tokenizer, continues=continues)
+        text = text.render(tokenizer, continues=continues)
     if enough is not None:
         text = _start_of(text, tokenizer, enough)
     if len(text) > LONGEST_TEXT:

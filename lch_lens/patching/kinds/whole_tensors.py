@@ -11,7 +11,7 @@ from torch import Tensor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
-from lch_lens.engine.unhooked import unhooked
+from lch_lens.engine.unhooked import call_without_hooks
 from lch_lens.errors import SpanError
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.parts.layer_units import Units
@@ -44,9 +44,9 @@ def _widths(anatomy: Anatomy, site_of_layer: Mapping[int, Site]) -> dict[int, in
     if not reads:
         return widths
     # The pass is without the user's hooks, which may be written for another input. It is also in the model's own
-    # dtype, which `anatomy.like` isn't while a call computes in float32.
-    example = Batch(made_up_input(anatomy.model, anatomy_of(anatomy.model).like))
-    results = unhooked(anatomy, partial(run, anatomy, example, reads))
+    # dtype, which `anatomy.activation_template` isn't while a call computes in float32.
+    example = Batch(made_up_input(anatomy.model, anatomy_of(anatomy.model).activation_template))
+    results = call_without_hooks(anatomy, partial(run, anatomy, example, reads))
     return widths | {layer: result.tensor.shape[-1] for layer, result in results.items()}
 
 

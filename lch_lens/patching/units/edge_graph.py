@@ -65,7 +65,7 @@ class EdgeGraph:
         """The number of edges."""
         return sum(n_targets * n_sources for n_targets, n_sources in self.shapes)
 
-    def checked(self) -> EdgeGraph:
+    def within_size_limit(self) -> EdgeGraph:
         """Return this graph, or refuse it if it has more than `MOST_EDGES`."""
         if self.count > MOST_EDGES:
             raise CentroidError(
@@ -95,15 +95,15 @@ class EdgeGraph:
         return names
 
     @cached_property
-    def firsts(self) -> Int[np.ndarray, " target"]:
+    def first_edge_ids(self) -> Int[np.ndarray, " target"]:
         """The id of the first edge into each target, and then the number of edges."""
         edges_per_target = [n_sources for n_targets, n_sources in self.shapes for _ in range(n_targets)]
         return np.cumsum([0, *edges_per_target])
 
     def ends(self, ids: Int[np.ndarray, " chosen"]) -> tuple[Int[np.ndarray, " chosen"], Int[np.ndarray, " chosen"]]:
         """Return the index of each edge's source in `sources`, and that of its target in `targets`."""
-        targets = np.searchsorted(self.firsts, ids, side="right") - 1
-        sources = ids - self.firsts[targets]
+        targets = np.searchsorted(self.first_edge_ids, ids, side="right") - 1
+        sources = ids - self.first_edge_ids[targets]
         return sources, targets
 
     def to_frame(self, ids: Int[np.ndarray, " chosen"]) -> pd.DataFrame:
@@ -115,9 +115,9 @@ class EdgeGraph:
         """Return the id of each row's edge, and refuse a row that names none. It undoes `to_frame`."""
         sources = self.sources.get_indexer(table["source"])
         targets = self.targets.get_indexer(table["target"])
-        ids = self.firsts[targets] + sources
+        ids = self.first_edge_ids[targets] + sources
         is_unknown = (sources < 0) | (targets < 0)
-        source_comes_too_late = ids >= self.firsts[targets + 1]
+        source_comes_too_late = ids >= self.first_edge_ids[targets + 1]
         wrong_rows = table[is_unknown | source_comes_too_late]
         if len(wrong_rows):
             name = f"{wrong_rows['source'].iloc[0]}->{wrong_rows['target'].iloc[0]}"
@@ -171,7 +171,7 @@ def _node_numbers(names: pd.Series) -> list[int]:
     return names.map({name: _node_number(name) for name in names.unique()}).tolist()
 
 
-def on_paths(table: pd.DataFrame, size: int) -> Int[np.ndarray, " chosen"]:
+def best_edges_on_paths(table: pd.DataFrame, size: int) -> Int[np.ndarray, " chosen"]:
     """Choose up to `size` of the best edges, so that each lies on a chosen path from the input to the logits.
 
     An edge that lies on no such path can't carry anything from the prompt to the answer. So go down the ranking, and

@@ -14,13 +14,13 @@ from torch import Tensor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edges.edge_weights import EdgeMask
 from lch_lens.engine.edges.rewiring import Rewiring
-from lch_lens.engine.edges.wiring import blocks_of, no_edges
+from lch_lens.engine.edges.wiring import blocks_of, no_edges_error
 from lch_lens.engine.edits import Edit, Value
 from lch_lens.engine.positions import Pos
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.stream import Block
-from lch_lens.patching.units.edge_graph import EdgeGraph, on_paths
+from lch_lens.patching.units.edge_graph import EdgeGraph, best_edges_on_paths
 from lch_lens.patching.units.unit_set import UnitSet, UnitTable, draw_substitutes
 
 
@@ -33,21 +33,21 @@ class EdgeTable(UnitSet):
         sources: The embedding, the heads and the MLPs, as a table of units.
     """
 
-    fewest = 24
+    smallest_circuit_size = 24
 
     def __init__(self, anatomy: Anatomy, by_position: bool, example: Batch | None = None) -> None:
         layers = range(len(anatomy.blocks))
         if not layers or anatomy.is_encoder_decoder or not all(map(anatomy.has_attention, layers)):
-            raise no_edges("it isn't one stack of blocks that each have attention")
+            raise no_edges_error("it isn't one stack of blocks that each have attention")
         n_heads = [anatomy.units("heads", layer).count for layer in layers]
         has_mlp = [layer in anatomy.mlp_layers() for layer in layers]
         # Refuse too large a model before running it. Parallel blocks have the fewest edges.
-        EdgeGraph(n_heads, has_mlp, is_parallel=True, d_model=0).checked()
+        EdgeGraph(n_heads, has_mlp, is_parallel=True, d_model=0).within_size_limit()
 
         self.blocks = blocks_of(anatomy, example)
         are_parallel = {block.is_parallel for block in self.blocks if block.mlp}
         if len(are_parallel) > 1:
-            raise no_edges("only some of its blocks are parallel")
+            raise no_edges_error("only some of its blocks are parallel")
         d_model = self.blocks[0].projections[0].linear.map.shape[0]
         self.graph = EdgeGraph(n_heads, has_mlp, any(are_parallel), d_model)
 
@@ -56,9 +56,9 @@ class EdgeTable(UnitSet):
         self.sources = UnitTable(anatomy, sources, ["input", "heads", "mlps"], layers=None, by_position=False)
 
     @cached_property
-    def model_entries(self) -> int:
+    def activations_per_token(self) -> int:
         """As for other units, and more: each target reads its own copy of the stream, which counts for a quarter."""
-        return super().model_entries + len(self.graph.targets) * self.graph.d_model // 4
+        return super().activations_per_token + len(self.graph.targets) * self.graph.d_model // 4
 
     def edits(
         self,
@@ -91,16 +91,16 @@ class EdgeTable(UnitSet):
         """Return the id of each row's edge. A circuit keeps an edge at every position, so no position is read."""
         return torch.from_numpy(self.graph.ids(table))
 
-    def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
+    def draw_similar(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
         """Return a random edge into the same target as each of `ids`; or -1 where no other is left."""
         _, targets = self.graph.ends(ids.numpy())
-        first_edges = self.graph.firsts
+        first_edges = self.graph.first_edge_ids
         pools = (np.arange(first_edges[target], first_edges[target + 1]) for target in targets)
         return draw_substitutes(ids, pools, random)
 
-    def first(self, ranking: Int[Tensor, " ranked"], size: int) -> Int[Tensor, " chosen"]:
+    def best_of_ranking(self, ranking: Int[Tensor, " ranked"], size: int) -> Int[Tensor, " chosen"]:
         """Return up to `size` of a ranking's best edges, which all lie on paths from the input to the logits."""
-        return ranking[on_paths(self.to_frame(ranking), size)]
+        return ranking[best_edges_on_paths(self.to_frame(ranking), size)]
 
 
 def _sources_of(blocks: Sequence[Block], d_model: int) -> list[Units]:

@@ -14,7 +14,7 @@ from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.latents.marks import are_among, are_nested, marks_in, without_mark
 from lch_lens.models import Anatomy
-from lch_lens.models.parts.layer_units import CODED, Units
+from lch_lens.models.parts.layer_units import SAE_KINDS, Units
 from lch_lens.patching.kinds import KINDS, SELECTABLE_KINDS, stage_of
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import UnitSet, UnitTable
@@ -107,7 +107,7 @@ def _with_saes(table: UnitTable, saes: Sequence[nn.Module]) -> UnitTable:
     groups = list(table.groups)
     for splice in splices:
         groups += [splice.latents, splice.error]
-    kinds = [*table.kinds, *CODED]
+    kinds = [*table.kinds, *SAE_KINDS]
     return UnitTable(table.anatomy, _in_order_of_the_pass(groups), kinds, table.layers, table.by_position)
 
 
@@ -189,7 +189,7 @@ def require_own_saes(
         used_marks = marks_in(key for key in keys if without_mark(key) in used_keys)
         are_the_same = are_among(used_marks, passed_marks)
     else:
-        has_sae_units = groups["kind"].isin(CODED).any()
+        has_sae_units = groups["kind"].isin(SAE_KINDS).any()
         are_the_same = not has_sae_units or are_nested(table_marks, passed_marks)
     if not are_the_same:
         raise CentroidError(

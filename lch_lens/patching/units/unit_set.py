@@ -24,10 +24,10 @@ from lch_lens.engine.positions import Pos
 from lch_lens.engine.reads import Activation, SiteTensor
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
-from lch_lens.models.parts.layer_units import CODED, Units
+from lch_lens.models.parts.layer_units import SAE_KINDS, Units
 from lch_lens.patching.kinds import KINDS
 
-NAME = ["kind", "layer", "index", "position"]
+UNIT_COLUMNS = ["kind", "layer", "index", "position"]
 """The columns of a table that name a unit."""
 Mask = Float[Tensor, "#position unit"]
 """One where a unit is kept, and zero where it is at its baseline."""
@@ -44,7 +44,7 @@ def labels(table: pd.DataFrame) -> list[str]:
     if "source" in table:
         return list(table["source"] + "->" + table["target"])
     names = []
-    for kind, layer, index, position, site in table.reindex(columns=[*NAME, "site"]).itertuples(index=False):
+    for kind, layer, index, position, site in table.reindex(columns=[*UNIT_COLUMNS, "site"]).itertuples(index=False):
         name = label(kind, layer, index, position)
         names.append(f"{name} of {site}" if isinstance(site, str) else name)
     return names
@@ -81,7 +81,7 @@ class UnitSet(ABC):
         counts: The number of units in each group, by key.
     """
 
-    fewest = 5
+    smallest_circuit_size = 5
     """The size of the smallest circuit that is worth fitting."""
 
     def __init__(
@@ -103,7 +103,7 @@ class UnitSet(ABC):
         self.counts = {group.key: group.count for group in groups}
 
     @cached_property
-    def model_entries(self) -> int:
+    def activations_per_token(self) -> int:
         """About how many activations a pass holds for one token, from which the size of a batch is chosen.
 
         All the model's heads and neurons count, whichever are masked. An SAE's latent counts for half.
@@ -133,7 +133,7 @@ class UnitSet(ABC):
         Ids at positions past `n_positions` are ignored, since a batch may be shorter than the task's longest prompt.
         """
         n_rows = n_positions if self.by_position else 1
-        device = self.anatomy.like.device
+        device = self.anatomy.activation_template.device
         flat_mask = torch.full((n_rows * self.count,), 1.0 - inside, device=device)
         flat_mask.index_fill_(0, ids[ids < len(flat_mask)].to(device), inside)
         return flat_mask.view(n_rows, self.count)
@@ -165,17 +165,17 @@ class UnitSet(ABC):
         """Return the id of each row's unit, and refuse a row that names none. It undoes `to_frame`."""
 
     @abstractmethod
-    def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
+    def draw_similar(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
         """Return a random unit like each of `ids`, as a control for a circuit; or -1 where no other is left."""
 
     @property
-    def errors(self) -> Int[Tensor, " chosen"]:
+    def error_ids(self) -> Int[Tensor, " chosen"]:
         """The ids of the SAEs' reconstruction errors, at the first position."""
         last_id_of_group = np.cumsum([group.count for group in self.groups]) - 1
         is_error = [group.kind == "error" for group in self.groups]
         return torch.from_numpy(last_id_of_group[is_error])
 
-    def first(self, ranking: Int[Tensor, " ranked"], size: int) -> Int[Tensor, " chosen"]:
+    def best_of_ranking(self, ranking: Int[Tensor, " ranked"], size: int) -> Int[Tensor, " chosen"]:
         """Return the circuit of `size` units that a ranking gives. The ranking has the ids, best first."""
         return ranking[:size]
 
@@ -225,7 +225,7 @@ class UnitTable(UnitSet):
     ) -> list[Edit | PassEdit]:
         """Return an edit for each group that the masks change, and then one for each SAE that they change."""
         needs_edit = self._groups_needing_edits(masks)
-        group_masks = self.split(masks.to(self.anatomy.like.dtype))
+        group_masks = self.split(masks.to(self.anatomy.activation_template.dtype))
         plain_edits: list[Edit | PassEdit] = []
         sae_edits: list[Edit | PassEdit] = []
         for number, group in enumerate(self.groups):
@@ -237,7 +237,7 @@ class UnitTable(UnitSet):
                     )
                     sae_edits.append(edit)
             elif needs_edit[number] and not group.coding:
-                entry_mask = group.spread(group_masks[number])
+                entry_mask = group.repeat_over_entries(group_masks[number])
                 keep = ByPosition(entry_mask) if entry_mask.shape[1] > 1 else entry_mask[:, 0]
                 plain_edits.append(Edit(group.site, keep, baselines[number], pos=pos, first_position=first_position))
         return plain_edits + sae_edits
@@ -277,7 +277,7 @@ class UnitTable(UnitSet):
             columns["site"] = np.array([group.place for group in self.groups], dtype=object)[group_numbers]
         return pd.DataFrame(columns)
 
-    def alike(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
+    def draw_similar(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
         """Return a random unit of the same kind, layer and position as each of `ids`; or -1 where no other is left.
 
         A unit that is a whole layer has no other in its layer, so its substitute is of another layer.
@@ -298,7 +298,9 @@ class UnitTable(UnitSet):
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
         """Return the id of each row's unit, and refuse a row that names none. It undoes `to_frame`."""
         ids = []
-        for kind, layer, index, position, site in table.reindex(columns=[*NAME, "site"]).itertuples(index=False):
+        for kind, layer, index, position, site in table.reindex(columns=[*UNIT_COLUMNS, "site"]).itertuples(
+            index=False
+        ):
             number = self._group_named(kind, layer, site)
             if number is None or not 0 <= index < self.groups[number].count:
                 raise self._no_such_unit(kind, layer, index, has_group=number is not None)
@@ -330,5 +332,5 @@ class UnitTable(UnitSet):
         is_layer_chosen = not self.layers or layer in self.layers
         if not has_group and not (is_kind_chosen and is_layer_chosen):
             return CentroidError(f"The circuit has {name}, which its units= or layers= leave out. Widen those.")
-        owner = "These SAEs have" if kind in CODED else "This model has"
+        owner = "These SAEs have" if kind in SAE_KINDS else "This model has"
         return CentroidError(f"{owner} no {name}. Count from 0, and use the circuit's own model and units.")

@@ -26,13 +26,13 @@ from lch_lens.circuits.measuring.gaps import warn_if_model_fails_task
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.edits import Edit
 from lch_lens.errors import CentroidError, check_count
-from lch_lens.latents.dictionary import for_inference, with_own_bos
+from lch_lens.latents.dictionary import for_inference, with_training_bos
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import checked_latent
 from lch_lens.models import anatomy_of
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import zero_baseline
-from lch_lens.patching.patcher import finite
+from lch_lens.patching.patcher import require_finite
 from lch_lens.patching.precision import N_LARGEST, Figures, PrecisionName
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.totals import EffectTotals
@@ -113,7 +113,7 @@ def latent_effects(
         progress=progress,
         distributed=distributed,
         precision=precision,
-        model_kwargs=with_own_bos(sae, anatomy, model_kwargs),
+        model_kwargs=with_training_bos(sae, anatomy, model_kwargs),
     )
 
     with task_data(model, task, scope, "Switch off", settings=settings) as data:
@@ -149,14 +149,14 @@ def _screen(switch: Switch, experiment: Experiment, count: int) -> list[int]:
         latents = switch.read(patcher.batch.prompts)
         # The gradient in a shift of zero is the gradient in the tensor that it is added to.
         shift = torch.zeros_like(latents.edited_tensor, requires_grad=True)
-        metric = patcher.under([Edit(switch.site, shift=shift)])[0].sum()
+        metric = patcher.run_with_edits([Edit(switch.site, shift=shift)])[0].sum()
         (gradient,) = torch.autograd.grad(metric, shift, materialize_grads=True)
         estimates = switch.estimate_effects(latents, gradient)
         if experiment.data.metric == "kl":
             # The KL divergence has a gradient of zero at the unedited model, so the latents' sizes stand in.
             estimates = latents.values.abs()
         totals.add(estimates.sum(dim=(0, 1))[None])
-    sizes = np.abs(totals.gathered(experiment.processes).mean)
+    sizes = np.abs(totals.gather(experiment.processes).mean)
     largest = np.argsort(-sizes, kind="stable")[:count]
     return [latent for latent in largest.tolist() if sizes[latent] != 0]
 
@@ -169,7 +169,7 @@ def _precision_trial(switch: Switch, experiment: Experiment, latents: list[int],
     totals = EffectTotals()
     for patcher in experiment.patchers(pairs):
         totals.add(_measure_batch(switch, patcher, latents, n_controls=0, seed=0).effects)
-    return Figures.of_effects(totals.gathered(experiment.processes).mean)
+    return Figures.of_effects(totals.gather(experiment.processes).mean)
 
 
 def _measure(
@@ -185,7 +185,7 @@ def _measure(
         totals.add(measured.effects)
         tallies.append(measured.tallies)
         clean_metrics.append(patcher.clean_metric)
-    totals = totals.gathered(processes)
+    totals = totals.gather(processes)
     n_tokens, n_failed, summed_change = torch.stack(_gather_lists(processes, tallies)).sum(dim=0).T.numpy()
     clean_metric = torch.cat(_gather_lists(processes, clean_metrics))
 
@@ -238,7 +238,7 @@ def _measure_batch(
             controls = _control_shifts(shift, shift_lengths, n_controls, np.random.default_rng([seed, latent]))
             for index, tried_shift in enumerate([shift, *controls]):
                 edit = Edit(switch.site, shift=tried_shift.view(edited_tensor.shape))
-                latent_effect[index] = patcher.clean_metric - finite(patcher.under([edit])[0][0])
+                latent_effect[index] = patcher.clean_metric - require_finite(patcher.run_with_edits([edit])[0][0])
         effects.append(latent_effect)
         tensor_lengths = edited_tensor.to(shift).norm(dim=-1).view(shift_lengths.shape).clamp(min=_TINY)
         tallies.append([n_tokens, n_failed, float((shift_lengths / tensor_lengths).sum())])

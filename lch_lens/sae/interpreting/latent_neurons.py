@@ -29,7 +29,7 @@ from lch_lens.engine.centroids.closed_form import Gains, mlp_centroid, neuron_ga
 from lch_lens.engine.forward import run
 from lch_lens.engine.positions import Pos
 from lch_lens.errors import CentroidError
-from lch_lens.latents.dictionary import with_own_bos
+from lch_lens.latents.dictionary import with_training_bos
 from lch_lens.latents.mlp_latents import MlpLatents, checked_latent
 from lch_lens.models.pretrained.tokens import bos_of
 
@@ -77,9 +77,9 @@ def latent_neurons(
     """
     latents = MlpLatents(sae, model)
     anatomy = latents.anatomy
-    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_own_bos(latents.sae, anatomy, model_kwargs))
+    preprocessor = Preprocessor(anatomy, processor, max_tokens, with_training_bos(latents.sae, anatomy, model_kwargs))
     batches = Batches(preprocessor, input, batch_size)
-    if batches.once and reference is None:
+    if batches.is_single_use and reference is None:
         raise CentroidError("The input is read twice, and an iterator can be read once. Pass a list or a dataset.")
     bos = bos_of(anatomy.model, processor)
     reference_batches = batches if reference is None else Batches(preprocessor, reference, batch_size)
@@ -178,4 +178,4 @@ def _latent_input_and_value(
 ) -> Float[Tensor, "2 row"]:
     """Return a latent's input, and then its value after the SAE's nonlinearity, on the centroids that gains make."""
     centroids = mlp_centroid(Gains(*gains), latents.weights).to(gains)
-    return torch.stack(latents.encoded(centroids))[..., latent]
+    return torch.stack(latents.encode(centroids))[..., latent]

@@ -23,9 +23,9 @@ from lch_lens.calls import public
 from lch_lens.engine.centroids.centroid_reads import Centroid
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, following
-from lch_lens.engine.positions import Pos, TokenLayout, plain
+from lch_lens.engine.positions import Pos, TokenLayout, to_json_value
 from lch_lens.errors import CentroidError
-from lch_lens.latents.mlp_latents import WITHIN, LatentTarget, MlpLatents, checked_latent
+from lch_lens.latents.mlp_latents import TARGET_TOLERANCE, LatentTarget, MlpLatents, checked_latent
 from lch_lens.models.pretrained.tokens import bos_of
 
 _COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached"]
@@ -67,7 +67,7 @@ class Steering:
 
 
 class _Steerer:
-    """Makes each pass's edit with `shift`. As the pass's `record`, it is then told of the centroid, and checks it."""
+    """Makes each pass's edit with `shift`. As the pass's `listener`, it is then told of the centroid, and checks it."""
 
     forward: ForwardPass
     """What follows the user's passes. It is set once the block has begun."""
@@ -100,7 +100,7 @@ class _Steerer:
         input_lengths = inputs.to(moves).norm(dim=-1).clamp(min=torch.finfo(moves.dtype).tiny)
         self._pass_table = pd.DataFrame(
             {
-                "pass": self.forward.passes - 1,
+                "pass": self.forward.n_passes - 1,
                 "example": is_steered.nonzero()[0],
                 "position": positions[is_steered],
                 "before": self._latents.values_at(inputs, self._target.latent).cpu().numpy(),
@@ -139,9 +139,9 @@ class _Steerer:
         """
         target = self._target
         centroids = forward.results[key].centroid.flatten(end_dim=-2)[self._is_steered]
-        _, values = self._latents.encoded(centroids.to(self._latents.dtype))
+        _, values = self._latents.encode(centroids.to(self._latents.dtype))
         after = values[:, target.latent].cpu()
-        tolerance = max(WITHIN, _ROUNDING_STEPS * torch.finfo(centroids.dtype).eps)
+        tolerance = max(TARGET_TOLERANCE, _ROUNDING_STEPS * torch.finfo(centroids.dtype).eps)
         is_reached = target.is_met(after, tolerance)
         table = self._pass_table.assign(after=after.numpy(), reached=is_reached.numpy())
         self.steering._pass_tables.append(table[_COLUMNS])
@@ -160,7 +160,7 @@ def _is_at(pos: Pos, positions: Int[np.ndarray, " pos"]) -> Bool[np.ndarray, " p
     length = positions.max() + 1
     if isinstance(pos, slice):
         return np.isin(positions, np.arange(length)[pos])
-    listed = np.atleast_1d(plain(pos))
+    listed = np.atleast_1d(to_json_value(pos))
     return np.isin(positions, np.where(listed < 0, listed + length, listed))
 
 
@@ -207,16 +207,16 @@ def steer(
     edits = [Edit(latents.located.start, shift=steerer.shift)]
     with following(latents.anatomy, reads, edits, every_thread=True) as forward:
         steerer.forward = forward
-        forward.record = steerer
+        forward.listener = steerer
         yield steerer.steering
-    if forward.passes and steerer.steering.to_frame().empty:
+    if forward.n_passes and steerer.steering.to_frame().empty:
         raise CentroidError(f"No token lay at pos={pos!r}, so nothing was steered. Count an example's tokens from 0.")
 
 
 def _can_be_negative(latents: MlpLatents, latent: int) -> bool:
     """Return whether an SAE gives negative values, as AbsTopK does, by trying a row far against a latent's encoder."""
     encoder_direction = latents.sae.W_enc.detach().T[[latent]]
-    _, values = latents.encoded(_FAR_BELOW_ZERO * encoder_direction)
+    _, values = latents.encode(_FAR_BELOW_ZERO * encoder_direction)
     return bool(values.min() < 0)
 
 
@@ -232,6 +232,6 @@ def _check_pos(pos: Pos) -> None:
     """Refuse a `pos` that isn't None, a slice, an integer or a flat list of integers, before any pass is run."""
     if pos is None or isinstance(pos, slice):
         return
-    indices = np.asarray(plain(pos))
+    indices = np.asarray(to_json_value(pos))
     if indices.dtype.kind != "i" or indices.ndim > 1:
         raise CentroidError(f"pos is an integer, a slice or a list of integers, not {pos!r}.")

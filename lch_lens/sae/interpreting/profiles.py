@@ -57,7 +57,7 @@ class Profile:
 
 
 @torch.no_grad()
-def profiles(
+def profile_latents(
     sae: SAE, model: nn.Module, codes: Codes, latents: Sequence[int], source: Source | None
 ) -> dict[int, Profile]:
     """Return the profile of each of some latents, by its number. A latent that never fires in the codes has none.

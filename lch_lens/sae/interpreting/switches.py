@@ -104,7 +104,7 @@ class DecodingSwitch:
 
         `gradient` is the metric's gradient with respect to the tensor that the SAE decodes to.
         """
-        latent_gradient = self._splice.pulled(gradient, latents.activations)
+        latent_gradient = self._splice.gradient_in_latents(gradient, latents.activations)
         return latents.values * latent_gradient.view(latents.values.shape)
 
     def switch_off(self, latents: BatchLatents, latent: int) -> Ablation:
@@ -112,7 +112,7 @@ class DecodingSwitch:
         code_change = torch.zeros_like(latents.values)
         code_change[..., latent] = -latents.values[..., latent]
         code_change = code_change.view(*latents.edited_tensor.shape[:-1], -1)
-        shift = self._splice.pushed(code_change, latents.activations)
+        shift = self._splice.decode_change(code_change, latents.activations)
         return Ablation(shift.view(*latents.values.shape[:2], -1), n_failed=0)
 
 
@@ -140,7 +140,7 @@ class MlpInputSwitch:
         results = run(mlp_latents.anatomy, batch, reads)
         mlp_input = results["input"].tensor
         centroids = results["centroid"].centroid.flatten(end_dim=-2).to(mlp_latents.dtype)
-        _, values = mlp_latents.encoded(centroids)
+        _, values = mlp_latents.encode(centroids)
         values = _zero_padding_and_bos(values.view(*mlp_input.shape[:-1], -1), batch, self._bos)
         input_by_token = mlp_input.to(mlp_latents.dtype).view(*values.shape[:2], -1)
         return BatchLatents(values, mlp_input, {self.site: input_by_token})

@@ -18,17 +18,17 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_reads import centroid_reads
 from lch_lens.engine.centroids.entry_points import run_with_centroid_cache
-from lch_lens.engine.centroids.readout import Readout, described
+from lch_lens.engine.centroids.readout import Readout, describe_readout
 from lch_lens.engine.forward import following, run
 from lch_lens.engine.taps import tap
 from lch_lens.errors import CentroidError, SpanError, check_choice
-from lch_lens.identity.behaviour import ProbeInput, changed_by_hooks
+from lch_lens.identity.behaviour import ProbeInput, find_input_changed_by_hooks
 from lch_lens.identity.model_entries import model_entry
-from lch_lens.latents.metadata import CUSTOM, OWN, RowMetadata
+from lch_lens.latents.metadata import OWN_CENTROID_SUFFIX, READOUT_INFIX, RowMetadata
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_deterministic
 from lch_lens.models.parts.sites import main_output
-from lch_lens.models.pretrained.preprocessing import own_processor
+from lch_lens.models.pretrained.preprocessing import published_processor
 from lch_lens.spans import Span
 
 SaeOrConfig = TypeVar("SaeOrConfig")
@@ -108,15 +108,17 @@ class CentroidModel:
         anatomy = anatomy_of(self.model)
         # No data is at hand, so the vocabulary's last token stands for an input.
         sample_input = torch.tensor([len(self.W_E) - 1], device="cpu")
-        is_changed_by_hooks = changed_by_hooks(anatomy, ProbeInput.like(sample_input, anatomy).batch(anatomy))
+        is_changed_by_hooks = find_input_changed_by_hooks(
+            anatomy, ProbeInput.made_up_for(sample_input, anatomy).batch(anatomy)
+        )
         record = RowMetadata(
             span=self._spans_by_name[name],
             kind="centroids",
-            readout=described(self._request.readout),
+            readout=describe_readout(self._request.readout),
             end_pos=self._request.end_pos,
             model=model_entry(anatomy, sample_input, is_changed_by_hooks),
         )
-        metadata.lch_lens = record.probed(anatomy, sample_input, self._request.readout).to_dict()
+        metadata.lch_lens = record.with_probe(anatomy, sample_input, self._request.readout).to_dict()
         return sae
 
     # ---- What SAELens calls
@@ -125,7 +127,7 @@ class CentroidModel:
     def tokenizer(self) -> Any:
         """The model's tokenizer. It is None if the model has none, and the dataset must then be tokens already."""
         try:
-            return self._processor or own_processor(self.model, images=False)
+            return self._processor or published_processor(self.model, images=False)
         except CentroidError:
             return None
 
@@ -166,7 +168,7 @@ class CentroidModel:
                 truncate=truncate,
             )
         # Without a tokenizer, asking the model again raises the error that says how to give one.
-        tokenizer = self.tokenizer or own_processor(self.model, images=False)
+        tokenizer = self.tokenizer or published_processor(self.model, images=False)
         token_ids = tokenizer(input, add_special_tokens=False, verbose=False)["input_ids"]
         return torch.tensor([token_ids], dtype=torch.long, device="cpu")
 
@@ -299,10 +301,10 @@ def _hook_name_suffix(readout: Readout, end_pos: Literal["own"] | None) -> str:
     """Return what follows a span's name, so that other centroids of the span aren't taken for its default ones."""
     suffix = ""
     if readout is not None:
-        readout_digest = hashlib.sha256(repr(described(readout)).encode()).hexdigest()
-        suffix += CUSTOM + readout_digest[:8]
+        readout_digest = hashlib.sha256(repr(describe_readout(readout)).encode()).hexdigest()
+        suffix += READOUT_INFIX + readout_digest[:8]
     if end_pos:
-        suffix += OWN
+        suffix += OWN_CENTROID_SUFFIX
     return suffix
 
 

@@ -11,11 +11,11 @@ from sae_lens import SAE
 
 from lch_lens.calls import warn
 from lch_lens.data.rows import Rows
-from lch_lens.latents.metadata import OWN, RowMetadata
+from lch_lens.latents.metadata import OWN_CENTROID_SUFFIX, RowMetadata
 from lch_lens.models import Anatomy
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.sae.code_collector import CodeCollector
-from lch_lens.sae.decoder import MAX_DECODER_LATENTS, fit_to
+from lch_lens.sae.decoder import MAX_DECODER_LATENTS, fit_decoder_to_rows
 from lch_lens.sae.training.training_data import TrainingData
 
 _REPORT_ROWS = 2**15
@@ -80,7 +80,7 @@ def _fit_decoder_if_possible(sae: SAE, data: TrainingData) -> None:
     """Give a centroid SAE its decoder to the MLP's output, if the data has those outputs and the SAE isn't too wide."""
     rows_with_outputs = data.rows_with_mlp_outputs()
     if rows_with_outputs is not None and sae.cfg.d_sae <= MAX_DECODER_LATENTS:
-        fit_to(sae, (chunk.rows for chunk in rows_with_outputs.training(0)))
+        fit_decoder_to_rows(sae, (chunk.rows for chunk in rows_with_outputs.training(0)))
 
 
 def _starts_with_bos(data: TrainingData, anatomy: Anatomy | None) -> bool | None:
@@ -100,7 +100,7 @@ def _hook_name(record: RowMetadata, anatomy: Anatomy | None) -> str:
     """
     span_name = record.span.name
     if record.kind == "centroids":
-        return span_name + OWN if record.end_pos == "own" else span_name
+        return span_name + OWN_CENTROID_SUFFIX if record.end_pos == "own" else span_name
     if anatomy is not None:
         end_name = anatomy.locate(record.span).end.name
         if end_name and end_name in getattr(anatomy.model, "hook_dict", {}):

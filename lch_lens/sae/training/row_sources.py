@@ -21,7 +21,7 @@ from torch import Tensor
 from lch_lens.data.batching import Preprocessor, chunked
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, Source
-from lch_lens.data.packing import is_empty, pieces_of
+from lch_lens.data.packing import is_empty, split_document
 from lch_lens.data.rows import RowMaker, Rows
 from lch_lens.errors import DataError
 from lch_lens.sae.bos_rows import non_bos_mask, without_bos
@@ -123,7 +123,7 @@ class ModelRows:
 
     def _examples(self, cursor: int, *, held_out: bool) -> Iterator[_OrderedExample]:
         """Yield the held-out examples, or else the training examples from a cursor on."""
-        example_at = self.source.at
+        example_at = self.source.example_at
         order = self._shuffled_indices
         if example_at is None or order is None:
             return self._examples_as_read(cursor, held_out=held_out)
@@ -150,14 +150,14 @@ class ModelRows:
 
     def _row_chunks(self, examples: Iterable[_OrderedExample]) -> Iterator[RowChunk]:
         """Yield the rows of some examples, batch by batch. Each process runs one batch of a round, and gets all."""
-        device = self.preprocessor.anatomy.like.device
+        device = self.preprocessor.anatomy.activation_template.device
         rank = self.processes.rank
         batches = chunked(self._skip_empty(examples), self.batch_size)
         for round_of_batches in chunked(batches, self.processes.world):
             # The last round may have fewer batches than there are processes.
             our_batch = round_of_batches[rank] if rank < len(round_of_batches) else []
             our_examples = [item.example for item in our_batch]
-            rows_by_process = self.processes.together(partial(self._compute_rows, our_examples))
+            rows_by_process = self.processes.run_in_all(partial(self._compute_rows, our_examples))
             for rows, batch in zip(rows_by_process, round_of_batches, strict=False):
                 if rows is not None:
                     yield RowChunk(rows.to(device), next_cursor=batch[-1].cursor + 1)
@@ -169,11 +169,11 @@ class ModelRows:
         """
         takes_all_tokens = self.maker.tokens == "all"
         if takes_all_tokens:
-            examples = [piece for example in examples for piece in pieces_of(example, self.preprocessor)]
+            examples = [piece for example in examples for piece in split_document(example, self.preprocessor)]
         parts = [self.maker(self.preprocessor.batch(batch)) for batch in chunked(examples, self.batch_size)]
         if not parts:
             return None
-        rows = parts[0] if len(parts) == 1 else Rows.joined(parts)
+        rows = parts[0] if len(parts) == 1 else Rows.concatenate(parts)
         if takes_all_tokens:
             rows = without_bos(rows, self.preprocessor)
         # Rows that are sent to other processes must not be tied to this process's GPU.

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from lch_lens.calls import warn
 from lch_lens.errors import DataError
-from lch_lens.files import PARTIAL, Format, json_checksum, write_atomically
+from lch_lens.files import PARTIAL_SUFFIX, Format, json_checksum, write_atomically
 from lch_lens.sae.sae_files import save_decoder
 from lch_lens.sae.training.row_stream import RowStream, StreamPlace
 from lch_lens.sae.training.trainer_state import restore_trainer, trainer_fields, trainer_tensors
@@ -209,7 +209,7 @@ class RunFolder:
         if activation_sae is not None:
             self._write_sae(activation_sae, self._activations_folder)
         self._write_sae(centroid_sae, self.path)
-        for leftover in [*self.path.glob(f".*{PARTIAL}"), self._checkpoint_path]:
+        for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), self._checkpoint_path]:
             leftover.unlink(missing_ok=True)
 
     def _write_sae(self, sae: SAE, folder: Path) -> None:

@@ -12,12 +12,12 @@ from torch import Tensor
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Source
-from lch_lens.data.packing import is_empty, packed, pieces_of
+from lch_lens.data.packing import is_empty, pack_documents, split_document
 from lch_lens.data.rows import RowMaker
-from lch_lens.engine.centroids.readout import described
-from lch_lens.engine.positions import plain
+from lch_lens.engine.centroids.readout import describe_readout
+from lch_lens.engine.positions import to_json_value
 from lch_lens.errors import DataError
-from lch_lens.identity.behaviour import changed_by_hooks
+from lch_lens.identity.behaviour import find_input_changed_by_hooks
 from lch_lens.identity.model_entries import are_of_one_model, model_entry, why_not_resumable
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.sae.training.row_sources import ModelRows, RowSource, StoreRows
@@ -144,28 +144,30 @@ class DataFromModel(TrainingData):
     ) -> None:
         self._anatomy = preprocessor.anatomy
         self._documents = documents
-        source = documents if pack is None else packed(documents, preprocessor, pack)
-        if source.once:
+        source = documents if pack is None else pack_documents(documents, preprocessor, pack)
+        if source.is_single_use:
             raise DataError(
                 "Training reads the data again, and an iterator can be read once. Pass a list or a dataset."
             )
         first_example = next(filterfalse(is_empty, source.read()), None)
         if first_example is None:
             raise DataError("The data is empty. Pass at least one text, image or example.")
-        first_batch = preprocessor.batch(pieces_of(first_example, preprocessor)[:1])
+        first_batch = preprocessor.batch(split_document(first_example, preprocessor)[:1])
         self.sample_input = first_batch.input[0]
-        self.model_entry = model_entry(self._anatomy, self.sample_input, changed_by_hooks(self._anatomy, first_batch))
+        self.model_entry = model_entry(
+            self._anatomy, self.sample_input, find_input_changed_by_hooks(self._anatomy, first_batch)
+        )
         self.record = RowMetadata(
             span=maker.spans[0],
             kind="centroids",
-            readout=described(maker.readout),
-            end_pos=plain(maker.end_pos),
+            readout=describe_readout(maker.readout),
+            end_pos=to_json_value(maker.end_pos),
             tokens=maker.tokens,
             model=self.model_entry,
         )
         self.rows = ModelRows(preprocessor, maker, source, batch_size, held_out, seed)
         self.witness = Witness(self.rows)
-        self.data_digest = [source.length, source.identity()]
+        self.data_digest = [source.length, source.quick_digest()]
 
     def examples_digest(self) -> object:
         """Return the number of documents and a hash of their contents, which takes reading them."""

@@ -19,7 +19,7 @@ from sae_lens import SAE, SAETrainer
 from torch import Tensor
 
 from lch_lens.data.distributed import Processes
-from lch_lens.engine.modes import differentiating
+from lch_lens.engine.modes import gradients_enabled
 from lch_lens.sae.training.row_sources import RowSource
 from lch_lens.sae.training.row_stream import RowsByKind, RowStream, StreamPlace
 from lch_lens.sae.training.run_folder import RunFolder
@@ -57,18 +57,18 @@ class TrainingLoop:
 
     def train(self) -> list[SAE]:
         """Return the finished centroid SAE, followed by the activation SAE if the rows have activations."""
-        with differentiating():  # The caller may have switched gradients off.
+        with gradients_enabled():  # The caller may have switched gradients off.
             stream = self._open_stream()
             logs = self.wandb_project is not None
             trainers = [self.plan.make_trainer(rows, self.device, logs=logs) for rows in stream.buffer]
             if self.folder is not None and self.folder.checkpoint is not None:
-                self.processes.together(partial(self.folder.restore_trainers, trainers))
+                self.processes.run_in_all(partial(self.folder.restore_trainers, trainers))
             self._take_remaining_steps(trainers, stream)
             saes = [finished_sae(trainer) for trainer in trainers]
         if self.processes.world > 1:
             # GPUs may round differently, and every process is to return the same SAE.
             for sae in saes:
-                sae.load_state_dict(self.processes.first(partial(_weights_on_cpu, sae)))
+                sae.load_state_dict(self.processes.run_in_first(partial(_weights_on_cpu, sae)))
         return saes
 
     def _open_stream(self) -> RowStream:
@@ -83,7 +83,7 @@ class TrainingLoop:
         folder = self.folder
         if folder is not None and folder.checkpoint is not None:
             stream = stream_at(folder.checkpoint_place())
-            if self.processes.first(partial(folder.checkpoint_matches, stream)):
+            if self.processes.run_in_first(partial(folder.checkpoint_matches, stream)):
                 return stream
             folder.checkpoint = None
         return stream_at(StreamPlace())

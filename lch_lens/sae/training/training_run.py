@@ -21,11 +21,11 @@ from torch import nn
 
 from lch_lens.calls import public
 from lch_lens.data.batching import BATCH_SIZE, Preprocessor
-from lch_lens.data.distributed import Processes, joined
-from lch_lens.data.locking import locked, read_only
+from lch_lens.data.distributed import Processes, join_processes
+from lch_lens.data.locking import lock_folder, read_only_error
 from lch_lens.data.rows import RowMaker, Tokens
 from lch_lens.data.sources import open_data
-from lch_lens.engine.batch import described_arguments
+from lch_lens.engine.batch import describe_arguments
 from lch_lens.engine.centroids.readout import Readout
 from lch_lens.engine.positions import EndPos
 from lch_lens.errors import CentroidError, SpanError, check_count
@@ -147,11 +147,14 @@ def train_sae(
         "max_tokens": max_tokens,
         "pack": pack,
         "examples": None if out is None else training_data.examples_digest(),
-        "model_kwargs": described_arguments(model_kwargs) if store is None else {},
+        "model_kwargs": describe_arguments(model_kwargs) if store is None else {},
     }
     device = _training_device(device, anatomy)
 
-    with joined(distributed) as processes, _locked_folder(out, settings, training_data, processes, overwrite) as folder:
+    with (
+        join_processes(distributed) as processes,
+        _locked_folder(out, settings, training_data, processes, overwrite) as folder,
+    ):
         if folder is not None and folder.is_finished:
             return _load_finished_sae(folder, device, anatomy, readout)
         training_data.share_passes(processes)
@@ -167,7 +170,7 @@ def train_sae(
         ).train()
         finish_saes(saes, records, training_data, anatomy, settings)
         if folder is not None:
-            processes.first(partial(folder.save_saes, *saes))
+            processes.run_in_first(partial(folder.save_saes, *saes))
     if processes.rank == 0:
         print_summary(saes, progress=progress)
     return saes[0]
@@ -195,7 +198,7 @@ def _row_records(
         records.append(replace(data.record, kind="activations"))
     if anatomy is None or data.sample_input is None:
         return records
-    return [record.probed(anatomy, data.sample_input, readout) for record in records]
+    return [record.with_probe(anatomy, data.sample_input, readout) for record in records]
 
 
 def _row_settings(data: TrainingData) -> dict[str, Any]:
@@ -208,7 +211,7 @@ def _training_device(device: torch.device | str | None, anatomy: Anatomy | None)
     """Return the device to train on: the one that the user named, or else the model's, or else the CPU."""
     if device:
         return torch.device(device)
-    return torch.device("cpu") if anatomy is None else anatomy.like.device
+    return torch.device("cpu") if anatomy is None else anatomy.activation_template.device
 
 
 @contextmanager
@@ -227,10 +230,10 @@ def _locked_folder(
         yield None
         return
     path = Path(out).expanduser()
-    with locked(path, processes) as can_write:
-        folder = processes.first(partial(RunFolder, path, settings, data, overwrite=overwrite))
+    with lock_folder(path, processes) as can_write:
+        folder = processes.run_in_first(partial(RunFolder, path, settings, data, overwrite=overwrite))
         if not (can_write or folder.is_finished):
-            raise read_only(path)
+            raise read_only_error(path)
         yield folder
 
 

@@ -13,8 +13,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.data.packing import is_empty, pieces_of
-from lch_lens.data.same_rows import gives_again, machine_of
+from lch_lens.data.packing import is_empty, split_document
+from lch_lens.data.same_rows import machine_of, reproduces_rows
 from lch_lens.sae.training.row_sources import ModelRows
 
 _N_EXAMPLES = 8
@@ -47,8 +47,11 @@ class Witness:
         """Run the model on the first examples, and return whether it gives the recorded values, but for rounding."""
         expected = torch.tensor(recorded["values"], dtype=torch.float64, device="cpu")
         is_same_machine = recorded["machine"] == machine_of(self._anatomy)
-        return gives_again(
-            [expected], lambda: [self._project_first_rows()], self._anatomy.like.dtype, alike=is_same_machine
+        return reproduces_rows(
+            [expected],
+            lambda: [self._project_first_rows()],
+            self._anatomy.activation_template.dtype,
+            alike=is_same_machine,
         )
 
     def _project_first_rows(self) -> Float[Tensor, "row value"]:
@@ -59,7 +62,7 @@ class Witness:
         preprocessor = self._rows.preprocessor
         parts = []
         for example in islice(filterfalse(is_empty, self._rows.source.read()), _N_EXAMPLES):
-            first_piece = pieces_of(example, preprocessor)[:1]
+            first_piece = split_document(example, preprocessor)[:1]
             rows = self._rows.maker(preprocessor.batch(first_piece))
             parts.append(rows.centroids[0][-_ROWS_PER_EXAMPLE:].cpu())
         centroids = torch.cat(parts)

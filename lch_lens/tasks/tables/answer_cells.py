@@ -12,7 +12,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lch_lens.data.readers.cells import doubtful, refuse_missing, refuse_unseen, refuse_written_out
+from lch_lens.data.readers.cells import (
+    doubtful_cell_error,
+    refuse_invisible_characters,
+    refuse_missing,
+    refuse_written_out,
+)
 from lch_lens.data.readers.table_rows import Row
 from lch_lens.errors import DataError
 from lch_lens.tasks.answers import PARTS, Answer
@@ -168,10 +173,12 @@ def _refuse_ambiguous_numbers(cells: Sequence[_Cell], *, is_typed: bool) -> None
 def _refuse_doubtful_text(name: str, text: str, *, is_typed: bool) -> None:
     """Refuse an answer that was probably damaged on its way into the table, and would be scored as other tokens."""
     refuse_written_out(name, text)
-    refuse_unseen(name, text)
+    refuse_invisible_characters(name, text)
     if text.strip() and text.endswith((" ", "\t")):
-        raise doubtful(name, text, "ends in a space that would be scored too", "Delete the space")
+        raise doubtful_cell_error(name, text, "ends in a space that would be scored too", "Delete the space")
     if not is_typed:
         refuse_missing(name, text)
         if re.fullmatch(r"-?\d+\.0", text):
-            raise doubtful(name, text, "may be a whole number that pandas wrote as a float", "Delete the '.0'")
+            raise doubtful_cell_error(
+                name, text, "may be a whole number that pandas wrote as a float", "Delete the '.0'"
+            )

@@ -11,8 +11,13 @@ from typing import Any
 import pandas as pd
 
 from lch_lens.data.example import Example, Unpadded
-from lch_lens.data.readers.cells import doubtful, refuse_missing, refuse_unseen, refuse_written_out
-from lch_lens.data.readers.images import SUFFIXES
+from lch_lens.data.readers.cells import (
+    doubtful_cell_error,
+    refuse_invisible_characters,
+    refuse_missing,
+    refuse_written_out,
+)
+from lch_lens.data.readers.images import IMAGE_SUFFIXES
 from lch_lens.data.readers.records import as_value
 from lch_lens.data.readers.small_tables import Table, read_table
 from lch_lens.errors import DataError, check_choice
@@ -161,17 +166,19 @@ def _text_or_image_path(text: str, name: str, table: Table, *, verbatim: bool) -
     Unless `verbatim`, a text that looks like a mistake is refused, such as the path of an image that doesn't exist.
     """
     stripped = text.strip()
-    if stripped.lower().endswith(SUFFIXES) and len(text.encode(errors="replace")) <= _LONGEST_PATH:
+    if stripped.lower().endswith(IMAGE_SUFFIXES) and len(text.encode(errors="replace")) <= _LONGEST_PATH:
         folder = table.path.parent if table.path else Path()
         image = folder / stripped
         if image.is_file():
             return image
         looks_like_path = " " not in stripped or Path(text).is_absolute()
         if looks_like_path and not verbatim:
-            raise doubtful(name, text, f"names an image, but there is no file {str(image)!r}", "Correct the path")
+            raise doubtful_cell_error(
+                name, text, f"names an image, but there is no file {str(image)!r}", "Correct the path"
+            )
     if verbatim:
         return text
-    refuse_unseen(name, text)
+    refuse_invisible_characters(name, text)
     # JSON and Parquet would have a list as a list. A table in memory may have been read from a CSV.
     is_typed_file = table.is_typed and table.path is not None
     if not is_typed_file or text.startswith('[{"role"'):
@@ -187,7 +194,7 @@ def _refuse_one_leading_space(prompts: Sequence[Example], counterfactuals: Seque
         spaced = [half.value for half in (prompt, counterfactual) if str(half.value).startswith(" ")]
         if len(spaced) == 1:
             doubt = "starts with a space, though the other half doesn't"
-            raise doubtful(f"One half of {prompt.name}", str(spaced[0]), doubt, "Delete the space")
+            raise doubtful_cell_error(f"One half of {prompt.name}", str(spaced[0]), doubt, "Delete the space")
 
 
 def _refuse_answers_in_twos(answers: Sequence[object], column: str, table: Table) -> None:

@@ -3,14 +3,14 @@ import pytest
 from PIL import Image
 
 import lch_lens as lch
-from lch_lens.data.readers.images import decoded
+from lch_lens.data.readers.images import decode_image
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 RGB = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)
 
 
 def pixels(folder):
-    return [np.asarray(decoded(example)) for example in lch.open_data(folder).read()]
+    return [np.asarray(decode_image(example)) for example in lch.open_data(folder).read()]
 
 
 def test_images_are_read_as_a_viewer_shows_them(tmp_path):
