@@ -105,6 +105,10 @@ class Reference:
         """
         check_count("seed", seed, least=0)
         anatomy = anatomy_of(model)
+        if given_saes(saes):
+            from lch_lens.latents.dictionary import for_inference, with_training_bos  # SAELens takes seconds to import.
+
+            model_kwargs = with_training_bos(for_inference(given_saes(saes)[0]), anatomy, model_kwargs)
         preprocessor = Preprocessor(anatomy, processor, None, model_kwargs)
         preprocessor.find_tokenizer()  # The top examples are stored as text, also if the data is tokens.
         is_sampled = data is None

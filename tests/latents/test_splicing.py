@@ -309,3 +309,12 @@ def test_the_codes_of_an_sae_in_training_do_not_depend_on_the_batch():
     alone, together = (lch.sae.encode(sae, model_of(), TOKENS, batch_size=size).dense() for size in (1, 3))
     torch.testing.assert_close(alone, together, atol=1e-4, rtol=0)
     assert alone.count_nonzero() not in (0, 2 * len(alone))
+
+
+def test_a_graphs_reference_has_the_bos_that_its_sae_was_trained_with():
+    model = model_of()
+    sae = named(random_sae(prepend_bos=False), model)
+    options = {"size": 4, "units": sae, "reference": corpus.texts(8), "check": False}
+    by_default = circuits.trace(model, zoo.PROMPTS[0], **options)
+    without_bos = circuits.trace(model, zoo.PROMPTS[0], prepend_bos=False, **options)
+    assert by_default.nodes["baseline"].tolist() == without_bos.nodes["baseline"].tolist()
