@@ -18,7 +18,7 @@ from lch_lens.engine.positions import TokenLayout
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError, check_choice
 from lch_lens.models import Anatomy
-from lch_lens.models.unhooked_calls import untapped
+from lch_lens.models.parts.unhooked_calls import untapped
 from lch_lens.patching.baselines import MEANS, Constant, zero_baseline
 from lch_lens.patching.means import Means
 from lch_lens.patching.run_settings import RunSettings

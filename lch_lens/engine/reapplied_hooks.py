@@ -23,7 +23,7 @@ from lch_lens.engine.taps import Call, Stage, inputs_at, output_at, replace_tens
 from lch_lens.engine.user_code import users_hooks
 from lch_lens.models.hook_inspection import is_caching_hook
 from lch_lens.models.parts.sites import Site
-from lch_lens.models.unhooked_calls import unhooked_copy
+from lch_lens.models.parts.unhooked_calls import unhooked_copy
 
 TensorMap = Callable[[Tensor], Tensor]
 _HOOK_TABLE_NAMES: dict[Literal["input", "output"], str] = {"input": "_forward_pre_hooks", "output": "_forward_hooks"}

@@ -26,7 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lch_lens.errors import SpanError
 from lch_lens.models.hook_inspection import is_caching_hook
 from lch_lens.models.parts.sites import Derived, Site, main_input, main_output
-from lch_lens.models.unhooked_calls import is_untapped
+from lch_lens.models.parts.unhooked_calls import is_untapped
 
 Visit = Callable[[Site, Tensor], Tensor | None]
 """Is given a site and its tensor, and returns a tensor to put in its place, or None to leave it."""

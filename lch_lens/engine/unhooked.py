@@ -15,7 +15,7 @@ from torch.nn.modules import module as torch_modules
 
 from lch_lens.engine.user_code import has_users_code, users_hooks
 from lch_lens.models import Anatomy
-from lch_lens.models.unhooked_calls import untapped
+from lch_lens.models.parts.unhooked_calls import untapped
 
 Result = TypeVar("Result")
 _ONE_AT_A_TIME = threading.Lock()

@@ -19,7 +19,7 @@ from lch_lens.identity.behaviour import (
     try_to_run,
 )
 from lch_lens.models import Anatomy
-from lch_lens.models.unhooked_calls import untapped
+from lch_lens.models.parts.unhooked_calls import untapped
 
 _EFFECT_TOLERANCE_FACTOR = 5
 """An effect is a difference of two outputs, so it is allowed this many times an output's relative error."""

@@ -37,7 +37,7 @@ from lch_lens.identity.hook_effect import HookEffect
 from lch_lens.identity.weight_record import WeightRecord, dtype_name
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_deterministic
-from lch_lens.models.unhooked_calls import untapped
+from lch_lens.models.parts.unhooked_calls import untapped
 
 _TOLERANCE_IN_FLOAT32 = 2e-3
 """How far two libraries' outputs may differ in float32, as a share. No comparison of outputs is stricter."""

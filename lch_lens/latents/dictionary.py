@@ -16,8 +16,8 @@ from torch import Tensor
 from lch_lens.errors import CentroidError
 from lch_lens.files import checksum
 from lch_lens.models import Anatomy
+from lch_lens.models.parts.unhooked_calls import untapped
 from lch_lens.models.pretrained.tokens import bos_of
-from lch_lens.models.unhooked_calls import untapped
 
 _SETTINGS = (
     "k",

@@ -13,7 +13,7 @@ from torch import Tensor
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.engine.edits import ByPosition
-from lch_lens.models.unhooked_calls import untapped
+from lch_lens.models.parts.unhooked_calls import untapped
 from lch_lens.patching.baselines import Constant
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.tasks.pair_batch import PairBatch

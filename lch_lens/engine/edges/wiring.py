@@ -29,9 +29,9 @@ from lch_lens.models.hook_inspection import is_hook_point
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import Block, Norm, Projection, candidate_projections, points_after
+from lch_lens.models.parts.unhooked_calls import unhooked_copy, untapped
 from lch_lens.models.pretrained.preprocessing import made_up_input
 from lch_lens.models.rounding import tolerance
-from lch_lens.models.unhooked_calls import unhooked_copy, untapped
 from lch_lens.spans import Span
 
 _LEAST_TOLERANCE = 1e-3

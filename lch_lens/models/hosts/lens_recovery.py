@@ -35,8 +35,8 @@ from lch_lens.models.hosts.original_weights import (
 )
 from lch_lens.models.parts.mlp import Mlp, MlpWeights
 from lch_lens.models.parts.sites import EMBEDDINGS, MODEL_INPUT, main_output
+from lch_lens.models.parts.unhooked_calls import untapped
 from lch_lens.models.pretrained.origin import Origin, load_plain, origin_of
-from lch_lens.models.unhooked_calls import untapped
 
 _RESIDUAL = re.compile(
     rf"{EMBEDDINGS}|{MODEL_INPUT}|hook_(pos_)?embed|(pos_)?embed\.hook_out"

@@ -25,9 +25,9 @@ from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp, hidden_layer_of
 from lch_lens.models.parts.sites import Derived, Site, main_output
+from lch_lens.models.parts.unhooked_calls import unhooked_copy
 from lch_lens.models.parts.weights import LinearMap, Weights, linear_map, read_parameter, weight_template
 from lch_lens.models.rounding import tolerance
-from lch_lens.models.unhooked_calls import unhooked_copy
 
 _ROUNDING_SLACK = 8
 """How many times the usual rounding a mixture's output may differ by. The layer weighs and sums in another order."""

@@ -24,9 +24,9 @@ from torch.nn import functional
 from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.parts.mlp_layouts import Layout, Linear, takes_residual
 from lch_lens.models.parts.sites import main_output
+from lch_lens.models.parts.unhooked_calls import unhooked_copy
 from lch_lens.models.parts.weights import LinearMap, Weights
 from lch_lens.models.rounding import tolerance
-from lch_lens.models.unhooked_calls import unhooked_copy
 
 ActivationFunction = Callable[[Tensor], Tensor]
 

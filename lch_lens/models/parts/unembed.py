@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from lch_lens.models.parts.unhooked_calls import unhooked_copy
 from lch_lens.models.parts.weights import LinearMap, linear_map, weight_template
 from lch_lens.models.rounding import tolerance
-from lch_lens.models.unhooked_calls import unhooked_copy
 
 _FINAL_NORMS = ("ln_f", "norm", "norm_f", "layernorm", "final_layer_norm", "final_layernorm")
 """The names that transformers and timm give the norm after the last block."""
