@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import lch_lens as lch
 from lch_lens.data.rows import Rows
-from lch_lens.sae.decoder import fit_to
+from lch_lens.sae.decoder import fit_decoder_to_rows
 
 ENCODED_BY_KIND = {"centroid SAE": "centroids", "activation SAE": "outputs", "transcoder": "inputs"}
 """Which of the rows each kind encodes. A centroid SAE reconstructs centroids, and the others the outputs."""
@@ -65,7 +65,7 @@ def train_dictionary(model, kind, layer, rows, rate, seed, n_tokens):
     sae.load_state_dict(train_weights(x, y, rate, seed, n_tokens))
     if kind == "centroid SAE":  # To be part of a circuit, it needs a second decoder, to the MLP's output.
         unused = torch.zeros(len(x))
-        fit_to(sae, [Rows([x], [rows["outputs"]], example=unused, position=unused, token=unused)])
+        fit_decoder_to_rows(sae, [Rows([x], [rows["outputs"]], example=unused, position=unused, token=unused)])
     return sae.requires_grad_(False)
 
 

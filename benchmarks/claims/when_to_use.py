@@ -182,12 +182,16 @@ def show_accuracies(name, results):
     show("Differences", pd.DataFrame(difference_columns))
 
 
-def save_layer_curves(results, path):
-    """Draw each model's accuracy in distribution by layer, leaving out readouts and joined features."""
+def accuracy_by_layer(results):
+    """Return each kind's mean accuracy in distribution at each layer, leaving out readouts and joined features."""
     results = results[(results["regime"] == IN_DISTRIBUTION) & ~results["kind"].str.contains("readout|[+]")]
     results = results.assign(accuracy=results["right"].map(np.mean))
-    curves = results.groupby(["kind", "layer", "model"], as_index=False)["accuracy"].mean()
-    panels = {"facet_col": "model", "facet_col_spacing": 0.05, "category_orders": {"model": results["model"].unique()}}
+    return results.groupby(["kind", "layer"], as_index=False)["accuracy"].mean()
+
+
+def save_layer_curves(curves, path):
+    """Draw accuracy against layer, with a line for each kind of feature and a panel for each model."""
+    panels = {"facet_col": "model", "facet_col_spacing": 0.05}
     figure = px.line(curves, "layer", "accuracy", color="kind", template="simple_white", **panels)
     figure.update_xaxes(matches=None).update_yaxes(matches=None, showticklabels=True).update_layout(legend_title=None)
     figure.for_each_annotation(lambda note: note.update(text=note.text.removeprefix("model=")))
@@ -197,7 +201,7 @@ def save_layer_curves(results, path):
 def run(args):
     """Probe each model whose results aren't saved yet, and print every model's tables."""
     args.results.mkdir(exist_ok=True)
-    all_results = []
+    curves = []
     for name in args.models:
         short_name = Path(name).name
         file = args.results / f"{short_name}.parquet"
@@ -205,6 +209,6 @@ def run(args):
             probe_model(name, args).to_parquet(file)
         results = pd.read_parquet(file)
         show_accuracies(name, results)
-        all_results.append(results.assign(model=short_name))
+        curves.append(accuracy_by_layer(results).assign(model=short_name))
     if args.pictures:
-        save_layer_curves(pd.concat(all_results), args.pictures / "layers.png")
+        save_layer_curves(pd.concat(curves), args.pictures / "layers.png")
