@@ -77,13 +77,13 @@ class Circuit:
 
     @classmethod
     def _from_definition(cls, definition: CircuitDefinition) -> Circuit:
-        """Return a circuit with its full provenance. The constructor can't, as it takes its rows for hand-picked."""
+        """Return a circuit with what `find`, `trace` or a file recorded. The constructor would drop most of it."""
         circuit = cls.__new__(cls)
         circuit._set_attributes(definition)
         return circuit
 
     def _set_attributes(self, definition: CircuitDefinition) -> None:
-        """Spread a definition over the attributes that users read."""
+        """Fill in a new circuit's attributes from its definition, for both the constructor and `_from_definition`."""
         provenance = definition.provenance
         self._table = definition.table
         self._provenance = provenance
@@ -99,7 +99,7 @@ class Circuit:
 
     @property
     def _definition(self) -> CircuitDefinition:
-        """The circuit as plain data. It is made anew each time, since a user may set an attribute such as `report`."""
+        """The circuit as the plain data that other modules take. It is made anew, as users may set its attributes."""
         provenance = replace(
             self._provenance, report=self.report, curve=self.curve, held_out=self.held_out, model=self.model
         )

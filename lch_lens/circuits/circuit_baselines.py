@@ -58,7 +58,7 @@ class BlockBaseline(NamedTuple):
 def take_means(
     circuit: CircuitDefinition, model: nn.Module, reference: Any, baseline: str, settings: RunSettings
 ) -> StoredMeans:
-    """Return the means over some data of all units that a circuit is chosen from, with what identifies their model."""
+    """Return the means that `Circuit.with_means` stores: of all units of the circuit's kinds and layers, over data."""
     check_choice("baseline", baseline, MEANS)
     units = circuit.units_in(model)
     settings = circuit.provenance.with_tokenisation(settings)
@@ -69,7 +69,7 @@ def take_means(
 
 
 def block_baseline(circuit: CircuitDefinition, units: UnitSet, request: BaselineRequest) -> BlockBaseline:
-    """Return the baseline that a block's arguments ask for, running any counterfactuals or reference to get it."""
+    """Return what removed units become within `knockout`, `only` or `scaled`, running any data that this needs."""
     name = _baseline_name(circuit, request)
     settings = circuit.provenance.with_tokenisation(request.settings)
     model_kwargs = model_arguments(units, settings.model_kwargs)
@@ -77,7 +77,7 @@ def block_baseline(circuit: CircuitDefinition, units: UnitSet, request: Baseline
         check_choice("With reference=, the baseline", name, MEANS)
         means = precomputed_means(request.reference, units, model_kwargs)
         if means is None:
-            # Without any open block's edits, so that nested blocks give what one block of all their units does.
+            # Enclosing `with` blocks don't apply, so that nested ones give what one over all their units does.
             means = untapped(partial(means_of_reference, units, request.reference, name, settings))
         return BlockBaseline(means.baseline(name, units), means)
     if request.counterfactuals is not None:
@@ -95,7 +95,7 @@ def block_baseline(circuit: CircuitDefinition, units: UnitSet, request: Baseline
 
 
 def _baseline_name(circuit: CircuitDefinition, request: BaselineRequest) -> str:
-    """Return the name of a block's baseline, and refuse one that contradicts the block's other arguments."""
+    """Return which baseline a `knockout`, `only` or `scaled` call uses, and refuse arguments that contradict it."""
     if request.counterfactuals is not None:
         if request.name and request.name != "counterfactual":
             raise CentroidError(
@@ -111,11 +111,11 @@ def _baseline_name(circuit: CircuitDefinition, request: BaselineRequest) -> str:
 
 
 def _counterfactual_values(units: UnitSet, counterfactuals: Any, settings: RunSettings) -> Constant:
-    """Run the model on the counterfactuals, and return the units' values as the baseline of any pass of that shape."""
+    """Run the `counterfactuals=` of `knockout` or `only`, and return the units' values on them as the baseline."""
     if isinstance(counterfactuals, Task):
         raise CentroidError("counterfactuals= takes texts or tensors, as the model does. For a task, use evaluate.")
     batch = _counterfactual_batch(units.anatomy, counterfactuals, settings)
-    # Without any open block's edits, so that nested blocks give what one block of all their units does.
+    # Enclosing `with` blocks don't apply, so that nested ones give what one over all their units does.
     activations = untapped(partial(units.read, batch))
     return Constant("counterfactual", [partial(_matching_counterfactual, activation) for activation in activations])
 
@@ -150,14 +150,18 @@ def _matching_counterfactual(counterfactual: SiteTensor, live: Tensor, live_layo
 
 
 def means_had_bos(means: Means, provenance: Provenance) -> bool | None:
-    """Return whether the texts of a circuit's means began with BOS. Older files record that only for its prompts."""
+    """Return whether the texts behind a circuit's means began with BOS, or None if that isn't known.
+
+    Means by position fit only prompts that begin alike. Older files record BOS only for the circuit's prompts.
+    """
     return provenance.had_bos if means.has_bos is None else means.has_bos
 
 
 def require_same_first_token(means_have_bos: bool | None, prompts_have_bos: bool | None, prompts: str) -> None:
-    """Refuse means by position if only they, or only the prompts, begin with BOS. `prompts` names those in the error.
+    """Refuse means by position if their texts began with BOS and the prompts don't, or the reverse. None passes.
 
     A first token's activations are like no other's, so moving the means along by one position wouldn't mend it.
+    `prompts` is the error's phrase for the prompts.
     """
     if means_have_bos is None or prompts_have_bos is None or means_have_bos == prompts_have_bos:
         return

@@ -86,7 +86,7 @@ def compare(a: Circuit, b: Circuit, model: nn.Module | None = None) -> Compariso
 
 
 def _compare_definitions(a: CircuitDefinition, b: CircuitDefinition, model: nn.Module | None) -> Comparison:
-    """Match up the rows of two circuits, and work out how many they would share by chance."""
+    """Do the work of `compare`: match up two circuits' units, and work out how many they would share by chance."""
     _require_comparable(a, b)
     if "edges" in a.kinds:
         name_columns = EDGE_COLUMNS
@@ -113,7 +113,7 @@ def _compare_definitions(a: CircuitDefinition, b: CircuitDefinition, model: nn.M
 
 
 def _require_comparable(a: CircuitDefinition, b: CircuitDefinition) -> None:
-    """Refuse two circuits in which the same numbers name different things: other models, other SAEs, or edges."""
+    """Refuse to compare circuits whose layers differ in size, or of different SAEs, or of which only one has edges."""
     counts_a = a.provenance.counts
     counts_b = b.provenance.counts
     if any(counts_a[key] != counts_b[key] for key in counts_a.keys() & counts_b.keys()):
@@ -140,7 +140,7 @@ def _have_different_saes(a: CircuitDefinition, b: CircuitDefinition) -> bool:
 
 
 def _sites_of_latents(table: pd.DataFrame) -> set[tuple[int, str]]:
-    """Return the layer and the site of each latent in a circuit's table. The site is "" if the table names none."""
+    """Return the layer and site ("" if unnamed) of a circuit's latents, to tell if two circuits' SAEs share a site."""
     table = table.reindex(columns=["kind", "layer", "site"])
     latents = table[table["kind"] == "latents"]
     return set(zip(latents["layer"], latents["site"].astype(object).fillna(""), strict=True))
@@ -165,7 +165,7 @@ def _comparable_units(circuit: CircuitDefinition, other: CircuitDefinition, name
 
 
 def _union(table_a: pd.DataFrame, table_b: pd.DataFrame, name_columns: list[str]) -> pd.DataFrame:
-    """Return a row for each unit of either table, with `effect_a`, `effect_b`, and the `side` that has the unit."""
+    """Match up two circuits' tables: a row for each unit of either, with both effects and the `side` that has it."""
     columns = [*name_columns, "effect"]
     return pd.merge(
         table_a[columns], table_b[columns], how="outer", on=name_columns, suffixes=("_a", "_b"), indicator="side"
@@ -175,7 +175,10 @@ def _union(table_a: pd.DataFrame, table_b: pd.DataFrame, name_columns: list[str]
 def _unit_pool_sizes(
     a: CircuitDefinition, b: CircuitDefinition, model: nn.Module | None, union: pd.DataFrame
 ) -> dict[str, int]:
-    """Return how many units each kind and layer has, by keys such as "heads.3", from the circuits and any model."""
+    """Return how many units each kind and layer has, by keys such as "heads.3", for the overlap expected by chance.
+
+    The numbers are those that the circuits recorded, and the model's if it is given. A layer may be in neither.
+    """
     sizes = {**a.provenance.counts, **b.provenance.counts}
     if model is not None:
         anatomy = anatomy_of(model)
@@ -187,7 +190,10 @@ def _unit_pool_sizes(
 
 
 def _edge_pool_sizes(a: CircuitDefinition, b: CircuitDefinition, model: nn.Module | None) -> dict[str, int]:
-    """Return how many edges enter each target, by the key "TARGET.0". It is empty if the model's graph isn't known."""
+    """Return how many edges enter each target, for the overlap expected by chance. Empty if no graph is known.
+
+    The keys are "TARGET.0", since `_overlap_distribution` takes a target for a kind of unit in layer 0.
+    """
     graph = a.provenance.graph or b.provenance.graph
     if graph is None and model is not None:
         graph = EdgeTable(anatomy_of(model), by_position=False).graph
@@ -197,7 +203,11 @@ def _edge_pool_sizes(a: CircuitDefinition, b: CircuitDefinition, model: nn.Modul
 
 
 def _overlap_distribution(union: pd.DataFrame, pool_sizes: Mapping[str, int]) -> Float[np.ndarray, " n_shared"]:
-    """Return the probability that two random circuits share 0, 1, 2 or more units. NaN if a pool's size isn't known."""
+    """Return the probability that two circuits share 0, 1, 2 or more units by chance, for `compare`'s p-value.
+
+    Each draws as many units as it really has from each pool, which is all units of one kind, layer and position. The
+    result is NaN if `pool_sizes` lacks a pool that both draw from.
+    """
     probabilities = np.ones(1)
     pools = union.assign(site=union.get("site")).groupby(["kind", "layer", "position", "site"], dropna=False)
     for (kind, layer, _, site), rows in pools:

@@ -50,7 +50,7 @@ class CircuitDefinition:
         layers: Iterable[int] | None,
         provenance: Provenance,
     ) -> CircuitDefinition:
-        """Check the fields and bring them into their usual form. With no `kinds`, those in the rows are taken."""
+        """Return a definition with its rows checked and normalised. With no `kinds`, those in the rows are taken."""
         check_choice("baseline", baseline, (None, *BASELINES))
         table = as_circuit_table(rows)
         if kinds is None:
@@ -69,7 +69,7 @@ class CircuitDefinition:
         baseline: str | None,
         layers: Sequence[int] | None,
     ) -> CircuitDefinition:
-        """Return the definition for the arguments of `Circuit(...)`. The rows' origin fills in any that are None."""
+        """Return the definition for `Circuit(...)`. The rows' `circuit_origin` fills in arguments that are None."""
         origin = origin_of(rows, baseline, layers)
         saes = saes_in(units)
         kinds: str | Sequence[str] | None
@@ -107,7 +107,7 @@ class CircuitDefinition:
 
     @property
     def origin(self) -> TableOrigin:
-        """What its table has to carry, so that a circuit made from the rows is run in the same way."""
+        """What `to_frame` puts in the `circuit_origin` column, so that `Circuit(rows)` is run as this circuit is."""
         provenance = self.provenance
         sae_keys = tuple(key for key in provenance.counts if key.startswith(SAE_KINDS))
         return TableOrigin(
@@ -159,7 +159,7 @@ class CircuitDefinition:
         return units
 
     def require_same_architecture(self, model: nn.Module) -> None:
-        """Refuse a model in which the circuit's numbers name unrelated units. A fine-tune of its own model passes."""
+        """Refuse a model of another architecture than the circuit recorded, if it recorded one. A fine-tune passes."""
         expected = self.provenance.architecture
         if expected is None:
             return
@@ -182,7 +182,7 @@ class CircuitDefinition:
             raise self._other_model_error("its layers differ from this model's in number or size")
 
     def _has_same_saes(self, units: UnitSet) -> bool:
-        """Return whether some units have exactly the circuit's SAEs, each at its own site if the sites are known."""
+        """Return whether `units` has exactly the circuit's SAEs, by fingerprint, each at any recorded site."""
         expected_keys = [key for key in self.provenance.counts if key.startswith(SAE_KINDS)]
         if not all(matching_key(key, units.keys) for key in expected_keys):
             return False
@@ -199,5 +199,5 @@ class CircuitDefinition:
 
 
 def counts_without_marks(counts: Mapping[str, int]) -> dict[str, int]:
-    """Return numbers of units by kind, layer and site alone. One SAE has different marks in different dtypes."""
+    """Return counts of units without the SAE fingerprints in their keys, so that they compare equal across dtypes."""
     return {without_mark(key): count for key, count in counts.items()}

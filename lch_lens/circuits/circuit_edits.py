@@ -28,7 +28,7 @@ from lch_lens.patching.units.unit_set import UnitSet
 
 
 class MaskValues(NamedTuple):
-    """A block's mask. A unit with the mask `k` becomes ``baseline + k (live − baseline)``."""
+    """The mask of `knockout`, `only` or `scaled`. Under `k`, a unit becomes ``baseline + k (live − baseline)``."""
 
     inside: float
     """The mask at the circuit's units."""
@@ -43,7 +43,7 @@ ONLY = MaskValues(inside=1, outside=0)
 def edit_block(
     circuit: CircuitDefinition, model: nn.Module, mask: MaskValues, request: BaselineRequest
 ) -> AbstractContextManager[None]:
-    """Work out the requested baseline now, and return the context in which the model runs under the circuit's mask."""
+    """Return the context manager of `knockout`, `only` or `scaled`. The baseline is computed now, and not on entry."""
     units = circuit.units_in(model)
     return edit_block_with_baseline(circuit, units, mask, block_baseline(circuit, units, request))
 
@@ -51,7 +51,7 @@ def edit_block(
 def edit_block_with_baseline(
     circuit: CircuitDefinition, units: UnitSet, mask: MaskValues, baseline: BlockBaseline
 ) -> AbstractContextManager[None]:
-    """Return the context in which the units' model runs under a circuit's mask, given a baseline that is ready.
+    """Return the context manager that masks a circuit's units in the user's passes, given a computed baseline.
 
     If the circuit or its means are by position, the context also checks each input's first token.
     """
@@ -69,13 +69,11 @@ def edit_block_with_baseline(
 def _masking_every_pass(
     units: UnitSet, ids: Int[Tensor, " chosen"], values: MaskValues, baseline: Constant, expects_bos: bool | None
 ) -> Iterator[None]:
-    """Hook the model so that, within the block, every pass in every thread runs under the mask of the circuit `ids`.
+    """Within the `with` block, run every pass of the model, in every thread, under the mask of the circuit `ids`.
 
     Args:
         units: All units that the circuit is chosen from.
-        ids: The circuit's units.
         values: The mask inside and outside the circuit.
-        baseline: What a removed unit becomes.
         expects_bos: Whether inputs have to begin with a BOS token, or None if that doesn't matter.
     """
     last_position = int(ids.max()) // units.count

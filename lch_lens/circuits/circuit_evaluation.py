@@ -54,15 +54,11 @@ def circuit_on_task(
     settings: RunSettings,
     label: str,
 ) -> Iterator[CircuitOnTask]:
-    """Check that a circuit fits a model, tokenise a task as the circuit's own was, and yield the two together.
+    """Yield a circuit with a task's pairs and a baseline, checked and ready for `evaluate`, `edges` and the like.
 
     Args:
-        circuit: The circuit.
-        model: The model to run it in.
-        task: The task to run it on.
         baseline: The user's choice, or None for the circuit's own.
         reference: The data for means. Without it, the circuit's own means are used, or else the task's prompts.
-        settings: How the passes are run.
         label: The title of the progress bar.
     """
     circuit.require_same_architecture(model)
@@ -79,9 +75,9 @@ def circuit_on_task(
 
 
 def _at_same_words(circuit: CircuitDefinition, data: TaskData) -> pd.DataFrame:
-    """Return the table of a circuit by position, moved by one if the task has gained or lost a BOS token.
+    """Return a circuit's table with its positions shifted by one if the task has gained or lost a BOS token.
 
-    A position that the task's prompts don't have is refused.
+    Each unit then stays on the word that it was found at. A position that the task's prompts don't have is refused.
     """
     had_bos = circuit.provenance.had_bos
     has_bos = data.has_bos
@@ -100,7 +96,10 @@ def _at_same_words(circuit: CircuitDefinition, data: TaskData) -> pd.DataFrame:
 
 
 def _saved_means_as_baseline(provenance: Provenance, data: TaskData) -> Means | None:
-    """Return the circuit's own means if it has any and the baseline is a mean. Refuse means that don't fit."""
+    """Return the means saved with a circuit, if they fit this run. None if it has none, or the baseline is no mean.
+
+    Means of another model, or by position and with another BOS, are refused.
+    """
     if data.baseline_name not in MEANS or provenance.means is None:
         return None
     means = provenance.means.for_units(data.units, data.preprocessor.kwargs).means
@@ -131,7 +130,7 @@ def evaluate_circuit(circuit: CircuitOnTask) -> Report:
 
 
 def _count_fitted_pairs(provenance: Provenance, data: TaskData) -> int | None:
-    """Return how many of a task's pairs have a prompt that the circuit's fit saw, or None if that wasn't recorded."""
+    """Return a report's `n_fitted`: how many of a task's prompts the circuit's fit saw. None if that isn't recorded."""
     if provenance.fitted is None:
         return None
     count = 0
@@ -144,7 +143,7 @@ def _count_fitted_pairs(provenance: Provenance, data: TaskData) -> int | None:
 
 
 def share_chosen_again(circuit: CircuitOnTask, goal: Goal, n_resamples: int, seed: int) -> Float[np.ndarray, " chosen"]:
-    """Fit a circuit of the same size to bootstrap resamples of the task, and return how often each unit is in it."""
+    """Refit a circuit to bootstrap resamples, for `stability`, and return the share of fits that keep each unit."""
     experiment = circuit.experiment
     pairs = experiment.pairs
     ids = experiment.units.ids(circuit.table)

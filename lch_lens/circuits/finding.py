@@ -154,7 +154,7 @@ class _Request:
 
     @property
     def target_demand(self) -> Demand:
-        """The demand whose figure `error` is the target for: the remainder under "remove", and otherwise the error."""
+        """What `find`'s `error=` bounds: `REMOVE`'s remainder under the goal "remove", and otherwise `KEEP`'s error."""
         return REMOVE if self.goal == "remove" else KEEP
 
 
@@ -194,8 +194,8 @@ def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any)
 def _means_to_keep(data: TaskData, pairs: Sequence[Pair], reference: Any) -> StoredMeans | None:
     """Return the means that are saved with the circuit: over the reference, or else over the pairs' prompts.
 
-    Under another baseline they serve only later calls such as `knockout`. Prompts that are too short for means then
-    give None, and no error.
+    If the baseline is no mean, they serve `report.under_means` and later calls such as `knockout`. Prompts that are too
+    short for means then give None, and no error.
     """
     if isinstance(reference, Reference):
         return reference._means_for(data.units, data.preprocessor.kwargs)

@@ -57,7 +57,7 @@ class Provenance:
 
     @property
     def sae_marks(self) -> list[str]:
-        """The marks of the circuit's SAEs, wherever they were recorded, to check any SAEs that it is run with."""
+        """The fingerprints of the circuit's SAEs, to check any SAEs that it is run with. Empty if none is recorded."""
         if self.marks_by_hand:
             return list(self.marks_by_hand)
         if self.counts:
@@ -66,7 +66,7 @@ class Provenance:
         return [] if self.means is None else marks_in(self.means.means.overall)
 
     def with_tokenisation(self, settings: RunSettings) -> RunSettings:
-        """Return a call's settings, with the circuit's `processor` and `prepend_bos` wherever the call gives none."""
+        """Fill in the circuit's `processor` and `prepend_bos` where a call gives none, to tokenise as it did."""
         processor = self.processor if settings.processor is None else settings.processor
         model_kwargs = dict(settings.model_kwargs)
         if model_kwargs.get("prepend_bos") is None and self.prepend_bos is not None:

@@ -47,13 +47,13 @@ class TableOrigin:
     """For a circuit made by hand, which doesn't know where its SAEs stand, only their marks."""
 
     def to_text(self) -> str:
-        """Return the JSON for a cell of the column. Fields that say nothing are left out."""
+        """Return the JSON for the `circuit_origin` column, which tells `Circuit(table)` how to run the rows."""
         fields = {name: value for name, value in asdict(self).items() if value is not None and value != ()}
         return json.dumps(fields)
 
     @classmethod
     def from_text(cls, text: str) -> TableOrigin:
-        """Read a cell of the column, and refuse one that `to_text` didn't write."""
+        """Read a cell of a table's `circuit_origin` column, and refuse one that isn't JSON of this class's fields."""
         try:
             fields = json.loads(text)
             if "architecture" in fields:
@@ -67,7 +67,10 @@ class TableOrigin:
 
 
 def with_origin(table: pd.DataFrame, origin: TableOrigin) -> pd.DataFrame:
-    """Return a copy of a table with the origin in a last column."""
+    """Return a copy of a table with a `circuit_origin` column, which tells `Circuit(table)` how to run its rows.
+
+    A flag in `attrs` outlasts a selection of columns, so that a table that has lost the column can be refused.
+    """
     # With the dtype `object`, all rows share one text in memory. A table of effects can have millions of rows.
     column = pd.Series(origin.to_text(), index=table.index, dtype=object)
     table = table.assign(**{ORIGIN_COLUMN: column})
@@ -76,7 +79,7 @@ def with_origin(table: pd.DataFrame, origin: TableOrigin) -> pd.DataFrame:
 
 
 def origin_of(table: object, baseline: str | None, layers: Sequence[int] | None) -> TableOrigin:
-    """Return the one origin that the rows of a user's table have in common, and refuse rows that disagree.
+    """Return how a user's table is to be run, from its rows' `circuit_origin` column, and refuse rows that disagree.
 
     Args:
         table: What the user gave as a circuit. Tuples, and a table without the column, have an empty origin.
@@ -111,7 +114,10 @@ def origin_of(table: object, baseline: str | None, layers: Sequence[int] | None)
 
 
 def _origin_cells(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the table's columns of origins, with an empty cell as NaN. Refuse it if it has lost its column."""
+    """Return a table's `circuit_origin` columns, with NaN for an empty cell. Refuse a table that has dropped them.
+
+    Its rows would otherwise be run silently with another baseline, or among other units, than their circuit's.
+    """
     cells = table.filter(like=ORIGIN_COLUMN).astype(object)  # A merge leaves two columns, each with a suffix.
     if len(cells.columns) == 0 and _FLAG in table.attrs:
         raise CentroidError(
@@ -122,7 +128,7 @@ def _origin_cells(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _common_value(values: Sequence[_Value], what: str, remedy: str) -> _Value | None:
-    """Return the value that all origins have for one field, or None if there are no values. Refuse if they differ."""
+    """Return the one value of a setting that the circuits in a table agree on, or None. Refuse if they differ."""
     for value in values[1:]:
         if value != values[0]:
             raise CentroidError(
@@ -132,7 +138,7 @@ def _common_value(values: Sequence[_Value], what: str, remedy: str) -> _Value | 
 
 
 def _common_architecture(origins: Sequence[TableOrigin]) -> Architecture | None:
-    """Return the architecture that the rows were found in, if any origin names it. Refuse rows of unrelated models."""
+    """Return the architecture that a table's rows were found in, or None. Refuse rows of unrelated models."""
     architectures = [origin.architecture for origin in origins if origin.architecture is not None]
     for first, second in combinations(architectures, 2):
         if not first.fits(second):
@@ -144,7 +150,10 @@ def _common_architecture(origins: Sequence[TableOrigin]) -> Architecture | None:
 
 
 def _kinds_of_all(circuits: Sequence[TableOrigin], rows_without_origin: pd.DataFrame) -> list[str] | None:
-    """Return the kinds of unit of all the circuits, and of any rows that were added to theirs. None with no circuit."""
+    """Return the default `units=` for a table that joins circuits: all their kinds, and those of rows added by hand.
+
+    None if no row came from a circuit.
+    """
     if not circuits:
         return None
     added_kinds = rows_without_origin.get("kind", ())
@@ -152,5 +161,5 @@ def _kinds_of_all(circuits: Sequence[TableOrigin], rows_without_origin: pd.DataF
 
 
 def _union(groups: Iterable[Iterable[str]]) -> list[str]:
-    """Return the names in several groups, each once, in the order in which they first come."""
+    """Return the names in several lists once each, in order, to merge the kinds or SAEs of a table's circuits."""
     return list(dict.fromkeys(name for group in groups for name in group))

@@ -199,8 +199,8 @@ def effects(
         layers: Take only these layers' units. The others run as usual.
         n_steps: How many gradients to take along the path. Defaults to 5, doubled until the effects sum to the gap
             within 2%.
-        n_exact: How many units "exact" removes at least. It goes on until the top 20 are exact. Of "mlps" and
-            "residual" it removes all.
+        n_exact: How many units "exact" removes at least. It goes on until the top 20, or the top `n_exact` if that
+            is fewer, are exact. Of "mlps" and "residual" it removes all.
         reference: The data for the means: texts, tensors, a dataset, the `Path` of a file, a task, or a `Reference`.
             Defaults to the task's prompts.
         batch_size: How many pairs go in one pass. Defaults to a size that suits the model and the prompts.
@@ -298,7 +298,7 @@ def _patch_largest(experiment: Experiment, table: pd.DataFrame, n_exact: int) ->
     """Replace the largest estimates in the table by exact effects, and add the `exact` column that marks them.
 
     The first round patches `n_exact` units. Further rounds patch any unit whose estimate comes near the 20 largest
-    exact effects, so that an estimate isn't left among the top rows.
+    exact effects (or `n_exact`, if that is fewer), so that an estimate isn't left among the top rows.
     """
     table["exact"] = False
     estimated_sizes = table["effect"].abs()

@@ -45,7 +45,7 @@ def as_circuit_table(rows: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataF
 
 
 def _as_frame(rows: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
-    """Return a list of tuples, or a sweep's table of `layer` and `neuron`, with the column names of a circuit."""
+    """Return the rows given as a circuit as a DataFrame, naming the columns of tuples or of a sweep's neurons."""
     if not isinstance(rows, pd.DataFrame):
         records = []
         for row in rows:
@@ -59,13 +59,16 @@ def _as_frame(rows: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
 
 
 def _is_of_edges(table: pd.DataFrame) -> bool:
-    """Return whether a table is a circuit of edges: one or more rows in MIB's names, without positions."""
+    """Return whether the rows given as a circuit are edges: one or more, in MIB's names, and without positions."""
     has_edge_columns = all(column in table for column in EDGE_COLUMNS)
     return has_edge_columns and len(table) > 0 and are_edges(table) and "position" not in table
 
 
 def _distinct_rows(table: pd.DataFrame, name_columns: Sequence[str]) -> pd.DataFrame:
-    """Return each unit's first row, with only the columns that name it and its effect. A missing column is all NaN."""
+    """Normalise the rows given as a circuit, so that every circuit's table has the same columns and no unit twice.
+
+    A unit's first row is kept, with only `name_columns`, `effect` and `stderr`. A missing column is all NaN.
+    """
     table = table.reindex(columns=[*name_columns, *_EFFECT_COLUMNS])
     return table.drop_duplicates(name_columns).reset_index(drop=True)
 

@@ -151,7 +151,7 @@ class Reference:
         return low, high
 
     def examples(self, layer: int, neuron: int, *, lowest: bool = False) -> pd.DataFrame:
-        """Return the four examples in which a neuron is highest.
+        """Return the examples, up to four, in which a neuron is highest.
 
         Args:
             layer: The neuron's layer.
@@ -222,7 +222,10 @@ class Reference:
         return recorded_key
 
     def _top_examples(self, key: str, index: int, *, lowest: bool) -> pd.DataFrame:
-        """Return the table of `examples` for the neuron or latent at an index of the group with this key."""
+        """Return the examples where a neuron or latent is highest, or lowest, with the text around each peak.
+
+        `key` names its group, such as "neurons.6", and `index` is its place there.
+        """
         extremes = self._extremes[key]
         side = int(lowest)
         peaks = extremes.values[side, index].tolist()
@@ -286,6 +289,7 @@ class _Recorder:
     """Follows the pass that takes the means: it counts the examples, and keeps a record of each group of neurons."""
 
     def __init__(self, units: UnitSet, bar: tqdm) -> None:
+        """Start a record of usual ranges and top examples for each group of neurons or latents, for `Reference.of`."""
         first_position = 1 if units.anatomy.is_causal else 0
         keys = [key for key in units.keys if key.startswith(("neurons", "latents"))]
         self.records = {key: NeuronRecord(first_position) for key in keys}
@@ -293,7 +297,7 @@ class _Recorder:
         self._bar = bar
 
     def add(self, batch: Batch, activations: Mapping[str, SiteTensor]) -> None:
-        """Take in one batch, with the values of each group of units by its key."""
+        """Update the neurons' ranges and top examples, and the progress bar, from a batch that is run for the means."""
         for key, record in self.records.items():
             record.add(batch, activations[key], first_example=self.n_examples)
         self.n_examples += len(batch)
@@ -301,7 +305,7 @@ class _Recorder:
 
 
 def _model_groups(anatomy: Anatomy, further_kinds: str | Sequence[str]) -> list[Units]:
-    """Return all the heads and neurons that can be found, and then the units of some further kinds."""
+    """Return the groups whose means a reference takes: all heads and neurons, and the kinds in the user's `units=`."""
     groups = {group.key: group for group in anatomy.every_unit()}
     for kind in as_list(further_kinds):  # One at a time, since kinds that overlap can each have their means.
         for group in unit_table(anatomy, [kind], layers=None, by_position=False).groups:
@@ -310,7 +314,7 @@ def _model_groups(anatomy: Anatomy, further_kinds: str | Sequence[str]) -> list[
 
 
 def _vocabulary_of(extremes: Iterable[Extremes], preprocessor: Preprocessor) -> dict[int, str]:
-    """Return the text of every token that occurs in some top examples."""
+    """Return the text of every token in the neurons' top examples, so that they can be shown without a tokenizer."""
     used = {token for layer in extremes for token in layer.tokens.unique().tolist()}
     tokens = sorted(used - {NO_TOKEN})
     return dict(zip(tokens, vocabulary_texts(preprocessor.known_tokenizer, tokens), strict=True))

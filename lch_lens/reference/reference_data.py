@@ -38,7 +38,7 @@ class Description(str):
 def reference_batches(
     preprocessor: Preprocessor, reference: Any, batch_size: int | None, processes: Processes
 ) -> Iterator[Batch]:
-    """Yield this process's batches of any data, or of a task's prompts. Texts are cut to the model's context."""
+    """Yield this process's batches of the user's `reference=`, to take means over. Texts are cut to the context."""
     if isinstance(reference, Description):
         raise DataError(
             f"{str(reference)!r} only describes a reference, and isn't data to take means over. Pass the Reference "

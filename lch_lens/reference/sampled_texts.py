@@ -21,9 +21,9 @@ _TEXT_LENGTH = 32
 
 
 def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos"]:
-    """Return 64 texts of 32 tokens that the model writes at a temperature of 1, or shorter ones if its context is.
+    """Sample the default reference data from the model: 64 texts of 32 tokens, or of its context if that is shorter.
 
-    Each starts with the BOS token, or else the end-of-text token. Neither is drawn later, so no text ends early.
+    The temperature is 1. Each starts with BOS, or else the end-of-text token. Neither is drawn, so none ends early.
     """
     anatomy = preprocessor.anatomy
     bos = bos_of(anatomy.model, preprocessor.known_tokenizer)
@@ -46,7 +46,7 @@ def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos
 def _next_token_logits(
     preprocessor: Preprocessor, tokens: Int[Tensor, "text pos"], cache: SharedKvCache | None
 ) -> Float[Tensor, "text vocab"]:
-    """Return the logits that follow each text. With a key-value cache, only the last token is run and added."""
+    """Return the logits to sample each text's next token from. With a key-value cache, only the last token is run."""
     anatomy = preprocessor.anatomy
     new_tokens = tokens if cache is None else tokens[:, -1:]
     kwargs = dict(preprocessor.kwargs)

@@ -54,14 +54,14 @@ class Probe:
     """The machine epsilon of the model's dtype when the values were recorded."""
 
     def input(self) -> Tensor:
-        """Return the made-up input: varied tokens, or floats between -1 and 1. It needs no random generator."""
+        """Return the fixed input on which two models' units are compared: varied tokens, or floats between -1 and 1."""
         counter = torch.arange(math.prod(self.shape), device="cpu").view(self.shape)
         if self.n_tokens is None:
             return counter.cos()
         return counter * _TOKEN_STRIDE % self.n_tokens
 
     def values(self, units: UnitSet, kwargs: Mapping[str, Any]) -> dict[str, Float[Tensor, " entry"]]:
-        """Run the made-up input, and return each group of units' values at its last position, by the group's key."""
+        """Return each group's activations at the made-up input's last position, to recognise the model by later."""
         preprocessor = Preprocessor(anatomy_of(units.anatomy.model), kwargs=kwargs)
         activations = units.read(preprocessor.batch([Example(self.input(), "a test input")]))
         return {
@@ -86,7 +86,7 @@ class StoredMeans:
 
     @classmethod
     def of(cls, means: Means, units: UnitSet, kwargs: Mapping[str, Any]) -> StoredMeans:
-        """Record the model's identity and probe values beside means that were just taken. `kwargs` are the model's."""
+        """Return fresh means with what recognises their model: its identity, and its units' values on a probe input."""
         anatomy = anatomy_of(units.anatomy.model)  # `units.anatomy` may be computing in another dtype.
         example = means.example
         assert example is not None
@@ -97,7 +97,7 @@ class StoredMeans:
         return cls(means, model_name(units), identity, probe, probed)
 
     def restricted_to(self, keys: Sequence[str]) -> StoredMeans:
-        """Return a copy with only the groups of units that have these keys. A key that has no means is left out."""
+        """Return a copy with the means of only the groups with these keys, such as "heads.3", where it has them."""
         means = replace(
             self.means,
             overall=_select(self.means.overall, keys),
@@ -156,8 +156,9 @@ class StoredMeans:
     def _how_model_differs(self, units: UnitSet, kwargs: Mapping[str, Any]) -> str | None:
         """Return a phrase for how the units' model differs from the one that the means are of, or None if it doesn't.
 
-        The identity decides, unless TransformerLens processed either model or the file has no identity. The probe then
-        decides. A file with neither is accepted, with a warning if there is cause for doubt.
+        The identity is asked first. TransformerLens's processing can move units' values in the same model, so then, and
+        for a file with no identity, their values on the probe input must match too. A file with neither is accepted,
+        with a warning if there is cause for doubt.
         """
         anatomy = anatomy_of(units.anatomy.model)
         if self.probe is None:
@@ -179,7 +180,7 @@ class StoredMeans:
         return cause if self.identity is not None else f"it has other weights or adapters, or {cause}"
 
     def _matches_probe(self, probe: Probe, units: UnitSet, kwargs: Mapping[str, Any]) -> bool:
-        """Return whether the units take their recorded values on the probe, up to the coarser model's rounding."""
+        """Return whether the means fit this model: its units have their recorded probe values, up to rounding."""
         eps_now = torch.finfo(anatomy_of(units.anatomy.model).activation_template.dtype).eps
         tolerance = max(_LEAST_TOLERANCE, _TOLERANCE_IN_EPS * max(probe.eps, eps_now))
         return all(
@@ -189,7 +190,7 @@ class StoredMeans:
 
 
 def _select(tensors: Mapping[str, Tensor], keys: Sequence[str]) -> dict[str, Tensor]:
-    """Return the tensors for these keys, leaving out the keys that have none.
+    """Return the stored tensors of the groups of units with these keys, leaving out the keys that have none.
 
     The key of an SAE's latents holds its fingerprint, so the same SAE in another dtype matches without being equal.
     """

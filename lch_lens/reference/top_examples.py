@@ -41,7 +41,7 @@ class Extremes(NamedTuple):
     """The tokens around each peak, whose own token is at index `TOKENS_BEFORE`."""
 
     def merged_with(self, other: Extremes) -> Extremes:
-        """Return the top examples among these and another batch's."""
+        """Return each neuron's top few examples among these and another batch's, so that memory stays bounded."""
         values = torch.cat([self.values, other.values], dim=2)
         places = torch.cat([self.places, other.places], dim=2)
         tokens = torch.cat([self.tokens, other.tokens], dim=2)
@@ -62,9 +62,9 @@ class NeuronRecord:
         self._extremes: Extremes | None = None
 
     def add(self, batch: Batch, activations: SiteTensor, first_example: int) -> None:
-        """Take in the neurons' values on a batch. `first_example` is the index of its first example in the data."""
+        """Update each neuron's sums and top examples from a batch that starts at the data's `first_example`."""
         values = activations.tensor.float()
-        # `places` counts real tokens from 1, and gives 0 for padding.
+        # Real tokens are numbered from 1, and padding gets 0.
         is_counted = activations.layout.token_numbers(activations.tensor) > self._first_position
         self._n_values += int(is_counted.sum())
         sums = torch.stack([values.where(is_counted, 0).pow(power).sum(dim=(0, 1)) for power in (1, 2)])
@@ -100,7 +100,7 @@ class NeuronRecord:
 
 
 def _token_contexts(batch: Batch, values: Float[Tensor, "example pos neuron"]) -> Int[Tensor, "example pos window"]:
-    """Return the tokens around every position of a batch, on the device of `values`. An image has only `NO_TOKEN`."""
+    """Return the window of tokens around every position, to show a neuron's peak in context. Images have `NO_TOKEN`."""
     if batch.is_text:
         tokens = batch.input.where(batch.token_mask, NO_TOKEN).to(values.device)
     else:

@@ -25,7 +25,10 @@ from lch_lens.tasks.pairs import Pair
 
 
 def direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair]) -> Float[np.ndarray, " chosen"]:
-    """Return the share of each listed unit's first-order effect that takes the direct path; 0 if it has none."""
+    """Return the share of each unit's first-order effect that reaches the logits through no later MLP or attention.
+
+    It says how far to trust the tokens that a neuron's weights promote. It is 0 for a unit with no effect.
+    """
     units = experiment.units
     ids = units.ids(table)
     detaching_edits = _detach_sublayer_inputs(units.anatomy)
@@ -43,7 +46,7 @@ def direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[P
 
 
 def _detach_sublayer_inputs(anatomy: Anatomy) -> list[Edit]:
-    """Return edits that stop gradients at the input of every MLP and attention layer, and change no value."""
+    """Return edits that stop gradients at every MLP's and attention's input, leaving the direct path to the logits."""
     if not anatomy.blocks:  # Without blocks there is no residual stream to go around a layer.
         return []
     mlps = [Span.mlp(layer) for layer in anatomy.mlp_layers()]
@@ -52,7 +55,7 @@ def _detach_sublayer_inputs(anatomy: Anatomy) -> list[Edit]:
 
 
 def _mask_gradient(patcher: PairPatcher, mask: Mask, other_edits: Sequence[Edit]) -> Float[Tensor, " unit"]:
-    """Return the gradient of a batch's summed metric in the flattened mask, in a pass that also has `other_edits`."""
+    """Return the units' first-order effects on a batch: the metric's gradient in the mask, also under `other_edits`."""
     mask_edits = patcher.edits(mask.requires_grad_()[None, None])
     metrics, _ = patcher.run_with_edits([*other_edits, *mask_edits])
     (gradient,) = torch.autograd.grad(metrics.sum(), mask)

@@ -56,13 +56,11 @@ class ExampleEffects:
 def example_effects(
     experiment: Experiment, pairs: Sequence[Pair], table: pd.DataFrame, nodes: pd.DataFrame
 ) -> list[ExampleEffects]:
-    """Return each pair's effects by token, gathered from all processes and sorted by the examples' numbers.
+    """Return each pair's effects by token, which `explain` builds its tables from, in the order of the examples.
 
     Args:
-        experiment: The task, the units and their baseline.
-        pairs: The examples to run.
         table: The circuit's units or edges.
-        nodes: The circuit's nodes. For a circuit of units, this is `table` again.
+        nodes: The units to report on: `table` again or, for edges, the input, heads and MLPs that they join.
     """
     local_examples = []
     for patcher in experiment.patchers(pairs):
@@ -107,7 +105,10 @@ def _examples_of_batch(
 def _effects_by_position(
     experiment: Experiment, patcher: PairPatcher, table: pd.DataFrame, nodes: pd.DataFrame
 ) -> tuple[Float[Tensor, "pair node position"], Float[Tensor, "pair group position"]]:
-    """Return one batch's effects at each position: for each of the circuit's nodes, and for each kind and layer."""
+    """Return a batch's integrated gradients by position: for each circuit node, and summed for each kind and layer.
+
+    A node is one of the circuit's units or, in a circuit of edges, the sum of its edges that leave one source.
+    """
     units = experiment.units
     n_positions = experiment.n_positions(patcher.batch)
     # A mask with a row for each position gives effects by position, even where the circuit isn't by position.

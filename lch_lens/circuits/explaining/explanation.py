@@ -77,7 +77,7 @@ class Explanation:
 
 
 def explain_circuit(experiment: Experiment, table: pd.DataFrame, n_examples: int, n_exact: int) -> Explanation:
-    """Return the explanation of the units or the edges in a table. The two counts are as in `Circuit.explain`."""
+    """Do the work of `Circuit.explain` for the circuit in `table`. `n_examples` and `n_exact` are its arguments."""
     is_of_edges = "source" in table
     nodes = nodes_in(table).reset_index(drop=True) if is_of_edges else table.copy()
     require_one_sequence(experiment.units.anatomy, "An explanation")
@@ -127,7 +127,7 @@ class _PositionAxis:
 
     @classmethod
     def of(cls, experiment: Experiment, examples: Sequence[ExampleEffects]) -> _PositionAxis:
-        """Return the axis for some examples. Ends are aligned if lengths differ and no unit has a position."""
+        """Return how to line up examples' effects: at their ends if lengths differ and no unit has a position."""
         longest = max(examples, key=lambda example: example.n_prompt_tokens)
         lengths = {example.n_prompt_tokens for example in examples}
         aligns_ends = len(lengths) > 1 and not experiment.units.by_position
@@ -135,20 +135,20 @@ class _PositionAxis:
 
     @property
     def positions(self) -> np.ndarray:
-        """Each column's position: counted from 0, or, if ends are aligned, so that a prompt's last token is at -1."""
+        """Each column's position in an explanation's tables: from 0, or, if ends are aligned, with -1 at the last."""
         columns = np.arange(self.width)
         return columns - self.longest.n_prompt_tokens if self.aligns_ends else columns
 
     @property
     def tokens(self) -> np.ndarray:
-        """The longest example's token in each column, and "" in any column past its end."""
+        """The label of each column in an explanation's tables: the longest example's token, or "" past its end."""
         padded = self.longest.tokens + [""] * self.width
         return np.array(padded[: self.width], dtype=object)
 
     def mean_over(
         self, examples: Sequence[ExampleEffects], effects: Sequence[Float[Tensor, "row position"]]
     ) -> Float[Tensor, "row column"]:
-        """Line up one tensor of `effects` for each example, and return their mean. A missing token counts as zero."""
+        """Return the mean of the examples' `effects`, lined up at their first or last tokens and padded with zeros."""
         mean = torch.zeros(len(effects[0]), self.width, device="cpu")
         for example, rows in zip(examples, effects, strict=True):
             first = self.longest.n_prompt_tokens - example.n_prompt_tokens if self.aligns_ends else 0
@@ -157,7 +157,7 @@ class _PositionAxis:
 
 
 def _top_examples(examples: Sequence[ExampleEffects], node: int) -> list[ExampleEffects]:
-    """Return the few examples in which a node's effect, summed over tokens, is largest in absolute value."""
+    """Return the few examples that an explanation shows for a node: where its total effect is largest in magnitude."""
     ranked = sorted(examples, key=lambda example: -abs(example.node_effects[node].sum()))
     return ranked[:_EXAMPLES_PER_NODE]
 

@@ -31,7 +31,7 @@ HeadInputs = Mapping[int, Sequence[Projection]]
 
 
 def sites_to_hold(units: UnitTable) -> list[Site]:
-    """Return the sites that are held at their clean values, so that a source's change travels only by direct paths.
+    """Return the sites that path patching holds at their clean values, so that a change travels only by direct paths.
 
     They are the units' own sites, and those of the parts that do the same job in the units' layers without being units.
     """
@@ -87,9 +87,6 @@ class PathPatcher:
         """Run the clean pass, and keep what later passes are held at and compared with.
 
         Args:
-            experiment: The task, the units and their baseline.
-            patcher: The batch.
-            table: The circuit's units.
             held_sites: What `sites_to_hold` returns.
             head_inputs: The layers in which an edge may be split by query, key and value.
         """
@@ -144,7 +141,7 @@ class PathPatcher:
         return effects[:, list(targets)]
 
     def exact_effect(self, source: int, target: int, via: int | None = None) -> Float[Tensor, " pair"]:
-        """Return how far the metric falls when the target alone takes the value that removing the source gives it."""
+        """Return an edge's exact effect: the metric's fall when only the target sees the source at its baseline."""
         number = self._group_of_row[target]
         group = self._groups[number]
         change = self._remove_source(source, via).changes[number]
@@ -164,11 +161,15 @@ class PathPatcher:
         return metrics[0]
 
     def _values_by_group(self, tensors: Mapping[Site, Tensor]) -> dict[int, Tensor]:
-        """Return the values of the units in each of the circuit's groups, given the tensors that a pass read."""
+        """Return the activations of each group that has circuit units, from a pass's tensors, to compare two passes."""
         return {number: group.values(tensors).detach() for number, group in self._groups.items()}
 
     def _remove_source(self, source: int, via: int | None) -> _SourceRemoval:
-        """Run the pass with a source at its baseline and all other units held. Only the latest result is cached."""
+        """Ablate one unit with all others held at their clean values, and return the direct changes that it causes.
+
+        They are the metric, and how far each group would have moved if it weren't held. With `via`, heads feel the
+        change only through that one of query, key and value. The latest result is cached, as a source's edges share it.
+        """
         if (source, via) in self._last_removal:
             return self._last_removal[source, via]
         holding_edits = [Edit(site, baseline=value) for site, value in self._clean_held.items()]
@@ -186,7 +187,7 @@ class PathPatcher:
         return removal
 
     def _hold_other_head_inputs(self, via: int) -> list[Edit]:
-        """Return the edits that hold two of the heads' query, key and value at their clean values, and leave `via`."""
+        """Return edits that let a change into heads only by `via` (0 query, 1 key, 2 value), and hold the others."""
         # One linear map may compute all three, so they are held column by column.
         is_live = {site: torch.zeros(clean.shape[-1], device="cpu") for site, clean in self._clean_projections.items()}
         for projections in self._head_inputs.values():
@@ -221,7 +222,7 @@ class PathPatcher:
         return members
 
     def _position_mask(self, row: int, n_columns: int) -> Bool[Tensor, "#row pos"]:
-        """Return the batch's columns in which a unit is in the circuit: its position's, or all if it has none."""
+        """Return the batch's columns at which an edge enters the circuit's unit `row`: its position, or else all."""
         positions = torch.arange(n_columns, device="cpu")[None]
         offsets = self.patcher.batch.prefix_lengths
         if offsets is not None:  # The batch starts after a shared prefix, whose length differs from row to row.

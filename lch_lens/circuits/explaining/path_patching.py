@@ -73,7 +73,7 @@ def edge_effects(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pa
 def _edges_among_units(
     experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int
 ) -> pd.DataFrame:
-    """Return the edges among a circuit's neurons, heads, experts or latents, and from each of them to the logits."""
+    """Return the edges among a circuit's units and to the logits: all estimated, and the `n_exact` largest patched."""
     units = experiment.units
     assert isinstance(units, UnitTable)
     edges = _possible_edges(units, table)
@@ -137,7 +137,10 @@ def _possible_edges(units: UnitTable, table: pd.DataFrame) -> list[_Edge]:
 
 
 def _find_head_inputs(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair]) -> HeadInputs:
-    """Locate the queries, keys and values in the layers of the circuit's heads. Layers where that fails are omitted."""
+    """Locate queries, keys and values in the circuit's layers of heads, so that an edge can be split among the three.
+
+    A layer where they can't be found is left out.
+    """
     head_layers = set(table.loc[table["kind"] == "heads", "layer"])
     if not head_layers:
         return {}
@@ -145,7 +148,7 @@ def _find_head_inputs(experiment: Experiment, table: pd.DataFrame, pairs: Sequen
 
 
 def _source_passes(edges: Sequence[_Edge], via: int | None) -> list[_SourcePass]:
-    """Group edges that are sorted by source into one pass for each source."""
+    """Group edges, which are sorted by source, by their source: one pass that ablates it estimates them all."""
     return [
         _SourcePass(source, via, [edge.target for edge in from_source])
         for source, from_source in groupby(edges, lambda edge: edge.source)
@@ -158,7 +161,6 @@ def _table_of_estimates(
     """Return a row for each edge with its estimated effect, and its parts through a head's query, key and value.
 
     Args:
-        edges: The edges.
         rows_into_heads: The indices of the edges whose parts were estimated.
         estimates: An effect for every edge, and then for each of `rows_into_heads` by query, by key and by value.
         nodes: The circuit's units, which name the edges' ends.
@@ -175,7 +177,7 @@ def _table_of_estimates(
 
 
 def _patch_edges(path_patchers: Iterable[PathPatcher], edges: Sequence[_Edge]) -> EffectTotals:
-    """Patch each edge on each of this process's batches, and return the totals of the exact effects."""
+    """Measure the edges' exact effects by path patching on this process's batches, and return their totals."""
     totals = EffectTotals()
     for path_patcher in path_patchers:
         effects = [path_patcher.exact_effect(edge.source, edge.target) for edge in edges]

@@ -38,7 +38,7 @@ def output_weights(anatomy: Anatomy, layer: int, neurons: Sequence[int]) -> Floa
 
 @torch.no_grad()
 def promoted_tokens(data: TaskData, table: pd.DataFrame) -> pd.DataFrame:
-    """Return the tokens whose logits each neuron in a table raises and lowers most, by the direct path.
+    """Return the tokens whose logits each neuron in a table raises and lowers most, by the logit lens on its weights.
 
     Returns:
         `unit`, which is a row of the table, `token` and `logit`, from a neuron's highest logit down to its lowest.
@@ -81,7 +81,7 @@ def _directions_at_unembedding(
 
 
 def _highest_and_lowest(logits: Float[Tensor, "neuron vocab"]) -> Int[Tensor, "neuron token"]:
-    """Return the ids of each row's few highest and few lowest logits, in falling order of logit."""
+    """Return the ids of the few tokens that each neuron promotes most and suppresses most, by falling logit."""
     # A classifier may have so few logits that the two ends would overlap.
     count = min(_TOKENS_EACH_WAY, max(logits.shape[1] // 2, 1))
     highest = logits.topk(count).indices

@@ -68,12 +68,10 @@ def report_and_curve(
     held_out: bool,
     wants_held_out: bool,
 ) -> tuple[Report, pd.DataFrame]:
-    """Test a fitted circuit and its controls, warn of what is doubtful, and return its report and its curve.
+    """Return a fitted circuit's report, and its curve against size beside random and top units. Warn if it is weak.
 
     Args:
-        fitter: What fitted the circuit.
         ids: The circuit's units, best first.
-        pairs: The pairs to test on.
         random: Draws the random control.
         held_out: Whether `pairs` had no part in choosing the circuit.
         wants_held_out: Whether the user asked for pairs to be held out, and should be told if too few are.
@@ -100,7 +98,7 @@ def report_and_curve(
 
 
 def _sizes_below(full_size: int) -> list[int]:
-    """Return the curve's sizes below the circuit's own: 1, 5, 10, 20, 50, 100, 200, and from there on doubling."""
+    """Return the smaller sizes at which a circuit is also tested: 1, 5, 10, 20, 50, 100, 200, and then doubling."""
     sizes = list(_FIRST_SIZES)
     while sizes[-1] < full_size:
         sizes.append(2 * sizes[-1])
@@ -110,7 +108,7 @@ def _sizes_below(full_size: int) -> list[int]:
 def _draw_random_control(
     fitter: Fitter, ids: Int[Tensor, " chosen"], random: np.random.Generator
 ) -> Int[Tensor, " chosen"]:
-    """Draw a unit outside the circuit for each unit in it, of the same kind, layer and position.
+    """Draw random units to compare a circuit with: for each of its units, another of that kind, layer and position.
 
     Where that layer has none left, any unused unit is taken. Where none is left at all, the circuit's own unit stays.
     """
@@ -127,7 +125,7 @@ def _draw_random_control(
 def _curve_tests(
     circuit_by_size: dict[int, Tensor], random_ids: Int[Tensor, " chosen"], top_ids: Int[Tensor, " chosen"], goal: Goal
 ) -> dict[tuple[str, int], CircuitTest]:
-    """Return what to measure for the curve, by ranking and size.
+    """Return the circuits to run at each size of the curve: the fitted one, random units and the largest effects.
 
     The circuit is both kept and removed at every size, and so are the controls at the full size. To save passes at the
     smaller sizes, the top units are run only as the goal demands, and random units are removed only if that is all
@@ -152,7 +150,7 @@ def _measure_on_fitted_pairs(fitter: Fitter, circuit_by_size: dict[int, Tensor],
 
 
 def _curve_row(size: int, tested: Measurements, fitted: Measurements, held_out: bool) -> dict[str, float]:
-    """Return the curve's row for one size, from the measurements on the test pairs and on the fitted pairs."""
+    """Return a row of `Circuit.curve`: the error and other shares of the circuit, and of random and top units."""
     row = {"size": size, "held_out": held_out, "fitted_error": fitted.shortfall((_CIRCUIT, size), KEEP).value}
     for ranking in (_CIRCUIT, _RANDOM, _TOP):
         for figure, estimate in tested.figures((ranking, size)).items():
@@ -175,7 +173,7 @@ def _warn_if_too_few_held_out(n_held_out: int) -> None:
 
 
 def _warn_if_no_better_than_random(tested: Measurements, size: int, goal: Goal) -> None:
-    """Warn if the circuit's lead over random units is tiny, or is within its 95% interval."""
+    """Warn if a circuit with a real loss beats as many random units by very little, or by no more than noise."""
     circuit = (_CIRCUIT, size)
     control = (_RANDOM, size)
     loss = tested.loss(circuit, goal)

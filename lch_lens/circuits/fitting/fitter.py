@@ -104,7 +104,7 @@ class Fitter:
         return len(self.mean_effects)
 
     def fit(self, size: int) -> Int[Tensor, " chosen"]:
-        """Return the ids of the units of a circuit of up to `size` units, best first."""
+        """Fit a circuit of up to `size` units, starting from the units' effects, and return their ids, best first."""
         starting_scores = _starting_scores(self.effects.totals, self._gap)
         n_candidates = min(max(_FEWEST_CANDIDATES, _CANDIDATES_PER_UNIT * size), len(starting_scores))
         scores, candidates = starting_scores.topk(n_candidates)
@@ -114,7 +114,7 @@ class Fitter:
         return self.learn(scores, candidates, size, schedule, _LEARNING_RATE, pull_to_start)
 
     def _n_steps(self, size: int) -> int:
-        """Return the length of a run: enough steps for several epochs over the pairs, within fixed limits."""
+        """Return how many optimiser steps a fit takes: enough for several epochs, within fixed limits."""
         steps_per_epoch = math.ceil(len(self.pairs) / _PAIRS_PER_STEP)
         fewest_steps = 2 * _FEWEST_STEPS if size <= _SMALL_CIRCUIT else _FEWEST_STEPS
         return min(max(_EPOCHS * steps_per_epoch, fewest_steps), _MOST_STEPS)
@@ -128,10 +128,9 @@ class Fitter:
         learning_rate: float,
         pull_to_start: float = 0,
     ) -> Int[Tensor, " chosen"]:
-        """Fit the candidates' scores by gradient descent, and return the ids of the resulting circuit, best first.
+        """Fit the scores that rank the candidate units by gradient descent, and return the circuit's ids, best first.
 
         Args:
-            scores: Each candidate's starting score.
             candidates: The ids of the units that may be chosen.
             size: How many units the circuit has at most.
             schedule: For each step, the share of the run that is over by then.
@@ -191,7 +190,10 @@ class Fitter:
         return finalists[best]
 
     def _pairs_of_steps(self) -> Iterator[_StepPairs]:
-        """Yield each step's pairs without end: fixed groups of similar lengths, in a new order in each epoch."""
+        """Yield each optimiser step's pairs without end: fixed groups of similar lengths, reordered in each epoch.
+
+        Similar lengths need little padding, and fixed groups let their baselines be reused.
+        """
         by_length = sorted(self.pairs, key=lambda pair: pair.length - self.experiment.prefix_length(pair))
         # With fewer pairs than a step takes, they are repeated, and each copy gets a size of its own.
         by_length *= max(1, _PAIRS_PER_STEP // len(by_length))
@@ -201,7 +203,10 @@ class Fitter:
                 yield _StepPairs(number, [by_length[index] for index in groups[number]])
 
     def _draw_sizes(self, n_pairs: int, largest_size: int) -> Int[Tensor, "demand pair"]:
-        """Draw a circuit size for each demand and pair: `largest_size` for a fixed share, and otherwise log-uniform."""
+        """Draw the circuit size at which each demand and pair is run in a step, so that every top `n` becomes good.
+
+        A fixed share get `largest_size`, and the rest are log-uniform below it.
+        """
         smallest_size = max(1, min(self.experiment.units.smallest_circuit_size, largest_size // 4))
         # Each pair draws from its own slice of the range from 0 to 1, so that every step sees small and large sizes.
         draws = [self._random.permutation(n_pairs) + self._random.random(n_pairs) for _ in self.goal]
@@ -213,7 +218,7 @@ class Fitter:
     def _score_gradient(
         self, step: _StepPairs, candidates: Int[Tensor, " candidate"], memberships: Memberships
     ) -> Float[Tensor, " candidate"]:
-        """Return the gradient of one step's loss in the candidates' scores. The processes share the step's pairs."""
+        """Return the gradient of a step's loss in the scores that rank the candidate units, over all processes."""
         processes = self.experiment.processes
         batch_size = min(self.experiment.batch_size(step.pairs), math.ceil(_PAIRS_PER_STEP / processes.world))
         gradient_by_first_row: dict[int, Tensor] = {}
@@ -238,7 +243,10 @@ class Fitter:
         candidates: Int[Tensor, " candidate"],
         memberships: Float[Tensor, "demand pair candidate"],
     ) -> Float[Tensor, "demand pair candidate"]:
-        """Run one batch, and return the gradient of each pair's loss in each candidate's membership."""
+        """Run one batch, and return the gradient of each pair's loss in how far each candidate unit is in the circuit.
+
+        `memberships` says how far, from 0 to 1. The loss is the smoothed distance of the metric from a demand's target.
+        """
         mask_shape = empty_mask(self.experiment, patcher).shape
         n_entries = mask_shape.numel()
         # By position, a candidate may lie past this batch's end. All such candidates go to one spare entry.
@@ -259,13 +267,13 @@ class Fitter:
         return candidate_gradients * (signs[:, None, None] * residuals / smoothed_absolute / self._gap)
 
     def _residuals(self, pairs: Sequence[Pair], metrics: Float[Tensor, "demand pair"]) -> Float[Tensor, "demand pair"]:
-        """Return how far each pair's metric is above each demand's target, as a share of the mean absolute gap."""
+        """Return what a fit drives to zero: a pair's metric less a demand's target, over the mean absolute gap."""
         gaps = self.effects.gaps.select([self._gap_row_by_place[pair.place] for pair in pairs])
         targets = torch.stack([demand.target(gaps) for demand in self.goal])
         return (metrics - targets) / self._gap
 
     def _patcher(self, step: _StepPairs, rows: slice) -> PairPatcher:
-        """Return the patcher of some of a step's pairs. While memory allows, it is kept for later epochs."""
+        """Return the patcher of some of a step's pairs, cached while memory allows, to reuse its baselines."""
         key = (step.number, rows.start)
         if key in self._kept_patchers:
             return self._kept_patchers[key]
@@ -279,7 +287,7 @@ class Fitter:
 
 
 def _starting_scores(totals: EffectTotals, gap: float) -> Float[Tensor, " unit"]:
-    """Return each unit's score before fitting: the logarithm of the share of the gap that it closes alone."""
+    """Return the scores that rank the units before a fit: the logarithm of the share of the gap that each closes."""
     absolute_mean = totals.total.abs() / totals.count
     root_mean_square = (totals.squares / totals.count).sqrt()
     # Effects of opposite signs cancel in the mean, so the root mean square counts too.
@@ -293,7 +301,7 @@ def _starting_scores(totals: EffectTotals, gap: float) -> Float[Tensor, " unit"]
 def _through_sigmoid(
     membership_gradient: Float[Tensor, "demand pair candidate"], slopes: Float[Tensor, "demand pair candidate"]
 ) -> Float[Tensor, " candidate"]:
-    """Turn a gradient in the memberships into one in the scores, summed over demands and pairs.
+    """Backpropagate through the soft top-k: from how far each unit is in the circuit to the score that ranks it.
 
     A circuit's size is fixed, so a candidate comes in only as others at the threshold go out. Its gradient therefore
     counts relative to theirs. The temperature's factor is left out, as Adam normalises the gradient's scale.

@@ -30,7 +30,7 @@ class Demand:
         return membership if self.keeps_circuit else 1 - membership
 
     def target(self, gaps: Gaps) -> Float[Tensor, " pair"]:
-        """Return the metric that each pair would have if the circuit met the demand perfectly."""
+        """Return each pair's ideal metric: the whole model's, or for a removed circuit, that with all units removed."""
         return gaps.clean if self.keeps_circuit else gaps.empty
 
 

@@ -45,7 +45,7 @@ class _MaskKey(NamedTuple):
     """True if only these units are kept, and False if only these are removed."""
 
     def to_mask(self, units: UnitSet, n_positions: int) -> Mask:
-        """Return the mask itself, for a batch with `n_positions` positions."""
+        """Return the mask that keeps only these units, or removes only them, for a batch of `n_positions` positions."""
         ids = torch.tensor(list(self.ids), dtype=torch.long, device="cpu")
         return units.mask(ids, n_positions, inside=1 if self.keeps_circuit else 0)
 
@@ -78,11 +78,11 @@ class Measurements:
         return ratio_of_means(residuals, self.gaps.per_pair.abs(), self.prompt_groups, is_nonnegative=True)
 
     def loss(self, name: Hashable, goal: Goal) -> float:
-        """Return the sum of a circuit's shortfalls on all demands of a goal."""
+        """Return the named circuit's error, remainder or their sum, as the goal asks, to compare circuits by."""
         return sum(self.shortfall(name, demand).value for demand in goal)
 
     def lead(self, name: Hashable, rival: Hashable, goal: Goal) -> Estimate:
-        """Return how far a circuit's loss is below a rival's. The interval is that of the pair-by-pair difference."""
+        """Return how far a circuit's error, remainder or their sum is below a rival's, with a paired interval."""
         leads = [self._absolute_residuals(rival, demand) - self._absolute_residuals(name, demand) for demand in goal]
         return ratio_of_means(torch.stack(leads).sum(dim=0), self.gaps.per_pair.abs(), self.prompt_groups)
 
@@ -104,7 +104,7 @@ class Measurements:
         return figures
 
     def report(self, name: Hashable, n_fitted: int | None, n_skipped: int) -> Report:
-        """Return the report of a circuit that was both kept and removed. The two counts are passed on to it."""
+        """Return the `Report` of the named circuit, which must have been run both kept and removed."""
         gaps = self.gaps.per_pair
         figures = self.figures(name)
         figures["gap"] = ratio_of_means(gaps, torch.ones_like(gaps), self.prompt_groups)
@@ -128,12 +128,10 @@ class Measurements:
 def measure(
     experiment: Experiment, pairs: Sequence[Pair], tests: Mapping[_Name, CircuitTest], *, quiet: bool = False
 ) -> Measurements:
-    """Run some pairs with each circuit kept, removed or both.
+    """Run pairs with each circuit kept, removed or both, and return the metrics that its error and so on follow from.
 
     Args:
-        experiment: The task, the units and their baseline.
-        pairs: The pairs to run.
-        tests: The circuits, under any names by which to ask for their figures.
+        tests: The circuits, under any names by which to ask for their results.
         quiet: True for a measurement on the side, such as one within a search. It doesn't refuse or warn of a gap near
             zero, and doesn't measure the SAEs' errors.
     """
@@ -161,7 +159,7 @@ def measure(
 
 
 def _sae_error_ids(experiment: Experiment) -> frozenset[int]:
-    """Return the ids of all SAEs' reconstruction errors, at every position if units are by position."""
+    """Return the ids of all SAEs' reconstruction errors, at every position, to remove for a report's `error_share`."""
     units = experiment.units
     n_positions = experiment.data.n_positions if units.by_position else 1
     positions = torch.arange(n_positions, device="cpu")
@@ -187,7 +185,10 @@ def _run_masks(
 
 
 def _prompt_groups(pairs: Sequence[Pair], places: Int[Tensor, " pair"]) -> Int[np.ndarray, " pair"]:
-    """Number the different prompts from 0, and return the number of the pair at each of some places in the task."""
+    """Label each pair by its prompt, from 0, so that intervals count pairs with one prompt as one observation.
+
+    The labels are in the order of `places`, which are the pairs' indices in the task.
+    """
     prompt_key_by_place = {pair.place: pair.keys[0] for pair in pairs}
     _, groups = np.unique([prompt_key_by_place[place] for place in places.tolist()], return_inverse=True)
     return groups
@@ -196,9 +197,9 @@ def _prompt_groups(pairs: Sequence[Pair], places: Int[Tensor, " pair"]) -> Int[n
 def with_figures_under_means(
     report: Report, experiment: Experiment, means: Means, pairs: Sequence[Pair], ids: Int[Tensor, " chosen"]
 ) -> Report:
-    """Return a report against counterfactuals with its `under_means` filled in, from the same pairs and units.
+    """Add `under_means` to a report against counterfactuals: the same circuit and pairs, tested with a mean baseline.
 
-    `Circuit.knockout` uses the means when it is given no counterfactuals, so users need that edit's figures too.
+    That is the edit of a `Circuit.knockout` without counterfactuals. Nothing is added if the means move no metric.
     """
     under_means = Experiment(replace(experiment.data, baseline_name="mean"), means.baseline("mean", experiment.units))
     measurements = measure(under_means, pairs, {"circuit": CircuitTest(ids, GOALS["both"])}, quiet=True)

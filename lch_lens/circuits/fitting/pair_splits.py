@@ -27,7 +27,7 @@ class PairSplit(NamedTuple):
 
 
 def split_pairs(pairs: Sequence[Pair], share: float, random: np.random.Generator) -> PairSplit:
-    """Hold out about a `share` of the pairs at random, without parting any that are linked by a prompt."""
+    """Hold out about a `share` of the pairs at random. Pairs that share a prompt stay on one side, so none leaks."""
     groups = _linked_groups(pairs)
     n_wanted = max(1, round(share * len(pairs))) if share else 0
     held_out_groups = _draw_groups(groups, n_wanted, random)
@@ -39,7 +39,7 @@ def split_pairs(pairs: Sequence[Pair], share: float, random: np.random.Generator
 
 
 def _linked_groups(pairs: Sequence[Pair]) -> Int[np.ndarray, " pair"]:
-    """Return a group number for each pair, which is the same for pairs that are linked through their prompts."""
+    """Return a group number for each pair, so that a held-out split can keep together pairs that share a prompt."""
     _, input_numbers = np.unique([pair.keys for pair in pairs], return_inverse=True)
     input_numbers = input_numbers.reshape(len(pairs), -1)
     prompts = input_numbers[:, 0]
@@ -53,7 +53,7 @@ def _linked_groups(pairs: Sequence[Pair]) -> Int[np.ndarray, " pair"]:
 
 
 def _draw_groups(groups: Int[np.ndarray, " pair"], n_wanted: int, random: np.random.Generator) -> set[int]:
-    """Draw groups to hold out that have at most `n_wanted` pairs in all, leaving at least one group to fit on.
+    """Draw groups of pairs to hold out, with at most `n_wanted` pairs in all, leaving at least one group to fit on.
 
     If pairs are wanted and every group has too many, the smallest group is taken.
     """

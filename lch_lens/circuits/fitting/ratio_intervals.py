@@ -34,8 +34,6 @@ def ratio_of_means(
     The interval is NaN for a single group, and infinite if a signed denominator can't be told from zero.
 
     Args:
-        numerators: One term for each pair.
-        denominators: One term for each pair.
         groups: Each pair's group, numbered from 0. A group's pairs aren't independent, and count as one observation.
         is_nonnegative: Whether no term can be negative. The ratio is then skewed, so its interval is made on a
             logarithmic scale.

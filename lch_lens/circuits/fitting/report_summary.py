@@ -33,11 +33,9 @@ def circuit_summary(
     """Return what a circuit consists of and, if `find` tested it, how well it does beside random units.
 
     Args:
-        table: The circuit's units.
         kinds: The kinds of unit that it was chosen from.
         layers: The layers that it was chosen from, or None for all.
-        report: Its report, if it has one.
-        curve: Its curve, whose last row has the figures of as many random units.
+        curve: Its curve, whose last row says how as many random units do.
     """
     counts = kinds_in(table).value_counts()
     contents = " and ".join(_with_count(count, _noun(kind)) for kind, count in counts.items())
@@ -76,7 +74,7 @@ def _with_count(count: int, noun: str) -> str:
 
 
 def _percentage(report: Report, figure: str) -> str:
-    """Return the named figure of a report as a percentage, followed by its interval if it has a finite one."""
+    """Return a field of a report, such as "error", as a percentage for the summary, with its interval if finite."""
     value = f"{getattr(report, figure):.0%}"
     interval = np.array(report.intervals.get(figure, (np.nan, np.nan)), float)
     if not np.isfinite(interval).all():

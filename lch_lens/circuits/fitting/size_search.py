@@ -36,7 +36,10 @@ class SizeSearch:
     """The pairs on which the shortfall is judged."""
 
     def smallest_circuit(self, largest_size: int) -> Int[Tensor, " chosen"]:
-        """Return the ids of the smallest circuit found to reach the target, and refuse if none within the size does."""
+        """Return the ids of the smallest circuit found to reach the target error or remainder, and refuse if none does.
+
+        A fit does best near its own size, so a second one is made at the size that the first turns out to need.
+        """
         ranking = self.fitter.fit(largest_size)
         first_cut = self._shortest_start(ranking)
         if first_cut is None:
@@ -49,7 +52,7 @@ class SizeSearch:
         return first_cut if second_cut is None else second_cut
 
     def _shortest_start(self, ranking: Int[Tensor, " ranked"]) -> Int[Tensor, " chosen"] | None:
-        """Return the shortest start of a ranking that reaches the target, to within 5% of its size, or None."""
+        """Return the fewest top units of a ranking, to within 5%, that reach the target error or remainder, or None."""
         # The shortfall needn't fall with every unit, so a bisection of the whole range could miss a small circuit.
         sizes = _growing_sizes(len(ranking))
         shortfalls = self._shortfalls(ranking, sizes)
@@ -66,7 +69,7 @@ class SizeSearch:
         return self.fitter.experiment.units.best_of_ranking(ranking, enough)
 
     def _shortfalls(self, ranking: Int[Tensor, " ranked"], sizes: Iterable[int]) -> dict[int, float]:
-        """Measure the start of a ranking at several sizes in one go, and return the error or remainder of each size."""
+        """Return the error or remainder of a ranking's top units at each of several sizes, all measured in one go."""
         experiment = self.fitter.experiment
         tests = {size: CircuitTest(experiment.units.best_of_ranking(ranking, size), (self.demand,)) for size in sizes}
         measurements = measure(experiment, self.pairs, tests, quiet=True)
@@ -78,7 +81,7 @@ class SizeSearch:
 
 
 def _growing_sizes(largest_size: int) -> list[int]:
-    """Return sizes that grow geometrically from 1, and end with `largest_size`."""
+    """Return the circuit sizes to try before bisecting: growing geometrically from 1, and ending at `largest_size`."""
     sizes = {largest_size}
     power = 0
     while _SIZE_GROWTH**power < largest_size:

@@ -32,17 +32,16 @@ class Memberships(NamedTuple):
     """The sigmoid's slope at each candidate, which is largest for those at the threshold."""
 
     def of_pairs(self, pairs: slice) -> Memberships:
-        """Return the part that belongs to some of the step's pairs."""
+        """Return the soft masks and slopes of some of a fitting step's pairs, to be run as one batch."""
         return Memberships(self.values[:, pairs], self.slopes[:, pairs])
 
 
 def soft_top_k(
     scores: Float[Tensor, " candidate"], sizes: Int[Tensor, "demand pair"], largest_size: int, progress: float
 ) -> Memberships:
-    """Return how far each candidate is in the circuit of each size.
+    """Return how far, from 0 to 1, each candidate is among the top scores at each size: a top-k that can be fitted.
 
     Args:
-        scores: Each candidate's score.
         sizes: The circuit's size for each demand and pair.
         largest_size: A bound on `sizes`, which is below the number of candidates.
         progress: The share of the run that is over. It sets the temperature, and whether memberships are hard.
@@ -65,7 +64,7 @@ def soft_top_k(
 def _sigmoid_with_sum(
     logits: Float[Tensor, " candidate"], threshold: Float[Tensor, "demand pair 1"], sizes: Int[Tensor, "demand pair 1"]
 ) -> Float[Tensor, "demand pair candidate"]:
-    """Return ``sigmoid(logits − threshold)``, with the threshold moved from its first guess until the sum is `sizes`.
+    """Return the soft mask ``sigmoid(logits − threshold)``, with the threshold moved until it sums to about `sizes`.
 
     The many candidates below the threshold would otherwise add up to a far larger circuit. Their sum falls about
     exponentially with the threshold, so Newton's method is applied to its logarithm.

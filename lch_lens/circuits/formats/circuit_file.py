@@ -69,7 +69,7 @@ def encode_provenance(provenance: Provenance) -> tuple[dict[str, Tensor], dict[s
 
 
 def decode_provenance(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> Provenance:
-    """Return the provenance that `encode_provenance` stored. Older files lack its graph, architecture and marks."""
+    """Return the provenance that `encode_provenance` stored in a circuit's or graph's file, of any version."""
     graph = fields.get("graph")
     architecture = fields.get("architecture")
     return Provenance(

@@ -33,11 +33,9 @@ _NO_USABLE_EDGES = "it has no edges, or a score that isn't finite, or an in_grap
 
 
 def write_mib(path: str | os.PathLike[str], graph: EdgeGraph, table: pd.DataFrame, *, in_graph: bool) -> None:
-    """Write all of a model's edges. Those in `table` have its `effect` as their score, and all others have 0.
+    """Write MIB's JSON file of all a model's edges. Those in `table` have their `effect` as score, and others have 0.
 
     Args:
-        path: The file to write.
-        graph: The model's edges.
         table: Edges with their `source`, `target` and `effect`.
         in_graph: Whether the table is a circuit, so that its edges and their nodes are marked as `in_graph`.
     """
@@ -65,7 +63,7 @@ def write_mib(path: str | os.PathLike[str], graph: EdgeGraph, table: pd.DataFram
 
 
 def read_mib(path: str | os.PathLike[str]) -> tuple[EdgeGraph, pd.DataFrame]:
-    """Return a file's graph, and the `source`, `target`, `effect` and `in_graph` of its edges in the graph's order."""
+    """Read MIB's JSON file: the model's graph, and its edges' `source`, `target`, `effect` and `in_graph`, in order."""
     file = Path(path).expanduser()
     if not file.is_file():
         raise DataError(f"There is no file {str(path)!r}. Check the path.")
@@ -112,7 +110,7 @@ def _parse_edges(edges: Mapping[str, Any]) -> pd.DataFrame:
 def write_mib_circuit(
     path: str | os.PathLike[str], circuit: CircuitDefinition, model: nn.Module | None, by_rank: bool
 ) -> None:
-    """Write a circuit of edges, for `Circuit.to_mib`. The list of all edges is the model's, or else the saved one."""
+    """Write a circuit of edges, for `Circuit.to_mib`. The other edges are `model`'s, or else those on record."""
     if "edges" not in circuit.kinds:
         raise CentroidError('MIB\'s file is of edges. Find a circuit with units="edges".')
     units = None if model is None else circuit.units_in(model)

@@ -30,13 +30,8 @@ def write_neuronpedia(
     The format has one link between two nodes, so the edges into a head's query, key and value are summed.
 
     Args:
-        path: The file to write.
         slug: The graph's name on Neuronpedia.
-        model: The model's name.
-        nodes: The graph's `nodes`.
-        edges: The graph's `edges`.
         example: The prompt and its answer.
-        probability: The answer's probability.
     """
     # A node's "influence" is the share of all absolute effect that it and the stronger nodes have between them.
     magnitudes = nodes["effect"].abs().sort_values(ascending=False)

@@ -37,7 +37,7 @@ class StoredCounterfactual:
 
     @classmethod
     def of(cls, batch: PairBatch, preprocessor: Preprocessor) -> StoredCounterfactual | None:
-        """Return a CPU copy of the counterfactual in a batch of one pair, or None if the pair has none."""
+        """Return a CPU copy of a traced pair's counterfactual, for `Graph.knockout` to rerun. None if it has none."""
         example = batch.pairs[0].counterfactual
         if example is None or batch.counterfactuals is None:
             return None
@@ -46,9 +46,9 @@ class StoredCounterfactual:
         return cls(batch.counterfactuals.input[0].cpu(), columns, alignment)
 
     def baseline(self, units: UnitSet, kwargs: Mapping[str, Any]) -> Constant:
-        """Run the counterfactual, and return the units' values on it as a baseline for each of the prompt's positions.
+        """Run the counterfactual, and return the units' values at each prompt position as `Graph.knockout`'s baseline.
 
-        `kwargs` are the arguments of the model's forward pass. The edits of any open `knockout` block don't apply.
+        `kwargs` are the arguments of the model's forward pass. The edits of any enclosing `with` block don't apply.
         """
         batch = Preprocessor(units.anatomy, kwargs=kwargs).batch([Example(self.input, "the counterfactual")])
         columns = {name: column.to(batch.input.device) for name, column in self.columns.items()}

@@ -108,7 +108,7 @@ class Experiment:
         return map(self.patcher, self.processes.share(self.split_into_batches(pairs)))
 
     def patcher(self, pairs: Sequence[Pair]) -> PairPatcher:
-        """Return the patcher that runs these pairs as one batch, with whichever shortcuts are safe."""
+        """Return the patcher that runs these pairs as one batch, with a shared prefix and fewer logits if safe."""
         batch = self.data.batch(pairs)
         all_have_prefixes = all(self.prefix_length(pair) > 0 for pair in pairs)
         if self._can_skip_other_logits:
@@ -123,7 +123,7 @@ class Experiment:
         return _group_into_batches(self.data, pairs, self._prefix_lengths)
 
     def batch_size(self, pairs: Sequence[Pair]) -> int:
-        """Return how many pairs as long as the longest of these fit in a pass."""
+        """Return the user's batch size, or else how many pairs as long as the longest of these fit in a pass."""
         return _batch_size(self.data, pairs, self._prefix_lengths)
 
     def prefix_length(self, pair: Pair) -> int:
@@ -131,11 +131,11 @@ class Experiment:
         return self._prefix_lengths.get(pair.place, 0)
 
     def n_positions(self, batch: PairBatch) -> int:
-        """Return how many positions a batch's units have, including those of any shared prefix."""
+        """Return how many positions a batch's mask needs: its tokens with any shared prefix, or else the task's."""
         return batch.whole_prompts.input.shape[1] if batch.whole_prompts.is_text else self.data.n_positions
 
     def choose_precision(self, trial: Callable[[Sequence[Pair]], Figures], pairs: Sequence[Pair]) -> None:
-        """Decide whether a half-precision model stays in float32 for this call, by trying a few pairs both ways.
+        """Settle whether a half-precision model stays in float32. Under "auto", a large call tries a sample both ways.
 
         Args:
             trial: Computes a miniature of the call's result, on the few pairs that it is given.
@@ -147,7 +147,7 @@ class Experiment:
 
     @cached_property
     def _prefix_lengths(self) -> _PrefixLengths:
-        """The length of each pair's shared prefix. It is empty if a trial shows that this model can't share one."""
+        """The length of each pair's shared prefix, by its index in the task. Empty if none has one or a trial fails."""
         lengths = {}
         for pair in self.pairs:
             if pair.tokens is not None:
@@ -165,9 +165,9 @@ class Experiment:
 
     @cached_property
     def _can_skip_other_logits(self) -> bool:
-        """Whether the metric stays the same if only the answers' logits are computed.
+        """Whether passes may save time by computing only the answers' logits. Never under the user's code.
 
-        It is tried on one pair, since a model or a user's hook may mix the logits after the unembedding.
+        It is tried on one pair, since a model may mix the logits after the unembedding.
         """
         anatomy = self.units.anatomy
         # Only answers of one token can use the shortcut, so the trial takes a pair with such answers if there is one.

@@ -42,7 +42,7 @@ class Gaps:
 
     @classmethod
     def of_batch(cls, patcher: PairPatcher, clean: Float[Tensor, " pair"], empty: Float[Tensor, " pair"]) -> Gaps:
-        """Return the gaps of a patcher's batch, given the two metrics that were measured on it."""
+        """Return a batch's gaps, from its metrics under the whole model and with every unit at its baseline."""
         places = torch.tensor([pair.place for pair in patcher.batch.pairs], device="cpu")
         return cls(places, clean, empty)
 
@@ -57,7 +57,7 @@ class Gaps:
         )
 
     def select(self, rows: list[int]) -> Gaps:
-        """Return the gaps of the pairs at some rows of these tensors."""
+        """Return the gaps of only some pairs. `rows` index this object's tensors, which aren't in the task's order."""
         return Gaps(self.places[rows], self.clean[rows], self.empty[rows])
 
     @property
@@ -71,7 +71,7 @@ class Gaps:
         return float(self.per_pair.abs().mean())
 
     def why_unusable(self, anatomy: Anatomy) -> str | None:
-        """Return the start of a message if the mean gap is too near zero to divide by, and otherwise None."""
+        """Return why the mean gap is too near zero to divide by, as the start of a warning, or None if it is usable."""
         mean = self.per_pair.mean()
         if mean.abs() < _SMALLEST_MEAN_GAP * self.mean_absolute:
             return f"The mean gap is near zero: {mean:.2g}, where single examples have {self.mean_absolute:.2g}"
@@ -87,7 +87,7 @@ class Gaps:
             )
 
     def _why_only_rounding(self, anatomy: Anatomy) -> str | None:
-        """Return the start of a message if the gaps are within the rounding error of the model's dtype."""
+        """Return the start of a message if the gaps are only rounding error in the model's dtype, or else None."""
         metric_scale = max(float(self.clean.abs().mean()), _SMALLEST_METRIC_SCALE)
         if self.mean_absolute > tolerance(anatomy.activation_template.dtype) * metric_scale:
             return None

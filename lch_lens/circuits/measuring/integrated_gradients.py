@@ -58,7 +58,7 @@ class GradientEffects:
         return float(self.totals.total.sum() / self.gaps.per_pair.sum())
 
     def is_incomplete(self, anatomy: Anatomy, tolerance: float) -> bool:
-        """Return whether `completeness` is over `tolerance` from 1. With a gap near zero it says nothing, so False."""
+        """Return whether the effects' sum misses the gap by a share over `tolerance`. False if the gap is near zero."""
         return not self.gaps.why_unusable(anatomy) and abs(self.completeness - 1) > tolerance
 
     def warn_if_incomplete(self, anatomy: Anatomy, tolerance: float, remedy: str) -> None:
@@ -80,9 +80,7 @@ def integrate_batch(patcher: PairPatcher, empty: Mask, n_steps: int) -> Float[Te
     """Return the integrated gradients of one batch, by Gauss-Legendre quadrature.
 
     Args:
-        patcher: The batch.
         empty: A mask of zeros. If it has a row for each position, so do the effects.
-        n_steps: How many gradients to take.
     """
     total = None
     nodes, weights = np.polynomial.legendre.leggauss(n_steps)
@@ -157,7 +155,7 @@ def integrate_until_complete(experiment: Experiment, n_steps: int | None) -> Gra
 
 
 def _needs_more_steps(effects: GradientEffects, anatomy: Anatomy) -> bool:
-    """Return whether the effects miss the gap: in total or, while more steps are still cheap, pair by pair."""
+    """Return whether integrated gradients fail to sum to the gap: in total or, while steps are few, pair by pair."""
     # Errors of opposite signs cancel in the total, which can then look complete by chance.
     allowed_error = _EFFECTS_TOLERANCE * float(effects.gaps.per_pair.abs().sum())
     if effects.n_steps < _PER_PAIR_CHECK_BELOW_STEPS and effects.per_pair_error > allowed_error:
@@ -166,9 +164,9 @@ def _needs_more_steps(effects: GradientEffects, anatomy: Anatomy) -> bool:
 
 
 def refine_for_circuit(experiment: Experiment, pairs: Sequence[Pair], effects: GradientEffects) -> GradientEffects:
-    """Return the effects for a circuit's table, given the rough `effects` that its fit began with.
+    """Return the `effect` column of a found circuit, given the rough integrated gradients that its fit began with.
 
-    They are kept if they add up to about the gap. Otherwise they are taken again with more steps.
+    Their steps are doubled until they add up to about the gap. If they don't by the limit, there is a warning.
     """
     anatomy = experiment.units.anatomy
     while effects.n_steps < _CIRCUIT_MOST_STEPS and effects.is_incomplete(anatomy, _CIRCUIT_TOLERANCE):

@@ -24,12 +24,12 @@ _PATH_TRIAL_STEPS = 2
 
 
 def gradient_trial(experiment: Experiment, pairs: Sequence[Pair]) -> Figures:
-    """Return the figures to compare between precisions for attribution patching: every unit's effect."""
+    """Return every unit's effect by attribution patching, to be compared between half precision and float32."""
     return Figures.of_effects(attribution_patching(experiment, pairs).totals.mean)
 
 
 def path_trial(experiment: Experiment, pairs: Sequence[Pair]) -> Figures:
-    """Return the figures to compare between precisions for integrated gradients: the effects, and each pair's gap."""
+    """Return rough integrated gradients and each pair's gap, to be compared between half precision and float32."""
     effects = integrated_gradients(experiment, pairs, _PATH_TRIAL_STEPS)
     # The order of the pairs follows their batches, whose size depends on the precision.
     task_order = effects.gaps.places.argsort()
@@ -38,14 +38,14 @@ def path_trial(experiment: Experiment, pairs: Sequence[Pair]) -> Figures:
 
 
 def exact_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> Figures:
-    """Return the figures to compare between precisions for activation patching: the effect of each unit in `ids`."""
+    """Return the effect of removing each unit in `ids` alone, to be compared between half precision and float32."""
     return Figures.of_effects(exact_effects(experiment, pairs, ids).mean)
 
 
 def report_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> Figures:
-    """Return the figures to compare between precisions for the report of the circuit `ids`.
+    """Return what the report of the circuit `ids` rests on, to be compared between half precision and float32.
 
-    They are how far each pair's metric falls with no unit kept, with only the circuit kept, and with it removed.
+    That is how far each pair's metric falls with no unit kept, with only the circuit kept, and with it removed.
     """
     local_falls: dict[int, Tensor] = {}
     for patcher in experiment.patchers(pairs):

@@ -64,7 +64,7 @@ def ablation_checks(experiment: Experiment, nodes: pd.DataFrame, seed: int) -> p
 
 
 def _ablations_to_check(experiment: Experiment, nodes: pd.DataFrame, random: np.random.Generator) -> list[_Ablation]:
-    """Return the graph's units and its helping units, each followed by a random control. Tokens are never removed.
+    """Return the sets to remove for `Graph.checks`: all its units, and those that help, each with a random control.
 
     A control has one other unit of the same kind, layer and position for each unit, as far as there are any left.
     """

@@ -94,11 +94,11 @@ class _CutPass:
         self._target_values = {group: self._values_of(group) for group in target_groups}
 
     def _cut(self, site: Site, tensor: Tensor, _layout: object) -> Tensor:
-        """Return a copy of a site's tensor to put in its place: a new leaf, at which backpropagation stops."""
+        """Return a site's tensor as a new autograd leaf, so that gradients stop here and follow only direct paths."""
         return self._cuts.setdefault(site, tensor.detach().clone().requires_grad_())
 
     def _values_of(self, group: Units) -> Float[Tensor, "1 position entry"]:
-        """Return a group's values in this pass, with their autograd graph back to the earlier cuts."""
+        """Return a group's activations with their autograd graph, to backpropagate the edges into its units."""
         tensors = {site: self._results[_read_key(group, site)].tensor for site in group.read_at}
         return group.values(tensors)
 
@@ -128,7 +128,10 @@ class _CutPass:
             yield _IncomingEdges(target, via, effects)
 
     def _effects_through(self, tensor: Tensor, gradient: Tensor | None) -> Float[Tensor, " source"]:
-        """Return each node's direct effect through a tensor, given the gradient in it (None for the metric itself)."""
+        """Return each node's edge into a tensor: the gradient that reaches it directly, dotted with what it wrote.
+
+        `gradient` is the metric's gradient in `tensor`, or None if that is the metric itself.
+        """
         sites = list(dict.fromkeys(self._source_sites))
         cuts = [self._cuts[site] for site in sites]
         gradients = torch.autograd.grad(tensor, cuts, gradient, retain_graph=True, allow_unused=True)
@@ -142,15 +145,15 @@ class _CutPass:
 
 
 def _read_key(group: Units, site: Site) -> Site | tuple[Units, Site]:
-    """Return the key of a group's read at a site. An SAE's read is before the edits, so it has its own key."""
+    """Return the key of a group's read at a site. An SAE reads before edits, so it can't share another group's key."""
     return (group, site) if group.coding else site
 
 
 def _reads_of_values(groups: Sequence[Units], output_sites: Mapping[Units, Site]) -> dict[Any, Activation]:
-    """Return the reads that these groups' values follow from.
+    """Return the reads from which these groups' activations are computed, for the edges that lead into their units.
 
-    The site of an SAE or of a whole MLP is also its output, and so is cut. It is read before that edit, where the
-    autograd graph still leads back to what the units depend on.
+    The pass detaches every group's output by an edit. The site of an SAE or of a whole MLP is also its output, so it is
+    read before that edit, where the autograd graph still leads back to what the units depend on.
     """
     reads: dict[Any, Activation] = {}
     for group in groups:
@@ -163,7 +166,7 @@ def _reads_of_values(groups: Sequence[Units], output_sites: Mapping[Units, Site]
 
 
 def _only_columns_of(projection: Projection, gradient: Tensor) -> Tensor:
-    """Return the gradient in a linear layer's output, with zeros outside one projection's columns.
+    """Return the gradient in a linear layer's output, zeroed outside the columns of the queries, keys or values.
 
     Some models compute queries, keys and values in one fused layer, whose output then has the gradients of all three.
     """

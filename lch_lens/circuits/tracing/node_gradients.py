@@ -51,7 +51,7 @@ class Node:
 
 
 def locate_outputs(units: UnitTable) -> dict[Units, Site]:
-    """Return the site that each group writes to: the output of the attention or MLP that it is in, or its own site."""
+    """Return the site where each group's edges start: the output of its attention or MLP, or else its own site."""
     output_sites = {}
     for group in units.groups:
         sublayer = KINDS[group.kind].sublayer
@@ -81,6 +81,7 @@ class PromptEffects:
     """
 
     def __init__(self, units: UnitTable, baseline: Baseline, batch: PairBatch) -> None:
+        """Run one prompt forward and backward, and estimate each unit's effect by position, to choose nodes by."""
         self._units = units
         last_stream = units.anatomy.locate(Span.blocks(-1)).end
         self._output_sites = locate_outputs(units)
@@ -110,7 +111,7 @@ class PromptEffects:
         require_finite(self.effects.sum())
 
     def _effects_of(self, group: Units) -> Float[Tensor, "position unit"]:
-        """Return the effects of one group's units, on the CPU: change times gradient, summed over a unit's entries."""
+        """Return one group's effects by attribution patching, on the CPU: change from the baseline times gradient."""
         change = self._values[group].float() - self._baselines[group]
         return group.sum_over_entries(change * self._gradients[group].to(change.device)).cpu()
 
@@ -124,7 +125,7 @@ class PromptEffects:
         ]
 
     def _node(self, group: Units, index: int, position: int) -> Node:
-        """Return the node of one unit of a group, at one position."""
+        """Return one unit at one position as a graph's node, with copies of the vectors that its edges come from."""
         entries = slice(index * group.width, (index + 1) * group.width)
         value = self._values[group][position, entries].float().clone()
         baseline = self._baselines[group][position, entries].float().clone()
@@ -137,7 +138,7 @@ class PromptEffects:
     def _written_by(
         self, group: Units, index: int, position: int, entries: slice, change: Float[Tensor, " width"]
     ) -> Float[Tensor, " d_model"]:
-        """Return what a change in one unit adds to its group's output, by the unit's output weights or decoder."""
+        """Return the vector that a change in one unit adds to its MLP's, attention's or SAE's output, for its edges."""
         if group.kind == "neurons":
             return change @ output_weights(self._units.anatomy, group.layer, [index]).to(change)
         if group.kind == "latents":
@@ -179,7 +180,7 @@ class _PassResults(NamedTuple):
 
 
 def _forward_and_backward(units: UnitTable, batch: PairBatch, sites: Sequence[Site]) -> _PassResults:
-    """Run one prompt, read what the units' values follow from, and backpropagate the metric to each of `sites`."""
+    """Run one prompt for attribution patching: its metric, the units' tensors, and the gradient at each of `sites`."""
     zeros: dict[Site, Tensor] = {}
 
     def add_zeros(site: Site, tensor: Tensor, _layout: object) -> Tensor:

@@ -58,7 +58,11 @@ class Candidate:
 def select_nodes(
     units: UnitTable, effects: Float[Tensor, "position unit"], is_readout: Bool[Tensor, " position"], size: int
 ) -> Int[Tensor, " node"]:
-    """Return the ids of a graph's nodes by the rule above: up to `size` units, strongest first, and then the tokens."""
+    """Return the ids of a graph's nodes: up to `size` units, strongest first, and then up to `size` of the tokens.
+
+    Units that help the answer are preferred. One at a position that the logits don't read (`is_readout`) brings a later
+    head that can carry its effect there, so that the graph is connected.
+    """
     unit_effects = effects.clone()
     unit_effects[:, _TOKEN] = 0  # Tokens don't compete with the other units for places.
     magnitudes = unit_effects.abs()
@@ -77,7 +81,7 @@ def select_nodes(
 
 
 def rank_units(effects: Float[Tensor, " unit"], size: int) -> Int[Tensor, " ranked"]:
-    """Return the ids of the strongest units, in the order in which they are offered one of `size` places.
+    """Return the ids of the strongest units, in the order in which they are considered for a graph of `size` units.
 
     The helping units and the strongest `size // 10` hindering units come first, by magnitude. The other hindering units
     follow, in case too few units help. A unit with no effect isn't ranked.
@@ -92,10 +96,10 @@ def rank_units(effects: Float[Tensor, " unit"], size: int) -> Int[Tensor, " rank
 
 
 def take_with_carriers(ranking: Iterable[Candidate], carriers: Sequence[Candidate], size: int) -> list[Candidate]:
-    """Go down a ranking, and take up to `size` units, each together with a carrier if it needs one.
+    """Take up to `size` units from the top of a ranking, with the later heads that connect them to the logits.
 
-    A unit needs a carrier if it isn't at a readout position, and no unit that was taken before can carry it. It gets
-    the strongest of `carriers` that can. If none can, it is taken alone.
+    A unit at a position that the logits don't read needs a carrier: a later head at a position that they do read.
+    Unless one was taken before, it brings the strongest of `carriers` that can carry it, if there is any.
     """
     taken: dict[int, Candidate] = {}
     for unit in ranking:
@@ -114,13 +118,13 @@ def take_with_carriers(ranking: Iterable[Candidate], carriers: Sequence[Candidat
 
 
 def _largest_positive(values: Float[Tensor, " entry"], count: int) -> Int[Tensor, " largest"]:
-    """Return the indices of up to `count` values that are above zero, from the largest down."""
+    """Return the indices of up to `count` positive values, largest first, so that a zero effect never makes a node."""
     largest = values.topk(min(count, len(values)))
     return largest.indices[largest.values > 0]
 
 
 def _sees_other_positions(table: pd.DataFrame) -> pd.Series:
-    """Return whether each unit in a table reads other positions, as a head does, or is of an SAE that sees heads."""
+    """Return whether each unit can carry another position's effect: a head, or a unit of an SAE that sees heads."""
     mixes_positions = table["kind"].isin([name for name, kind in KINDS.items() if kind.mixes_positions])
     if "site" not in table:
         return mixes_positions
@@ -130,9 +134,9 @@ def _sees_other_positions(table: pd.DataFrame) -> pd.Series:
 def _strongest_carrier_ids(
     units: UnitTable, magnitudes: Float[Tensor, "position unit"], is_readout: Bool[Tensor, " position"]
 ) -> Int[Tensor, " carrier"]:
-    """Return the id of each layer's strongest carrier, at whichever readout position its effect is largest.
+    """Return the id of each layer's strongest head, or SAE unit that sees heads, at a position that the logits read.
 
-    A layer in which no carrier has any effect is left out.
+    These can connect a graph's units at other positions to the logits. A layer where none has an effect is left out.
     """
     table = units.to_frame(torch.arange(units.count, device="cpu"))
     carriers = table[_sees_other_positions(table)]
@@ -150,7 +154,7 @@ def _as_candidates(
     magnitudes: Float[Tensor, "position unit"],
     is_readout: Bool[Tensor, " position"],
 ) -> list[Candidate]:
-    """Return a `Candidate` for each id, in the same order."""
+    """Return, for each id in order, the facts by which `take_with_carriers` decides whether it becomes a node."""
     table = units.to_frame(ids)
     fields = zip(
         ids.tolist(),

@@ -214,7 +214,10 @@ def _without_units_replaced_by_saes(groups: Sequence[Units]) -> list[Units]:
 def _compute_reference(
     anatomy: Anatomy, data: Any, prompt: PromptPair, kinds: list[str | nn.Module], seed: int, settings: RunSettings
 ) -> Reference:
-    """Return the reference of the user's data. Without data, use the model's own text, or else the prompt itself."""
+    """Return the `Reference` that gives a graph its means and examples, when the user passed data or nothing.
+
+    Without data it is of the model's own text, or of the prompt itself if the model writes none.
+    """
     writes_text = anatomy.is_causal and not anatomy.classes
     uses_prompt = data is None and not writes_text
     reference = Reference.of(
@@ -263,19 +266,19 @@ def _as_number(vector: Float[Tensor, " width"]) -> float:
 
 
 def _nodes_acting_directly(nodes: pd.DataFrame, edges: pd.DataFrame) -> pd.DataFrame:
-    """Return the nodes whose edge to the logits carries enough of their effect for their promoted tokens to matter."""
+    """Return the nodes whose edge to the logits has enough of their effect for their logit lens to mean something."""
     direct_effects = edges[edges["target"] == LOGITS].set_index("source")["effect"].reindex(nodes.index)
     return nodes[direct_effects / nodes["effect"] >= SMALLEST_DIRECT_SHARE]
 
 
 def _top_predictions(data: TaskData, probabilities: Float[Tensor, " vocab"]) -> pd.DataFrame:
-    """Return the model's likeliest tokens or classes, as `token` and `probability`."""
+    """Return `Graph.predictions`: the model's likeliest tokens or classes, as `token` and `probability`."""
     top = probabilities.topk(min(_N_PREDICTIONS, len(probabilities)))
     return pd.DataFrame({"token": logit_names(data.preprocessor, top.indices.tolist()), "probability": top.values})
 
 
 def _attention_weights(data: TaskData, nodes: pd.DataFrame) -> pd.DataFrame:
-    """Return where each head among the nodes attends from its position: its row as `unit`, and a list of `weights`.
+    """Return, for a graph's page, where each head among the nodes attends: its row as `unit`, and its `weights`.
 
     The heads of a layer whose attention pattern can't be read are left out.
     """

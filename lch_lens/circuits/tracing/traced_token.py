@@ -54,7 +54,7 @@ class TracedToken(NamedTuple):
 def tokenise_question(
     prompt: PromptPair, toward: Any, versus: Any, step: int, separator: str | None, preprocessor: Preprocessor
 ) -> Question:
-    """Tokenise a prompt with its answers, just as a task's example is, and refuse answers that have no token at `step`.
+    """Tokenise `trace`'s prompt and answers as a task's example is, and refuse a `toward` with no one token at `step`.
 
     A counterfactual of another length is accepted, with a warning.
     """
@@ -98,7 +98,7 @@ def _check_lengths(pair: Pair, preprocessor: Preprocessor) -> None:
 
 
 def find_traced_token(data: TaskData, question: Question) -> TracedToken:
-    """Move the prompt on to the question's step, and return it with the token there as its answer.
+    """Append the reply's first `step` tokens to the prompt, and return it with the next token as the answer to trace.
 
     Without `toward`, the model's likeliest token is taken at each step. A `versus` that is too short to have a token at
     the step stands for its first token.
@@ -133,7 +133,7 @@ def _next_token_probabilities(data: TaskData, pair: Pair) -> Float[Tensor, " voc
 
 
 def _followed_by(pair: Pair, tokens: Sequence[int]) -> Pair:
-    """Return a pair with some tokens of the reply appended to its prompt, and to its counterfactual if it has one."""
+    """Append tokens of the reply to a pair's prompt and any counterfactual, so that a later token can be traced."""
     reply = torch.tensor(tokens, dtype=torch.long, device="cpu")
 
     def extend(example: Example) -> Example:
