@@ -31,12 +31,12 @@ from lch_lens.models.pretrained.tokens import bos_of
 _COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached"]
 
 _ROUNDING_STEPS = 8
-"""In half precision, a value counts as reached within this many of the dtype's rounding steps."""
+"""A value also counts as reached within this many of its dtype's epsilons. That is more than 2% only in bfloat16."""
 _FAR_BELOW_ZERO = -1e4
 
 
 class Steering:
-    """The record of what `steer` has done. It grows with each pass of the block."""
+    """The record of what `steer` has done. It grows with each pass in its `with` block."""
 
     def __init__(self, target: LatentTarget) -> None:
         self._target = target
@@ -70,7 +70,7 @@ class _Steerer:
     """Makes each pass's edit with `shift`. As the pass's `listener`, it is then told of the centroid, and checks it."""
 
     forward: ForwardPass
-    """What follows the user's passes. It is set once the block has begun."""
+    """What follows the user's passes. It is set once the `with` block has begun."""
     _is_steered: Bool[Tensor, " batch*pos"]
     """Which tokens of the current pass are steered."""
     _pass_table: pd.DataFrame
@@ -88,7 +88,7 @@ class _Steerer:
         self._bos = bos_of(latents.anatomy.model)
 
     def shift(self, mlp_input: Float[Tensor, "batch ... d"], layout: TokenLayout) -> Float[Tensor, "batch ... d"]:
-        """Return what to add to the MLP's input in this pass, and note which tokens are steered, and how far."""
+        """Return the change to the MLP's input that brings the latent to its value, and note it for the report."""
         shape = (len(mlp_input), layout.length(mlp_input))
         positions = np.broadcast_to(self.forward.positions(shape[1]), shape)
         is_steered = self._choose_tokens(positions, layout)
@@ -126,16 +126,17 @@ class _Steerer:
         return is_real & (tokens.cpu().numpy() != self._bos)
 
     def begin(self, forward: ForwardPass) -> None:
-        """Do nothing as a pass begins: `shift` replaces all that is kept of the last one."""
+        """Do nothing. A pass calls this on its listener as it begins, but steering has no state to reset."""
 
     def end(self, forward: ForwardPass) -> None:
-        """Do nothing as a pass ends: `add` has already recorded it."""
+        """Do nothing. A pass calls this on its listener as it ends, by when the steering is already recorded."""
 
     @torch.no_grad()
     def add(self, forward: ForwardPass, key: Hashable) -> None:
-        """Record the latent's values in the centroid that the pass has just read under `key`, and refuse a miss.
+        """Record the steered latent's values in the centroid that the pass has just read under `key`.
 
-        The pass's own centroid is judged, and not the search's estimate, since something else may edit the MLP too.
+        Unless `best_effort` is set, a value that is off its target is refused. The pass's own centroid is judged, and
+        not the search's estimate, since something else may edit the MLP too.
         """
         target = self._target
         centroids = forward.results[key].centroid.flatten(end_dim=-2)[self._is_steered]
@@ -176,14 +177,15 @@ def steer(
     max_change: float = 1.0,
     best_effort: bool = False,
 ) -> Iterator[Steering]:
-    """Within the block, change the input of the SAE's MLP a little, so that a latent takes a value.
+    """Within a `with` block, change the input of the SAE's MLP a little, so that a latent takes a value.
 
     Args:
         sae: An SAE of a plain or gated MLP's centroids.
         model: The SAE's model. The skip connection around the MLP is left as it was.
         latent: The latent's number.
-        value: What the latent should be, to within 2%. 0 switches it off. In a TopK SAE, a value below the others that
-            fire can't be reached. Only an SAE whose latents can be negative, as AbsTopK's can, takes a negative value.
+        value: What the latent should be, to within 2%, or 6.25% in bfloat16. 0 switches it off, exactly. In a TopK SAE,
+            a value below the others that fire can't be reached. Only an SAE whose latents can be negative, as AbsTopK's
+            can, takes a negative value.
         pos: The positions, along each example's real tokens, those in a key-value cache included. In `generate`, -1 is
             the last token of each step. Defaults to all but BOS.
         max_change: The longest change, as a share of the input's length.
@@ -214,7 +216,7 @@ def steer(
 
 
 def _can_be_negative(latents: MlpLatents, latent: int) -> bool:
-    """Return whether an SAE gives negative values, as AbsTopK does, by trying a row far against a latent's encoder."""
+    """Return whether `steer` may aim below zero, as for AbsTopK, by encoding a long row opposite a latent's encoder."""
     encoder_direction = latents.sae.W_enc.detach().T[[latent]]
     _, values = latents.encode(_FAR_BELOW_ZERO * encoder_direction)
     return bool(values.min() < 0)
