@@ -61,7 +61,7 @@ def for_inference(sae: object) -> SAE:
 
 
 def fingerprint(sae: SAE, *, with_output_decoder: bool = True) -> str:
-    """Return an SAE's mark, which `marks.is_same_sae` compares. It is the same on every device.
+    """Return an SAE's mark: a hash by which saved results recognise it, through `marks.is_same_sae`, on any device.
 
     It covers the encoder, any thresholds, the decoder and the settings. With `with_output_decoder`, it also covers a
     centroid SAE's decoder to the MLP's output.
@@ -71,7 +71,7 @@ def fingerprint(sae: SAE, *, with_output_decoder: bool = True) -> str:
 
 
 def _compute_mark(sae: SAE, with_output_decoder: bool) -> str:
-    """Return the three digests of a mark, joined. Files hold marks, so no step of this may ever change."""
+    """Return an SAE's fingerprint, as three digests joined by "-". Files hold it, so no step here may ever change."""
     tensors = dict(sae.state_dict())
     if with_output_decoder:
         tensors |= {name: getattr(sae, name) for name in _OUTPUT_DECODER if hasattr(sae, name)}
@@ -81,7 +81,7 @@ def _compute_mark(sae: SAE, with_output_decoder: bool) -> str:
 
 
 def _settings_of(sae: SAE) -> dict[str, object]:
-    """Return the settings that change what an SAE computes. One that is off counts the same as one that it lacks."""
+    """Return the settings that change what an SAE computes, for its fingerprint. One that is off counts as absent."""
     settings = {name: getattr(sae.cfg, name) for name in _SETTINGS if getattr(sae.cfg, name, None)}
     if hasattr(sae.activation_fn, "k"):  # Encoding reads this copy of the config's `k`, and a user may change either.
         settings["activation_k"] = sae.activation_fn.k
@@ -89,14 +89,14 @@ def _settings_of(sae: SAE) -> dict[str, object]:
 
 
 def _digest_of_decoder_sample(sae: SAE) -> str:
-    """Return the first digest of a mark, of a few of the decoder's entries. Older files have only this one."""
+    """Return a hash of a few decoder entries. It starts an SAE's fingerprint, and in older files is all of it."""
     step = max(1, sae.cfg.d_sae // _SAMPLE_SIZE)
     sample = sae.W_dec.detach()[::step, :_SAMPLE_SIZE].cpu().bfloat16().contiguous()
     return checksum({"W_dec": sample}, str(sae.cfg.d_sae))[:8]
 
 
 def _half_precision_digests(header: str, tensors: Mapping[str, Tensor]) -> list[str]:
-    """Return two digests of a header and some tensors: with the tensors rounded to bfloat16, and to float16."""
+    """Hash an SAE's tensors rounded to bfloat16, and to float16, so that a copy in either dtype shares one digest."""
     digests = {dtype: xxhash.xxh3_64(header.encode()) for dtype in (torch.bfloat16, torch.float16)}
     for name in sorted(tensors):
         entries = tensors[name].detach().reshape(-1)
@@ -118,7 +118,7 @@ def with_training_bos(sae: SAE, anatomy: Anatomy, model_kwargs: Mapping[str, Any
 
 
 def _prepend_bos_in_training(sae: SAE) -> bool | None:
-    """Return the `prepend_bos` that `train_sae` was given, or else the one in SAELens's own metadata, or None."""
+    """Return whether an SAE's training texts began with BOS, by our record or else SAELens's. None if neither says."""
     metadata = sae.cfg.metadata
     training = (metadata.lch_lens or {}).get("training", {})
     recorded = training.get("model_kwargs", {}).get("prepend_bos")  # Arguments are recorded by their `repr`.

@@ -38,14 +38,14 @@ class _Tokens(NamedTuple):
     positions: Callable[[], Int[Tensor, "#batch pos"]]
     """Returns each token's position among its row's real tokens."""
 
-    def mask_of_each(self, mask: Float[Tensor, "#row #position unit"]) -> Tensor:
-        """Return a mask in a shape that broadcasts to the tokens, each with the entries of its own position."""
+    def mask_by_token(self, mask: Float[Tensor, "#row #position unit"]) -> Tensor:
+        """Return a mask in a shape that broadcasts over a pass's tokens, giving each token its position's entries."""
         if self.layout.axis is None:
             return mask[:, 0]
         return mask if mask.shape[1] == 1 else ByPosition(mask).at(self.positions())
 
-    def baseline_of_each(self, site: Site, baseline: Value, values: Tensor) -> Tensor:
-        """Return a baseline in any of its forms as a tensor in the shape of some units' `values`, without a graph."""
+    def baseline_by_token(self, site: Site, baseline: Value, values: Tensor) -> Tensor:
+        """Return the baseline of each entry of `values`, detached. An edit that keeps nothing does the broadcasting."""
         return Edit(site, baseline=baseline).apply(values.detach(), self.layout, self.positions).detach()
 
 
@@ -82,10 +82,11 @@ class LatentEdit:
     """Positions before this one are not edited."""
 
     def install(self, forward: ForwardPass) -> None:
-        """Tap the tensor that the SAE stands in for, and the one that it reads if that is another."""
+        """Add the taps that make this edit: at the tensor that the SAE stands in for, and at its input, if separate."""
         pending_inputs: list[Tensor] = []
 
         def keep_input(site: Site, raw: Tensor) -> None:
+            """Keep the SAE's input until the pass reaches the tensor that it decodes to, where it is encoded."""
             tensor, _ = forward.tensor_and_layout(site, raw)
             pending_inputs.append(tensor)
 
@@ -103,11 +104,11 @@ class LatentEdit:
         sae_input = pending_inputs.pop() if pending_inputs else actual
         active = self._active_codes(forward, site, sae_input, tokens)
         codes, scale, offset = active.encoded
-        keep = tokens.mask_of_each(self.latent_mask.to(codes.device)[..., active.latents].to(codes))
-        keep_error = tokens.mask_of_each(self.error_mask.to(codes))
+        keep = tokens.mask_by_token(self.latent_mask.to(codes.device)[..., active.latents].to(codes))
+        keep_error = tokens.mask_by_token(self.error_mask.to(codes))
 
         is_innermost_block = forward.open_blocks[-1] is forward
-        if not is_innermost_block:  # A block inside this one may edit or read the same latents.
+        if not is_innermost_block:  # A `with` block inside this one may edit or read the same latents.
             forward.notes[self.splice.note] = partial(self._edited_encoding, site, active, keep, tokens)
 
         # The live error is the actual tensor less the decoding. With that put in, the codes are decoded only once.
@@ -115,14 +116,17 @@ class LatentEdit:
             active.latents
         )
         shift = (1 - keep_error) * (active.error_baseline + offset - actual.to(offset)) + scale * decoded
-        return forward.apply_edit(self._adding(site, shift), site, raw)
+        return forward.apply_edit(self._shift_edit(site, shift), site, raw)
 
-    def _adding(self, site: Site, shift: Tensor) -> Edit:
+    def _shift_edit(self, site: Site, shift: Tensor) -> Edit:
         """Return the plain edit that adds `shift`, at only those positions that this edit may change."""
         return Edit(site, shift=shift, pos=self.pos, first_position=self.first_position)
 
     def _active_codes(self, forward: ForwardPass, site: Site, sae_input: Tensor, tokens: _Tokens) -> _ActiveCodes:
-        """Encode the SAE's input, unless an enclosing block has, and keep only the latents that can matter."""
+        """Return this pass's codes and baselines, without the latents that are zero in both, which saves work.
+
+        If an outer `with` block has already edited this SAE's latents, its codes are used, and none is left out.
+        """
         compute_earlier_codes = forward.notes.get(self.splice.note)
         if compute_earlier_codes is not None:
             # All latents are kept, as one that an earlier mask of zero switched off still has a gradient in that mask.
@@ -130,9 +134,8 @@ class LatentEdit:
             return _ActiveCodes(slice(None), encoded, *self._baselines_for(site, encoded, tokens))
 
         encode: Callable[[Tensor], Encoded] = self.splice.encode
-        if (
-            not forward.is_called_by_library
-        ):  # The user may want a gradient in the MLP's weights, on which its centroids depend.
+        if not forward.is_called_by_library:
+            # The user may want a gradient in the MLP's weights, on which its centroids depend.
             sae_input = self.splice.rows_at(sae_input, follows_weights=True)
             encode = self.splice.encode_rows
         with torch.no_grad():
@@ -143,16 +146,16 @@ class LatentEdit:
         return _ActiveCodes(latents, with_gradient, baseline[..., latents], error_baseline)
 
     def _baselines_for(self, site: Site, encoded: Encoded, tokens: _Tokens) -> tuple[Tensor, Tensor]:
-        """Return the baseline of the latents and that of the error, at each token of an encoding."""
-        latent_baseline = tokens.baseline_of_each(site, self.latent_baseline, encoded.codes)
-        error_baseline = tokens.baseline_of_each(site, self.error_baseline, encoded.offset)
+        """Return what the SAE's latents, and then its error, become at each token where their mask is zero."""
+        latent_baseline = tokens.baseline_by_token(site, self.latent_baseline, encoded.codes)
+        error_baseline = tokens.baseline_by_token(site, self.error_baseline, encoded.offset)
         return latent_baseline, error_baseline
 
     def _edited_encoding(self, site: Site, active: _ActiveCodes, keep: Tensor, tokens: _Tokens) -> Encoded:
-        """Return the encoding as this edit leaves it, with all latents. It is computed only if an inner block asks."""
+        """Return all latents' codes as this edit leaves them, for a nested `with` block to read or to edit further."""
         codes = active.encoded.codes
         change = (keep - 1) * (codes - active.baseline)
-        edited = self._adding(site, change).apply(codes, tokens.layout, tokens.positions)
+        edited = self._shift_edit(site, change).apply(codes, tokens.layout, tokens.positions)
         all_codes = edited.new_zeros(*edited.shape[:-1], self.splice.sae.cfg.d_sae)
         all_codes[..., active.latents] = edited
         return active.encoded._replace(codes=all_codes)
@@ -168,7 +171,7 @@ class _RecomputedEncoding(torch.autograd.Function):
     def forward(
         ctx: Any, sae_input: Tensor, encode: Callable[[Tensor], Encoded], latents: LatentSelection, encoded: Encoded
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the codes of some latents, the scale and the offset, from `encoded`, which is `encode(sae_input)`."""
+        """Return the chosen parts of `encoded`, which is `encode(sae_input)`, and keep what `backward` reruns."""
         ctx.encode = encode
         ctx.latents = latents
         ctx.sae_input = sae_input.detach()
@@ -176,7 +179,7 @@ class _RecomputedEncoding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, None, None, None]:
-        """Return the gradient in the SAE's input. Under a mask of ones none comes this way, and nothing is run."""
+        """Rerun the encoder for the gradient in its input. Skip that if all gradients are zero, as with no ablation."""
         if not any(gradient.any() for gradient in gradients):
             return None, None, None, None
         with torch.enable_grad():

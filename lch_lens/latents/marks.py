@@ -25,7 +25,7 @@ def is_same_sae(mark: str, other: str) -> bool:
 
 
 def are_among(marks: Iterable[str], others: Collection[str]) -> bool:
-    """Return whether every SAE with one of `marks` is also among `others`."""
+    """Return whether each SAE in `marks` is also in `others`. Plain `in` would miss a copy in another dtype."""
     return all(any(is_same_sae(mark, other) for other in others) for mark in marks)
 
 
@@ -35,7 +35,7 @@ def are_nested(marks: Collection[str], others: Collection[str]) -> bool:
 
 
 def _is_of_an_sae(key: str) -> bool:
-    """Return whether a key is that of an SAE's latents or error, and so ends in a mark."""
+    """Return whether a group of units' key names an SAE's latents or error, and so ends in that SAE's mark."""
     return key.startswith(SAE_KINDS)
 
 
@@ -50,12 +50,12 @@ def mark_in(key: str) -> str:
 
 
 def marks_in(keys: Iterable[str]) -> list[str]:
-    """Return the marks in some keys, each once. The keys of the model's own units are skipped."""
+    """Return the mark of each SAE that the keys of some groups of units name, once. Keys like "heads.3" name none."""
     return list(dict.fromkeys(mark_in(key) for key in keys if _is_of_an_sae(key)))
 
 
 def matching_key(key: str, keys: Iterable[str]) -> str | None:
-    """Return the first of `keys` that names the same units as `key`, or None.
+    """Return the first of `keys` that names the same group of units as `key`, or None, to look up saved values by.
 
     It needn't be equal to `key`, since one SAE has other marks in another dtype or in an older file.
     """

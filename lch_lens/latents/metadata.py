@@ -94,7 +94,7 @@ class RowMetadata:
         return cls(centroid_span, end_pos="own" if hook.endswith(OWN_CENTROID_SUFFIX) else None, model=model)
 
     def row_maker(self, anatomy: Anatomy, readout: Readout = None, tokens: Tokens | None = None) -> RowMaker:
-        """Return the `RowMaker` that computes such rows on a model.
+        """Return the `RowMaker` that computes, on a model, the centroids or activations that the SAE encodes.
 
         Args:
             anatomy: The anatomy of the model.
@@ -116,9 +116,9 @@ class RowMetadata:
         )
 
     def with_probe(self, anatomy: Anatomy, example: Tensor, readout: Readout) -> RowMetadata:
-        """Return the record with a probe of a model, on a made-up input of the same sort as one `example`.
+        """Return this record with a sample of the model's rows for a made-up input, to recognise the model by later.
 
-        If the model gives no rows for that input, the record is returned as it is.
+        The input is tokens or a tensor, as `example` is. If the model gives no rows for it, nothing is added.
         """
         probe: dict[str, Any]
         if example.is_floating_point():
@@ -134,7 +134,7 @@ class RowMetadata:
         return replace(self, probe=probe | {"values": [float(f"{value:.5g}") for value in values]})
 
     def _values_on_probe(self, anatomy: Anatomy, probe: Mapping[str, Any], readout: Readout) -> Tensor:
-        """Run a probe's input, and return the few entries of its rows that a probe records."""
+        """Run the made-up input in `probe`, and return a few entries of its rows, by which a model is recognised."""
         batch = Preprocessor(anatomy).batch([Example(_probe_input(probe), "a test input")])
         rows = self.row_maker(anatomy, readout)(batch)
         (vectors,) = rows.activations or rows.centroids
@@ -157,17 +157,17 @@ class RowMetadata:
                 )
             return
         # The caller's anatomy may be computing in float32, and the model is to be judged as it was loaded.
-        difference = self._difference(anatomy_of(anatomy.model), readout)
+        difference = self._model_difference(anatomy_of(anatomy.model), readout)
         if difference is not None:
             raise CentroidError(
                 f"This SAE was trained on {trained_name}, and this model ({name}) doesn't give the same {self.kind}: "
                 f"{difference}. Load that model, with the same hooks and readout."
             )
 
-    def _difference(self, anatomy: Anatomy, readout: Readout) -> str | None:
-        """Return a clause that says why a model doesn't give these rows, or None if it does.
+    def _model_difference(self, anatomy: Anatomy, readout: Readout) -> str | None:
+        """Return a clause that says why a model doesn't give the rows that the SAE was trained on, or None if it does.
 
-        The model's identity is asked first. The probe is run only if that leaves a doubt, or was never recorded.
+        The recorded identity is compared first. The probe input is run only if that leaves a doubt, or there is none.
         """
         assert self.model is not None
         if self.probe is None:  # An SAE may have been trained on a store, without its model.
@@ -188,7 +188,7 @@ class RowMetadata:
         return "its weights, their processing, its hooks or its readout function differ"
 
     def _gives_probed_values(self, anatomy: Anatomy, readout: Readout) -> bool:
-        """Return whether a model gives the recorded values on the probe's input, to within its precision."""
+        """Return whether a model's rows for the probe input are those recorded with the SAE, but for rounding."""
         assert self.model is not None
         assert self.probe is not None
         try:
@@ -208,7 +208,7 @@ class RowMetadata:
 
 
 def _probe_input(probe: Mapping[str, Any]) -> Tensor:
-    """Return a probe's made-up input: its tokens, or arbitrary numbers in its shape."""
+    """Return the made-up input by which an SAE recognises its model: the recorded tokens, or numbers in a shape."""
     if "tokens" in probe:
         return torch.tensor(probe["tokens"], device="cpu")
     # A formula is used because no random generator's numbers are promised to outlast a release of torch.
@@ -217,5 +217,5 @@ def _probe_input(probe: Mapping[str, Any]) -> Tensor:
 
 
 def _comparable_name(name: str | None) -> str:
-    """Return a model's name in lower case and without its organisation. TransformerLens calls "gpt2" "gpt2-small"."""
+    """Return a model's name without case or organisation, and "gpt2-small" as "gpt2", so that its spellings match."""
     return str(name).rstrip("/").rpartition("/")[2].lower().replace("gpt2-small", "gpt2")

@@ -59,7 +59,7 @@ class LatentTarget:
     """The value. Zero switches the latent off."""
 
     def is_met(self, values: Tensor, within: float = TARGET_TOLERANCE) -> Bool[Tensor, "..."]:
-        """Return whether each of the latent's values is within a share of the target. Zero must be met exactly."""
+        """Return which `values` are no further from the target than `within` times its size. Zero must be exact."""
         return (values - self.value).abs() <= within * abs(self.value)
 
 
@@ -76,7 +76,7 @@ def _check_now(flag: Tensor, check: Callable[[], object]) -> None:
         check()
 
 
-def _summed(tensors: Sequence[Tensor]) -> Tensor:
+def _sum_tensors(tensors: Sequence[Tensor]) -> Tensor:
     """Return the sum of one or more tensors, without the copy that starting from zero would make."""
     return sum(tensors[1:], tensors[0])
 
@@ -145,7 +145,10 @@ class MlpLatents:
     def _neuron_inputs(
         self, x: Float[Tensor, "*rows d"], *, follows_weights: bool = False
     ) -> list[Float[Tensor, "*rows neuron"]]:
-        """Return the neurons' inputs at some inputs of the MLP. With `follows_weights`, weights get gradients too."""
+        """Return the neurons' pre-activations at the MLP's inputs `x`, followed for a gated MLP by its up projection.
+
+        The MLP's weights are detached, unless `follows_weights` asks for gradients in them.
+        """
 
         def as_used(parameter: Tensor) -> Tensor:
             return (parameter if follows_weights else parameter.detach()).to(x)
@@ -156,7 +159,7 @@ class MlpLatents:
         ]
 
     def _centroids_of(self, neuron_inputs: Sequence[Tensor]) -> Float[Tensor, "row d"]:
-        """Return the MLP's centroids by the closed form, given its neurons' inputs. They have no gradient in those."""
+        """Return the MLP's centroids by the closed form, from `[pre]` or `[pre, up]`. Don't differentiate them."""
         up = neuron_inputs[1] if len(neuron_inputs) > 1 else None
         return mlp_centroid(neuron_gains(self.hidden, neuron_inputs[0], up, self.r), self.weights)
 
@@ -183,12 +186,12 @@ class MlpLatents:
             r = (w_out @ self._readout.to(w_out)).to(self.dtype)
             matrices = [weight for weight, _ in self._live_input_layers()]
         pairs = zip(neuron_slopes, matrices, strict=True)
-        return _summed([(slopes * r) @ matrix.to(slopes).T for slopes, matrix in pairs])
+        return _sum_tensors([(slopes * r) @ matrix.to(slopes).T for slopes, matrix in pairs])
 
     def encode(
         self, centroids: Float[Tensor, "row d"]
     ) -> tuple[Float[Tensor, "row latent"], Float[Tensor, "row latent"]]:
-        """Return every latent's pre-activation and its value, from the SAE's own `encode`."""
+        """Return every latent's pre-activation and value. SAELens returns only values, so a hook reads the rest."""
         pre_by_thread: dict[int, Tensor] = {}  # Another thread may be calling the same SAE.
 
         def keep(_: nn.Module, __: object, pre: Tensor) -> None:
@@ -206,13 +209,13 @@ class MlpLatents:
     def _latent_at(
         self, neuron_inputs: Sequence[Tensor], latent: int
     ) -> tuple[Float[Tensor, " row"], Float[Tensor, " row"]]:
-        """Return one latent's pre-activation and its value, given the neurons' inputs."""
+        """Return one latent's pre-activation and value on the centroids that the MLP has at these neuron inputs."""
         pre_activations, values = self.encode(self._centroids_of(neuron_inputs).to(self.dtype))
         return pre_activations[:, latent], values[:, latent]
 
     @torch.no_grad()
     def values_at(self, x: Float[Tensor, "row d"], latent: int) -> Float[Tensor, " row"]:
-        """Return a latent's value at some inputs of the MLP."""
+        """Return a latent's value on the centroids that the MLP would have at the inputs `x`, without a pass."""
         _, values = self._latent_at(self._neuron_inputs(x.to(self.dtype)), latent)
         return values
 
@@ -226,13 +229,16 @@ class MlpLatents:
         return self._gain_weights(w_enc)
 
     def _gain_weights(self, w_enc: Float[Tensor, "*rows d"]) -> Gains:
-        """Return how much the product of a centroid with some encoder weights grows with each neuron's gain."""
+        """Return ``w_enc W_in``: the weight of each neuron's gain in the input of a latent with encoder `w_enc`."""
         return Gains(*(w_enc @ matrix.to(w_enc) for matrix in self._checkpoint_input_matrices()))
 
     # ---- Moving the MLP's input
 
     def _gradient_in_input(self, neuron_inputs: Sequence[Tensor], gain_weights: Gains) -> Float[Tensor, "row d"]:
-        """Return the gradient of a latent's pre-activation in the MLP's input, given what `weights_of` returns."""
+        """Return the gradient of a latent's pre-activation in the MLP's input, along which steering moves that input.
+
+        `gain_weights` has the weight of each neuron's gain in that pre-activation, as from `weights_of`.
+        """
         with gradients_enabled():
             leaves = [tensor.clone().requires_grad_() for tensor in neuron_inputs]
             post = self.hidden.activation(leaves[0])
@@ -246,12 +252,12 @@ class MlpLatents:
             einsum(gradient, weight.detach().to(gradient), "row neuron, d neuron -> row d")
             for gradient, (weight, _) in zip(gradients, self._live_input_layers(), strict=True)
         ]
-        return _summed(parts)
+        return _sum_tensors(parts)
 
     def steps_to_zero(self, x: Float[Tensor, "row d"], latents: Int[Tensor, " row"]) -> Float[Tensor, "row d"]:
-        """Return the shortest change to each input that takes its own latent's pre-activation to zero, to first order.
+        """Return, to first order, the shortest change to `x[i]` that takes the pre-activation of `latents[i]` to zero.
 
-        Each row of `x` goes with one of `latents`.
+        It lets `latent_effects` rank all latents without searching for each one's real shift.
         """
         neuron_inputs = self._neuron_inputs(x)
         w_enc = self.sae.W_enc.detach().T[latents.to(self.sae.W_enc.device)].to(x)
@@ -260,7 +266,7 @@ class MlpLatents:
         gradient = self._gradient_in_input(neuron_inputs, self._gain_weights(w_enc))
         return -pre_activations * gradient / gradient.square().sum(dim=-1, keepdim=True).clamp(min=_TINY)
 
-    def shift_for(self, x: Float[Tensor, "row d"], target: LatentTarget, most: float) -> Float[Tensor, "row d"]:
+    def shift_for(self, x: Float[Tensor, "row d"], target: LatentTarget, max_change: float) -> Float[Tensor, "row d"]:
         """Return a small change to each input with which a latent meets its target, or else where the search ended.
 
         The search takes Newton's steps along the gradient of the latent's pre-activation. Each row has its own steps,
@@ -269,20 +275,20 @@ class MlpLatents:
         Args:
             x: The MLP's inputs.
             target: The latent and its value.
-            most: The longest change that is allowed, as a share of each input's length.
+            max_change: The longest change that is allowed, as a share of each input's length.
         """
         with torch.inference_mode(False), torch.no_grad():
             x = x.detach().to(self.dtype, copy=True)
             gain_weights = self.weights_of(target.latent)
-            search = _ShiftSearch(x, target, most)
+            search = _ShiftSearch(x, target, max_change)
             for _ in range(_MOST_STEPS):
                 neuron_inputs = self._neuron_inputs(x[search.rows] + search.shift[search.rows])
-                misses, is_done = search.misses(*self._latent_at(neuron_inputs, target.latent))
+                wanted, is_done = search.wanted_changes(*self._latent_at(neuron_inputs, target.latent))
                 goes_on = search.drop_finished_rows(is_done)
                 if not len(search.rows):
                     break
                 gradient = self._gradient_in_input([tensor[goes_on] for tensor in neuron_inputs], gain_weights)
-                search.step(misses[goes_on], gradient)
+                search.step(wanted[goes_on], gradient)
         return search.shift
 
 
@@ -300,60 +306,63 @@ def _smooth_slope(post: Tensor, pre: Tensor) -> Tensor:
 
 
 class _ShiftSearch:
-    """The state of `MlpLatents.shift_for`. A *miss* is how much a step should change a latent's pre-activation.
+    """The state of `MlpLatents.shift_for`.
 
     Attributes:
         shift: The change to each input so far.
         rows: The rows that are still being moved. The methods take and return values for these rows only.
     """
 
-    def __init__(self, x: Float[Tensor, "row d"], target: LatentTarget, most: float) -> None:
+    def __init__(self, x: Float[Tensor, "row d"], target: LatentTarget, max_change: float) -> None:
         self.shift = torch.zeros_like(x)
         self.rows = torch.arange(len(x), device=x.device)
         self._target = target
-        self._most = most
+        self._max_change = max_change
         self._input_lengths = x.norm(dim=-1)
         self._step_limits = _LONGEST_STEP * self._input_lengths
-        self._last_misses = torch.zeros_like(self._input_lengths)
+        self._last_wanted = torch.zeros_like(self._input_lengths)
         self._first_pre_activations: Tensor | None = None
 
-    def misses(
+    def wanted_changes(
         self, pre_activations: Float[Tensor, " row"], values: Float[Tensor, " row"]
     ) -> tuple[Float[Tensor, " row"], Bool[Tensor, " row"]]:
-        """Return each row's miss, and whether the row is done, given the latent's pre-activation and value there.
+        """Return how much the next step should change a latent's pre-activation in each row, and which rows are done.
 
         Only the SAE knows the threshold below which a latent is off. So to switch one off, its pre-activation is
         lowered bit by bit until it is, and then by one small step more, so that rounding can't switch it on again.
         """
         if self._target.value:
-            misses = self._target.value - pre_activations
-            return misses, misses.abs() <= TARGET_TOLERANCE / 4 * abs(self._target.value)
+            wanted = self._target.value - pre_activations
+            return wanted, wanted.abs() <= TARGET_TOLERANCE / 4 * abs(self._target.value)
         if self._first_pre_activations is None:
             self._first_pre_activations = pre_activations
         first = self._first_pre_activations[self.rows]
-        last_misses = self._last_misses[self.rows]
+        last_wanted = self._last_wanted[self.rows]
         is_off = values == 0
-        was_off_already = (last_misses == 0) | (last_misses.abs() < _SHARE_WHILE_ON / 2 * first.abs())
+        was_off_already = (last_wanted == 0) | (last_wanted.abs() < _SHARE_WHILE_ON / 2 * first.abs())
         return -first * torch.where(is_off, _SHARE_ONCE_OFF, _SHARE_WHILE_ON), is_off & was_off_already
 
     def drop_finished_rows(self, is_done: Bool[Tensor, " row"]) -> Bool[Tensor, " row"]:
         """Stop moving the rows that are done or have all but reached the longest shift. Return which rows go on."""
-        has_room = self.shift[self.rows].norm(dim=-1) < 0.999 * self._most * self._input_lengths[self.rows]
+        has_room = self.shift[self.rows].norm(dim=-1) < 0.999 * self._max_change * self._input_lengths[self.rows]
         goes_on = ~is_done & has_room
         self.rows = self.rows[goes_on]
         return goes_on
 
-    def step(self, misses: Float[Tensor, " row"], gradient: Float[Tensor, "row d"]) -> None:
-        """Move each row along its gradient by Newton's step, cut to a limit that halves whenever the row overshoots."""
+    def step(self, wanted: Float[Tensor, " row"], gradient: Float[Tensor, "row d"]) -> None:
+        """Move each unfinished row along its `gradient` by Newton's step, to change its pre-activation by `wanted`.
+
+        A step is cut to a limit that halves whenever the row overshoots, and the whole shift to `max_change`.
+        """
         rows = self.rows
         lengths = self._input_lengths[rows]
-        has_overshot = misses * self._last_misses[rows] < 0
+        has_overshot = wanted * self._last_wanted[rows] < 0
         limits = (self._step_limits[rows] * torch.where(has_overshot, 0.5, 1)).maximum(_LEAST_STEP_LIMIT * lengths)
         gradient_lengths = gradient.norm(dim=-1).clamp(min=_TINY)
-        step_lengths = (misses / gradient_lengths).clamp(-limits, limits)
+        step_lengths = (wanted / gradient_lengths).clamp(-limits, limits)
         shift = self.shift[rows] + (step_lengths / gradient_lengths)[:, None] * gradient
-        shrinkage = (self._most * lengths / shift.norm(dim=-1)).clamp(max=1)
+        shrinkage = (self._max_change * lengths / shift.norm(dim=-1)).clamp(max=1)
 
         self.shift[rows] = shift * shrinkage[:, None]
         self._step_limits[rows] = limits
-        self._last_misses[rows] = misses
+        self._last_wanted[rows] = wanted

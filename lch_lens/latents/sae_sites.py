@@ -70,7 +70,7 @@ def places_of(sae: SAE, record: RowMetadata, anatomy: Anatomy) -> tuple[Place, P
 
 
 def _places_of_span(record: RowMetadata, anatomy: Anatomy) -> tuple[Place, Place]:
-    """Return the places of an SAE that was trained on an MLP, an attention layer or some blocks.
+    """Return the tensor that an SAE of an MLP, an attention layer or some blocks reads, and the one it decodes to.
 
     It decodes to the span's end. An SAE of activations reads that too, and one of centroids reads the span's start,
     from which they are computed.
@@ -84,7 +84,7 @@ def _places_of_span(record: RowMetadata, anatomy: Anatomy) -> tuple[Place, Place
 
 
 def _place_of_hook(hook: str, anatomy: Anatomy, load_options: Mapping[str, Any] | None) -> Place:
-    """Return the place of a hook on this model, and refuse a model on which its tensor isn't the one the SAE knows.
+    """Find an SAE's hook on this model. Refuse a model that lacks it, or whose weight processing changes its tensor.
 
     Args:
         hook: The hook's name.
@@ -112,7 +112,7 @@ def _place_of_hook(hook: str, anatomy: Anatomy, load_options: Mapping[str, Any] 
 
 
 def _place_name(hook: str) -> str:
-    """Return the short name of the place that a hook is at, or the hook's own name if it is at no known place."""
+    """Return a name for a hook's tensor that is the same on every host, such as "mlp_out", or else the hook's own."""
     in_block = re.fullmatch(r"blocks\.\d+\.(.+)", hook)
     if in_block:
         for pattern, name in _PLACE_OF_HOOK.items():
@@ -127,10 +127,10 @@ def _is_centred(anatomy: Anatomy) -> bool:
 
 
 def _processing_difference(hook: str, name: str, anatomy: Anatomy, load_options: Mapping[str, Any]) -> str | None:
-    """Return how one of two models' weights were processed and the other's weren't, if that changes a hook's tensor.
+    """Return a word such as "folded" for weight processing that changes an SAE's input at `hook`, or else None.
 
-    The models are this one and the SAE's. Centring counts only if this one has it: a mean can be taken out of a
-    vector, but not put back.
+    This model is compared with the one that the SAE was trained on, which was loaded with `load_options`. Centring
+    counts only if this one has it: a mean can be taken out of a vector, but not put back.
     """
     processing = anatomy.processing
     if name in _CHANGED_BY_CENTRING and _is_centred(anatomy) and not load_options.get("center_writing_weights"):
@@ -144,7 +144,7 @@ def _processing_difference(hook: str, name: str, anatomy: Anatomy, load_options:
 
 
 def _site_of_place(hook: str, name: str, layer: int, anatomy: Anatomy) -> Site:
-    """Return the site of a hook's tensor. A model without TransformerLens's hooks has most of those tensors too."""
+    """Return the site of an SAE's `hook`. Its short `name`, such as "z", finds it on a model without that hook too."""
     if name in ("z", "neurons"):
         return anatomy.units("heads" if name == "z" else "neurons", layer).site
     if name in ("resid_pre", "resid_post"):

@@ -43,9 +43,10 @@ class Splice:
         read: The tensor that is encoded; or for an SAE of centroids, the MLP's input, from which they are computed.
         written: The tensor that the SAE stands in for. For an ordinary SAE, this is `read` itself.
         input: The site of `read`.
-        note: The key under which an edit leaves this SAE's edited codes among a pass's notes, for inner blocks.
+        note: The key under which an edit leaves this SAE's edited codes among a pass's notes, for nested `with`
+            blocks.
         edited_codes: A site that shows those codes, and then their scale and offset, along its last axis. That axis is
-            empty if no enclosing block has edited the latents.
+            empty if no outer `with` block has edited the latents.
         latents: The SAE's latents, as units.
         error: Its reconstruction error, as one unit.
     """
@@ -111,11 +112,11 @@ class Splice:
         return rows.unflatten(-1, (self._n_heads, -1)) if self.sae.hook_z_reshaping_mode else rows
 
     def encode(self, x: Float[Tensor, "*rows d_in"]) -> Encoded:
-        """Return the encoding of the tensor at `input`. It can be differentiated in that tensor."""
+        """Return the SAE's codes for the tensor that it reads, and what decodes them. They can be differentiated."""
         return self.encode_rows(self.rows_at(x))
 
     def rows_at(self, x: Float[Tensor, "*rows d_in"], *, follows_weights: bool = False) -> Float[Tensor, "*rows d_in"]:
-        """Return what the encoder is given for the tensor at `input`: that tensor, or the MLP's centroids there.
+        """Return what the SAE encodes, given the tensor at `self.input`: that tensor, or the MLP's centroids there.
 
         With `follows_weights`, the centroids can be differentiated in the MLP's weights too.
         """
@@ -124,7 +125,7 @@ class Splice:
         return self._mlp_latents.centroids_at(x, follows_weights=follows_weights)
 
     def encode_rows(self, rows: Float[Tensor, "*rows d_in"]) -> Encoded:
-        """Return the encoding of rows such as `rows_at` returns."""
+        """Return the codes of activations or centroids, and what decodes them as ``scale · codes W + offset``."""
         sae = self.sae
         rows = rows.to(self._decoder)
         if rows.shape[-1] != sae.cfg.d_in:
@@ -156,28 +157,31 @@ class Splice:
         return self._decoder[latents] / self._decoder_norms[latents, None]
 
     def decode(self, encoded: Encoded) -> Float[Tensor, "*rows d_out"]:
-        """Return the SAE's reconstruction, which is without its error."""
+        """Return the SAE's reconstruction. Only the latents that fire are multiplied, which saves time."""
         active = active_latents(encoded.codes != 0)
         return encoded.scale * (encoded.codes[..., active] @ self.decoder_rows(active)) + encoded.offset
 
-    # ---- What `Units` asks of its `coding`. In each, `tensors` has a pass's tensors at the units' `read_at` sites.
+    # ---- What `Units` asks of its `coding`.
 
     def _view_edited_codes(self, anatomy: Anatomy, raw: Tensor) -> Tensor:
-        """Return what the site `edited_codes` shows: an enclosing edit's encoding as one tensor, or an empty one."""
+        """Return the codes, scale and offset that an outer `with` block's edit left, joined for a pass to read.
+
+        Encoding the edited tensor again would give other codes. With no outer edit, the last axis is empty.
+        """
         compute_edited_codes = notes_of(anatomy).get(self.note)
         if compute_edited_codes is None:
             return self.written.site.view(raw)[..., :0]
         return torch.cat(compute_edited_codes(), dim=-1)
 
     def _encoding_in(self, tensors: Mapping[Site, Tensor]) -> Encoded:
-        """Return a pass's encoding: as an enclosing block's edit left it if there is one, and else afresh."""
+        """Return the encoding of a pass's `tensors`: as an outer `with` block edited it, if one did, or else afresh."""
         edited = tensors[self.edited_codes]
         if not edited.numel():
             return self.encode(tensors[self.input])
         return Encoded(*edited.split([self.sae.cfg.d_sae, 1, self._decoder.shape[1]], dim=-1))
 
     def values(self, tensors: Mapping[Site, Tensor]) -> dict[str, Tensor]:
-        """Return the values of the "latents" and of the "error" in a pass."""
+        """Return the SAE's "latents" and its reconstruction "error", from the `tensors` that a pass read for it."""
         encoded = self._encoding_in(tensors)
         actual = tensors[self.written.site].to(encoded.offset)
         return {"latents": encoded.codes, "error": actual - self.decode(encoded)}
@@ -196,14 +200,14 @@ class Splice:
         return self._scale_in(tensors) * (change[..., changed].to(self._decoder) @ self.decoder_rows(changed))
 
     def _scale_in(self, tensors: Mapping[Site, Tensor]) -> Float[Tensor, "*rows 1"] | int:
-        """Return the decoding's scale in a pass. Only an SAE that normalises each row needs an encoding for that."""
+        """Return the factor that undoes the SAE's normalising of each row in a pass, or 1 if it doesn't normalise."""
         if self.sae.cfg.normalize_activations in ("none", "expected_average_only_in"):
             return 1
         detached = {site: tensor.detach() for site, tensor in tensors.items()}
         return self._encoding_in(detached).scale.detach()
 
     def edit(self, masks: Sequence[Tensor], baselines: Sequence[Value], *, pos: Pos, first_position: int) -> LatentEdit:
-        """Return the edit that puts the latents and the error under masks. Both sequences have those two, in order."""
+        """Return the edit that ablates or patches this SAE's units. Each sequence is the latents', then the error's."""
         latent_mask, error_mask = masks
         latent_baseline, error_baseline = baselines
         return LatentEdit(self, latent_mask, error_mask, latent_baseline, error_baseline, pos, first_position)
