@@ -17,7 +17,7 @@ from lch_lens.store import CentroidStore
 
 
 def without_bos(rows: Rows, preprocessor: Preprocessor) -> Rows:
-    """Return the rows of all tokens but BOS. The preprocessor's model or tokenizer says which token that is, if any."""
+    """Drop the rows of BOS, if the model has that token. They are so long that they would dominate an SAE's loss."""
     bos = bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
     if bos is None:
         return rows
@@ -25,7 +25,7 @@ def without_bos(rows: Rows, preprocessor: Preprocessor) -> Rows:
 
 
 def non_bos_mask(store: CentroidStore) -> Bool[Tensor, " row"]:
-    """Return which of a store's rows aren't BOS. A store of chosen tokens, such as each text's last, keeps them all."""
+    """Return which of a store's rows an SAE uses: all but BOS's outliers, or all if it holds only chosen tokens."""
     metadata = store.metadata
     is_first = store.positions == 0
     if metadata["settings"]["tokens"] != "all":

@@ -48,7 +48,7 @@ class CodeCollector:
     def add(
         self, inputs: Float[Tensor, "row d_in"], rows: Rows, targets: Float[Tensor, "row d_out"] | None = None
     ) -> None:
-        """Encode a batch.
+        """Encode a batch, keep its sparse codes, and count its reconstruction error toward the explained variance.
 
         Args:
             inputs: What the SAE reads.

@@ -57,7 +57,6 @@ class Codes:
     """The SAE's model and span, for the title of a page."""
 
     def __len__(self) -> int:
-        """Return the number of rows."""
         return self.matrix.shape[0]
 
     def dense(self) -> Float[Tensor, "row latent"]:
@@ -136,7 +135,7 @@ class Codes:
         return pd.concat(tables, ignore_index=True)
 
     def top(self, latent: int, n: int = 9) -> pd.DataFrame:
-        """Return the `n` examples on which a latent fires hardest.
+        """Return up to `n` examples on which a latent fires hardest.
 
         Args:
             latent: The latent's number.
@@ -206,7 +205,7 @@ class Codes:
         return texts
 
     def _consecutive_runs(self, rows: list[int]) -> list[list[int]]:
-        """Split rows into runs of neighbouring rows of one example, each of which can be decoded as one text."""
+        """Split row indices into runs of adjacent tokens of one example, so that each run is decoded as one text."""
         runs: list[list[int]] = []
         for row in rows:
             if runs and row == runs[-1][-1] + 1 and self.examples[row] == self.examples[row - 1]:

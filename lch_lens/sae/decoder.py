@@ -53,8 +53,8 @@ def fit_decoder(
 ) -> SAE:
     """Give an SAE of an MLP's centroids a decoder to that MLP's output, so that its latents can be units of circuits.
 
-    `train_sae` does this itself. It reads the input until it has 64 tokens for each latent, and at least 32,768, or
-    until the input ends.
+    `train_sae` does this itself where it can. The input is read until it has given 64 tokens for each latent, and at
+    least 32,768, or until it ends. An SAE of more than 32,768 latents is refused.
 
     Args:
         sae: The SAE; or its folder, to which the decoder is then added.
@@ -145,7 +145,7 @@ class _RidgeRegression:
         self._n_firings = 0
 
     def add(self, centroids: Float[Tensor, "row d"], outputs: Float[Tensor, "row d_out"]) -> None:
-        """Encode some tokens' centroids, and add their codes and the MLP's outputs there to the equations."""
+        """Add some tokens to the normal equations that predict the MLP's `outputs` from the codes of `centroids`."""
         codes = self._sae.encode(centroids.to(self._sae.W_dec)).to_dense()
         codes = to_float64(nn.functional.pad(codes, (0, 1), value=1))
         transposed_codes = codes.T.to_sparse()
@@ -155,7 +155,7 @@ class _RidgeRegression:
         self._n_firings += int(codes[:, :-1].count_nonzero())
 
     def solve(self) -> Float[Tensor, "latent+1 d_out"]:
-        """Return each latent's direction in the MLP's output, and in the last row the bias. Call it only once."""
+        """Return each latent's direction in the MLP's output, then the bias. It alters the sums, so call it once."""
         if self._cross_products is None or self._n_firings == 0:
             raise DataError(
                 "No latent fires on this data, so there is no decoder to fit. Pass data like the SAE's own."

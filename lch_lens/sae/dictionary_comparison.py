@@ -122,7 +122,7 @@ class _Matches(NamedTuple):
 def _nearest_directions(
     directions: Float[Tensor, "latent d"], candidates: Float[Tensor, "candidate d"], bar: tqdm
 ) -> _Matches:
-    """Return the candidate with the highest cosine to each direction. It works in blocks, to bound the memory."""
+    """Return the candidate with the highest cosine to each direction. It takes a few at a time, to save memory."""
     unit_candidates = normalize(candidates, dim=1)
     block_size = _VALUES_AT_ONCE // len(candidates) + 1
     indices = []

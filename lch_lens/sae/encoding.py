@@ -103,9 +103,8 @@ def _encode_batches(
             collector.add(_sae_inputs(rows), rows, targets)
             labels += [example.label for example in batch.examples]
             bar.update(len(batch))
-    source = (
-        None if batches.is_single_use else batches.source
-    )  # An iterator is used up, so it can't show examples later.
+    # An iterator is used up, so it can't show examples later.
+    source = None if batches.is_single_use else batches.source
     return collector.to_codes(_labels_or_none(labels), source, preprocessor.known_tokenizer)
 
 
@@ -133,7 +132,7 @@ def _describe_sae(sae: SAE, record: RowMetadata) -> str:
 
 
 def _sae_inputs(rows: Rows) -> Float[Tensor, "row d_in"]:
-    """Return what the SAE reads of some rows. They have activations only if the SAE is of activations."""
+    """Return the vectors to encode: the rows' activations, which only an SAE of activations asks for, or centroids."""
     return rows.activations[0] if rows.activations else rows.centroids[0]
 
 

@@ -31,7 +31,7 @@ class HookRowMaker:
         """Used only to turn `tokens` into positions, so its span doesn't matter."""
 
     def __call__(self, batch: Batch) -> Rows:
-        """Run a batch, and return a row for each chosen token. Padding and the SAE's excluded tokens get none."""
+        """Run a batch, and return the SAE's input and target at each chosen token, but not padding or excluded ones."""
         reads = run(self._preprocessor.anatomy, batch, {site: Activation(site) for site in self._sites})
         sae_input, layout = reads[self._sites[0]]
         is_real = (layout.token_numbers(sae_input) > 0)[..., 0].reshape(len(sae_input), -1)

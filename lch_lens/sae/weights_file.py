@@ -22,7 +22,7 @@ _ZEROED_FLOAT = bytes(4)
 
 
 def weights_with_checksum(path: Path) -> bytes:
-    """Return the content of a weights file that SAELens wrote, with a checksum of its tensors added to the header."""
+    """Return the bytes of a SAELens weights file with a checksum in its header, by which `load` detects damage."""
     tensors, _ = read_tensors(path)
     return safetensors.torch.save(tensors, {_CHECKSUM_KEY: checksum(tensors, "")})
 

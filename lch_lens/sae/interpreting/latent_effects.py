@@ -72,7 +72,7 @@ def latent_effects(
         model: The SAE's model.
         task: A `circuits.Task`. Its counterfactuals aren't used.
         latents: A list of latents; or a number, for that many of the latents that matter most. Twice that number are
-            chosen by a first-order screen, and measured.
+            chosen by a first-order screen, and measured. Fewer are returned if fewer pass it.
         n_controls: How many times to make changes of the same size, at the same tokens, in random directions.
         max_change: For an SAE of centroids, the longest change to the MLP's input, as a share of its length.
         seed: Seeds the controls' directions. The global generator is left alone.
@@ -128,7 +128,7 @@ def latent_effects(
 
 
 def _choose_candidates(sae: SAE, switch: Switch, experiment: Experiment, latents: int | Iterable[int]) -> list[int]:
-    """Return the latents to measure: those that the user listed, each once, or else the best of a screen."""
+    """Return the latents to measure: those that the user listed, each once, or else those estimated to matter most."""
     if isinstance(latents, Iterable):
         candidates = list(dict.fromkeys(checked_latent(sae, latent) for latent in latents))
     else:
@@ -140,7 +140,7 @@ def _choose_candidates(sae: SAE, switch: Switch, experiment: Experiment, latents
 
 
 def _screen(switch: Switch, experiment: Experiment, count: int) -> list[int]:
-    """Return up to `count` latents whose first-order effects are largest, largest first. None has an effect of zero.
+    """Return up to `count` latents with the largest first-order effects, largest first, leaving out effects of zero.
 
     It takes one gradient for each batch, where measuring every latent would take a pass for each.
     """
@@ -153,16 +153,16 @@ def _screen(switch: Switch, experiment: Experiment, count: int) -> list[int]:
         (gradient,) = torch.autograd.grad(metric, shift, materialize_grads=True)
         estimates = switch.estimate_effects(latents, gradient)
         if experiment.data.metric == "kl":
-            # The KL divergence has a gradient of zero at the unedited model, so the latents' sizes stand in.
+            # The KL divergence has a gradient of zero at the unedited model, so the latents' values rank them.
             estimates = latents.values.abs()
         totals.add(estimates.sum(dim=(0, 1))[None])
-    sizes = np.abs(totals.gather(experiment.processes).mean)
-    largest = np.argsort(-sizes, kind="stable")[:count]
-    return [latent for latent in largest.tolist() if sizes[latent] != 0]
+    magnitudes = np.abs(totals.gather(experiment.processes).mean)
+    largest = np.argsort(-magnitudes, kind="stable")[:count]
+    return [latent for latent in largest.tolist() if magnitudes[latent] != 0]
 
 
 def _precision_trial(switch: Switch, experiment: Experiment, latents: list[int], pairs: Sequence[Pair]) -> Figures:
-    """Return a few latents' effects on a few examples, without controls.
+    """Return a few latents' effects on the metric, measured on a few examples.
 
     It is run both in half precision and in float32, to see whether rounding would spoil the full result.
     """
@@ -224,7 +224,10 @@ class _BatchMeasurement(NamedTuple):
 def _measure_batch(
     switch: Switch, patcher: PairPatcher, latents: list[int], n_controls: int, seed: int
 ) -> _BatchMeasurement:
-    """Run a batch once with each latent off, and once for each of its controls. A latent that is silent runs none."""
+    """Measure on one batch what switching off each latent does to the metric, and what random shifts as long do.
+
+    Each latent takes one pass, and one for each of the `n_controls` random shifts. One that never fires takes none.
+    """
     batch_latents = switch.read(patcher.batch.prompts)
     edited_tensor = batch_latents.edited_tensor
     effects = []
@@ -253,9 +256,9 @@ def _control_shifts(
     n_controls: int,
     generator: np.random.Generator,
 ) -> list[Float[Tensor, "batch pos d"]]:
-    """Return shifts that have a real shift's `lengths` at every token, but point in random directions.
+    """Return random shifts as long as a latent's `shift` at each token, to show what any change of that size does.
 
-    Each control has one direction for all tokens, because the real shifts of one latent are much alike too.
+    Each has one direction for all tokens, because the real shifts of one latent are much alike too.
     """
     directions = torch.from_numpy(generator.standard_normal((n_controls, shift.shape[-1]))).to(shift)
     return [lengths * direction for direction in nn.functional.normalize(directions)]

@@ -98,7 +98,7 @@ def _advance_bar_over(batches: Iterable[Batch], bar: tqdm) -> Iterator[Batch]:
 
 
 def mean_gains(latents: MlpLatents, batches: Iterable[Batch], bos: int | None) -> Float[Tensor, "part neuron"]:
-    """Return each neuron's mean gain over all tokens but BOS. Contributions are measured from this baseline."""
+    """Return each neuron's mean gain over all tokens but BOS, from which its contribution to a latent is measured."""
     total = latents.r.new_zeros(())
     n_tokens = 0
     for batch in batches:
@@ -139,7 +139,7 @@ def neuron_contributions(
             f"Latent {latent} doesn't fire on this input. Use one of its top examples, or name tokens with pos=."
         )
 
-    weights = torch.stack(_parts_of(latents.weights_of(latent)))
+    weights = torch.stack(_gain_tensors(latents.weights_of(latent)))
     by_part = (summed_gains / n_tokens - baseline_gains) * weights
     contributions, neurons = by_part.sum(dim=0).cpu().sort(descending=True, stable=True)
     baseline_input, _ = _latent_input_and_value(latents, latent, baseline_gains[:, None])
@@ -157,7 +157,10 @@ def neuron_contributions(
 
 
 def _read_gains(latents: MlpLatents, batch: Batch, bos: int | None, pos: Pos) -> Float[Tensor, "part row neuron"]:
-    """Run a batch, and return the neurons' gains at the tokens at `pos`, or if that is None at all tokens but BOS."""
+    """Run a batch, and return the neurons' gains at `pos`, or if that is None at all tokens but padding and BOS.
+
+    The first axis has one entry for a plain MLP, and two for a gated one: the gate's gains and the up projection's.
+    """
     read = Neurons(latents.located, replace(latents.request, pos=pos))
     state = run(latents.anatomy, batch, {"neurons": read})["neurons"]
     # Where a hook may have edited the neurons, the pass has taken their gains by autograd.
@@ -165,10 +168,10 @@ def _read_gains(latents: MlpLatents, batch: Batch, bos: int | None, pos: Pos) ->
     is_counted = state.positions[..., 0] >= 0  # Padding has the position -1.
     if pos is None and batch.is_text and bos is not None:
         is_counted &= (batch.input != bos).to(is_counted.device)
-    return torch.stack([part[is_counted] for part in _parts_of(gains)]).to(latents.dtype)
+    return torch.stack([part[is_counted] for part in _gain_tensors(gains)]).to(latents.dtype)
 
 
-def _parts_of(gains: Gains) -> list[Float[Tensor, "*rows neuron"]]:
+def _gain_tensors(gains: Gains) -> list[Float[Tensor, "*rows neuron"]]:
     """Return a plain MLP's one tensor of gains, or a gated MLP's two, as a list to be stacked."""
     return [gains.pre] if gains.up is None else [gains.pre, gains.up]
 

@@ -60,9 +60,10 @@ class Profile:
 def profile_latents(
     sae: SAE, model: nn.Module, codes: Codes, latents: Sequence[int], source: Source | None
 ) -> dict[int, Profile]:
-    """Return the profile of each of some latents, by its number. A latent that never fires in the codes has none.
+    """Return, for an SAE's page, each latent's main neurons and the next tokens that switching it off affects.
 
-    `source` is the data that was encoded. It is needed unless the codes have a row for each token of some texts.
+    A latent that never fires in the codes is left out. `source` is the data that was encoded. It is needed unless the
+    codes have a row for each token of some texts.
     """
     profiler = _Profiler(MlpLatents(sae, model), codes, source)
     by_latent = {}
@@ -94,7 +95,7 @@ class _Profiler:
         self._mean_gains = mean_gains(latents, map(self._preprocessor.batch, reference_examples), self._bos)
 
     def profile(self, latent: int, top_rows: Sequence[int]) -> Profile:
-        """Return a latent's profile on the rows where it fires hardest. Only a language model's lists any tokens."""
+        """Return a latent's main neurons on `top_rows`, and for a causal model's texts the next tokens it affects."""
         batch = self._preprocessor.batch(self._examples_at(top_rows))
         pos = -1 if self._rebuilds_texts else None
         table = neuron_contributions(self._latents, latent, [batch], self._mean_gains, self._bos, pos)
@@ -118,7 +119,7 @@ class _Profiler:
         return self._source.pick(self._codes.examples[rows].tolist())
 
     def _tokens_up_to(self, row: int) -> Int[Tensor, " pos"]:
-        """Return a text's tokens up to a row's token. A long text keeps its first token, usually BOS, and its end."""
+        """Rebuild a text's tokens up to a row's, to run it again. A long text keeps its first token and its end."""
         codes = self._codes
         is_in_prefix = (codes.examples == codes.examples[row]) & (codes.positions <= codes.positions[row])
         # BOS is the only token that has no row, so it fills whatever the rows leave open.

@@ -56,7 +56,7 @@ class Switch(Protocol):
     layer: int
 
     def read(self, batch: Batch) -> BatchLatents:
-        """Run a batch without edits, and return the SAE's latents on it."""
+        """Run a batch without edits, and return the SAE's latents and the tensors needed to switch them off."""
 
     def estimate_effects(self, latents: BatchLatents, gradient: Tensor) -> Float[Tensor, "batch pos latent"]:
         """Return how far a metric would fall with each latent off at each token, to first order.
@@ -71,7 +71,7 @@ class Switch(Protocol):
 def _zero_padding_and_bos(
     values: Float[Tensor, "batch ... latent"], batch: Batch, bos: int | None
 ) -> Float[Tensor, "batch pos latent"]:
-    """Return latents' values along one axis of positions, and in a text set to zero at padding and at BOS."""
+    """Return latents' values as `[batch, pos, latent]`, zeroed at padding and BOS so that nothing is edited there."""
     if not batch.is_text:
         return values.reshape(len(values), -1, values.shape[-1])
     is_counted = batch.token_mask
@@ -92,7 +92,7 @@ class DecodingSwitch:
 
     @torch.no_grad()
     def read(self, batch: Batch) -> BatchLatents:
-        """Run a batch without edits, and return the SAE's latents on it."""
+        """Run a batch without edits, and return the SAE's latents and the tensors needed to switch them off."""
         units = self._splice.latents
         results = run(self._anatomy, batch, {site: Activation(site) for site in units.read_at})
         activations = {site: result.tensor for site, result in results.items()}

@@ -221,9 +221,10 @@ class CentroidModel:
         return {name: tensors[name] for name in names}
 
     def _check_hook_names(self, hook_names: list[str], *, beside_centroids: bool) -> None:
-        """Refuse requested names that aren't this model's centroids, unless they belong to a multi-SAE run.
+        """Refuse SAELens's request for `hook_names`, none of them our centroids, unless it is from a multi-SAE run.
 
-        A runner that asks only for a real hook has the wrong `hook_name`, and would train on activations unnoticed.
+        That run asks for real hooks beside centroids, and later for the same hooks alone. Any other runner that asks
+        only for a real hook has the wrong `hook_name`, and would train on activations unnoticed.
         """
         names_another_centroid = any("hook_centroid" in name for name in hook_names)
         is_of_multi_sae_run = beside_centroids or self._companion_hooks.issuperset(hook_names)
@@ -241,7 +242,7 @@ class CentroidModel:
         hook_names: list[str],
         stop_at_layer: int | None,
     ) -> dict[str, Tensor]:
-        """Return by name the activations at the model's own hooks, and any spans' centroids, from one caching pass."""
+        """Return by name the activations at real hooks and any spans' centroids, from one pass, for a multi-SAE run."""
         kwargs = dict(batch.kwargs)
         # SAELens takes each name's layer from its first number. In a span between two hooks, that isn't where it ends.
         has_span_between_hooks = not all(span._kind for span in spans.values())
@@ -254,7 +255,7 @@ class CentroidModel:
         kwargs["readout"] = self._request.readout
         kwargs["end_pos"] = self._request.end_pos
         _, cache, centroids = run_with_centroid_cache(self.model, batch.input, list(spans.values()), **kwargs)
-        self._companion_hooks = set(hook_names)
+        self._companion_hooks = set(hook_names)  # SAELens's evaluation may now ask for these alone.
         return {name: cache[name] for name in hook_names} | {name: centroids[span] for name, span in spans.items()}
 
     def __call__(self, tokens: Int[Tensor, "batch pos"], **model_kwargs: Any) -> LogitsAndLoss:
@@ -298,7 +299,7 @@ class CentroidModel:
 
 
 def _hook_name_suffix(readout: Readout, end_pos: Literal["own"] | None) -> str:
-    """Return what follows a span's name, so that other centroids of the span aren't taken for its default ones."""
+    """Return the end of a centroid's SAELens hook name, which tells a `readout` or `end_pos` from the defaults."""
     suffix = ""
     if readout is not None:
         readout_digest = hashlib.sha256(repr(describe_readout(readout)).encode()).hexdigest()

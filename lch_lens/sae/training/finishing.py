@@ -84,7 +84,7 @@ def _fit_decoder_if_possible(sae: SAE, data: TrainingData) -> None:
 
 
 def _starts_with_bos(data: TrainingData, anatomy: Anatomy | None) -> bool | None:
-    """Return whether the training texts began with BOS, or None if that can't be told. Later calls tokenise alike."""
+    """Return whether the training texts began with BOS, or None if unknown, so that later calls tokenise alike."""
     bos = data.model_entry.get("bos_token_id") if anatomy is None else bos_of(anatomy.model)
     first_token = data.first_token()
     if bos is None or first_token is None:

@@ -44,10 +44,10 @@ class RowSource(Protocol):
     """Rows without BOS, split by example into a training part and a held-out part."""
 
     def training(self, cursor: int) -> Iterator[RowChunk]:
-        """Yield the training rows a few at a time, from a cursor to the end of the data. The first cursor is 0."""
+        """Yield the training rows a few at a time, from `cursor` on: 0, or to resume, a chunk's `next_cursor`."""
 
     def held_out(self) -> Iterator[Rows]:
-        """Yield the held-out rows a few at a time."""
+        """Yield the rows that are kept out of training for the closing report, a few at a time."""
 
 
 def _count_held_out(n_examples: int, share: float) -> int:
@@ -107,7 +107,7 @@ class ModelRows:
             self._held_out_indices = set(self._shuffled_indices[:n_held_out].tolist())
 
     def training(self, cursor: int) -> Iterator[RowChunk]:
-        """Yield the rows of the training examples from a cursor on, one batch of examples at a time."""
+        """Yield the training examples' rows batch by batch, skipping the first `cursor` examples to resume a run."""
         return self._row_chunks(self._examples(cursor, held_out=False))
 
     def held_out(self) -> Iterator[Rows]:
@@ -115,14 +115,14 @@ class ModelRows:
         return (chunk.rows for chunk in self._row_chunks(self._examples(0, held_out=True)))
 
     def with_activations(self) -> ModelRows:
-        """Return a source of the same rows that also have the span's outputs. This source is left as it is."""
+        """Return a copy of this source whose rows also have the span's outputs, for fitting a decoder to those."""
         source = copy.copy(self)
         source.maker = copy.copy(self.maker)
         source.maker.activations = True
         return source
 
     def _examples(self, cursor: int, *, held_out: bool) -> Iterator[_OrderedExample]:
-        """Yield the held-out examples, or else the training examples from a cursor on."""
+        """Yield the held-out examples; or else the training ones, from place `cursor` in the order of reading."""
         example_at = self.source.example_at
         order = self._shuffled_indices
         if example_at is None or order is None:
@@ -133,7 +133,7 @@ class ModelRows:
         return (_OrderedExample(place, example_at(int(order[place]))) for place in cursors)
 
     def _examples_as_read(self, cursor: int, *, held_out: bool) -> Iterator[_OrderedExample]:
-        """Yield the held-out or the training examples of data that can only be read in order, from a cursor on."""
+        """Yield the held-out or the training examples of data that can't be indexed, skipping the first `cursor`."""
         stop = max(self._held_out_indices, default=-1) + 1 if held_out else None
         for index, example in islice(enumerate(self.source.read()), cursor, stop):
             is_held_out = index in self._held_out_indices
@@ -149,7 +149,7 @@ class ModelRows:
                 yield item
 
     def _row_chunks(self, examples: Iterable[_OrderedExample]) -> Iterator[RowChunk]:
-        """Yield the rows of some examples, batch by batch. Each process runs one batch of a round, and gets all."""
+        """Yield some examples' rows batch by batch. The processes take turns at the batches, and each gets all rows."""
         device = self.preprocessor.anatomy.activation_template.device
         rank = self.processes.rank
         batches = chunked(self._skip_empty(examples), self.batch_size)
@@ -207,7 +207,7 @@ class StoreRows:
         self._held_out_indices = shuffled_indices(is_used & is_held_out)
 
     def training(self, cursor: int) -> Iterator[RowChunk]:
-        """Yield the training rows from a cursor on, a few thousand at a time."""
+        """Yield the shuffled training rows a few thousand at a time, skipping the first `cursor`, as on resuming."""
         for rows in self._read(self._training_indices[cursor:]):
             cursor += len(rows.example)
             yield RowChunk(rows, cursor)

@@ -57,7 +57,7 @@ class RowStream:
         self._fill_buffer()
 
     def __next__(self) -> RowsByKind:
-        """Return the next batch, and advance `place`."""
+        """Return the next training batch, and advance `place`, which a checkpoint records to resume from."""
         if self.place.batch == len(self._batch_indices):
             self._start_next_buffer()
         indices = self._batch_indices[self.place.batch]
@@ -105,7 +105,7 @@ class RowStream:
             self._fill_buffer()
 
     def _shuffle(self) -> None:
-        """Deal the buffer's rows into batches, in an order that the seed, the epoch and the cursor decide."""
+        """Deal the buffer's rows into batches. The seed and `place` fix the order, so resuming repeats it."""
         n_rows = len(self.buffer[0])
         # NumPy ignores trailing zeros in a seed, so without the 1 the first buffer would repeat the source's shuffle.
         generator = np.random.default_rng([self._seed, self.place.epoch, self.place.cursor, 1])

@@ -125,7 +125,10 @@ class RunFolder:
         recorded_settings: Mapping[str, Any],
         recorded_witness: WitnessRecord | None,
     ) -> None:
-        """Refuse this call if its model, settings or witness differ from those that the folder's run recorded."""
+        """Refuse to go on with the folder's run if this call has another model, other settings or other first rows.
+
+        The witness, a sample of those rows, reveals changed hooks and the like, which the settings can't record.
+        """
         difference = data.model_difference(recorded_model)
         if difference is not None:
             raise self._other_run_error(f"another model than this one: {difference}")
@@ -150,9 +153,9 @@ class RunFolder:
         return DataError(f"The run in {self.path} had {difference}. {_REMEDY}")
 
     def checkpoint_matches(self, stream: RowStream) -> bool:
-        """Return whether a stream that was refilled at the checkpoint's place has the rows that the checkpoint had.
+        """Return whether the rows that a resumed run has just buffered are those of the checkpoint, by one statistic.
 
-        If it hasn't, the call is refused, unless `overwrite` lets the caller start again.
+        If they aren't, the call is refused, unless `overwrite` lets the caller start again.
         """
         assert self.checkpoint is not None
         is_half_precision = stream.buffer[0].itemsize < 4
@@ -182,7 +185,7 @@ class RunFolder:
         _CHECKPOINT_FORMAT.save(self._checkpoint_path, tensors, fields)
 
     def checkpoint_place(self) -> StreamPlace:
-        """Return the place in the stream of rows from which the checkpoint goes on."""
+        """Return the epoch and the point in the training data at which the checkpoint's next batch lies."""
         assert self.checkpoint is not None
         return StreamPlace(**self.checkpoint["place"])
 
@@ -243,7 +246,7 @@ def _delete_sae(folder: Path) -> None:
 
 
 def _holds_our_sae(folder: Path) -> bool:
-    """Return whether a folder holds an SAE that `train_sae` wrote and nobody has changed, which is ours to delete."""
+    """Return whether a folder holds an SAE that `train_sae` wrote and nobody has changed, so that it may be deleted."""
     try:
         return _read_training_record(folder) is not None
     except DataError:

@@ -127,7 +127,7 @@ class Plan:
         """Return a trainer of a new SAE, whose decoder bias starts at the rows' mean.
 
         Args:
-            rows: A sample of the training rows. The trainer scales every batch as it takes to give these unit variance.
+            rows: A sample of the training rows. Every batch is scaled by the factor that gives these unit variance.
             device: Where to train.
             logs: Whether the trainer should compute the metrics that go to Weights & Biases.
         """

@@ -13,7 +13,7 @@ _COUNTER_ATTRIBUTES = ("n_training_samples", "n_training_steps", "n_frac_active_
 
 
 def trainer_tensors(trainer: SAETrainer, prefix: str) -> dict[str, Tensor]:
-    """Return the SAE's weights, Adam's moments and the record of which latents fire, by names that start `prefix`."""
+    """Return a checkpoint's tensors, with `prefix` on their names: the weights, Adam's moments and firing counts."""
     tensors = {f"sae/{name}": tensor for name, tensor in trainer.sae.state_dict().items()}
     for parameter_index, moments in trainer.optimizer.state_dict()["state"].items():
         for name, tensor in moments.items():
@@ -24,7 +24,7 @@ def trainer_tensors(trainer: SAETrainer, prefix: str) -> dict[str, Tensor]:
 
 
 def trainer_fields(trainer: SAETrainer) -> dict[str, Any]:
-    """Return the part of a trainer's state that isn't tensors: its counters, its schedules and the rows' scale."""
+    """Return what a checkpoint stores of a trainer as JSON: its counters, its schedules and the rows' scale."""
     fields = {name: getattr(trainer, name) for name in _COUNTER_ATTRIBUTES}
     fields["groups"] = trainer.optimizer.state_dict()["param_groups"]
     fields["lr"] = trainer.lr_scheduler.state_dict()

@@ -43,15 +43,15 @@ class TrainingData(ABC):
 
     @abstractmethod
     def examples_digest(self) -> object:
-        """Return a JSON value that shows the changes to the data that `data_digest` misses. It may be slow."""
+        """Return a JSON value by which a resumed run notices changed data that the quicker `data_digest` misses."""
 
     @abstractmethod
     def first_token(self) -> int | None:
-        """Return the token that the first text starts with, or None if that isn't known."""
+        """Return the first text's first token, or None if unknown. It shows whether the SAE is trained with BOS."""
 
     @abstractmethod
     def rows_with_mlp_outputs(self) -> RowSource | None:
-        """Return the same rows with their MLP's outputs, to fit a decoder on. Return None if they can't be had."""
+        """Return the training rows with the MLP's outputs added, to fit a decoder on, or None if there are none."""
 
     @abstractmethod
     def share_passes(self, processes: Processes) -> None:
@@ -59,7 +59,7 @@ class TrainingData(ABC):
 
     @abstractmethod
     def count_empty_examples(self) -> int:
-        """Return how many empty examples have been skipped so far."""
+        """Return how many empty examples have been skipped so far, for the warning at the end of the run."""
 
     def model_difference(self, recorded_entry: Mapping[str, Any]) -> str | None:
         """Return a clause that says how this model differs from the one that a run recorded, or None if it doesn't."""
@@ -93,17 +93,17 @@ class DataFromStore(TrainingData):
         self.data_digest = store._examples_digest
 
     def examples_digest(self) -> object:
-        """Return the store's settings and sample, which tell apart two stores of the same examples."""
+        """Return the store's settings and sampled centroid, so that no run resumes on other rows of the same data."""
         return [self._settings, self._store._manifest.sample]
 
     def first_token(self) -> int | None:
-        """Return the first row's token, if the store is of texts and has a row for every token."""
+        """Return the first row's token, to tell if texts start with BOS. None unless the store has all their tokens."""
         if self.sample_input is None or self.record.tokens != "all":
             return None
         return int(self.sample_input[0])
 
     def rows_with_mlp_outputs(self) -> RowSource | None:
-        """Return the rows with their activations, if the span is an MLP and the store has its outputs."""
+        """Return the rows with the MLP's outputs, to fit a decoder on. None for other spans, or if none were stored."""
         if not self._settings["activations"] or self.record.span._kind != "mlp":
             return None
         return StoreRows(self._store, self.record.span, self._held_out, self._seed, activations=True)
@@ -170,16 +170,16 @@ class DataFromModel(TrainingData):
         self.data_digest = [source.length, source.quick_digest()]
 
     def examples_digest(self) -> object:
-        """Return the number of documents and a hash of their contents, which takes reading them."""
+        """Return the number of documents and a hash of their contents, so that no run is resumed on other data."""
         return [self._documents.length, self._documents.fingerprint()]
 
     def first_token(self) -> int | None:
-        """Return the first example's first token, if the model's input is tokens."""
+        """Return the first example's first token, to tell if texts start with BOS. None if the input isn't tokens."""
         is_tokens = self.sample_input.ndim == 1 and not self.sample_input.is_floating_point()
         return int(self.sample_input[0]) if is_tokens else None
 
     def rows_with_mlp_outputs(self) -> RowSource | None:
-        """Return the rows with the span's outputs, if the span is a plain or gated MLP and has no readout function."""
+        """Return the rows with the MLP's outputs, to fit a decoder on. None for other spans or a readout function."""
         mlp = self._anatomy.locate(self.record.span).mlp
         if mlp is None or mlp.hidden is None or callable(self.rows.maker.readout):
             return None
@@ -190,11 +190,11 @@ class DataFromModel(TrainingData):
         self.rows.processes = processes
 
     def count_empty_examples(self) -> int:
-        """Return how many different empty examples the run has met."""
+        """Return how many different empty examples were skipped, for the warning at the end of the run."""
         return len(self.rows.empty_examples)
 
     def model_difference(self, recorded_entry: Mapping[str, Any]) -> str | None:
-        """Return how the model itself differs from a recorded identity. Older runs have none, so compare entries."""
+        """Return a clause that says why this model can't resume a run, or None. Older runs recorded no identity."""
         if "identity" in recorded_entry:
             return why_not_resumable(recorded_entry, self._anatomy)
         return super().model_difference(recorded_entry)

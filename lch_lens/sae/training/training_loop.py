@@ -108,7 +108,7 @@ class TrainingLoop:
 
 
 def _take_step(trainers: Sequence[SAETrainer], batch: RowsByKind, step: int, wandb_run: wandb.Run | None) -> None:
-    """Give each trainer its kind of a batch's rows, and do what SAELens's `fit` does around a step."""
+    """Train each SAE for one step, on the batch's centroids or activations, with the bookkeeping of SAELens's `fit`."""
     for trainer, rows, kind in zip(trainers, batch, ("centroids", "activations"), strict=False):
         trainer.maybe_reset_sparsity()
         output = trainer.step(rows.float())

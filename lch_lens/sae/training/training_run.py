@@ -81,7 +81,7 @@ def train_sae(
             skipped and counted.
         span: The span whose centroids are learned. It may be left out if `data` is a store of one span.
         d_sae: The number of latents. Defaults to eight for each dimension.
-        k: How many latents fire on a row. Defaults to 32, or to half the dimension if that is less.
+        k: How many latents fire on a row. Defaults to the least of 32, half the dimension and `d_sae`.
         training_tokens: How many rows to train on. The data is reused if it has fewer.
         out: The folder for the SAE, and for checkpoints until it is finished.
         activations: Also train an SAE on the span's outputs, from the same passes, into `out`/activations.
@@ -109,12 +109,13 @@ def train_sae(
 
     Returns:
         The centroid SAE. Its `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. An SAE of a
-        plain or gated MLP also has a decoder to the MLP's output, as from `sae.fit_decoder`.
+        plain or gated MLP also has a decoder to the MLP's output, as from `sae.fit_decoder`, unless it has over 32,768
+        latents, or was trained with a readout function or on a store without activations.
 
     Example:
         >>> sae = lch.train_sae(model, "texts.txt", lch.Span.mlp(6), d_sae=64, k=4, training_tokens=10_000)
     """
-    _check_sizes(training_tokens, buffer_size, batch_size, held_out)
+    _check_data_amounts(training_tokens, buffer_size, batch_size, held_out)
     if activations and out is None:
         raise CentroidError("activations=True writes a second SAE, into out/activations. Name a folder with out=.")
     if train_batch_size is None:
@@ -176,7 +177,7 @@ def train_sae(
     return saes[0]
 
 
-def _check_sizes(training_tokens: int, buffer_size: int, batch_size: int | None, held_out: float) -> None:
+def _check_data_amounts(training_tokens: int, buffer_size: int, batch_size: int | None, held_out: float) -> None:
     """Refuse an argument of `train_sae` that says how much data to take, if it is out of range."""
     check_count("training_tokens", training_tokens)
     check_count("buffer_size", buffer_size)
@@ -202,7 +203,7 @@ def _row_records(
 
 
 def _row_settings(data: TrainingData) -> dict[str, Any]:
-    """Return the part of a run's settings that says which rows it trains on: the data, and what is read from it."""
+    """Return the settings that say which rows a run trains on. Only a call with the same ones may resume the run."""
     record = data.record.to_dict()
     return {"data": data.data_digest} | {name: record[name] for name in ("span", "readout", "end_pos", "tokens")}
 
@@ -222,7 +223,7 @@ def _locked_folder(
     processes: Processes,
     overwrite: bool,
 ) -> Iterator[RunFolder | None]:
-    """Hold the run's folder against other jobs for the length of the block. Without `out`, give None.
+    """Lock the run's folder against other jobs during a `with` block, and give it. Without `out`, give None.
 
     A folder that can't be written to is refused before any training, unless the run in it is already finished.
     """

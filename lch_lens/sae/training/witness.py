@@ -39,12 +39,12 @@ class Witness:
         self._anatomy = rows.preprocessor.anatomy
 
     def record(self) -> WitnessRecord:
-        """Run the model on the first examples, and return the witness to store."""
+        """Return a few numbers from the first examples' centroids, by which a resumed run detects changed hooks."""
         values = [[float(f"{value:.8g}") for value in row] for row in self._project_first_rows().tolist()]
         return {"machine": machine_of(self._anatomy), "values": values}
 
     def agrees_with(self, recorded: WitnessRecord) -> bool:
-        """Run the model on the first examples, and return whether it gives the recorded values, but for rounding."""
+        """Return whether the first examples' centroids are still as recorded, but for rounding, so a run may resume."""
         expected = torch.tensor(recorded["values"], dtype=torch.float64, device="cpu")
         is_same_machine = recorded["machine"] == machine_of(self._anatomy)
         return reproduces_rows(
@@ -55,7 +55,7 @@ class Witness:
         )
 
     def _project_first_rows(self) -> Float[Tensor, "row value"]:
-        """Return the last few centroids of each of the first examples, each reduced to a few numbers.
+        """Return the last few centroids of each of the first examples, projected to a few numbers to store.
 
         The examples are run one at a time, so that the rounding doesn't depend on the run's batch size.
         """
