@@ -127,7 +127,7 @@ class MassMeanProbe(ClassifierMixin, BaseEstimator):
 def _times_inverse_covariance(
     direction: Float[np.ndarray, " d"], centred_rows: Float[np.ndarray, "row d"]
 ) -> Float[np.ndarray, " d"]:
-    """Return a direction multiplied by the pseudo-inverse of the covariance of some centred rows.
+    """Return a direction times the pseudo-inverse of some centred rows' covariance, as in a linear discriminant.
 
     Axes along which the rows vary only by rounding are left out, since inverting that error would drown the rest.
     """

@@ -33,7 +33,7 @@ class Classes:
 
     @classmethod
     def of(cls, labels: Sequence[object], where: str) -> Classes:
-        """Return the two classes among the labels. Refuse labels that have fewer or more."""
+        """Return the two classes among the labels, and refuse fewer or more. `where` names the labels in an error."""
         values = sorted(set(_normalise(labels, where)), key=lambda value: (isinstance(value, str), value))
         if len(values) == 2:
             return cls(negative=values[0], positive=values[1])
@@ -44,7 +44,7 @@ class Classes:
         raise DataError(f"The labels of {where} have {count} ({listing}). Give examples of exactly two.")
 
     def is_positive(self, labels: Sequence[object], where: str) -> Bool[np.ndarray, " example"]:
-        """Return whether each label is the positive class. Refuse labels that aren't of exactly these two classes."""
+        """Return which labels are positive. Refuse labels, named as `where`, unless of exactly these two classes."""
         classes = Classes.of(labels, where)
         if classes != self:
             raise DataError(f"The labels of {where} are {classes}, but those trained on are {self}. Label them alike.")

@@ -151,7 +151,7 @@ def _spans_to_probe(
 
 
 def _default_tokens(model: nn.Module, anatomy: Anatomy, stores: Sequence[CentroidStore]) -> Tokens:
-    """Return the tokens that stand for an example: those that a store holds, or else the one that sums up the input."""
+    """Return the tokens to probe: a store's, or else the class token, a causal model's last token, or all of them."""
     if stores:
         return stores[0].metadata["settings"]["tokens"]
     if has_class_token(model):

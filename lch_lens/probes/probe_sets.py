@@ -80,7 +80,7 @@ class LabelledSet:
     def mean_rows(
         self, maker: RowMaker, preprocessor: Preprocessor, batch_size: int | None, bar: tqdm
     ) -> list[Float[Tensor, "example d"]]:
-        """Return each example's mean row, on the CPU: first for every span's centroids, then for its activations.
+        """Return the probes' inputs: each example's mean row, for all spans' centroids and then their activations.
 
         The progress `bar` advances by one for each example.
         """

@@ -45,8 +45,8 @@ from lch_lens.store.store_format import SET_ASIDE, Manifest, finished_shards
 _STORE_DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 _USUAL_SHARD_SIZE = 1024
-_MIN_SHARES = 16
-_MAX_SHARES = 4096
+_MIN_SHARDS = 16
+_MAX_SHARDS = 4096
 
 
 @public
@@ -169,8 +169,8 @@ def _default_shard_size(n_examples: int | None, batch_size: int) -> int:
     """
     size: float = _USUAL_SHARD_SIZE
     if n_examples is not None:
-        size = min(size, n_examples / _MIN_SHARES)
-        size = max(size, n_examples / _MAX_SHARES)
+        size = min(size, n_examples / _MIN_SHARDS)
+        size = max(size, n_examples / _MAX_SHARDS)
     return batch_size * math.ceil(size / batch_size)
 
 

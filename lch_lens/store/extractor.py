@@ -1,6 +1,6 @@
 """One process's part of an extraction: running the model on its examples, and writing their shards.
 
-The examples are cut into shares of `shard_size`, which the processes take in turn. A shard ends with its share, or
+The examples are cut into slots of `shard_size`, which the processes take in turn. A shard ends with its slot, or
 earlier if it is full or meets a shard that is already finished. One shard is written while the next is computed.
 """
 
@@ -55,16 +55,16 @@ class _RemainingWork:
         """How many examples have been read, other processes' included. At the end it is the length of the data."""
 
     def stretches(self) -> Iterator[Iterator[_IndexedExample]]:
-        """Yield the examples in stretches without gaps, each within one share, so that no shard spans a gap."""
+        """Yield this process's remaining examples in consecutive runs of at most `shard_size`, to make shards of."""
         for _, stretch in groupby(self._examples(), key=self._stretch_key):
             yield stretch
 
     def _examples(self) -> Iterator[_IndexedExample]:
-        """Read all the data, and yield the examples that this process still has to extract."""
+        """Yield this process's unfinished examples. The processes take `shard_size` at a time, in turn."""
         for index, example in enumerate(self._source.read()):
             self.n_examples_read = index + 1
-            share = index // self._shard_size
-            is_ours = share % self._processes.world == self._processes.rank
+            slot = index // self._shard_size
+            is_ours = slot % self._processes.world == self._processes.rank
             if is_ours and not self._is_finished(index):
                 yield _IndexedExample(index, example)
 
@@ -74,10 +74,13 @@ class _RemainingWork:
         return n_started > 0 and index < self._finished[n_started - 1].end
 
     def _stretch_key(self, item: _IndexedExample) -> tuple[int, int]:
-        """Return a key that two examples have in common if they are in one share, with no finished shard between."""
-        share = item.data_index // self._shard_size
+        """Return a key that is equal for examples that may go in one shard: one slot, with no finished shard between.
+
+        A slot is the `shard_size` consecutive examples that one process takes at a time.
+        """
+        slot = item.data_index // self._shard_size
         n_finished_before = bisect_right(self._finished_starts, item.data_index)
-        return share, n_finished_before
+        return slot, n_finished_before
 
 
 class Extractor:
@@ -100,7 +103,7 @@ class Extractor:
         self._row_widths: list[int] | None = None
 
     def sample_first_example(self, source: Source) -> list[list[float]]:
-        """Return the manifest's `sample`: for each span, a few entries of the first example's mean centroid.
+        """Return a few entries of each span's mean centroid on the first example, by which resuming detects changes.
 
         Running one example also brings out most mistakes in a call before anything is written.
         """
@@ -140,7 +143,7 @@ class Extractor:
         )
 
     def _require_same_widths(self, rows: Rows, first_example: Example) -> None:
-        """Refuse a batch whose rows are of another width than earlier batches', since a store is one matrix a span."""
+        """Refuse a batch whose rows differ in width from earlier batches', since a span is stored as one matrix."""
         widths = [tensor.shape[1] for tensor in (*rows.centroids, *rows.activations)]
         if self._row_widths is None:
             self._row_widths = widths

@@ -58,7 +58,7 @@ def _as_tensor(labels: Sequence[object]) -> Shaped[Tensor, "example ..."] | None
 
 
 def _flatten(values: Sequence[object]) -> Iterator[object]:
-    """Yield the entries of nested lists, at any depth."""
+    """Yield the entries of nested lists of labels, at any depth, so that each can be checked to be a number."""
     for value in values:
         if isinstance(value, list):
             yield from _flatten(value)

@@ -112,5 +112,5 @@ def _read_rows(store: CentroidStore, spans: Sequence[Span], index: Int[Tensor, "
 
 
 def stored_labels(store: CentroidStore) -> list[Any]:
-    """Return each example's label as the data had it, where `CentroidStore.labels` gives a number for each row."""
+    """Return each example's label as JSON stored it. `CentroidStore.labels` instead gives a number for each row."""
     return store._per_example("labels")

@@ -82,7 +82,6 @@ class CentroidStore:
         self._default_span_index = None if span is None else self._span_index(span)
 
     def __len__(self) -> int:
-        """Return the number of rows."""
         return int(self._first_rows[-1])
 
     def __repr__(self) -> str:
@@ -211,7 +210,7 @@ class CentroidStore:
 
     @property
     def _examples_digest(self) -> str:
-        """A hash of the examples that were extracted, by which a training run recognises its data."""
+        """A hash of the examples that were extracted, by which `train_sae` recognises its data."""
         shard_digests = "".join(shard.digest for shard in self._shards)
         return hashlib.sha256(shard_digests.encode()).hexdigest()
 

@@ -189,7 +189,7 @@ def _accepted_settings(existing: Manifest, requested: Manifest, context_length: 
 
 
 def _data_differs(existing: Manifest, requested: Manifest) -> bool:
-    """Return whether two manifests disagree on the data's length or digest. One that either lacks isn't compared."""
+    """Return whether a store and a call to resume it differ in the data's length or digest, where both know it."""
     if existing.data is None or requested.data is None:
         return False
     for key, old in existing.data.items():
@@ -200,7 +200,10 @@ def _data_differs(existing: Manifest, requested: Manifest) -> bool:
 
 
 def _sample_differs(existing: Manifest, requested: Manifest) -> bool:
-    """Return whether the first example's centroids differ between two manifests, by more than rounding explains."""
+    """Return whether two manifests' samples of the first example's centroids differ by more than rounding explains.
+
+    That reveals a changed hook, readout function or processor, with which a store must not be resumed.
+    """
     is_full_precision = existing.model["dtype"] in ("float32", "float64")
     tolerance = _SAMPLE_TOLERANCE if is_full_precision else _HALF_PRECISION_SAMPLE_TOLERANCE
     return any(
@@ -210,7 +213,7 @@ def _sample_differs(existing: Manifest, requested: Manifest) -> bool:
 
 
 def _require_same_examples(folder: Path, source: Source, shards: Sequence[Shard], n_examples: int | None) -> None:
-    """Refuse data that doesn't have the shards' examples at the same indices, or whose length isn't `n_examples`.
+    """Refuse to resume on data that lacks the shards' examples at their indices, or whose length isn't `n_examples`.
 
     The data is read once, so the shards must be in order. With `n_examples=None`, any length is accepted.
     """

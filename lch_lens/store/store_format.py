@@ -159,7 +159,7 @@ class ShardWriter:
         self._tensors: dict[str, Tensor] = {}
 
     def add(self, examples: Sequence[Example], rows: Rows) -> None:
-        """Append one batch of examples and their rows."""
+        """Append a batch's rows, and keep its examples' hash, labels, file names and places in packed documents."""
         self._parts.append(rows)
         self._merge_small_parts()
         self.n_bytes += sum(tensor.nbytes for tensor in (*rows.centroids, *rows.activations))
