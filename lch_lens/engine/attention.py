@@ -39,11 +39,9 @@ class Pattern:
         watcher = forward.stack.enter_context(_PatternWatcher())
 
         def start_watching(_site: Site, _tensor: Tensor) -> None:
-            """Switch the watcher on as the pass enters this attention layer."""
             watcher.is_watching = True
 
         def deliver_pattern(_site: Site, raw_output: Tensor) -> None:
-            """Switch the watcher off as the pass leaves the layer, and deliver the pattern that it saw."""
             pattern = watcher.stop()
             output, _ = forward.tensor_and_layout(self.attention.end, raw_output)
             n_examples, n_tokens = output.shape[:2]
@@ -54,7 +52,7 @@ class Pattern:
         return Reader(forward, key, [self.attention.end])
 
     def _select(self, pattern: Float[Tensor, "... query key"], n_examples: int, n_tokens: int) -> Tensor:
-        """Return the wanted rows of a pattern. Some models merge its example and head axes, so those are parted."""
+        """Return a pattern as `[batch, head, query, key]`, or only its `rows`. Some models merge the first two axes."""
         by_head = pattern.reshape(n_examples, -1, *pattern.shape[-2:])
         by_head = by_head[..., :n_tokens]  # An attention sink is one more key, after the real ones.
         if self.rows is None:
@@ -79,7 +77,7 @@ class _PatternWatcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        """Call a torch function unchanged, and keep the pattern if it is a softmax or fused attention."""
+        """Call a torch function unchanged. While watching, keep the pattern of a softmax or of fused attention."""
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not self.is_watching:

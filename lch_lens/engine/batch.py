@@ -62,7 +62,6 @@ class Batch:
         """Return a batch with `function` applied to each tensor whose first axis is as long as the batch."""
 
         def apply_if_per_example(tensor: Tensor) -> Tensor:
-            """Apply the function, unless the tensor is one that all the examples share."""
             return function(tensor) if tensor.shape[:1] == (len(self),) else tensor
 
         return Batch(apply_if_per_example(self.input), map_tensor_arguments(self.kwargs, apply_if_per_example), first)

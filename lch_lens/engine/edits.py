@@ -103,7 +103,7 @@ def _broadcastable(value: Value, tensor: Tensor, layout: TokenLayout, positions:
 
 
 def _blend(tensor: Tensor, keep: Tensor | None, baseline: Tensor | None) -> Tensor:
-    """Return ``baseline + keep (tensor − baseline)``, with `Edit`'s default for whichever value is None."""
+    """Return ``baseline + keep (tensor − baseline)``. No baseline is zero. No `keep` is 1, or with a baseline 0."""
     if baseline is None:
         return tensor if keep is None else tensor * keep
     if keep is None:

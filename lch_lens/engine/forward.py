@@ -18,8 +18,8 @@ There are two ways in:
 4. **Finish.** As the block ends, the pending checks are run, and a read or a pass that didn't finish is refused. Then
    every hook comes off, also after an error.
 
-Blocks can be nested, as when centroids are computed inside a `knockout`. Each block has its own `ForwardPass`, and all
-of them follow the same calls of the model. In this module, "block" means such a `with` block.
+These `with` blocks can be nested, as when centroids are computed inside a `knockout`. Each has its own `ForwardPass`,
+and all of them follow the same calls of the model.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ from lch_lens.models.parts.weights import offload_again
 Key = TypeVar("Key", bound=Hashable)
 
 _OPEN_BLOCKS: list[ForwardPass] = []
-"""The `ForwardPass` of every open block, on any model and in any thread, outermost first."""
+"""The `ForwardPass` of every open `with` block, on any model and in any thread, outermost first."""
 
 
 def run(
@@ -103,7 +103,7 @@ def following(
     detects_passes: bool = True,
     every_thread: bool = False,
 ) -> Iterator[ForwardPass]:
-    """Edit and read every pass that this thread makes within the block. Reads see the tensors as the edits left them.
+    """Edit and read every pass that this thread makes within the `with` block. Reads see what the edits left.
 
     Args:
         detects_passes: Hook the model to see when a pass begins. Only `run`, with a `call`, begins its pass by hand.
@@ -134,7 +134,7 @@ class _AllResultsDelivered(Exception):
 
 
 class ForwardPass(PassTaps):
-    """One block's reads and edits, and the state of the latest pass that the block followed.
+    """One `with` block's reads and edits, and the state of the latest pass that it followed.
 
     From its base classes it has the pass's `input`, its `token_mask` and `positions`, and `tap`, which adds a hook.
     """
@@ -142,7 +142,7 @@ class ForwardPass(PassTaps):
     def __init__(self, anatomy: Anatomy, stack: ExitStack, *, every_thread: bool) -> None:
         self._outer_blocks = _open_blocks_on(anatomy)
         outermost = self._outer_blocks[0] if self._outer_blocks else None
-        # Nested blocks see the same passes, so one block's span may be open while another's closes. They share a graph.
+        # Nested `with` blocks share a graph, as one's span may be open while another's closes in the same pass.
         graph = outermost.graph if outermost else SpanGraph()
         graph.restore_modes_on_exit(stack)
         super().__init__(anatomy, stack, graph, every_thread=every_thread)
@@ -183,13 +183,13 @@ class ForwardPass(PassTaps):
 
     @property
     def open_blocks(self) -> list[ForwardPass]:
-        """The blocks that follow this model's passes in this thread, outermost first. This block is among them."""
+        """The open `with` blocks that follow this model's passes in this thread, outermost first, this one included."""
         return _open_blocks_on(self.anatomy)
 
     # ---- 1. Install
 
     def _install(self, markers: PassMarkers, reads: Mapping[Any, Read], edits: Sequence[Edit | PassEdit]) -> None:
-        """Add all the block's hooks: for the start of a pass, for the edits and reads, and for the end of a pass."""
+        """Add all the `with` block's hooks: for the start of a pass, for the edits and reads, and for its end."""
         self._hook_start_of_pass(markers)
         # Taps of one stage fire in the order in which they were added, so a read of the unedited tensor goes first.
         early_reads = {key: read for key, read in reads.items() if getattr(read, "before_edits", False)}
@@ -262,7 +262,7 @@ class ForwardPass(PassTaps):
         """Run the previous pass's checks and clear its state, and tell the edits, the listener and the readers."""
         self.run_pending_checks()
         check_deterministic(self.anatomy.modules)
-        if self._is_innermost():  # Its hook fires first, and what nested blocks share must be cleared only once.
+        if self._is_innermost():  # Its hook fires first, and what nested ones share must be cleared only once.
             self.graph.reset()
             self.notes.clear()
         self.reorder_input_hooks()
@@ -280,7 +280,7 @@ class ForwardPass(PassTaps):
             reader.begin_pass()
 
     def _is_innermost(self) -> bool:
-        """Return whether no other block is open inside this one."""
+        """Return whether no other `with` block is open inside this one. The innermost clears the state they share."""
         return not any(self in block._outer_blocks for block in _open_blocks_in_this_thread())
 
     # ---- 3. Deliver
@@ -309,12 +309,10 @@ class ForwardPass(PassTaps):
         self._checks.run()
 
     def deliver(self, key: Hashable, result: object) -> None:
-        """Store a read's result. Under `run`, the last result ends the pass, and then this method doesn't return."""
+        """Store a read's result. Under `run`, the last one may end the pass, by an exception that `run` catches."""
         self.results[key] = result
-        if (
-            self._has_all_results() and not self.is_called_by_library
-        ):  # The user may look at the results before the block ends.
-            self.run_pending_checks()
+        if self._has_all_results() and not self.is_called_by_library:
+            self.run_pending_checks()  # The user may look at the results before the `with` block ends.
         if self.listener is not None:
             self.listener.add(self, key)
         if not self._modules_to_wait_for():
@@ -326,7 +324,7 @@ class ForwardPass(PassTaps):
         return all(reader.key in self.results for reader in required or self.readers)
 
     def _stop_if_done(self) -> None:
-        """Cut the pass short, if that is allowed and neither this block nor an outer one is waiting for a result."""
+        """Cut the pass short, if that is allowed and neither this `with` block nor an outer one awaits a result."""
         if self.stops_early and all(block._has_all_results() for block in (self, *self._outer_blocks)):
             raise _AllResultsDelivered
 
@@ -345,7 +343,7 @@ class ForwardPass(PassTaps):
     # ---- 4. Finish
 
     def _refuse_unfinished_reads(self) -> None:
-        """Refuse a latest pass that lacks a result. A block in which the user never ran the model is no mistake."""
+        """As the `with` block ends, refuse a last pass that lacks a result. Never running the model is no mistake."""
         model_ran = self.n_passes > 0 or self.is_called_by_library or any(reader.started for reader in self.readers)
         if not (self.readers and model_ran):
             return
@@ -362,7 +360,7 @@ class ForwardPass(PassTaps):
         self.kv_caches = []
 
     def _dismantle(self) -> None:
-        """Leave the model as it was found, and free all tensors but the results with no garbage collection."""
+        """As the `with` block ends, leave the model as it was found, and free all tensors but the results at once."""
         _OPEN_BLOCKS.remove(self)
         for reader in self.readers:
             reader.reset()
@@ -380,17 +378,20 @@ class ForwardPass(PassTaps):
 
 
 def notes_of(anatomy: Anatomy) -> Mapping[Hashable, Any]:
-    """Return the `notes` of the pass that a model is making in this thread, or none if no block is open on it."""
+    """Return what edits have left for later reads in a model's current pass, such as an SAE's edited latents.
+
+    It is empty if no `with` block follows the model in this thread.
+    """
     blocks = _open_blocks_on(anatomy)
     return blocks[0].notes if blocks else {}
 
 
 def _open_blocks_in_this_thread() -> list[ForwardPass]:
-    """Return the open blocks that follow this thread's passes, on any model, outermost first."""
+    """Return the open `with following(...)` blocks that act on this thread's passes of any model, outermost first."""
     blocks = list(_OPEN_BLOCKS)  # A copy, as another thread may open or close one.
     return [block for block in blocks if acts_here(None if block.every_thread else block.thread.ident)]
 
 
 def _open_blocks_on(anatomy: Anatomy) -> list[ForwardPass]:
-    """Return the open blocks that follow this thread's passes of one model, outermost first."""
+    """Return the open `with following(...)` blocks that act on this thread's passes of one model, outermost first."""
     return [block for block in _open_blocks_in_this_thread() if block.anatomy.root is anatomy.root]

@@ -30,13 +30,13 @@ class PassListener(Protocol):
     """An object that is told how each pass proceeds, so that it can keep results over several passes."""
 
     def begin(self, forward: ForwardPass) -> None:
-        """Hear that a pass begins."""
+        """Be told that a pass begins, before it delivers any result."""
 
     def add(self, forward: ForwardPass, key: Any) -> None:
-        """Hear that the result `forward.results[key]` has just been delivered."""
+        """Be told that `forward.results[key]` has just been delivered, so as to keep it beyond this pass."""
 
     def end(self, forward: ForwardPass) -> None:
-        """Hear that the model's call has returned."""
+        """Be told that the model's call has returned, with its key-value caches in `forward.kv_caches`."""
 
 
 class Reader:

@@ -7,7 +7,7 @@ In bfloat16 a logit of 100 is a multiple of 0.5, which is more than most units' 
 norm and the unembedding are computed again here, in float32, and take the place of the model's result. The model's own
 code still does whatever follows them, such as a soft cap.
 
-None of this is done if a user's hook or an outer block would see the difference.
+None of this is done if a user's hook or an outer `with` block would see the difference.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class _LogitReader(Reader):
         self._unembedding_input: Tensor | None = None
 
     def _tap_last_layers(self, output_site: Site) -> None:
-        """Add the taps that cut the unembedding's input and recompute its output, where those are useful and safe."""
+        """Add taps that unembed only the wanted positions and tokens, in float32, unless other code would notice."""
         forward = self.forward
         anatomy = forward.anatomy
         wants_recomputing = anatomy.rounds_coarsely or self._tokens is not None
@@ -106,14 +106,14 @@ class _LogitReader(Reader):
         self._norm_input = residual.detach()
 
     def _before_unembedding(self, site: Site, hidden: Tensor) -> Tensor | None:
-        """Keep the unembedding's input at the wanted positions, and return the smaller input that it is to get."""
+        """Cut the unembedding's input to the wanted positions, or to nothing if `_recompute_logits` does it all."""
         norm_input = _matching_norm_input(self._norm_input, hidden)
         self._positions_were_cut = self._may_cut_positions and hidden.ndim == 3
         if self._positions_were_cut:
             hidden = self._at_wanted_positions(site, hidden)
             if norm_input is not None:
                 norm_input = self._at_wanted_positions(site, norm_input)
-        self._unembedding_input = hidden
+        self._unembedding_input = hidden  # Both are for `_recompute_logits`.
         self._norm_input = norm_input
         if self._skips_models_product:
             return hidden[:0].detach()
@@ -153,7 +153,7 @@ def _contains_users_code(module: nn.Module) -> bool:
 
 
 def _matching_norm_input(norm_input: Tensor | None, unembedding_input: Tensor) -> Tensor | None:
-    """Return the last norm's input in the shape of the unembedding's input, or None if the two don't correspond."""
+    """Return the last norm's input shaped as the unembedding's, to redo the norm in float32; None if they don't fit."""
     if norm_input is None:
         return None
     if norm_input.ndim == 3 and unembedding_input.ndim == 2:  # A classifier reads only its class token.

@@ -20,7 +20,7 @@ Setting = Callable[[], AbstractContextManager[object]]
 
 @contextmanager
 def gradients_enabled() -> Iterator[None]:
-    """Turn gradients on within the block, even if the caller is under `no_grad` or `inference_mode`."""
+    """Turn gradients on within the `with` block, even if the caller is under `no_grad` or `inference_mode`."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
 
@@ -38,7 +38,7 @@ def copy_inference_inputs(
 
 
 def _copy_if_inference(value: object) -> object:
-    """Return an ordinary copy of a tensor that was made in inference mode, and any other value as it is."""
+    """Copy a tensor that was made in inference mode, which autograd can't save. Return any other value as it is."""
     return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
@@ -61,7 +61,7 @@ def _process_wide(setting: Setting) -> Setting:
 
     @contextmanager
     def shared_setting() -> Iterator[None]:
-        """Hold the setting for the length of the block, counting this caller among those who need it."""
+        """Hold the setting for the length of the `with` block, counting this caller among those who need it."""
         nonlocal n_callers
         with lock:
             if n_callers == 0:

@@ -139,7 +139,7 @@ class TokenLayout:
         return is_chosen.view(shape)
 
     def _token_mask_on(self, device: torch.device) -> Bool[Tensor, "batch pos"] | None:
-        """Return `token_mask` as a tensor on a device, without waiting for that device; None if there is no padding."""
+        """Return which columns hold real tokens, on a device and without waiting for it; None if none is padding."""
         if self.token_mask is None:
             return None
         return torch.from_numpy(self.token_mask).to(device, non_blocking=True)

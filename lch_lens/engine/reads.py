@@ -42,7 +42,7 @@ class Activation:
     optional: bool = False
     """Whether the pass may end without reaching the site."""
     before_edits: bool = False
-    """Whether to read before this block's edits at the site. An outer block's edits count as part of the model."""
+    """Whether to read before this `with` block's edits at the site. An outer one's count as part of the model."""
     before_hooks: bool = False
     """Whether to read before the user's hooks at the site, and so before every edit too."""
     is_raw: bool = False
@@ -58,7 +58,7 @@ class Activation:
         """When the read comes among the hooks at its site."""
         if self.before_hooks:
             return Stage.BEFORE_HOOKS
-        # An early read is added before its block's edits, so in their stage it follows only the outer blocks' edits.
+        # An early read is added before its own pass's edits, so it follows only those of outer `with` blocks.
         return Stage.EDITS if self.before_edits else Stage.READS
 
     def _deliver(self, forward: ForwardPass, key: Hashable, site: Site, raw: Tensor) -> None:

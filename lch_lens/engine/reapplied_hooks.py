@@ -57,7 +57,10 @@ class HookedCall:
     """A copy of the values after the hooks."""
 
     def reapply(self, tensor: Tensor) -> Tensor:
-        """Run the hooks on a copy of another tensor with as many entries, and return the result in its shape."""
+        """Run the user's hooks at this site on a copy of another tensor, such as one head's own input under edges.
+
+        The tensor must have as many entries as the real one, and the result has its shape.
+        """
         substitute = tensor.to(self.original).reshape(self.original.shape).clone()
         run_hooks = self._run_pre_hooks if self.site.side == "input" else self._run_forward_hooks
         return run_hooks(substitute).reshape(tensor.shape).to(tensor)
@@ -117,7 +120,7 @@ class HookWatch:
         self._changed_calls: dict[tuple[nn.Module, str], HookedCall] = {}
 
     def begin(self) -> None:
-        """Start watching the pass that this thread is about to make, at the sites that have a user's hook right now."""
+        """Watch this thread's next pass for users' hooks that change a tensor, as edges must reapply those."""
         self.end()
         for site in self._sites.values():
             if hooks_at(site):
@@ -135,7 +138,7 @@ class HookWatch:
         self._latest = _BeforeHooks(call, tensor, tensor.clone())
 
     def _after_hooks(self, site: Site, tensor: Tensor) -> None:
-        """Record the call if the user's hooks replaced the site's tensor or overwrote its values."""
+        """Record the call if the user's hooks replaced or overwrote the tensor, so that they can be run on others."""
         assert self._latest is not None
         call, original, before = self._latest
         # A new tensor counts even if it has the old values: a hook that holds a norm's scale fixed returns one.
@@ -151,7 +154,7 @@ class HookWatch:
         return [call for call in calls if call is not None]
 
     def modules_with_hooks(self, modules: Sequence[nn.Module]) -> TensorMap | None:
-        """Return a function that runs some modules in a row, with the user's hooks on them and without any tap.
+        """Return a function that runs a norm's modules on a target's own input, with the user's hooks and no taps.
 
         The result is None if no hook in those modules has changed a tensor in this pass, so that none need be run.
         """
@@ -162,14 +165,14 @@ class HookWatch:
 
 
 def reapply_hooks(calls: Iterable[HookedCall], tensor: Tensor) -> Tensor:
-    """Pass a tensor through the user's hooks of several calls, one call after another, and return the result."""
+    """Run the user's hooks that changed the real tensor on another one, such as one head's own input under edges."""
     for call in calls:
         tensor = call.reapply(tensor)
     return tensor
 
 
 def _copy_with_users_hooks(module: nn.Module) -> nn.Module:
-    """Return a copy that shares a module's weights and runs the user's hooks, but none of its caches or taps."""
+    """Return a weight-sharing copy with the user's hooks but no caches or taps, so that extra calls go unrecorded."""
     module_copy = unhooked_copy(module)
     originals = dict(module.named_modules(remove_duplicate=False))
     for name, part in module_copy.named_modules(remove_duplicate=False):

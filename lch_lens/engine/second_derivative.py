@@ -33,7 +33,7 @@ class _BackwardCall:
     """The gradients at the function's outputs."""
 
     def is_differentiable(self) -> bool:
-        """Return whether each returned gradient is a received one, or has a graph that leads back to a received one."""
+        """Return whether this `backward` can be differentiated: each gradient it returned leads back to one it got."""
         received_nodes = {get_gradient_edge(gradient).node for gradient in self.received}
         for gradient in self.returned:
             is_passed_through = any(gradient is received for received in self.received)
@@ -44,7 +44,10 @@ class _BackwardCall:
 
 @contextmanager
 def require_second_derivative(end: Tensor) -> Iterator[None]:
-    """Watch a backward pass from `end` within the block, and refuse it if its result can't be differentiated again."""
+    """Refuse a backward pass from `end`, made in the `with` block, whose result can't be differentiated again.
+
+    A custom function such as flash attention may return gradients without a graph, which would silently count as zero.
+    """
     calls: list[_BackwardCall] = []
     with ExitStack() as stack:
         for node in graph_nodes(end):
@@ -61,7 +64,7 @@ def require_second_derivative(end: Tensor) -> Iterator[None]:
 
 
 def _make_traceable(gradients: _Gradients) -> tuple[Tensor | None, ...]:
-    """As a node's pre-hook, make each incoming gradient need a gradient, so that what is made from it has a graph."""
+    """As a node's pre-hook, make incoming gradients need a gradient, to see if its `backward` is differentiable."""
     return tuple(
         gradient if gradient is None or gradient.requires_grad else gradient.detach().requires_grad_()
         for gradient in gradients
@@ -69,7 +72,7 @@ def _make_traceable(gradients: _Gradients) -> tuple[Tensor | None, ...]:
 
 
 def _record_call(calls: list[_BackwardCall], function_name: str, returned: _Gradients, received: _Gradients) -> None:
-    """As a node's hook, add the call of its `backward` to `calls`, without the gradients that are None."""
+    """As a node's hook, add its `backward`'s gradients to `calls`, to test later whether that is differentiable."""
     returned_tensors = [gradient for gradient in returned if gradient is not None]
     received_tensors = [gradient for gradient in received if gradient is not None]
     calls.append(_BackwardCall(function_name, returned_tensors, received_tensors))

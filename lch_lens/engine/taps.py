@@ -56,7 +56,7 @@ class Stage(IntEnum):
 
 
 def acts_here(thread_id: int | None) -> bool:
-    """Return whether a hook or a block that belongs to a thread acts in the current thread.
+    """Return whether a hook or a `with` block that belongs to a thread acts in the current thread.
 
     None stands for every thread, except those that lch_lens starts in order to run the model without its taps.
     """
@@ -116,7 +116,7 @@ class RunningCalls:
         return bool(self._entered.get(thread))
 
     def n_begun(self, thread: threading.Thread) -> int:
-        """Return how many calls of the modules a thread has begun so far."""
+        """Return how many calls of the modules a thread has begun so far. A rise shows that it is still at work."""
         return self._n_begun[thread]
 
     def _mark_entered(self, module: nn.Module, *_: object) -> None:
@@ -129,7 +129,7 @@ class RunningCalls:
         self._entered[threading.current_thread()].discard(module)
 
     def _mark_all_left(self, *_: object) -> None:
-        """As the forward hook of the `until` module, count the current thread as outside every module."""
+        """As the forward hook of `until`, whose return ends the watched stretch, count this thread as outside."""
         self._entered[threading.current_thread()].clear()
 
 
@@ -196,7 +196,7 @@ class _SiteTap:
         if site.window is not None:
             self._window = RunningCalls(stack, [site.window.within], every_thread=every_thread, until=site.window.until)
 
-    def _call_counts(self) -> bool:
+    def _is_intended_call(self) -> bool:
         """Return whether the module's current call is the one that the site means. A shared module has others."""
         is_in_window = self._window is None or self._window.is_inside(threading.current_thread())
         return is_in_window and self._site.active()
@@ -205,7 +205,7 @@ class _SiteTap:
         self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         """As a pre-hook, visit each argument that carries the site's tensor, and return the arguments to go on with."""
-        if not self._call_counts():
+        if not self._is_intended_call():
             return None
         for tensor in inputs_at(self._site, args, kwargs):
             # A tensor that is passed several times, as in attention(x, x, x), is replaced everywhere at once.
@@ -220,7 +220,7 @@ class _SiteTap:
 
     def on_output(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: object) -> object:
         """As a forward hook, visit the site's tensor, and return the module's new output, or None to keep the old."""
-        if not self._call_counts():
+        if not self._is_intended_call():
             return None
         site = self._site
         tensor = output_at(site, output)
@@ -313,5 +313,5 @@ def _sort_keys(hooks: HookTable) -> dict[int, tuple[int, int]]:
         elif hook.rank == Stage.HOOKS:
             sort_keys[hook_id] = (hook.rank, index)
         else:
-            sort_keys[hook_id] = (hook.rank, hook_id)  # Ids grow with time, so the outermost block's tap is first.
+            sort_keys[hook_id] = (hook.rank, hook_id)  # Ids grow with time, so an outer `with` block's tap is first.
     return sort_keys

@@ -1,4 +1,4 @@
-"""Running a model as it is without the user's hooks, and without the edits of any open block.
+"""Running a model as it is without the user's hooks, and without the edits of any `with` block.
 
 This is how a model's identity is checked: a hook or a knockout doesn't make it another model. The call is made in a
 thread of its own, where no tap acts, and the user's hooks are muted in that thread alone.
@@ -36,29 +36,28 @@ class _MutedHook:
         return None if threading.get_ident() == self.muted_thread_id else self.hook(*args)
 
     def install(self) -> None:
-        """Take the hook's place in its table, unless another thread has removed the hook."""
+        """Take the user's hook's place in torch's table, to mute it, unless another thread has removed the hook."""
         if self.table.get(self.hook_id) is self.hook:
             self.table[self.hook_id] = self
 
     def uninstall(self) -> None:
-        """Give the hook its place back, unless another thread has removed it meanwhile."""
+        """Put the user's hook back in torch's table, unmuted, unless another thread has removed it meanwhile."""
         if self.table.get(self.hook_id) is self:
             self.table[self.hook_id] = self.hook
 
 
 def has_hooks(anatomy: Anatomy) -> bool:
-    """Return whether a user's hook or patch, or an open block's edit, may change this thread's passes of a model."""
+    """Return whether a user's hook or patch, or a `with` block's edit, may change this thread's passes of a model."""
     return any(map(has_users_code, anatomy.modules))
 
 
 def call_without_hooks(anatomy: Anatomy, call: Callable[[], Result]) -> Result:
-    """Return `call()`, run so that neither the user's hooks nor any open block acts on the model.
+    """Return `call()`, run so that neither the user's hooks nor any `with` block acts on the model.
 
     It runs in another thread, so this thread's modes, such as autocast, don't apply to it either.
     """
 
     def call_with_hooks_muted() -> Result:
-        """Mute the user's hooks in the thread that this runs in, make the call, and put the hooks back."""
         stand_ins = list(_stand_ins_for_users_hooks(anatomy))
         try:
             for stand_in in stand_ins:
@@ -73,7 +72,7 @@ def call_without_hooks(anatomy: Anatomy, call: Callable[[], Result]) -> Result:
 
 
 def _stand_ins_for_users_hooks(anatomy: Anatomy) -> Iterator[_MutedHook]:
-    """Yield a stand-in, muted in this thread, for each global hook and each of the user's hooks on the model."""
+    """Yield a wrapper that skips the hook in this thread, for each global forward hook and each of the user's."""
     thread_id = threading.get_ident()
     for table in (torch_modules._global_forward_pre_hooks, torch_modules._global_forward_hooks):
         for hook_id, hook in list(table.items()):

@@ -1,7 +1,7 @@
 """Telling whether anything but the model libraries' own code runs in a module.
 
 Shortcuts such as an MLP's closed form hold only for a model as it was written. A hook, a patched `forward` or an edit
-of an open block may change what a module computes, and then the general route is taken.
+of a `with` block may change what a module computes, and then the general route is taken.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from lch_lens.models.hook_inspection import (
 
 
 def has_users_code(module: nn.Module, caching_hook_ids: Container[int] = (), *, on_input: bool = True) -> bool:
-    """Return whether a user's hook or patch, or an open block's edit, may change what this module computes.
+    """Return whether a user's hook or patch, or a `with` block's edit, may change what this module computes.
 
     The module's children aren't looked at. Hooks that a library puts on its own layers don't count.
 

@@ -70,7 +70,7 @@ class AutogradReader(Reader):
         self.prepare()
 
     def prepare(self) -> None:
-        """Before any pass, refuse a span that processed weights rule out, and add the taps that follow the start's."""
+        """Before any pass, refuse a span that processed weights rule out, and tap its end and any centred layers."""
         forward = self.forward
         readout = self.request.readout
         self._may_need_lost_mean = forward.anatomy.check_recoverable(self.located, readout) == "mean"
@@ -83,7 +83,7 @@ class AutogradReader(Reader):
         forward.tap(self.located.end, self.at_end)
 
     def reset(self) -> None:
-        """Forget the last pass, and take charge of any backward hooks that the user has added since."""
+        """Forget the last pass, and wrap the user's new backward hooks so that they stay out of the centroid."""
         self.started = False
         self._ended = False
         self._has_suspended_inference = False
@@ -135,7 +135,7 @@ class AutogradReader(Reader):
         return fork
 
     def _at_centred_writer(self, lost_row_sums: Tensor, site: Site, raw: Tensor) -> None:
-        """Keep the input of a layer whose weights were centred, so that its lost row sums can be pulled back too."""
+        """Keep the input of a layer whose weights were centred, to add back the gradient that centring removed."""
         writer_input, _ = self.forward.tensor_and_layout(site, raw)
         self._centred_writers.append(_CentredWriter(writer_input, lost_row_sums))
 
@@ -196,7 +196,7 @@ class AutogradReader(Reader):
 
     def _pull_back(self, end: Tensor, v: Tensor, *, retain_graph: bool) -> Tensor:
         """Return ``Jᵀv`` at every position of the span's start, and zero at padding, by one backward pass."""
-        # The sum of the checkpoint's residual stream is this one's, plus each writer's input times its lost row sums.
+        # Centring zeroed the row sums of weights that write to the stream. Inputs times the lost sums restore them.
         outputs = [end]
         cotangents = [v]
         for writer in self._centred_writers:
@@ -256,7 +256,7 @@ class AutogradReader(Reader):
             )
 
     def _check_lost_mean(self, end: Tensor, v: Tensor) -> None:
-        """On centred weights, refuse the cases in which the lost row sums can't make up for the end's lost mean.
+        """Refuse a centroid that can't be recovered after centred weights have removed the residual stream's mean.
 
         A readout function may depend on the mean in any way. A hook inside the span may act on a centred tensor
         otherwise than it would on the checkpoint's.
@@ -296,7 +296,7 @@ def is_rounding_error(sums: Tensor, typical: Tensor) -> Bool[Tensor, ""]:
 
 
 def _looks_constant(end: Tensor, v: Tensor) -> Bool[Tensor, ""]:
-    """Return whether ``v·end`` is the same for every vector of the end tensor, as it is if the centroid cancels.
+    """Return whether ``v·end`` is the same for every vector, as after a softmax: a sign that the centroid is zero.
 
     With more than three axes, the sums over whole examples are tried too, since a norm may span several axes.
     """
@@ -308,7 +308,7 @@ def _looks_constant(end: Tensor, v: Tensor) -> Bool[Tensor, ""]:
 
 
 def _rows_have_equal_sums(terms: Float[Tensor, "row term"], dtype: torch.dtype) -> Bool[Tensor, ""]:
-    """Return whether all rows that aren't zero have one sum, up to rounding, and some row has terms that can cancel."""
+    """Return whether all nonzero rows have one sum up to rounding, as a softmax's do. Lone terms don't count."""
     sizes = terms.abs().sum(dim=1, dtype=torch.float32)
     sums = terms.sum(dim=1, dtype=torch.float32)
     is_read = sizes > 0

@@ -47,7 +47,7 @@ class BackwardHookMuting:
         stack.callback(self._restore)
 
     def wrap_new_hooks(self) -> None:
-        """Put a stand-in in the place of each backward hook that has been registered since the last call."""
+        """Wrap each backward hook registered since the last call, so that a centroid's backward pass skips it."""
         if self._is_over:
             return
         for table in filter(None, self._hook_tables):
@@ -60,7 +60,7 @@ class BackwardHookMuting:
         self._is_over = True
         self.open_spans.clear()
         for hook_id, table in self._table_by_wrapped_id.items():
-            # Blocks in two threads wrap each other's stand-ins, and may end in either order.
+            # `with` blocks in two threads wrap each other's stand-ins, and may end in either order.
             entry = table.get(hook_id)
             while isinstance(entry, _StandIn) and entry.muting._is_over:
                 entry = entry.hook

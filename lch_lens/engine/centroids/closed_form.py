@@ -58,7 +58,7 @@ class NeuronState:
 
     @cached_property
     def weights(self) -> MlpWeights:
-        """The MLP's unprocessed weights, read on first use, as all layers' offloaded or quantised ones wouldn't fit."""
+        """The MLP's unprocessed weights. Read lazily, as unpacking all offloaded or quantised layers fills memory."""
         return self.recovered or self.hidden.weights()
 
 

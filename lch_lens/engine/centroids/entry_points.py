@@ -96,7 +96,7 @@ def run_with_centroid_cache(
 
 
 def _only_adds_caching_hooks(model: nn.Module, kwargs: Mapping[str, Any]) -> bool:
-    """Return whether every hook that is added between our call and the pass will be one of the activation cache's.
+    """Return whether every hook that `run_with_cache` will add only caches, so that MLPs can keep their closed form.
 
     That is so if only a library's own code runs in between, and it isn't passed hooks of the user's.
     """

@@ -32,7 +32,7 @@ class LatestPass(Mapping[Span, Tensor]):
         """Each span's centroids, in pieces along the position axis. Only `WholeSequence` ever has several."""
 
     def begin(self, forward: ForwardPass) -> None:
-        """Check the positions of a pass that begins, and drop the previous pass's centroids."""
+        """As a pass begins, drop the last one's centroids, and refuse padding that shifts the tokens' positions."""
         _refuse_shifted_positions(forward)
         self._clear()
 
@@ -41,10 +41,10 @@ class LatestPass(Mapping[Span, Tensor]):
         self._parts[span].append(forward.results[span].centroid)
 
     def end(self, forward: ForwardPass) -> None:
-        """Do nothing when the model's call returns. `WholeSequence` has work to do then."""
+        """Do nothing when the model's call returns. The subclass `WholeSequence` notes the key-value cache here."""
 
     def finish(self) -> None:
-        """Do nothing when the `with` block ends. `WholeSequence` has work to do then."""
+        """Do nothing when the `with` block ends. The subclass `WholeSequence` checks for beam search here."""
 
     def _clear(self) -> None:
         """Drop every span's centroids, but keep the spans and their order."""
@@ -83,16 +83,16 @@ class WholeSequence(LatestPass):
         self._sequence: Tensor | None = None
         """The tokens that have centroids so far, or their embeddings if the model was given those."""
         self._n_before_sequence = 0
-        """How many tokens in the cache precede `_sequence`, such as those that were read before the block opened."""
+        """How many tokens in the cache precede `_sequence`, such as those that were read before the `with` block."""
         self._after_last_pass = _CacheAfterPass()
         self._keys_before_this_pass: Tensor | None = None
         self._is_new_pass = False
 
     def begin(self, forward: ForwardPass) -> None:
-        """Check the positions of a pass that begins, and note the cached keys that it was given."""
+        """Refuse padding that shifts positions, and note the pass's cached keys, to see if a search reordered them."""
         _refuse_shifted_positions(forward)
         self._keys_before_this_pass = first_keys(forward.input.cache)
-        # A HookedTransformer shows its cache only at its first block, so the pass is judged at its first result.
+        # A HookedTransformer shows its cache only at its first layer, so the pass is judged at its first result.
         self._is_new_pass = True
 
     def add(self, forward: ForwardPass, span: Span) -> None:
@@ -114,7 +114,7 @@ class WholeSequence(LatestPass):
         self._after_last_pass = _CacheAfterPass(cache, first_keys(cache))
 
     def finish(self) -> None:
-        """As the block ends, refuse a search that rearranged or cut its cache after the last pass. Free that cache."""
+        """As the `with` block ends, refuse a search that reordered or cut its key-value cache after the last pass."""
         keys_after_pass = self._after_last_pass.keys
         keys_now = first_keys(self._after_last_pass.cache)
         sequence = self._sequence
@@ -128,7 +128,7 @@ class WholeSequence(LatestPass):
             raise _not_one_sequence_error("the key-value cache was rearranged after the last pass")
 
     def _continue_sequence(self, forward: ForwardPass, new_input: Tensor) -> None:
-        """Add a pass's input to the sequence, and refuse it unless it goes on from the passes before it."""
+        """Add a pass's input to the tokens generated so far. Refuse it unless it continues them, row by row."""
         earlier = self._sequence
         if earlier is None:
             self._sequence = new_input
@@ -161,7 +161,7 @@ class WholeSequence(LatestPass):
 
     @property
     def _has_untouched_cache(self) -> bool:
-        """Whether this pass was given the very keys that the last one left. Beam search always gathers new ones."""
+        """Whether this pass got the very keys that the last one left, which rules out beam search: that copies them."""
         keys = self._keys_before_this_pass
         return keys is not None and keys is self._after_last_pass.keys
 
@@ -179,7 +179,7 @@ def _can_search_beams(forward: ForwardPass) -> bool:
 
 
 def _same_keys(one: Tensor | None, other: Tensor | None) -> bool:
-    """Return whether two caches' keys are equal, NaNs included. Keys that couldn't be read count as equal."""
+    """Return whether two key-value caches' keys are equal, NaNs included. Unreadable keys, None, equal anything."""
     if one is None or other is None or one is other:
         return True
     return torch.equal(one.nan_to_num(), other.to(one.device).nan_to_num())

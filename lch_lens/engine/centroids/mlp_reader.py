@@ -95,13 +95,13 @@ class MlpReader(AutogradReader):
             self._refuse_unless_autograd_serves(why_no_neurons(mlp) if self.wants_neurons else "")
 
     def _refuse_unless_autograd_serves(self, cause: str) -> None:
-        """Refuse what needs the closed form, now that it doesn't hold: neurons, or a centroid on processed weights."""
+        """Where the closed form doesn't hold, refuse what needs it: neurons, or a centroid on processed weights."""
         if self.wants_neurons:
             raise SpanError(f"The neurons of {self.span} can't be scored: {cause}. Its centroid is still available.")
         self.forward.anatomy.check_recoverable(self.located, self.request.readout)
 
     def reset(self) -> None:
-        """Forget the last pass, and the route that it took."""
+        """Forget the last pass, and remove the taps that it needed inside the MLP."""
         super().reset()
         self._forget_route()
 
@@ -118,7 +118,7 @@ class MlpReader(AutogradReader):
     # ---- Following the pass
 
     def open_span(self, start: Tensor) -> Tensor | None:
-        """Choose this pass's route and add its taps. A graph is recorded unless the route is the closed form."""
+        """At the MLP's start, choose the closed form, autograd, or autograd for the gains alone, and add its taps."""
         forward = self.forward
         if not forward.is_called_by_library:
             self.located = forward.anatomy.locate(self.span)  # The user may have changed the MLP since the last pass.
@@ -143,7 +143,7 @@ class MlpReader(AutogradReader):
         return None if is_as_written else super().open_span(start)
 
     def _has_editing_hook(self, mlp: Mlp) -> bool:
-        """Return whether a hook that may edit runs between the MLP's start and its end."""
+        """Return whether a hook that may edit runs between the MLP's start and end, which rules out the closed form."""
         first = mlp.parts[0]
         last = mlp.parts[-1]
         starts_inside_first = mlp.start.module is not first
@@ -162,11 +162,11 @@ class MlpReader(AutogradReader):
         return any_global_hook()
 
     def _tap_neurons(self, side: _NeuronSide, linear: Linear, stage: Stage) -> None:
-        """For this pass only, tap the side of a linear map that faces the neurons."""
+        """For this pass only, tap the neurons' input ("pre", or "up" if gated) or output ("post") at a linear map."""
         tap(self._route_taps, linear.site, partial(self._at_neurons, side, linear), stage=stage)
 
     def _at_neurons(self, side: _NeuronSide, linear: Linear, tensor: Tensor) -> Tensor | None:
-        """Keep one side of the neurons, and deliver the result if that is all that the closed form still lacked.
+        """Keep the neurons' input or output, and deliver the result at once if the closed form needs nothing more.
 
         If a graph is being recorded, return the tensor as a new node of it, at which the gains will be taken.
         """
@@ -191,7 +191,7 @@ class MlpReader(AutogradReader):
         return fork
 
     def finish_span(self, raw_end: Tensor) -> Tensor | None:
-        """At the MLP's end, deliver the result by the route that this pass took."""
+        """At the MLP's end, deliver the result: from its neurons if they were tapped, and else by plain autograd."""
         mlp = self._mlp
         if mlp is None:
             self._forget_route()
@@ -205,7 +205,7 @@ class MlpReader(AutogradReader):
     # ---- The result
 
     def _deliver(self, mlp: _MlpInPass, raw_end: Tensor | None) -> None:
-        """Compute the result from the neurons, and deliver it. `raw_end` is None if the MLP hasn't finished running."""
+        """Deliver the closed form's centroid, or the neurons if wanted. `raw_end` is None before the MLP has ended."""
         request = self.request
         w_out = mlp.weights.w_out
         pre, layout = self.forward.tensor_and_layout(mlp.hidden.pre.site, self._neurons["pre"])
@@ -349,7 +349,7 @@ def _span_end(end: Tensor, v: Tensor, rows: _Rows) -> SpanEnd:
 
 
 def _distinct_row_factors(end: Float[Tensor, "*rows d_out"]) -> Float[Tensor, "*rows 1"]:
-    """Return another factor between 1 and 3 for each row, so that a probe shows up an edit which mixes positions."""
+    """Return a different factor in [1, 3] for each row, so that a test readout exposes an edit that mixes rows."""
     n_rows = end.numel() // end.shape[-1]
     factors = 2 + torch.arange(n_rows, device="cpu").cos()
     return factors.to(end).view(*end.shape[:-1], 1)

@@ -64,7 +64,7 @@ class OwnAttention(TorchFunctionMode):
 
     @classmethod
     def shared_by(cls, forward: ForwardPass) -> OwnAttention:
-        """Return the one instance that serves all of a block's spans, starting it if this is the first to ask."""
+        """Return the one instance that serves all spans of a `with` block, starting it if this is the first to ask."""
         if cls not in forward.shared_helpers:
             forward.shared_helpers[cls] = forward.stack.enter_context(cls(forward))
         return forward.shared_helpers[cls]
@@ -78,7 +78,7 @@ class OwnAttention(TorchFunctionMode):
 
     @contextmanager
     def restricted(self) -> Iterator[None]:
-        """Within the block, backward passes send attention's gradient only to each position's own key and value."""
+        """Within the `with` block, attention passes gradient only to each position's own key and value."""
         self._is_restricting = True
         try:
             yield
@@ -94,7 +94,7 @@ class OwnAttention(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        """Call a torch function and return its usual result, hooking it if it is one of attention's products."""
+        """Call a torch function as usual. Hook attention's products, so that gradient can be kept within a position."""
         kwargs = kwargs or {}
         if func in SOFTMAXES and self._last_step is _Step.SCORES:
             self._last_step = _Step.SOFTMAX
@@ -113,7 +113,7 @@ class OwnAttention(TorchFunctionMode):
         return self._unfused_product(multiply, left, right, alpha=options.get("alpha", 1))
 
     def _unfused_product(self, multiply: Callable[..., Tensor], left: Tensor, right: Tensor, alpha: float) -> Tensor:
-        """Compute and hook one product of an unfused attention: queries × keys, or after a softmax pattern × values.
+        """Compute queries × keys, or pattern × values, hooked so that gradient can be kept within each position.
 
         Args:
             alpha: The factor by which `multiply` scales the product.
@@ -138,7 +138,7 @@ class OwnAttention(TorchFunctionMode):
         return product
 
     def _fused_attention(self, arguments: dict[str, Any]) -> Tensor:
-        """Call `scaled_dot_product_attention` with these named arguments, and hook its keys and values."""
+        """Call `scaled_dot_product_attention`, hooked so that gradient can be kept to each position's key and value."""
         hooked_names = [name for name in ("key", "value") if arguments[name].requires_grad]
         n_cached = arguments["key"].shape[-2] - arguments["query"].shape[-2]
         if not hooked_names or n_cached < 0 or arguments["query"].ndim != 4:
@@ -199,8 +199,8 @@ class OwnAttention(TorchFunctionMode):
         return torch.cat(parts, dim=-1)
 
     def _note_look_ahead(self, pattern: Float[Tensor, "batch ... query key"], n_cached: int, first_query: int) -> None:
-        """Keep a flag for whether a real token attends to a later one, in the pattern's rows from `first_query`."""
-        attends_ahead = pattern.triu(n_cached + first_query + 1).sum(dim=-1) != 0
+        """Note if a real token attends to a later one, as one backward pass then can't give tokens' own centroids."""
+        attends_ahead = pattern.triu(n_cached + first_query + 1).sum(dim=-1) != 0  # Row 0 is query `first_query`.
         token_mask = self.forward.token_mask
         if token_mask is not None and not token_mask.all():  # Padding may attend to anything.
             n_queries = attends_ahead.shape[-1]
@@ -212,11 +212,14 @@ class OwnAttention(TorchFunctionMode):
     def _hook_product(
         self, output: Tensor, inputs: Sequence[Tensor], own_gradients: Callable[[Tensor], list[Tensor]]
     ) -> None:
-        """Add the hooks that, within `restricted`, replace the inputs' gradients by `own_gradients` of the output's."""
+        """Hook an attention product so that, under `restricted`, its inputs get only gradient from their own position.
+
+        `own_gradients` computes that from the gradient at `output`.
+        """
         replacements: dict[int, Tensor] = {}
 
         def at_output(gradient: Tensor) -> None:
-            """Compute the inputs' replacement gradients. A backward pass gets here before it gets to the inputs."""
+            """Compute the inputs' same-position gradients. A backward pass gets here before it gets to the inputs."""
             if self._is_restricting:
                 replacements.update(enumerate(own_gradients(gradient)))
 

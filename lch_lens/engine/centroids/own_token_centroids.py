@@ -64,7 +64,7 @@ class OwnCentroids:
         return partial(self._in_one_pass, attention)
 
     def _in_one_pass(self, attention: OwnAttention, v: Tensor) -> Tensor:
-        """Pull a readout back with attention's gradient kept within each position. That is right if none leaks."""
+        """Return all tokens' own centroids by one backward pass. That is right only if attention alone mixes tokens."""
         with attention.restricted():
             return self.ordinary_pull_back(v)
 
@@ -85,10 +85,10 @@ class OwnCentroids:
         return _zero_outside(gradient, self.start_layout, is_column)
 
     def _one_pass_is_right(self, attention: OwnAttention, end: Tensor, v: Tensor) -> bool:
-        """Return whether one restricted backward pass gives the own centroids, testing the graph unless that is known.
+        """Return whether one backward pass, with attention's gradient kept within each position, gives own centroids.
 
-        Library code treats all positions alike, so on a long enough input one quick test serves, and its outcome holds
-        for later graphs of the same operations. A user's code gets the thorough test in every pass.
+        It doesn't if anything else mixes positions, so that is tested. Library code treats all positions alike, so one
+        quick test on a long enough input serves all later graphs of the same operations. Other passes get a full test.
         """
         forward = attention.forward
         n_columns = self.end_layout.length(v)
@@ -101,13 +101,15 @@ class OwnCentroids:
             return True
         is_quick = is_as_written and n_columns >= len(_IRREGULAR_PATTERN)
         column_sets = [_irregular_half(n_columns)] if is_quick else _halves_by_bit(n_columns)
-        if not self._passes_test(attention, v, column_sets):
+        if not self._stays_within_positions(attention, v, column_sets):
             return False
         if is_quick:
             leak_free_signatures.add(signature)
         return True
 
-    def _passes_test(self, attention: OwnAttention, v: Tensor, column_sets: list[Bool[Tensor, " pos"]]) -> bool:
+    def _stays_within_positions(
+        self, attention: OwnAttention, v: Tensor, column_sets: list[Bool[Tensor, " pos"]]
+    ) -> bool:
         """Return whether a random readout on each set of columns gives gradient only there, and of the right value.
 
         The value is compared with an ordinary backward pass at one column, the last of the last set.
@@ -131,7 +133,7 @@ class OwnCentroids:
 
 
 def _halves_by_bit(n_columns: int) -> list[Bool[Tensor, " pos"]]:
-    """Return, for each bit of a column's index, the columns where it is 0 and the columns where it is 1.
+    """Return the sets of columns that test for gradient leaking between positions: two for each bit of the index.
 
     Any two columns differ in some bit, so for any leak there is a set that holds its source and not its destination.
     """
@@ -144,7 +146,7 @@ def _halves_by_bit(n_columns: int) -> list[Bool[Tensor, " pos"]]:
 
 
 def _irregular_half(n_columns: int) -> Bool[Tensor, " pos"]:
-    """Return about half of the columns, with no short period, so that a leak over any usual distance leaves the set."""
+    """Return about half the columns, to test for gradient leaking between positions. A period would hide some leaks."""
     pattern = torch.tensor(_IRREGULAR_PATTERN, device="cpu")
     columns = torch.arange(n_columns, device="cpu")
     rotations = columns // len(pattern)  # Each repeat of the pattern is rotated one step further.

@@ -125,7 +125,11 @@ def cheapest_replay(whole_model: Replay) -> Replay:
 
 
 def _routes(whole_model: Replay) -> Iterator[Replay | None]:
-    """Yield each route's replay, cheapest first, or None if it doesn't apply. Each is built only when needed."""
+    """Yield the replays to try, cheapest first and built on demand: one token, all tokens, and the whole model.
+
+    The first two run only the span's blocks. They are left out if those can't be called directly, and either is None if
+    it proves not to apply.
+    """
     blocks = _directly_callable_blocks(whole_model)
     if blocks:
         yield _one_token_replay(whole_model, blocks)
@@ -229,7 +233,7 @@ def _whole_sequence_replay(replay: Replay, blocks: Sequence[nn.Module]) -> Repla
 def _record_block_calls(
     replay: Replay, blocks: Sequence[nn.Module], batch: Batch, call: Callable[[Batch], object] | None
 ) -> list[_BlockCall]:
-    """Run the model, or `call`, as far as the span's end, and return the arguments that each of the blocks got."""
+    """Run the model, or `call`, to the span's end, and return each block's arguments, to call it directly later."""
     reads: dict[nn.Module | str, Read] = {block: Arguments(block) for block in blocks}
     reads["end"] = Activation(replay.located.end, shape_only=True)  # So that the last block runs, and fills any cache.
     results = run(replay.anatomy, batch, reads, call=call)
@@ -237,7 +241,7 @@ def _record_block_calls(
 
 
 def _replay_of_calls(replay: Replay, calls: Sequence[_BlockCall]) -> Replay | None:
-    """Return a replay that makes these calls of blocks in place of the model, or None if they can't take copies."""
+    """Return a replay that makes only these calls of blocks, or None if their arguments fit only one batch size."""
     if not all(call.serves_any_batch_size() for call in calls):
         return None
     return replace(replay, batch=Batch(calls[0].residual), call=partial(_run_blocks, calls))

@@ -50,7 +50,7 @@ class Weights:
 
     @cached_property
     def unusual_sources(self) -> list[int]:
-        """The sources to which any reader gives another weight than the usual one."""
+        """The sources that need a term of their own, as some target's weight for them isn't that of most edges."""
         is_unusual = (self.values != self.usual).flatten(end_dim=-2).any(dim=0)
         return is_unusual.nonzero()[:, 0].tolist()
 
@@ -66,9 +66,10 @@ class Targets:
 
 
 def targets_under(masks: Sequence[EdgeMask]) -> list[Targets | None]:
-    """Return each stage's targets under some nested masks, of which the outermost comes first.
+    """Return the weights that nested edge masks, outermost first, give to the sources' changes from their baselines.
 
-    A stage that keeps every edge gets None, and can be left to the model.
+    There is one entry for each layer's heads, each MLP and the logits. It is None if those targets keep every edge, and
+    so can be left to the model. Targets whose edges all have the masks' commonest value share one input.
     """
     n_positions = max(max(mask.keep.shape[1], mask.first_position + 1) for mask in masks)
     keeps = [mask.over(n_positions) for mask in masks]
@@ -93,10 +94,10 @@ def targets_under(masks: Sequence[EdgeMask]) -> list[Targets | None]:
 
 
 def weights_without_the_stream(weights: Sequence[Weights], zero_masks: Sequence[int]) -> dict[int, Weights]:
-    """Return weights that give what a stage reads as a fresh sum of the sources, not as the stream plus corrections.
+    """Return weights that give targets' inputs as a fresh sum of the sources, not as the stream plus corrections.
 
-    Under a zero baseline, the changes are the sources' outputs themselves. So the stream is those changes with a weight
-    of one, and all masks with that baseline can be merged with it.
+    That keeps rounding out of the gradient. The weights multiply each source's output less its baseline, so under a
+    zero baseline the stream itself is a weight of one on every source, and is merged with all such masks.
 
     Args:
         weights: The stage's weights under each mask.
@@ -112,7 +113,10 @@ def weights_without_the_stream(weights: Sequence[Weights], zero_masks: Sequence[
 
 
 def _nested_weights(keeps: Sequence[Tensor]) -> list[Tensor]:
-    """Return the weights of each mask's changes: its ``k − 1``, times the `k` of every later mask."""
+    """Return, for each of some nested masks, the weight on a source's output less that mask's baseline.
+
+    An edge carries the live output plus ``k − 1`` times that difference, and each inner mask scales it by its own `k`.
+    """
     weights = []
     for index, keep in enumerate(keeps):
         weight = keep - 1
@@ -127,19 +131,19 @@ def _split_by_stage(
     usual: Float[Tensor, "#row position 1"],
     shapes: Sequence[tuple[int, int]],
 ) -> list[Weights]:
-    """Cut one mask's weights of all edges into each stage's, with one reader for each target."""
+    """Cut one mask's flat weights into a target × source matrix for each layer's heads, each MLP and the logits."""
     parts = weights.split([n_targets * n_sources for n_targets, n_sources in shapes], dim=-1)
     return [Weights(part.unflatten(-1, shape), usual[..., None]) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _has_unusual_edges(stage: Sequence[Weights]) -> Bool[Tensor, " target"]:
-    """Return whether each of a stage's targets has an edge of unusual weight, under any mask and at any token."""
+    """Return whether each target needs its own input, as some edge's weight differs from that of most edges."""
     by_mask = [(weights.values != weights.usual).any(dim=3).flatten(end_dim=1).any(dim=0) for weights in stage]
     return torch.stack(by_mask).any(dim=0)
 
 
 def _sharing_a_reader(stage: Sequence[Weights], is_distinct: Bool[Tensor, " target"]) -> Targets:
-    """Return a stage's targets with a reader for each distinct one, and one more for all the others."""
+    """Return targets with a row of weights for each `is_distinct` one, and one for the rest, which share an input."""
     distinct = is_distinct.nonzero()[:, 0]
     if is_distinct.all():
         return Targets(stage, distinct)

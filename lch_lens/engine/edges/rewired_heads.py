@@ -6,7 +6,7 @@ A *via* is 0, 1 or 2, for a query, a key or a value.
 
 Heads that share keys and values can't differ in those within one call. The attention is then called once for each
 *place* in a group of such heads, and each head's result is taken from its own place's call. The model makes the main
-call, and the *further* calls are made here just before it. A key-value cache holds all places' keys and values side by
+call, and the *extra* calls are made here just before it. A key-value cache holds all places' keys and values side by
 side.
 """
 
@@ -39,7 +39,7 @@ _SHARED_CALL = -1
 
 
 class _HeadsAreRead(Exception):
-    """Ends a further call of an attention layer once its heads' values are known, before the output projection."""
+    """Ends an extra call of an attention layer once its heads' values are known, before the output projection."""
 
 
 class RewiredHeads:
@@ -57,20 +57,20 @@ class RewiredHeads:
         places_with_distinct_keys = places[self._heads[self._vias != _QUERY]]
         self._call_of_head = places.where(torch.isin(places, places_with_distinct_keys), _SHARED_CALL)
         """The call that serves each head. A call is known by its place, or is `_SHARED_CALL`."""
-        self._main_call, *self._further_calls = self._call_of_head.unique().tolist()
+        self._main_call, *self._extra_calls = self._call_of_head.unique().tolist()
         self.reset()
         self._tap_attention()
 
     def _tap_attention(self) -> None:
-        """Tap the attention's input, its projections and its heads, and for further calls its patterns too."""
+        """Add the taps that give heads their own inputs, and that repeat the attention if shared keys must differ."""
         rewired = self._rewired
         block = self._block
         rewired.tap(block.attention_input, self._rewire_input, Stage.REWIRING, edits=True)
         rewired.tap(block.attention_input, self._refuse_span_from_input, Stage.LAST)
         for site in dict.fromkeys(projection.linear.site for projection in block.projections):
             rewired.tap(site, self._rewire_projection, Stage.BEFORE_HOOKS, edits=True)
-        if self._further_calls:
-            rewired.before_call(block.attention, self._make_further_calls)
+        if self._extra_calls:
+            rewired.before_call(block.attention, self._make_extra_calls)
             for site in block.pattern_sites:
                 rewired.tap(site, partial(self._join_calls, _over_pattern), Stage.BEFORE_HOOKS, edits=True)
         rewired.tap(block.heads.site, self._finish_call, Stage.BEFORE_HOOKS, edits=True)
@@ -85,8 +85,8 @@ class RewiredHeads:
         """The tensors that the attention was given as its input."""
         self._projected: dict[int, Tensor] = {}
         """The distinct targets' queries, keys or values, by via."""
-        self._further_results: dict[Site, dict[int, Tensor]] = {}
-        """The tensor that each further call had at a site, by site and then by call."""
+        self._extra_results: dict[Site, dict[int, Tensor]] = {}
+        """The tensor that each extra call had at a site, by site and then by call."""
         self._store_cache: Callable[[], None] | None = None
         """Puts all calls' keys and values in the user's key-value cache, once the main call has added its own."""
         self._current_call: int = self._main_call
@@ -94,9 +94,10 @@ class RewiredHeads:
     # ---- Queries, keys and values
 
     def _rewire_input(self, _: Site, raw: Tensor) -> Tensor:
-        """Return the input that most targets read, for the model's own attention. Keep the distinct targets' inputs.
+        """Return the input that most heads read under the edge mask, for the model's attention to run on.
 
-        This may be called several times in a pass: for each further call, or for a query, a key and a value input.
+        The queries, keys and values that read something else have their inputs kept, for `_project`. All are computed
+        only once, though a pass may come here again: attention may take three inputs, or be called repeatedly.
         """
         if not self._distinct_inputs:
             inputs = self._rewired.attention_inputs(self._block, self._targets, raw)
@@ -104,13 +105,13 @@ class RewiredHeads:
             *self._distinct_inputs, shared = inputs.split([*counts, inputs.shape[1] - sum(counts)], dim=1)
             self._shared_input = shared if shared.numel() else None
         passed = raw if self._shared_input is None else self._shared_input.reshape(raw.shape)
-        self._passed_inputs.append(passed)
+        self._passed_inputs.append(passed)  # So that `_refuse_span_from_input` can tell if a span replaces it.
         return passed
 
     def _refuse_span_from_input(self, site: Site, raw: Tensor) -> None:
-        """Refuse a span that starts at the attention's input, whose gradient would miss the distinct targets.
+        """Refuse a span that starts at the attention's input, as its gradient would miss heads with their own inputs.
 
-        Such a span shows in that it has replaced the input by a new node of the autograd graph.
+        A span's start shows as a new node of the autograd graph, in place of what `_rewire_input` returned.
         """
         was_replaced = raw.grad_fn is not None and all(raw.grad_fn is not old.grad_fn for old in self._passed_inputs)
         if len(self._heads) and was_replaced:
@@ -120,13 +121,13 @@ class RewiredHeads:
             )
 
     def _distinct_projections(self, via: int) -> Float[Tensor, "token reader d_head"]:
-        """Return the queries, keys or values of one via's distinct targets. They are computed once for all calls."""
+        """Return the queries, keys or values (`via` 0, 1 or 2) of the heads with their own inputs, computed once."""
         if via not in self._projected:
             self._projected[via] = self._project(via)
         return self._projected[via]
 
     def _project(self, via: int) -> Float[Tensor, "token reader d_head"]:
-        """Multiply each distinct input of one via by its own head's columns of the projection, after any hooks."""
+        """Compute the queries, keys or values (`via` 0, 1 or 2) of heads with their own inputs, after users' hooks."""
         projection = self._block.projections[via]
         inputs = self._distinct_inputs[via].transpose(0, 1)
         hooks = self._rewired.watch.changes(self._block.projection_inputs(via))
@@ -141,7 +142,10 @@ class RewiredHeads:
         return projected + self._rewired.weight(bias)[columns].to(projected)
 
     def _rewire_projection(self, site: Site, raw: Tensor) -> Tensor:
-        """Return a projection's output, with the columns of the distinct targets that this call serves replaced."""
+        """Return a projection's output, with new queries, keys or values for the heads that have their own inputs.
+
+        Heads that share a key or value can't differ in it, so each gets its own only in the attention call made for it.
+        """
         output = site.view(raw).flatten(end_dim=-2)
         if self._shared_input is None:
             output = output.detach()  # No column that is used stays, so a backward pass needn't go this way.
@@ -160,8 +164,11 @@ class RewiredHeads:
 
     # ---- Heads that share keys and values
 
-    def _make_further_calls(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Call the attention for each further place, with the arguments of the main call that is about to be made."""
+    def _make_extra_calls(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Before the model calls the attention, call it again for heads that share keys or values but need their own.
+
+        One call holds one key and value for each group of heads. `_join_calls` takes each head's result from its call.
+        """
         if kwargs.get("output_attentions") and not self._block.pattern_sites:
             raise CentroidError(
                 "This circuit gives different keys to heads that share them, so the model's own call doesn't have "
@@ -177,7 +184,7 @@ class RewiredHeads:
                 "cache can't hold. Generate with use_cache=False; in TransformerLens, use_past_kv_cache=False."
             )
         cached_by_call = {}
-        for call in self._further_calls:
+        for call in self._extra_calls:
             self._current_call = call
             cached_by_call[call] = self._call_with_cache_copy(attention, args, kwargs, past)
         self._current_call = self._main_call
@@ -188,7 +195,7 @@ class RewiredHeads:
     def _call_with_cache_copy(
         self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], past: list[Tensor]
     ) -> list[Tensor]:
-        """Make one further call, and return the keys and values that it leaves in its own copy of any cache."""
+        """Make an extra call of the attention as far as its heads, and return the keys and values that it caches."""
         args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor)  # A cache grows with each call, so copy it.
         find_slots = partial(cache_slots, attention, [*args, *kwargs.values()])
         self._load_past(find_slots(), past)
@@ -197,9 +204,10 @@ class RewiredHeads:
         return [slot.get() for slot in find_slots()]
 
     def _load_past(self, slots: list[CacheSlot], past: list[Tensor]) -> None:
-        """Put the current call's share of the earlier keys and values in a cache.
+        """Put in a key-value cache the earlier keys and values of the heads that this attention call is made for.
 
-        `past` has all places' side by side. If it was filled without the circuit it has only one, which serves all.
+        Where heads that share keys need their own, `past` has a set for each member of a group, side by side. If it was
+        filled without the circuit it has one set, which serves all and is left as it is.
         """
         place = self._call_of_head.tolist().index(self._current_call)
         for slot, tensor in zip(slots, past, strict=False):
@@ -210,9 +218,10 @@ class RewiredHeads:
     def _store_side_by_side(
         self, find_slots: Callable[[], list[CacheSlot]], cached_by_call: dict[int, list[Tensor]]
     ) -> None:
-        """Put every place's keys and values in the user's cache, along the axis of heads, for the next pass to load.
+        """Put in the user's cache a set of keys and values for each member of a group of heads, for the next pass.
 
-        The main call's are in the cache already, and the further calls' are in `cached_by_call`.
+        The edge mask makes them differ, though the model shares them. The model's own call of the attention has left
+        its set in the cache, and our extra calls' sets are in `cached_by_call`.
         """
         call_of_place = self._call_of_head[: self._block.group_size].tolist()
         for number, slot in enumerate(find_slots()):
@@ -220,21 +229,22 @@ class RewiredHeads:
             slot.set(torch.cat(parts, dim=slot.head_axis))
 
     def _join_calls(self, spread: Callable[[Tensor], Tensor], site: Site, raw: Tensor) -> Tensor:
-        """In a further call, keep a site's tensor. In the main call, return it with each head's part from its call.
+        """Merge a site's tensor over the attention calls that give different keys or values to heads that share them.
 
-        `spread` turns a flag for each head into a mask that broadcasts to the tensor.
+        Our extra calls come first, and only store theirs. The model's own call gets each head's part from the call made
+        for that head. `spread` turns a flag for each head into a mask that broadcasts to the tensor.
         """
         tensor = site.view(raw)
-        further_results = self._further_results.setdefault(site, {})
+        extra_results = self._extra_results.setdefault(site, {})
         if self._current_call != self._main_call:
-            further_results[self._current_call] = tensor
+            extra_results[self._current_call] = tensor
             return raw
-        for call, result in further_results.items():
+        for call, result in extra_results.items():
             tensor = result.where(spread(self._call_of_head == call).to(tensor.device), tensor)
         return tensor.reshape(raw.shape)
 
     def _finish_call(self, site: Site, raw: Tensor) -> Tensor:
-        """At the heads' values, end a further call. In the main call, return all calls' values joined, and tidy up."""
+        """At the heads' outputs, cut short an extra attention call of ours; in the model's own, merge all calls'."""
         joined = self._join_calls(self._block.heads.repeat_over_entries, site, raw)
         if self._current_call != self._main_call:
             raise _HeadsAreRead
@@ -252,7 +262,7 @@ def _over_pattern(flags: Bool[Tensor, " head"]) -> Bool[Tensor, "head 1 1"]:
 def _column_blocks(
     weight: Float[Tensor, "d_model entry"], columns: Int[Tensor, "reader d_head"]
 ) -> Float[Tensor, "reader d_model d_head"]:
-    """Return each reader's run of a matrix's columns. If the runs are evenly spaced, this is a view, and no copy."""
+    """Return each head's adjacent columns of a weight, stacked for `bmm`. Evenly spaced ones are a view, not a copy."""
     starts = columns[:, 0].tolist()
     width = columns.shape[1]
     step = starts[1] - starts[0] if len(starts) > 1 else 1

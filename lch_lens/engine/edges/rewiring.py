@@ -71,7 +71,7 @@ class _SourceValues(NamedTuple):
 
 
 class RewiredPass:
-    """Follows each pass under the edge mask of one `with` block, and those of the blocks around it.
+    """Follows each pass under the edge mask of one `with` block, and the masks of those around it.
 
     Attributes:
         forward: The `ForwardPass` of that `with` block.
@@ -84,7 +84,7 @@ class RewiredPass:
         self._rewirings: list[Rewiring] = []
         """The masks of all open `with` blocks, outermost first."""
         self._owners: list[ForwardPass] = []
-        """The block that each of those belongs to."""
+        """The `with` block that each mask belongs to."""
         for owner in forward.open_blocks:
             for rewiring in _rewirings_in(owner):
                 self._rewirings.append(rewiring)
@@ -94,7 +94,7 @@ class RewiredPass:
         self._stream_sites = [site for block in blocks for site in block.stream_sites][1:]  # The first is a source.
         self._rewired_heads: list[RewiredHeads] = []
         self._is_innermost = True
-        """Whether no block inside this one masks edges. Otherwise that one acts, and these taps do nothing."""
+        """Whether no `with` block inside this one masks edges. Otherwise that one acts, and these taps do nothing."""
         self._reset()
         forward.on_begin.append(self._begin_pass)
         forward.stack.callback(self._reset)
@@ -103,19 +103,19 @@ class RewiredPass:
     # ---- Taps
 
     def tap(self, site: Site, visit: Visit, stage: Stage, *, edits: bool = False) -> None:
-        """Call `visit` at a site, in each pass in which this is the innermost block that masks edges."""
+        """Call `visit` at a site in each pass, unless an inner `with` block masks edges too and so acts for both."""
         self.forward.tap(site, self._if_innermost(visit), stage=stage, edits=edits)
 
     def before_call(self, module: nn.Module, visit: Callable[..., Any]) -> None:
-        """Call `visit` before a module is called, in each pass in which this is the innermost such block."""
+        """Call `visit` before a module runs, unless an inner `with` block masks edges too and so acts for both."""
         self.forward.before_call(module, self._if_innermost(visit))
 
     def _if_innermost(self, visit: Callable[..., Any]) -> Callable[..., Any]:
-        """Return `visit`, made to do nothing while a block inside this one masks edges and so acts for both."""
+        """Return `visit`, made to do nothing while an inner `with` block masks edges too and so acts for both."""
         return lambda *arguments: visit(*arguments) if self._is_innermost else None
 
     def _tap_model(self, blocks: Sequence[Block]) -> None:
-        """Tap every source, and every stage of targets that doesn't keep all its edges."""
+        """Tap every source, to record what it writes, and every target that may lose an edge, to replace its input."""
         stages = iter(targets_under([rewiring.mask for rewiring in self._rewirings]))
         self.tap(blocks[0].start, self._write_embedding, Stage.LAST)
         for block in blocks:
@@ -158,7 +158,7 @@ class RewiredPass:
         return weight if self.is_in_users_block else weight.detach()
 
     def _begin_pass(self) -> None:
-        """Forget the last pass, and see whether this block acts in the new one: inner blocks come and go."""
+        """Forget the last pass. Act in the new one only if no inner `with` block masks edges, as it acts for both."""
         self._reset()
         blocks_with_edges = [owner for owner in self.forward.open_blocks if _rewirings_in(owner)]
         self._is_innermost = blocks_with_edges[-1] is self.forward
@@ -180,7 +180,7 @@ class RewiredPass:
 
     @property
     def _ledger(self) -> StreamLedger:
-        """The account of this pass. A pass that skipped the embedding has none, and is refused."""
+        """The record of what this pass's sources wrote. A pass that skipped the embedding has none, and is refused."""
         if self._open_ledger is None:
             raise CentroidError("A circuit of edges needs every source, so the pass must start at the first block.")
         return self._open_ledger
@@ -205,9 +205,9 @@ class RewiredPass:
         return _SourceValues(by_token(raw), [by_token(baseline) for baseline in baselines])
 
     def _write_embedding(self, site: Site, raw: Tensor) -> None:
-        """Open the pass's ledger, with the stream that enters the first block as its first source."""
+        """Start the pass's record of what sources write, with the first layer's input: the embedding."""
         if any(rewiring.mask.keep.requires_grad for rewiring in self._rewirings):
-            self.forward.graph.open()
+            self.forward.graph.open()  # Gradients go on, so that the metric can be differentiated in the mask.
         self._latest_source = raw
         embedding, baselines = self._take_source(site)
         embedding = embedding.to(torch.promote_types(raw.dtype, torch.float32))
@@ -216,7 +216,7 @@ class RewiredPass:
         ledger.write(changes, baselines[ledger.summed_mask].to(embedding))
 
     def _new_ledger(self, embedding: Float[Tensor, "token d_model"], token_shape: torch.Size) -> StreamLedger:
-        """Return an empty ledger, which keeps each mask's changes in the way that suits who makes its passes."""
+        """Return an empty record of what sources write: a buffer for a patcher's dense mask, a list for a user's."""
         changes: list[SourceChanges] = [
             BufferedChanges(embedding, self._n_sources) if owner.is_called_by_library else ListedChanges(embedding)
             for owner in self._owners
@@ -233,7 +233,7 @@ class RewiredPass:
         )
 
     def _write_heads(self, block: Block, _: Site, written: Tensor) -> None:
-        """Record each head's change in the ledger, as the layer's attention output is `written` to the stream."""
+        """Record each head's output less its baseline, so that later targets can take out what their edges remove."""
         ledger = self._ledger
         z, baselines = self._take_source(block.heads.site)
         assert block.heads.writer is not None
@@ -252,7 +252,7 @@ class RewiredPass:
         ledger.write(changes, at_baselines[ledger.summed_mask].sum(dim=1) + live.rest)
 
     def _write_mlp(self, block: Block, _: Site, written: Tensor) -> None:
-        """Record an MLP's change in the ledger, as its output is `written` to the stream, after any norm."""
+        """Record an MLP's output less its baseline, after any norm, so that later targets can take it out."""
         assert block.mlp is not None
         ledger = self._ledger
         baselines = self._take_source(block.mlp.end).baselines
@@ -265,7 +265,7 @@ class RewiredPass:
     # ---- Targets
 
     def _normed(self, norm: Norm, readers: Float[Tensor, "token reader d_model"]) -> Tensor:
-        """Apply a norm to what each reader gets, with any hooks that the user has on that norm."""
+        """Apply a norm to each of several targets' own inputs, with any hooks that the user has on that norm."""
         hooked_norm = self.watch.modules_with_hooks(norm.modules)
         if hooked_norm is None:
             return norm.plain(readers)
@@ -274,11 +274,11 @@ class RewiredPass:
         return torch.stack([hooked_norm(stream).flatten(end_dim=1) for stream in streams], dim=1)
 
     def _keep_attention_stream(self, _: Site, raw: Tensor) -> None:
-        """Keep the stream as it enters a layer's attention. It is copied, since a hook on the norm may overwrite it."""
+        """Keep the stream that enters a layer, to make its heads' inputs from. A copy, as a hook may overwrite it."""
         self._attention_stream = raw.clone()
 
     def attention_inputs(self, block: Block, targets: Targets, raw: Tensor) -> Float[Tensor, "token reader d_model"]:
-        """Return what each reader of a layer's heads is given, after the norm and any hooks on the attention's input.
+        """Return each different input that the edge mask gives a layer's heads, after the norm and users' hooks.
 
         `raw` is what the model itself made of the stream. The pass is refused if the same steps don't reproduce it.
         """
@@ -301,12 +301,12 @@ class RewiredPass:
         return prepared(readers)
 
     def _rewire_mlp_after_shared_norm(self, block: Block, targets: Targets, _: Site, raw: Tensor) -> Tensor:
-        """Return an MLP's input in a parallel block with one norm, as in GPT-J. The MLP needs its own call of that."""
+        """Return an MLP's input under the edge mask, normed anew, where it shares attention's norm, as in GPT-J."""
         readers = self._ledger.read(targets, self._attention_stream, self._ledger.before_latest)
         return self._normed(block.mlp_norm, readers).reshape(raw.shape)
 
     def _rewire_mlp(self, block: Block, targets: Targets, site: Site, raw: Tensor) -> Tensor:
-        """Return what an MLP's norm is to read in place of the stream, after any hooks that have already run there."""
+        """Return the stream as the edge mask lets an MLP see it, with users' hooks that ran at this site reapplied."""
         hooks = self.watch.changes([site])
         stream = hooks[0].before if hooks else raw
         subtotal = self._ledger.before_latest if block.is_parallel else self._ledger.latest
@@ -314,7 +314,7 @@ class RewiredPass:
         return reapply_hooks(hooks, self._ledger.read(targets, stream, subtotal).reshape(raw.shape))
 
     def _rewire_logits(self, targets: Targets | None, _: Site, raw: Tensor) -> Tensor | None:
-        """End the pass's ledger, and return what the final norm is to read; or None if it keeps all its edges."""
+        """Return the final norm's input under the edge mask, or None if it keeps all edges. Check and end the pass."""
         ledger = self._ledger
         ledger.require_sum(raw, ledger.latest)
         rewired = None if targets is None else ledger.read(targets, raw, ledger.latest).reshape(raw.shape)
@@ -330,7 +330,7 @@ def _rewirings_in(forward: ForwardPass) -> list[Rewiring]:
 
 
 def _watched_sites(block: Block) -> list[Site]:
-    """Return the sites of a block at which a user's hook would act on several edges at once."""
+    """Return a layer's sites where a user's hook acts on several edges at once, and must be reapplied to each."""
     norms = (block.attention_norm, block.after_attention, block.mlp_norm, block.after_mlp)
     within_norms = [site for norm in norms for module in norm.modules for site in sites_within(module)]
     projections = [site for via in range(len(VIAS)) for site in block.projection_inputs(via)]

@@ -24,12 +24,12 @@ class SourceChanges(Protocol):
     """The changes of the sources that have run so far, under one mask's baseline."""
 
     def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
-        """Record the changes of the next sources: the embedding, a layer's heads, or an MLP."""
+        """Record the next sources' outputs less their baselines: the embedding's, a layer's heads', or an MLP's."""
 
     def read(
         self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
     ) -> Float[Tensor, "token reader d_model"]:
-        """Return the stream plus each reader's weighted sum of the changes."""
+        """Return each target's input: the stream plus its weighted sum of the sources' changes from their baselines."""
 
 
 class ListedChanges:
@@ -47,7 +47,7 @@ class ListedChanges:
         """Maps a number of sources to the sum of the changes of that many first ones."""
 
     def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
-        """Record the changes of the next sources, and the running sum that includes them."""
+        """Record the next sources' outputs less their baselines, and the running sum that `read` starts from."""
         changes = changes.to(self._embedding)
         total = self._sum_of_first[len(self._changes)] + changes.sum(dim=1, keepdim=True)
         self._changes += changes.unbind(1)
@@ -56,8 +56,9 @@ class ListedChanges:
     def read(
         self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
     ) -> Float[Tensor, "token reader d_model"]:
-        """Return the stream plus each reader's weighted sum of the changes."""
+        """Return each target's input: the stream plus its weighted sum of the sources' changes from their baselines."""
         _, _, n_readers, n_sources = weights.values.shape
+        # Most edges have one weight, so take a running sum with that, and correct it for the few other sources.
         stream = stream + at_tokens(weights.usual) * self._sum_of_first[n_sources]
         sources = weights.unusual_sources
         if not sources:
@@ -85,7 +86,7 @@ class BufferedChanges:
         self._n_written = 0
 
     def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
-        """Copy the changes of the next sources into the buffer."""
+        """Copy the next sources' outputs less their baselines into the buffer, for later targets to `read`."""
         sources = slice(self._n_written, self._n_written + changes.shape[1])
         self._link = _Write.apply(self._link, changes, self._buffers, sources)
         self._n_written = sources.stop
@@ -93,7 +94,7 @@ class BufferedChanges:
     def read(
         self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
     ) -> Float[Tensor, "token reader d_model"]:
-        """Return the stream plus each reader's weighted sum of the changes."""
+        """Return each target's input: the stream plus its weighted sum of the sources' changes from their baselines."""
         return _Read.apply(self._link, stream, at_tokens(weights.values), self._buffers)
 
 
@@ -112,7 +113,7 @@ class _Write(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, link: Tensor, changes: Tensor, buffers: _Buffers, sources: slice) -> Tensor:
-        """Write the changes, and return a new link for later reads to depend on."""
+        """Buffer sources' changes from their baselines. Later reads take the returned scalar, to order autograd."""
         ctx.buffers = buffers
         ctx.sources = sources
         ctx.empty_changes = changes.new_empty(0)  # For their dtype and device.
@@ -121,7 +122,7 @@ class _Write(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, link_gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        """Hand on the gradients that later reads have left in the buffer for these sources."""
+        """Return the gradient in these sources' changes, which later targets' `_Read.backward` summed in a buffer."""
         gradients = ctx.buffers.gradients
         changes_gradient = None if gradients is None else gradients[:, ctx.sources].to(ctx.empty_changes)
         return link_gradient, changes_gradient, None, None
@@ -132,9 +133,9 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, link: Tensor, stream: Tensor, weights: Tensor, buffers: _Buffers) -> Tensor:
-        """Return the stream plus each reader's weighted sum of the first sources' changes."""
+        """Return each target's input: the stream plus its weighted sum of the sources' changes from their baselines."""
         ctx.buffers = buffers
-        ctx.link_gradient = torch.zeros_like(link)
+        ctx.link_gradient = torch.zeros_like(link)  # `link` only makes this backward run before the writes' do.
         ctx.stream_shape = stream.shape
         ctx.save_for_backward(weights)
         n_sources = weights.shape[-1]
@@ -142,7 +143,7 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        """Return the gradients in the stream and in the weights. Those in the changes are added to the buffer."""
+        """Return the stream's and the weights' gradients. The sources' go to a buffer, for `_Write.backward`."""
         (weights,) = ctx.saved_tensors
         n_sources = weights.shape[-1]
         buffers = ctx.buffers

@@ -55,9 +55,7 @@ def head_outputs(
     The parts add up to the real output only if the hooks are linear but for a constant. The pass checks that.
 
     Args:
-        block: The heads' block.
-        weight: The weight of the output projection.
-        bias: Its bias.
+        weight: The weight of the output projection, whose bias is `bias`.
         hooks: The user's hooks that changed the attention's output in this pass.
         hooked_norm: The norm after the attention with the user's hooks, if those changed anything in it.
         shape: The shape of the stream, which such hooks are written for.
@@ -77,7 +75,7 @@ def head_outputs(
 def _through_norm(
     parts: AttentionParts, norm: TensorMap, hooked_norm: TensorMap | None, shape: torch.Size
 ) -> AttentionParts:
-    """Return each part after a norm, which divides it by the size of the sum of all parts and not by its own."""
+    """Return each head's part after a norm on their sum. All get the sum's scale, so that they still add up."""
     heads, rest = parts
     gain = _gain_of(norm, rest)
     scale = _scale_of(norm, gain, heads.sum(dim=1) + rest)
@@ -99,16 +97,19 @@ def _through_norm(
 
 
 def _gain_of(norm: TensorMap, example: Float[Tensor, "token d_model"]) -> Float[Tensor, " d_model"]:
-    """Return a norm's gain, up to a constant factor, in at least float32.
+    """Return a norm's learned weight for each entry, up to a constant factor, in at least float32.
 
-    Libraries store a gain in several ways, so it is found by calling the norm on ones, in the dtype of `example`.
+    Libraries store it in several ways, so it is found by calling the norm on ones, in the dtype of `example`.
     """
     gain = norm(torch.ones_like(example[None, :1]))[0, 0]
     return gain.to(torch.promote_types(gain.dtype, torch.float32))
 
 
 def _scale_of(norm: TensorMap, gain: Tensor, vectors: Float[Tensor, "token d_model"]) -> Float[Tensor, "token 1"]:
-    """Return the number `s` for each vector such that the norm's output is ``s * gain * vector``, by least squares."""
+    """Return the factor by which a norm scales each vector, so that a sum's factor can be applied to its parts.
+
+    It is the `s` for which the norm's output is ``s * gain * vector``, by least squares.
+    """
     with_gain = vectors.to(gain) * gain
     normed = norm(vectors[None])[0].to(gain)
     overlap = (normed * with_gain).sum(dim=-1, keepdim=True)

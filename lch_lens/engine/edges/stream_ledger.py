@@ -65,17 +65,15 @@ class StreamLedger:
         embedding: Float[Tensor, "token d_model"],
         token_shape: torch.Size,
     ) -> None:
-        """Open an account in which nothing has been written yet.
+        """Start a pass's record of what the sources write to the residual stream, from which targets' inputs are made.
 
         Args:
-            forward: The pass.
-            changes: Where each mask's changes are kept.
+            changes: For each mask, where to keep the sources' outputs less their baselines.
             zero_masks: The indices of the masks whose baseline is zero.
             is_users_pass: Whether every mask is on a pass that the user makes, and so may differentiate.
             watch: Tells where the user's hooks have changed a tensor in this pass.
             stream_sites: The sites on the stream itself, after the embedding.
             embedding: The first source. Sums are kept in its dtype and on its device.
-            token_shape: See the attribute.
         """
         self._forward = forward
         self._changes = changes
@@ -96,8 +94,8 @@ class StreamLedger:
         """Record the next sources: the embedding, a layer's heads, or an MLP.
 
         Args:
-            changes: The sources' changes under each mask.
-            unchanged: All that they write besides their changes under `summed_mask`.
+            changes: For each mask, the sources' outputs less their baselines.
+            unchanged: The rest of what they write: biases, and their baselines under the mask `summed_mask`.
         """
         for mask_changes, new_changes in zip(self._changes, changes, strict=True):
             mask_changes.write(new_changes)
@@ -108,7 +106,7 @@ class StreamLedger:
         self.latest = Subtotal(before.total + summed_changes + unchanged.detach(), before.unchanged + unchanged)
 
     def require_sum(self, stream: Tensor, subtotal: Subtotal) -> None:
-        """Refuse the pass unless the stream is a subtotal plus any fixed vectors that the user's hooks added.
+        """Refuse the pass unless the stream is the sum of its sources and hooks' fixed vectors, as edges assume.
 
         The verdict is read later, with the pass's other checks, so as not to wait for the device.
         """
@@ -128,7 +126,7 @@ class StreamLedger:
         return total
 
     def read(self, targets: Targets, stream: Tensor, subtotal: Subtotal) -> Float[Tensor, "token reader d_model"]:
-        """Return what each of a stage's readers gets, given the real stream there and its sources' subtotal.
+        """Return some targets' inputs under the edge masks, given the real stream there and the sum of its sources.
 
         A zero baseline needs care. A target without edges should then read exactly zero, but the stream less all its
         sources leaves rounding, which the target's norm would blow up. The norm's gradient at zero is huge too, and

@@ -57,7 +57,7 @@ def adds_up(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _probe_input(anatomy: Anatomy, example: Batch | None) -> Batch:
-    """Return one input to search on: the first of the user's images, as its size may matter, or else a made-up one."""
+    """Return one input to find the wiring on: the user's first if it isn't text, as size may matter; else made up."""
     if example is not None and not example.is_text:
         return example.part(slice(0, 1))
     return Batch(made_up_input(anatomy.model, anatomy.activation_template))
@@ -95,7 +95,7 @@ class ProjectionSearch:
 def projections_of(
     anatomy: Anatomy, layers: Collection[int], example: Batch | None = None
 ) -> dict[int, tuple[Projection, ...]]:
-    """Run one pass, and return the query, key and value projections of those layers in which they can be found."""
+    """Run one pass, and return the query, key and value projections of each of `layers` where they can be found."""
     search = ProjectionSearch(anatomy, [anatomy.units("heads", layer) for layer in layers])
     with gradients_enabled():
         # Adding a zero that needs a gradient makes the pass record a graph through each attention layer.
@@ -142,7 +142,7 @@ def blocks_of(anatomy: Anatomy, example: Batch | None = None) -> list[Block]:
         anatomy: The anatomy of the model.
         example: For a model of images, an input of the size that it will be given.
     """
-    return untapped(partial(_search_blocks, anatomy, example))  # An open block's edits aren't part of the wiring.
+    return untapped(partial(_search_blocks, anatomy, example))  # A `with` block's edits aren't part of the wiring.
 
 
 def _search_blocks(anatomy: Anatomy, example: Batch | None) -> list[Block]:
@@ -214,12 +214,12 @@ class _BlockSearch:
         ]
 
     def reads(self) -> dict[_ReadKey, Activation]:
-        """Return what the pass must read for this layer. A module that only looks like a norm may never be called."""
+        """Return the reads that find this layer's norms, whose inputs and outputs are matched with its sublayers'."""
         required = [self._block_span.start, self._block_span.end, self._attention_span.start, self._attention_span.end]
         if self._mlp:
             required += [self._mlp.start, self._mlp.end]
         required += [projection.linear.site for projection in self._projections]
-        optional = [site for candidate in self._candidates for site in candidate]
+        optional = [site for candidate in self._candidates for site in candidate]  # These may never be called.
 
         reads: dict[_ReadKey, Activation] = {}
         for site in required + optional:
@@ -275,11 +275,11 @@ class _BlockSearch:
         return replace(block, mlp=self._mlp, mlp_norm=before.norm, after_mlp=after.norm, is_parallel=is_parallel)
 
     def _called_candidates(self, tensors: _ProbedTensors) -> list[_NormSites]:
-        """Return the possible norms that the pass really called."""
+        """Return the layer's modules that look like norms, without any that the pass never called."""
         return [candidate for candidate in self._candidates if candidate.output in tensors.after_hooks]
 
     def _norm_before(self, sublayer_input: Site, tensors: _ProbedTensors) -> _NormAndStream:
-        """Return the norm whose output is a sublayer's input, if there is one."""
+        """Return the norm whose output is a sublayer's input, and what it read; or an empty norm and that input."""
         tensor = tensors.before_hooks[sublayer_input]
         for candidate in self._called_candidates(tensors):
             if torch.equal(tensors.after_hooks[candidate.output].flatten(), tensor.flatten()):
@@ -290,7 +290,7 @@ class _BlockSearch:
     def _norm_after(
         self, sublayer_output: Site, sublayer: Literal["attn", "mlp"], tensors: _ProbedTensors
     ) -> _NormAndStream:
-        """Return the norm whose input is a sublayer's output, if there is one, with any hook point that follows it."""
+        """Return the norm on a sublayer's output, with later hook points, and its result; or an empty norm if none."""
         tensor = tensors.after_hooks[sublayer_output]
         for candidate in self._called_candidates(tensors):
             if torch.equal(tensors.before_hooks[candidate.input].flatten(), tensor.flatten()):
@@ -314,7 +314,7 @@ class _BlockSearch:
         return Norm((module,), wrapped if are_the_same else wrapper)
 
     def _require_linear_projections(self, block: Block, tensors: _ProbedTensors) -> None:
-        """Refuse a layer whose weights don't give its queries, keys and values, as each head's will be computed so.
+        """Refuse a layer whose weights don't give its queries, keys and values, as edges compute them from those.
 
         A projection with a hook of the user's on its input is let through, since that hook is applied to each head.
         """
@@ -342,7 +342,7 @@ def _possible_norms(block: nn.Module) -> list[nn.Module]:
 
 
 def _may_be_norm(module: nn.Module) -> bool:
-    """Return whether a module holds only vectors as its weights; or holds no weights, but is called a norm."""
+    """Return whether a module's weights are all vectors, as a norm's are; or it has none, but is called a norm."""
     if is_hook_point(module) or isinstance(module, nn.Identity | nn.Dropout):
         return False
     weights = list(module.parameters())

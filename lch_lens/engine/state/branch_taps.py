@@ -19,10 +19,10 @@ from lch_lens.models.parts.sites import Site
 def visit_both_branches(
     visit: Visit, block_start: Site, before_split: Site, graph: SpanGraph, stack: ExitStack, *, every_thread: bool
 ) -> Visit:
-    """Wrap a visitor of a branch's hook, so that the tensor that it returns reaches the skip connection too.
+    """Wrap a visitor of a hook like a bridge's `hook_resid_mid`, so that its result reaches the skip connection too.
 
     Args:
-        block_start: The input of the block that holds the hook.
+        block_start: The input of the transformer block that holds the hook.
         before_split: The site that has the very tensor that both branches read.
     """
     shared_tensors: list[Tensor] = []

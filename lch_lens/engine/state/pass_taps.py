@@ -19,16 +19,16 @@ from lch_lens.models.parts.sites import Site
 
 
 class PassTaps(PassInput):
-    """The part of a `ForwardPass` through which reads and edits hook the model. Hooks last as long as the block."""
+    """The part of a `ForwardPass` by which reads and edits hook the model. Hooks end with its `with` block."""
 
     def __init__(self, anatomy: Anatomy, stack: ExitStack, graph: SpanGraph, *, every_thread: bool) -> None:
         super().__init__(anatomy)
         self.stack = stack
-        """Closes when the block ends. Anything that must be undone then is entered on it."""
+        """Closes when the `with` block ends. Anything that must be undone then is entered on it."""
         self.graph = graph
         """Turns gradients on for the parts of a pass that need them."""
         self.every_thread = every_thread
-        """Whether the hooks act in every thread, and not only in the one that opened the block."""
+        """Whether the hooks act in every thread, and not only in the one that opened the `with` block."""
         self.thread = threading.current_thread()
         """The thread that began the latest pass."""
         self._tapped_sites: list[Site] = []
@@ -56,7 +56,7 @@ class PassTaps(PassInput):
                 self._modules_with_input_taps.append(candidate.module)
 
     def _visit_if_applicable(self, visit: Visit, requested: Site, reached: Site, tensor: Tensor) -> Tensor | None:
-        """Call `visit`, if the site that was reached is the one that stands for the requested site on this input."""
+        """Call `visit` if `reached` is the right site for this input: `for_floats` stands in if it isn't tokens."""
         self.refuse_overlapping_passes()
         input_is_floats = self.input.main is not None and self.input.main.is_floating_point()
         applicable = requested.for_floats if requested.for_floats is not None and input_is_floats else requested
@@ -71,19 +71,19 @@ class PassTaps(PassInput):
         self._modules_with_input_taps.append(module)
 
     def after_call(self, module: nn.Module, callback: Callable[[], None]) -> None:
-        """Call `callback()` whenever a module has returned or raised an error."""
+        """Until the `with` block ends, call `callback()` whenever a module has returned or raised an error."""
         hook = Hook(lambda *_: callback(), every_thread=self.every_thread)
         self.stack.enter_context(module.register_forward_hook(hook, always_call=True))
 
     def add_pre_hook(self, module: nn.Module, function: Callable[..., object], *, prepend: bool = False) -> None:
-        """Register `function(module, args, kwargs)` as a forward pre-hook that doesn't count as an edit."""
+        """Add `function(module, args, kwargs)` as a pre-hook that is known as ours, and so disables no shortcut."""
         hook = Hook(function, every_thread=self.every_thread)
         self.stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=prepend))
 
     def add_forward_hook(
         self, module: nn.Module, function: Callable[..., object], *, prepend: bool = False, with_kwargs: bool = False
     ) -> None:
-        """Register a function as a forward hook that doesn't count as an edit. The options are torch's."""
+        """Add a forward hook that is known as ours, and so disables no shortcut. The options are torch's."""
         hook = Hook(function, every_thread=self.every_thread)
         self.stack.enter_context(module.register_forward_hook(hook, prepend=prepend, with_kwargs=with_kwargs))
 

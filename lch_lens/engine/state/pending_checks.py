@@ -31,7 +31,7 @@ class PendingChecks:
         self._waiting: list[_PendingCheck] = []
 
     def add(self, flag: Bool[Tensor, ""], check: Check) -> None:
-        """Queue a check, without reading its flag."""
+        """Queue a check to run if `flag` is set. The flag is read later, as reading it would wait for the device."""
         self._waiting.append(_PendingCheck(flag, check))
 
     def run(self) -> None:

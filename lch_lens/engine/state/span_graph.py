@@ -26,12 +26,12 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
-        """Return the same values. Taking the anchor as an input makes the result need a gradient."""
+        """Return the same values as a new node. `anchor` is an empty leaf that makes the result need a gradient."""
         return tensor.detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        """Pass the gradient on unchanged to the tensor, and give the anchor none."""
+        """Pass the gradient on unchanged. The second input, a dummy that only made the result need one, gets none."""
         return gradients[0], None
 
 
@@ -157,7 +157,7 @@ class SpanGraph:
         return map_tensors(value, self._strip_tensor, in_place=True)
 
     def strip_module_attributes(self, modules: Iterable[nn.Module]) -> None:
-        """Strip the tensors that modules stored on themselves during a pass. One with a graph breaks `deepcopy`."""
+        """Take the spans' graph off tensors that modules stored on themselves in a pass, as it breaks `deepcopy`."""
         if not self._was_ever_opened:
             return
         for module in modules:
@@ -170,9 +170,9 @@ class SpanGraph:
                     attributes[name] = stripped
 
     def _strip_tensor(self, tensor: Tensor) -> Tensor:
-        """Detach a tensor, unless it would have had a graph without the spans too.
+        """Detach a tensor, unless it would have had a graph even if no centroid were being taken.
 
-        It would if the caller had gradients on, and the graph has a leaf besides the anchor, such as a weight.
+        It would if the caller had gradients on, and the graph has a leaf, such as a weight, besides our own dummy.
         """
         if tensor.grad_fn is None:
             return tensor
@@ -182,7 +182,7 @@ class SpanGraph:
 
 
 def _has_gradient(output: Tensor, inputs: list[Tensor]) -> bool:
-    """Return whether a gradient flows from a layer's output back to the first of its inputs."""
+    """Return whether a gradient flows from a layer's output to its first input. A quantised layer may give none."""
     if not output.requires_grad:
         return False
     gradients = torch.autograd.grad(output.sum(), inputs, retain_graph=True, allow_unused=True)
@@ -203,6 +203,6 @@ def graph_nodes(tensor: Tensor) -> Iterator[Node]:
 
 
 def graph_signature(tensor: Tensor) -> int:
-    """Return a hash of how many operations of each kind a tensor's graph has, to recognise such a graph again."""
+    """Return a hash of a graph's count of each operation, so that a test of one graph needn't be run on its like."""
     operation_counts = Counter(map(type, graph_nodes(tensor)))
     return hash(frozenset(operation_counts.items()))

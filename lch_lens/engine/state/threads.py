@@ -1,4 +1,4 @@
-"""Refusing to end a block of edits while another thread is still running the model.
+"""Refusing to end a `with` block of edits while another thread is still running the model.
 
 Streaming generates in a second thread, so `knockout`, `only` and `steer` edit the passes of every thread. If such a
 block ended in the middle of a generation, the remaining tokens would come from the unedited model without any sign.
@@ -33,10 +33,10 @@ _SECONDS_TO_FINISH = 0.2
 
 
 class ThreadWatch:
-    """Watches other threads' use of a model for the length of one block."""
+    """Watches other threads' use of a model for the length of one `with` block."""
 
     def __init__(self, anatomy: Anatomy, markers: PassMarkers, stack: ExitStack) -> None:
-        """Start watching, until `stack` closes."""
+        """Watch other threads' calls of the model until `stack` closes, so that edits don't end in mid-generation."""
         self._anatomy = anatomy
         self._threads_before_block = set(threading.enumerate())
         # A pass that calls `forward` directly skips the root's hooks, but still goes through the marked modules.
@@ -45,10 +45,12 @@ class ThreadWatch:
         self._other_threads_cache: weakref.ref[object] | None = None
 
     def refuse_running_threads(self, latest_thread: threading.Thread) -> None:
-        """Refuse to end the block if another thread is running the model. Call this while the edits are still on.
+        """Refuse to end a `with` block of edits while another thread runs the model, which would go on unedited.
+
+        Call this while the edits are still on.
 
         Args:
-            latest_thread: The thread of the latest pass. Threads that were started within the block are checked too.
+            latest_thread: The thread of the latest pass. Non-daemon threads that began in the block count too.
         """
         new_threads = {thread for thread in threading.enumerate() if thread.is_alive() and not thread.daemon}
         new_threads -= self._threads_before_block
@@ -66,7 +68,7 @@ class ThreadWatch:
         return self._calls.is_inside(thread) or began_another_call or self._runs_a_method_of_the_model(thread)
 
     def _runs_a_method_of_the_model(self, thread: threading.Thread) -> bool:
-        """Return whether a thread's `target` is the model or one of its methods. It may not have begun a pass yet."""
+        """Return whether a thread's `target` is the model or its method, to catch one that is yet to begin a pass."""
         target = getattr(thread, "_target", None)
         while isinstance(target, partial):
             target = target.func
@@ -74,7 +76,7 @@ class ThreadWatch:
         return owner is self._anatomy.model or owner is self._anatomy.root
 
     def note_latest_cache(self, latest_thread: threading.Thread, kv_cache: object) -> None:
-        """Keep a weak reference to the latest pass's key-value cache, if another live thread made that pass."""
+        """Weakly keep the key-value cache of another live thread's pass. While it exists, generation may go on."""
         if kv_cache is None or latest_thread is threading.current_thread() or not latest_thread.is_alive():
             return
         # Older models take their cache as nested tuples, which allow no weak reference. Their keys do.
@@ -83,9 +85,9 @@ class ThreadWatch:
             self._other_threads_cache = weakref.ref(referent)
 
     def refuse_paused_generation(self) -> None:
-        """Refuse if the cache from `note_latest_cache` still exists, as it does between two steps of a generation.
+        """Refuse to end the edits if another thread's key-value cache still exists, as between steps of a generation.
 
-        Call this after the block has let go of its own references to the cache.
+        Call this after the `with` block has let go of its own references to the cache.
         """
         if self._other_threads_cache is None or self._other_threads_cache() is None:
             return
@@ -95,7 +97,7 @@ class ThreadWatch:
 
 
 def _still_running_error() -> CentroidError:
-    """Return the error for a block that ends before another thread has finished with the model."""
+    """Return the error for a `with` block of edits that ends before another thread has finished with the model."""
     return CentroidError(
         "Another thread is still running the model as this block ends, so the rest of its output would be "
         "unedited. Read the stream, or join the thread, inside the block."
