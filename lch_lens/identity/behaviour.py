@@ -36,7 +36,7 @@ _N_DIRECTIONS = 16
 
 
 def try_to_run(compute: Callable[[], Result]) -> Result | None:
-    """Return what `compute` gives, or None if the model or a hook can't take the input that it runs them on.
+    """Return what `compute` gives, or None if it raises an error by which a model or a hook may reject an input.
 
     A user's code may fail in many ways on a made-up input, or in another dtype. Running out of memory is raised,
     because it says nothing about the model, and carrying on would silently weaken the model's identity.
@@ -60,7 +60,7 @@ class ProbeInput:
 
     @classmethod
     def made_up_for(cls, example: Tensor, anatomy: Anatomy) -> ProbeInput:
-        """Return a made-up probe of the same kind as an `example` of the model's input.
+        """Return a made-up input on which to identify a model, of the same kind as an `example` of its real input.
 
         For a sequence of tokens it is a few tokens that depend only on the vocabulary's size, so that results made
         from different data get the same probe and can be compared.
@@ -77,12 +77,12 @@ class ProbeInput:
 
     @classmethod
     def of(cls, example: Tensor) -> ProbeInput:
-        """Return a probe with an example's real tokens. Of floats, which would fill a file, it keeps the shape."""
+        """Return a probe input that keeps an example's tokens; or for floats, which would bloat a file, its shape."""
         tokens = None if example.is_floating_point() else example.flatten().tolist()
         return cls(tokens, list(example.shape))
 
     def batch(self, anatomy: Anatomy) -> Batch:
-        """Return the probe as a batch of one example, on the model's device."""
+        """Return the probe input as a batch of one example, on the model's device. Any floats are made up."""
         kwargs = {}
         if self.tokens is None:
             # The sines of the squares look random, and need no random generator, which a release could change.
@@ -121,9 +121,10 @@ class Outputs:
 
     @classmethod
     def of(cls, model: nn.Module, probe: ProbeInput, *, widen: bool = True) -> Outputs:
-        """Run a model on a probe, under whatever hooks are active, and sketch its outputs.
+        """Run a model on a probe input, under whatever hooks are active, and sketch each block's output.
 
-        With `widen`, a half-precision model is run in float32 if it allows that.
+        A model without blocks has its final output sketched. With `widen`, half precision is run in float32 if it can
+        be.
         """
         anatomy = anatomy_of(model)
         outputs = _block_outputs(anatomy, partial(probe.batch, anatomy), widen=widen)
@@ -135,7 +136,7 @@ class Outputs:
 
     @property
     def sums(self) -> Float[np.ndarray, "group direction"]:
-        """The sums of all the sketches, one block after another.
+        """The projections by which outputs are compared: a row for each group of positions, one block after another.
 
         For a transformer they ignore each vector's mean, which centring its weights takes out of the residual stream.
         """
@@ -143,7 +144,7 @@ class Outputs:
 
     @property
     def _group_counts(self) -> list[int]:
-        """How many groups each block's sketch has. Outputs can be compared only if these agree."""
+        """How many groups of positions each block's sketch has. Two `Outputs` can be compared only if these agree."""
         return [len(sketch.sizes) for sketch in self.sketches]
 
     def distance(self, other: Outputs, *, typical: bool = False) -> float:
@@ -162,7 +163,7 @@ class Outputs:
 
 
 def outputs_to_dict(outputs: Outputs | None) -> dict[str, Any] | None:
-    """Return outputs as values that JSON can hold. None, for a model that couldn't be run, stays None."""
+    """Return sketched outputs as values that JSON can hold. None, for a model that couldn't be run, stays None."""
     if outputs is None:
         return None
     sketches = [sketch.to_text() for sketch in outputs.sketches]
@@ -170,7 +171,7 @@ def outputs_to_dict(outputs: Outputs | None) -> dict[str, Any] | None:
 
 
 def outputs_from_dict(fields: Mapping[str, Any] | None) -> Outputs | None:
-    """Return the outputs, or the None, that `outputs_to_dict` was given."""
+    """Rebuild saved sketches of a model's outputs. None, for a model that couldn't be run, stays None."""
     if fields is None:
         return None
     sketches = [Sketch.from_text(text) for text in fields["sketches"]]
@@ -187,7 +188,7 @@ class _BlockOutputs(NamedTuple):
 
 
 def _block_outputs(anatomy: Anatomy, make_batch: Callable[[], Batch], *, widen: bool) -> _BlockOutputs:
-    """Run a model with autocast and TF32 off, and return its blocks' outputs.
+    """Run a model with autocast and TF32 off, and return each block's output, or without blocks the final output.
 
     With `widen`, a half-precision model is run in float32, unless that fails. `make_batch` is called for each attempt,
     so that an input of floats has the dtype that the model then computes in.
@@ -217,8 +218,8 @@ def _block_outputs(anatomy: Anatomy, make_batch: Callable[[], Batch], *, widen: 
 def find_input_changed_by_hooks(anatomy: Anatomy, batch: Batch) -> Tensor | None:
     """Return the input of an example on which the user's hooks or open edits change what the model computes.
 
-    The batch is run with them and without them. The input is on the CPU, without a batch axis or padding. None means
-    that there are no hooks, or that they only watch these examples.
+    A saved result records their effect on it, so as not to pass for the plain model's. The input is on the CPU, without
+    a batch axis or padding. None means that there are no hooks, or that they change no block's output on this batch.
     """
     if not has_hooks(anatomy):
         return None

@@ -41,7 +41,10 @@ class HookEffect:
 
     @classmethod
     def of(cls, anatomy: Anatomy, input: ProbeInput) -> HookEffect:
-        """Run the model on `input` without its present hooks and open edits, and then with them."""
+        """Record what the present hooks and open edits do, by running the model on `input` without and with them.
+
+        If either run fails, both outputs are recorded as None.
+        """
         compute_outputs = partial(Outputs.of, anatomy.model, input)
 
         def measure() -> HookEffect:
@@ -82,6 +85,6 @@ class HookEffect:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> HookEffect:
-        """Return the effect in what `to_dict` gave."""
+        """Rebuild the record of what hooks did from the JSON values that `to_dict` gave."""
         input = ProbeInput(**fields["input"])
         return cls(input, outputs_from_dict(fields["plain"]), outputs_from_dict(fields["hooked"]))

@@ -18,7 +18,10 @@ from lch_lens.models.pretrained.origin import origin_of
 
 
 def model_entry(anatomy: Anatomy, example: Tensor, changed: Tensor | None = None) -> dict[str, Any]:
-    """Return the entry that describes and identifies a model. `example` and `changed` are as for `Identity.of`."""
+    """Return the "model" entry of a store's or an SAE's JSON, by which the model is recognised later.
+
+    `example` is one of the model's inputs. `changed` is an input on which hooks changed the model's outputs, if any.
+    """
     origin = origin_of(anatomy.model)
     class_name = type(anatomy.model).__name__
     return {
@@ -33,7 +36,7 @@ def model_entry(anatomy: Anatomy, example: Tensor, changed: Tensor | None = None
 
 
 def compare_with_entry(entry: Mapping[str, Any], anatomy: Anatomy) -> Verdict:
-    """Return whether a model is the one that an entry records: by its identity, or for an older entry by checksum."""
+    """Return whether a model is the one in a store's or an SAE's "model" entry. Older entries have only a checksum."""
     if "identity" in entry:
         return Identity.from_dict(entry["identity"]).compare_with(anatomy.model)
     if weights_checksum(anatomy) == entry["weights"]:
@@ -42,9 +45,10 @@ def compare_with_entry(entry: Mapping[str, Any], anatomy: Anatomy) -> Verdict:
 
 
 def processing_difference(entry: Mapping[str, Any], anatomy: Anatomy) -> str | None:
-    """Return a clause for a message if TransformerLens processed a model's weights otherwise than the entry's, or None.
+    """Return a clause for a message if TransformerLens processed a model's weights unlike those of a file's model.
 
-    The two still count as the same model, but their activations differ, so their rows can't be mixed.
+    The two still count as the same model, but their activations differ, so their rows can't be mixed. None means that
+    they were processed alike, or that the file's "model" `entry` is too old to say.
     """
     if "identity" not in entry or entry["identity"]["processing"] == processing_of(anatomy):
         return None
@@ -52,7 +56,7 @@ def processing_difference(entry: Mapping[str, Any], anatomy: Anatomy) -> str | N
 
 
 def why_not_resumable(entry: Mapping[str, Any], anatomy: Anatomy) -> str | None:
-    """Return a clause that says why a model can't resume the job that recorded an entry, or None if it can.
+    """Return a clause that says why a model can't resume the job that saved this "model" entry, or None if it can.
 
     All of one job's rows must be computed alike, so it needs the same dtype and processing as well as the same model.
     """
@@ -63,7 +67,7 @@ def why_not_resumable(entry: Mapping[str, Any], anatomy: Anatomy) -> str | None:
 
 
 def are_of_one_model(entry: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Return whether two entries record the same model. This is for when no model is loaded, as with a store's rows."""
+    """Return whether two files' "model" entries show one model. This serves when none is loaded, as with a store."""
     if "identity" in entry and "identity" in other:
         return Identity.from_dict(entry["identity"]).is_known_to_be(Identity.from_dict(other["identity"]))
     return entry.get("weights") == other["weights"]

@@ -103,7 +103,7 @@ class Identity:
         )
 
     def compare_with(self, model: nn.Module) -> Verdict:
-        """Return whether a model is the recorded one: by its weights, then its outputs, then any recorded hooks."""
+        """Judge whether a model is the recorded one: by weights, then outputs, then any recorded hooks."""
         anatomy = anatomy_of(model)
         check_deterministic(anatomy.modules)
         verdict = self._compare_weights(anatomy)
@@ -141,10 +141,10 @@ class Identity:
         return self._are_outputs_near(_unhooked_outputs(anatomy, self.input), tolerance)
 
     def is_known_to_be(self, other: Identity) -> bool:
-        """Return whether two records alone, with no model at hand, show that this result fits the `other`'s model.
+        """Return whether two identities alone, with no model loaded, show that this one's result fits `other`'s model.
 
-        They must hold their weights in the same form. If this result was made under hooks, the other must have been
-        made under hooks that gave the same outputs.
+        Their weights must have the same names, processing and values, and their outputs must agree. If this result was
+        made under hooks, the other must have been made under hooks that gave the same outputs.
         """
         if not self.weights.is_held_like(other.weights):
             return False
@@ -159,7 +159,10 @@ class Identity:
         return ours is not None and theirs is not None and ours.distance(theirs) <= tolerance
 
     def _output_tolerance(self, other_dtype: str, *, is_held_alike: bool) -> float:
-        """Return the relative difference in float32 outputs that the rounding of weights and buffers may cause."""
+        """Return the relative difference in float32 outputs that the rounding of weights and buffers may cause.
+
+        More is allowed between dtypes, and most if the weights aren't held alike: under the same names and processing.
+        """
         eps = max(torch.finfo(getattr(torch, name)).eps for name in (self.dtype, other_dtype))
         if not is_held_alike:
             n_epsilons = _EPSILONS_BETWEEN_FORMS
@@ -172,7 +175,8 @@ class Identity:
     def _are_outputs_near(self, outputs: Outputs | None, tolerance: float) -> bool:
         """Return whether other `outputs` are within `tolerance` of the recorded ones. False if either is missing.
 
-        Outputs that couldn't be computed in float32 get a far wider tolerance.
+        Outputs that couldn't be computed in float32 get a far wider tolerance. Under any tolerance above float32's, a
+        block is judged by its median token, since rounding can send one token to another expert.
         """
         if self.outputs is None or outputs is None:
             return False
@@ -195,7 +199,7 @@ class Identity:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Identity:
-        """Return the identity in what `to_dict` gave."""
+        """Rebuild a saved result's record of its model from the JSON values that `to_dict` gave."""
         return cls(
             weights=WeightRecord.from_dict(fields),
             dtype=fields["dtype"],
@@ -234,10 +238,10 @@ def _unhooked_outputs(anatomy: Anatomy, input: ProbeInput, *, widen: bool = True
 
 
 def passes_with_or_without_hooks(anatomy: Anatomy, agrees: Callable[[], bool]) -> bool:
-    """Return whether `agrees`, which checks some recorded activations, passes without the user's hooks or with them.
+    """Return whether the model reproduces a file's recorded activations, without the user's hooks or else with them.
 
-    Open edits are left out both times. The second try is for files without an identity, which recorded their
-    activations under whatever hooks were on.
+    `agrees` runs the model and compares. Open edits are left out both times. The second try is for files without an
+    identity, which recorded their activations under whatever hooks were on.
     """
     if call_without_hooks(anatomy, agrees):
         return True

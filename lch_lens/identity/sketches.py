@@ -36,7 +36,10 @@ class Sketch:
 
     @property
     def sums(self) -> Float[np.ndarray, "group direction"]:
-        """Each group's weighted sum of projections on each direction. Sketches are compared by these."""
+        """For each group of the matrix's rows, a weighted sum of their projections on each fixed direction.
+
+        Two matrices are compared by these sums.
+        """
         return self.numbers[:, :-1].astype(np.float64)
 
     @property
@@ -49,7 +52,7 @@ class Sketch:
 
     @property
     def sizes(self) -> Float[np.ndarray, " group"]:
-        """Roughly each group's Frobenius norm. A difference in its sums is judged as a share of this."""
+        """Roughly the Frobenius norm of each group of the matrix's rows. Differences are judged as a share of this."""
         return self.numbers[:, -1].astype(np.float64)
 
     def to_text(self) -> str:
@@ -66,7 +69,7 @@ class Sketch:
 
 
 def root_mean_square(sums: Float[np.ndarray, "group direction"]) -> Float[np.ndarray, " group"]:
-    """Return each group's root mean square over the directions, of a sketch's sums or of a difference of two."""
+    """Return one magnitude for each group of rows in a sketch, or in a difference of two, to compare with a limit."""
     return np.sqrt(np.square(sums).mean(axis=-1))
 
 
@@ -85,7 +88,10 @@ class Sketcher:
         self._cached_weights: dict[tuple[str, int, torch.device], Tensor] = {}
 
     def __call__(self, matrix: Float[Tensor, "row column"], n_groups: int) -> Float[Tensor, "group number"]:
-        """Return the numbers of a matrix's sketch, still on its device. Row `i` is in group `i % n_groups`."""
+        """Return a matrix's sketch as a tensor on its device, with the matrix's row `i` in group `i % n_groups`.
+
+        Each group gets a weighted sum of its rows' projections on each fixed direction, and last its approximate norm.
+        """
         n_rows = len(matrix)
         terms = self._project(matrix) * self._fixed_weights("rows", n_rows, matrix.device)
         n_missing_rows = -n_rows % n_groups
@@ -97,7 +103,10 @@ class Sketcher:
         return torch.cat([sums, sizes[:, None]], dim=1)
 
     def _project(self, matrix: Float[Tensor, "row column"]) -> Float[Tensor, "direction row"]:
-        """Return each row's projections on the fixed directions, in float32. A large matrix is never copied whole."""
+        """Return each row's projections on a few fixed directions, as float32. A large matrix is never copied whole.
+
+        Without `widen`, a half-precision matrix is multiplied in its own dtype, which is quicker.
+        """
         n_columns = matrix.shape[1]
         directions = self._fixed_weights("columns", n_columns, matrix.device)
         # On a CPU, the product is quicker with the few directions on its left.
@@ -110,7 +119,7 @@ class Sketcher:
     def _fixed_weights(
         self, axis: Literal["rows", "columns"], length: int, device: torch.device
     ) -> Float[Tensor, "direction length"]:
-        """Return the pseudo-random numbers that weigh a matrix's columns, which are the directions, or its rows.
+        """Return the pseudo-random numbers by which a sketch weighs a matrix's columns, or its rows, in each direction.
 
         They come from a hash and not from a random generator, so that no release of torch or NumPy can change them
         and spoil saved sketches.

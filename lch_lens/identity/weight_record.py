@@ -48,7 +48,6 @@ class Weight:
     dtype: str
     """Without "torch.", such as "bfloat16"."""
     is_table: bool
-    """Whether it is an embedding table."""
     is_computed: bool
     """Whether it isn't stored as it is, but was computed by merging an adapter or from quantised values."""
     sketch: Sketch
@@ -78,7 +77,7 @@ class Weight:
         return bool((differences <= self._allowed_difference(other, is_processed=True)).all())
 
     def _allowed_difference(self, other: Weight, *, is_processed: bool) -> Float[np.ndarray, " group"]:
-        """Return how far rounding alone may move each group's sums between two copies of this weight."""
+        """Return how far rounding alone may move the sketches of two copies of this weight, for each group of rows."""
         eps = max(self.eps, other.eps)
         if is_processed:  # Processing rounds several times.
             share = max(5 * _SUMMING_ERROR, 3 * eps)
@@ -106,7 +105,7 @@ class WeightRecord:
 
     @classmethod
     def of(cls, anatomy: Anatomy, *, widen: bool = True) -> WeightRecord:
-        """Sketch each of a model's weights, reading it once. With `widen`, half precision is sketched in float32."""
+        """Sketch a model's weights, to recognise it later. With `widen`, half precision is sketched in float32."""
         sketcher = Sketcher(_N_DIRECTIONS, widen=widen)
         pending: dict[str, _PendingWeight] = {}
         numbers_by_parameter: dict[int, Tensor] = {}  # So that a weight which layers share is sketched once.
@@ -138,7 +137,7 @@ class WeightRecord:
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> WeightRecord:
-        """Return the record in what `to_dict` gave."""
+        """Rebuild the record of a model's weights from the JSON values that `to_dict` gave."""
         weights = {
             name: Weight(shape, dtype, is_table, is_computed, Sketch.from_text(text))
             for name, (shape, dtype, is_table, is_computed, text) in fields["weights"].items()
@@ -179,7 +178,10 @@ class WeightRecord:
         return "mlp" in name.split(".") and len(self.weights[name].shape) > 1
 
     def _contradicts_table(self, table: Weight) -> bool:
-        """Return whether this model has embedding tables shaped like another model's `table`, and none matches it."""
+        """Return whether this model has embedding tables shaped like another model's `table`, and none matches it.
+
+        That tells two models apart even if their libraries name the tables differently.
+        """
         candidates = [weight for weight in self.weights.values() if weight.is_table and weight.shape == table.shape]
         return bool(candidates) and not any(table.is_same_table(candidate) for candidate in candidates)
 
@@ -190,7 +192,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def processing_of(anatomy: Anatomy) -> list[bool] | None:
-    """Return `[folded, centred]` for a model whose weights TransformerLens processed, and None for any other."""
+    """Return TransformerLens's processing of the weights as files record it: `[folded, centred]`, or None for none."""
     processing = anatomy.processing
     return None if processing is None else [bool(processing.folded), bool(processing.centred)]
 
@@ -244,7 +246,7 @@ def _effective_linear_tensors(module: nn.Module, linear: LinearMap, prefix: str)
 
 
 def _direct_tensors(module: nn.Module, prefix: str) -> Iterator[_ModelTensor]:
-    """Yield a module's own parameters, fetching any that are offloaded, and a batch norm's running statistics."""
+    """Yield a module's own parameters, also if offloaded, and running statistics, which identify a model too."""
     for name, parameter in module._parameters.items():
         if parameter is None:
             continue
@@ -261,7 +263,7 @@ def _direct_tensors(module: nn.Module, prefix: str) -> Iterator[_ModelTensor]:
 
 
 def _children_tensors(module: nn.Module, prefix: str) -> Iterator[_ModelTensor]:
-    """Yield the tensors of a module's children. A peft adapter that is off gives zeros, so that the switch shows."""
+    """Yield the weights of a module's children. A peft adapter that is off gives zeros, so switching it shows."""
     is_switched_off = "_disable_adapters" in vars(module) and bool(module.disable_adapters)
     for name, child in module._modules.items():
         if child is None:
@@ -272,7 +274,7 @@ def _children_tensors(module: nn.Module, prefix: str) -> Iterator[_ModelTensor]:
 
 
 def _sketch_numbers(tensor: Tensor, sketcher: Sketcher) -> Float[Tensor, "group number"]:
-    """Return the numbers of a sketch of a weight of any shape, whose last axis is taken for a matrix's columns.
+    """Return the sketch of a weight of any shape, still on its device. Its last axis is taken for a matrix's columns.
 
     A vector, or a matrix of few rows, is sketched as one column in one group.
     """

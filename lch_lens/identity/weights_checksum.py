@@ -40,7 +40,10 @@ def weights_checksum(anatomy: Anatomy) -> str:
 
 
 def _strip_sums(weight: Tensor) -> tuple[int, ...]:
-    """Return the sum of each strip of a weight's bits, read as 16-bit integers, or as bytes for a one-byte dtype."""
+    """Return a weight's part of the checksum: its bits, read as integers, and summed in strips of a fixed length.
+
+    Integer sums are exact in any order, so every device gives the same.
+    """
     integers = weight.detach().reshape(-1).view(torch.int8 if weight.itemsize == 1 else torch.int16)
     piece_length = _PIECE_LENGTH_ON_CPU if integers.is_cpu else _STRIP_LENGTH
     sums = []

@@ -18,7 +18,6 @@ class Architecture:
     family: str | None
     """The name of its package in transformers, such as "gpt_neox". None for any other model."""
     n_layers: int
-    """The number of its numbered layers."""
     d_model: int | None
     """The width of its residual stream, if that is known."""
 
@@ -37,7 +36,7 @@ class Architecture:
         return cls(_family_of(type(config)), anatomy.n_layers, d_model)
 
     def fits(self, other: Architecture) -> bool:
-        """Return whether two architectures agree in every field that is known for both."""
+        """Return whether two architectures agree wherever both are known, so that a circuit's units fit both."""
         pairs = zip(astuple(self), astuple(other), strict=True)
         return all(ours == theirs for ours, theirs in pairs if ours is not None and theirs is not None)
 
@@ -48,7 +47,7 @@ class Architecture:
 
 
 def _family_of_class_name(class_name: str | None) -> str | None:
-    """Return the family of a transformers class such as "GPT2LMHeadModel". `HookedTransformer` keeps only that."""
+    """Return the family, such as "gpt2", of a transformers class's name. `HookedTransformer` keeps only that."""
     if class_name is None:
         return None
     import transformers
@@ -57,7 +56,7 @@ def _family_of_class_name(class_name: str | None) -> str | None:
 
 
 def _family_of(cls: type) -> str | None:
-    """Return the package in `transformers.models` that defines a class or its nearest base; or None if none does."""
+    """Return a class's model family, such as "gpt_neox": the transformers package of it or of a base; or None."""
     for base in cls.__mro__:
         packages = base.__module__.split(".")
         if packages[:2] == ["transformers", "models"]:

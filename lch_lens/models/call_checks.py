@@ -54,7 +54,6 @@ def check_arguments(model: nn.Module, root: nn.Module, kwargs: Mapping[str, Any]
     Args:
         model: The model as the user holds it.
         root: The module that runs the pass. For a bridge, that is the transformers model inside.
-        kwargs: The arguments that would be passed on to the model.
         caching: Whether the arguments of `run_with_cache` are allowed too.
     """
     if isinstance(kwargs.get("attention_mask"), list | tuple | np.ndarray):
@@ -93,7 +92,7 @@ def check_input(root: nn.Module, input: Any) -> None:
 
 
 def _check_tokens(input: Tensor, vocab_size: int) -> None:
-    """Refuse a tensor that is neither a language model's tokens nor `[batch, pos, d_model]` embeddings.
+    """Refuse integers that lie outside a language model's vocabulary, and floats that aren't `[batch, pos, d_model]`.
 
     On a GPU, a token outside the vocabulary would fail an assertion that leaves the device unusable.
     """

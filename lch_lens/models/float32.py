@@ -52,7 +52,7 @@ _ENTRIES_AT_ONCE = {"cpu": 2**22, "other": 2**26}
 
 @contextmanager
 def float32_arithmetic(device: torch.device) -> Iterator[None]:
-    """Within the block, this thread computes in float32 whatever it would have computed in half precision."""
+    """Within the `with` block, this thread computes in float32 what it would have computed in half precision."""
     widening = _Widening()
     with (
         torch.autocast(device.type, enabled=False, cache_enabled=False),
@@ -69,7 +69,7 @@ class _EarlyWidening(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        """Run one torch function, with widened arguments if it is one of `_CHECKED_EARLY`."""
+        """Run a torch function, with float32 arguments if it would refuse mixed dtypes before `_Widening` sees it."""
         kwargs = kwargs or {}
         if func not in _CHECKED_EARLY:
             return func(*args, **kwargs)
@@ -89,7 +89,7 @@ class _Widening(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        """Run one low-level operation in float32, widening as little of its operands as it reads."""
+        """Run one low-level operation in float32, converting as little of its half-precision operands as it can."""
         kwargs = kwargs or {}
         if func.is_view or func in _REARRANGEMENTS:
             return func(*args, **kwargs)
@@ -110,9 +110,9 @@ class _Widening(TorchDispatchMode):
         return func(*widened_args, **widened_kwargs)
 
     def _convert(self, tensor: Tensor, target: Mapping[str, Any]) -> Tensor:
-        """Do `tensor.to(**target)` for a half-precision tensor. If the dtype changes, remember how to repeat that.
+        """Do `tensor.to(**target)` for a half-precision tensor. A request for the other half precision gets float32.
 
-        A request for the other half-precision dtype gets float32.
+        If the dtype changes, how to repeat the conversion is remembered, so that autograd need not keep the large copy.
         """
         if target.get("dtype") in (None, tensor.dtype):
             return aten._to_copy.default(tensor, **target)
@@ -125,7 +125,7 @@ class _Widening(TorchDispatchMode):
     def pack(self, tensor: Tensor) -> Recipe:
         """Return what autograd keeps for the backward pass in place of a tensor: a function that gives it back.
 
-        A widened copy, or a view of one, is made again when it is needed. So no float32 weights pile up in the graph.
+        A float32 copy of a half-precision tensor is made again when it is needed, so that no such copies pile up.
         """
         is_unmodified = tensor.layout == torch.strided and tensor._version == 0
         recipe = self._recipes.get(tensor.untyped_storage()) if is_unmodified else None
@@ -148,7 +148,7 @@ def _require_unmodified(tensor: Tensor, saved_version: int) -> Tensor:
 
 
 def _is_in_backward_pass() -> bool:
-    """Return whether gradients are being computed. A forward pass that is repeated for them doesn't count."""
+    """Return whether autograd is computing gradients, whose dtypes must be left alone. A rerun forward pass isn't."""
     is_autograd_running = torch._C._current_graph_task_id() != -1
     return is_autograd_running and not torch.is_grad_enabled()
 
@@ -180,7 +180,7 @@ def _widen_tensor(tensor: Tensor) -> Tensor:
 
 @cache
 def _modified_arguments(operation: OpOverload) -> frozenset[int | str]:
-    """Return the index and the name of each argument that an operation modifies in place, according to its schema."""
+    """Return the index and the name of each argument that an operation writes to, and so must not get a copy of."""
     modified: set[int | str] = set()
     for index, argument in enumerate(operation._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
@@ -191,7 +191,7 @@ def _modified_arguments(operation: OpOverload) -> frozenset[int | str]:
 def _product_in_pieces(
     rows: Float[Tensor, "row d_in"], weight: Float[Tensor, "d_in d_out"], bias: Float[Tensor, "..."] | None
 ) -> Float[Tensor, "row d_out"]:
-    """Return ``rows @ weight + bias`` in float32, widening only some of the weight's columns at a time.
+    """Return ``rows @ weight + bias`` in float32, converting only some of the weight's columns at a time.
 
     An unembedding can be a large part of a model, so a float32 copy of all of it might not fit in memory.
     """

@@ -46,7 +46,7 @@ def is_hook_point(module: nn.Module) -> bool:
 
 
 def wiring_hooks(module: nn.Module) -> list[int]:
-    """Return the ids of the hooks by which a bridge mirrors one hook point to another. They aren't the user's."""
+    """Return the ids of the hooks by which a bridge mirrors a hook point, so that they aren't taken for the user's."""
     handles = vars(module).get("fwd_hooks", ())
     return [
         handle.hook.id for handle in handles if defining_module(getattr(handle, "user_hook", None)) == _BRIDGE_SETUP
@@ -63,7 +63,7 @@ def is_caching_hook(hook: Any) -> bool:
 
 
 def _inside_hook_point_wrapper(hook: Any) -> Any:
-    """Return the function that was given to a hook point's `add_hook`. Any other torch hook is returned as it is.
+    """Return the function that was given to a hook point's `add_hook`, to see whose it is; or any other hook itself.
 
     A hook point registers a closure of its own with torch, which holds that function in a variable named `hook`.
     """
@@ -91,7 +91,7 @@ def is_library_code(function: object) -> bool:
 
 
 def patched_forward(module: nn.Module) -> object | None:
-    """Return what was put in place of the `forward` of a module's class, or None if the module isn't patched.
+    """Return what replaced a module's `forward`, or None if nothing did. A patch may be the user's code.
 
     The wrapper by which accelerate moves tensors between devices doesn't count, and is looked through. But if that
     wrapper runs a hook of the user's, or switches gradients off, its hook is returned as the patch.

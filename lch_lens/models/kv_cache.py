@@ -46,16 +46,18 @@ def is_kv_cache(value: object) -> bool:
 
 
 def first_keys(cache: object) -> Float[Tensor, "batch head pos d_head"] | None:
-    """Return the keys of the first layer in a transformers cache; or None for an empty cache or another object."""
+    """Return the first layer's keys in a transformers cache; or None for an empty cache or another object.
+
+    The engine follows this tensor to tell whether a cache has been rearranged or freed between passes.
+    """
     return next((keys for keys, _ in versions.keys_and_values(cache)), None)
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Tensor], *, in_place: bool = False) -> Any:
-    """Apply a function to every tensor in a value, through any nesting of tuples, lists, mappings and key-value caches.
+    """Apply a function to each tensor in a value, through nested tuples, lists, mutable mappings and key-value caches.
 
     Args:
         value: A model's argument or output. Whatever else it holds is returned as it is.
-        function: Gives each tensor's replacement.
         in_place: Whether to change mappings and caches themselves, and not copies. Tuples and lists are always rebuilt.
     """
     if isinstance(value, Tensor):
@@ -80,7 +82,10 @@ def _with_past(past: Tensor, new: Tensor, pos_dim: int) -> Tensor:
 
 
 def transformers_kv_cache(model: nn.Module) -> SharedKvCache | None:
-    """Return a shared cache for a transformers model; or None if it takes no cache, or keeps more in it."""
+    """Return an empty key-value cache that can be filled with a prefix, and then frozen to serve many passes.
+
+    Returns None if the model takes no cache object, or keeps more of earlier tokens than their keys and values.
+    """
     parameters = inspect.signature(model.forward).parameters
     argument_name = next((name for name in ("past_key_values", "cache") if name in parameters), None)
     if argument_name is None or "use_cache" not in parameters:
@@ -95,7 +100,7 @@ def transformers_kv_cache(model: nn.Module) -> SharedKvCache | None:
         frozen = False
 
         def freeze(self) -> None:
-            """Keep what the cache holds now, and store nothing from later passes."""
+            """Keep the prefix that the cache holds now, and store nothing from later passes, which all share it."""
             self.frozen = True
 
         def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +115,7 @@ def transformers_kv_cache(model: nn.Module) -> SharedKvCache | None:
 
 
 def _caches_only_keys_and_values(model: nn.Module) -> bool:
-    """Return whether self-attention's keys and values are all that a model keeps of earlier tokens.
+    """Return whether a model keeps only keys and values of earlier tokens, as sharing a prefix among passes requires.
 
     A state-space or a convolutional layer keeps a state, and a decoder keeps what it read from its encoder.
     """
@@ -128,12 +133,12 @@ class _FrozenEntry:
     past_values: Float[Tensor, "#batch pos head d_head"]
 
     def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the past and the new keys and values, as attention expects of this method, but store nothing."""
+        """Return the shared prefix's keys and values followed by the new ones. Store nothing, so it can be reused."""
         return _with_past(self.past_keys, keys, pos_dim=1), _with_past(self.past_values, values, pos_dim=1)
 
 
 def hooked_kv_cache(cfg: Any, rows: int) -> SharedKvCache:
-    """Return a shared cache for a `HookedTransformer` with this config, to be filled with a batch of `rows` rows."""
+    """Return a `HookedTransformer`'s cache, to be filled with a prefix of `rows` rows, frozen and shared by passes."""
     cache = versions.kv_cache_class().init_cache(cfg, cfg.device, rows)
 
     def freeze() -> None:

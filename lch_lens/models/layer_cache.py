@@ -29,14 +29,13 @@ class CacheSlot:
     key: int | str
     """The tensor's index or name in the holder."""
     head_axis: int
-    """The tensor's axis of heads."""
 
     def get(self) -> Tensor:
-        """Return the keys or the values that the cache holds now."""
+        """Return the keys, or the values, that a key-value cache now holds for one layer."""
         return self.holder[self.key]
 
     def set(self, tensor: Tensor) -> None:
-        """Replace the keys or the values in the cache."""
+        """Replace one layer's keys or values in a key-value cache, as when edges give each query head its own."""
         self.holder[self.key] = tensor
 
 
@@ -48,12 +47,15 @@ class _HookedSlot(CacheSlot):
     """
 
     def get(self) -> Tensor:
-        """Return the whole tensor that was last set, or the cache's own if the model has replaced it since."""
+        """Return a layer's cached keys or values, with any extra heads that `set` had to keep outside the cache."""
         in_cache = super().get()
         return _WITH_MORE_HEADS.get(in_cache, in_cache)
 
     def set(self, tensor: Tensor) -> None:
-        """Put as many of a tensor's heads in the cache as the model expects, and remember the whole tensor."""
+        """Cache keys or values that may have extra heads, as under edges. A `HookedTransformer` refuses those.
+
+        So its cache gets only the first heads, and the whole tensor is kept aside for `get`.
+        """
         n_model_heads = super().get().shape[self.head_axis]
         first_heads = tensor.narrow(self.head_axis, 0, n_model_heads).clone()
         _WITH_MORE_HEADS[first_heads] = tensor
@@ -61,7 +63,7 @@ class _HookedSlot(CacheSlot):
 
 
 def cache_slots(attention: nn.Module, arguments: Iterable[Any]) -> list[CacheSlot]:
-    """Return the slots of an attention layer's keys and values, in the cache that is among its call's arguments.
+    """Return where the cache among an attention call's arguments holds its keys and values, for edges to replace them.
 
     The list is empty if there is no cache, if the cache holds nothing for the layer yet, or if its form is unknown.
     """

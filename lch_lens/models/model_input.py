@@ -25,7 +25,6 @@ class ModelInput:
     mask: Any = None
     """The `attention_mask` as the caller passed it, which need not be a tensor."""
     has_position_ids: bool = False
-    """Whether the caller passed `position_ids`."""
     n_past: int = 0
     """How many earlier positions the key-value cache holds."""
     cache: Any = None

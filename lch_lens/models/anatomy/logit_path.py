@@ -16,7 +16,7 @@ class LogitPath(ModelLayers):
     """Finds a model's final norm and unembedding, and says what its outputs mean."""
 
     def unembed(self) -> Unembed | None:
-        """Return the final norm and the unembedding; or None if anything else follows the last block."""
+        """Return the final norm and the unembedding; or None unless just those two are found after the last block."""
         off_the_path = self._other_towers
         if self.is_encoder_decoder:
             # The logits come from the decoder, so the encoder's final norm must not be taken for the last one.
@@ -53,7 +53,7 @@ class LogitPath(ModelLayers):
         return LastLayers(linear, unembedding, self._as_pass_calls(unembed.norm), in_float32(unembed.norm))
 
     def _as_pass_calls(self, norm: nn.Module) -> nn.Module:
-        """Return the bridge's component around a norm, or else the norm itself.
+        """Return the module to hook for a norm: the bridge's wrapper around it, or else the norm itself.
 
         A bridge's norm may compute by itself and never call the one that it wraps, whose hooks would then not fire.
         """
@@ -61,7 +61,7 @@ class LogitPath(ModelLayers):
         return next(wrappers, norm)
 
     def _unembedding_map(self, linear: nn.Module) -> LinearMap | None:
-        """Return a reader of the last linear layer's weights. Hosts that store them under other names override this."""
+        """Return the last linear layer's weights, or None if they can't be read. Some hosts override this."""
         return linear_map(linear)
 
     @property
@@ -79,5 +79,5 @@ class LogitPath(ModelLayers):
 
     @property
     def problem_type(self) -> str | None:
-        """What a transformers classifier was trained for, such as "regression" or "multi_label_classification"."""
+        """What a transformers classifier was trained for, such as "regression", which says what its logits mean."""
         return getattr(self._config, "problem_type", None)

@@ -27,7 +27,7 @@ class ModelBasics:
 
     @cached_property
     def modules(self) -> list[nn.Module]:
-        """The root and every module inside it, listed once because many checks walk over them."""
+        """Every module of the model that runs the pass, listed once because many checks walk over them."""
         return list(self.root.modules())
 
     @property
@@ -57,7 +57,7 @@ class ModelBasics:
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
-        """Within the block, this thread runs a half-precision model as if it had been loaded in float32."""
+        """Within the `with` block, this thread runs a half-precision model as if it had been loaded in float32."""
         as_loaded = self.activation_template
         self.activation_template = as_loaded.float()
         try:

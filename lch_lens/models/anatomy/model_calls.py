@@ -42,19 +42,19 @@ class ModelCalls(ModelBasics):
 
     @property
     def takes_mask(self) -> bool:
-        """Whether the model's `forward` has an `attention_mask` argument."""
+        """Whether the model's `forward` has an `attention_mask` argument, by which it can be told to ignore padding."""
         return "attention_mask" in inspect.signature(self.model.forward).parameters
 
     @cached_property
     def argument_names(self) -> frozenset[str]:
-        """The names of the arguments of a forward pass."""
+        """The names that the model's `forward` takes, by which callers tell whether to pass it, say, `position_ids`."""
         # A peft model passes on the arguments that it doesn't name, so its base model is asked.
         get_base_model = getattr(self.root, "get_base_model", None)
         base_model = self.root if get_base_model is None else get_base_model()
         return frozenset(inspect.signature(base_model.forward).parameters)
 
     def check_input(self, input: Any, kwargs: Mapping[str, Any]) -> list[int] | None:
-        """Refuse an input that the model can't take. If it is text, return each text's number of tokens."""
+        """Refuse an input that the model can't take. Hosts that take texts return their lengths in tokens, not None."""
         check_input(self.root, input)
         return None
 
@@ -95,15 +95,15 @@ class ModelCalls(ModelBasics):
     def shared_kv_cache(self, rows: int = 1) -> SharedKvCache | None:
         """Return an empty key-value cache in which a prefix can be run once, and then serve many passes.
 
-        Returns None if the model keeps more of earlier tokens than their keys and values. `rows` is the prefix's batch
-        size, which only a `HookedTransformer` needs in advance.
+        Returns None if the model takes no cache object, or keeps more of earlier tokens than their keys and values.
+        `rows` is the prefix's batch size, which only a `HookedTransformer` needs in advance.
         """
         return transformers_kv_cache(self.root)
 
     # ---- Reading a call
 
     def pass_markers(self) -> PassMarkers:
-        """Return what the engine must hook to see passes begin. For most models, the `entries` are enough."""
+        """Return what the engine must hook to see passes begin. For most models, one module's call shows that."""
         return PassMarkers(self.entries())
 
     def entries(self) -> list[tuple[nn.Module, Entry]]:
@@ -111,14 +111,14 @@ class ModelCalls(ModelBasics):
         parameter_names = list(inspect.signature(self.root.forward).parameters)
 
         def at_root(_: ModelInput, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[ModelInput, bool]:
-            """Read a call of the root. Every such call begins a new pass."""
+            """Return what a call shows of the model's input and padding, and True, as each call begins a pass."""
             arguments = dict(zip(parameter_names, args, strict=False)) | dict(kwargs)
             return self._read_arguments(_main_tensor(args, kwargs), arguments), True
 
         return [(self.root, at_root)]
 
     def _read_arguments(self, main: Tensor | None, arguments: Mapping[str, Any]) -> ModelInput:
-        """Return the record of a pass's input, given its main tensor and all the root's arguments by name."""
+        """Pick from a pass's arguments what the engine needs to find padding and positions. `main` is the input."""
         is_echoed = self.is_encoder_decoder and decoder_echoes(self._config, main, arguments)
         caches = (value for value in arguments.values() if is_kv_cache(value) and cached_length(value) is not None)
         cache = next(caches, None)
@@ -137,7 +137,6 @@ class ModelCalls(ModelBasics):
         """Return which positions of a pass aren't padding; or None if it has neither tokens nor an attention mask.
 
         Args:
-            model_input: The arguments of the pass.
             text_lengths: The number of tokens of each text, if the model was given texts and padded them itself.
         """
         if model_input.mask is None:
@@ -160,12 +159,12 @@ class ModelCalls(ModelBasics):
         return mask
 
     def _mask_from_tokens(self, tokens: Int[Tensor, "batch pos"], text_lengths: Sequence[int] | None) -> TokenMask:
-        """Return the real positions of a pass without an attention mask. Unless a host pads by itself, that is all."""
+        """Mark every position as real, for a pass without an attention mask. Hosts that add padding override this."""
         return np.ones(tokens.shape, dtype=bool)
 
 
 def _main_tensor(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
-    """Return a call's main input, or None if no argument is a tensor."""
+    """Return the tokens, embeddings or pixels among a model's arguments; or None if no argument is a tensor."""
     keys = main_input(args, kwargs)
     if not keys:
         return None

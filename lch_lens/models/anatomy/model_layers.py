@@ -41,7 +41,7 @@ class ModelLayers(ModelBasics, ABC):
         """Return the sites of the residual stream as it enters a block, and as it leaves."""
 
     def is_residual(self, site: Site) -> bool:
-        """Return whether a site's tensor is the residual stream."""
+        """Return whether a site's tensor is the residual stream: a block's input or output, or `hook_resid_*`."""
         block_ends = [end.module for layer in range(len(self.blocks)) for end in self._block_ends(layer)]
         return "hook_resid_" in site.name or site.module in block_ends or site.module in self.blocks
 
@@ -56,7 +56,7 @@ class ModelLayers(ModelBasics, ABC):
     def other_parts(self, layer: int) -> list[Site]:
         """Return the outputs of a block's children that hold matrices but no heads and no MLP, such as a convolution.
 
-        Such a child also carries information through the block, though no unit stands for it.
+        They carry information too, though no unit stands for them, so path patching must hold them fixed.
         """
         if not self.blocks:
             return []
@@ -116,7 +116,7 @@ class ModelLayers(ModelBasics, ABC):
 
     @abstractmethod
     def mlp(self, layer: int) -> Mlp:
-        """Return the MLP of a layer, as it is now."""
+        """Return a layer's MLP, built anew in each call, since the user may have changed the model."""
 
     def norm_after_mlp(self, layer: int) -> nn.Module | None:
         """Return the norm between a layer's MLP and the residual stream, as in Gemma 2 and OLMo 2; or else None."""
@@ -125,7 +125,7 @@ class ModelLayers(ModelBasics, ABC):
     # ---- Units
 
     def units(self, kind: str, layer: int) -> Units:
-        """Return a layer's units of one of `KINDS`, or raise a `SpanError` that says why it has none."""
+        """Return a layer's "heads", "cross_heads", "neurons" or "experts", or raise a `SpanError` that says why not."""
         if kind == "heads":
             return self._heads(layer)
         if kind == "cross_heads":
@@ -153,7 +153,7 @@ class ModelLayers(ModelBasics, ABC):
         """Return the heads of a layer's self-attention."""
 
     def _cross_heads(self, layer: int) -> Units:
-        """Return the heads by which a decoder's layer reads the encoder. Hosts that run no such models refuse."""
+        """Refuse to find the heads by which a decoder reads its encoder. Hosts that run decoders override this."""
         raise no_heads_error(layer)
 
     def _neurons_or_experts(self, kind: str, layer: int) -> Units:

@@ -51,11 +51,11 @@ class ProcessedWeights(ModelBasics):
 
     @cached_property
     def processing(self) -> Processing | None:
-        """What TransformerLens did to the checkpoint's weights, or None if it left them alone."""
+        """What TransformerLens did to the checkpoint's weights: here None, for nothing. Its hosts override this."""
         return None
 
     def check_recoverable(self, located: Located, readout: object) -> Literal["mean", None]:
-        """Refuse a span whose centroid, taken by autograd on this model, would not be the checkpoint's.
+        """Refuse a span whose centroid TransformerLens's weight processing changed. This default is for plain weights.
 
         Returns:
             None if autograd gives the checkpoint's centroid. "mean" if centring removed the mean of the span's end and
@@ -65,16 +65,16 @@ class ProcessedWeights(ModelBasics):
         return None
 
     def lost_row_sums(self, located: Located, later: Later) -> list[LostRowSums]:
-        """Return what centring took from each weight that writes to the residual stream inside a `Span.blocks`."""
+        """Return what centring took from the output weights inside a `Span.blocks`: nothing, if unprocessed."""
         return []
 
     def require_unprocessed(self, what: str) -> None:
-        """Refuse if the weights were processed. `what` names the result that is refused, and starts the message."""
+        """Do nothing. A host whose weights were processed overrides this, to refuse the result that `what` names."""
 
     def unprocessed_model(self, what: str) -> nn.Module:
-        """Return the model as its checkpoint has it. `what` names the result that needs it, for an error message."""
+        """Return the model itself, as it is unprocessed. Processed hosts reload the checkpoint, or refuse `what`."""
         return self.model
 
     def checkpoint_weights(self, mlp: Mlp, later: Later) -> MlpWeights | None:
-        """Return the checkpoint's weights for an MLP whose weights were processed; or None if the live ones serve."""
+        """Return None: an unprocessed MLP's own weights serve. A processed host returns those of its checkpoint."""
         return None

@@ -39,7 +39,7 @@ class SpanLookup(ModelLayers):
     """Turns spans, hook names and module paths into sites."""
 
     def mlp_spans(self) -> list[Span]:
-        """Return the span of every MLP. Refuse a model that has none."""
+        """Return the span of every MLP, the default where a user names no span. Refuse a model that has none."""
         layers = self.mlp_layers()
         if not layers:
             raise SpanError(
@@ -84,7 +84,7 @@ class SpanLookup(ModelLayers):
 
     @abstractmethod
     def _input_site(self) -> Site:
-        """Return the first site that has a gradient: the token embeddings, or an input of floats."""
+        """Return where a whole-model span starts: at the token embeddings, as tokens have no gradient, or at floats."""
 
     def output_site(self) -> Site:
         """Return the site of the logits, or of whatever else the model returns."""

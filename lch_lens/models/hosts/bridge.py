@@ -35,7 +35,6 @@ class _HookOwner(NamedTuple):
     """The component that holds a hook point."""
 
     path: str
-    """The component's path in the bridge."""
     component: nn.Module
     hook_name: str
     """The name under which the component holds the hook point, whatever alias the user gave."""
@@ -52,7 +51,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
 
     @cached_property
     def blocks(self) -> list[Any]:
-        """The components of the blocks. An encoder's come before its decoder's."""
+        """The bridge's wrappers of the transformer's blocks. An encoder's come before its decoder's."""
         stacks = (self.model._modules.get(name) or [] for name in ("blocks", "encoder_blocks", "decoder_blocks"))
         return [lens_block(block) for stack in stacks for block in stack]
 
@@ -76,7 +75,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
     def _loose_mlp(self, layer: int) -> Mlp:
         """Return an MLP that has no module of its own, because its layers lie directly in the block, as in OPT.
 
-        The MLP component's two hook points at most mirror those of the layers, so the span lies between the layers'.
+        The bridge's `mlp.hook_in` and `mlp.hook_out` at most mirror the layers' hook points, so the span uses those.
         """
         block = self.blocks[layer]
         parts = [step.module for step in loose_mlp(block.original_component)]
@@ -91,7 +90,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         )
 
     def _mlp_layouts(self, layer: int) -> list[Layout]:
-        """Return the one layout that the bridge's names for an MLP's layers imply; or none if one can't be read."""
+        """Return the roles of an MLP's linear layers, by the bridge's names; or [] if one can't be read."""
         layers = self.blocks[layer].mlp._modules
         linears = []
         for name, facing_neurons in (("gate", "hook_out"), ("in", "hook_out"), ("out", "hook_in")):
@@ -104,7 +103,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         return [Layout.in_order(linears)]
 
     def _attention_ends(self, layer: int) -> SiteRange:
-        """Return the attention's `hook_in` and `hook_out`. If it adds the stream, the end is its projection's."""
+        """Return the ends of `Span.attn`. If the attention adds the residual stream itself, it ends before that."""
         name = self._attention_name(layer)
         end = "o.hook_out" if adds_the_stream(self.attention_module(layer)) else "hook_out"
         return SiteRange(self._hook(layer, f"{name}.hook_in"), self._hook(layer, f"{name}.{end}"))
@@ -121,7 +120,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         return self._heads_of(layer, "cross_attn", attention)
 
     def _heads_of(self, layer: int, name: str, attention: Any) -> Units:
-        """Return the heads of an attention component, at the input of its output projection. `name` names the site."""
+        """Return the heads of a bridge's attention, at the input of its output projection. `name` names the site."""
         projection = attention._modules.get("o")
         linear = None if projection is None else linear_map(projection)
         if linear is None:
@@ -134,7 +133,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
     # ---- Sites by name
 
     def _input_site(self) -> Site:
-        """Return the site of the token embeddings, which gives way to the model's input if that is floats."""
+        """Return where a whole-model span starts: at the token embeddings, or at an input of floats."""
         floats = Site(MODEL_INPUT, self.root, "input", active=lambda: not self._is_skipped(0))
         return encoder_embeddings(self.root, floats) or Site(EMBEDDINGS, self.model.embed, for_floats=floats)
 
@@ -150,7 +149,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         return by_original_path | dict(super()._modules_by_name)
 
     def _site_named(self, name: str, side: Side) -> Site:
-        """Return the site of a name, minding the hook points at which a bridge differs from a `HookedTransformer`."""
+        """Return the site of a hook name or a module path. Refuse a norm's inner hook point that the pass bypasses."""
         site = super()._site_named(name, side)
         owner = self._owner_of(site.module)
         if owner is None:
@@ -168,7 +167,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         return site
 
     def _owner_of(self, hook: nn.Module) -> _HookOwner | None:
-        """Return the component whose `hook_in`, `hook_scale` or `hook_normalized` a module is; or else None.
+        """Return the bridge's module whose `hook_in`, `hook_scale` or `hook_normalized` this is; or else None.
 
         Aliases and compatibility mode rename hook points, so the owner can't be read off the name.
         """
@@ -179,16 +178,16 @@ class BridgeAnatomy(TransformerLensAnatomy):
         return None
 
     def _bypasses_inner_hooks(self, norm: nn.Module) -> bool:
-        """Return whether a norm's output is computed apart from the tensors that its inner hook points show."""
+        """Return whether a norm only shows `hook_scale` and `hook_normalized` to hooks, so they get no gradient."""
         runs_original_norm = getattr(norm, "use_native_layernorm_autograd", False)
         return runs_original_norm or getattr(self.model.cfg, "layer_norm_folding", False)
 
     def _hook_site(self, name: str, hook: nn.Module) -> Site:
-        """Return the site of a hook point, which doesn't count while `start_at_layer` skips its block."""
+        """Return the site of a hook point. Taps there ignore a pass whose `start_at_layer` comes after its block."""
         return self._inactive_when_skipped(super()._hook_site(name, hook))
 
     def _module_site(self, name: str, module: nn.Module, side: Side) -> Site:
-        """Return the site of a module's input or output, which doesn't count while `start_at_layer` skips its block."""
+        """Return the site of a module's input or output. Taps ignore it while `start_at_layer` skips its block."""
         return self._inactive_when_skipped(super()._module_site(name, module, side))
 
     def _inactive_when_skipped(self, site: Site) -> Site:
@@ -227,7 +226,7 @@ class BridgeAnatomy(TransformerLensAnatomy):
         return Processing(folded, centred)
 
     def _reload_line(self, is_checkpoint: bool | None) -> str:
-        """Return the call that boots this model without processing, from the user's `hf_model` if it is a fine-tune."""
+        """Return the code that an error suggests for loading this model unprocessed; a fine-tune from `hf_model`."""
         origin = self._origin
         call = f'TransformerBridge.boot_transformers("{origin.name or self.model.cfg.model_name}"'
         if is_checkpoint is False or not origin.name:

@@ -65,7 +65,7 @@ class DualEncoderAnatomy(ModuleAnatomy):
 
     @property
     def has_logits(self) -> bool:
-        """Whether the output is a score for each class, which takes texts to serve as the classes."""
+        """Whether the output is a score for each class. That needs texts from the user, to serve as the classes."""
         return self._has_texts
 
     @property
@@ -74,7 +74,7 @@ class DualEncoderAnatomy(ModuleAnatomy):
         return False
 
     def entries(self) -> list[tuple[nn.Module, Entry]]:
-        """Return the root, with a reader that records the texts' tokens and mask. Only the texts can be padded."""
+        """Return the model, whose call begins a pass, with a function that finds that call's text tokens and mask."""
 
         def at_root(_: ModelInput, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[ModelInput, bool]:
             arguments = dict(zip(_POSITIONAL_ARGUMENTS, args, strict=False)) | dict(kwargs)
@@ -102,7 +102,10 @@ class DualEncoderAnatomy(ModuleAnatomy):
         return pixels, arguments
 
     def complete_arguments(self, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return `kwargs` with the text tower's arguments gathered under "texts", and note whether there were any."""
+        """Return `kwargs` with the text tower's arguments wrapped under "texts", and note whether there were any.
+
+        The texts serve every image, and the wrapper keeps a batch from cutting them up as if each belonged to one.
+        """
         if "texts" in kwargs:
             return kwargs
         other_arguments = {name: value for name, value in kwargs.items() if name not in _TEXT_ARGUMENTS}

@@ -30,7 +30,7 @@ class HookedAnatomy(TransformerLensAnatomy):
 
     @property
     def _has_post_norm(self) -> bool:
-        """Whether a norm lies between a layer's own output and `hook_mlp_out` or `hook_attn_out`, as in Gemma 2."""
+        """Whether a norm precedes `hook_mlp_out` and `hook_attn_out`, as in Gemma 2, so spans must end before it."""
         return False
 
     @property
@@ -57,7 +57,7 @@ class HookedAnatomy(TransformerLensAnatomy):
         )
 
     def _mlp_layouts(self, layer: int, module: nn.Module) -> list[Layout]:
-        """Return the one layout that an MLP's weights imply; or none if it has no ordinary `W_in` and `W_out`."""
+        """Return the roles of an MLP's weights, by their names; or [] without ordinary `W_in` and `W_out`."""
         parameters: dict[str, Any] = module._parameters
         if not all(type(parameters.get(name)) is nn.Parameter for name in ("W_in", "W_out")):
             return []
@@ -85,7 +85,7 @@ class HookedAnatomy(TransformerLensAnatomy):
         return unwrapped(super().attention_module(layer)).module
 
     def _attention_ends(self, layer: int) -> SiteRange:
-        """Return the attention's input, and `hook_attn_out` if no norm precedes it. Any wrapper lies between them."""
+        """Return the ends of `Span.attn`, outside any wrapper. It includes `hook_attn_out` if no norm precedes."""
         name = f"blocks.{layer}.attn"
         with_wrappers = super().attention_module(layer)
         end = Site(name, with_wrappers) if self._has_post_norm else self._hook(layer, "hook_attn_out")
@@ -110,7 +110,7 @@ class HookedAnatomy(TransformerLensAnatomy):
         return [self._projection(layer, letter) for letter in "QKV"]
 
     def _projection(self, layer: int, letter: str) -> Linear:
-        """Return `W_Q`, `W_K` or `W_V`, by its letter, as one matrix of `[d_model, head * d_head]`."""
+        """Return `W_Q`, `W_K` or `W_V` as one `[d_model, head * d_head]` map with its output's site, for edges."""
         attention = self.attention_module(layer)
         # Under grouped-query attention the real weights start with "_". The usual names repeat them for each query.
         prefix = "_" if hasattr(attention, f"_W_{letter}") else ""
@@ -131,11 +131,14 @@ class HookedAnatomy(TransformerLensAnatomy):
         return Site(name, module, side, settled_by=self._block_that_repeats(name))
 
     def _hook_site(self, name: str, hook: nn.Module) -> Site:
-        """Return the site of a hook point, noting whether its block calls it several times."""
+        """Return the site of a hook point. If its block calls it repeatedly, a pass must finish that block."""
         return replace(super()._hook_site(name, hook), settled_by=self._block_that_repeats(name))
 
     def _block_that_repeats(self, name: str) -> nn.Module | None:
-        """Return the block if a name lies in its `ln1`, which it calls three times: for queries, keys and values."""
+        """Return the block if a name lies in its `ln1`, and else None. A pass must not stop early inside that block.
+
+        It calls `ln1` three times, for queries, keys and values, and stopping at the first call would hide the others.
+        """
         steps = name.split(".")
         is_in_first_norm = steps[0] == "blocks" and steps[2:3] == ["ln1"]
         return self.blocks[int(steps[1])] if is_in_first_norm else None
@@ -164,7 +167,7 @@ class HookedAnatomy(TransformerLensAnatomy):
         return Processing(folded, centred) if folded or centred or has_other_signs else None
 
     def _other_signs_of_processing(self) -> list[Tensor]:
-        """Return flags, still on the device, for processing that is neither folding nor centring in the blocks."""
+        """Return flags for weight processing that the blocks' matrices don't show: none, but in subclasses."""
         return []
 
 

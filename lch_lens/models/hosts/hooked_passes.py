@@ -71,7 +71,7 @@ class PassTracker:
         """The sequence that `generate` has embedded so far. Its passes are given only the embeddings."""
 
     def markers(self) -> PassMarkers:
-        """Return the modules and sites that the engine is to hook, each with the method that it is to call."""
+        """Return what the engine must hook to tell where passes begin, also when `forward` is called directly."""
         model = self._model
         entries: list[tuple[nn.Module, Entry]] = [
             (model, self._at_model),
@@ -101,7 +101,7 @@ class PassTracker:
         self._state.is_in_block = False
 
     def _at_embed(self, _so_far: ModelInput, args: tuple[Any, ...], _kwargs: object) -> InputUpdate | None:
-        """Begin a pass if `model(...)` was just called. Otherwise only remember the tokens, as none may follow."""
+        """As `embed` is called, begin a pass if `model(...)` just was. Else keep the tokens, as one may follow."""
         state = self._state
         if not state.model_was_called:
             state.unclaimed_tokens = torch.atleast_2d(args[0])
@@ -113,14 +113,20 @@ class PassTracker:
         return ModelInput(args[0], next_block=0), True
 
     def _extend_generated_sequence(self, tokens: Int[Tensor, "batch pos"]) -> None:
-        """Remember tokens that were embedded alone. One token for each row continues the sequence; more replace it."""
+        """Remember tokens that were embedded outside a pass, since `generate` gives its passes only the embeddings.
+
+        One token for each row continues the remembered sequence, and anything else replaces it.
+        """
         earlier = self._tokens_embedded_alone
         if earlier is not None and tokens.shape == (len(earlier), 1):
             tokens = torch.cat([earlier, tokens.to(earlier.device)], dim=1)
         self._tokens_embedded_alone = tokens
 
     def _at_hook_embed(self, so_far: ModelInput, args: tuple[Any, ...], _kwargs: object) -> InputUpdate | None:
-        """Begin a pass on the tokens that were just embedded, unless they belong to a pass that is under way."""
+        """Begin a pass on the tokens just embedded, as a direct call of `forward` shows no earlier sign of starting.
+
+        Returns None if a pass is already under way, or if no embedded tokens match this tensor.
+        """
         state = self._state
         tokens = state.unclaimed_tokens
         state.unclaimed_tokens = None
@@ -133,14 +139,17 @@ class PassTracker:
         return ModelInput(tokens, next_block=0, missed_modules=frozenset(self._model.embed.modules())), True
 
     def _keep_embedding(self, hook_name: str, embedding: Float[Tensor, "batch pos d_model"]) -> None:
-        """Keep the token or position embeddings as all hooks left them, to compare with the first block's input."""
+        """Keep token or position embeddings, to tell later whether the first block's input is from the same tokens."""
         if self._state.start is _Start.AT_HOOK_EMBED:
             self._state.embeddings[hook_name] = embedding.detach()
 
     def _at_block(
         self, layer: int, so_far: ModelInput, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> InputUpdate:
-        """Read the attention mask and the key-value cache, which only blocks are shown, and begin a pass if need be."""
+        """Return the pass's input as a block's call shows it, and whether a new pass begins, as under `start_at_layer`.
+
+        Only blocks are shown the attention mask and the key-value cache.
+        """
         residual = args[0]
         self._refuse_interrupted_pass(layer)
         continues_pass = layer == so_far.next_block and (layer > 0 or self._follows_from_embedding(residual))
@@ -184,7 +193,7 @@ class PassTracker:
     def _refuse_interrupted_pass(self, layer: int) -> None:
         """Refuse a direct call of `forward` in which a hook called `input_to_embed` between two blocks.
 
-        No module was known to be running then, so that call began a new pass, and this pass's state is lost.
+        That looked like the start of a new pass, so the state of the pass that now goes on at `layer` is lost.
         """
         state = self._state
         began_without_model = state.start is _Start.AT_HOOK_EMBED and not state.model_was_called

@@ -67,7 +67,7 @@ class HookedTransformerAnatomy(HookedAnatomy):
 
     @property
     def _has_post_norm(self) -> bool:
-        """Whether a norm lies between a layer's own output and `hook_mlp_out` or `hook_attn_out`."""
+        """Whether a norm precedes `hook_mlp_out` and `hook_attn_out`, as in Gemma 2, so spans must end before it."""
         cfg = self.model.cfg
         if cfg.use_normalization_before_and_after:
             return True
@@ -83,10 +83,9 @@ class HookedTransformerAnatomy(HookedAnatomy):
 
     @cached_property
     def _origin(self) -> Origin:
-        """Where the model's checkpoint is.
+        """Where the model's checkpoint is, for reading its unprocessed weights.
 
-        The config's `model_name` lacks the organisation, without which the checkpoint can't be loaded. So the full name
-        is looked up among those that TransformerLens knows.
+        The config's `model_name` lacks the organisation, so the full name is looked up among TransformerLens's.
         """
         origin = origin_of(self.model)
         short_name = self.model.cfg.model_name
@@ -98,11 +97,7 @@ class HookedTransformerAnatomy(HookedAnatomy):
         return origin
 
     def _reload_line(self, is_checkpoint: bool | None) -> str:
-        """Return the line of code that an error message suggests for loading these weights without processing.
-
-        Args:
-            is_checkpoint: Whether the weights are those of the checkpoint that the model names; None if unknown.
-        """
+        """Return the code that an error suggests for loading this model unprocessed; a fine-tune from `hf_model`."""
         cfg = self.model.cfg
         # A checkpoint that the user named in `attach` is their own, which TransformerLens can't load by name.
         was_named_by_user = ATTACHED_ORIGINS.get(self.model, Origin()).name is not None

@@ -28,7 +28,7 @@ class HookedViTAnatomy(HookedAnatomy):
         return Site(MODEL_INPUT, self.model.embed, "input")
 
     def output_site(self) -> Site:
-        """Return the site of the head's output if the model returns just that, and else of the model's own output."""
+        """Return the model's output site: the head's if that is the same, as `run_with_hooks` skips root hooks."""
         normalises_output = getattr(self.model.cfg, "normalize_output", False)
         # A `forward` of the user's could do anything after the head.
         ends_with_head = self._applies_head and not normalises_output and is_library_code(self.model.forward)
@@ -64,6 +64,6 @@ class HookedViTAnatomy(HookedAnatomy):
         return None
 
     def _reload_line(self, is_checkpoint: bool | None) -> str:
-        """Return the call that loads this model with each kind of processing switched off."""
+        """Return the code that an error suggests for loading this model without weight processing."""
         options = "fold_ln=False, center_writing_weights=False, fold_value_biases=False"
         return f'HookedViT.from_pretrained("{self.model.cfg.model_name}", {options})'

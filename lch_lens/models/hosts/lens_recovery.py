@@ -87,7 +87,10 @@ class WeightRecovery(Anatomy):
         return self.processing is not None and (self.processing.folded or self.processing.centred)
 
     def _end_lost_its_mean(self, located: Located, readout: object, what: str) -> bool:
-        """Return whether centring removed the mean of a span's end. Refuse an end that changed in any other way."""
+        """Return whether weight processing centred the tensor at a span's end, so that a readout can't see its mean.
+
+        If processing changed that tensor in any other way, the result that `what` names is refused.
+        """
         end = located.end.name
         # A constant shift leaves the gradient of a fixed direction alone, but not that of a readout function.
         shift_matters = end.endswith(_AFTER_VALUE_BIASES) and callable(readout)
@@ -107,7 +110,7 @@ class WeightRecovery(Anatomy):
                 raise self._refusal(what, f"refactoring attention's matrices changed the tensor at {name!r}")
 
     def _is_refactored(self, layer: int) -> bool:
-        """Return whether a layer's first head has orthonormal output weights, as refactoring leaves them.
+        """Return whether `refactor_factored_attn_matrices` ran on a layer, which leaves a head's `W_O` orthonormal.
 
         Weights that can't be read count as refactored, so that the span is refused.
         """
@@ -119,10 +122,11 @@ class WeightRecovery(Anatomy):
         return bool((rows @ rows.T - identity).abs().max() < _ORTHONORMAL_TOLERANCE)
 
     def lost_row_sums(self, located: Located, later: Later) -> list[LostRowSums]:
-        """Return what centring took from the output weights of the heads and the neurons in a `Span.blocks`.
+        """Return the row sums that centring took from the heads' and the neurons' output weights in a `Span.blocks`.
 
-        The sum of the checkpoint's residual stream is that of the processed one, plus each unit's value
-        times its row sum. That holds only if nothing else writes to the stream, so other blocks are refused.
+        The sum of the checkpoint's residual stream is that of the processed one, plus each unit's value times its row
+        sum. That holds only if nothing else writes to the stream, so other blocks are refused. `later` defers the check
+        that the weights weren't edited.
         """
         what = f"The centroid of {located.span}"
         first_layer, last_layer = located.span._layers
@@ -162,8 +166,8 @@ class WeightRecovery(Anatomy):
     def checkpoint_weights(self, mlp: Mlp, later: Later) -> MlpWeights | None:
         """Return the checkpoint's weights for a processed MLP; or None if it is unchanged or has no known neurons.
 
-        Weights that were recovered before are returned at once. They are compared with the live ones again only if
-        those turn out to have changed.
+        Weights that were recovered before are returned at once, and `later` gets a pending check: if the model's
+        weights have changed since, they are compared with the checkpoint's again, and refused if they no longer match.
         """
         if not self._changed_matrices or mlp.hidden is None:
             return None
@@ -185,15 +189,19 @@ class WeightRecovery(Anatomy):
 
     @cached_property
     def _origin(self) -> Origin:
-        """Where the model's checkpoint is."""
+        """Where the model's checkpoint is, for reading its unprocessed weights."""
         return origin_of(self.model)
 
     @abstractmethod
     def _reload_line(self, is_checkpoint: bool | None) -> str:
-        """Return the Python expression that loads this model without processing. See `_is_checkpoint`."""
+        """Return the code that an error suggests for loading this model unprocessed.
+
+        `is_checkpoint` is False if its weights aren't those of the checkpoint that it names, and None if that is
+        unknown.
+        """
 
     def _refusal(self, what: str, why: str) -> ProcessedWeightsError:
-        """Return the error for a result, `what`, that can't be recovered. `why` is a clause that gives the cause."""
+        """Return the error for a result, `what`, that weight processing spoils. `why` gives the cause."""
         is_checkpoint = self._is_checkpoint()
         if is_checkpoint is None:
             advice = ", adding any hf_model or revision that you passed before"
@@ -229,7 +237,10 @@ class WeightRecovery(Anatomy):
         return bool((checkpoint_logits - live_logits).norm() <= allowed * checkpoint_logits.norm())
 
     def _comparable_checkpoint(self) -> nn.Module | None:
-        """Return the checkpoint's model, if it needs no download and a few tokens can show whether it is this one."""
+        """Load the checkpoint that the model names, to test on a few tokens whether the model is a fine-tune of it.
+
+        Returns None if that needs a download, if the user has hooks on, or if the model needs other input than tokens.
+        """
         for module in self.modules:
             if len(vars(module).get("fwd_hooks", ())) > len(wiring_hooks(module)):
                 return None  # A hook of the user's would change the predictions.
@@ -243,7 +254,7 @@ class WeightRecovery(Anatomy):
 
 
 def _logits_of(model: nn.Module, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos vocab"]:
-    """Return a model's main output for some tokens, in float32 on the CPU."""
+    """Return a model's logits in float32 on the CPU, where a processed model's and its checkpoint's are compared."""
     with torch.no_grad():
         return cast(Tensor, main_output(model(tokens))).cpu().float()
 

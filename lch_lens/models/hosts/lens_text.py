@@ -40,7 +40,10 @@ class TextInput(Anatomy):
         return super().run_with_cache(input, kwargs)
 
     def _lens_arguments(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
-        """Turn a user's input and arguments into ones that TransformerLens tokenises correctly."""
+        """Turn a user's input and arguments into ones that TransformerLens tokenises correctly.
+
+        Chats go through their template, an encoder's texts are tokenised here, and no text gets a second BOS.
+        """
         if self._tokenizer is None or not isinstance(input, str | list):
             return self.split_input(input, kwargs)
         rendered = _rendered_chats(input, self._tokenizer)
@@ -192,7 +195,10 @@ def _rendered_chats(input: str | list[Any], tokenizer: Any) -> str | list[str] |
 
 
 def _before_right_padding(is_pad: Bool[np.ndarray, "batch pos"], pad_is_also_text: bool) -> TokenMask:
-    """Return the positions up to each row's last token that isn't the pad token. Each row keeps at least one."""
+    """Return which positions are real, taking each row's trailing pad tokens for padding. Each row keeps at least one.
+
+    `pad_is_also_text` says that the pad token is also the BOS or the end of text, as in GPT-2.
+    """
     n_columns = is_pad.shape[1]
     columns = np.arange(n_columns)
     lengths = np.where(is_pad, 0, columns + 1).max(axis=1, keepdims=True).clip(min=1)

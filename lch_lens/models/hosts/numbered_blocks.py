@@ -44,7 +44,7 @@ class Part:
     """The part itself, which holds the weights."""
 
     def child(self, names: Sequence[str]) -> Part | None:
-        """Return this block's part at the first of some paths that it has, such as `MLP_NAMES`; or None."""
+        """Return this block's MLP or attention, with and without wrappers, by the first of `names` it has; or None."""
         name = _first_child_path(self.module, names)
         if name is None:
             return None
@@ -60,10 +60,9 @@ class Part:
 
 
 def numbered_blocks(model: nn.Module, is_numbered: Callable[[nn.Module], bool], n_stacks: int) -> list[Part]:
-    """Return a model's layers in order; or none unless it has `n_stacks` kinds of stack, as numbers would be ambiguous.
+    """Return the blocks that layer numbers count; or [] unless `n_stacks` lists hold them, to avoid ambiguity.
 
     Args:
-        model: The model to search.
         is_numbered: Says whether a stack counts. A multimodal model's vision tower doesn't.
         n_stacks: 2 for an encoder and a decoder, and else 1. Stacks whose paths differ only in their numbers, as the
             stages of Swin do, are of one kind.
@@ -83,7 +82,10 @@ def numbered_blocks(model: nn.Module, is_numbered: Callable[[nn.Module], bool], 
 
 
 def _layers_of(stack: nn.Module, stack_path: str) -> Iterator[Part]:
-    """Yield a stack's layers. An item that is no known block keeps its number, unless the stack has other steps too."""
+    """Yield the layers in a list of blocks, each with and without its wrappers.
+
+    An unknown item counts too, lest later layers be renumbered, unless the list also holds steps such as an embedding.
+    """
     has_other_steps = _has_other_steps(stack, stack_path)
     for name, item in stack._modules.items():  # Not named_children, which skips a block that is there twice.
         if item is None:
@@ -97,7 +99,7 @@ def _layers_of(stack: nn.Module, stack_path: str) -> Iterator[Part]:
 
 
 def _has_other_steps(stack: nn.Module, path: str) -> bool:
-    """Return whether a stack also holds steps that are no layers, such as an embedding, a norm or a head."""
+    """Return whether a list of blocks also holds steps such as an embedding or a norm, which get no layer number."""
     is_whole_model = not path
     if is_whole_model or any(_is_torch_layer(item) for item in stack.children()):
         return True
@@ -108,10 +110,9 @@ def _has_other_steps(stack: nn.Module, path: str) -> bool:
 
 
 def _block_in(item: nn.Module, *, through_containers: bool) -> Submodule | None:
-    """Return the one block that an item of a stack is or wraps, with its path in that item; or None.
+    """Return the one block, a module with an MLP, that an item of a list is or wraps, with its path in it; or None.
 
     Args:
-        item: The module to search.
         through_containers: Whether to look inside lists and `nn.Sequential`s too. That is off while stacks are being
             looked for, so that a list of stages isn't taken for a list of blocks.
     """
@@ -125,7 +126,7 @@ def _block_in(item: nn.Module, *, through_containers: bool) -> Submodule | None:
 
 
 def _blocks_in_children(parent: nn.Module, *, through_containers: bool) -> list[Submodule]:
-    """Return the block that each child of a module is or wraps, with its path in that module. See `_block_in`."""
+    """Return the transformer block that each child of a module is or wraps, with its path, to see through wrappers."""
     blocks = []
     for name, child in parent.named_children():
         block = _block_in(child, through_containers=through_containers)
@@ -155,7 +156,7 @@ def unwrapped(part: nn.Module) -> Submodule:
 
 
 def _may_be_wrapper(module: nn.Module) -> bool:
-    """Return whether a module runs code that is no model library's, around its children or between them."""
+    """Return whether a module runs code that is no model library's, as a user's wrapper around a layer does."""
     if type(module).forward is nn.Sequential.forward:
         return any(_may_be_wrapper(child) for child in module.children())
     return not is_library_code(type(module).forward)
@@ -186,12 +187,12 @@ def adds_the_stream(attention: nn.Module) -> bool:
 
 
 def _has_mlp(module: nn.Module) -> bool:
-    """Return whether a module holds an MLP, under a usual name or loose. That is what makes it a block."""
+    """Return whether a module holds an MLP, as a child or as separate layers. That is what makes it a block."""
     return _first_child_path(module, MLP_NAMES) is not None or bool(loose_mlp(module))
 
 
 def _has_attention(module: nn.Module) -> bool:
-    """Return whether a module holds self-attention under one of its usual names."""
+    """Return whether a module holds self-attention under a usual name, which tells a whole block from a wrapper."""
     return _first_child_path(module, ATTENTION_NAMES) is not None
 
 

@@ -89,7 +89,7 @@ _ORIGINALS: WeakKeyDictionary[nn.Module, _Originals] = WeakKeyDictionary()
 
 
 def is_centred(weight: Float[Tensor, "rows columns"], *, dim: int) -> Bool[Tensor, ""]:
-    """Return whether a weight's means along `dim` are far smaller than chance would make them, judging by a sample."""
+    """Return whether a weight seems centred along `dim`: a sample's means are far smaller than by chance."""
     rows = weight.detach().movedim(dim, -1)
     step = max(1, len(rows) // _N_SAMPLED_ROWS)
     sample = rows[::step].float()
@@ -125,7 +125,7 @@ def load_checkpoint(checkpoint: Origin) -> nn.Module:
 
 
 def _originals_of(model: nn.Module, checkpoint: Origin) -> _Originals:
-    """Return what is kept of a model's checkpoint. It is read on first use, and again if the user names another."""
+    """Return a processed model's original weights, cached. They are read again if the user names another checkpoint."""
     originals = _ORIGINALS.get(model)
     if originals is None or originals.checkpoint != checkpoint:
         originals = _read_originals(checkpoint)
@@ -134,7 +134,7 @@ def _originals_of(model: nn.Module, checkpoint: Origin) -> _Originals:
 
 
 def _read_originals(checkpoint: Origin) -> _Originals:
-    """Load a checkpoint, and keep only what recovery needs: the MLPs' weights, and a summary of each writing weight."""
+    """Load a checkpoint, and keep what undoing processing needs: MLPs' weights, and the row sums of output weights."""
     anatomy = ModuleAnatomy(load_checkpoint(checkpoint))
     mlps = {}
     for layer, block in enumerate(anatomy.blocks):
@@ -156,9 +156,9 @@ def _read_originals(checkpoint: Origin) -> _Originals:
 
 
 def original_weights(model: nn.Module, checkpoint: Origin, layer: int, live: MlpWeights) -> MlpWeights:
-    """Return the checkpoint's weights for one MLP, on the device and in the dtype of the live ones.
+    """Return the checkpoint's weights for one processed MLP, on the device and in the dtype of its `live` ones.
 
-    Raises `Unrecoverable` unless processing the checkpoint's weights gives the live ones.
+    Raises `Unrecoverable` unless processing them gives the live ones. That test is slow, so a success is remembered.
     """
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(live.w_pre.device.type, enabled=False):
         originals = _originals_of(model, checkpoint)
@@ -176,9 +176,9 @@ def original_weights(model: nn.Module, checkpoint: Origin, layer: int, live: Mlp
 
 
 def last_recovered(model: nn.Module, checkpoint: Origin, layer: int, live: MlpWeights) -> EarlierRecovery | None:
-    """Return what `original_weights` last gave for this MLP; or None if it never did, or the model has since moved.
+    """Return the original weights last recovered for a processed MLP, and whether its `live` ones have changed since.
 
-    A model has moved if its device, its dtype or its shapes have changed.
+    Returns None if none were recovered from this checkpoint, or if the MLP now has another device, dtype or shape.
     """
     originals = _ORIGINALS.get(model)
     if originals is None or originals.checkpoint != checkpoint or layer not in originals.verified:
@@ -202,7 +202,7 @@ def _copy_weights(weights: MlpWeights, template: Tensor) -> MlpWeights:
 
 
 def _fingerprint(live: MlpWeights) -> Float[Tensor, " column"]:
-    """Return a fixed mixture of the rows of each matrix, which changes when the MLP is edited.
+    """Return a small mixture of the rows of an MLP's matrices, to notice edits since its originals were recovered.
 
     Torch's version counters would be cheaper, but they miss edits that are made through `.data`.
     """
@@ -213,7 +213,7 @@ def _fingerprint(live: MlpWeights) -> Float[Tensor, " column"]:
 
 
 def _processes_to(original: _OriginalMlp, live: MlpWeights) -> bool:
-    """Return whether some combination of folding and centring turns a checkpoint's MLP into the live one."""
+    """Return whether folding and centring can turn a checkpoint's MLP into the model's, which is then unedited."""
     stored = original.weights
     if _matrix_shapes(stored) != _matrix_shapes(live):
         return False
@@ -252,7 +252,7 @@ def _possible_foldings(
 
 
 def _any_matches(candidates: Iterable[Tensor], live_weight: Tensor) -> bool:
-    """Return whether any candidate equals a live weight in every entry, up to the rounding of that weight's dtype."""
+    """Return whether the model's weight equals any candidate for its processed original, up to its dtype's rounding."""
     actual = live_weight.float()
     allowed = _rounding_of_entries(actual, live_weight.dtype)
     return any(((candidate - actual).abs() <= allowed).all() for candidate in candidates)
@@ -270,9 +270,9 @@ def _rounding_of_entries(values: Tensor, dtype: torch.dtype) -> Tensor:
 def original_row_sums(
     model: nn.Module, checkpoint: Origin, units: Units
 ) -> tuple[Float[Tensor, " entry"], Bool[Tensor, ""]]:
-    """Return what centring took from the sum of each row of the units' output weight, and whether that was edited.
+    """Return what centring took from each row's sum in the units' output weight, and whether the user edited it.
 
-    The flag is still on the device. If it is set, the live weight isn't the checkpoint's, and the sums are wrong.
+    The sums restore the residual stream's mean. The flag is still on the device, and if it is set they are wrong.
     """
     with torch.inference_mode(False), torch.no_grad():
         original = _originals_of(model, checkpoint).writers.get((units.kind, units.layer))
@@ -287,7 +287,7 @@ def original_row_sums(
 
 
 def _centred_projection(weight: Float[Tensor, "entry d_model"]) -> Float[Tensor, " entry"]:
-    """Project each row on a fixed direction that sums to zero. Centring leaves the result alone, but edits don't."""
+    """Return a fingerprint of a weight that edits change and centring doesn't: its rows on a zero-sum direction."""
     direction = torch.arange(weight.shape[1], device=weight.device).cos()
     with torch.autocast(weight.device.type, enabled=False):
         return weight.detach().float() @ (direction - direction.mean())

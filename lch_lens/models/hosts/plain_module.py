@@ -53,11 +53,14 @@ class ModuleAnatomy(Anatomy):
 
     @cached_property
     def _layers(self) -> list[Part]:
-        """The transformer blocks, if the model has one stack of them; or an encoder's and then a decoder's."""
+        """The numbered blocks, each with and without its wrappers. Empty if no single list of them is found.
+
+        An encoder-decoder has two lists, and the encoder's comes first.
+        """
         return numbered_blocks(self.model, self._is_numbered, n_stacks=2 if self.is_encoder_decoder else 1)
 
     def _is_numbered(self, stack: nn.Module) -> bool:
-        """Return whether spans count a stack's blocks. They count a decoder's, but not a vision tower's."""
+        """Return whether the blocks in a list get layer numbers. A decoder's do, and a vision tower's don't."""
         return self.is_encoder_decoder or stack not in self._other_towers
 
     @cached_property
@@ -100,7 +103,7 @@ class ModuleAnatomy(Anatomy):
         return [layer for layer, block in enumerate(self._layers) if block.has_mlp]
 
     def mlp(self, layer: int) -> Mlp:
-        """Return a layer's MLP: a module of its block, three steps loose in its block, or a hidden layer."""
+        """Return a layer's MLP: one module of its block, or three as in OPT; or without blocks, a hidden layer."""
         if not self.blocks:
             return _mlp_of_steps(layer, self._hidden_layers[layer])
         block = self._layers[layer]
@@ -125,7 +128,7 @@ class ModuleAnatomy(Anatomy):
         return self._require_attention(layer).module
 
     def _attention_ends(self, layer: int) -> SiteRange:
-        """Return the attention's input and output. If it adds the stream itself, the end is its output projection."""
+        """Return the ends of `Span.attn`. If the attention adds the residual stream itself, it ends before that."""
         attention = self._require_attention(layer)
         start = Site(attention.outer_path, attention.outer, "input")
         if not adds_the_stream(attention.module):
@@ -199,7 +202,11 @@ class ModuleAnatomy(Anatomy):
             )
 
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
-        """Run the model once, and return its output. Each padded row gives what it would give alone, or is refused."""
+        """Run the model once, and return its output.
+
+        Left padding that would shift positions is made up for with `position_ids`. Evident padding without a mask is
+        refused.
+        """
         arguments = {**input, **kwargs} if isinstance(input, Mapping) else {"input_ids": input, **kwargs}
         main = arguments.get("input_ids")
         if main is None:
@@ -270,7 +277,7 @@ class ModuleAnatomy(Anatomy):
 
 
 def _hidden_layers_in(sequential: nn.Module, path: str) -> list[list[Submodule]]:
-    """Return each run of steps in an `nn.Sequential` that is two linear layers with only weightless steps between.
+    """Return an `nn.Sequential`'s hidden layers, which serve as MLPs: two linear layers with weightless steps between.
 
     Neighbouring runs overlap: the last layer of one is the first of the next.
     """

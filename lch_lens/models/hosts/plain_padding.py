@@ -36,7 +36,7 @@ def learns_positions(model: nn.Module, other_towers: Container[nn.Module]) -> bo
 
 
 def unshifted_positions(mask: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
-    """Return the position that each token would have without the padding on its left. That padding gets 0."""
+    """Return the `position_ids` that tokens would have without the padding on their left. That padding gets 0."""
     has_begun = mask.ne(0).cumsum(dim=1) > 0
     return torch.clamp(has_begun.cumsum(dim=1) - 1, min=0)
 
@@ -71,7 +71,7 @@ def refuse_unmasked_padding(config: object, input: Tensor) -> None:
 
 
 def _text_boundary_tokens(config: object) -> list[int | None]:
-    """Return the tokens that start or end a text. A config gives one of each kind, or a list of several."""
+    """Return the tokens that start or end a text. A pad token that is one of them may be real text, not padding."""
     tokens: list[int | None] = []
     for name in ("bos_token_id", "eos_token_id"):
         value = getattr(config, name, None)

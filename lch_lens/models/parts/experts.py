@@ -57,7 +57,7 @@ class Expert:
     """Gives the neurons' activations. It takes both inputs, since some models clamp or shift the second too."""
 
     def inputs(self, x: Float[Tensor, "row d_model"]) -> list[Float[Tensor, "row neuron"]]:
-        """Return the two arguments of the activation, `pre(x)` and `up(x)`."""
+        """Return the expert's two pre-activations: of its gate, and of the factor that the gate multiplies."""
         return [affine(x, self.pre), affine(x, self.up)]
 
 
@@ -65,7 +65,6 @@ class Assignment(NamedTuple):
     """One expert, and the tokens that were routed to it."""
 
     number: int
-    """The expert's index in its mixture."""
     expert: Expert
     tokens: Int[Tensor, " routed"]
     """The rows of those tokens."""
@@ -101,14 +100,17 @@ class Mixture:
     """Returns the experts, with their weights as they are now."""
 
     def assignments(self, routed_to: Int[Tensor, "token slot"]) -> Iterator[Assignment]:
-        """Yield each expert that some token is routed to, with those tokens. `routed_to` is a `Routing`'s experts."""
+        """Yield each expert that some token is routed to, with those tokens and its rank in each one's choices."""
         experts = self.experts()
         for number in routed_to.unique().tolist():
             tokens, slots = (routed_to == number).nonzero(as_tuple=True)
             yield Assignment(number, experts[number], tokens, slots)
 
     def values(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows expert entry"]:
-        """Return each neuron's activation times its expert's routing weight, given the layer's input."""
+        """Return each neuron's activation times its expert's routing weight, which is zero for an expert not chosen.
+
+        The layer never holds these in one tensor, so they are computed again from its input `x`.
+        """
         rows = x.flatten(end_dim=-2)
         routing = self.route(rows)
         n_bias_entries = int(self.has_bias)
@@ -141,7 +143,7 @@ class Mixture:
         return cast(Tensor, sum(contributions())).to(values.dtype)
 
     def reproduces(self, values: Float[Tensor, "*rows expert entry"], actual: Tensor) -> bool:
-        """Return whether the neurons' values give the output that the layer really gave, for every token."""
+        """Return whether recomputed neuron values give the layer's `actual` output for every token, up to rounding."""
         with torch.no_grad():
             expected = self.output(values.detach()).float()
             error = (actual.reshape(expected.shape) - expected).norm(dim=-1)
@@ -149,7 +151,7 @@ class Mixture:
             return not (error > allowed).any()
 
     def derive(self, x: Float[Tensor, "*rows d_model"], output: Tensor) -> Float[Tensor, "*rows expert entry"]:
-        """Return the neurons' values in one real call. Refuse if they don't give its output, as under a user's hook."""
+        """Recompute the neurons from a call's input. Refuse if they don't give its output, as under a user's hook."""
         values = self.values(x)
         if not self.reproduces(values, output):
             raise edited_mixture_error(self.layer)
@@ -166,7 +168,7 @@ class Mixture:
         return torch.stack(directions)
 
     def units(self, kind: str, start: Site) -> Units:
-        """Return the layer's "neurons" or its "experts". `start` is the MLP's input, which says which calls count."""
+        """Return the layer's "neurons" or its "experts". Taps skip the same calls as at `start`, the MLP's input."""
         # Removing an expert removes its bias too. Removing all its neurons doesn't.
         shows_bias = self.has_bias and kind == "experts"
         entries = self.width + 1 if shows_bias else self.width
@@ -199,7 +201,7 @@ def is_mixture(mlp: Mlp) -> bool:
 
 
 def mixture_of(mlp: Mlp) -> Mixture | None:
-    """Return an MLP as a `Mixture`; or None if it has no experts, or no guess reproduces it on test inputs."""
+    """Return an MLP's router and experts; or None if it has none, or no known form reproduces it on test inputs."""
     if not is_mixture(mlp):
         return None
     module = unbridged(mlp.parts[0])
@@ -222,7 +224,7 @@ def mixture_of(mlp: Mlp) -> Mixture | None:
 
 
 def _guesses_for_stacked_experts(layer: int, module: nn.Module, stack: Any) -> list[Mixture]:
-    """Return the one mixture that a layer of transformers 5 would be; or none if its experts have an unknown form.
+    """Return a transformers 5 layer as one candidate `Mixture`, for the caller to test; or [] for an unknown form.
 
     There one module, `stack`, holds all experts' weights, and is called with the tokens and their routing.
     """
@@ -251,8 +253,6 @@ def _unstack_experts(stack: Any, width: int, *, is_transposed: bool) -> list[Exp
     One matrix holds each expert's gate and up maps, either as two halves or in alternating columns.
 
     Args:
-        stack: The module that holds all experts' weights.
-        width: The number of neurons in each expert.
         is_transposed: Whether each matrix is stored as `[d_in, d_out]`, and not as `nn.Linear` stores it.
     """
     are_halves = getattr(stack, "is_concatenated", True)
@@ -260,7 +260,7 @@ def _unstack_experts(stack: Any, width: int, *, is_transposed: bool) -> list[Exp
     up_columns = slice(width, None) if are_halves else slice(1, None, 2)
 
     def activation(pre: Tensor, up: Tensor) -> Tensor:
-        """Fuse the two inputs again, as the stack's gate function takes them."""
+        """Return the neurons' activations by the model's own gate function, which takes both inputs in one tensor."""
         return stack._apply_gate(torch.stack([pre, up], dim=-2 if are_halves else -1).flatten(-2))
 
     def matrices(name: str) -> tuple[Float[Tensor, "d_in d_out"], ...]:
@@ -289,7 +289,7 @@ class _RoutingCatcher(nn.Module):
     """Stands in for a stack of experts, to learn the routing that the layer passes to it."""
 
     def forward(self, _tokens: Tensor, *args: Tensor, **kwargs: Tensor) -> None:
-        """Stop the layer. Models pass the routing in either order, so its dtypes tell the experts from the weights."""
+        """Stand in for the experts, and raise the routing that they are passed. Its order varies, so dtypes sort it."""
         experts, weights = sorted([*args, *kwargs.values()], key=torch.is_floating_point)
         raise _RoutingDone(Routing(experts, weights))
 
@@ -309,7 +309,7 @@ def _routing_by_layer(layer: int, module: nn.Module, rows: Float[Tensor, "token 
 
 
 def _guesses_for_listed_experts(layer: int, module: nn.Module, expert_modules: nn.ModuleList) -> list[Mixture]:
-    """Return the mixtures that a layer of transformers 4 or `HookedTransformer` could be; none for an unknown form.
+    """Return candidate `Mixture`s to test, for a layer of transformers 4 or `HookedTransformer`; [] if it is unknown.
 
     There each expert is a module, and the layer's code takes the top k of a softmax. Some models then scale those
     weights to sum to 1 and some don't, so there is a guess for each.

@@ -78,7 +78,7 @@ def count_heads(layer: int, attention: nn.Module, n_entries: int, config: object
 
 
 def _positive_attributes(holders: Sequence[object], names: Sequence[str]) -> list[int]:
-    """Return the positive integers that some objects hold under some names, in the order of the names."""
+    """Return the positive integers that modules or configs hold under names for a head count or width, in order."""
     values = (getattr(holder, name, None) for name in names for holder in holders)
     return [value for value in values if isinstance(value, int) and value > 0]
 

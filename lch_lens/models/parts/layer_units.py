@@ -33,7 +33,6 @@ class Units:
     site: Site
     """Where they are edited."""
     count: int
-    """How many units there are."""
     width: int = 1
     """How many entries belong to each unit: 1 for a neuron, and `d_head` for a head."""
     writer: Callable[[], Float[Tensor, "entry d_model"]] | None = None
@@ -72,19 +71,19 @@ class Units:
     def gradient_in_values(self, gradient: Tensor, seen: Mapping[Site, Tensor]) -> Float[Tensor, "*rows entry"]:
         """Turn a gradient with respect to the site's tensor into one with respect to the units' values.
 
-        The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is as in `values`.
+        The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is a pass's tensors.
         """
         return self.coding.gradient_in_latents(gradient, seen) if self.kind == "latents" else gradient
 
     def change_at_site(self, change: Float[Tensor, "*rows entry"], seen: Mapping[Site, Tensor]) -> Tensor:
         """Turn a change in the units' values into the change that it makes in the site's tensor.
 
-        The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is as in `values`.
+        The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is a pass's tensors.
         """
         return self.coding.decode_change(change, seen) if self.kind == "latents" else change
 
     def repeat_over_entries(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows entry"]:
-        """Repeat one number for each unit, such as a mask, over all of that unit's entries."""
+        """Repeat one number for each unit, such as a mask, over that unit's entries, such as a head's `d_head`."""
         if self.width == 1:
             return values
         return repeat(values, "... unit -> ... (unit width)", width=self.width)

@@ -76,7 +76,7 @@ class HiddenLayer:
         return any(linear.map.is_quantised for linear in (self.pre, self.up, self.out) if linear is not None)
 
     def weights(self) -> MlpWeights:
-        """Return the weights as the model holds them now, without their gradients."""
+        """Return the weights that the closed form needs, as the model holds them now, detached and dequantised."""
 
         def detached(weight: Tensor) -> Tensor:
             # Dequantising may give another dtype than the MLP computes in.
@@ -96,7 +96,6 @@ class Mlp:
     """One MLP of a model, as it is now."""
 
     layer: int
-    """The number of its layer."""
     start: Site
     """Its input, after any norm."""
     end: Site
@@ -118,7 +117,7 @@ class Mlp:
 
     @cached_property
     def is_library_code(self) -> bool:
-        """Whether only the model libraries' code runs inside, hooks aside. Test inputs can vouch for nothing else."""
+        """Whether only library code runs inside, hooks aside. Only then can test inputs vouch for the closed form."""
         return all(_runs_library_code(module) for module in self.body)
 
     @cached_property
@@ -141,7 +140,7 @@ class Mlp:
         return HiddenLayer(layout.pre, layout.up, layout.out, activation, match.gelu, template.dtype)
 
     def _guesses(self) -> list[Guess]:
-        """Return each layout whose shapes are possible, paired with each possible activation function."""
+        """Return the forms to try on test inputs: each possible role of the MLP's maps, with each activation."""
         if not self.candidate_layouts:
             return []
         # The first layout has the maps in the order in which they were made, so its first map reads the MLP's input.

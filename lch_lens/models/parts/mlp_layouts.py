@@ -34,7 +34,6 @@ class Linear:
     site: Site
     """The map's output. For an MLP's last map it is the input, so that in an MLP each site faces the neurons."""
     map: LinearMap
-    """Its weights."""
     part: slice | None = None
     """Its entries on the last axis of the site's tensor, where one module holds two maps. None means all."""
 
@@ -56,23 +55,23 @@ class Layout:
 
     @classmethod
     def in_order(cls, linears: Sequence[Linear]) -> Layout:
-        """Return the layout of two maps in the order (pre, out), or of three in the order (pre, up, out)."""
+        """Give an MLP's linear maps their roles by their order: two are (pre, out), and three are (gate, up, out)."""
         up = linears[1] if len(linears) == 3 else None
         return cls(linears[0], up, linears[-1])
 
     @property
     def linears(self) -> list[Linear]:
-        """The layout's two or three maps."""
+        """The MLP's linear maps: two if it is plain, and three if it is gated."""
         return [linear for linear in (self.pre, self.up, self.out) if linear is not None]
 
     @property
     def d_in(self) -> int:
-        """The width of the input that an MLP with this layout would take."""
+        """The width of the MLP's input, if its linear maps have these roles."""
         return self.pre.map.shape[0]
 
     @property
     def shapes_fit(self) -> bool:
-        """Whether the maps can be chained: `pre` and `up` have one shape, and `out` reads as many neurons."""
+        """Whether the maps' shapes allow these roles: `pre` and `up` are alike, and `out` reads as many neurons."""
         if self.up is not None and self.up.map.shape != self.pre.map.shape:
             return False
         return self.pre.map.shape[1] == self.out.map.shape[0]
@@ -94,9 +93,9 @@ def weighted_parts(module: nn.Module, path: str) -> list[Submodule]:
 
 
 def candidate_layouts(layers: Sequence[Submodule]) -> list[Layout]:
-    """Return every way to take two or three linear layers as an MLP's maps; none if a layer's weights can't be read.
+    """Return every way to give two or three linear layers an MLP's roles (pre, up, out), for test inputs to decide.
 
-    The first layout has the layers in the order in which they were given.
+    The first has the layers in the order given. The list is empty for any other number, or for unreadable weights.
     """
     if len(layers) not in (2, 3):
         return []
@@ -118,7 +117,7 @@ def _linear_at(layer: Submodule, linear: LinearMap, side: Side) -> Linear:
 
 
 def _fused_layouts(fused: Linear, out: Linear) -> list[Layout]:
-    """Return the gated layouts in which one layer holds both `pre` and `up`; none unless it is twice as wide as needed.
+    """Return the ways to split one layer into a gated MLP's gate and up maps; [] unless it has two columns a neuron.
 
     Its columns may be two halves or may alternate, and either map may come first.
     """

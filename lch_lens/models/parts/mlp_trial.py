@@ -51,7 +51,6 @@ class Match(NamedTuple):
     """The outcome of a trial that succeeded. It holds no module, so remembering it keeps no model alive."""
 
     guess_index: int
-    """Which of the guesses reproduces the MLP."""
     gelu: str | None
     """If the guess's activation is a GELU: torch's name for its form, "none" or "tanh"."""
 
@@ -71,11 +70,10 @@ _PAST_TRIALS: WeakKeyDictionary[nn.Module, _PastTrial] = WeakKeyDictionary()
 def matching_guess(
     parts: Sequence[nn.Module], guesses: Sequence[Guess], template: Tensor, settings: list[object] | None
 ) -> Match | None:
-    """Return which guess reproduces an MLP, or None if none does.
+    """Return which guess at an MLP's form reproduces it on test inputs, or None. The closed form relies on this.
 
     Args:
         parts: The modules that make the MLP, when they are called one after another.
-        guesses: The functions to try, in order.
         template: An empty tensor in the dtype that the MLP computes in.
         settings: From `trial_settings`. If they are those of this MLP's last trial, that trial's outcome is reused.
     """
@@ -90,10 +88,10 @@ def matching_guess(
 
 
 def trial_settings(body: Sequence[nn.Module], layout: Layout, template: Tensor) -> list[object] | None:
-    """Return all that the outcome of a trial depends on, for an MLP of library code whose modules are `body`.
+    """Return a cache key for testing an MLP's form: its dtype, and its modules' code, numbers, strings and functions.
 
-    That is its dtype, its code and its plain attributes; the values of its linear maps make no difference. Returns None
-    if the MLP holds any other tensor, as a new value in that could change the outcome unnoticed.
+    Its linear maps' values are left out, and so is whatever a config or another object holds. Returns None, for "test
+    every time", if the MLP holds any other tensor, as a new value in that could change its form unnoticed.
     """
     if _holds_other_tensors(body, layout):
         return None
@@ -109,7 +107,7 @@ def trial_settings(body: Sequence[nn.Module], layout: Layout, template: Tensor) 
 
 
 def _holds_other_tensors(body: Sequence[nn.Module], layout: Layout) -> bool:
-    """Return whether an MLP's modules hold any tensor but the weights and biases of its maps, such as a scale."""
+    """Return whether an MLP holds a tensor besides weights and biases, such as a scale, that may alter its form."""
     named_tensors = [
         (name, tensor)
         for module in body
@@ -151,7 +149,7 @@ def _run_trial(parts: Sequence[nn.Module], guesses: Sequence[Guess], dtype: torc
 
 
 def _needs_other_arguments(module: nn.Module) -> bool:
-    """Return whether a module requires more than its input and the residual stream, so that no trial can call it."""
+    """Return whether a module requires more than its input and the residual stream, and so can't be tested alone."""
     parameters = list(inspect.signature(type(unbridged(module)).forward).parameters.values())
     for parameter in parameters[2:]:  # After `self` and the input.
         is_required = parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
@@ -161,7 +159,7 @@ def _needs_other_arguments(module: nn.Module) -> bool:
 
 
 def _test_inputs(w_pre: Float[Tensor, "d_in neuron"]) -> Float[Tensor, "1 size d_in"]:
-    """Return fixed random inputs, scaled so that their pre-activations have the sizes in `_TEST_SIZES`."""
+    """Return fixed random test inputs for an MLP, with small, middling and large pre-activations, to show a clamp."""
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(1, len(_TEST_SIZES), len(w_pre), generator=generator, device="cpu").to(w_pre)
     sizes = (inputs @ w_pre).float().square().mean(-1, keepdim=True).sqrt()
@@ -172,7 +170,7 @@ def _test_inputs(w_pre: Float[Tensor, "d_in neuron"]) -> Float[Tensor, "1 size d
 def _output_of_guess(
     guess: Guess, inputs: Float[Tensor, "1 size d_in"], weights_of: Callable[[LinearMap], Weights]
 ) -> Float[Tensor, "1 size d_out"] | None:
-    """Return what an MLP would give if a guess were right; or None if the guess's activation changes the shape."""
+    """Return an MLP's output under one guess at its maps' roles and its activation; None if that changes the shape."""
 
     def apply(linear: Linear, tensor: Tensor) -> Tensor:
         weight, bias = weights_of(linear.map)
@@ -192,7 +190,7 @@ def _output_of_guess(
 
 
 def _allowed_error(layout: Layout, dtype: torch.dtype) -> float:
-    """Return the relative difference from an MLP's real output that rounding can explain."""
+    """Return how far, as a share, rounding may put an MLP's real output from one that is computed from its weights."""
     if any(linear.map.is_quantised for linear in layout.linears):
         return _QUANTISED_TOLERANCE
     if any(linear.map.is_adapted for linear in layout.linears):
@@ -203,7 +201,7 @@ def _allowed_error(layout: Layout, dtype: torch.dtype) -> float:
 def _outputs_agree(
     actual: Float[Tensor, "1 size d_out"], expected: Float[Tensor, "1 size d_out"], allowed_error: float
 ) -> bool:
-    """Return whether two outputs agree on each test input.
+    """Return whether an MLP's real output and that of a guess at its form agree on each test input.
 
     The larger inputs may overflow in float16, and are then excused. The smallest must give a finite output.
     """

@@ -57,9 +57,7 @@ class Site:
     name: str
     """What error messages call the site: a hook name, a module path or a short description."""
     module: nn.Module
-    """The module that is hooked to reach the tensor."""
     side: Side = "output"
-    """Whether the tensor goes into the module or comes out of it."""
     pos_dim: int = 1
     """The position axis of the tensor, if it has one."""
     view: Callable[[Tensor], Tensor] = lambda tensor: tensor
@@ -90,9 +88,7 @@ class SiteRange(NamedTuple):
     """The two ends of a part of a model, such as a block."""
 
     start: Site
-    """Where the part's input is."""
     end: Site
-    """Where its output is."""
 
 
 def main_input(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[int | str]:

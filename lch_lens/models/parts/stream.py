@@ -79,13 +79,13 @@ class Norm:
     """Computes the same function, without running any hook."""
 
     def entry(self, layer_input: Site) -> Site:
-        """Return where the layer after this norm takes the stream: the norm's input, or without one the layer's."""
+        """Return where a layer reads the residual stream: this norm's input, or without a norm `layer_input`."""
         if not self.modules:
             return layer_input
         return Site(f"the norm before {layer_input.name}", self.modules[0], "input")
 
     def exit(self, layer_output: Site) -> Site:
-        """Return what a layer adds to the stream, if this norm follows it: the norm's output, or else the layer's."""
+        """Return what a layer adds to the residual stream: this norm's output site, or without one `layer_output`."""
         if not self.modules:
             return layer_output
         return Site(f"the norm after {layer_output.name}", self.modules[-1])
@@ -105,13 +105,11 @@ class Block:
     """One layer's attention and MLP, with the norms around each."""
 
     module: nn.Module
-    """The block itself."""
     start: Site
     """The stream as it enters the block."""
     end: Site
     """The stream as it leaves the block."""
     attention: nn.Module
-    """The module that computes the attention."""
     attention_input: Site
     """The attention's input, after its norm."""
     attention_output: Site
@@ -121,7 +119,6 @@ class Block:
     projections: tuple[Projection, ...]
     """Those of the queries, the keys and the values."""
     heads: Units
-    """The attention's heads."""
     after_attention: Norm
     """Between the attention and the stream, as in Gemma 2."""
     mlp: Mlp | None = None
@@ -142,7 +139,7 @@ class Block:
 
     @property
     def shares_its_norm(self) -> bool:
-        """Whether one call of one norm feeds both the attention and the MLP, as in GPT-J."""
+        """Whether one norm call feeds both attention and MLP, as in GPT-J, so edges must edit the MLP after it."""
         return bool(self.mlp_norm.modules) and self.mlp_norm.modules == self.attention_norm.modules
 
     def bias(self, template: Tensor) -> Float[Tensor, " #d_model"]:
@@ -154,24 +151,24 @@ class Block:
 
     @cached_property
     def attention_entry(self) -> Site:
-        """The site at which the attention takes the stream, before any norm."""
+        """The site at which the attention reads the residual stream, before any norm."""
         return self.attention_norm.entry(self.attention_input)
 
     @cached_property
     def attention_written(self) -> Site:
-        """The site of what the attention adds to the stream, after any norm."""
+        """The site of what the attention adds to the residual stream, after any norm."""
         return self.after_attention.exit(self.attention_output)
 
     @cached_property
     def mlp_entry(self) -> Site:
-        """The site at which the MLP takes the stream, before any norm. On a bridge, it is that norm's `hook_in`."""
+        """The site at which the MLP reads the residual stream, before any norm. On a bridge, that norm's `hook_in`."""
         assert self.mlp is not None
         bridge_points = _existing_points(self.mlp_norm.modules[0], "hook_in") if self.mlp_norm.modules else []
         return bridge_points[0] if bridge_points else self.mlp_norm.entry(self.mlp.start)
 
     @cached_property
     def mlp_written(self) -> Site:
-        """The site of what the MLP adds to the stream, after any norm."""
+        """The site of what the MLP adds to the residual stream, after any norm."""
         assert self.mlp is not None
         return self.after_mlp.exit(self.mlp.end)
 
@@ -179,25 +176,25 @@ class Block:
 
     @cached_property
     def stream_sites(self) -> list[Site]:
-        """The sites on the stream itself: the block's start, its `hook_resid_mid` if it has one, and its end."""
+        """The residual stream's sites, where edges must respect users' hooks: start, any `hook_resid_mid`, and end."""
         return [self.start, *_existing_points(self.module, "hook_resid_mid"), self.end]
 
     @cached_property
     def attention_inputs(self) -> list[Site]:
-        """The sites between the attention's norm and its projections, where a hook acts on all three of them."""
+        """Where a user's hook changes the input of queries, keys and values alike, which edges must respect."""
         return _without_repeats([Site("the attention", self.attention, "input"), self.attention_input])
 
     def projection_inputs(self, via: int) -> list[Site]:
-        """Return the sites at the input of the layer that computes the queries (0), the keys (1) or the values (2)."""
+        """Return where a user's hook could change the input of only the queries (0), the keys (1) or the values (2)."""
         return self._inputs_by_projection[via]
 
     @cached_property
     def _inputs_by_projection(self) -> list[list[Site]]:
-        """The input sites of each projection. They are made once, because sites compare by identity."""
+        """The input sites of the query, key and value projections. They are made once, as sites compare by identity."""
         return [self._inputs_of(projection) for projection in self.projections]
 
     def _inputs_of(self, projection: Projection) -> list[Site]:
-        """Return the sites at which a hook could change what one projection reads."""
+        """Return the sites at which a user's hook could change what a query, key or value projection reads."""
         output_module = projection.linear.site.module
         for component in self.attention.modules():
             if component._modules.get("hook_out") is output_module:  # A bridge's component around the linear layer.
@@ -208,7 +205,7 @@ class Block:
 
     @cached_property
     def attention_outputs(self) -> list[Site]:
-        """The sites between the output projection and any norm, where a hook acts on the sum of the heads."""
+        """The sites where a user's hook changes the sum of the heads, before any norm, which edges must respect."""
         if self.heads.site.side == "input":  # On a plain model, the heads are the input of the projection's module.
             first_sites = [Site("the output projection", self.heads.site.module)]
         else:

@@ -25,7 +25,6 @@ class Unembed:
     """All that follows the last block, in a model where that is one norm and one linear map."""
 
     norm: nn.Module
-    """The final norm."""
     unembedding: Float[Tensor, "d_model vocab"]
     """The linear map's weight, without its gradient."""
     linear: nn.Module
@@ -39,7 +38,6 @@ class LastLayers:
     linear: nn.Module
     """The module that gives the logits."""
     map: LinearMap
-    """That module's weights."""
     norm: nn.Module | None
     """The final norm as a pass calls it, so that it can be hooked. None if it isn't known."""
     float32_norm: nn.Module | None
@@ -47,7 +45,7 @@ class LastLayers:
 
 
 def matches_its_weights(module: nn.Module, linear: LinearMap, template: Tensor) -> bool:
-    """Return whether a module's output on one test input is just what its weight and bias give.
+    """Return whether a layer gives just ``x @ weight + bias`` on a test input, so that its weights can stand in for it.
 
     A quantised or adapted layer never counts. `template` has the dtype of the model's activations.
     """
@@ -65,7 +63,7 @@ def matches_its_weights(module: nn.Module, linear: LinearMap, template: Tensor) 
 
 
 def in_float32(norm: nn.Module) -> nn.Module:
-    """Return a copy of a norm that has no hooks and computes in float32. The norm itself is not changed."""
+    """Return a hookless float32 copy of the final norm, for computing a half-precision model's logits in float32."""
     widened = unhooked_copy(norm)
     vars(widened)["_parameters"] = {
         name: None if weight is None else weight.detach().float() for name, weight in widened._parameters.items()
@@ -83,8 +81,6 @@ def unembed_of(root: nn.Module, blocks: Sequence[nn.Module], off_the_path: Conta
     Returns None unless the model has exactly one final norm and one linear layer outside its blocks.
 
     Args:
-        root: The model.
-        blocks: Its transformer blocks.
         off_the_path: Modules that don't lie between the last block and the logits, such as a vision tower's.
     """
     in_blocks = {module for block in blocks for module in block.modules()}

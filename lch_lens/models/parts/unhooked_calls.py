@@ -35,10 +35,9 @@ def is_untapped() -> bool:
 
 
 def unhooked_copy(module: nn.Module, *, without: str | None = None) -> nn.Module:
-    """Return a copy that shares a module's weights, and has none of its hooks or patches at any depth.
+    """Return a copy that shares a module's weights but none of its hooks or patches, to call it without effects.
 
     Args:
-        module: The module to copy.
         without: The name of a child to leave out.
     """
     duplicate = object.__new__(type(module))

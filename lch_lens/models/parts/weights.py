@@ -50,7 +50,7 @@ def _offloading_hook(module: nn.Module) -> Any:
 
 
 def read_parameter(module: nn.Module, name: str) -> Any:
-    """Return a module's parameter by name, and bring it in if it is offloaded. Returns None if there is no such one."""
+    """Return a module's parameter by name, fetched if accelerate has offloaded it; or None if it has no such name."""
     tensor = getattr(module, name, None)
     if tensor is None or not tensor.is_meta:
         return tensor
@@ -79,7 +79,7 @@ def _registered_submodule(root: nn.Module, path: str) -> nn.Module:
 
 
 def offload_again(modules: Iterable[nn.Module]) -> None:
-    """Put away the offloaded weights that a pass had brought in. A pass that is stopped early skips that step."""
+    """Offload the weights that accelerate fetched for a pass. It doesn't do so itself if the pass stops early."""
     for module in modules:
         if "_hf_hook" not in vars(module):
             continue
@@ -121,7 +121,7 @@ class LinearMap:
     """Whether the layer has LoRA adapters. `read` then adds the active ones to the weight."""
 
     def weight(self) -> Float[Tensor, "d_in d_out"]:
-        """Return the weight as it is now."""
+        """Return the weight that the layer computes with now: dequantised, and with any active adapters added."""
         weight, _ = self.read()
         return weight
 

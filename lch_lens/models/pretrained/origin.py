@@ -81,7 +81,7 @@ def origin_of(model: nn.Module) -> Origin:
 
 
 def _infer_revision(model: nn.Module, name: str, cache_dir: str | None) -> str | None:
-    """Return the revision of a model that doesn't record one: from its training step, or from the hub's cache."""
+    """Return the revision of a model that records none: from its training step, or the hub's cache; or else None."""
     training_step = getattr(getattr(model, "cfg", None), "checkpoint_value", None)
     if training_step is not None:
         # Stanford's models and Pythia name the branches of their training checkpoints differently.
@@ -114,7 +114,7 @@ def _cached_revision(name: str, cache_dir: str | None, root: nn.Module) -> str |
 
 
 def _file_holds(file: Path, matrix: Tensor) -> bool:
-    """Return whether a safetensors file holds a matrix under any name, judging by a sample of its rows."""
+    """Return whether a safetensors file holds a model's matrix, by a sample of rows, to tell which commit it is."""
     sample = _centred_sample(matrix)
     allowed = tolerance(matrix.dtype) * sample.norm()
     try:
@@ -126,7 +126,7 @@ def _file_holds(file: Path, matrix: Tensor) -> bool:
 
 
 def _centred_sample(weight: Tensor) -> Float[Tensor, "row column"]:
-    """Return a few rows of a weight without their means, which TransformerLens's processing may have removed."""
+    """Return a few rows by which to recognise a weight, without their means, which processing may have removed."""
     step = max(1, len(weight) // _N_SAMPLED_ROWS)
     rows = weight.detach()[::step].flatten(1).cpu().float()
     return rows - rows.mean(dim=1, keepdim=True)

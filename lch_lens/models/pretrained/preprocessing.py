@@ -18,7 +18,7 @@ from lch_lens.models.pretrained.origin import Origin, config_of, name_of, origin
 
 
 def published_processor(model: nn.Module, *, images: bool) -> Any:
-    """Return the image processor, or else the tokenizer, that was published with a model. Refuse if there is none."""
+    """Return a model's own image processor if `images`, and else its tokenizer. Refuse if it has none."""
     return _image_processor_of(model) if images else _tokenizer_of(model)
 
 
@@ -48,7 +48,7 @@ def _image_processor_of(model: nn.Module) -> Any:
 
 
 def _load_processor(model: nn.Module, origin: Origin, *, images: bool) -> Any:
-    """Load the image processor, or else the tokenizer, from a model's checkpoint. No code from the hub is run."""
+    """Load a checkpoint's image processor if `images`, and else its tokenizer. No code from the hub is run."""
     import transformers
 
     if origin.name is None:

@@ -53,7 +53,6 @@ class Chat(str):
         """Return the text that the model reads. Unless the assistant spoke last, it ends where the reply begins.
 
         Args:
-            tokenizer: The tokenizer whose chat template is used.
             continues: Whether a last message of the assistant's is the start of its reply, and not a finished turn.
         """
         if not getattr(tokenizer, "chat_template", None):
@@ -91,8 +90,6 @@ def to_tokens(
 
     Args:
         model: The model. If it is TransformerLens's and holds this tokenizer, its own `to_tokens` is used.
-        tokenizer: The tokenizer.
-        text: The text or the chat.
         prepend_bos: Whether to start with BOS. With None, the model's own library decides.
         max_tokens: Where a plain tokenizer is to cut the text, so that it can keep its end token. In other cases the
             result may be longer, and the caller cuts it.
@@ -195,11 +192,9 @@ def _sources_of_special_tokens(model: Any, tokenizer: Any) -> list[object]:
 
 
 def continuation_ids(tokenizer: Any, text: str, option: str, *, follows_text: bool) -> list[int]:
-    """Return the tokens of an answer or a target. Refuse one that is empty or that the vocabulary can't spell.
+    """Return the tokens of `text`, an answer or a target. Refuse one that is empty or that the vocabulary can't spell.
 
     Args:
-        tokenizer: The tokenizer.
-        text: The answer.
         option: The name of the user's argument that gave it, for the error message.
         follows_text: Whether the answer continues a prompt, and so must be tokenised as in the middle of a text.
     """
@@ -244,7 +239,6 @@ def token_texts(tokenizer: Any, ids: Iterable[int], *, before: Sequence[int] = (
 
     Args:
         tokenizer: The tokenizer. With None, each token's number is its text.
-        ids: The tokens.
         before: Tokens that precede them, if they don't start a text.
     """
     if tokenizer is None:
