@@ -52,7 +52,7 @@ class MixtureState:
 
     @classmethod
     def of(cls, mixture: Mixture, start: SiteTensor, result: SpanResult, request: Request) -> MixtureState:
-        """Pick the positions `request.pos` out of the layer's input and centroid, which were read at all positions."""
+        """Gather what scoring a mixture's neurons needs: its input, readout and centroid, at the positions scored."""
         x, layout = start
 
         def at_chosen_positions(tensor: Tensor) -> Float[Tensor, "row d"]:
@@ -73,10 +73,9 @@ class MixtureState:
 
 
 def mixture_scores(state: MixtureState, ball: Ball, groups: Sequence[Sequence[int]] | None) -> Iterator[ScoreChunk]:
-    """Yield how far each removal moves the mixture's centroid, at each scored position and each sample.
+    """Yield how far removing neurons moves a mixture of experts' centroid, at each scored position and sample.
 
-    Args:
-        groups: Sets of neurons, each of which is removed together. With None, every neuron is removed alone.
+    Each of `groups` is a set of neurons that are removed together. With None, every neuron is removed alone.
     """
     mixture = state.mixture
     d_model = state.x.shape[1]
@@ -109,7 +108,10 @@ def _membership(
 
 
 def _check_closed_form(state: MixtureState, rows: ScoredRows) -> None:
-    """Refuse a layer whose real centroid isn't the closed form's at these rows, as when a hook edits its experts."""
+    """Refuse a mixture whose closed-form centroid is further from autograd's than the dtype's rounding allows.
+
+    The neurons' scores rest on the closed form, which knows nothing of a hook that edits the experts.
+    """
     no_groups = _membership(state.mixture, [], state.x.device)  # Only the centroids are needed.
     centroids = _closed_form(state.mixture, state.x[rows.index], state.v[rows.index], no_groups).centroids
     errors = (centroids - state.centroid[rows.index]).norm(dim=-1)
@@ -171,7 +173,7 @@ class _Routing(NamedTuple):
 
 
 def _route(mixture: Mixture, x: Float[Tensor, "point d_model"], dtype: torch.dtype) -> _Routing:
-    """Run the model's router on some inputs, and differentiate its weights. The results are cast to `dtype`."""
+    """Run a mixture's router, and differentiate its weights, since part of the centroid flows through them."""
     with gradients_enabled():
         leaf = x.detach().clone().requires_grad_()
         experts, weights = mixture.route(leaf)

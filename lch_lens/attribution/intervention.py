@@ -36,7 +36,7 @@ from lch_lens.patching.baselines import Baseline, zero_baseline
 from lch_lens.patching.means import fit_means
 from lch_lens.patching.patch_batch import PatchBatch
 from lch_lens.patching.patcher import Patcher
-from lch_lens.patching.precision import Figures, Precision, PrecisionName
+from lch_lens.patching.precision import Precision, PrecisionName, TrialResult
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.unit_choice import unit_table
 from lch_lens.patching.units.unit_set import UnitSet
@@ -139,7 +139,7 @@ def intervene(
 
 
 def _check_sweep_argument(result: object, neurons: int | Iterable[Neuron]) -> None:
-    """Refuse a `result` that is no sweep. None will do if the neurons are named, since no top is then needed."""
+    """Refuse an `intervene` call whose `result` is no sweep. None will do if `neurons` lists them, and is no count."""
     if isinstance(result, Attribution):
         return
     if result is not None or isinstance(neurons, int):
@@ -160,14 +160,14 @@ class _Measure:
     """The logit difference, if there is one. With neither, the measure is the predicted logit less the mean logit."""
 
     def metric_for(self, batch: Batch) -> LogitMetric | None:
-        """Return the function of one batch's logits, or None if that is to follow from the model's prediction."""
+        """Return the function of a batch's logits that ablations are judged by. None means the predicted logit."""
         return self.metric if self.aim is None else self.aim.difference(batch)
 
 
 def _choose_measure(
     metric: LogitMetric | None, toward: Target, versus: Target, sweep: Attribution | None, batches: Batches
 ) -> _Measure:
-    """Return the first measure that there is: the user's metric or logits, the sweep's aim, or the predicted logit."""
+    """Choose what ablations are judged by: `metric`, else `toward` and `versus`, the sweep's, or the top logit."""
     if metric is not None:
         return _Measure(f"metric {getattr(metric, '__name__', type(metric).__name__)}", metric=metric)
     if toward is None and versus is None and sweep is not None:
@@ -181,7 +181,7 @@ def _choose_measure(
 
 
 def _logit_name(target: Target, default: str) -> str:
-    """Return words for `toward=` or `versus=`, such as "logit ' are'", or `default` if the argument is None."""
+    """Describe `toward=` or `versus=` for `intervene`'s table, as in "logit ' are'". None gives `default`."""
     if target is None:
         return default
     plain_target = to_json_value(target)
@@ -189,7 +189,7 @@ def _logit_name(target: Target, default: str) -> str:
 
 
 def _check_aim_carries_over(sweep: Attribution, batches: Batches) -> None:
-    """Refuse to take the measure from a sweep that had a `readout=`, or whose answers belong to other prompts."""
+    """Refuse to reuse a sweep's `toward=` in `intervene` if it had a `readout=`, or a list for other prompts."""
     settings = sweep.settings
     if settings.readout == "custom":
         raise CentroidError(
@@ -240,12 +240,10 @@ def _plan_ablations(
 
 
 def _draw_controls(widths: dict[int, int], chosen: Sequence[Neuron], n_controls: int, seed: int) -> list[Neuron]:
-    """Draw distinct neurons that weren't chosen. There are fewer than `n_controls` if a layer runs out.
+    """Draw random other neurons to ablate as controls. There are fewer than `n_controls` if a layer runs out.
 
     They come from each chosen neuron's layer in turn, so that they are spread over the layers as the chosen ones are.
-
-    Args:
-        widths: How many neurons each of those layers has.
+    `widths` has each layer's number of neurons.
     """
     generator = np.random.default_rng(seed)
     excluded = set(chosen)
@@ -280,10 +278,9 @@ def _run_ablations(
     precision_name: PrecisionName,
     progress: bool,
 ) -> _Outcome:
-    """Ablate each planned neuron on every batch. A half-precision model runs in float32 if rounding would show.
+    """Ablate each planned neuron alone on every batch, and total the changes in the measured output.
 
-    Args:
-        mean_data: The data over which a neuron's mean is taken. With None, neurons are set to zero.
+    A neuron is set to its mean over `mean_data`, or with None to zero. `precision_name` is the user's `precision=`.
     """
     later_batches = iter(batches)
     first_batch = next(later_batches)
@@ -297,16 +294,16 @@ def _run_ablations(
         baseline = _baseline(plan, mean_data)
 
         def patcher_for(batch: Batch) -> Patcher[PatchBatch]:
-            """Return a patcher that ablates neurons in this batch, and reads the measure."""
+            """Return a patcher that ablates neurons in this batch, and reads the chosen metric from the logits."""
             metric = partial(_read_measure, measure.metric_for(batch))
             copies = _INPUT_VALUES_PER_PASS // batch.input.numel()
             patch_batch = PatchBatch(prompts=batch, metric=metric, pos=plan.pos)
             return Patcher(plan.units, baseline, patch_batch, copies, bar.update)
 
-        def precision_trial() -> Figures:
-            """Return a miniature of the result, to compare between dtypes: the chosen neurons on the first batch."""
+        def precision_trial() -> TrialResult:
+            """Return the chosen neurons' effects on the first batch, to compare between half precision and float32."""
             trial_changes = _changes_by_neuron(patcher_for(first_batch), plan.unit_ids[: plan.n_chosen])
-            return Figures.of_effects(trial_changes.mean(dim=0).numpy())
+            return TrialResult.of_effects(trial_changes.mean(dim=0).numpy())
 
         # A trial runs the first batch twice, so it can't pay off for two batches or fewer.
         is_small = batches.length is not None and batches.length <= 2 * len(first_batch)
@@ -338,7 +335,7 @@ def _baseline(plan: _AblationPlan, mean_data: Batches | None) -> Baseline:
 def _changes_by_neuron(
     patcher: Patcher[PatchBatch], unit_ids: Int[Tensor, " neuron"]
 ) -> Float[Tensor, "example neuron"]:
-    """Return how each example's measure changes when each of some neurons is ablated alone."""
+    """Return how each example's metric changes when each of some neurons is ablated alone."""
     masks = (patcher.units.mask(unit_id, 1, inside=0) for unit_id in unit_ids.split(1))
     return (patcher.metrics(masks) - patcher.clean_metric).T
 

@@ -78,10 +78,9 @@ class Removals:
         return cls(len(groups), torch.tensor(sets, device="cpu"), torch.tensor(neurons, device="cpu"))
 
     def factors(self, sets: range, n_neurons: int, centroid: Tensor) -> Float[Tensor, "copy neuron"]:
-        """Return a row of factors for each of `sets`, 0 at its neurons and 1 elsewhere, and then a row of all ones.
+        """Return the factors by which a replay scales neurons: a row for each set to remove, 0 at its neurons, else 1.
 
-        Args:
-            centroid: Gives the dtype and the device.
+        A last row of ones gives the intact centroid to compare with. `centroid` gives only the dtype and the device.
         """
         is_wanted = (self.sets >= sets.start) & (self.sets < sets.stop)
         factors = centroid.new_ones(len(sets) + 1, n_neurons)
@@ -92,10 +91,9 @@ class Removals:
 def exact_chunks(
     span_pass: SpanPass, count_copies: CopyCounter, *, ball: Ball, removals: Removals | None
 ) -> Iterator[ScoreChunk]:
-    """Yield how far the centroid moves when each set of neurons is really removed, at each scored token and sample.
+    """Yield how far a span's centroid moves when neurons are really removed, at each scored token and sample.
 
-    Args:
-        removals: The sets. With None, every neuron is removed alone.
+    Each set of neurons in `removals` is removed on its own. With None, every neuron is removed alone.
     """
     n_neurons = span_pass.n_neurons
     if removals is None:
@@ -122,7 +120,7 @@ def exact_chunks(
 def _replay_all_pairs(
     replay: Replay, offsets: Float[Tensor, "sample d"], factors: Float[Tensor, "row neuron"]
 ) -> Float[Tensor, "sample row d"]:
-    """Return the centroid for every pairing of an offset with a row of neuron factors, from one pass."""
+    """Replay a span for every pairing of a ball's offset with a row of factors on neurons, and return the centroids."""
     centroids = replay.centroids(
         repeat(offsets, "sample d -> (sample row) d", row=len(factors)),
         repeat(factors, "row neuron -> (sample row) neuron", sample=len(offsets)),
@@ -139,7 +137,7 @@ def _copies_per_pass(replay: Replay) -> int:
 
 
 def _offset_chunks(ball: Ball, replay: Replay, size: int) -> Iterator[tuple[int, Float[Tensor, "sample d"]]]:
-    """Yield the ball's offsets for a replay's start, `size` at a time, each time with the number of the first."""
+    """Yield the ball's offsets, as many at a time (`size`) as one pass of a replay takes, after the first's index."""
     offsets = ball.offsets(replay.centroid.numel(), replay.centroid.device)
     for first_sample in range(0, len(offsets), size):
         yield first_sample, offsets[first_sample : first_sample + size]
@@ -148,7 +146,7 @@ def _offset_chunks(ball: Ball, replay: Replay, size: int) -> Iterator[tuple[int,
 def screened_chunks(
     span_pass: SpanPass, count_copies: CopyCounter, *, ball: Ball, n_draws: int, rounding_errors: list[float]
 ) -> Iterator[ScoreChunk]:
-    """Yield the screen's estimate of how far removing each neuron moves the centroid, at each scored token and sample.
+    """Yield a first-order estimate of how far removing each neuron moves the centroid, at each token and sample.
 
     Args:
         n_draws: How many Gaussian directions each token gets. They are shared out among its samples, rounding up.
@@ -190,10 +188,10 @@ class _ScreenPass(NamedTuple):
 def _screen_once(
     replay: Replay, offsets: Float[Tensor, "sample d"], n_draws: int, n_neurons: int, generator: np.random.Generator
 ) -> _ScreenPass:
-    """Differentiate each sample's centroid in the neurons' factors, along `n_draws` Gaussian directions, in one pass.
+    """Differentiate each sample's centroid in a factor on each neuron, to estimate all removals from one pass.
 
-    One extra copy repeats the first, with its direction rescaled. In exact arithmetic its slopes would be rescaled by
-    the same factor, so any other difference is rounding error. That can swamp the slopes in a badly conditioned span.
+    Each centroid is projected on `n_draws` Gaussian directions. One extra copy repeats the first, with its direction
+    rescaled. In exact arithmetic its slopes would be rescaled alike, so any other difference is rounding error.
     """
     copy_offsets = torch.cat([repeat(offsets, "sample d -> (sample draw) d", draw=n_draws), offsets[:1]])
     factors = replay.centroid.new_ones(len(copy_offsets), n_neurons, requires_grad=True)
@@ -211,10 +209,10 @@ def _screen_once(
 
 
 def make_top_exact(scores: Scores, n_exact: int, score_exactly: Callable[[Int[Tensor, " neuron"]], Scores]) -> None:
-    """Overwrite the screen's best estimates with exact scores, until no remaining estimate is near the exact top.
+    """Overwrite the highest estimated scores with exact ones, until no remaining estimate is near the exact top.
 
     Args:
-        scores: The screen's estimates for all neurons. They are changed in place.
+        scores: First-order estimates for all neurons. They are changed in place.
         n_exact: How many neurons the first round removes. The top is a third as many, and at most `_N_TOP`.
         score_exactly: Returns the exact scores of some neurons, by really removing each.
     """

@@ -119,7 +119,7 @@ def _score_groups(runner: SweepRunner, groups: Sequence[Sequence[Neuron]], span:
 def _remove_groups(
     groups: Sequence[Sequence[Neuron]], ball: Ball, span_pass: SpanPass, count_copies: CopyCounter
 ) -> Iterator[ScoreChunk]:
-    """Really remove each group inside a longer span, on one batch, and give how far the centroid moves.
+    """Really remove each group of (layer, neuron) pairs inside a span, and yield how far one batch's centroids move.
 
     Removals number the neurons through all the span's layers in one row, so each pair is turned into that number.
     """

@@ -47,18 +47,18 @@ class ScoredRows:
 
     @classmethod
     def from_positions(cls, positions: Int[Tensor, "batch pos"]) -> ScoredRows:
-        """Return a row for each entry of `positions` but those of -1, which marks padding and unscored tokens."""
+        """List the tokens that a sweep scores: all entries of `positions` but -1, which marks those to skip."""
         example, column = (positions >= 0).nonzero(as_tuple=True)
         return cls(example * positions.shape[1] + column, example, positions[example, column])
 
     @classmethod
     def single(cls, example: int, position: int, device: torch.device) -> ScoredRows:
-        """Return one row, for a token that is scored on its own. Its `index` is therefore 0."""
+        """Return a list of one scored token, for a replay, which runs that token alone. Its `index` is therefore 0."""
         index, examples, positions = torch.tensor([[0], [example], [position]], device=device)
         return cls(index, examples, positions)
 
     def split(self, size: int) -> Iterator[ScoredRows]:
-        """Yield the rows, `size` at a time."""
+        """Yield the scored tokens `size` at a time, to bound the memory that scoring them takes."""
         for first in range(0, len(self.index), size):
             part = slice(first, first + size)
             yield ScoredRows(self.index[part], self.example[part], self.position[part])
@@ -91,12 +91,12 @@ class Scores:
     """Which position, example or sample each row of `kept` is, in the columns that `KEY_COLUMNS` lists."""
 
     def of_neurons(self, neurons: slice) -> Scores:
-        """Return the scores of a range of the neurons."""
+        """Return the scores of a range of the neurons, such as one layer's among those of a longer span."""
         kept = None if self.kept is None else self.kept[:, neurons]
         return Scores(self.mean[neurons], self.stderr[neurons], self.exact[neurons], kept, self.keys)
 
     def overwrite(self, neurons: Int[Tensor, " chosen"], replacement: Scores) -> None:
-        """Replace some neurons' scores in place. `replacement` has the scores of those neurons alone, in that order."""
+        """Replace some neurons' estimated scores in place with `replacement`, which has just those, in order."""
         self.mean[neurons] = replacement.mean
         self.stderr[neurons] = replacement.stderr
         self.exact[neurons] = replacement.exact
@@ -122,12 +122,15 @@ class _Moments:
 
     @classmethod
     def of(cls, tallies: Float[Tensor, "independent tally"]) -> _Moments:
-        """Return the moments of some independent tallies."""
+        """Return the sums that mean scores and their standard errors need, over independent examples or ball offsets.
+
+        Each row of `tallies` has every neuron's summed score, and then the count of samples in that sum.
+        """
         counts = tallies[:, -1]
         return cls(tallies.sum(dim=0), tallies.square().sum(dim=0), counts @ tallies, (counts > 0).sum())
 
     def __add__(self, other: _Moments) -> _Moments:
-        """Return the moments of both sets of tallies together."""
+        """Pool two sets of examples' sums of scores, from which the mean and its standard error are later taken."""
         return _Moments(
             self.total + other.total,
             self.squares + other.squares,
@@ -136,17 +139,18 @@ class _Moments:
         )
 
     def cpu(self) -> _Moments:
-        """Return the same sums on the CPU."""
+        """Return these sums of scores on the CPU, where they are finished or sent to another process."""
         return _Moments(self.total.cpu(), self.squares.cpu(), self.products.cpu(), self.n_tallies.cpu())
 
     def is_finite(self) -> bool:
-        """Return whether the sums are free of NaN and infinity."""
+        """Return whether the sums of scores are free of NaN and infinity. A sweep is refused if they aren't."""
         return all(sums.isfinite().all() for sums in (self.total, self.squares, self.products))
 
     def variance_of_mean(self) -> Float[Tensor, " neuron"]:
-        """Return the variance of each neuron's mean score. It is NaN if there is only one tally.
+        """Return the variance of each neuron's mean score, over examples or ball offsets. It is NaN if there is one.
 
-        Tallies differ in their counts, as texts do in length, so this is the variance of a ratio of two sums.
+        Each has a *tally*: its summed scores, and last its count of samples. The counts differ, as texts do in length,
+        so this is the variance of a ratio of two sums.
         """
         n_samples = self.total[-1]
         mean = self.total / n_samples
@@ -188,7 +192,7 @@ class RunningStats:
         """How many samples were left out because their centroid was zero."""
 
     def add(self, chunks: Iterable[ScoreChunk], first_example: int, n_examples: int) -> None:
-        """Add all the chunks of one batch. Their `shifts` are overwritten, to save a copy.
+        """Add one batch's scores, each a centroid's shift over its length. The chunks' `shifts` are overwritten.
 
         Args:
             first_example: The index, in the whole data, of the batch's first example.
@@ -201,6 +205,7 @@ class RunningStats:
             scores = chunk.shifts.mul_((1 / chunk.lengths).where(is_valid, 0)[..., None])
             self.n_skipped += int((~is_valid).sum())
 
+            # A tally is each neuron's summed score, and then the count of samples in the sum.
             row_tallies = _as_tallies(scores.sum(dim=1), is_valid.sum(dim=1))
             if example_tallies is None:
                 example_tallies = to_float64(row_tallies.new_zeros(n_examples, row_tallies.shape[1]))
@@ -216,17 +221,17 @@ class RunningStats:
             self._add_moments(_Moments.of(example_tallies))
 
     def _add_moments(self, moments: _Moments) -> None:
-        """Add the moments of further examples to those of the examples so far."""
+        """Add more examples' sums of scores and of squares to the running ones, for the mean and its standard error."""
         self._example_moments = moments if self._example_moments is None else self._example_moments + moments
 
     def _add_to_offsets(self, samples: Int[Tensor, " sample"], tallies: Float[Tensor, "sample tally"]) -> None:
-        """Add each sample's tally to that of its offset in the ball, for the variance that is due to the offsets."""
+        """Add summed scores and counts (`tallies`) to the totals by ball offset, which give the offsets' variance."""
         if self._offset_tallies is None:
             self._offset_tallies = tallies.new_zeros(min(self._n_samples, _MOST_OFFSET_TALLIES), tallies.shape[1])
         self._offset_tallies.index_add_(0, samples % _MOST_OFFSET_TALLIES, tallies)
 
     def _store(self, new: _KeyedTallies) -> None:
-        """Hold a chunk's tallies for `keep=`, and refuse to go on once they would take too much memory."""
+        """Hold the scores by position, example or sample that `keep=` asks for. Refuse if they grow too large."""
         if self._keep == "position":
             # The same positions recur in every batch, so merging at once keeps the memory constant.
             self._kept = [_sum_by_key([*self._kept, new])]
@@ -262,7 +267,7 @@ class RunningStats:
         """Return the mean scores, their standard errors and whatever was kept. Refuse if there is no finite score.
 
         Args:
-            exact: Whether to mark the scores as exact. The screen's estimates are not.
+            exact: Whether to mark the scores as exact, and not as first-order estimates.
         """
         if self._example_moments is None or self._offset_tallies is None or not self._example_moments.total[-1]:
             raise CentroidError(
@@ -284,12 +289,12 @@ class RunningStats:
 
 
 def _as_tallies(sums: Float[Tensor, "*rows neuron"], counts: Tensor) -> Float[Tensor, "*rows tally"]:
-    """Return tallies: each vector of summed scores, followed by the count of the samples that it sums."""
+    """Append to each vector of summed scores its count of samples, so that one addition accumulates both."""
     return torch.cat([sums, counts[..., None].to(sums)], dim=-1)
 
 
 def _mean_scores(tallies: Float[Tensor, "*rows tally"]) -> Float[Tensor, "*rows neuron"]:
-    """Return each tally's summed scores divided by its count of samples, in float32."""
+    """Return mean scores in float32, from vectors that hold summed scores and, last, their count of samples."""
     return (tallies[..., :-1] / tallies[..., -1:]).float()
 
 
@@ -311,7 +316,10 @@ def _keyed_tallies(
     samples: Int[Tensor, " sample"],
     tallies: Float[Tensor, "row sample tally"],
 ) -> _KeyedTallies:
-    """Label a chunk's tallies with the keys that `keep` asks for. Unless samples are kept, sum over them first."""
+    """Label scores with the position, example or sample that `keep=` keeps them by.
+
+    Each vector of `tallies` has the neurons' scores and then a count. Unless samples are kept, they are summed first.
+    """
     columns = {"example": first_example + rows.example[:, None], "position": rows.position[:, None], "sample": samples}
     if keep != "sample":
         tallies = tallies.sum(dim=1, keepdim=True)
@@ -320,7 +328,7 @@ def _keyed_tallies(
 
 
 def _sum_by_key(parts: Sequence[_KeyedTallies]) -> _KeyedTallies:
-    """Return each key once, in sorted order, with the sum of all the tallies that have that key."""
+    """Merge the scores that `keep=` holds: one row for each position, example or sample, sorted and summed."""
     keys, destination = torch.cat([part.keys for part in parts]).unique(dim=0, return_inverse=True)
     tallies = torch.cat([part.tallies for part in parts])
     return _KeyedTallies(keys, tallies.new_zeros(len(keys), tallies.shape[1]).index_add_(0, destination, tallies))

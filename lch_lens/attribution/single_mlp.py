@@ -62,13 +62,13 @@ def group_scores(state: MlpState, ball: Ball, groups: Sequence[Sequence[int]]) -
 
 
 def _input_weights_of(weights: MlpWeights, neurons: list[int]) -> MlpWeights:
-    """Return the weights with only these neurons' input columns. No others are needed to turn gains into a centroid."""
+    """Return an MLP's weights with only some neurons' input columns, to compute that group's part of the centroid."""
     w_up = None if weights.w_up is None else weights.w_up[..., neurons]
     return replace(weights, w_pre=weights.w_pre[..., neurons], w_up=w_up)
 
 
 def _gains_of(gains: Gains, neurons: list[int]) -> Gains:
-    """Return the gains of only these neurons."""
+    """Return the gains of only some neurons, to compute that group's part of the centroid."""
     return Gains(gains.pre[..., neurons], None if gains.up is None else gains.up[..., neurons])
 
 
@@ -78,7 +78,7 @@ def _centroid_lengths(gains: Gains, weights: MlpWeights) -> Float[Tensor, "row s
 
 
 def _working_dtype(state: NeuronState) -> torch.dtype:
-    """Return float32, or the model's dtype if that is wider. Half precision would round a small offset away."""
+    """Return the dtype to score in: float32 or wider, since half precision would round a ball's small offsets away."""
     return torch.promote_types(state.pre.dtype, torch.float32)
 
 
@@ -130,14 +130,14 @@ def _neuron_offsets(state: NeuronState, ball: Ball, samples: slice) -> _NeuronOf
 
 
 def _gains_at_offsets(state: NeuronState, rows: ScoredRows, offsets: _NeuronOffsets) -> Gains:
-    """Return the gains that the MLP's activation function gives, with each row's inputs moved by each offset."""
+    """Return the neurons' gains at each scored token, with their inputs moved by each of the ball's offsets."""
     pre = _select_rows(state, state.pre, rows) + offsets.pre
     up = None if state.up is None else _select_rows(state, state.up, rows) + offsets.up
     return neuron_gains(state.hidden, pre, up, _select_rows(state, state.r, rows))
 
 
 def _observed_gains(state: NeuronState, observed: Gains, rows: ScoredRows) -> Gains:
-    """Return some rows of the gains that autograd found in the real pass. They include what a user's hooks did."""
+    """Return the gains that autograd found at some scored tokens. Unlike the closed form's, they reflect hooks."""
     up = None if observed.up is None else _select_rows(state, observed.up, rows)
     return Gains(_select_rows(state, observed.pre, rows), up)
 
@@ -145,7 +145,7 @@ def _observed_gains(state: NeuronState, observed: Gains, rows: ScoredRows) -> Ga
 def _select_rows(
     state: NeuronState, values: Float[Tensor, "*#tokens neuron"], rows: ScoredRows
 ) -> Float[Tensor, "#row 1 neuron"]:
-    """Return some rows of a tensor that has a value for each neuron, in the working dtype and with an axis for samples.
+    """Pick some scored tokens from a tensor of values by neuron, in float32 or wider, with an axis for ball samples.
 
     A vector that all tokens share stays one row, which broadcasts.
     """
@@ -157,7 +157,10 @@ def _select_rows(
 
 
 def _is_edited(state: NeuronState) -> bool:
-    """Return whether a hook or a patch changed the neurons: whether autograd's gains differ from the closed form's."""
+    """Return whether a hook or a patch changed the neurons: whether autograd's gains differ from the closed form's.
+
+    Rounding in the model's dtype is allowed for. Autograd's gains are absent where only library code ran.
+    """
     if state.observed is None:
         return False
     # Without `gelu`, the slope comes from autograd on the model's activation function, as the observed one did.
@@ -182,7 +185,7 @@ class _WeightProducts:
 
     @classmethod
     def of(cls, weights: MlpWeights, dtype: torch.dtype) -> _WeightProducts:
-        """Compute the products of one MLP's weights, in `dtype`."""
+        """Compute the dot products among each neuron's input weights, which turn its gains into its centroid shift."""
         pre_pre = _column_dots(weights.w_pre, weights.w_pre, dtype)
         if weights.w_up is None:
             return cls(pre_pre)

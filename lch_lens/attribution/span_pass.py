@@ -35,10 +35,9 @@ class SpanPass:
     def __init__(
         self, anatomy: Anatomy, located: Located, request: Request, batch: Batch, layers: Sequence[int] | None
     ) -> None:
-        """Run the pass.
+        """Run a batch through a longer span once, for the real centroids that its replays must reproduce.
 
-        Args:
-            layers: The layers whose neurons are to be scored. With None, they are all the MLPs inside the span.
+        `layers` are the layers whose neurons are to be scored. With None, they are all the MLPs inside the span.
         """
         # On centred weights, the engine can make up for the mean that a plain readout reads, but a replay can't.
         if anatomy.check_recoverable(located, request.readout) == "mean" and not callable(request.readout):
@@ -62,7 +61,7 @@ class SpanPass:
 
     @property
     def layer_slices(self) -> dict[int, slice]:
-        """Where each layer's neurons lie, when the neurons of all the scored layers are numbered in one row."""
+        """Where each layer's neurons lie, when those of all the scored layers are numbered consecutively."""
         slices = {}
         first = 0
         for units in self._units:
@@ -122,7 +121,7 @@ class SpanPass:
         return torch.zeros_like(v).select_scatter(v.select(end_axis, column), end_axis, column)
 
     def _without_padding(self, tensor: Tensor, example: int) -> Tensor:
-        """Return a copy of one example's tensor. If the tensor has an entry for each column, padding is left out."""
+        """Copy one example's input, argument or readout for a replay, less its padding if it has an axis of columns."""
         token_mask = self._neuron_layout.token_mask
         if token_mask is None or tensor.shape[:2] != (1, token_mask.shape[1]):
             return tensor.clone()

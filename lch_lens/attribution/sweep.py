@@ -84,8 +84,8 @@ def neuron_attribution(
         end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all but padding.
         keep: Also keep the scores of each "position", "example" or "sample", for `Attribution.kept`.
         method: How to score inside a longer span. "exact" removes every neuron. "screen" estimates all scores at once.
-            "auto" screens, then removes the best `n_exact`, and more until the top 20 are exact. Where rounding swamps
-            the screen, "auto" removes every neuron.
+            "auto" screens, then removes the best `n_exact`, and more until the top 20 are exact (a third of `n_exact`,
+            if that is fewer). Where rounding swamps the screen, "auto" removes every neuron.
         n_exact: How many neurons "auto" removes at least.
         n_draws: How many random directions the screen draws for each position.
         batch_size: How many examples a forward pass takes. Defaults to 16, but a tensor is one batch.
@@ -187,7 +187,10 @@ class _LongSpanSweep:
     keep: Keep
 
     def scores(self, method: Method, n_exact: int, n_draws: int) -> dict[int, Scores]:
-        """Return each layer's scores by a method. If rounding swamps the screen, "auto" falls back on "exact"."""
+        """Return each layer's scores: by real removals ("exact"), first-order estimates ("screen"), or both ("auto").
+
+        "auto" really removes the best estimated neurons, or every neuron if rounding swamps the estimates.
+        """
         self._check_method(method)
         if method == "exact":
             return self._exact_scores()
@@ -214,7 +217,7 @@ class _LongSpanSweep:
             )
 
     def _screen(self, n_draws: int) -> SpanStats | None:
-        """Estimate every neuron's score. Return None if the mean rounding error, over all processes, is too large."""
+        """Estimate every neuron's score to first order. Return None if rounding, over all processes, swamps that."""
         local_errors: list[float] = []
         scorer = partial(screened_chunks, ball=self.runner.ball, n_draws=n_draws, rounding_errors=local_errors)
         screened = self.runner.score_span("Screen", self.located, self.layers, scorer, self.keep)
@@ -232,7 +235,7 @@ class _LongSpanSweep:
         return self._remove(Removals.of_neurons(neurons)).stats.scores()
 
     def _remove(self, removals: Removals | None) -> SpanStats:
-        """Walk over the data once, really removing each set of neurons, or with None, every neuron alone."""
+        """Score by really removing each set of neurons, or with None each neuron alone, in one run over the data."""
         scorer = partial(exact_chunks, ball=self.runner.ball, removals=removals)
         return self.runner.score_span("Remove", self.located, self.layers, scorer, self.keep)
 
@@ -250,7 +253,7 @@ def _readout_kind(runner: SweepRunner) -> ReadoutKind:
 
 
 def _prompt_tokens(runner: SweepRunner) -> list[str] | None:
-    """Return the prompt's tokens as text, to label positions with. Return None unless the sweep was of one text.
+    """Return the prompt's tokens as text, to label positions with; None unless there is one text and a tokenizer.
 
     An encoder-decoder gets None too, since its decoder's positions aren't those of the prompt.
     """

@@ -73,7 +73,7 @@ class Attribution(Mapping[int, Tensor]):
         """If `toward=` or `versus=` was a list, the `fingerprint` of the examples that it is for, in hexadecimal."""
 
     def _layer_scores(self, layer: int) -> Scores:
-        """Return all that is known of a layer's scores. A negative layer counts from the model's last."""
+        """Return a layer's scores, with their errors and what `keep=` kept. A negative layer counts from the last."""
         from_start = layer + self.settings.n_layers if layer < 0 else layer
         if from_start not in self._scores:
             raise KeyError(f"Layer {layer} wasn't scored; pass it in layers=. These were: {list(self)}.")

@@ -132,7 +132,7 @@ class SweepRunner:
     def score_span(
         self, label: str, located: Located, layers: Sequence[int] | None, scorer: SpanScorer, keep: Keep = None
     ) -> SpanStats:
-        """Score neurons on the centroid of a longer span, in one walk over the data.
+        """Score neurons on the centroid of a longer span: apply `scorer` to each batch, and total over all processes.
 
         Args:
             label: What the progress bar is called.
@@ -169,7 +169,10 @@ class SweepRunner:
         return self.processes.bar(self.batches.length, label, shown=self.progress, delay=_QUIET_SECONDS, miniters=0)
 
     def _walk(self, bar: tqdm) -> Iterator[Batch]:
-        """Yield this process's batches. At the end, record the count and the fingerprint of all processes' examples."""
+        """Yield this process's batches. At the end, record how many examples all the processes had.
+
+        If each example has its own answer, record their fingerprint too, by which `intervene` recognises the prompts.
+        """
         n_examples = 0
         examples_fingerprint = 0
         for batch in self.batches.share(self.processes.rank, self.processes.world):
@@ -184,7 +187,7 @@ class SweepRunner:
         self.examples_fingerprint = sum(self.processes.gather(examples_fingerprint))
 
     def _request_for(self, batch: Batch, located: Located) -> Request:
-        """Return what to ask of a span on a batch. In an aimed sweep, the readout depends on both."""
+        """Return the readout and positions for a span's centroid. With `toward=`, each span and batch has its own."""
         if self.aim is None:
             return self.request
         return replace(self.request, readout=self.aim.readout(located, batch))
@@ -243,7 +246,7 @@ class SweepRunner:
                 yield results.pop(span)
 
     def _merge_processes(self, local_stats: dict[int, RunningStats]) -> dict[int, RunningStats]:
-        """Add up all the processes' statistics, key by key. Warn if any samples had to be left out."""
+        """Add up all the processes' scores, layer by layer. Warn if samples were left out for a zero centroid."""
         for stats in local_stats.values():
             stats.move_to_cpu()
         merged, *others = self.processes.gather(local_stats)
@@ -276,7 +279,7 @@ def open_runner(
 ) -> Iterator[SweepRunner]:
     """Check the arguments that all sweeps share, which `neuron_attribution` describes, and give a runner for them.
 
-    If the sweep is distributed, this process is joined with the job's others for as long as the block lasts.
+    If the sweep is distributed, this process is joined with the job's others for as long as the `with` block lasts.
     """
     anatomy = anatomy_of(model)
     request = Request(check_readout(readout), end_pos, pos)
@@ -292,7 +295,7 @@ def open_runner(
 
 
 def _mixtures_among(mlps: Sequence[Located]) -> dict[Span, Mixture]:
-    """Return those of the MLPs that are mixtures of experts, by their spans."""
+    """Return the MLPs that are mixtures of experts, by span. A sweep reads and scores them in another way."""
     mixtures = {}
     for located in mlps:
         mixture = None if located.mlp is None else mixture_of(located.mlp)
@@ -302,7 +305,7 @@ def _mixtures_among(mlps: Sequence[Located]) -> dict[Span, Mixture]:
 
 
 def _copy_counter(bar: tqdm) -> CopyCounter:
-    """Return a function that shows beside the bar how many copies have run, since one example can take minutes."""
+    """Return a function that shows beside the bar how many replayed copies have run, as an example can take minutes."""
     total = 0
 
     def count_copies(n_copies: int) -> None:

@@ -8,7 +8,7 @@ from lch_lens.attribution.sweep_result import Attribution
 
 
 def sweep_summary(result: Attribution, interventions: pd.DataFrame | None = None) -> str:
-    """Return two sentences: which neuron scores highest, and which ablated neuron changes the output most."""
+    """Say which neuron scores highest; and, given `intervene`'s table, which ablation changes the output most."""
     best = next(result.top(1).itertuples())
     n_neurons = sum(len(scores) for scores in result.values())
     about_scores = (
@@ -38,7 +38,7 @@ def positions_phrase(result: Attribution) -> str:
 
 
 def ablation_phrase(interventions: pd.DataFrame) -> str:
-    """Return words for what was done to the neurons. A table that doesn't say, or that mixes kinds, gets "ablated"."""
+    """Return words for what `intervene` did to the neurons. Unknown or mixed kinds of ablation get "ablated"."""
     kinds = set(interventions.get("ablation", ()))
     if kinds == {"zero"}:
         return "set to zero"
@@ -48,7 +48,7 @@ def ablation_phrase(interventions: pd.DataFrame) -> str:
 
 
 def rows_to_show(interventions: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows of the chosen neurons, for display: without the controls, or the columns on how the call ran."""
+    """Return `intervene`'s table for display: without the random controls, or the columns on how the call ran."""
     chosen = interventions[~interventions["control"]]
     return chosen.drop(columns=["control", "ablation", "computed_in"], errors="ignore")
 

@@ -78,6 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _print_error(message: str) -> None:
+    """Print a message on standard error, after the command's name."""
     print(f"lch-lens: {message}", file=sys.stderr)
 
 
@@ -110,7 +111,7 @@ def _overwritten_path(args: argparse.Namespace) -> Path | None:
 
 @contextmanager
 def _one_line_warnings(flags: Collection[str]) -> Iterator[None]:
-    """Within the block, show each warning as one line that names flags, without Python's file and line number."""
+    """Within the `with` block, show each warning without its file and line, and with flags for Python's arguments."""
 
     def format_warning(message: Warning | str, *_: object, **__: object) -> str:
         return f"lch-lens: warning: {with_flags(str(message), flags)}\n"

@@ -40,7 +40,7 @@ def with_flags(message: str, flags: Collection[str]) -> str:
 
 
 def _is_an_argument(word: re.Match[str], text_after: str) -> bool:
-    """Return whether a word names a Python argument, and isn't plain English as "radius" is in "has a radius"."""
+    """Return whether a word of an error message names a Python argument, to reword as a flag, and isn't English."""
     if word["equals"] or word["flag"] or "_" in word["name"]:
         return True
     return word.start() == 0 and text_after.startswith(_VERBS_AFTER_AN_ARGUMENT)
@@ -63,7 +63,7 @@ def _as_flag(argument: re.Match[str], text_after: str, flags: Collection[str]) -
 
 
 def _typed_value(flag: str, value: str) -> str:
-    """Return a Python value as it is typed after a flag."""
+    """Spell a Python value from an error message as the user would type it after `flag` on the command line."""
     if value == "Span()":
         return ".."
     if value == "None":

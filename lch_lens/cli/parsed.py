@@ -23,7 +23,7 @@ def keywords(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def batching_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """Return those of `batch_size`, `max_tokens` and `prepend_bos` that the subcommand has and the user set."""
+    """Return `batch_size`, `max_tokens` and `prepend_bos` as keyword arguments, where the user set their flags."""
     values = {name: getattr(args, name, None) for name in ("batch_size", "max_tokens", "prepend_bos")}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -36,7 +36,7 @@ def model_of(args: argparse.Namespace) -> nn.Module:
 
 
 def data_of(args: argparse.Namespace, name: str, *, allow_empty: bool = False) -> Source:
-    """Open a file, folder or dataset with the reading flags. `allow_empty` lets it hold empty texts."""
+    """Open a file, folder or dataset as --column, --limit and so on say. `allow_empty` lets it hold empty texts."""
     from lch_lens.data.sources import open_data
 
     return open_data(name, allow_empty=allow_empty, **keywords(args, *_READING_FLAGS))

@@ -33,7 +33,7 @@ def print_table(table: pd.DataFrame) -> None:
 def _number_format(column: pd.Series) -> str:
     """Return one format for a whole column, so that its decimal points line up.
 
-    The column's largest value keeps three significant digits. A column of tiny values gets exponents.
+    Its largest value keeps at least three significant digits. A column of tiny values gets exponents.
     """
     sizes = column.abs()
     largest = sizes[sizes.between(0, math.inf, inclusive="neither")].max()

@@ -134,7 +134,7 @@ def _ablate_and_print(
 
 
 def _sweep_every_position(model: nn.Module, data: list[str] | Source, scope: dict[str, Any]) -> Attribution:
-    """Return the scores for the page's map of layers and positions. To be quick, they take no neighbourhood."""
+    """Return the scores for the page's map of layers and positions. To be quick, they are taken at radius 0."""
     from lch_lens.attribution import neuron_attribution
 
     with warnings.catch_warnings():  # The map's title says what an aimed score at an earlier position is.

@@ -30,11 +30,9 @@ _LEAST_VARIANCE = 1e-11
 
 
 def as_points(values: Rows, name: str, *, least: int = 2) -> Points:
-    """Return a tensor or an array in float64, with each row flattened. Refuse NaN, infinity and too few rows.
+    """Return a user's rows in float64, each flattened. Refuse NaN, infinity, and fewer than `least` rows.
 
-    Args:
-        name: What messages call the values.
-        least: How many rows there must be.
+    `name` is what error messages call the values.
     """
     points = as_numbers(values, name)
     if points.ndim < 2 or len(points) < least or not points.size:

@@ -34,7 +34,7 @@ class Subspace:
     """Its origin, which is the training activations' mean."""
 
     def project(self, activations: Rows) -> Points:
-        """Return the activations' coordinates along the axes, measured from the centre."""
+        """Return the activations' coordinates along the subspace's axes, measured from its centre."""
         return (as_points(activations, "activations", least=1) - self.centre) @ self.axes.T
 
 
@@ -97,7 +97,7 @@ def basin_scores(train: Rows, labels: Labels, test: Rows) -> pd.DataFrame:
 
 
 def _mahalanobis_distances(points: Points, positives: Points) -> Float[np.ndarray, " row"]:
-    """Return each point's distance from the positives' mean, in units of their spread. Warn if that spread is tiny."""
+    """Return each point's Mahalanobis distance from the positive class. Warn if that class has almost no spread."""
     ddof = 1 if len(positives) > 1 else 0  # One positive has a covariance of zero, and not of NaN.
     covariance = np.atleast_2d(np.cov(positives, rowvar=False, ddof=ddof))
     smallest_variance = np.linalg.eigvalsh(covariance)[0]

@@ -83,7 +83,10 @@ def steer(
 
 
 def _class_mean_direction(points: Points, is_positive: Bool[np.ndarray, " row"]) -> Float[np.ndarray, " d"] | None:
-    """Return the unit vector from the negatives' mean to the positives', or None if the two means coincide."""
+    """Return the direction to steer along: the unit vector from the negatives' mean to the positives', or None.
+
+    None means that the two differ only by rounding.
+    """
     difference = points[is_positive].mean(axis=0) - points[~is_positive].mean(axis=0)
     length = np.linalg.norm(difference)
     if length > _LEAST_MEAN_DIFFERENCE * np.abs(points).max():
@@ -101,7 +104,7 @@ class _CurveSummary(NamedTuple):
 
 
 def _summarise(curve: pd.DataFrame, steered: str) -> _CurveSummary:
-    """Say how steadily and how far the steered feature's logit rose, and how that compares with the other logits."""
+    """Summarise mean logits by steering strength: how steadily and far the steered one rose, beside the others."""
     deltas = curve.iloc[-1] - curve.iloc[0]
     off_target_delta = deltas.drop(steered).abs().max()
     return _CurveSummary(

@@ -69,14 +69,18 @@ class Evidence(NamedTuple):
 
 @contextmanager
 def recorded_warnings() -> Iterator[list[warnings.WarningMessage]]:
-    """Collect the block's warnings in a list, in place of showing them. A `UserWarning` is kept even if it repeats."""
+    """Collect a `with` block's warnings, unshown, to become a report's notes. A repeated `UserWarning` is kept too."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         yield caught
 
 
 def gather_evidence(train_set: LabelledTail, test_set: LabelledTail, progress: bool) -> Evidence:
-    """Take every measurement of every feature, and note whatever limits one."""
+    """Measure, for each labelled feature, what its verdict of linear, nonlinear or absent rests on.
+
+    Each set's `tail` holds a layer's activations and the rest of the model. Probes are fitted on the training set and
+    scored on the test set. A feature's warnings become notes in the result.
+    """
     train = _Measured(train_set.tail.activations, train_set.tail.gradients(progress=progress), train_set.labels)
     test = _Measured(test_set.tail.activations, test_set.tail.gradients(progress=progress), test_set.labels)
     test_logits = test_set.tail.logits(progress=progress)
@@ -118,12 +122,12 @@ class _Measured:
 
     @cached_property
     def centroids(self) -> Float[Tensor, "example d"]:
-        """The tail's centroid for the sum of all the features' logits, which is the sum of their gradients."""
+        """The centroid from the layer to the sum of all features' logits, for a probe to read: the gradients' sum."""
         return torch.stack(list(self.gradients.values())).sum(dim=0)
 
 
 def _probe_scores(train: _Measured, test: _Measured, name: str, logit: Float[Tensor, " example"]) -> dict[str, float]:
-    """Return how well one feature's test labels are predicted by three linear probes, and by the tail's own logit.
+    """Return how well one feature's test labels are predicted by three linear probes, and by the model's own logit.
 
     Two probes read the activations, as they are and standardised, since a penalised probe can miss a feature whose
     scale is small. The third reads the centroids.
@@ -149,7 +153,10 @@ def _probe_scores(train: _Measured, test: _Measured, name: str, logit: Float[Ten
 def _basin_aucs(
     train_points: Points, train_labels: pd.Series, test_points: Points, test_labels: pd.Series
 ) -> dict[str, float]:
-    """Return the test AUC of each of `basin_scores`, for points in a decoder subspace. With no axes there are none."""
+    """Return the test AUCs that show whether a feature's positives form a compact region among the negatives.
+
+    The points are activations along the axes in which the feature's gradients vary. With no such axes, there are none.
+    """
     n_axes = test_points.shape[1]
     if n_axes < _SUBSPACE_DIMS:
         warn(f"Its gradients vary along {n_axes} axes, so its subspace has no more.")

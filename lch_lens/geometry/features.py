@@ -181,7 +181,7 @@ def find_nonlinear_features(
 
 
 def _with_labels(tail: Tail, labels: Labels) -> LabelledTail:
-    """Pair a tail with the user's labels, after checking that each of its features has one for each example."""
+    """Pair a layer's activations (`tail`) with the user's labels, which must cover each feature and each example."""
     return LabelledTail(tail, as_labels(labels, len(tail), tail.names))
 
 
@@ -202,7 +202,7 @@ def _hold_out_a_quarter(examples: LabelledTail, seed: int) -> tuple[LabelledTail
 
 
 def _random_subset(tail: Tail, n_examples: int | None, seed: int) -> Tail:
-    """Return the tail on at most `n_examples` of its examples, chosen at random. With None, return it whole."""
+    """Cut a `Tail` to at most `n_examples` random examples, to make steering cheaper. With None, return it whole."""
     return tail if n_examples is None else tail._subset(_random_mask(len(tail), n_examples, seed))
 
 
@@ -218,7 +218,7 @@ def _check_class_sizes(labels: pd.DataFrame, set_name: str) -> None:
 
 
 def _spans_a_plane(tail: Tail) -> bool:
-    """Return whether the tail's activations vary along at least two axes, as a landscape needs."""
+    """Return whether a layer's activations vary along two axes or more, so that logits can be mapped over a plane."""
     return len(principal_axes(as_points(tail.activations, "activations"), 2)) == 2
 
 

@@ -105,7 +105,7 @@ def score_landscape(tail: Tail, labels: Labels | None = None, *, grid: int = 80,
 
 
 def _contour_counts(score: Float[np.ndarray, "y x"], lines: list[Points]) -> dict[str, int]:
-    """Return how long and how fragmented a feature's decision boundary is, as the columns of `Landscape.table`."""
+    """Return the length of a logit's zero contour on a grid, its number of lines, and the regions it cuts off."""
     # Cells that touch only at a corner count as connected, since a thin diagonal band is one region.
     with_corners = np.ones((3, 3))
     _, n_positive_regions = ndimage.label(score > 0, with_corners)

@@ -115,10 +115,9 @@ class _Regions(NamedTuple):
 
 
 def _regions_at(anatomy: Anatomy, located: Located, batch: Batch, request: Request, start: Tensor | None) -> _Regions:
-    """Run the span on a batch, and return each region's centroid and radius. The radius is worked out in float64.
+    """Run a span on a batch, and return the centroid and the power-diagram radius of each input's linear region.
 
-    Args:
-        start: What replaces the span's start. With None, the start is left as the batch makes it.
+    If `start` is given, it replaces the span's start, to find the region that a centroid itself lies in.
     """
     reads: dict[str, Read] = {"start": Activation(located.start), "span": Centroid(located, request)}
     edits = [] if start is None else [Edit(located.start, baseline=start)]
@@ -149,7 +148,7 @@ def _regions_at(anatomy: Anatomy, located: Located, batch: Batch, request: Reque
 
 
 def _are_same_regions(first: _Regions, second: _Regions) -> Bool[Tensor, " row"]:
-    """Return, for each row, whether the two have the same centroid and the same radius, up to rounding."""
+    """Return whether each row's two linear regions are one: equal in centroid and radius, to the dtype's rounding."""
     rounding = tolerance(first.centroids.dtype)
     same_centroid = (second.centroids - first.centroids).norm(dim=1) <= rounding * first.centroids.norm(dim=1)
     same_radius = (second.radii - first.radii).abs() <= rounding * (first.term_sizes + second.term_sizes)

@@ -187,7 +187,7 @@ def _is_range(bounds: tuple[float, float]) -> bool:
 
 
 def _plane_corners(plane: Sequence[Tensor] | None) -> Float[Tensor, "3 ..."]:
-    """Return the inputs that the coordinates (0, 0), (1, 0) and (0, 1) stand for. By default they are those points."""
+    """Return the three inputs at (0, 0), (1, 0) and (0, 1) of the plane to map. None means a model of 2D inputs."""
     if plane is None:
         return torch.tensor([[0.0, 0], [1, 0], [0, 1]], device="cpu")
     corners = torch.stack(list(plane))

@@ -169,9 +169,9 @@ class Tail:
         return gradients
 
     def _inspect_output(self, position: int) -> tuple[int, int | None]:
-        """Run one example, and return how many logits the tail ends in, and at which position they are to be read.
+        """Run one example, and return how many logits the model gives, and at which position they are to be read.
 
-        That is None if the logits have no positions. In a causal model it is the last, where the next token is
+        The position is None if the logits have none. In a causal model it is the last, where the next token is
         predicted. Otherwise it is `position`, the one whose activation is studied.
         """
         end, layout = read_at(self._anatomy, self._batches[0].part(slice(0, 1)), self._located.end)
@@ -194,11 +194,11 @@ class Tail:
         return logits
 
     def _split_by_batch(self, tensor: Tensor) -> Sequence[Tensor]:
-        """Cut a tensor that has a row for each example into a part for each of the tail's batches."""
+        """Cut a tensor that has a row for each example into a part for each of the stored batches of inputs."""
         return tensor.split([len(batch) for batch in self._batches])
 
     def _subset(self, is_kept: Bool[Tensor, " example"]) -> Tail:
-        """Return the same tail on some of its examples, without running the model again."""
+        """Return a copy with only some examples' inputs and activations, such as a test set, without a new pass."""
         subset = copy.copy(self)
         subset.activations = self.activations[is_kept]
         subset._batches = []
@@ -226,7 +226,7 @@ def _chosen_position(model: nn.Module, pos: int | None) -> int:
 
 
 def _as_rows(tensor: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch d"]:
-    """Return a copy of a tensor on the CPU, in float32 or wider, with each example flattened."""
+    """Return a copy on the CPU, in float32 or wider and with each example flattened, as a `Tail` gives its results."""
     return tensor.flatten(1).to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
 
 

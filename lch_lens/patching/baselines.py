@@ -63,7 +63,7 @@ class Counterfactual:
         return [tensor.take_along_dim(positions.to(tensor.device), dim=1) for tensor in values]
 
     def n_unchanged_tokens(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
-        """Return how many first tokens the two share: there, each unit already equals its baseline.
+        """Return how many first tokens a prompt and its counterfactual share. Patching changes nothing there.
 
         A pair of different lengths counts as sharing none, because its halves can't be cut at the same columns.
         """
@@ -86,11 +86,11 @@ class Constant:
     """The first position that is edited."""
 
     def values(self, units: UnitSet, batch: PatchBatch) -> Sequence[Value]:
-        """Return the constants, whatever the batch."""
+        """Return what each group's removed units become, such as zeros or means. It is the same for every batch."""
         return self.constants
 
     def n_unchanged_tokens(self, prompt: Int[Tensor, " pos"], counterfactual: Int[Tensor, " pos"] | None) -> int:
-        """Return the number of first tokens that are never edited. A mask can change any later one."""
+        """Return how many first tokens this baseline never edits. They can be run once, as a shared prefix."""
         return self.first_position
 
 
@@ -107,10 +107,10 @@ def zero_baseline(units: UnitSet) -> Constant:
 
 
 def _shifts_from_processing(anatomy: Anatomy, heads: Sequence[Units]) -> dict[str, Float[Tensor, " entry"]]:
-    """Return the constant that processing added to each group of heads, by the group's key.
+    """Return the constant that weight processing added to each group of heads, which a zero baseline must keep.
 
     Processing moves the value biases out of the heads. One made-up example, run through both this model and its
-    checkpoint, shows by how much. If the difference isn't the same at every token, processing changed the heads in
+    checkpoint, shows by how much. If the difference varies by token beyond rounding, processing changed the heads in
     some other way too, and the model is refused.
     """
     what = "A zero baseline for heads"
@@ -131,7 +131,7 @@ def _shifts_from_processing(anatomy: Anatomy, heads: Sequence[Units]) -> dict[st
 
 
 def _values_on_made_up_input(anatomy: Anatomy, groups: Sequence[Units]) -> list[Float[Tensor, "1 pos entry"]]:
-    """Return each group's values on an input that is the same for a processed model and for its checkpoint."""
+    """Return each group's values on a fixed made-up input, so as to compare a processed model with its checkpoint."""
     batch = Batch(made_up_input(anatomy.model, anatomy.activation_template))
     results = run(anatomy, batch, {group.key: Activation(group.site) for group in groups})
     return [results[group.key].tensor for group in groups]

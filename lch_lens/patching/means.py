@@ -74,7 +74,7 @@ class Means:
 
 
 @dataclass
-class _Share:
+class _ProcessSums:
     """What one process has learnt from its batches."""
 
     sums: dict[str, SumTable] = field(default_factory=dict)
@@ -89,7 +89,11 @@ class _Share:
     """The tokens that texts began with. They are noted only for means by position."""
 
     def note_inputs(self, anatomy: Anatomy, batch: Batch, by_position: bool) -> None:
-        """Note what is needed of a batch's inputs to check, later, that the means suit another model or prompt."""
+        """Keep what later checks need, to tell whether saved means suit another model or prompt.
+
+        That is one input to recognise the model by, one that the user's hooks changed, and for means by position, the
+        texts' first tokens, which show whether they began with BOS.
+        """
         if self.example is None:
             self.example = batch.input[0].cpu()
         if self.changed_example is None:
@@ -110,13 +114,12 @@ def fit_means(
     """Return some units' means over the batches of all processes.
 
     Args:
-        units: The units.
         batches: This process's share of the data.
         processes: The processes of the job, which must all make this call.
         by_position: Whether to take a mean at each position too.
         also: Is called with each batch and each group's values by key, so that other statistics need no second pass.
     """
-    share = _Share()
+    share = _ProcessSums()
     is_causal = units.anatomy.is_causal
     for batch in batches:
         share.note_inputs(units.anatomy, batch, by_position)
@@ -133,7 +136,11 @@ def fit_means(
 
 
 def _sum_table(values: SiteTensor, first_position: int, by_position: bool) -> SumTable:
-    """Return the sums of one group's values over one batch, without its padding."""
+    """Return the sums of one group's values over a batch's real tokens, from which mean ablation's means are taken.
+
+    Row 0 sums all positions from `first_position` on. With `by_position`, row ``p + 1`` sums position `p` alone. The
+    last column counts the tokens in each sum.
+    """
     tensor, layout = values
     table_rows = layout.token_numbers(tensor).flatten()  # A token's position plus one, and 0 for padding.
     tokens = nn.functional.pad(tensor.flatten(end_dim=-2).float(), (0, 1), value=1)  # A column of ones, to count.
@@ -145,8 +152,8 @@ def _sum_table(values: SiteTensor, first_position: int, by_position: bool) -> Su
     return sums
 
 
-def _combined_means(units: UnitSet, shares: Sequence[_Share], by_position: bool) -> Means:
-    """Return the means that all processes' sums give together."""
+def _combined_means(units: UnitSet, shares: Sequence[_ProcessSums], by_position: bool) -> Means:
+    """Add up the sums from each process of a job, and return the units' means, with what was noted of the inputs."""
     means = {
         key: _means_in(reduce(add_padded, (share.sums[key] for share in shares if share.sums))) for key in units.keys
     }
@@ -163,7 +170,7 @@ def _combined_means(units: UnitSet, shares: Sequence[_Share], by_position: bool)
 
 
 def _means_in(sums: SumTable) -> Float[Tensor, "row entry"]:
-    """Divide each sum by its number of tokens. Last positions at which there was only padding are dropped."""
+    """Turn sums of activations into means. The last column counts each row's tokens, and empty rows are dropped."""
     counts = sums[:, -1]
     if not counts[0]:
         raise TooFewTokens(
@@ -175,6 +182,6 @@ def _means_in(sums: SumTable) -> Float[Tensor, "row entry"]:
 
 
 def _are_all_bos(tokens: set[int], bos: int | None) -> bool | None:
-    """Return True if all tokens are BOS, and False if none is. Return None if some are, or if that can't be told."""
+    """Return whether texts' first tokens are all BOS (True) or none is (False). None means a mix, or unknown."""
     answers = {token == bos for token in tokens}
     return answers.pop() if bos is not None and len(answers) == 1 else None

@@ -29,7 +29,7 @@ the mean of two passes less a third."""
 
 
 def rounding_noise(patchers: Iterable[Patcher[Any]], processes: Processes) -> float:
-    """Return about how far rounding moves an effect's mean over the examples of some batches."""
+    """Estimate how far half-precision rounding moves a mean effect on these batches, with no float32 pass to go by."""
     totals = EffectTotals()
     for patcher in patchers:
         random = np.random.default_rng(0)
@@ -42,7 +42,11 @@ def rounding_noise(patchers: Iterable[Patcher[Any]], processes: Processes) -> fl
 
 
 def _draw_noise(patcher: Patcher[Any], random: np.random.Generator) -> Float[Tensor, " example"]:
-    """Return one sample of the rounding noise in each example's effect, by scaling each entry in a random direction."""
+    """Return one sample of the rounding noise in each example's effect.
+
+    The units are scaled by a few last bits in random directions, and then in the opposite ones. The true changes cancel
+    in the mean of the two passes, so its distance from the unedited metric is rounding.
+    """
     anatomy = patcher.units.anatomy
     step = 2 * torch.finfo(anatomy.compute_dtype).eps
     signs_by_site = [

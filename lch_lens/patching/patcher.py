@@ -52,12 +52,9 @@ class Patcher(Generic[AnyBatch]):
     def __init__(
         self, units: UnitSet, baseline: Baseline, batch: AnyBatch, copies: int, on_pass: Callable[[int], object]
     ) -> None:
-        """Prepare to run a batch.
+        """Compute the units' baselines on a batch, once for all the masks that will be run.
 
         Args:
-            units: The units that masks are on.
-            baseline: What a removed unit becomes.
-            batch: The inputs and the metric.
             copies: How many copies of the batch fit in one pass.
             on_pass: Is called before each pass with the number of copies in it, to advance a progress bar.
         """
@@ -75,7 +72,7 @@ class Patcher(Generic[AnyBatch]):
     def nbytes(self) -> int:
         """About how much memory this patcher alone holds: its inputs, its baselines and any prefix's keys and values.
 
-        Baselines that all batches share, such as means, don't count.
+        The fitter caches as many patchers as fit. Baselines that all batches share, such as means, don't count.
         """
         sizes = [self.batch.prompts.input.nbytes]
 
@@ -103,7 +100,7 @@ class Patcher(Generic[AnyBatch]):
     def run_with_edits(
         self, edits: Sequence[Edit | PassEdit], copies: int = 1, reads: Mapping[Any, Read] | None = None
     ) -> PatchedPass:
-        """Run one pass under any edits, and return each example's metric and the results of any further `reads`."""
+        """Run `copies` of the batch in one pass under `edits`. Return each example's metric, and what `reads` read."""
         results = self._run(edits, copies, reads or {})
         logits_of_copies = results.pop("logits").split(len(self.batch.prompts))
         metrics = [self.batch.metric(logits, lambda: self._clean_logits) for logits in logits_of_copies]
@@ -129,7 +126,7 @@ class Patcher(Generic[AnyBatch]):
         return require_finite(self.batch.metric(self._clean_logits, lambda: self._clean_logits))
 
     def metrics(self, masks: Iterable[Mask]) -> Float[Tensor, "mask example"]:
-        """Return each example's metric under each of some masks, on the CPU. As many as fit share a pass."""
+        """Return each example's metric under each mask, on the CPU. Masks share a pass, on copies of the batch."""
         metrics = []
         for masks_of_pass in chunked(masks, self._most_copies):
             edits = self.edits(torch.stack(masks_of_pass)[:, None])

@@ -36,23 +36,22 @@ _TOLERANCE = 0.1
 _TRIAL_TOLERANCE = 0.01
 """The same for a trial, which must do much better: it sees few examples, and others may round ten times as badly."""
 _NOISE_MARGIN = 3
-"""How many times the typical rounding noise a figure is taken to be off by, at worst."""
+"""How many times the typical rounding noise a number is taken to be off by, at worst."""
 
 
 @dataclass(frozen=True)
-class Figures:
-    """The numbers that a trial computed, which are compared between the two precisions."""
+class TrialResult:
+    """The numbers from a trial on a few examples, which are compared between half precision and float32."""
 
-    values: Float[np.ndarray, " figure"]
-    """The numbers themselves."""
-    sizes: Float[np.ndarray, " figure"]
-    """The size against which each one's error is judged. It is infinite for a figure whose error doesn't matter."""
+    values: Float[np.ndarray, " value"]
+    error_scales: Float[np.ndarray, " value"]
+    """Each value's rounding error is judged as a share of its scale. The scale is infinite where no error matters."""
 
     @classmethod
-    def of_effects(cls, effects: Float[np.ndarray, " unit"]) -> Figures:
-        """Return effects as figures. The `N_LARGEST` are judged against their own size, and the rest don't matter.
+    def of_effects(cls, effects: Float[np.ndarray, " unit"]) -> TrialResult:
+        """Return units' effects as a precision trial's result, where each of the `N_LARGEST` is its own error scale.
 
-        Nor does an effect of exactly zero, which is that of a unit that can do nothing.
+        Smaller effects get an infinite scale, so their rounding never counts. So does an effect of exactly zero.
         """
         sizes = np.abs(effects)
         smallest_that_matters = np.sort(sizes)[-N_LARGEST:].min(initial=math.inf)
@@ -60,13 +59,18 @@ class Figures:
         return cls(effects, np.where(matters, sizes, math.inf))
 
     @classmethod
-    def of_shares(cls, changes: Float[np.ndarray, " change"], gap: float) -> Figures:
-        """Return changes in the metric as figures. They are reported as shares of `gap`, so are judged against that."""
+    def of_shares(cls, changes: Float[np.ndarray, " change"], gap: float) -> TrialResult:
+        """Return changes in the metric as a precision trial's result, with their rounding judged against `gap`.
+
+        `gap` is how far the metric moves when all units are removed. Users see the changes as shares of it.
+        """
         return cls(changes, np.full(len(changes), gap))
 
-    def __add__(self, other: Figures) -> Figures:
-        """Return both sets of figures, one after the other."""
-        return Figures(np.concatenate([self.values, other.values]), np.concatenate([self.sizes, other.sizes]))
+    def __add__(self, other: TrialResult) -> TrialResult:
+        """Concatenate two results and their error scales, so that one precision trial checks both sets of numbers."""
+        return TrialResult(
+            np.concatenate([self.values, other.values]), np.concatenate([self.error_scales, other.error_scales])
+        )
 
 
 class Precision:
@@ -106,10 +110,10 @@ class Precision:
 
     @contextmanager
     def applied(self, example: Callable[[], Batch]) -> Iterator[Precision]:
-        """Within the block, this thread runs a half-precision model in float32, until `choose` finds no need to.
+        """Run a half-precision model in float32 in this thread, within the `with` block or until `choose` ends that.
 
-        Args:
-            example: Returns an input, on which to try whether the model can be run in float32.
+        The model stays in its own precision if the user asked for "model", if it is quantised, or if a pass on the
+        batch that `example` returns fails in float32.
         """
         with self._widening:
             if self._is_undecided and self._asked != "model":
@@ -119,7 +123,10 @@ class Precision:
                 self._announce()
 
     def _widen_if_possible(self, example: Callable[[], Batch]) -> None:
-        """Go over to float32 if the model can be run so. If it can't, refuse a call that asked for "float32"."""
+        """Start running the model in float32. If it can't be, keep the reason for a later warning about rounding.
+
+        A call that asked for "float32" is refused with that reason instead.
+        """
         obstacle = "its layers are quantised" if self._anatomy.is_quantised else self._try_widening(example)
         if obstacle is None:
             return
@@ -146,11 +153,11 @@ class Precision:
         return None
 
     def _widen(self) -> None:
-        """Compute in float32 from now on, until `_widening` is closed."""
+        """Run the half-precision model in float32 from now on, until the `_widening` stack of contexts is closed."""
         self._widening.enter_context(self._anatomy.in_float32())
 
     def choose(
-        self, trial: Callable[[], Figures], patchers: Callable[[], Iterable[Patcher[Any]]], *, is_small: bool
+        self, trial: Callable[[], TrialResult], patchers: Callable[[], Iterable[Patcher[Any]]], *, is_small: bool
     ) -> None:
         """Settle the precision for the rest of the call. Only the first call of this method does anything.
 
@@ -158,7 +165,7 @@ class Precision:
         float32 at all, warn where rounding could swamp the result.
 
         Args:
-            trial: Works out a miniature of the result.
+            trial: Computes the call's result on a few examples.
             patchers: Returns the patchers of the trial's examples, on which to measure noise without float32.
             is_small: Whether the whole result costs no more in float32 than a trial in both precisions would.
         """
@@ -171,8 +178,11 @@ class Precision:
             self._narrow_if_harmless(trial)
         self._announce()
 
-    def _narrow_if_harmless(self, trial: Callable[[], Figures]) -> None:
-        """Run the trial in float32 and then in the model's own precision. Stay in the second only if they agree."""
+    def _narrow_if_harmless(self, trial: Callable[[], TrialResult]) -> None:
+        """Run the trial in float32 and then in the model's half precision, which is faster. Stay there if they agree.
+
+        Their typical difference is then recorded as `noise`. Otherwise the call goes back to float32.
+        """
         precise = trial()
         self._widening.close()
         try:
@@ -181,17 +191,17 @@ class Precision:
             if self._processes.world > 1:  # The others may not have met it, and are waiting for this one's share.
                 raise
             errors = np.full(len(precise.values), math.nan)
-        any_figure_matters = np.isfinite(precise.sizes).any()
-        if any_figure_matters and (errors <= _TRIAL_TOLERANCE * precise.sizes).all():
+        any_value_matters = np.isfinite(precise.error_scales).any()
+        if any_value_matters and (errors <= _TRIAL_TOLERANCE * precise.error_scales).all():
             self.noise = float(np.sqrt(np.square(errors).mean()))
         else:
             self._widen()
 
-    def _warn_if_noisy(self, figures: Figures, patchers: Iterable[Patcher[Any]]) -> None:
-        """Measure the rounding noise, and warn if it could move any figure that matters by more than the tolerance."""
+    def _warn_if_noisy(self, result: TrialResult, patchers: Iterable[Patcher[Any]]) -> None:
+        """Record a half-precision call's rounding noise, and warn if a trial's numbers are small beside it."""
         self.noise = rounding_noise(patchers, self._processes)
         smallest_reliable = _NOISE_MARGIN * self.noise / _TOLERANCE
-        if (figures.sizes < smallest_reliable).any():
+        if (result.error_scales < smallest_reliable).any():
             warn(
                 f"In {self._models_dtype}, rounding moves a change in the metric by about {self.noise:.2g}, so figures "
                 f"below {smallest_reliable:.2g} may be off by more than 10%. {self._remedy}"

@@ -34,12 +34,10 @@ _LEAST_TOLERANCE = 1e-4
 
 
 def can_share_prefix(anatomy: Anatomy, trial: PatchBatch, lengths: Int[Tensor, " row"]) -> bool:
-    """Return whether prefixes can be cut off: whether a trial batch then gives the logits that it gives whole.
+    """Return whether this model's shared prefixes can be run once and cached, by trying that on a few examples.
 
-    Args:
-        anatomy: The anatomy of the model.
-        trial: A few examples to try it on.
-        lengths: The number of tokens in each row's prefix.
+    The logits must match those of the whole pass, up to the dtype's rounding. `lengths` has the number of tokens in the
+    prefix of each row of `trial`.
     """
     if not _is_worth_trying(anatomy, trial.prompts):
         return False
@@ -55,7 +53,7 @@ def can_share_prefix(anatomy: Anatomy, trial: PatchBatch, lengths: Int[Tensor, "
 
 
 def _is_worth_trying(anatomy: Anatomy, prompts: Batch) -> bool:
-    """Return whether nothing rules a shared prefix out before it is tried."""
+    """Return whether a shared prefix could work: a causal model with a key-value cache, plain text, no user's code."""
     if not (anatomy.is_causal and anatomy.blocks and prompts.is_text):
         return False
     if prompts.kwargs.keys() != {"attention_mask"}:  # Other arguments may follow the tokens, and can't be cut.
@@ -66,16 +64,15 @@ def _is_worth_trying(anatomy: Anatomy, prompts: Batch) -> bool:
 
 
 def _centred_logits(anatomy: Anatomy, batch: PatchBatch) -> Float[Tensor, "row step vocab"]:
-    """Return a batch's logits less their mean, which predicts nothing and could hide a difference by its size."""
+    """Return a batch's logits less their mean, to compare two passes. A large common mean could hide a difference."""
     logits = run(anatomy, batch.prompts, {"logits": Logits(batch.columns)})["logits"].float()
     return logits - logits.mean(dim=-1, keepdim=True)
 
 
 def after_prefix(anatomy: Anatomy, batch: AnyBatch, lengths: Int[Tensor, " row"]) -> AnyBatch:
-    """Run each row's prefix, and return a batch of the tokens that follow, with the prefix's keys and values.
+    """Run each row's shared prefix once, and return a batch of the remaining tokens, with the cached keys and values.
 
     Args:
-        anatomy: The anatomy of the model.
         batch: Whole rows, padded on the right.
         lengths: The number of tokens in each row's prefix, which is at least one.
     """

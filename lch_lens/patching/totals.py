@@ -18,7 +18,7 @@ _ENTRIES_AT_ONCE = 2**20
 
 
 def add_padded(first: Float[Tensor, "row ..."], second: Float[Tensor, "other_row ..."]) -> Tensor:
-    """Return the sum of two tensors, as if the shorter one ended in rows of zeros. The longer one is overwritten."""
+    """Add two tensors of sums by position, as if the shorter ended in rows of zeros. The longer one is overwritten."""
     if len(first) < len(second):
         return add_padded(second, first)
     if len(second):  # An empty tensor may be on another device.
@@ -27,7 +27,7 @@ def add_padded(first: Float[Tensor, "row ..."], second: Float[Tensor, "other_row
 
 
 def _no_sums() -> Float[Tensor, " 0"]:
-    """Return the sums before any example has been added."""
+    """Return an empty tensor for a running sum to start from. `add_padded` grows it to fit the first effects."""
     return torch.zeros(0, dtype=torch.float64, device="cpu")
 
 

@@ -29,7 +29,7 @@ class CurveLine(NamedTuple):
 
 
 def curve_lines(curve: pd.DataFrame) -> list[CurveLine]:
-    """Return a line for each figure that a circuit's curve has values of. The plot and the page both draw these."""
+    """Return how to draw each column with values in a circuit's table of results by size, for the plot and the page."""
     is_held_out = curve["held_out"].all()
     tested_on = "held-out" if is_held_out else "fitted"
     lines = [CurveLine("error", f"unexplained, on {tested_on} pairs", BLUE, "solid")]

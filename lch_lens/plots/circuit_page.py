@@ -26,7 +26,7 @@ _HEADLINES = {
     "knockout": ("Knockout", "of the mean behaviour is removed"),
     "error_share": ("SAEs' errors", "of the mean behaviour is carried by them"),
 }
-"""For each figure of a `Report`, its name on the page and the words that follow its value."""
+"""For each number of a `Report`, its name on the page and the words that follow its value."""
 _BASELINE_PHRASES = {name: f"its {name.replace('_', ' ')} value" for name in BASELINES} | {"zero": "zero"}
 _MOST_TOKENS_IN_MAP = 256
 
@@ -35,7 +35,7 @@ _MOST_TOKENS_IN_MAP = 256
 def write_circuit_page(
     path: str | os.PathLike[str], circuit: Circuit, explanation: Explanation, *, reference: Reference | None = None
 ) -> None:
-    """Write one self-contained page: the behaviour, the circuit's figures, a graph to explore, and its curve.
+    """Write one self-contained page: the behaviour, the circuit's results, a graph to explore, and its curve.
 
     Args:
         path: The file to write.
@@ -87,7 +87,7 @@ def write_circuit_page(
 
 
 def _prompt_of_matching_explanation(circuit: Circuit, explanation: Explanation) -> DisplayedExample:
-    """Return the example that an explanation shows, after a check that it has one row for each of the circuit's."""
+    """Return the example that an explanation shows. Refuse one whose number of units or edges isn't the circuit's."""
     if isinstance(circuit, Circuit) and isinstance(explanation, Explanation) and explanation._example:
         explained_rows = explanation.edges if "edges" in circuit.units else explanation.places
         if len(explained_rows) == len(circuit):
@@ -106,9 +106,10 @@ def _title(circuit: Circuit, prompt: DisplayedExample) -> str:
 
 
 def _placed_nodes(explanation: Explanation, positions: list[int]) -> pd.DataFrame:
-    """Return the nodes with the columns that `Explorer.nodes` needs. Each lies over the token where it matters most.
+    """Return the graph's nodes, each with the `column` of the token where it matters most, for the page to draw.
 
-    A node that has no effect in the example that is shown goes in one more column, after those of the `positions`.
+    A node with no effect in the example shown goes in one more column, after those of `positions`. A node is `unsure`
+    if its effect is within two standard errors of zero.
     """
     column_of_position = {position: column for column, position in enumerate(positions)}
     columns = explanation.places["position"].map(column_of_position).fillna(len(positions)).astype(int)
@@ -138,22 +139,22 @@ def _baseline_facts(circuit: Circuit, explanation: Explanation) -> dict[str, str
 
 
 def _headlines(circuit: Circuit) -> list[Headline]:
-    """Return each figure that the circuit's report has, as a percentage, with its interval if that is finite."""
+    """Return the percentages for the top of the page, such as error and faithfulness, each with any finite interval."""
     if circuit.report is None:
         return []
     headlines = []
-    for figure, (name, meaning) in _HEADLINES.items():
-        value = getattr(circuit.report, figure)
+    for field, (name, meaning) in _HEADLINES.items():
+        value = getattr(circuit.report, field)
         if pd.isna(value):
             continue
-        low, high = rounded(circuit.report.intervals.get(figure, (None, None)))
+        low, high = rounded(circuit.report.intervals.get(field, (None, None)))
         interval = "" if low is None or high is None else f" ({low:.0%} to {high:.0%})"
         headlines.append(Headline(name, f"{value:.0%}", meaning + interval))
     return headlines
 
 
 def _note_on_headlines(circuit: Circuit) -> str:
-    """Return what the headlines were measured on, and how random units compare."""
+    """Return the note under the page's percentages: what they were measured on, and how random units compare."""
     report = circuit.report
     if report is None or circuit.curve is None:
         return "This circuit has no report. Its evaluate method tests it."
@@ -165,7 +166,7 @@ def _note_on_headlines(circuit: Circuit) -> str:
 
 
 def _line_data(curve: pd.DataFrame, line: CurveLine) -> dict[str, object]:
-    """Return the JSON of one line of the circuit's curve, with the ends of its intervals if it has them."""
+    """Return the JSON by which the page draws one line of results by circuit size, with any intervals."""
     data: dict[str, object] = {"name": line.name, "colour": line.colour, "dash": line.dash}
     data["values"] = rounded(curve[line.column])
     for end in ("low", "high"):
@@ -222,7 +223,7 @@ def _node_panels(
 
 
 def _effect_facts(effect: float, stderr: float, *, is_unsure: bool) -> list[str]:
-    """Return a sentence on a node's effect, or none if that is unknown. Only a standard error allows a verdict."""
+    """Return a sentence on a node's effect, if known. With a standard error, it says if the node helps or hinders."""
     if pd.isna(effect):
         return []
     if pd.isna(stderr):

@@ -61,7 +61,7 @@ _LEGEND = (
 
 
 class Headline(NamedTuple):
-    """One of the large figures at the top of the page."""
+    """One of the large numbers at the top of the page."""
 
     name: str
     value: str
@@ -125,7 +125,7 @@ def row_order(kind: str, layer: int, sae_site: object = None) -> int:
 
 
 def write_explorer(path: str | os.PathLike[str], explorer: Explorer) -> None:
-    """Write the page, with its styles, its data and its script inside it."""
+    """Write the interactive page of a circuit or of one prompt's graph, with its styles, data and script inside it."""
     graph = (
         f"<style>{asset('explorer.css')}</style>{_behaviour_markup(explorer)}{_headlines_markup(explorer.headlines)}"
         f'<p class="note">{html.escape(explorer.note)}</p><h2>The graph</h2><p class="note">{_LEGEND}</p>{_CONTROLS}'
@@ -163,7 +163,7 @@ def _behaviour_markup(explorer: Explorer) -> str:
 
 
 def _headlines_markup(headlines: Sequence[Headline]) -> str:
-    """Return the large figures as a row of boxes."""
+    """Return the page's main numbers as a row of boxes, each with its name and its meaning."""
     boxes = ""
     for headline in headlines:
         name, value, meaning = map(html.escape, headline)
@@ -172,7 +172,7 @@ def _headlines_markup(headlines: Sequence[Headline]) -> str:
 
 
 def _script_data(explorer: Explorer) -> dict[str, object]:
-    """Return all that `explorer.js` reads. Its last node is the logits, which stand over a text's last token."""
+    """Return the JSON from which `explorer.js` draws the page. Its last node stands for the logits."""
     grid = explorer.prompt.grid
     units = explorer.nodes.to_dict("records")
     nodes = [_node_data(name, unit) for name, unit in zip(labels(explorer.nodes), units, strict=True)]
@@ -213,9 +213,9 @@ def _node_data(name: str, unit: Mapping[str, Any]) -> dict[str, object]:
 
 
 def _edges_to_keep(edges: pd.DataFrame) -> pd.DataFrame:
-    """Return the edges that the page holds, since all would make it huge: the largest, and those that a panel lists.
+    """Return the edges that the page holds, as all would make it huge: the largest overall, and at each node.
 
-    Edges at the level of rounding noise are dropped first. Each node keeps its largest outgoing edge, however small.
+    Edges at the level of rounding noise are dropped first. Each node keeps its largest outgoing edge, unless zero.
     """
     sizes = edges["effect"].abs()
     is_sources_largest = ~edges["source"].duplicated() & (sizes > 0)

@@ -146,7 +146,7 @@ def write_feature_page(path: str | os.PathLike[str], report: FeatureReport) -> N
 
 
 def _verdicts_to_draw(table: pd.DataFrame) -> pd.Series:
-    """Return the verdicts of the features that get figures: the first nonlinear ones, and one other for contrast."""
+    """Return the verdicts of the features that the page plots: the first nonlinear ones, and one other for contrast."""
     is_nonlinear = table["verdict"] == "nonlinear"
     nonlinear = table[is_nonlinear][: _MOST_SHOWN - 1]
     # In reverse alphabetical order, a "linear" feature comes before an "absent" one.

@@ -63,7 +63,7 @@ def write_graph_page(path: str | os.PathLike[str], graph: Graph) -> None:
 
 
 def _headlines(graph: Graph) -> list[Headline]:
-    """Return the answer's probability and, if the graph was checked, what really removing its units showed."""
+    """Return the page's main numbers: the answer's probability and, if checked, what really removing units showed."""
     probability = Headline("Probability", f"{graph.probability:.1%}", "of this answer")
     if graph.checks is None:
         return [probability]

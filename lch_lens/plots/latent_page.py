@@ -119,7 +119,7 @@ def _profiles(
 
 
 def _list_entry(codes: lch.sae.Codes, latent: int) -> str:
-    """Return a latent's button in the list: its number, how often it fires, and the first tokens that it fires on."""
+    """Return a latent's button in the list: its number, how often it fires, and a few tokens where it fires hardest."""
     top_rows = codes._strongest_row_per_example(latent)["row"][:_ROWS_FOR_LIST_TOKENS].tolist()
     distinct_tokens = list(dict.fromkeys(codes._token_texts(top_rows)))
     tokens = " ".join(repr(token) for token in distinct_tokens[:_TOKENS_IN_LIST])
@@ -128,7 +128,7 @@ def _list_entry(codes: lch.sae.Codes, latent: int) -> str:
 
 
 def _panel(codes: lch.sae.Codes, latent: int, n: int, data: Data | None, profile: Profile | None) -> str:
-    """Return all that the page says of one latent, hidden until its button is chosen."""
+    """Return one latent's HTML, hidden until it is chosen: its histogram, examples by strength, and any neurons."""
     ranked = codes._strongest_row_per_example(latent)
     parts = {}
     if len(ranked):
@@ -149,7 +149,7 @@ def _panel(codes: lch.sae.Codes, latent: int, n: int, data: Data | None, profile
 
 
 def _evenly_spaced(table: pd.DataFrame, count: int) -> pd.DataFrame:
-    """Return up to `count` rows, at equal steps from the first."""
+    """Return up to `count` rows at equal steps, so that the examples shown cover a range of a latent's values."""
     step = max(1, len(table) // count)
     return table[::step][:count]
 

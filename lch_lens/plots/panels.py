@@ -11,7 +11,7 @@ import pandas as pd
 
 
 def rounded(values: Iterable[float | None]) -> list[float | None]:
-    """Round numbers to three digits, to keep the page small. NaN and infinity, which JSON lacks, become None."""
+    """Round to three significant digits, to keep the page small. NaN and infinity, which JSON lacks, become None."""
     return [None if value is None or pd.isna(value) or math.isinf(value) else float(f"{value:.3g}") for value in values]
 
 

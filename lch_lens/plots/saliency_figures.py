@@ -44,7 +44,7 @@ def _span_caption(span: Span) -> str:
 def saliency_picture(saliency: Saliency) -> Image.Image:
     """Draw the image and, for each span, its centroid in colour and that centroid's strength.
 
-    Those of random weights come below. Each map has its own scale, which saturates at its 99th percentile.
+    The maps from random weights come below. Each map has its own scale, which saturates at its 99th percentile.
 
     Args:
         saliency: What `saliency_maps` returned.
@@ -65,7 +65,7 @@ def saliency_picture(saliency: Saliency) -> Image.Image:
 
 
 def _map_tiles(saliency: Saliency, *, random: bool) -> list[_Tile]:
-    """Return two tiles for each span, of the model or its random twin: the centroid, and a heat map of its length."""
+    """Return two tiles for each span: its centroid, and a heat map of its length. `random` is for random weights."""
     heat_colours = np.array([unlabel_rgb(colour) for colour in sample_colorscale("Inferno", 256)], dtype=np.uint8)
     centroids = saliency.random if random else saliency.centroids
     tiles = []

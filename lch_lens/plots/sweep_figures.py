@@ -196,7 +196,7 @@ def write_sweep_page(
 
 
 def _settings_text(result: Attribution) -> str:
-    """Return the arguments that a sweep was made with, on one line, so that a reader of the page can repeat it."""
+    """Return a sweep's recorded settings on one line for its page, less the unset and the `_UNLISTED_SETTINGS`."""
     settings = vars(result.settings).items()
     return ", ".join(
         f"{name} = {value!r}" for name, value in settings if name not in _UNLISTED_SETTINGS and value is not None

@@ -209,7 +209,7 @@ class _BatchSampler:
         return {span: result.centroid.unflatten(0, (len(samples), -1)) for span, result in results.items()}
 
     def _request_for(self, located: Located) -> Request:
-        """Return what to ask of a span, with a readout that works on several copies of the batch at once."""
+        """Return the readout and positions for a span's centroid, adapted to a pass of several copies of the batch."""
         readout = self._sampling.request.readout
         if self._log_probability is not None and ends_at_output(located):
             readout = self._log_probability
@@ -240,7 +240,7 @@ class _BatchSampler:
         return noisy
 
     def _without_answer(self, centroids: Float[Tensor, "batch pos d"]) -> Float[Tensor, "batch pos d"]:
-        """Return the centroids in the prompts' shape, with zeros where an appended answer took the place of padding."""
+        """Cut the centroids back to the prompts, if an answer's tokens were appended. Their positions become zeros."""
         if self._prompt_mask is None:
             return centroids
         return (centroids * self._prompt_mask[..., None])[:, : self._prompt_length]
@@ -263,7 +263,7 @@ class _ReadoutPerCopy:
 
     @property
     def ignores_mean(self) -> bool:
-        """Whether the wrapped readout is blind to the end's mean. Only then can it be used on centred weights."""
+        """Whether a constant added to the span's whole end leaves the readout as it is, as centred weights require."""
         return ignores_mean(self.readout)
 
     def __call__(self, end: Float[Tensor, "row ..."]) -> Float[Tensor, " row"]:

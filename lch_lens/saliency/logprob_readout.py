@@ -77,7 +77,7 @@ class Answer:
     """The user's `answer=`: a class, or a continuation of any number of tokens."""
 
     def __init__(self, preprocessor: Preprocessor, answer: str | int, spans: Sequence[Located]) -> None:
-        """Look up the answer's logits. Refuse a model, or spans, that give no log-probability."""
+        """Look up the token ids or the class of `answer=`. Refuse a model, or spans, that give no log-probability."""
         anatomy = preprocessor.anatomy
         if not any(map(ends_at_output, spans)):
             raise CentroidError("answer= needs a span that ends at the model's output, such as Span().")
@@ -105,7 +105,7 @@ class Answer:
         return self._append_to_prompts(batch)
 
     def _append_to_decoder(self, batch: Batch) -> AnsweredBatch:
-        """Put all but the answer's last token after the decoder's tokens. The encoder's input stays as it is."""
+        """Append all but the answer's last token to the decoder's input, so that one pass predicts all its tokens."""
         decoder_tokens = batch.kwargs.get("decoder_input_ids")
         if decoder_tokens is None:
             raise CentroidError("answer= follows the decoder's tokens, so it can't be given with labels=.")
@@ -118,7 +118,7 @@ class Answer:
         return AnsweredBatch(replace(batch, kwargs=kwargs), LogProbability(ids, positions))
 
     def _append_to_prompts(self, batch: Batch) -> AnsweredBatch:
-        """Put all but the answer's last token right after each prompt's last real token, over any padding there."""
+        """Put all but the answer's last token after each prompt's last real token, so one pass predicts them all."""
         if not batch.is_text:
             raise CentroidError("answer= needs text or tokens on this model. Use readout=.")
         token_mask = batch.token_mask

@@ -69,7 +69,7 @@ class Saliency:
 
 
 def _unit_vector(centroid: Tensor) -> Float[Tensor, " value"]:
-    """Return a whole map as one vector of length one. It is in float64, where squares of tiny values don't vanish."""
+    """Flatten a saliency map to length one, for a cosine, in float64, where squares of tiny values don't vanish."""
     values = to_float64(centroid)
     return values.flatten() / values.norm()
 

@@ -19,7 +19,10 @@ _MATRIX_DEVIATION = 0.02
 
 @torch.no_grad()
 def with_random_weights(model: nn.Module, seed: int) -> nn.Module:
-    """Return a copy of a model with nothing learned left in it. The same rule serves the models of every library."""
+    """Return a copy of a model with random parameters and reset batch norms, as a control for a saliency map.
+
+    Other buffers are copied as they are.
+    """
     with torch.inference_mode(False):  # Weights made in inference mode couldn't be used by autograd.
         random_model = _deep_copy(model)
         root = anatomy_of(random_model).root
@@ -56,7 +59,7 @@ class _NamedParameter(NamedTuple):
 
 
 def _distinct_parameters(root: nn.Module) -> Iterable[_NamedParameter]:
-    """Return each of a model's parameters once. A tied one counts as belonging to the last module that holds it."""
+    """Return each parameter once, to be randomised. A tied one counts as belonging to the last module that holds it."""
     by_identity = {}
     for module in root.modules():
         for name, weight in module.named_parameters(recurse=False):
@@ -67,7 +70,7 @@ def _distinct_parameters(root: nn.Module) -> Iterable[_NamedParameter]:
 def _randomise(parameter: _NamedParameter, generator: torch.Generator) -> None:
     """Overwrite a parameter with values such as an untrained model has.
 
-    Biases are zero. Gains scatter around one: if all were one, a span that ends at a LayerNorm would have no centroid.
+    Biases are zero. Norms' scales scatter around one: at exactly one, a span that ends at a LayerNorm has no centroid.
     Linear and convolutional weights have a variance of one over their fan-in, which keeps the activations' scale.
     """
     module, name, weight = parameter

@@ -31,7 +31,7 @@ from lch_lens.models.parts.stream import VIAS
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.patcher import require_finite
-from lch_lens.patching.precision import N_LARGEST, Figures
+from lch_lens.patching.precision import N_LARGEST, TrialResult
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.unit_set import UnitTable, labels
 from lch_lens.tasks.pairs import Pair
@@ -59,10 +59,10 @@ def edge_effects(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pa
     require_one_sequence(experiment.units.anatomy, "An edge")
     measure_edges = _edges_among_units if isinstance(experiment.units, UnitTable) else _edges_of_edge_circuit
 
-    def precision_trial(trial_pairs: Sequence[Pair]) -> Figures:
+    def precision_trial(trial_pairs: Sequence[Pair]) -> TrialResult:
         """Return the edges' effects on a few pairs, to be compared between half precision and float32."""
         trial_edges = measure_edges(experiment, table, trial_pairs, min(n_exact, N_LARGEST))
-        return Figures.of_effects(trial_edges["effect"].to_numpy())
+        return TrialResult.of_effects(trial_edges["effect"].to_numpy())
 
     experiment.choose_precision(precision_trial, pairs)
     edges = measure_edges(experiment, table, pairs, n_exact)

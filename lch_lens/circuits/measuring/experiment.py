@@ -29,7 +29,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import MEANS, Baseline, Counterfactual, zero_baseline
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.patcher import Patcher
-from lch_lens.patching.precision import Figures
+from lch_lens.patching.precision import TrialResult
 from lch_lens.patching.prefix import after_prefix, can_share_prefix
 from lch_lens.reference.reference import precomputed_means
 from lch_lens.reference.reference_data import reference_batches
@@ -134,7 +134,7 @@ class Experiment:
         """Return how many positions a batch's mask needs: its tokens with any shared prefix, or else the task's."""
         return batch.whole_prompts.input.shape[1] if batch.whole_prompts.is_text else self.data.n_positions
 
-    def choose_precision(self, trial: Callable[[Sequence[Pair]], Figures], pairs: Sequence[Pair]) -> None:
+    def choose_precision(self, trial: Callable[[Sequence[Pair]], TrialResult], pairs: Sequence[Pair]) -> None:
         """Settle whether a half-precision model stays in float32. Under "auto", a large call tries a sample both ways.
 
         Args:

@@ -16,33 +16,33 @@ from torch import Tensor
 from lch_lens.circuits.measuring.exact_ablation import exact_effects
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.measuring.integrated_gradients import attribution_patching, integrated_gradients
-from lch_lens.patching.precision import Figures
+from lch_lens.patching.precision import TrialResult
 from lch_lens.tasks.pairs import Pair
 
 _PATH_TRIAL_STEPS = 2
 """A trial compares two precisions, so its integral needn't be accurate."""
 
 
-def gradient_trial(experiment: Experiment, pairs: Sequence[Pair]) -> Figures:
+def gradient_trial(experiment: Experiment, pairs: Sequence[Pair]) -> TrialResult:
     """Return every unit's effect by attribution patching, to be compared between half precision and float32."""
-    return Figures.of_effects(attribution_patching(experiment, pairs).totals.mean)
+    return TrialResult.of_effects(attribution_patching(experiment, pairs).totals.mean)
 
 
-def path_trial(experiment: Experiment, pairs: Sequence[Pair]) -> Figures:
+def path_trial(experiment: Experiment, pairs: Sequence[Pair]) -> TrialResult:
     """Return rough integrated gradients and each pair's gap, to be compared between half precision and float32."""
     effects = integrated_gradients(experiment, pairs, _PATH_TRIAL_STEPS)
     # The order of the pairs follows their batches, whose size depends on the precision.
     task_order = effects.gaps.places.argsort()
     gaps = effects.gaps.per_pair[task_order]
-    return Figures.of_effects(effects.totals.mean) + Figures.of_shares(gaps.numpy(), float(gaps.abs().mean()))
+    return TrialResult.of_effects(effects.totals.mean) + TrialResult.of_shares(gaps.numpy(), float(gaps.abs().mean()))
 
 
-def exact_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> Figures:
+def exact_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> TrialResult:
     """Return the effect of removing each unit in `ids` alone, to be compared between half precision and float32."""
-    return Figures.of_effects(exact_effects(experiment, pairs, ids).mean)
+    return TrialResult.of_effects(exact_effects(experiment, pairs, ids).mean)
 
 
-def report_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> Figures:
+def report_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> TrialResult:
     """Return what the report of the circuit `ids` rests on, to be compared between half precision and float32.
 
     That is how far each pair's metric falls with no unit kept, with only the circuit kept, and with it removed.
@@ -60,4 +60,4 @@ def report_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Seq
     # The order of the batches depends on the precision, so the pairs are put in the task's order.
     table = torch.stack([falls_by_place[place] for place in sorted(falls_by_place)])
     gaps = table[:, 0]
-    return Figures.of_shares(table.flatten().numpy(), gap=float(gaps.abs().mean()))
+    return TrialResult.of_shares(table.flatten().numpy(), gap=float(gaps.abs().mean()))

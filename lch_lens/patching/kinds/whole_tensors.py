@@ -33,7 +33,7 @@ def whole_tensor_units(kind: str, anatomy: Anatomy, site_of_layer: Mapping[int, 
 
 
 def _widths(anatomy: Anatomy, site_of_layer: Mapping[int, Site]) -> dict[int, int]:
-    """Return each layer's width: from its MLP's output matrix if it has one, and else by running a made-up input."""
+    """Return the width of each layer's tensor: from the MLP's output matrix if there is one, or by a made-up input."""
     widths = {}
     for layer in site_of_layer.keys() & anatomy.mlp_layers():
         hidden = anatomy.mlp(layer).hidden

@@ -49,7 +49,7 @@ class EdgeGraph:
 
     @cached_property
     def shapes(self) -> list[tuple[int, int]]:
-        """The number of targets and the number of sources at each stage."""
+        """The number of targets and of the sources they read: for each layer's heads, its MLP, and last the logits."""
         shapes = []
         n_sources = 1  # The input.
         for n_heads, has_mlp in zip(self.heads, self.has_mlp, strict=True):
@@ -66,7 +66,7 @@ class EdgeGraph:
         return sum(n_targets * n_sources for n_targets, n_sources in self.shapes)
 
     def within_size_limit(self) -> EdgeGraph:
-        """Return this graph, or refuse it if it has more than `MOST_EDGES`."""
+        """Return this graph, or refuse it if it has more than `MOST_EDGES`, whose masks would take too much memory."""
         if self.count > MOST_EDGES:
             raise CentroidError(
                 f"This model has {self.count:,} edges, and the limit is {MOST_EDGES:,}. Find a circuit of heads and "
@@ -85,7 +85,7 @@ class EdgeGraph:
         return pd.Index([*self._names_in_blocks(head_suffixes=["<q>", "<k>", "<v>"]), "logits"])
 
     def _names_in_blocks(self, head_suffixes: Sequence[str]) -> list[str]:
-        """Return, layer by layer, the names of all heads once with each suffix, and then the name of the MLP."""
+        """Name the edges' sources or targets, layer by layer: every head once with each suffix, and then the MLP."""
         names = []
         for layer, n_heads in enumerate(self.heads):
             for suffix in head_suffixes:
@@ -96,7 +96,7 @@ class EdgeGraph:
 
     @cached_property
     def first_edge_ids(self) -> Int[np.ndarray, " target"]:
-        """The id of the first edge into each target, and then the number of edges."""
+        """The id of the first edge into each target, and then the number of edges. A target's edges are consecutive."""
         edges_per_target = [n_sources for n_targets, n_sources in self.shapes for _ in range(n_targets)]
         return np.cumsum([0, *edges_per_target])
 
@@ -129,7 +129,7 @@ class EdgeGraph:
 
 
 def are_edges(table: pd.DataFrame) -> bool:
-    """Return whether every row's `source` and `target` are spelt as MIB spells them. No model is asked."""
+    """Return whether every `source` and `target` is spelt as an edge's end, such as "a2.h11". No model is asked."""
     are_sources = table["source"].astype(str).str.fullmatch(_SOURCE_NAME).all()
     are_targets = table["target"].astype(str).str.fullmatch(_TARGET_NAME).all()
     return bool(are_sources and are_targets)
@@ -145,7 +145,7 @@ class Node(NamedTuple):
 
 
 def node_of(name: str) -> Node:
-    """Return the node that a source or a target belongs to, given its name."""
+    """Return the head, MLP, input or logits that an edge's end names: "a3.h2<k>" gives head 2 of layer 3."""
     match = re.match(_NODE_NAME, name)
     assert match is not None
     if match["head"]:
@@ -156,18 +156,18 @@ def node_of(name: str) -> Node:
 
 
 def _node_number(name: str) -> int:
-    """Return a number for the node of a source or a target. Every edge leads to a node with a higher number."""
+    """Number the head, MLP, input or logits that an edge's end names, so that every edge leads to a higher number."""
     node = node_of(name)
     if node.kind == "input":
         return _INPUT
     if node.kind == "logits":
         return _LOGITS
-    stage = 2 * node.layer + int(node.kind == "mlps")
-    return 1 + stage * _MOST_HEADS + node.head
+    sublayer = 2 * node.layer + int(node.kind == "mlps")
+    return 1 + sublayer * _MOST_HEADS + node.head
 
 
 def _node_numbers(names: pd.Series) -> list[int]:
-    """Return `_node_number` of each name. Names repeat a great deal, so each is parsed only once."""
+    """Turn the names of edges' ends into numbers in the order of the pass. Names repeat, so each is parsed once."""
     return names.map({name: _node_number(name) for name in names.unique()}).tolist()
 
 
@@ -199,7 +199,8 @@ def best_edges_on_paths(table: pd.DataFrame, size: int) -> Int[np.ndarray, " cho
 def _entry_ranks(sources: Sequence[int], targets: Sequence[int]) -> Int[np.ndarray, " edge"]:
     """Return how far down the ranking one must go for each edge to lie on a path from the input to the logits.
 
-    That is the row of the worst edge on the best such path. An edge on no path gets the number of edges.
+    The edges are given best first, as node numbers. The result is the row of the worst edge on the best path through
+    each edge, or the number of edges if it is on no path.
     """
     never = len(sources)
     rows_in_order_of_the_pass = np.argsort(targets, kind="stable").tolist()
@@ -222,7 +223,10 @@ def _entry_ranks(sources: Sequence[int], targets: Sequence[int]) -> Int[np.ndarr
 
 
 def _filled_up(chosen: list[int], sources: Sequence[int], targets: Sequence[int], size: int) -> list[int]:
-    """Return the chosen rows and then more, up to `size` in all, such that every edge still lies on a whole path."""
+    """Fill a circuit of edges up to `size` with the best remaining ones that lie on paths from input to logits.
+
+    `chosen` and the result are rows of a ranking, best first, whose edges join the nodes `sources` and `targets`.
+    """
     nodes = {_INPUT, _LOGITS, *(sources[row] for row in chosen)}
     remaining = sorted(set(range(len(sources))) - set(chosen))
     while len(chosen) < size:
@@ -240,9 +244,10 @@ def _filled_up(chosen: list[int], sources: Sequence[int], targets: Sequence[int]
 
 
 def _best_detour(rows: Sequence[int], sources: Sequence[int], targets: Sequence[int], nodes: set[int]) -> list[int]:
-    """Return the two of `rows` that lead from one of `nodes` through another node and back, or none if no two do.
+    """Return two edges that lead from a circuit's `nodes` to any node and on to `nodes`, or [] if no two do.
 
-    The best pair is the one whose worse edge ranks highest.
+    They let a circuit grow by a node without a dead end. Edges are rows of a ranking, best first, and the pair whose
+    worse edge ranks highest is taken.
     """
     # Going backward, a better edge into a node overwrites a worse one.
     best_edge_into = {targets[row]: row for row in reversed(rows) if sources[row] in nodes}

@@ -57,7 +57,11 @@ class EdgeTable(UnitSet):
 
     @cached_property
     def activations_per_token(self) -> int:
-        """As for other units, and more: each target reads its own copy of the stream, which counts for a quarter."""
+        """About how many activations a pass holds for one token, from which the size of a batch is chosen.
+
+        Beside heads and neurons, each edge target holds its own copy of the residual stream, which counts for a
+        quarter.
+        """
         return super().activations_per_token + len(self.graph.targets) * self.graph.d_model // 4
 
     def edits(
@@ -92,7 +96,7 @@ class EdgeTable(UnitSet):
         return torch.from_numpy(self.graph.ids(table))
 
     def draw_similar(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
-        """Return a random edge into the same target as each of `ids`; or -1 where no other is left."""
+        """Return a random other edge into the target of each of `ids`, as a circuit's control; -1 if none is left."""
         _, targets = self.graph.ends(ids.numpy())
         first_edges = self.graph.first_edge_ids
         pools = (np.arange(first_edges[target], first_edges[target + 1]) for target in targets)
@@ -104,7 +108,7 @@ class EdgeTable(UnitSet):
 
 
 def _sources_of(blocks: Sequence[Block], d_model: int) -> list[Units]:
-    """Return all that writes to the residual stream, in order: the embedding, and each layer's heads and MLP."""
+    """Return the units that edges can start from, in order: the embedding, and each layer's heads and MLP."""
     sources = [Units("input", 0, blocks[0].start, count=1, width=d_model)]
     for layer, block in enumerate(blocks):
         sources.append(block.heads)

@@ -34,7 +34,6 @@ def units_of(
     """Return the units that a user chose, or refuse a choice that has no meaning.
 
     Args:
-        anatomy: The anatomy of the model.
         kinds: The user's `units=`.
         layers: The user's `layers=`, or None for all. An SAE's units are taken whichever layer it is in.
         by_position: Whether a unit at each position counts as a unit of its own.
@@ -173,10 +172,9 @@ def marks_of(saes: Sequence[nn.Module]) -> list[str]:
 def require_own_saes(
     table: pd.DataFrame, keys: Sequence[str], table_marks: Sequence[str], passed_marks: Sequence[str]
 ) -> None:
-    """Refuse SAEs that aren't those whose latents a table's rows name. In another SAE, an index is another feature.
+    """Refuse passed SAEs other than the ones that a table of units was made with, where an index is another feature.
 
     Args:
-        table: The rows.
         keys: The keys of the groups that the rows were chosen from, which say which SAE was where. A circuit that
             was made by hand has none.
         table_marks: The marks of the table's SAEs. They don't say which rows are whose, so they serve only if there

@@ -53,7 +53,7 @@ def labels(table: pd.DataFrame) -> list[str]:
 def draw_substitutes(
     ids: Int[Tensor, " chosen"], pools: Iterable[Int[np.ndarray, " candidate"]], random: np.random.Generator
 ) -> Int[Tensor, " chosen"]:
-    """Return a random id in place of each of `ids`, from that id's own pool of candidates.
+    """Draw a circuit's random control: an id in place of each of `ids`, from that id's own pool of candidates.
 
     No id is drawn twice, and none of `ids` is drawn. The result has -1 where a pool is used up.
     """
@@ -170,7 +170,7 @@ class UnitSet(ABC):
 
     @property
     def error_ids(self) -> Int[Tensor, " chosen"]:
-        """The ids of the SAEs' reconstruction errors, at the first position."""
+        """The ids of the SAEs' reconstruction errors at position 0. A report removes them to see what they carry."""
         last_id_of_group = np.cumsum([group.count for group in self.groups]) - 1
         is_error = [group.kind == "error" for group in self.groups]
         return torch.from_numpy(last_id_of_group[is_error])
@@ -180,16 +180,14 @@ class UnitSet(ABC):
         return ranking[:size]
 
     def are_whole_layers(self, ids: Int[Tensor, " chosen"]) -> Bool[np.ndarray, " chosen"]:
-        """Return whether each unit is of a kind that `is_whole_layer`, whose effects a gradient can't rank."""
+        """Return whether each unit is a whole MLP or stream, too large for a gradient to rank. By default, none is."""
         return np.zeros(len(ids), dtype=bool)
 
     def require_no_bottlenecks(self, what: str) -> None:
-        """Refuse to remove many units at once, if several layers' units each carry everything.
+        """Refuse to remove many units at once if they include the whole residual stream of more than one layer.
 
-        The last such layer to be removed would hide all that was done to the others.
-
-        Args:
-            what: The subject of the error's sentence, such as "find".
+        Removing the last of those layers would hide all that was done before it. `what` is the subject of the error's
+        sentence, such as "find".
         """
         bottlenecks = [group for group in self.groups if KINDS[group.kind].carries_everything]
         if len(bottlenecks) > 1:
@@ -258,7 +256,7 @@ class UnitTable(UnitSet):
         return np.searchsorted(self._starts, ids.numpy() % self.count, side="right") - 1
 
     def are_whole_layers(self, ids: Int[Tensor, " chosen"]) -> Bool[np.ndarray, " chosen"]:
-        """Return whether each unit's kind has one unit in each layer."""
+        """Return whether each unit is a whole MLP or residual stream, too large a unit for a gradient to rank."""
         is_whole_layer = np.array([KINDS[group.kind].is_whole_layer for group in self.groups])
         return is_whole_layer[self.group_of(ids)]
 
@@ -278,7 +276,7 @@ class UnitTable(UnitSet):
         return pd.DataFrame(columns)
 
     def draw_similar(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
-        """Return a random unit of the same kind, layer and position as each of `ids`; or -1 where no other is left.
+        """Draw a circuit's control: for each of `ids`, another unit of its kind, layer and position, or else -1.
 
         A unit that is a whole layer has no other in its layer, so its substitute is of another layer.
         """
@@ -289,7 +287,7 @@ class UnitTable(UnitSet):
         return draw_substitutes(ids, pools, random)
 
     def _peers_of(self, group_number: int) -> Int[np.ndarray, " candidate"]:
-        """Return the ids, at the first position, of the units that can be drawn in place of one of a group's."""
+        """Return the ids, at position 0, from which a random control is drawn for a unit of this group."""
         kind = self.groups[group_number].kind
         if KINDS[kind].is_whole_layer:
             return self._starts[:-1][[group.kind == kind for group in self.groups]]
@@ -310,7 +308,7 @@ class UnitTable(UnitSet):
 
     @cached_property
     def _groups_by_kind_and_layer(self) -> dict[tuple[str, int], list[int]]:
-        """The indices in `groups` of each kind in each layer. Only a layer with several SAEs has more than one."""
+        """The indices in `groups` by kind and layer, to look up a table's rows. Only SAEs give more than one."""
         numbers: dict[tuple[str, int], list[int]] = {}
         for number, group in enumerate(self.groups):
             numbers.setdefault((group.kind, group.layer), []).append(number)

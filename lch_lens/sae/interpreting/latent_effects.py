@@ -33,7 +33,7 @@ from lch_lens.models import anatomy_of
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import zero_baseline
 from lch_lens.patching.patcher import require_finite
-from lch_lens.patching.precision import N_LARGEST, Figures, PrecisionName
+from lch_lens.patching.precision import N_LARGEST, PrecisionName, TrialResult
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.sae.interpreting.switches import DecodingSwitch, MlpInputSwitch, Switch
@@ -161,7 +161,7 @@ def _screen(switch: Switch, experiment: Experiment, count: int) -> list[int]:
     return [latent for latent in largest.tolist() if magnitudes[latent] != 0]
 
 
-def _precision_trial(switch: Switch, experiment: Experiment, latents: list[int], pairs: Sequence[Pair]) -> Figures:
+def _precision_trial(switch: Switch, experiment: Experiment, latents: list[int], pairs: Sequence[Pair]) -> TrialResult:
     """Return a few latents' effects on the metric, measured on a few examples.
 
     It is run both in half precision and in float32, to see whether rounding would spoil the full result.
@@ -169,7 +169,7 @@ def _precision_trial(switch: Switch, experiment: Experiment, latents: list[int],
     totals = EffectTotals()
     for patcher in experiment.patchers(pairs):
         totals.add(_measure_batch(switch, patcher, latents, n_controls=0, seed=0).effects)
-    return Figures.of_effects(totals.gather(experiment.processes).mean)
+    return TrialResult.of_effects(totals.gather(experiment.processes).mean)
 
 
 def _measure(
