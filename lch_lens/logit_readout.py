@@ -82,6 +82,7 @@ def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int
 
     `option` is the name of the argument in which the user gave the `target`, for messages.
     """
+    check_boolean_target(preprocessor.anatomy, option, target)
     if isinstance(target, Integral) and int(target) >= 0:
         return int(target)
     if not isinstance(target, str):
@@ -97,6 +98,28 @@ def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int
             "Give one token, such as the first, or its number. A word within a sentence starts with a space."
         )
     return int(ids[0])
+
+
+def check_boolean_target(anatomy: Anatomy, option: str, target: object) -> None:
+    """Refuse True or False in the user's argument `option`, unless they can mean a classifier's classes 1 and 0.
+
+    Python counts them as those numbers, which on a language model would silently score two unrelated tokens.
+    """
+    if not isinstance(target, bool):
+        return
+    predicts_tokens = anatomy.is_causal or anatomy.is_encoder_decoder or anatomy.unembed_module() is not None
+    if predicts_tokens and not anatomy.classes:
+        raise CentroidError(
+            f"In {option}=, {target} is a boolean, which a language model would score as token number {int(target)}. "
+            f'Give the word as a text, such as " {target}", or give its token\'s number.'
+        )
+    for name, number in anatomy.classes.items():
+        named_value = {"true": True, "false": False}.get(str(name).lower())
+        if named_value is not None and number != int(named_value):
+            raise CentroidError(
+                f"In {option}=, {target} would mean class {int(target)}, but this model's class {name!r} is {number}. "
+                "Give the class's name as a text."
+            )
 
 
 def _class_number(classes: Mapping[str, int], option: str, target: str) -> int:

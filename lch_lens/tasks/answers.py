@@ -14,7 +14,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.logit_readout import logit_number
 
 AnswerPart = str | int
-"""A text, a class's name, or the number of a token or a class."""
+"""A text, a class's name, or the number of a token or a class. A class's number may be a boolean."""
 Answer = AnswerPart | frozenset[AnswerPart] | tuple[AnswerPart, ...]
 """One part, a set of alternatives of which any is right, or a tuple of parts that come in a row."""
 PARTS = "parts"
@@ -68,7 +68,8 @@ def parse_answers(option: str, answers: Any, n_prompts: int, separator: str) -> 
 def parse_answer(option: str, answer: Any, separator: str) -> Answer:
     """Return one prompt's answer as an `Answer`: a list or a range becomes a set, and a text gets the separator.
 
-    `option` is "toward" or "versus", for the message that refuses any other value.
+    `option` is "toward" or "versus", for the message that refuses any other value. True and False stay booleans, since
+    only the model decides whether they are classes 1 and 0, or are refused.
     """
     answer = _without_arrays(answer)
     if isinstance(answer, Mapping) and answer.keys() == {PARTS} and not isinstance(answer[PARTS], str):
@@ -76,7 +77,7 @@ def parse_answer(option: str, answer: Any, separator: str) -> Answer:
     if isinstance(answer, str) and answer:
         return separator + answer.removeprefix(separator)
     if isinstance(answer, Integral) and int(answer) >= 0:
-        return int(answer)
+        return answer if isinstance(answer, bool) else int(answer)
     if isinstance(answer, set | frozenset | list | tuple | range) and answer:
         is_in_a_row = isinstance(answer, tuple)
         first, *others = answer

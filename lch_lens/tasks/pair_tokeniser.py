@@ -10,6 +10,7 @@ from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.data.unmasked_padding import without_padding
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.logit_readout import check_boolean_target
 from lch_lens.tasks.answers import AnswerTokeniser, TokenAnswer
 from lch_lens.tasks.case import Case
 from lch_lens.tasks.pairs import Pair
@@ -36,6 +37,8 @@ class PairTokeniser:
 
     def tokenise(self, place: int, case: Case, *, paired: bool) -> Pair:
         """Return the pair of the example at index `place`. Unless `paired`, its counterfactual is left out."""
+        if self._reads_answers:
+            self._check_booleans(case)
         spaced = self._place_space(case)
         answers = self._tokenise_answers(spaced.case)
         if len(answers) == 2 and answers[0] == answers[1]:
@@ -59,6 +62,13 @@ class PairTokeniser:
         except CentroidError:
             return False
         return any(branch.tail for answer in answers for branch in answer)
+
+    def _check_booleans(self, case: Case) -> None:
+        """Refuse True or False as an answer that isn't a class, before spacing or a cache takes it for 1 or 0."""
+        for option, answer in (("toward", case.toward), ("versus", case.versus)):
+            parts = answer if isinstance(answer, frozenset | tuple) else [answer]
+            for part in parts:
+                check_boolean_target(self._anatomy, option, part)
 
     def _place_space(self, case: Case) -> SpacedCase:
         """Return an example without any unused answers, and spaced if the model's answers continue its prompt."""

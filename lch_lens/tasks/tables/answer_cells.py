@@ -114,7 +114,11 @@ def _with_parts(answer: object, parts: Sequence[object]) -> object:
 
 
 def _as_token_numbers(answer: object, name: str) -> object:
-    """Return an answer with each of its parts as a token's number, whether it was written as 14, "14" or "14.0"."""
+    """Return an answer with each of its parts as the number of a token or a class, from 14, "14" or "14.0".
+
+    A CSV's "[14, 16]" becomes a list of alternatives. A boolean stays one, because no model is known yet: a classifier
+    will take it as class 1 or 0, and a language model will refuse it. Anything else is refused, as the cell `name`.
+    """
     if isinstance(answer, list | tuple):
         return _with_parts(answer, [_as_token_numbers(part, name) for part in answer])
     if isinstance(answer, bool):
