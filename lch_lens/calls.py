@@ -91,7 +91,7 @@ def public(function_or_class: Public) -> Public:
 
 
 def _wrap_methods(cls: type) -> None:
-    """Apply `_wrap_function` in place to the constructor and the public methods that a class itself defines."""
+    """Replace the constructor and public methods that a class defines with ones that explain a mistaken argument."""
     for name, member in list(vars(cls).items()):
         if name.startswith("_") and name != "__init__":
             continue
@@ -139,13 +139,13 @@ def _refuse_words_for_false(kwargs: Mapping[str, Any], boolean_options: Collecti
 
 
 def _names_in_backticks(docstring: str) -> list[str]:
-    """Return the identifiers that a docstring quotes, which include options that its function only passes on."""
+    """Return the identifiers that a docstring quotes, to suggest for a mistyped keyword. A signature may lack some."""
     quoted = docstring.split("`")[1::2]
     return [text for text in quoted if text.isidentifier()]
 
 
 def _describe_mistake(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
-    """Return a message if a call's arguments don't fit the function's signature or type hints, or else None."""
+    """Return a message if a failed call's arguments don't fit the function's signature or type hints, or else None."""
     # Importing lch_lens loads this module, and must stay quick.
     import numpy as np
     import typeguard

@@ -40,7 +40,7 @@ _OUT_OF_MEMORY_PHRASES = ("out of memory", "can't allocate memory", "not enough 
 
 
 def check_count(name: str, value: object, *, least: int = 1) -> None:
-    """Refuse the option `name` if it isn't a whole number of at least `least`, or is past that option's limit."""
+    """Refuse the option `name` if it isn't a whole number of at least `least`, or is too large for any memory."""
     if not isinstance(value, Integral) or int(value) < least:
         raise CentroidError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     if name in _LARGEST_VALUES and int(value) > _LARGEST_VALUES[name]:

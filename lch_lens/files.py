@@ -140,7 +140,7 @@ class Format:
         return self.fields_key or self.name
 
     def _encode_fields(self, fields: object) -> dict[str, str]:
-        """Return the metadata's entries for the fields: their JSON, and an entry for each separate field with text."""
+        """Return the metadata's entries for a result's fields: their JSON, and any `separate_fields` with text."""
         if not self.separate_fields:
             return {self._key_of_fields: json.dumps(fields)}
         assert isinstance(fields, Mapping)
@@ -149,19 +149,19 @@ class Format:
         return {self._key_of_fields: json.dumps(in_json), **separate}
 
     def _decode_fields(self, metadata: Mapping[str, str]) -> Any:
-        """Return the fields that a file's metadata holds. A separate field that wasn't stored is an empty text."""
+        """Return a saved result's fields, from the metadata's JSON and its `separate_fields`, which may be absent."""
         fields = json.loads(metadata[self._key_of_fields])
         for name in self.separate_fields:
             fields[name] = metadata.get(name, "")
         return fields
 
     def _checksum(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str:
-        """Return the hash of a file's tensors and of the metadata's entries that hold its fields."""
+        """Return the hash of a file's tensors and fields, which `save` stores and `load` checks to detect damage."""
         keys = (self._key_of_fields, *self.separate_fields)
         return checksum(tensors, "".join(metadata.get(key, "") for key in keys))
 
     def _check_kind_and_version(self, path: str | os.PathLike[str], metadata: Mapping[str, str]) -> None:
-        """Refuse a file that is in another format, or in a later version of this one."""
+        """Refuse a file of another of our formats or of a later version, so that it isn't reported as damaged."""
         file_format = metadata.get("format", "")
         if self.noun is not None and file_format != self._full_name:
             raise DataError(f"{path} holds tensors, but no {self.noun}. Give a file written by {self.writer}.")
@@ -202,7 +202,7 @@ def checksum(tensors: Mapping[str, Tensor], text: str, algorithm: Callable[[byte
 
 
 def json_checksum(content: object) -> str:
-    """Return a hash of a JSON value that doesn't depend on the order of its keys, or on whether it has been saved."""
+    """Return a hash by which a damaged JSON value is detected. Key order, saving and loading don't change it."""
     # Saving turns keys that are numbers into strings, which sort differently.
     as_loaded = json.loads(json.dumps(content))
     return hashlib.sha256(json.dumps(as_loaded, sort_keys=True).encode()).hexdigest()

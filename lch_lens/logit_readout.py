@@ -159,7 +159,7 @@ def norms_after_mlps(anatomy: Anatomy, batch: Batch) -> dict[int, nn.Module | No
 
 
 def _norm_like_children(block: nn.Module) -> list[nn.Module]:
-    """Return a block's children that have parameters, all of them vectors. Those are its norms and learned scales."""
+    """Return a block's norms and learned scales, which might follow its MLP: children with only vector parameters."""
     original_block = getattr(block, "original_component", block)
     return [child for child in original_block.children() if {weight.ndim for weight in child.parameters()} == {1}]
 
@@ -167,7 +167,10 @@ def _norm_like_children(block: nn.Module) -> list[nn.Module]:
 def _norms_given_mlp_outputs(
     anatomy: Anatomy, batch: Batch, candidates: Mapping[int, Sequence[nn.Module]]
 ) -> dict[int, nn.Module]:
-    """Run a batch, and return for each layer the first of its `candidates` whose input is that layer's MLP's output."""
+    """Return each layer's norm between its MLP and the residual stream, leaving out the layers that have none.
+
+    It is found by running `batch`, as the first of the layer's `candidates` whose input is the MLP's output.
+    """
     reads: dict[object, Read] = {layer: Activation(anatomy.mlp(layer).end, optional=True) for layer in candidates}
     for modules in candidates.values():
         reads |= {module: Arguments(module, optional=True) for module in modules}
@@ -184,7 +187,7 @@ def _norms_given_mlp_outputs(
 
 
 def _stream_wide_norms(block: nn.Module) -> list[nn.Module]:
-    """Return the norms anywhere in a block that are as wide as the residual stream, and not as narrow as one head."""
+    """Return a block's widest norms, and so not those of one head, for the caller to see if the block ends in one."""
     widths = {}
     for module in block.modules():
         parameters = list(module.parameters(recurse=False))
@@ -236,7 +239,7 @@ class LogitReadout:
 
     @property
     def is_per_example(self) -> bool:
-        """Whether `toward` or `versus` is a list, so that each example has a readout of its own."""
+        """Whether `toward` or `versus` is a list, so that the readout may differ between examples."""
         return self._toward.ndim > 0 or (self._versus is not None and self._versus.ndim > 0)
 
     def difference(self, batch: Batch) -> LogitDifference:
@@ -307,13 +310,13 @@ class LogitReadout:
         return self._cached.direction
 
     def _direction_through_head(self, batch: Batch) -> Float[Tensor, "batch pos d_model"]:
-        """Return `_head_gradient`, computed once for each batch, since it depends on the input."""
+        """Return the logit difference's gradient in the last block's output, computed once a batch for all layers."""
         if self._cached is None or self._cached.batch is not batch:
             self._cached = _CachedDirection(batch, self._head_gradient(batch))
         return self._cached.direction
 
     def _head_gradient(self, batch: Batch) -> Float[Tensor, "batch pos d_model"]:
-        """Return the gradient of the logit difference in the last block's output, whatever layers lie between them.
+        """Return the logit difference's gradient in the last block's output, for a head that isn't a norm and matrix.
 
         Refuse a model whose last block ends in a norm, since what earlier blocks write doesn't reach its head directly.
         """

@@ -165,7 +165,7 @@ def span_to_fields(span: Span) -> dict[str, Any]:
 
 
 def span_from_fields(fields: Mapping[str, Any]) -> Span:
-    """Return the span in a dict that `span_to_fields` made."""
+    """Return the span that a saved file holds as `{"start": ..., "end": ...}`, or for example `{"mlp": [6]}`."""
     first_key = next(iter(fields))
     if first_key in ("start", "end"):
         return Span(**fields)

@@ -83,12 +83,12 @@ def post_norm_architectures() -> Collection[str]:
 
 
 def official_names() -> list[str]:
-    """Return the full hub names of the models that this release's `HookedTransformer.from_pretrained` can load."""
+    """Return the full hub names of the models that `HookedTransformer` loads. Its config keeps only a short name."""
     return list(import_module("transformer_lens.loading_from_pretrained").OFFICIAL_MODEL_NAMES)
 
 
 def soft_cap(logits: Tensor, cap: float | None) -> Tensor:
-    """Squash logits into (-cap, cap), as `HookedTransformer` does for Gemma 2. A cap of -1 or None means no cap."""
+    """Squash logits into (-cap, cap), as `HookedTransformer` does for Gemma 2. None or a cap <= 0 means no cap."""
     if cap is None or cap <= 0:
         return logits
     return cap * torch.tanh(logits / cap)

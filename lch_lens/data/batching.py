@@ -102,7 +102,7 @@ class Preprocessor:
         return getattr(self.anatomy.model, "tokenizer", None)
 
     def find_tokenizer(self) -> Any:
-        """Return the tokenizer, loading it if need be, or None if the model has none. It is then `known_tokenizer`."""
+        """Return the tokenizer, or None if there is none. Loading it here lets `token_texts` show tokens as text."""
         try:
             return self.tokenizer
         except CentroidError:
@@ -113,7 +113,7 @@ class Preprocessor:
     ) -> Float[Tensor, "channel height width"]:
         """Return a model's pixel input as an image to display, with values from 0 to 1.
 
-        If an image processor has normalised the pixels, that is undone. Otherwise they are stretched to that range.
+        If this object's image processor normalised the pixels, that is undone. Otherwise they are stretched to 0 to 1.
         """
         pixels = pixels.float().cpu()
         if "image_processor" in vars(self) and getattr(self.image_processor, "do_normalize", False):
@@ -136,7 +136,7 @@ class Preprocessor:
         return Batch(stacked, self.anatomy.complete_arguments(stacked, self.kwargs), first, examples)
 
     def _token_batch(self, sequences: list[Int[Tensor, " pos"]], examples: Sequence[Example], first: int) -> Batch:
-        """Return the examples' token `sequences` as a batch, padded on the right, with a mask and other columns."""
+        """Return the examples' token `sequences` as a batch, padded on the right, with the model's other arguments."""
         device = self.anatomy.activation_template.device
         tokens = pad_sequence(sequences, batch_first=True).to(device, torch.long)
         ones = [torch.ones_like(sequence) for sequence in sequences]
@@ -150,11 +150,11 @@ class Preprocessor:
         return Batch(tokens, self.anatomy.complete_arguments(tokens, kwargs), first, examples)
 
     def columns_for_model(self, example: Example) -> list[str]:
-        """Return the names of an example's other columns that the model's forward pass takes, as `token_type_ids`."""
+        """Return the names of an example's other columns that the model takes as arguments, like `token_type_ids`."""
         return [name for name in example.columns if name in self.anatomy.argument_names]
 
     def _column_arguments(self, examples: Sequence[Example], lengths: Sequence[int]) -> dict[str, Tensor]:
-        """Return the examples' columns that the model takes, each as one tensor on the model's device.
+        """Return the table columns that the model takes as arguments, such as `token_type_ids`, as batched tensors.
 
         `lengths` has each example's number of tokens, after any cut to `max_tokens`.
         """
@@ -238,7 +238,7 @@ def _check_shapes_agree(tensors: Sequence[Tensor], examples: Sequence[Example]) 
 
 
 def _stack_column(name: str, examples: Sequence[Example], lengths: Sequence[int]) -> Tensor:
-    """Return the column `name` of tokenised examples as one tensor, with a batch axis.
+    """Return tokenised examples' table column `name`, such as `token_type_ids`, as a batched argument of the model.
 
     A column with a value for each token is cut to `lengths` and padded, as the tokens are. Any other column must have
     the same shape in every example.

@@ -98,7 +98,7 @@ class Processes:
         return cast(Value, results[0])
 
     def advance(self, bar: tqdm, count: int) -> None:
-        """Move a progress bar on by the `count` examples that this process has done, and as many for each other one.
+        """Move a progress bar on by the `count` examples that this process has done, times the number of processes.
 
         That estimate needs no communication. It is kept from passing the bar's total.
         """
@@ -114,9 +114,9 @@ class Processes:
 
 @contextmanager
 def join_processes(wanted: bool) -> Iterator[Processes]:
-    """Within the block, work with the launcher's other processes, if there are any and that is `wanted`.
+    """Yield the processes of a `torchrun` job for a `with` block to share work among, or else this process alone.
 
-    The process groups that this makes are destroyed afterwards, and a default group of the user's is left as it was.
+    It is alone outside a job, or unless `wanted`. Process groups made here are destroyed at the end, but not a user's.
     """
     has_default_group = dist.is_available() and dist.is_initialized()
     if not wanted or not (has_default_group or _has_launcher()):
@@ -148,5 +148,5 @@ def _start_default_group() -> None:
 
 @cache
 def _rendezvous() -> tuple[dist.Store, int, int]:
-    """Connect to the launcher's key-value store, only once. Return the store, this process's rank, and their number."""
+    """Return `torchrun`'s key-value store, this process's rank and the number of processes. It connects only once."""
     return next(dist.rendezvous("env://", timeout=_TIMEOUT))

@@ -57,7 +57,7 @@ class Example:
 
 
 class Unpadded(Example):
-    """An example whose tokens are all known to be real, as from its attention mask. None is dropped as padding."""
+    """An example whose tokens are all known to be real, as from its attention mask. No padding is taken off."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class Source:
     """Returns the example at an index. None if the data can only be read from its start."""
 
     def __repr__(self) -> str:
+        """Show the first examples with their labels, so that a user can check how the data was read."""
         lines = ["Examples" if self.length is None else f"{self.length:,} examples"]
         if not self.is_single_use:  # Printing an iterator's examples would use them up.
             for example in islice(self.read(), _N_PRINTED):
@@ -87,7 +88,7 @@ class Source:
         return "\n".join(lines)
 
     def fingerprint(self) -> str:
-        """Return a hash of a sample of the examples, so that even a huge dataset can be recognised quickly.
+        """Return a hash of a sample of the examples, by which a resumed job quickly recognises even huge data.
 
         The sample is up to 16,384 examples: evenly spread if the data can be indexed, and otherwise the first. Of a
         stream of unknown length it is the first 4,096.
@@ -118,7 +119,7 @@ def digest(examples: Iterable[Example]) -> str:
 
 
 def add_to_digest(hasher: Hasher, example: Example) -> None:
-    """Add an example's input, its label and the columns that affect the model to a running hash."""
+    """Add an example's input, label and `_HASHED_COLUMNS` to a running hash, by which data is recognised later."""
     content = _bytes_of(example.value)
     # The length marks where one example ends and the next begins.
     hasher.update(f"{len(content)} {example.label!r}".encode())

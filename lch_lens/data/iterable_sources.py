@@ -65,7 +65,7 @@ def iterable_source(data: Any, options: RecordOptions, data_name: str = "the dat
 def _items_of(data: Any) -> Any:
     """Return a collection with one item for each example, and refuse data that has no examples in a fixed order.
 
-    A DataLoader gives way to its dataset, since its batches and its shuffling aren't wanted.
+    Of a DataLoader only the dataset is taken, since its batches and its shuffling aren't wanted.
     """
     if isinstance(data, torch.utils.data.DataLoader):
         data = data.dataset

@@ -21,7 +21,7 @@ _LOCK_PREFIX = ".lock-"
 
 @contextmanager
 def lock_folder(folder: Path, processes: Processes) -> Iterator[bool]:
-    """Make a folder, and hold it for all of a job's processes within the block. Refuse if another job holds it.
+    """Make a folder, and lock it during a `with` block, so that no two jobs write to it. Refuse if it is locked.
 
     Yields whether the folder can be written to. A read-only folder isn't locked or refused here, since it may hold
     the finished result.
@@ -53,7 +53,7 @@ def _claim_folder(folder: Path, held_locks: ExitStack) -> bool:
 
 
 def _join_folder(folder: Path, rank: int, held_locks: ExitStack, *, can_write: bool) -> None:
-    """Check that this process sees the folder which the first one claimed, and take this process's own lock in it."""
+    """Check that this process sees the job's folder, and add its lock, which keeps other jobs out if rank 0 dies."""
     if not folder.is_dir():
         raise DataError(f"Process {rank} doesn't see {folder}. Every machine needs that one shared folder.")
     if can_write and rank > 0:

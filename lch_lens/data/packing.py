@@ -76,7 +76,7 @@ def pack_documents(source: Source, preprocessor: Preprocessor, size: int) -> Sou
 
 
 def _packed_contexts(source: Source, preprocessor: Preprocessor, size: int) -> Iterator[Example]:
-    """Yield each context of `size` tokens as soon as enough documents have been read to fill it, and then the rest."""
+    """Yield the documents end to end, parted by BOS, as examples of `size` tokens. The last may be shorter."""
     room = size - 1  # The context's own BOS takes one position.
     waiting = torch.empty(0, 3, dtype=torch.long, device="cpu")
     for index, example in enumerate(source.read()):
@@ -92,9 +92,10 @@ def _packed_contexts(source: Source, preprocessor: Preprocessor, size: int) -> I
 
 
 def _traced_tokens(example: Example, index: int, preprocessor: Preprocessor) -> Int[Tensor, "pos 3"]:
-    """Return a document's tokens without any BOS of its own, each beside the document's `index` and its position.
+    """Return a document's tokens for packing, without BOS, each beside the document's `index` and its position.
 
-    Refuse an example that isn't text or tokens, or that has a column for the model, which packing would lose.
+    The two numbers trace a packed token back to its text. Refuse an example that isn't text or tokens, or that has
+    another argument for the model, such as nonzero `token_type_ids`, which packing would lose.
     """
     tokens = _document_tokens(example, preprocessor)
     if tokens is None:
@@ -110,7 +111,8 @@ def _traced_tokens(example: Example, index: int, preprocessor: Preprocessor) -> 
 
 
 def _required_bos(preprocessor: Preprocessor) -> int:
-    """Return the id of BOS, and refuse a model that has none. The tokenizer may be at hand only after a text."""
+    """Return the id of BOS, which packing puts between documents, and refuse a model that has none."""
+    # This can't be looked up in advance, since the tokenizer may be loaded only with the first text.
     bos = bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
     if bos is None:
         raise CentroidError("Packing parts documents with BOS, and this model has none. Leave out pack (--pack).")
@@ -118,12 +120,12 @@ def _required_bos(preprocessor: Preprocessor) -> int:
 
 
 def _traced_bos(preprocessor: Preprocessor) -> Int[Tensor, "1 3"]:
-    """Return a BOS that packing inserts. It comes from no document, so its document and its position are -1."""
+    """Return the row (token, document, position) of a BOS that packing inserts. The -1s say it is of no document."""
     return torch.tensor([[_required_bos(preprocessor), -1, -1]], device="cpu")
 
 
 def _context_example(traced_tokens: Int[Tensor, "pos 3"], preprocessor: Preprocessor) -> Example:
-    """Return one context as an example: BOS and then the tokens, with their documents and positions as `origin`."""
+    """Return packed rows of (token, document, position) as one example, after a BOS. The last two are its `origin`."""
     name = f"the context that starts in document {int(traced_tokens[0, _DOCUMENT])}"
     context = torch.cat([_traced_bos(preprocessor), traced_tokens])
     return Example(context[:, _TOKEN].contiguous(), name, origin=context[:, _DOCUMENT:])
@@ -142,6 +144,7 @@ def fit_to_context(source: Source, preprocessor: Preprocessor, pack: int | None)
         return source
 
     def read_pieces() -> Iterator[Example]:
+        """Yield each document that isn't empty, in pieces that fit the model's context."""
         for document in source.read():
             if not is_empty(document):
                 yield from split_document(document, preprocessor)

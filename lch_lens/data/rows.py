@@ -48,7 +48,7 @@ class Rows:
     """Each row's token id, or -1 where the rows don't belong to tokens of the input."""
 
     def to(self, device: torch.device | str) -> Rows:
-        """Return the rows with all their tensors on a device."""
+        """Return these centroids, with any activations and the record of where each came from, on a device."""
         return self._map(lambda tensor: tensor.to(device))
 
     def where(self, keep: Bool[Tensor, " row"]) -> Rows:
@@ -58,7 +58,7 @@ class Rows:
         return self._map(lambda tensor: tensor[keep])
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Rows:
-        """Return the rows with `function` applied to every one of their tensors."""
+        """Return a copy with `function` applied to every tensor, so that moving or filtering keeps them all in step."""
         return Rows(
             centroids=[function(tensor) for tensor in self.centroids],
             activations=[function(tensor) for tensor in self.activations],
@@ -91,7 +91,7 @@ class _RowGrid:
         self.position = positions[self.example, self._column]
 
     def rows_of(self, tensor: Float[Tensor, "batch *chosen d"]) -> Float[Tensor, "row d"]:
-        """Return a tensor's vectors at the real tokens, as rows. Without any padding, that needs no copy."""
+        """Return one row for each of a padded tensor's real tokens. Without any padding, that needs no copy."""
         vectors = tensor.to(self._positions.device).reshape(*self._positions.shape, -1)
         has_padding = len(self.example) < self._positions.numel()
         return vectors[self.example, self._column] if has_padding else vectors.flatten(end_dim=1)
@@ -135,7 +135,7 @@ class RowMaker:
         self._must_check_leak = warns and end_pos is None and tokens == "all"
 
     def __call__(self, batch: Batch) -> Rows:
-        """Return the batch's rows. If a centroid isn't finite, rerun each example alone to name the one at fault."""
+        """Return a batch's centroids, a row a token. If one isn't finite, rerun the examples to name the faulty one."""
         self.warn_of_leak(batch)
         try:
             return self._compute_rows(batch)
@@ -168,7 +168,7 @@ class RowMaker:
                 return
 
     def _crosses_attention(self, span: Span, batch: Batch) -> bool:
-        """Return whether any attention heads run between a span's start and its end.
+        """Return whether attention runs within a span, which lets a token's centroid depend on the text after it.
 
         For a span between hook names or modules, one example is run to see in which order the sites are reached.
         """
@@ -211,7 +211,7 @@ class RowMaker:
         return Rows(centroids, activations, batch.first + grid.example, grid.position, token)
 
     def _check_layouts(self, results: Mapping[Span, SpanResult], n_examples: int) -> None:
-        """Refuse spans whose centroids can't share rows, because their start tensors' axes don't line up."""
+        """Refuse spans whose centroids can't all have one row for each token, as their starts' axes don't line up."""
         for span, result in results.items():
             if len(result.centroid) != n_examples:
                 raise SpanError(
@@ -227,7 +227,7 @@ class RowMaker:
             )
 
     def _refuse_zero_rows(self, centroids: Sequence[Float[Tensor, "row d"]]) -> None:
-        """Refuse a row of zeros, which shows that its token can't affect the span's end at the fixed `end_pos`."""
+        """Refuse a centroid of zeros, which shows that its token can't affect the span's end at a fixed `end_pos`."""
         if not all(rows.any(dim=1).all() for rows in centroids):
             raise SpanError(
                 f"With end_pos={self.end_pos!r}, some of these tokens have no bearing on the span's end, so their rows "
@@ -281,7 +281,7 @@ def _all_follow_tokens(anatomy: Anatomy, spans: Sequence[Span]) -> bool:
 
 
 def _end_activation(span: Span, result: SpanResult, pos: Pos) -> Tensor:
-    """Return a span's end tensor at the positions `pos`. Refuse an end whose positions aren't those of the start."""
+    """Return a span's end tensor at `pos`, to keep beside its centroids. Refuse if their positions don't match."""
     end = result.end
     assert end is not None
     start_has_positions = result.layout.axis is not None

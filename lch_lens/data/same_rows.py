@@ -43,14 +43,14 @@ def reproduces_rows(
     *,
     alike: bool,
 ) -> bool:
-    """Return whether `compute` gives the `old` rows again, but for rounding.
+    """Return whether `compute` gives the `old` centroids again but for rounding, as it must for a job to resume.
 
     Args:
         old: The recorded rows, with a tensor for each span.
         compute: Computes the same rows on the present model.
         dtype: The coarser of the model's dtype and the recorded rows'.
-        alike: Whether the machine and the batch are the same as before. Then rows may differ only as much as two
-            reruns do, which is strict enough to show the ablation of one neuron in any dtype.
+        alike: Whether the machine and the batch are the same as before. Then rows may differ only by 1e-5, or by four
+            times as much as two reruns do, which is strict enough to show the ablation of one neuron in any dtype.
     """
     new = compute()
     if [tensor.shape for tensor in old] != [tensor.shape for tensor in new]:
@@ -65,9 +65,10 @@ def reproduces_rows(
 
 
 def _is_rounding_between_machines(errors: Float[Tensor, " row"], dtype: torch.dtype) -> bool:
-    """Return whether rows' relative errors are no more than another machine or batch would cause.
+    """Return whether recomputed centroids' relative errors are only the rounding of another machine or batch.
 
-    About one row in a hundred may be far off, because rounding can put it on the other side of a ReLU's kink.
+    The tolerance is far wider in half precision. Unless there are very few rows, one row, or one in a hundred, may be
+    far off, because rounding can put it on the other side of a ReLU's kink.
     """
     tolerance = _HALF_PRECISION_TOLERANCE if dtype.itemsize < 4 else _FLOAT32_TOLERANCE
     n_outliers = int((errors > tolerance).sum())
@@ -79,7 +80,7 @@ def _is_rounding_between_machines(errors: Float[Tensor, " row"], dtype: torch.dt
 def _relative_errors(
     old: Sequence[Float[Tensor, "row d"]], new: Sequence[Float[Tensor, "row d"]]
 ) -> Float[Tensor, " row"]:
-    """Return how far each row moved, as a share of its old length. Of several spans, the worst counts."""
+    """Return how far each recomputed centroid is from the old, relative to the old norm. The worst span counts."""
     errors_by_span = []
     for old_rows, new_rows in zip(old, new, strict=True):
         before = old_rows.cpu().double()

@@ -136,7 +136,7 @@ def _source_of_file_list(paths: Sequence[str | Path], options: _OpenOptions) -> 
 
 
 def _source_by_name(name: str | os.PathLike[str], options: _OpenOptions) -> Source:
-    """Return the examples of a saved dataset, a file, a folder or a pattern; or failing those, of a hub dataset."""
+    """Return the examples of a saved dataset, a file, a folder or a glob pattern, or else of a hub dataset."""
     path = Path(name).expanduser()
     if any((path / file).is_file() for file in _SAVED_DATASET_FILES):
         return _load_dataset(name, options, is_saved=True)
@@ -162,7 +162,7 @@ def _source_of_file(path: Path, options: _OpenOptions) -> Source:
 
 
 def _source_of_listing(path: Path, listing: Listing, options: _OpenOptions) -> Source:
-    """Return the examples of the folder or pattern `path`: its images if it has any, and otherwise its shards' rows."""
+    """Return the examples of the folder or glob pattern `path`: its images if any, or else its texts or tables."""
     if not any(map(is_image_file, listing.files)):
         return file_source(choose_shards(listing, options.split, options.encoding), options.records)
     if options.split:

@@ -36,7 +36,7 @@ class _PadToken:
     """Whether it can also be a real token, as a BOS or an end-of-text token can."""
 
     def run_length(self, row: Sequence[int], side: _Side) -> int:
-        """Return how many pad tokens in succession a row starts or ends with."""
+        """Return how many pad tokens in succession a row of tokens has at one `side`. Each may be padding, or text."""
         tokens = row if side == "start" else reversed(row)
         return len(list(takewhile(lambda token: token == self.token, tokens)))
 
@@ -118,7 +118,7 @@ def _pad_token_of(preprocessor: Preprocessor) -> _PadToken | None:
 
 
 def _special_tokens(sources: Sequence[object], attribute: str) -> list[int]:
-    """Return the tokens that a tokenizer and a config name in one attribute, which may hold a token, a list or None."""
+    """Return the ids in a tokenizer's and a config's `attribute`, such as "eos_token_id": one id, a list or None."""
     tokens = []
     for source in sources:
         value = getattr(source, attribute, None)
@@ -128,7 +128,7 @@ def _special_tokens(sources: Sequence[object], attribute: str) -> list[int]:
 
 
 def _count_real_pad_tokens(groups: Sequence[_Rows], pad: _PadToken, side: _Side) -> int:
-    """Return how many of the pad tokens at one end of each row are text: 0 or 1. Refuse if that can't be told.
+    """Return how many pad tokens at one end of each prompt are real, as a BOS is: 0 or 1. Refuse if it is unclear.
 
     Args:
         groups: The prompts' rows and the counterfactuals' rows, which may have been padded together or apart.

@@ -119,12 +119,12 @@ def refuse_right_and_wrong(toward: Any) -> None:
 
 
 def _has_two_items(answer: object) -> bool:
-    """Return whether an answer is an ordered collection of exactly two values. A set doesn't count."""
+    """Return whether an answer is two values in order, which could be a right and a wrong answer. A set isn't."""
     return isinstance(answer, list | tuple | np.ndarray | Tensor) and np.shape(answer) == (2,)
 
 
 def first_parts(answer: Answer | None) -> list[AnswerPart]:
-    """Return the parts of an answer that come straight after the prompt: all of a set, or the first of a tuple."""
+    """Return what may need a space, as it directly follows the prompt: a lone answer, a set, or a tuple's first."""
     if answer is None:
         return []
     if isinstance(answer, frozenset):
@@ -133,7 +133,7 @@ def first_parts(answer: Answer | None) -> list[AnswerPart]:
 
 
 def with_first_parts(answer: Answer, replacements: Mapping[AnswerPart, str]) -> Answer:
-    """Return an answer in which each of its `first_parts` that has a replacement is replaced."""
+    """Return an answer with `replacements` made in the parts that directly follow the prompt, to add their space."""
     if isinstance(answer, frozenset):
         return frozenset(replacements.get(member, member) for member in answer)
     if isinstance(answer, tuple):
@@ -150,7 +150,7 @@ class AnswerTokeniser:
         self._part_cache: dict[AnswerPart, tuple[int, ...]] = {}
 
     def tokenise(self, answer: Answer, option: str) -> TokenAnswer:
-        """Return an answer's branches. `option` is "toward" or "versus", for messages."""
+        """Return the tokens of an answer's alternatives, grouped by tail. Messages name it as the argument `option`."""
         if answer not in self._answer_cache:
             alternatives = list(answer) if isinstance(answer, frozenset) else [answer]
             sequences = {self._tokens_of(alternative, option) for alternative in alternatives}
@@ -158,7 +158,7 @@ class AnswerTokeniser:
         return self._answer_cache[answer]
 
     def _tokens_of(self, part: AnswerPart | tuple[AnswerPart, ...], option: str) -> tuple[int, ...]:
-        """Return the tokens of a part, or of parts in a row. Only a model that writes text can have several."""
+        """Return the logit indices of a text, class or number, or of a tuple of them one after another."""
         if isinstance(part, tuple):
             return tuple(token for member in part for token in self._tokens_of(member, option))
         if part not in self._part_cache:

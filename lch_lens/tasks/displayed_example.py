@@ -94,7 +94,7 @@ def _pixels_of(preprocessor: Preprocessor, example: Example) -> Tensor | None:
 
 
 def _patch_grid(data: TaskData, pair: Pair) -> list[int] | None:
-    """Return how many patches a prompt has down and across, or None unless it is an image cut into patches."""
+    """Return how many patches an image has down and across, to label its positions. None for any other prompt."""
     pixels = _pixels_of(data.preprocessor, pair.prompt)
     if pixels is None:
         return None

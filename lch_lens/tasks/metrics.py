@@ -81,13 +81,13 @@ class TaskMetric:
 
     @cached_property
     def _scores_logits(self) -> bool:
-        """Whether tokens are scored by their logits. Otherwise they are scored by their log-probabilities."""
+        """Whether answers count as logits, and not log-probabilities. An answer of several tokens has no logit."""
         needs_probabilities = any(pair.as_log_probability or pair.has_long_answer for pair in self._pairs)
         return self._metric == "logit_diff" and not needs_probabilities
 
     @cached_property
     def _answer_tokens(self) -> list[int]:
-        """Every token that occurs in an answer of this batch, in ascending order."""
+        """The ids of the tokens in this batch's answers, whose logits the metric reads, in ascending order."""
         tokens: set[int] = set()
         for pair in self._pairs:
             for answer in pair.answers:
@@ -97,12 +97,12 @@ class TaskMetric:
 
     @cached_property
     def _answer_tensors(self) -> list[_AnswerTensors]:
-        """The tensors of the pairs' `toward`, and then of their `versus` if they have one."""
+        """The indices into the batch's logits of the pairs' `toward`, and then of their `versus` if they have one."""
         answers_by_role = zip(*(pair.answers for pair in self._pairs), strict=True)
         return [self._as_tensors(answers) for answers in answers_by_role]
 
     def _as_tensors(self, answers: Sequence[TokenAnswer]) -> _AnswerTensors:
-        """Return one answer of each pair as padded tensors on the model's device."""
+        """Return each pair's `toward`, or each one's `versus`, as padded indices that pick its logits all at once."""
         rows = []
         tails = []
         last_tokens = []
@@ -117,7 +117,7 @@ class TaskMetric:
         )
 
     def _row_of(self, pair_index: int, tail: tuple[int, ...]) -> int:
-        """Return the first row of the batch in which a pair's prompt is followed by `tail`, and perhaps by more."""
+        """Return the batch's row in which an answer is scored: the first whose appended tokens start with `tail`."""
         beginnings = [row_tail[: len(tail)] for row_tail in self._pairs[pair_index].tails]
         return pair_index * self._rows_each + beginnings.index(tail)
 
@@ -137,11 +137,13 @@ def _answer_scores(
 ) -> Float[Tensor, " pair"]:
     """Return each pair's score for one answer: the log-sum-exp, over its alternatives, of their tokens' summed scores.
 
-    A token's score is its logit less the offset of its row and step, which is the mean logit or the log-sum-exp.
+    A token's score is its logit less `offsets`: the mean logit, or the log-sum-exp to give a log-probability. A step
+    is a position at which one of the answer's tokens is predicted.
     """
     rows, tails, last_tokens = (tensor.to(logits.device) for tensor in answer)
 
     def token_scores(steps: Tensor, tokens: Tensor, padding_score: float) -> Tensor:
+        """Return each token's logit less its offset, at the position that predicts it. Padding gets `padding_score`."""
         scores = logits[rows, steps, tokens] - offsets[rows, steps]
         return scores.where(tokens != _NO_TOKEN, padding_score)
 
@@ -153,7 +155,7 @@ def _answer_scores(
 
 
 def _padded(lists: Sequence[Sequence[Sequence[int]]], padding: int) -> Int[Tensor, "pair branch entry"]:
-    """Return a list of numbers for each branch of each pair as one tensor, padded along both of its last axes."""
+    """Return ragged indices, a list for each alternative tail of each pair's answer, as one tensor to index logits."""
     width = max(len(entries) for branches in lists for entries in branches)
     by_pair = []
     for branches in lists:

@@ -67,7 +67,7 @@ def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: PairMe
 
 
 def _followed_by(example: Example | None, tail: tuple[int, ...]) -> Example:
-    """Return a prompt or a counterfactual with the tokens of an answer's tail appended."""
+    """Return a prompt or a counterfactual with an answer's tail appended, so that one pass scores the whole answer."""
     assert example is not None
     if not tail:
         return example
@@ -76,7 +76,7 @@ def _followed_by(example: Example | None, tail: tuple[int, ...]) -> Example:
 
 
 def _alignment(rows: Sequence[_Row], prompts: Batch, counterfactuals: Batch) -> Int[Tensor, "row pos"] | None:
-    """Return the counterfactuals' position for each position of the prompts, or None if they are the same ones."""
+    """Return the counterfactual's position that patches each prompt position, or None if all lengths are equal."""
     if any(row.pair.length_difference for row in rows):
         alignment = torch.stack([row.pair.alignment(prompts.input.shape[1]) for row in rows])
         return alignment.clamp(max=counterfactuals.input.shape[1] - 1)  # Only padding can point past the end.

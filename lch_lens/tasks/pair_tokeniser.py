@@ -55,7 +55,8 @@ class PairTokeniser:
     def has_long_answer(self, case: Case) -> bool:
         """Return whether an example has an answer of several tokens, without tokenising its prompt.
 
-        This is asked of examples that aren't being run, so an answer that can't be read gives False, and no error.
+        One long answer makes the whole task count in log-probabilities, so this is asked of examples outside the slice
+        that is being run. An answer that can't be read therefore gives False, and no error.
         """
         try:
             answers = self._tokenise_answers(self._place_space(case).case)
@@ -71,7 +72,7 @@ class PairTokeniser:
                 check_boolean_target(self._anatomy, option, part)
 
     def _place_space(self, case: Case) -> SpacedCase:
-        """Return an example without any unused answers, and spaced if the model's answers continue its prompt."""
+        """Drop answers that the metric doesn't read, and for a causal model, place the space before the answer."""
         if not self._reads_answers:
             case = replace(case, toward=None, versus=None)
         return self._spacing.place_space(case) if self._answers_continue_text else SpacedCase(case)
@@ -131,7 +132,7 @@ def _needs_log_probabilities(task: Task, pairs: list[Pair], tokeniser: PairToken
     """Return whether even one-token answers are to be scored as log-probabilities, and not as logits.
 
     An answer of several tokens has no logit, so if a task has one, all its examples take that scale. The examples
-    outside this slice of the task count too, so that the figures of different slices can be compared. With `versus`
+    outside this slice of the task count too, so that the metrics of different slices can be compared. With `versus`
     nothing needs doing, since a difference of two logits is a difference of log-probabilities already.
     """
     if task.metric != "logit_diff" or len(pairs[0].answers) != 1:

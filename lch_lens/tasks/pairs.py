@@ -90,12 +90,12 @@ class Pair:
 
     @cached_property
     def keys(self) -> tuple[int, ...]:
-        """A hash of the prompt, then one of any counterfactual. They show where two pairs share an input."""
+        """Hashes of the prompt and any counterfactual. They keep a prompt from being both fitted on and held out."""
         return tuple(_key_of(half) for half in (self.prompt, self.counterfactual) if half is not None)
 
     @property
     def text_keys(self) -> tuple[int, ...]:
-        """Like `keys`, but of the texts as they were given, so that a text is recognised however it is tokenised."""
+        """Hashes of the halves given as text, by which a circuit knows its fitted prompts under any tokenisation."""
         halves = [self.case.prompt]
         if self.counterfactual is not None and self.case.counterfactual is not None:
             halves.append(self.case.counterfactual)

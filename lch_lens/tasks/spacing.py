@@ -50,7 +50,7 @@ class Spacing:
         self._token_cache: dict[str, list[int] | None] = {}
 
     def place_space(self, case: Case) -> SpacedCase:
-        """Return an example with the space on its answers, after its prompt, or nowhere, as the text would have it."""
+        """Put the space between prompt and answer where the tokenizer has it: on the answer, alone, or nowhere."""
         is_text = isinstance(case.prompt.value, str)
         answer_starts = [*first_parts(case.toward), *first_parts(case.versus)]
         answer_texts = sorted(part for part in answer_starts if isinstance(part, str))
@@ -77,7 +77,7 @@ class Spacing:
         return SpacedCase(case)
 
     def tokenise(self, half: Example, *, adds_space: bool) -> Example:
-        """Return a text prompt or counterfactual as tokens, with a final space if `adds_space`."""
+        """Return a text prompt or counterfactual as tokens, ending in a space's token if `adds_space`."""
         if adds_space and not isinstance(half.value, Chat):
             with_space = replace(half, value=f"{half.value!s} ")
             return replace(half, value=self._preprocessor.tensor(with_space))
@@ -168,14 +168,14 @@ class Spacing:
         return spaced is not None and spaced[1:] == self._tokens_of(answer)
 
     def _starts_with_space(self, part: AnswerPart) -> bool:
-        """Return whether an answer, which may be a token's number, starts with a space."""
+        """Return whether an answer, which may be a token's number, starts with a space and so needs none added."""
         if isinstance(part, str):
             return part.startswith(" ")
         tokenizer = self._preprocessor.tokenizer
         return part < len(tokenizer) and vocabulary_texts(tokenizer, [part])[0].startswith(" ")
 
     def _tokens_of(self, text: str) -> list[int] | None:
-        """Return a text's tokens where it follows a prompt, or None if the vocabulary lacks some of it."""
+        """Return a text's tokens after a prompt, to compare ways of spacing it. None if it can't be tokenised."""
         if text not in self._token_cache:
             try:
                 self._token_cache[text] = self._preprocessor.answer_ids(text, "toward")
@@ -207,7 +207,7 @@ def _refuse_several_spaces(name: str, prompt: str, answers: list[str]) -> None:
 
 
 def _with_spaced_answers(case: Case, texts: list[str]) -> Case:
-    """Return an example with a space before each answer that begins with one of `texts`."""
+    """Return an example with a space put before each answer, or first part of an answer, that is one of `texts`."""
     spaced: dict[AnswerPart, str] = {text: f" {text}" for text in texts}
     if not spaced:
         return case
@@ -217,7 +217,7 @@ def _with_spaced_answers(case: Case, texts: list[str]) -> Case:
 
 
 def _without_final_spaces(case: Case) -> Case:
-    """Return an example with one final space taken off its prompt and off its counterfactual, where they have one."""
+    """Take any one final space off a prompt and its counterfactual, since most tokenizers join it to the answer."""
     counterfactual = None if case.counterfactual is None else _without_final_space(case.counterfactual)
     return replace(case, prompt=_without_final_space(case.prompt), counterfactual=counterfactual)
 

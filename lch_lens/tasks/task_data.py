@@ -80,7 +80,7 @@ class TaskData:
 
     @property
     def has_bos(self) -> bool | None:
-        """Whether the prompts begin with a BOS token. None if only some do, or if that can't be told."""
+        """Whether the prompts begin with BOS, which shifts a circuit's positions. None if mixed or unknown."""
         bos = bos_of(self.units.anatomy.model, self.preprocessor.known_tokenizer)
         first_tokens = [int(pair.tokens[0]) for pair in self.pairs if pair.tokens is not None]
         return _begin_with_bos(first_tokens, bos)
@@ -101,7 +101,9 @@ def task_data(
     *,
     settings: RunSettings = _DEFAULT_SETTINGS,
 ) -> Iterator[TaskData]:
-    """Check a call's arguments, tokenise its task, and yield what the call runs on. See `pair_data` for the block.
+    """Check a patching call's arguments, tokenise its task, and yield its pairs, metric and units.
+
+    In the `with` block, a job's processes are joined, gradients are on, and the chosen precision applies.
 
     Args:
         model: The model.
@@ -167,7 +169,7 @@ def pair_data(
 ) -> Iterator[TaskData]:
     """Yield tokenised pairs with their units, ready to be patched.
 
-    Within the block the job's processes are joined, a progress bar titled `label` is open, gradients can be taken
+    In the `with` block a job's processes are joined, a progress bar titled `label` is open, gradients can be taken
     whatever the caller's grad mode, and a half-precision model computes in float32 if `settings.precision` allows.
     """
     anatomy = preprocessor.anatomy
@@ -200,7 +202,7 @@ def pair_data(
 
 
 def _choose_baseline(anatomy: Anatomy, task: Task, scope: Scope) -> str:
-    """Return the name of the call's baseline, and refuse a scope that this task or model can't have."""
+    """Return the name of the call's baseline, and refuse options that this task or model doesn't allow."""
     check_choice("baseline", scope.baseline, (None, *BASELINES))
     baseline = scope.baseline or ("counterfactual" if task._has_counterfactuals else "mean")
     if baseline == "counterfactual" and not task._has_counterfactuals:

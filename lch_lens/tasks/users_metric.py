@@ -35,7 +35,10 @@ class UsersMetric:
         """Whether the function can be given a batch's rows alone. It is found out in the first call."""
 
     def __call__(self, logits: Float[Tensor, "pair vocab"], indices: Sequence[int]) -> Float[Tensor, " pair"]:
-        """Return the metric of the examples that have these indices in the whole task."""
+        """Return the user's metric for a batch, whose examples have these `indices` in the whole task.
+
+        A function that closes over all the task's answers is given a row for every example, with filler in the others.
+        """
         if self._takes_any_rows is None:
             self._takes_any_rows = self._takes_indices or self._treats_rows_alike(logits[:1].detach())
         if self._takes_any_rows:
@@ -48,7 +51,7 @@ class UsersMetric:
         return values[rows.to(values.device)]
 
     def _treats_rows_alike(self, row: Float[Tensor, "1 vocab"]) -> bool:
-        """Return whether the function gives a row the same value alone as it does in each of the task's places.
+        """Return whether the user's metric can take any batch: a row's value is the same alone as at every index.
 
         Failing on a single row shows that it needs the whole task's rows. If the failure has another cause, it recurs
         on those rows, where it isn't caught. Running out of memory might not recur, so that is raised at once.
@@ -65,7 +68,10 @@ class UsersMetric:
         return torch.allclose(in_every_place.flatten(), alone.flatten(), rtol=1e-5, atol=1e-12, equal_nan=True)
 
     def _call_and_check(self, logits: Float[Tensor, "row vocab"], indices: Sequence[int]) -> Float[Tensor, " row"]:
-        """Call the function, and refuse a result that isn't one differentiable number for each row."""
+        """Call the user's metric, and refuse a result that isn't one differentiable number for each row.
+
+        On processed weights, which shift all logits alike, also refuse a metric that changes with that shift.
+        """
         arguments = [torch.tensor(indices, device="cpu")] if self._takes_indices else []
         values = self._function(logits, *arguments)
         has_one_per_row = isinstance(values, Tensor) and values.numel() == len(logits)
@@ -83,7 +89,7 @@ class UsersMetric:
 
 
 def _count_required_positional_arguments(function: Callable[..., object]) -> int:
-    """Return how many of a function's positional parameters have no default."""
+    """Return how many positional parameters have no default. A metric with two is also given examples' indices."""
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     parameters = inspect.signature(function).parameters.values()
     return sum(parameter.kind in positional and parameter.default is parameter.empty for parameter in parameters)

@@ -87,7 +87,7 @@ def is_letter(character: str) -> bool:
 
 
 def _gap_after_letter(prompt: str, answer: str) -> Gap:
-    """Return the gap after a prompt that ends in a letter: a space between plain words, and otherwise unclear."""
+    """Return whether a space precedes the answer after a final letter: "space" between plain words, else "unclear"."""
     first = answer[0]
     last_word = prompt.split()[-1].lstrip("\"'“‘(")
     is_prose = all(is_letter(character) or character in "'’-" for character in last_word)
@@ -101,7 +101,7 @@ def _gap_after_letter(prompt: str, answer: str) -> Gap:
 
 
 def _gap_after_punctuation(prompt: str, answer: str) -> Gap:
-    """Return the gap after a mark such as a comma: a space in prose, none within a number, and unclear in code."""
+    """Return whether a space follows a prompt's final punctuation: yes in prose, not in a number, unclear in code."""
     mark = re.escape(prompt[-1])
     if prompt.endswith(".") and _starts_next_sentence(prompt, answer):
         return "space"
@@ -129,7 +129,7 @@ def _starts_next_sentence(prompt: str, answer: str) -> bool:
 
 
 def _gap_after_quote(prompt: str, answer: str) -> Gap:
-    """Return the gap after a quotation mark or an apostrophe: none if it opens, and a space if it closes."""
+    """Return whether a space follows a prompt's final quote: none if it opens, one if it closes, or else unclear."""
     mark = prompt[-1]
     before = prompt[:-1]
     completes_a_pair = mark in '"`' and prompt.count(mark) % 2 == 0
@@ -145,7 +145,7 @@ def _gap_after_quote(prompt: str, answer: str) -> Gap:
 
 
 def _gap_after_sign(prompt: str, answer: str) -> Gap:
-    """Return the gap after a character that is no letter, digit, quote or punctuation mark, such as "(", "+" or "%"."""
+    """Return whether a space belongs between a prompt that ends in a sign, such as "(", "+" or "%", and its answer."""
     category = unicodedata.category(prompt[-1])
     if category == _OPENING_BRACKET or _JOINING_END.search(prompt):
         return "none"
@@ -162,7 +162,7 @@ def _gap_after_sign(prompt: str, answer: str) -> Gap:
 
 
 def _may_follow_a_space(answer: str) -> bool:
-    """Return whether an answer starts like a word, a number or a symbol, unlike "," and "'s" and " are"."""
+    """Return whether an answer could need a space before it, as a word or number can, but not ",", "'s" or " are"."""
     first = answer[0]
     if _is_of_unspaced_script(first):
         return False

@@ -42,7 +42,7 @@ def refuse_written_out(name: str, text: str) -> None:
 
 
 def _is_printed_container(text: str) -> bool:
-    """Return whether a text is brackets around nothing but numbers and quoted strings. "[MASK]" is not."""
+    """Return whether a text looks like a printed list, set or dict of numbers and strings. "[MASK]" doesn't."""
     if not _BRACKETED.fullmatch(text):
         return False
     with_strings_as_digits = _STRING_LITERAL.sub("0", text)

@@ -125,14 +125,14 @@ class DelimitedText:
         return False
 
     def _tabs_on_every_line(self) -> int | None:
-        """Return the number of tabs that all lines but blank ones have. None if they differ, or this is no TSV."""
+        """Return the tab count that a TSV's filled lines share, a sign that each is a whole row. Otherwise None."""
         if self.delimiter != "\t":
             return None
         counts = {line.count("\t") for _, line in self.read_lines() if line.strip()}
         return counts.pop() if len(counts) == 1 else None
 
     def _split_lines(self) -> Iterator[ParsedRow]:
-        """Yield each line as a row, split at every delimiter, with its quotation marks left in the cells."""
+        """Yield each line as a row, split at every delimiter, for a TSV whose quotation marks are part of its texts."""
         for number, line in self.read_lines():
             text = line.rstrip("\r\n")
             if Padding.INDENT in self.padding:
@@ -146,7 +146,7 @@ class DelimitedText:
         lines_of_row: list[int] = []
 
         def feed_parser() -> Iterator[str]:
-            """Yield the lines without padding, and note the numbers of those that the current row has taken."""
+            """Yield the lines without their layout spaces, and note which lines the current row spans, for messages."""
             for number, line in self.read_lines():
                 # The parser takes a second line for a row only while it is inside a quoted cell.
                 is_inside_quotes = bool(lines_of_row)
@@ -170,7 +170,7 @@ class DelimitedText:
 
 
 def _without_padding(line: str, delimiter: str, padding: Padding) -> str:
-    """Return a line without the spaces that `padding` names. The inside of a quoted cell is left as it is."""
+    """Return a CSV line without the spaces that only lay it out, as `padding` lists. Quoted text keeps its own."""
     after_delimiter = f"(?<={re.escape(delimiter)})"
     if Padding.INDENT in padding:
         line = line.lstrip(" ")
@@ -191,7 +191,7 @@ def without_empty_tail(cells: list[str]) -> list[str]:
 
 
 def corpus_rows(read_lines: Callable[[], NumberedLines], delimiter: str, file_name: str) -> Iterator[Row]:
-    """Yield the rows of a corpus in constant memory. `read_lines` returns its lines afresh, from the header on."""
+    """Yield a CSV's or TSV's rows in constant memory. `read_lines` returns its lines afresh, from the header on."""
     header_line = next((line for _, line in read_lines() if line.strip()), "")
     padding = Padding.AROUND_QUOTES
     if _has_space_before_later_names(header_line, delimiter):
@@ -204,7 +204,7 @@ def corpus_rows(read_lines: Callable[[], NumberedLines], delimiter: str, file_na
 
 
 def _has_space_before_later_names(header_line: str, delimiter: str) -> bool:
-    """Return whether a header is typed as "text, label" is. Its rows then have a space after each delimiter too."""
+    """Return whether a header has a space after each delimiter, as "text, label" has. Rows then lose theirs too."""
     line = _without_padding(header_line, delimiter, Padding.AROUND_QUOTES)
     cells = next(_private_csv.reader([line], delimiter=delimiter))
     names = [cell for cell in cells if cell.strip()]

@@ -44,7 +44,7 @@ def _is_plain_text(files: Sequence[TextFile], options: RecordOptions) -> bool:
 
 
 def _starts_like_table(file: TextFile, options: RecordOptions) -> bool:
-    """Return whether a file has a header of several columns, whose delimiter is in the next line too."""
+    """Return whether a .txt file may be a table: it has a header of several columns, and its delimiter below that."""
     header = file.header(options.input_names)
     if header is None or header.n_cells < 2:
         return False

@@ -76,7 +76,7 @@ def _matching_files(root: Path, pattern: str) -> list[Path]:
 
 
 def choose_shards(listing: Listing, split: str | None, encoding: str | None) -> list[TextFile]:
-    """Return the listed files that together are the data: those of one kind and, if they have splits, of one split."""
+    """Return the listed files that are the data: all with one suffix and, if they have splits, of one split."""
     kind = _kind_of_shards(listing)
     strays = [file for file in listing.files if kind_of(file) != kind]
     warn_of_strays(listing.root, strays, f"{kind} files")
@@ -102,7 +102,7 @@ def _kind_of_shards(listing: Listing) -> str:
 
 
 def _shards_of_split(root: Path, shards: list[Path], split: str | None) -> list[Path]:
-    """Return the shards whose paths name `split`. Without a `split` return all, unless that mixes splits."""
+    """Return the data files whose paths name `split`, such as "train". With None return all, but refuse a mix."""
     named_splits = {}
     for shard in shards:
         match = _SPLIT_NAME.search(shard.as_posix().lower())
@@ -121,7 +121,7 @@ def _shards_of_split(root: Path, shards: list[Path], split: str | None) -> list[
 
 
 def warn_of_strays(root: Path, strays: Sequence[Path], data_kind: str) -> None:
-    """Warn that the `strays`, if there are any, are left out because they aren't of `data_kind`, such as "images"."""
+    """Warn of any `strays`: a folder's files that are left out since they aren't of `data_kind`, such as "images"."""
     if strays:
         names = [path.as_posix() for path in strays[:_N_STRAYS_SHOWN]]
         warn(f"Files in {root} that aren't {data_kind} are left out: {len(strays)}, such as {names}.")

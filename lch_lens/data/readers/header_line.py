@@ -48,17 +48,17 @@ def find_header(lines: Sequence[str], wanted: Sequence[str], usual_delimiter: st
 
 
 def _rough_cells(line: str, delimiter: str) -> list[str]:
-    """Split a line at every delimiter, even inside quotes. That finds a column's name, and no title can break it."""
+    """Split a line at every delimiter, to look for a header. Quoting is ignored, as a title's may be unbalanced."""
     return [cell.strip(' "') for cell in line.rstrip("\n").split(delimiter)]
 
 
 def _count_filled(cells: Sequence[str]) -> int:
-    """Return how many of a line's cells aren't empty."""
+    """Return how many of a line's cells aren't empty. A title above a table has fewer than the header."""
     return sum(1 for cell in cells if cell)
 
 
 def _names_wanted_column(cells: Sequence[str], wanted_names: set[str]) -> bool:
-    """Return whether one of a line's cells is the name of a wanted column."""
+    """Return whether one of a line's cells is the name of a wanted column, so that the line may be the header."""
     # `plain_name` drops tabs, but a tab within a cell shows that the line was split by the wrong delimiter.
     return any(plain_name(cell) in wanted_names and "\t" not in cell for cell in cells)
 

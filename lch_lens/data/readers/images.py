@@ -22,7 +22,7 @@ def is_image_file(path: Path) -> bool:
 
 
 def image_source(listing: Listing) -> Source:
-    """Return the images among the listed files, undecoded. If they lie in subfolders, each one's is its label."""
+    """Return the images among the listed files, undecoded. An image in a subfolder has that as its label."""
     root = listing.root
     images = [file for file in listing.files if is_image_file(file)]
     warn_of_strays(root, [file for file in listing.files if not is_image_file(file)], "images")
@@ -37,7 +37,7 @@ def image_source(listing: Listing) -> Source:
         examples.append(Example(root / file, file.as_posix(), label))
 
     def digest_names_and_sizes() -> str:
-        """Return a hash of the files' paths and sizes, which is far quicker to have than one of their contents."""
+        """Return a hash of the files' paths and sizes, by which a resumed job knows its data without reading it."""
         return digest(Example(file.as_posix(), name="", label=(root / file).stat().st_size) for file in images)
 
     return Source(lambda: iter(examples), len(examples), digest_names_and_sizes, example_at=examples.__getitem__)

@@ -43,7 +43,7 @@ def _describe_fault(error: ValueError) -> str:
 
 
 def _is_too_deep(value: object) -> bool:
-    """Return whether lists and dicts are nested more than `DEEPEST` levels. It goes level by level, not recursively."""
+    """Return whether parsed JSON is nested over `DEEPEST` levels, so that recursive code might overflow the stack."""
     containers = [value] if isinstance(value, dict | list) else []
     for _ in range(DEEPEST):
         inner_containers: list[dict[str, Any] | list[Any]] = []
@@ -111,7 +111,7 @@ def _table_from_columns(value: dict[str, Any], input_keys: Sequence[str]) -> pd.
 def _wrapped_rows(value: dict[str, Any], input_keys: Sequence[str]) -> list[dict[str, Any]] | None:
     """Return the rows that an object holds under "data", or under its only key that has rows. Otherwise None.
 
-    An object with an input of its own is itself a row, whatever else it holds.
+    `input_keys` are its keys that are named like an input's column. If one holds no rows, the object is itself a row.
     """
     tables = {key: part for key, part in value.items() if _is_list_of_rows(part)}
     if any(key not in tables for key in input_keys):

@@ -46,7 +46,7 @@ class LabelTally:
     """The first example whose label is any other text."""
 
     def add(self, example: Example) -> None:
-        """Count one more example, and note the kind of its label."""
+        """Count an example and note its label's kind, so that `check` can find a stray text among numeric labels."""
         self.n_examples += 1
         label = example.label
         if label is None:
@@ -62,9 +62,10 @@ class LabelTally:
             self.first_word = self.first_word or example
 
     def check(self) -> None:
-        """Refuse a missing value, a decimal comma or a word among measurements. Warn of a word among whole numbers.
+        """Catch a text among numeric labels, which would silently make class names of them all.
 
-        Where there are words and fewer than half the labels are numbers, all are class names, even "NA" and "1,5".
+        If at least half are numbers, a word is refused among fractions, and warned of among whole numbers. "NA" among
+        numbers, and "1,5", are refused only if no label is a word.
         """
         if self.first_word is None:
             self._check_labels_without_words()

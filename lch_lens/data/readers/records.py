@@ -66,6 +66,7 @@ class RecordOptions:
         names = list(names)
 
         def find_input(usual_names: Iterable[str]) -> str | None:
+            """Return the input's column: the one that the user named, or else one of `usual_names`, or None."""
             return only_column(names, self.column, usual_names, table_name, "input", "column= (--column)")
 
         input_column = find_input(_INPUT_NAMES) or find_input(_FALLBACK_INPUT_NAMES)
@@ -77,6 +78,7 @@ class RecordOptions:
         other_names = [name for name in names if name != input_column]
 
         def find_label(usual_names: Iterable[str]) -> str | None:
+            """Return the label's column: the one that the user named, or else one of `usual_names`, or None."""
             option = "label_column= (--label-column)"
             return only_column(other_names, self.label_column, usual_names, table_name, "label", option)
 
@@ -87,7 +89,7 @@ class RecordOptions:
 def only_column(
     names: list[str], requested: str | None, usual_names: Iterable[str], table_name: str, role: str, option: str
 ) -> str | None:
-    """Return the one column that has a role, as the table spells it. Refuse if several fit.
+    """Return the column that the user named, or else the one with a usual name, or None. Refuse if several fit.
 
     Args:
         names: The table's columns.
@@ -137,7 +139,7 @@ def _required_label(record: Mapping[str, Any], column: str, name: str) -> Any:
 
 
 def _without_padding(example: Example, tokens: Tensor, attention_mask: object) -> Example:
-    """Return an example without the `tokens` that its mask marks as padding, also in each column that follows them."""
+    """Return an example without the `tokens` that its mask marks as padding, or their values in per-token columns."""
     is_real = torch.as_tensor(as_value(attention_mask, example.name), device="cpu").bool()
     if is_real.shape != tokens.shape:
         raise DataError(f"The attention_mask of {example.name} isn't as long as its tokens. Tokenise it again.")
@@ -149,9 +151,9 @@ def _without_padding(example: Example, tokens: Tensor, attention_mask: object) -
 
 
 def has_value_per_token(name: str, column: Sized, n_tokens: int) -> bool:
-    """Return whether a column follows the input's tokens, and so has to be cut and padded with them.
+    """Return whether a table's cell has a value for each input token, and so has to be cut and padded with them.
 
-    A decoder's or an image's column never does, even if it happens to have as many values.
+    A decoder's or an image's column never counts, even if it happens to have as many values.
     """
     is_scalar = getattr(column, "ndim", 1) == 0
     if is_scalar or len(column) != n_tokens:

@@ -94,7 +94,7 @@ def _records_of(frame: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _flatten_rows(rows: Iterable[Row]) -> list[Row]:
-    """Return the rows with plain Python values, and with a column for each part of a nested cell."""
+    """Return rows with plain Python values, and each part of a nested cell as a column "a.b" that can be named."""
     return [Row(_flatten_cells(row.cells), row.name) for row in rows]
 
 
@@ -111,7 +111,7 @@ def _flatten_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _exact_delimited_rows(file: TextFile, wanted: Sequence[str]) -> list[Row]:
-    """Return the rows of a CSV or TSV with every space that may be part of a text, refusing where that is in doubt."""
+    """Return a CSV's or TSV's rows with their texts' spaces kept, since one changes the tokens. Refuse if in doubt."""
     n_title_lines, delimiter = file.table_start(wanted)
     lines = list(islice(file.numbered_lines(keep_line_endings=True), n_title_lines, None))
     if not lines:

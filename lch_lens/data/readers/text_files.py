@@ -53,13 +53,14 @@ class TextFile:
     """Defaults to UTF-8."""
 
     def __post_init__(self) -> None:
+        """Refuse an encoding that Python doesn't know, before any reading starts."""
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise DataError(f'There is no encoding {self.encoding!r}. Give one such as "cp1252" or "utf-16".') from None
 
     def numbered_lines(self, longest: int = LONGEST_LINE, *, keep_line_endings: bool = False) -> NumberedLines:
-        """Yield every line after its number, which counts from 1.
+        """Yield `(number, line)` for every line, counting from 1. Refuse a file that is damaged or wrongly encoded.
 
         Args:
             longest: A line with more characters is refused.
@@ -116,7 +117,7 @@ class TextFile:
 
     @contextmanager
     def open_parquet(self) -> Iterator[ParquetFile]:
-        """Open the file as Parquet. An error of pyarrow's in the block becomes a `DataError` that names the file."""
+        """Open the file as Parquet. In the `with` block, an error of reading becomes a `DataError` that names it."""
         from pyarrow import ArrowException, parquet
 
         try:

@@ -54,7 +54,7 @@ def to_answer_column(answers: Sequence[Answer | None]) -> list[object]:
 
 
 def _as_object(answer: Answer | None) -> Mapping[str, Sequence[object]]:
-    """Return a set of answers as `{"any_of": [...]}`, and any other answer as `{"parts": [...]}`."""
+    """Return a set as `{"any_of": [...]}` and any other answer as `{"parts": [...]}`, since files have no tuples."""
     if isinstance(answer, frozenset):
         return {_ANY_OF: sorted(answer, key=str)}
     return {PARTS: list(_parts_of(answer))}
@@ -104,12 +104,12 @@ def _is_missing(value: object) -> bool:
 
 
 def _parts_of(answer: object) -> Sequence[Any]:
-    """Return the members of an answer that is a list or a tuple, or else a list of the answer alone."""
+    """Return a list's or a tuple's members, or else `[answer]`, so that every form of answer can be looped over."""
     return answer if isinstance(answer, list | tuple) else [answer]
 
 
 def _with_parts(answer: object, parts: Sequence[object]) -> object:
-    """Undo `_parts_of`: return new parts as a list, a tuple or a single value, whichever `answer` is."""
+    """Return converted `parts` in the form of `answer`: a list of alternatives, a tuple in a row, or one value."""
     return type(answer)(parts) if isinstance(answer, list | tuple) else parts[0]
 
 
@@ -132,7 +132,7 @@ def _as_token_numbers(answer: object, name: str) -> object:
 
 
 def _as_texts(cells: Sequence[_Cell], *, is_typed: bool, verbatim: bool) -> list[object]:
-    """Return the cells' answers with numbers written out as texts. Unless `verbatim`, doubtful texts are refused."""
+    """Return the cells' answers with numbers and booleans as texts. Unless `verbatim`, refuse likely slips."""
     every_part = [part for cell in cells for part in _parts_of(cell.answer)]
     has_fractions = any(isinstance(part, float) and not part.is_integer() for part in every_part)
     answers = []
@@ -147,7 +147,7 @@ def _as_texts(cells: Sequence[_Cell], *, is_typed: bool, verbatim: bool) -> list
 
 
 def _number_as_text(part: object, name: str, *, column_has_fractions: bool) -> object:
-    """Return a number as a text, and any other value as it is.
+    """Return an answer that is a number as a text, a boolean as "true" or "false", and any other value as it is.
 
     pandas turns a column's integers into floats once one is missing, so 3.0 is read as "3". In a column that also has
     real fractions, it could as well mean "3.0", and is refused.

@@ -26,9 +26,10 @@ class YearAnswers(NamedTuple):
 
 
 def greater_than_answers(table: Table, columns: TaskColumns, numbers: str | None) -> YearAnswers | None:
-    """Return the answers of greater-than if the table holds that task, and otherwise None.
+    """Return each row's right and wrong years if the table is the greater-than task, and otherwise None.
 
-    It does if `numbers` is "years", or if `numbers` is None and some row has the task's form. Every row must then.
+    Its rows have the answer 52 for "from 1352 to 13", meaning that 53 to 99 are right. One row of that form is enough
+    if `numbers` is None, and "years" insists. Any row of another form is then refused.
     """
     is_asked = numbers == "years"
     if columns.toward is None or columns.versus is not None:
@@ -51,7 +52,7 @@ def greater_than_answers(table: Table, columns: TaskColumns, numbers: str | None
 
 
 def _first_later_year(start: int | None, row_name: str) -> int:
-    """Return the year after a row's start year. A row without a start year, or with no later year, is refused."""
+    """Return a greater-than row's first right answer: 53, for "from 1352 to 13". Refuse a row that has none."""
     if start is None:
         raise DataError(
             f"This is read as greater-than, where 'from 1352 to 13' has the answer 52, but {row_name} doesn't run so. "

@@ -40,7 +40,7 @@ class TaskColumns:
 
     @property
     def names(self) -> list[str]:
-        """The names of the columns that have a role."""
+        """The names of the columns of the prompts and of any counterfactuals, right answers and wrong answers."""
         return [column for column in (self.prompts, self.counterfactuals, self.toward, self.versus) if column]
 
 
@@ -95,7 +95,7 @@ _BETWEEN_WORDS = r"[\W_]+|(?<=[a-z])(?=[A-Z])"
 
 
 def find_task_columns(table: Table, named: NamedColumns, *, needs_answers: bool) -> TaskColumns:
-    """Return which column of a table has each role. Refuse or warn if a column seems to have been overlooked.
+    """Return a table's columns of prompts, counterfactuals and answers. Refuse or warn if one seems overlooked.
 
     Args:
         table: The table.
@@ -140,7 +140,7 @@ class _ColumnSearch:
     needs_answers: bool
 
     def find(self, role: Role, candidates: Iterable[str]) -> str | None:
-        """Return the column that the user named for a role, or else the one with a candidate name, or None.
+        """Return the column for a `role` such as "prompts": the user's choice, or one with a candidate name, or None.
 
         An optional column whose cells are all empty counts as absent, since `Task.to_frame` writes such columns.
         """
@@ -154,7 +154,7 @@ class _ColumnSearch:
         return None
 
     def find_by_usual_names(self) -> dict[Role, str | None]:
-        """Return each role's column by its usual names, or else by a compound name such as "cf_prompt"."""
+        """Return the columns of prompts, counterfactuals and answers, by usual names or ones like "cf_prompt"."""
         by_role = {role: self.find(role, names.split()) for role, names in _USUAL_NAMES.items()}
         for role, words in _WORDS_AFTER_PREFIX.items():
             compound_names = [prefix + word for prefix in _COUNTERFACTUAL_PREFIXES for word in words]
@@ -163,7 +163,7 @@ class _ColumnSearch:
 
 
 def _published_set_of(table: Table) -> TaskColumns:
-    """Return the columns of the first published set that the table has in full, or else `_NOT_PUBLISHED`."""
+    """Recognise a published data set, such as BLiMP, by its columns, and return its layout or `_NOT_PUBLISHED`."""
     table_names = {plain_name(column) for column in table.columns}
     for published in _PUBLISHED.values():
         if all(plain_name(column) in table_names for column in published.names):
@@ -172,12 +172,12 @@ def _published_set_of(table: Table) -> TaskColumns:
 
 
 def _option_for(role: Role) -> str:
-    """Return how a message names the argument and the command-line flag that set a role's column."""
+    """Return the argument and the flag that choose a column, for a message: "toward= (--toward)"."""
     return f"{role}= (--{role})"
 
 
 def _missing_column_error(table: Table, role: Role, contents: str) -> DataError:
-    """Return the error that asks the user which column has a required role."""
+    """Return the error that asks which column holds the `contents`, such as "prompts", when none was found."""
     return DataError(
         f"Which column of {table.name} holds the {contents}? It has {table.columns}. Name one with {_option_for(role)}."
     )
@@ -201,7 +201,7 @@ def _name_suggests(column: str, role: Role, patterns: Mapping[Role, str]) -> boo
 
 
 def _unused_columns(table: Table, columns: TaskColumns) -> dict[str, object]:
-    """Return the columns that have no role but could have one, each with its first filled cell. Texts come first."""
+    """Return unread columns that could hold prompts or answers, each with its first filled cell. Texts come first."""
     used_prefixes = tuple(f"{name}." for name in columns.names)  # The parts of a nested column are named "a.b".
     texts: dict[str, object] = {}
     others: dict[str, object] = {}
@@ -217,7 +217,7 @@ def _unused_columns(table: Table, columns: TaskColumns) -> dict[str, object]:
 
 
 def _check_unused_columns(table: Table, columns: TaskColumns, role: Role) -> None:
-    """Speak up about unused columns that are named as if they had a role.
+    """Catch an unread column that is named as if it held the `role`: counterfactuals, or wrong answers ("versus").
 
     If the role has no column, a likely name is refused and a possible one is warned of. If counterfactuals were found,
     other columns of counterfactual sentences are warned of, since the choice among them changes the circuit.

@@ -101,7 +101,7 @@ def read_task(
 
 
 def _read_flag(table: Table, column: str) -> bool:
-    """Return whether a column that records a setting of the whole task is true. An absent column is false."""
+    """Return a setting that `Task.to_frame` saved as a column, such as "as_written". An absent column is false."""
     values = {str(row.get(column)).strip().lower() == "true" for row, _ in table.rows}
     if len(values) > 1:
         raise DataError(
@@ -142,7 +142,7 @@ def _read_prompts(
 
 
 def _prompt_from_list(cell: list[Any], name: str, *, in_spans: bool) -> list[Any] | str:
-    """Return the prompt in a cell that is a list: a chat's messages, tokens, or the text of spans that are joined."""
+    """Return the prompt in a cell that is a list: a chat, tokens, or texts to join, if `in_spans` allows several."""
     if Chat.of(cell):
         return [_without_empty_extras(message) for message in cell]
     if not all(isinstance(span, str) for span in cell):
