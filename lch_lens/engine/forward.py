@@ -318,6 +318,12 @@ class ForwardPass(PassTaps):
         if not self._modules_to_wait_for():
             self._stop_if_done()
 
+    @property
+    def next_result_ends_pass(self) -> bool:
+        """Whether the pass is sure to stop as the next result is delivered, so that the result needs no copy."""
+        is_last = len(self.results) + 1 >= len(self.readers)
+        return is_last and self.stops_early and not self.is_nested and not self._modules_to_wait_for()
+
     def _has_all_results(self) -> bool:
         """Return whether every required read has its result; or, if all reads are optional, whether all of them do."""
         required = [reader for reader in self.readers if not reader.optional]

@@ -66,12 +66,11 @@ class Activation:
         if key in forward.results:
             return
         tensor, layout = forward.tensor_and_layout(site, raw)
-        is_last_result = len(forward.results) + 1 >= len(forward.readers)
         if self.is_raw:
             tensor = raw
         elif self.shape_only:
             tensor = torch.empty(tensor.shape, device="meta")
-        elif not is_last_result or site.settled_by:
+        elif not forward.next_result_ends_pass:
             tensor = tensor.clone()  # The pass goes on, and may overwrite the tensor in place.
         forward.deliver(key, SiteTensor(tensor, layout))
 

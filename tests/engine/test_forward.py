@@ -146,3 +146,13 @@ def test_a_pass_waits_for_the_device_once(host, spans):
     with first.register_forward_pre_hook(lambda *_: before.append(waits.count)), waits:
         lch.run_with_centroid_cache(model, TOKENS, spans, **options)
     assert waits.count - before[0] == 1
+
+
+def test_an_activation_is_not_overwritten_when_an_outer_block_keeps_the_pass_going():
+    model = zoo.placed(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(inplace=True), torch.nn.Linear(4, 2)))
+    rows = zoo.placed(torch.randn(8, 4, generator=torch.Generator().manual_seed(0)))
+    expected = model[0](rows).detach()
+    assert (expected < 0).any()
+    with lch.centroid_hooks(model, Span()):
+        tail = lch.geometry.Tail(model, "1", rows, progress=False)
+    assert_close(tail.activations, expected)
