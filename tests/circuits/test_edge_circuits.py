@@ -196,3 +196,21 @@ def test_a_mib_file_with_an_edge_that_has_no_target_is_refused(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps({"cfg": cfg, "edges": {"input": {"score": 1, "in_graph": True}}}))
     with pytest.raises(lch.CentroidError, match="isn't MIB's file"):
         circuits.Circuit.from_mib(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([], "isn't MIB's file"),
+        (None, "isn't MIB's file"),
+        ({"m0": True}, "isn't MIB's file"),
+        ({"m0": {"neurons": 3}}, "isn't MIB's file"),
+        ({"m0": {"neurons": [1, 0]}}, "only some neurons"),
+    ],
+)
+def test_a_mib_file_with_malformed_or_partial_nodes_is_refused(tmp_path, nodes, message):
+    cfg = {"n_layers": 1, "n_heads": 1, "parallel_attn_mlp": False}
+    edges = {"input->logits": {"score": 1, "in_graph": True}}
+    (tmp_path / "a.json").write_text(json.dumps({"cfg": cfg, "nodes": nodes, "edges": edges}))
+    with pytest.raises(lch.CentroidError, match=message):
+        circuits.Circuit.from_mib(tmp_path / "a.json")

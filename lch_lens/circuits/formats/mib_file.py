@@ -71,14 +71,14 @@ def read_mib(path: str | os.PathLike[str]) -> tuple[EdgeGraph, pd.DataFrame]:
     try:
         graph = _parse_graph(content["cfg"])
         table = _parse_edges(content["edges"])
+        has_partial_node = any(not all(node.get("neurons") or ()) for node in content.get("nodes", {}).values())
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise DataError(
             f"{file.name} isn't MIB's file of edges ({error!r:.200}). That has a cfg, and a score and in_graph for "
             "each of its edges."
         ) from error
-    for node in content.get("nodes", {}).values():
-        if node.get("neurons") and not all(node["neurons"]):
-            raise DataError(f"{file.name} keeps only some neurons of its nodes. Save it with whole nodes.")
+    if has_partial_node:
+        raise DataError(f"{file.name} keeps only some neurons of its nodes. Save it with whole nodes.")
     graph = graph.within_size_limit()
     return graph, table.iloc[np.argsort(graph.ids(table))].reset_index(drop=True)
 
