@@ -1,5 +1,7 @@
 """Models whose layers differ, or that were left as training had them."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -84,3 +86,20 @@ def test_absurd_numbers_are_refused(call):
 
 def test_more_examples_than_there_are_means_all():
     assert circuits.Circuit([("heads", 1, 0)]).explain(zoo.shared("lens"), TASK, n_examples=10**12).n_examples == 2
+
+
+@pytest.mark.parametrize("layer", ["wi", "wo"])
+def test_an_mlp_that_was_first_seen_with_a_zeroed_weight_is_tried_again(layer):
+    """With a zero weight every activation fits, and T5's first candidate is its dropout."""
+    sizes = {"vocab_size": 23, "d_model": 16, "d_ff": 32, "d_kv": 4, "num_heads": 2, "num_layers": 1}
+    model = zoo.randomised(
+        transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    )
+    expected = lch.compute_centroids(copy.deepcopy(model), zoo.tokens(), Span.mlp(0))
+    weight = model.encoder.block[0].layer[1].DenseReluDense.get_submodule(layer).weight.data
+    original = weight.clone()
+    weight.zero_()
+    with pytest.raises(lch.CentroidError, match="identically zero"):
+        lch.compute_centroids(model, zoo.tokens(), Span.mlp(0))
+    weight.copy_(original)
+    torch.testing.assert_close(lch.compute_centroids(model, zoo.tokens(), Span.mlp(0)), expected)

@@ -53,6 +53,8 @@ class Match(NamedTuple):
     guess_index: int
     gelu: str | None
     """If the guess's activation is a GELU: torch's name for its form, "none" or "tanh"."""
+    is_conclusive: bool
+    """False if the neurons added nothing to the output, as under a zeroed weight. Then a wrong guess agrees too."""
 
 
 class _PastTrial(NamedTuple):
@@ -83,7 +85,8 @@ def matching_guess(
     # A function mode, such as the one that softens ReLU, is no part of the model.
     with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
         match = _run_trial(parts, guesses, template.dtype)
-    _PAST_TRIALS[parts[0]] = _PastTrial(settings, match)
+    if match is None or match.is_conclusive:  # Any guess fits a zeroed weight, which the user may restore later.
+        _PAST_TRIALS[parts[0]] = _PastTrial(settings, match)
     return match
 
 
@@ -143,8 +146,12 @@ def _run_trial(parts: Sequence[nn.Module], guesses: Sequence[Guess], dtype: torc
         actual = cast(Tensor, main_output(part(actual, *residual)))
     for index, guess in enumerate(guesses):
         expected = _output_of_guess(guess, inputs, weights_of)
-        if expected is not None and _outputs_agree(actual, expected, _allowed_error(guess.layout, inputs.dtype)):
-            return Match(index, _matching_gelu(guess.activation))
+        allowed_error = _allowed_error(guess.layout, inputs.dtype)
+        if expected is not None and _outputs_agree(actual, expected, allowed_error):
+            _, b_out = weights_of(guess.layout.out.map)
+            bias_alone = torch.zeros_like(expected) if b_out is None else b_out.float().expand_as(expected)
+            is_conclusive = not _outputs_agree(actual, bias_alone, allowed_error)
+            return Match(index, _matching_gelu(guess.activation), is_conclusive)
     return None
 
 
