@@ -237,7 +237,7 @@ def _logits_by_name(logits: FeatureLogits, n_outputs: int) -> Mapping[str, Logit
             raise CentroidError(f"logits must name from 1 to {_MOST_FEATURES} features, not {len(logits)}.")
         return logits
     names = [str(number) for number in range(n_outputs)] if logits is None else list(logits)
-    if len(set(names)) != n_outputs or n_outputs > _MOST_FEATURES:
+    if len(names) != n_outputs or len(set(names)) != n_outputs or n_outputs > _MOST_FEATURES:
         raise CentroidError(
             f"This model has {n_outputs} outputs, so say which belongs to each feature, as in "
             "logits={'plural': (' are', ' is'), 'red': 3}."

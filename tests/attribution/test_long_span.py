@@ -58,7 +58,7 @@ def test_a_causal_model_runs_one_token_for_each_removal(host, name, monkeypatch)
         zoo.require_lens(4)
     if (host, name) == ("module", "gpt2") and zoo.IS_TRANSFORMERS_4:
         pytest.skip("its cache is tuples, which can't be lent")
-    replays, make = [], span_pass.cheapest
+    replays, make = [], span_pass.cheapest_replay
     monkeypatch.setattr(span_pass, "cheapest_replay", lambda *args: replays.append(make(*args)) or replays[-1])
     sweep(model_of(host, name))
     result = sweep(model_of(host, name), pos=2, end_pos=2)

@@ -227,7 +227,8 @@ def _check_value_and_change(value: float, max_change: float, *, may_be_negative:
     lowest = -sys.float_info.max if may_be_negative else 0
     is_number = value is not None and not isinstance(value, str)
     if not (is_number and lowest <= value < math.inf and 0 < max_change < math.inf):
-        raise CentroidError(f"value must be at least 0 and max_change above 0, not {value!r} and {max_change!r}.")
+        allowed = "a finite number" if may_be_negative else "at least 0"
+        raise CentroidError(f"value must be {allowed} and max_change above 0, not {value!r} and {max_change!r}.")
 
 
 def _check_pos(pos: Pos) -> None:
