@@ -74,7 +74,7 @@ def choose_edges(data, experiment, seed, rates):
     fitted = {OURS: ids}
     for rate in rates:
         fitted[f"{LEARNER}, rate {rate}"] = learn_mask(fitter, largest, setup_seconds + fit_seconds, rate)
-    chosen = {(method, size): data.units.first(ids, size) for method, ids in fitted.items() for size in SIZES}
+    chosen = {(name, size): data.units.best_of_ranking(ids, size) for name, ids in fitted.items() for size in SIZES}
     scored = {}
     for name, signed in eap_scores(experiment, data.pairs).items():
         for sign, scores in (("signed", signed), ("absolute", signed.abs())):

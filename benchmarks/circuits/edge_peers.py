@@ -26,7 +26,7 @@ def eap_scores(experiment, pairs, steps=5):
             for share in shares:
                 mask = torch.ones(1, 1, units.count, device=changes[0].device, requires_grad=True)
                 move_embeddings = Edit(units.groups[0].site, shift=(share - 1) * changes[0])
-                metric = patcher.under([move_embeddings, *units.edits(mask, baselines)])[0]
+                metric = patcher.run_with_edits([move_embeddings, *units.edits(mask, baselines)])[0]
                 totals[name] += torch.autograd.grad(metric.sum(), mask)[0].flatten().cpu()
     return totals
 
@@ -44,7 +44,8 @@ def grow_from_logits(graph, scores, size):
         for name in (node, f"{node}<q>", f"{node}<k>", f"{node}<v>"):  # A head is three targets.
             if name in graph.targets:
                 target = graph.targets.get_loc(name)
-                for source, edge in enumerate(range(graph.firsts[target], graph.firsts[target + 1])):
+                edges = range(graph.first_edge_ids[target], graph.first_edge_ids[target + 1])
+                for source, edge in enumerate(edges):
                     heapq.heappush(candidates, (-float(scores[edge]), edge, source))
 
     add_edges_into("logits")

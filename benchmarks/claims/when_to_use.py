@@ -133,7 +133,7 @@ def probe_model(name, args):
     """Return a table of every probe's result on a model: on texts if it takes tokens, and otherwise on images."""
     model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager").to(args.device).float().eval()
     anatomy = anatomy_of(model)
-    if "input_ids" in anatomy.arguments:
+    if "input_ids" in anatomy.argument_names:
         sets = text_sets(args.data)
         shifts = TEXT_SHIFTS
         preprocessor = Preprocessor(anatomy, max_tokens=128, kwargs={"prepend_bos": True, "use_cache": False})

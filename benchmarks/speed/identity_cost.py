@@ -22,6 +22,6 @@ def run(args):
         identity = Identity.of(model, tokens[0])
         calls = {
             "a pass of 32 tokens": torch.no_grad()(lambda model=model: model(tokens)),
-            "the check": partial(identity.compared_with, model),
+            "the check": partial(identity.compare_with, model),
         }
         show(name, compare_costs(calls, args.rounds))
