@@ -35,7 +35,11 @@ class LogProbability:
 
     @property
     def ignores_mean(self) -> bool:
-        """Whether adding the same number to all logits changes nothing, so that centred weights can be used."""
+        """Whether the engine may skip its test that a centred unembedding leaves this readout's centroid as it was.
+
+        A softmax ignores the logits' mean, and a multi-label sigmoid doesn't. Centring leaves a lone logit at zero, so
+        that centroid is refused anyway.
+        """
         return not self.is_multi_label
 
     def __call__(self, logits: Float[Tensor, "batch *pos vocab"]) -> Float[Tensor, " batch"]:

@@ -70,7 +70,11 @@ class OwnAttention(TorchFunctionMode):
         return forward.shared_helpers[cls]
 
     def reset(self) -> None:
-        """Forget what was seen of the last pass, and stop hooking products until a span starts."""
+        """Forget the last pass, so that each pass is judged afresh on whether one backward pass can serve all tokens.
+
+        That is ruled out once a token is seen attending to a later one, which `_look_ahead_flags` records. Attention's
+        matrix products aren't hooked again until a span starts.
+        """
         self.is_watching = False
         """Whether a span has started in this pass, so that products are to be hooked."""
         self._last_step = _Step.VALUES
