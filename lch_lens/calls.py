@@ -18,6 +18,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import wraps
 from typing import Any, TypeVar
 
+from tqdm import tqdm
+
 from lch_lens.errors import CentroidError
 
 Public = TypeVar("Public", bound=Callable[..., Any])
@@ -79,7 +81,8 @@ def warn(message: str) -> None:
         if not (file.startswith(_PACKAGE_FOLDER) or file.endswith("contextlib.py")):
             stacklevel = level
             break
-    warnings.warn(message, stacklevel=stacklevel)
+    with tqdm.external_write_mode(file=sys.stderr):  # Otherwise the warning would run on from a progress bar's line.
+        warnings.warn(message, stacklevel=stacklevel)
 
 
 def public(function_or_class: Public) -> Public:

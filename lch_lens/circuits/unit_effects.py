@@ -50,7 +50,7 @@ class Effects:
         method: How the effects were measured: "path", "gradient" or "exact".
         baseline: What a removed unit became.
         metric: The whole model's mean metric.
-        gap: The mean of ``m(M) − m(∅)``. NaN for gradients, which don't need that pass.
+        gap: The mean of ``m(M) − m(∅)``. NaN unless the method is "path", as no other needs that pass.
         completeness: The sum of the path effects as a share of the gap: 1 but for the integral's error. NaN for other
             methods.
         n_steps: At how many points on the path a gradient was taken.
@@ -152,6 +152,7 @@ class Effects:
         text = f"Effects of {len(self._table):,} {'edges' if self._graph else 'units'} by {self.method}"
         if self.n_examples:
             text += f", on {self.n_examples:,} {'examples' if self.n_examples > 1 else 'example'}"
+            text += f", against the {self.baseline} baseline"
         if not math.isnan(self.completeness):
             text += f", summing to {self.completeness:.1%} of the gap {self.gap:.3g}"
         if self._is_widened:

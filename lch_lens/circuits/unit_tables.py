@@ -23,6 +23,8 @@ _MOST_POSITIONS = 2**17
 
 def as_circuit_table(rows: pd.DataFrame | Sequence[tuple[Any, ...]]) -> pd.DataFrame:
     """Check what a user gave as a circuit, and return it as a table with the usual columns and no repeated unit."""
+    if isinstance(rows, pd.DataFrame) and rows.empty:
+        raise CentroidError("A circuit is one or more units or edges, and this table has no rows. Check its filter.")
     try:
         table = _as_frame(rows)
         if _is_of_edges(table):
@@ -78,8 +80,8 @@ def _not_a_circuit() -> CentroidError:
     kinds = " or ".join(repr(kind) for kind in _KINDS_IN_A_CIRCUIT)
     return CentroidError(
         f"A circuit is a table, or a list of one or more tuples, of kind ({kinds}), layer, index and perhaps position, "
-        "each from 0. Either every unit has a position, or none. A circuit of edges has a source and a target in MIB's "
-        "names, as in ('a2.h11', 'a3.h2<k>'), and no positions."
+        "each from 0. A whole layer's unit, such as an MLP, has the index 0. Either every unit has a position, or none. "
+        "A circuit of edges has a source and a target in MIB's names, as in ('a2.h11', 'a3.h2<k>'), and no positions."
     )
 
 

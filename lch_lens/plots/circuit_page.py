@@ -157,7 +157,7 @@ def _note_on_headlines(circuit: Circuit) -> str:
     """Return the note under the page's percentages: what they were measured on, and how random units compare."""
     report = circuit.report
     if report is None or circuit.curve is None:
-        return "This circuit has no report. Its evaluate method tests it."
+        return "Only a circuit from find has figures here. For this one's, print circuit.evaluate(model, task)."
     return (
         f"These are shares of the behaviour on {report.n_examples} {'held-out' if report.held_out else 'fitted'} "
         f"examples, with 95% intervals. Random units have an error of {circuit.curve['random_error'].iloc[-1]:.0%}. "

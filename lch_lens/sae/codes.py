@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ _DECODING_CONTEXT = 4
 
 
 @public
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Codes:
     """Each latent's value on each row, on the CPU. A row is one token of one example.
 
@@ -48,13 +48,17 @@ class Codes:
     positions: Int[Tensor, " row"]
     token_ids: Int[Tensor, " row"]
     explained_variance: float
-    labels: Sequence[Any] | None = field(default=None, repr=False)
-    _source: Source | None = field(default=None, repr=False)
+    labels: Sequence[Any] | None = None
+    _source: Source | None = None
     """The data that was encoded, if it can be read again to show examples."""
-    _tokenizer: Any = field(default=None, repr=False)
+    _tokenizer: Any = None
     """The tokenizer that shows token ids as text, if one is known."""
-    _description: str = field(default="", repr=False)
+    _description: str = ""
     """The SAE's model and span, for the title of a page."""
+
+    def __repr__(self) -> str:
+        n_rows, n_latents = self.matrix.shape
+        return f"Codes of {n_latents:,} latents on {n_rows:,} rows"
 
     def __len__(self) -> int:
         return self.matrix.shape[0]

@@ -262,3 +262,11 @@ def test_the_command_line_takes_them(tmp_path, capsys):
     reference = str(tmp_path / "reference.safetensors")
     assert main(["trace", model, "the cat sat on", "--units", "mlps", "--save-reference", reference]) == 0
     assert "MLP" in capsys.readouterr().out
+
+
+def test_mistakes_in_a_table_of_whole_layers_are_named():
+    task, _ = task_and_judge("gpt2")
+    with pytest.raises(lch.CentroidError, match="its index is 0, not 5"):
+        circuits.Circuit([("mlps", 1, 5)]).evaluate(model_of(), task)
+    with pytest.raises(lch.CentroidError, match="has no rows"):
+        circuits.Circuit(circuits.Circuit([("mlps", 1, 0)]).to_frame().query("layer > 99"))

@@ -148,7 +148,7 @@ class _PositionAxis:
     def mean_over(
         self, examples: Sequence[ExampleEffects], effects: Sequence[Float[Tensor, "row position"]]
     ) -> Float[Tensor, "row column"]:
-        """Return the mean of the examples' `effects`, lined up at their first or last tokens and padded with zeros."""
+        """Return the mean of the examples' `effects`, lined up at their prompts' starts or ends, padded with zeros."""
         mean = torch.zeros(len(effects[0]), self.width, device="cpu")
         for example, rows in zip(examples, effects, strict=True):
             first = self.longest.n_prompt_tokens - example.n_prompt_tokens if self.aligns_ends else 0

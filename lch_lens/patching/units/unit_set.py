@@ -330,5 +330,7 @@ class UnitTable(UnitSet):
         is_layer_chosen = not self.layers or layer in self.layers
         if not has_group and not (is_kind_chosen and is_layer_chosen):
             return CentroidError(f"The circuit has {name}, which its units= or layers= leave out. Widen those.")
+        if has_group and KINDS[kind].is_whole_layer:
+            return CentroidError(f"A layer has one {KINDS[kind].noun}, so its index is 0, not {index}.")
         owner = "These SAEs have" if kind in SAE_KINDS else "This model has"
         return CentroidError(f"{owner} no {name}. Count from 0, and use the circuit's own model and units.")
