@@ -15,7 +15,7 @@ from torch.nn.modules import module as torch_modules
 
 from lch_lens.engine.user_code import has_users_code, users_hooks
 from lch_lens.models import Anatomy
-from lch_lens.models.parts.unhooked_calls import untapped
+from lch_lens.models.parts.unhooked_calls import is_unhooked, untapped
 
 Result = TypeVar("Result")
 _ONE_AT_A_TIME = threading.Lock()
@@ -30,10 +30,9 @@ class _MutedHook:
     """The torch dictionary that holds the hook."""
     hook_id: int
     hook: Callable[..., Any]
-    muted_thread_id: int
 
     def __call__(self, *args: Any) -> Any:
-        return None if threading.get_ident() == self.muted_thread_id else self.hook(*args)
+        return None if is_unhooked() else self.hook(*args)
 
     def install(self) -> None:
         """Take the user's hook's place in torch's table, to mute it, unless another thread has removed the hook."""
@@ -54,8 +53,10 @@ def has_hooks(anatomy: Anatomy) -> bool:
 def call_without_hooks(anatomy: Anatomy, call: Callable[[], Result]) -> Result:
     """Return `call()`, run so that neither the user's hooks nor any `with` block acts on the model.
 
-    It runs in another thread, so this thread's modes, such as autocast, don't apply to it either.
+    It runs in another thread, so this thread's modes, such as autocast, don't apply to it either. Calls can be nested.
     """
+    if is_unhooked():
+        return untapped(call)
 
     def call_with_hooks_muted() -> Result:
         stand_ins = list(_stand_ins_for_users_hooks(anatomy))
@@ -68,19 +69,18 @@ def call_without_hooks(anatomy: Anatomy, call: Callable[[], Result]) -> Result:
                 stand_in.uninstall()
 
     with _ONE_AT_A_TIME:
-        return untapped(call_with_hooks_muted)
+        return untapped(call_with_hooks_muted, unhooked=True)
 
 
 def _stand_ins_for_users_hooks(anatomy: Anatomy) -> Iterator[_MutedHook]:
-    """Yield a wrapper that skips the hook in this thread, for each global forward hook and each of the user's."""
-    thread_id = threading.get_ident()
+    """Yield a wrapper that can mute the hook, for each global forward hook and each of the user's."""
     for table in (torch_modules._global_forward_pre_hooks, torch_modules._global_forward_hooks):
         for hook_id, hook in list(table.items()):
-            yield _MutedHook(table, hook_id, hook, thread_id)
+            yield _MutedHook(table, hook_id, hook)
     for module in anatomy.modules:
         for table in (module._forward_pre_hooks, module._forward_hooks):
             for hook_id, hook in users_hooks(module, table).items():
                 # Pruning and weight normalisation compute a layer's weight in a hook, which is part of the model.
                 computes_weight = type(hook).__module__.startswith("torch.nn.utils.")
                 if not computes_weight:
-                    yield _MutedHook(table, hook_id, hook, thread_id)
+                    yield _MutedHook(table, hook_id, hook)

@@ -67,7 +67,7 @@ class ProbeInput:
         """
         if example.is_floating_point() or example.ndim != 1:
             return cls.of(example)
-        vocabulary_size = _vocabulary_size(anatomy.model) or int(example.max()) + 1
+        vocabulary_size = vocabulary_of(anatomy.model) or int(example.max()) + 1
         length = len(example)  # A model that isn't a transformer may take only this length.
         if anatomy.blocks:
             context = context_of(anatomy.model) or _N_PROBE_TOKENS
@@ -100,7 +100,7 @@ class ProbeInput:
         return Batch(input, anatomy.complete_arguments(input, kwargs))
 
 
-def _vocabulary_size(model: nn.Module) -> int | None:
+def vocabulary_of(model: nn.Module) -> int | None:
     """Return the size of a model's vocabulary, from its transformers or TransformerLens config, or else None."""
     config = config_of(model)
     text_config = getattr(config, "text_config", config)  # A multimodal model has one for each tower.

@@ -16,22 +16,33 @@ Result = TypeVar("Result")
 
 _UNTAPPED_THREAD = "lch_lens untapped"
 """The start of the name of each thread that `untapped` makes."""
+_UNHOOKED_THREAD = f"{_UNTAPPED_THREAD} and unhooked"
+"""The same, for those of them in which the user's hooks are to be skipped too."""
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 """The attributes in which torch keeps a module's hooks."""
 
 
-def untapped(call: Callable[[], Result]) -> Result:
+def untapped(call: Callable[[], Result], *, unhooked: bool = False) -> Result:
     """Return `call()`, made so that none of lch_lens's taps reads or edits it. The user's hooks still run.
 
     The call is made in a new thread, in which no tap acts. So it works from inside a pass or a `with` block too.
+
+    Args:
+        unhooked: Mark the thread, and those that it starts in turn, as ones where `call_without_hooks` mutes hooks.
     """
-    with ThreadPoolExecutor(max_workers=1, thread_name_prefix=_UNTAPPED_THREAD) as executor:
+    name = _UNHOOKED_THREAD if unhooked or is_unhooked() else _UNTAPPED_THREAD
+    with ThreadPoolExecutor(max_workers=1, thread_name_prefix=name) as executor:
         return executor.submit(call).result()
 
 
 def is_untapped() -> bool:
     """Return whether this thread was made by `untapped`, so that even the taps for every thread must not act in it."""
     return threading.current_thread().name.startswith(_UNTAPPED_THREAD)
+
+
+def is_unhooked() -> bool:
+    """Return whether this thread works for `call_without_hooks`, so that the user's hooks must not act in it."""
+    return threading.current_thread().name.startswith(_UNHOOKED_THREAD)
 
 
 def unhooked_copy(module: nn.Module, *, without: str | None = None) -> nn.Module:
