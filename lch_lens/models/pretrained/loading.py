@@ -58,6 +58,8 @@ def _load_in_best_host(name: str, revision: str | None, device: str, dtype: torc
     bridge_class = versions.bridge_class(architecture)
     if bridge_class is None:
         return load_plain(Origin(name, revision), dtype).to(device)
+    if Path(name).is_dir() and Path(name).name == name:
+        name = f"./{name}"  # TransformerLens would take a folder such as "gpt2-small" for its alias of a hub model.
     _prevent_torchvision_install(name, config)
     return bridge_class.boot_transformers(name, device=device, revision=revision, dtype=dtype).eval()
 
@@ -78,18 +80,20 @@ def _check_folder(name: str) -> None:
 
 
 def _prevent_torchvision_install(name: str, config: object) -> None:
-    """Refuse a multimodal model whose processor can't be loaded while torchvision is missing.
+    """Refuse a model of images or sound whose processor can't be loaded while torchvision is missing.
 
-    In that case TransformerLens would run `pip install torchvision`, which can replace the user's torch.
+    In that case TransformerLens would run `pip install torchvision`, which can replace the user's torch. It installs
+    nothing anywhere else. It reads the processor from the main branch, whatever the revision, and so does this check.
     """
     import transformers
 
     is_multimodal = any(hasattr(config, part) for part in ("vision_config", "audio_config", "vq_config"))
-    if not is_multimodal:
+    has_processor = type(config) in transformers.PROCESSOR_MAPPING  # Whisper has one, and none of those parts.
+    if not (is_multimodal or has_processor):
         return
     try:
         import_module("torchvision")
-    except (ImportError, RuntimeError) as missing:  # A torchvision for another torch raises a RuntimeError.
+    except Exception as missing:  # A torchvision that was built for another torch raises errors of many types.
         try:
             transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
         except Exception as error:
