@@ -43,7 +43,7 @@ _SIZES = {
     # Attention.
     r"indexer_kv_heads": 1,
     r".*(key_value|kv|key)_heads|num_query_groups": N_HEADS // 2,
-    r"(.*_)?heads?": N_HEADS,
+    r"(.*_)?heads?(_per_layer)?": N_HEADS,
     r"qk_(no|ro)pe_head_dim|rotary_dim": D_HEAD // 2,
     r".*head_(dim|size)|d_head|d_kv|dim_head|kv_channels|query_pre_attn_scalar": D_HEAD,
     r".*rank": 8,
@@ -59,7 +59,7 @@ _SIZES = {
     r".*_layer_period": 2,
 }
 """The tiny value of each whole number in a config. The first pattern that matches the entry's name counts."""
-_NEEDED = r".*(expert|moe_inter|indexer_).*|head_dim|num_key_value_heads"
+_NEEDED = r".*(expert|moe_inter|indexer_).*|head_dim|num_key_value_heads|bos_token_id"
 """Entries that get a size although the default config leaves them empty."""
 _OTHER_MIXERS = {r"mamba_.*": "linear_attention", r"conv_L_cache": "conv"}
 """The type of layer that an entry's presence shows a model to have beside attention."""

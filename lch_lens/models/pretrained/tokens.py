@@ -187,8 +187,9 @@ def eos_of(model: Any, tokenizer: Any = None) -> int | None:
 
 
 def _sources_of_special_tokens(model: Any, tokenizer: Any) -> list[object]:
-    """Return the objects that may name a model's special tokens, the most trusted first. Either may be None."""
-    return [tokenizer or getattr(model, "tokenizer", None), config_of(model)]
+    """Return the objects that may name a model's special tokens, the most trusted first. Any may be None."""
+    config = config_of(model)
+    return [tokenizer or getattr(model, "tokenizer", None), config, getattr(config, "text_config", None)]
 
 
 def continuation_ids(tokenizer: Any, text: str, option: str, *, follows_text: bool) -> list[int]:

@@ -1,0 +1,203 @@
+"""Judges what lch_lens gives for one model, by forward and backward passes of the plain model alone.
+
+The judge knows no architecture, and uses none of lch_lens's own checks. It relies on these facts.
+
+- A unit's gradient effect against zero is the sum of `weight * gradient` over the weights by which the unit writes.
+- With all neurons at zero, the logits are those of the model with every MLP's and expert's matrices at zero.
+- If two prompts end in the same token, then with all heads at the other prompt's values the last logits are its own.
+- A token's node measures what swapping that token does.
+- With every edge removed, the logits are the counterfactual's.
+"""
+
+import copy
+import re
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from unittest import mock
+
+import torch
+from torch import nn
+
+import lch_lens as lch
+from lch_lens import Span, circuits
+from lch_lens.models import anatomy_of
+from lch_lens.reference import sampled_texts
+from tests import oracle
+from tests.architectures import tiny
+
+RIGHT, REFUSED, WRONG, CRASHED = "right", "refused", "wrong", "crashed"
+FEATURES = ("centroids", "neurons", "heads", "trace")
+
+_TOWARD, _VERSUS = 10, 11
+_PROMPTS = [torch.tensor([20, 31, 42, 53, 24, 35]), torch.tensor([46, 57, 28, 39])]
+_COUNTERFACTUALS = [torch.tensor([20, 31, 12, 13, 14, 35]), torch.tensor([46, 15, 16, 39])]
+"""Each shares its start and its last token with its prompt. The two lengths make a batch need padding."""
+_TOLERANCE = 1e-3
+_IN_MLP = re.compile(r"mlp|ffn|feed_?forward|expert|moe|\bfc\d|\bff\b|\d\.(intermediate|output)\.dense")
+_NOT_OF_NEURONS = re.compile(r"router|(\bgate|expert_gate)\.(wg\.)?weight|_hc\.|hyper_connection|conv|bias")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: str
+    cause: str = ""
+
+
+class _Wrong(Exception):
+    """lch_lens gave a number that the plain model contradicts."""
+
+
+class Judge:
+    """Has a method for each feature, which raises unless that feature is right on the model."""
+
+    def __init__(self, model):
+        self.model = model
+        self.task = circuits.Task(_PROMPTS, _COUNTERFACTUALS, toward=_TOWARD, versus=_VERSUS)
+
+    def verdict(self, feature):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # A random model fails the task, which lch_lens points out.
+                getattr(self, feature)()
+        except lch.CentroidError as error:
+            return Verdict(REFUSED, str(error))
+        except _Wrong as error:
+            return Verdict(WRONG, str(error))
+        except Exception as error:  # noqa: BLE001
+            return Verdict(CRASHED, f"{type(error).__name__}: {error}")
+        return Verdict(RIGHT)
+
+    # ---- The features
+
+    def centroids(self):
+        """Compare with autograd. Only the ends of the numbered spans are taken from lch_lens."""
+        tokens = tiny.tokens()
+        anatomy = anatomy_of(self.model)
+        spans = [Span(), Span.blocks(0, -1), *map(Span.mlp, anatomy.mlp_layers())]
+        _, _, centroids = lch.run_with_centroid_cache(self.model, tokens, spans)
+        ends = [((self.model.get_input_embeddings(), "output"), (self.model, "output"))]
+        for located in map(anatomy.locate, spans[1:]):
+            ends.append(tuple((site.module, site.side) for site in (located.start, located.end)))
+        for span, (start, end) in zip(spans, ends, strict=True):
+            _require_close(f"the centroid of {span}", centroids[span], self._row_sum(tokens, start, end))
+
+    def neurons(self):
+        gap = self._effects("neurons", "zero", "path", n_steps=1).gap
+        without_mlps = copy.deepcopy(self.model)
+        for name, weight in without_mlps.named_parameters():
+            if weight.ndim > 1 and _IN_MLP.search(name) and not _NOT_OF_NEURONS.search(name):
+                weight.detach().zero_()
+        _require_close("the effect of all neurons", gap, self._clean_metric - _mean_metric(without_mlps, _PROMPTS))
+        self._require_effects_of_weights("neurons")
+
+    def heads(self):
+        gap = self._effects("heads", "counterfactual", "path", n_steps=1).gap
+        _require_close("the effect of all heads", gap, self._gap)
+        self._require_effects_of_weights("heads")
+
+    def trace(self):
+        prompt = _PROMPTS[0]
+        counterfactual = torch.tensor([20, 31, 42, 13, 14, 15])  # The last token always has a path to the logits.
+        with mock.patch.multiple(sampled_texts, _N_TEXTS=2, _TEXT_LENGTH=4):  # The default reference, but shorter.
+            graph = circuits.trace(self.model, prompt, _TOWARD, _VERSUS, size=4, counterfactual=counterfactual)
+        metric = _mean_metric(self.model, [prompt])
+        _require_close("the metric", graph.metric, metric)
+        tokens = graph.nodes[graph.nodes["kind"] == "tokens"]
+        if tokens.empty:
+            raise _Wrong("the graph has no token")
+        swapped = [prompt.where(torch.arange(len(prompt)) != place, counterfactual) for place in tokens["position"]]
+        swaps = [metric - _mean_metric(self.model, [other]) for other in swapped]
+        _require_close("the tokens' effects", list(tokens["measured"]), swaps)
+
+    def edges(self):
+        _require_close("the effect of all edges", self._effects("edges", None, "path", n_steps=1).gap, self._gap)
+        table = self._effects("edges", None, "gradient").to_frame()
+        from_input = table["effect"][table["source"] == "input"].sum()
+        _require_close("the sum of the input's edges", from_input, self._gradient_effect_of_tokens())
+
+    def _effects(self, units, baseline, method, **options):
+        return circuits.effects(self.model, self.task, units, baseline, method, progress=False, **options)
+
+    # ---- The expected values
+
+    @cached_property
+    def _clean_metric(self):
+        return _mean_metric(self.model, _PROMPTS)
+
+    @cached_property
+    def _gap(self):
+        return self._clean_metric - _mean_metric(self.model, _COUNTERFACTUALS)
+
+    def _row_sum(self, tokens, start, end):
+        """Return the gradient of the sum at `end` in the tensor at `start`. Each is a module and a side of it."""
+        paths = {module: path for path, module in self.model.named_modules()}
+        first, last = oracle.trace(self.model, tokens, paths[start[0]], paths[end[0]], start_side=start[1])
+        row_sum = torch.autograd.grad(last.sum(), first)[0]
+        return row_sum.view(*tokens.shape, -1) if row_sum.ndim == 2 else row_sum  # Some MLPs take a flat batch.
+
+    @cached_property
+    def _effects_of_weights(self):
+        """The gradient effect of zeroing each row or column of each matrix, and each even share of those."""
+        matrices = [weight for weight in self.model.parameters() if weight.ndim > 1 and weight.requires_grad]
+        metric = sum(_metric(self.model, prompt) for prompt in _PROMPTS) / len(_PROMPTS)
+        gradients = torch.autograd.grad(metric, matrices, allow_unused=True)
+        sums = []
+        for weight, gradient in zip(matrices, gradients, strict=True):
+            if gradient is None:
+                continue
+            for axis in (-1, -2):
+                lines = (weight.detach() * gradient).sum(axis).flatten()
+                counts = [count for count in (1, 2, 4, 8, 16, len(lines)) if len(lines) % count == 0]
+                sums += [lines.view(count, -1).sum(-1) for count in counts]
+        return torch.cat(sums).double()
+
+    def _require_effects_of_weights(self, units):
+        table = self._effects(units, "zero", "gradient").to_frame()
+        effects = torch.tensor(table["effect"].to_numpy())
+        distances = (effects[:, None] - self._effects_of_weights).abs().amin(dim=1)
+        is_unmatched = distances > 1e-4 * effects.abs() + 1e-5 * effects.abs().max()
+        if is_unmatched.any():
+            layers = sorted(set(table["layer"][is_unmatched.numpy()]))
+            raise _Wrong(f"{int(is_unmatched.sum())} {units} in the layers {layers} have the effect of no weights")
+
+    def _gradient_effect_of_tokens(self):
+        """Return the mean over prompts of the metric's gradient in all embeddings, times their change."""
+        total = 0
+        for prompt, counterfactual in zip(_PROMPTS, _COUNTERFACTUALS, strict=True):
+            _, baselines = _with_embeddings(self.model, counterfactual)
+            metric, embeddings = _with_embeddings(self.model, prompt)
+            gradients = torch.autograd.grad(metric, embeddings)
+            for value, baseline, gradient in zip(embeddings, baselines, gradients, strict=True):
+                total += float(((value - baseline).detach() * gradient).sum())
+        return total / len(_PROMPTS)
+
+
+def _metric(model, prompt):
+    logits = model(input_ids=prompt[None]).logits[0, -1]
+    return logits[_TOWARD] - logits[_VERSUS]
+
+
+@torch.no_grad()
+def _mean_metric(model, prompts):
+    return sum(float(_metric(model, prompt)) for prompt in prompts) / len(prompts)
+
+
+def _with_embeddings(model, prompt):
+    """Return a prompt's metric, and what each of the model's embeddings gave in that pass."""
+    outputs = []
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                stack.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        return _metric(model, prompt), outputs
+
+
+def _require_close(what, actual, expected):
+    actual, expected = (torch.as_tensor(value).detach().double() for value in (actual, expected))
+    if actual.shape != expected.shape:
+        raise _Wrong(f"{what} has the shape {tuple(actual.shape)}, and not {tuple(expected.shape)}")
+    assert expected.norm() > 0, f"{what} is zero, which shows nothing"
+    if not (actual - expected).norm() <= _TOLERANCE * expected.norm() + 1e-6:
+        raise _Wrong(f"{what} is {actual.flatten()[:3].tolist()}, and not {expected.flatten()[:3].tolist()}")
