@@ -131,11 +131,16 @@ def is_legacy_cache(value: object) -> bool:
 
 
 def cached_length(cache: Any) -> int | None:
-    """Return how many positions a transformers cache of any release holds, or None for any other object."""
+    """Return how many positions a transformers cache of any release holds, or None if the object doesn't say."""
     if is_legacy_cache(cache):
         first_keys = cache[0][0]
         return int(first_keys.shape[-2])
-    return int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else None
+    if not hasattr(cache, "get_seq_length"):
+        return None
+    try:
+        return int(cache.get_seq_length())
+    except ValueError:  # In transformers 5, the cache of a model without attention has this method, and raises.
+        return None
 
 
 def takes_cache_objects(model: object) -> bool:

@@ -8,6 +8,7 @@ hypergeometric, and the total over the pools is the convolution of those distrib
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from lch_lens.circuits.unit_tables import EDGE_COLUMNS
 from lch_lens.errors import CentroidError
 from lch_lens.latents.marks import are_nested, matching_key, without_mark
 from lch_lens.models import anatomy_of
+from lch_lens.models.parts.layer_units import SAE_KINDS
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import UNIT_COLUMNS
@@ -186,7 +188,11 @@ def _unit_pool_sizes(
             find_units = KINDS[kind].find
             if find_units is not None and layer < anatomy.n_layers:
                 sizes |= {group.key: group.count for group in find_units(anatomy, [layer])}
-    return counts_without_marks(sizes)
+    pool_sizes: Counter[str] = Counter()
+    for key, count in counts_without_marks(sizes).items():
+        kind, layer, *_ = key.split(".")  # A layer's second group of a kind has a third part to its key.
+        pool_sizes[key if kind in SAE_KINDS else f"{kind}.{layer}"] += count
+    return dict(pool_sizes)
 
 
 def _edge_pool_sizes(a: CircuitDefinition, b: CircuitDefinition, model: nn.Module | None) -> dict[str, int]:

@@ -241,6 +241,7 @@ class ForwardPass(PassTaps):
         if begins_pass:
             self.thread = threading.current_thread()
             self.refuse_missed_taps(model_input.missed_modules)
+            model_input = self._with_counted_past(model_input)
         self.refuse_overlapping_passes()
         if begins_pass or model_input.mask is not self.input.mask:
             self._forget_padding()
@@ -339,8 +340,9 @@ class ForwardPass(PassTaps):
         if not self.is_called_by_library:  # The user is about to get the output.
             self.run_pending_checks()
         output = self.graph.strip(output)
-        returned = output.values() if isinstance(output, Mapping) else ()
-        self.kv_caches += filter(is_kv_cache, [*kwargs.values(), *returned])
+        returned = output if isinstance(output, Mapping) else {}
+        self.kv_caches += filter(is_kv_cache, [*kwargs.values(), *returned.values()])
+        self._note_states({**kwargs, **returned})
         self.graph.strip(self.kv_caches)
         if self.listener is not None:
             self.listener.end(self)
@@ -375,6 +377,7 @@ class ForwardPass(PassTaps):
         self.on_begin = []
         self.input = ModelInput()
         self._positions_on_device = {}
+        self._states_left = []
         self._checks.discard()
         self._release_kv_caches()
         self.shared_helpers.clear()

@@ -45,6 +45,27 @@ def is_kv_cache(value: object) -> bool:
     return any("cache" in cls.__module__ or cls.__name__.endswith(("Cache", "CacheEntry")) for cls in classes)
 
 
+def is_recurrent_state(name: str, value: object) -> bool:
+    """Return whether a model's named argument or output holds a state that doesn't say how many tokens it has seen.
+
+    Mamba's cache is one, and so is the list that RWKV calls `state`.
+    """
+    is_list_of_states = name == "state" and isinstance(value, list | tuple)
+    return is_list_of_states or (is_kv_cache(value) and versions.cached_length(value) is None)
+
+
+def has_seen_tokens(state: object) -> bool:
+    """Return whether a recurrent state has been run on any token. Until then it has no tensors, or only zeros."""
+    tensors: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
+        return tensor
+
+    map_tensors(state, collect)
+    return any(tensor.any() for tensor in tensors if tensor.is_floating_point())
+
+
 def first_keys(cache: object) -> Float[Tensor, "batch head pos d_head"] | None:
     """Return the first layer's keys in a transformers cache; or None for an empty cache or another object.
 

@@ -29,6 +29,8 @@ class ModelInput:
     """How many earlier positions the key-value cache holds."""
     cache: Any = None
     """The model library's key-value cache, if the pass has one."""
+    state: Any = None
+    """A recurrent model's state, if the pass continues from one. It doesn't say how many tokens it has seen."""
     next_block: int | None = None
     """For a model that is followed block by block: the block that continues this pass. Any other begins a new pass."""
     is_echoed: bool = False

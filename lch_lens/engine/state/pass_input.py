@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from lch_lens.engine.positions import TokenLayout, tensor_and_layout
 from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy
+from lch_lens.models.kv_cache import is_recurrent_state
 from lch_lens.models.model_input import ModelInput, TokenMask
 from lch_lens.models.parts.sites import Site
 
@@ -28,6 +30,10 @@ class PassInput:
         self.text_lengths: Sequence[int] | None = None
         """Each text's number of tokens, if the model tokenises the input itself. They show where padding starts."""
         self._positions_on_device: dict[tuple[int, torch.device], Tensor] = {}
+        self._states_left: list[object] = []
+        """The recurrent states that the last pass was given or returned."""
+        self._n_tokens_in_state: Int[np.ndarray, "#batch 1"] | None = None
+        """How many real tokens of each example this pass's recurrent state has seen, if that is known."""
 
     @cached_property
     def token_mask(self) -> TokenMask | None:
@@ -44,6 +50,26 @@ class PassInput:
         with suppress(CentroidError):  # If the mask turns out to be needed, the error is raised again then.
             _ = self.token_mask
 
+    def _note_states(self, arguments_and_outputs: Mapping[str, object]) -> None:
+        """As a pass ends, keep its recurrent states, so as to tell whether the next pass continues from them."""
+        self._states_left = [value for name, value in arguments_and_outputs.items() if is_recurrent_state(name, value)]
+
+    def _with_counted_past(self, new_input: ModelInput) -> ModelInput:
+        """Return a new pass's input with its `n_past`, if its recurrent state is the one that the last pass left.
+
+        Such a state keeps no count, and `generate` may pass no mask with it. So the tokens are counted here.
+        """
+        continues_last_pass = any(new_input.state is state for state in self._states_left)
+        self._states_left = []
+        counts = None
+        if continues_last_pass and self.input.main is not None:
+            length = self.input.main.shape[1]
+            new_input = replace(new_input, n_past=self.input.n_past + length)
+            with suppress(CentroidError):  # If the positions turn out to be needed, this pass is refused then.
+                counts = self.positions(length)[:, -1:] + 1
+        self._n_tokens_in_state = counts
+        return new_input
+
     def positions(self, length: int) -> Int[np.ndarray, "#batch pos"]:
         """Return the position of each of the pass's `length` tokens, counted from 0 along its example's real tokens.
 
@@ -55,9 +81,16 @@ class PassInput:
         if mask_covers_cache:
             is_real = (attention_mask != 0).cpu().numpy()
             return is_real.cumsum(axis=1)[:, -length:] - 1
+        n_past = self.input.n_past if self.input.state is None else self._n_tokens_in_state
+        if n_past is None:
+            raise CentroidError(
+                "This pass continues from a recurrent state that doesn't say how many tokens it has seen, so their "
+                "positions are unknown. Run the earlier tokens inside this `with` block too, and pass on the very "
+                "state that they left."
+            )
         if token_mask is None:
-            return self.input.n_past + np.arange(length)[None]
-        return self.input.n_past + token_mask.cumsum(axis=1) - 1
+            return n_past + np.arange(length)[None]
+        return n_past + token_mask.cumsum(axis=1) - 1
 
     def positions_of(self, tensor: Tensor, layout: TokenLayout) -> Int[Tensor, "#batch pos"]:
         """Return the `positions` of a tensor's tokens, on the tensor's device. They are copied there once in a pass."""

@@ -13,9 +13,17 @@ from lch_lens.engine.state.branch_taps import visit_both_branches
 from lch_lens.engine.state.pass_input import PassInput
 from lch_lens.engine.state.span_graph import SpanGraph
 from lch_lens.engine.taps import Hook, Stage, Visit, put_in_order, tap
-from lch_lens.errors import CentroidError
+from lch_lens.errors import CentroidError, SpanError
 from lch_lens.models.anatomy import Anatomy
 from lch_lens.models.parts.sites import Site
+
+
+def bypassed_error(name: str) -> SpanError:
+    """Return the error for a linear layer whose weights a pass uses without calling it, so that no hook there runs."""
+    return SpanError(
+        f"The pass didn't call {name!r}, so the heads there can't be read or edited. A fused kernel, such as "
+        "mamba_ssm's, does that, above all in training mode. Call model.eval(), or load the model without such kernels."
+    )
 
 
 class PassTaps(PassInput):
@@ -46,6 +54,8 @@ class PassTaps(PassInput):
             visit = visit_both_branches(
                 visit, block_start, before_split, self.graph, self.stack, every_thread=self.every_thread
             )
+        if site.required_by is not None:
+            self._refuse_bypass(site, site.required_by)
         # The token embeddings have a stand-in for inputs that aren't tokens. Only the pass shows which one applies.
         candidates = [site] if site.for_floats is None else [site.for_floats, site]
         for candidate in candidates:
@@ -54,6 +64,22 @@ class PassTaps(PassInput):
             self._tapped_sites.append(candidate)
             if candidate.side == "input":
                 self._modules_with_input_taps.append(candidate.module)
+
+    def _refuse_bypass(self, site: Site, enclosing: nn.Module) -> None:
+        """Refuse any call of `enclosing` that returns without having called the site's module, which is inside it."""
+        was_reached = False
+
+        def note(is_reached: bool, *_: object) -> None:
+            nonlocal was_reached
+            was_reached = is_reached
+
+        def require_reached(*_: object) -> None:
+            if not was_reached:
+                raise bypassed_error(site.name)
+
+        self.add_pre_hook(enclosing, partial(note, False))
+        self.add_pre_hook(site.module, partial(note, True))
+        self.add_forward_hook(enclosing, require_reached)
 
     def _visit_if_applicable(self, visit: Visit, requested: Site, reached: Site, tensor: Tensor) -> Tensor | None:
         """Call `visit` if `reached` is the right site for this input: `for_floats` stands in if it isn't tokens."""

@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy.model_basics import ModelBasics
 from lch_lens.models.call_checks import check_input
-from lch_lens.models.kv_cache import SharedKvCache, is_kv_cache, transformers_kv_cache
+from lch_lens.models.kv_cache import (
+    SharedKvCache,
+    has_seen_tokens,
+    is_kv_cache,
+    is_recurrent_state,
+    transformers_kv_cache,
+)
 from lch_lens.models.model_input import Entry, ModelInput, PassMarkers, TokenMask
 from lch_lens.models.parts.sites import main_input
 from lch_lens.models.parts.towers import decoder_echoes, with_start_token
@@ -123,6 +129,7 @@ class ModelCalls(ModelBasics):
         caches = (value for value in arguments.values() if is_kv_cache(value) and cached_length(value) is not None)
         cache = next(caches, None)
         n_past = None if cache is None else cached_length(cache)
+        states = (value for name, value in arguments.items() if is_recurrent_state(name, value))
         return ModelInput(
             main=main,
             # TransformerLens's encoders have the second name for the mask.
@@ -130,6 +137,7 @@ class ModelCalls(ModelBasics):
             has_position_ids=arguments.get("position_ids") is not None,
             n_past=n_past or 0,
             cache=cache,
+            state=next(filter(has_seen_tokens, states), None),
             is_echoed=is_echoed,
         )
 

@@ -10,7 +10,7 @@ from einops import reduce, repeat
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.sites import Site, SiteRange
 
 HEADS = ("heads", "cross_heads")
 """The kinds of attention head. Cross heads are the ones by which a decoder reads its encoder."""
@@ -20,7 +20,7 @@ SAE_KINDS = ("latents", "error")
 
 @dataclass(frozen=True)
 class Units:
-    """All the units of one kind in one layer.
+    """The units of one kind in one layer that share a site. Most layers have one such group of each kind.
 
     Their values lie side by side on a last axis, with `width` entries for each unit. For a model's heads and neurons,
     the values are the site's tensor itself. An SAE's latents and error are computed from the model's tensors.
@@ -46,13 +46,26 @@ class Units:
     """For an SAE's units: the short name of the tensor that the SAE is spliced into, such as "resid_post"."""
     mark: str = ""
     """For an SAE's units: a short fingerprint that tells the SAE from others at the same place."""
+    first: int = 0
+    """The index of the first of them among their layer's units of this kind. It is 0 unless that has several groups."""
+    mixer: SiteRange | None = None
+    """For heads: the ends of the module that they belong to, unless those are the ends of their layer's `Span.attn`."""
+    is_after_mlp: bool = False
+    """For heads: whether a pass computes them after their layer's MLP."""
 
     @property
     def key(self) -> str:
         """The name under which saved files hold these units, such as "heads.3". An SAE's key also names the SAE."""
         if self.coding:
             return f"{self.kind}.{self.layer}.{self.place}.{self.mark}"
+        if self.first:
+            return f"{self.kind}.{self.layer}.{self.first}"
         return f"{self.kind}.{self.layer}"
+
+    @property
+    def indices(self) -> range:
+        """The numbers by which tables know these units within their layer."""
+        return range(self.first, self.first + self.count)
 
     @property
     def read_at(self) -> list[Site]:

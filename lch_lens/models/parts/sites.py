@@ -82,6 +82,8 @@ class Site:
     """If set, the site's tensor is computed in this way, and is not the module's output."""
     window: CallWindow | None = None
     """Set if the module is also called for other purposes. Hooks at the site ignore the calls outside this window."""
+    required_by: nn.Module | None = None
+    """Set if a fused kernel may bypass the site: an enclosing module, each call of which is refused if it does."""
 
 
 class SiteRange(NamedTuple):

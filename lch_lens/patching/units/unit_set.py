@@ -1,7 +1,7 @@
 """`UnitSet`: the units that one call can mask. It numbers them, reads them, and turns a mask on them into edits.
 
 A *mask* has one number for each unit, and for each position if units are taken by position. A unit's *id* is its place
-in the flattened mask: ``position * count + unit``. A *group* is a `Units`: all the units of one kind in one layer.
+in the flattened mask: ``position * count + unit``. A *group* is a `Units`: a layer's units of one kind at one site.
 """
 
 from __future__ import annotations
@@ -255,6 +255,10 @@ class UnitTable(UnitSet):
         """Return the index in `groups` of each unit's group."""
         return np.searchsorted(self._starts, ids.numpy() % self.count, side="right") - 1
 
+    def index_in_group(self, ids: Int[Tensor, " chosen"]) -> Int[np.ndarray, " chosen"]:
+        """Return each unit's place in its group. That is its `index` too, unless its layer has several such groups."""
+        return ids.numpy() % self.count - self._starts[self.group_of(ids)]
+
     def are_whole_layers(self, ids: Int[Tensor, " chosen"]) -> Bool[np.ndarray, " chosen"]:
         """Return whether each unit is a whole MLP or residual stream, too large a unit for a gradient to rank."""
         is_whole_layer = np.array([KINDS[group.kind].is_whole_layer for group in self.groups])
@@ -263,12 +267,12 @@ class UnitTable(UnitSet):
     def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
         """Return each unit's `kind`, `layer`, `index` and `position`. With SAEs, the `site` of each is added."""
         group_numbers = self.group_of(ids)
-        positions, units = np.divmod(ids.numpy(), self.count)
+        positions = ids.numpy() // self.count
         has_no_position = np.full(len(positions), not self.by_position)
         columns = {
             "kind": np.array([group.kind for group in self.groups], dtype=object)[group_numbers],
             "layer": np.array([group.layer for group in self.groups])[group_numbers],
-            "index": units - self._starts[group_numbers],
+            "index": np.array([group.first for group in self.groups])[group_numbers] + self.index_in_group(ids),
             "position": pd.arrays.IntegerArray(positions, has_no_position),
         }
         if "latents" in self.kinds:
@@ -278,7 +282,7 @@ class UnitTable(UnitSet):
     def draw_similar(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
         """Draw a circuit's control: for each of `ids`, another unit of its kind, layer and position, or else -1.
 
-        A unit that is a whole layer has no other in its layer, so its substitute is of another layer.
+        A unit that is a whole layer, or a whole mixer, has no other in its group. Its substitute is of another layer.
         """
         position_offsets = ids.numpy() // self.count * self.count
         pools = (
@@ -288,9 +292,10 @@ class UnitTable(UnitSet):
 
     def _peers_of(self, group_number: int) -> Int[np.ndarray, " candidate"]:
         """Return the ids, at position 0, from which a random control is drawn for a unit of this group."""
-        kind = self.groups[group_number].kind
-        if KINDS[kind].is_whole_layer:
-            return self._starts[:-1][[group.kind == kind for group in self.groups]]
+        own = self.groups[group_number]
+        is_whole_mixer = own.mixer is not None and own.count == 1
+        if KINDS[own.kind].is_whole_layer or is_whole_mixer:
+            return self._starts[:-1][[group.kind == own.kind and group.count == 1 for group in self.groups]]
         return np.arange(self._starts[group_number], self._starts[group_number + 1])
 
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
@@ -299,29 +304,30 @@ class UnitTable(UnitSet):
         for kind, layer, index, position, site in table.reindex(columns=[*UNIT_COLUMNS, "site"]).itertuples(
             index=False
         ):
-            number = self._group_named(kind, layer, site)
-            if number is None or not 0 <= index < self.groups[number].count:
-                raise self._no_such_unit(kind, layer, index, has_group=number is not None)
+            numbers = self._groups_named(kind, layer, site)
+            number = next((number for number in numbers if index in self.groups[number].indices), None)
+            if number is None:
+                raise self._no_such_unit(kind, layer, index, has_group=bool(numbers))
             position_offset = position * self.count if self.by_position else 0
-            ids.append(position_offset + self._starts[number] + index)
+            ids.append(position_offset + self._starts[number] + index - self.groups[number].first)
         return torch.tensor(ids, dtype=torch.long, device="cpu")
 
     @cached_property
     def _groups_by_kind_and_layer(self) -> dict[tuple[str, int], list[int]]:
-        """The indices in `groups` by kind and layer, to look up a table's rows. Only SAEs give more than one."""
+        """The indices in `groups` by kind and layer, to look up a table's rows."""
         numbers: dict[tuple[str, int], list[int]] = {}
         for number, group in enumerate(self.groups):
             numbers.setdefault((group.kind, group.layer), []).append(number)
         return numbers
 
-    def _group_named(self, kind: str, layer: int, site: object) -> int | None:
-        """Return the index in `groups` of the group that a table's row names, or None. The `site` may be missing."""
+    def _groups_named(self, kind: str, layer: int, site: object) -> list[int]:
+        """Return the indices in `groups` of the groups that a table's row may be in. The `site` may be missing."""
         numbers = self._groups_by_kind_and_layer.get((kind, layer), [])
         if not pd.isna(site):
             numbers = [number for number in numbers if self.groups[number].place == site]
-        if len(numbers) > 1:
+        if kind in SAE_KINDS and len(numbers) > 1:
             raise CentroidError(f"Layer {layer} has several SAEs. Give the circuit's table a `site` column.")
-        return numbers[0] if numbers else None
+        return numbers
 
     def _no_such_unit(self, kind: str, layer: int, index: int, *, has_group: bool) -> CentroidError:
         """Return the error for a circuit's unit that isn't here: either it wasn't chosen, or it doesn't exist."""
