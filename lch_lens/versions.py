@@ -138,9 +138,10 @@ def cached_length(cache: Any) -> int | None:
     if not hasattr(cache, "get_seq_length"):
         return None
     try:
-        return int(cache.get_seq_length())
+        length = cache.get_seq_length()
     except ValueError:  # In transformers 5, the cache of a model without attention has this method, and raises.
         return None
+    return None if length is None else int(length)
 
 
 def takes_cache_objects(model: object) -> bool:

@@ -211,6 +211,9 @@ class ForwardPass(PassTaps):
         self.add_pre_hook(self.anatomy.root, copy_inference_inputs)
         for layer in self.anatomy.unknown_quantised:
             self.add_forward_hook(layer, self.graph.require_gradient, prepend=True)
+        for runner, first_block in self.anatomy.block_runners:
+            self.add_pre_hook(first_block, self.graph.require_recording)
+            self.add_forward_hook(runner, self.graph.require_recording)
 
     def _install_edits(self, edits: Sequence[Edit | PassEdit]) -> None:
         """Tap the site of each plain `Edit`, and let each edit of several sites add its own taps."""

@@ -16,6 +16,7 @@ from torch.nn import functional
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.modes import to_float64
 from lch_lens.engine.reads import SiteTensor
+from lch_lens.errors import SpanError
 
 _N_EXAMPLES = 4
 TOKENS_BEFORE = 9
@@ -102,6 +103,11 @@ class NeuronRecord:
 def _token_contexts(batch: Batch, values: Float[Tensor, "example pos neuron"]) -> Int[Tensor, "example pos window"]:
     """Return the window of tokens around every position, to show a neuron's peak in context. Images have `NO_TOKEN`."""
     if batch.is_text:
+        if values.shape[1] != batch.input.shape[1]:
+            raise SpanError(
+                f"This model's neurons have {values.shape[1]} positions for {batch.input.shape[1]} tokens, so their "
+                "values can't be matched to tokens. Use effects, without by_position."
+            )
         tokens = batch.input.where(batch.token_mask, NO_TOKEN).to(values.device)
     else:
         tokens = torch.full(values.shape[:2], NO_TOKEN, device=values.device)

@@ -35,6 +35,8 @@ _PROMPTS = [torch.tensor([20, 31, 42, 53, 24, 35]), torch.tensor([46, 57, 28, 39
 _COUNTERFACTUALS = [torch.tensor([20, 31, 12, 13, 14, 35]), torch.tensor([46, 15, 16, 39])]
 """Each shares its start and its last token with its prompt. The two lengths make a batch need padding."""
 _TOLERANCE = 1e-3
+_STEP, _SLOPE_TOLERANCE = 1e-4, 0.03
+"""The step is small, so that no token changes its experts."""
 _IN_MLP = re.compile(r"mlp|ffn|feed_?forward|expert|moe|\bfc\d|\bff\b|\d\.(intermediate|output)\.dense")
 _NOT_OF_NEURONS = re.compile(r"router|(\bgate|expert_gate)\.(wg\.)?weight|_hc\.|hyper_connection|conv|bias")
 
@@ -72,8 +74,10 @@ class Judge:
     # ---- The features
 
     def centroids(self):
-        """Compare with autograd. Only the ends of the numbered spans are taken from lch_lens."""
+        """Compare with a finite difference and with autograd. Only the ends of numbered spans come from lch_lens."""
         tokens = tiny.tokens()
+        whole = lch.compute_centroids(self.model, tokens, Span())
+        _require_close("the whole model's slope", whole.norm(), self._slope_along(tokens, whole), _SLOPE_TOLERANCE)
         anatomy = anatomy_of(self.model)
         spans = [Span(), Span.blocks(0, -1), *map(Span.mlp, anatomy.mlp_layers())]
         _, _, centroids = lch.run_with_centroid_cache(self.model, tokens, spans)
@@ -137,6 +141,17 @@ class Judge:
         row_sum = torch.autograd.grad(last.sum(), first)[0]
         return row_sum.view(*tokens.shape, -1) if row_sum.ndim == 2 else row_sum  # Some MLPs take a flat batch.
 
+    @torch.no_grad()
+    def _slope_along(self, tokens, direction):
+        """Return how fast the sum of the logits changes as the embeddings move in a direction, without autograd."""
+        step = _STEP * direction / direction.norm()
+        logits = []
+        for shift in (step, -step):
+            move = lambda _, __, output, shift=shift: output + shift  # noqa: E731
+            with self.model.get_input_embeddings().register_forward_hook(move):
+                logits.append(self.model(input_ids=tokens).logits.double())
+        return (logits[0] - logits[1]).sum() / (2 * _STEP)
+
     @cached_property
     def _effects_of_weights(self):
         """The gradient effect of zeroing each row or column of each matrix, and each even share of those."""
@@ -194,10 +209,10 @@ def _with_embeddings(model, prompt):
         return _metric(model, prompt), outputs
 
 
-def _require_close(what, actual, expected):
+def _require_close(what, actual, expected, tolerance=_TOLERANCE):
     actual, expected = (torch.as_tensor(value).detach().double() for value in (actual, expected))
     if actual.shape != expected.shape:
         raise _Wrong(f"{what} has the shape {tuple(actual.shape)}, and not {tuple(expected.shape)}")
     assert expected.norm() > 0, f"{what} is zero, which shows nothing"
-    if not (actual - expected).norm() <= _TOLERANCE * expected.norm() + 1e-6:
+    if not (actual - expected).norm() <= tolerance * expected.norm() + 1e-6:
         raise _Wrong(f"{what} is {actual.flatten()[:3].tolist()}, and not {expected.flatten()[:3].tolist()}")

@@ -202,9 +202,17 @@ class AutogradReader(Reader):
         for writer in self._centred_writers:
             outputs.append(writer.input)
             cotangents.append(v.mean(dim=-1, keepdim=True) * writer.lost_row_sums)
-        gradients = torch.autograd.grad(
-            outputs, self._start_edges, cotangents, retain_graph=retain_graph, allow_unused=True
-        )
+        try:
+            gradients = torch.autograd.grad(
+                outputs, self._start_edges, cotangents, retain_graph=retain_graph, allow_unused=True
+            )
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):  # torch has no class for this error.
+                raise
+            raise SpanError(
+                f"Inside {self.span}, a tensor that the backward pass needs is overwritten in place. If the model "
+                "updates a recurrent state there, pass use_cache=False. If a hook does it, have it return a copy."
+            ) from error
         used_gradients = [gradient for gradient in gradients if gradient is not None]
         if not used_gradients:
             raise self.disconnected_error()

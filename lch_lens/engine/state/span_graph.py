@@ -128,6 +128,17 @@ class SpanGraph:
             tensor = tensor.clone()
         return _Fork.apply(tensor, self._anchor)
 
+    def require_recording(self, module: nn.Module, *_: object) -> None:
+        """As a hook on a module, refuse it if it lies in a span and the model has switched gradients off around it.
+
+        Other paths may still give a gradient, which would then be wrong without any sign of it.
+        """
+        if self.is_open and not torch.is_grad_enabled():
+            raise CentroidError(
+                f"This model switches gradients off while it runs its {type(module).__name__}, so autograd misses a "
+                "part of what it computes. Only spans that lie outside those blocks, or inside one, have centroids."
+            )
+
     def require_gradient(self, layer: nn.Module, args: tuple[Any, ...], output: object) -> None:
         """As a forward hook on a quantised layer, refuse the layer if it lies in a span and passes back no gradient.
 

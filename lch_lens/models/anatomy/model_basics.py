@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lch_lens.models.float32 import float32_arithmetic
 from lch_lens.models.parts.sites import EMBEDDINGS, Site
-from lch_lens.models.parts.towers import modules_with_other_positions
+from lch_lens.models.parts.towers import block_runners, modules_with_other_positions
 from lch_lens.models.parts.weights import linear_map, unknown_quantised, weight_template
 
 
@@ -90,6 +90,13 @@ class ModelBasics:
     def _other_towers(self) -> frozenset[nn.Module]:
         """The modules whose positions aren't the input's tokens, such as those of a decoder or a vision tower."""
         return modules_with_other_positions(self.root)
+
+    @cached_property
+    def block_runners(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each module that runs a list of blocks on the tokens, with its first block. Gradients must be on in both."""
+        if self.is_encoder_decoder:  # `generate` runs the encoder by itself, between the passes that are followed.
+            return []
+        return [(runner, block) for runner, block in block_runners(self.root) if runner not in self._other_towers]
 
     def follows_tokens(self, site: Site) -> bool:
         """Return whether a site's positions are the input's tokens, so that the input's padding applies there."""

@@ -21,7 +21,7 @@ def modules_with_other_positions(root: Any) -> frozenset[nn.Module]:
         return frozenset(root.modules()) - frozenset(root.get_encoder().modules())
     language_model = _language_model_among_towers(root)
     if language_model is None:
-        return frozenset()
+        return frozenset(module for tower in _towers_with_other_configs(root) for module in tower.modules())
     modules_on_tokens = {root, *language_model.modules()}
     unembedding = root.get_output_embeddings() if hasattr(root, "get_output_embeddings") else None
     if unembedding is not None:
@@ -42,6 +42,37 @@ def _language_model_among_towers(root: nn.Module) -> nn.Module | None:
         if path.rpartition(".")[2] == "language_model":
             return module
     return None
+
+
+def _towers_with_other_configs(root: Any) -> list[nn.Module]:
+    """Return the parts of a language model that were built from a config for images or sound, and not for its text."""
+    config: Any = getattr(root, "config", None)
+    names = getattr(config, "sub_configs", None)
+    if not names or getattr(root, "main_input_name", None) != "input_ids" or not root.can_generate():
+        return []
+    other_configs = {type(getattr(config, name, None)) for name in names} - {type(config.get_text_config())}
+    # The parts of a block may have configs of their own too, but they aren't towers.
+    outside_blocks = (module for path, module in root.named_modules() if not _is_in_list(path))
+    return [module for module in outside_blocks if "config" in vars(module) and type(module.config) in other_configs]
+
+
+def _is_in_list(path: str) -> bool:
+    """Return whether the module at a dotted path is an item of a list of modules, or lies inside one."""
+    return any(name.isdecimal() for name in path.split("."))
+
+
+def block_runners(root: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """Return each transformers module that calls a list of blocks, with the first of those blocks."""
+    runners = []
+    waiting = [root]
+    while waiting:
+        module = waiting.pop()
+        for child in module.children():
+            if not isinstance(child, nn.ModuleList):
+                waiting.append(child)
+            elif len(child) and child[0]._modules and type(module).__module__.startswith("transformers."):
+                runners.append((module, child[0]))
+    return runners
 
 
 def encoder_embeddings(root: Any, for_floats: Site) -> Site | None:
