@@ -131,6 +131,12 @@ def find_task_columns(table: Table, named: NamedColumns, *, needs_answers: bool)
     return columns
 
 
+def has_usual_column(table: Table, role: Role) -> bool:
+    """Return whether a table has a column with one of the usual names for a role, such as "answer" for "toward"."""
+    usual_names = {plain_name(name) for name in _USUAL_NAMES[role].split()}
+    return any(plain_name(column) in usual_names for column in table.columns)
+
+
 @dataclass(frozen=True)
 class _ColumnSearch:
     """Looks for a table's columns by name, giving way to the ones that the user named."""

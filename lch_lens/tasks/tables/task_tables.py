@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from lch_lens.models.pretrained.tokens import Chat
 from lch_lens.tasks.answers import PARTS
 from lch_lens.tasks.tables.answer_cells import read_answer_column
 from lch_lens.tasks.tables.greater_than import greater_than_answers
+from lch_lens.tasks.tables.multiple_choice import is_multiple_choice, with_choices_as_answers
 from lch_lens.tasks.tables.task_columns import PROMPT_NAMES, NamedColumns, TaskColumns, find_task_columns
 
 AS_WRITTEN = "as_written"
@@ -72,17 +73,16 @@ def read_task(
     table = read_table(source, prompt_names, encoding)
     if not table.rows:
         raise DataError(f"{table.name} has no rows. Give it a header and a row for each prompt.")
-    columns = find_task_columns(table, named, needs_answers=needs_answers)
+    if numbers is None and is_multiple_choice(table, named):
+        table, named = with_choices_as_answers(table, named)
+        columns = replace(find_task_columns(table, named, needs_answers=needs_answers), separator=" ")
+        numbers = "text"
+    else:
+        columns = find_task_columns(table, named, needs_answers=needs_answers)
     separator = "" if _read_flag(table, AS_WRITTEN) else columns.separator
 
     prompts = _read_prompts(table, columns, columns.prompts, PROMPT_UNPADDED, verbatim=verbatim)
-    counterfactuals = None
-    if columns.counterfactuals:
-        counterfactuals = _read_prompts(
-            table, columns, columns.counterfactuals, COUNTERFACTUAL_UNPADDED, verbatim=verbatim
-        )
-        if not verbatim:
-            _refuse_one_leading_space(prompts, counterfactuals)
+    counterfactuals = _read_counterfactuals(table, columns, prompts, verbatim=verbatim)
 
     years = greater_than_answers(table, columns, numbers)
     if years is not None:
@@ -139,6 +139,18 @@ def _read_prompts(
             cell = _text_or_image_path(cell, name, table, verbatim=verbatim)
         examples.append(example_type(as_value(cell, row_name), row_name))
     return examples
+
+
+def _read_counterfactuals(
+    table: Table, columns: TaskColumns, prompts: Sequence[Example], *, verbatim: bool
+) -> list[Example] | None:
+    """Return a counterfactual for each of the prompts, or None if the table has none."""
+    if not columns.counterfactuals:
+        return None
+    counterfactuals = _read_prompts(table, columns, columns.counterfactuals, COUNTERFACTUAL_UNPADDED, verbatim=verbatim)
+    if not verbatim:
+        _refuse_one_leading_space(prompts, counterfactuals)
+    return counterfactuals
 
 
 def _prompt_from_list(cell: list[Any], name: str, *, in_spans: bool) -> list[Any] | str:
