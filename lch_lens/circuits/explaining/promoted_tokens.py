@@ -31,6 +31,8 @@ def output_weights(anatomy: Anatomy, layer: int, neurons: Sequence[int]) -> Floa
     mlp = anatomy.mlp(layer)
     if mlp.hidden:
         return mlp.hidden.weights().w_out[list(neurons)]
+    if mlp.output_projection:
+        return mlp.output_projection.map.weight().detach()[list(neurons)]
     mixture = mixture_of(mlp)
     assert mixture is not None  # Any other MLP has no neurons as units.
     return mixture.w_out(neurons)

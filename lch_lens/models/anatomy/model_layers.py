@@ -167,10 +167,11 @@ class ModelLayers(ModelBasics, ABC):
         mixture = mixture_of(mlp)
         if mixture is not None:
             return mixture.units(kind, mlp.start)
-        hidden = mlp.hidden
-        if hidden is None:
+        projection = mlp.output_projection
+        if projection is None:
             raise _cannot_follow(kind, layer, why_no_neurons(mlp))
-        return Units(kind, layer, hidden.out.site, hidden.width, writer=lambda: hidden.out.map.read()[0])
+        n_neurons, _ = projection.map.shape
+        return Units(kind, layer, projection.site, n_neurons, writer=projection.map.weight)
 
 
 def _cannot_follow(kind: str, layer: int, cause: str) -> SpanError:

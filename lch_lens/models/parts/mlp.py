@@ -20,7 +20,13 @@ from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.call_checks import check_deterministic
 from lch_lens.models.hook_inspection import is_hook_point, is_library_code, patched_forward
 from lch_lens.models.parts.mlp_layouts import Layout, Linear, candidate_layouts, weighted_parts
-from lch_lens.models.parts.mlp_trial import ActivationFunction, Guess, matching_guess, trial_settings
+from lch_lens.models.parts.mlp_trial import (
+    ActivationFunction,
+    Guess,
+    has_one_hidden_layer,
+    matching_guess,
+    trial_settings,
+)
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.weights import linear_map, weight_template
 
@@ -139,13 +145,31 @@ class Mlp:
         layout, activation = guesses[match.guess_index]
         return HiddenLayer(layout.pre, layout.up, layout.out, activation, match.gelu, template.dtype)
 
-    def _guesses(self) -> list[Guess]:
-        """Return the forms to try on test inputs: each possible role of the MLP's maps, with each activation."""
+    @cached_property
+    def output_projection(self) -> Linear | None:
+        """The map that reads the neurons and gives the MLP's output; or None unless test inputs show one.
+
+        Patching needs only this, so it also serves MLPs that have no closed form, such as those with a norm inside.
+        """
+        if self.hidden is not None:
+            return self.hidden.out
+        if len(self.parts) > 1 or not self.is_library_code:
+            return None
+        dtype = weight_template(self.parts[0]).dtype
+        layouts = self._fitting_layouts()
+        return next((layout.out for layout in layouts if has_one_hidden_layer(self.parts[0], layout, dtype)), None)
+
+    def _fitting_layouts(self) -> list[Layout]:
+        """Return the candidate layouts that the maps' shapes allow."""
         if not self.candidate_layouts:
             return []
         # The first layout has the maps in the order in which they were made, so its first map reads the MLP's input.
         d_in = self.candidate_layouts[0].d_in
-        layouts = [layout for layout in self.candidate_layouts if layout.d_in == d_in and layout.shapes_fit]
+        return [layout for layout in self.candidate_layouts if layout.d_in == d_in and layout.shapes_fit]
+
+    def _guesses(self) -> list[Guess]:
+        """Return the forms to try on test inputs: each possible role of the MLP's maps, with each activation."""
+        layouts = self._fitting_layouts()
         if not layouts:
             return []
         activations = [_without_side_effects(activation) for activation in self._candidate_activations()]

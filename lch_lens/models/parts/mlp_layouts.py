@@ -96,7 +96,9 @@ def candidate_layouts(layers: Sequence[Submodule]) -> list[Layout]:
     """Return every way to give two or three linear layers an MLP's roles (pre, up, out), for test inputs to decide.
 
     The first has the layers in the order given. The list is empty for any other number, or for unreadable weights.
+    Layers without a matrix, such as a norm or an activation with learned parameters, get no role.
     """
+    layers = [layer for layer in layers if _has_matrix(layer.module)]
     if len(layers) not in (2, 3):
         return []
     readable = [(layer, linear) for layer in layers if (linear := linear_map(layer.module)) is not None]
@@ -109,6 +111,12 @@ def candidate_layouts(layers: Sequence[Submodule]) -> list[Layout]:
     if len(layers) == 2:
         layouts += _fused_layouts(layouts[0].pre, layouts[0].out)
     return layouts
+
+
+def _has_matrix(layer: nn.Module) -> bool:
+    """Return whether a layer holds a matrix, in any format."""
+    is_linear = linear_map(layer) is not None or bool(unknown_quantised([layer]))
+    return is_linear or any(weight.ndim > 1 for weight in layer.parameters())
 
 
 def _linear_at(layer: Submodule, linear: LinearMap, side: Side) -> Linear:

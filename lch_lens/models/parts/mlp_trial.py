@@ -23,7 +23,7 @@ from torch.nn import functional
 
 from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.parts.mlp_layouts import Layout, Linear, takes_residual
-from lch_lens.models.parts.sites import main_output
+from lch_lens.models.parts.sites import Site, main_output
 from lch_lens.models.parts.unhooked_calls import unhooked_copy
 from lch_lens.models.parts.weights import LinearMap, Weights
 from lch_lens.models.rounding import tolerance
@@ -140,10 +140,7 @@ def _run_trial(parts: Sequence[nn.Module], guesses: Sequence[Guess], dtype: torc
 
     w_pre, _ = weights_of(guesses[0].layout.pre.map)
     inputs = _test_inputs(w_pre)
-    actual = inputs.clone()
-    for part in copies:
-        residual = [torch.zeros_like(inputs)] if takes_residual(part) else []
-        actual = cast(Tensor, main_output(part(actual, *residual)))
+    actual = _output_of(copies, inputs)
     for index, guess in enumerate(guesses):
         expected = _output_of_guess(guess, inputs, weights_of)
         allowed_error = _allowed_error(guess.layout, inputs.dtype)
@@ -153,6 +150,47 @@ def _run_trial(parts: Sequence[nn.Module], guesses: Sequence[Guess], dtype: torc
             is_conclusive = not _outputs_agree(actual, bias_alone, allowed_error)
             return Match(index, _matching_gelu(guess.activation), is_conclusive)
     return None
+
+
+def has_one_hidden_layer(module: nn.Module, layout: Layout, dtype: torch.dtype) -> bool:
+    """Return whether, on test inputs, a layout's first maps read an MLP's input and its last map gives the output.
+
+    Whatever happens in between, such as a norm or a learned activation, the last map's inputs are then its neurons.
+    """
+    copy = unhooked_copy(module)
+    originals = dict(module.named_modules(remove_duplicate=False))
+    copy_of = {originals[path]: part for path, part in copy.named_modules(remove_duplicate=False)}
+    if _needs_other_arguments(copy) or any(linear.site.module not in copy_of for linear in layout.linears):
+        return False
+    seen: dict[Site, Tensor] = {}
+
+    def keep(site: Site, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        seen[site] = (args[0] if site.side == "input" else output).clone()
+
+    def agrees(linear: Linear, inputs: Tensor, actual: Tensor) -> bool:
+        weight, bias = linear.map.read()
+        expected = functional.linear(inputs, weight.T.to(inputs), None if bias is None else bias.to(inputs))
+        return _outputs_agree(actual, expected.float(), _allowed_error(layout, dtype))
+
+    for linear in layout.linears:
+        copy_of[linear.site.module].register_forward_hook(partial(keep, linear.site))
+    with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunction():
+        inputs = _test_inputs(layout.pre.map.weight().to(dtype))
+        output = _output_of([copy], inputs)
+        if any(linear.site not in seen for linear in layout.linears):
+            return False
+        *feeding, out = layout.linears
+        read_input = all(agrees(linear, inputs, linear.entries_of(seen[linear.site])) for linear in feeding)
+        return read_input and agrees(out, seen[out.site], output)
+
+
+def _output_of(parts: Sequence[nn.Module], inputs: Float[Tensor, "1 size d_in"]) -> Float[Tensor, "1 size d_out"]:
+    """Return what an MLP's modules give when they are called one after another, with a residual stream of zero."""
+    output = inputs.clone()
+    for part in parts:
+        residual = [torch.zeros_like(inputs)] if takes_residual(part) else []
+        output = cast(Tensor, main_output(part(output, *residual)))
+    return output
 
 
 def _needs_other_arguments(module: nn.Module) -> bool:
