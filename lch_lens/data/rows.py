@@ -19,6 +19,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import NotFinite, Request, SpanResult
 from lch_lens.engine.centroids.centroid_reads import centroid_reads
 from lch_lens.engine.centroids.readout import Readout, check_readout
+from lch_lens.engine.flow.model_heads import known_heads
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import Read
 from lch_lens.engine.positions import EndPos, Pos, is_own
@@ -176,9 +177,8 @@ class RowMaker:
             return span._kind != "mlp"
         located = self.anatomy.locate(span)
         reads: dict[object, Read] = {}
-        for units in self.anatomy.every_unit():
-            if units.kind == "heads":
-                reads[units] = Activation(units.site, shape_only=True, optional=True)
+        for heads in known_heads(self.anatomy):
+            reads[heads] = Activation(heads.site, shape_only=True, optional=True)
         reads["start"] = Activation(located.start, shape_only=True)
         reads["end"] = Activation(located.end, shape_only=True)
         order_reached = list(run(self.anatomy, batch.part(slice(0, 1)), reads))

@@ -100,7 +100,7 @@ def zero_baseline(units: UnitSet) -> Constant:
     That is zero itself, except for the heads of a model whose weights TransformerLens has processed.
     """
     anatomy = units.anatomy
-    heads = [group for group in units.groups if group.kind in HEADS]
+    heads = [group for group in units.groups if group.kind in HEADS and not group.mixer]
     shifts = _shifts_from_processing(anatomy, heads) if heads and anatomy.processing else {}
     zeros = [shifts.get(group.key, torch.zeros(group.count * group.width, device="cpu")) for group in units.groups]
     return Constant("zero", [zero.to(anatomy.activation_template) for zero in zeros])

@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.flow.model_heads import mixer_heads
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
@@ -59,6 +60,8 @@ def _is_worth_trying(anatomy: Anatomy, prompts: Batch) -> bool:
     if prompts.kwargs.keys() != {"attention_mask"}:  # Other arguments may follow the tokens, and can't be cut.
         return False
     if anatomy.shared_kv_cache() is None:
+        return False
+    if not all(heads.has_pattern for heads in mixer_heads(anatomy)):  # Such a mixer's state changes with each pass.
         return False
     return not any(map(has_users_code, anatomy.modules))  # A hook that names a position would see the wrong one.
 

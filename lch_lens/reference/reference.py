@@ -18,6 +18,7 @@ from lch_lens.calls import public
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.flow.model_heads import mixer_heads
 from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.files import Format
@@ -306,7 +307,7 @@ class _Recorder:
 
 def _model_groups(anatomy: Anatomy, further_kinds: str | Sequence[str]) -> list[Units]:
     """Return the groups whose means a reference takes: all heads and neurons, and the kinds in the user's `units=`."""
-    groups = {group.key: group for group in anatomy.every_unit()}
+    groups = {group.key: group for group in [*anatomy.every_unit(), *mixer_heads(anatomy)]}
     for kind in as_list(further_kinds):  # One at a time, since kinds that overlap can each have their means.
         for group in unit_table(anatomy, [kind], layers=None, by_position=False).groups:
             groups.setdefault(group.key, group)

@@ -1,7 +1,8 @@
 """Finding the numbered blocks of a plain model, also inside the modules that steering libraries wrap around them.
 
 A *block* is a module that has an MLP. A *stack* is an `nn.ModuleList` or `nn.Sequential` that holds blocks. A *wrapper*
-is a module of the user's code around a block, an MLP or an attention layer.
+is a module of the user's code around a block, an MLP or an attention layer. Where no block holds an MLP beside its
+mixer, as in Mamba and Nemotron-H, the stack is the list that has as many items as the model's config has layers.
 
 A layer's number is its place in its stack, whether or not the module there is understood. Otherwise one unusual block
 would silently renumber all that follow it.
@@ -9,6 +10,7 @@ would silently renumber all that follow it.
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +22,15 @@ from lch_lens.models.hook_inspection import is_library_code
 from lch_lens.models.parts.mlp_layouts import Submodule, takes_residual
 
 # The paths at which the blocks of transformers and timm keep their parts.
-MLP_NAMES = ("mlp", "ffn", "feed_forward", "block_sparse_moe", "layer.1.DenseReluDense", "layer.2.DenseReluDense")
+MLP_NAMES = (
+    "mlp",
+    "ffn",
+    "feed_forward",
+    "block_sparse_moe",
+    "mlp_block",
+    "layer.1.DenseReluDense",
+    "layer.2.DenseReluDense",
+)
 ATTENTION_NAMES = ("attn", "attention", "self_attn", "self_attention", "layer.0.SelfAttention")
 CROSS_ATTENTION_NAMES = ("encoder_attn", "cross_attn", "crossattention", "layer.1.EncDecAttention")
 _LOOSE_MLPS = (
@@ -56,7 +66,13 @@ class Part:
     @property
     def has_mlp(self) -> bool:
         """Whether this part is a block with an MLP. A numbered layer that isn't understood has none."""
-        return _has_mlp(self.module)
+        return _has_mlp(self.module) or lone_mlp(self.module) is not None
+
+    @property
+    def mlp(self) -> Part | None:
+        """This block's MLP, if that is one module."""
+        lone = lone_mlp(self.module)
+        return self.child(MLP_NAMES if lone is None else [lone])
 
 
 def numbered_blocks(model: nn.Module, is_numbered: Callable[[nn.Module], bool], n_stacks: int) -> list[Part]:
@@ -78,7 +94,48 @@ def numbered_blocks(model: nn.Module, is_numbered: Callable[[nn.Module], bool], 
         kinds_of_stack.add(re.sub(r"\d+", "", path))
         layers += _layers_of(stack, path)
         inside_stacks.update(stack.modules())
+    if not kinds_of_stack and n_stacks == 1:
+        return _layers_by_count(model, is_numbered)
     return layers if len(kinds_of_stack) == n_stacks else []
+
+
+def _layers_by_count(model: nn.Module, is_numbered: Callable[[nn.Module], bool]) -> list[Part]:
+    """Return the items of the one outermost list that is as long as the model's config has layers; or else []."""
+    n_layers = getattr(getattr(model, "config", None), "num_hidden_layers", None)
+    stacks: dict[str, nn.ModuleList] = {}
+    for path, stack in model.named_modules():
+        is_inner = any(path.startswith(f"{outer}.") for outer in stacks)
+        if isinstance(stack, nn.ModuleList) and len(stack) == n_layers and is_numbered(stack) and not is_inner:
+            stacks[path] = stack
+    if len(stacks) != 1:
+        return []
+    ((stack_path, stack),) = stacks.items()
+    if any(isinstance(module, nn.Sequential) for module in stack.modules()):
+        return []  # The hidden layers in those have the layer numbers.
+    layers = []
+    for name, item in enumerate(stack):
+        path = f"{stack_path}.{name}"
+        block = unwrapped(item)
+        layers.append(Part(path, item, _join_paths(path, block.path), block.module))
+    return layers
+
+
+def lone_mlp(block: nn.Module) -> str | None:
+    """Return the name of the MLP in a block that is nothing else, whatever that name is; or None for another block.
+
+    The MLP holds all of the block's matrices. It takes only the hidden states, while a mixer takes a mask or a cache.
+    """
+    if _has_mlp(block):
+        return None
+    with_matrices = [(name, child) for name, child in block.named_children() if _count_matrices(child)]
+    if len(with_matrices) != 1:
+        return None
+    name, child = with_matrices[0]
+    part = unwrapped(unbridged(child)).module
+    parameters = inspect.signature(part.forward).parameters.values()
+    n_named = sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+    is_transformers_block = type(block).__module__.startswith("transformers.")
+    return name if is_transformers_block and n_named == 1 and _count_matrices(part) > 1 else None
 
 
 def _layers_of(stack: nn.Module, stack_path: str) -> Iterator[Part]:

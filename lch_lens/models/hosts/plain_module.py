@@ -18,7 +18,6 @@ from lch_lens.models.hosts.module_cache import cache_outputs
 from lch_lens.models.hosts.numbered_blocks import (
     ATTENTION_NAMES,
     CROSS_ATTENTION_NAMES,
-    MLP_NAMES,
     Part,
     adds_the_stream,
     loose_mlp,
@@ -109,7 +108,7 @@ class ModuleAnatomy(Anatomy):
         block = self._layers[layer]
         if not block.has_mlp:
             raise SpanError(f"lch_lens finds no MLP in {block.path!r}. Name other layers.")
-        part = block.child(MLP_NAMES)
+        part = block.mlp
         if part is not None:
             return _mlp_of_module(layer, part)
         steps = [Submodule(step.module, f"{block.path}.{step.path}") for step in loose_mlp(block.module)]

@@ -32,6 +32,8 @@ _OUTPUT_PROJECTIONS = (
 """The paths at which transformers and timm keep an attention layer's output projection."""
 _HEAD_COUNTS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
 """The attributes in which a layer or a config gives its number of heads, in order of preference."""
+_MIXER_HEAD_COUNTS = ("num_v_heads", "n_mamba_heads")
+"""The attributes in which only other mixers give theirs. Linear attention writes through its value heads."""
 _HEAD_WIDTHS = ("v_head_dim", "head_dim", "head_size")
 """The attributes in which a layer gives the width of each head's value, in order of preference."""
 
@@ -75,6 +77,17 @@ def count_heads(layer: int, attention: nn.Module, n_entries: int, config: object
     if n_heads == 0 or n_entries % n_heads != 0:
         raise no_heads_error(layer)
     return n_heads
+
+
+def count_mixer_heads(mixer: nn.Module, n_entries: int) -> int:
+    """Return how many heads make up what a mixer's output projection reads; or 1 if the mixer names no such number.
+
+    The model's config isn't asked, since its count is that of the attention layers.
+    """
+    modules = [module for module in mixer.modules() if not hasattr(module, "original_component")]
+    counts = _positive_attributes(modules, (*_MIXER_HEAD_COUNTS, *_HEAD_COUNTS))
+    counts += [n_entries // width for width in _positive_attributes(modules, _HEAD_WIDTHS) if n_entries % width == 0]
+    return next((count for count in counts if n_entries % count == 0), 1)
 
 
 def _positive_attributes(holders: Sequence[object], names: Sequence[str]) -> list[int]:

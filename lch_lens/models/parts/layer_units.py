@@ -50,6 +50,8 @@ class Units:
     """The index of the first of them among their layer's units of this kind. It is 0 unless that has several groups."""
     mixer: SiteRange | None = None
     """For heads: the ends of the module that they belong to, unless those are the ends of their layer's `Span.attn`."""
+    has_pattern: bool = True
+    """For heads: whether they are softmax attention's, and so have an attention pattern."""
     is_after_mlp: bool = False
     """For heads: whether a pass computes them after their layer's MLP."""
 

@@ -1,23 +1,17 @@
-"""Attention heads as a kind of unit. A head's value is its slice of what the output projection reads."""
+"""Heads as a kind of unit: those of attention, and of every other part that mixes positions.
+
+A head's value is its slice of what the output projection reads.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lch_lens.engine.flow.model_heads import heads_of
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.kinds.unit_kind import UnitKind
 from lch_lens.spans import Span
-
-
-def _find_heads(anatomy: Anatomy, layers: Sequence[int] | None) -> list[Units]:
-    """Return the heads of some layers, or of every layer that has attention. A hybrid model has layers without."""
-    if layers is None:
-        every_layer = range(anatomy.n_layers)
-        with_attention = [layer for layer in every_layer if anatomy.has_attention(layer)]
-        # If no layer has attention, asking for the first one's heads raises the error that says so.
-        layers = with_attention or every_layer
-    return [anatomy.units("heads", layer) for layer in layers]
 
 
 def _find_cross_heads(anatomy: Anatomy, layers: Sequence[int] | None) -> list[Units]:
@@ -33,7 +27,7 @@ HEADS = UnitKind(
     description="attention head",
     row_label="attn {layer}",
     place="heads",
-    find=_find_heads,
+    find=heads_of,
     mixes_positions=True,
     can_be_traced=True,
     sublayer=Span.attn,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lch_lens.engine.flow.model_heads import is_only_mixers
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.kinds.unit_kind import UnitKind
@@ -13,7 +14,9 @@ from lch_lens.spans import Span
 def _find_neurons(anatomy: Anatomy, layers: Sequence[int] | None) -> list[Units]:
     """Return the neurons of some layers, or of all. A layer whose neurons can't be found is refused, never skipped."""
     if layers is None:
-        layers = range(anatomy.n_layers)
+        every_layer = range(anatomy.n_layers)
+        # A block that is only a mixer has none to miss. If all are such, the first one raises the error that says so.
+        layers = [layer for layer in every_layer if not is_only_mixers(anatomy, layer)] or every_layer
     return [anatomy.units("neurons", layer) for layer in layers]
 
 

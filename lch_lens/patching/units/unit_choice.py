@@ -92,7 +92,13 @@ def _refuse_overlaps(names: Sequence[str]) -> None:
 
 def _in_order_of_the_pass(groups: Iterable[Units]) -> list[Units]:
     """Sort groups by when the model computes them. Groups at one place keep their order."""
-    return sorted(groups, key=lambda group: stage_of(group.kind, group.layer, group.place))
+
+    def stage(group: Units) -> float:
+        if group.is_after_mlp:
+            return stage_of("mlps", group.layer) + 0.5
+        return stage_of(group.kind, group.layer, group.place)
+
+    return sorted(groups, key=stage)
 
 
 def _with_saes(table: UnitTable, saes: Sequence[nn.Module]) -> UnitTable:

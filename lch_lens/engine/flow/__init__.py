@@ -1,0 +1,5 @@
+"""Finding by experiment where a token enters a model, and where one position reaches another.
+
+Each search is one pass over two made-up rows. Wherever the rows come to differ, the search notes the module and makes
+them the same again. If they end up the same, nothing has been missed.
+"""
