@@ -80,7 +80,7 @@ def _not_a_circuit() -> CentroidError:
     kinds = " or ".join(repr(kind) for kind in _KINDS_IN_A_CIRCUIT)
     return CentroidError(
         f"A circuit is a table, or a list of one or more tuples, of kind ({kinds}), layer, index and perhaps position, "
-        "each from 0. A whole layer's unit, such as an MLP, has the index 0. Either every unit has a position, or none. "
+        "each from 0. A whole MLP or stream has the index 0. Either every unit has a position, or none. "
         "A circuit of edges has a source and a target in MIB's names, as in ('a2.h11', 'a3.h2<k>'), and no positions."
     )
 

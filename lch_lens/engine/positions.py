@@ -167,7 +167,7 @@ class TokenLayout:
         return columns.to(tensor.device, non_blocking=True)
 
     def _pick_in_each_example(self, n_columns: int, pos: Pos | Columns, argument: str) -> list[Tensor]:
-        """Return, on the CPU, the columns that `pos` picks in each example; one entry for all if padding can't matter."""
+        """Return, on the CPU, the columns that `pos` picks in each example; one for all if padding can't matter."""
         all_columns = np.arange(n_columns)
         if self.token_mask is None or isinstance(pos, Columns):
             candidates = [all_columns]

@@ -197,7 +197,7 @@ def test_what_has_no_meaning_is_refused_with_the_cause():
             circuits.effects(model, task, units, method="exact")
     with pytest.raises(lch.CentroidError, match="edges run through"):
         circuits.trace(model, PROMPT[None], units="residual")
-    with pytest.raises(lch.CentroidError, match="no MLP 1"):
+    with pytest.raises(lch.CentroidError, match="its index is 0, not 1"):
         circuits.Circuit([("mlps", 1, 1)]).knockout(model, baseline="zero")
 
 
