@@ -65,7 +65,7 @@ def test_examples(page, monkeypatch):
             continue
         for command in re.findall(r"lch-lens (.*)", code.replace("\\\n", " ")):
             with monkeypatch.context() as patch:  # No figure of a command is asserted, so a short run is enough.
-                patch.setattr("lch_lens.reference.sampled_texts.N_TEXTS", 8)
+                patch.setattr("lch_lens.reference.sampled_texts._N_TEXTS", 8)
                 patch.setattr("lch_lens.circuits.fitting.fitter._MOST_STEPS", 10)
                 assert main(shlex.split(command)) == 0, command
     names.clear()

@@ -237,10 +237,13 @@ def test_after_an_error_the_model_runs_as_it_was_loaded():
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["gradient", "path", "exact"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", ["EleutherAI/pythia-70m", "gpt2"])
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [*(("EleutherAI/pythia-70m", method) for method in ("gradient", "path", "exact")), ("gpt2", "gradient")],
+)
 def test_the_20_largest_effects_on_real_models_are_within_10_percent(name, dtype, method):
+    """GPT-2's other methods take minutes in float16 on some CPUs. `python -m benchmarks precision` covers them."""
     model = zoo.placed(transformers.AutoModelForCausalLM.from_pretrained(name), dtype)
     effects = partial(circuits.effects, task=circuits.Task.example(12), method=method, n_exact=20)
     expected = effects(copy.deepcopy(model).float()).to_frame()["effect"]
