@@ -120,19 +120,22 @@ class Outputs:
     """Whether they were computed coarsely: in half precision, or by quantised layers."""
 
     @classmethod
-    def of(cls, model: nn.Module, probe: ProbeInput, *, widen: bool = True) -> Outputs:
+    def of(cls, model: nn.Module, probe: ProbeInput, *, widen: bool = True, by_block: bool = True) -> Outputs:
         """Run a model on a probe input, under whatever hooks are active, and sketch each block's output.
 
-        A model without blocks has its final output sketched. With `widen`, half precision is run in float32 if it can
-        be.
+        A model without blocks has its final output sketched.
+
+        Args:
+            widen: Run half precision in float32, if it can be.
+            by_block: If False, sketch the final output in any case, as a record made without known blocks did.
         """
         anatomy = anatomy_of(model)
-        outputs = _block_outputs(anatomy, partial(probe.batch, anatomy), widen=widen)
+        outputs = _block_outputs(anatomy, partial(probe.batch, anatomy), widen=widen, by_block=by_block)
         sketcher = Sketcher(_N_DIRECTIONS)
         matrices = [tensor.reshape(-1, tensor.shape[-1]) for tensor in outputs.tensors]
         with torch.autocast(anatomy.activation_template.device.type, enabled=False), full_precision():
             numbers = [sketcher(matrix, n_groups=min(len(matrix), _N_PROBE_TOKENS)) for matrix in matrices]
-        return cls(fetch_sketches(numbers), bool(anatomy.blocks), outputs.is_rounded)
+        return cls(fetch_sketches(numbers), by_block and bool(anatomy.blocks), outputs.is_rounded)
 
     @property
     def sums(self) -> Float[np.ndarray, "group direction"]:
@@ -187,14 +190,14 @@ class _BlockOutputs(NamedTuple):
     """Whether they were computed in half precision, or by quantised layers."""
 
 
-def _block_outputs(anatomy: Anatomy, make_batch: Callable[[], Batch], *, widen: bool) -> _BlockOutputs:
+def _block_outputs(anatomy: Anatomy, make_batch: Callable[[], Batch], *, widen: bool, by_block: bool = True) -> _BlockOutputs:
     """Run a model with autocast and TF32 off, and return each block's output, or without blocks the final output.
 
     With `widen`, a half-precision model is run in float32, unless that fails. `make_batch` is called for each attempt,
     so that an input of floats has the dtype that the model then computes in.
     """
     sites = [anatomy.locate(Span.blocks(layer)).end for layer in range(len(anatomy.blocks))]
-    if not sites:
+    if not (sites and by_block):
         sites = [anatomy.output_site()]
     reads = {index: Activation(site) for index, site in enumerate(sites)}
 

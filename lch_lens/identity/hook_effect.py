@@ -63,7 +63,7 @@ class HookEffect:
         if self.plain is None or self.hooked is None:
             # All that is known of the recorded hooks is that they failed on this input.
             return HookEffect.of(anatomy, self.input).hooked is None
-        compute_outputs = partial(Outputs.of, anatomy.model, self.input)
+        compute_outputs = partial(Outputs.of, anatomy.model, self.input, by_block=self.plain.has_blocks)
         plain_sums = call_without_hooks(anatomy, compute_outputs).sums
         recorded_effect = self.hooked.sums - self.plain.sums
         allowed_error = _EFFECT_TOLERANCE_FACTOR * tolerance * np.linalg.norm(recorded_effect)

@@ -134,11 +134,12 @@ class Identity:
 
     def _gives_same_outputs(self, anatomy: Anatomy, tolerance: float) -> bool:
         """Return whether a model gives the recorded outputs. For half precision, a quicker pass is tried first."""
+        by_block = self.outputs is not None and self.outputs.has_blocks
         if self.half_outputs is not None and dtype_name(anatomy.activation_template.dtype) == self.dtype:
-            half_outputs = _unhooked_outputs(anatomy, self.input, widen=False)
+            half_outputs = _unhooked_outputs(anatomy, self.input, widen=False, by_block=by_block)
             if half_outputs is not None and self.half_outputs.distance(half_outputs) <= FLOAT32_ROUNDING:
                 return True
-        return self._are_outputs_near(_unhooked_outputs(anatomy, self.input), tolerance)
+        return self._are_outputs_near(_unhooked_outputs(anatomy, self.input, by_block=by_block), tolerance)
 
     def is_known_to_be(self, other: Identity) -> bool:
         """Return whether two identities alone, with no model loaded, show that this one's result fits `other`'s model.
@@ -231,9 +232,9 @@ def _half_digest(anatomy: Anatomy) -> str:
     return json_checksum(_record_weights(anatomy, widen=False).to_dict())
 
 
-def _unhooked_outputs(anatomy: Anatomy, input: ProbeInput, *, widen: bool = True) -> Outputs | None:
+def _unhooked_outputs(anatomy: Anatomy, input: ProbeInput, *, widen: bool = True, by_block: bool = True) -> Outputs | None:
     """Return a model's outputs for a probe, without the user's hooks or open edits. None if it can't take the probe."""
-    compute_outputs = partial(Outputs.of, anatomy.model, input, widen=widen)
+    compute_outputs = partial(Outputs.of, anatomy.model, input, widen=widen, by_block=by_block)
     return try_to_run(lambda: call_without_hooks(anatomy, compute_outputs))
 
 
