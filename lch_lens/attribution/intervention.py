@@ -38,6 +38,7 @@ from lch_lens.patching.patch_batch import PatchBatch
 from lch_lens.patching.patcher import Patcher
 from lch_lens.patching.precision import Precision, PrecisionName, TrialResult
 from lch_lens.patching.totals import EffectTotals
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.patching.units.unit_choice import unit_table
 from lch_lens.patching.units.unit_set import UnitSet
 
@@ -336,7 +337,7 @@ def _changes_by_neuron(
     patcher: Patcher[PatchBatch], unit_ids: Int[Tensor, " neuron"]
 ) -> Float[Tensor, "example neuron"]:
     """Return how each example's metric changes when each of some neurons is ablated alone."""
-    masks = (patcher.units.mask(unit_id, 1, inside=0) for unit_id in unit_ids.split(1))
+    masks = (SparseMask.removing(unit_id) for unit_id in unit_ids.split(1))
     return (patcher.metrics(masks) - patcher.clean_metric).T
 
 

@@ -24,6 +24,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import Constant
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.patching.units.unit_set import UnitSet
 
 
@@ -82,9 +83,7 @@ def _masking_every_pass(
         raise CentroidError(
             f"The circuit has a unit at position {last_position}, past this model's context of {context_length}."
         )
-    # By position, one more row than the circuit needs serves every later position.
-    is_in_circuit = units.mask(ids, last_position + 2)[None]
-    mask = values.outside + (values.inside - values.outside) * is_in_circuit
+    mask = SparseMask.of(ids, inside=values.inside, outside=values.outside)[None]
     edits = units.edits(mask, baseline.constants, first_position=baseline.first_position)
     with following(units.anatomy, {}, edits, every_thread=True) as forward:
         if expects_bos is not None:

@@ -149,7 +149,7 @@ def share_chosen_again(circuit: CircuitOnTask, goal: Goal, n_resamples: int, see
     ids = experiment.units.ids(circuit.table)
     if len({pair.keys for pair in pairs}) < 2:
         raise CentroidError("Every resample of one example is that example. Give a task of several.")
-    experiment.choose_precision(partial(path_trial, experiment), pairs)
+    experiment.choose_precision(path_trial(experiment), pairs)
     random = np.random.default_rng(seed)
     is_chosen = []
     for _ in range(n_resamples):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from lch_lens.circuits.fitting.measurements import with_figures_under_means
 from lch_lens.circuits.fitting.pair_splits import PairSplit, split_pairs
 from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.fitting.size_search import SizeSearch
+from lch_lens.circuits.measuring.effect_table import EffectTable
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for, means_over
 from lch_lens.circuits.measuring.gaps import warn_if_model_fails_task, warn_if_unaligned
 from lch_lens.circuits.measuring.integrated_gradients import refine_for_circuit
@@ -171,7 +171,7 @@ def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any)
     experiment = Experiment(data, baseline_for(data, means, reference))
     warn_if_unaligned(experiment)
 
-    experiment.choose_precision(partial(path_trial, experiment), fitted_pairs)
+    experiment.choose_precision(path_trial(experiment), fitted_pairs)
     fitter = Fitter(experiment, fitted_pairs, GOALS[request.goal], random)
     _require_enough_units(request, fitter.n_units)
     warn_if_model_fails_task(task, fitter.effects.gaps.clean)
@@ -186,7 +186,7 @@ def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any)
         report = with_figures_under_means(report, experiment, means, test_pairs, ids)
     _warn_if_result_misleads(request, report, len(ids), fitter.n_units)
 
-    table = data.units.to_frame(ids).assign(effect=effects.mean[ids.numpy()], stderr=effects.stderr[ids.numpy()])
+    table = EffectTable(data.units.names, effects).rows(ids)
     provenance = replace(_provenance_of(data, split), goal=request.goal, means=stored_means, report=report, curve=curve)
     return CircuitDefinition.checked(table, data.units.kinds, data.baseline_name, data.units.layers, provenance)
 

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
 
 from lch_lens.calls import public, warn
 from lch_lens.circuits.formats.mib_file import read_mib, write_mib
-from lch_lens.circuits.measuring.exact_ablation import exact_effects, replace_estimates
+from lch_lens.circuits.measuring.effect_table import EffectTable
+from lch_lens.circuits.measuring.exact_ablation import exact_effects
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
 from lch_lens.circuits.measuring.gaps import warn_if_model_fails_task, warn_if_unaligned
 from lch_lens.circuits.measuring.integrated_gradients import (
@@ -32,11 +35,14 @@ from lch_lens.models.parts.layer_units import SAE_KINDS
 from lch_lens.patching.baselines import BaselineName
 from lch_lens.patching.precision import N_LARGEST, PrecisionName
 from lch_lens.patching.run_settings import RunSettings
+from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.edge_graph import EdgeGraph
 from lch_lens.patching.units.edge_units import EdgeTable
+from lch_lens.patching.units.unit_names import EdgeNames
 from lch_lens.tasks.task import Task
 from lch_lens.tasks.task_data import Scope, task_data
 
+_SIGNS = {"positive": 1, "negative": -1}
 _ESTIMATE_MARGIN = 1.5
 """A unit is patched exactly if this many times its estimate would put it among the largest exact effects."""
 
@@ -63,7 +69,7 @@ class Effects:
             rounding was found to be harmless.
     """
 
-    _table: pd.DataFrame
+    _table: EffectTable
     method: str
     baseline: str
     metric: float
@@ -83,7 +89,7 @@ class Effects:
     """The keys of any SAEs' units, each with its SAE's fingerprint."""
 
     def to_frame(self) -> pd.DataFrame:
-        """Return a row for each unit, in the model's order.
+        """Return a row for each unit, in the model's order. By position that can be a billion rows, which `top` avoids.
 
         Returns:
             Each unit's `kind`, `layer`, `index` and `position`, its `effect`, and that effect's `stderr` over examples.
@@ -91,7 +97,7 @@ class Effects:
             for. With `method="exact"`, the `exact` column says which effects are. With SAEs, `circuit_origin` holds
             their fingerprints, so that a `Circuit` of these rows refuses other SAEs.
         """
-        return self._for_user(self._table)
+        return self._for_user(self._table.to_frame())
 
     def top(self, n: int = 10, *, sign: Literal["positive", "negative"] | None = None) -> pd.DataFrame:
         """Return the `n` rows of `to_frame` whose effects are largest in absolute value.
@@ -102,19 +108,13 @@ class Effects:
         """
         check_count("n", n)
         check_choice("sign", sign, (None, "positive", "negative"))
-        effect = self._table["effect"]
-        if sign == "positive":
-            effect = effect[effect > 0]
-        elif sign == "negative":
-            effect = effect[effect < 0]
-        largest_rows = effect.abs().nlargest(n).index
-        return self._for_user(self._table.loc[largest_rows].reset_index(drop=True))
+        return self._for_user(self._table.top(n, None if sign is None else _SIGNS[sign]))
 
     def _for_user(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Return a copy of some rows. With SAEs it names them, so that a circuit of the rows can check its SAEs."""
+        """Return rows as users get them: naming any SAEs, so that a circuit of the rows can check its own."""
         if self._sae_keys:
             return with_origin(rows, TableOrigin(sae_keys=self._sae_keys))
-        return rows.copy()
+        return rows
 
     def to_mib(self, path: str | os.PathLike[str]) -> None:
         """Write the effects of edges as the scores of MIB's JSON file.
@@ -122,9 +122,9 @@ class Effects:
         Args:
             path: The file to write.
         """
-        if self._graph is None or "position" in self._table:
+        if self._graph is None or self._table.names.by_position:
             raise CentroidError('MIB\'s file is of edges. Take the effects with units="edges", and not by_position.')
-        write_mib(path, self._graph, self._table, in_graph=False)
+        write_mib(path, self._graph, self._table.to_frame(), in_graph=False)
 
     @classmethod
     def from_mib(cls, path: str | os.PathLike[str]) -> Effects:
@@ -134,8 +134,9 @@ class Effects:
             path: The file to read.
         """
         graph, table = read_mib(path)
+        scores = EffectTotals(count=1, means=torch.tensor(table["effect"].to_numpy(float), device="cpu"))
         return cls(
-            table.drop(columns="in_graph").assign(stderr=math.nan),
+            EffectTable(EdgeNames(graph, by_position=False), scores, listed_ids=torch.from_numpy(graph.ids(table))),
             method="a file",
             baseline="unknown",
             metric=math.nan,
@@ -249,14 +250,11 @@ def _measure_effects(task: Task, experiment: Experiment, method: str, n_steps: i
     units = data.units
     warn_if_unaligned(experiment)
     estimates = _estimate_effects(experiment, method, n_steps)
-    table = units.to_frame(torch.arange(len(estimates.totals.total), device="cpu"))
-    table = table.assign(effect=estimates.totals.mean, stderr=estimates.totals.stderr)
     warn_if_model_fails_task(task, estimates.gaps.clean)
-    if method == "exact":
-        _patch_largest(experiment, table, n_exact)
+    exact_ids = _patch_largest(experiment, estimates.totals, n_exact) if method == "exact" else None
     first_tokens = data.pairs[0].tokens
     return Effects(
-        table,
+        EffectTable(units.names, estimates.totals, exact_ids),
         method=method,
         baseline=data.baseline_name,
         metric=float(estimates.gaps.clean.mean()),
@@ -277,10 +275,10 @@ def _measure_effects(task: Task, experiment: Experiment, method: str, n_steps: i
 def _estimate_effects(experiment: Experiment, method: str, n_steps: int | None) -> GradientEffects:
     """Return every unit's effect by the method's gradients. For "exact", they only choose which units are patched."""
     if method == "path":
-        experiment.choose_precision(partial(path_trial, experiment), experiment.pairs)
+        experiment.choose_precision(path_trial(experiment), experiment.pairs)
         return integrate_until_complete(experiment, n_steps)
     if method == "gradient":
-        experiment.choose_precision(partial(gradient_trial, experiment), experiment.pairs)
+        experiment.choose_precision(gradient_trial(experiment), experiment.pairs)
         return attribution_patching(experiment, experiment.pairs)
     # The precision is chosen later, by a trial on the units that these estimates single out.
     return cheapest_estimates(experiment, experiment.pairs)
@@ -295,23 +293,35 @@ def _completeness(path_effects: GradientEffects, anatomy: Anatomy) -> float:
     return path_effects.completeness
 
 
-def _patch_largest(experiment: Experiment, table: pd.DataFrame, n_exact: int) -> None:
-    """Replace the largest estimates in the table by exact effects, and add the `exact` column that marks them.
+def _patch_largest(experiment: Experiment, totals: EffectTotals, n_exact: int) -> Int[Tensor, " chosen"]:
+    """Replace the largest estimates among the totals by exact effects, and return the ids of those units.
 
     The first round patches `n_exact` units. Further rounds patch any unit whose estimate comes near the 20 largest
     exact effects (or `n_exact`, if that is fewer), so that an estimate isn't left among the top rows.
     """
-    table["exact"] = False
-    estimated_sizes = table["effect"].abs()
-    rows = estimated_sizes.nlargest(n_exact).index
-    trial_ids = torch.tensor(rows[:N_LARGEST].to_numpy(), device="cpu")  # A unit's row is its id.
-    experiment.choose_precision(partial(exact_trial, experiment, trial_ids), experiment.pairs)
+    ids = totals.largest(n_exact).indices
+    experiment.choose_precision(partial(exact_trial, experiment, ids[:N_LARGEST]), experiment.pairs)
     # A gradient can't tell which whole layers matter, so all of those are removed.
-    whole_layers = table.index[experiment.units.are_whole_layers(torch.arange(len(table), device="cpu"))]
-    rows = rows.append(whole_layers.difference(rows))
-    while len(rows):
-        ids = torch.tensor(rows.to_numpy(), device="cpu")
-        replace_estimates(table, rows, exact_effects(experiment, experiment.pairs, ids))
-        exact_sizes = table["effect"][table["exact"]].abs()
-        smallest_of_top = exact_sizes.nlargest(min(N_LARGEST, n_exact)).min()
-        rows = table.index[~table["exact"] & (_ESTIMATE_MARGIN * estimated_sizes > smallest_of_top)]
+    whole_layers = _whole_layer_ids(experiment, len(totals))
+    ids = torch.cat([ids, whole_layers[~torch.isin(whole_layers, ids)]])
+    exact_ids = ids[:0]
+    while len(ids):
+        totals.replace(ids, exact_effects(experiment, experiment.pairs, ids))
+        exact_ids = torch.cat([exact_ids, ids])
+        smallest_of_top = totals.select(exact_ids).largest(min(N_LARGEST, n_exact)).scores[-1]
+        near_top = totals.ids_where(partial(_comes_near, float(smallest_of_top)))
+        ids = near_top[~torch.isin(near_top, exact_ids)]
+    return exact_ids
+
+
+def _comes_near(size: float, estimates: EffectTotals) -> Bool[Tensor, " unit"]:
+    """Return whether each unit's estimate is near enough to an effect of this size that it could really exceed it."""
+    return _ESTIMATE_MARGIN * estimates.means.abs() > size
+
+
+def _whole_layer_ids(experiment: Experiment, n_ids: int) -> Int[Tensor, " chosen"]:
+    """Return the ids below `n_ids` of the units that are a whole MLP or residual stream, at every position."""
+    units = experiment.units
+    at_first_position = np.flatnonzero(units.are_whole_layers(torch.arange(units.count, device="cpu")))
+    offsets = np.arange(0, n_ids, units.count)
+    return torch.from_numpy((offsets[:, None] + at_first_position).flatten())

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.engine.positions import Pos, TokenLayout
+from lch_lens.engine.state.blending import lean_blend
 from lch_lens.models.parts.sites import Site
 
 
@@ -27,17 +29,51 @@ class ByPosition:
 
     values: Float[Tensor, "#batch position entry"]
     """The value at each position. The last one also serves every later position."""
+    slots: Int[Tensor, " position"] | None = None
+    """If many positions share a value: for each position, its index in `values`. Defaults to the position itself."""
 
     def at(self, positions: Int[Tensor, "#batch pos"]) -> Float[Tensor, "#batch pos entry"]:
         """Look up the value for each token of a pass, given each token's position."""
         n_examples = max(len(positions), len(self.values))
         _, n_positions, n_entries = self.values.shape
-        positions = positions.to(self.values.device).clamp(0, n_positions - 1)
+        positions = positions.to(self.values.device)
+        if self.slots is not None:
+            positions = self.slots[positions.clamp(0, len(self.slots) - 1)]
+        positions = positions.clamp(0, n_positions - 1)
         index = positions[..., None].expand(n_examples, -1, n_entries)
         return self.values.expand(n_examples, -1, -1).gather(1, index)
 
 
-Value = Tensor | ByPosition | Callable[[Tensor, TokenLayout], Tensor] | None
+@dataclass(frozen=True)
+class Scattered:
+    """A `keep` that has numbers of its own for a few units at a few positions, and one number everywhere else."""
+
+    values: Float[Tensor, "#batch listed"]
+    """The listed numbers."""
+    positions: Int[Tensor, " listed"]
+    """The position of each, on the CPU."""
+    units: Int[Tensor, " listed"]
+    """The unit of each, on the CPU."""
+    rest: Float[Tensor, "#batch 1"]
+    """The number everywhere else."""
+    count: int
+    """How many units there are."""
+    width: int = 1
+    """How many consecutive entries of the tensor belong to each unit."""
+
+    def at(self, positions: Int[Tensor, "#batch pos"]) -> Float[Tensor, "#batch pos entry"]:
+        """Return the numbers for each token of a pass, given each token's position."""
+        listed_positions, slot_of_value = self.positions.unique(return_inverse=True)
+        n_slots = len(listed_positions) + 1  # The last serves every position that isn't listed.
+        slots = torch.full((max(listed_positions.tolist(), default=-1) + 2,), n_slots - 1, device="cpu")
+        slots[listed_positions] = torch.arange(n_slots - 1, device="cpu")
+        places = (slot_of_value * self.count + self.units).to(self.values.device)
+        table = self.rest.expand(-1, n_slots * self.count).index_copy(1, places, self.values)
+        by_unit = ByPosition(table.unflatten(1, (n_slots, self.count)), slots.to(table.device)).at(positions)
+        return by_unit[..., None].expand(-1, -1, -1, self.width).flatten(2)
+
+
+Value = Tensor | ByPosition | Scattered | Callable[[Tensor, TokenLayout], Tensor] | None
 """An edit's `keep`, `baseline` or `shift`. A function makes the value from the site's tensor, during the pass."""
 GetPositions = Callable[[], Int[Tensor, "#batch pos"]]
 """Returns the position of each of a tensor's tokens. It is a function because most edits never need them."""
@@ -67,16 +103,13 @@ class Edit:
     def requires_grad(self) -> bool:
         """Whether `keep`, `baseline` or `shift` is a tensor that needs a gradient."""
         values = (self.keep, self.baseline, self.shift)
-        tensors = (value.values if isinstance(value, ByPosition) else value for value in values)
+        tensors = (value.values if isinstance(value, ByPosition | Scattered) else value for value in values)
         return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
 
     def apply(self, tensor: Tensor, layout: TokenLayout, positions: GetPositions) -> Tensor:
         """Return the result of this edit on a site's tensor, which is itself left unchanged."""
-        keep = _broadcastable(self.keep, tensor, layout, positions)
-        baseline = _broadcastable(self.baseline, tensor, layout, positions)
+        edited = self._blended(tensor, layout, positions)
         shift = _broadcastable(self.shift, tensor, layout, positions)
-
-        edited = _blend(tensor, keep, baseline)
         if shift is not None:
             edited = edited + shift
 
@@ -88,11 +121,30 @@ class Edit:
         is_at_pos = layout.mask(tensor, layout.applicable_pos(self.pos), "pos")
         return edited if is_at_pos is None else edited.where(is_at_pos, tensor)
 
+    def _blended(self, tensor: Tensor, layout: TokenLayout, positions: GetPositions) -> Tensor:
+        """Return ``baseline + keep (tensor − baseline)``. A mask by position isn't kept for the backward pass."""
+        keep = self.keep
+        baseline = _broadcastable(self.baseline, tensor, layout, positions)
+        is_by_position = isinstance(keep, ByPosition | Scattered) and layout.axis == 1 and tensor.ndim == 3
+        if is_by_position and baseline is not None and not baseline.requires_grad:
+            assert isinstance(keep, ByPosition | Scattered)
+            return lean_blend(tensor, partial(_looked_up, keep, positions(), tensor.dtype, tensor.device), baseline)
+        return _blend(tensor, _broadcastable(keep, tensor, layout, positions), baseline)
+
+
+def _looked_up(
+    value: ByPosition | Scattered, positions: Int[Tensor, "#batch pos"], dtype: torch.dtype, device: torch.device
+) -> Float[Tensor, "#batch pos entry"]:
+    """Return a value at each token of a pass, in a site's dtype and on its device. It holds no tensor of the pass."""
+    return value.at(positions).to(dtype).to(device)
+
 
 def _broadcastable(value: Value, tensor: Tensor, layout: TokenLayout, positions: GetPositions) -> Tensor | None:
     """Turn one of an edit's values into a tensor that broadcasts to the site's, in its dtype and on its device."""
     if isinstance(value, ByPosition):
         value = value.values[:, 0] if layout.axis is None else value.at(positions())
+    elif isinstance(value, Scattered):
+        value = value.at(positions())
     elif callable(value):
         value = value(tensor, layout)
     if value is None:

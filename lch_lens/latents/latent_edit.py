@@ -20,7 +20,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lch_lens.engine.edits import ByPosition, Edit, Value
+from lch_lens.engine.edits import ByPosition, Edit, Scattered, Value
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.positions import Pos, TokenLayout
 from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
@@ -28,6 +28,9 @@ from lch_lens.models.parts.sites import Site
 
 if TYPE_CHECKING:
     from lch_lens.latents.splice import Splice
+
+GroupMask = Float[Tensor, "#row #position unit"] | Scattered
+"""The mask of an SAE's latents, or of its error."""
 
 
 class _Tokens(NamedTuple):
@@ -38,8 +41,11 @@ class _Tokens(NamedTuple):
     positions: Callable[[], Int[Tensor, "#batch pos"]]
     """Returns each token's position among its row's real tokens."""
 
-    def mask_by_token(self, mask: Float[Tensor, "#row #position unit"]) -> Tensor:
-        """Return a mask in a shape that broadcasts over a pass's tokens, giving each token its position's entries."""
+    def mask_by_token(self, mask: GroupMask, codes: Tensor, units: LatentSelection = slice(None)) -> Tensor:
+        """Return some units' mask as it broadcasts over a pass's `codes`, giving each token its position's entries."""
+        if isinstance(mask, Scattered):
+            return mask.at(self.positions()).to(codes.device)[..., units].to(codes)
+        mask = mask.to(codes.device)[..., units].to(codes)
         if self.layout.axis is None:
             return mask[:, 0]
         return mask if mask.shape[1] == 1 else ByPosition(mask).at(self.positions())
@@ -68,9 +74,9 @@ class LatentEdit:
 
     splice: Splice
     """The SAE, on its model."""
-    latent_mask: Float[Tensor, "#row #position latent"]
+    latent_mask: GroupMask
     """The latents' `k`."""
-    error_mask: Float[Tensor, "#row #position 1"]
+    error_mask: GroupMask
     """The error's `k`."""
     latent_baseline: Value
     """The latents' `b`."""
@@ -97,15 +103,16 @@ class LatentEdit:
 
     def _edit_tensor(self, forward: ForwardPass, pending_inputs: list[Tensor], site: Site, raw: Tensor) -> Tensor:
         """Return the tensor that the SAE stands in for, as it is with the latents and the error under their masks."""
-        if self.latent_mask.requires_grad:
+        mask = self.latent_mask
+        if (mask.values if isinstance(mask, Scattered) else mask).requires_grad:
             forward.graph.open()
         actual, layout = forward.tensor_and_layout(site, raw)
         tokens = _Tokens(layout, partial(forward.positions_of, actual, layout))
         sae_input = pending_inputs.pop() if pending_inputs else actual
         active = self._active_codes(forward, site, sae_input, tokens)
         codes, scale, offset = active.encoded
-        keep = tokens.mask_by_token(self.latent_mask.to(codes.device)[..., active.latents].to(codes))
-        keep_error = tokens.mask_by_token(self.error_mask.to(codes))
+        keep = tokens.mask_by_token(self.latent_mask, codes, active.latents)
+        keep_error = tokens.mask_by_token(self.error_mask, codes)
 
         is_innermost_block = forward.open_blocks[-1] is forward
         if not is_innermost_block:  # A `with` block inside this one may edit or read the same latents.

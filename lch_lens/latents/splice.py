@@ -22,7 +22,7 @@ from lch_lens.engine.positions import Pos
 from lch_lens.errors import CentroidError
 from lch_lens.latents.dictionary import fingerprint, for_inference
 from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
-from lch_lens.latents.latent_edit import LatentEdit
+from lch_lens.latents.latent_edit import GroupMask, LatentEdit
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import MlpLatents
 from lch_lens.latents.sae_sites import places_of
@@ -206,7 +206,9 @@ class Splice:
         detached = {site: tensor.detach() for site, tensor in tensors.items()}
         return self._encoding_in(detached).scale.detach()
 
-    def edit(self, masks: Sequence[Tensor], baselines: Sequence[Value], *, pos: Pos, first_position: int) -> LatentEdit:
+    def edit(
+        self, masks: Sequence[GroupMask], baselines: Sequence[Value], *, pos: Pos, first_position: int
+    ) -> LatentEdit:
         """Return the edit that ablates or patches this SAE's units. Each sequence is the latents', then the error's."""
         latent_mask, error_mask = masks
         latent_baseline, error_baseline = baselines

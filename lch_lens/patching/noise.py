@@ -35,7 +35,7 @@ def rounding_noise(patchers: Iterable[Patcher[Any]], processes: Processes) -> fl
         random = np.random.default_rng(0)
         totals.add(torch.stack([_draw_noise(patcher, random) for _ in range(_N_DRAWS)], dim=1))
     totals = totals.gather(processes)
-    noise_if_independent = float(totals.squares.mean().sqrt()) / totals.count
+    noise_if_independent = float((totals.mean_squares.mean() / totals.count).sqrt())
     # Examples that are much alike are also rounded alike, so their noise may not average out.
     noise_of_the_mean = float(np.sqrt(np.square(totals.mean).mean()))
     return max(noise_if_independent, noise_of_the_mean)

@@ -25,7 +25,8 @@ from lch_lens.errors import CentroidError
 from lch_lens.models.kv_cache import map_tensors
 from lch_lens.patching.baselines import Baseline
 from lch_lens.patching.prefix import AnyBatch
-from lch_lens.patching.units.unit_set import Mask, UnitSet
+from lch_lens.patching.units.sparse_masks import Masks, stack_masks, values_of, with_values
+from lch_lens.patching.units.unit_set import UnitSet
 
 
 class PatchedPass(NamedTuple):
@@ -42,8 +43,8 @@ class MaskGradients(NamedTuple):
 
     metrics: Float[Tensor, "mask example"]
     """On the CPU, in float64."""
-    gradients: Float[Tensor, "mask example #position unit"]
-    """The gradient of each example's metric in the mask, on the model's device."""
+    gradients: Float[Tensor, "mask example ..."]
+    """The gradient of each example's metric in the mask: `[#position, unit]`, or that in a sparse mask's `values`."""
 
 
 class Patcher(Generic[AnyBatch]):
@@ -84,18 +85,22 @@ class Patcher(Generic[AnyBatch]):
         map_tensors([batch_baselines, dict(self.batch.prompts.kwargs)], note_size)
         return sum(sizes)
 
-    def edits(self, masks: Float[Tensor, "copy #example #position unit"]) -> Sequence[Edit | PassEdit]:
-        """Return the edits that put each copy of the batch under its masks, for a pass of ``len(masks)`` copies."""
-        n_copies = len(masks)
-        if masks.shape[:2] == (1, 1):
-            row_masks = masks[0]  # One mask serves every row.
+    def edits(self, masks: Masks) -> Sequence[Edit | PassEdit]:
+        """Return the edits that put each copy of the batch under its masks, whose axes begin `[copy, #example]`."""
+        values = values_of(masks)
+        n_copies = len(values)
+        if values.shape[:2] == (1, 1):
+            row_values = values[0]  # One mask serves every row.
         else:
-            example_masks = masks.expand(-1, len(self.batch), -1, -1)
-            row_masks = repeat(
-                example_masks, "copy example pos unit -> (copy example row) pos unit", row=self.batch.rows_per_example
-            )
+            pattern = "copy example ... -> (copy example row) ..."
+            row_values = repeat(self._for_each_example(values), pattern, row=self.batch.rows_per_example)
+        row_masks = with_values(masks, row_values)
         baselines = [_for_copies(baseline, n_copies) for baseline in self._baselines]
         return self.units.edits(row_masks, baselines, pos=self.batch.pos, first_position=self._first_position)
+
+    def _for_each_example(self, values: Float[Tensor, "copy #example ..."]) -> Float[Tensor, "copy example ..."]:
+        """Return a view of masks' numbers in which each example of the batch has its own."""
+        return values.expand(-1, len(self.batch), *values.shape[2:])
 
     def run_with_edits(
         self, edits: Sequence[Edit | PassEdit], copies: int = 1, reads: Mapping[Any, Read] | None = None
@@ -125,23 +130,23 @@ class Patcher(Generic[AnyBatch]):
         """Each example's metric on the unedited model, on the CPU."""
         return require_finite(self.batch.metric(self._clean_logits, lambda: self._clean_logits))
 
-    def metrics(self, masks: Iterable[Mask]) -> Float[Tensor, "mask example"]:
+    def metrics(self, masks: Iterable[Masks]) -> Float[Tensor, "mask example"]:
         """Return each example's metric under each mask, on the CPU. Masks share a pass, on copies of the batch."""
         metrics = []
         for masks_of_pass in chunked(masks, self._most_copies):
-            edits = self.edits(torch.stack(masks_of_pass)[:, None])
+            edits = self.edits(stack_masks(masks_of_pass)[:, None])
             metrics.append(self.run_with_edits(edits, len(masks_of_pass)).metrics)
         return require_finite(torch.cat(metrics))
 
-    def gradients(self, masks: Float[Tensor, "mask #example #position unit"]) -> MaskGradients:
-        """Return each example's metric under each of some masks, and the gradient of that metric in the mask."""
+    def gradients(self, masks: Masks) -> MaskGradients:
+        """Return each example's metric and its gradient in the mask, for masks whose axes begin `[mask, #example]`."""
         metrics = []
         gradients: list[Tensor] = []
-        for masks_of_pass in masks.split(self._most_copies):
+        for values_of_pass in values_of(masks).split(self._most_copies):
             # With a mask of its own for each example, one backward pass keeps the examples' gradients apart.
-            example_masks = masks_of_pass.detach().expand(-1, len(self.batch), -1, -1).requires_grad_()
-            metrics.append(self.run_with_edits(self.edits(example_masks), len(masks_of_pass)).metrics)
-            gradients += torch.autograd.grad(metrics[-1].sum(), example_masks, materialize_grads=True)
+            values = self._for_each_example(values_of_pass.detach()).requires_grad_()
+            metrics.append(self.run_with_edits(self.edits(with_values(masks, values)), len(values)).metrics)
+            gradients += torch.autograd.grad(metrics[-1].sum(), values, materialize_grads=True)
         gradient = torch.cat(gradients) if len(gradients) > 1 else gradients[0]
         # This is NaN if the gradient isn't finite. So one check covers both, with one wait for the device.
         zero_or_nan = (0 * gradient.sum()).to(metrics[0].device)

@@ -136,10 +136,12 @@ def effect_map(effects: Effects | Explanation) -> go.Figure:
 
 def _effects_of_units(effects: Effects | Explanation) -> pd.DataFrame:
     """Return effects with a kind, a layer and a position in each row. An edge's effect is credited to its source."""
-    table = effects.effect_map if isinstance(effects, Explanation) else effects.to_frame()
+    if isinstance(effects, Explanation):
+        return effects.effect_map
+    table = effects._table.sums_by_group() if effects._table.names.by_position else effects.to_frame()
     if "source" not in table:
         return table
-    sources = nodes_in(table)
+    sources = nodes_in(table.assign(target="logits"))
     if "position" in table:
         sources = sources.drop(columns="position")
     return table.join(sources, on="source")

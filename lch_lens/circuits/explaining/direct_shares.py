@@ -19,7 +19,7 @@ from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.engine.edits import Edit
 from lch_lens.models import Anatomy
 from lch_lens.patching.totals import EffectTotals
-from lch_lens.patching.units.unit_set import Mask
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.spans import Span
 from lch_lens.tasks.pairs import Pair
 
@@ -33,14 +33,13 @@ def direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[P
     ids = units.ids(table)
     detaching_edits = _detach_sublayer_inputs(units.anatomy)
     # The KL divergence has no gradient at the whole model, so its gradient is taken halfway to the baseline.
-    mask_value = 0.5 if experiment.data.metric == "kl" else 1
+    mask_value = 0.5 if experiment.data.metric == "kl" else 1.0
+    mask = SparseMask(ids, torch.full((len(ids) + 1,), mask_value, device="cpu", requires_grad=True))
     totals = EffectTotals()
     for patcher in experiment.patchers(pairs):
-        mask = units.mask(ids[:0], experiment.data.n_positions) + mask_value
         direct_gradient = _mask_gradient(patcher, mask, detaching_edits)
         whole_gradient = _mask_gradient(patcher, mask, [])
-        gradients = torch.stack([direct_gradient, whole_gradient])
-        totals.add(gradients[None, :, ids.clamp(max=mask.numel() - 1)])
+        totals.add(torch.stack([direct_gradient, whole_gradient])[None])
     direct, whole = totals.gather(experiment.processes).mean.reshape(2, -1)
     return np.divide(direct, whole, out=np.zeros_like(whole), where=whole != 0)
 
@@ -54,9 +53,8 @@ def _detach_sublayer_inputs(anatomy: Anatomy) -> list[Edit]:
     return [Edit(anatomy.locate(span).start, baseline=lambda live, _: live.detach()) for span in mlps + attentions]
 
 
-def _mask_gradient(patcher: PairPatcher, mask: Mask, other_edits: Sequence[Edit]) -> Float[Tensor, " unit"]:
-    """Return the units' first-order effects on a batch: the metric's gradient in the mask, also under `other_edits`."""
-    mask_edits = patcher.edits(mask.requires_grad_()[None, None])
-    metrics, _ = patcher.run_with_edits([*other_edits, *mask_edits])
-    (gradient,) = torch.autograd.grad(metrics.sum(), mask)
-    return gradient.flatten().cpu()
+def _mask_gradient(patcher: PairPatcher, mask: SparseMask, other_edits: Sequence[Edit]) -> Float[Tensor, " chosen"]:
+    """Return the listed units' first-order effects on a batch: the gradient in the mask, also under `other_edits`."""
+    metrics, _ = patcher.run_with_edits([*other_edits, *patcher.edits(mask[None, None])])
+    (gradient,) = torch.autograd.grad(metrics.sum(), mask.values)
+    return gradient[:-1]

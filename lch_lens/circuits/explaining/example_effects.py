@@ -21,6 +21,7 @@ from lch_lens.circuits.measuring.integrated_gradients import DEFAULT_STEPS, inte
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.forward import run
 from lch_lens.patching.units.edge_units import EdgeTable
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.spans import Span
 from lch_lens.tasks.displayed_example import display_example
@@ -111,12 +112,10 @@ def _effects_by_position(
     """
     units = experiment.units
     n_positions = experiment.n_positions(patcher.batch)
-    # A mask with a row for each position gives effects by position, even where the circuit isn't by position.
-    empty = torch.zeros(n_positions, units.count, device=units.anatomy.activation_template.device)
-    effects = integrate_batch(patcher, empty, DEFAULT_STEPS)
+    effects = integrate_batch(patcher, n_positions, DEFAULT_STEPS)  # By position, even where the circuit isn't.
     if isinstance(units, EdgeTable):
         all_nodes = units.sources
-        is_in_circuit = units.mask(units.ids(table), 1)
+        is_in_circuit = units.dense(SparseMask.keeping(units.ids(table)))
         circuit_effects = units.by_source(effects * is_in_circuit)
         effects = units.by_source(effects)
     else:

@@ -21,6 +21,7 @@ from lch_lens.circuits.fitting.fitter import Fitter
 from lch_lens.circuits.fitting.goals import GOALS, KEEP, Goal
 from lch_lens.circuits.fitting.measurements import CircuitTest, Measurements, measure
 from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.measuring.effect_table import EffectTable
 from lch_lens.patching.units.unit_set import labels
 from lch_lens.tasks.pairs import Pair
 
@@ -57,6 +58,8 @@ _SMALLEST_LEAD = 0.02
 _LARGE_EFFECT = 0.1
 """The share of the gap from which a unit's effect is large."""
 _MOST_UNITS_NAMED = 5
+_MOST_UNITS_SHUFFLED = 2**22
+"""From more units than this, only as many are drawn as could be needed."""
 
 
 def report_and_curve(
@@ -78,7 +81,7 @@ def report_and_curve(
     """
     experiment = fitter.experiment
     full_size = len(ids)
-    top_ids = torch.from_numpy(np.abs(fitter.mean_effects)).topk(full_size).indices
+    top_ids = fitter.effects.totals.largest(full_size).indices
     random_ids = _draw_random_control(fitter, ids, random)
     circuit_by_size = {size: experiment.units.best_of_ranking(ids, size) for size in _sizes_below(full_size)}
     circuit_by_size[full_size] = ids
@@ -116,7 +119,11 @@ def _draw_random_control(
     unmatched_rows = [row for row, unit_id in enumerate(drawn) if unit_id < 0]
     if unmatched_rows:
         used = {*ids.tolist(), *drawn}
-        unused = (int(unit_id) for unit_id in random.permutation(fitter.n_units) if unit_id not in used)
+        if fitter.n_units <= _MOST_UNITS_SHUFFLED:
+            shuffled = random.permutation(fitter.n_units)
+        else:
+            shuffled = random.choice(fitter.n_units, min(len(used) + len(drawn), fitter.n_units), replace=False)
+        unused = (int(unit_id) for unit_id in shuffled if unit_id not in used)
         for row in unmatched_rows:
             drawn[row] = next(unused, int(ids[row]))
     return torch.tensor(drawn, device="cpu")
@@ -196,15 +203,14 @@ def _warn_if_large_effects_are_omitted(
     A fit may drop two units that cancel each other, and a reader would then miss part of the mechanism.
     """
     top_half = top_ids[: math.ceil(len(ids) / 2)]
-    left_out = np.setdiff1d(top_half, ids, assume_unique=True)
-    stderrs = np.nan_to_num(fitter.effects.totals.stderr[left_out])
-    lower_bounds = np.abs(fitter.mean_effects[left_out]) - 2 * stderrs
+    left_out = torch.from_numpy(np.setdiff1d(top_half, ids, assume_unique=True))
+    table = EffectTable(fitter.experiment.units.names, fitter.effects.totals).rows(left_out)
+    lower_bounds = table["effect"].abs() - 2 * table["stderr"].fillna(0)
     gap = fitter.effects.gaps.mean_absolute
-    omitted = left_out[lower_bounds > _LARGE_EFFECT * gap]
+    omitted = table[lower_bounds > _LARGE_EFFECT * gap]
     if len(omitted) == 0:
         return
-    names = labels(fitter.experiment.units.to_frame(torch.from_numpy(omitted)))
-    entries = [f"{name} ({effect:+.2g})" for name, effect in zip(names, fitter.mean_effects[omitted], strict=True)]
+    entries = [f"{name} ({effect:+.2g})" for name, effect in zip(labels(omitted), omitted["effect"], strict=True)]
     how_many = "a unit" if len(entries) == 1 else f"{len(entries)} units"
     warn(
         f"The circuit omits {how_many} of large effect, where the gap is {gap:.2g}: "

@@ -11,21 +11,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 
 from lch_lens.circuits.fitting.goals import Goal
 from lch_lens.circuits.fitting.measurements import CircuitTest, measure
 from lch_lens.circuits.fitting.soft_masks import HARD_FROM, Memberships, soft_top_k
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
-from lch_lens.circuits.measuring.integrated_gradients import empty_mask, integrated_gradients
+from lch_lens.circuits.measuring.integrated_gradients import integrated_gradients
 from lch_lens.data.batching import chunked
 from lch_lens.patching.totals import EffectTotals
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.tasks.pairs import Pair
 
 # The starting scores.
@@ -93,25 +95,19 @@ class Fitter:
         self._gap_row_by_place = {place: row for row, place in enumerate(self.effects.gaps.places.tolist())}
         self._kept_patchers: dict[tuple[int, int], PairPatcher] = {}
 
-    @cached_property
-    def mean_effects(self) -> Float[np.ndarray, " unit"]:
-        """Each unit's mean effect on the pairs, by integrated gradients."""
-        return self.effects.totals.mean
-
     @property
     def n_units(self) -> int:
         """How many units there are to choose from. By position, a unit counts once for each position."""
-        return len(self.mean_effects)
+        return len(self.effects.totals)
 
     def fit(self, size: int) -> Int[Tensor, " chosen"]:
         """Fit a circuit of up to `size` units, starting from the units' effects, and return their ids, best first."""
-        starting_scores = _starting_scores(self.effects.totals, self._gap)
-        n_candidates = min(max(_FEWEST_CANDIDATES, _CANDIDATES_PER_UNIT * size), len(starting_scores))
-        scores, candidates = starting_scores.topk(n_candidates)
+        n_candidates = max(_FEWEST_CANDIDATES, _CANDIDATES_PER_UNIT * size)
+        scores, candidates = self.effects.totals.largest(n_candidates, partial(_starting_scores, gap=self._gap))
         n_steps = self._n_steps(size)
         schedule = (step / n_steps for step in range(n_steps))
         pull_to_start = _PULL_TO_START if len(self.goal) > 1 else 0.0
-        return self.learn(scores, candidates, size, schedule, _LEARNING_RATE, pull_to_start)
+        return self.learn(scores.float(), candidates, size, schedule, _LEARNING_RATE, pull_to_start)
 
     def _n_steps(self, size: int) -> int:
         """Return how many optimiser steps a fit takes: enough for several epochs, within fixed limits."""
@@ -131,7 +127,7 @@ class Fitter:
         """Fit the scores that rank the candidate units by gradient descent, and return the circuit's ids, best first.
 
         Args:
-            candidates: The ids of the units that may be chosen.
+            candidates: The ids of the units that may be chosen, on the CPU.
             size: How many units the circuit has at most.
             schedule: For each step, the share of the run that is over by then.
             learning_rate: Adam's rate in the first half of the run. It then falls linearly to zero.
@@ -139,7 +135,6 @@ class Fitter:
         """
         device = self.experiment.units.anatomy.activation_template.device
         starting_scores = scores.to(device)
-        candidates = candidates.to(device)
         largest_size = min(size, len(scores) - 1)  # A threshold needs a candidate on each side.
         if largest_size == 0:
             return self._top_circuit(starting_scores, candidates, size)
@@ -167,8 +162,8 @@ class Fitter:
         self, scores: Float[Tensor, " candidate"], candidates: Int[Tensor, " candidate"], size: int
     ) -> Int[Tensor, " chosen"]:
         """Return the ids of the circuit of up to `size` units that the candidates with the highest scores make."""
-        ranking = candidates[scores.argsort(descending=True, stable=True)]
-        return self.experiment.units.best_of_ranking(ranking.cpu(), size)
+        ranking = candidates[scores.argsort(descending=True, stable=True).cpu()]
+        return self.experiment.units.best_of_ranking(ranking, size)
 
     def _best_finalist(self, circuits: Sequence[Int[Tensor, " chosen"]]) -> Int[Tensor, " chosen"]:
         """Run a few of the circuits that the fit passed through, and return the one with the lowest loss.
@@ -231,8 +226,9 @@ class Fitter:
             gradient_by_first_row[rows[0]] = _through_sigmoid(membership_gradient, batch_memberships.slopes)
         if processes.world > 1:
             shares = processes.gather({row: gradient.cpu() for row, gradient in gradient_by_first_row.items()})
+            device = memberships.values.device
             for share in shares:
-                gradient_by_first_row |= {row: gradient.to(candidates.device) for row, gradient in share.items()}
+                gradient_by_first_row |= {row: gradient.to(device) for row, gradient in share.items()}
         # A fixed order of summation gives every process the same scores, to the last bit.
         gradients = [gradient_by_first_row[row] for row in sorted(gradient_by_first_row)]
         return torch.stack(gradients).sum(dim=0) / len(step.pairs)
@@ -247,17 +243,10 @@ class Fitter:
 
         `memberships` says how far, from 0 to 1. The loss is the smoothed distance of the metric from a demand's target.
         """
-        mask_shape = empty_mask(self.experiment, patcher).shape
-        n_entries = mask_shape.numel()
-        # By position, a candidate may lie past this batch's end. All such candidates go to one spare entry.
-        entries = candidates.clamp(max=n_entries)
-        with_spare = memberships.new_zeros(*memberships.shape[:2], n_entries + 1).index_copy_(2, entries, memberships)
-        of_every_unit = with_spare[..., :-1]
-        masks = torch.stack([demand.mask(rows) for demand, rows in zip(self.goal, of_every_unit, strict=True)])
-
-        metrics, mask_gradients = patcher.gradients(masks.unflatten(-1, mask_shape))
-        is_in_batch = candidates < n_entries
-        candidate_gradients = mask_gradients.flatten(2)[..., entries.clamp(max=n_entries - 1)] * is_in_batch
+        with_the_rest = functional.pad(memberships, (0, 1))  # A unit that is no candidate isn't in the circuit.
+        values = torch.stack([demand.mask(rows) for demand, rows in zip(self.goal, with_the_rest, strict=True)])
+        metrics, mask_gradients = patcher.gradients(SparseMask(candidates, values))
+        candidate_gradients = mask_gradients[..., :-1]
 
         device = memberships.device
         residuals = self._residuals(patcher.batch.pairs, metrics).float().to(device)[..., None]
@@ -288,8 +277,8 @@ class Fitter:
 
 def _starting_scores(totals: EffectTotals, gap: float) -> Float[Tensor, " unit"]:
     """Return the scores that rank the units before a fit: the logarithm of the share of the gap that each closes."""
-    absolute_mean = totals.total.abs() / totals.count
-    root_mean_square = (totals.squares / totals.count).sqrt()
+    absolute_mean = totals.means.abs()
+    root_mean_square = totals.mean_squares.sqrt()
     # Effects of opposite signs cancel in the mean, so the root mean square counts too.
     typical_effect = (absolute_mean * root_mean_square).sqrt()
     share = typical_effect / gap

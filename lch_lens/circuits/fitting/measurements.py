@@ -19,7 +19,7 @@ from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.measuring.gaps import Gaps
 from lch_lens.patching.means import Means
-from lch_lens.patching.units.unit_set import Mask, UnitSet
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.tasks.pairs import Pair
 
 _Name = TypeVar("_Name", bound=Hashable)
@@ -44,10 +44,10 @@ class _MaskKey(NamedTuple):
     keeps_circuit: bool
     """True if only these units are kept, and False if only these are removed."""
 
-    def to_mask(self, units: UnitSet, n_positions: int) -> Mask:
-        """Return the mask that keeps only these units, or removes only them, for a batch of `n_positions` positions."""
+    def to_mask(self) -> SparseMask:
+        """Return the mask that keeps only these units, or removes only them."""
         ids = torch.tensor(list(self.ids), dtype=torch.long, device="cpu")
-        return units.mask(ids, n_positions, inside=1 if self.keeps_circuit else 0)
+        return SparseMask.keeping(ids) if self.keeps_circuit else SparseMask.removing(ids)
 
 
 _EMPTY_CIRCUIT = _MaskKey(frozenset(), keeps_circuit=True)
@@ -175,8 +175,7 @@ def _run_masks(
     batch_gaps = []
     batch_metrics = []
     for patcher in experiment.patchers(pairs):
-        n_positions = experiment.n_positions(patcher.batch)
-        metrics = patcher.metrics(key.to_mask(experiment.units, n_positions) for key in distinct_keys)
+        metrics = patcher.metrics(key.to_mask() for key in distinct_keys)
         batch_metrics.append(metrics)
         batch_gaps.append(Gaps.of_batch(patcher, patcher.clean_metric, empty=metrics[0]))
     gaps = Gaps.gather(batch_gaps, experiment.processes)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.patching.totals import EffectTotals
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.tasks.pairs import Pair
 
 
@@ -17,8 +18,7 @@ def exact_effects(experiment: Experiment, pairs: Sequence[Pair], ids: Int[Tensor
     """Return how far the metric falls when each unit in `ids` is removed alone, totalled over the pairs."""
     totals = EffectTotals()
     for patcher in experiment.patchers(pairs):
-        n_positions = experiment.n_positions(patcher.batch)
-        masks = (experiment.units.mask(unit_id, n_positions, inside=0) for unit_id in ids.split(1))
+        masks = (SparseMask.removing(unit_id) for unit_id in ids.split(1))
         effects = patcher.clean_metric - patcher.metrics(masks)
         totals.add(effects.T)
     return totals.gather(experiment.processes)

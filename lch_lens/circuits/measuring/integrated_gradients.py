@@ -22,7 +22,7 @@ from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.measuring.gaps import Gaps
 from lch_lens.models import Anatomy
 from lch_lens.patching.totals import EffectTotals
-from lch_lens.patching.units.unit_set import Mask
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.tasks.pairs import Pair
 
 DEFAULT_STEPS = 5
@@ -55,7 +55,7 @@ class GradientEffects:
     @property
     def completeness(self) -> float:
         """The sum of all effects as a share of the gap, which is 1 if the integral is exact."""
-        return float(self.totals.total.sum() / self.gaps.per_pair.sum())
+        return float(self.totals.sum_of_all / self.gaps.per_pair.sum())
 
     def is_incomplete(self, anatomy: Anatomy, tolerance: float) -> bool:
         """Return whether the effects' sum misses the gap by a share over `tolerance`. False if the gap is near zero."""
@@ -70,44 +70,49 @@ class GradientEffects:
             )
 
 
-def empty_mask(experiment: Experiment, patcher: PairPatcher) -> Mask:
-    """Return the mask of zeros, which puts every unit at its baseline, in the shape that a patcher's batch needs."""
-    no_ids = torch.arange(0, device="cpu")
-    return experiment.units.mask(no_ids, experiment.n_positions(patcher.batch))
+def _mask_rows(experiment: Experiment, patcher: PairPatcher) -> int:
+    """Return how many rows a batch's effects have: one for each position if units are by position, and else one."""
+    return experiment.n_positions(patcher.batch) if experiment.units.by_position else 1
 
 
-def integrate_batch(patcher: PairPatcher, empty: Mask, n_steps: int) -> Float[Tensor, "pair position unit"]:
+def _no_totals(experiment: Experiment) -> EffectTotals:
+    """Return empty totals on the model's device, where even a process that gets no batch is to hold the others'."""
+    return EffectTotals(means=torch.zeros(0, device=experiment.units.anatomy.activation_template.device))
+
+
+def integrate_batch(patcher: PairPatcher, n_positions: int, n_steps: int) -> Float[Tensor, "pair position unit"]:
     """Return the integrated gradients of one batch, by Gauss-Legendre quadrature.
 
     Args:
-        empty: A mask of zeros. If it has a row for each position, so do the effects.
+        n_positions: How many positions the effects are split among. With 1, each is of all positions together.
     """
     total = None
     nodes, weights = np.polynomial.legendre.leggauss(n_steps)
     for node, weight in zip(nodes, weights, strict=True):
         # NumPy's nodes and weights are for the interval from -1 to 1, and the path runs from 0 to 1.
-        mask = empty + (1 + node) / 2
+        mask = patcher.units.uniform_mask((1 + node) / 2, n_positions)
         _, gradients = patcher.gradients(mask[None, None])
         term = gradients[0] * (weight / 2)
-        del gradients  # By position it is large, and would stay in memory during the next pass.
         total = term if total is None else total.add_(term)
+        del gradients, term  # By position they are large, and would stay in memory during the next pass.
     assert total is not None
     return total
 
 
 def integrated_gradients(experiment: Experiment, pairs: Sequence[Pair], n_steps: int) -> GradientEffects:
     """Return every unit's effect on some pairs by integrated gradients, with a fixed number of steps."""
-    totals = EffectTotals()
+    totals = _no_totals(experiment)
+    nothing_kept = SparseMask.keeping(torch.arange(0, device="cpu"))
     batch_gaps = []
     per_pair_error = 0.0
     for patcher in experiment.patchers(pairs):
-        empty = empty_mask(experiment, patcher)
-        effects = integrate_batch(patcher, empty, n_steps)
-        gaps = Gaps.of_batch(patcher, patcher.clean_metric, patcher.metrics([empty])[0])
+        effects = integrate_batch(patcher, _mask_rows(experiment, patcher), n_steps)
+        gaps = Gaps.of_batch(patcher, patcher.clean_metric, patcher.metrics([nothing_kept])[0])
         batch_gaps.append(gaps)
         summed_effects = effects.sum(dim=(1, 2)).cpu()
         per_pair_error += float((summed_effects - gaps.per_pair).abs().sum())
         totals.add(effects)
+        del effects  # They would stay in memory during the next batch's passes.
     processes = experiment.processes
     return GradientEffects(
         totals=totals.gather(processes),
@@ -119,14 +124,15 @@ def integrated_gradients(experiment: Experiment, pairs: Sequence[Pair], n_steps:
 
 def attribution_patching(experiment: Experiment, pairs: Sequence[Pair]) -> GradientEffects:
     """Return every unit's effect on some pairs to first order, from one gradient at the whole model."""
-    totals = EffectTotals()
+    totals = _no_totals(experiment)
     batch_gaps = []
     for patcher in experiment.patchers(pairs):
-        whole_model = empty_mask(experiment, patcher) + 1
+        whole_model = experiment.units.uniform_mask(1.0, _mask_rows(experiment, patcher))
         metrics, gradients = patcher.gradients(whole_model[None, None])
         clean = metrics[0]
         batch_gaps.append(Gaps.of_batch(patcher, clean, empty=torch.full_like(clean, math.nan)))
         totals.add(gradients[0])
+        del gradients  # They would stay in memory during the next batch's pass.
     processes = experiment.processes
     return GradientEffects(
         totals=totals.gather(processes), gaps=Gaps.gather(batch_gaps, processes), n_steps=1, per_pair_error=math.nan
@@ -149,7 +155,9 @@ def integrate_until_complete(experiment: Experiment, n_steps: int | None) -> Gra
     effects = integrated_gradients(experiment, experiment.pairs, n_steps or DEFAULT_STEPS)
     if n_steps is None:
         while effects.n_steps < _EFFECTS_MOST_STEPS and _needs_more_steps(effects, anatomy):
-            effects = integrated_gradients(experiment, experiment.pairs, 2 * effects.n_steps)
+            more_steps = 2 * effects.n_steps
+            del effects  # They would stay in memory beside the next attempt's.
+            effects = integrated_gradients(experiment, experiment.pairs, more_steps)
     effects.warn_if_incomplete(anatomy, _EFFECTS_TOLERANCE, "Raise n_steps")
     return effects
 

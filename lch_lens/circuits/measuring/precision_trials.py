@@ -7,7 +7,7 @@ harms some results much more than others.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from jaxtyping import Int
@@ -16,25 +16,48 @@ from torch import Tensor
 from lch_lens.circuits.measuring.exact_ablation import exact_effects
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.measuring.integrated_gradients import attribution_patching, integrated_gradients
-from lch_lens.patching.precision import TrialResult
+from lch_lens.patching.precision import N_LARGEST, TrialResult
+from lch_lens.patching.totals import EffectTotals
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.tasks.pairs import Pair
 
 _PATH_TRIAL_STEPS = 2
 """A trial compares two precisions, so its integral needn't be accurate."""
 
-
-def gradient_trial(experiment: Experiment, pairs: Sequence[Pair]) -> TrialResult:
-    """Return every unit's effect by attribution patching, to be compared between half precision and float32."""
-    return TrialResult.of_effects(attribution_patching(experiment, pairs).totals.mean)
+Trial = Callable[[Sequence[Pair]], TrialResult]
 
 
-def path_trial(experiment: Experiment, pairs: Sequence[Pair]) -> TrialResult:
-    """Return rough integrated gradients and each pair's gap, to be compared between half precision and float32."""
-    effects = integrated_gradients(experiment, pairs, _PATH_TRIAL_STEPS)
-    # The order of the pairs follows their batches, whose size depends on the precision.
-    task_order = effects.gaps.places.argsort()
-    gaps = effects.gaps.per_pair[task_order]
-    return TrialResult.of_effects(effects.totals.mean) + TrialResult.of_shares(gaps.numpy(), float(gaps.abs().mean()))
+class _LargestEffects:
+    """Takes the same few units' effects from each run of a trial: those that are largest in the first run."""
+
+    def __init__(self) -> None:
+        self._ids: Int[Tensor, " chosen"] | None = None
+
+    def among(self, totals: EffectTotals) -> TrialResult:
+        """Return those units' mean effects in one run."""
+        if self._ids is None:
+            self._ids = totals.largest(N_LARGEST).indices
+        return TrialResult.of_effects(totals.select(self._ids).mean)
+
+
+def gradient_trial(experiment: Experiment) -> Trial:
+    """Return the trial that compares the largest effects by attribution patching between the two precisions."""
+    largest = _LargestEffects()
+    return lambda pairs: largest.among(attribution_patching(experiment, pairs).totals)
+
+
+def path_trial(experiment: Experiment) -> Trial:
+    """Return the trial that compares the largest integrated gradients, and each pair's gap, between the precisions."""
+    largest = _LargestEffects()
+
+    def trial(pairs: Sequence[Pair]) -> TrialResult:
+        effects = integrated_gradients(experiment, pairs, _PATH_TRIAL_STEPS)
+        # The order of the pairs follows their batches, whose size depends on the precision.
+        task_order = effects.gaps.places.argsort()
+        gaps = effects.gaps.per_pair[task_order]
+        return largest.among(effects.totals) + TrialResult.of_shares(gaps.numpy(), float(gaps.abs().mean()))
+
+    return trial
 
 
 def exact_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Sequence[Pair]) -> TrialResult:
@@ -49,8 +72,7 @@ def report_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Seq
     """
     local_falls: dict[int, Tensor] = {}
     for patcher in experiment.patchers(pairs):
-        only_circuit = experiment.units.mask(ids, experiment.n_positions(patcher.batch))
-        metrics = patcher.metrics([torch.zeros_like(only_circuit), only_circuit, 1 - only_circuit])
+        metrics = patcher.metrics([SparseMask.keeping(ids[:0]), SparseMask.keeping(ids), SparseMask.removing(ids)])
         for pair, falls in zip(patcher.batch.pairs, (patcher.clean_metric - metrics).T, strict=True):
             local_falls[pair.place] = falls
 

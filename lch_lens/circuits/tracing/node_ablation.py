@@ -17,6 +17,7 @@ from torch import Tensor
 from lch_lens.circuits.measuring.exact_ablation import exact_effects
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.measuring.precision_trials import exact_trial
+from lch_lens.patching.units.sparse_masks import SparseMask
 
 _AGREES_WITHIN = 1 / 3
 """A predicted and a measured effect agree if they differ by no more than this share of the larger."""
@@ -81,5 +82,5 @@ def _ablations_to_check(experiment: Experiment, nodes: pd.DataFrame, random: np.
 def _metrics_before_and_after(experiment: Experiment, ablations: Sequence[_Ablation]) -> Float[np.ndarray, " run"]:
     """Return the metric of the experiment's one pair: first for the unedited model, and then under each ablation."""
     patcher = experiment.patcher(experiment.pairs)
-    masks = (experiment.units.mask(ablation.ids, experiment.data.n_positions, inside=0) for ablation in ablations)
+    masks = (SparseMask.removing(ablation.ids) for ablation in ablations)
     return torch.cat([patcher.clean_metric, patcher.metrics(masks)[:, 0]]).numpy()

@@ -21,6 +21,8 @@ from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.stream import Block
 from lch_lens.patching.units.edge_graph import EdgeGraph, best_edges_on_paths
+from lch_lens.patching.units.sparse_masks import Masks
+from lch_lens.patching.units.unit_names import EdgeNames
 from lch_lens.patching.units.unit_set import UnitSet, UnitTable, draw_substitutes
 
 
@@ -66,7 +68,7 @@ class EdgeTable(UnitSet):
 
     def edits(
         self,
-        masks: Float[Tensor, "#row #position unit"],
+        masks: Masks,
         baselines: Sequence[Value],
         *,
         pos: Pos = None,
@@ -77,7 +79,7 @@ class EdgeTable(UnitSet):
             Edit(group.site, baseline=baseline, pos=pos, first_position=first_position)
             for group, baseline in zip(self.groups, baselines, strict=True)
         ]
-        return [Rewiring(self.blocks, source_removals, EdgeMask(masks, self.graph.shapes, first_position))]
+        return [Rewiring(self.blocks, source_removals, EdgeMask(self.dense(masks), self.graph.shapes, first_position))]
 
     def by_source(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows source"]:
         """Given a value for each edge, return for each source the sum over the edges that leave it."""
@@ -85,11 +87,10 @@ class EdgeTable(UnitSet):
         sums = values.new_zeros(*values.shape[:-1], self.sources.count)
         return sums.index_add_(-1, torch.from_numpy(source_of_edge).to(values.device), values)
 
-    def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
-        """Return each edge's `source` and `target`, and its `position` if edges are taken by position."""
-        positions, edges = np.divmod(ids.numpy(), self.count)
-        table = self.graph.to_frame(edges)
-        return table.assign(position=positions) if self.by_position else table
+    @property
+    def names(self) -> EdgeNames:
+        """What gives each edge's `source` and `target`, and its `position` if edges are taken by position."""
+        return EdgeNames(self.graph, self.by_position)
 
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
         """Return the id of each row's edge. A circuit keeps an edge at every position, so no position is read."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +18,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.edits import ByPosition, Edit, Value
+from lch_lens.engine.edits import ByPosition, Edit, Scattered, Value
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import PassEdit
 from lch_lens.engine.positions import Pos
@@ -26,6 +27,8 @@ from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import SAE_KINDS, Units
 from lch_lens.patching.kinds import KINDS
+from lch_lens.patching.units.sparse_masks import Masks, SparseMask
+from lch_lens.patching.units.unit_names import LayerUnitNames, UnitNames
 
 UNIT_COLUMNS = ["kind", "layer", "index", "position"]
 """The columns of a table that name a unit."""
@@ -65,6 +68,14 @@ def draw_substitutes(
         substitutes.append(substitute)
         taken.add(substitute)
     return torch.tensor(substitutes, dtype=torch.long, device="cpu")
+
+
+def _keep_of(group: Units, masks: Float[Tensor, "#row #position unit"] | Scattered) -> Value:
+    """Return a group's masks as the `keep` of an edit, which has a number for each of a unit's entries."""
+    if isinstance(masks, Scattered):
+        return replace(masks, width=group.width)
+    entry_masks = group.repeat_over_entries(masks)
+    return ByPosition(entry_masks) if entry_masks.shape[1] > 1 else entry_masks[:, 0]
 
 
 class UnitSet(ABC):
@@ -138,10 +149,20 @@ class UnitSet(ABC):
         flat_mask.index_fill_(0, ids[ids < len(flat_mask)].to(device), inside)
         return flat_mask.view(n_rows, self.count)
 
+    def uniform_mask(self, value: float, n_positions: int) -> Mask:
+        """Return a mask with one value everywhere. It takes no memory, and its gradient has `n_positions` rows."""
+        return torch.full((), value, device=self.anatomy.activation_template.device).expand(n_positions, self.count)
+
+    def dense(self, masks: Masks) -> Float[Tensor, "*masks #position unit"]:
+        """Return masks with a number for every unit, on the model's device."""
+        if isinstance(masks, Tensor):
+            return masks
+        return masks.dense(self.count, by_position=self.by_position, device=self.anatomy.activation_template.device)
+
     @abstractmethod
     def edits(
         self,
-        masks: Float[Tensor, "#row #position unit"],
+        masks: Masks,
         baselines: Sequence[Value],
         *,
         pos: Pos = None,
@@ -156,9 +177,14 @@ class UnitSet(ABC):
             first_position: Positions before this one are not edited.
         """
 
+    @property
     @abstractmethod
+    def names(self) -> UnitNames:
+        """What names the units. A result keeps this, and not the model."""
+
     def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
         """Return a table that names the unit of each id."""
+        return self.names.to_frame(ids.numpy())
 
     @abstractmethod
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
@@ -215,15 +241,18 @@ class UnitTable(UnitSet):
 
     def edits(
         self,
-        masks: Float[Tensor, "#row #position unit"],
+        masks: Masks,
         baselines: Sequence[Value],
         *,
         pos: Pos = None,
         first_position: int = 0,
     ) -> list[Edit | PassEdit]:
         """Return an edit for each group that the masks change, and then one for each SAE that they change."""
-        needs_edit = self._groups_needing_edits(masks)
-        group_masks = self.split(masks.to(self.anatomy.activation_template.dtype))
+        group_masks: Sequence[Tensor | Scattered]
+        if isinstance(masks, SparseMask) and self.by_position:
+            group_masks, needs_edit = self._split_sparse(masks)
+        else:
+            group_masks, needs_edit = self._split_dense(self.dense(masks))
         plain_edits: list[Edit | PassEdit] = []
         sae_edits: list[Edit | PassEdit] = []
         for number, group in enumerate(self.groups):
@@ -235,17 +264,34 @@ class UnitTable(UnitSet):
                     )
                     sae_edits.append(edit)
             elif needs_edit[number] and not group.coding:
-                entry_mask = group.repeat_over_entries(group_masks[number])
-                keep = ByPosition(entry_mask) if entry_mask.shape[1] > 1 else entry_mask[:, 0]
+                keep = _keep_of(group, group_masks[number])
                 plain_edits.append(Edit(group.site, keep, baselines[number], pos=pos, first_position=first_position))
         return plain_edits + sae_edits
 
-    def _groups_needing_edits(self, masks: Float[Tensor, "#row #position unit"]) -> list[bool]:
-        """Return whether each group must be edited. A mask of ones changes nothing, but may need its gradient."""
+    def _split_dense(self, masks: Float[Tensor, "#row #position unit"]) -> tuple[Sequence[Tensor], list[bool]]:
+        """Return each group's masks, and whether it must be edited. Ones change nothing, but may need a gradient."""
+        is_by_position = masks.shape[1] > 1  # Converting a uniform mask would then fill the memory that it saves.
+        group_masks = self.split(masks if is_by_position else masks.to(self.anatomy.activation_template.dtype))
         if masks.requires_grad:
-            return [True] * len(self.groups)
-        is_changed = [part.any() for part in self.split(masks != 1)]
-        return torch.stack(is_changed).tolist()  # Stacked, so as to wait for the device only once.
+            return group_masks, [True] * len(self.groups)
+        is_changed = [(part != 1).any() for part in self.split(masks)]
+        return group_masks, torch.stack(is_changed).tolist()  # Stacked, so as to wait for the device only once.
+
+    def _split_sparse(self, masks: SparseMask) -> tuple[list[Scattered], list[bool]]:
+        """Return each group's share of some masks by position, and whether the group must be edited."""
+        keeps_the_rest = bool((masks.rest == 1).all())
+        device = self.anatomy.activation_template.device
+        group_numbers = torch.from_numpy(self.group_of(masks.ids))
+        order = group_numbers.argsort(stable=True)
+        sizes = group_numbers.bincount(minlength=len(self.groups)).tolist()
+        ids_by_group = masks.ids[order].split(sizes)
+        values_by_group = masks.values.to(device)[:, order.to(device)].split(sizes, dim=1)
+        rest = masks.rest.to(device)
+        group_masks = [
+            Scattered(values, ids // self.count, ids % self.count - start, rest, group.count)
+            for group, start, ids, values in zip(self.groups, self._starts, ids_by_group, values_by_group, strict=False)
+        ]
+        return group_masks, [size > 0 or not keeps_the_rest or masks.values.requires_grad for size in sizes]
 
     def split(self, values: Float[Tensor, "*rows unit"]) -> Sequence[Float[Tensor, "*rows unit_in_group"]]:
         """Split a value for each unit into a tensor for each group."""
@@ -253,7 +299,7 @@ class UnitTable(UnitSet):
 
     def group_of(self, ids: Int[Tensor, " chosen"]) -> Int[np.ndarray, " chosen"]:
         """Return the index in `groups` of each unit's group."""
-        return np.searchsorted(self._starts, ids.numpy() % self.count, side="right") - 1
+        return self.names.group_of(ids.numpy())
 
     def index_in_group(self, ids: Int[Tensor, " chosen"]) -> Int[np.ndarray, " chosen"]:
         """Return each unit's place in its group. That is its `index` too, unless its layer has several such groups."""
@@ -264,20 +310,14 @@ class UnitTable(UnitSet):
         is_whole_layer = np.array([KINDS[group.kind].is_whole_layer for group in self.groups])
         return is_whole_layer[self.group_of(ids)]
 
-    def to_frame(self, ids: Int[Tensor, " chosen"]) -> pd.DataFrame:
-        """Return each unit's `kind`, `layer`, `index` and `position`. With SAEs, the `site` of each is added."""
-        group_numbers = self.group_of(ids)
-        positions = ids.numpy() // self.count
-        has_no_position = np.full(len(positions), not self.by_position)
-        columns = {
-            "kind": np.array([group.kind for group in self.groups], dtype=object)[group_numbers],
-            "layer": np.array([group.layer for group in self.groups])[group_numbers],
-            "index": np.array([group.first for group in self.groups])[group_numbers] + self.index_in_group(ids),
-            "position": pd.arrays.IntegerArray(positions, has_no_position),
-        }
+    @cached_property
+    def names(self) -> LayerUnitNames:
+        """What gives each unit's `kind`, `layer`, `index` and `position`, and with SAEs its `site`."""
+        first_units = [(group.kind, group.layer, group.first) for group in self.groups]
+        groups = pd.DataFrame(first_units, columns=["kind", "layer", "index"])
         if "latents" in self.kinds:
-            columns["site"] = np.array([group.place for group in self.groups], dtype=object)[group_numbers]
-        return pd.DataFrame(columns)
+            groups["site"] = np.array([group.place for group in self.groups], dtype=object)
+        return LayerUnitNames(groups, self._starts, self.by_position)
 
     def draw_similar(self, ids: Int[Tensor, " chosen"], random: np.random.Generator) -> Int[Tensor, " chosen"]:
         """Draw a circuit's control: for each of `ids`, another unit of its kind, layer and position, or else -1.
