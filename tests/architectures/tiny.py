@@ -42,7 +42,7 @@ _SIZES = {
     r"(mamba_)?n_groups|o_groups": 2,
     # Attention.
     r"indexer_kv_heads": 1,
-    r".*(key_value|kv|key)_heads|num_query_groups": N_HEADS // 2,
+    r".*(key_value|kv|kv_n|key)_heads|num_query_groups": N_HEADS // 2,
     r"(.*_)?heads?(_per_layer)?": N_HEADS,
     r"qk_(no|ro)pe_head_dim|rotary_dim": D_HEAD // 2,
     r".*head_(dim|size)|d_head|d_kv|dim_head|kv_channels|query_pre_attn_scalar": D_HEAD,
@@ -65,6 +65,15 @@ _OTHER_MIXERS = {r"mamba_.*": "linear_attention", r"conv_L_cache": "conv"}
 """The type of layer that an entry's presence shows a model to have beside attention."""
 _SWITCHES = {"is_decoder": True, "causal": True, "attn_layer_indices": [1]}
 """Entries whose default would leave a model without its causal mask, or a hybrid with one type of layer."""
+_OPTIONAL_PARTS = {
+    r"enable_moe.*|is_moe": True,
+    r".*shared_experts": 1,
+    r"shared_intermediate_size": D_EXPERT,
+    r"moe_latent_size": D_MODEL // 2,
+}
+"""Values that switch on experts which a default config leaves out."""
+_FALLBACKS = ({}, {"fewest_layers": 8}, {"use_cache": False})
+"""What to try in turn. Layers that share weights may have to occur twice, and a cache may assume large sizes."""
 
 
 class NotBuilt(Exception):
@@ -78,12 +87,15 @@ def build(model_type, *, seed=0, fewest_layers=2, **overrides):
     """
     if model_type not in MODEL_TYPES:
         pytest.skip(f"this transformers has no {model_type}")
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
-            return _build(tiny_config(model_type, fewest_layers=fewest_layers, **overrides))
-    except Exception as error:
-        raise NotBuilt(f"{model_type}: {type(error).__name__}: {error}") from error
+    errors = []
+    for fallback in _FALLBACKS:
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(seed)
+                return _build(tiny_config(model_type, **{"fewest_layers": fewest_layers} | fallback | overrides))
+        except Exception as error:  # noqa: BLE001
+            errors.append(error)
+    raise NotBuilt(f"{model_type}: {type(errors[0]).__name__}: {errors[0]}") from errors[0]
 
 
 shared = cache(build)
@@ -94,6 +106,18 @@ def tokens(batch=2, length=6, seed=1):
     """Return random ids of ordinary tokens, no two of them alike."""
     ids = FIRST_WORD + torch.randperm(D_VOCAB - FIRST_WORD, generator=torch.Generator().manual_seed(seed))
     return ids[: batch * length].view(batch, length)
+
+
+def optional_parts(model_type):
+    """Return the overrides that give an architecture the experts which its default config switches off, if any."""
+    entries = vars(tiny_config(model_type).get_text_config())
+    switched_off = [name for name, value in entries.items() if not value]
+    return {
+        name: value
+        for name in switched_off
+        for pattern, value in _OPTIONAL_PARTS.items()
+        if re.fullmatch(pattern, name)
+    }
 
 
 def tiny_config(model_type, *, fewest_layers=2, **overrides):
@@ -157,6 +181,8 @@ def _tiny_arguments(default, overrides, fewest_layers):
         elif (tiny := _tiny_value(name, value)) != value and not (is_derived and type(value) is int):
             arguments[name] = tiny
     arguments |= {name: value for name, value in _SWITCHES.items() if name in values}
+    if values.get("mlp_only_layers"):
+        arguments["mlp_only_layers"] = [0]
     arguments |= _related_sizes(values) | _both_layer_types(values, len(layers))
     return arguments if text_config is not None else arguments | overrides
 
@@ -178,6 +204,8 @@ def _related_sizes(values):
         sizes["global_head_dim"] = 2 * D_HEAD
     if "attention_types" in values:
         sizes["attention_types"] = [[values["attention_types"][0][0], 1]]
+    if "clip_qkv" in values and "kv_n_heads" in values:  # Such attention reads both, and has no default for either.
+        sizes |= {"clip_qkv": 8.0, "rope_theta": 10_000.0}
     if "languages" in values:
         sizes["default_language"] = values["languages"][0]
     return sizes

@@ -155,8 +155,12 @@ class Judge:
     @cached_property
     def _effects_of_weights(self):
         """The gradient effect of zeroing each row or column of each matrix, and each even share of those."""
-        matrices = [weight for weight in self.model.parameters() if weight.ndim > 1 and weight.requires_grad]
-        metric = sum(_metric(self.model, prompt) for prompt in _PROMPTS) / len(_PROMPTS)
+        untied = copy.deepcopy(self.model)  # Layers that share a matrix have units of their own.
+        for module in untied.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, copy.deepcopy(weight))
+        matrices = [weight for weight in untied.parameters() if weight.ndim > 1 and weight.requires_grad]
+        metric = sum(_metric(untied, prompt) for prompt in _PROMPTS) / len(_PROMPTS)
         gradients = torch.autograd.grad(metric, matrices, allow_unused=True)
         sums = []
         for weight, gradient in zip(matrices, gradients, strict=True):
