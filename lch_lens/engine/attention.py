@@ -19,8 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.interfaces import Reader
-from lch_lens.models import Located
-from lch_lens.models.parts.sites import Site
+from lch_lens.models.parts.sites import Site, SiteRange
 
 SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 
@@ -29,8 +28,8 @@ SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 class Pattern:
     """Reads a layer's attention weights, `[batch, head, query, key]`; None if the layer doesn't use torch for them."""
 
-    attention: Located
-    """The layer's `Span.attn`."""
+    attention: SiteRange
+    """The attention's input and output."""
     rows: Sequence[Sequence[int]] | None = None
     """A list of heads, and a list with a query position for each. Only those rows are read, `[batch, row, key]`."""
 

@@ -143,6 +143,12 @@ class StoredMeans:
             )
         unit_sizes = {group.key: group.count * group.width for group in units.groups}
         mean_sizes = {key: len(mean) for key, mean in selected.means.overall.items()}
+        missing = [group for group in units.groups if group.key not in mean_sizes]
+        if missing and all(group.mixer or group.kind == "tokens" for group in missing):
+            raise OtherModel(
+                f"These means of {self.model} leave out {missing[0].site.name}, as those from earlier releases do. "
+                "Take them again, with Reference.of, reference= or with_means."
+            )
         if unit_sizes != mean_sizes:
             raise OtherModel(f"These means are those of {self.model}, which has other layers. {_REMEDY}")
         difference = selected._how_model_differs(units, kwargs)

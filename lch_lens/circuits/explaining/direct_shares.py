@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.engine.edits import Edit
+from lch_lens.engine.flow.model_heads import ends_of, mixer_heads
 from lch_lens.models import Anatomy
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.sparse_masks import SparseMask
@@ -45,12 +46,14 @@ def direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[P
 
 
 def _detach_sublayer_inputs(anatomy: Anatomy) -> list[Edit]:
-    """Return edits that stop gradients at every MLP's and attention's input, leaving the direct path to the logits."""
+    """Return edits that stop gradients at the input of every MLP, attention and mixer, leaving the direct path."""
     if not anatomy.blocks:  # Without blocks there is no residual stream to go around a layer.
         return []
     mlps = [Span.mlp(layer) for layer in anatomy.mlp_layers()]
     attentions = [Span.attn(layer) for layer in range(anatomy.n_layers) if anatomy.has_attention(layer)]
-    return [Edit(anatomy.locate(span).start, baseline=lambda live, _: live.detach()) for span in mlps + attentions]
+    inputs = [anatomy.locate(span).start for span in mlps + attentions]
+    inputs += [ends_of(anatomy, heads).start for heads in mixer_heads(anatomy)]
+    return [Edit(site, baseline=lambda live, _: live.detach()) for site in inputs]
 
 
 def _mask_gradient(patcher: PairPatcher, mask: SparseMask, other_edits: Sequence[Edit]) -> Float[Tensor, " chosen"]:

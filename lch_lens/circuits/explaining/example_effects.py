@@ -19,11 +19,12 @@ from torch import Tensor
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.measuring.integrated_gradients import DEFAULT_STEPS, integrate_batch
 from lch_lens.engine.attention import Pattern
+from lch_lens.engine.flow.model_heads import ends_of
 from lch_lens.engine.forward import run
+from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.patching.units.unit_set import UnitTable
-from lch_lens.spans import Span
 from lch_lens.tasks.displayed_example import display_example
 from lch_lens.tasks.pairs import Pair
 
@@ -77,8 +78,8 @@ def _examples_of_batch(
     batch = patcher.batch
     anatomy = experiment.units.anatomy
     node_effects, group_effects = _effects_by_position(experiment, patcher, table, nodes)
-    heads = nodes[nodes["kind"] == "heads"]
-    reads = {layer: Pattern(anatomy.locate(Span.attn(layer))) for layer in set(heads["layer"])}
+    heads = heads_with_patterns(experiment.units.groups, nodes)
+    reads = {group: Pattern(ends_of(anatomy, group)) for group in heads}
     patterns = run(anatomy, batch.whole_prompts, reads) if reads else {}
 
     examples = []
@@ -90,10 +91,12 @@ def _examples_of_batch(
         pair_node_effects = node_effects[number, :, : len(tokens)].clone()
         pair_group_effects = group_effects[number, :, : len(tokens)].clone()
         attention = {}
-        for node, layer, head in heads[["layer", "index"]].itertuples():
-            if patterns[layer] is not None:
+        for group, rows in heads.items():
+            if patterns[group] is None:
+                continue
+            for node, head in rows["index"].items():
                 query = int(pair_node_effects[node].abs().argmax())
-                weights = patterns[layer][number * batch.rows_per_example, head, query, : len(tokens)]
+                weights = patterns[group][number * batch.rows_per_example, head, query, : len(tokens)]
                 attention[node] = HeadAttention(query, weights.tolist())
         examples.append(
             ExampleEffects(
@@ -101,6 +104,18 @@ def _examples_of_batch(
             )
         )
     return examples
+
+
+def heads_with_patterns(groups: Sequence[Units], nodes: pd.DataFrame) -> dict[Units, pd.DataFrame]:
+    """Return the nodes that are heads with an attention pattern, by group, each with its `index` within that group."""
+    heads = {}
+    for group in groups:
+        if group.kind == "heads" and group.has_pattern:
+            in_layer = nodes[(nodes["kind"] == "heads") & (nodes["layer"] == group.layer)]
+            rows = in_layer[in_layer["index"].isin(group.indices)]
+            if len(rows):
+                heads[group] = rows.assign(index=rows["index"] - group.first)
+    return heads
 
 
 def _effects_by_position(

@@ -206,6 +206,9 @@ def _effect_map_table(experiment: Experiment, examples: Sequence[ExampleEffects]
         for position, token, effect in zip(axis.positions, axis.tokens, effects, strict=True):
             rows.append((group.kind, group.layer, position, token, effect, group.place))
     table = pd.DataFrame(rows, columns=["kind", "layer", "position", "token", "effect", "site"])
+    # A layer with two mixers has two groups of heads.
+    totals = table.groupby(["kind", "layer", "position", "site"], sort=False, dropna=False)["effect"].transform("sum")
+    table = table.assign(effect=totals).drop_duplicates(["kind", "layer", "position", "site"], ignore_index=True)
     return table.dropna(axis="columns", how="all")  # Only SAEs have a site.
 
 

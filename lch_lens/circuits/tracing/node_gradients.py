@@ -8,13 +8,13 @@ norms as they really are: nothing is frozen.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
 from lch_lens.circuits.explaining.promoted_tokens import output_weights
 from lch_lens.engine.edits import Edit
@@ -48,13 +48,15 @@ class Node:
     """The gradient of the metric in the unit's value."""
     written: Float[Tensor, " d_model"]
     """What the unit's change from its baseline adds to its group's output, such as the MLP's."""
+    lookups: Sequence[Node] = ()
+    """For a token, its further lookups, such as its embeddings for each layer. Their effects are part of its own."""
 
 
 def locate_outputs(units: UnitTable) -> dict[Units, Site]:
     """Return the site where each group's edges start: the output of its attention or MLP, or else its own site."""
     output_sites = {}
     for group in units.groups:
-        sublayer = KINDS[group.kind].sublayer
+        sublayer = None if group.mixer else KINDS[group.kind].sublayer
         output_sites[group] = group.site if sublayer is None else units.anatomy.locate(sublayer(group.layer)).end
     return output_sites
 
@@ -62,11 +64,12 @@ def locate_outputs(units: UnitTable) -> dict[Units, Site]:
 def run_with_gradients(
     units: UnitTable, batch: PairBatch, edits: Sequence[Edit], reads: Mapping[Any, Activation]
 ) -> tuple[Float[Tensor, ""], dict[Any, Any]]:
-    """Run a batch of one prompt, and return its metric and reads, with an autograd graph from the first units on."""
+    """Run a batch of one prompt, and return its metric and reads, with an autograd graph from the tokens on."""
     anatomy = units.anatomy
     # Adding a zero that requires a gradient starts the graph, also if the model's weights are frozen.
-    start = Edit(units.groups[0].site, shift=anatomy.activation_template.new_zeros((), requires_grad=True))
-    results = run(anatomy, batch.prompts, {"logits": Logits(batch.columns, batch.tokens), **reads}, [start, *edits])
+    zero = anatomy.activation_template.new_zeros((), requires_grad=True)
+    starts = [Edit(group.site, shift=zero) for group in units.groups if group.kind == "tokens"]
+    results = run(anatomy, batch.prompts, {"logits": Logits(batch.columns, batch.tokens), **reads}, [*starts, *edits])
     logits = results.pop("logits")
     return batch.metric(logits, lambda: logits)[0], results
 
@@ -107,6 +110,10 @@ class PromptEffects:
 
         effects_by_group = [self._effects_of(group) for group in units.groups]
         self.effects: Float[Tensor, "position unit"] = torch.cat(effects_by_group, dim=1)
+        self._lookups = [group for group in units.groups[1:] if group.kind == "tokens"]
+        of_lookups = self.effects[:, 1 : 1 + len(self._lookups)]
+        self.effects[:, 0] += of_lookups.sum(dim=1)
+        of_lookups.zero_()
         self.effects[: baseline.first_position] = 0
         require_finite(self.effects.sum())
 
@@ -117,12 +124,14 @@ class PromptEffects:
 
     def nodes(self, ids: Int[Tensor, " node"]) -> list[Node]:
         """Return a node for each id. The nodes hold copies, so this object's large tensors can then be freed."""
-        table = self._units.to_frame(ids)
         groups = [self._units.groups[number] for number in self._units.group_of(ids)]
-        return [
-            self._node(group, index, int(position))
-            for group, index, position in zip(groups, table["index"], table["position"], strict=True)
-        ]
+        indices = self._units.index_in_group(ids).tolist()
+        positions = (ids // self._units.count).tolist()
+        nodes = []
+        for group, index, position in zip(groups, indices, positions, strict=True):
+            lookups = [self._node(lookup, 0, position) for lookup in self._lookups if group.kind == "tokens"]
+            nodes.append(replace(self._node(group, index, position), lookups=lookups))
+        return nodes
 
     def _node(self, group: Units, index: int, position: int) -> Node:
         """Return one unit at one position as a graph's node, with copies of the vectors that its edges come from."""
@@ -145,6 +154,8 @@ class PromptEffects:
             change_in_group = torch.zeros_like(self._values[group])
             change_in_group[position, entries] = change.to(change_in_group)
             return group.change_at_site(change_in_group[None], self._activations)[0, position].float()
+        if group.mixer:  # Its edges start at the heads themselves, whatever follows them.
+            return nn.functional.pad(change, (entries.start, group.count * group.width - entries.stop))
         if group.kind == "heads" and group.writer is not None:
             return change @ group.writer()[entries].detach().to(change)
         return change  # A token, a whole MLP and an SAE's error are vectors of the output already.

@@ -110,8 +110,8 @@ def _layers_by_count(model: nn.Module, is_numbered: Callable[[nn.Module], bool])
     if len(stacks) != 1:
         return []
     ((stack_path, stack),) = stacks.items()
-    if any(isinstance(module, nn.Sequential) for module in stack.modules()):
-        return []  # The hidden layers in those have the layer numbers.
+    if any(isinstance(module, nn.Sequential) and len(module) > 2 for module in stack.modules()):
+        return []  # Those hold hidden layers, which have the layer numbers.
     layers = []
     for name, item in enumerate(stack):
         path = f"{stack_path}.{name}"

@@ -16,6 +16,7 @@ from lch_lens.engine.edges.edge_weights import EdgeMask
 from lch_lens.engine.edges.rewiring import Rewiring
 from lch_lens.engine.edges.wiring import blocks_of, no_edges_error
 from lch_lens.engine.edits import Edit, Value
+from lch_lens.engine.flow.model_heads import ends_of, mixer_heads
 from lch_lens.engine.positions import Pos
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
@@ -39,6 +40,11 @@ class EdgeTable(UnitSet):
 
     def __init__(self, anatomy: Anatomy, by_position: bool, example: Batch | None = None) -> None:
         layers = range(len(anatomy.blocks))
+        for heads in mixer_heads(anatomy):
+            raise no_edges_error(
+                f"an edge enters a head by the query, key or value of its layer's own attention, and "
+                f"{ends_of(anatomy, heads).start.name} mixes positions besides"
+            )
         if not layers or anatomy.is_encoder_decoder or not all(map(anatomy.has_attention, layers)):
             raise no_edges_error("it isn't one stack of blocks that each have attention")
         n_heads = [anatomy.units("heads", layer).count for layer in layers]

@@ -9,6 +9,7 @@ import pandas as pd
 from torch import nn
 
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.flow.token_lookups import other_lookups
 from lch_lens.engine.forward import run
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, SpanError, check_choice
@@ -133,12 +134,17 @@ def require_traceable(kinds: UnitChoice) -> None:
 def with_tokens(anatomy: Anatomy, example: Batch, others: Sequence[Units]) -> UnitTable:
     """Return a table, by position, of the input's tokens and then some other groups, as one prompt's graph has them.
 
-    A token's value is its embedding. For an image, each patch counts as a token, as it enters the first block.
+    A token's value is its embedding. Any further lookup, such as an embedding for each layer, is a group of its own
+    that the first one's mask applies to. For an image, each patch counts as a token, as it enters the first block.
     """
-    site = anatomy.locate(Span() if example.is_text else Span.blocks(0)).start
-    first_example = example.part(slice(0, 1))
-    embeddings = run(anatomy, first_example, {site: Activation(site, shape_only=True)})[site].tensor
-    groups = [Units("tokens", -1, site, count=1, width=embeddings.shape[-1]), *others]
+    if example.is_text:
+        sites = [anatomy.locate(Span()).start, *other_lookups(anatomy)]
+    else:
+        sites = [anatomy.locate(Span.blocks(0)).start]
+    vectors = run(anatomy, example.part(slice(0, 1)), {site: Activation(site, shape_only=True) for site in sites})
+    widths = [vectors[site].tensor.shape[-1] for site in sites]
+    groups = [Units("tokens", -1, site, 1, widths[number], first=number) for number, site in enumerate(sites)]
+    groups += others
     kinds = list(dict.fromkeys(group.kind for group in groups))
     return UnitTable(anatomy, groups, kinds, layers=None, by_position=True)
 

@@ -263,8 +263,11 @@ class UnitTable(UnitSet):
                         group_masks[with_error], baselines[with_error], pos=pos, first_position=first_position
                     )
                     sae_edits.append(edit)
-            elif needs_edit[number] and not group.coding:
-                keep = _keep_of(group, group_masks[number])
+                continue
+            # A token is one unit however often it is looked up, so the first group's mask serves all its lookups.
+            masked_as = 0 if group.kind == "tokens" else number
+            if needs_edit[masked_as] and not group.coding:
+                keep = _keep_of(group, group_masks[masked_as])
                 plain_edits.append(Edit(group.site, keep, baselines[number], pos=pos, first_position=first_position))
         return plain_edits + sae_edits
 
