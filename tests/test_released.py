@@ -15,16 +15,19 @@ import lch_lens as lch
 from tests.cli.parsers import parser_of
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "released.json").read_text())
-CHANGED_DEFAULTS = {
-    ("circuit", "--units"): "['neurons']",
-    ("circuit", "--limit"): "None",
-    ("circuits.Task", "separator"): "None",
-}
-"""Each of these has its upgrade step in docs/changelog.md."""
 
 
 def without_release(name):
     return name.partition("@")[0]
+
+
+CHANGED_DEFAULTS = {
+    ("circuit", "--units"): "['neurons']",
+    ("circuit", "--limit"): "None",
+    ("circuits.Task", "separator"): "None",
+    **{(without_release(command), "--dtype"): "None" for command in RELEASED["commands"]},
+}
+"""Each of these has its upgrade step in docs/changelog.md."""
 
 
 def parameters_of(function):

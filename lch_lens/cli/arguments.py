@@ -74,7 +74,7 @@ def add_command(subcommands: Subcommands, name: str, summary: str) -> argparse.A
     add = parser.add_argument_group("the model").add_argument
     add("--revision", help="a branch, tag or commit on the hub")
     add("--device", help="such as cpu or cuda (default: a GPU if there is one)")
-    add("--dtype", choices=DTYPES, default="float32")
+    add("--dtype", choices=DTYPES, help="default: the checkpoint's on a GPU, and float32 on a CPU")
     return parser
 
 

@@ -3,9 +3,12 @@
 import inspect
 
 import pytest
+import torch
 
 import lch_lens as lch
+from lch_lens import versions
 from lch_lens.cli import main
+from lch_lens.cli.parsed import model_of
 from lch_lens.models.pretrained.loading import load_model
 from tests import zoo
 from tests.cli.parsers import parser_of
@@ -50,3 +53,20 @@ def test_the_circuit_command_finds_the_circuit_that_python_finds(tmp_path):
     circuit = lch.circuits.Circuit.load(tmp_path / "circuit")
     assert circuit.report.n_examples == expected.report.n_examples
     assert circuit.to_frame()[["kind", "layer", "index"]].equals(expected.to_frame()[["kind", "layer", "index"]])
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "expected"),
+    [
+        (torch.bfloat16, "--device meta", torch.bfloat16),
+        (torch.float32, "--device meta", torch.float32),
+        (torch.bfloat16, "--device meta --dtype float32", torch.float32),
+        (torch.bfloat16, "--device cpu", torch.float32),
+    ],
+)
+def test_a_checkpoint_keeps_its_dtype_except_on_a_cpu(saved, flags, expected, tmp_path, monkeypatch):
+    """The meta device stands for a GPU. It holds no values, which TransformerLens would need."""
+    monkeypatch.setattr(versions, "bridge_class", lambda architecture: None)
+    zoo.plain("gpt2").to(saved).save_pretrained(tmp_path)
+    model = model_of(parser_of("trace").parse_args([str(tmp_path), "a prompt", *flags.split()]))
+    assert {weight.dtype for weight in model.parameters()} == {expected}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +17,7 @@ from lch_lens.models.pretrained.origin import Origin, architecture_name, load_pl
 
 
 def load_model(
-    name: str, *, revision: str | None = None, device: str | None = None, dtype: str = "float32"
+    name: str, *, revision: str | None = None, device: str | None = None, dtype: str | None = None
 ) -> nn.Module:
     """Return a model from the Hugging Face hub or a folder, in eval mode, with its weights as they were saved.
 
@@ -26,7 +28,7 @@ def load_model(
         name: The model's name on the hub, or its folder.
         revision: A branch, a tag or a commit on the hub.
         device: Defaults to a GPU if there is one.
-        dtype: The name of a torch dtype.
+        dtype: The name of a torch dtype. Defaults to the checkpoint's on a GPU, and to float32 on a CPU.
     """
     import transformers
 
@@ -35,7 +37,7 @@ def load_model(
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # Or transformers asks the hub to convert a .bin checkpoint.
     transformers.logging.disable_progress_bar()
     try:
-        return _load_in_best_host(name, revision, device, getattr(torch, dtype))
+        return _load_in_best_host(name, revision, device, dtype)
     except CentroidError:  # It is a ValueError too, and already has its message.
         raise
     except (OSError, ValueError) as error:
@@ -45,11 +47,12 @@ def load_model(
         ) from error
 
 
-def _load_in_best_host(name: str, revision: str | None, device: str, dtype: torch.dtype) -> nn.Module:
+def _load_in_best_host(name: str, revision: str | None, device: str, dtype_name: str | None) -> nn.Module:
     """Load a model with TransformerLens if the installed release supports it, and else with transformers."""
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    dtype = getattr(torch, dtype_name or default_dtype(config.to_dict(), device))
     architecture = architecture_name(config)
     is_language_model = architecture.endswith(("CausalLM", "LMHeadModel"))
     hooked_class = versions.hooked_class(name) if is_language_model and not revision else None
@@ -62,6 +65,21 @@ def _load_in_best_host(name: str, revision: str | None, device: str, dtype: torc
         name = f"./{name}"  # TransformerLens would take a folder such as "gpt2-small" for its alias of a hub model.
     _prevent_torchvision_install(name, config)
     return bridge_class.boot_transformers(name, device=device, revision=revision, dtype=dtype).eval()
+
+
+def default_dtype(config: Mapping[str, Any], device: str) -> str:
+    """Return the name of the dtype to load a checkpoint in, given its config as a dictionary.
+
+    On a GPU that is the half precision that it was saved in, if any, since float32 would take twice the memory. Most
+    CPUs are slow in half precision.
+    """
+    if torch.device(device).type == "cpu":
+        return "float32"
+    # transformers 4.56 renamed the entry, and a model of several parts may have it only for its text.
+    parts = (config, config.get("text_config") or {})
+    recorded = (part.get(key) for part in parts for key in ("dtype", "torch_dtype"))
+    saved = next(filter(None, recorded), None)
+    return saved if saved in ("bfloat16", "float16") else "float32"
 
 
 def _check_folder(name: str) -> None:
