@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,18 @@ def stored_rows(
         yield _read_rows(store, spans, part, activations)
 
 
+def stored_rows_in_runs(
+    store: CentroidStore, span: Span, order: Int[Tensor, " row"], start: int, *, activations: bool
+) -> Iterator[Rows]:
+    """Yield what `stored_rows` does for ``order[start:]``, more quickly, if `Windows.shuffled` made that order."""
+    for stretch in store._windows(len(order)).reads(_ROWS_AT_ONCE, start):
+        rows, places = order[stretch].sort()
+        window = _read_rows(store, [span], rows, activations)
+        for places_of_chunk in places.argsort().split(_ROWS_AT_ONCE):
+            yield window._map(itemgetter(places_of_chunk))
+        del window  # It is freed before the next is read.
+
+
 def _read_rows(store: CentroidStore, spans: Sequence[Span], index: Int[Tensor, " row"], activations: bool) -> Rows:
     """Return the rows at `index`. Refuse one that isn't finite, as a damaged store without checksums may hold."""
     rows = Rows(
@@ -101,9 +114,9 @@ def _read_rows(store: CentroidStore, spans: Sequence[Span], index: Int[Tensor, "
         store.token_ids[index],
     )
     for tensor in (*rows.centroids, *rows.activations):
-        is_finite = tensor.isfinite().all(dim=1)
-        if not is_finite.all():
-            first_bad = (~is_finite).nonzero()[0, 0]
+        # The extremes show any infinity or NaN, without a mask as large as the tensor.
+        if len(tensor) and not torch.stack(tensor.aminmax()).isfinite().all():
+            first_bad = (~tensor.isfinite().all(dim=1)).nonzero()[0, 0]
             raise DataError(
                 f"Row {int(index[first_bad])} of the store {store.path}, from example {int(rows.example[first_bad])}, "
                 "isn't finite. Extract it again, with overwrite=True (--overwrite)."

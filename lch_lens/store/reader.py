@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from lch_lens.calls import public
 from lch_lens.errors import CentroidError, DataError, SpanError, check_count
 from lch_lens.spans import Span, counted_from_start, span_from_fields
 from lch_lens.store.label_tensors import EncodedLabels, encode_labels
+from lch_lens.store.shuffling import Windows
 from lch_lens.store.store_format import Manifest, Shard, finished_shards, open_shard
 
 Index = int | slice | Sequence[int] | Tensor | None
@@ -46,6 +47,11 @@ class StoreBatch:
     labels: Shaped[Tensor, "row ..."] | None
     examples: Int[Tensor, " row"]
     positions: Int[Tensor, " row"]
+
+
+def _select(batch: StoreBatch, rows: Int[Tensor, " chosen"]) -> StoreBatch:
+    """Return a copy of some of a batch's rows."""
+    return StoreBatch(*(None if tensor is None else tensor.index_select(0, rows) for tensor in vars(batch).values()))
 
 
 @public
@@ -78,6 +84,7 @@ class CentroidStore:
         self._first_rows = torch.tensor([0, *row_counts], device="cpu").cumsum(dim=0)
         """The index of each shard's first row, and lastly the number of rows."""
         self._mapped_files: dict[int, safetensors.safe_open] = {}
+        self._verified_shards: set[int] = set()
         self.spans: list[Span] = [span_from_fields(fields) for fields in self._manifest.settings["spans"]]
         self._default_span_index = None if span is None else self._span_index(span)
 
@@ -94,7 +101,7 @@ class CentroidStore:
 
     def __getstate__(self) -> dict[str, object]:
         """Leave out the mapped files, which can't be pickled. A DataLoader's workers map them for themselves."""
-        return vars(self) | {"_mapped_files": {}}
+        return vars(self) | {"_mapped_files": {}, "_verified_shards": set()}
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -125,19 +132,37 @@ class CentroidStore:
 
         Args:
             batch_size: Rows in a batch.
-            shuffle: Whether to take the rows in a random order.
+            shuffle: Whether to take the rows in a random order. A store of over 256 MB is read in short runs of rows
+                from all over it, which are mixed 256 MB at a time.
             seed: Decides that order. The global generator is left alone.
             span: Which span to read, if the store has several.
         """
         check_count("batch_size", batch_size)
         self._span_index(span)  # A wrong span is refused now, and not at the first batch.
-        generator = torch.Generator().manual_seed(seed)
         if shuffle:
-            order = torch.randperm(len(self), generator=generator, device="cpu")
-        else:
-            order = torch.arange(len(self), device="cpu")
-        starts = range(0, len(self), batch_size)
-        return (self._read_batch(order[start : start + batch_size], span) for start in starts)
+            return self._shuffled_batches(batch_size, torch.Generator().manual_seed(seed), span)
+        return (self._read_batch(rows, span) for rows in torch.arange(len(self), device="cpu").split(batch_size))
+
+    def _shuffled_batches(self, batch_size: int, generator: torch.Generator, span: Span | None) -> Iterator[StoreBatch]:
+        """Yield every row once in a random order, reading a window of that order at a time."""
+        windows = self._windows(len(self))
+        order = windows.shuffled(partial(torch.randperm, generator=generator, device="cpu"))
+        for stretch in windows.reads(batch_size):
+            rows, places = order[stretch].sort()
+            window = self._read_batch(rows, span)
+            for places_of_batch in places.argsort().split(batch_size):
+                yield _select(window, places_of_batch)
+            del window  # It is freed before the next is read.
+
+    def _windows(self, n_rows: int) -> Windows:
+        """Return the windows in which to shuffle some rows. They go by the widest span, so all spans share an order."""
+        file = self._shard_file(0)
+        kinds = ("centroids", "activations") if self._manifest.settings["activations"] else ("centroids",)
+        bytes_by_span = (
+            sum(file.get_tensor(f"{kind}.{span_index}")[0].nbytes for kind in kinds)
+            for span_index in range(len(self.spans))
+        )
+        return Windows(n_rows, row_bytes=max(bytes_by_span))
 
     def _read_batch(self, rows: Int[Tensor, " row"], span: Span | None) -> StoreBatch:
         """Return the centroids at some rows, with their activations, labels, examples and positions."""
@@ -239,7 +264,9 @@ class CentroidStore:
         if shard_index not in self._mapped_files:
             if len(self._mapped_files) >= _MAX_MAPPED_SHARDS:
                 self._mapped_files.popitem()
-            self._mapped_files[shard_index] = self._open_listed_shard(self._shards[shard_index], verify=True)
+            is_new = shard_index not in self._verified_shards
+            self._mapped_files[shard_index] = self._open_listed_shard(self._shards[shard_index], verify=is_new)
+            self._verified_shards.add(shard_index)
         return self._mapped_files[shard_index]
 
     def _open_listed_shard(self, shard: Shard, *, verify: bool) -> safetensors.safe_open:
@@ -263,13 +290,16 @@ class CentroidStore:
         row_shape = first_part.shape[1:]
         result = first_part.new_empty(len(flat_index), *row_shape)
 
-        # The wanted rows are grouped by shard, so that each shard is indexed once.
-        shard_of_row = torch.searchsorted(self._first_rows, flat_index, right=True) - 1
-        sorted_shards, order = shard_of_row.sort()
-        shard_indices, counts = sorted_shards.unique_consecutive(return_counts=True)
-        for shard_index, slots in zip(shard_indices.tolist(), order.split(counts.tolist()), strict=False):
-            rows_in_shard = flat_index[slots] - self._first_rows[shard_index]
-            result[slots] = self._shard_file(shard_index).get_tensor(name)[rows_in_shard]
+        # The rows are read in the order in which they lie, so that each shard is visited once.
+        sorted_rows, places = flat_index.sort()
+        shard_of_row = torch.searchsorted(self._first_rows, sorted_rows, right=True) - 1
+        shard_indices, counts = shard_of_row.unique_consecutive(return_counts=True)
+        rows_by_shard = (sorted_rows - self._first_rows[shard_of_row]).split(counts.tolist())
+        parts = zip(shard_indices.tolist(), rows_by_shard, result.split(counts.tolist()), strict=True)
+        for shard_index, rows_in_shard, part in parts:
+            torch.index_select(self._shard_file(shard_index).get_tensor(name), 0, rows_in_shard, out=part)
+        if not torch.equal(sorted_rows, flat_index):
+            result = result[places.argsort()]
         return result.view(*index.shape, *row_shape)
 
     def _row_indices(self, rows: Index) -> Int[Tensor, "*rows"]:

@@ -1,11 +1,15 @@
 import json
 import pickle
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import lch_lens as lch
 from lch_lens import Span
+from lch_lens.sae.training import run_folder, training_loop
+from lch_lens.store import matching, shuffling
 from lch_lens.store.label_tensors import encode_labels
 from tests import oracle, zoo
 from tests.settings import FIXTURES, assert_close
@@ -121,3 +125,66 @@ def test_running_out_of_memory_does_not_turn_numbers_into_classes(monkeypatch):
     monkeypatch.setattr(torch, "tensor", fail_for_floats)
     with pytest.raises(RuntimeError, match="allocate"):
         encode_labels([0.5, 2.5], None)
+
+
+@pytest.fixture
+def small_windows(monkeypatch):
+    """Return a function after which a window holds 12 rows of a store, as 4 runs of 3."""
+
+    def shrink(store):
+        row = next(store.batches(1))
+        monkeypatch.setattr(shuffling, "WINDOW_BYTES", 12 * (row.centroids.nbytes + row.activations.nbytes))
+        monkeypatch.setattr(shuffling, "RUNS_IN_A_WINDOW", 4)
+
+    return shrink
+
+
+def test_a_store_that_fits_in_a_window_is_shuffled_row_by_row(store):
+    order = torch.cat([batch.examples for batch in store.batches(5, seed=3)])
+    assert torch.equal(order, torch.randperm(23, generator=torch.Generator().manual_seed(3)))
+
+
+def test_a_larger_store_is_read_in_runs(store, small_windows):
+    small_windows(store)
+    test_shuffled_batches_keep_everything_aligned(store)
+    order = torch.cat([batch.examples for batch in store.batches(5)])
+    assert len((order[:11] // 3).unique()) == 4
+
+
+def test_rows_in_runs_are_well_mixed():
+    """A store of 4 GB, whose texts have 256 rows and are sorted into halves, as by a label."""
+    n_rows = 2**19
+    generator = torch.Generator().manual_seed(0)
+    batches = shuffling.Windows(n_rows, 8192).shuffled(partial(torch.randperm, generator=generator)).view(-1, 256)
+    assert torch.equal(batches.flatten().sort().values, torch.arange(n_rows))
+    # Rows that were drawn one by one would come from 241 texts, and the share would have a deviation of 0.031.
+    assert min(len((batch // 256).unique()) for batch in batches[::16]) > 200
+    assert (batches < n_rows // 2).float().mean(dim=1).std() < 0.035
+
+
+class Interrupted(Exception):
+    pass
+
+
+@pytest.mark.parametrize("began_in_runs", [True, False], ids=["a new checkpoint", "a released one"])
+def test_training_resumes_in_the_order_that_it_began_in(began_in_runs, store, small_windows, tmp_path, monkeypatch):
+    options = {"d_sae": 8, "k": 2, "training_tokens": 64, "train_batch_size": 4, "buffer_size": 5, "held_out": 0}
+    train = partial(lch.train_sae, None, store, progress=False, **options)
+    monkeypatch.setattr(matching, "_ROWS_AT_ONCE", 5)
+    monkeypatch.setattr(training_loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(training_loop, "TRAINING_PER_WRITING", 0)
+    row_by_row = train().W_dec
+    if began_in_runs:
+        small_windows(store)
+    expected = train().W_dec
+    assert torch.equal(expected, row_by_row) != began_in_runs
+
+    def record_place(place):
+        if (place.cursor, place.batch) == (10, 2):
+            raise Interrupted
+        return {name: value for name, value in vars(place).items() if began_in_runs or name != "in_runs"}
+
+    with mock.patch.object(run_folder, "asdict", record_place), pytest.raises(Interrupted):
+        train(out=tmp_path / "sae")
+    small_windows(store)
+    assert torch.equal(train(out=tmp_path / "sae").W_dec, expected)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple, Protocol
 
@@ -27,7 +27,7 @@ from lch_lens.errors import DataError
 from lch_lens.sae.bos_rows import non_bos_mask, without_bos
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
-from lch_lens.store.matching import stored_rows
+from lch_lens.store.matching import stored_rows, stored_rows_in_runs
 
 _MAX_HELD_OUT_EXAMPLES = 4096
 
@@ -43,8 +43,11 @@ class RowChunk(NamedTuple):
 class RowSource(Protocol):
     """Rows without BOS, split by example into a training part and a held-out part."""
 
-    def training(self, cursor: int) -> Iterator[RowChunk]:
-        """Yield the training rows a few at a time, from `cursor` on: 0, or to resume, a chunk's `next_cursor`."""
+    def training(self, cursor: int, *, in_runs: bool = False) -> Iterator[RowChunk]:
+        """Yield the training rows a few at a time, from `cursor` on: 0, or to resume, a chunk's `next_cursor`.
+
+        With `in_runs`, a large store's rows come in another random order, which is quicker to read.
+        """
 
     def held_out(self) -> Iterator[Rows]:
         """Yield the rows that are kept out of training for the closing report, a few at a time."""
@@ -106,7 +109,7 @@ class ModelRows:
             n_held_out = _count_held_out(source.length, held_out)
             self._held_out_indices = set(self._shuffled_indices[:n_held_out].tolist())
 
-    def training(self, cursor: int) -> Iterator[RowChunk]:
+    def training(self, cursor: int, *, in_runs: bool = False) -> Iterator[RowChunk]:
         """Yield the training examples' rows batch by batch, skipping the first `cursor` examples to resume a run."""
         return self._row_chunks(self._examples(cursor, held_out=False))
 
@@ -192,7 +195,10 @@ class StoreRows:
     """
 
     def __init__(self, store: CentroidStore, span: Span, held_out: float, seed: int, *, activations: bool) -> None:
+        self._store = store
+        self._seed = seed
         self._read = partial(stored_rows, store, [span], activations=activations)
+        self._read_in_runs = partial(stored_rows_in_runs, store, span, activations=activations)
         generator = np.random.default_rng([seed])
 
         def shuffled_indices(mask: Bool[Tensor, " row"]) -> Int[Tensor, " chosen"]:
@@ -206,9 +212,23 @@ class StoreRows:
         self._training_indices = shuffled_indices(is_used & ~is_held_out)
         self._held_out_indices = shuffled_indices(is_used & is_held_out)
 
-    def training(self, cursor: int) -> Iterator[RowChunk]:
+    @cached_property
+    def _indices_in_runs(self) -> Int[Tensor, " row"]:
+        """The training rows in a random order that is quick to read. If they fit in one window, any order is."""
+        windows = self._store._windows(len(self._training_indices))
+        if windows.count == 1:
+            return self._training_indices
+        generator = np.random.default_rng([self._seed, 0, 0, 2])  # No other draw of the run has this seed.
+        order = windows.shuffled(lambda n: torch.from_numpy(generator.permutation(n)))
+        return self._training_indices.sort().values[order]
+
+    def training(self, cursor: int, *, in_runs: bool = False) -> Iterator[RowChunk]:
         """Yield the shuffled training rows a few thousand at a time, skipping the first `cursor`, as on resuming."""
-        for rows in self._read(self._training_indices[cursor:]):
+        if in_runs:
+            chunks = self._read_in_runs(self._indices_in_runs, cursor)
+        else:
+            chunks = self._read(self._training_indices[cursor:])
+        for rows in chunks:
             cursor += len(rows.example)
             yield RowChunk(rows, cursor)
 

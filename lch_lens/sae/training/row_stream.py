@@ -8,7 +8,7 @@ buffer and goes on with the very same batch.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -32,6 +32,12 @@ class StreamPlace:
     """The row source's cursor at the start of the current buffer."""
     batch: int = 0
     """How many batches of that buffer have been served."""
+    in_runs: bool = True
+    """Whether the cursor is in the order that reads a store in runs. In older checkpoints it isn't."""
+
+    def next_epoch(self) -> StreamPlace:
+        """Return the place of the next epoch's first batch."""
+        return StreamPlace(epoch=self.epoch + 1, in_runs=self.in_runs)
 
 
 class RowStream:
@@ -52,7 +58,7 @@ class RowStream:
         self._buffer_size = buffer_size
         self._batch_size = batch_size
         self._seed = seed
-        self._chunks = source.training(place.cursor)
+        self._chunks = source.training(place.cursor, in_runs=place.in_runs)
         self._cursor_after_buffer = place.cursor
         self._fill_buffer()
 
@@ -77,10 +83,10 @@ class RowStream:
         """Move on from a buffer that is used up. One that holds all the data is only reshuffled, and not recomputed."""
         holds_all_data = self.place.cursor == 0 and len(self.buffer[0]) < self._buffer_size
         if holds_all_data:
-            self.place = StreamPlace(epoch=self.place.epoch + 1)
+            self.place = self.place.next_epoch()
             self._shuffle()
         else:
-            self.place = StreamPlace(epoch=self.place.epoch, cursor=self._cursor_after_buffer)
+            self.place = replace(self.place, cursor=self._cursor_after_buffer, batch=0)
             self._fill_buffer()
 
     def _fill_buffer(self) -> None:
@@ -100,8 +106,8 @@ class RowStream:
         elif self.place.cursor == 0:
             raise DataError("The data gives no rows to train on. Pass more, or longer, examples.")
         else:
-            self.place = StreamPlace(epoch=self.place.epoch + 1)
-            self._chunks = self._source.training(0)
+            self.place = self.place.next_epoch()
+            self._chunks = self._source.training(0, in_runs=self.place.in_runs)
             self._fill_buffer()
 
     def _shuffle(self) -> None:

@@ -52,7 +52,7 @@ class _CheckpointFields(TypedDict):
     """The arguments that decide the run's result."""
     model: Mapping[str, Any]
     """The name and identity of the model."""
-    place: dict[str, int]
+    place: dict[str, Any]
     """The fields of the `StreamPlace` of the next batch."""
     check: float
     """The stream's `buffer_statistic`."""
@@ -187,7 +187,8 @@ class RunFolder:
     def checkpoint_place(self) -> StreamPlace:
         """Return the epoch and the point in the training data at which the checkpoint's next batch lies."""
         assert self.checkpoint is not None
-        return StreamPlace(**self.checkpoint["place"])
+        fields: dict[str, Any] = {"in_runs": False} | self.checkpoint["place"]
+        return StreamPlace(**fields)
 
     def restore_trainers(self, trainers: Sequence[SAETrainer]) -> None:
         """Put new trainers into the state in which `save_checkpoint` found the run's trainers."""
