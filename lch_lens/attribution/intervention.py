@@ -26,6 +26,7 @@ from lch_lens.attribution.sweep_runner import fingerprint, needs_whole_batch
 from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
 from lch_lens.data.distributed import Processes
+from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.modes import full_precision
 from lch_lens.engine.positions import Pos, from_json_value, to_json_value
@@ -285,37 +286,49 @@ def _run_ablations(
     """
     later_batches = iter(batches)
     first_batch = next(later_batches)
+    first_example = first_batch if batches.splitter.limit.is_fixed else first_batch.part(slice(0, 1))
+    limit_on_copies = PassLimit(_INPUT_VALUES_PER_PASS)
     processes = Processes()
     with (
         processes.bar(None, "Ablate", shown=progress, delay=2, unit=" passes") as bar,
         torch.no_grad(),
         full_precision(),
-        Precision(plan.units.anatomy, precision_name, processes, bar).applied(lambda: first_batch) as precision,
+        Precision(plan.units.anatomy, precision_name, processes, bar).applied(lambda: first_example) as precision,
     ):
         baseline = _baseline(plan, mean_data)
 
-        def patcher_for(batch: Batch) -> Patcher[PatchBatch]:
+        def patcher_for(batch: Batch, copies: int = 1) -> Patcher[PatchBatch]:
             """Return a patcher that ablates neurons in this batch, and reads the chosen metric from the logits."""
             metric = partial(_read_measure, measure.metric_for(batch))
-            copies = _INPUT_VALUES_PER_PASS // batch.input.numel()
             patch_batch = PatchBatch(prompts=batch, metric=metric, pos=plan.pos)
             return Patcher(plan.units, baseline, patch_batch, copies, bar.update)
 
+        def ablate(unit_ids: Int[Tensor, " neuron"], batch: Batch) -> tuple[Tensor, Float[Tensor, "example neuron"]]:
+            """Return each example's unedited metric, and how it changes when each of some neurons is ablated."""
+
+            def with_copies(part: Part) -> tuple[Tensor, Tensor]:
+                patcher = patcher_for(batch, part.copies)
+                return patcher.clean_metric, _changes_by_neuron(patcher, unit_ids)
+
+            # This limit takes the batch as one example. If even one copy doesn't fit, the splitter halves the batch.
+            return next(limit_on_copies.map(with_copies, [batch.input.numel()], room=len(unit_ids)))
+
         def precision_trial() -> TrialResult:
             """Return the chosen neurons' effects on the first batch, to compare between half precision and float32."""
-            trial_changes = _changes_by_neuron(patcher_for(first_batch), plan.unit_ids[: plan.n_chosen])
+            parts = batches.splitter.map(partial(ablate, plan.unit_ids[: plan.n_chosen]), [first_batch])
+            trial_changes = torch.cat([changes for _, changes in parts])
             return TrialResult.of_effects(trial_changes.mean(dim=0).numpy())
 
         # A trial runs the first batch twice, so it can't pay off for two batches or fewer.
         is_small = batches.length is not None and batches.length <= 2 * len(first_batch)
-        precision.choose(precision_trial, lambda: [patcher_for(first_batch)], is_small=is_small)
+        precision.choose(precision_trial, lambda: batches.splitter.map(patcher_for, [first_batch]), is_small=is_small)
 
         before = EffectTotals()
         changes = EffectTotals()
-        for batch in chain([first_batch], later_batches):
-            patcher = patcher_for(batch)
-            before.add(patcher.clean_metric[:, None])
-            changes.add(_changes_by_neuron(patcher, plan.unit_ids))
+        all_batches = chain([first_batch], later_batches)
+        for clean_metric, batch_changes in batches.splitter.map(partial(ablate, plan.unit_ids), all_batches):
+            before.add(clean_metric[:, None])
+            changes.add(batch_changes)
         return _Outcome(before.mean[0], changes, precision.computed_in)
 
 
@@ -327,7 +340,8 @@ def _baseline(plan: _AblationPlan, mean_data: Batches | None) -> Baseline:
     """
     if mean_data is None:
         return zero_baseline(plan.units)
-    baseline = fit_means(plan.units, mean_data, Processes(), by_position=False).baseline("mean", plan.units)
+    means = fit_means(plan.units, mean_data, mean_data.splitter, Processes(), by_position=False)
+    baseline = means.baseline("mean", plan.units)
     if baseline.first_position and to_json_value(plan.pos) in (0, [0]):
         raise CentroidError('This sweep scored the first token, which a mean leaves as it is. Pass ablation="zero".')
     return baseline

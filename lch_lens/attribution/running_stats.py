@@ -252,15 +252,16 @@ class RunningStats:
             self._offset_tallies = self._offset_tallies.cpu()
 
     def merge(self, other: RunningStats) -> None:
-        """Add the scores that another process accumulated on its share of the examples."""
+        """Add the scores of other examples: those of another batch, or of another process."""
         if other._example_moments is None or other._offset_tallies is None:
             return
         self._add_moments(other._example_moments)
         if self._offset_tallies is None:
             self._offset_tallies = other._offset_tallies
         else:
-            self._offset_tallies = self._offset_tallies + other._offset_tallies
-        self._kept += other._kept
+            self._offset_tallies += other._offset_tallies
+        for tallies in other._kept:
+            self._store(tallies)
         self.n_skipped += other.n_skipped
 
     def scores(self, *, exact: bool = True) -> Scores:

@@ -118,15 +118,20 @@ class SweepRunner:
         """
         mlps = self._locate_mlps(layers)
         mixtures = _mixtures_among(mlps)
+
+        def score_batch(batch: Batch) -> dict[int, RunningStats]:
+            """Return one batch's scores by layer, which count only once the whole batch has fitted in memory."""
+            by_layer = {}
+            for state in self._read_mlps(batch, mlps, mixtures, optional=layers is None):
+                by_layer[state.layer] = RunningStats(f"layer {state.layer}", len(self.ball), keep, n_layers=len(mlps))
+                by_layer[state.layer].add(scorer(state), batch.first, len(batch))
+            return by_layer
+
         stats: dict[int, RunningStats] = {}
         with self._progress_bar("Sweep") as bar:
-            for whole_batch in self._walk(bar):
-                for batch in self._cut_to_fit(whole_batch, mlps):
-                    for state in self._read_mlps(batch, mlps, mixtures, optional=layers is None):
-                        if state.layer not in stats:
-                            name = f"layer {state.layer}"
-                            stats[state.layer] = RunningStats(name, len(self.ball), keep, n_layers=len(mlps))
-                        stats[state.layer].add(scorer(state), batch.first, len(batch))
+            batches = (part for batch in self._walk(bar) for part in self._cut_to_fit(batch, mlps))
+            for batch_stats in self.batches.splitter.map(score_batch, batches):
+                _move_scores(batch_stats, into=stats)
         return self._merge_processes(stats)
 
     def score_span(
@@ -139,17 +144,29 @@ class SweepRunner:
             layers: The layers to score. With None, they are all the MLPs inside the span.
         """
         stats = RunningStats(str(located.span), len(self.ball), keep)
-        layer_slices = {}
         with self._progress_bar(label) as bar, gradients_enabled(), full_precision():
             count_copies = _copy_counter(bar)
-            for batch in self._walk(bar):
-                if self._last_pass is None or self._last_pass.batch.first != batch.first:
-                    self._last_pass = SpanPass(self.anatomy, located, self._request_for(batch, located), batch, layers)
-                layer_slices = self._last_pass.layer_slices
-                stats.add(scorer(self._last_pass, count_copies), batch.first, len(batch))
+
+            def score_batch(batch: Batch) -> RunningStats:
+                """Return one batch's scores, which count only once the whole batch has fitted in memory."""
+                batch_stats = RunningStats(str(located.span), len(self.ball), keep)
+                batch_stats.add(scorer(self._span_pass(batch, located, layers), count_copies), batch.first, len(batch))
+                return batch_stats
+
+            for batch_stats in self.batches.splitter.map(score_batch, self._walk(bar)):
+                stats.merge(batch_stats)
         (merged,) = self._merge_processes({0: stats}).values()
+        layer_slices = {} if self._last_pass is None else self._last_pass.layer_slices
         # Only the first process is sure to have had a batch, and so to know the span's layers.
         return SpanStats(merged, self.processes.gather(layer_slices)[0])
+
+    def _span_pass(self, batch: Batch, located: Located, layers: Sequence[int] | None) -> SpanPass:
+        """Return a batch's pass through a longer span: the latest one again, if that was of the same examples."""
+        if self._last_pass and (self._last_pass.batch.first, len(self._last_pass.batch)) == (batch.first, len(batch)):
+            return self._last_pass
+        self._last_pass = None  # Its memory is freed before the next pass.
+        self._last_pass = SpanPass(self.anatomy, located, self._request_for(batch, located), batch, layers)
+        return self._last_pass
 
     def require_full_precision(self, remedy: str = "") -> None:
         """Refuse exact removal inside a longer span in half precision, where rounding would outweigh a neuron's effect.
@@ -251,8 +268,7 @@ class SweepRunner:
             stats.move_to_cpu()
         merged, *others = self.processes.gather(local_stats)
         for other in others:
-            for key, stats in other.items():
-                merged[key].merge(stats)
+            _move_scores(other, into=merged)
         n_skipped = sum(stats.n_skipped for stats in merged.values())
         if n_skipped:
             warn(f"{n_skipped} samples with a zero centroid were left out of the scores.")
@@ -292,6 +308,15 @@ def open_runner(
         aim = LogitReadout(preprocessor, toward, versus, batches.length)
     with join_processes(distributed) as processes:
         yield SweepRunner(anatomy, batches, request, aim, ball, processes, progress)
+
+
+def _move_scores(stats: dict[int, RunningStats], into: dict[int, RunningStats]) -> None:
+    """Add each layer's scores to those of the same layer in `into`. This empties `stats`, to free its memory."""
+    for layer in list(stats):
+        if layer in into:
+            into[layer].merge(stats.pop(layer))
+        else:
+            into[layer] = stats.pop(layer)
 
 
 def _mixtures_among(mlps: Sequence[Located]) -> dict[Span, Mixture]:

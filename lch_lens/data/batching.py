@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, TypeVar, cast
 
@@ -13,12 +15,15 @@ from jaxtyping import Float, Int
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from tqdm.auto import tqdm
 
 from lch_lens.data.example import Example, Source, is_token_sequence
+from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.data.readers.images import decode_image
 from lch_lens.data.readers.records import as_value, has_value_per_token
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import Anatomy
 from lch_lens.models.call_checks import check_arguments
@@ -26,8 +31,13 @@ from lch_lens.models.pretrained.preprocessing import context_of, published_proce
 from lch_lens.models.pretrained.tokens import continuation_ids, to_tokens, token_texts
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 BATCH_SIZE = 16
 """The number of examples in a batch, unless the user says otherwise."""
+_TOKENS_PER_EXAMPLE = 512
+"""On a CPU, a batch of texts that are longer than this is run in parts, so that a pass holds no more tokens."""
+_GPU_FACTOR = 2
+"""How many times more tokens a pass may hold on a GPU."""
 _CONTEXTS_COUNTED = 4
 """A text that is too long is tokenised only up to this many times the context, which is enough for its refusal."""
 
@@ -259,6 +269,58 @@ def _stack_column(name: str, examples: Sequence[Example], lengths: Sequence[int]
     return torch.stack(cells)
 
 
+class Splitter:
+    """Runs one call's batches, in parts if their texts are long or memory runs out.
+
+    Args:
+        preprocessor: The one that made the batches.
+        batch_size: The user's. If there is one, batches are run as they are.
+        default_size: How many examples a batch has otherwise.
+    """
+
+    def __init__(self, preprocessor: Preprocessor, batch_size: int | None, default_size: int = BATCH_SIZE) -> None:
+        self._preprocessor = preprocessor
+        self.size = batch_size or default_size
+        """The number of examples in a batch, before it is split."""
+        self._is_users_size = batch_size is not None
+
+    @cached_property
+    def limit(self) -> PassLimit:
+        """The most tokens in a pass. The user's hooks may expect a whole batch, so only lack of memory splits that."""
+        anatomy = self._preprocessor.anatomy
+        most_tokens: float = self.size * _TOKENS_PER_EXAMPLE
+        if anatomy.activation_template.is_cuda:
+            most_tokens *= _GPU_FACTOR
+        if any(map(has_users_code, anatomy.modules)):
+            most_tokens = math.inf
+        return PassLimit(most_tokens, is_fixed=self._is_users_size)
+
+    def map(self, work: Callable[[Batch], Result], batches: Iterable[Batch]) -> Iterator[Result]:
+        """Yield the result of `work` on each batch or part of one. It may be called again, so it must add to no sum."""
+        for batch in batches:
+            yield from self.limit.map(partial(self._run_part, work, batch), _lengths_in(batch))
+
+    def _run_part(self, work: Callable[[Batch], Result], batch: Batch, part: Part) -> Result:
+        """Return the result of `work` on some rows of a batch. Examples are batched anew, to shed needless padding."""
+        rows = part.rows
+        if rows == slice(0, len(batch)):
+            return work(batch)
+        # A tensor among the user's arguments has the whole batch's rows and padding, and is cut along with it.
+        has_tensor_arguments = any(isinstance(value, Tensor) for value in self._preprocessor.kwargs.values())
+        if not batch.examples or has_tensor_arguments:
+            return work(replace(batch.part(rows), examples=batch.examples[rows]))
+        return work(self._preprocessor.batch(batch.examples[rows], batch.first + rows.start))
+
+
+def _lengths_in(batch: Batch) -> list[int]:
+    """Return how many tokens each example of a batch brings to a pass. An input that isn't text counts as one."""
+    if not batch.is_text:
+        return [1] * len(batch)
+    if not batch.examples:  # The user's own tensor keeps its padding.
+        return [batch.input.shape[1]] * len(batch)
+    return batch.token_mask.sum(dim=1).clamp(min=1).tolist()
+
+
 class Batches:
     """The input of an analysis, as batches that can be iterated over.
 
@@ -267,10 +329,17 @@ class Batches:
         input: A tensor or a tokenizer's output, as the model takes it; one text or image; or data for `open_data`.
         batch_size: Defaults to all of a tensor or of a tokenizer's output, and to `BATCH_SIZE` for other data.
         together: Make a list one batch by default too, because another argument has a row for each of its examples.
+        default_size: The size that `batch_size` defaults to for any input, a tensor too.
     """
 
     def __init__(
-        self, preprocessor: Preprocessor, input: Any, batch_size: int | None, *, together: bool = False
+        self,
+        preprocessor: Preprocessor,
+        input: Any,
+        batch_size: int | None,
+        *,
+        together: bool = False,
+        default_size: int | None = None,
     ) -> None:
         if batch_size is not None:
             check_count("batch_size", batch_size)
@@ -283,12 +352,24 @@ class Batches:
         self.is_single_use = self.source is not None and self.source.is_single_use
         """Whether the input is an iterator, which can be gone through only once."""
         is_one_batch = self.source is None or (together and isinstance(input, list | tuple))
-        default_size = self.length if is_one_batch and self.length else BATCH_SIZE
-        self.size = batch_size or default_size
+        if is_one_batch and self.length and not (batch_size or default_size):
+            default_size = max(self.length, BATCH_SIZE)
+            # The user's arguments or hooks may be written for the rows of this very batch, so it can't be split.
+            if together or any(map(has_users_code, preprocessor.anatomy.modules)):
+                batch_size = self.length
+        self.splitter = Splitter(preprocessor, batch_size, default_size or BATCH_SIZE)
+        self.size = self.splitter.size
         """The number of examples in each batch but the last."""
 
     def __iter__(self) -> Iterator[Batch]:
         return self.share(rank=0, world=1)
+
+    def map(self, work: Callable[[Batch], Result], bar: tqdm | None = None) -> Iterator[Result]:
+        """Yield the result of `work` on each batch or part of one, as `Splitter.map` does. `bar` counts examples."""
+        for batch in self:
+            yield from self.splitter.map(work, [batch])
+            if bar is not None:
+                bar.update(len(batch))
 
     def share(self, rank: int, world: int) -> Iterator[Batch]:
         """Yield the batches of process number `rank`, when `world` processes take batches in turn."""

@@ -87,13 +87,14 @@ def power_diagram(
     anatomy.require_unprocessed(f"The radius of {located.span}")
     request = Request(v, with_end=True, allows_zero=True)
     batches = Batches(Preprocessor(anatomy, processor, max_tokens, model_kwargs), input, batch_size)
-    parts = []
+
+    def diagram_of(batch: Batch) -> PowerDiagram:
+        at_input = _regions_at(anatomy, located, batch, request, start=None)
+        at_centroid = _regions_at(anatomy, located, batch, request, start=at_input.shaped_centroids)
+        return PowerDiagram(at_input.centroids, at_input.radii, _are_same_regions(at_input, at_centroid))
+
     with Processes().bar(batches.length, "Regions", shown=progress, delay=2) as bar:
-        for batch in batches:
-            at_input = _regions_at(anatomy, located, batch, request, start=None)
-            at_centroid = _regions_at(anatomy, located, batch, request, start=at_input.shaped_centroids)
-            parts.append(PowerDiagram(at_input.centroids, at_input.radii, _are_same_regions(at_input, at_centroid)))
-            bar.update(len(batch))
+        parts = list(batches.map(diagram_of, bar))
     if len({part.centroids.shape[1] for part in parts}) > 1:
         raise CentroidError("These examples differ in shape, so their regions lie in different spaces. Pass one shape.")
     return PowerDiagram(

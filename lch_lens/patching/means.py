@@ -16,6 +16,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from lch_lens.data.batching import Splitter
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import ByPosition
@@ -106,6 +107,7 @@ class _ProcessSums:
 def fit_means(
     units: UnitSet,
     batches: Iterable[Batch],
+    splitter: Splitter,
     processes: Processes,
     *,
     by_position: bool,
@@ -115,21 +117,31 @@ def fit_means(
 
     Args:
         batches: This process's share of the data.
+        splitter: Runs those batches, in parts if need be.
         processes: The processes of the job, which must all make this call.
         by_position: Whether to take a mean at each position too.
         also: Is called with each batch and each group's values by key, so that other statistics need no second pass.
+            If it runs out of memory, it must leave those statistics as they were.
     """
     share = _ProcessSums()
     is_causal = units.anatomy.is_causal
-    for batch in batches:
+
+    def sum_batch(batch: Batch) -> dict[str, SumTable]:
+        """Return one batch's sums by key, which count only once the whole batch has fitted in memory."""
         share.note_inputs(units.anatomy, batch, by_position)
         values_by_key = dict(zip(units.keys, units.read(batch), strict=True))
-        if also is not None:
-            also(batch, values_by_key)
+        sums_by_key = {}
         for key, values in values_by_key.items():
             has_positions = values.layout.axis is not None
             share.first_position = 1 if is_causal and has_positions else 0
-            sums = to_float64(_sum_table(values, share.first_position, by_position))
+            sums_by_key[key] = to_float64(_sum_table(values, share.first_position, by_position))
+        if also is not None:
+            also(batch, values_by_key)
+        return sums_by_key
+
+    for sums_by_key in splitter.map(sum_batch, batches):
+        for key in list(sums_by_key):
+            sums = sums_by_key.pop(key)  # By position they are large, so each is freed once it is added.
             share.sums[key] = add_padded(share.sums[key], sums) if key in share.sums else sums
     share.sums = {key: sums.cpu() for key, sums in share.sums.items()}
     return _combined_means(units, processes.gather(share), by_position)

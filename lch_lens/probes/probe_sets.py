@@ -104,7 +104,7 @@ class LabelledSet:
         """Yield the set's centroids and activations: read from its store, or else computed by the model."""
         if isinstance(self.data, CentroidStore):
             return stored_rows(self.data, maker.spans, activations=True)
-        return map(maker, Batches(preprocessor, self.data, batch_size))
+        return Batches(preprocessor, self.data, batch_size).map(maker)
 
 
 def _is_inputs_and_labels(data: object) -> bool:

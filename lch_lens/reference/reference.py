@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,7 +31,7 @@ from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.precision import float32_if_possible
 from lch_lens.patching.units.unit_choice import as_list, given_saes, unit_table, units_of, with_tokens
 from lch_lens.patching.units.unit_set import UnitSet
-from lch_lens.reference.reference_data import Description, reference_batches
+from lch_lens.reference.reference_data import DEFAULT_BATCH_SIZE, Description, reference_batches
 from lch_lens.reference.sampled_texts import sample_texts
 from lch_lens.reference.stored_means import StoredMeans
 from lch_lens.reference.top_examples import NO_TOKEN, TOKENS_BEFORE, Extremes, NeuronRecord
@@ -115,19 +116,21 @@ class Reference:
         is_sampled = data is None
         if is_sampled:
             data = list(sample_texts(preprocessor, seed))
-            batch_size = batch_size or _SAMPLED_TEXTS_BATCH_SIZE
+        default_size = _SAMPLED_TEXTS_BATCH_SIZE if is_sampled else DEFAULT_BATCH_SIZE
         this_process = Processes()
-        batches = reference_batches(preprocessor, data, batch_size, this_process)
+        batches, splitter = reference_batches(preprocessor, data, batch_size, this_process, default_size)
         sae_groups = units_of(anatomy, saes, None, False).groups if given_saes(saes) else ()
         first_batch = next(batches)
-        table = with_tokens(anatomy, first_batch, [*_model_groups(anatomy, units), *sae_groups])
+        first_example = first_batch.part(slice(0, 1))
+        table = with_tokens(anatomy, first_example, [*_model_groups(anatomy, units), *sae_groups])
 
         with (
             this_process.bar(None, "Reference", shown=progress, delay=_SECONDS_BEFORE_BAR) as bar,
-            float32_if_possible(anatomy, first_batch),
+            float32_if_possible(anatomy, first_example),
         ):
             recorder = _Recorder(table, bar)
-            means = fit_means(table, chain([first_batch], batches), this_process, by_position=False, also=recorder.add)
+            all_batches = chain([first_batch], batches)
+            means = fit_means(table, all_batches, splitter, this_process, by_position=False, also=recorder.add)
 
         if is_sampled:
             description = f"a sample of the model's own text (seed {seed})"
@@ -299,8 +302,11 @@ class _Recorder:
 
     def add(self, batch: Batch, activations: Mapping[str, SiteTensor]) -> None:
         """Update the neurons' ranges and top examples, and the progress bar, from a batch that is run for the means."""
-        for key, record in self.records.items():
+        # Copies are updated, so that a batch which runs out of memory halfway has changed no record.
+        records = {key: copy.copy(record) for key, record in self.records.items()}
+        for key, record in records.items():
             record.add(batch, activations[key], first_example=self.n_examples)
+        self.records = records
         self.n_examples += len(batch)
         self._bar.update(len(batch))
 

@@ -6,11 +6,11 @@ import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from lch_lens.data.batching import Batches, Preprocessor, chunked
+from lch_lens.data.batching import Batches, Preprocessor, Splitter, chunked
 from lch_lens.data.distributed import Processes
 from lch_lens.data.prompts import PromptSet
 from lch_lens.data.unmasked_padding import without_padding
@@ -24,7 +24,7 @@ from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.unit_set import UnitSet
 
 _SECONDS_BEFORE_BAR = 2
-_DEFAULT_BATCH_SIZE = 4
+DEFAULT_BATCH_SIZE = 4
 """It is small, because every unit's values on a batch are held at once, and a reference's texts may be long."""
 
 
@@ -35,10 +35,22 @@ class Description(str):
     """
 
 
+class ReferenceBatches(NamedTuple):
+    """One process's share of the data that means are taken over."""
+
+    batches: Iterator[Batch]
+    splitter: Splitter
+    """Runs those batches, in parts if need be."""
+
+
 def reference_batches(
-    preprocessor: Preprocessor, reference: Any, batch_size: int | None, processes: Processes
-) -> Iterator[Batch]:
-    """Yield this process's batches of the user's `reference=`, to take means over. Texts are cut to the context."""
+    preprocessor: Preprocessor,
+    reference: Any,
+    batch_size: int | None,
+    processes: Processes,
+    default_size: int = DEFAULT_BATCH_SIZE,
+) -> ReferenceBatches:
+    """Return this process's batches of the user's `reference=`, to take means over. Texts are cut to the context."""
     if isinstance(reference, Description):
         raise DataError(
             f"{str(reference)!r} only describes a reference, and isn't data to take means over. Pass the Reference "
@@ -46,14 +58,15 @@ def reference_batches(
         )
     if isinstance(reference, str | os.PathLike) and os.fspath(reference).endswith(".safetensors"):
         raise DataError(f"{reference} isn't data to take means over. Open a saved one with circuits.Reference.load.")
-    batch_size = batch_size or _DEFAULT_BATCH_SIZE
     preprocessor = copy.copy(preprocessor)  # The caller goes on using its own for the prompts.
     preprocessor.max_tokens = context_of(preprocessor.anatomy.model)
     preprocessor.continues = isinstance(reference, PromptSet)
     if not isinstance(reference, PromptSet):
-        return Batches(preprocessor, reference, batch_size).share(processes.rank, processes.world)
+        batches = Batches(preprocessor, reference, batch_size, default_size=default_size)
+        return ReferenceBatches(batches.share(processes.rank, processes.world), batches.splitter)
+    splitter = Splitter(preprocessor, batch_size, default_size)
     prompts = [case.prompt for case in without_padding(reference, preprocessor)]
-    return map(preprocessor.batch, processes.share(chunked(prompts, batch_size)))
+    return ReferenceBatches(map(preprocessor.batch, processes.share(chunked(prompts, splitter.size))), splitter)
 
 
 def means_of_reference(units: UnitSet, reference: Any, baseline: str, settings: RunSettings) -> Means:
@@ -66,14 +79,14 @@ def means_of_reference(units: UnitSet, reference: Any, baseline: str, settings: 
         require_one_sequence(units.anatomy, "A mean for each position")
     preprocessor = Preprocessor(units.anatomy, settings.processor, None, settings.model_kwargs)
     this_process = Processes()
-    batches = reference_batches(preprocessor, reference, settings.batch_size, this_process)
+    batches, splitter = reference_batches(preprocessor, reference, settings.batch_size, this_process)
     first_batch = next(batches)
     with (
         this_process.bar(None, "Means", shown=settings.progress, delay=_SECONDS_BEFORE_BAR) as bar,
-        float32_if_possible(units.anatomy, first_batch),
+        float32_if_possible(units.anatomy, first_batch.part(slice(0, 1))),
     ):
         counted_batches = _counted(chain([first_batch], batches), bar)
-        return fit_means(units, counted_batches, this_process, by_position=by_position)
+        return fit_means(units, counted_batches, splitter, this_process, by_position=by_position)
 
 
 def _counted(batches: Iterable[Batch], bar: tqdm) -> Iterator[Batch]:

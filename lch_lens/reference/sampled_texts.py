@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.data.batching import Preprocessor
+from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
@@ -32,15 +33,22 @@ def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos
     if not (anatomy.is_causal and boundary_tokens) or anatomy.classes:
         raise CentroidError("This model doesn't write text from nothing. Give some texts or images as the reference.")
 
-    random = np.random.default_rng(seed)
     length = min(_TEXT_LENGTH, context_of(anatomy.model) or _TEXT_LENGTH)
-    tokens = torch.full((_N_TEXTS, 1), boundary_tokens[0], device=anatomy.activation_template.device)
-    cache = anatomy.shared_kv_cache(_N_TEXTS)
-    for _ in range(length - 1):
-        logits = _next_token_logits(preprocessor, tokens, cache)
-        logits[:, boundary_tokens] = -torch.inf
-        tokens = torch.cat([tokens, _draw_tokens(logits, random).to(tokens)], dim=1)
-    return tokens.cpu()
+    # NumPy's numbers are the same on every device, and leave torch's global generator alone.
+    draws = torch.from_numpy(np.random.default_rng(seed).random((length - 1, _N_TEXTS, 1), np.float32))
+
+    def sample(part: Part) -> Int[Tensor, "text pos"]:
+        """Return some of the texts. Each has its own draws, so it doesn't depend on which others are run with it."""
+        n_texts = part.rows.stop - part.rows.start
+        tokens = torch.full((n_texts, 1), boundary_tokens[0], device=anatomy.activation_template.device)
+        cache = anatomy.shared_kv_cache(n_texts)
+        for uniform in draws[:, part.rows]:
+            logits = _next_token_logits(preprocessor, tokens, cache)
+            logits[:, boundary_tokens] = -torch.inf
+            tokens = torch.cat([tokens, _draw_tokens(logits, uniform).to(tokens)], dim=1)
+        return tokens.cpu()
+
+    return torch.cat(list(PassLimit().map(sample, [length] * _N_TEXTS)))
 
 
 def _next_token_logits(
@@ -59,12 +67,8 @@ def _next_token_logits(
     return logits[:, 0].float()
 
 
-def _draw_tokens(logits: Float[Tensor, "text vocab"], random: np.random.Generator) -> Int[Tensor, "text 1"]:
-    """Draw a token for each text from the softmax of its logits, by inverting the cumulative distribution.
-
-    The random numbers are NumPy's, so they are the same on every device, and torch's global generator is left alone.
-    """
+def _draw_tokens(logits: Float[Tensor, "text vocab"], uniform: Float[Tensor, "text 1"]) -> Int[Tensor, "text 1"]:
+    """Draw a token for each text from the softmax of its logits, by inverting the cumulative distribution."""
     cumulative = logits.softmax(-1).cumsum(-1)
-    uniform = torch.from_numpy(random.random((len(logits), 1), np.float32)).to(cumulative.device)
     total = cumulative[:, -1:]  # Rounding can leave it just below 1.
-    return torch.searchsorted(cumulative, uniform * total)
+    return torch.searchsorted(cumulative, uniform.to(total.device) * total)

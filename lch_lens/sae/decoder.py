@@ -78,8 +78,8 @@ def fit_decoder(
     preprocessor = Preprocessor(anatomy, processor, max_tokens, with_training_bos(latents.sae, anatomy, model_kwargs))
     # The maker of an activation SAE's rows gives both the centroids and the MLP's outputs.
     maker = replace(RowMetadata.of(latents.sae), kind="activations").row_maker(anatomy)
-    batches = Batches(preprocessor, input, batch_size)
-    fit_decoder_to_rows(latents.sae, (without_bos(maker(batch), preprocessor) for batch in batches), progress=progress)
+    all_rows = Batches(preprocessor, input, batch_size).map(maker)
+    fit_decoder_to_rows(latents.sae, (without_bos(rows, preprocessor) for rows in all_rows), progress=progress)
     if folder is not None:
         save_decoder(latents.sae, folder)
     return latents.sae

@@ -96,11 +96,10 @@ def _encode_batches(
     labels = []
     with Processes().bar(batches.length, "Encode", shown=progress, delay=2) as bar:
         for batch in batches:
-            rows = maker(batch)
-            if maker.tokens == "all":
-                rows = without_bos(rows, preprocessor)
-            targets = rows.activations[-1] if isinstance(maker, HookRowMaker) else None
-            collector.add(_sae_inputs(rows), rows, targets)
+            for all_rows in batches.splitter.map(maker, [batch]):
+                rows = without_bos(all_rows, preprocessor) if maker.tokens == "all" else all_rows
+                targets = rows.activations[-1] if isinstance(maker, HookRowMaker) else None
+                collector.add(_sae_inputs(rows), rows, targets)
             labels += [example.label for example in batch.examples]
             bar.update(len(batch))
     # An iterator is used up, so it can't show examples later.

@@ -9,9 +9,10 @@ example's real positions. So neither the batch size nor padding can change it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from lch_lens.attribution.sweep_runner import needs_whole_batch
 from lch_lens.calls import public
 from lch_lens.data.batching import BATCH_SIZE, Batches, Preprocessor
 from lch_lens.data.distributed import Processes
+from lch_lens.data.pass_limit import PassLimit
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_cache import CentroidCache
@@ -106,10 +108,14 @@ def local_centroid(
         n_samples=n_samples if noise else 1,
         seed=seed,
         rows_per_pass=BATCH_SIZE if batch_size is None else batch_size,
+        limit=PassLimit(is_fixed=batch_size is not None),
     )
     check_count("batch_size", sampling.rows_per_pass)
     together = needs_whole_batch(request.readout, model_kwargs)
-    batches = Batches(preprocessor, input, None if together else sampling.rows_per_pass, together=together)
+    if together:
+        batches = Batches(preprocessor, input, None, together=True)
+    else:
+        batches = Batches(preprocessor, input, batch_size, default_size=BATCH_SIZE)
     means = _mean_centroids(sampling, batches, progress)
     if isinstance(span, Span):
         return means[spans[0].span]
@@ -142,13 +148,15 @@ class _Sampling:
     seed: int
     rows_per_pass: int
     """How many noisy examples one pass may hold. It always holds at least one copy of the batch."""
+    limit: PassLimit
+    """Lowers the number of copies in a pass if memory runs out. It counts each example as one token."""
 
 
 def _mean_centroids(sampling: _Sampling, batches: Batches, progress: bool) -> dict[Span, Tensor]:
     """Return each span's mean centroid for all the examples. Refuse a span whose mean is zero throughout."""
     n_copies = None if batches.length is None else batches.length * sampling.n_samples
     with Processes().bar(n_copies, "Sample", shown=progress, delay=2, unit=" copies") as bar:
-        batch_means = [_BatchSampler(sampling, batch).mean_centroids(bar.update) for batch in batches]
+        batch_means = list(batches.map(lambda batch: _BatchSampler(sampling, batch).mean_centroids(bar.update)))
     means = {}
     for located in sampling.spans:
         span = located.span
@@ -192,13 +200,18 @@ class _BatchSampler:
         all_samples = range(self._sampling.n_samples)
         samples_per_pass = max(1, self._sampling.rows_per_pass // len(self._batch))
         sums: dict[Span, Tensor] = {}
-        for first in all_samples[::samples_per_pass]:
-            samples = all_samples[first : first + samples_per_pass]
-            for span, centroids in self._run_samples(samples).items():
+        chunks = (all_samples[first : first + samples_per_pass] for first in all_samples[::samples_per_pass])
+        for centroids_by_span in chain.from_iterable(map(self._run_in_parts, chunks)):
+            for span, centroids in centroids_by_span.items():
                 dtype = centroids.dtype
                 sums[span] = centroids.sum(dim=0, dtype=torch.promote_types(dtype, torch.float32)) + sums.get(span, 0)
-            count_copies(len(samples) * len(self._batch))
+            count_copies(len(centroids) * len(self._batch))
         return {span: self._without_answer((total / len(all_samples)).to(dtype)) for span, total in sums.items()}
+
+    def _run_in_parts(self, samples: range) -> Iterator[dict[Span, Float[Tensor, "sample batch ..."]]]:
+        """Yield the centroids of some samples: from one pass, or from several if memory runs out."""
+        rows_per_sample = [len(self._batch)] * len(samples)
+        return self._sampling.limit.map(lambda part: self._run_samples(samples[part.rows]), rows_per_sample)
 
     def _run_samples(self, samples: range) -> dict[Span, Float[Tensor, "sample batch ..."]]:
         """Run one pass, with a noisy copy of the batch for each sample, and return each span's centroids."""

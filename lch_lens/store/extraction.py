@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from lch_lens.calls import public
-from lch_lens.data.batching import BATCH_SIZE, Preprocessor
+from lch_lens.data.batching import Preprocessor
 from lch_lens.data.distributed import Processes, join_processes
 from lch_lens.data.example import Source
 from lch_lens.data.locking import lock_folder, read_only_error
@@ -116,7 +116,7 @@ def extract(
     check_choice("store_dtype", dtype_name, _STORE_DTYPES)
     maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations)
     preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
-    extractor = Extractor(preprocessor, maker, getattr(torch, dtype_name), batch_size or BATCH_SIZE)
+    extractor = Extractor(preprocessor, maker, getattr(torch, dtype_name), batch_size)
     if pack is not None:
         check_choice("With pack=, tokens=", tokens, ("all",))
         source = pack_documents(source, preprocessor, pack)

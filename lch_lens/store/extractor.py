@@ -19,11 +19,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from lch_lens.data.batching import Preprocessor, chunked
+from lch_lens.data.batching import Preprocessor, Splitter, chunked
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, Source
 from lch_lens.data.rows import RowMaker, Rows
 from lch_lens.data.same_rows import machine_of
+from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.store.store_format import Manifest, Shard, ShardWriter
 
@@ -40,6 +41,14 @@ class _IndexedExample(NamedTuple):
     data_index: int
     """The example's index in the whole data."""
     example: Example
+
+
+class ExtractedPart(NamedTuple):
+    """What one forward pass gave."""
+
+    batch: Batch
+    rows: Rows
+    """On the CPU, in the store's dtype."""
 
 
 class _RemainingWork:
@@ -90,14 +99,15 @@ class Extractor:
         preprocessor: Turns examples into batches.
         maker: Turns a batch into rows.
         dtype: The dtype that rows are stored in.
-        batch_size: Examples in a forward pass.
+        batch_size: Examples in a forward pass, if the user chose that.
     """
 
-    def __init__(self, preprocessor: Preprocessor, maker: RowMaker, dtype: torch.dtype, batch_size: int) -> None:
+    def __init__(self, preprocessor: Preprocessor, maker: RowMaker, dtype: torch.dtype, batch_size: int | None) -> None:
         self.preprocessor = preprocessor
         self.anatomy = preprocessor.anatomy
         self.dtype = dtype
-        self.batch_size = batch_size
+        self._splitter = Splitter(preprocessor, batch_size)
+        self.batch_size = self._splitter.size
         self.machine = machine_of(self.anatomy)
         self._maker = maker
         self._row_widths: list[int] | None = None
@@ -111,16 +121,21 @@ class Extractor:
         if first_example is None:
             raise DataError("The data is empty. Pass at least one text, image or example.")
         samples = []
-        for centroids in self.rows([first_example], 0).centroids:
+        for centroids in next(self.parts([first_example], 0)).rows.centroids:
             mean = centroids.cpu().double().mean(dim=0)
             stride = math.ceil(len(mean) / _SAMPLE_SIZE)
             samples.append([float(f"{value:.5g}") for value in mean[::stride]])
         return samples
 
-    def rows(self, examples: Sequence[Example], first: int) -> Rows:
-        """Return a batch's rows on the CPU, in the store's dtype. `first` is the index of its first example."""
-        rows = self._maker(self.preprocessor.batch(examples, first))
-        self._require_same_widths(rows, examples[0])
+    def parts(self, examples: Sequence[Example], first: int) -> Iterator[ExtractedPart]:
+        """Yield a batch's rows, in as many passes as they need. `first` is the index of its first example."""
+        whole = self.preprocessor.batch(examples, first)
+        return self._splitter.map(lambda batch: ExtractedPart(batch, self.rows(batch)), [whole])
+
+    def rows(self, batch: Batch) -> Rows:
+        """Run one pass, and return its rows on the CPU, in the store's dtype."""
+        rows = self._maker(batch)
+        self._require_same_widths(rows, batch.examples[0])
 
         def to_stored(tensor: Float[Tensor, "row d"]) -> Float[Tensor, "row d"]:
             """Return rows on the CPU in the store's dtype, and name the example if one overflows that dtype."""
@@ -128,7 +143,7 @@ class Extractor:
             # The extremes show any infinity or NaN, without a mask as large as the tensor.
             if not torch.stack(tensor.aminmax()).isfinite().all():
                 is_finite = tensor.isfinite().all(dim=1)
-                culprit = examples[int(rows.example[~is_finite][0]) - first]
+                culprit = batch.examples[int(rows.example[~is_finite][0]) - batch.first]
                 raise CentroidError(
                     f"The rows of {culprit.name} aren't finite in {self.dtype}. Use a wider store_dtype."
                 )
@@ -187,17 +202,17 @@ class Extractor:
         `on_batch` is called with the number of examples after each batch.
         """
         shard = None
-        for batch in chunked(stretch, self.batch_size):
-            first = batch[0].data_index
-            examples = [item.example for item in batch]
-            if shard is None:
-                shard = ShardWriter(first, len(examples), self.machine)
-            shard.add(examples, self.rows(examples, first))
-            on_batch(len(examples))
-            if shard.n_bytes >= SHARD_BYTES:
-                shard.close()
-                yield shard
-                shard = None
+        for items in chunked(stretch, self.batch_size):
+            for batch, rows in self.parts([item.example for item in items], items[0].data_index):
+                if shard is None:
+                    shard = ShardWriter(batch.first, len(batch), self.machine)
+                shard.add(batch.examples, rows)
+                del rows  # The shard has them now, and frees them once it is written.
+                on_batch(len(batch))
+                if shard.n_bytes >= SHARD_BYTES:
+                    shard.close()
+                    yield shard
+                    shard = None
         if shard is not None:
             shard.close()
             yield shard

@@ -252,18 +252,20 @@ def _require_same_first_batch(folder: Path, source: Source, shard: Shard, extrac
     recorded_batch = json.loads(file.metadata().get("batch", "{}"))
     batch_size = min(recorded_batch.get("size", extractor.batch_size), extractor.batch_size, shard.examples)
     examples = source.pick(range(shard.first, shard.first + batch_size))
+    batch, rows = next(extractor.parts(examples, shard.first))  # It is smaller if the recorded batch doesn't fit now.
 
-    n_rows = int((file.get_tensor("example") < shard.first + batch_size).sum())
+    n_rows = int((file.get_tensor("example") < shard.first + len(batch)).sum())
     tensor_names = file.keys()
     n_spans = sum(name.startswith("centroids") for name in tensor_names)
     stored = [file.get_tensor(f"centroids.{span_index}")[:n_rows] for span_index in range(n_spans)]
+    computed = [rows.centroids]
 
     def compute() -> list[Float[Tensor, "row d"]]:
-        """Return the batch's centroids as the model gives them now."""
-        return extractor.rows(examples, shard.first).centroids
+        """Return the batch's centroids as the model gives them now. Only a second call takes another pass."""
+        return computed.pop() if computed else extractor.rows(batch).centroids
 
     coarser_dtype = min(extractor.dtype, extractor.anatomy.activation_template.dtype, key=lambda dtype: dtype.itemsize)
-    rounds_alike = recorded_batch.get("machine") == extractor.machine and recorded_batch.get("size") == batch_size
+    rounds_alike = recorded_batch.get("machine") == extractor.machine and recorded_batch.get("size") == len(batch)
     if not reproduces_rows(stored, compute, coarser_dtype, alike=rounds_alike):
         raise OtherExtraction.made_with(
             folder,

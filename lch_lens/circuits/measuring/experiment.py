@@ -20,7 +20,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from lch_lens.data.batching import chunked
+from lch_lens.data.batching import Splitter, chunked
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
@@ -70,9 +70,11 @@ def means_over(data: TaskData, pairs: Sequence[Pair], reference: Any = None) -> 
     if reference is None:
         groups = data.processes.share(_group_into_batches(data, pairs, prefix_lengths={}))
         batches = (data.preprocessor.batch([pair.prompt for pair in group]) for group in groups)
+        # The groups are already chosen by their tokens, so only lack of memory is to split them.
+        splitter = Splitter(data.preprocessor, data.batch_size, default_size=len(pairs))
     else:
-        batches = reference_batches(data.preprocessor, reference, data.batch_size, data.processes)
-    return fit_means(data.units, batches, data.processes, by_position=data.baseline_name == "position_mean")
+        batches, splitter = reference_batches(data.preprocessor, reference, data.batch_size, data.processes)
+    return fit_means(data.units, batches, splitter, data.processes, by_position=data.baseline_name == "position_mean")
 
 
 def baseline_for(data: TaskData, means: Means | None = None, reference: Any = None) -> Baseline:

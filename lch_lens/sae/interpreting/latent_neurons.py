@@ -9,8 +9,9 @@ shapes here call its *parts*.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -18,7 +19,6 @@ import torch
 from jaxtyping import Float
 from sae_lens import SAE
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from lch_lens.calls import public
 from lch_lens.data.batching import Batches, Preprocessor
@@ -85,24 +85,17 @@ def latent_neurons(
     reference_batches = batches if reference is None else Batches(preprocessor, reference, batch_size)
     latent = checked_latent(latents.sae, latent)
     with Processes().bar(reference_batches.length, "Mean gains", shown=progress, delay=2) as bar:
-        means = mean_gains(latents, _advance_bar_over(reference_batches, bar), bos)
+        means = mean_gains(reference_batches.map(partial(read_gains, latents, bos=bos, pos=None), bar))
     with Processes().bar(batches.length, "Contributions", shown=progress, delay=2) as bar:
-        return neuron_contributions(latents, latent, _advance_bar_over(batches, bar), means, bos, pos)
+        gains = batches.map(partial(read_gains, latents, bos=bos, pos=pos), bar)
+        return neuron_contributions(latents, latent, gains, means, pos)
 
 
-def _advance_bar_over(batches: Iterable[Batch], bar: tqdm) -> Iterator[Batch]:
-    """Yield the batches, and count each one's examples on a progress bar once the caller is done with it."""
-    for batch in batches:
-        yield batch
-        bar.update(len(batch))
-
-
-def mean_gains(latents: MlpLatents, batches: Iterable[Batch], bos: int | None) -> Float[Tensor, "part neuron"]:
+def mean_gains(gains_by_batch: Iterable[Float[Tensor, "part row neuron"]]) -> Float[Tensor, "part neuron"]:
     """Return each neuron's mean gain over all tokens but BOS, from which its contribution to a latent is measured."""
-    total = latents.r.new_zeros(())
+    total = torch.zeros((), device="cpu")
     n_tokens = 0
-    for batch in batches:
-        gains = _read_gains(latents, batch, bos, pos=None)
+    for gains in gains_by_batch:
         total = total + gains.sum(dim=1)
         n_tokens += gains.shape[1]
     if n_tokens == 0:
@@ -114,9 +107,8 @@ def mean_gains(latents: MlpLatents, batches: Iterable[Batch], bos: int | None) -
 def neuron_contributions(
     latents: MlpLatents,
     latent: int,
-    batches: Iterable[Batch],
+    gains_by_batch: Iterable[Float[Tensor, "part row neuron"]],
     baseline_gains: Float[Tensor, "part neuron"],
-    bos: int | None,
     pos: Pos,
 ) -> pd.DataFrame:
     """Return the table of `latent_neurons`: what each neuron adds to a latent's input, beyond its baseline gain.
@@ -126,8 +118,7 @@ def neuron_contributions(
     summed_gains = torch.zeros_like(baseline_gains)
     summed_input_and_value = baseline_gains.new_zeros(2)
     n_tokens = 0
-    for batch in batches:
-        gains = _read_gains(latents, batch, bos, pos)
+    for gains in gains_by_batch:
         input_and_value = _latent_input_and_value(latents, latent, gains)
         fires = input_and_value[1] != 0
         is_counted = fires if pos is None else torch.ones_like(fires)
@@ -156,7 +147,7 @@ def neuron_contributions(
     )
 
 
-def _read_gains(latents: MlpLatents, batch: Batch, bos: int | None, pos: Pos) -> Float[Tensor, "part row neuron"]:
+def read_gains(latents: MlpLatents, batch: Batch, bos: int | None, pos: Pos) -> Float[Tensor, "part row neuron"]:
     """Run a batch, and return the neurons' gains at `pos`, or if that is None at all tokens but padding and BOS.
 
     The first axis has one entry for a plain MLP, and two for a gated one: the gate's gains and the up projection's.

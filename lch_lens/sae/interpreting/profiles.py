@@ -28,7 +28,7 @@ from lch_lens.latents.mlp_latents import LatentTarget, MlpLatents
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of, vocabulary_texts
 from lch_lens.sae.codes import Codes
-from lch_lens.sae.interpreting.latent_neurons import mean_gains, neuron_contributions
+from lch_lens.sae.interpreting.latent_neurons import mean_gains, neuron_contributions, read_gains
 
 _N_TOP_EXAMPLES = 4
 _N_REFERENCE_ROWS = 32
@@ -92,13 +92,15 @@ class _Profiler:
 
         reference_rows = torch.linspace(0, len(codes) - 1, _N_REFERENCE_ROWS, device="cpu").long().unique().tolist()
         reference_examples = chunked(self._examples_at(reference_rows), _REFERENCE_BATCH_SIZE)
-        self._mean_gains = mean_gains(latents, map(self._preprocessor.batch, reference_examples), self._bos)
+        batches = map(self._preprocessor.batch, reference_examples)
+        self._mean_gains = mean_gains(read_gains(latents, batch, self._bos, pos=None) for batch in batches)
 
     def profile(self, latent: int, top_rows: Sequence[int]) -> Profile:
         """Return a latent's main neurons on `top_rows`, and for a causal model's texts the next tokens it affects."""
         batch = self._preprocessor.batch(self._examples_at(top_rows))
         pos = -1 if self._rebuilds_texts else None
-        table = neuron_contributions(self._latents, latent, [batch], self._mean_gains, self._bos, pos)
+        gains = read_gains(self._latents, batch, self._bos, pos)
+        table = neuron_contributions(self._latents, latent, [gains], self._mean_gains, pos)
         neurons = table[["layer", "neuron", "contribution"]][:_N_SHOWN]
         if not (self._rebuilds_texts and self._anatomy.is_causal and self._anatomy.unembed_module() is not None):
             return Profile(neurons, promoted=[], suppressed=[])

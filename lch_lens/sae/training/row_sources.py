@@ -18,7 +18,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from lch_lens.data.batching import Preprocessor, chunked
+from lch_lens.data.batching import Preprocessor, Splitter, chunked
 from lch_lens.data.distributed import Processes
 from lch_lens.data.example import Example, Source
 from lch_lens.data.packing import is_empty, split_document
@@ -85,18 +85,26 @@ class ModelRows:
         preprocessor: Turns examples into batches.
         maker: Turns a batch into rows.
         source: The examples.
-        batch_size: Examples in a forward pass.
+        batch_size: Examples in a forward pass, if the user chose that.
         held_out: The share of examples to hold out.
         seed: Decides the examples' order, and which are held out.
     """
 
     def __init__(
-        self, preprocessor: Preprocessor, maker: RowMaker, source: Source, batch_size: int, held_out: float, seed: int
+        self,
+        preprocessor: Preprocessor,
+        maker: RowMaker,
+        source: Source,
+        batch_size: int | None,
+        held_out: float,
+        seed: int,
     ) -> None:
         self.preprocessor = preprocessor
         self.maker = maker
         self.source = source
-        self.batch_size = batch_size
+        self._splitter = Splitter(preprocessor, batch_size)
+        self.batch_size = self._splitter.size
+        """The examples in a chunk of rows. A chunk may take several passes, so cursors never depend on the memory."""
         self.processes = Processes()
         """The processes that share the forward passes."""
         self.empty_examples: set[int] = set()
@@ -173,7 +181,8 @@ class ModelRows:
         takes_all_tokens = self.maker.tokens == "all"
         if takes_all_tokens:
             examples = [piece for example in examples for piece in split_document(example, self.preprocessor)]
-        parts = [self.maker(self.preprocessor.batch(batch)) for batch in chunked(examples, self.batch_size)]
+        batches = map(self.preprocessor.batch, chunked(examples, self.batch_size))
+        parts = list(self._splitter.map(self.maker, batches))
         if not parts:
             return None
         rows = parts[0] if len(parts) == 1 else Rows.concatenate(parts)

@@ -124,7 +124,7 @@ class DataFromModel(TrainingData):
         maker: Turns a batch into rows of one span.
         documents: The user's examples, before any packing.
         pack: The length of the contexts that the texts are packed into, or None.
-        batch_size: Examples in a forward pass.
+        batch_size: Examples in a forward pass, if the user chose that.
         held_out: The share of examples to hold out.
         seed: Decides the examples' order, and which are held out.
     """
@@ -138,7 +138,7 @@ class DataFromModel(TrainingData):
         maker: RowMaker,
         documents: Source,
         pack: int | None,
-        batch_size: int,
+        batch_size: int | None,
         held_out: float,
         seed: int,
     ) -> None:

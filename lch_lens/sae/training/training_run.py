@@ -20,7 +20,7 @@ from sae_lens import SAE
 from torch import nn
 
 from lch_lens.calls import public
-from lch_lens.data.batching import BATCH_SIZE, Preprocessor
+from lch_lens.data.batching import Preprocessor
 from lch_lens.data.distributed import Processes, join_processes
 from lch_lens.data.locking import lock_folder, read_only_error
 from lch_lens.data.rows import RowMaker, Tokens
@@ -133,7 +133,7 @@ def train_sae(
         preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
         maker = RowMaker(anatomy, span, tokens or "all", readout, end_pos, activations)
         documents = open_data(data, allow_empty=True)
-        training_data = DataFromModel(preprocessor, maker, documents, pack, batch_size or BATCH_SIZE, held_out, seed)
+        training_data = DataFromModel(preprocessor, maker, documents, pack, batch_size, held_out, seed)
     else:
         raise SpanError("Without a store, training needs a model and one Span, such as Span.mlp(6) (--span mlp:6).")
     records = _row_records(training_data, anatomy, readout, activations=activations)
