@@ -83,9 +83,8 @@ def run(
         forward.text_lengths = batch.text_lengths
         with suppress(_AllResultsDelivered):
             if call is None:
-                anatomy.call(
-                    with_copied_caches(batch.input), batch.kwargs if fills_cache else with_copied_caches(batch.kwargs)
-                )
+                kwargs = batch.kwargs if fills_cache else anatomy.without_new_state(with_copied_caches(batch.kwargs))
+                anatomy.call(with_copied_caches(batch.input), kwargs)
             else:
                 forward._begin_unpadded_pass(batch.input)
                 call(batch)

@@ -3,6 +3,7 @@
 The judge knows no architecture, and uses none of lch_lens's own checks. It relies on these facts.
 
 - A unit's gradient effect against zero is the sum of `weight * gradient` over the weights by which the unit writes.
+  That of a whole module is the same sum over its output.
 - With all neurons at zero, the logits are those of the model with every MLP's and expert's matrices at zero.
 - If two prompts end in the same token, then with all heads at the other prompt's values the last logits are its own.
 - A token's node measures what swapping that token does.
@@ -12,9 +13,10 @@ The judge knows no architecture, and uses none of lch_lens's own checks. It reli
 import copy
 import re
 import warnings
+from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from unittest import mock
 
 import torch
@@ -154,20 +156,22 @@ class Judge:
 
     @cached_property
     def _effects_of_weights(self):
-        """The gradient effect of zeroing each row or column of each matrix, and each even share of those."""
+        """The gradient effect of zeroing each row or column of a matrix, each even share of those, and each module."""
         untied = copy.deepcopy(self.model)  # Layers that share a matrix have units of their own.
         for module in untied.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
                 setattr(module, name, copy.deepcopy(weight))
-        matrices = [weight for weight in untied.parameters() if weight.ndim > 1 and weight.requires_grad]
+        outputs = defaultdict(list)
+        for module in untied.modules():
+            module.register_forward_hook(partial(_keep_output, outputs[module]))
         metric = sum(_metric(untied, prompt) for prompt in _PROMPTS) / len(_PROMPTS)
-        gradients = torch.autograd.grad(metric, matrices, allow_unused=True)
-        sums = []
-        for weight, gradient in zip(matrices, gradients, strict=True):
-            if gradient is None:
+        metric.backward()
+        sums = [_effect_of_zeroing(tensors) for tensors in outputs.values()]
+        for weight in untied.parameters():
+            if weight.ndim < 2 or weight.grad is None:
                 continue
             for axis in (-1, -2):
-                lines = (weight.detach() * gradient).sum(axis).flatten()
+                lines = (weight.detach() * weight.grad).sum(axis).flatten()
                 counts = [count for count in (1, 2, 4, 8, 16, len(lines)) if len(lines) % count == 0]
                 sums += [lines.view(count, -1).sum(-1) for count in counts]
         return torch.cat(sums).double()
@@ -194,13 +198,26 @@ class Judge:
 
 
 def _metric(model, prompt):
-    logits = model(input_ids=prompt[None]).logits[0, -1]
+    logits = model(input_ids=prompt[None], use_cache=False).logits[0, -1]
     return logits[_TOWARD] - logits[_VERSUS]
 
 
 @torch.no_grad()
 def _mean_metric(model, prompts):
     return sum(float(_metric(model, prompt)) for prompt in prompts) / len(prompts)
+
+
+def _keep_output(outputs, _module, _args, output):
+    """As a forward hook, list a module's main output, which is to keep its gradient."""
+    tensor = output[0] if isinstance(output, tuple) else output
+    if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+        tensor.retain_grad()
+        outputs.append(tensor)
+
+
+def _effect_of_zeroing(tensors):
+    """Return the gradient effect of setting some tensors to zero, as a tensor of one entry."""
+    return sum(((tensor.detach() * tensor.grad).sum() for tensor in tensors if tensor.grad is not None), torch.zeros(1))
 
 
 def _with_embeddings(model, prompt):

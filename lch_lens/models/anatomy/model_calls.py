@@ -82,6 +82,15 @@ class ModelCalls(ModelBasics):
         """Return `kwargs` with what the model needs and the user may leave out: here, a decoder's start token."""
         return with_start_token(self._config, input, kwargs) if self.is_encoder_decoder else kwargs
 
+    def without_new_state(self, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return `kwargs` so that a model with a `state` argument starts no state, for a pass whose output is dropped.
+
+        Such a model overwrites its state layer by layer, and then has no backward pass.
+        """
+        if {"state", "use_cache"} <= self.argument_names and kwargs.get("state") is None:
+            return {**kwargs, "use_cache": False}
+        return kwargs
+
     # ---- Calling it
 
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
