@@ -315,6 +315,8 @@ def _model_groups(anatomy: Anatomy, further_kinds: str | Sequence[str]) -> list[
     """Return the groups whose means a reference takes: all heads and neurons, and the kinds in the user's `units=`."""
     groups = {group.key: group for group in [*anatomy.every_unit(), *mixer_heads(anatomy)]}
     for kind in as_list(further_kinds):  # One at a time, since kinds that overlap can each have their means.
+        if kind == "neurons":  # Those are all there, and a model that is only mixers has none.
+            continue
         for group in unit_table(anatomy, [kind], layers=None, by_position=False).groups:
             groups.setdefault(group.key, group)
     return list(groups.values())

@@ -28,7 +28,7 @@ from lch_lens.spans import Span
 def heads_of(anatomy: Anatomy, layers: Sequence[int] | None = None) -> list[Units]:
     """Return the heads of some layers, or of all, in the order of a pass. Refuse if they leave out any mixing.
 
-    A layer that mixes nothing, as one that is only an MLP, is refused if it is named and skipped otherwise.
+    A layer that mixes nothing, as one that is only an MLP, has none.
     """
     attention = _attention_heads(anatomy)
     mixing = _findings(anatomy, attention).mixing
@@ -41,7 +41,7 @@ def heads_of(anatomy: Anatomy, layers: Sequence[int] | None = None) -> list[Unit
     groups = [group for group in known_heads(anatomy) if layers is None or group.layer in layers]
     layers_with_heads = {group.layer for group in groups}
     for layer in range(anatomy.n_layers) if layers is None else layers:
-        must_have_heads = layers is not None or not groups or anatomy.has_attention(layer)
+        must_have_heads = not anatomy.blocks or anatomy.has_attention(layer)
         if must_have_heads and layer not in layers_with_heads:
             raise no_heads_error(layer)
     return groups
@@ -73,7 +73,9 @@ def is_only_mixers(anatomy: Anatomy, layer: int) -> bool:
     """Return whether all of a block's matrices lie in parts that mix positions, so that it hides no neurons."""
     if not anatomy.blocks or layer in anatomy.mlp_layers():
         return False
-    parts = [group.mixer.end.module for group in mixer_heads(anatomy) if group.mixer and group.layer == layer]
+    in_layer = [group for group in mixer_heads(anatomy) if group.layer == layer]
+    # A mixer that is taken whole may be an unknown block, with an MLP inside.
+    parts = [group.mixer.end.module for group in in_layer if group.mixer and group.site is not group.mixer.end]
     if anatomy.has_attention(layer):
         parts.append(anatomy.attention_module(layer))
     in_mixers = {weight for part in parts for weight in part.parameters()}

@@ -16,13 +16,14 @@ from torch import Tensor, nn
 
 from lch_lens.errors import SpanError
 from lch_lens.models.anatomy.processed_weights import Processing
+from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.hosts.lens_base import OWN_MODEL, TransformerLensAnatomy, lens_block
-from lch_lens.models.hosts.numbered_blocks import adds_the_stream, loose_mlp
+from lch_lens.models.hosts.numbered_blocks import adds_the_stream, lone_mlp, loose_mlp
 from lch_lens.models.hosts.original_weights import any_of_each, is_centred
 from lch_lens.models.parts.heads import count_heads, heads_at, no_heads_error
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
-from lch_lens.models.parts.mlp_layouts import Layout, Linear, takes_residual
+from lch_lens.models.parts.mlp_layouts import Layout, Linear, candidate_layouts, takes_residual, weighted_parts
 from lch_lens.models.parts.sites import EMBEDDINGS, MODEL_INPUT, Side, Site, SiteRange
 from lch_lens.models.parts.towers import encoder_embeddings
 from lch_lens.models.parts.weights import linear_map
@@ -59,8 +60,27 @@ class BridgeAnatomy(TransformerLensAnatomy):
         """Return the sites of a block's `hook_in` and `hook_out`, which hold the residual stream."""
         return SiteRange(self._hook(layer, "hook_in"), self._hook(layer, "hook_out"))
 
+    def mlp_layers(self) -> list[int]:
+        """Return the layers that have an `mlp`, and those that are only an MLP, whatever the bridge calls that."""
+        with_mlp = super().mlp_layers()
+        return [layer for layer, block in enumerate(self.blocks) if layer in with_mlp or lone_mlp(unbridged(block))]
+
+    def _lone_mlp(self, layer: int, name: str) -> Mlp:
+        """Return the MLP of a block that is nothing else. The bridge knows none of its layers, so they are tried."""
+        component = unbridged(self.blocks[layer]).get_submodule(name)
+        path = f"blocks.{layer}.{name}"
+        start, end = (
+            replace(self._hook_site(f"{path}.{hook}", component.get_submodule(hook)), tokenwise=True)
+            for hook in ("hook_in", "hook_out")
+        )
+        holder = unbridged(component)
+        return Mlp(layer, start, end, [component], candidate_layouts(weighted_parts(holder, path)), holder=holder)
+
     def mlp(self, layer: int) -> Mlp:
         """Return a layer's MLP. A bridge names its linear layers "gate", "in" and "out", where it knows them."""
+        lone = None if "mlp" in self.blocks[layer]._modules else lone_mlp(unbridged(self.blocks[layer]))
+        if lone is not None:
+            return self._lone_mlp(layer, lone)
         component = self.blocks[layer].mlp
         start = self._mlp_hook(layer, "hook_in")
         end = self._mlp_hook(layer, "hook_out")

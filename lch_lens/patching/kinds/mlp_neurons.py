@@ -14,9 +14,8 @@ from lch_lens.spans import Span
 def _find_neurons(anatomy: Anatomy, layers: Sequence[int] | None) -> list[Units]:
     """Return the neurons of some layers, or of all. A layer whose neurons can't be found is refused, never skipped."""
     if layers is None:
-        every_layer = range(anatomy.n_layers)
-        # A block that is only a mixer has none to miss. If all are such, the first one raises the error that says so.
-        layers = [layer for layer in every_layer if not is_only_mixers(anatomy, layer)] or every_layer
+        layers = range(anatomy.n_layers)
+    layers = [layer for layer in layers if not is_only_mixers(anatomy, layer)]  # Those have no neurons to miss.
     return [anatomy.units("neurons", layer) for layer in layers]
 
 

@@ -19,8 +19,8 @@ or of the neurons, at "z" or "neurons", comes just after the units that it reads
 FindUnits = Callable[[Anatomy, Sequence[int] | None], list[Units]]
 """Returns a kind's units, layer by layer, in the layers that a user named.
 
-Given None for the layers, it returns the units of every layer that has the kind. It raises a `SpanError` for a named
-layer that has none.
+Given None for the layers, it returns the units of every layer that has the kind. It leaves out a layer that is known to
+have none, or raises a `SpanError` for it.
 """
 
 

@@ -72,8 +72,14 @@ def unit_table(
     for kind in KINDS.values():
         if kind.find is not None and (kind.name in names or kind.comes_with in names):
             groups += kind.find(anatomy, chosen_layers)
-    if not groups:
+    if not (anatomy.n_layers if chosen_layers is None else chosen_layers):
         raise SpanError(f"There are no units here: layers is empty, or {type(anatomy.model).__name__} has no layers.")
+    kinds = " or ".join(names)
+    empty_layers = set(chosen_layers or ()) - {group.layer for group in groups}
+    if empty_layers:
+        raise SpanError(f"Layer {min(empty_layers)} has no {kinds}. Name other layers, or other units.")
+    if not groups:
+        raise SpanError(f"No layer of {type(anatomy.model).__name__} has {kinds}. Name other units.")
     ordered_names = [name for name in SELECTABLE_KINDS if name in names]
     return UnitTable(anatomy, _in_order_of_the_pass(groups), ordered_names, chosen_layers, by_position)
 
