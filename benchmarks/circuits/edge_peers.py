@@ -16,7 +16,7 @@ def eap_scores(experiment, pairs, steps=5):
     # A gradient is taken at a share of the way from the counterfactual's embeddings to the prompt's.
     shares_by_peer = {"EAP": [1], "EAP-IG": (np.arange(steps) + 0.5) / steps}
     totals = dict.fromkeys(shares_by_peer, 0)
-    for patcher in experiment.patchers(pairs):
+    for patcher in map(experiment.patcher, experiment.split_into_batches(pairs)):
         sources = units.read(patcher.batch.prompts)
         counterfactuals = Counterfactual().values(units, patcher.batch)
         changes = [source.tensor - other for source, other in zip(sources, counterfactuals, strict=True)]

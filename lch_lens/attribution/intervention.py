@@ -319,9 +319,12 @@ def _run_ablations(
             trial_changes = torch.cat([changes for _, changes in parts])
             return TrialResult.of_effects(trial_changes.mean(dim=0).numpy())
 
+        def map_patchers(work: Callable[[Patcher[PatchBatch]], Tensor]) -> Iterable[Tensor]:
+            return batches.splitter.map(lambda batch: work(patcher_for(batch)), [first_batch])
+
         # A trial runs the first batch twice, so it can't pay off for two batches or fewer.
         is_small = batches.length is not None and batches.length <= 2 * len(first_batch)
-        precision.choose(precision_trial, lambda: batches.splitter.map(patcher_for, [first_batch]), is_small=is_small)
+        precision.choose(precision_trial, map_patchers, is_small=is_small)
 
         before = EffectTotals()
         changes = EffectTotals()

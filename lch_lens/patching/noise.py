@@ -7,7 +7,7 @@ separates that mean from the unedited pass is rounding.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,9 @@ from lch_lens.engine.edits import Edit
 from lch_lens.patching.patcher import Patcher, require_finite
 from lch_lens.patching.totals import EffectTotals
 
+PatcherMap = Callable[[Callable[[Patcher[Any]], Tensor]], Iterable[Tensor]]
+"""Applies a function to the patcher of each batch of some examples, and yields the results."""
+
 _N_DRAWS = 3
 """How many samples of the noise are taken on each example."""
 _VARIANCE_OF_AN_EFFECT = 2
@@ -28,17 +31,22 @@ _VARIANCE_OF_A_DRAW = 1.5
 the mean of two passes less a third."""
 
 
-def rounding_noise(patchers: Iterable[Patcher[Any]], processes: Processes) -> float:
+def rounding_noise(map_patchers: PatcherMap, processes: Processes) -> float:
     """Estimate how far half-precision rounding moves a mean effect on these batches, with no float32 pass to go by."""
     totals = EffectTotals()
-    for patcher in patchers:
-        random = np.random.default_rng(0)
-        totals.add(torch.stack([_draw_noise(patcher, random) for _ in range(_N_DRAWS)], dim=1))
+    for draws in map_patchers(_draw_noises):
+        totals.add(draws)
     totals = totals.gather(processes)
     noise_if_independent = float((totals.mean_squares.mean() / totals.count).sqrt())
     # Examples that are much alike are also rounded alike, so their noise may not average out.
     noise_of_the_mean = float(np.sqrt(np.square(totals.mean).mean()))
     return max(noise_if_independent, noise_of_the_mean)
+
+
+def _draw_noises(patcher: Patcher[Any]) -> Float[Tensor, "example draw"]:
+    """Return a few samples of the rounding noise in each example's effect, from the same draws on every batch."""
+    random = np.random.default_rng(0)
+    return torch.stack([_draw_noise(patcher, random) for _ in range(_N_DRAWS)], dim=1)
 
 
 def _draw_noise(patcher: Patcher[Any], random: np.random.Generator) -> Float[Tensor, " example"]:

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from jaxtyping import Float
@@ -20,13 +20,13 @@ from tqdm.auto import tqdm
 
 from lch_lens.calls import warn
 from lch_lens.data.distributed import Processes
+from lch_lens.data.pass_limit import USUAL_REMEDY
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.errors import CentroidError, check_choice, is_out_of_memory
 from lch_lens.models import Anatomy
-from lch_lens.patching.noise import rounding_noise
-from lch_lens.patching.patcher import Patcher
+from lch_lens.patching.noise import PatcherMap, rounding_noise
 
 PrecisionName = Literal["auto", "float32", "model"]
 N_LARGEST = 20
@@ -108,6 +108,13 @@ class Precision:
         """Whether passes now compute in float32, though the model is in half precision."""
         return self.computed_in != self._models_dtype
 
+    @property
+    def memory_remedy(self) -> str:
+        """What a user can do if a single example doesn't fit in memory."""
+        if not self.is_widened:
+            return USUAL_REMEDY
+        return f'{USUAL_REMEDY} With precision="model", activations take half the memory, and rounding counts for more.'
+
     @contextmanager
     def applied(self, example: Callable[[], Batch]) -> Iterator[Precision]:
         """Run a half-precision model in float32 in this thread, within the `with` block or until `choose` ends that.
@@ -156,9 +163,7 @@ class Precision:
         """Run the half-precision model in float32 from now on, until the `_widening` stack of contexts is closed."""
         self._widening.enter_context(self._anatomy.in_float32())
 
-    def choose(
-        self, trial: Callable[[], TrialResult], patchers: Callable[[], Iterable[Patcher[Any]]], *, is_small: bool
-    ) -> None:
+    def choose(self, trial: Callable[[], TrialResult], map_patchers: PatcherMap, *, is_small: bool) -> None:
         """Settle the precision for the rest of the call. Only the first call of this method does anything.
 
         Under "auto", go back to half precision if a trial gives the same in both. If the model isn't being run in
@@ -166,14 +171,14 @@ class Precision:
 
         Args:
             trial: Computes the call's result on a few examples.
-            patchers: Returns the patchers of the trial's examples, on which to measure noise without float32.
+            map_patchers: Runs the patchers of the trial's examples, on which to measure noise without float32.
             is_small: Whether the whole result costs no more in float32 than a trial in both precisions would.
         """
         if not self._is_undecided:
             return
         self._is_undecided = False
         if not self.is_widened:
-            self._warn_if_noisy(trial(), patchers())
+            self._warn_if_noisy(trial(), map_patchers)
         elif self._asked == "auto" and not is_small:
             self._narrow_if_harmless(trial)
         self._announce()
@@ -197,9 +202,9 @@ class Precision:
         else:
             self._widen()
 
-    def _warn_if_noisy(self, result: TrialResult, patchers: Iterable[Patcher[Any]]) -> None:
+    def _warn_if_noisy(self, result: TrialResult, map_patchers: PatcherMap) -> None:
         """Record a half-precision call's rounding noise, and warn if a trial's numbers are small beside it."""
-        self.noise = rounding_noise(patchers, self._processes)
+        self.noise = rounding_noise(map_patchers, self._processes)
         smallest_reliable = _NOISE_MARGIN * self.noise / _TOLERANCE
         if (result.error_scales < smallest_reliable).any():
             warn(

@@ -71,10 +71,35 @@ def extract(folder):
 def train_and_encode(_):
     options = {"d_sae": 8, "k": 2, "training_tokens": 32, "train_batch_size": 8, "buffer_size": 9, "held_out": 0}
     sae = lch.train_sae(model(), TEXTS, Span.mlp(1), **options, **QUIET)
-    return [sae.W_dec, sae.W_out, lch.sae.encode(sae, model(), TEXTS, **QUIET).dense()]
+    effects = lch.sae.latent_effects(sae, model(), task(), 1, n_controls=1, **QUIET)[["effect", "control"]]
+    codes = lch.sae.encode(sae, model(), TEXTS, **QUIET)
+    return [sae.W_dec, sae.W_out, codes.dense(), torch.tensor(effects.to_numpy())]
+
+
+def task():
+    """Pairs that share their first token, so that a prefix is tried."""
+    counterfactuals = [torch.cat([text[:1], (text[1:] + 1) % len(zoo.VOCAB)]) for text in TEXTS]
+    return circuits.Task(TEXTS, counterfactuals, toward=3, versus=4)
+
+
+def find(_):
+    circuit = circuits.find(model(), task(), 3, "heads", held_out=0, **QUIET)
+    return circuit.to_frame().assign(error=circuit.report.error)
+
+
+def trace(_):
+    graph = circuits.trace(model(), TEXTS[1], size=3, reference=TEXTS, **QUIET)
+    return graph.nodes.assign(together=graph.checks["measured"][0])
 
 
 CALLS = {
+    "path": lambda _: circuits.effects(
+        model(), task(), "heads", "position_mean", by_position=True, n_steps=2
+    ).to_frame(),
+    "exact": lambda _: circuits.effects(model(), task(), "heads", method="exact", **QUIET).to_frame(),
+    "edges": lambda _: circuits.effects(model(), task(), "edges", method="gradient", **QUIET).to_frame(),
+    "find": find,
+    "trace": trace,
     "sweep": lambda _: sweep(),
     "long sweep": lambda _: lch.neuron_attribution(
         model(), TEXTS[:4], 1, Span.blocks(1, 1), radius=0, method="screen", n_draws=1, **QUIET
@@ -92,7 +117,9 @@ ROOM = {"own texts": 40}
 
 def assert_same(actual, expected):
     if hasattr(expected, "select_dtypes"):
-        actual, expected = (torch.tensor(table.select_dtypes("number").to_numpy(float)) for table in (actual, expected))
+        actual, expected = (
+            torch.tensor(table.select_dtypes("number").astype(float).to_numpy()) for table in (actual, expected)
+        )
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-5, equal_nan=True)
 
 
@@ -100,7 +127,7 @@ def assert_same(actual, expected):
 def test_a_result_does_not_depend_on_the_memory(name, tmp_path):
     expected = CALLS[name](tmp_path / "roomy")
     room = ROOM.get(name, 2)
-    with memory_for(room) as shapes:
+    with memory_for(room, as_hook=name == "edges") as shapes:  # Edges give the norms a row for each head.
         assert_same(CALLS[name](tmp_path / "tight"), expected)
     assert any(n_rows > room for n_rows, _ in shapes)
 
@@ -165,6 +192,11 @@ def test_the_users_batch_size_is_never_changed(monkeypatch):
     with memory_for(3, as_hook=True) as shapes, pytest.raises(lch.CentroidError, match="smaller batch_size"):
         sweep(batch_size=4)
     assert shapes == [(4, 6)]
+
+
+def test_the_users_number_of_pairs_is_never_changed():
+    with memory_for(3, as_hook=True), pytest.raises(lch.CentroidError, match="batch of 4 .* smaller batch_size"):
+        circuits.effects(model(), task(), batch_size=4)
 
 
 def test_a_tensor_stays_whole_under_a_hook_that_may_be_written_for_its_rows():

@@ -99,21 +99,20 @@ def effects_when_the_cache_raises(error):
     return torch.tensor(effects), judge.gradients(1).sum(dim=1).mean(dim=0)
 
 
-def test_a_model_that_fails_with_a_cache_gets_whole_passes():
-    error = RuntimeError("The size of tensor a (3) must match the size of tensor b (7)")
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("The size of tensor a (3) must match the size of tensor b (7)"),
+        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
+    ],
+)
+def test_a_model_that_fails_with_a_cache_gets_whole_passes(error):
     assert_close(*effects_when_the_cache_raises(error), torch.float32)
 
 
 @pytest.mark.skipif(zoo.IS_TRANSFORMERS_4, reason="there, this model has no cache to share")
-@pytest.mark.parametrize(
-    "error",
-    [
-        torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
-        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8 bytes."),
-        OSError("the disk that the weights are offloaded to has gone"),
-    ],
-)
-def test_an_error_that_is_not_the_caches_is_raised(error):
-    with pytest.raises(type(error)) as raised:
+def test_an_error_that_is_not_the_caches_is_raised():
+    error = OSError("the disk that the weights are offloaded to has gone")
+    with pytest.raises(OSError, match="offloaded") as raised:
         effects_when_the_cache_raises(error)
     assert raised.value is error

@@ -13,7 +13,7 @@ PROMPTS = list(zoo.tokens(3, 4))
 
 def effects_with(metric):
     task = circuits.Task(PROMPTS, metric=metric)
-    return circuits.effects(model_of("module"), task, "heads", "zero", "gradient")
+    return circuits.effects(model_of("module"), task, "heads", "zero", "gradient", batch_size=len(PROMPTS))
 
 
 def failing_once(error, n_rows):
@@ -40,7 +40,7 @@ def failing_once(error, n_rows):
 def test_running_out_of_memory_is_raised(error, n_rows):
     with pytest.raises(RuntimeError) as raised:
         effects_with(failing_once(error, n_rows))
-    assert raised.value is error
+    assert raised.value.__cause__ is error
 
 
 def test_an_error_on_the_whole_tasks_rows_is_raised():

@@ -36,11 +36,13 @@ def direct_shares(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[P
     # The KL divergence has no gradient at the whole model, so its gradient is taken halfway to the baseline.
     mask_value = 0.5 if experiment.data.metric == "kl" else 1.0
     mask = SparseMask(ids, torch.full((len(ids) + 1,), mask_value, device="cpu", requires_grad=True))
+
+    def direct_and_whole(patcher: PairPatcher) -> Float[Tensor, "2 chosen"]:
+        return torch.stack([_mask_gradient(patcher, mask, detaching_edits), _mask_gradient(patcher, mask, [])])
+
     totals = EffectTotals()
-    for patcher in experiment.patchers(pairs):
-        direct_gradient = _mask_gradient(patcher, mask, detaching_edits)
-        whole_gradient = _mask_gradient(patcher, mask, [])
-        totals.add(torch.stack([direct_gradient, whole_gradient])[None])
+    for gradients in experiment.map(direct_and_whole, pairs):
+        totals.add(gradients[None])
     direct, whole = totals.gather(experiment.processes).mean.reshape(2, -1)
     return np.divide(direct, whole, out=np.zeros_like(whole), where=whole != 0)
 

@@ -25,7 +25,7 @@ from lch_lens.circuits.fitting.measurements import CircuitTest, measure
 from lch_lens.circuits.fitting.soft_masks import HARD_FROM, Memberships, soft_top_k
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.measuring.integrated_gradients import integrated_gradients
-from lch_lens.data.batching import chunked
+from lch_lens.data.pass_limit import Part
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.tasks.pairs import Pair
@@ -216,14 +216,19 @@ class Fitter:
         """Return the gradient of a step's loss in the scores that rank the candidate units, over all processes."""
         processes = self.experiment.processes
         batch_size = min(self.experiment.batch_size(step.pairs), math.ceil(_PAIRS_PER_STEP / processes.world))
+
+        def gradient_of_part(first_row: int, part: Part) -> tuple[int, Float[Tensor, " candidate"]]:
+            """Return where a part of the batch at `first_row` starts among the step's pairs, and its gradient."""
+            rows = slice(first_row + part.rows.start, first_row + part.rows.stop)
+            part_memberships = memberships.of_pairs(rows)
+            patcher = self._patcher(step, rows, part.copies)
+            membership_gradient = self._membership_gradient(patcher, candidates, part_memberships.values)
+            return rows.start, _through_sigmoid(membership_gradient, part_memberships.slopes)
+
         gradient_by_first_row: dict[int, Tensor] = {}
-        for rows in processes.share(chunked(range(len(step.pairs)), batch_size)):
-            batch_rows = slice(rows[0], rows[-1] + 1)
-            batch_memberships = memberships.of_pairs(batch_rows)
-            patcher = self._patcher(step, batch_rows)
-            membership_gradient = self._membership_gradient(patcher, candidates, batch_memberships.values)
-            del patcher  # Unless it is kept, its baselines are freed before the next batch's are computed.
-            gradient_by_first_row[rows[0]] = _through_sigmoid(membership_gradient, batch_memberships.slopes)
+        for first_row in processes.share(range(0, len(step.pairs), batch_size)):
+            batch = step.pairs[first_row : first_row + batch_size]
+            gradient_by_first_row.update(self.experiment.map_parts(partial(gradient_of_part, first_row), batch))
         if processes.world > 1:
             shares = processes.gather({row: gradient.cpu() for row, gradient in gradient_by_first_row.items()})
             device = memberships.values.device
@@ -261,12 +266,15 @@ class Fitter:
         targets = torch.stack([demand.target(gaps) for demand in self.goal])
         return (metrics - targets) / self._gap
 
-    def _patcher(self, step: _StepPairs, rows: slice) -> PairPatcher:
+    def _patcher(self, step: _StepPairs, rows: slice, copies: int) -> PairPatcher:
         """Return the patcher of some of a step's pairs, cached while memory allows, to reuse its baselines."""
+        if self.experiment.limit.has_run_out:  # Batches are now cut in other places, and need the memory.
+            self._kept_patchers.clear()
+            return self.experiment.patcher(step.pairs[rows], copies)
         key = (step.number, rows.start)
         if key in self._kept_patchers:
             return self._kept_patchers[key]
-        patcher = self.experiment.patcher(step.pairs[rows])
+        patcher = self.experiment.patcher(step.pairs[rows], copies)
         is_on_gpu = self.experiment.units.anatomy.activation_template.is_cuda
         allowed_bytes = _GPU_MEMORY_FACTOR * _BYTES_KEPT if is_on_gpu else _BYTES_KEPT
         used_bytes = sum(kept.nbytes for kept in self._kept_patchers.values())

@@ -16,7 +16,7 @@ from lch_lens.calls import warn
 from lch_lens.circuits.fitting.goals import GOALS, KEEP, REMOVE, Demand, Goal
 from lch_lens.circuits.fitting.ratio_intervals import Estimate, ratio_of_means
 from lch_lens.circuits.fitting.report import Report
-from lch_lens.circuits.measuring.experiment import Experiment
+from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.measuring.gaps import Gaps
 from lch_lens.patching.means import Means
 from lch_lens.patching.units.sparse_masks import SparseMask
@@ -172,12 +172,16 @@ def _run_masks(
 ) -> tuple[Gaps, dict[_MaskKey, Float[Tensor, " pair"]]]:
     """Return the pairs' gaps, and their metrics under each mask, in one order. A repeated mask is run only once."""
     distinct_keys = list(dict.fromkeys([_EMPTY_CIRCUIT, *keys]))
+
+    def metrics_and_gaps(patcher: PairPatcher) -> tuple[Float[Tensor, "mask pair"], Gaps]:
+        metrics = patcher.metrics(key.to_mask() for key in distinct_keys)
+        return metrics, Gaps.of_batch(patcher, patcher.clean_metric, empty=metrics[0])
+
     batch_gaps = []
     batch_metrics = []
-    for patcher in experiment.patchers(pairs):
-        metrics = patcher.metrics(key.to_mask() for key in distinct_keys)
+    for metrics, gaps in experiment.map(metrics_and_gaps, pairs):
         batch_metrics.append(metrics)
-        batch_gaps.append(Gaps.of_batch(patcher, patcher.clean_metric, empty=metrics[0]))
+        batch_gaps.append(gaps)
     gaps = Gaps.gather(batch_gaps, experiment.processes)
     of_every_batch = [metrics for share in experiment.processes.gather(batch_metrics) for metrics in share]
     return gaps, dict(zip(distinct_keys, torch.cat(of_every_batch, dim=1), strict=True))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import pandas as pd
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from lch_lens.circuits.measuring.experiment import Experiment
+from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.tasks.pairs import Pair
@@ -16,10 +16,13 @@ from lch_lens.tasks.pairs import Pair
 
 def exact_effects(experiment: Experiment, pairs: Sequence[Pair], ids: Int[Tensor, " chosen"]) -> EffectTotals:
     """Return how far the metric falls when each unit in `ids` is removed alone, totalled over the pairs."""
-    totals = EffectTotals()
-    for patcher in experiment.patchers(pairs):
+
+    def remove_each(patcher: PairPatcher) -> Float[Tensor, "chosen pair"]:
         masks = (SparseMask.removing(unit_id) for unit_id in ids.split(1))
-        effects = patcher.clean_metric - patcher.metrics(masks)
+        return patcher.clean_metric - patcher.metrics(masks)
+
+    totals = EffectTotals()
+    for effects in experiment.map(remove_each, pairs):
         totals.add(effects.T)
     return totals.gather(experiment.processes)
 

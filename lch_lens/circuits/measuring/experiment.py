@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,11 +21,12 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lch_lens.data.batching import Splitter, chunked
+from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.engine.user_code import has_users_code
-from lch_lens.errors import CentroidError
+from lch_lens.errors import CentroidError, is_out_of_memory
 from lch_lens.patching.baselines import MEANS, Baseline, Counterfactual, zero_baseline
 from lch_lens.patching.means import Means, fit_means
 from lch_lens.patching.patcher import Patcher
@@ -37,6 +38,7 @@ from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.pairs import Pair
 from lch_lens.tasks.task_data import TaskData
 
+Result = TypeVar("Result")
 PairPatcher = Patcher[PairBatch]
 _PrefixLengths = Mapping[int, int]
 """Maps a pair's `place` to the length of its shared prefix. A pair that is absent has none."""
@@ -45,8 +47,9 @@ _TOKENS_AT_ONCE = 384
 """Enough tokens in a batch to keep a CPU busy."""
 _ENTRIES_AT_ONCE = 2**25
 """The most values of heads and neurons in a batch on a CPU. Their autograd graph takes about 2 GB."""
-_GPU_FACTOR = 8
-"""How many times larger a batch is on a GPU."""
+_GPU_TOKENS_AT_ONCE = 3072
+_GPU_ENTRIES_AT_ONCE = 2**30
+"""The same on a GPU. There a batch may be bold, since one that doesn't fit is halved, and doesn't end the process."""
 _PREFIX_COST = 0.25
 """The memory that a token of a shared prefix takes, as a share of another token's."""
 _SHORT_PROMPT = 32
@@ -104,20 +107,41 @@ class Experiment:
         self.units = data.units
         self.pairs = data.pairs
         self.processes = data.processes
+        self.limit = PassLimit(is_fixed=data.batch_size is not None, remedy=data.precision.memory_remedy)
+
+    def map(self, work: Callable[[PairPatcher], Result], pairs: Sequence[Pair]) -> Iterator[Result]:
+        """Yield the result of `work` on the patcher of each batch of `pairs` that falls to this process.
+
+        A batch that runs out of memory is run again in halves, so `work` must add to no totals: its caller does that.
+        """
+
+        def run_part(batch: Sequence[Pair], part: Part) -> Result:
+            return work(self.patcher(batch[part.rows], part.copies))
+
+        for batch in self.processes.share(self.split_into_batches(pairs)):
+            yield from self.map_parts(partial(run_part, batch), batch)
+
+    def map_parts(self, work: Callable[[Part], Result], batch: Sequence[Pair]) -> Iterator[Result]:
+        """Yield the result of `work` on all of one batch, or on each of its parts if it doesn't fit in memory."""
+        tokens_per_pair = math.ceil(_tokens_per_pair(self.data, batch, self._prefix_lengths))
+        # A small batch leaves room to run several masks in one pass.
+        return self.limit.map(work, [tokens_per_pair] * len(batch), room=self.batch_size(batch))
 
     def patchers(self, pairs: Sequence[Pair]) -> Iterator[PairPatcher]:
         """Yield a patcher for each batch of `pairs` that falls to this process. Each is made only when it is needed."""
-        return map(self.patcher, self.processes.share(self.split_into_batches(pairs)))
+        return self.map(lambda patcher: patcher, pairs)
 
-    def patcher(self, pairs: Sequence[Pair]) -> PairPatcher:
-        """Return the patcher that runs these pairs as one batch, with a shared prefix and fewer logits if safe."""
+    def patcher(self, pairs: Sequence[Pair], copies: int = 1) -> PairPatcher:
+        """Return the patcher that runs these pairs as one batch, with a shared prefix and fewer logits if safe.
+
+        `copies` says how many copies of the batch may share a pass, each under a mask of its own.
+        """
         batch = self.data.batch(pairs)
         all_have_prefixes = all(self.prefix_length(pair) > 0 for pair in pairs)
         if self._can_skip_other_logits:
             batch = replace(batch, tokens=batch.metric.needed_tokens)
         if all_have_prefixes:
             batch = after_prefix(self.units.anatomy, batch, _prefix_length_by_row(batch, self._prefix_lengths))
-        copies = self.batch_size(pairs) // len(pairs)  # A small batch leaves room to run several masks in one pass.
         return Patcher(self.units, self.baseline, batch, copies, self.data.bar.update)
 
     def split_into_batches(self, pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
@@ -145,7 +169,7 @@ class Experiment:
         """
         sample = evenly_spaced(pairs, _TRIAL_PAIRS)
         is_small = len(pairs) <= 2 * _TRIAL_PAIRS  # The two trials would then cost as much as the whole call.
-        self.data.precision.choose(partial(trial, sample), partial(self.patchers, sample), is_small=is_small)
+        self.data.precision.choose(partial(trial, sample), partial(self.map, pairs=sample), is_small=is_small)
 
     @cached_property
     def _prefix_lengths(self) -> _PrefixLengths:
@@ -163,7 +187,14 @@ class Experiment:
         longest_prompt = max(with_prefix, key=lambda pair: pair.length)
         trial_pairs = {pair.place: pair for pair in (with_prefix[0], with_prefix[-1], longest_prompt)}
         batch = self.data.batch(list(trial_pairs.values()))
-        return lengths if can_share_prefix(self.units.anatomy, batch, _prefix_length_by_row(batch, lengths)) else {}
+        try:
+            works = can_share_prefix(self.units.anatomy, batch, _prefix_length_by_row(batch, lengths))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            works = False  # Fewer pairs may still fit, without a shortcut that couldn't be tried.
+        # The prefixes decide how pairs are dealt into batches, and all processes must deal them alike.
+        return lengths if all(self.processes.gather(works)) else {}
 
     @cached_property
     def _can_skip_other_logits(self) -> bool:
@@ -195,9 +226,10 @@ def _prefix_length_by_row(batch: PairBatch, prefix_lengths: _PrefixLengths) -> I
 
 def _token_budget(data: TaskData) -> int:
     """Return how many tokens a pass should hold, given the model's width, its device and the precision."""
-    tokens = min(_TOKENS_AT_ONCE, _ENTRIES_AT_ONCE // max(data.units.activations_per_token, 1))
-    if data.units.anatomy.activation_template.is_cuda:
-        tokens *= _GPU_FACTOR
+    is_on_gpu = data.units.anatomy.activation_template.is_cuda
+    most_tokens = _GPU_TOKENS_AT_ONCE if is_on_gpu else _TOKENS_AT_ONCE
+    most_entries = _GPU_ENTRIES_AT_ONCE if is_on_gpu else _ENTRIES_AT_ONCE
+    tokens = min(most_tokens, most_entries // max(data.units.activations_per_token, 1))
     if data.precision.is_widened:  # The activations are to fit where they would in half precision.
         tokens //= 2
     return tokens
@@ -207,13 +239,18 @@ def _batch_size(data: TaskData, pairs: Sequence[Pair], prefix_lengths: _PrefixLe
     """Return the user's batch size, or else how many pairs as long as the longest of these fit in the token budget."""
     if data.batch_size:
         return data.batch_size
+    return max(1, int(_token_budget(data) / _tokens_per_pair(data, pairs, prefix_lengths)))
+
+
+def _tokens_per_pair(data: TaskData, pairs: Sequence[Pair], prefix_lengths: _PrefixLengths) -> float:
+    """Return how many tokens each pair takes in a batch of these, with padding. A shared prefix counts for less."""
     longest_prefix = max(prefix_lengths.get(pair.place, 0) for pair in pairs)
     longest_rest = max(pair.length - prefix_lengths.get(pair.place, 0) for pair in pairs) + data.longest_tail
     tokens_per_row = longest_rest + _PREFIX_COST * longest_prefix
     if tokens_per_row == 0:  # An image has patches in place of tokens.
         tokens_per_row = data.n_positions
     rows_per_pair = max(len(pair.tails) for pair in pairs)
-    return max(1, int(_token_budget(data) / (tokens_per_row * rows_per_pair)))
+    return tokens_per_row * rows_per_pair
 
 
 def _group_into_batches(data: TaskData, pairs: Sequence[Pair], prefix_lengths: _PrefixLengths) -> Iterator[list[Pair]]:

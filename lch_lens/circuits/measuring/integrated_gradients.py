@@ -103,11 +103,14 @@ def integrated_gradients(experiment: Experiment, pairs: Sequence[Pair], n_steps:
     """Return every unit's effect on some pairs by integrated gradients, with a fixed number of steps."""
     totals = _no_totals(experiment)
     nothing_kept = SparseMask.keeping(torch.arange(0, device="cpu"))
+
+    def effects_and_gaps(patcher: PairPatcher) -> tuple[Float[Tensor, "pair position unit"], Gaps]:
+        effects = integrate_batch(patcher, _mask_rows(experiment, patcher), n_steps)
+        return effects, Gaps.of_batch(patcher, patcher.clean_metric, patcher.metrics([nothing_kept])[0])
+
     batch_gaps = []
     per_pair_error = 0.0
-    for patcher in experiment.patchers(pairs):
-        effects = integrate_batch(patcher, _mask_rows(experiment, patcher), n_steps)
-        gaps = Gaps.of_batch(patcher, patcher.clean_metric, patcher.metrics([nothing_kept])[0])
+    for effects, gaps in experiment.map(effects_and_gaps, pairs):
         batch_gaps.append(gaps)
         summed_effects = effects.sum(dim=(1, 2)).cpu()
         per_pair_error += float((summed_effects - gaps.per_pair).abs().sum())
@@ -124,15 +127,19 @@ def integrated_gradients(experiment: Experiment, pairs: Sequence[Pair], n_steps:
 
 def attribution_patching(experiment: Experiment, pairs: Sequence[Pair]) -> GradientEffects:
     """Return every unit's effect on some pairs to first order, from one gradient at the whole model."""
-    totals = _no_totals(experiment)
-    batch_gaps = []
-    for patcher in experiment.patchers(pairs):
+
+    def effects_and_gaps(patcher: PairPatcher) -> tuple[Float[Tensor, "pair position unit"], Gaps]:
         whole_model = experiment.units.uniform_mask(1.0, _mask_rows(experiment, patcher))
         metrics, gradients = patcher.gradients(whole_model[None, None])
         clean = metrics[0]
-        batch_gaps.append(Gaps.of_batch(patcher, clean, empty=torch.full_like(clean, math.nan)))
-        totals.add(gradients[0])
-        del gradients  # They would stay in memory during the next batch's pass.
+        return gradients[0], Gaps.of_batch(patcher, clean, empty=torch.full_like(clean, math.nan))
+
+    totals = _no_totals(experiment)
+    batch_gaps = []
+    for effects, gaps in experiment.map(effects_and_gaps, pairs):
+        batch_gaps.append(gaps)
+        totals.add(effects)
+        del effects  # They would stay in memory during the next batch's pass.
     processes = experiment.processes
     return GradientEffects(
         totals=totals.gather(processes), gaps=Gaps.gather(batch_gaps, processes), n_steps=1, per_pair_error=math.nan

@@ -14,7 +14,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from lch_lens.circuits.measuring.exact_ablation import exact_effects
-from lch_lens.circuits.measuring.experiment import Experiment
+from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.measuring.integrated_gradients import attribution_patching, integrated_gradients
 from lch_lens.patching.precision import N_LARGEST, TrialResult
 from lch_lens.patching.totals import EffectTotals
@@ -70,12 +70,15 @@ def report_trial(experiment: Experiment, ids: Int[Tensor, " chosen"], pairs: Seq
 
     That is how far each pair's metric falls with no unit kept, with only the circuit kept, and with it removed.
     """
-    local_falls: dict[int, Tensor] = {}
-    for patcher in experiment.patchers(pairs):
-        metrics = patcher.metrics([SparseMask.keeping(ids[:0]), SparseMask.keeping(ids), SparseMask.removing(ids)])
-        for pair, falls in zip(patcher.batch.pairs, (patcher.clean_metric - metrics).T, strict=True):
-            local_falls[pair.place] = falls
 
+    def falls_of_batch(patcher: PairPatcher) -> dict[int, Tensor]:
+        metrics = patcher.metrics([SparseMask.keeping(ids[:0]), SparseMask.keeping(ids), SparseMask.removing(ids)])
+        places = [pair.place for pair in patcher.batch.pairs]
+        return dict(zip(places, (patcher.clean_metric - metrics).T, strict=True))
+
+    local_falls: dict[int, Tensor] = {}
+    for falls in experiment.map(falls_of_batch, pairs):
+        local_falls |= falls
     falls_by_place: dict[int, Tensor] = {}
     for share in experiment.processes.gather(local_falls):
         falls_by_place |= share

@@ -17,6 +17,7 @@ from torch import Tensor
 from lch_lens.circuits.measuring.exact_ablation import exact_effects
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.measuring.precision_trials import exact_trial
+from lch_lens.data.pass_limit import Part
 from lch_lens.patching.units.sparse_masks import SparseMask
 
 _AGREES_WITHIN = 1 / 3
@@ -81,6 +82,11 @@ def _ablations_to_check(experiment: Experiment, nodes: pd.DataFrame, random: np.
 
 def _metrics_before_and_after(experiment: Experiment, ablations: Sequence[_Ablation]) -> Float[np.ndarray, " run"]:
     """Return the metric of the experiment's one pair: first for the unedited model, and then under each ablation."""
-    patcher = experiment.patcher(experiment.pairs)
-    masks = (SparseMask.removing(ablation.ids) for ablation in ablations)
-    return torch.cat([patcher.clean_metric, patcher.metrics(masks)[:, 0]]).numpy()
+    masks = [SparseMask.removing(ablation.ids) for ablation in ablations]
+
+    def run_masks(part: Part) -> Float[Tensor, " run"]:
+        patcher = experiment.patcher(experiment.pairs, part.copies)
+        return torch.cat([patcher.clean_metric, patcher.metrics(masks)[:, 0]])
+
+    (metrics,) = experiment.map_parts(run_masks, experiment.pairs)  # Every process of a job runs this one pair.
+    return metrics.numpy()

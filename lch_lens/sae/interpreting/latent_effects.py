@@ -144,8 +144,8 @@ def _screen(switch: Switch, experiment: Experiment, count: int) -> list[int]:
 
     It takes one gradient for each batch, where measuring every latent would take a pass for each.
     """
-    totals = EffectTotals()
-    for patcher in experiment.patchers(experiment.pairs):
+
+    def estimate(patcher: PairPatcher) -> Float[Tensor, " latent"]:
         latents = switch.read(patcher.batch.prompts)
         # The gradient in a shift of zero is the gradient in the tensor that it is added to.
         shift = torch.zeros_like(latents.edited_tensor, requires_grad=True)
@@ -155,7 +155,11 @@ def _screen(switch: Switch, experiment: Experiment, count: int) -> list[int]:
         if experiment.data.metric == "kl":
             # The KL divergence has a gradient of zero at the unedited model, so the latents' values rank them.
             estimates = latents.values.abs()
-        totals.add(estimates.sum(dim=(0, 1))[None])
+        return estimates.sum(dim=(0, 1))
+
+    totals = EffectTotals()
+    for estimates in experiment.map(estimate, experiment.pairs):
+        totals.add(estimates[None])
     magnitudes = np.abs(totals.gather(experiment.processes).mean)
     largest = np.argsort(-magnitudes, kind="stable")[:count]
     return [latent for latent in largest.tolist() if magnitudes[latent] != 0]
@@ -167,8 +171,8 @@ def _precision_trial(switch: Switch, experiment: Experiment, latents: list[int],
     It is run both in half precision and in float32, to see whether rounding would spoil the full result.
     """
     totals = EffectTotals()
-    for patcher in experiment.patchers(pairs):
-        totals.add(_measure_batch(switch, patcher, latents, n_controls=0, seed=0).effects)
+    for measured in experiment.map(partial(_measure_batch, switch, latents=latents, n_controls=0, seed=0), pairs):
+        totals.add(measured.effects)
     return TrialResult.of_effects(totals.gather(experiment.processes).mean)
 
 
@@ -180,11 +184,11 @@ def _measure(
     totals = EffectTotals()
     tallies = []
     clean_metrics = []
-    for patcher in experiment.patchers(experiment.pairs):
-        measured = _measure_batch(switch, patcher, latents, n_controls, seed)
+    measure_batch = partial(_measure_batch, switch, latents=latents, n_controls=n_controls, seed=seed)
+    for measured in experiment.map(measure_batch, experiment.pairs):
         totals.add(measured.effects)
         tallies.append(measured.tallies)
-        clean_metrics.append(patcher.clean_metric)
+        clean_metrics.append(measured.clean_metric)
     totals = totals.gather(processes)
     n_tokens, n_failed, summed_change = torch.stack(_gather_lists(processes, tallies)).sum(dim=0).T.numpy()
     clean_metric = torch.cat(_gather_lists(processes, clean_metrics))
@@ -218,6 +222,7 @@ class _BatchMeasurement(NamedTuple):
     """How far the metric falls with the latent off, and then under each of its controls."""
     tallies: Float[Tensor, "latent 3"]
     """The tokens where the latent fires, those where it stays on, and the sum of its shifts' relative lengths."""
+    clean_metric: Float[Tensor, " pair"]
 
 
 @torch.no_grad()
@@ -246,7 +251,9 @@ def _measure_batch(
         tensor_lengths = edited_tensor.to(shift).norm(dim=-1).view(shift_lengths.shape).clamp(min=_TINY)
         tallies.append([n_tokens, n_failed, float((shift_lengths / tensor_lengths).sum())])
     return _BatchMeasurement(
-        rearrange(effects, "latent change pair -> pair latent change"), torch.tensor(tallies, device="cpu")
+        rearrange(effects, "latent change pair -> pair latent change"),
+        torch.tensor(tallies, device="cpu"),
+        patcher.clean_metric,
     )
 
 
