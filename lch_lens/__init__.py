@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         compute_centroids,
         run_with_centroid_cache,
     )
+    from lch_lens.laws.model_check import CheckReport, check
     from lch_lens.sae.training.centroid_model import CentroidModel
     from lch_lens.sae.training.training_run import train_sae
     from lch_lens.saliency import Saliency, local_centroid, saliency_maps
@@ -31,6 +32,7 @@ __all__ = [
     "CentroidError",
     "CentroidModel",
     "CentroidStore",
+    "CheckReport",
     "DataError",
     "ProcessedWeightsError",
     "Saliency",
@@ -39,6 +41,7 @@ __all__ = [
     "StoreBatch",
     "attach",
     "centroid_hooks",
+    "check",
     "circuits",
     "compute_centroids",
     "extract",
@@ -61,6 +64,7 @@ __all__ = [
 _LAZY_NAMES_BY_MODULE = {
     "attribution": ["Attribution", "group_attribution", "intervene", "neuron_attribution", "rank_stability"],
     "data.sources": ["open_data"],
+    "laws.model_check": ["CheckReport", "check"],
     "sae.training.centroid_model": ["CentroidModel"],
     "sae.training.training_run": ["train_sae"],
     "saliency": ["Saliency", "local_centroid", "saliency_maps"],

@@ -17,6 +17,7 @@ from lch_lens.circuits.table_origin import TableOrigin, origin_of
 from lch_lens.circuits.unit_tables import as_circuit_table, kinds_in
 from lch_lens.errors import CentroidError, check_choice
 from lch_lens.latents.marks import are_among, marks_in, matching_key, without_mark
+from lch_lens.laws.first_use import require_laws
 from lch_lens.models import anatomy_of
 from lch_lens.models.architecture import Architecture
 from lch_lens.models.parts.layer_units import SAE_KINDS
@@ -156,6 +157,7 @@ class CircuitDefinition:
         self.require_same_architecture(model)
         units = units_of(anatomy_of(model), self.kinds_and_saes(), self.layers, self.by_position)
         self.require_same_units(units)
+        require_laws(units.anatomy, units.kinds, units.layers)
         return units
 
     def require_same_architecture(self, model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lch_lens.cli import (
+    check_command,
     circuit_command,
     extract_command,
     probe_command,
@@ -37,6 +38,7 @@ _COMMANDS = (
     train_sae_command,
     probe_command,
     saliency_command,
+    check_command,
 )
 _INPUT_ARGUMENTS = ("data", "train", "tests", "input", "reference")
 """The arguments, of any subcommand, that can name a file to read."""

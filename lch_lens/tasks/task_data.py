@@ -21,6 +21,7 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.modes import full_precision, gradients_enabled
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.laws.first_use import require_laws
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.pretrained.tokens import Chat, bos_of
 from lch_lens.patching.baselines import BASELINES
@@ -185,6 +186,7 @@ def pair_data(
     ):
         example_image = None if pairs[0].length else first_prompt()
         units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example_image)
+        require_laws(anatomy, units.kinds, units.layers, example_image or first_prompt())
         yield TaskData(
             pairs=pairs,
             metric=metric,

@@ -30,6 +30,7 @@ from lch_lens.data.prompts import PromptPair, PromptSet, parse_prompt_pairs
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.forward import run
 from lch_lens.errors import CentroidError, DataError, check_count
+from lch_lens.laws.first_use import require_laws
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.architecture import Architecture
 from lch_lens.models.parts.layer_units import Units
@@ -131,6 +132,7 @@ def trace(
         pair, probabilities = find_traced_token(prompt_data, question)
         data = replace(prompt_data, pairs=[pair], n_positions=pair.length or prompt_data.n_positions)
         batch = data.batch([pair])
+        require_laws(anatomy, ["tokens"], layers=None, example=batch.prompts)
         node_units = with_tokens(anatomy, batch.prompts, _without_units_replaced_by_saes(data.units.groups))
 
         if isinstance(reference, Reference):

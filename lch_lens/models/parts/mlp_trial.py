@@ -36,7 +36,7 @@ _QUANTISED_TOLERANCE = 0.1
 """The relative error allowed in a quantised MLP. An 8-bit layer rounds its input as well as its weights."""
 _ADAPTER_SLACK = 4
 """How many times the usual rounding is allowed under LoRA, which adds two products that were rounded separately."""
-_PER_CALL_FLAGS = ("_fired", "_suppress")
+PER_CALL_FLAGS = ("_fired", "_suppress")
 """Prefixes of the attributes in which a bridge tracks its hooks during a call. They don't change the function."""
 
 
@@ -102,7 +102,7 @@ def trial_settings(body: Sequence[nn.Module], layout: Layout, template: Tensor) 
     settings += [type(module).forward for module in body]
     for module in body:
         for name, value in vars(module).items():
-            if isinstance(value, int | float | str) and not name.startswith(_PER_CALL_FLAGS):
+            if isinstance(value, int | float | str) and not name.startswith(PER_CALL_FLAGS):
                 settings.append((name, value))
             elif callable(value):
                 settings.append((name, id(value)))

@@ -1,0 +1,130 @@
+"""A kind of unit that leaves out part of a model is refused when it is first used, and a sound model never is."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import lch_lens as lch
+from lch_lens import circuits
+from tests import zoo
+from tests.laws import broken
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do")
+TASK = circuits.Task(zoo.tokens(), zoo.tokens(seed=2), 3, 4)
+
+
+def effects(model, units, **options):
+    return circuits.effects(model, TASK, units, method="gradient", progress=False, **options)
+
+
+def trace(model):
+    return circuits.trace(model, zoo.tokens(1), size=2, reference=zoo.tokens(), check=False, progress=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_path_between_positions_refuses_the_heads_of_its_layer_alone(dtype):
+    model = broken.with_branch(broken.llama(dtype), broken.previous_token)
+    effects(model, "heads", layers=[0, 2])
+    effects(model, "neurons")
+    for layers in (None, [1]):
+        with pytest.raises(lch.CentroidError, match=r"layer 1\b"):
+            effects(model, "heads", layers=layers)
+    with pytest.raises(lch.CentroidError, match=r"layer 1\b"):
+        circuits.Circuit([("heads", 0, 0)]).only(model, baseline="zero")
+
+
+@pytest.mark.parametrize("units", ["neurons", "mlps"])
+def test_a_second_mlp_refuses_the_units_that_miss_it(units):
+    model = broken.with_branch(broken.llama(), broken.second_mlp())
+    with pytest.raises(lch.CentroidError, match=r"Layer 1 has another hidden layer, which ends in 'branch\.2'"):
+        effects(model, units)
+    effects(model, units, layers=0)
+    effects(model, "heads")
+
+
+def test_a_linear_adapter_has_no_neurons_to_miss():
+    effects(broken.with_branch(broken.llama(), broken.second_mlp(nn.Identity)), "neurons")
+
+
+def test_a_second_way_in_refuses_a_graph():
+    model = broken.with_second_embedding(broken.llama())
+    with pytest.raises(lch.CentroidError, match="those of the prompt with that token"):
+        trace(model)
+    effects(model, ["heads", "neurons"])
+
+
+def test_a_change_of_structure_or_of_a_zeroed_branch_is_noticed():
+    model = broken.llama()
+    effects(model, "neurons")
+    branch = broken.second_mlp()
+    nn.init.zeros_(branch[2].weight)
+    effects(broken.with_branch(model, branch), "neurons")
+    nn.init.ones_(branch[2].weight[:3])
+    with pytest.raises(lch.CentroidError, match="another hidden layer"):
+        effects(model, "neurons")
+
+
+def count_passes(model):
+    """Return a list that grows with each pass. It is filled by the model's own code, which no muting can skip."""
+    passes = []
+    broken.with_branch(model, lambda stream: passes.append(stream.shape) or 0 * torch.rand(()), layer=0)
+    return passes
+
+
+def test_only_the_first_use_costs_passes_and_it_leaves_no_trace():
+    """The model draws from the global generator in each pass, and so shows any pass that isn't undone."""
+    model = broken.llama()
+    passes = count_passes(model)
+    hooked = []
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: hooked.append(1))
+    attributes = [set(vars(module)) for module in model.modules()]
+
+    def use():
+        passes.clear()
+        hooked.clear()
+        torch.manual_seed(0)
+        effects(model, "neurons")
+        return len(passes), len(hooked), float(torch.rand(()))
+
+    with torch.random.fork_rng():
+        first, second, third = use(), use(), use()
+    assert second == third
+    assert first == (second[0] + 2, *second[1:])
+    assert attributes == [set(vars(module)) for module in model.modules()]
+    modules = weakref.WeakSet(model.modules())
+    del model
+    gc.collect()
+    assert not modules
+
+
+def test_hooks_and_open_edits_are_no_part_of_the_verdict():
+    model = broken.llama()
+    knockout = circuits.Circuit([("neurons", 0, 0)]).knockout(model, baseline="zero")
+    with model.model.norm.register_forward_hook(lambda _, __, normed: normed.cumsum(dim=1)), knockout:
+        effects(model, "heads")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_router_that_rounding_decides_is_not_refused(dtype):
+    trace(broken.tied_mixture(dtype))
+
+
+def test_a_model_that_takes_only_one_length_is_judged_at_that_length():
+    def for_eight_tokens(stream):
+        return broken.previous_token(stream) * stream.new_ones(8, 1)
+
+    model = broken.with_branch(broken.llama(), for_eight_tokens)
+    task = circuits.Task(zoo.tokens(length=8), zoo.tokens(length=8, seed=2), 3, 4)
+    with pytest.raises(lch.CentroidError, match=r"layer 1\b"):
+        circuits.effects(model, task, "heads", method="gradient")
+
+
+def test_a_context_of_two_tokens_is_enough():
+    config = copy.deepcopy(zoo.plain("gpt2").config)
+    config.n_positions = 2
+    model = zoo.randomised(type(zoo.plain("gpt2"))(config))
+    assert circuits.trace(model, zoo.tokens(1, 2), size=2, reference=zoo.tokens(2, 2), check=False).nodes is not None
