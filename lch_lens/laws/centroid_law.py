@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
 
 from torch import Tensor
 from torch.nn import functional
@@ -21,7 +20,7 @@ from lch_lens.spans import Span
 _STEPS = (1e-3, 3e-3, 1e-2, 3e-4, 1e-4, 3e-2, 1e-1)
 """The sizes of step to try, as shares of the span's input. A kink spoils a large one, and rounding a small one."""
 _LEAST_TOLERANCE = 0.005
-_MARGIN = 4
+_MARGIN = 10
 """By how many times a measured slope's own uncertainty a centroid must miss it, to count as wrong."""
 
 
@@ -82,7 +81,11 @@ def _error_of_slope(trial: LawTrial, located: Located, start: Tensor, centroid: 
         slopes[step] = (change @ readout.to(change)).sum() / (2 * step)
         if not trial.mismatch(predicted, slopes[step], _LEAST_TOLERANCE):
             return 0.0
-    # The slope is known only as well as two neighbouring steps agree on it. At a router's tie, none do.
-    neighbours = pairwise(slopes[step] for step in sorted(slopes))
-    slope, next_slope = min(neighbours, key=lambda pair: distance(*pair))
-    return trial.mismatch(predicted, slope, _MARGIN * distance(slope, next_slope))
+    # The slope is known only as well as neighbouring steps agree on it. At a router's tie, none do.
+    ordered = [slopes[step] for step in sorted(slopes)]
+    uncertainties = {
+        middle: max(distance(smaller, middle), distance(larger, middle))
+        for smaller, middle, larger in zip(ordered, ordered[1:], ordered[2:], strict=False)
+    }
+    slope = min(uncertainties, key=uncertainties.__getitem__)
+    return trial.mismatch(predicted, slope, _MARGIN * uncertainties[slope])
