@@ -130,6 +130,7 @@ def _counterfactual_batch(anatomy: Anatomy, counterfactuals: Any, settings: RunS
     elif all(isinstance(text, str) for text in inputs) and not hasattr(anatomy.model, "to_tokens"):
         preprocessor = Preprocessor(anatomy, settings.processor, None, model_kwargs)
         return preprocessor.batch([Example(text, "a counterfactual") for text in inputs])
+    counterfactuals, model_kwargs = anatomy.on_own_device(counterfactuals, model_kwargs)
     return Batch(counterfactuals, model_kwargs, text_lengths=anatomy.check_input(counterfactuals, model_kwargs))
 
 

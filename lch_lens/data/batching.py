@@ -143,7 +143,12 @@ class Preprocessor:
             torch.stack(tensors).to(self.anatomy.activation_template.dtype).to(self.anatomy.activation_template.device)
         )
         self.anatomy.check_input(stacked, self.kwargs)
-        return Batch(stacked, self.anatomy.complete_arguments(stacked, self.kwargs), first, examples)
+        return self._completed(stacked, self.kwargs, first, examples)
+
+    def _completed(self, input: Tensor, kwargs: Mapping[str, Any], first: int, examples: Sequence[Example]) -> Batch:
+        """Return a batch that is on the model's device, with the arguments that the user may leave out."""
+        input, kwargs = self.anatomy.on_own_device(input, kwargs)
+        return Batch(input, self.anatomy.complete_arguments(input, kwargs), first, examples)
 
     def _token_batch(self, sequences: list[Int[Tensor, " pos"]], examples: Sequence[Example], first: int) -> Batch:
         """Return the examples' token `sequences` as a batch, padded on the right, with the model's other arguments."""
@@ -157,7 +162,7 @@ class Preprocessor:
         if self.anatomy.takes_mask or not mask.all():
             kwargs["attention_mask"] = mask
         kwargs |= self.kwargs
-        return Batch(tokens, self.anatomy.complete_arguments(tokens, kwargs), first, examples)
+        return self._completed(tokens, kwargs, first, examples)
 
     def columns_for_model(self, example: Example) -> list[str]:
         """Return the names of an example's other columns that the model takes as arguments, like `token_type_ids`."""
@@ -375,7 +380,8 @@ class Batches:
         """Yield the batches of process number `rank`, when `world` processes take batches in turn."""
         if isinstance(self._data, Batch):
             for first in range(rank * self.size, len(self._data), world * self.size):
-                yield self._data.part(slice(first, first + self.size))
+                part = self._data.part(slice(first, first + self.size))
+                yield Batch(*self.preprocessor.anatomy.on_own_device(part.input, part.kwargs), first)
             return
         is_empty = True
         for index, examples in enumerate(chunked(self._data.read(), self.size)):

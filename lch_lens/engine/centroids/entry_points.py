@@ -71,7 +71,7 @@ def run_with_centroid_cache(
         >>> centroids["mlp", 6]
     """
     anatomy = anatomy_of(model)
-    kwargs = run_with_cache_kwargs
+    input, kwargs = anatomy.on_own_device(input, run_with_cache_kwargs)
     check_arguments(anatomy.model, anatomy.root, kwargs, caching=True)
     text_lengths = anatomy.check_input(input, kwargs)
     start_pos: Pos | Columns = pos
@@ -246,6 +246,7 @@ def compute_centroids(
             "For several, use run_with_centroid_cache."
         )
     anatomy = anatomy_of(model)
+    input, model_kwargs = anatomy.on_own_device(input, model_kwargs)
     batch = Batch(input, model_kwargs, text_lengths=anatomy.check_input(input, model_kwargs))
     check_arguments(anatomy.model, anatomy.root, model_kwargs)
     located = anatomy.locate(span)

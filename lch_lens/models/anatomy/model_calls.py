@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Int
+import torch
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError
@@ -77,6 +78,24 @@ class ModelCalls(ModelBasics):
                 main = fields.pop(key)
                 return main, fields | dict(kwargs)
         raise CentroidError(f"The input needs a tensor of 'input_ids' or 'pixel_values', but it has {list(fields)}.")
+
+    def on_own_device(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """Return an input and its arguments with their CPU tensors moved to the device at which the model begins.
+
+        An argument without an axis for positions is left alone, since some must stay on the CPU, as lengths do.
+        """
+        device = self.activation_template.device
+
+        def moved(value: Any, fewest_axes: int) -> Any:
+            is_movable = isinstance(value, Tensor) and value.is_cpu and value.ndim >= fewest_axes
+            return value.to(device) if is_movable else value
+
+        def all_moved(arguments: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: moved(value, fewest_axes=2) for name, value in arguments.items()}
+
+        if device == torch.device("cpu"):
+            return input, dict(kwargs)
+        return all_moved(input) if isinstance(input, Mapping) else moved(input, fewest_axes=1), all_moved(kwargs)
 
     def complete_arguments(self, input: Tensor, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return `kwargs` with what the model needs and the user may leave out: here, a decoder's start token."""
