@@ -180,6 +180,12 @@ class CircuitDefinition:
         has_other_edges = graph is not None and isinstance(units, EdgeTable) and graph.shapes != units.graph.shapes
         expected_counts = counts_without_marks(self.provenance.counts)
         has_other_counts = bool(expected_counts) and expected_counts != counts_without_marks(units.counts)
+        without_mixers = {group.key: group.count for group in units.groups if not group.mixer}
+        if has_other_counts and expected_counts == counts_without_marks(without_mixers):
+            raise CentroidError(
+                "This circuit was found among the attention heads alone, and this model has other layers that mix "
+                "positions. Find it again; or for the same units among all heads, use Circuit(circuit.to_frame())."
+            )
         if has_other_edges or has_other_counts:
             raise self._other_model_error("its layers differ from this model's in number or size")
 

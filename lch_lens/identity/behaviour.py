@@ -190,7 +190,9 @@ class _BlockOutputs(NamedTuple):
     """Whether they were computed in half precision, or by quantised layers."""
 
 
-def _block_outputs(anatomy: Anatomy, make_batch: Callable[[], Batch], *, widen: bool, by_block: bool = True) -> _BlockOutputs:
+def _block_outputs(
+    anatomy: Anatomy, make_batch: Callable[[], Batch], *, widen: bool, by_block: bool = True
+) -> _BlockOutputs:
     """Run a model with autocast and TF32 off, and return each block's output, or without blocks the final output.
 
     With `widen`, a half-precision model is run in float32, unless that fails. `make_batch` is called for each attempt,

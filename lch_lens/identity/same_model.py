@@ -232,7 +232,9 @@ def _half_digest(anatomy: Anatomy) -> str:
     return json_checksum(_record_weights(anatomy, widen=False).to_dict())
 
 
-def _unhooked_outputs(anatomy: Anatomy, input: ProbeInput, *, widen: bool = True, by_block: bool = True) -> Outputs | None:
+def _unhooked_outputs(
+    anatomy: Anatomy, input: ProbeInput, *, widen: bool = True, by_block: bool = True
+) -> Outputs | None:
     """Return a model's outputs for a probe, without the user's hooks or open edits. None if it can't take the probe."""
     compute_outputs = partial(Outputs.of, anatomy.model, input, widen=widen, by_block=by_block)
     return try_to_run(lambda: call_without_hooks(anatomy, compute_outputs))

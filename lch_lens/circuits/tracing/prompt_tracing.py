@@ -16,6 +16,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from lch_lens.calls import public
+from lch_lens.circuits.explaining.example_effects import heads_with_patterns
 from lch_lens.circuits.explaining.promoted_tokens import SMALLEST_DIRECT_SHARE, promoted_tokens
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
 from lch_lens.circuits.measuring.experiment import Experiment
@@ -28,6 +29,8 @@ from lch_lens.circuits.tracing.node_selection import select_nodes
 from lch_lens.circuits.tracing.traced_token import find_traced_token, tokenise_question
 from lch_lens.data.prompts import PromptPair, PromptSet, parse_prompt_pairs
 from lch_lens.engine.attention import Pattern
+from lch_lens.engine.flow.model_heads import ends_of
+from lch_lens.engine.flow.token_lookups import has_other_ways_in
 from lch_lens.engine.forward import run
 from lch_lens.errors import CentroidError, DataError, check_count
 from lch_lens.laws.first_use import require_laws
@@ -43,7 +46,6 @@ from lch_lens.patching.units.unit_choice import names_in, require_traceable, sae
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import model_name
-from lch_lens.spans import Span
 from lch_lens.tasks.displayed_example import display_example, logit_names, picture_of
 from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.task_data import Scope, TaskData, pair_data, prompt_preprocessor
@@ -193,6 +195,11 @@ def _check_arguments(anatomy: Anatomy, kinds: list[str | nn.Module], size: int, 
     if not (anatomy.has_logits and anatomy.blocks):
         raise CentroidError("A graph explains a transformer's logit, and this model has none. Load one with its head.")
     require_one_sequence(anatomy, "A graph")
+    if has_other_ways_in(anatomy):
+        raise CentroidError(
+            "A token's node stands for what is looked up for it, and this model uses a token's id in another way too, "
+            "as when a hash of it picks the experts. Use effects with by_position=True."
+        )
 
 
 def _one_prompt(prompt: Any, counterfactual: Any) -> PromptPair:
@@ -208,6 +215,8 @@ def _without_units_replaced_by_saes(groups: Sequence[Units]) -> list[Units]:
     sae_places = {(group.layer, group.place) for group in groups if group.coding}
 
     def is_replaced(group: Units) -> bool:
+        if group.mixer:  # An SAE of a layer's attention doesn't describe a mixer beside it.
+            return False
         return any((group.layer, place) in sae_places for place in KINDS[group.kind].sae_places)
 
     return [group for group in groups if not is_replaced(group)]
@@ -282,17 +291,17 @@ def _top_predictions(data: TaskData, probabilities: Float[Tensor, " vocab"]) -> 
 def _attention_weights(data: TaskData, nodes: pd.DataFrame) -> pd.DataFrame:
     """Return, for a graph's page, where each head among the nodes attends: its row as `unit`, and its `weights`.
 
-    The heads of a layer whose attention pattern can't be read are left out.
+    Heads that have no attention pattern, or none that can be read, are left out.
     """
     anatomy = data.units.anatomy
-    heads_by_layer = dict(list(nodes[nodes["kind"] == "heads"].groupby("layer")))
+    heads_by_group = heads_with_patterns(data.units.groups, nodes)
     reads = {}
-    for layer, heads in heads_by_layer.items():
+    for group, heads in heads_by_group.items():
         indices_and_positions = heads[["index", "position"]].to_numpy(int).T.tolist()
-        reads[layer] = Pattern(anatomy.locate(Span.attn(layer)), indices_and_positions)
+        reads[group] = Pattern(ends_of(anatomy, group), indices_and_positions)
     patterns = run(anatomy, data.batch(data.pairs).prompts, reads) if reads else {}
     rows: list[tuple[int, list[float]]] = []
-    for layer, heads in heads_by_layer.items():
-        if patterns[layer] is not None:
-            rows += zip(heads.index, patterns[layer][0].tolist(), strict=True)
+    for group, heads in heads_by_group.items():
+        if patterns[group] is not None:
+            rows += zip(heads.index, patterns[group][0].tolist(), strict=True)
     return pd.DataFrame(rows, columns=["unit", "weights"])

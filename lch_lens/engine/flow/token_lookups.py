@@ -50,7 +50,7 @@ def has_other_ways_in(anatomy: Anatomy) -> bool:
 
 def _lookups(anatomy: Anatomy) -> _Lookups:
     """Return a model's lookups, searching for them the first time."""
-    return remembered(anatomy, "lookups", partial(_search_lookups, anatomy), lambda found: found.was_searched)
+    return remembered(anatomy, "lookups", partial(_search_lookups, anatomy), lambda lookups: lookups.was_searched)
 
 
 def _search_lookups(anatomy: Anatomy) -> _Lookups:

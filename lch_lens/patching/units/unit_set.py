@@ -19,6 +19,7 @@ from torch import Tensor
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import ByPosition, Edit, Scattered, Value
+from lch_lens.engine.flow.model_heads import mixer_heads
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import PassEdit
 from lch_lens.engine.positions import Pos
@@ -120,7 +121,9 @@ class UnitSet(ABC):
         All the model's heads and neurons count, whichever are masked. An SAE's latent counts for half.
         """
         n_latents = sum(group.count for group in self.groups if group.kind == "latents")
-        return n_latents // 2 + sum(group.count * group.width for group in self.anatomy.every_unit())
+        return n_latents // 2 + sum(
+            group.count * group.width for group in [*self.anatomy.every_unit(), *mixer_heads(self.anatomy)]
+        )
 
     def read(self, batch: Batch) -> list[SiteTensor]:
         """Run a batch without a mask, and return the values of each group's units."""
