@@ -91,7 +91,7 @@ def intervene(
         reference: The data over which the means are taken. Defaults to `input`.
         n_controls: How many other neurons to ablate, drawn at random from the same layers.
         seed: Seeds all that is random. The global generator is left alone.
-        batch_size: How many examples a forward pass takes. Defaults to 16.
+        batch_size: How many examples a forward pass takes. Defaults to 16, or fewer if they are long or don't fit.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.

@@ -64,7 +64,7 @@ def group_attribution(
         toward: Aim the readout at this token, class name or logit number. A list has one for each example.
         versus: Aim at the difference from this logit. Defaults to the mean logit.
         end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all but padding.
-        batch_size: How many examples a forward pass takes. Defaults to 16, but a tensor is one batch.
+        batch_size: How many examples a forward pass takes. Defaults to up to 16, or a whole tensor, as fits.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar once the call has taken two seconds.

@@ -88,7 +88,7 @@ def neuron_attribution(
             if that is fewer). Where rounding swamps the screen, "auto" removes every neuron.
         n_exact: How many neurons "auto" removes at least.
         n_draws: How many random directions the screen draws for each position.
-        batch_size: How many examples a forward pass takes. Defaults to 16, but a tensor is one batch.
+        batch_size: How many examples a forward pass takes. Defaults to up to 16, or a whole tensor, as fits.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar once the sweep has taken two seconds.

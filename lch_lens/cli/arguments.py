@@ -88,7 +88,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add("--streaming", action="store_true", help="stream a dataset rather than download it")
     add("--limit", type=count, metavar="N", help="take only the first N examples")
     add("--max-tokens", type=count, metavar="N", help="cut texts to N tokens (default: refuse long ones)")
-    add("--batch-size", type=count, metavar="N", help="examples in a forward pass (default: 16)")
+    add("--batch-size", type=count, metavar="N", help="examples in a forward pass (default: up to 16, as fits)")
     add_encoding(add)
     add_prepend_bos(add)
 

@@ -30,7 +30,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     add("--n-samples", type=count, default=30, metavar="N", help="noisy copies (default: 30)")
     add("--noise", type=float, default=0.15, help="its deviation, as a share of the input's range (default: 0.15)")
     add("--seed", type=int, default=0)
-    add("--batch-size", type=count, metavar="N", help="copies in a forward pass (default: 16)")
+    add("--batch-size", type=count, metavar="N", help="copies in a forward pass (default: up to 16, as fits)")
     add("--no-check", dest="check", action="store_false", help="skip the same maps from random weights")
     arguments.add_prepend_bos(add)
     parser.set_defaults(run=run)

@@ -19,7 +19,7 @@ from lch_lens.errors import CentroidError, is_out_of_memory
 
 Result = TypeVar("Result")
 
-USUAL_REMEDY = "Use shorter inputs, or spread the model over more devices with transformers' device_map."
+USUAL_REMEDY = 'Use shorter inputs, or load the model over more devices with device_map="auto".'
 
 
 class DoesNotFit(CentroidError, torch.OutOfMemoryError):

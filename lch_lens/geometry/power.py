@@ -66,7 +66,7 @@ def power_diagram(
             the span is an MLP, all examples must have the same shape.
         span: The piece of the network, such as `Span.mlp(6)`.
         readout: The `v` of `Jᵀv`, which here must be one vector. Defaults to all ones.
-        batch_size: How many examples a forward pass takes. Defaults to 16, but a tensor is one batch.
+        batch_size: How many examples a forward pass takes. Defaults to up to 16, or a whole tensor, as fits.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.

@@ -74,7 +74,7 @@ def compare(
         readout: The `v` of `Jᵀv`: one vector for every token, or a function from the span's end to one number for each
             example. Defaults to all ones.
         end_pos: The end positions that are summed, or "own" for each token's own centroid. Defaults to all but padding.
-        batch_size: Examples in a forward pass. Defaults to 16.
+        batch_size: Examples in a forward pass. Defaults to 16, or fewer if they are long or don't fit.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.

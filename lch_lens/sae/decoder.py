@@ -60,7 +60,7 @@ def fit_decoder(
         sae: The SAE; or its folder, to which the decoder is then added.
         model: The SAE's model.
         input: Texts, images, tensors, a dataset, or the `Path` of a file.
-        batch_size: Examples in a forward pass. Defaults to 16, or to all the rows of a tensor.
+        batch_size: Examples in a forward pass. Defaults to up to 16, or a whole tensor, as fits in memory.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.

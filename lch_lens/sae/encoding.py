@@ -52,7 +52,7 @@ def encode(
         tokens: Which tokens get a row, as in `extract`. Defaults to those that the SAE was trained on. Padding never
             gets one, and "all" leaves out BOS.
         readout: The readout function that the SAE was trained with, if any. A readout vector is in its metadata.
-        batch_size: Examples in a forward pass. Defaults to 16, or to all the rows of a tensor.
+        batch_size: Examples in a forward pass. Defaults to up to 16, or a whole tensor, as fits in memory.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.

@@ -73,7 +73,7 @@ def local_centroid(
         answer: Read out the log-probability of this continuation, class name or logit number. It applies to spans that
             end at the model's output.
         end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all but padding.
-        batch_size: How many noisy copies a forward pass takes, which decides the memory needed. Defaults to 16.
+        batch_size: How many noisy copies a forward pass takes. Defaults to 16, or fewer if memory runs out.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.

@@ -108,7 +108,7 @@ def saliency_maps(
         answer: Read out the log-probability of this continuation, class name or logit number. It applies to spans that
             end at the model's output.
         end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all.
-        batch_size: How many noisy copies a forward pass takes, which decides the memory needed. Defaults to 16.
+        batch_size: How many noisy copies a forward pass takes. Defaults to 16, or fewer if memory runs out.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut the text to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.

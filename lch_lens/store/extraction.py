@@ -84,7 +84,7 @@ def extract(
             example. Defaults to all ones.
         end_pos: The end positions that are summed, or "own" for each token's own centroid. Defaults to all but padding.
         store_dtype: The dtype that rows are stored in. Defaults to the model's.
-        batch_size: Examples in a forward pass. Defaults to 16.
+        batch_size: Examples in a forward pass. Defaults to 16, or fewer if they are long or don't fit.
         shard_size: The most examples in a shard, which is also how many a process takes at a time. Defaults to about
             1,024: fewer for small data, and more for very large data.
         processor: The tokenizer or image processor. Defaults to the model's.

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.distributed import Processes, join_processes
 from lch_lens.data.example import Example
+from lch_lens.data.pass_limit import PassLimit
 from lch_lens.engine.forward import run
 from lch_lens.engine.modes import full_precision, gradients_enabled
 from lch_lens.engine.reads import Activation
@@ -183,6 +184,7 @@ def pair_data(
         gradients_enabled(),
         full_precision(),
         Precision(anatomy, settings.precision, processes, bar).applied(first_prompt) as precision,
+        PassLimit(remedy=precision.memory_remedy).refusing(),
     ):
         example_image = None if pairs[0].length else first_prompt()
         units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example_image)

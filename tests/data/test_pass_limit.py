@@ -11,6 +11,7 @@ import torch
 import lch_lens as lch
 from lch_lens import Span, circuits
 from lch_lens.attribution import running_stats
+from lch_lens.circuits.tracing import prompt_tracing
 from lch_lens.data import batching
 from lch_lens.data.pass_limit import PassLimit
 from lch_lens.reference.top_examples import NeuronRecord
@@ -208,6 +209,12 @@ def test_an_example_that_does_not_fit_is_refused_as_torch_would_too():
     with memory_for(0, as_hook=True), pytest.raises(lch.CentroidError, match="single example.*device_map") as raised:
         sweep()
     assert isinstance(raised.value, torch.OutOfMemoryError)
+
+
+def test_a_step_without_a_batch_is_refused_with_the_remedy_too(monkeypatch):
+    monkeypatch.setattr(prompt_tracing, "direct_edges", fails_once(prompt_tracing.direct_edges, 1))
+    with pytest.raises(lch.CentroidError, match="no batch to halve.*shorter inputs"):
+        trace(None)
 
 
 @pytest.mark.parametrize("rooms", [(2, 16), (16, 2)], ids=str)

@@ -60,7 +60,7 @@ def latent_neurons(
         latent: The latent's number.
         pos: The tokens to average over. Defaults to those on which the latent fires.
         reference: The data for the mean gains, which are taken over every token but BOS. Defaults to `input`.
-        batch_size: Examples in a forward pass. Defaults to 16, or to all the rows of a tensor.
+        batch_size: Examples in a forward pass. Defaults to up to 16, or a whole tensor, as fits in memory.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.

@@ -98,7 +98,7 @@ def train_sae(
         seed: Seeds everything that is random. The global generator is left alone.
         device: Where the SAE is trained. Defaults to the model's device, or without a model to the CPU.
         wandb_project: Log to this Weights & Biases project.
-        batch_size: Examples in a forward pass. Defaults to 16.
+        batch_size: Examples in a forward pass. Defaults to 16, or fewer if they are long or don't fit.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a long text is split.
         pack: Put the texts end to end, in contexts of this many tokens.
