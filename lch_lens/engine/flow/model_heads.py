@@ -11,11 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
+from jaxtyping import Int
 from torch import Tensor, nn
 
 from lch_lens.engine.attention import Pattern
 from lch_lens.engine.flow.mixer_search import Mixer, Mixing, parts_of, search_mixing
-from lch_lens.engine.flow.twin_rows import N_TOKENS, remembered, run_rows, takes_tokens
+from lch_lens.engine.flow.twin_rows import N_TOKENS, are_different, remembered, run_rows, takes_tokens
+from lch_lens.engine.reads import Activation
 from lch_lens.engine.state.pass_taps import bypassed_error
 from lch_lens.errors import SpanError
 from lch_lens.models import Anatomy
@@ -117,6 +119,9 @@ def _findings(anatomy: Anatomy, attention: dict[int, Units]) -> _Findings:
         mixing = search_mixing(anatomy, attention) if takes_tokens(anatomy) else None
         if mixing is None:
             return _Findings(_suspected_mixing(anatomy))
+        if mixing.mixers and _mixes_examples(anatomy):
+            for mixer in mixing.mixers:
+                mixing.gaps[mixer.layer] = "the examples of a batch change each other's results"
         return _Findings(mixing, _with_pattern(anatomy, mixing.mixers), lasts=not mixing.has_idle_part)
 
     return remembered(anatomy, "mixers", search, lambda findings: findings.lasts)
@@ -136,13 +141,27 @@ def _suspected_mixing(anatomy: Anatomy) -> Mixing:
     return mixing
 
 
+def _equal_rows() -> Int[Tensor, "2 pos"]:
+    """Return a batch that has one made-up row twice."""
+    return torch.arange(2, 2 + N_TOKENS, device="cpu").expand(2, -1)
+
+
+def _mixes_examples(anatomy: Anatomy) -> bool:
+    """Return whether equal rows get different outputs. What seemed to be a mixer then reads other rows of its batch."""
+    results = run_rows(anatomy, _equal_rows(), {"end": Activation(anatomy.output_site())})
+    if results is None:
+        return False
+    first, second = results["end"].tensor
+    return are_different(first, second, anatomy.compute_dtype)
+
+
 def _with_pattern(anatomy: Anatomy, mixers: Sequence[Mixer]) -> list[Mixer]:
     """Return the mixers that take a softmax over earlier tokens, for each head and each token."""
     if not mixers:
         return []
     heads = {mixer: _mixer_heads(anatomy, mixer) for mixer in mixers}
-    rows = torch.arange(2, 2 + N_TOKENS, device="cpu").expand(2, -1)
-    patterns = run_rows(anatomy, rows, {mixer: Pattern(ends_of(anatomy, heads[mixer])) for mixer in mixers}) or {}
+    reads = {mixer: Pattern(ends_of(anatomy, heads[mixer])) for mixer in mixers}
+    patterns = run_rows(anatomy, _equal_rows(), reads) or {}
     return [
         mixer
         for mixer, pattern in patterns.items()
