@@ -2,6 +2,7 @@
 
 This works whichever library wrote the layer. If the layer calls a softmax, its result is the pattern. Fused attention
 never forms the pattern, so it is called a second time with the identity matrix as its values, which returns it.
+That call has only the queries that are wanted, as a whole pattern grows with the square of the tokens.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ class Pattern:
 
     def reader(self, forward: ForwardPass, key: Hashable) -> Reader:
         """Watch torch's functions from the attention's start to its end, and deliver the last pattern computed."""
-        watcher = forward.stack.enter_context(_PatternWatcher())
+        watcher = forward.stack.enter_context(_PatternWatcher(None if self.rows is None else self.rows[1]))
 
         def start_watching(_site: Site, _tensor: Tensor) -> None:
             watcher.is_watching = True
@@ -51,20 +52,27 @@ class Pattern:
         return Reader(forward, key, [self.attention.end])
 
     def _select(self, pattern: Float[Tensor, "... query key"], n_examples: int, n_tokens: int) -> Tensor:
-        """Return a pattern as `[batch, head, query, key]`, or only its `rows`. Some models merge the first two axes."""
+        """Return a pattern as `[batch, head, query, key]`, or only its `rows`. Some models merge the first two axes.
+
+        With `rows`, the pattern has one query for each of them.
+        """
         by_head = pattern.reshape(n_examples, -1, *pattern.shape[-2:])
         by_head = by_head[..., :n_tokens]  # An attention sink is one more key, after the real ones.
         if self.rows is None:
             return by_head
-        heads, queries = self.rows
-        return by_head[:, heads, queries]
+        heads, _ = self.rows
+        return by_head[:, heads, list(range(len(heads)))]
 
 
 class _PatternWatcher(TorchFunctionMode):
     """Sees every torch function that is called, and while `is_watching` keeps the latest attention pattern."""
 
-    is_watching = False
-    _pattern: Tensor | None = None
+    def __init__(self, queries: Sequence[int] | None) -> None:
+        """Prepare to keep the rows of some query positions, or with None, of all."""
+        super().__init__()
+        self.is_watching = False
+        self._queries = queries
+        self._pattern: Tensor | None = None
 
     def stop(self) -> Tensor | None:
         """Stop watching, and hand over the pattern that was seen, if any."""
@@ -82,11 +90,36 @@ class _PatternWatcher(TorchFunctionMode):
         if not self.is_watching:
             return result
         if func in SOFTMAXES and result.ndim >= 3:
-            self._pattern = result
+            if self._queries is None:
+                self._pattern = result
+            elif max(self._queries) < result.shape[-2]:  # One with fewer rows, such as a gate's, is no pattern.
+                self._pattern = result[..., list(self._queries), :]
         elif func is functional.scaled_dot_product_attention and len(args) >= 3:
-            queries, keys, values, *other_args = args
-            self._pattern = func(queries, keys, _identity_values(values), *other_args, **kwargs)
+            self._pattern = _fused_pattern(self._queries, *args, **kwargs)
         return result
+
+
+def _fused_pattern(
+    positions: Sequence[int] | None,
+    queries: Float[Tensor, "batch head query d_head"],
+    keys: Float[Tensor, "batch head key d_head"],
+    values: Float[Tensor, "batch head key d_head"],
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Float[Tensor, "batch head chosen key"]:
+    """Return the pattern of a call to torch's fused attention, at some query `positions`, or with None, at all."""
+    if positions is not None:
+        rows = torch.tensor(positions, device="cpu").to(queries.device)
+        if is_causal:
+            attn_mask = torch.arange(keys.shape[-2], device=queries.device) <= rows[:, None]
+            is_causal = False
+        elif attn_mask is not None and attn_mask.shape[-2] > 1:
+            attn_mask = attn_mask[..., rows, :]
+        queries = queries[..., rows, :]
+    identity = _identity_values(values)
+    return functional.scaled_dot_product_attention(queries, keys, identity, attn_mask, dropout_p, is_causal, **options)
 
 
 def _identity_values(values: Float[Tensor, "batch head key d_head"]) -> Float[Tensor, "batch head key key"]:

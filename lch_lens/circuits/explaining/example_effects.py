@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import pandas as pd
 import torch
-from einops import reduce
-from jaxtyping import Float
+from einops import einsum, reduce
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
@@ -26,6 +26,7 @@ from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.tasks.displayed_example import display_example
+from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.pairs import Pair
 
 
@@ -76,11 +77,9 @@ def _examples_of_batch(
 ) -> list[ExampleEffects]:
     """Run one batch, and cut its effects and attention patterns into one record for each pair, without padding."""
     batch = patcher.batch
-    anatomy = experiment.units.anatomy
     node_effects, group_effects = _effects_by_position(experiment, patcher, table, nodes)
-    heads = heads_with_patterns(experiment.units.groups, nodes)
-    reads = {group: Pattern(ends_of(anatomy, group)) for group in heads}
-    patterns = run(anatomy, batch.whole_prompts, reads) if reads else {}
+    queries = node_effects.abs().argmax(dim=-1)
+    attention_weights = _attention_weights(experiment, patcher.batch, nodes, queries)
 
     examples = []
     for number, pair in enumerate(batch.pairs):
@@ -90,14 +89,10 @@ def _examples_of_batch(
         # The copies let the batch's tensors be freed, and keep them out of what is sent to other processes.
         pair_node_effects = node_effects[number, :, : len(tokens)].clone()
         pair_group_effects = group_effects[number, :, : len(tokens)].clone()
-        attention = {}
-        for group, rows in heads.items():
-            if patterns[group] is None:
-                continue
-            for node, head in rows["index"].items():
-                query = int(pair_node_effects[node].abs().argmax())
-                weights = patterns[group][number * batch.rows_per_example, head, query, : len(tokens)]
-                attention[node] = HeadAttention(query, weights.tolist())
+        attention = {
+            node: HeadAttention(int(queries[number, node]), weights[number, : len(tokens)].tolist())
+            for node, weights in attention_weights.items()
+        }
         examples.append(
             ExampleEffects(
                 pair.case.index, tokens, len(prompt_tokens), pair_node_effects, pair_group_effects, attention
@@ -116,6 +111,28 @@ def heads_with_patterns(groups: Sequence[Units], nodes: pd.DataFrame) -> dict[Un
             if len(rows):
                 heads[group] = rows.assign(index=rows["index"] - group.first)
     return heads
+
+
+def _attention_weights(
+    experiment: Experiment, batch: PairBatch, nodes: pd.DataFrame, queries: Int[Tensor, "pair node"]
+) -> dict[int, Float[Tensor, "pair key"]]:
+    """Return where each head among the nodes attends from its query in each pair, if its pattern can be read."""
+    anatomy = experiment.units.anatomy
+    n_pairs = len(batch.pairs)
+    heads_by_group = heads_with_patterns(experiment.units.groups, nodes)
+    reads = {}
+    for group, heads in heads_by_group.items():
+        rows = (heads["index"].tolist() * n_pairs, queries[:, heads.index.tolist()].flatten().tolist())
+        reads[group] = Pattern(ends_of(anatomy, group), rows)
+    patterns = run(anatomy, batch.whole_prompts, reads) if reads else {}
+
+    weights = {}
+    for group, heads in heads_by_group.items():
+        if patterns[group] is not None:
+            # Each pair was read at the queries of all pairs, of which only its own are wanted.
+            at_all_queries = patterns[group][:: batch.rows_per_example].cpu().unflatten(1, (n_pairs, -1))
+            weights |= zip(heads.index, einsum(at_all_queries, "pair pair node key -> node pair key"), strict=True)
+    return weights
 
 
 def _effects_by_position(
