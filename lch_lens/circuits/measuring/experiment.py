@@ -54,6 +54,10 @@ _PREFIX_COST = 0.25
 """The memory that a token of a shared prefix takes, as a share of another token's."""
 _SHORT_PROMPT = 32
 """Prompts of up to this many tokens may share a batch. Longer ones do only if they are within a factor of two."""
+_SMALLEST_PREFIX_SHARE = 1 / 16
+"""A shorter prefix saves less than it costs: after one, attention needs a mask with an entry for each two tokens."""
+_LONG_PASS = 128
+"""Beside a pass over more tokens than this, one token's logits cost too little to be worth a trial."""
 _TRIAL_PAIRS = 4
 """How many pairs are run in both precisions."""
 
@@ -178,7 +182,8 @@ class Experiment:
         for pair in self.pairs:
             if pair.tokens is not None:
                 n_unchanged = self.baseline.n_unchanged_tokens(pair.tokens, pair.counterfactual_tokens)
-                lengths[pair.place] = min(n_unchanged, pair.length - 1)  # The last token must run, for its logits.
+                if n_unchanged >= _SMALLEST_PREFIX_SHARE * pair.length:
+                    lengths[pair.place] = min(n_unchanged, pair.length - 1)  # The last token must run, for its logits.
         with_prefix = [pair for pair in self.pairs if lengths.get(pair.place)]
         if not with_prefix:
             return {}
@@ -203,6 +208,8 @@ class Experiment:
         It is tried on one pair, since a model may mix the logits after the unembedding.
         """
         anatomy = self.units.anatomy
+        if min(pair.length - self.prefix_length(pair) for pair in self.pairs) > _LONG_PASS:
+            return False
         # Only answers of one token can use the shortcut, so the trial takes a pair with such answers if there is one.
         batch = self.data.batch([min(self.pairs, key=lambda pair: pair.has_long_answer)])
         needed_tokens = batch.metric.needed_tokens

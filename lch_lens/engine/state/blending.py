@@ -68,7 +68,10 @@ class _LeanBlend(torch.autograd.Function):
         (gradient,) = gradients
         baseline, *factors = ctx.saved_tensors
         keep = ctx.make_keep()
-        keep_gradient = None
-        if factors:
-            keep_gradient = (gradient * (_product_of(factors, ctx.shape) - baseline)).sum_to_size(keep.shape)
-        return gradient * keep, keep_gradient, None, None, None
+        keep_shape = keep.shape
+        tensor_gradient = gradient * keep
+        del keep  # This is the pass's peak, so each tensor is freed before the next is made.
+        if not factors:
+            return tensor_gradient, None, None, None, None
+        change = _product_of(factors, ctx.shape) - baseline
+        return tensor_gradient, change.mul_(gradient).sum_to_size(keep_shape), None, None, None
