@@ -5,6 +5,7 @@ This module is the public class and its documentation. The work is done in the m
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 from collections.abc import Sequence
@@ -43,7 +44,7 @@ class Circuit:
         table: A row for each unit, with `kind`, `layer`, `index` and perhaps `position`, as `Effects.top` gives. Or a
             list of such tuples, such as `[("heads", 9, 6)]`. Or a table of `layer` and `neuron`, as from a sweep or
             `latent_neurons`. For edges, `source` and `target` in MIB's names, such as `[("a2.h11", "a3.h2<k>")]`.
-            A table from `to_frame` brings its circuit's `units`, `baseline`, `layers` and `prepend_bos` in its
+            A table from `to_frame` brings its circuit's `units`, `baseline`, `layers` and tokenisation in its
             `circuit_origin` column, and the arguments below replace them.
         units: The kinds of which all other units are removed when only the circuit is kept. Defaults to the kinds in
             the table. For "latents" and their "error", pass the SAEs. The circuit remembers them as they are now, and
@@ -105,6 +106,11 @@ class Circuit:
         )
         return CircuitDefinition(self._table, self.units, self.baseline, self.layers, provenance)
 
+    @property
+    def template_options(self) -> dict[str, Any]:
+        """What its chats' template was given, with any day that it wrote as "strftime_now". Its methods reuse them."""
+        return copy.deepcopy(dict(self._provenance.template_options))
+
     def __len__(self) -> int:
         return len(self._table)
 
@@ -157,7 +163,7 @@ class Circuit:
             batch_size: How many of the reference's examples go in one pass.
             processor: The tokenizer or image processor. Defaults to the circuit's, or else the model's.
             progress: Show a progress bar while means are taken.
-            **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
+            **model_kwargs: Arguments of the model's forward pass, `prepend_bos` and `template_options`.
 
         Example:
             >>> by_hand = lch.circuits.Circuit([("heads", 9, 6)]).with_means(model, ["The cat sat", "A dog ran off"])
@@ -197,7 +203,7 @@ class Circuit:
             progress: Show a progress bar.
             distributed: Share the pairs among the processes of a `torchrun` job.
             precision: Whether a half-precision model is run in float32, as in `effects`.
-            **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
+            **model_kwargs: Arguments of the model's forward pass, `prepend_bos` and `template_options`.
 
         Returns:
             The circuit's `error`, `remainder`, `faithfulness` and `knockout`, with their `intervals`. Against
@@ -244,7 +250,7 @@ class Circuit:
             progress: Show a progress bar.
             distributed: Share the pairs among the processes of a `torchrun` job.
             precision: Whether a half-precision model is run in float32, as in `effects`.
-            **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
+            **model_kwargs: Arguments of the model's forward pass, `prepend_bos` and `template_options`.
 
         Returns:
             The rows of `to_frame`, each with the `share` of the resamples that choose it, and with the dtype that the
@@ -299,7 +305,7 @@ class Circuit:
             progress: Show a progress bar.
             distributed: Share the pairs among the processes of a `torchrun` job.
             precision: Whether a half-precision model is run in float32, as in `effects`.
-            **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
+            **model_kwargs: Arguments of the model's forward pass, `prepend_bos` and `template_options`.
 
         Returns:
             A row for each edge, largest first: `source` and `target` as rows of `to_frame` (-1 for the logits), their
@@ -349,7 +355,7 @@ class Circuit:
             progress: Show a progress bar.
             distributed: Share the pairs among the processes of a `torchrun` job.
             precision: Whether a half-precision model is run in float32, as in `effects`.
-            **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
+            **model_kwargs: Arguments of the model's forward pass, `prepend_bos` and `template_options`.
 
         Returns:
             The edges, each neuron's tokens, each unit's examples, each head's attention, and a map of effects.
@@ -394,7 +400,7 @@ class Circuit:
             processor: The tokenizer or image processor. Defaults to the circuit's, or else the model's.
             progress: Show a progress bar while means are taken.
             **model_kwargs: For running the counterfactuals or the reference: arguments of the model's forward pass,
-                `prepend_bos` and `padding_side`.
+                `prepend_bos`, `template_options` and `padding_side`.
 
         Example:
             >>> with circuit.knockout(model):
@@ -427,7 +433,7 @@ class Circuit:
             processor: The tokenizer or image processor. Defaults to the circuit's, or else the model's.
             progress: Show a progress bar while means are taken.
             **model_kwargs: For running the counterfactuals or the reference: arguments of the model's forward pass,
-                `prepend_bos` and `padding_side`.
+                `prepend_bos`, `template_options` and `padding_side`.
         """
         settings = RunSettings(batch_size=batch_size, processor=processor, progress=progress, model_kwargs=model_kwargs)
         request = BaselineRequest(baseline, counterfactuals, reference, settings)
@@ -455,7 +461,8 @@ class Circuit:
             batch_size: How many of the reference's examples go in one pass.
             processor: The tokenizer or image processor. Defaults to the circuit's, or else the model's.
             progress: Show a progress bar while means are taken.
-            **model_kwargs: For running the reference: arguments of the model's forward pass, and `prepend_bos`.
+            **model_kwargs: For running the reference: arguments of the model's forward pass, `prepend_bos` and
+                `template_options`.
         """
         if not math.isfinite(factor):
             raise CentroidError(f"factor must be a finite number, not {factor}.")

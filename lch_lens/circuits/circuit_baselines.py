@@ -19,6 +19,7 @@ from lch_lens.engine.reads import SiteTensor
 from lch_lens.errors import CentroidError, check_choice
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.unhooked_calls import untapped
+from lch_lens.models.pretrained.tokens import with_chats_as_text
 from lch_lens.patching.baselines import MEANS, Constant, zero_baseline
 from lch_lens.patching.means import Means
 from lch_lens.patching.run_settings import RunSettings
@@ -122,8 +123,8 @@ def _counterfactual_values(units: UnitSet, counterfactuals: Any, settings: RunSe
 
 def _counterfactual_batch(anatomy: Anatomy, counterfactuals: Any, settings: RunSettings) -> Batch:
     """Return the counterfactuals as one batch. Texts are tokenised here only if the model can't do that itself."""
+    counterfactuals, model_kwargs = with_chats_as_text(anatomy.model, counterfactuals, settings.model_kwargs)
     inputs = [counterfactuals] if isinstance(counterfactuals, str) else counterfactuals
-    model_kwargs = dict(settings.model_kwargs)
     if not isinstance(inputs, list):
         # Tokens need no tokenising, though the circuit's own `prepend_bos` may be among the settings.
         model_kwargs = {name: value for name, value in model_kwargs.items() if name not in _TOKENISER_ARGUMENTS}

@@ -82,6 +82,7 @@ class CircuitDefinition:
             architecture=origin.architecture,
             prepend_bos=origin.prepend_bos,
             had_bos=origin.had_bos,
+            template_options=origin.template_options or {},
             saes=saes,
             marks_by_hand=marks_of(saes),
         )
@@ -118,6 +119,7 @@ class CircuitDefinition:
             architecture=provenance.architecture,
             prepend_bos=None if provenance.prepend_bos is None else bool(provenance.prepend_bos),
             had_bos=provenance.had_bos,
+            template_options=provenance.template_options or None,
             sae_keys=sae_keys,
             sae_marks=() if sae_keys else tuple(provenance.sae_marks),
         )

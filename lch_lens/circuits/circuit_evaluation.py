@@ -85,7 +85,8 @@ def _at_same_words(circuit: CircuitDefinition, data: TaskData) -> pd.DataFrame:
     positions = circuit.table["position"] + shift
     if positions.min() < 0:
         raise CentroidError(
-            "The circuit has units at the BOS token, and these prompts have none. Tokenise them with prepend_bos=True."
+            "The circuit has units at the BOS token, and these prompts have none. Tokenise them with prepend_bos=True. "
+            "A chat has only what its template writes, so for chats find the circuit again."
         )
     if positions.max() >= data.n_positions:
         raise CentroidError(

@@ -94,7 +94,7 @@ def find(
         distributed: Share the pairs among the processes of a `torchrun` job.
         precision: For a model in half precision. "auto" computes in float32 unless a trial shows that rounding is
             harmless, "float32" always does, and "model" never does.
-        **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
+        **model_kwargs: Arguments of the model's forward pass, `prepend_bos` and `template_options`.
 
     Returns:
         The circuit, with its `report` and its `curve` against size.
@@ -247,6 +247,7 @@ def _provenance_of(data: TaskData, split: PairSplit) -> Provenance:
         architecture=Architecture.of(units.anatomy),
         prepend_bos=data.preprocessor.prepend_bos,
         had_bos=data.has_bos,
+        template_options=data.preprocessor.template_options.to_remember(),
         fitted=frozenset(key for pair in split.used for key in (*pair.keys, *pair.text_keys)),
         held_out=sorted(pair.place for pair in split.held_out),
         graph=units.graph if isinstance(units, EdgeTable) else None,

@@ -12,6 +12,7 @@ from torch import nn
 from lch_lens.circuits.fitting.report import Report
 from lch_lens.latents.marks import marks_in
 from lch_lens.models.architecture import Architecture
+from lch_lens.models.pretrained.chat_template import TemplateOptions
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.edge_graph import EdgeGraph
 from lch_lens.reference.stored_means import StoredMeans
@@ -36,6 +37,8 @@ class Provenance:
     """The user's argument of that name, if one was passed."""
     had_bos: bool | None = None
     """Whether the prompts did begin with a BOS token. Libraries differ in that if `prepend_bos` isn't passed."""
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    """The user's argument of that name, and the day if the chat template wrote one."""
     processor: Any = None
     """The user's tokenizer or image processor, if one was passed. It isn't saved."""
     fitted: frozenset[int] | None = None
@@ -66,9 +69,11 @@ class Provenance:
         return [] if self.means is None else marks_in(self.means.means.overall)
 
     def with_tokenisation(self, settings: RunSettings) -> RunSettings:
-        """Fill in the circuit's `processor` and `prepend_bos` where a call gives none, to tokenise as it did."""
+        """Fill in the circuit's `processor`, `prepend_bos` and template options where a call gives none."""
         processor = self.processor if settings.processor is None else settings.processor
         model_kwargs = dict(settings.model_kwargs)
         if model_kwargs.get("prepend_bos") is None and self.prepend_bos is not None:
             model_kwargs["prepend_bos"] = self.prepend_bos
+        given_options = TemplateOptions.of(model_kwargs.get("template_options")).given
+        model_kwargs["template_options"] = TemplateOptions(given_options, self.template_options)
         return replace(settings, processor=processor, model_kwargs=model_kwargs)

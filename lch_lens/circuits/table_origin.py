@@ -9,10 +9,10 @@ accepted if their origins agree.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import combinations
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
 
@@ -41,6 +41,8 @@ class TableOrigin:
     """The user's argument of that name, if one was passed."""
     had_bos: bool | None = None
     """Whether the prompts began with a BOS token, from which positions were then counted."""
+    template_options: Mapping[str, Any] | None = None
+    """What the chat template was given, if anything, with the day that it wrote."""
     sae_keys: Sequence[str] = ()
     """For rows that were measured, the key of each SAE's units, which has the SAE's layer, site and mark."""
     sae_marks: Sequence[str] = ()
@@ -100,6 +102,8 @@ def origin_of(table: object, baseline: str | None, layers: Sequence[int] | None)
         layers = _common_value([origin.layers for origin in circuits], "layers", "Pass layers=.")
     prepend_bos = [origin.prepend_bos for origin in circuits if origin.prepend_bos is not None]
     had_bos = [origin.had_bos for origin in circuits if origin.had_bos is not None]
+    # A circuit that knows its model was found on prompts, so its having no options counts too.
+    template_options = [origin.template_options for origin in circuits if origin.architecture is not None]
     rows_without_origin = table[cells.isna().all(axis="columns").to_numpy()]
     return TableOrigin(
         units=_kinds_of_all(circuits, rows_without_origin),
@@ -108,6 +112,7 @@ def origin_of(table: object, baseline: str | None, layers: Sequence[int] | None)
         architecture=_common_architecture(circuits),
         prepend_bos=_common_value(prepend_bos, "values of prepend_bos", _TO_FORGET),
         had_bos=_common_value(had_bos, "answers to whether prompts begin with a BOS token", _TO_FORGET),
+        template_options=_common_value(template_options, "template options", _TO_FORGET),
         sae_keys=_union(origin.sae_keys for origin in origins),
         sae_marks=_union(origin.sae_marks for origin in origins),
     )

@@ -6,11 +6,12 @@ A flag's default is that of the Python argument which it sets, as `tests/cli/tes
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lch_lens.cli.messages import with_flags
 from lch_lens.errors import CentroidError
@@ -66,6 +67,21 @@ def position(text: str) -> int | str:
     return text if text == "own" else int(text)
 
 
+def template_option(text: str) -> tuple[str, Any]:
+    """Parse KEY=VALUE. The value is true or false in any case, or JSON such as a number or a list, or else a text."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip().isidentifier():
+        raise argparse.ArgumentTypeError(f"{text!r} isn't KEY=VALUE, such as enable_thinking=false.")
+    constants = {"true": True, "false": False, "none": None}
+    word = value.strip().lower()
+    if word in constants:
+        return key.strip(), constants[word]
+    try:
+        return key.strip(), json.loads(value, parse_constant=str)  # "NaN" and "Infinity" stay texts.
+    except ValueError:
+        return key.strip(), value
+
+
 def add_command(subcommands: Subcommands, name: str, summary: str) -> argparse.ArgumentParser:
     """Add a subcommand with the arguments that say which model to load, and return its parser."""
     sentence = f"{summary[0].upper()}{summary[1:]}."
@@ -91,6 +107,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=count, metavar="N", help="examples in a forward pass (default: up to 16, as fits)")
     add_encoding(add)
     add_prepend_bos(add)
+    add_template_option(add)
 
 
 def add_end_pos(add: AddArgument) -> None:
@@ -114,3 +131,9 @@ def add_prepend_bos(add: AddArgument) -> None:
     """Add --prepend-bos and --no-prepend-bos. With neither, the value is None and the model decides."""
     meaning = "start texts with BOS (default: as the model does)"
     add("--prepend-bos", action=argparse.BooleanOptionalAction, help=meaning)
+
+
+def add_template_option(add: AddArgument) -> None:
+    """Add --template-option, whose value is a list of (key, value) pairs, or None."""
+    meaning = "for chats, pass this to the chat template, such as enable_thinking=false; may be repeated"
+    add("--template-option", type=template_option, action="append", metavar="KEY=VALUE", help=meaning)

@@ -46,6 +46,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     arguments.add_separator(add)
     arguments.add_encoding(add)
     arguments.add_prepend_bos(add)
+    arguments.add_template_option(add)
     add = parser.add_argument_group("the circuit").add_argument
     add("--size", type=count, metavar="N", help="how many units (default: 50; with --error, as many as that takes)")
     add(

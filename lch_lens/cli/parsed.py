@@ -23,8 +23,9 @@ def keywords(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def batching_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """Return `batch_size`, `max_tokens` and `prepend_bos` as keyword arguments, where the user set their flags."""
+    """Return `batch_size`, `max_tokens`, `prepend_bos` and `template_options` as keywords, if their flags are set."""
     values = {name: getattr(args, name, None) for name in ("batch_size", "max_tokens", "prepend_bos")}
+    values["template_options"] = dict(getattr(args, "template_option", None) or ()) or None
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -29,6 +29,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     add("--chat", action="store_true", help="give the text as a user's message, through the chat template")
     add("--step", type=int, default=0, metavar="N", help="which token of the reply to explain, from 0 (default: 0)")
     arguments.add_prepend_bos(add)
+    arguments.add_template_option(add)
     add = parser.add_argument_group("the graph").add_argument
     add("--size", type=count, default=30, metavar="N", help="how many heads and neurons (default: 30)")
     add(
@@ -61,6 +62,8 @@ def run(args: argparse.Namespace) -> None:
     """Print the graph's summary and its nodes, and write the files."""
     from lch_lens import circuits
 
+    if args.template_option and not args.chat:
+        raise CentroidError("--template-option is for the chat template. Add --chat.")
     prompt = _prompt(args.input, as_chat=args.chat)
     counterfactual = None if args.counterfactual is None else _prompt(args.counterfactual, as_chat=args.chat)
     reference = _reference(args)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lch_lens.cli import arguments, parsed
 from lch_lens.cli.arguments import count, output_file
@@ -71,17 +71,20 @@ def run(args: argparse.Namespace) -> None:
         return
     if not isinstance(data, lch.CentroidStore):
         if sae.cfg.metadata.lch_lens["tokens"] == "all":
-            data = _in_training_contexts(data, model, args)
+            data = _in_training_contexts(data, model, args, batching.pop("template_options", None))
         data = lch.open_data(data, limit=_PAGE_EXAMPLES)
     codes = lch.sae.encode(sae, model, data, **batching)
     lch.plots.write_sae_page(args.html, codes, sae=sae, model=model)
 
 
-def _in_training_contexts(data: Source, model: nn.Module, args: argparse.Namespace) -> Source:
+def _in_training_contexts(
+    data: Source, model: nn.Module, args: argparse.Namespace, template_options: dict[str, Any] | None
+) -> Source:
     """Return the documents cut or packed into contexts as they were for training, since `encode` refuses long ones."""
     from lch_lens.data.batching import Preprocessor
     from lch_lens.data.packing import fit_to_context
     from lch_lens.models import anatomy_of
 
-    preprocessor = Preprocessor(anatomy_of(model), None, args.max_tokens, {"prepend_bos": args.prepend_bos})
+    tokenising = {"prepend_bos": args.prepend_bos, "template_options": template_options}
+    preprocessor = Preprocessor(anatomy_of(model), None, args.max_tokens, tokenising)
     return fit_to_context(data, preprocessor, args.pack)

@@ -27,8 +27,9 @@ from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import Anatomy
 from lch_lens.models.call_checks import check_arguments
+from lch_lens.models.pretrained.chat_template import TemplateOptions, no_chat_error
 from lch_lens.models.pretrained.preprocessing import context_of, published_processor, to_pixels
-from lch_lens.models.pretrained.tokens import continuation_ids, to_tokens, token_texts
+from lch_lens.models.pretrained.tokens import Chat, continuation_ids, to_tokens, token_texts
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -38,6 +39,7 @@ _TOKENS_PER_EXAMPLE = 512
 """On a CPU, a batch of texts that are longer than this is run in parts, so that a pass holds no more tokens."""
 _GPU_FACTOR = 2
 """How many times more tokens a pass may hold on a GPU."""
+_EXAMPLES_SEARCHED_FOR_CHAT = 100_000
 _CONTEXTS_COUNTED = 4
 """A text that is too long is tokenised only up to this many times the context, which is enough for its refusal."""
 
@@ -62,8 +64,9 @@ class Preprocessor:
         anatomy: The model's anatomy.
         processor: The user's tokenizer or image processor. Defaults to the model's, which is loaded when first needed.
         max_tokens: Cut every text to this many tokens. Without it, a text longer than the context is refused.
-        kwargs: Further arguments of the model's forward pass, which go into every batch. Two are for tokenising
-            instead: `prepend_bos` is obeyed, and `padding_side` is ignored, since padding is always on the right.
+        kwargs: Further arguments of the model's forward pass, which go into every batch. Three are for tokenising
+            instead: `prepend_bos` and `template_options` are obeyed, and `padding_side` is ignored, since padding is
+            always on the right.
         continues: Whether a chat that ends with the assistant's words is left open for the model to continue, and
             not closed as a finished turn.
     """
@@ -87,6 +90,9 @@ class Preprocessor:
         self.kwargs.pop("padding_side", None)
         self.prepend_bos = self.kwargs.pop("prepend_bos", None)
         check_choice("prepend_bos", self.prepend_bos, (None, True, False))
+        self.template_options = TemplateOptions.of(self.kwargs.pop("template_options", None))
+        self.expects_chat = bool(self.template_options.given)
+        """Whether the user gave template options, and no chat that they are for has been found yet."""
         check_arguments(anatomy.model, anatomy.root, self.kwargs)
 
     @cached_property
@@ -117,6 +123,29 @@ class Preprocessor:
             return self.tokenizer
         except CentroidError:
             return None
+
+    def require_chat(self, *inputs: Source | Iterable[Example]) -> None:
+        """Refuse the user's template options if none of a call's inputs has a chat among its first examples."""
+        if not self.expects_chat:
+            return
+        if not any(map(_may_hold_chat, inputs)):
+            raise no_chat_error()
+        self.expects_chat = False
+
+    def template_settings(self, source: Source, earlier_day: Callable[[], str | None]) -> dict[str, Any]:
+        """Return what a job that can be resumed records of the chat template: its options, and the day that it reads.
+
+        Args:
+            source: The job's data.
+            earlier_day: Returns the day of the run that is to be resumed, if any. The template then keeps to that day.
+        """
+        self.require_chat(source)
+        first = None if source.is_single_use else next(source.read(), None)
+        is_text = first is not None and isinstance(first.value, str)
+        day = None
+        if is_text and self.template_options.is_dated(self.tokenizer):
+            day = self.template_options.fix_day(self.tokenizer, earlier_day())
+        return {"template_options": self.template_options.given or None, "template_day": day}
 
     def displayable_pixels(
         self, pixels: Float[Tensor, "channel height width"]
@@ -206,6 +235,7 @@ class Preprocessor:
             self.max_tokens,
             self.max_tokens or enough,
             continues=self.continues,
+            template_options=self.template_options,
         )
         return torch.tensor(ids, dtype=torch.long, device="cpu")
 
@@ -237,6 +267,13 @@ class Preprocessor:
             f"There are {count} tokens in {name}, more than this model's context of {context}. "
             f"Shorten or split it, or cut every text with max_tokens={context} (--max-tokens)."
         )
+
+
+def _may_hold_chat(data: Source | Iterable[Example]) -> bool:
+    """Return whether one of the first examples is a chat. An iterator, which reading would use up, may hold one."""
+    if isinstance(data, Source):
+        return data.is_single_use or _may_hold_chat(data.read())
+    return any(isinstance(example.value, Chat) for example in islice(data, _EXAMPLES_SEARCHED_FOR_CHAT))
 
 
 def _check_shapes_agree(tensors: Sequence[Tensor], examples: Sequence[Example]) -> None:
@@ -352,6 +389,7 @@ class Batches:
         self._data = _as_batch_or_source(input, preprocessor)
         self.source = self._data if isinstance(self._data, Source) else None
         """The examples, unless the input was given as the model takes it."""
+        preprocessor.require_chat(self.source or ())
         self.length = len(self._data) if isinstance(self._data, Batch) else self._data.length
         """The number of examples. None for a stream."""
         self.is_single_use = self.source is not None and self.source.is_single_use

@@ -135,7 +135,9 @@ def add_to_digest(hasher: Hasher, example: Example) -> None:
 def _bytes_of(value: Value) -> bytes:
     """Return the bytes that stand for an input in a hash. For an image file they are its content, not its path."""
     if isinstance(value, Tensor):
-        return value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        # `contiguous` would leave a single entry its stride, and `view` refuses any stride but 1.
+        entries = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return entries.view(torch.uint8).numpy().tobytes()
     if isinstance(value, str):
         return value.encode(errors="surrogatepass")
     if isinstance(value, Path):

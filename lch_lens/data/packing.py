@@ -2,7 +2,7 @@
 
 Packing works as in SAELens. The documents' tokens are put end to end, with BOS between them, and that stream is cut
 into contexts of one size, each of which starts with BOS. Every token carries along the index of its document and its
-position there, so that a row can be traced back to its text.
+position there, so that a row can be traced back to its text. A chat gets BOS only if its template writes one.
 """
 
 from __future__ import annotations
@@ -18,11 +18,14 @@ from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example, Source
 from lch_lens.errors import CentroidError, DataError, check_count
 from lch_lens.models.pretrained.preprocessing import context_of
-from lch_lens.models.pretrained.tokens import bos_of
+from lch_lens.models.pretrained.tokens import Chat, bos_of
 
-# The columns of "traced tokens", a `[pos, 3]` tensor: a token's id, its document's index, and its position there.
+# The columns of "traced tokens", a `[pos, 4]` tensor: a token's id, its document's index, its position there, and
+# whether that document takes BOS (1) or not (0).
 _TOKEN = 0
 _DOCUMENT = 1
+_POSITION = 2
+_TAKES_BOS = 3
 
 
 def is_empty(example: Example) -> bool:
@@ -77,21 +80,20 @@ def pack_documents(source: Source, preprocessor: Preprocessor, size: int) -> Sou
 
 def _packed_contexts(source: Source, preprocessor: Preprocessor, size: int) -> Iterator[Example]:
     """Yield the documents end to end, parted by BOS, as examples of `size` tokens. The last may be shorter."""
-    room = size - 1  # The context's own BOS takes one position.
-    waiting = torch.empty(0, 3, dtype=torch.long, device="cpu")
+    waiting = torch.empty(0, 4, dtype=torch.long, device="cpu")
     for index, example in enumerate(source.read()):
         if is_empty(example):
             continue
         document = _traced_tokens(example, index, preprocessor)
-        waiting = torch.cat([waiting, _traced_bos(preprocessor), document]) if len(waiting) else document
-        while len(waiting) >= room:
+        waiting = torch.cat([waiting, _after_bos(document, preprocessor)]) if len(waiting) else document
+        while len(waiting) >= (room := _room_in_context(waiting, size)):
             yield _context_example(waiting[:room], preprocessor)
             waiting = waiting[room:]
     if len(waiting):
         yield _context_example(waiting, preprocessor)
 
 
-def _traced_tokens(example: Example, index: int, preprocessor: Preprocessor) -> Int[Tensor, "pos 3"]:
+def _traced_tokens(example: Example, index: int, preprocessor: Preprocessor) -> Int[Tensor, "pos 4"]:
     """Return a document's tokens for packing, without BOS, each beside the document's `index` and its position.
 
     The two numbers trace a packed token back to its text. Refuse an example that isn't text or tokens, or that has
@@ -103,11 +105,13 @@ def _traced_tokens(example: Example, index: int, preprocessor: Preprocessor) -> 
     for name in preprocessor.columns_for_model(example):
         if torch.as_tensor(example.columns[name], device="cpu").any():
             raise DataError(f"Packing would lose the {name!r} of {example.name}. Leave out pack (--pack).")
-    if int(tokens[0]) == _required_bos(preprocessor):
+    starts_with_bos = int(tokens[0]) == bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
+    takes_bos = starts_with_bos or not isinstance(example.value, Chat)
+    if starts_with_bos:
         tokens = tokens[1:]
     documents = torch.full_like(tokens, index)
     positions = torch.arange(len(tokens), device="cpu")
-    return torch.stack([tokens, documents, positions], dim=1)
+    return torch.stack([tokens, documents, positions, torch.full_like(tokens, takes_bos)], dim=1)
 
 
 def _required_bos(preprocessor: Preprocessor) -> int:
@@ -119,16 +123,28 @@ def _required_bos(preprocessor: Preprocessor) -> int:
     return bos
 
 
-def _traced_bos(preprocessor: Preprocessor) -> Int[Tensor, "1 3"]:
-    """Return the row (token, document, position) of a BOS that packing inserts. The -1s say it is of no document."""
-    return torch.tensor([[_required_bos(preprocessor), -1, -1]], device="cpu")
+def _traced_bos(preprocessor: Preprocessor) -> Int[Tensor, "1 4"]:
+    """Return the traced token of a BOS that packing inserts. The -1s say it is of no document."""
+    return torch.tensor([[_required_bos(preprocessor), -1, -1, 1]], device="cpu")
 
 
-def _context_example(traced_tokens: Int[Tensor, "pos 3"], preprocessor: Preprocessor) -> Example:
-    """Return packed rows of (token, document, position) as one example, after a BOS. The last two are its `origin`."""
+def _after_bos(traced_tokens: Int[Tensor, "pos 4"], preprocessor: Preprocessor) -> Int[Tensor, "new_pos 4"]:
+    """Return traced tokens with a BOS before them, unless they begin in a chat whose template writes none."""
+    if not traced_tokens[:1, _TAKES_BOS].all():
+        return traced_tokens
+    return torch.cat([_traced_bos(preprocessor), traced_tokens])
+
+
+def _room_in_context(traced_tokens: Int[Tensor, "pos 4"], size: int) -> int:
+    """Return how many of these tokens fit in a context that they begin. Its own BOS, if any, takes one position."""
+    return size - int(traced_tokens[:1, _TAKES_BOS].all())
+
+
+def _context_example(traced_tokens: Int[Tensor, "pos 4"], preprocessor: Preprocessor) -> Example:
+    """Return traced tokens as one example with its `origin`, after a BOS if their first document takes one."""
     name = f"the context that starts in document {int(traced_tokens[0, _DOCUMENT])}"
-    context = torch.cat([_traced_bos(preprocessor), traced_tokens])
-    return Example(context[:, _TOKEN].contiguous(), name, origin=context[:, _DOCUMENT:])
+    context = _after_bos(traced_tokens, preprocessor)
+    return Example(context[:, _TOKEN].contiguous(), name, origin=context[:, [_DOCUMENT, _POSITION]])
 
 
 def fit_to_context(source: Source, preprocessor: Preprocessor, pack: int | None) -> Source:

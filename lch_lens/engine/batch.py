@@ -86,5 +86,5 @@ def with_copied_caches(arguments: Any) -> Any:
 
 
 def describe_arguments(kwargs: Mapping[str, Any]) -> dict[str, str]:
-    """Return the `repr` of each of a model's arguments, which is how a saved file records them."""
-    return {name: repr(value) for name, value in kwargs.items()}
+    """Return the `repr` of each of a model's arguments, as a saved file records them. Template options go apart."""
+    return {name: repr(value) for name, value in kwargs.items() if name != "template_options"}

@@ -7,6 +7,7 @@ it bends there, the more dimensions they fill.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ def dimension_along_path(
     batch_size: int | None = None,
     processor: Any = None,
     progress: bool = True,
+    template_options: Mapping[str, Any] | None = None,
 ) -> pd.DataFrame:
     """Walk the straight line between two inputs, and take the `effective_dimension` of a ball of samples at each step.
 
@@ -70,6 +72,7 @@ def dimension_along_path(
         batch_size: How many samples a forward pass takes. Defaults to 16.
         processor: The tokenizer or image processor. Defaults to the model's.
         progress: Whether to show a progress bar.
+        template_options: For chats, what the chat template is given, such as `{"enable_thinking": False}`.
 
     Returns:
         A row for each step: `t`, which goes from 0 to 1; the dimension of the span's `centroids`; and the dimension of
@@ -88,7 +91,8 @@ def dimension_along_path(
     ball = Ball(radius, n_samples, seed)
     input_site = anatomy.locate(Span()).start
     located = anatomy.locate(span)
-    line = _line_between(Preprocessor(anatomy, processor), input_site, first, last)
+    preprocessor = Preprocessor(anatomy, processor, kwargs={"template_options": template_options})
+    line = _line_between(preprocessor, input_site, first, last)
     offsets = ball.offsets(line.start.numel(), line.start.device).view(-1, *line.start.shape[1:])
     request = Request(check_readout(readout), end_pos, with_end=True, allows_zero=True)
 

@@ -71,7 +71,7 @@ def check_arguments(model: nn.Module, root: nn.Module, kwargs: Mapping[str, Any]
         accepted |= _UNLISTED_CACHE_ARGUMENTS
     unknown = sorted(kwargs.keys() - accepted)
     if unknown:
-        raise UnknownArgument(unknown[0], type(model).__name__, accepted | {"prepend_bos"})
+        raise UnknownArgument(unknown[0], type(model).__name__, accepted | {"prepend_bos", "template_options"})
 
 
 # ---- The input

@@ -78,7 +78,7 @@ def compare(
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         A row for each `span`, `kind` ("centroids" or "activations") and `test` set. It has the span's first `layer`,
@@ -103,7 +103,11 @@ def compare(
     maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations=True)
     for store in stores:
         require_made_with(store, model, {"tokens": tokens, "readout": readout, "end_pos": end_pos}, exactly=True)
+        require_made_with(store, None, {"template_options": model_kwargs.get("template_options")})
     preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
+    sources = [item.data for item in all_sets if not isinstance(item.data, CentroidStore)]
+    if sources:
+        preprocessor.require_chat(*sources)
     probe_columns = [_describe_probe(span, kind) for kind in ("centroids", "activations") for span in maker.spans]
 
     table = []

@@ -60,6 +60,7 @@ def reference_batches(
         raise DataError(f"{reference} isn't data to take means over. Open a saved one with circuits.Reference.load.")
     preprocessor = copy.copy(preprocessor)  # The caller goes on using its own for the prompts.
     preprocessor.max_tokens = context_of(preprocessor.anatomy.model)
+    preprocessor.expects_chat = False  # Template options may be meant for the prompts alone.
     preprocessor.continues = isinstance(reference, PromptSet)
     if not isinstance(reference, PromptSet):
         batches = Batches(preprocessor, reference, batch_size, default_size=default_size)
@@ -99,6 +100,6 @@ def _counted(batches: Iterable[Batch], bar: tqdm) -> Iterator[Batch]:
 def model_arguments(units: UnitSet, model_kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the keywords that are arguments of the model's forward pass, and refuse any that nothing takes.
 
-    `prepend_bos` and `padding_side`, which only say how texts are tokenised, are left out.
+    `prepend_bos`, `template_options` and `padding_side`, which only say how texts are tokenised, are left out.
     """
     return Preprocessor(units.anatomy, kwargs=model_kwargs).kwargs

@@ -112,7 +112,7 @@ def saliency_maps(
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut the text to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         The maps, with `strengths(span)` and `similarity()`.
@@ -124,7 +124,7 @@ def saliency_maps(
     if not all(map(_starts_at_input, span_list)):
         raise CentroidError("A map's span starts at the model's input. Write Span(), or Span(end=...) for a layer.")
     # The example is tokenised here, once, so that both models get the same tokens.
-    tokenising = {"prepend_bos": model_kwargs.pop("prepend_bos", None)}
+    tokenising = {name: model_kwargs.pop(name, None) for name in ("prepend_bos", "template_options")}
     preprocessor = Preprocessor(anatomy_of(model), processor, max_tokens, tokenising, continues=True)
     batch = _single_example(preprocessor, input)
 

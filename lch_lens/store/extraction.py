@@ -39,7 +39,7 @@ from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.spans import Span, span_to_fields
 from lch_lens.store.extractor import Extractor
 from lch_lens.store.reader import CentroidStore
-from lch_lens.store.resuming import StartingPoint, find_starting_point, prepare_folder
+from lch_lens.store.resuming import StartingPoint, find_starting_point, prepare_folder, resumed_template_day
 from lch_lens.store.store_format import SET_ASIDE, Manifest, finished_shards
 
 _STORE_DTYPES = ("float64", "float32", "bfloat16", "float16")
@@ -94,7 +94,7 @@ def extract(
         overwrite: Empty a store that is already in `out`. An unfinished store of this very call is still resumed.
         progress: Whether to show a progress bar.
         distributed: Under `torchrun`, share the work. Every process must then make this call.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         The finished store.
@@ -117,6 +117,8 @@ def extract(
     maker = RowMaker(anatomy, spans, tokens, readout, end_pos, activations)
     preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
     extractor = Extractor(preprocessor, maker, getattr(torch, dtype_name), batch_size)
+    earlier_day = partial(resumed_template_day, folder, overwrite=overwrite)
+    template_settings = preprocessor.template_settings(source, earlier_day)
     if pack is not None:
         check_choice("With pack=, tokens=", tokens, ("all",))
         source = pack_documents(source, preprocessor, pack)
@@ -130,6 +132,7 @@ def extract(
         "max_tokens": max_tokens,
         "pack": pack,
         "model_kwargs": describe_arguments(model_kwargs),
+        **template_settings,
     }
 
     with join_processes(distributed) as processes:

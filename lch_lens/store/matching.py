@@ -17,6 +17,7 @@ from lch_lens.engine.centroids.readout import describe_readout
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.identity.model_entries import compare_with_entry, processing_difference
 from lch_lens.models import anatomy_of
+from lch_lens.models.pretrained.chat_template import TemplateOptions
 from lch_lens.spans import Span
 from lch_lens.store.reader import CentroidStore
 from lch_lens.store.store_format import MANIFEST, SHARD_PATTERN
@@ -54,7 +55,10 @@ def require_made_with(
     for name, value in arguments.items():
         if value is None and not exactly:
             continue
-        if name in settings or name == "pack":  # A store of version 1 doesn't record "pack".
+        if name == "template_options":
+            recorded = settings.get(name)
+            requested = TemplateOptions(value).given or None
+        elif name in settings or name == "pack":  # A store of version 1 doesn't record "pack".
             recorded = settings.get(name)
             requested = describe_readout(value)
         else:

@@ -102,6 +102,12 @@ def find_starting_point(
     return StartingPoint(manifest, finished, is_fresh=False)
 
 
+def resumed_template_day(folder: Path, *, overwrite: bool) -> str | None:
+    """Return the day that the chat template read in the store that a call would resume, if there is one."""
+    manifest = _resumable_manifest(folder, overwrite=overwrite) if (folder / MANIFEST).exists() else None
+    return None if manifest is None else manifest.settings.get("template_day")
+
+
 def prepare_folder(folder: Path, start: StartingPoint) -> None:
     """Mark the store as unfinished, and clear away half-written files and the shards that won't be kept.
 
@@ -165,7 +171,8 @@ def _require_same_manifest(folder: Path, existing: Manifest, requested: Manifest
         raise OtherExtraction.made_with(folder, f"{existing.model['name']}, and this model is another: {difference}")
     settings = _accepted_settings(existing, requested, context_of(anatomy.model))
     for name, value in requested.settings.items():
-        if settings.get(name) != value:
+        is_unrecorded_day = name == "template_day" and name not in settings  # In an older store, only the rows show it.
+        if settings.get(name) != value and not is_unrecorded_day:
             raise OtherExtraction.made_with(folder, f"{name} = {settings.get(name)!r:.200}, not {value!r:.200}")
     if _data_differs(existing, requested):
         raise OtherExtraction.made_with(folder, "other data")

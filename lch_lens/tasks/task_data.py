@@ -125,6 +125,7 @@ def task_data(
     preprocessor = prompt_preprocessor(anatomy, saes, settings)
     if had_bos is not None:
         _default_to_bos(preprocessor, had_bos, task._cases[0].prompt)
+    preprocessor.require_chat(case.prompt for case in task._all_cases)
     pairs, n_skipped = tokenise_task(task, preprocessor, paired=baseline == "counterfactual")
     metric = UsersMetric(task.metric, len(task._all_cases), anatomy) if callable(task.metric) else task.metric
     with pair_data(pairs, metric, preprocessor, scope, baseline, label, settings, n_skipped=n_skipped) as data:

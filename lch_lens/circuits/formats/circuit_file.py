@@ -60,6 +60,8 @@ def encode_provenance(provenance: Provenance) -> tuple[dict[str, Tensor], dict[s
     fields["architecture"] = None if provenance.architecture is None else asdict(provenance.architecture)
     fields["graph"] = None if provenance.graph is None else asdict(provenance.graph)
     fields["fitted"] = None if provenance.fitted is None else sorted(provenance.fitted)
+    if provenance.template_options:
+        fields["template_options"] = provenance.template_options
     if provenance.marks_by_hand:
         fields["sae_marks"] = list(provenance.marks_by_hand)
     if provenance.means is None:
@@ -78,6 +80,7 @@ def decode_provenance(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) 
         means=StoredMeans.from_file_contents(tensors, fields["means"]) if tensors else None,
         graph=None if graph is None else EdgeGraph(**graph),
         architecture=None if architecture is None else Architecture(**architecture),
+        template_options=fields.get("template_options", {}),
         marks_by_hand=fields.get("sae_marks", ()),
         report=_decode_report(fields["report"]),
         curve=None if fields["curve"] is None else pd.DataFrame(fields["curve"]),

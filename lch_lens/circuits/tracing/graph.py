@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -94,6 +95,11 @@ class Graph:
         return self._example.tokens
 
     @property
+    def template_options(self) -> dict[str, Any]:
+        """What the chat template was given, with any day that it wrote as "strftime_now". `to_circuit` keeps them."""
+        return copy.deepcopy(dict(self._provenance.template_options))
+
+    @property
     def _unit_nodes(self) -> pd.DataFrame:
         """The nodes that are units of the model, and not tokens of the prompt."""
         return self.nodes[self.nodes["kind"] != "tokens"]
@@ -170,8 +176,8 @@ class Graph:
             batch_size: How many of the reference's examples go in one pass.
             processor: The tokenizer or image processor for `counterfactuals` or `reference`.
             progress: Show a progress bar while means are taken.
-            **model_kwargs: `prepend_bos`, `padding_side`, and the arguments of the model's forward pass, for running
-                the counterfactuals or the reference.
+            **model_kwargs: `prepend_bos`, `template_options`, `padding_side`, and the arguments of the model's forward
+                pass, for running the counterfactuals or the reference.
         """
         circuit = self.to_circuit(by_position=True)
         gives_other_data = counterfactuals is not None or reference is not None

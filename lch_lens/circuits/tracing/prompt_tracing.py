@@ -102,7 +102,7 @@ def trace(
         distributed: Whether to join the processes of a `torchrun` job. Each gets the graph, and none gets it sooner.
         precision: For a model in half precision, "auto" and "float32" compute in float32, and "model" doesn't. If the
             model can't be run in float32, "auto" goes on without it and "float32" is refused.
-        **model_kwargs: `prepend_bos`, and the arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and the arguments of the model's forward pass.
 
     Returns:
         The graph, with its `nodes`, `edges` and `checks`.
@@ -125,6 +125,7 @@ def trace(
         model_kwargs=model_kwargs,
     )
     preprocessor = prompt_preprocessor(anatomy, saes, settings)
+    preprocessor.require_chat([prompt_pair.prompt])
     preprocessor.find_tokenizer()  # The graph shows tokens as text, also if the prompt is given as tokens.
     question = tokenise_question(prompt_pair, toward, versus, step, separator, preprocessor)
     baseline_name = "mean" if counterfactual is None else "counterfactual"
@@ -159,6 +160,7 @@ def trace(
             architecture=Architecture.of(anatomy),
             prepend_bos=preprocessor.prepend_bos,
             had_bos=data.has_bos,
+            template_options=preprocessor.template_options.to_remember(),
             processor=processor,
             saes=saes,
             means=means.restricted_to(data.units.keys),

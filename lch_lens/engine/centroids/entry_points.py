@@ -32,9 +32,10 @@ from lch_lens.models.call_checks import check_arguments
 from lch_lens.models.hook_inspection import is_library_code
 from lch_lens.models.hosts.module_cache import cached_columns
 from lch_lens.models.pretrained.origin import ATTACHED_ORIGINS, Origin
+from lch_lens.models.pretrained.tokens import with_chats_as_text
 from lch_lens.spans import Span
 
-Input = str | list[str] | Tensor | Mapping[str, Any]
+Input = str | list[str] | list[Mapping[str, Any]] | list[list[Mapping[str, Any]]] | Tensor | Mapping[str, Any]
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -61,7 +62,7 @@ def run_with_centroid_cache(
             end at that same position, so that in a causal model its centroid doesn't depend on later tokens.
         pos: The start positions that are returned, counted along each example's real tokens. Defaults to all.
         **run_with_cache_kwargs: Passed to `run_with_cache`. `pos_slice` (unless `pos` is given), `remove_batch_dim` and
-            `device` apply to the centroids too.
+            `device` apply to the centroids too. `template_options` goes to a chat's template.
 
     Returns:
         What `run_with_cache` returns, and the centroids. Each has its start tensor's shape.
@@ -71,7 +72,8 @@ def run_with_centroid_cache(
         >>> centroids["mlp", 6]
     """
     anatomy = anatomy_of(model)
-    input, kwargs = anatomy.on_own_device(input, run_with_cache_kwargs)
+    input, kwargs = with_chats_as_text(anatomy.model, input, run_with_cache_kwargs)
+    input, kwargs = anatomy.on_own_device(input, kwargs)
     check_arguments(anatomy.model, anatomy.root, kwargs, caching=True)
     text_lengths = anatomy.check_input(input, kwargs)
     start_pos: Pos | Columns = pos
@@ -232,7 +234,7 @@ def compute_centroids(
         readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
             for each example. Defaults to all ones.
         end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all but padding.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         A tensor in the shape of the span's start, such as `[batch, pos, d_model]`; with one `pos`, without that axis.
@@ -246,6 +248,7 @@ def compute_centroids(
             "For several, use run_with_centroid_cache."
         )
     anatomy = anatomy_of(model)
+    input, model_kwargs = with_chats_as_text(anatomy.model, input, model_kwargs)
     input, model_kwargs = anatomy.on_own_device(input, model_kwargs)
     batch = Batch(input, model_kwargs, text_lengths=anatomy.check_input(input, model_kwargs))
     check_arguments(anatomy.model, anatomy.root, model_kwargs)

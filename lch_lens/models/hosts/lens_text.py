@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -13,14 +13,14 @@ from lch_lens.calls import warn
 from lch_lens.errors import CentroidError
 from lch_lens.models.anatomy import Anatomy
 from lch_lens.models.model_input import TokenMask
-from lch_lens.models.pretrained.tokens import Chat, to_tokens
+from lch_lens.models.pretrained.tokens import to_tokens
 
 _CONTEXTS_COUNTED = 4
 """How many contexts' worth of a text's tokens are counted exactly. Tokenising all of a huge text would be wasteful."""
 
 
 class TextInput(Anatomy):
-    """Prepares texts and chats for a TransformerLens model, and finds the padding that the model added."""
+    """Prepares texts for a TransformerLens model, and finds the padding that the model added."""
 
     @property
     def _tokenizer(self) -> Any:
@@ -30,26 +30,22 @@ class TextInput(Anatomy):
     # ---- Calling the model
 
     def call(self, input: Any, kwargs: Mapping[str, Any]) -> Any:
-        """Run the model once, on tokens, texts or chats, and return its output."""
+        """Run the model once, on tokens or texts, and return its output."""
         input, kwargs = self._lens_arguments(input, kwargs)
         return self.model(input, **kwargs)
 
     def run_with_cache(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
-        """Run the model once, on tokens, texts or chats, and return its output and its `ActivationCache`."""
+        """Run the model once, on tokens or texts, and return its output and its `ActivationCache`."""
         input, kwargs = self._lens_arguments(input, kwargs)
         return super().run_with_cache(input, kwargs)
 
     def _lens_arguments(self, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
         """Turn a user's input and arguments into ones that TransformerLens tokenises correctly.
 
-        Chats go through their template, an encoder's texts are tokenised here, and no text gets a second BOS.
+        An encoder's texts are tokenised here, and no text gets a second BOS.
         """
         if self._tokenizer is None or not isinstance(input, str | list):
             return self.split_input(input, kwargs)
-        rendered = _rendered_chats(input, self._tokenizer)
-        if rendered is not None:
-            input = rendered
-            kwargs = {"prepend_bos": False, **kwargs}  # A chat template adds its own special tokens.
         texts = _as_list(input)
         if self.is_encoder_decoder and all(isinstance(text, str) for text in texts):
             return self._tokenise_for_encoder(texts, kwargs)
@@ -181,17 +177,6 @@ class TextInput(Anatomy):
 def _as_list(texts: str | list[str]) -> list[str]:
     """Return one text as a list of one, and a list as it is."""
     return [texts] if isinstance(texts, str) else texts
-
-
-def _rendered_chats(input: str | list[Any], tokenizer: Any) -> str | list[str] | None:
-    """Return the text of one chat or the texts of a list of chats, by the chat template; or None for other input."""
-    chat = Chat.of(input)
-    if chat is not None:
-        return chat.render(tokenizer)
-    chats = [Chat.of(item) for item in input] if isinstance(input, list) else []
-    if not chats or None in chats:
-        return None
-    return [cast(Chat, chat).render(tokenizer) for chat in chats]
 
 
 def _before_right_padding(is_pad: Bool[np.ndarray, "batch pos"], pad_is_also_text: bool) -> TokenMask:

@@ -111,7 +111,7 @@ def _prevent_torchvision_install(name: str, config: object) -> None:
         return
     try:
         import_module("torchvision")
-    except Exception as missing:  # A torchvision that was built for another torch raises errors of many types.
+    except (ImportError, RuntimeError, OSError, AttributeError) as missing:  # It may be built for another torch.
         try:
             transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
         except Exception as error:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.models.pretrained.chat_template import TemplateOptions, no_chat_error
 from lch_lens.models.pretrained.origin import config_of
 
 LONGEST_TEXT = 2**24
@@ -49,28 +50,46 @@ class Chat(str):
             return last_message["content"]
         return ""
 
-    def render(self, tokenizer: Any, *, continues: bool = False) -> str:
+    def render(self, tokenizer: Any, options: TemplateOptions, *, continues: bool = False) -> str:
         """Return the text that the model reads. Unless the assistant spoke last, it ends where the reply begins.
 
         Args:
             continues: Whether a last message of the assistant's is the start of its reply, and not a finished turn.
         """
-        if not getattr(tokenizer, "chat_template", None):
-            raise DataError("This model's tokenizer has no chat template, so it can't take messages. Pass texts.")
         messages = json.loads(self)
         if messages[-1]["role"] != "assistant":
-            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            return options.apply(tokenizer, messages, add_generation_prompt=True)
         if not continues:
-            return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=False)
+            return options.apply(tokenizer, messages, add_generation_prompt=False)
         if messages[-1]["content"]:
-            return tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True)
+            return options.apply(tokenizer, messages, continue_final_message=True)
         # To continue an empty reply is to begin one.
-        return tokenizer.apply_chat_template(messages[:-1], tokenize=False, add_generation_prompt=True)
+        return options.apply(tokenizer, messages[:-1], add_generation_prompt=True)
 
 
 def _is_message(value: object) -> bool:
     """Return whether a value is one message of a chat: a mapping with a "role" and a "content"."""
     return isinstance(value, Mapping) and {"role", "content"} <= value.keys()
+
+
+def with_chats_as_text(model: Any, input: Any, kwargs: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Return a model's input and arguments, with chats as their template's text and without `template_options`.
+
+    Only a model that tokenises by itself, as TransformerLens's do, takes text. Any other input is returned as it is.
+    """
+    arguments = dict(kwargs)
+    options = TemplateOptions.of(arguments.pop("template_options", None))
+    one_chat = Chat.of(input)
+    items = input if isinstance(input, list) else []
+    chats = [one_chat] if one_chat else [Chat.of(item) for item in items]
+    if not any(chats) and options.given:
+        raise no_chat_error()
+    tokenizer = getattr(model, "tokenizer", None)
+    if not (chats and all(chats) and tokenizer is not None and hasattr(model, "to_tokens")):
+        return input, arguments
+    texts = [chat.render(tokenizer, options) for chat in chats if chat]
+    arguments["prepend_bos"] = False  # The template has written the special tokens.
+    return texts[0] if one_chat else texts, arguments
 
 
 # ---- Texts to tokens
@@ -85,28 +104,31 @@ def to_tokens(
     enough: int | None,
     *,
     continues: bool = False,
+    template_options: TemplateOptions | None = None,
 ) -> list[int]:
     """Return the tokens of a text or a `Chat`. A text that already starts with BOS never gets a second.
 
     Args:
         model: The model. If it is TransformerLens's and holds this tokenizer, its own `to_tokens` is used.
-        prepend_bos: Whether to start with BOS. With None, the model's own library decides.
+        prepend_bos: Whether a text starts with BOS. With None, the model's own library decides. For a chat, only its
+            template does.
         max_tokens: Where a plain tokenizer is to cut the text, so that it can keep its end token. In other cases the
             result may be longer, and the caller cuts it.
         enough: How many tokens the caller needs. The end of a far longer text is not tokenised.
         continues: As in `Chat.render`.
+        template_options: What a chat's template is given beside the messages.
     """
     is_chat = isinstance(text, Chat)
     if isinstance(text, Chat):
-        text = text.render(tokenizer, continues=continues)
+        text = text.render(tokenizer, template_options or TemplateOptions(), continues=continues)
     if enough is not None:
         text = _start_of(text, tokenizer, enough)
     if len(text) > LONGEST_TEXT:
         raise DataError(f"A text has {len(text):,} characters, and the limit is {LONGEST_TEXT:,}. Split it.")
-    bos = bos_of(model, tokenizer)
     if is_chat:
-        tokens = _bare_tokens(tokenizer, text)  # The chat template has added the special tokens.
-    elif _tokenises_by_itself(model, tokenizer):
+        return _bare_tokens(tokenizer, text)  # The chat template has added the special tokens.
+    bos = bos_of(model, tokenizer)
+    if _tokenises_by_itself(model, tokenizer):
         wants_bos = False if _starts_with_token(text, tokenizer, bos) else prepend_bos
         tokens = model.to_tokens(text, prepend_bos=wants_bos, truncate=False, move_to_device=False)[0].tolist()
     else:

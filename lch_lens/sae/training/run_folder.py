@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypedDict
@@ -31,13 +33,14 @@ from lch_lens.sae.weights_file import weights_with_checksum
 from lch_lens.store.store_format import MANIFEST
 
 _REMEDY = "Write to another folder, or start again with overwrite=True (--overwrite)."
+_CHECKPOINT = "checkpoint.safetensors"
 _CHECKPOINT_FORMAT = Format(
     "sae_checkpoint", 2, "train_sae", fields_key="state", may_lack_checksum=True, remedy=_REMEDY
 )
 
 _DATA_SETTINGS = ("data", "examples")
 """The settings that are hashes of the data, whose values would tell a user nothing."""
-_OPTIONAL_SETTINGS = ("examples", "model_kwargs")
+_OPTIONAL_SETTINGS = ("examples", "model_kwargs", "template_day")
 """The settings that older runs didn't record."""
 
 # How far a refilled buffer's statistic may be from the checkpoint's, as a share of it.
@@ -81,7 +84,7 @@ class RunFolder:
         """Whether the folder already holds this run's finished SAE."""
         self.checkpoint: _CheckpointFields | None = None
         """The fields of the checkpoint to resume from, or None to start at the first step."""
-        self._checkpoint_path = path / "checkpoint.safetensors"
+        self._checkpoint_path = path / _CHECKPOINT
         self._activations_folder = path / "activations"
         self._settings = json.loads(json.dumps(settings))  # As a file gives them back, with lists for tuples.
         self._model_entry = data.model_entry
@@ -252,6 +255,21 @@ def _holds_our_sae(folder: Path) -> bool:
         return _read_training_record(folder) is not None
     except DataError:
         return False
+
+
+def resumed_template_day(out: str | os.PathLike[str] | None, *, overwrite: bool) -> str | None:
+    """Return the day that the chat template read in the run that a call would resume. None if there is no such day."""
+    if out is None:
+        return None
+    folder = Path(out).expanduser()
+    with suppress(DataError):  # `RunFolder` refuses a damaged run, or replaces it.
+        if (folder / _CHECKPOINT).exists():
+            _, fields = _CHECKPOINT_FORMAT.load(folder / _CHECKPOINT)
+            return fields["settings"].get("template_day")
+        record = None if overwrite else _read_training_record(folder)
+        if record is not None:
+            return record["training"].get("template_day")
+    return None
 
 
 def _read_training_record(folder: Path) -> dict[str, Any] | None:

@@ -33,7 +33,7 @@ from lch_lens.latents.metadata import RowMetadata
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.sae.sae_files import load
 from lch_lens.sae.training.finishing import finish_saes, print_summary
-from lch_lens.sae.training.run_folder import RunFolder
+from lch_lens.sae.training.run_folder import RunFolder, resumed_template_day
 from lch_lens.sae.training.trainer import Plan, default_train_batch_size
 from lch_lens.sae.training.training_data import DataFromModel, DataFromStore, TrainingData
 from lch_lens.sae.training.training_loop import TrainingLoop
@@ -105,7 +105,7 @@ def train_sae(
         overwrite: Replace a run that is already in `out`. An unfinished run of this very call is still resumed.
         progress: Whether to show a progress bar, and print the closing report.
         distributed: Under `torchrun`, share the model's passes. Every process makes this call, and gets the same SAE.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         The centroid SAE. Its `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. An SAE of a
@@ -125,6 +125,7 @@ def train_sae(
     anatomy = None if model is None else anatomy_of(model)
     store = as_store(data)
     training_data: TrainingData
+    template_settings: dict[str, Any] = {}
     if store is not None:
         asked = {"tokens": tokens, "readout": readout, "end_pos": end_pos, "max_tokens": max_tokens, "pack": pack}
         require_made_with(store, model, asked | model_kwargs)
@@ -133,6 +134,8 @@ def train_sae(
         preprocessor = Preprocessor(anatomy, processor, max_tokens, model_kwargs)
         maker = RowMaker(anatomy, span, tokens or "all", readout, end_pos, activations)
         documents = open_data(data, allow_empty=True)
+        earlier_day = partial(resumed_template_day, out, overwrite=overwrite)
+        template_settings = preprocessor.template_settings(documents, earlier_day)
         training_data = DataFromModel(preprocessor, maker, documents, pack, batch_size, held_out, seed)
     else:
         raise SpanError("Without a store, training needs a model and one Span, such as Span.mlp(6) (--span mlp:6).")
@@ -149,6 +152,7 @@ def train_sae(
         "pack": pack,
         "examples": None if out is None else training_data.examples_digest(),
         "model_kwargs": describe_arguments(model_kwargs) if store is None else {},
+        **template_settings,
     }
     device = _training_device(device, anatomy)
 
