@@ -96,7 +96,7 @@ def intervene(
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
         precision: What a model in half precision computes in: "auto", "float32" or "model", as in `circuits.effects`.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         A row for each neuron: its `score`, whether it is a `control`, the measure's mean `before` the ablation, the

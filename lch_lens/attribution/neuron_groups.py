@@ -69,7 +69,7 @@ def group_attribution(
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar once the call has taken two seconds.
         distributed: Share the data among the processes of `torchrun`, each of which gets the whole result.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         A row for each group, with the columns `group`, `size`, `score` and `stderr`.

@@ -72,7 +72,7 @@ def rank_stability(
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar for each sweep that takes over two seconds.
         distributed: Share the data among the processes of `torchrun`, each of which gets the whole result.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         A row for each neuron, `radius` and `n_samples`, with the neuron's `score`, `stderr` and `rank` in its layer.

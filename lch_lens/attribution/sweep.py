@@ -93,7 +93,7 @@ def neuron_attribution(
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar once the sweep has taken two seconds.
         distributed: Share the data among the processes of `torchrun`, each of which gets the whole result.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         The scores, as a mapping from layers to `[neuron]` tensors, with `top`, `to_frame` and `save`.

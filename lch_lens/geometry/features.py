@@ -118,7 +118,7 @@ def find_nonlinear_features(
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar for each long step.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         The report, whose `table` has a verdict and its evidence for each feature.

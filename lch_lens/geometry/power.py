@@ -70,7 +70,7 @@ def power_diagram(
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         The `centroids`, the `radii`, and whether each centroid lies `inside` its own region.

@@ -89,7 +89,7 @@ def soft_centroids(
         readout: The `v` of `Jᵀv`: a tensor that broadcasts to the span's end, or a function from that end to one number
             for each example. Defaults to all ones.
         end_pos: The end positions that are summed, or "own" for each position's own. Defaults to all but padding.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         A tensor in the shape of the span's start.

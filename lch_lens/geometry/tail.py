@@ -59,7 +59,7 @@ class Tail:
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar while the activations are read.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Attributes:
         activations: `[example, d]`. It is on the CPU, in float32 or wider, as is all that the methods return.

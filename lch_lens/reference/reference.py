@@ -96,7 +96,7 @@ class Reference:
             batch_size: How many examples go in one pass. Defaults to up to 4, or 16 for the model's own texts.
             processor: The tokenizer or image processor. Defaults to the model's.
             progress: Whether to show a progress bar, once the call has taken two seconds.
-            **model_kwargs: `prepend_bos`, and the arguments of the model's forward pass.
+            **model_kwargs: `prepend_bos`, `template_options`, and the arguments of the model's forward pass.
 
         Returns:
             The reference.

@@ -77,7 +77,7 @@ def local_centroid(
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
-        **model_kwargs: `prepend_bos`, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, `template_options`, and other arguments of the model's forward pass.
 
     Returns:
         A tensor in the shape of the span's start. For a list of spans, a `CentroidCache` with such a tensor for each.

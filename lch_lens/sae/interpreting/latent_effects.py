@@ -82,7 +82,8 @@ def latent_effects(
         distributed: Under `torchrun`, share the work. Every process must then make this call.
         precision: For a model in half precision. "auto" computes in float32 unless a trial shows that rounding is
             harmless, "float32" always does, and "model" never does.
-        **model_kwargs: `prepend_bos`, which defaults to the SAE's own, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, which defaults to the SAE's own, `template_options`, and other arguments of the
+            model's forward pass.
 
     Returns:
         A row for each `latent`, with the largest effect first. `effect` is the metric less the metric with the latent

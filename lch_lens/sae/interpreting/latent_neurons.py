@@ -64,7 +64,8 @@ def latent_neurons(
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
         progress: Whether to show a progress bar.
-        **model_kwargs: `prepend_bos`, which defaults to the SAE's own, and other arguments of the model's forward pass.
+        **model_kwargs: `prepend_bos`, which defaults to the SAE's own, `template_options`, and other arguments of the
+            model's forward pass.
 
     Returns:
         A row for each neuron, with its `layer`, `neuron` and `contribution`, largest first. A last row without a neuron
