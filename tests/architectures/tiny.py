@@ -12,6 +12,7 @@ from functools import cache
 import pytest
 import torch
 import transformers
+import transformers.modeling_utils  # Its first import fails on the meta device, with torch 2.6.
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 MODEL_TYPES = tuple(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
