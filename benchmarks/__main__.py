@@ -20,6 +20,7 @@ MODULES_BY_COMMAND = {
     "smoothgrad": "speed.smoothgrad",
     "precision": "speed.precision_cost",
     "identity": "speed.identity_cost",
+    "memory": "speed.memory_cost",
     "gpu": "speed.gpu",
     "circuits": "circuits.unit_circuits",
     "circuit-costs": "circuits.circuit_costs",

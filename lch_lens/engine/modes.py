@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -17,12 +18,56 @@ from lch_lens import versions
 Setting = Callable[[], AbstractContextManager[object]]
 """Returns a context manager within which some setting of torch's is changed."""
 
+_FREEZING = threading.Lock()
+_N_FREEZES: Counter[tuple[nn.Module, str]] = Counter()
+"""How many open `frozen_weights` blocks have frozen each weight, by its module and name."""
+
 
 @contextmanager
 def gradients_enabled() -> Iterator[None]:
     """Turn gradients on within the `with` block, even if the caller is under `no_grad` or `inference_mode`."""
     with torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+@contextmanager
+def frozen_weights(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Within the `with` block, the modules' weights need no gradient, so that autograd keeps no inputs for them.
+
+    That saves about a third of a backward pass's memory. Calls may overlap, and the last to leave thaws a weight.
+    A weight is known by its module and name, since offloading replaces the tensor in every pass.
+    """
+    with _FREEZING:
+        places = [
+            (module, name)
+            for module in modules
+            for name, weight in module._parameters.items()
+            if (module, name) in _N_FREEZES or _can_freeze(weight)
+        ]
+        _N_FREEZES.update(places)
+        for module, name in places:
+            _set_requires_grad(module, name, needs_gradient=False)
+    try:
+        yield
+    finally:
+        with _FREEZING:
+            _N_FREEZES.subtract(places)
+            for module, name in places:
+                if not _N_FREEZES[module, name]:
+                    del _N_FREEZES[module, name]
+                    _set_requires_grad(module, name, needs_gradient=True)
+
+
+def _set_requires_grad(module: nn.Module, name: str, *, needs_gradient: bool) -> None:
+    """Freeze or thaw the weight that a module now has under a name, if it still has one."""
+    weight = module._parameters.get(name)
+    if weight is not None:
+        weight.requires_grad_(needs_gradient)
+
+
+def _can_freeze(weight: Tensor | None) -> bool:
+    """Return whether a weight needs a gradient, and torch lets that be switched off and on again."""
+    return weight is not None and weight.requires_grad and weight.is_leaf and not weight.is_inference()
 
 
 def copy_inference_inputs(

@@ -19,7 +19,7 @@ from lch_lens.data.distributed import Processes, join_processes
 from lch_lens.data.example import Example
 from lch_lens.data.pass_limit import PassLimit
 from lch_lens.engine.forward import run
-from lch_lens.engine.modes import full_precision, gradients_enabled
+from lch_lens.engine.modes import frozen_weights, full_precision, gradients_enabled
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_choice, check_count
 from lch_lens.laws.first_use import require_laws
@@ -173,7 +173,8 @@ def pair_data(
     """Yield tokenised pairs with their units, ready to be patched.
 
     In the `with` block a job's processes are joined, a progress bar titled `label` is open, gradients can be taken
-    whatever the caller's grad mode, and a half-precision model computes in float32 if `settings.precision` allows.
+    whatever the caller's grad mode, the weights are frozen, and a half-precision model computes in float32 if
+    `settings.precision` allows.
     """
     anatomy = preprocessor.anatomy
     first_prompt = partial(preprocessor.batch, [pairs[0].prompt])
@@ -183,6 +184,7 @@ def pair_data(
         join_processes(settings.distributed) as processes,
         processes.bar(None, label, shown=settings.progress, delay=_SECONDS_BEFORE_BAR, unit=" passes") as bar,
         gradients_enabled(),
+        frozen_weights(anatomy.modules),
         full_precision(),
         Precision(anatomy, settings.precision, processes, bar).applied(first_prompt) as precision,
         PassLimit(remedy=precision.memory_remedy).refusing(),

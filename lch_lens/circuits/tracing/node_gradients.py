@@ -7,11 +7,12 @@ norms as they really are: nothing is frozen.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
@@ -74,71 +75,88 @@ def run_with_gradients(
     return batch.metric(logits, lambda: logits)[0], results
 
 
+class _GroupTensors(NamedTuple):
+    """What one group's effects are made of."""
+
+    values: Float[Tensor, "position entry"]
+    baseline: Float[Tensor, "position entry"]
+    gradient: Float[Tensor, "position entry"]
+
+
 class PromptEffects:
-    """Runs one prompt forward and backward, and holds every unit's value, baseline, gradient and effect.
+    """Runs one prompt forward and backward, and gives units' effects, one group at a time, on their device.
 
     Attributes:
         metric: The unedited model's metric.
-        effects: Each unit's predicted effect at each position. It is zero where the baseline edits nothing.
         is_readout: Whether the logits read the last residual stream at each position.
     """
 
     def __init__(self, units: UnitTable, baseline: Baseline, batch: PairBatch) -> None:
-        """Run one prompt forward and backward, and estimate each unit's effect by position, to choose nodes by."""
+        """Run one prompt forward and backward, and keep what each unit's effect at each position follows from."""
         self._units = units
         last_stream = units.anatomy.locate(Span.blocks(-1)).end
         self._output_sites = locate_outputs(units)
         sites = [*(group.site for group in units.groups), *self._output_sites.values(), last_stream]
-        self.metric, self._activations, self._site_gradients = _forward_and_backward(units, batch, sites)
+        self.metric, self._site_gradients = _forward_and_backward(units, batch, sites)
         self.is_readout: Bool[Tensor, " position"] = self._site_gradients[last_stream].any(dim=-1).cpu()
 
-        # Each of these has a tensor of the shape [position, entry] for every group of units.
-        self._values: dict[Units, Tensor] = {}
-        self._baselines: dict[Units, Tensor] = {}
-        self._gradients: dict[Units, Tensor] = {}
-        baseline_values = cast("Sequence[Tensor]", baseline.values(units, batch))
-        for group, baseline_value in zip(units.groups, baseline_values, strict=True):
-            with torch.no_grad():
-                values = group.values(self._activations)[0]
-            # A mean is one vector for all positions, while a counterfactual's values have a batch axis.
-            unbatched = baseline_value[0] if baseline_value.ndim > 1 else baseline_value
-            self._values[group] = values
-            self._baselines[group] = unbatched.to(values).expand_as(values)
-            self._gradients[group] = group.gradient_in_values(
-                self._site_gradients[group.site][None], self._activations
-            )[0]
-
-        effects_by_group = [self._effects_of(group) for group in units.groups]
-        self.effects: Float[Tensor, "position unit"] = torch.cat(effects_by_group, dim=1)
+        # These take passes of their own, so that they aren't in memory together with the autograd graph.
+        reads = {site: Activation(site) for group in units.groups for site in group.read_at}
+        self._activations = {site: read.tensor for site, read in run(units.anatomy, batch.prompts, reads).items()}
+        self._baselines = dict(zip(units.groups, cast("Sequence[Tensor]", baseline.values(units, batch)), strict=True))
+        self._first_position = baseline.first_position
         self._lookups = [group for group in units.groups[1:] if group.kind == "tokens"]
-        of_lookups = self.effects[:, 1 : 1 + len(self._lookups)]
-        self.effects[:, 0] += of_lookups.sum(dim=1)
-        of_lookups.zero_()
-        self.effects[: baseline.first_position] = 0
-        require_finite(self.effects.sum())
+
+    @torch.no_grad()
+    def _tensors_of(self, group: Units) -> _GroupTensors:
+        """Return one group's tensors. An SAE's are large, so they are computed only when they are needed."""
+        values = group.values(self._activations)[0]
+        baseline = self._baselines[group]
+        # A mean is one vector for all positions, while a counterfactual's values have a batch axis.
+        unbatched = baseline[0] if baseline.ndim > 1 else baseline
+        gradient = group.gradient_in_values(self._site_gradients[group.site][None], self._activations)[0]
+        return _GroupTensors(values, unbatched.to(values).expand_as(values), gradient)
+
+    def effects_by_group(self) -> Iterator[Float[Tensor, "position unit"]]:
+        """Yield each group's effects. Those of a token's further lookups count as the token's, and not as their own."""
+        tokens, *later_groups = self._units.groups
+        of_tokens = self._effects_of(tokens)
+        yield sum((self._effects_of(lookup).to(of_tokens) for lookup in self._lookups), start=of_tokens)
+        for group in later_groups:
+            yield torch.zeros_like(of_tokens) if group.kind == "tokens" else self._effects_of(group)
 
     def _effects_of(self, group: Units) -> Float[Tensor, "position unit"]:
-        """Return one group's effects by attribution patching, on the CPU: change from the baseline times gradient."""
-        change = self._values[group].float() - self._baselines[group]
-        return group.sum_over_entries(change * self._gradients[group].to(change.device)).cpu()
+        """Return one group's effects: change from the baseline times gradient, or zero where nothing is edited."""
+        values, baseline, gradient = self._tensors_of(group)
+        change = values.float() - baseline
+        effects = group.sum_over_entries(change * gradient.to(change.device))
+        effects[: self._first_position] = 0
+        require_finite(effects.sum())
+        return effects
 
     def nodes(self, ids: Int[Tensor, " node"]) -> list[Node]:
         """Return a node for each id. The nodes hold copies, so this object's large tensors can then be freed."""
-        groups = [self._units.groups[number] for number in self._units.group_of(ids)]
+        group_numbers = self._units.group_of(ids)
         indices = self._units.index_in_group(ids).tolist()
         positions = (ids // self._units.count).tolist()
-        nodes = []
-        for group, index, position in zip(groups, indices, positions, strict=True):
-            lookups = [self._node(lookup, 0, position) for lookup in self._lookups if group.kind == "tokens"]
-            nodes.append(replace(self._node(group, index, position), lookups=lookups))
-        return nodes
+        nodes = {}
+        for number in np.unique(group_numbers):
+            group = self._units.groups[number]
+            tensors = self._tensors_of(group)
+            for row in np.flatnonzero(group_numbers == number).tolist():
+                node = self._node(group, tensors, indices[row], positions[row])
+                nodes[row] = self._with_lookups(node) if group.kind == "tokens" else node
+        return [nodes[row] for row in range(len(ids))]
 
-    def _node(self, group: Units, index: int, position: int) -> Node:
+    def _with_lookups(self, token: Node) -> Node:
+        """Return a token's node with the nodes of its further lookups."""
+        lookups = [self._node(group, self._tensors_of(group), 0, token.position) for group in self._lookups]
+        return replace(token, lookups=lookups)
+
+    def _node(self, group: Units, tensors: _GroupTensors, index: int, position: int) -> Node:
         """Return one unit at one position as a graph's node, with copies of the vectors that its edges come from."""
         entries = slice(index * group.width, (index + 1) * group.width)
-        value = self._values[group][position, entries].float().clone()
-        baseline = self._baselines[group][position, entries].float().clone()
-        gradient = self._gradients[group][position, entries].float().clone()
+        value, baseline, gradient = (tensor[position, entries].float().clone() for tensor in tensors)
         written = self._written_by(group, index, position, entries, value - baseline)
         node = Node(group, position, entries, value, baseline, gradient, written)
         self._require_same_effect_at_output(node)
@@ -151,8 +169,8 @@ class PromptEffects:
         if group.kind == "neurons":
             return change @ output_weights(self._units.anatomy, group.layer, [index]).to(change)
         if group.kind == "latents":
-            change_in_group = torch.zeros_like(self._values[group])
-            change_in_group[position, entries] = change.to(change_in_group)
+            change_in_group = change.new_zeros(len(self.is_readout), group.count)
+            change_in_group[position, entries] = change
             return group.change_at_site(change_in_group[None], self._activations)[0, position].float()
         if group.mixer:  # Its edges start at the heads themselves, whatever follows them.
             return nn.functional.pad(change, (entries.start, group.count * group.width - entries.stop))
@@ -184,14 +202,12 @@ class _PassResults(NamedTuple):
     """What one forward and backward pass on a prompt gives."""
 
     metric: float
-    activations: dict[Site, Tensor]
-    """The tensors that the units' values follow from."""
     gradients: dict[Site, Float[Tensor, "position entry"]]
     """The metric's gradient at each site that was asked for."""
 
 
 def _forward_and_backward(units: UnitTable, batch: PairBatch, sites: Sequence[Site]) -> _PassResults:
-    """Run one prompt for attribution patching: its metric, the units' tensors, and the gradient at each of `sites`."""
+    """Run one prompt for attribution patching: its metric, and the gradient at each of `sites`."""
     zeros: dict[Site, Tensor] = {}
 
     def add_zeros(site: Site, tensor: Tensor, _layout: object) -> Tensor:
@@ -199,9 +215,7 @@ def _forward_and_backward(units: UnitTable, batch: PairBatch, sites: Sequence[Si
         return zeros.setdefault(site, tensor.new_zeros(()).expand_as(tensor).requires_grad_())
 
     edits = [Edit(site, shift=partial(add_zeros, site)) for site in dict.fromkeys(sites)]
-    reads = {site: Activation(site, before_edits=True) for group in units.groups for site in group.read_at}
-    metric, results = run_with_gradients(units, batch, edits, reads)
-    activations = {site: results.pop(site).tensor.detach() for site in reads}
+    metric, _ = run_with_gradients(units, batch, edits, {})
     gradients = torch.autograd.grad(metric, list(zeros.values()), materialize_grads=True)
     gradient_by_site = {site: gradient[0] for site, gradient in zip(zeros, gradients, strict=True)}
-    return _PassResults(float(require_finite(metric)), activations, gradient_by_site)
+    return _PassResults(float(require_finite(metric)), gradient_by_site)

@@ -10,6 +10,7 @@ alone would often make a graph in pieces. The rule is:
    units taken so far, brings the strongest one along. Then both are taken, or neither.
 3. Order the units by magnitude, and add up to `size` of the prompt's strongest tokens, in order of position.
 
+Only each group's strongest units can be chosen, so only those leave the model's device.
 `rank_units` is step 1, `take_with_carriers` is step 2, and `select_nodes` runs all three.
 """
 
@@ -17,13 +18,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import pandas as pd
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.errors import CentroidError
+from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import UnitTable
 
@@ -55,29 +58,83 @@ class Candidate:
         return self.sees_other_positions and self.is_at_readout and self.layer > other.layer
 
 
+class UnitEffects(NamedTuple):
+    """Some units, each at one position, and their predicted effects. Both are on the CPU."""
+
+    ids: Int[Tensor, " chosen"]
+    effects: Float[Tensor, " chosen"]
+
+    def select(self, rows: Tensor) -> UnitEffects:
+        """Return those that some indices or a mask of booleans pick."""
+        return UnitEffects(self.ids[rows], self.effects[rows])
+
+
 def select_nodes(
-    units: UnitTable, effects: Float[Tensor, "position unit"], is_readout: Bool[Tensor, " position"], size: int
-) -> Int[Tensor, " node"]:
-    """Return the ids of a graph's nodes: up to `size` units, strongest first, and then up to `size` of the tokens.
+    units: UnitTable,
+    effects_by_group: Iterable[Float[Tensor, "position unit"]],
+    is_readout: Bool[Tensor, " position"],
+    size: int,
+) -> UnitEffects:
+    """Return a graph's nodes: up to `size` units, strongest first, and then up to `size` of the tokens.
 
     Units that help the answer are preferred. One at a position that the logits don't read (`is_readout`) brings a later
     head that can carry its effect there, so that the graph is connected.
     """
-    unit_effects = effects.clone()
-    unit_effects[:, _TOKEN] = 0  # Tokens don't compete with the other units for places.
-    magnitudes = unit_effects.abs()
-    ranking = _as_candidates(units, rank_units(unit_effects.flatten(), size), magnitudes, is_readout)
-    carriers = _as_candidates(units, _strongest_carrier_ids(units, magnitudes, is_readout), magnitudes, is_readout)
-    taken = take_with_carriers(ranking, carriers, size)
+    strongest, carriers = _strongest_of_groups(units, effects_by_group, is_readout, size)
+    is_token = strongest.ids % units.count == _TOKEN
+    tokens = strongest.select(is_token)
+    others = strongest.select(~is_token)  # Tokens don't compete with the other units for places.
+    ranking = others.select(rank_units(others.effects, size))
+    taken = take_with_carriers(
+        _as_candidates(units, ranking, is_readout), _as_candidates(units, carriers, is_readout), size
+    )
     if not taken:
         raise CentroidError(
             "No unit differs from its baseline in a way that matters. A causal model's first token is never removed, "
             "so give a longer prompt, or another."
         )
     strongest_first = sorted(taken, key=lambda unit: -unit.magnitude)
-    unit_ids = torch.tensor([unit.unit_id for unit in strongest_first], device="cpu")
-    token_positions = _largest_positive(effects[:, _TOKEN].abs(), size).sort().values
-    return torch.cat([unit_ids, token_positions * units.count + _TOKEN])
+    tokens = tokens.select(_largest_positive(tokens.effects.abs(), size))
+    ids = [unit.unit_id for unit in strongest_first] + sorted(tokens.ids.tolist())
+    known = _joined([ranking, carriers, tokens])
+    row_by_id = {unit_id: row for row, unit_id in enumerate(known.ids.tolist())}
+    return known.select(torch.tensor([row_by_id[unit_id] for unit_id in ids], device="cpu"))
+
+
+def _strongest_of_groups(
+    units: UnitTable,
+    effects_by_group: Iterable[Float[Tensor, "position unit"]],
+    is_readout: Bool[Tensor, " position"],
+    size: int,
+) -> tuple[UnitEffects, UnitEffects]:
+    """Return each group's strongest units of each sign, and the strongest carrier of each group that has any."""
+    strongest: list[UnitEffects] = []
+    carriers: list[UnitEffects] = []
+    first_id = 0
+    for group, effects in zip(units.groups, effects_by_group, strict=True):
+        flat = effects.flatten()
+        places = torch.cat([_largest_positive(sign * flat, _n_candidates(size)) for sign in (1, -1)])
+        carrier_places = places[:0]
+        if _sees_other_positions(group):
+            at_readouts = effects.abs() * is_readout.to(effects.device)[:, None]
+            carrier_places = _largest_positive(at_readouts.flatten(), 1)
+        for found, chosen in ((strongest, places), (carriers, carrier_places)):
+            positions, indices = np.divmod(chosen.cpu().numpy(), group.count)
+            found.append(
+                UnitEffects(torch.from_numpy(positions * units.count + first_id + indices), flat[chosen].cpu())
+            )
+        first_id += group.count
+    return _joined(strongest), _joined(carriers)
+
+
+def _joined(parts: Sequence[UnitEffects]) -> UnitEffects:
+    """Concatenate several lists of units."""
+    return UnitEffects(torch.cat([part.ids for part in parts]), torch.cat([part.effects for part in parts]))
+
+
+def _n_candidates(size: int) -> int:
+    """Return how many units of each sign are ranked for a graph of `size` units."""
+    return 2 * size + _SPARE_CANDIDATES
 
 
 def rank_units(effects: Float[Tensor, " unit"], size: int) -> Int[Tensor, " ranked"]:
@@ -86,7 +143,7 @@ def rank_units(effects: Float[Tensor, " unit"], size: int) -> Int[Tensor, " rank
     The helping units and the strongest `size // 10` hindering units come first, by magnitude. The other hindering units
     follow, in case too few units help. A unit with no effect isn't ranked.
     """
-    n_candidates = 2 * size + _SPARE_CANDIDATES
+    n_candidates = _n_candidates(size)
     helping = _largest_positive(effects, n_candidates)
     hindering = _largest_positive(-effects, n_candidates)
     n_hindering = size // _PLACES_PER_HINDERING_UNIT
@@ -123,45 +180,20 @@ def _largest_positive(values: Float[Tensor, " entry"], count: int) -> Int[Tensor
     return largest.indices[largest.values > 0]
 
 
-def _sees_other_positions(table: pd.DataFrame) -> pd.Series:
-    """Return whether each unit can carry another position's effect: a head, or a unit of an SAE that sees heads."""
-    mixes_positions = table["kind"].isin([name for name, kind in KINDS.items() if kind.mixes_positions])
-    if "site" not in table:
-        return mixes_positions
-    return mixes_positions | table["site"].isin(_CARRYING_SITES)
+def _sees_other_positions(group: Units) -> bool:
+    """Return whether a group's units can carry another position's effect: heads, or an SAE's that sees heads."""
+    return KINDS[group.kind].mixes_positions or group.place in _CARRYING_SITES
 
 
-def _strongest_carrier_ids(
-    units: UnitTable, magnitudes: Float[Tensor, "position unit"], is_readout: Bool[Tensor, " position"]
-) -> Int[Tensor, " carrier"]:
-    """Return the id of each layer's strongest head, or SAE unit that sees heads, at a position that the logits read.
-
-    These can connect a graph's units at other positions to the logits. A layer where none has an effect is left out.
-    """
-    table = units.to_frame(torch.arange(units.count, device="cpu"))
-    carriers = table[_sees_other_positions(table)]
-    readout_positions = is_readout.nonzero()[:, 0]
-    largest = magnitudes[readout_positions][:, carriers.index.tolist()].max(dim=0)
-    positions = readout_positions[largest.indices].numpy()
-    carriers = carriers.assign(id=positions * units.count + carriers.index, magnitude=largest.values.numpy())
-    strongest_rows = carriers[carriers["magnitude"] > 0].groupby("layer")["magnitude"].idxmax()
-    return torch.tensor(carriers["id"].loc[strongest_rows].tolist(), dtype=torch.long, device="cpu")
-
-
-def _as_candidates(
-    units: UnitTable,
-    ids: Int[Tensor, " chosen"],
-    magnitudes: Float[Tensor, "position unit"],
-    is_readout: Bool[Tensor, " position"],
-) -> list[Candidate]:
-    """Return, for each id in order, the facts by which `take_with_carriers` decides whether it becomes a node."""
-    table = units.to_frame(ids)
+def _as_candidates(units: UnitTable, chosen: UnitEffects, is_readout: Bool[Tensor, " position"]) -> list[Candidate]:
+    """Return, for each unit in order, the facts by which `take_with_carriers` decides whether it becomes a node."""
+    groups = [units.groups[number] for number in units.group_of(chosen.ids)]
     fields = zip(
-        ids.tolist(),
-        table["layer"].tolist(),
-        magnitudes.flatten()[ids].tolist(),
-        is_readout[ids // units.count].tolist(),
-        _sees_other_positions(table).tolist(),
+        chosen.ids.tolist(),
+        [group.layer for group in groups],
+        chosen.effects.abs().tolist(),
+        is_readout[chosen.ids // units.count].tolist(),
+        map(_sees_other_positions, groups),
         strict=True,
     )
     return [Candidate(*values) for values in fields]

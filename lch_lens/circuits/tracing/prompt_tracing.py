@@ -260,12 +260,12 @@ def _predict_graph(units: UnitTable, baseline: Baseline, batch: PairBatch, size:
     """Choose up to `size` units and as many tokens by their predicted effects, and compute the edges among them."""
     prompt_effects = PromptEffects(units, baseline, batch)
     metric = prompt_effects.metric
-    ids = select_nodes(units, prompt_effects.effects, prompt_effects.is_readout, size)
+    ids, effects = select_nodes(units, prompt_effects.effects_by_group(), prompt_effects.is_readout, size)
     nodes = prompt_effects.nodes(ids)
     table = units.to_frame(ids).assign(
         activation=[_as_number(node.value) for node in nodes],
         baseline=[_as_number(node.baseline) for node in nodes],
-        effect=prompt_effects.effects.flatten()[ids].double().numpy(),
+        effect=effects.double().numpy(),
     )
     del prompt_effects  # It holds several tensors for every unit, and the edges' pass needs the memory.
     table, edges = without_dead_ends(table, direct_edges(units, batch, nodes))
