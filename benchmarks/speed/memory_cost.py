@@ -83,9 +83,13 @@ class Calls:
         circuits.effects(self.model, self.task, units, **options, **self.options).top(20)
 
     def find(self, *, by_position):
-        """Find one unit on three pairs, one in each pass. The fit is cut to one step, as all steps hold the same."""
+        """Find one unit on three pairs, one in each pass. It is cut to a few steps, since all hold the same."""
         task = circuits.Task(torch.cat(self.chats[:3]), torch.cat(self.chats[1:]), *self.answers)
-        with mock.patch.multiple("lch_lens.circuits.fitting.fitter", _MOST_STEPS=1, _PAIRS_PER_STEP=3, _BYTES_KEPT=0):
+        limits = {"_INTEGRATION_STEPS": 2, "_MOST_STEPS": 1, "_PAIRS_PER_STEP": 3, "_BYTES_KEPT": 0}
+        with (
+            mock.patch.multiple("lch_lens.circuits.fitting.fitter", **limits),
+            mock.patch("lch_lens.circuits.measuring.integrated_gradients._CIRCUIT_MOST_STEPS", 0),
+        ):
             options = {"goal": "keep", "held_out": 0, "batch_size": 1, **self.options}
             circuits.find(self.model, task, 1, UNITS, by_position=by_position, **options)
 

@@ -118,9 +118,9 @@ def _strongest_of_groups(
         if _sees_other_positions(group):
             at_readouts = effects.abs() * is_readout.to(effects.device)[:, None]
             carrier_places = _largest_positive(at_readouts.flatten(), 1)
-        for found, chosen in ((strongest, places), (carriers, carrier_places)):
+        for shortlist, chosen in ((strongest, places), (carriers, carrier_places)):
             positions, indices = np.divmod(chosen.cpu().numpy(), group.count)
-            found.append(
+            shortlist.append(
                 UnitEffects(torch.from_numpy(positions * units.count + first_id + indices), flat[chosen].cpu())
             )
         first_id += group.count
