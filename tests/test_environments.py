@@ -14,6 +14,7 @@ from lch_lens import Span, circuits
 from lch_lens.cli import main
 from tests import zoo
 from tests.accelerator import Accelerator
+from tests.sae.dictionaries import named, random_sae
 from tests.settings import error_of
 
 TEXTS = [f"{a} {b} sat on {c} mat" for a in ("the", "a") for b in ("cat", "dog") for c in ("the", "a", "an")]
@@ -86,6 +87,44 @@ def test_two_devices_without_float64_of_which_one_is_the_default_give_the_cpus_r
         with pytest.raises(RuntimeError, match="another device"):
             model.lm_head.weight[torch.arange(2)]
         found = ANALYSES[analysis](model, tmp_path)
+    assert error_of(found, expected) < 1e-3
+
+
+TOKENS, OTHER_TOKENS = (zoo.tokens(2, 4, seed).cpu() for seed in (1, 2))
+
+
+def traced_with_saes(model):
+    """All latents and errors are nodes, of an SAE of the stream and of a transcoder."""
+    saes = [random_sae("standard", layer=2), random_sae("transcoder", "mlp.hook_in")]
+    saes = [named(sae.cpu(), model) for sae in saes]
+    graph = circuits.trace(model, TOKENS[0, :2], size=8, reference=OTHER_TOKENS, units=saes, check=False)
+    assert {"latents", "error"} <= set(graph.nodes["kind"])
+    assert all(weight.is_cpu for sae in saes for weight in sae.parameters())
+    return on_host(graph.edges["effect"])
+
+
+def edge_effects(model):
+    task = circuits.Task(TOKENS, OTHER_TOKENS, 3, 4)
+    return on_host(circuits.effects(model, task, "edges", method="gradient").to_frame()["effect"])
+
+
+ON_HOSTS_TENSORS = {
+    "centroids": lambda model: lch.compute_centroids(model, TOKENS, Span(), attention_mask=torch.ones_like(TOKENS)),
+    "cache": lambda model: lch.run_with_centroid_cache(model, {"input_ids": TOKENS})[-1]["mlp", 1],
+    "trace": traced_with_saes,
+    "edges": edge_effects,
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("analysis", ON_HOSTS_TENSORS)
+def test_tokens_and_saes_may_stay_on_the_cpu_beside_a_model_on_two_devices(analysis):
+    model = zoo.plain("llama")
+    expected = ON_HOSTS_TENSORS[analysis](model)
+    with Accelerator(model, [*model.model.layers[1:], model.model.norm, model.lm_head]):
+        with pytest.raises(RuntimeError, match="mixes tensors"):
+            model(TOKENS)
+        found = ON_HOSTS_TENSORS[analysis](model)
     assert error_of(found, expected) < 1e-3
 
 

@@ -235,6 +235,7 @@ def long_effects(model):
 
 
 def long_effects_by_position(model):
+    """Only the top rows are asked for: a table of every unit at every position would have 460 million."""
     task, prompts = random_task(model, 1, LONG_PROMPT)
 
     def top_effects(precision="auto"):

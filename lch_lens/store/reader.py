@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,8 @@ class StoreBatch:
 
 def _select(batch: StoreBatch, rows: Int[Tensor, " chosen"]) -> StoreBatch:
     """Return a copy of some of a batch's rows."""
-    return StoreBatch(*(None if tensor is None else tensor.index_select(0, rows) for tensor in vars(batch).values()))
+    tensors = {name: tensor.index_select(0, rows) for name, tensor in vars(batch).items() if tensor is not None}
+    return replace(batch, **tensors)
 
 
 @public

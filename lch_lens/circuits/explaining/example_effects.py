@@ -66,8 +66,8 @@ def example_effects(
         nodes: The units to report on: `table` again or, for edges, the input, heads and MLPs that they join.
     """
     local_examples = []
-    for patcher in experiment.patchers(pairs):
-        local_examples += _examples_of_batch(experiment, patcher, table, nodes)
+    for of_batch in experiment.map(lambda patcher: _examples_of_batch(experiment, patcher, table, nodes), pairs):
+        local_examples += of_batch
     examples = [example for share in experiment.processes.gather(local_examples) for example in share]
     return sorted(examples, key=lambda example: example.index)
 

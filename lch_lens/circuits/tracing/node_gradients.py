@@ -115,7 +115,8 @@ class PromptEffects:
         # A mean is one vector for all positions, while a counterfactual's values have a batch axis.
         unbatched = baseline[0] if baseline.ndim > 1 else baseline
         gradient = group.gradient_in_values(self._site_gradients[group.site][None], self._activations)[0]
-        return _GroupTensors(values, unbatched.to(values).expand_as(values), gradient)
+        # An SAE's error is on the SAE's device, and the gradient at its site is on the model's.
+        return _GroupTensors(values, unbatched.to(values).expand_as(values), gradient.to(values.device))
 
     def effects_by_group(self) -> Iterator[Float[Tensor, "position unit"]]:
         """Yield each group's effects. Those of a token's further lookups count as the token's, and not as their own."""
@@ -129,7 +130,7 @@ class PromptEffects:
         """Return one group's effects: change from the baseline times gradient, or zero where nothing is edited."""
         values, baseline, gradient = self._tensors_of(group)
         change = values.float() - baseline
-        effects = group.sum_over_entries(change * gradient.to(change.device))
+        effects = group.sum_over_entries(change * gradient)
         effects[: self._first_position] = 0
         require_finite(effects.sum())
         return effects
