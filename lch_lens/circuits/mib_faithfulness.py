@@ -1,7 +1,8 @@
 """`mib_curve`: faithfulness at the sizes of Mueller et al.'s benchmark MIB, and the benchmark's two areas.
 
 Edges are ranked by their signed scores, and again by their absolute scores. For each share in `SHARES`, only that share
-of each ranking is kept, and the faithfulness is measured.
+of each ranking is kept, and the faithfulness is measured. Where a norm follows the attention, as in Gemma 2, the passes
+follow MIB and apply it to each target's own mixture of the heads.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import BaselineName
 from lch_lens.patching.precision import PrecisionName
 from lch_lens.patching.run_settings import RunSettings
+from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.patching.units.unit_set import UnitSet
 from lch_lens.tasks.task import Task
 from lch_lens.tasks.task_data import Scope, task_data
@@ -119,6 +121,9 @@ def mib_curve(
     )
     scope = Scope("edges", layers=None, by_position=False, baseline=baseline)
     with task_data(model, task, scope, "Curve", settings=settings) as data:
+        assert isinstance(data.units, EdgeTable)
+        data.units.graph.require_known_to_mib("Use Circuit.evaluate, or a found circuit's curve")
+        data.units.renormalises = True
         rankings = _rank_edges(data.units, score_table, circuit)
         table = _faithfulness_table(Experiment(data, baseline_for(data, reference=reference)), rankings)
     cpr = trapezoid(table["signed"].to_numpy(), SHARES)

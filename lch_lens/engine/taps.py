@@ -258,7 +258,7 @@ def _visit_derived(derived: Derived, visit: TensorVisit, input: Tensor, output: 
 
 def inputs_at(site: Site, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """Return the arguments of a call that carry the site's tensor: one, or three for an attention that takes three."""
-    keys = main_input(args, kwargs)[: site.copies]
+    keys = main_input(args, kwargs)[site.first_input : site.first_input + site.copies]
     if not keys:
         raise SpanError(f"{site.name!r} takes no tensor. Choose a module that does.")
     return [args[key] if isinstance(key, int) else kwargs[key] for key in keys]

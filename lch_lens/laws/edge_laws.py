@@ -19,7 +19,7 @@ from lch_lens.patching.baselines import Counterfactual
 from lch_lens.patching.patch_batch import PatchBatch
 from lch_lens.patching.patcher import Patcher
 from lch_lens.patching.units.edge_units import EdgeTable
-from lch_lens.patching.units.unit_set import UnitSet
+from lch_lens.patching.units.unit_set import UnitSet, UnitTable
 
 _GRADIENT_SLACK = 10
 """How many times less exact than the logits a gradient may be. It has been through every layer twice."""
@@ -45,7 +45,11 @@ def edge_effects_add_up(trial: LawTrial) -> Breaches:
     edges = _edges_of(trial)
     is_compared = _writes_straight_to_stream(edges)
     summed = edges.by_source(_gradient_effects(trial, edges)).cpu()[is_compared]
-    of_sources = _gradient_effects(trial, edges.sources).cpu()[is_compared]
+    # After the sources, the groups have any per-layer embeddings, which belong to the first source, the input.
+    all_groups = UnitTable(trial.anatomy, edges.groups, edges.sources.kinds, layers=None, by_position=False)
+    of_sources, of_embeddings = _gradient_effects(trial, all_groups).cpu().tensor_split([edges.sources.count])
+    of_sources[0] += of_embeddings.sum()
+    of_sources = of_sources[is_compared]
     error = trial.mismatch(summed, of_sources, _GRADIENT_SLACK * max(OTHER_ARITHMETIC, trial.rounding / 4))
     if not error or error <= _GRADIENT_SLACK * trial.noise:
         return {}
@@ -64,7 +68,7 @@ def _writes_straight_to_stream(edges: EdgeTable) -> Bool[Tensor, " source"]:
     for group in edges.sources.groups:
         block = edges.blocks[group.layer]
         norm = {"heads": block.after_attention, "mlps": block.after_mlp}.get(group.kind)
-        is_straight += [group.kind == "input" or (norm is not None and not norm.modules)] * group.count
+        is_straight += [norm is None or not norm.modules] * group.count
     return torch.tensor(is_straight, device="cpu")
 
 

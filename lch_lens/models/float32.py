@@ -58,12 +58,12 @@ def float32_arithmetic(device: torch.device) -> Iterator[None]:
         torch.autocast(device.type, enabled=False, cache_enabled=False),
         torch.autograd.graph.saved_tensors_hooks(widening.pack, lambda recipe: recipe()),
         widening,
-        _EarlyWidening(),
+        EarlyWidening(),
     ):
         yield
 
 
-class _EarlyWidening(TorchFunctionMode):
+class EarlyWidening(TorchFunctionMode):
     """Widens the operands of the functions that would refuse a mixture of dtypes before `_Widening` could act."""
 
     def __torch_function__(

@@ -67,7 +67,8 @@ class Patcher(Generic[AnyBatch]):
         self._first_position = baseline.first_position if batch.prefix_lengths is None else 0
         # A user's hook may be written for this very batch, so it gets no copies.
         has_users_hooks = any(map(has_users_code, units.anatomy.modules))
-        self._most_copies = 1 if has_users_hooks else max(1, copies)
+        self.most_copies = 1 if has_users_hooks else max(1, copies)
+        """How many copies of the batch one pass may have."""
 
     @cached_property
     def nbytes(self) -> int:
@@ -133,7 +134,7 @@ class Patcher(Generic[AnyBatch]):
     def metrics(self, masks: Iterable[Masks]) -> Float[Tensor, "mask example"]:
         """Return each example's metric under each mask, on the CPU. Masks share a pass, on copies of the batch."""
         metrics = []
-        for masks_of_pass in chunked(masks, self._most_copies):
+        for masks_of_pass in chunked(masks, self.most_copies):
             edits = self.edits(stack_masks(masks_of_pass)[:, None])
             metrics.append(self.run_with_edits(edits, len(masks_of_pass)).metrics)
         return require_finite(torch.cat(metrics))
@@ -142,7 +143,7 @@ class Patcher(Generic[AnyBatch]):
         """Return each example's metric and its gradient in the mask, for masks whose axes begin `[mask, #example]`."""
         metrics = []
         gradients: list[Tensor] = []
-        for values_of_pass in values_of(masks).split(self._most_copies):
+        for values_of_pass in values_of(masks).split(self.most_copies):
             # With a mask of its own for each example, one backward pass keeps the examples' gradients apart.
             values = self._for_each_example(values_of_pass.detach()).requires_grad_()
             metrics.append(self.run_with_edits(self.edits(with_values(masks, values)), len(values)).metrics)

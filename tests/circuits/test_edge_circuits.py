@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import torch
 import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.cli import main
+from lch_lens.patching.patcher import Patcher
 from lch_lens.patching.units.edge_graph import EdgeGraph, best_edges_on_paths
 from tests import zoo
 from tests.circuits.helpers import QUIET, model_of, task_and_judge
@@ -214,3 +216,16 @@ def test_a_mib_file_with_malformed_or_partial_nodes_is_refused(tmp_path, nodes, 
     (tmp_path / "a.json").write_text(json.dumps({"cfg": cfg, "nodes": nodes, "edges": edges}))
     with pytest.raises(lch.CentroidError, match=message):
         circuits.Circuit.from_mib(tmp_path / "a.json")
+
+
+def test_the_edges_among_units_share_their_passes():
+    circuit = circuits.Circuit([("heads", layer, head) for layer in range(3) for head in range(2)])
+    model = model_of("module")
+    tables, n_passes = [], []
+    for batch_size in (1, None):
+        with mock.patch.object(Patcher, "run_with_edits", autospec=True, side_effect=Patcher.run_with_edits) as run:
+            tables.append(circuit.edges(model, TASK[0], batch_size=batch_size).sort_values(["source", "target"]))
+        n_passes.append(run.call_count)
+    assert n_passes[1] < n_passes[0] / 2
+    columns = ["effect", "query", "key", "value"]
+    np.testing.assert_allclose(tables[1][columns], tables[0][columns], atol=1e-4)

@@ -117,7 +117,10 @@ class Transformer:
     def project(self, x, via, head, layer):
         """Return one query head's queries, keys or values, [pos, d_head]."""
         if (layout := self.design.fused_qkv) is None:
-            slots = self.linear(x, PROJECTIONS[via], layer).split(D_HEAD, dim=-1)
+            entries = self.linear(x, PROJECTIONS[via], layer)
+            if self.name == "olmo2" and via != "v":  # It normalises all heads together, as they are on this input.
+                entries = self.norm(entries, f"{ATTENTION}{via}_norm", layer)
+            slots = entries.split(D_HEAD, dim=-1)
         else:
             fused = self.linear(x, FUSED_PROJECTION, layer).split(D_HEAD, dim=-1)
             slots = [slot for slot, letter in zip(fused, layout, strict=True) if letter == via]
@@ -144,10 +147,9 @@ class Transformer:
         return torch.einsum("hqk,khd->qhd", pattern, values).flatten(1)
 
     def _head_norm(self, x, name, layer):
-        """Qwen normalises each head, and OLMo all heads together."""
-        gain = self.weight(ATTENTION + name, layer)
-        rows = x if gain is None else x.unflatten(-1, (-1, len(gain)))
-        return self.norm(rows, ATTENTION + name, layer).reshape(len(x), N_HEADS, D_HEAD)
+        """Qwen normalises each head."""
+        heads = x.unflatten(-1, (N_HEADS, D_HEAD))
+        return heads if self.name == "olmo2" else self.norm(heads, ATTENTION + name, layer)
 
     def _rotated(self, x, layer):
         if (rotary := self.design.rotary) is None:

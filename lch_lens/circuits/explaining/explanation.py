@@ -18,6 +18,7 @@ from lch_lens.circuits.explaining.promoted_tokens import promoted_tokens
 from lch_lens.circuits.measuring.experiment import Experiment, evenly_spaced
 from lch_lens.circuits.unit_tables import nodes_in
 from lch_lens.patching.one_sequence import require_one_sequence
+from lch_lens.patching.units.edge_units import EdgeTable
 from lch_lens.tasks.displayed_example import DisplayedExample, display_example, picture_of
 from lch_lens.tasks.pairs import Pair
 
@@ -202,7 +203,9 @@ def _effect_map_table(experiment: Experiment, examples: Sequence[ExampleEffects]
     """Return `Explanation.effect_map`: the mean effect of all units of each kind and layer, at each position."""
     mean_effects = axis.mean_over(examples, [example.group_effects for example in examples])
     rows = []
-    for group, effects in zip(experiment.units.groups, mean_effects.tolist(), strict=True):
+    units = experiment.units
+    groups = units.sources.groups if isinstance(units, EdgeTable) else units.groups
+    for group, effects in zip(groups, mean_effects.tolist(), strict=True):
         for position, token, effect in zip(axis.positions, axis.tokens, effects, strict=True):
             rows.append((group.kind, group.layer, position, token, effect, group.place))
     table = pd.DataFrame(rows, columns=["kind", "layer", "position", "token", "effect", "site"])

@@ -2,13 +2,18 @@
 
 A source or a target is a row of the circuit's table. A *group* is all units of one kind in one layer, which share one
 tensor, and is known by its index in the units' `groups`.
+
+A small batch leaves the device idle, so each pass has several *copies* of it, and each copy serves one source or one
+edge. All passes have the same number of copies, the clean one too, so that they round alike.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby
 from typing import NamedTuple
 
 import pandas as pd
@@ -17,17 +22,27 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
+from lch_lens.data.batching import chunked
 from lch_lens.engine.edits import Edit
-from lch_lens.engine.forward import run
+from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.reads import Activation
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.stream import Projection
+from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.patching.units.unit_set import UnitTable
 
 LOGITS = -1
 """The target of an edge to the logits, in place of a row of the circuit's table."""
 HeadInputs = Mapping[int, Sequence[Projection]]
-"""By layer, where its heads' queries, keys and values are computed, in that order."""
+"""By layer, where its heads' queries, keys and values are computed."""
+
+
+class Edge(NamedTuple):
+    """An edge between two rows of a circuit's table."""
+
+    source: int
+    target: int
+    """A row, or `LOGITS`."""
 
 
 def sites_to_hold(units: UnitTable) -> list[Site]:
@@ -56,8 +71,8 @@ def sites_to_hold(units: UnitTable) -> list[Site]:
 class _SourceRemoval(NamedTuple):
     """The result of a pass in which one source is at its baseline, and all other units are held."""
 
-    metric: Float[Tensor, " pair"]
-    """The metric, which only the source's direct path to the logits has changed."""
+    effect: Float[Tensor, " pair"]
+    """How far the metric fell, which only the source's direct path to the logits has changed."""
     changes: dict[int, Tensor]
     """By group, how far its values would have moved from the clean pass if they hadn't been held."""
 
@@ -71,6 +86,35 @@ class _GroupMembers(NamedTuple):
     """Their indices within the group."""
     position_masks: Bool[Tensor, "#row pos unit"]
     """The positions at which each of them is in the circuit."""
+
+
+@dataclass(frozen=True)
+class _HeldHeadInputs:
+    """An edit that lets a change into heads only by their queries, their keys or their values."""
+
+    projections: Sequence[Projection]
+    clean: dict[Site, Tensor]
+    """The projections' outputs in the clean pass."""
+    via: int | None
+    """Which of the three is left free. With None nothing is held, and the pass is the one that fills `clean`."""
+
+    def install(self, forward: ForwardPass) -> None:
+        """Tap each projection. Latent attention's also has the cached tokens, so no `Edit` could address it."""
+        for site in dict.fromkeys(projection.site for projection in self.projections):
+            forward.tap(site, self._record if self.via is None else partial(self._hold, self.via), edits=True)
+
+    def _record(self, site: Site, raw: Tensor) -> None:
+        """Keep a projection's output."""
+        self.clean[site] = raw.clone()
+
+    def _hold(self, via: int, site: Site, raw: Tensor) -> Tensor:
+        """Return a projection's output with the other two at their clean values. One map may compute all three."""
+        live = site.view(raw)
+        is_held = torch.zeros(live.shape[-1], dtype=torch.bool, device="cpu")
+        for projection in self.projections:
+            if projection.site is site and projection.via != via:
+                is_held[projection.columns] = True
+        return site.view(self.clean[site]).where(is_held.to(live.device), live).reshape(raw.shape)
 
 
 class PathPatcher:
@@ -94,57 +138,78 @@ class PathPatcher:
         self.patcher = patcher
         self._units = experiment.units
         self._table = table
-        self._head_inputs = head_inputs
         self._is_kl = experiment.data.metric == "kl"
-        self._n_positions = experiment.n_positions(patcher.batch)
         self._ids = self._units.ids(table)
         self._group_of_row = self._units.group_of(self._ids)
         self._groups = {number: self._units.groups[number] for number in self._group_of_row}
         # An SAE's latents aren't a tensor of the model, and are computed from the tensors at several sites.
         self._value_sites = [site for group in self._groups.values() for site in group.read_at]
-        projection_sites = [projection.linear.site for layer in head_inputs.values() for projection in layer]
+        n_passes = math.ceil(len(table) / patcher.most_copies)
+        self._n_copies = math.ceil(len(table) / n_passes)
 
+        projections = [projection for layer in head_inputs.values() for projection in layer]
+        self._held_head_inputs = partial(_HeldHeadInputs, projections, {})
         # The reads are optional, because a part that this model never calls needs no holding.
-        reads = {site: Activation(site, optional=True) for site in (*held_sites, *projection_sites, *self._value_sites)}
-        clean = run(self._units.anatomy, patcher.batch.prompts, reads)
+        reads = {site: Activation(site, optional=True) for site in (*held_sites, *self._value_sites)}
+        self._clean_metrics, clean = patcher.run_with_edits([self._held_head_inputs(None)], self._n_copies, reads)
         self._clean_held = {site: clean[site].tensor for site in held_sites if site in clean}
-        self._clean_projections = {site: clean[site].tensor for site in projection_sites}
-        self._clean_tensors = {site: clean[site].tensor for site in self._value_sites}
-        self._clean_values = self._values_by_group(self._clean_tensors)
-        self._clean_metric = self._metric_under([])
-        self._last_removal: dict[tuple[int, int | None], _SourceRemoval] = {}
+        self._clean_values = self._values_by_group({site: clean[site].tensor for site in self._value_sites})
+        self._clean_tensors = {site: self._by_copy(clean[site].tensor)[0] for site in self._value_sites}
+        """The tensors of one copy."""
 
-    def estimate_effects(self, source: int, via: int | None, targets: Sequence[int]) -> Float[Tensor, "pair target"]:
-        """Return the effects of a source's edges, to first order in each target's change. That to the logits is exact.
+    def estimate_effects(self, edges: Sequence[Edge], via: int | None) -> Float[Tensor, "pair edge"]:
+        """Return the effects of some edges, to first order in each target's change. Those to the logits are exact.
 
         Args:
-            source: The unit that is put at its baseline.
+            edges: Sorted by source.
             via: 0, 1 or 2 to let the change into heads only by their query, key or value. None lets it in by all.
-            targets: Rows of the circuit's table, or `LOGITS`.
         """
-        removal = self._remove_source(source, via)
-        metric = removal.metric
-        to_logits = self._clean_metric - metric
         if self._is_kl:  # Its gradient is zero at the whole model, so every edge has to be patched.
-            exact = [to_logits if target == LOGITS else self.exact_effect(source, target, via) for target in targets]
-            return torch.stack(exact, dim=1)
+            return self.exact_effects(edges, via)
+        effects = []
+        for edges_of_pass, removals in self._remove_sources(edges, via):
+            for source, from_source in groupby(edges_of_pass, lambda edge: edge.source):
+                effects.append(self._estimates(removals[source])[:, [edge.target for edge in from_source]])
+        return torch.cat(effects, dim=1)
 
-        # There is a column for each unit, and a last one for the logits, which the index `LOGITS` selects.
-        effects = to_logits[:, None].repeat(1, len(self._table) + 1)
+    def _estimates(self, removal: _SourceRemoval) -> Float[Tensor, "pair target"]:
+        """Return a source's effects on each unit, and last on the logits, so that the index `LOGITS` selects those."""
+        effect = removal.effect
+        effects = effect[:, None].repeat(1, len(self._table) + 1)
         for number, members in self._members.items():
-            by_entry = self._metric_gradients[number].to(metric) * removal.changes[number].to(metric)
+            by_entry = self._metric_gradients[number].to(effect) * removal.changes[number].to(effect)
             by_unit = self._groups[number].sum_over_entries(by_entry)
             by_position = by_unit.reshape(len(by_unit), -1, by_unit.shape[-1])
-            in_circuit = by_position[..., members.indices] * members.position_masks.to(metric)
-            metric_changes = in_circuit.reshape(len(metric), -1, len(members.rows)).sum(dim=1)
+            in_circuit = by_position[..., members.indices] * members.position_masks.to(effect)
+            metric_changes = in_circuit.reshape(len(effect), -1, len(members.rows)).sum(dim=1)
             effects[:, members.rows] = -metric_changes
-        return effects[:, list(targets)]
+        return effects
 
-    def exact_effect(self, source: int, target: int, via: int | None = None) -> Float[Tensor, " pair"]:
-        """Return an edge's exact effect: the metric's fall when only the target sees the source at its baseline."""
+    def exact_effects(self, edges: Sequence[Edge], via: int | None = None) -> Float[Tensor, "pair edge"]:
+        """Return how far the metric falls when only each edge's target sees its source at the baseline.
+
+        The arguments are those of `estimate_effects`.
+        """
+        effects: dict[Edge, Tensor] = {}
+        for edges_of_pass, removals in self._remove_sources(edges, via):
+            effects |= {edge: removals[edge.source].effect for edge in edges_of_pass if edge.target == LOGITS}
+            for patched in chunked([edge for edge in edges_of_pass if edge.target != LOGITS], self._n_copies):
+                shifts: dict[Site, Tensor] = {}
+                for copy, (source, target) in enumerate(patched):
+                    site = self._groups[self._group_of_row[target]].site
+                    if site not in shifts:
+                        shifts[site] = torch.zeros_like(self._clean_held[site])
+                    self._by_copy(shifts[site])[copy] = self._shift_of(target, removals[source])
+                edits = [Edit(site, shift=shift) for site, shift in shifts.items()]
+                metrics, _ = self.patcher.run_with_edits(edits, self._n_copies)
+                effects.update(zip(patched, self._clean_metrics - metrics, strict=False))
+        return torch.stack([effects[edge] for edge in edges], dim=1)
+
+    def _shift_of(self, target: int, removal: _SourceRemoval) -> Tensor:
+        """Return what to add at a target's site, to give that unit alone the value that a source's removal gave it."""
         number = self._group_of_row[target]
         group = self._groups[number]
-        change = self._remove_source(source, via).changes[number]
+        change = removal.changes[number]
         is_target_entry = group.repeat_over_entries(
             torch.arange(group.count, device="cpu") == self._table["index"][target]
         )
@@ -152,59 +217,59 @@ class PathPatcher:
         is_target = is_target_entry & is_target_position[..., None]
         by_position = change.reshape(len(change), -1, change.shape[-1])
         target_change = (by_position * is_target.to(change)).view(change.shape)
-        shift = group.change_at_site(target_change, self._clean_tensors)
-        return self._clean_metric - self._metric_under([Edit(group.site, shift=shift)])
+        return group.change_at_site(target_change, self._clean_tensors)
 
-    def _metric_under(self, edits: Sequence[Edit]) -> Float[Tensor, " pair"]:
-        """Run the batch once under some edits, and return each pair's metric."""
-        metrics, _ = self.patcher.run_with_edits(edits)
-        return metrics[0]
+    def _by_copy(self, tensor: Float[Tensor, "copy_and_row ..."]) -> Float[Tensor, "copy row ..."]:
+        """Return a view of a pass's tensor with an axis for the copies of the batch."""
+        return tensor.unflatten(0, (self._n_copies, -1))
 
     def _values_by_group(self, tensors: Mapping[Site, Tensor]) -> dict[int, Tensor]:
         """Return the activations of each group that has circuit units, from a pass's tensors, to compare two passes."""
         return {number: group.values(tensors).detach() for number, group in self._groups.items()}
 
-    def _remove_source(self, source: int, via: int | None) -> _SourceRemoval:
-        """Ablate one unit with all others held at their clean values, and return the direct changes that it causes.
+    def _remove_sources(
+        self, edges: Sequence[Edge], via: int | None
+    ) -> Iterator[tuple[list[Edge], dict[int, _SourceRemoval]]]:
+        """Ablate each of some edges' sources with all other units held. Yield each pass's edges, and results by source.
 
-        They are the metric, and how far each group would have moved if it weren't held. With `via`, heads feel the
-        change only through that one of query, key and value. The latest result is cached, as a source's edges share it.
+        With `via`, heads feel the change only through that one of query, key and value.
         """
-        if (source, via) in self._last_removal:
-            return self._last_removal[source, via]
-        holding_edits = [Edit(site, baseline=value) for site, value in self._clean_held.items()]
+        holding_edits: list[Edit | _HeldHeadInputs] = [
+            Edit(site, baseline=value) for site, value in self._clean_held.items()
+        ]
         if via is not None:
-            holding_edits += self._hold_other_head_inputs(via)
-        without_source = self._units.mask(self._ids[[source]], self._n_positions, inside=0)
-        edits = [*holding_edits, *self.patcher.edits(without_source[None, None])]
+            holding_edits.append(self._held_head_inputs(via))
         # Reading a site before its edits shows what it would have been if it weren't held.
         reads = {site: Activation(site, before_edits=True) for site in self._value_sites}
-        metrics, activations = self.patcher.run_with_edits(edits, reads=reads)
-        values = self._values_by_group({site: activation.tensor for site, activation in activations.items()})
-        changes = {number: values[number] - clean for number, clean in self._clean_values.items()}
-        removal = _SourceRemoval(metrics[0], changes)
-        self._last_removal = {(source, via): removal}
-        return removal
+        for sources in chunked(list(dict.fromkeys(edge.source for edge in edges)), self._n_copies):
+            edits = [*holding_edits, *self.patcher.edits(self._masks_without(sources))]
+            metrics, activations = self.patcher.run_with_edits(edits, self._n_copies, reads)
+            values = self._values_by_group({site: activation.tensor for site, activation in activations.items()})
+            changes = {number: self._by_copy(values[number] - clean) for number, clean in self._clean_values.items()}
+            effects = self._clean_metrics - metrics
+            removals = {
+                source: _SourceRemoval(effects[copy], {number: change[copy] for number, change in changes.items()})
+                for copy, source in enumerate(sources)
+            }
+            yield [edge for edge in edges if edge.source in removals], removals
 
-    def _hold_other_head_inputs(self, via: int) -> list[Edit]:
-        """Return edits that let a change into heads only by `via` (0 query, 1 key, 2 value), and hold the others."""
-        # One linear map may compute all three, so they are held column by column.
-        is_live = {site: torch.zeros(clean.shape[-1], device="cpu") for site, clean in self._clean_projections.items()}
-        for projections in self._head_inputs.values():
-            live = projections[via]
-            is_live[live.linear.site][live.columns] = 1
-        return [Edit(site, is_live[site], clean) for site, clean in self._clean_projections.items()]
+    def _masks_without(self, sources: Sequence[int]) -> SparseMask:
+        """Return a mask for each copy of the batch, which removes one of `sources`. Any spare copy keeps every unit."""
+        keep = torch.ones(self._n_copies, 1, len(sources) + 1, device="cpu")
+        keep[: len(sources), 0, :-1].fill_diagonal_(0)
+        return SparseMask(self._ids[list(sources)], keep)
 
     @cached_property
     def _metric_gradients(self) -> dict[int, Tensor]:
         """By group, the metric's gradient in its units' values in the clean pass. All sources' estimates share it."""
         # The gradient in a zero that is added at a site is the gradient in that site's tensor.
         zeros = {
-            number: torch.zeros_like(self._clean_held[group.site], requires_grad=True)
+            number: torch.zeros_like(self._clean_tensors[group.site], requires_grad=True)
             for number, group in self._groups.items()
         }
-        metric = self._metric_under([Edit(self._groups[number].site, shift=zero) for number, zero in zeros.items()])
-        site_gradients = torch.autograd.grad(metric.sum(), list(zeros.values()), materialize_grads=True)
+        edits = [Edit(self._groups[number].site, shift=zero) for number, zero in zeros.items()]
+        metrics, _ = self.patcher.run_with_edits(edits)
+        site_gradients = torch.autograd.grad(metrics.sum(), list(zeros.values()), materialize_grads=True)
         return {
             number: self._groups[number].gradient_in_values(gradient, self._clean_tensors)
             for number, gradient in zip(zeros, site_gradients, strict=True)

@@ -1,7 +1,7 @@
 """The direct effects among a circuit's units, by path patching.
 
-An edge's effect is how far the metric falls when its target alone sees its source at the baseline. One pass for each
-source puts that unit at its baseline while every other unit of the circuit's kinds is held at its clean value, and
+An edge's effect is how far the metric falls when its target alone sees its source at the baseline. For each source, a
+pass puts that unit at its baseline while every other unit of the circuit's kinds is held at its clean value, and
 reads what each later unit would then have been. That change, times the metric's gradient at the later unit, estimates
 the edge. For the largest edges, one more pass gives the target its changed value and lets the rest of the model run,
 which is exact. For an edge into a head, three more estimates each hold two of its query, key and value, and so show the
@@ -15,19 +15,17 @@ This module chooses the edges and builds their table. `path_patcher` runs the pa
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
-from typing import NamedTuple
 
 import pandas as pd
 import torch
 
-from lch_lens.circuits.explaining.path_patcher import LOGITS, HeadInputs, PathPatcher, sites_to_hold
+from lch_lens.circuits.explaining.path_patcher import LOGITS, Edge, HeadInputs, PathPatcher, sites_to_hold
 from lch_lens.circuits.measuring.exact_ablation import exact_effects, replace_estimates
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.measuring.integrated_gradients import cheapest_estimates
 from lch_lens.circuits.unit_tables import nodes_in
-from lch_lens.engine.edges.wiring import projections_of
-from lch_lens.models.parts.stream import VIAS
+from lch_lens.engine.edges.projection_search import search_projections
+from lch_lens.models.parts.stream import VIAS, has_keys
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.patcher import require_finite
@@ -35,23 +33,6 @@ from lch_lens.patching.precision import N_LARGEST, TrialResult
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.unit_set import UnitTable, labels
 from lch_lens.tasks.pairs import Pair
-
-
-class _Edge(NamedTuple):
-    """An edge between two rows of a circuit's table."""
-
-    source: int
-    target: int
-    """A row, or `LOGITS`."""
-
-
-class _SourcePass(NamedTuple):
-    """The edges that one pass estimates. They all leave the same source."""
-
-    source: int
-    via: int | None
-    """The index in `VIAS` of the only input of the heads that may change, or None if all three may."""
-    targets: list[int]
 
 
 def edge_effects(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair], n_exact: int) -> pd.DataFrame:
@@ -82,15 +63,15 @@ def _edges_among_units(
     is_splittable_head = (table["kind"] == "heads") & table["layer"].isin(list(head_inputs))
     splittable_heads = set(table.index[is_splittable_head])
     rows_into_heads = [row for row, edge in enumerate(edges) if edge.target in splittable_heads]
-    passes = _source_passes(edges, via=None)
-    for via in range(len(VIAS)):
-        passes += _source_passes([edges[row] for row in rows_into_heads], via)
+    into_heads = [edges[row] for row in rows_into_heads]
+    vias = range(len(VIAS)) if into_heads else ()
 
     estimates = EffectTotals()
     path_patcher = None
     for patcher in experiment.patchers(pairs):
         path_patcher = PathPatcher(experiment, patcher, table, held_sites, head_inputs)
-        effects = [path_patcher.estimate_effects(source, via, targets) for source, via, targets in passes]
+        effects = [path_patcher.estimate_effects(edges, via=None)]
+        effects += [path_patcher.estimate_effects(into_heads, via) for via in vias]
         estimates.add(require_finite(torch.cat(effects, dim=1)))
     result = _table_of_estimates(edges, rows_into_heads, estimates.gather(experiment.processes), table)
 
@@ -108,7 +89,7 @@ def _edges_among_units(
     return result
 
 
-def _possible_edges(units: UnitTable, table: pd.DataFrame) -> list[_Edge]:
+def _possible_edges(units: UnitTable, table: pd.DataFrame) -> list[Edge]:
     """Return every edge by which a unit of the table can directly affect another or the logits, sorted by source."""
     anatomy = units.anatomy
     groups = units.group_of(units.ids(table))  # Groups are numbered in the order in which the model computes them.
@@ -131,32 +112,29 @@ def _possible_edges(units: UnitTable, table: pd.DataFrame) -> list[_Edge]:
 
     edges = []
     for source in table.index:
-        edges += [_Edge(source, target) for target in table.index if reaches(source, target)]
-        edges.append(_Edge(source, LOGITS))
+        edges += [Edge(source, target) for target in table.index if reaches(source, target)]
+        edges.append(Edge(source, LOGITS))
     return edges
 
 
 def _find_head_inputs(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair]) -> HeadInputs:
     """Locate queries, keys and values in the circuit's layers of heads, so that an edge can be split among the three.
 
-    A layer where they can't be found is left out.
+    A layer where they can't all be found is left out.
     """
     head_layers = set(table.loc[table["kind"] == "heads", "layer"])
     if not head_layers:
         return {}
-    return projections_of(experiment.units.anatomy, head_layers, experiment.data.batch(pairs[:1]).prompts)
-
-
-def _source_passes(edges: Sequence[_Edge], via: int | None) -> list[_SourcePass]:
-    """Group edges, which are sorted by source, by their source: one pass that ablates it estimates them all."""
-    return [
-        _SourcePass(source, via, [edge.target for edge in from_source])
-        for source, from_source in groupby(edges, lambda edge: edge.source)
-    ]
+    search, results = search_projections(
+        experiment.units.anatomy, head_layers, experiment.data.batch(pairs[:1]).prompts
+    )
+    return {
+        layer: projections for layer, projections in search.projections_in(results).items() if has_keys(projections)
+    }
 
 
 def _table_of_estimates(
-    edges: Sequence[_Edge], rows_into_heads: Sequence[int], estimates: EffectTotals, nodes: pd.DataFrame
+    edges: Sequence[Edge], rows_into_heads: Sequence[int], estimates: EffectTotals, nodes: pd.DataFrame
 ) -> pd.DataFrame:
     """Return a row for each edge with its estimated effect, and its parts through a head's query, key and value.
 
@@ -176,12 +154,11 @@ def _table_of_estimates(
     return table.assign(via=largest_part).join(parts)
 
 
-def _patch_edges(path_patchers: Iterable[PathPatcher], edges: Sequence[_Edge]) -> EffectTotals:
+def _patch_edges(path_patchers: Iterable[PathPatcher], edges: Sequence[Edge]) -> EffectTotals:
     """Measure the edges' exact effects by path patching on this process's batches, and return their totals."""
     totals = EffectTotals()
     for path_patcher in path_patchers:
-        effects = [path_patcher.exact_effect(edge.source, edge.target) for edge in edges]
-        totals.add(require_finite(torch.stack(effects, dim=1)))
+        totals.add(require_finite(path_patcher.exact_effects(edges)))
     return totals
 
 

@@ -41,6 +41,7 @@ def write_mib(path: str | os.PathLike[str], graph: EdgeGraph, table: pd.DataFram
     """
     if len(set(graph.heads)) > 1 or not all(graph.has_mlp):
         raise CentroidError("MIB's file is for models whose layers are all alike. Use save, or to_frame.")
+    graph.require_known_to_mib("Use save, or to_frame")
     ids = graph.ids(table)
     scores = np.zeros(graph.count)
     scores[ids] = table["effect"]

@@ -18,12 +18,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.circuits.tracing.node_gradients import Node, locate_outputs, run_with_gradients
-from lch_lens.engine.edges.wiring import ProjectionSearch
+from lch_lens.engine.edges.projection_search import ProjectionSearch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.reads import Activation
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
-from lch_lens.models.parts.stream import VIAS, Projection
+from lch_lens.models.parts.stream import VIAS, Projection, has_keys
 from lch_lens.patching.patcher import require_finite
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.tasks.pair_batch import PairBatch
@@ -89,8 +89,9 @@ class _CutPass:
         edits = [Edit(site, baseline=partial(self._cut, site)) for site in output_sites.values()]
         reads = {**search.reads, **_reads_of_values(target_groups, output_sites)}
         self._metric, self._results = run_with_gradients(units, batch, edits, reads)
-        self._projections = search.projections_in(self._results)
-        """By layer, the linear maps that make its heads' queries, keys and values, where they could be found."""
+        found = search.projections_in(self._results)
+        self._projections = {layer: projections for layer, projections in found.items() if has_keys(projections)}
+        """By layer, where its heads' queries, keys and values are computed, if all three could be found there."""
         self._target_values = {group: self._values_of(group) for group in target_groups}
 
     def _cut(self, site: Site, tensor: Tensor, _layout: object) -> Tensor:
@@ -121,11 +122,13 @@ class _CutPass:
         self, target: int, projections: Sequence[Projection], value: Tensor, gradient: Tensor
     ) -> Iterator[_IncomingEdges]:
         """Yield the edges into a head's query, key and value, given the head's output and the gradient in it."""
-        outputs = [self._results[projection.linear.site].tensor for projection in projections]
+        outputs = [self._results[projection.site].tensor for projection in projections]
         gradients = torch.autograd.grad(value, outputs, gradient, retain_graph=True, materialize_grads=True)
-        for via, projection, output, output_gradient in zip(VIAS, projections, outputs, gradients, strict=True):
-            effects = self._effects_through(output, _only_columns_of(projection, output_gradient))
-            yield _IncomingEdges(target, via, effects)
+        effects = self._written.new_zeros(len(VIAS), len(self._nodes))
+        for projection, output, output_gradient in zip(projections, outputs, gradients, strict=True):
+            effects[projection.via] += self._effects_through(output, _only_columns_of(projection, output_gradient))
+        for via, via_effects in zip(VIAS, effects, strict=True):
+            yield _IncomingEdges(target, via, via_effects)
 
     def _effects_through(self, tensor: Tensor, gradient: Tensor | None) -> Float[Tensor, " source"]:
         """Return each node's edge into a tensor: the gradient that reaches it directly, dotted with what it wrote.

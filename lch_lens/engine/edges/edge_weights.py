@@ -47,10 +47,14 @@ class Weights:
     """The weight of each edge. It is 0 for an edge that is kept."""
     usual: Float[Tensor, "#row #position 1 1"]
     """The weight that an edge has if the masks have their usual values there."""
+    is_all_usual: bool = False
+    """Whether it is known, without asking the device, that every edge has that weight."""
 
     @cached_property
     def unusual_sources(self) -> list[int]:
         """The sources that need a term of their own, as some target's weight for them isn't that of most edges."""
+        if self.is_all_usual:
+            return []
         is_unusual = (self.values != self.usual).flatten(end_dim=-2).any(dim=0)
         return is_unusual.nonzero()[:, 0].tolist()
 
@@ -59,17 +63,25 @@ class Weights:
 class Targets:
     """The targets of one stage, and the readers that serve them."""
 
+    stage: int
+    """The number of the stage."""
     weights: Sequence[Weights]
     """The readers' weights under each mask. If some targets aren't `distinct`, a last reader serves all of those."""
     distinct: Int[Tensor, " reader"]
     """The targets that have a reader each, on the CPU. A layer's queries are numbered first, then keys, then values."""
+    differentiated: Float[Tensor, "#row #position target source"] | None = None
+    """Every edge's weight, if that needs a gradient and yet all targets share one reader. See `edge_gradients`."""
 
 
-def targets_under(masks: Sequence[EdgeMask]) -> list[Targets | None]:
+def targets_under(masks: Sequence[EdgeMask], *, can_defer_gradients: bool) -> list[Targets | None]:
     """Return the weights that nested edge masks, outermost first, give to the sources' changes from their baselines.
 
-    There is one entry for each layer's heads, each MLP and the logits. It is None if those targets keep every edge, and
-    so can be left to the model. Targets whose edges all have the masks' commonest value share one input.
+    There is one entry for each stage. It is None if those targets keep every edge, and so can be left to the model.
+    Targets whose edges all have the masks' commonest value share one input.
+
+    Args:
+        can_defer_gradients: Whether the pass can have its edges' gradients from `EdgeGradients`. Without that, targets
+            can't share an input if the mask needs a gradient.
     """
     n_positions = max(max(mask.keep.shape[1], mask.first_position + 1) for mask in masks)
     keeps = [mask.over(n_positions) for mask in masks]
@@ -80,16 +92,18 @@ def targets_under(masks: Sequence[EdgeMask]) -> list[Targets | None]:
         for weights, usual in zip(_nested_weights(keeps), usual_weights, strict=True)
     ]
     stages = list(zip(*stages_by_mask, strict=True))
-    if any(keep.requires_grad for keep in keeps):  # Every edge has a gradient, so no targets can share a reader.
-        return [Targets(stage, torch.arange(stage[0].values.shape[2], device="cpu")) for stage in stages]
+    if any(keep.requires_grad for keep in keeps):
+        has_one_value = can_defer_gradients and len(keeps) == 1 and bool((keeps[0] == keeps[0][..., :1]).all())
+        make_targets = _with_one_reader if has_one_value else _with_a_reader_each
+        return [make_targets(number, stage) for number, stage in enumerate(stages)]
 
     flags = [_has_unusual_edges(stage) for stage in stages]
     flags.append(torch.stack([usual.any() for usual in usual_weights]).any()[None])
     # Joined, so as to wait for the device only once.
     *is_distinct_by_stage, usual_edge_is_removed = torch.cat(flags).cpu().split([len(part) for part in flags])
     return [
-        _sharing_a_reader(stage, is_distinct) if is_distinct.any() or usual_edge_is_removed else None
-        for stage, is_distinct in zip(stages, is_distinct_by_stage, strict=True)
+        _sharing_a_reader(number, stage, is_distinct) if is_distinct.any() or usual_edge_is_removed else None
+        for number, (stage, is_distinct) in enumerate(zip(stages, is_distinct_by_stage, strict=True))
     ]
 
 
@@ -131,7 +145,7 @@ def _split_by_stage(
     usual: Float[Tensor, "#row position 1"],
     shapes: Sequence[tuple[int, int]],
 ) -> list[Weights]:
-    """Cut one mask's flat weights into a target × source matrix for each layer's heads, each MLP and the logits."""
+    """Cut one mask's flat weights into a target × source matrix for each stage."""
     parts = weights.split([n_targets * n_sources for n_targets, n_sources in shapes], dim=-1)
     return [Weights(part.unflatten(-1, shape), usual[..., None]) for part, shape in zip(parts, shapes, strict=True)]
 
@@ -142,14 +156,26 @@ def _has_unusual_edges(stage: Sequence[Weights]) -> Bool[Tensor, " target"]:
     return torch.stack(by_mask).any(dim=0)
 
 
-def _sharing_a_reader(stage: Sequence[Weights], is_distinct: Bool[Tensor, " target"]) -> Targets:
+def _with_a_reader_each(number: int, stage: Sequence[Weights]) -> Targets:
+    """Return a stage's targets with none sharing an input."""
+    return Targets(number, stage, torch.arange(stage[0].values.shape[2], device="cpu"))
+
+
+def _with_one_reader(number: int, stage: Sequence[Weights]) -> Targets:
+    """Return a stage's targets under one mask that needs a gradient, and gives all edges the same weight."""
+    values = stage[0].values
+    shared = Weights(values[:, :, :1].detach(), usual=values[:, :, :1, :1].detach(), is_all_usual=True)
+    return Targets(number, [shared], distinct=torch.arange(0, device="cpu"), differentiated=values)
+
+
+def _sharing_a_reader(number: int, stage: Sequence[Weights], is_distinct: Bool[Tensor, " target"]) -> Targets:
     """Return targets with a row of weights for each `is_distinct` one, and one for the rest, which share an input."""
     distinct = is_distinct.nonzero()[:, 0]
     if is_distinct.all():
-        return Targets(stage, distinct)
+        return _with_a_reader_each(number, stage)
     fewer_readers = []
     for weights in stage:
         shared_reader = weights.usual.expand_as(weights.values[:, :, :1])
         values = torch.cat([weights.values[:, :, distinct], shared_reader], dim=2)
-        fewer_readers.append(Weights(values, weights.usual))
-    return Targets(fewer_readers, distinct)
+        fewer_readers.append(Weights(values, weights.usual, is_all_usual=not len(distinct)))
+    return Targets(number, fewer_readers, distinct)

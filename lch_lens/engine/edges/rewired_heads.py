@@ -3,110 +3,109 @@
 The model's own attention is given what most of the layer's targets read. Only the *distinct* targets, which read
 something else, have their queries, keys and values computed here, and those are put into the projections' outputs.
 A *via* is 0, 1 or 2, for a query, a key or a value.
-
-Heads that share keys and values can't differ in those within one call. The attention is then called once for each
-*place* in a group of such heads, and each head's result is taken from its own place's call. The model makes the main
-call, and the *extra* calls are made here just before it. A key-value cache holds all places' keys and values side by
-side.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
+from jaxtyping import Float, Int
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from lch_lens.engine.edges.attention_calls import AttentionCalls
 from lch_lens.engine.edges.edge_weights import Targets
+from lch_lens.engine.edges.own_projections import all_entries, own_entries
+from lch_lens.engine.edges.probing import adds_up
 from lch_lens.engine.reapplied_hooks import reapply_hooks
+from lch_lens.engine.state.pending_checks import failing_check
 from lch_lens.engine.taps import Stage
 from lch_lens.errors import CentroidError, SpanError
-from lch_lens.models.kv_cache import map_tensors
-from lch_lens.models.layer_cache import CacheSlot, cache_slots
 from lch_lens.models.parts.sites import Site
-from lch_lens.models.parts.stream import VIAS, Block
+from lch_lens.models.parts.stream import QUERY, VIAS, Block, Projection
 
 if TYPE_CHECKING:
     from lch_lens.engine.edges.rewiring import RewiredPass
 
-_QUERY = VIAS.index("query")
-_SHARED_CALL = -1
-"""The call that serves all the places at which no head has a distinct key or value."""
-
-
-class _HeadsAreRead(Exception):
-    """Ends an extra call of an attention layer once its heads' values are known, before the output projection."""
+_ByProjection = dict[Projection, Float[Tensor, "token reader d_head"]]
 
 
 class RewiredHeads:
-    """Taps one attention layer, and holds its state in the current pass."""
+    """Taps one attention layer, and holds its state in the current pass.
 
-    def __init__(self, rewired: RewiredPass, block: Block, targets: Targets) -> None:
+    Attributes:
+        calls: The calls of the attention that give heads which share keys and values their own.
+    """
+
+    def __init__(self, rewired: RewiredPass, block: Block, targets: Targets, lender: AttentionCalls | None) -> None:
+        """Tap a layer. `lender` has the calls of the layer whose keys and values it uses, if not its own."""
         self._rewired = rewired
         self._block = block
         self._targets = targets
-        self._vias = targets.distinct // block.heads.count
-        """The via of each distinct target."""
-        self._heads = targets.distinct % block.heads.count
-        """The head of each distinct target."""
-        places = torch.arange(block.heads.count, device="cpu") % block.group_size
-        places_with_distinct_keys = places[self._heads[self._vias != _QUERY]]
-        self._call_of_head = places.where(torch.isin(places, places_with_distinct_keys), _SHARED_CALL)
-        """The call that serves each head. A call is known by its place, or is `_SHARED_CALL`."""
-        self._main_call, *self._extra_calls = self._call_of_head.unique().tolist()
+        n_heads = block.heads.count
+        self._heads = [targets.distinct[targets.distinct // n_heads == via] % n_heads for via in range(len(VIAS))]
+        """By via, the heads of the distinct targets."""
+        with_own_keys = torch.cat(self._heads[QUERY + 1 :])
+        if targets.differentiated is not None:  # Each head's key and value has a gradient of its own.
+            with_own_keys = torch.arange(n_heads, device="cpu")
+        self.calls = AttentionCalls(rewired, block, with_own_keys, lender)
         self.reset()
-        self._tap_attention()
-
-    def _tap_attention(self) -> None:
-        """Add the taps that give heads their own inputs, and that repeat the attention if shared keys must differ."""
-        rewired = self._rewired
-        block = self._block
         rewired.tap(block.attention_input, self._rewire_input, Stage.REWIRING, edits=True)
         rewired.tap(block.attention_input, self._refuse_span_from_input, Stage.LAST)
-        for site in dict.fromkeys(projection.linear.site for projection in block.projections):
+        for site in dict.fromkeys(projection.site for projection in block.projections):
             rewired.tap(site, self._rewire_projection, Stage.BEFORE_HOOKS, edits=True)
-        if self._extra_calls:
-            rewired.before_call(block.attention, self._make_extra_calls)
-            for site in block.pattern_sites:
-                rewired.tap(site, partial(self._join_calls, _over_pattern), Stage.BEFORE_HOOKS, edits=True)
-        rewired.tap(block.heads.site, self._finish_call, Stage.BEFORE_HOOKS, edits=True)
+        rewired.tap(block.heads.site, lambda *_: self.reset(), Stage.BEFORE_HOOKS)
 
     def reset(self) -> None:
         """Let go of a pass's tensors."""
+        self._has_inputs = False
+        """Whether the pass has reached this layer."""
         self._distinct_inputs: list[Float[Tensor, "token reader d_model"]] = []
-        """For each via, the normed inputs of its distinct targets. Empty until the pass reaches this layer."""
+        """For each via, the normed inputs of its distinct targets."""
         self._shared_input: Float[Tensor, "token 1 d_model"] | None = None
         """The normed input of all other targets. None if every target is distinct."""
         self._passed_inputs: list[Tensor] = []
         """The tensors that the attention was given as its input."""
-        self._projected: dict[int, Tensor] = {}
-        """The distinct targets' queries, keys or values, by via."""
-        self._extra_results: dict[Site, dict[int, Tensor]] = {}
-        """The tensor that each extra call had at a site, by site and then by call."""
-        self._store_cache: Callable[[], None] | None = None
-        """Puts all calls' keys and values in the user's key-value cache, once the main call has added its own."""
-        self._current_call: int = self._main_call
+        self._projected: _ByProjection = {}
+        """The distinct targets' queries, keys or values."""
+        self._gradients: _ByProjection = {}
+        """Where a backward pass leaves the gradients in all heads' queries, keys and values, for `EdgeGradients`."""
 
-    # ---- Queries, keys and values
+    # ---- The attention's input
 
     def _rewire_input(self, _: Site, raw: Tensor) -> Tensor:
         """Return the input that most heads read under the edge mask, for the model's attention to run on.
 
-        The queries, keys and values that read something else have their inputs kept, for `_project`. All are computed
-        only once, though a pass may come here again: attention may take three inputs, or be called repeatedly.
+        All inputs are computed only once, though a pass may come here again: attention may take three inputs, or be
+        called repeatedly.
         """
-        if not self._distinct_inputs:
-            inputs = self._rewired.attention_inputs(self._block, self._targets, raw)
-            counts = self._vias.bincount(minlength=len(VIAS)).tolist()
-            *self._distinct_inputs, shared = inputs.split([*counts, inputs.shape[1] - sum(counts)], dim=1)
-            self._shared_input = shared if shared.numel() else None
+        if not self._has_inputs:
+            self._has_inputs = True
+            self._compute_inputs(raw)
         passed = raw if self._shared_input is None else self._shared_input.reshape(raw.shape)
         self._passed_inputs.append(passed)  # So that `_refuse_span_from_input` can tell if a span replaces it.
         return passed
+
+    def _compute_inputs(self, raw: Tensor) -> None:
+        """Compute the targets' inputs, or in a large pass go straight on to their queries, keys and values."""
+        rewired = self._rewired
+        block = self._block
+        read = rewired.attention_readers(block, self._targets, raw)
+        if rewired.recomputes_inputs:
+            project = partial(_project_all, block, self._heads, read)
+            self._projected = checkpoint(project, use_reentrant=False, preserve_rng_state=False)
+            return
+        readers = read()
+        if rewired.gradients is not None:
+            pull_back = partial(_input_gradients, block, readers.detach(), self._gradients)
+            rewired.gradients.add_stage(self._targets.stage, pull_back, rewired.ledger.scale)
+        inputs = rewired.attention_inputs(block, readers)
+        counts = [len(heads) for heads in self._heads]
+        *self._distinct_inputs, shared = inputs.split([*counts, inputs.shape[1] - sum(counts)], dim=1)
+        self._shared_input = shared if shared.numel() else None
 
     def _refuse_span_from_input(self, site: Site, raw: Tensor) -> None:
         """Refuse a span that starts at the attention's input, as its gradient would miss heads with their own inputs.
@@ -114,158 +113,118 @@ class RewiredHeads:
         A span's start shows as a new node of the autograd graph, in place of what `_rewire_input` returned.
         """
         was_replaced = raw.grad_fn is not None and all(raw.grad_fn is not old.grad_fn for old in self._passed_inputs)
-        if len(self._heads) and was_replaced:
+        if len(self._targets.distinct) and was_replaced:
             raise SpanError(
                 f"Under these edges, each head has its own input, so a span can't start at {site.name!r}. Use "
                 "Span.blocks."
             )
 
-    def _distinct_projections(self, via: int) -> Float[Tensor, "token reader d_head"]:
-        """Return the queries, keys or values (`via` 0, 1 or 2) of the heads with their own inputs, computed once."""
-        if via not in self._projected:
-            self._projected[via] = self._project(via)
-        return self._projected[via]
-
-    def _project(self, via: int) -> Float[Tensor, "token reader d_head"]:
-        """Compute the queries, keys or values (`via` 0, 1 or 2) of heads with their own inputs, after users' hooks."""
-        projection = self._block.projections[via]
-        inputs = self._distinct_inputs[via].transpose(0, 1)
-        hooks = self._rewired.watch.changes(self._block.projection_inputs(via))
-        if hooks:
-            inputs = torch.stack([reapply_hooks(hooks, reader) for reader in inputs])
-        weight, bias = projection.linear.map.read()
-        columns = projection.columns[self._heads[self._vias == via]]
-        weights = _column_blocks(self._rewired.weight(weight), columns)
-        projected = torch.bmm(inputs, weights.to(inputs)).transpose(0, 1)
-        if bias is None:
-            return projected
-        return projected + self._rewired.weight(bias)[columns].to(projected)
+    # ---- Queries, keys and values
 
     def _rewire_projection(self, site: Site, raw: Tensor) -> Tensor:
-        """Return a projection's output, with new queries, keys or values for the heads that have their own inputs.
+        """Return a projection's output, with new queries, keys or values for the heads that have their own inputs."""
+        projections = [projection for projection in self._block.projections if projection.site is site]
+        n_rows, n_positions = self._rewired.ledger.token_shape
+        whole = site.view(raw).reshape(n_rows, -1, projections[0].linear.map.shape[1])
+        n_past = whole.shape[1] - n_positions  # Latent attention may project the cached tokens' latents again.
+        output = (whole[:, n_past:] if n_past else whole).flatten(end_dim=1)
+        if not projections[0].is_linear:
+            self._require_no_edit_on_the_way(projections[0], output)
+        if self._shared_input is None:
+            output = output.detach()  # No column that is used stays, so a backward pass needn't go this way.
+        for projection in projections:
+            output = self._with_own_entries(projection, output)
+        if self._rewired.gradients is not None:
+            heads = (self.calls.call_of_head == self.calls.current).nonzero()[:, 0]
+            keep = partial(_keep_gradients, self._gradients, projections, heads)
+            output = self._rewired.gradients.watched(output, keep)
+        if n_past:
+            output = torch.cat([whole[:, :n_past], output.unflatten(0, (n_rows, n_positions))], dim=1)
+        return output.reshape(raw.shape)
+
+    def _with_own_entries(self, projection: Projection, output: Float[Tensor, "token entry"]) -> Tensor:
+        """Return a projection's output with the entries of the distinct targets that the current call serves.
 
         Heads that share a key or value can't differ in it, so each gets its own only in the attention call made for it.
         """
-        output = site.view(raw).flatten(end_dim=-2)
-        if self._shared_input is None:
-            output = output.detach()  # No column that is used stays, so a backward pass needn't go this way.
-        for via, projection in enumerate(self._block.projections):
-            heads = self._heads[self._vias == via]
-            # Every head has its own query, so any call can take them all.
-            is_served = (self._call_of_head[heads] == self._current_call) | (via == _QUERY)
-            if projection.linear.site is not site or not is_served.any():
-                continue
-            replacements = self._distinct_projections(via)
-            if not is_served.all():
-                replacements = replacements[:, is_served]
-            columns = projection.columns[heads[is_served]].flatten().to(output.device)
-            output = output.index_copy(1, columns, replacements.flatten(1).to(output))
-        return output.reshape(raw.shape)
+        heads = self._heads[projection.via]
+        # Every head has its own query, so any call can take them all.
+        is_served = (self.calls.call_of_head[heads] == self.calls.current) | (projection.via == QUERY)
+        if not is_served.any():
+            return output
+        if projection not in self._projected:
+            inputs = self._after_hooks(projection, self._distinct_inputs[projection.via])
+            self._projected[projection] = own_entries(projection, inputs, heads, self._rewired.weight)
+        replacements = self._projected[projection]
+        if not is_served.all():
+            replacements = replacements[:, is_served]
+        columns = projection.columns[heads[is_served]].flatten().to(output.device)
+        return output.index_copy(1, columns, replacements.flatten(1).to(output))
 
-    # ---- Heads that share keys and values
+    def _after_hooks(self, projection: Projection, inputs: Float[Tensor, "token reader d_model"]) -> Tensor:
+        """Return each reader's input after any hooks that the user has on the input of a projection."""
+        hooks = self._rewired.watch.changes(self._block.projection_inputs[projection])
+        if not hooks:
+            return inputs
+        return torch.stack([reapply_hooks(hooks, reader) for reader in inputs.unbind(1)], dim=1)
 
-    def _make_extra_calls(self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Before the model calls the attention, call it again for heads that share keys or values but need their own.
-
-        One call holds one key and value for each group of heads. `_join_calls` takes each head's result from its call.
-        """
-        if kwargs.get("output_attentions") and not self._block.pattern_sites:
-            raise CentroidError(
-                "This circuit gives different keys to heads that share them, so the model's own call doesn't have "
-                "every head's pattern. Leave out output_attentions, or use a TransformerBridge's run_with_cache."
-            )
-        find_slots = partial(cache_slots, attention, [*args, *kwargs.values()])
-        # A patcher's cache holds only a shared prefix, which is the same for all places and is never added to.
-        keeps_cache = self._rewired.is_in_users_block
-        past = [slot.get() for slot in find_slots()] if keeps_cache else []
-        if keeps_cache and self._rewired.forward.input.n_past and not past:
-            raise CentroidError(
-                "This circuit gives different keys or values to heads that share them, which this kind of key-value "
-                "cache can't hold. Generate with use_cache=False; in TransformerLens, use_past_kv_cache=False."
-            )
-        cached_by_call = {}
-        for call in self._extra_calls:
-            self._current_call = call
-            cached_by_call[call] = self._call_with_cache_copy(attention, args, kwargs, past)
-        self._current_call = self._main_call
-        self._load_past(find_slots(), past)
-        if keeps_cache:
-            self._store_cache = partial(self._store_side_by_side, find_slots, cached_by_call)
-
-    def _call_with_cache_copy(
-        self, attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], past: list[Tensor]
-    ) -> list[Tensor]:
-        """Make an extra call of the attention as far as its heads, and return the keys and values that it caches."""
-        args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor)  # A cache grows with each call, so copy it.
-        find_slots = partial(cache_slots, attention, [*args, *kwargs.values()])
-        self._load_past(find_slots(), past)
-        with suppress(_HeadsAreRead):
-            attention.forward(*args, **kwargs)
-        return [slot.get() for slot in find_slots()]
-
-    def _load_past(self, slots: list[CacheSlot], past: list[Tensor]) -> None:
-        """Put in a key-value cache the earlier keys and values of the heads that this attention call is made for.
-
-        Where heads that share keys need their own, `past` has a set for each member of a group, side by side. If it was
-        filled without the circuit it has one set, which serves all and is left as it is.
-        """
-        place = self._call_of_head.tolist().index(self._current_call)
-        for slot, tensor in zip(slots, past, strict=False):
-            is_side_by_side = tensor.shape[slot.head_axis] == self._block.heads.count
-            if is_side_by_side:
-                slot.set(tensor.chunk(self._block.group_size, dim=slot.head_axis)[place])
-
-    def _store_side_by_side(
-        self, find_slots: Callable[[], list[CacheSlot]], cached_by_call: dict[int, list[Tensor]]
-    ) -> None:
-        """Put in the user's cache a set of keys and values for each member of a group of heads, for the next pass.
-
-        The edge mask makes them differ, though the model shares them. The model's own call of the attention has left
-        its set in the cache, and our extra calls' sets are in `cached_by_call`.
-        """
-        call_of_place = self._call_of_head[: self._block.group_size].tolist()
-        for number, slot in enumerate(find_slots()):
-            parts = [cached_by_call[call][number] if call in cached_by_call else slot.get() for call in call_of_place]
-            slot.set(torch.cat(parts, dim=slot.head_axis))
-
-    def _join_calls(self, spread: Callable[[Tensor], Tensor], site: Site, raw: Tensor) -> Tensor:
-        """Merge a site's tensor over the attention calls that give different keys or values to heads that share them.
-
-        Our extra calls come first, and only store theirs. The model's own call gets each head's part from the call made
-        for that head. `spread` turns a flag for each head into a mask that broadcasts to the tensor.
-        """
-        tensor = site.view(raw)
-        extra_results = self._extra_results.setdefault(site, {})
-        if self._current_call != self._main_call:
-            extra_results[self._current_call] = tensor
-            return raw
-        for call, result in extra_results.items():
-            tensor = result.where(spread(self._call_of_head == call).to(tensor.device), tensor)
-        return tensor.reshape(raw.shape)
-
-    def _finish_call(self, site: Site, raw: Tensor) -> Tensor:
-        """At the heads' outputs, cut short an extra attention call of ours; in the model's own, merge all calls'."""
-        joined = self._join_calls(self._block.heads.repeat_over_entries, site, raw)
-        if self._current_call != self._main_call:
-            raise _HeadsAreRead
-        if self._store_cache is not None:
-            self._store_cache()
-        self.reset()
-        return joined
+    def _require_no_edit_on_the_way(self, projection: Projection, output: Float[Tensor, "token entry"]) -> None:
+        """Refuse the pass unless the weights alone give a projection's output, as they do for heads' own inputs."""
+        error = partial(_edited_on_the_way, projection)
+        if self._rewired.watch.changes([projection.first_linear.site]):
+            raise error()
+        with torch.no_grad():
+            inputs = self._after_hooks(projection, self._passed_inputs[-1].reshape(len(output), 1, -1))
+            expected = all_entries(projection, inputs.transpose(0, 1), Tensor.detach)[0]
+        forward = self._rewired.forward
+        forward.check_later(~adds_up(expected, output, forward.anatomy.compute_dtype), failing_check(error))
 
 
-def _over_pattern(flags: Bool[Tensor, " head"]) -> Bool[Tensor, "head 1 1"]:
-    """Return a flag for each head in a shape that broadcasts to an attention pattern's queries and keys."""
-    return flags[:, None, None]
+def _edited_on_the_way(projection: Projection) -> CentroidError:
+    """Return the error for a hook or an edit between a layer's first projection and the heads' own entries."""
+    return CentroidError(
+        f"A hook or an edit changes {projection.first_linear.site.name!r}, or what follows it before the heads have "
+        f"a {VIAS[projection.via]} each. Under edges, each head has its own copy of that tensor. Move the change to "
+        f"the output of {projection.site.name!r}, or to the heads' outputs."
+    )
 
 
-def _column_blocks(
-    weight: Float[Tensor, "d_model entry"], columns: Int[Tensor, "reader d_head"]
-) -> Float[Tensor, "reader d_model d_head"]:
-    """Return each head's adjacent columns of a weight, stacked for `bmm`. Evenly spaced ones are a view, not a copy."""
-    starts = columns[:, 0].tolist()
-    width = columns.shape[1]
-    step = starts[1] - starts[0] if len(starts) > 1 else 1
-    if step and starts == list(range(starts[0], starts[-1] + 1, step)):
-        return weight[:, starts[0] : starts[-1] + width].unfold(1, width, step).transpose(0, 1)
-    return torch.stack([weight[:, start : start + width] for start in starts])
+def _project_all(
+    block: Block, heads: list[Int[Tensor, " reader"]], read: Callable[[], Float[Tensor, "token reader d_model"]]
+) -> _ByProjection:
+    """Return every head's queries, keys and values, in a pass where all targets are distinct and no hook is on."""
+    inputs = block.attention_norm.plain(read()).split([len(via_heads) for via_heads in heads], dim=1)
+    return {
+        projection: own_entries(projection, inputs[projection.via], heads[projection.via], Tensor.detach)
+        for projection in block.projections
+    }
+
+
+def _keep_gradients(
+    kept: _ByProjection,
+    projections: list[Projection],
+    heads: Int[Tensor, " head"],
+    gradient: Float[Tensor, "token entry"],
+) -> None:
+    """Keep the gradients in the entries of some heads, from the attention call that served those heads."""
+    for projection in projections:
+        if projection not in kept:
+            kept[projection] = gradient.new_zeros(len(gradient), *projection.columns.shape)
+        kept[projection][:, heads] = gradient[:, projection.columns[heads]]
+
+
+def _input_gradients(
+    block: Block, stream: Float[Tensor, "token 1 d_model"], gradients: Mapping[Projection, Tensor], tokens: slice
+) -> Float[Tensor, "token target d_model"]:
+    """Return the gradient in each target's input at some tokens, given the `gradients` in what it was projected to."""
+    heads = torch.arange(block.heads.count, device="cpu")
+    with torch.enable_grad():
+        readers = stream[tokens].expand(-1, len(heads), -1).requires_grad_()
+        inputs = block.attention_norm.plain(readers)
+        by_via: list[Tensor] = []
+        for via in sorted({projection.via for projection in block.projections}):
+            projections = [projection for projection in block.projections if projection.via == via]
+            entries = [own_entries(projection, inputs, heads, Tensor.detach) for projection in projections]
+            entry_gradients = [gradients[projection][tokens] for projection in projections]
+            by_via += torch.autograd.grad(entries, readers, entry_gradients, retain_graph=True)
+    return torch.cat(by_via, dim=1)

@@ -1,7 +1,8 @@
 """The sources' changes from their baselines in one pass, and the weighted sums of them that readers take.
 
-There are two ways to keep them. A user's pass has a sparse mask and may be differentiated in any way, so it gets a
-plain list. A patcher's pass has a dense mask and one backward pass, so it gets one buffer and a custom gradient.
+There are three ways to keep them. A user's pass has a sparse mask and may be differentiated in any way, so it gets a
+plain list, as does any mask with one value for all edges. A patcher's other passes have a dense mask and one backward
+pass, so they get one buffer and a custom gradient. MIB's curve has a rule of its own for a norm after the attention.
 """
 
 from __future__ import annotations
@@ -20,11 +21,40 @@ AtTokens = Callable[[Float[Tensor, "#row #position reader source"]], Float[Tenso
 """Gives each token of the pass the weights of its row and its position."""
 
 
+def _as_one_source(values: Float[Tensor, "token d_model"]) -> Float[Tensor, "token 1 d_model"]:
+    """Return the change of a single source that is already as wide as the stream."""
+    return values[:, None]
+
+
+@dataclass(frozen=True)
+class Change:
+    """The outputs of the embedding, of a layer's heads or of an MLP, less their outputs at a baseline.
+
+    Heads' changes are kept as changes in their values, which take the memory of one head's output, and widened on use.
+    """
+
+    values: Float[Tensor, "token ..."]
+    n_sources: int = 1
+    widen: Callable[[Tensor], Float[Tensor, "token source d_model"]] = _as_one_source
+    """Turns any tokens' `values` into what each source adds to the stream there."""
+    factor: float = 1.0
+    """What that is then multiplied by."""
+    renormalised: Callable[[Float[Tensor, "token reader source"]], Float[Tensor, "token reader d_model"]] | None = None
+    """For `RenormalisedChanges`: what readers with some weights add to the stream, in place of a weighted sum."""
+
+    def by_source(self, tokens: slice | None = None) -> Float[Tensor, "token source d_model"]:
+        """Return each source's change at some tokens, or at all."""
+        changes = self.widen(self.values if tokens is None else self.values[tokens])
+        if self.factor == 1:
+            return changes
+        return changes.to(torch.promote_types(changes.dtype, torch.float32)) * self.factor
+
+
 class SourceChanges(Protocol):
     """The changes of the sources that have run so far, under one mask's baseline."""
 
-    def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
-        """Record the next sources' outputs less their baselines: the embedding's, a layer's heads', or an MLP's."""
+    def write(self, change: Change) -> Float[Tensor, "token d_model"]:
+        """Record the next sources' change, and return its sum over those sources."""
 
     def read(
         self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
@@ -33,25 +63,30 @@ class SourceChanges(Protocol):
 
 
 class ListedChanges:
-    """The changes in a user's pass. This is plain autograd, so any derivative can be taken, any number of times.
+    """The changes under a mask that has its usual value at nearly all edges, as a circuit's has.
 
-    A circuit's mask has its usual value at nearly all edges. So a reader takes a running sum of all the changes with
-    the usual weight, and corrects that for the few sources that have another.
+    A reader takes a running sum of all the changes with the usual weight, and corrects that for the few sources that
+    have another. This is plain autograd, so any derivative can be taken, any number of times.
     """
 
     def __init__(self, embedding: Float[Tensor, "token d_model"]) -> None:
         self._embedding = embedding
-        """All changes are kept in its dtype and on its device."""
-        self._changes: list[Float[Tensor, "token d_model"]] = []
+        """All changes are summed in its dtype and on its device."""
+        self._change_of_source: list[tuple[Change, int]] = []
+        """For each source, the change that it is a part of, and the number of that change's first source."""
+        self._widened: dict[int, Float[Tensor, "token d_model"]] = {}
+        """The changes of the sources that have needed a correction, and of those written with them."""
         self._sum_of_first: dict[int, Tensor] = {0: embedding.new_zeros(())}
-        """Maps a number of sources to the sum of the changes of that many first ones."""
+        """Maps a number of sources to the sum of the changes of that many first ones. Only the last two are kept."""
 
-    def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
-        """Record the next sources' outputs less their baselines, and the running sum that `read` starts from."""
-        changes = changes.to(self._embedding)
-        total = self._sum_of_first[len(self._changes)] + changes.sum(dim=1, keepdim=True)
-        self._changes += changes.unbind(1)
-        self._sum_of_first[len(self._changes)] = total
+    def write(self, change: Change) -> Float[Tensor, "token d_model"]:
+        """Record the next sources' change, and the running sum that `read` starts from. Return the change's sum."""
+        n_before = len(self._change_of_source)
+        self._change_of_source += [(change, n_before)] * change.n_sources
+        total = change.by_source().to(self._embedding).sum(dim=1)
+        before = self._sum_of_first[n_before]
+        self._sum_of_first = {n_before: before, n_before + change.n_sources: before + total[:, None]}
+        return total
 
     def read(
         self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
@@ -64,8 +99,43 @@ class ListedChanges:
         if not sources:
             return stream.expand(-1, n_readers, -1)
         corrections = at_tokens(weights.values[..., sources] - weights.usual)
-        changes = torch.stack([self._changes[source] for source in sources], dim=1)
+        changes = torch.stack([self._change_of(source) for source in sources], dim=1)
         return torch.baddbmm(stream, corrections, changes)
+
+    def _change_of(self, source: int) -> Float[Tensor, "token d_model"]:
+        """Return one source's change, which is widened the first time that it is needed."""
+        if source not in self._widened:
+            change, first_source = self._change_of_source[source]
+            self._widened.update(enumerate(change.by_source().to(self._embedding).unbind(1), first_source))
+        return self._widened[source]
+
+
+class RenormalisedChanges:
+    """The changes under MIB's rule: a norm after the attention acts on each target's own mixture of the heads."""
+
+    def __init__(self, embedding: Float[Tensor, "token d_model"]) -> None:
+        self._embedding = embedding
+        self._changes: list[Change] = []
+
+    def write(self, change: Change) -> Float[Tensor, "token d_model"]:
+        """Record the next sources' change, and return its sum over those sources."""
+        self._changes.append(change)
+        return change.by_source().to(self._embedding).sum(dim=1)
+
+    def read(
+        self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens
+    ) -> Float[Tensor, "token reader d_model"]:
+        """Return each target's input: the stream plus what its weights make of each earlier layer's heads and MLP."""
+        remaining = at_tokens(weights.values)
+        for change in self._changes:
+            if remaining.shape[-1] == 0:  # A parallel block's MLP doesn't read that block's heads.
+                break
+            change_weights, remaining = remaining.tensor_split([change.n_sources], dim=-1)
+            if change.renormalised is None:
+                stream = torch.baddbmm(stream, change_weights, change.by_source().to(stream))
+            else:
+                stream = stream + change.renormalised(change_weights).to(stream)
+        return stream
 
 
 class BufferedChanges:
@@ -85,11 +155,13 @@ class BufferedChanges:
         self._link = embedding.new_zeros(())
         self._n_written = 0
 
-    def write(self, changes: Float[Tensor, "token source d_model"]) -> None:
-        """Copy the next sources' outputs less their baselines into the buffer, for later targets to `read`."""
+    def write(self, change: Change) -> Float[Tensor, "token d_model"]:
+        """Copy the next sources' change into the buffer, for later targets to `read`, and return its sum."""
+        changes = change.by_source()
         sources = slice(self._n_written, self._n_written + changes.shape[1])
         self._link = _Write.apply(self._link, changes, self._buffers, sources)
         self._n_written = sources.stop
+        return self._buffers.changes[:, sources].sum(dim=1)
 
     def read(
         self, stream: Float[Tensor, "token #reader d_model"], weights: Weights, at_tokens: AtTokens

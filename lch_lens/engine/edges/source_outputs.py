@@ -8,6 +8,7 @@ Gemma 2, scales each head's output by the factor that it finds for the sum. Eith
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from lch_lens.engine.edges.own_projections import UseWeight
+from lch_lens.engine.edges.source_changes import Change
 from lch_lens.engine.reapplied_hooks import HookedCall, TensorMap, reapply_hooks
 from lch_lens.models.parts.stream import Block
 
@@ -31,20 +34,77 @@ class AttentionParts(NamedTuple):
     """The part that is no head's: the output bias, and any constant that the user's hooks add."""
 
 
-def linear_head_outputs(
-    block: Block, weight: Float[Tensor, "entry d_model"], z: Float[Tensor, "token entry"]
-) -> Float[Tensor, "token head d_model"]:
-    """Return the product of each head's values `z` with that head's rows of the output projection's `weight`."""
-    n_heads = block.heads.count
-    weight_by_head = rearrange(weight, "(head d) model -> head d model", head=n_heads)
-    z_by_head = rearrange(z, "token (head d) -> head token d", head=n_heads)
-    return torch.bmm(z_by_head, weight_by_head).transpose(0, 1)
+class HeadChanges(NamedTuple):
+    """What a layer's heads write to the stream, as the ledger records it."""
+
+    changes: list[Change]
+    """Their outputs less those at each mask's baseline."""
+    unchanged: Float[Tensor, "token d_model"]
+    """The rest of what the layer writes: the bias, and the heads' outputs at the baseline of one of the masks."""
 
 
-def head_outputs(
+def head_changes(
+    block: Block, use: UseWeight, z: Float[Tensor, "token entry"], baselines: Sequence[Tensor], summed_mask: int
+) -> HeadChanges:
+    """Return the changes of a layer's heads from some baselines of their values `z`, where no hook is on the way.
+
+    A norm after the attention multiplies a token's heads by one number, and each entry of the stream by a gain. The
+    number is put into the values, so that a head's change is linear in those with or without a norm.
+    """
+    weight = _output_weight(block, use, z)
+    bias = use(block.bias(z))
+    if not block.after_attention.modules:
+        widen = partial(_widened, block, use, None)
+        changes = [Change(z - baseline, block.heads.count, widen) for baseline in baselines]
+        return HeadChanges(changes, baselines[summed_mask] @ weight + bias)
+
+    norm = block.after_attention.plain
+    gain = use(_gain_of(norm, z.new_ones(1, weight.shape[1])))
+    live_scale, *scales = (_scale_of(norm, gain, values @ weight + bias) for values in (z, *baselines))
+    scaled_baselines = [(baseline * scale).to(z) for baseline, scale in zip(baselines, scales, strict=True)]
+    widen = partial(_widened, block, use, gain)
+    changes = [Change((z * live_scale).to(z) - baseline, block.heads.count, widen) for baseline in scaled_baselines]
+    return HeadChanges(changes, (scaled_baselines[summed_mask] @ weight + bias * live_scale) * gain)
+
+
+def renormalised_change(
     block: Block,
-    weight: Float[Tensor, "entry d_model"],
-    bias: Float[Tensor, " d_model"],
+    z: Float[Tensor, "token entry"],
+    baseline: Float[Tensor, "token entry"],
+    weights: Float[Tensor, "token reader head"],
+) -> Float[Tensor, "token reader d_model"]:
+    """Return how readers' inputs change if the norm after a layer's attention acts on each one's mixture of the heads.
+
+    `weights` are on the heads' values `z` less their `baseline`, and so are 0 for an edge that is kept.
+    """
+    heads = _widened(block, Tensor.detach, None, z).to(weights)
+    changes = _widened(block, Tensor.detach, None, z - baseline).to(weights)
+    live = heads.sum(dim=1, keepdim=True) + block.bias(heads)
+    outputs = torch.cat([live, torch.baddbmm(live, weights, changes)], dim=1)
+    normed = block.after_attention.plain(outputs.to(z)).to(weights)
+    return normed[:, 1:] - normed[:, :1]
+
+
+def _output_weight(block: Block, use: UseWeight, z: Tensor) -> Float[Tensor, "entry d_model"]:
+    """Return the weight of a layer's output projection, in the dtype and on the device of its heads' values."""
+    assert block.heads.writer is not None
+    return use(block.heads.writer()).to(z)
+
+
+def _widened(
+    block: Block, use: UseWeight, gain: Float[Tensor, " d_model"] | None, z: Float[Tensor, "token entry"]
+) -> Float[Tensor, "token head d_model"]:
+    """Return the product of each head's values `z` with its rows of the output projection, times any norm's `gain`."""
+    n_heads = block.heads.count
+    weight_by_head = rearrange(_output_weight(block, use, z), "(head d) model -> head d model", head=n_heads)
+    z_by_head = rearrange(z, "token (head d) -> head token d", head=n_heads)
+    outputs = torch.bmm(z_by_head, weight_by_head).transpose(0, 1)
+    return outputs if gain is None else outputs * gain
+
+
+def hooked_head_outputs(
+    block: Block,
+    use: UseWeight,
     hooks: Sequence[HookedCall],
     hooked_norm: TensorMap | None,
     shape: torch.Size,
@@ -55,14 +115,13 @@ def head_outputs(
     The parts add up to the real output only if the hooks are linear but for a constant. The pass checks that.
 
     Args:
-        weight: The weight of the output projection, whose bias is `bias`.
         hooks: The user's hooks that changed the attention's output in this pass.
         hooked_norm: The norm after the attention with the user's hooks, if those changed anything in it.
         shape: The shape of the stream, which such hooks are written for.
         z: The heads' values.
     """
-    heads = linear_head_outputs(block, weight, z)
-    rest = bias.expand_as(heads[:, 0])
+    heads = _widened(block, use, None, z)
+    rest = use(block.bias(z)).expand_as(heads[:, 0])
     if hooks:
         constant = reapply_hooks(hooks, torch.zeros_like(rest))
         heads = torch.stack([reapply_hooks(hooks, head) - constant for head in heads.unbind(1)], dim=1)

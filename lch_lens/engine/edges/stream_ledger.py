@@ -2,21 +2,25 @@
 
 It gives each target the stream plus a weighted sum of the sources' changes. That is right only if the stream is the
 sum of what the sources wrote, so the ledger also keeps that sum, and checks it against the real stream.
+
+A block may scale the whole stream. Each change is then recorded divided by the product of all such scales so far, and
+read multiplied by the product at that time, so that nothing already recorded has to be touched.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from lch_lens.engine.edges.edge_weights import Targets, weights_without_the_stream
-from lch_lens.engine.edges.source_changes import SourceChanges
-from lch_lens.engine.edges.wiring import adds_up, no_edges_error
+from lch_lens.engine.edges.edge_weights import Targets, Weights, weights_without_the_stream
+from lch_lens.engine.edges.probing import adds_up, no_edges_error
+from lch_lens.engine.edges.source_changes import Change, SourceChanges
 from lch_lens.engine.edits import ByPosition
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.reapplied_hooks import HookWatch
@@ -42,6 +46,35 @@ class Subtotal:
     """The part that isn't among the changes: the sources' outputs at their baselines, and biases."""
 
 
+@dataclass(frozen=True)
+class TokenWeights:
+    """Gives each token of a pass the weights of its row, and of its position among that row's real tokens."""
+
+    token_shape: torch.Size
+    """The number of rows and of positions in the pass."""
+    positions: Int[Tensor, "#row pos"] | None
+    """Each token's position. None if the masks are the same at all positions."""
+    template: Tensor
+    """Has the dtype and the device of the result."""
+    scale: float = 1.0
+    """A factor on all weights."""
+
+    def __call__(self, weights: Float[Tensor, "#row #position reader source"]) -> Float[Tensor, "token reader source"]:
+        weights = weights.to(self.template)
+        if self.scale != 1:
+            weights = weights * self.scale
+        if self.positions is not None:
+            weights = ByPosition(weights.flatten(2)).at(self.positions).unflatten(2, weights.shape[2:])
+        return weights.expand(*self.token_shape, -1, -1).flatten(end_dim=1)
+
+    def mask_rows(self, n_rows: int, n_positions: int) -> Int[Tensor, " token"]:
+        """Return the index of each token's weights, along a mask's `n_rows` and `n_positions` together."""
+        rows = torch.arange(n_rows * n_positions, device="cpu").view(n_rows, n_positions, 1)
+        if self.positions is not None:
+            rows = ByPosition(rows).at(self.positions)
+        return rows.expand(*self.token_shape, 1).flatten()
+
+
 class StreamLedger:
     """What the sources of one pass have written so far, under one mask or several nested ones.
 
@@ -51,6 +84,7 @@ class StreamLedger:
             zero baseline is preferred: its changes then cancel the subtotal exactly where all edges are removed.
         latest: The subtotal of all sources so far.
         before_latest: The subtotal without the sources that were written last. A parallel block's MLP reads this.
+        scale: The product of the scales that blocks have put on the stream so far.
     """
 
     def __init__(
@@ -62,8 +96,7 @@ class StreamLedger:
         is_users_pass: bool,
         watch: HookWatch,
         stream_sites: Sequence[Site],
-        embedding: Float[Tensor, "token d_model"],
-        token_shape: torch.Size,
+        at_tokens: TokenWeights,
     ) -> None:
         """Start a pass's record of what the sources write to the residual stream, from which targets' inputs are made.
 
@@ -73,7 +106,7 @@ class StreamLedger:
             is_users_pass: Whether every mask is on a pass that the user makes, and so may differentiate.
             watch: Tells where the user's hooks have changed a tensor in this pass.
             stream_sites: The sites on the stream itself, after the embedding.
-            embedding: The first source. Sums are kept in its dtype and on its device.
+            at_tokens: Has the pass's shape, and the dtype and the device in which sums are kept.
         """
         self._forward = forward
         self._changes = changes
@@ -83,27 +116,35 @@ class StreamLedger:
         self._stream_sites = stream_sites
         self._hook_vectors: dict[Site, Tensor] = {}
         """The fixed vector that the user's hooks add at each site on the stream."""
-        self.token_shape = token_shape
+        self._at_tokens = at_tokens
+        self.token_shape = at_tokens.token_shape
+        self.scale = 1.0
         self.summed_mask = zero_masks[-1] if zero_masks else -1
-        self.latest = Subtotal(total=embedding.new_zeros(()), unchanged=embedding.new_zeros(()))
+        self.latest = Subtotal(total=at_tokens.template.new_zeros(()), unchanged=at_tokens.template.new_zeros(()))
         self.before_latest = self.latest
 
-    def write(
-        self, changes: Sequence[Float[Tensor, "token source d_model"]], unchanged: Float[Tensor, "token d_model"]
-    ) -> None:
-        """Record the next sources: the embedding, a layer's heads, or an MLP.
+    def write(self, changes: Sequence[Change], unchanged: Float[Tensor, "token d_model"]) -> list[Change]:
+        """Record the next sources, such as a layer's heads, and return their changes without the stream's scale.
 
         Args:
             changes: For each mask, the sources' outputs less their baselines.
             unchanged: The rest of what they write: biases, and their baselines under the mask `summed_mask`.
         """
-        for mask_changes, new_changes in zip(self._changes, changes, strict=True):
-            mask_changes.write(new_changes)
+        changes = [replace(change, factor=1 / self.scale) for change in changes]
+        sums = [kept.write(change) for kept, change in zip(self._changes, changes, strict=True)]
         before = self.latest
         unchanged = unchanged.to(before.total)
-        summed_changes = changes[self.summed_mask].detach().to(unchanged).sum(dim=1)
+        total = before.total.add(sums[self.summed_mask].detach(), alpha=self.scale) + unchanged.detach()
         self.before_latest = before
-        self.latest = Subtotal(before.total + summed_changes + unchanged.detach(), before.unchanged + unchanged)
+        self.latest = Subtotal(total, before.unchanged + unchanged)
+        return changes
+
+    def multiply(self, factor: float) -> None:
+        """Record that a block has scaled the whole stream, with all that sources and hooks have added to it."""
+        self._with_hook_vectors(self.latest.total)  # This measures any that aren't known yet.
+        self._hook_vectors = {site: vector * factor for site, vector in self._hook_vectors.items()}
+        self.latest = Subtotal(self.latest.total * factor, self.latest.unchanged * factor)
+        self.scale *= factor
 
     def require_sum(self, stream: Tensor, subtotal: Subtotal) -> None:
         """Refuse the pass unless the stream is the sum of its sources and hooks' fixed vectors, as edges assume.
@@ -125,8 +166,12 @@ class StreamLedger:
             total = total + self._hook_vectors[call.site]
         return total
 
-    def read(self, targets: Targets, stream: Tensor, subtotal: Subtotal) -> Float[Tensor, "token reader d_model"]:
-        """Return some targets' inputs under the edge masks, given the real stream there and the sum of its sources.
+    def reading(
+        self, targets: Targets, stream: Tensor, subtotal: Subtotal
+    ) -> Callable[[], Float[Tensor, "token reader d_model"]]:
+        """Return a function that gives some targets' inputs, from the real stream there and the sum of its sources.
+
+        The function refers to nothing that is written later, so a backward pass can keep it and call it again.
 
         A zero baseline needs care. A target without edges should then read exactly zero, but the stream less all its
         sources leaves rounding, which the target's norm would blow up. The norm's gradient at zero is huge too, and
@@ -145,15 +190,10 @@ class StreamLedger:
         elif self._zero_masks:
             # The value of the ledger's sum, which the changes cancel more exactly, with the gradient of the stream.
             start = self._with_hook_vectors(total) + (start - start.detach())
-
-        readers = start[:, None]
-        with torch.autocast(total.device.type, enabled=False):
-            for index, weights in weights_by_mask.items():
-                readers = self._changes[index].read(readers, weights, self._at_tokens)
-        if self._zero_masks:
-            is_rounding = readers.norm(dim=-1, keepdim=True) < _ROUNDING * total.norm(dim=-1)[:, None, None]
-            readers = readers - readers.detach() * is_rounding  # Exactly zero there, with the gradient unchanged.
-        return readers.to(stream)
+        terms = [(copy.copy(self._changes[index]), weights) for index, weights in weights_by_mask.items()]
+        rounding = _ROUNDING * total.norm(dim=-1) if self._zero_masks else None
+        at_tokens = replace(self._at_tokens, scale=self.scale)
+        return partial(_mixtures, start, terms, at_tokens, rounding, stream.new_empty(0).detach())
 
     def _can_leave_out(self, stream: Tensor) -> bool:
         """Return whether to sum the sources afresh, without the stream, to keep rounding out of a user's gradient.
@@ -165,12 +205,24 @@ class StreamLedger:
             return False
         return not (self._forward.graph.is_open or self._watch.changes(self._stream_sites))
 
-    def _at_tokens(
-        self, weights: Float[Tensor, "#row #position reader source"]
-    ) -> Float[Tensor, "token reader source"]:
-        """Give each token of the pass the weights of its row and of its position among that row's real tokens."""
-        weights = weights.to(self.latest.total)
-        if weights.shape[1] > 1:
-            positions = torch.from_numpy(self._forward.positions(self.token_shape[1]))
-            weights = ByPosition(weights.flatten(2)).at(positions).unflatten(2, weights.shape[2:])
-        return weights.expand(*self.token_shape, -1, -1).flatten(end_dim=1)
+
+def _mixtures(
+    stream: Float[Tensor, "token d_model"],
+    terms: Sequence[tuple[SourceChanges, Weights]],
+    at_tokens: TokenWeights,
+    rounding: Float[Tensor, " token"] | None,
+    template: Tensor,
+) -> Float[Tensor, "token reader d_model"]:
+    """Return the stream plus each reader's weighted sums of changes, in the dtype and on the device of `template`.
+
+    Args:
+        rounding: An input that is shorter than this is taken to be zero.
+    """
+    readers = stream[:, None]
+    with torch.autocast(stream.device.type, enabled=False):
+        for changes, weights in terms:
+            readers = changes.read(readers, weights, at_tokens)
+    if rounding is not None:
+        is_rounding = readers.detach().norm(dim=-1, keepdim=True) < rounding[:, None, None]
+        readers = readers - readers.detach() * is_rounding  # Exactly zero there, with the gradient unchanged.
+    return readers.to(template)

@@ -1,14 +1,15 @@
 """Finding how a model's blocks read and write the residual stream, by what they do and not by their names.
 
-Two passes are made over a made-up input. The first finds each layer's queries, keys and values: of the ways to take the
-attention's linear maps as those three, it picks the one whose gradients fit. The second finds the norms: a norm lies
-before a sublayer if its output equals that sublayer's input, and after it if its input equals the sublayer's output.
+Two passes are made over a made-up input. The first finds each layer's queries, keys and values, as `projection_search`
+describes. The second finds the norms: a norm lies before a sublayer if its output equals that sublayer's input, and
+after it if its input equals the sublayer's output. It also finds what follows the MLP in a block such as Gemma 4's.
 A model whose blocks don't fit this picture is refused, with the cause.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple
@@ -18,121 +19,21 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.edits import Edit
+from lch_lens.engine.edges.probing import adds_up, no_edges_error, plain_norm, possible_norms, probe_input
+from lch_lens.engine.edges.projection_search import search_projections
 from lch_lens.engine.forward import run
-from lch_lens.engine.modes import gradients_enabled
-from lch_lens.engine.reads import Activation, SiteTensor
+from lch_lens.engine.reads import Activation, Arguments, SiteTensor
 from lch_lens.engine.reapplied_hooks import hooks_at
-from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
-from lch_lens.models.hook_inspection import is_hook_point
-from lch_lens.models.parts.layer_units import Units
-from lch_lens.models.parts.sites import Site
-from lch_lens.models.parts.stream import Block, Norm, Projection, candidate_projections, points_after
-from lch_lens.models.parts.unhooked_calls import unhooked_copy, untapped
-from lch_lens.models.pretrained.preprocessing import made_up_input
-from lch_lens.models.rounding import tolerance
+from lch_lens.models.bridge_components import unbridged
+from lch_lens.models.parts.sites import Site, main_input
+from lch_lens.models.parts.stream import Block, Norm, PerLayerEmbedding, Projection, has_keys, points_after
+from lch_lens.models.parts.unhooked_calls import untapped
+from lch_lens.models.parts.weights import linear_map
 from lch_lens.spans import Span
 
-_LEAST_TOLERANCE = 1e-3
-"""In any dtype, vectors count as equal if they differ by no more than this share of their length."""
-_LEAST_COSINE = 0.99
-"""How nearly parallel two gradients must be, to count as pointing the same way."""
-
-
-def no_edges_error(cause: str) -> CentroidError:
-    """Return the error for a model that has no graph of edges. `cause` is a clause that says why."""
-    return CentroidError(f'This model has no edges: {cause}. Use units="heads" or "neurons".')
-
-
-def adds_up(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return whether every vector is the expected one, but for rounding in a model of this dtype.
-
-    The answer is a tensor on the device, so that the caller chooses when to wait for it.
-    """
-    actual = actual.detach().to(expected.device).float()
-    expected = expected.detach().float()
-    allowed = max(_LEAST_TOLERANCE, 4 * tolerance(dtype))
-    return ((actual - expected).norm(dim=-1) <= allowed * expected.norm(dim=-1)).all()
-
-
-def _probe_input(anatomy: Anatomy, example: Batch | None) -> Batch:
-    """Return one input to find the wiring on: the user's first if it isn't text, as size may matter; else made up."""
-    if example is not None and not example.is_text:
-        return example.part(slice(0, 1))
-    return Batch(made_up_input(anatomy.model, anatomy.activation_template))
-
-
-# ---- Queries, keys and values
-
-
-class ProjectionSearch:
-    """Finds some layers' queries, keys and values in a pass that has an autograd graph through their attention.
-
-    Attributes:
-        reads: What that pass must read. Pass its results to `projections_in`.
-    """
-
-    def __init__(self, anatomy: Anatomy, heads: Iterable[Units]) -> None:
-        self._linears = {group: anatomy.attention_linears(group.layer) for group in heads}
-        linear_sites = [linear.site for linears in self._linears.values() for linear in linears]
-        self.reads = {site: Activation(site, optional=True, is_raw=True) for site in linear_sites}
-        self.reads |= {group.site: Activation(group.site, before_hooks=True) for group in self._linears}
-
-    def projections_in(self, results: Mapping[Site, SiteTensor]) -> dict[int, tuple[Projection, ...]]:
-        """Return each layer's query, key and value projections. A layer in which they can't be found is left out."""
-        projections = {}
-        for heads, linears in self._linears.items():
-            called = [linear for linear in linears if linear.site in results]
-            in_graph = [linear for linear in called if results[linear.site].tensor.requires_grad]
-            for guess in candidate_projections(in_graph, heads):
-                if _fits_attention(guess, heads, results):
-                    projections[heads.layer] = guess
-                    break
-        return projections
-
-
-def projections_of(
-    anatomy: Anatomy, layers: Collection[int], example: Batch | None = None
-) -> dict[int, tuple[Projection, ...]]:
-    """Run one pass, and return the query, key and value projections of each of `layers` where they can be found."""
-    search = ProjectionSearch(anatomy, [anatomy.units("heads", layer) for layer in layers])
-    with gradients_enabled():
-        # Adding a zero that needs a gradient makes the pass record a graph through each attention layer.
-        zero = anatomy.activation_template.new_zeros((), requires_grad=True)
-        edits = [Edit(anatomy.locate(Span.attn(layer)).start, shift=zero) for layer in layers]
-        return search.projections_in(run(anatomy, _probe_input(anatomy, example), search.reads, edits))
-
-
-def _fits_attention(guess: Sequence[Projection], heads: Units, results: Mapping[Site, SiteTensor]) -> bool:
-    """Return whether a guess at the queries, keys and values behaves as attention's do.
-
-    Take the last token's head outputs along some direction, and differentiate that. An output is a weighted sum of the
-    values, so the gradients in a head's values, summed over tokens, point in that same direction. And it depends on no
-    other token's query, so the gradient in those is zero. What is left are the keys.
-    """
-    query, _, value = guess
-    z = results[heads.site].tensor
-    # Of heads that share their values, only the first is used, or their gradients would mix.
-    first_columns = value.columns[:, 0]
-    is_used = first_columns != nn.functional.pad(first_columns[:-1], (1, 0), value=-1)
-    arbitrary_numbers = torch.arange(z.shape[-1], device="cpu").square().cos()
-    directions = arbitrary_numbers.view(heads.count, -1) * is_used[:, None]
-    output = (z[0, -1] * directions.flatten().to(z)).sum()
-
-    projected = [results[query.linear.site].tensor, results[value.linear.site].tensor]
-    gradients = torch.autograd.grad(output, projected, retain_graph=True, materialize_grads=True)
-    n_tokens = z.shape[1]
-    query_gradients, value_gradients = (gradient.float().cpu().reshape(n_tokens, -1) for gradient in gradients)
-
-    summed = value_gradients.sum(dim=0)[value.columns][is_used]
-    along_directions = (summed * nn.functional.normalize(directions[is_used])).sum(dim=-1)
-    are_values = bool(along_directions.norm() > _LEAST_COSINE * summed.norm())
-    are_queries = not query_gradients[:-1, query.columns].any()
-    return are_values and are_queries
-
-
-# ---- Norms, and whole blocks
+_SMALLEST_SCALE = 1e-25
+"""Sources are recorded without the blocks' scales, so the product of those must stay well within float32's range."""
 
 
 def blocks_of(anatomy: Anatomy, example: Batch | None = None) -> list[Block]:
@@ -148,15 +49,30 @@ def blocks_of(anatomy: Anatomy, example: Batch | None = None) -> list[Block]:
 def _search_blocks(anatomy: Anatomy, example: Batch | None) -> list[Block]:
     """Make the two passes that `blocks_of` needs: one for all the projections, and one for all the norms."""
     layers = range(anatomy.n_layers)
-    projections = projections_of(anatomy, layers, example)
+    search, probed = search_projections(anatomy, layers, example)
+    projections = search.projections_in(probed)
+    keys_from = {}
     for layer in layers:
-        if layer not in projections:
-            raise no_edges_error(f"the queries, keys and values of layer {layer} aren't linear maps of its input")
+        if layer in projections and not has_keys(projections[layer]):
+            keys_from[layer] = search.layer_with_keys_of(layer, projections, probed)
+        if layer not in projections or keys_from.get(layer, layer) is None:
+            raise no_edges_error(
+                f"the heads of layer {layer} don't each have a query, a key and a value that projections of its "
+                "input give, and nothing else"
+            )
     searches = [_BlockSearch(anatomy, layer, projections[layer]) for layer in layers]
     reads = {key: read for search in searches for key, read in search.reads().items()}
-    results = run(anatomy, _probe_input(anatomy, example), reads)
-    tensors = _ProbedTensors.of(results)
-    return [search.block(tensors) for search in searches]
+    calls = {block: Arguments(block, optional=True) for block in anatomy.blocks}
+    results = run(anatomy, probe_input(anatomy, example), {**reads, **calls})
+    tensors = _ProbedTensors.of({key: results[key] for key in reads if key in results})
+    blocks = []
+    for layer, block_search in enumerate(searches):
+        args, kwargs = results.get(anatomy.blocks[layer], ((), {}))
+        inputs = [args[key] if isinstance(key, int) else kwargs[key] for key in main_input(args, kwargs)]
+        blocks.append(replace(block_search.block(tensors, inputs), keys_from=keys_from.get(layer)))
+    if abs(math.prod(block.scale for block in blocks)) < _SMALLEST_SCALE:
+        raise no_edges_error("its layers scale the residual stream to nothing")
+    return blocks
 
 
 _ReadKey = tuple[Site, Literal["before", "after"]]
@@ -210,16 +126,24 @@ class _BlockSearch:
         self._mlp = anatomy.mlp(layer) if layer in anatomy.mlp_layers() else None
         self._candidates = [
             _NormSites(Site("a norm", module, "input"), Site("a norm", module))
-            for module in _possible_norms(self._module)
+            for module in possible_norms(self._module)
         ]
+        linears = {child: linear_map(child) for child in unbridged(self._module).children()}
+        self._gate_widths = {
+            Site(f"the gate of layer {layer}", child, "input"): linear.shape[1]
+            for child, linear in linears.items()
+            if linear is not None
+        }
+        """The inputs of the block's own linear maps, which may gate a per-layer embedding, and each map's width."""
 
     def reads(self) -> dict[_ReadKey, Activation]:
         """Return the reads that find this layer's norms, whose inputs and outputs are matched with its sublayers'."""
         required = [self._block_span.start, self._block_span.end, self._attention_span.start, self._attention_span.end]
         if self._mlp:
             required += [self._mlp.start, self._mlp.end]
-        required += [projection.linear.site for projection in self._projections]
+        required += [projection.first_linear.site for projection in self._projections]
         optional = [site for candidate in self._candidates for site in candidate]  # These may never be called.
+        optional += self._gate_widths
 
         reads: dict[_ReadKey, Activation] = {}
         for site in required + optional:
@@ -227,8 +151,8 @@ class _BlockSearch:
             reads[site, "after"] = Activation(site, optional=site in optional)
         return reads
 
-    def block(self, tensors: _ProbedTensors) -> Block:
-        """Return the layer's wiring, given the tensors that the pass read. Refuse a layer that has another shape."""
+    def block(self, tensors: _ProbedTensors, inputs: Sequence[Tensor]) -> Block:
+        """Return the layer's wiring, from what the pass read and the block's `inputs`. Refuse an unusual layer."""
         anatomy = self._anatomy
         stream = tensors.after_hooks[self._block_span.start]
         heads = anatomy.units("heads", self._layer)
@@ -251,7 +175,46 @@ class _BlockSearch:
             after_attention=after.norm,
         )
         self._require_linear_projections(block, tensors)
-        return self._with_mlp(block, after.stream_side, tensors)
+        block = self._with_mlp(block, after.stream_side, tensors)
+        block = replace(block, per_layer=self._per_layer_embedding(block, tensors, inputs))
+        return replace(block, scale=self._scale_at_end(block, tensors))
+
+    def _scale_at_end(self, block: Block, tensors: _ProbedTensors) -> float:
+        """Return the factor between the sum of what a block read and wrote, and its output: 1, or a number it holds."""
+        module = unbridged(self._module)
+        numbers = [*module.buffers(recurse=False), *module.parameters(recurse=False)]
+        factors = [float(number.detach()) for number in numbers if number.numel() == 1 and not number.is_meta]
+        if not factors or block.mlp is None:
+            return 1.0
+        written = [
+            tensors.after_hooks[block.start],
+            self._norm_after(block.attention_output, "attn", tensors).stream_side,
+            self._norm_after(block.mlp.end, "mlp", tensors).stream_side,
+        ]
+        if block.per_layer is not None:
+            written.append(tensors.after_hooks[block.per_layer.written])
+        total = torch.stack(written).float().sum(dim=0)
+        output = tensors.before_hooks[block.end]
+        return min([1.0, *factors], key=lambda factor: float((factor * total - output).norm()))
+
+    def _per_layer_embedding(
+        self, block: Block, tensors: _ProbedTensors, inputs: Sequence[Tensor]
+    ) -> PerLayerEmbedding | None:
+        """Return the step that adds a per-layer embedding, if the block has one.
+
+        The embedding is the block's second input. A linear map of its width reads the stream, and the last norm that
+        the block calls writes to the stream. Each real pass checks that the stream is their sum with the other sources.
+        """
+        token_shape = tensors.after_hooks[block.start].shape[:2]
+        called_norms = {candidate.output for candidate in self._candidates}
+        last_norm = next((site for site in reversed(tensors.after_hooks) if site in called_norms), None)
+        if len(inputs) < 2 or last_norm is None or last_norm.module in block.after_mlp.modules + block.mlp_norm.modules:
+            return None
+        for entry, width in self._gate_widths.items():
+            if entry in tensors.after_hooks and inputs[1].shape == (*token_shape, width):
+                embedding = Site(f"the embedding of layer {self._layer}", self._module, "input", first_input=1)
+                return PerLayerEmbedding(embedding, width, entry, last_norm)
+        return None
 
     def _with_mlp(self, block: Block, attention_written: Tensor, tensors: _ProbedTensors) -> Block:
         """Return a block with the wiring of its MLP added, if it has one.
@@ -300,18 +263,9 @@ class _BlockSearch:
         return _NormAndStream(Norm(), tensor)
 
     def _as_norm(self, sites: _NormSites, tensors: _ProbedTensors) -> Norm:
-        """Return a module as a `Norm`, with a copy of it that can be called without its hooks.
-
-        A bridge spells out in several steps a norm that torch has as one. If the module that it wraps gives the same
-        output, the copy is of that faster one.
-        """
+        """Return a module as a `Norm`, with a copy of it that can be called without its hooks."""
         module = sites.input.module
-        wrapper = unhooked_copy(module)
-        wrapped = unhooked_copy(getattr(module, "original_component", module))
-        example = tensors.before_hooks[sites.input]
-        with torch.no_grad():
-            are_the_same = adds_up(wrapped(example.clone()), wrapper(example.clone()), self._anatomy.compute_dtype)
-        return Norm((module,), wrapped if are_the_same else wrapper)
+        return Norm((module,), plain_norm(module, tensors.before_hooks[sites.input], self._anatomy.compute_dtype))
 
     def _require_linear_projections(self, block: Block, tensors: _ProbedTensors) -> None:
         """Refuse a layer whose weights don't give its queries, keys and values, as edges compute them from those.
@@ -319,12 +273,13 @@ class _BlockSearch:
         A projection with a hook of the user's on its input is let through, since that hook is applied to each head.
         """
         attention_input = tensors.after_hooks[block.attention_input]
-        for via, projection in enumerate(self._projections):
-            weight, bias = projection.linear.map.read()
+        for projection in self._projections:
+            linear = projection.first_linear
+            weight, bias = linear.map.read()
             with torch.no_grad():
                 expected = nn.functional.linear(attention_input.to(weight), weight.T, bias)
-            is_linear = adds_up(expected, tensors.before_hooks[projection.linear.site], self._anatomy.compute_dtype)
-            if not (is_linear or _is_any_hooked(block.projection_inputs(via))):
+            is_linear = adds_up(expected, tensors.before_hooks[linear.site], self._anatomy.compute_dtype)
+            if not (is_linear or _is_any_hooked(block.projection_inputs[projection])):
                 raise no_edges_error(
                     f"the queries, keys and values of layer {self._layer} aren't what their weights give"
                 )
@@ -333,19 +288,3 @@ class _BlockSearch:
 def _is_any_hooked(sites: Iterable[Site]) -> bool:
     """Return whether the user has a hook, other than a cache's, at any of some sites."""
     return any(map(hooks_at, sites))
-
-
-def _possible_norms(block: nn.Module) -> list[nn.Module]:
-    """Return the children of a block that may be norms or learned scales."""
-    children = getattr(block, "original_component", block).children()
-    return [child for child in children if _may_be_norm(child)]
-
-
-def _may_be_norm(module: nn.Module) -> bool:
-    """Return whether a module's weights are all vectors, as a norm's are; or it has none, but is called a norm."""
-    if is_hook_point(module) or isinstance(module, nn.Identity | nn.Dropout):
-        return False
-    weights = list(module.parameters())
-    if not weights:
-        return "norm" in type(module).__name__.lower()
-    return all(weight.ndim == 1 for weight in weights)

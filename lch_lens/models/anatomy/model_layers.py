@@ -94,7 +94,11 @@ class ModelLayers(ModelBasics, ABC):
 
         They are the candidates for the query, key and value projections, which edges need.
         """
-        path_of = dict(weighted_parts(self.attention_module(layer), ""))
+        attention = self.attention_module(layer)
+        path_of = dict(weighted_parts(attention, ""))
+        if unbridged(attention) in path_of:  # It has weights of its own, such as sinks, and hides its layers.
+            del path_of[unbridged(attention)]
+            path_of |= weighted_parts(unbridged(attention), "")
         heads_module = self._heads(layer).site.module
         in_output_projection: set[nn.Module] = set()
         for part in path_of:

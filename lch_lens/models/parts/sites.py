@@ -66,6 +66,8 @@ class Site:
     """Whether the tensor is known to have one vector for each token, as an MLP's tensors have."""
     copies: int = 1
     """How many of the module's inputs carry the tensor. Attention may take it as its query, key and value inputs."""
+    first_input: int = 0
+    """Which of the module's inputs is meant, or is the first of those. They are numbered as `main_input` lists them."""
     active: Callable[[], bool] = lambda: True
     """Says whether the module's current call counts. Hooks at the site ignore the other calls."""
     for_floats: Site | None = None

@@ -5,13 +5,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import permutations
 from typing import Literal
 
-import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
@@ -23,50 +21,7 @@ from lch_lens.models.parts.sites import Site
 
 VIAS = ("query", "key", "value")
 """The three inputs by which a head reads the stream. An argument named `via` is an index into this."""
-
-
-@dataclass(frozen=True)
-class Projection:
-    """Where a layer computes its queries, its keys or its values."""
-
-    linear: Linear
-    """The linear map that gives them. In a fused layer it gives the other two kinds as well."""
-    columns: Int[Tensor, "head d_head"]
-    """Each query head's entries of that map's output. Heads that share their keys and values have the same entries."""
-
-
-def candidate_projections(linears: Sequence[Linear], heads: Units) -> Iterator[tuple[Projection, ...]]:
-    """Yield every way to take an attention layer's linear maps as its (query, key, value) projections.
-
-    There may be three maps in any order, or one fused map. Under grouped-query attention, each group of query heads
-    shares one key and one value. The number of groups follows from the total width of the maps.
-    """
-    n_heads = heads.count
-    total_width = sum(linear.map.shape[1] for linear in linears)
-    n_groups, remainder = divmod(total_width - n_heads * heads.width, 2 * heads.width)
-    if remainder or n_groups < 1 or n_heads % n_groups:
-        return
-    group_size = n_heads // n_groups
-    head = torch.arange(n_heads, device="cpu")
-    group = head // group_size
-
-    def projection(linear: Linear, chunk: Int[Tensor, " head"]) -> Projection:
-        """Return a projection in which each head has one chunk of the map's output. A chunk is one head wide."""
-        return Projection(linear, chunk[:, None] * heads.width + torch.arange(heads.width, device="cpu"))
-
-    if len(linears) == 1:
-        # As in GPT-2: all the queries, then all the keys, then all the values.
-        by_kind = (head, n_heads + group, n_heads + n_groups + group)
-        # As in GPT-NeoX and Falcon: one group's queries, its key and its value, and then the next group's.
-        group_start = group * (group_size + 2)
-        by_group = (group_start + head % group_size, group_start + group_size, group_start + group_size + 1)
-        for chunks in (by_kind, by_group):
-            yield tuple(projection(linears[0], chunk) for chunk in chunks)
-    elif len(linears) == 3:
-        for query, key, value in permutations(linears):
-            n_chunks = [linear.map.shape[1] // heads.width for linear in (query, key, value)]
-            if n_chunks == [n_heads, n_groups, n_groups]:
-                yield projection(query, head), projection(key, group), projection(value, group)
+QUERY, KEY, VALUE = range(len(VIAS))
 
 
 @dataclass(frozen=True)
@@ -89,6 +44,72 @@ class Norm:
         if not self.modules:
             return layer_output
         return Site(f"the norm after {layer_output.name}", self.modules[-1])
+
+
+@dataclass(frozen=True)
+class InnerNorm:
+    """A norm inside an attention layer, on the first entries of a linear map's output."""
+
+    linear: Linear
+    """The map that it follows."""
+    site: Site
+    """The norm's output, with one vector for each token."""
+    plain: Callable[[Tensor], Tensor]
+    """Computes the norm, without running any hook."""
+    width: int
+    """How many entries it normalises together."""
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """Where a layer computes its queries, its keys or its values. Latent attention has two for its keys.
+
+    From its `site` on, a head's entries affect no other head, but for those that share the very same entries.
+    """
+
+    via: int
+    linear: Linear
+    """The last linear map on the way. In a fused layer it gives the other two kinds as well."""
+    columns: Int[Tensor, "head d_head"]
+    """Each query head's entries at the site. Heads that share their keys and values have the same entries."""
+    latent: InnerNorm | None = None
+    """What `linear` reads, if that isn't the attention's input but a normed projection of it, as in DeepSeek."""
+    norm: InnerNorm | None = None
+    """A norm after `linear`, if it spans several heads as in OLMo 2, or tells keys from values as in Gemma 4."""
+
+    @property
+    def site(self) -> Site:
+        """Where the heads' entries are read and replaced."""
+        return self.linear.site if self.norm is None else self.norm.site
+
+    @property
+    def first_linear(self) -> Linear:
+        """The map that reads the attention's input."""
+        return self.linear if self.latent is None else self.latent.linear
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether one linear map is all there is between the attention's input and the site."""
+        return self.latent is None and self.norm is None
+
+
+def has_keys(projections: Sequence[Projection]) -> bool:
+    """Return whether a layer computes keys and values of its own. Gemma 4's last layers use an earlier layer's."""
+    return any(projection.via == KEY for projection in projections)
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    """A step after the MLP, as in Gemma 4, that adds another embedding of the token, gated by the stream."""
+
+    embedding: Site
+    """That embedding, as the block is given it."""
+    width: int
+    """The number of its entries."""
+    entry: Site
+    """Where the gate reads the stream."""
+    written: Site
+    """What the step adds to the stream."""
 
 
 def points_after(block: nn.Module, part: Literal["attn", "mlp"]) -> tuple[nn.Module, ...]:
@@ -117,7 +138,7 @@ class Block:
     attention_norm: Norm
     """Between the stream and the attention."""
     projections: tuple[Projection, ...]
-    """Those of the queries, the keys and the values."""
+    """Those of the queries, and of any keys and values of its own."""
     heads: Units
     after_attention: Norm
     """Between the attention and the stream, as in Gemma 2."""
@@ -129,13 +150,22 @@ class Block:
     """Between the MLP and the stream."""
     is_parallel: bool = False
     """Whether the MLP reads the stream as it was before this layer's heads wrote to it."""
+    keys_from: int | None = None
+    """The earlier layer whose keys and values the heads use, if they have none of their own."""
+    per_layer: PerLayerEmbedding | None = None
+    scale: float = 1.0
+    """The factor by which the block multiplies the whole stream at its end, as in Gemma 4."""
 
     @cached_property
     def group_size(self) -> int:
-        """How many query heads share each key and value. It is 1 without grouped-query attention."""
-        _, keys, _ = self.projections
-        n_distinct_keys = len(keys.columns[:, 0].unique())
-        return self.heads.count // n_distinct_keys
+        """How many query heads share entries of this layer's keys. It is 1 without grouped-query attention."""
+        n_keys = [len(projection.columns[:, 0].unique()) for projection in self.projections]
+        return self.heads.count // min(n_keys)
+
+    @property
+    def n_sources(self) -> int:
+        """How many of its parts write to the stream."""
+        return self.heads.count + (self.mlp is not None) + (self.per_layer is not None)
 
     @property
     def shares_its_norm(self) -> bool:
@@ -184,18 +214,14 @@ class Block:
         """Where a user's hook changes the input of queries, keys and values alike, which edges must respect."""
         return _without_repeats([Site("the attention", self.attention, "input"), self.attention_input])
 
-    def projection_inputs(self, via: int) -> list[Site]:
-        """Return where a user's hook could change the input of only the queries (0), the keys (1) or the values (2)."""
-        return self._inputs_by_projection[via]
-
     @cached_property
-    def _inputs_by_projection(self) -> list[list[Site]]:
-        """The input sites of the query, key and value projections. They are made once, as sites compare by identity."""
-        return [self._inputs_of(projection) for projection in self.projections]
+    def projection_inputs(self) -> dict[Projection, list[Site]]:
+        """Where a user's hook could change the input of only the queries, the keys or the values."""
+        return {projection: self._inputs_of(projection) for projection in self.projections}
 
     def _inputs_of(self, projection: Projection) -> list[Site]:
         """Return the sites at which a user's hook could change what a query, key or value projection reads."""
-        output_module = projection.linear.site.module
+        output_module = projection.first_linear.site.module
         for component in self.attention.modules():
             if component._modules.get("hook_out") is output_module:  # A bridge's component around the linear layer.
                 return [Site("a projection", component, "input"), *_existing_points(component, "hook_in")]

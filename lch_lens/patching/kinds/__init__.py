@@ -8,7 +8,7 @@ not slices of a tensor, and have a `UnitSet` of their own.
 from __future__ import annotations
 
 from lch_lens.patching.kinds.attention_heads import CROSS_HEADS, HEADS
-from lch_lens.patching.kinds.implied import ERROR, INPUT, LATENTS, TOKENS
+from lch_lens.patching.kinds.implied import ERROR, INPUT, LATENTS, PER_LAYER, TOKENS
 from lch_lens.patching.kinds.mixture_experts import EXPERTS
 from lch_lens.patching.kinds.mlp_neurons import NEURONS
 from lch_lens.patching.kinds.residual_stream import RESIDUAL
@@ -26,6 +26,7 @@ KINDS: dict[str, UnitKind] = {
         EXPERTS,
         NEURONS,
         MLPS,
+        PER_LAYER,
         LATENTS,
         ERROR,
     )

@@ -21,3 +21,13 @@ INPUT = UnitKind(
     name="input", noun="input", description="embedding", label="the input", node_label="input", row_label="input"
 )
 """The residual stream before the first block, as the source of edges."""
+PER_LAYER = UnitKind(
+    name="per_layer",
+    noun="per-layer embedding",
+    description="per-layer embedding",
+    label="{noun} {layer}",
+    node_label="p{layer}",
+    row_label="embedding {layer}",
+    place="resid_post",
+)
+"""The step by which a block of Gemma 4 adds another embedding of the token, as a source and a target of edges."""

@@ -5,12 +5,14 @@ MIB, the Mechanistic Interpretability Benchmark. The sources are "input", heads 
 The targets are a head's query, key or value, such as "a3.h2<k>", the MLPs, and "logits". A *node* is a head, an MLP,
 the input or the logits. A *stage* is a set of targets that read the same sources: a layer's heads, its MLP, or the
 logits.
+
+MIB has no name for a step that adds a per-layer embedding, as in Gemma 4. Here it is a node, such as "p3".
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -24,13 +26,15 @@ from lch_lens.errors import CentroidError
 MOST_EDGES = 2**22
 """The most edges that a model may have. Masks and their gradients hold a number for each edge in each example."""
 
-_SOURCE_NAME = r"input|a\d{1,4}\.h\d{1,4}|m\d{1,4}"
-_TARGET_NAME = r"a\d{1,4}\.h\d{1,4}<[qkv]>|m\d{1,4}|logits"
-_NODE_NAME = r"input|a(?P<head_layer>\d{1,4})\.h(?P<head>\d{1,4})|m(?P<mlp_layer>\d{1,4})|logits"
+_SOURCE_NAME = r"input|a\d{1,4}\.h\d{1,4}|[mp]\d{1,4}"
+_TARGET_NAME = r"a\d{1,4}\.h\d{1,4}<[qkv]>|[mp]\d{1,4}|logits"
+_NODE_NAME = r"input|a(?P<head_layer>\d{1,4})\.h(?P<head>\d{1,4})|(?P<letter>[mp])(?P<layer>\d{1,4})|logits"
+_KIND_OF_LETTER = {"m": "mlps", "p": "per_layer"}
+_KINDS_IN_A_BLOCK = ("heads", "mlps", "per_layer")
 _MOST_HEADS = 10**4
 """A name has at most four digits for a head, and four for a layer."""
 _INPUT = 0
-_LOGITS = 3 * 10**8
+_LOGITS = 4 * 10**8
 """The numbers that `_node_numbers` gives the input and the logits. Those of all other nodes lie between."""
 
 
@@ -46,19 +50,30 @@ class EdgeGraph:
     """Whether an MLP reads the stream as it was before its own layer's heads, and so has no edges from them."""
     d_model: int
     """The width of the residual stream."""
+    layers_without_keys: Sequence[int] = ()
+    """The layers that use an earlier layer's keys and values, so that only their queries are targets."""
+    layers_with_embeddings: Sequence[int] = ()
+    """The layers that end by adding a per-layer embedding."""
 
     @cached_property
     def shapes(self) -> list[tuple[int, int]]:
-        """The number of targets and of the sources they read: for each layer's heads, its MLP, and last the logits."""
+        """The number of targets and of the sources they read: for each stage in the order of a pass."""
         shapes = []
         n_sources = 1  # The input.
-        for n_heads, has_mlp in zip(self.heads, self.has_mlp, strict=True):
-            shapes.append((3 * n_heads, n_sources))  # Each head has a query, a key and a value.
+        for layer, (n_heads, has_mlp) in enumerate(zip(self.heads, self.has_mlp, strict=True)):
+            shapes.append((len(self._head_inputs(layer)) * n_heads, n_sources))
             if has_mlp:
                 shapes.append((1, n_sources if self.is_parallel else n_sources + n_heads))
             n_sources += n_heads + int(has_mlp)
+            if layer in self.layers_with_embeddings:
+                shapes.append((1, n_sources))
+                n_sources += 1
         shapes.append((1, n_sources))  # The logits.
         return shapes
+
+    def _head_inputs(self, layer: int) -> list[str]:
+        """Return the suffixes that name the inputs of a layer's heads."""
+        return ["<q>"] if layer in self.layers_without_keys else ["<q>", "<k>", "<v>"]
 
     @property
     def count(self) -> int:
@@ -74,24 +89,34 @@ class EdgeGraph:
             )
         return self
 
+    def require_known_to_mib(self, remedy: str) -> None:
+        """Refuse a graph with other edges than MIB gives a model of its sizes, as no figure would be comparable."""
+        if self.layers_without_keys or self.layers_with_embeddings:
+            raise CentroidError(
+                "MIB has no edges for per-layer embeddings, or for keys and values that layers share, and this model "
+                f"has those. {remedy}."
+            )
+
     @cached_property
     def sources(self) -> pd.Index:
         """The names of the sources, in the order in which they write."""
-        return pd.Index(["input", *self._names_in_blocks(head_suffixes=[""])])
+        return pd.Index(["input", *self._names_in_blocks(head_suffixes=lambda _: [""])])
 
     @cached_property
     def targets(self) -> pd.Index:
         """The names of the targets. Within a layer, all queries come first, then the keys, the values and the MLP."""
-        return pd.Index([*self._names_in_blocks(head_suffixes=["<q>", "<k>", "<v>"]), "logits"])
+        return pd.Index([*self._names_in_blocks(head_suffixes=self._head_inputs), "logits"])
 
-    def _names_in_blocks(self, head_suffixes: Sequence[str]) -> list[str]:
-        """Name the edges' sources or targets, layer by layer: every head once with each suffix, and then the MLP."""
+    def _names_in_blocks(self, head_suffixes: Callable[[int], Sequence[str]]) -> list[str]:
+        """Name the edges' sources or targets, layer by layer: every head with each of its suffixes, then the rest."""
         names = []
         for layer, n_heads in enumerate(self.heads):
-            for suffix in head_suffixes:
+            for suffix in head_suffixes(layer):
                 names += [f"a{layer}.h{head}{suffix}" for head in range(n_heads)]
             if self.has_mlp[layer]:
                 names.append(f"m{layer}")
+            if layer in self.layers_with_embeddings:
+                names.append(f"p{layer}")
         return names
 
     @cached_property
@@ -139,7 +164,7 @@ class Node(NamedTuple):
     """A head, an MLP, the input or the logits, named as a table names a unit."""
 
     kind: str
-    """One of "heads", "mlps", "input" and "logits"."""
+    """One of "heads", "mlps", "per_layer", "input" and "logits"."""
     layer: int = 0
     head: int = 0
 
@@ -150,8 +175,8 @@ def node_of(name: str) -> Node:
     assert match is not None
     if match["head"]:
         return Node("heads", int(match["head_layer"]), int(match["head"]))
-    if match["mlp_layer"]:
-        return Node("mlps", int(match["mlp_layer"]))
+    if match["letter"]:
+        return Node(_KIND_OF_LETTER[match["letter"]], int(match["layer"]))
     return Node(name)
 
 
@@ -162,7 +187,7 @@ def _node_number(name: str) -> int:
         return _INPUT
     if node.kind == "logits":
         return _LOGITS
-    sublayer = 2 * node.layer + int(node.kind == "mlps")
+    sublayer = len(_KINDS_IN_A_BLOCK) * node.layer + _KINDS_IN_A_BLOCK.index(node.kind)
     return 1 + sublayer * _MOST_HEADS + node.head
 
 

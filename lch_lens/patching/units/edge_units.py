@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -13,14 +13,17 @@ from torch import Tensor
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edges.edge_weights import EdgeMask
+from lch_lens.engine.edges.place_attention import can_attend_by_place
+from lch_lens.engine.edges.probing import no_edges_error
 from lch_lens.engine.edges.rewiring import Rewiring
-from lch_lens.engine.edges.wiring import blocks_of, no_edges_error
+from lch_lens.engine.edges.wiring import blocks_of
 from lch_lens.engine.edits import Edit, Value
 from lch_lens.engine.flow.model_heads import ends_of, mixer_heads
 from lch_lens.engine.positions import Pos
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.stream import Block
+from lch_lens.models.parts.unhooked_calls import untapped
 from lch_lens.patching.units.edge_graph import EdgeGraph, best_edges_on_paths
 from lch_lens.patching.units.sparse_masks import Masks
 from lch_lens.patching.units.unit_names import EdgeNames
@@ -33,35 +36,40 @@ class EdgeTable(UnitSet):
     Attributes:
         blocks: How each layer reads and writes the residual stream.
         graph: The edges' names and numbers.
-        sources: The embedding, the heads and the MLPs, as a table of units.
+        sources: The embedding, the heads, the MLPs and any steps that add per-layer embeddings, as a table of units.
+        renormalises: Whether to follow MIB, where a norm after the attention acts on each target's mixture of heads.
     """
 
     smallest_circuit_size = 24
 
     def __init__(self, anatomy: Anatomy, by_position: bool, example: Batch | None = None) -> None:
         layers = range(len(anatomy.blocks))
-        for heads in mixer_heads(anatomy):
-            raise no_edges_error(
-                f"an edge enters a head by the query, key or value of its layer's own attention, and "
-                f"{ends_of(anatomy, heads).start.name} mixes positions besides"
-            )
         if not layers or anatomy.is_encoder_decoder or not all(map(anatomy.has_attention, layers)):
+            _refuse_other_mixers(anatomy)
             raise no_edges_error("it isn't one stack of blocks that each have attention")
         n_heads = [anatomy.units("heads", layer).count for layer in layers]
         has_mlp = [layer in anatomy.mlp_layers() for layer in layers]
         # Refuse too large a model before running it. Parallel blocks have the fewest edges.
         EdgeGraph(n_heads, has_mlp, is_parallel=True, d_model=0).within_size_limit()
+        _refuse_other_mixers(anatomy)
 
         self.blocks = blocks_of(anatomy, example)
         are_parallel = {block.is_parallel for block in self.blocks if block.mlp}
         if len(are_parallel) > 1:
             raise no_edges_error("only some of its blocks are parallel")
-        d_model = self.blocks[0].projections[0].linear.map.shape[0]
-        self.graph = EdgeGraph(n_heads, has_mlp, any(are_parallel), d_model)
+        d_model = self.blocks[0].projections[0].first_linear.map.shape[0]
+        without_keys = [layer for layer in layers if self.blocks[layer].keys_from is not None]
+        with_embeddings = [layer for layer in layers if self.blocks[layer].per_layer is not None]
+        self.graph = EdgeGraph(n_heads, has_mlp, any(are_parallel), d_model, without_keys, with_embeddings)
 
         sources = _sources_of(self.blocks, d_model)
-        super().__init__(anatomy, sources, ["edges"], None, by_position, self.graph.count)
-        self.sources = UnitTable(anatomy, sources, ["input", "heads", "mlps"], layers=None, by_position=False)
+        groups = [*sources, *_per_layer_inputs(self.blocks)]
+        super().__init__(anatomy, groups, ["edges"], None, by_position, self.graph.count)
+        kinds = ["input", "heads", "mlps", "per_layer"]
+        self.sources = UnitTable(anatomy, sources, kinds, layers=None, by_position=False)
+        self.renormalises = False
+        trial = partial(can_attend_by_place, anatomy, self.blocks, example)
+        self._can_attend_by_place = cache(partial(untapped, trial))
 
     @cached_property
     def activations_per_token(self) -> int:
@@ -85,7 +93,8 @@ class EdgeTable(UnitSet):
             Edit(group.site, baseline=baseline, pos=pos, first_position=first_position)
             for group, baseline in zip(self.groups, baselines, strict=True)
         ]
-        return [Rewiring(self.blocks, source_removals, EdgeMask(self.dense(masks), self.graph.shapes, first_position))]
+        mask = EdgeMask(self.dense(masks), self.graph.shapes, first_position)
+        return [Rewiring(self.blocks, source_removals, mask, self._can_attend_by_place, self.renormalises)]
 
     def by_source(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows source"]:
         """Given a value for each edge, return for each source the sum over the edges that leave it."""
@@ -114,11 +123,31 @@ class EdgeTable(UnitSet):
         return ranking[best_edges_on_paths(self.to_frame(ranking), size)]
 
 
+def _refuse_other_mixers(anatomy: Anatomy) -> None:
+    """Refuse a hybrid model, in which something besides each layer's attention mixes positions."""
+    for heads in mixer_heads(anatomy):
+        raise no_edges_error(
+            f"an edge enters a head by the query, key or value of its layer's own attention, and "
+            f"{ends_of(anatomy, heads).start.name} mixes positions besides"
+        )
+
+
 def _sources_of(blocks: Sequence[Block], d_model: int) -> list[Units]:
-    """Return the units that edges can start from, in order: the embedding, and each layer's heads and MLP."""
+    """Return the units that edges can start from, in order: the embedding, and each layer's parts."""
     sources = [Units("input", 0, blocks[0].start, count=1, width=d_model)]
     for layer, block in enumerate(blocks):
         sources.append(block.heads)
         if block.mlp:
             sources.append(Units("mlps", layer, block.mlp.end, count=1, width=d_model))
+        if block.per_layer:
+            sources.append(Units("per_layer", layer, block.per_layer.written, count=1, width=d_model))
     return sources
+
+
+def _per_layer_inputs(blocks: Sequence[Block]) -> list[Units]:
+    """Return the per-layer embeddings that blocks are given. Edges from the input carry them, and need baselines."""
+    steps = {layer: block.per_layer for layer, block in enumerate(blocks) if block.per_layer}
+    # Each layer's unit 0 of this kind is what the step writes.
+    return [
+        Units("per_layer", layer, step.embedding, count=1, width=step.width, first=1) for layer, step in steps.items()
+    ]
