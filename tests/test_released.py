@@ -25,6 +25,8 @@ CHANGED_DEFAULTS = {
     ("circuit", "--units"): "['neurons']",
     ("circuit", "--limit"): "None",
     ("circuits.Task", "separator"): "None",
+    ("circuits.Circuit.to_mib", "by_rank"): "True",
+    ("circuits.Graph.to_neuronpedia", "slug"): "None",
     **{(without_release(command), "--dtype"): "None" for command in RELEASED["commands"]},
 }
 """Each of these has its upgrade step in docs/changelog.md."""

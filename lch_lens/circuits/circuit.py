@@ -490,24 +490,29 @@ class Circuit:
         """
         return cls._from_definition(load_circuit(path, saes))
 
-    def to_mib(self, path: str | os.PathLike[str], model: nn.Module | None = None, *, by_rank: bool = False) -> None:
-        """Write a circuit of edges as MIB's JSON file. Each has its effect as its score, and all other edges have 0.
+    def to_mib(self, path: str | os.PathLike[str], model: nn.Module | None = None, *, by_rank: bool = True) -> None:
+        """Write a circuit of edges as MIB's JSON file. MIB takes the edges with the highest signed scores.
 
         Args:
             path: The file to write.
             model: The circuit's model. Only a circuit made by hand needs it.
-            by_rank: Give scores that fall with each row, so that MIB's own curve takes the edges in this order.
+            by_rank: Give the circuit's edges positive scores that fall with each row, and all others 0, so that MIB
+                takes just this circuit, in this order. With False, an edge's score is its effect, and MIB would leave
+                out those that hinder the behaviour.
         """
         write_mib_circuit(path, self._definition, model, by_rank)
 
     @classmethod
     def from_mib(cls, path: str | os.PathLike[str], size: int | None = None) -> Circuit:
-        """Read MIB's JSON file. The edges come in the order of their absolute scores, which are their `effect`.
+        """Read MIB's JSON file. The edges come in the order of their absolute scores.
+
+        A score becomes the `effect`, unless `to_mib` saved that too. A file that scores only its nodes, or marks only
+        those, gives a circuit of heads and MLPs.
 
         Args:
             path: The file to read.
-            size: Take this many of the best edges that lie on whole paths from the input to the logits. Defaults to
-                the edges that are `in_graph`.
+            size: Take this many of the best edges that lie on whole paths from the input to the logits, or of the best
+                heads and MLPs. Defaults to those that are `in_graph`.
         """
         if size is not None:
             check_count("size", size)

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from lch_lens.calls import public, warn
-from lch_lens.circuits.formats.mib_file import read_mib, write_mib
+from lch_lens.circuits.formats.mib_file import read_mib_scores, write_mib
 from lch_lens.circuits.measuring.effect_table import EffectTable
 from lch_lens.circuits.measuring.exact_ablation import exact_effects
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
@@ -38,7 +38,6 @@ from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.edge_graph import EdgeGraph
 from lch_lens.patching.units.edge_units import EdgeTable
-from lch_lens.patching.units.unit_names import EdgeNames
 from lch_lens.tasks.task import Task
 from lch_lens.tasks.task_data import Scope, task_data
 
@@ -124,19 +123,21 @@ class Effects:
         """
         if self._graph is None or self._table.names.by_position:
             raise CentroidError('MIB\'s file is of edges. Take the effects with units="edges", and not by_position.')
-        write_mib(path, self._graph, self._table.to_frame(), in_graph=False)
+        table = self._table.to_frame()
+        write_mib(path, self._graph, table.assign(score=table["effect"]), in_graph=False)
 
     @classmethod
     def from_mib(cls, path: str | os.PathLike[str]) -> Effects:
-        """Read the scores in MIB's JSON file, as the effects of edges. The file doesn't say how they were measured.
+        """Read the scores in MIB's JSON file, as effects. The file doesn't say how they were measured.
+
+        They are of edges, or of heads and MLPs if the file scores only its nodes.
 
         Args:
             path: The file to read.
         """
-        graph, table = read_mib(path)
-        scores = EffectTotals(count=1, means=torch.tensor(table["effect"].to_numpy(float), device="cpu"))
+        table, graph = read_mib_scores(path)
         return cls(
-            EffectTable(EdgeNames(graph, by_position=False), scores, listed_ids=torch.from_numpy(graph.ids(table))),
+            table,
             method="a file",
             baseline="unknown",
             metric=math.nan,

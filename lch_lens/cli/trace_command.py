@@ -54,6 +54,8 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     add("--html", type=output_file, metavar="FILE", help="write a self-contained page to explore the graph")
     add("--save", type=output_file, metavar="FILE", help="write a file for Graph.load")
     add("--neuronpedia", type=output_file, metavar="FILE", help="write the graph as Neuronpedia's JSON")
+    add("--scan", metavar="ID", help="Neuronpedia's id of the model, such as gpt2-small (default: from its name)")
+    add("--slug", metavar="NAME", help="the graph's unique name on Neuronpedia (default: from a hash of the graph)")
     add("--save-reference", type=output_file, metavar="FILE", help="write the reference, for --reference")
     parser.set_defaults(run=run)
 
@@ -61,7 +63,11 @@ def add_to(subcommands: arguments.Subcommands) -> None:
 def run(args: argparse.Namespace) -> None:
     """Print the graph's summary and its nodes, and write the files."""
     from lch_lens import circuits
+    from lch_lens.circuits.formats.neuronpedia import check_names
 
+    if (args.scan or args.slug) and not args.neuronpedia:
+        raise CentroidError("--scan and --slug go with --neuronpedia FILE.")
+    check_names(args.scan, args.slug)
     if args.template_option and not args.chat:
         raise CentroidError("--template-option is for the chat template. Add --chat.")
     prompt = _prompt(args.input, as_chat=args.chat)
@@ -83,7 +89,7 @@ def run(args: argparse.Namespace) -> None:
     if args.save:
         graph.save(args.save)
     if args.neuronpedia:
-        graph.to_neuronpedia(args.neuronpedia)
+        graph.to_neuronpedia(args.neuronpedia, scan=args.scan, slug=args.slug)
     if args.html:
         from lch_lens import plots
 

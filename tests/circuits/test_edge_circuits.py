@@ -123,6 +123,7 @@ def test_an_edge_between_units_says_which_of_a_heads_inputs_it_goes_through(host
         assert (edge["via"], edge[via]) == (via, pytest.approx(edge["effect"], rel=1e-3))
 
 
+@pytest.mark.filterwarnings("ignore:MIB will prune")
 def test_mibs_file_and_curve(tmp_path):
     scores, circuit = circuits.effects(model_of(), TASK, "edges", method="gradient"), circuits.Circuit(EDGES[-2:])
     scores.to_mib(tmp_path / "scores.json")
@@ -154,6 +155,7 @@ def test_mibs_file_and_curve(tmp_path):
         (lambda content: content["cfg"].update(n_layers=10**9), "limit"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:MIB will prune")
 def test_a_wrong_file_is_refused(tmp_path, change, message):
     circuits.Circuit([("m2", "logits")]).to_mib(file := tmp_path / "a.json", model_of())
     change(content := json.loads(file.read_text()))
@@ -205,7 +207,7 @@ def test_a_mib_file_with_an_edge_that_has_no_target_is_refused(tmp_path):
     [
         ([], "isn't MIB's file"),
         (None, "isn't MIB's file"),
-        ({"m0": True}, "isn't MIB's file"),
+        ({"m0": "yes"}, "isn't MIB's file"),
         ({"m0": {"neurons": 3}}, "isn't MIB's file"),
         ({"m0": {"neurons": [1, 0]}}, "only some neurons"),
     ],

@@ -1,46 +1,75 @@
-"""Writing a graph in the JSON format of Neuronpedia's attribution graphs."""
+"""Writing a graph in the JSON format of Neuronpedia's attribution graphs.
+
+Its server and its viewer ask more than its schema does. Each such rule is noted where it is followed.
+"""
 
 from __future__ import annotations
 
+import ast
 import json
 import os
+import re
 
 import pandas as pd
 
-from lch_lens.files import write_atomically
+from lch_lens.errors import CentroidError
+from lch_lens.files import json_checksum, write_atomically
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import label
 from lch_lens.tasks.displayed_example import DisplayedExample
 
 _LOGITS = -1
 """The `target` of an edge that leads to the logits."""
+_FORBIDDEN_IN_NAMES = r"[^a-zA-Z0-9_.-]+"
+_SCANS = {"gpt2": "gpt2-small"}
+"""Neuronpedia's ids that aren't the last part of the model's name on the Hugging Face hub."""
+
+
+def check_names(scan: str | None, slug: str | None) -> None:
+    """Refuse a model's id or a graph's name that Neuronpedia's server would refuse. None stands for the default."""
+    for argument, name in {"scan": scan, "slug": slug}.items():
+        if name is not None and (not name or re.search(_FORBIDDEN_IN_NAMES, name)):
+            raise CentroidError(
+                f"Neuronpedia takes only letters, digits, '_', '.' and '-' in {argument}=, as in 'gpt2-small', and "
+                f"not {name!r:.80}."
+            )
 
 
 def write_neuronpedia(
     path: str | os.PathLike[str],
-    slug: str,
     model: str,
     nodes: pd.DataFrame,
     edges: pd.DataFrame,
     example: DisplayedExample,
     probability: float,
+    *,
+    scan: str | None,
+    slug: str | None,
 ) -> None:
     """Write a graph as Neuronpedia's JSON.
 
     The format has one link between two nodes, so the edges into a head's query, key and value are summed.
 
     Args:
-        slug: The graph's name on Neuronpedia.
+        model: The model's name or folder.
         example: The prompt and its answer.
+        scan: Neuronpedia's id of the model, or None to make one from its name.
+        slug: The graph's name on Neuronpedia, or None to make one from its content.
     """
+    check_names(scan, slug)
+    # The viewer fails if the highest layer is 0, so a graph that lies wholly in that layer is drawn one row higher.
+    highest_layer = int(nodes.loc[nodes["kind"] != "tokens", "layer"].to_numpy().max(initial=0))
+    lift = 1 if highest_layer == 0 else 0
     # A node's "influence" is the share of all absolute effect that it and the stronger nodes have between them.
     magnitudes = nodes["effect"].abs().sort_values(ascending=False)
     influence = magnitudes.cumsum() / magnitudes.sum()
-    entries = {row: _unit_entry(row, node, float(influence[row])) for row, node in nodes.iterrows()}
-    entries[_LOGITS] = _logit_entry(int(nodes["layer"].max()) + 1, example, probability)
+    entries = {row: _unit_entry(row, node, float(influence[row]), lift) for row, node in nodes.iterrows()}
+    entries[_LOGITS] = _logit_entry(highest_layer + lift + 1, example, probability)
     weights = edges.groupby(["source", "target"])["effect"].sum()
+    scan = scan or _default_scan(model)
+    metadata = {"scan": scan, "prompt_tokens": example.tokens, "prompt": "".join(example.tokens)}
     content = {
-        "metadata": {"slug": slug, "scan": model, "prompt_tokens": example.tokens, "prompt": "".join(example.tokens)},
+        "metadata": metadata,
         "qParams": {},
         "nodes": [entry | {"jsNodeId": entry["node_id"]} for entry in entries.values()],
         "links": [
@@ -48,16 +77,28 @@ def write_neuronpedia(
             for (source, target), weight in weights.items()
         ],
     }
+    # The server takes no slug twice.
+    metadata["slug"] = slug or f"lch-lens-{json_checksum(content)[:12]}"
     write_atomically(path, json.dumps(content, allow_nan=False).encode())
 
 
-def _unit_entry(row: int, node: pd.Series, influence: float) -> dict[str, object]:
-    """Return Neuronpedia's entry for one row of a graph's nodes. "clerp" is its word for the label that is shown."""
+def _default_scan(model: str) -> str:
+    """Return the id that Neuronpedia is likely to have for a model: "google/Gemma-2-2B" gives "gemma-2-2b"."""
+    last_part = re.split(r"[/\\]", model.rstrip("/\\"))[-1]
+    name = re.sub(_FORBIDDEN_IN_NAMES, "-", last_part).lower() or "model"
+    return _SCANS.get(name, name)
+
+
+def _unit_entry(row: int, node: pd.Series, influence: float, lift: int) -> dict[str, object]:
+    """Return Neuronpedia's entry for one row of a graph's nodes. "clerp" is its word for the label that is shown.
+
+    The node is drawn `lift` rows above its layer, and its label has its true layer.
+    """
     is_token = node["kind"] == "tokens"
-    layer = "E" if is_token else str(node["layer"])  # "E" is the embedding.
+    layer = "E" if is_token else str(node["layer"] + lift)  # "E" is the embedding.
     return {
         "node_id": f"{layer}_{node['index']}_{node['position']}_{row}",
-        "feature": int(node["index"]),
+        "feature": None,  # The viewer would take a number for a transcoder's feature, and show that one's dashboard.
         "layer": layer,
         "ctx_idx": int(node["position"]),
         "feature_type": KINDS[node["kind"]].description,
@@ -70,11 +111,22 @@ def _unit_entry(row: int, node: pd.Series, influence: float) -> dict[str, object
 def _logit_entry(layer: int, example: DisplayedExample, probability: float) -> dict[str, object]:
     """Return Neuronpedia's entry for the answer's logit, which is drawn at the last position of the given layer."""
     position = len(example.tokens) - 1
+    answer = _logit_label(example.toward or "")
     return {
         "node_id": f"{layer}_logit_{position}",
         "feature": None,
         "layer": str(layer),
         "ctx_idx": position,
         "feature_type": "logit",
-        "clerp": f"Output {example.toward} (p={probability:.3f})",
+        "clerp": f'Output "{answer}" (p={probability:.3f})',
+        "token_prob": probability,
     }
+
+
+def _logit_label(quoted_answer: str) -> str:
+    """Return the answer's text for the viewer, which reads it from between double quotes, so it can hold none."""
+    try:
+        text = ast.literal_eval(quoted_answer)
+    except (SyntaxError, ValueError):  # Several alternatives, each of which keeps its quotes.
+        text = quoted_answer
+    return text.replace('"', "\N{RIGHT DOUBLE QUOTATION MARK}")

@@ -202,16 +202,18 @@ class Graph:
         counterfactual_values = self._counterfactual.baseline(units, model_arguments(units, model_kwargs))
         return edit_block_with_baseline(circuit._definition, units, KNOCKOUT, BlockBaseline(counterfactual_values))
 
-    def to_neuronpedia(self, path: str | os.PathLike[str], *, slug: str = "lch-lens-graph") -> None:
-        """Write the graph in the JSON format of Neuronpedia's attribution graphs. Rendering it there is untested.
+    def to_neuronpedia(self, path: str | os.PathLike[str], *, slug: str | None = None, scan: str | None = None) -> None:
+        """Write the graph in the JSON format of Neuronpedia's attribution graphs. It is untested against the live site.
 
         Args:
             path: The file to write.
-            slug: The graph's name on Neuronpedia.
+            slug: The graph's name on Neuronpedia, which no other graph there may have. Defaults to "lch-lens-" and a
+                hash of the graph.
+            scan: Neuronpedia's own id of the model. Defaults to the last part of the model's name in lower case, and
+                for GPT-2 to "gpt2-small".
         """
-        write_neuronpedia(
-            path, slug, str(self._provenance.model), self.nodes, self.edges, self._example, self.probability
-        )
+        model = str(self._provenance.model)
+        write_neuronpedia(path, model, self.nodes, self.edges, self._example, self.probability, scan=scan, slug=slug)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, with the reference's means and any counterfactual, as a safetensors file.
