@@ -91,7 +91,7 @@ def mib_curve(
         distributed: Share the pairs among the processes of a `torchrun` job.
         precision: For a model in half precision. "auto" computes in float32 unless a trial shows that rounding is
             harmless, "float32" always does, and "model" never does.
-        **model_kwargs: Arguments of the model's forward pass, and `prepend_bos`.
+        **model_kwargs: Arguments of the model's forward pass, `prepend_bos` and `template_options`.
 
     Returns:
         The `table`, `cpr` and `cmd`.
