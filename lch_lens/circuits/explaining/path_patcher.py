@@ -60,8 +60,8 @@ def sites_to_hold(units: UnitTable) -> list[Site]:
                 # These are a mixture's neurons. An expert's bias is no neuron, so it is held with its expert.
                 sites.append(anatomy.units("experts", layer).site)
         sites += [group.site for group in groups]
-        if "heads" in units.kinds:
-            sites += anatomy.other_parts(layer)  # Such as a hybrid model's convolution, which mixes positions too.
+        if "heads" in units.kinds and not any(group.mixer for group in groups):
+            sites += anatomy.other_parts(layer)  # Beside a mixer, such a part may lie on its heads' own way out.
         mlp_has_no_units = layer in anatomy.mlp_layers() and all(group.kind == "heads" for group in groups)
         if has_mlp_units and mlp_has_no_units:  # Such as an ordinary MLP in a circuit of experts.
             sites.append(anatomy.mlp(layer).end)
@@ -141,6 +141,7 @@ class PathPatcher:
         self._is_kl = experiment.data.metric == "kl"
         self._ids = self._units.ids(table)
         self._group_of_row = self._units.group_of(self._ids)
+        self._index_of_row = self._units.index_in_group(self._ids)
         self._groups = {number: self._units.groups[number] for number in self._group_of_row}
         # An SAE's latents aren't a tensor of the model, and are computed from the tensors at several sites.
         self._value_sites = [site for group in self._groups.values() for site in group.read_at]
@@ -210,9 +211,8 @@ class PathPatcher:
         number = self._group_of_row[target]
         group = self._groups[number]
         change = removal.changes[number]
-        is_target_entry = group.repeat_over_entries(
-            torch.arange(group.count, device="cpu") == self._table["index"][target]
-        )
+        is_target_unit = torch.arange(group.count, device="cpu") == self._index_of_row[target]
+        is_target_entry = group.repeat_over_entries(is_target_unit)
         is_target_position = self._position_mask(target, math.prod(change.shape[1:-1]))
         is_target = is_target_entry & is_target_position[..., None]
         by_position = change.reshape(len(change), -1, change.shape[-1])
@@ -283,7 +283,8 @@ class PathPatcher:
             clean = self._clean_held[self._groups[number].site]
             n_positions = math.prod(clean.shape[1:-1])
             position_masks = torch.stack([self._position_mask(row, n_positions) for row in rows.index], dim=-1)
-            members[number] = _GroupMembers(rows.index.tolist(), rows["index"].tolist(), position_masks)
+            indices = self._index_of_row[rows.index].tolist()
+            members[number] = _GroupMembers(rows.index.tolist(), indices, position_masks)
         return members
 
     def _position_mask(self, row: int, n_columns: int) -> Bool[Tensor, "#row pos"]:

@@ -60,7 +60,7 @@ def _edges_among_units(
     edges = _possible_edges(units, table)
     held_sites = sites_to_hold(units)
     head_inputs = _find_head_inputs(experiment, table, pairs)
-    is_splittable_head = (table["kind"] == "heads") & table["layer"].isin(list(head_inputs))
+    is_splittable_head = _are_attention_heads(units, table) & table["layer"].isin(list(head_inputs))
     splittable_heads = set(table.index[is_splittable_head])
     rows_into_heads = [row for row, edge in enumerate(edges) if edge.target in splittable_heads]
     into_heads = [edges[row] for row in rows_into_heads]
@@ -117,12 +117,19 @@ def _possible_edges(units: UnitTable, table: pd.DataFrame) -> list[Edge]:
     return edges
 
 
+def _are_attention_heads(units: UnitTable, table: pd.DataFrame) -> pd.Series:
+    """Return whether each row is a head of its layer's own attention. Other mixers have no query, key and value."""
+    groups = [units.groups[number] for number in units.group_of(units.ids(table))]
+    return pd.Series([group.kind == "heads" and not group.mixer for group in groups], index=table.index)
+
+
 def _find_head_inputs(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pair]) -> HeadInputs:
     """Locate queries, keys and values in the circuit's layers of heads, so that an edge can be split among the three.
 
     A layer where they can't all be found is left out.
     """
-    head_layers = set(table.loc[table["kind"] == "heads", "layer"])
+    assert isinstance(experiment.units, UnitTable)
+    head_layers = set(table.loc[_are_attention_heads(experiment.units, table), "layer"])
     if not head_layers:
         return {}
     search, results = search_projections(

@@ -8,13 +8,14 @@ a head, the gradient goes through its query, its key and its value in turn, whic
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.circuits.tracing.node_gradients import Node, locate_outputs, run_with_gradients
@@ -40,6 +41,15 @@ class _IncomingEdges(NamedTuple):
     via: str | None
     """For a head, which of its "query", "key" and "value" the edges enter."""
     effects: Float[Tensor, " source"]
+
+
+class _Sources(NamedTuple):
+    """The nodes whose edges start at one site."""
+
+    rows: Int[Tensor, " source"]
+    """Their indices among all nodes."""
+    positions: Int[Tensor, " source"]
+    written: Float[Tensor, "source entry"]
 
 
 def direct_edges(units: UnitTable, batch: PairBatch, nodes: Sequence[Node]) -> pd.DataFrame:
@@ -81,11 +91,10 @@ class _CutPass:
         self._nodes = nodes
         self._cuts: dict[Site, Tensor] = {}
         output_sites = locate_outputs(units)
-        self._source_sites = [output_sites[node.group] for node in nodes]
-        self._written = torch.stack([node.written.to(nodes[0].written) for node in nodes])
+        self._sources = _sources_by_site(nodes, output_sites)
 
         target_groups = list(dict.fromkeys(node.group for node in nodes if node.group.kind != "tokens"))
-        search = ProjectionSearch(units.anatomy, [group for group in target_groups if group.kind == "heads"])
+        search = ProjectionSearch(units.anatomy, [group for group in target_groups if _is_attention(group)])
         edits = [Edit(site, baseline=partial(self._cut, site)) for site in output_sites.values()]
         reads = {**search.reads, **_reads_of_values(target_groups, output_sites)}
         self._metric, self._results = run_with_gradients(units, batch, edits, reads)
@@ -113,7 +122,7 @@ class _CutPass:
             if not value.requires_grad:
                 continue
             gradient = node.gradient.to(value)
-            if node.group.kind == "heads" and node.group.layer in self._projections:
+            if _is_attention(node.group) and node.group.layer in self._projections:
                 yield from self._edges_into_head(target, self._projections[node.group.layer], value, gradient)
             else:
                 yield _IncomingEdges(target, None, self._effects_through(value, gradient))
@@ -124,7 +133,7 @@ class _CutPass:
         """Yield the edges into a head's query, key and value, given the head's output and the gradient in it."""
         outputs = [self._results[projection.site].tensor for projection in projections]
         gradients = torch.autograd.grad(value, outputs, gradient, retain_graph=True, materialize_grads=True)
-        effects = self._written.new_zeros(len(VIAS), len(self._nodes))
+        effects = self._nodes[0].written.new_zeros(len(VIAS), len(self._nodes))
         for projection, output, output_gradient in zip(projections, outputs, gradients, strict=True):
             effects[projection.via] += self._effects_through(output, _only_columns_of(projection, output_gradient))
         for via, via_effects in zip(VIAS, effects, strict=True):
@@ -135,16 +144,33 @@ class _CutPass:
 
         `gradient` is the metric's gradient in `tensor`, or None if that is the metric itself.
         """
-        sites = list(dict.fromkeys(self._source_sites))
-        cuts = [self._cuts[site] for site in sites]
+        cuts = [self._cuts[site] for site in self._sources]
         gradients = torch.autograd.grad(tensor, cuts, gradient, retain_graph=True, allow_unused=True)
-        gradient_at = dict(zip(sites, gradients, strict=True))
-        zero = torch.zeros_like(self._written[0])
-        rows = []
-        for node, site in zip(self._nodes, self._source_sites, strict=True):
-            at_cut = gradient_at[site]  # None if the tensor doesn't read that output, as when it comes earlier.
-            rows.append(zero if at_cut is None else at_cut[0, node.position].to(zero))
-        return (torch.stack(rows) * self._written).sum(dim=1)
+        effects = self._nodes[0].written.new_zeros(len(self._nodes))
+        for sources, at_cut in zip(self._sources.values(), gradients, strict=True):
+            if at_cut is not None:  # It is None if the tensor doesn't read that output, as when it comes earlier.
+                products = at_cut[0, sources.positions].to(sources.written) * sources.written
+                effects.index_add_(0, sources.rows, products.sum(dim=1).to(effects))
+        return effects
+
+
+def _sources_by_site(nodes: Sequence[Node], output_sites: Mapping[Units, Site]) -> dict[Site, _Sources]:
+    """Return the nodes by the site where their edges start. A token is listed at each of its lookups."""
+    members: defaultdict[Site, dict[int, Node]] = defaultdict(dict)
+    for row, node in enumerate(nodes):
+        for source in (node, *node.lookups):
+            members[output_sites[source.group]][row] = source
+    sources = {}
+    for site, by_row in members.items():
+        written = torch.stack([node.written for node in by_row.values()])
+        positions = torch.tensor([node.position for node in by_row.values()], device=written.device)
+        sources[site] = _Sources(torch.tensor(list(by_row), device=nodes[0].written.device), positions, written)
+    return sources
+
+
+def _is_attention(group: Units) -> bool:
+    """Return whether a group is the heads of its layer's own attention, which have a query, a key and a value."""
+    return group.kind == "heads" and not group.mixer
 
 
 def _read_key(group: Units, site: Site) -> Site | tuple[Units, Site]:

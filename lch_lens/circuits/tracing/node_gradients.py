@@ -96,9 +96,18 @@ class PromptEffects:
         self._units = units
         last_stream = units.anatomy.locate(Span.blocks(-1)).end
         self._output_sites = locate_outputs(units)
-        sites = [*(group.site for group in units.groups), *self._output_sites.values(), last_stream]
+        sites = [*(group.site for group in units.groups), *self._output_sites.values()]
+        # A causal language model's answer is read at a known token. Its stream may be several, as Gemma 3n's is.
+        answer_columns = batch.columns if units.anatomy.is_causal and not units.anatomy.classes else None
+        if answer_columns is None:
+            sites.append(last_stream)
         self.metric, self._site_gradients = _forward_and_backward(units, batch, sites)
-        self.is_readout: Bool[Tensor, " position"] = self._site_gradients[last_stream].any(dim=-1).cpu()
+        self.is_readout: Bool[Tensor, " position"]
+        if answer_columns is None:
+            self.is_readout = self._site_gradients[last_stream].any(dim=-1).cpu()
+        else:
+            positions = torch.arange(batch.prompts.input.shape[1], device="cpu")
+            self.is_readout = torch.isin(positions, answer_columns[0].cpu())
 
         # These take passes of their own, so that they aren't in memory together with the autograd graph.
         reads = {site: Activation(site) for group in units.groups for site in group.read_at}
