@@ -70,6 +70,14 @@ def _can_freeze(weight: Tensor | None) -> bool:
     return weight is not None and weight.requires_grad and weight.is_leaf and not weight.is_inference()
 
 
+def restored_generators(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context after which the global generators of the CPU and a device are as they were before it.
+
+    A pass that is made only on a model's first use must not change what a seeded program draws afterwards.
+    """
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
 def copy_inference_inputs(
     _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

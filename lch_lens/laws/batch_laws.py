@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import ByPosition, Edit
-from lch_lens.engine.forward import run
+from lch_lens.engine.forward import following, run
 from lch_lens.engine.logits import Logits
 from lch_lens.errors import CentroidError
 from lch_lens.laws.law_trial import OTHER_ARITHMETIC, Breaches, LawTrial, percent
@@ -72,8 +72,9 @@ def kv_cache_changes_nothing(trial: LawTrial) -> Breaches:
     keep = torch.ones(1, prompt.input.shape[1], 1, device="cpu")
     keep[:, -1] = -1
     edits = [Edit(anatomy.locate(Span()).start, ByPosition(keep))]
-    step = Batch(prompt.input[:, -1:], _arguments_after_prefix(trial, prompt))
-    with_cache = run(anatomy, step, {"logits": Logits()}, edits, fills_cache=True)["logits"]
+    with following(anatomy, {}, edits):  # As around `generate`, the edit sees the pass that fills the cache too.
+        step = Batch(prompt.input[:, -1:], _arguments_after_prefix(trial, prompt))
+        with_cache = run(anatomy, step, {"logits": Logits()}, fills_cache=True)["logits"]
     error = trial.logit_mismatch(with_cache, trial.logits(prompt, edits), OTHER_ARITHMETIC)
     return _breach("A key-value cache", error, "Generate without one.")
 

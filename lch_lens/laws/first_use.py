@@ -7,7 +7,7 @@ memory, so that whatever the user does to mend a model is seen.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ from torch import nn
 
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import CentroidError
+from lch_lens.laws.batch_laws import batching_changes_nothing
 from lch_lens.laws.edge_laws import edges_carry_everything
 from lch_lens.laws.law_trial import Breaches, Law, NoInputRuns, find_breaches
 from lch_lens.laws.unit_laws import heads_carry_all_mixing, token_nodes_are_the_tokens, units_make_the_mlp
@@ -28,51 +29,63 @@ CHEAP_LAWS: dict[str, Law] = {
     "mlps": partial(units_make_the_mlp, "mlps"),
     "tokens": token_nodes_are_the_tokens,
     "edges": edges_carry_everything,
+    "batches": batching_changes_nothing,
 }
-"""The law that shows each kind to cover the whole model. The residual stream and SAEs make no such claim."""
+"""The law that shows each kind to cover the whole model, and one for calls that put several rows in a pass.
+
+The residual stream and SAEs make no such claim."""
+_REMEDIES = {"tokens": "Use effects or find, which need no such nodes. ", "batches": ""}
+"""For refusals that other units wouldn't avoid. The law on batches names its own remedy."""
 _SCALARS = (bool, int, float, str)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Verdicts:
     """What the laws showed of one model. It holds no module or tensor, so it keeps no model alive."""
 
     signature: int
-    breaches: dict[str, Breaches] = field(default_factory=dict)
-    """By the kind of unit. A kind that is absent hasn't been tested."""
+    breaches: dict[str, Breaches]
+    """By the keys of `CHEAP_LAWS`. A law that is absent hasn't been tested."""
 
 
 _VERDICTS: WeakKeyDictionary[nn.Module, _Verdicts] = WeakKeyDictionary()
 
 
 def require_laws(
-    anatomy: Anatomy, kinds: Iterable[str], layers: Collection[int] | None, example: Batch | None = None
+    anatomy: Anatomy,
+    kinds: Iterable[str],
+    layers: Collection[int] | None,
+    example: Batch | None = None,
+    *,
+    in_batches: bool = False,
 ) -> None:
     """Refuse kinds of unit that break a law on this model, within the layers that a call uses.
 
     Args:
         layers: The user's `layers=`. With None, the units must cover the whole model.
         example: A real input, which shows what the model takes. Without one that is guessed.
+        in_batches: Whether the call puts several rows in a pass, which must then not affect each other.
     """
-    kinds = [kind for kind in kinds if kind in CHEAP_LAWS]
-    if not kinds:
+    layers_by_law = {kind: layers for kind in kinds if kind in CHEAP_LAWS}
+    if in_batches:
+        layers_by_law["batches"] = None
+    if not layers_by_law:
         return
-    signature = _signature_of(anatomy)
     verdicts = _VERDICTS.get(anatomy.model)
-    if verdicts is None or verdicts.signature != signature:
-        verdicts = _Verdicts(signature)
-    for kind in kinds:
-        if kind in verdicts.breaches and not _within(layers, verdicts.breaches[kind]):
+    known = verdicts.breaches if verdicts and verdicts.signature == _signature_of(anatomy) else {}
+    tested = {}
+    for name, used_layers in layers_by_law.items():
+        if name in known and not _within(used_layers, known[name]):
             continue
         try:
-            verdicts.breaches[kind] = find_breaches(anatomy.model, CHEAP_LAWS[kind], example)
+            tested[name] = find_breaches(anatomy.model, CHEAP_LAWS[name], example)
         except NoInputRuns:  # That shows no fault in the units. If the model fails on real inputs too, the call will.
-            continue
-        verdicts.signature = _signature_of(anatomy)  # Some modules set themselves up in their first pass.
-        _VERDICTS[anatomy.model] = verdicts
-        breaches = _within(layers, verdicts.breaches[kind])
+            break
+        breaches = _within(used_layers, tested[name])
         if breaches:
-            raise _refusal(kind, breaches)
+            raise _refusal(name, breaches)
+    if tested:  # The signature is taken now, as some modules set themselves up in their first pass.
+        _VERDICTS[anatomy.model] = _Verdicts(_signature_of(anatomy), known | tested)
 
 
 def _within(layers: Collection[int] | None, breaches: Breaches) -> Breaches:
@@ -91,9 +104,9 @@ def describe(breaches: Breaches) -> str:
 
 def _refusal(kind: str, breaches: Breaches) -> CentroidError:
     """Return the error for a kind of unit that breaks its law."""
-    remedy = "A graph needs those nodes, and effects and find don't" if kind == "tokens" else "Use other units"
+    remedy = _REMEDIES.get(kind, "Use other units. ")
     return CentroidError(
-        f"This model's {kind} can't be vouched for. {describe(breaches)} {remedy}: lch.check(model) shows what works."
+        f"This model's {kind} can't be vouched for. {describe(breaches)} {remedy}See lch.check(model) for what works."
     )
 
 

@@ -8,7 +8,7 @@ doesn't.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -22,7 +22,7 @@ from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import PassEdit, Read
 from lch_lens.engine.logits import Logits
-from lch_lens.engine.modes import full_precision
+from lch_lens.engine.modes import full_precision, restored_generators
 from lch_lens.engine.reads import Activation
 from lch_lens.engine.unhooked import call_without_hooks
 from lch_lens.errors import CentroidError, is_out_of_memory
@@ -64,7 +64,7 @@ class LawTrial:
 
     def run(self, batch: Batch, reads: Mapping[Any, Read], edits: Edits = ()) -> dict[Any, Any]:
         """Run one pass. A model that draws random numbers draws the same ones in each."""
-        with restored_generators(self.anatomy):
+        with restored_generators(self.anatomy.activation_template.device):
             return run(self.anatomy, batch, reads, edits)
 
     def tensors(self, batch: Batch, sites: Iterable[Site], edits: Edits = ()) -> dict[Site, Tensor]:
@@ -149,12 +149,6 @@ def _centred(logits: Tensor) -> Tensor:
     return logits - logits.mean(dim=-1, keepdim=True) if logits.shape[-1] > 1 else logits
 
 
-def restored_generators(anatomy: Anatomy) -> AbstractContextManager[None]:
-    """Return a context after which torch's global generators are as they were, whatever the model drew from them."""
-    device = anatomy.activation_template.device
-    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
-
-
 def find_breaches(model: nn.Module, law: Law, example: Batch | None) -> Breaches:
     """Test a law on a model without its hooks and edits, and return where it is broken.
 
@@ -171,7 +165,7 @@ def find_breaches(model: nn.Module, law: Law, example: Batch | None) -> Breaches
 
 def _on_first_form_that_runs(anatomy: Anatomy, law: Law, example: Batch | None) -> Breaches:
     """Return a law's breaches on the first form of input that the model takes."""
-    with restored_generators(anatomy), full_precision():
+    with restored_generators(anatomy.activation_template.device), full_precision():
         for form in input_forms(anatomy, example):
             try:
                 return _in_best_precision(anatomy, partial(_lasting_breaches, law, form))

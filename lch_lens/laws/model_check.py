@@ -187,15 +187,15 @@ def _has_graphs(trial: LawTrial) -> Breaches:
 
 def _has_nodes(trial: LawTrial) -> Breaches:
     """Test that the units which a graph has by default can be found, and obey their own laws."""
-    for kind in ("heads", "neurons"):
-        try:
-            unit_table(trial.anatomy, [kind], layers=None, by_position=False)
-            is_sound = not CHEAP_LAWS[kind](trial)
-        except CentroidError:
-            is_sound = False
-        if not is_sound:
-            return {None: f"Its tokens' nodes work, but by default it needs the {kind} too. Leave those out of units=."}
-    return {}
+    kinds = ("heads", "neurons")
+    try:
+        unit_table(trial.anatomy, kinds, layers=None, by_position=False)
+        are_sound = not any(CHEAP_LAWS[kind](trial) for kind in kinds)
+    except CentroidError:
+        are_sound = False
+    if are_sound:
+        return {}
+    return {None: "Its tokens' nodes work, but by default it needs heads and neurons too. Name only units that work."}
 
 
 def _batch_features(anatomy: Anatomy, *, is_text: bool) -> Iterator[_Feature]:

@@ -7,10 +7,11 @@ from dataclasses import replace
 import torch
 
 from lch_lens.engine.logits import Logits
+from lch_lens.engine.modes import restored_generators
 from lch_lens.engine.reads import Activation
 from lch_lens.engine.taps import output_at
 from lch_lens.laws.held_units import findable_units, holding, holding_last_vector, last_vector, masking
-from lch_lens.laws.law_trial import OTHER_ARITHMETIC, SAME_ARITHMETIC, Breaches, LawTrial, percent, restored_generators
+from lch_lens.laws.law_trial import OTHER_ARITHMETIC, SAME_ARITHMETIC, Breaches, LawTrial, percent
 from lch_lens.laws.stray_neurons import stray_hidden_layers
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
@@ -27,7 +28,7 @@ def kept_units_change_nothing(kind: str, trial: LawTrial) -> Breaches:
     anatomy = trial.anatomy
     prompt = trial.inputs.prompt
     units = unit_table(anatomy, [kind], layers=None, by_position=False)
-    with torch.no_grad(), restored_generators(anatomy):
+    with torch.no_grad(), restored_generators(anatomy.activation_template.device):
         output = output_at(anatomy.output_site(), anatomy.call(prompt.input, prompt.kwargs))
     expected = output[:, -1] if output.ndim == 3 else output
     if not expected.isfinite().all():

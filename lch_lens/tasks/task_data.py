@@ -191,7 +191,8 @@ def pair_data(
     ):
         example_image = None if pairs[0].length else first_prompt()
         units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example_image)
-        require_laws(anatomy, units.kinds, units.layers, example_image or first_prompt())
+        example = example_image or first_prompt()
+        require_laws(anatomy, units.kinds, units.layers, example, in_batches=settings.batch_size != 1)
         yield TaskData(
             pairs=pairs,
             metric=metric,

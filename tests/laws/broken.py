@@ -37,16 +37,17 @@ def second_mlp(activation=nn.GELU):
 
 
 def with_second_embedding(model):
-    """Make one block add a vector that it computes from the token's id, with no table that could be found."""
-    seen = []
+    """Make one block add `model.strength` times a vector that it computes from the token's id, without any table."""
+    vectors = []
 
     class Remembering(type(model)):
         def forward(self, input_ids, attention_mask=None, **kwargs):
-            seen[:] = [input_ids]
+            vectors[:] = [self.strength * (input_ids[..., None] * zoo.placed(zoo.noise(zoo.D_MODEL))).sin()]
             return super().forward(input_ids, attention_mask, **kwargs)
 
     model.__class__ = Remembering
-    return with_branch(model, lambda stream: (seen[0][..., None] * stream.new_ones(zoo.D_MODEL).cumsum(0)).sin())
+    model.strength = 0.0
+    return with_branch(model, lambda stream: vectors[0].to(stream))
 
 
 def tied_mixture(dtype=torch.float32):

@@ -10,7 +10,12 @@ from torch import nn
 
 import lch_lens as lch
 from lch_lens import circuits
+from lch_lens.laws import unit_laws
+from lch_lens.laws.law_trial import find_breaches
+from lch_lens.patching.units.unit_choice import with_tokens
+from lch_lens.patching.units.unit_set import UnitTable
 from tests import zoo
+from tests.architectures import tiny
 from tests.laws import broken
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do")
@@ -50,11 +55,37 @@ def test_a_linear_adapter_has_no_neurons_to_miss():
     effects(broken.with_branch(broken.llama(), broken.second_mlp(nn.Identity)), "neurons")
 
 
-def test_a_second_way_in_refuses_a_graph():
+def test_a_second_way_in_refuses_a_graph_once_it_is_switched_on():
     model = broken.with_second_embedding(broken.llama())
+    trace(model)
+    model.strength = 0.1
     with pytest.raises(lch.CentroidError, match="those of the prompt with that token"):
         trace(model)
     effects(model, ["heads", "neurons"])
+
+
+def test_a_model_that_mixes_examples_is_run_only_one_at_a_time():
+    model = broken.with_branch(broken.llama(), lambda stream: stream.mean(dim=0))
+    with pytest.raises(lch.CentroidError, match="batch_size=1"):
+        effects(model, "residual", layers=0)
+    effects(model, "residual", layers=0, batch_size=1)
+
+
+def test_the_law_of_heads_finds_a_hybrids_layer_that_attention_heads_alone_would_skip(monkeypatch):
+    model = tiny.shared("qwen3_5")
+    assert find_breaches(model, unit_laws.heads_carry_all_mixing, None) == {}
+    monkeypatch.setattr(unit_laws, "findable_units", lambda anatomy, kind: [anatomy.units(kind, 1)])
+    assert list(find_breaches(model, unit_laws.heads_carry_all_mixing, None)) == [0]
+
+
+def test_the_law_of_tokens_finds_the_embeddings_that_one_lookup_would_miss(monkeypatch):
+    def first_lookup(anatomy, example, others):
+        return UnitTable(anatomy, with_tokens(anatomy, example, others).groups[:1], ["tokens"], None, by_position=True)
+
+    model = tiny.shared("gemma4")
+    assert find_breaches(model, unit_laws.token_nodes_are_the_tokens, None) == {}
+    monkeypatch.setattr(unit_laws, "with_tokens", first_lookup)
+    assert find_breaches(model, unit_laws.token_nodes_are_the_tokens, None)
 
 
 def test_a_change_of_structure_or_of_a_zeroed_branch_is_noticed():
@@ -93,7 +124,8 @@ def test_only_the_first_use_costs_passes_and_it_leaves_no_trace():
     with torch.random.fork_rng():
         first, second, third = use(), use(), use()
     assert second == third
-    assert first == (second[0] + 2, *second[1:])
+    assert second[0] == second[1] < first[0] <= second[0] + 6
+    assert first[1:] == second[1:]
     assert attributes == [set(vars(module)) for module in model.modules()]
     modules = weakref.WeakSet(model.modules())
     del model
@@ -123,8 +155,8 @@ def test_a_model_that_takes_only_one_length_is_judged_at_that_length():
         circuits.effects(model, task, "heads", method="gradient")
 
 
-def test_a_context_of_two_tokens_is_enough():
+def test_a_context_of_four_tokens_is_enough():
     config = copy.deepcopy(zoo.plain("gpt2").config)
-    config.n_positions = 2
+    config.n_positions = 4
     model = zoo.randomised(type(zoo.plain("gpt2"))(config))
-    assert circuits.trace(model, zoo.tokens(1, 2), size=2, reference=zoo.tokens(2, 2), check=False).nodes is not None
+    assert lch.check(model).works

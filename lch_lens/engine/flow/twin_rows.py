@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import PassEdit, Read
-from lch_lens.engine.modes import full_precision
+from lch_lens.engine.modes import full_precision, restored_generators
 from lch_lens.engine.unhooked import call_without_hooks
 from lch_lens.errors import is_out_of_memory
 from lch_lens.models import Anatomy
@@ -50,7 +50,7 @@ def run_rows(
     """Run two rows without the user's hooks, and return the reads; or None if the model can't take such an input."""
     batch = Batch(rows.to(anatomy.activation_template.device))
     try:
-        with full_precision():
+        with full_precision(), restored_generators(batch.input.device):
             return call_without_hooks(anatomy, partial(run, anatomy, batch, reads, edits))
     except _INPUT_ERRORS as error:
         if is_out_of_memory(error):
