@@ -11,6 +11,9 @@ import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
 from lch_lens.engine.edges import rewiring
+from lch_lens.engine.edges.place_attention import can_attend_by_place
+from lch_lens.engine.edges.wiring import blocks_of
+from lch_lens.models import anatomy_of
 from lch_lens.tasks.task_data import Scope, task_data
 from tests import zoo
 from tests.architectures import tiny
@@ -92,7 +95,9 @@ def test_a_norm_over_all_heads_with_the_shortcuts_of_a_large_pass(attention, mon
     monkeypatch.setattr(rewiring, "LONG_PROMPT", 0)
     model = build("olmo3")
     model.set_attn_implementation(attention)
-    check_against_hand(zoo.placed(model, torch.float32), "olmo3")
+    model = zoo.placed(model, torch.float32)
+    assert can_attend_by_place(anatomy_of(model), blocks_of(anatomy_of(model)), None)
+    check_against_hand(model, "olmo3")
 
 
 def test_a_bridge_with_attention_sinks(monkeypatch):

@@ -76,7 +76,7 @@ def can_attend_by_place(anatomy: Anatomy, blocks: Sequence[Block], example: Batc
     batch = probe_input(anatomy, example)
     expected = run(anatomy, batch, {site: Activation(site) for site in sites})
     # Each layer's other heads are put right again, so that the next layer has its usual input.
-    repairs = [Edit(site, baseline=expected[site].tensor) for site in sites]
+    repairs = [Edit(site, baseline=expected[site].tensor) for site in sites[:-1]]
     try:
         actual = run(anatomy, batch, {site: Activation(site, before_edits=True) for site in sites}, [*trials, *repairs])
     except _SHAPE_ERRORS as error:
