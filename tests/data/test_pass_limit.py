@@ -97,8 +97,7 @@ CALLS = {
     "path": lambda _: circuits.effects(
         model(), task(), "heads", "position_mean", by_position=True, n_steps=2
     ).to_frame(),
-    "exact": lambda _: circuits.effects(model(), task(), "heads", method="exact", **QUIET).to_frame(),
-    "edges": lambda _: circuits.effects(model(), task(), "edges", method="gradient", **QUIET).to_frame(),
+    "paths": lambda _: circuits.Circuit([("heads", 0, 1), ("heads", 2, 0)]).edges(model(), task()[:4], **QUIET),
     "find": find,
     "trace": trace,
     "sweep": lambda _: sweep(),
@@ -128,7 +127,7 @@ def assert_same(actual, expected):
 def test_a_result_does_not_depend_on_the_memory(name, tmp_path):
     expected = CALLS[name](tmp_path / "roomy")
     room = ROOM.get(name, 2)
-    with memory_for(room, as_hook=name == "edges") as shapes:  # Edges give the norms a row for each head.
+    with memory_for(room) as shapes:
         assert_same(CALLS[name](tmp_path / "tight"), expected)
     assert any(n_rows > room for n_rows, _ in shapes)
 

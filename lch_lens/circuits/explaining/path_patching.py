@@ -14,14 +14,16 @@ This module chooses the edges and builds their table. `path_patcher` runs the pa
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from lch_lens.circuits.explaining.path_patcher import LOGITS, Edge, HeadInputs, PathPatcher, sites_to_hold
 from lch_lens.circuits.measuring.exact_ablation import exact_effects, replace_estimates
-from lch_lens.circuits.measuring.experiment import Experiment
+from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.measuring.integrated_gradients import cheapest_estimates
 from lch_lens.circuits.unit_tables import nodes_in
 from lch_lens.engine.edges.projection_search import search_projections
@@ -66,26 +68,24 @@ def _edges_among_units(
     into_heads = [edges[row] for row in rows_into_heads]
     vias = range(len(VIAS)) if into_heads else ()
 
-    estimates = EffectTotals()
-    path_patcher = None
-    for patcher in experiment.patchers(pairs):
+    def estimate(patcher: PairPatcher) -> Float[Tensor, "pair edge"]:
         path_patcher = PathPatcher(experiment, patcher, table, held_sites, head_inputs)
         effects = [path_patcher.estimate_effects(edges, via=None)]
         effects += [path_patcher.estimate_effects(into_heads, via) for via in vias]
-        estimates.add(require_finite(torch.cat(effects, dim=1)))
-    result = _table_of_estimates(edges, rows_into_heads, estimates.gather(experiment.processes), table)
+        return torch.cat(effects, dim=1)
+
+    result = _table_of_estimates(edges, rows_into_heads, _totals_over_pairs(experiment, pairs, estimate), table)
 
     largest_rows = result["effect"][~result["exact"]].abs().nlargest(n_exact).index
     if len(largest_rows) == 0:
         return result
-    path_patchers: Iterable[PathPatcher]
-    if path_patcher is not None and len(path_patcher.patcher.batch) == len(pairs):
-        path_patchers = [path_patcher]  # All pairs fit in one batch, whose clean pass needn't be run again.
-    else:
-        path_patchers = (PathPatcher(experiment, batch, table, held_sites, {}) for batch in experiment.patchers(pairs))
     exact_rows = largest_rows.sort_values()  # Edges of one source are then adjacent, and share that source's pass.
-    exact = _patch_edges(path_patchers, [edges[row] for row in exact_rows])
-    replace_estimates(result, exact_rows, exact.gather(experiment.processes))
+
+    def patch(patcher: PairPatcher) -> Float[Tensor, "pair edge"]:
+        path_patcher = PathPatcher(experiment, patcher, table, held_sites, head_inputs={})
+        return path_patcher.exact_effects([edges[row] for row in exact_rows])
+
+    replace_estimates(result, exact_rows, _totals_over_pairs(experiment, pairs, patch))
     return result
 
 
@@ -161,12 +161,14 @@ def _table_of_estimates(
     return table.assign(via=largest_part).join(parts)
 
 
-def _patch_edges(path_patchers: Iterable[PathPatcher], edges: Sequence[Edge]) -> EffectTotals:
-    """Measure the edges' exact effects by path patching on this process's batches, and return their totals."""
+def _totals_over_pairs(
+    experiment: Experiment, pairs: Sequence[Pair], effects_of: Callable[[PairPatcher], Float[Tensor, "pair edge"]]
+) -> EffectTotals:
+    """Return the totals of some edges' effects over all the pairs, given a function that measures one batch."""
     totals = EffectTotals()
-    for path_patcher in path_patchers:
-        totals.add(require_finite(path_patcher.exact_effects(edges)))
-    return totals
+    for effects in experiment.map(effects_of, pairs):
+        totals.add(require_finite(effects))
+    return totals.gather(experiment.processes)
 
 
 def _edges_of_edge_circuit(

@@ -131,10 +131,6 @@ class Experiment:
         # A small batch leaves room to run several masks in one pass.
         return self.limit.map(work, [tokens_per_pair] * len(batch), room=self.batch_size(batch))
 
-    def patchers(self, pairs: Sequence[Pair]) -> Iterator[PairPatcher]:
-        """Yield a patcher for each batch of `pairs` that falls to this process. Each is made only when it is needed."""
-        return self.map(lambda patcher: patcher, pairs)
-
     def patcher(self, pairs: Sequence[Pair], copies: int = 1) -> PairPatcher:
         """Return the patcher that runs these pairs as one batch, with a shared prefix and fewer logits if safe.
 
