@@ -1,6 +1,7 @@
 """Heads cover all that mixes positions, and a token's node all that it is looked up in."""
 
 import uuid
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch.nn import functional
 
 import lch_lens as lch
 from lch_lens import circuits
+from lch_lens.identity.behaviour import Outputs
+from lch_lens.identity.same_model import Identity
 from tests import zoo
 from tests.architectures import tiny
 
@@ -27,6 +30,18 @@ def metric(model, tokens=PROMPT):
 
 def near(expected):
     return pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def on_host(plain, host, tmp_path):
+    if host == "module":
+        return plain
+    zoo.require_lens(4)
+    from transformer_lens.model_bridge import TransformerBridge
+
+    folder = tmp_path.parent / uuid.uuid4().hex  # TransformerLens reads a model's family off its path.
+    plain.save_pretrained(folder)
+    zoo.tokenizer().save_pretrained(folder)
+    return TransformerBridge.boot_transformers(str(folder), device="cpu").eval()
 
 
 def gap(model):
@@ -65,15 +80,8 @@ def test_the_gap_of_all_heads_is_the_difference_of_two_prompts_that_end_alike(na
 
 @pytest.mark.parametrize("host", ["module", "bridge"])
 def test_a_second_mixers_heads_are_numbered_after_those_of_attention(host, tmp_path):
-    plain = model = tiny.shared("falcon_h1")
-    if host == "bridge":
-        zoo.require_lens(4)
-        from transformer_lens.model_bridge import TransformerBridge
-
-        folder = tmp_path.parent / uuid.uuid4().hex  # TransformerLens reads a model's family off its path.
-        plain.save_pretrained(folder)
-        zoo.tokenizer().save_pretrained(folder)
-        model = TransformerBridge.boot_transformers(str(folder), device="cpu").eval()
+    plain = tiny.shared("falcon_h1")
+    model = on_host(plain, host, tmp_path)
     effects = circuits.effects(model, TASK, "heads", method="exact", layers=[0]).to_frame().set_index("index")
     block = plain.model.layers[0]
     for head, linear, entries in [(1, block.self_attn.o_proj, slice(8, 16)), (6, block.mamba.out_proj, slice(32, 48))]:
@@ -82,6 +90,27 @@ def test_a_second_mixers_heads_are_numbered_after_those_of_attention(host, tmp_p
         assert effects["effect"][head] == near(metric(plain) - patched)
     with pytest.raises(lch.CentroidError, match=r"no edges.*mamba of layer 0"):
         circuits.effects(model, TASK, "edges")
+
+
+@pytest.mark.parametrize("host", ["module", "bridge"])
+def test_a_block_that_is_only_an_mlp_has_neurons_and_no_heads(host, tmp_path):
+    plain = tiny.build("nemotron_h", layers_block_type=["linear_attention", "mlp", "full_attention"])
+    model = on_host(plain, host, tmp_path)
+    effects = circuits.effects(model, TASK, ["heads", "neurons"], "zero", method="exact", layers=[0, 1]).to_frame()
+    assert set(zip(effects["kind"], effects["layer"], strict=True)) == {("heads", 0), ("neurons", 1)}
+    neuron = effects[effects["kind"] == "neurons"].iloc[0]
+    with setting(plain.model.layers[1].mixer.down_proj, torch.zeros(1, 5, 64), neuron["index"]):
+        patched = metric(plain)
+    assert neuron["effect"] == near(metric(plain) - patched)
+    with pytest.raises(lch.CentroidError, match="Layer 1 has no heads"):
+        circuits.effects(model, TASK, "heads", layers=[1])
+
+
+def test_a_model_is_still_recognised_by_a_record_from_before_its_blocks_were_found():
+    model = tiny.shared("mamba")
+    identity = Identity.of(model, PROMPT, None)
+    older = replace(identity, outputs=Outputs.of(model, identity.input, by_block=False))
+    assert older.compare_with(model).difference is None
 
 
 def test_an_edge_between_two_mixers_heads_is_path_patching():
