@@ -149,6 +149,14 @@ def takes_cache_objects(model: object) -> bool:
     return _is_at_least("transformers", "4.54") or bool(getattr(model, "_supports_cache_class", False))
 
 
+def allows_coarse_products() -> bool:
+    """Return whether the user lets torch compute float32 matrix products in TF32 or in bfloat16."""
+    if not _is_at_least("torch", "2.9"):
+        return torch.get_float32_matmul_precision() != "highest"
+    backends: Any = torch.backends  # mypy doesn't see the attributes that torch 2.9 added.
+    return any(matmul.fp32_precision in ("tf32", "bf16") for matmul in (backends.cuda.matmul, backends.mkldnn.matmul))
+
+
 def switch_off_tf32(undo: Callable[..., object]) -> None:
     """Make torch compute float32 products and convolutions in full float32, and not in the coarser TF32.
 

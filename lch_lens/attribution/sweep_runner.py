@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from lch_lens.attribution.expert_scores import MixtureState
+from lch_lens.attribution.expert_scores import MixtureState, require_closed_form
 from lch_lens.attribution.long_span import CopyCounter
 from lch_lens.attribution.running_stats import Keep, RunningStats, ScoreChunk
 from lch_lens.attribution.sampling import Ball
@@ -325,6 +325,7 @@ def _mixtures_among(mlps: Sequence[Located]) -> dict[Span, Mixture]:
     for located in mlps:
         mixture = None if located.mlp is None else mixture_of(located.mlp)
         if mixture is not None:
+            require_closed_form(mixture)
             mixtures[located.span] = mixture
     return mixtures
 

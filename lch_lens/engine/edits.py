@@ -7,11 +7,11 @@ give a `shift`. To differentiate with respect to a mask on units, `keep` is a te
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.engine.positions import Pos, TokenLayout
@@ -120,6 +120,16 @@ class Edit:
             return edited
         is_at_pos = layout.mask(tensor, layout.applicable_pos(self.pos), "pos")
         return edited if is_at_pos is None else edited.where(is_at_pos, tensor)
+
+    def varying_entries(
+        self, tensor: Tensor, layout: TokenLayout, positions: GetPositions
+    ) -> Bool[Tensor, "..."] | None:
+        """Return where the result needs a gradient even if `tensor` is a constant zero; or None if anywhere might."""
+        is_made_in_pass = any(map(callable, (self.keep, self.baseline, self.shift)))
+        if is_made_in_pass or replace(self, keep=None).requires_grad:
+            return None
+        baseline = _broadcastable(self.baseline, tensor, layout, positions) if self.requires_grad else None
+        return tensor.new_zeros((), dtype=torch.bool) if baseline is None else baseline != 0
 
     def _blended(self, tensor: Tensor, layout: TokenLayout, positions: GetPositions) -> Tensor:
         """Return ``baseline + keep (tensor − baseline)``. A mask by position isn't kept for the backward pass."""

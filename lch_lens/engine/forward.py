@@ -43,7 +43,7 @@ from lch_lens.engine.state.pass_taps import PassTaps
 from lch_lens.engine.state.pending_checks import Check, PendingChecks
 from lch_lens.engine.state.span_graph import SpanGraph
 from lch_lens.engine.state.threads import ThreadWatch
-from lch_lens.engine.taps import Stage, acts_here, tap
+from lch_lens.engine.taps import VARYING_ENTRIES, Stage, acts_here, tap
 from lch_lens.errors import SpanError
 from lch_lens.models.anatomy import Anatomy
 from lch_lens.models.call_checks import check_deterministic
@@ -301,7 +301,12 @@ class ForwardPass(PassTaps):
             raise SpanError(f"The tensor at {site.name!r} can't be moved. Start the span at a block or an MLP.")
         self._sites_yet_to_edit = [other for other in self._sites_yet_to_edit if other is not edit.site]
         positions = partial(self.positions_of, tensor, layout)
-        return edit.apply(tensor, layout, positions).reshape(raw.shape)
+        edited = edit.apply(tensor, layout, positions).reshape(raw.shape)
+        if site.derived is not None and edited.requires_grad:
+            varies = edit.varying_entries(tensor, layout, positions)
+            if varies is not None:
+                VARYING_ENTRIES[edited] = varies.expand_as(tensor).reshape(raw.shape)
+        return edited
 
     def check_later(self, flag: Bool[Tensor, ""], check: Check) -> None:
         """Run `check` if `flag` is set, before any result is used. Reading the flag now would wait for the device."""

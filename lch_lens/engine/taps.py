@@ -13,9 +13,9 @@ from __future__ import annotations
 
 import threading
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, cast
 
@@ -25,7 +25,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lch_lens.errors import SpanError
 from lch_lens.models.hook_inspection import is_caching_hook
-from lch_lens.models.parts.sites import Derived, Site, main_input, main_output
+from lch_lens.models.parts.sites import Branches, Derived, Site, main_input, main_output
 from lch_lens.models.parts.unhooked_calls import is_untapped
 
 Visit = Callable[[Site, Tensor], Tensor | None]
@@ -37,11 +37,16 @@ HookTable = Mapping[int, Callable[..., Any]]
 
 _DERIVED_VALUES = WeakIdKeyDictionary()
 """Maps a module's output to the derived values behind it, so that each tap of one call sees the last one's edit."""
+VARYING_ENTRIES = WeakIdKeyDictionary()
+"""Maps a tensor that a visitor returns at a derived site to the entries that the visitor has made need a gradient.
+A tensor that isn't listed gets a gradient in every entry, which in a mixture takes every expert for every token."""
 
 
 class Stage(IntEnum):
     """When a tap runs, among all the hooks at its site. Within a stage, the tap that was made first runs first."""
 
+    FORK = -1
+    """A pass is led through the `fork` of some `Branches`."""
     BEFORE_HOOKS = 0
     HOOKS = 1
     """The user's hooks, in the user's order."""
@@ -53,6 +58,8 @@ class Stage(IntEnum):
     """A library's hooks that only record activations, unless one of the user's hooks follows them."""
     READS = 6
     LAST = 7
+    JOIN = 8
+    """A pass is led through the `join` of some `Branches`."""
 
 
 def acts_here(thread_id: int | None) -> bool:
@@ -172,6 +179,8 @@ def tap_call(
     stack: ExitStack, site: Site, visit: CallVisit, stage: Stage, *, edits: bool = False, every_thread: bool = False
 ) -> None:
     """Tap a site as `tap` does, for a visitor that needs the module's whole `Call` beside the tensor."""
+    if site.branches is not None:
+        stack.enter_context(_detour_through(site.branches, every_thread=every_thread))
     module = site.module
     site_tap = _SiteTap(stack, site, visit, every_thread=every_thread)
     function = site_tap.on_input if site.side == "input" else site_tap.on_output
@@ -228,12 +237,11 @@ class _SiteTap:
         if site.derived is None:
             replacement = self._visit(tensor, call)
         else:
-            module_input = inputs_at(site, args, kwargs)[0]
-            replacement = _visit_derived(site.derived, lambda values: self._visit(values, call), module_input, tensor)
+            replacement = _visit_derived(site.derived, lambda values: self._visit(values, call), call, tensor)
         return None if replacement is None else replace_tensor(output, tensor, replacement)
 
 
-def _visit_derived(derived: Derived, visit: TensorVisit, input: Tensor, output: Tensor) -> Tensor | None:
+def _visit_derived(derived: Derived, visit: TensorVisit, call: Call, output: Tensor) -> Tensor | None:
     """Visit values that a module never holds in one tensor, such as the neurons of all its experts.
 
     The values are computed from the module's input. If the visitor changes them, the module's output is computed anew
@@ -241,19 +249,86 @@ def _visit_derived(derived: Derived, visit: TensorVisit, input: Tensor, output: 
     """
     values = _DERIVED_VALUES.get(output)
     if values is None:
-        values = derived.values(input, output)
+        values = derived.values(call.args, call.kwargs, output)
         _DERIVED_VALUES[output] = values
-    shown = values[..., : derived.entries]
-    not_shown = values[..., derived.entries :]
-    replacement = visit(shown.flatten(-2))
+    replacement = visit(derived.shown(values))
     if replacement is None:
         return None
-    new_values = replacement.view(shown.shape)
-    if not_shown.numel():
-        new_values = torch.cat([new_values, not_shown], dim=-1)
+    new_values = derived.with_shown(values, replacement, VARYING_ENTRIES.pop(replacement, None))
     new_output = derived.output(new_values).reshape(output.shape)
     _DERIVED_VALUES[new_output] = new_values
     return new_output
+
+
+_DETOURS: dict[tuple[Branches, int | None], _Detour] = {}
+"""The detours that are now on, by their branches and the thread that they act in. None stands for every thread."""
+_DETOURS_LOCK = threading.Lock()
+
+
+@contextmanager
+def _detour_through(branches: Branches, *, every_thread: bool) -> Iterator[None]:
+    """Lead passes through the ends of some branches within the `with` block. All of a thread's taps share a detour."""
+    key = (branches, None if every_thread else threading.get_ident())
+    with _DETOURS_LOCK:
+        if key not in _DETOURS:
+            _DETOURS[key] = _Detour(branches, every_thread=every_thread)
+        detour = _DETOURS[key]
+        detour.n_taps += 1
+    try:
+        yield
+    finally:
+        with _DETOURS_LOCK:
+            detour.n_taps -= 1
+            if detour.n_taps == 0:
+                _DETOURS.pop(key).hooks.close()
+
+
+class _Detour:
+    """The hooks that lead a pass through the `fork` and the `join` of some branches.
+
+    The block adds the branches' outputs itself. So it is given the whole sum from the last branch, and zeros from the
+    others, which changes no result.
+    """
+
+    def __init__(self, branches: Branches, *, every_thread: bool) -> None:
+        self.hooks = ExitStack()
+        self.n_taps = 0
+        self._branches = branches
+        self._call = threading.local()
+        """What this thread's current call of the block has given the branches, and got from them so far."""
+
+        def add(site: Site, visit: TensorVisit, stage: Stage) -> None:
+            """Tap a branch. A detour for every thread gives way to a thread's own, so that a pass takes only one."""
+
+            def is_in_charge() -> bool:
+                return not every_thread or (branches, threading.get_ident()) not in _DETOURS
+
+            tap(self.hooks, replace(site, active=is_in_charge), visit, stage=stage, every_thread=every_thread)
+
+        for index, reader in enumerate(branches.readers):
+            add(Site("a branch", reader, "input"), self._share_input if index else self._fork, Stage.FORK)
+        for writer in branches.writers:
+            add(Site("a branch", writer), self._join if writer is branches.writers[-1] else self._hold, Stage.JOIN)
+
+    def _fork(self, tensor: Tensor) -> Tensor:
+        """Pass the first branch's input through the fork."""
+        self._call.outputs = []
+        self._call.input = self._branches.fork(tensor)
+        return self._call.input
+
+    def _share_input(self, tensor: Tensor) -> Tensor:
+        """Give a later branch what came out of the fork."""
+        return self._call.input.reshape(tensor.shape)
+
+    def _hold(self, output: Tensor) -> Tensor:
+        """Keep a branch's output for the join, and give the block zeros."""
+        self._call.outputs.append(output)
+        return torch.zeros_like(output)
+
+    def _join(self, output: Tensor) -> Tensor:
+        """Add the earlier branches' outputs to the last one's, and pass the sum through the join."""
+        call = vars(self._call)
+        return self._branches.join(call.pop("input"), total=sum(call.pop("outputs"), output))
 
 
 def inputs_at(site: Site, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:

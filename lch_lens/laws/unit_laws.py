@@ -90,7 +90,7 @@ def heads_carry_all_mixing(trial: LawTrial) -> Breaches:
 def units_make_the_mlp(kind: str, trial: LawTrial) -> Breaches:
     """Test law 3 for "neurons", "experts" or "mlps": they alone give each MLP's output, and no other MLP is left."""
     anatomy = trial.anatomy
-    groups = [_with_routing(anatomy, group) for group in findable_units(anatomy, kind)]
+    groups = [held for group in findable_units(anatomy, kind) for held in _with_routing(anatomy, group)]
     if not groups:
         return {}
     breaches = stray_hidden_layers(trial, groups)
@@ -110,10 +110,10 @@ def units_make_the_mlp(kind: str, trial: LawTrial) -> Breaches:
     return breaches
 
 
-def _with_routing(anatomy: Anatomy, group: Units) -> Units:
+def _with_routing(anatomy: Anatomy, group: Units) -> list[Units]:
     """Return a mixture's experts in place of its neurons. They add only the output biases, which the router weighs."""
     is_of_mixture = group.kind == "neurons" and group.site.derived is not None
-    return anatomy.units("experts", group.layer) if is_of_mixture else group
+    return anatomy.experts(group.layer) if is_of_mixture else [group]
 
 
 def token_nodes_are_the_tokens(trial: LawTrial) -> Breaches:

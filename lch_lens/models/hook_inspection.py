@@ -90,6 +90,16 @@ def is_library_code(function: object) -> bool:
     return defining_module(function).startswith(_MODEL_LIBRARIES)
 
 
+def may_be_changed(module: nn.Module) -> bool:
+    """Return whether a module has a patch that is no library's, or a hook that isn't known to leave values alone."""
+    patch = patched_forward(module)
+    if patch is not None and not is_library_code(patch):
+        return True
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    # The hooks that lch_lens adds say whether they edit.
+    return any(getattr(hook, "edits", True) and not is_caching_hook(hook) for hook in hooks)
+
+
 def patched_forward(module: nn.Module) -> object | None:
     """Return what replaced a module's `forward`, or None if nothing did. A patch may be the user's code.
 

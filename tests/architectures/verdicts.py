@@ -81,7 +81,9 @@ class Judge:
         whole = lch.compute_centroids(self.model, tokens, Span())
         _require_close("the whole model's slope", whole.norm(), self._slope_along(tokens, whole), _SLOPE_TOLERANCE)
         anatomy = anatomy_of(self.model)
-        spans = [Span(), Span.blocks(0, -1), *map(Span.mlp, anatomy.mlp_layers())]
+        # An MLP whose branches the block adds has no module at its ends. test_shared_experts.py has its centroid.
+        with_modules = [layer for layer in anatomy.mlp_layers() if anatomy.mlp(layer).end.branches is None]
+        spans = [Span(), Span.blocks(0, -1), *map(Span.mlp, with_modules)]
         _, _, centroids = lch.run_with_centroid_cache(self.model, tokens, spans)
         ends = [((self.model.get_input_embeddings(), "output"), (self.model, "output"))]
         for located in map(anatomy.locate, spans[1:]):

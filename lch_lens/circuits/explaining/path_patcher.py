@@ -58,7 +58,7 @@ def sites_to_hold(units: UnitTable) -> list[Site]:
         for group in groups:
             if group.kind == "neurons" and group.site.derived:
                 # These are a mixture's neurons. An expert's bias is no neuron, so it is held with its expert.
-                sites.append(anatomy.units("experts", layer).site)
+                sites += [experts.site for experts in anatomy.experts(layer)]
         sites += [group.site for group in groups]
         if "heads" in units.kinds and not any(group.mixer for group in groups):
             sites += anatomy.other_parts(layer)  # Beside a mixer, such a part may lie on its heads' own way out.

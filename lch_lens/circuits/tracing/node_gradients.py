@@ -167,7 +167,11 @@ class PromptEffects:
         """Return one unit at one position as a graph's node, with copies of the vectors that its edges come from."""
         entries = slice(index * group.width, (index + 1) * group.width)
         value, baseline, gradient = (tensor[position, entries].float().clone() for tensor in tensors)
-        written = self._written_by(group, index, position, entries, value - baseline)
+        change = value - baseline
+        if group.slope is None:
+            written = self._written_by(group, index, position, entries, change)
+        else:  # A norm may lie between a mixture's neurons and its output.
+            written = change * group.slope(tensors.values[position], index).to(change)
         node = Node(group, position, entries, value, baseline, gradient, written)
         self._require_same_effect_at_output(node)
         return node

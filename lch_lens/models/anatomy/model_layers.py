@@ -13,6 +13,7 @@ from lch_lens.errors import SpanError
 from lch_lens.models.anatomy.model_basics import ModelBasics
 from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.parts.experts import is_mixture, mixture_of
+from lch_lens.models.parts.experts.split_mlps import part_left_out
 from lch_lens.models.parts.heads import no_heads_error
 from lch_lens.models.parts.layer_units import HEADS, Units
 from lch_lens.models.parts.mlp import Mlp, why_no_neurons
@@ -63,7 +64,7 @@ class ModelLayers(ModelBasics, ABC):
         covered = {units.site.module for units in self.every_unit([layer])}
         if layer in self.mlp_layers():
             mlp = self.mlp(layer)
-            covered |= {mlp.start.module, mlp.end.module, *mlp.parts}
+            covered |= {mlp.start.module, mlp.end.module, *mlp.body}
         sites = []
         for name, child in unbridged(self.blocks[layer]).named_children():
             has_matrix = any(weight.ndim > 1 for weight in child.parameters())
@@ -122,6 +123,17 @@ class ModelLayers(ModelBasics, ABC):
     def mlp(self, layer: int) -> Mlp:
         """Return a layer's MLP, built anew in each call, since the user may have changed the model."""
 
+    def whole_mlp(self, layer: int) -> Mlp:
+        """Return a layer's MLP. Refuse one that is only a part of what its block has in the place of an MLP."""
+        mlp = self.mlp(layer)
+        left_out = part_left_out(mlp, self.blocks[layer]) if self.blocks else None
+        if left_out is not None:
+            raise SpanError(
+                f"Layer {layer} has {left_out!r} beside its MLP, and joins them in a way that lch_lens doesn't know. "
+                f"So no span or unit is the layer's whole MLP. Span.blocks({layer}) has a centroid."
+            )
+        return mlp
+
     def norm_after_mlp(self, layer: int) -> nn.Module | None:
         """Return the norm between a layer's MLP and the residual stream, as in Gemma 2 and OLMo 2; or else None."""
         return getattr(unbridged(self.blocks[layer]), "post_feedforward_layernorm", None)
@@ -129,14 +141,24 @@ class ModelLayers(ModelBasics, ABC):
     # ---- Units
 
     def units(self, kind: str, layer: int) -> Units:
-        """Return a layer's "heads", "cross_heads", "neurons" or "experts", or raise a `SpanError` that says why not."""
+        """Return a layer's "heads", "cross_heads" or "neurons", or raise a `SpanError` that says why not."""
         if kind == "heads":
             return self._heads(layer)
         if kind == "cross_heads":
             if not self.is_in_decoder(layer):
                 raise SpanError(f'Layer {layer} attends to no encoder. Name other layers, or pass units="heads".')
             return replace(self._cross_heads(layer), kind=kind)
-        return self._neurons_or_experts(kind, layer)
+        return self._neurons(layer)
+
+    def experts(self, layer: int) -> list[Units]:
+        """Return the routed experts of a layer, and then any shared ones; or [] if it is no mixture."""
+        mlp = self.whole_mlp(layer) if layer in self.mlp_layers() else None
+        if mlp is None or not is_mixture(mlp):
+            return []
+        mixture = mixture_of(mlp)
+        if mixture is None:
+            raise _cannot_follow("experts", mlp)
+        return mixture.experts(mlp.end)
 
     def every_unit(self, layers: Iterable[int] | None = None) -> list[Units]:
         """Return the heads and neurons of some layers, or of all, in the order in which they are computed.
@@ -160,24 +182,24 @@ class ModelLayers(ModelBasics, ABC):
         """Refuse to find the heads by which a decoder reads its encoder. Hosts that run decoders override this."""
         raise no_heads_error(layer)
 
-    def _neurons_or_experts(self, kind: str, layer: int) -> Units:
-        """Return the "neurons" or the "experts" inside a layer's MLP, or raise a `SpanError` that says why not."""
-        mlp = self.mlp(layer) if layer in self.mlp_layers() else None
-        has_experts = mlp is not None and is_mixture(mlp)
-        if kind == "experts" and not has_experts:
-            raise SpanError(f'Layer {layer} has no experts. Name other layers, or pass units="neurons".')
-        if mlp is None:
-            raise _cannot_follow(kind, layer, "it has no MLP")
+    def _neurons(self, layer: int) -> Units:
+        """Return the neurons inside a layer's MLP, or raise a `SpanError` that says why not."""
+        if layer not in self.mlp_layers():
+            raise SpanError(f"The neurons of layer {layer} can't be followed: it has no MLP that lch_lens can find.")
+        mlp = self.whole_mlp(layer)
         mixture = mixture_of(mlp)
         if mixture is not None:
-            return mixture.units(kind, mlp.start)
+            return mixture.neurons(mlp.end)
         projection = mlp.output_projection
         if projection is None:
-            raise _cannot_follow(kind, layer, why_no_neurons(mlp))
+            raise _cannot_follow("neurons", mlp)
         n_neurons, _ = projection.map.shape
-        return Units(kind, layer, projection.site, n_neurons, writer=projection.map.weight)
+        return Units("neurons", layer, projection.site, n_neurons, writer=projection.map.weight)
 
 
-def _cannot_follow(kind: str, layer: int, cause: str) -> SpanError:
-    """Return the error for a layer whose neurons or experts can't be read or edited. `cause` is a clause."""
-    return SpanError(f"The {kind} of layer {layer} can't be followed: {cause}. Name others in layers=.")
+def _cannot_follow(kind: str, mlp: Mlp) -> SpanError:
+    """Return the error for an MLP whose neurons or experts can't be read or edited. Any public call may raise it."""
+    return SpanError(
+        f"The {kind} of layer {mlp.layer} can't be followed: {why_no_neurons(mlp)}. The whole MLP can still be a unit, "
+        'of the kind "mlps".'
+    )

@@ -74,7 +74,7 @@ class SpanLookup(ModelLayers):
         if span._kind == "mlp":
             if first_layer not in self.mlp_layers():
                 raise SpanError(f"Layer {first_layer} of this model has no MLP. Use Span.attn or Span.blocks.")
-            mlp = self.mlp(first_layer)
+            mlp = self.whole_mlp(first_layer)
             return Located(span, mlp.start, mlp.end, mlp)
         if span._kind == "attn":
             attention = self._attention_ends(first_layer)

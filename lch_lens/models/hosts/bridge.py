@@ -20,6 +20,7 @@ from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.hosts.lens_base import OWN_MODEL, TransformerLensAnatomy, lens_block
 from lch_lens.models.hosts.numbered_blocks import adds_the_stream, lone_mlp, loose_mlp
 from lch_lens.models.hosts.original_weights import any_of_each, is_centred
+from lch_lens.models.parts.experts.split_mlps import split_mlp
 from lch_lens.models.parts.heads import count_heads, heads_at, no_heads_error
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
@@ -77,15 +78,22 @@ class BridgeAnatomy(TransformerLensAnatomy):
         return Mlp(layer, start, end, [component], candidate_layouts(weighted_parts(holder, path)), holder=holder)
 
     def mlp(self, layer: int) -> Mlp:
-        """Return a layer's MLP. A bridge names its linear layers "gate", "in" and "out", where it knows them."""
-        lone = None if "mlp" in self.blocks[layer]._modules else lone_mlp(unbridged(self.blocks[layer]))
+        """Return a layer's MLP, with its linear layers in the roles that the bridge gives them, where it knows them."""
+        split = split_mlp(layer, unbridged(self.blocks[layer]), f"blocks.{layer}")
+        if split is not None:
+            start, end = map(self._inactive_when_skipped, (split.start, split.end))
+            return replace(split, start=start, end=end)
+        lone = None if self._mlp_name(layer) else lone_mlp(unbridged(self.blocks[layer]))
         if lone is not None:
             return self._lone_mlp(layer, lone)
-        component = self.blocks[layer].mlp
+        component = self.blocks[layer].get_submodule(self._mlp_name(layer))
         start = self._mlp_hook(layer, "hook_in")
         end = self._mlp_hook(layer, "hook_out")
+        if "dense_out" in component._modules:  # An ordinary MLP, in a model whose other layers are mixtures.
+            return Mlp(layer, start, end, [component], self._mlp_layouts(layer, "dense_"), holder=unbridged(component))
         if not {"in", "out"} <= component._modules.keys():  # As in a mixture of experts.
-            return Mlp(layer, start, end, [component])
+            layouts = candidate_layouts(weighted_parts(unbridged(component), f"blocks.{layer}.mlp"))
+            return Mlp(layer, start, end, [component], layouts, holder=unbridged(component))
         if component.name is None:
             return self._loose_mlp(layer)
         if takes_residual(component):  # Then `mlp.hook_out` includes the residual stream.
@@ -109,11 +117,12 @@ class BridgeAnatomy(TransformerLensAnatomy):
             trailing=[block.mlp.hook_out],
         )
 
-    def _mlp_layouts(self, layer: int) -> list[Layout]:
-        """Return the roles of an MLP's linear layers, by the bridge's names; or [] if one can't be read."""
-        layers = self.blocks[layer].mlp._modules
+    def _mlp_layouts(self, layer: int, prefix: str = "") -> list[Layout]:
+        """Return the roles of an MLP's linear layers, by the bridge's names after `prefix`; [] if one can't be read."""
+        layers = self.blocks[layer].get_submodule(self._mlp_name(layer))._modules
         linears = []
-        for name, facing_neurons in (("gate", "hook_out"), ("in", "hook_out"), ("out", "hook_in")):
+        for role, facing_neurons in (("gate", "hook_out"), ("in", "hook_out"), ("out", "hook_in")):
+            name = prefix + role
             if name not in layers:
                 continue
             linear = linear_map(layers[name])

@@ -26,8 +26,12 @@ class TransformerLensAnatomy(WeightRecovery, TextInput):
         return [lens_block(block) for block in self.model._modules.get("blocks") or []]
 
     def mlp_layers(self) -> list[int]:
-        """Return the layers whose block has an `mlp`. An attention-only model has none."""
-        return [layer for layer, block in enumerate(self.blocks) if "mlp" in block._modules]
+        """Return the layers whose block has an MLP. An attention-only model has none."""
+        return [layer for layer in range(len(self.blocks)) if self._mlp_name(layer) is not None]
+
+    def _mlp_name(self, layer: int) -> str | None:
+        """Return the name under which a block holds its MLP, or None if it has none."""
+        return next((name for name in ("mlp", "shared_mlp") if name in self.blocks[layer]._modules), None)
 
     def _hook(self, layer: int, name: str) -> Site:
         """Return the site of `blocks.{layer}.{name}`, without the cost of listing every hook of the model."""
@@ -35,7 +39,7 @@ class TransformerLensAnatomy(WeightRecovery, TextInput):
 
     def _mlp_hook(self, layer: int, name: str) -> Site:
         """Return the site of `blocks.{layer}.mlp.{name}`, marked as having one vector for each token."""
-        return replace(self._hook(layer, f"mlp.{name}"), tokenwise=True)
+        return replace(self._hook(layer, f"{self._mlp_name(layer)}.{name}"), tokenwise=True)
 
     def _attention_name(self, layer: int) -> str:
         """Return the name under which a block holds its self-attention. Refuse a block that has none."""

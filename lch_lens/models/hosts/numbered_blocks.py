@@ -27,6 +27,7 @@ MLP_NAMES = (
     "ffn",
     "feed_forward",
     "block_sparse_moe",
+    "shared_mlp",
     "mlp_block",
     "layer.1.DenseReluDense",
     "layer.2.DenseReluDense",

@@ -30,6 +30,7 @@ from lch_lens.models.hosts.plain_padding import (
     unshifted_positions,
 )
 from lch_lens.models.model_input import ModelInput, TokenMask
+from lch_lens.models.parts.experts.split_mlps import split_mlp
 from lch_lens.models.parts.heads import heads_in, no_heads_error
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.mlp import Mlp
@@ -108,6 +109,9 @@ class ModuleAnatomy(Anatomy):
         block = self._layers[layer]
         if not block.has_mlp:
             raise SpanError(f"lch_lens finds no MLP in {block.path!r}. Name other layers.")
+        split = split_mlp(layer, block.module, block.path)
+        if split is not None:
+            return split
         part = block.mlp
         if part is not None:
             return _mlp_of_module(layer, part)

@@ -39,6 +39,8 @@ class Units:
     """Returns the weight by which they write to the residual stream. None unless that is one readable matrix."""
     bias: Callable[[], Float[Tensor, " d_model"] | None] = lambda: None
     """For heads: returns the bias of their output projection, if it has one."""
+    slope: Callable[[Float[Tensor, " unit"], int], Float[Tensor, " d_model"]] | None = None
+    """For a mixture's neurons: given their values at a token, returns the derivative of the MLP's output in one."""
     coding: Any = None
     """For an SAE's units: the `Splice` that encodes and decodes the site's tensor. That class is in `latents/`, which
     `models/` may not import."""

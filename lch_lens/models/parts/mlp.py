@@ -219,13 +219,18 @@ def hidden_layer_of(module: nn.Module, path: str) -> HiddenLayer | None:
     return mlp.hidden
 
 
+def has_experts(module: nn.Module) -> bool:
+    """Return whether a module holds routed experts at any depth, whether or not they can be followed."""
+    return any(inner._modules.get("experts") is not None for inner in unbridged(module).modules())
+
+
 def why_no_neurons(mlp: Mlp) -> str:
     """Return a clause for an error message, which says why an MLP's neurons couldn't be found."""
     layers = [unbridged(part) for part in mlp.parts]
-    if "experts" in layers[0]._modules:
+    if has_experts(layers[0]):
         return (
-            "its mixture of experts isn't a weighted sum of gated experts with ordinary weights; it may have a shared "
-            "expert, or quantised ones"
+            "its mixture of experts isn't a weighted sum of MLPs whose weights can be read; its experts may be "
+            "quantised or adapted, or some may have no neurons"
         )
     if len(layers) == 1:
         layers = [layer.module for layer in weighted_parts(layers[0], "")]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 Side = Literal["input", "output"]
@@ -24,20 +25,85 @@ _MAIN_OUTPUTS = ("logits", "last_hidden_state")
 """The fields in which a transformers model returns its main tensor, in order of preference."""
 
 
+class Grouped(NamedTuple):
+    """Values that come in groups, most of which are zero in any one row. In a mixture, a group is an expert."""
+
+    values: Float[Tensor, "*rows group entry"]
+    needs_gradient: Bool[Tensor, "*rows group"] | None = None
+    """Which groups may depend on anything that is differentiated. The others are constant. Defaults to all."""
+
+
+DerivedValues = Sequence[Grouped]
+"""Tensors that a module never holds, but of which its output is a function."""
+
+
 @dataclass(frozen=True)
 class Derived:
     """How to compute a tensor that a module never holds whole, and how to put an edited one back.
 
-    A mixture of experts needs this, because it only ever computes the neurons of the experts that it chose. There, a
-    group is an expert.
+    A mixture of experts needs this, because it only ever computes the neurons of the experts that it chose.
     """
 
-    values: Callable[[Tensor, Tensor], Float[Tensor, "*rows group entry"]]
-    """Takes the module's input and output. Computes the tensor from the input, and checks it against the output."""
-    output: Callable[[Float[Tensor, "*rows group entry"]], Tensor]
-    """Computes the module's output from the tensor, which may have been edited."""
-    entries: int
-    """How many entries of each group the site shows. The first entries of all groups are laid along one axis."""
+    values: Callable[[tuple[Any, ...], Mapping[str, Any], Tensor], DerivedValues]
+    """Takes a call's arguments and output. Computes the values from the first, and checks them against the second."""
+    output: Callable[[DerivedValues], Tensor]
+    """Computes the module's output from the values, which may have been edited."""
+    entries: Mapping[int, int]
+    """By the index of each tensor that the site shows, how many of the first entries of each group it shows."""
+
+    def shown(self, values: DerivedValues) -> Float[Tensor, "*rows entry"]:
+        """Return the site's tensor, in which the entries that it shows lie along one axis."""
+        parts = [values[index].values[..., :n_entries].flatten(-2) for index, n_entries in self.entries.items()]
+        return torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]
+
+    def with_shown(
+        self, values: DerivedValues, shown: Float[Tensor, "*rows entry"], varies: Bool[Tensor, "*rows entry"] | None
+    ) -> DerivedValues:
+        """Return the values with another tensor in the place of the one that the site shows.
+
+        Args:
+            varies: Which of its entries may need a gradient, though they are zero and needed none before. None is all.
+        """
+        new_values = list(values)
+        first = 0
+        for index, n_entries in self.entries.items():
+            old, needs_gradient = values[index]
+            part = slice(first, first + old.shape[-2] * n_entries)
+            first = part.stop
+            new = shown[..., part].unflatten(-1, (-1, n_entries))
+            if varies is None or needs_gradient is None:
+                needs_gradient = None
+            else:
+                is_in_use = (new != 0) | varies[..., part].unflatten(-1, (-1, n_entries))
+                needs_gradient = needs_gradient | is_in_use.any(dim=-1)
+            hidden = old[..., n_entries:]
+            new_values[index] = Grouped(torch.cat([new, hidden], dim=-1) if hidden.numel() else new, needs_gradient)
+        return new_values
+
+
+class _Join(nn.Module):
+    """Shows a sum to hooks as its output, and what the sum was computed from as its input."""
+
+    def forward(self, _input: Tensor, *, total: Tensor) -> Tensor:
+        """Return the sum."""
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class Branches:
+    """Modules to which a block gives one tensor, and whose results it adds, with no module around them all.
+
+    Two modules of our own stand for the ends. While a site on either is tapped, the pass is led through both.
+    """
+
+    readers: Sequence[nn.Module]
+    """The modules that are given the tensor, in the order in which they are called."""
+    writers: Sequence[nn.Module]
+    """The modules whose outputs are added, in the order in which they are called."""
+    fork: nn.Module = field(default_factory=nn.Identity)
+    """Its output is what every reader is given."""
+    join: nn.Module = field(default_factory=_Join)
+    """Its output is the sum."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +150,8 @@ class Site:
     """If set, the site's tensor is computed in this way, and is not the module's output."""
     window: CallWindow | None = None
     """Set if the module is also called for other purposes. Hooks at the site ignore the calls outside this window."""
+    branches: Branches | None = None
+    """Set if the module is the `fork` or the `join` of some branches, and so no part of the model."""
     required_by: nn.Module | None = None
     """Set if a fused kernel may bypass the site: an enclosing module, each call of which is refused if it does."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -45,26 +45,31 @@ def is_unhooked() -> bool:
     return threading.current_thread().name.startswith(_UNHOOKED_THREAD)
 
 
-def unhooked_copy(module: nn.Module, *, without: str | None = None) -> nn.Module:
+def unhooked_copy(
+    module: nn.Module, *, forwards: Mapping[nn.Module, Callable[..., Any]] | None = None, fetches_weights: bool = True
+) -> nn.Module:
     """Return a copy that shares a module's weights but none of its hooks or patches, to call it without effects.
 
     Args:
-        without: The name of a child to leave out.
+        forwards: For some of the modules inside it, a function that the copy calls in their place.
+        fetches_weights: Whether to bring in the module's own weights, if they are offloaded.
     """
     duplicate = object.__new__(type(module))
     attributes = vars(duplicate)
     attributes.update(vars(module))
-    attributes["_modules"] = {
-        name: None if child is None else unhooked_copy(child)
-        for name, child in module._modules.items()
-        if name != without
-    }
     for table in _HOOK_TABLES:
         attributes[table] = OrderedDict()
-    accelerate_hook = attributes.pop("_hf_hook", None)
-    if accelerate_hook is not None:  # Without that hook, nothing would bring in offloaded weights.
-        attributes["_parameters"] = {name: read_parameter(module, name) for name in module._parameters}
     # A compiled or a patched `forward` is bound to the original module, and would set off the original's hooks.
     attributes.pop("_compiled_call_impl", None)
     attributes.pop("forward", None)
+    accelerate_hook = attributes.pop("_hf_hook", None)
+    if forwards and module in forwards:
+        attributes["forward"] = forwards[module]
+        return duplicate
+    attributes["_modules"] = {
+        name: None if child is None else unhooked_copy(child, forwards=forwards)
+        for name, child in module._modules.items()
+    }
+    if accelerate_hook is not None and fetches_weights:  # Without that hook, nothing would bring them in.
+        attributes["_parameters"] = {name: read_parameter(module, name) for name in module._parameters}
     return duplicate

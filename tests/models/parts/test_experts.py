@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import transformers
 
 import lch_lens as lch
 from lch_lens import Span, circuits
@@ -115,7 +114,3 @@ def test_what_cannot_be_followed_is_refused_with_its_cause():
     for call in (lambda: lch.neuron_attribution(model, tokens), lambda: circuits.effects(model, task)):
         with pytest.raises(lch.SpanError, match="changes its routing or its experts"):
             call()
-    sizes = {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
-    config = transformers.Qwen2MoeConfig(**zoo.MORE["qwen3_moe"].options | sizes)
-    with pytest.raises(lch.SpanError, match="shared expert"):
-        lch.neuron_attribution(zoo.placed(zoo.randomised(transformers.Qwen2MoeForCausalLM(config))), tokens)
