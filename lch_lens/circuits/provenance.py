@@ -74,6 +74,6 @@ class Provenance:
         model_kwargs = dict(settings.model_kwargs)
         if model_kwargs.get("prepend_bos") is None and self.prepend_bos is not None:
             model_kwargs["prepend_bos"] = self.prepend_bos
-        given_options = TemplateOptions.of(model_kwargs.get("template_options")).given
-        model_kwargs["template_options"] = TemplateOptions(given_options, self.template_options)
+        requested_options = TemplateOptions.of(model_kwargs.get("template_options")).requested
+        model_kwargs["template_options"] = TemplateOptions(requested_options, self.template_options)
         return replace(settings, processor=processor, model_kwargs=model_kwargs)

@@ -91,7 +91,7 @@ class Preprocessor:
         self.prepend_bos = self.kwargs.pop("prepend_bos", None)
         check_choice("prepend_bos", self.prepend_bos, (None, True, False))
         self.template_options = TemplateOptions.of(self.kwargs.pop("template_options", None))
-        self.expects_chat = bool(self.template_options.given)
+        self.expects_chat = bool(self.template_options.requested)
         """Whether the user gave template options, and no chat that they are for has been found yet."""
         check_arguments(anatomy.model, anatomy.root, self.kwargs)
 
@@ -145,7 +145,7 @@ class Preprocessor:
         day = None
         if is_text and self.template_options.is_dated(self.tokenizer):
             day = self.template_options.fix_day(self.tokenizer, earlier_day())
-        return {"template_options": self.template_options.given or None, "template_day": day}
+        return {"template_options": self.template_options.requested or None, "template_day": day}
 
     def displayable_pixels(
         self, pixels: Float[Tensor, "channel height width"]

@@ -52,12 +52,13 @@ def require_made_with(
     if model is not None:
         _require_same_model(store, model)
     settings = store.metadata["settings"]
+    requested: object
     for name, value in arguments.items():
         if value is None and not exactly:
             continue
         if name == "template_options":
             recorded = settings.get(name)
-            requested = TemplateOptions(value).given or None
+            requested = TemplateOptions(value).requested or None
         elif name in settings or name == "pack":  # A store of version 1 doesn't record "pack".
             recorded = settings.get(name)
             requested = describe_readout(value)

@@ -40,13 +40,13 @@ class TemplateOptions:
     """What one call passes to the chat template, beside the messages.
 
     Args:
-        given: The user's `template_options=`. The template must read each of them.
-        remembered: Those that a circuit or a graph was made with. Each holds unless `given` replaces it.
+        requested: The user's `template_options=`. The template must read each of them.
+        remembered: Those that a circuit or a graph was made with. Each holds unless `requested` replaces it.
     """
 
-    def __init__(self, given: Mapping[str, Any] | None = None, remembered: Mapping[str, Any] | None = None) -> None:
-        self.given = _as_json_values({} if given is None else given)
-        self._variables = {**(remembered or {}), **self.given}
+    def __init__(self, requested: Mapping[str, Any] | None = None, remembered: Mapping[str, Any] | None = None) -> None:
+        self.requested = _as_json_values({} if requested is None else requested)
+        self._variables = {**(remembered or {}), **self.requested}
         self._day: str | None = self._variables.pop(_CLOCK, None)
         self._dates_by_format: dict[str, str] = {}
 
@@ -58,7 +58,7 @@ class TemplateOptions:
     def to_remember(self) -> dict[str, Any]:
         """Return the options that give the chats rendered so far the same text on any day."""
         has_written_date = bool(self._dates_by_format)
-        if has_written_date or _CLOCK in self.given:
+        if has_written_date or _CLOCK in self.requested:
             return {**self._variables, _CLOCK: self._day}
         return dict(self._variables)
 
@@ -83,8 +83,8 @@ class TemplateOptions:
         if not getattr(tokenizer, "chat_template", None):
             raise DataError("This model's tokenizer has no chat template, so it can't take messages. Pass texts.")
         template = self._template_of(tokenizer)
-        if self.given:
-            _check_options(self.given, _variables_of(template))
+        if self.requested:
+            _check_options(self.requested, _variables_of(template))
         arguments: dict[str, Any] = {**self._variables, **ending}
         if _CLOCK in template:
             arguments["chat_template"] = _FIXED_CLOCK + template

@@ -82,7 +82,7 @@ def with_chats_as_text(model: Any, input: Any, kwargs: Mapping[str, Any]) -> tup
     one_chat = Chat.of(input)
     items = input if isinstance(input, list) else []
     chats = [one_chat] if one_chat else [Chat.of(item) for item in items]
-    if not any(chats) and options.given:
+    if not any(chats) and options.requested:
         raise no_chat_error()
     tokenizer = getattr(model, "tokenizer", None)
     if not (chats and all(chats) and tokenizer is not None and hasattr(model, "to_tokens")):
