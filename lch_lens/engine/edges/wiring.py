@@ -127,6 +127,7 @@ class _BlockSearch:
         self._candidates = [
             _NormSites(Site("a norm", module, "input"), Site("a norm", module))
             for module in possible_norms(self._module)
+            if self._mlp is None or module not in self._mlp.body  # Gemma 4's branches have norms of their own.
         ]
         linears = {child: linear_map(child) for child in unbridged(self._module).children()}
         self._gate_widths = {

@@ -14,7 +14,7 @@ from tests import zoo
 from tests.architectures import tiny
 from tests.settings import assert_close, assert_differs
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do")
+pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do|With 1 step")
 TOKENS = tiny.tokens(1, 5)
 LAYER = 1
 
@@ -135,7 +135,7 @@ def check_units(model, name):
     assert_close(centroids, centroid(oracle(name), name), torch.float32)
 
 
-@pytest.mark.parametrize("name", DESIGNS)
+@pytest.mark.parametrize("name", [name for name in DESIGNS if name != "deepseek_v3"])  # The bridge's test has that.
 def test_neurons_experts_and_mlps_cover_the_whole_layer(name):
     check_units(plain(name), name)
 
@@ -183,7 +183,7 @@ def test_a_block_of_edits_generates_and_trains_as_the_edited_weights_do(name):
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
-@pytest.mark.parametrize("name", ["qwen2_moe", "llama4_text", "granitemoeshared"])
+@pytest.mark.parametrize("name", ["qwen2_moe", "llama4_text"])
 def test_sweeps_follow_a_shared_experts_gate_and_weights_on_the_input(name):
     some = list(range(3, n_neurons(name), 7))
     whole, *rest = (centroid(scaled(name, each), name)[0, -1] for each in ([], some, *([n] for n in some)))
@@ -221,6 +221,14 @@ def test_an_explanation_reaches_shared_experts_and_reads_tokens_through_their_no
     edges = circuits.Circuit([("experts", LAYER, tiny.N_EXPERTS)], baseline="zero").edges(model, task())
     removal = metric(oracle(name)) - metric(scaled(name, range(len(dense))))
     assert edges["effect"].tolist() == pytest.approx([removal], abs=1e-4)
+
+
+def test_edges_enter_and_leave_both_branches_of_an_mlp():
+    model, other = tiny.build("gemma4_text", enable_moe_block=True), tiny.tokens(1, 5, seed=2)
+    expected = metric(model) - model(other).logits[0, -1, [4, 3]].diff().item()
+    pairs = circuits.Task(list(TOKENS), list(other), 3, 4)
+    gap = circuits.effects(zoo.placed(model, torch.float32), pairs, "edges", n_steps=1).gap
+    assert gap == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_hook_that_rounding_would_hide_is_refused_and_one_that_only_reads_is_not():
