@@ -31,6 +31,7 @@ _SHARED_KEYS = {
 FAMILIES = {
     "gemma3": ("gemma3_text", {}),
     "gemma4": ("gemma4_text", _SHARED_KEYS),
+    "gemma4_moe": ("gemma4_text", {"enable_moe_block": True}),
     "olmo3": ("olmo3", {}),
     "gpt_oss": ("gpt_oss", {}),
     "deepseek_v3": ("deepseek_v3", {}),
@@ -84,7 +85,7 @@ def check_against_hand(model, name):
             assert_close(patcher.gradients(masks[index, None, None])[1][0, 0, 0], gradients[index], torch.float32)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_moe", "deepseek_v3"])
 def test_masks_give_the_metric_and_gradient_of_patching_by_hand(name):
     check_against_hand(placed(name), name)
 

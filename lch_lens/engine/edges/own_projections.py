@@ -36,6 +36,19 @@ def own_entries(
     return rearrange(entries, "reader token d -> token reader d")
 
 
+def input_gradients(
+    projection: Projection, inputs: Float[Tensor, "token head d_model"], gradients: Float[Tensor, "token head d_head"]
+) -> Float[Tensor, "token head d_model"]:
+    """Return the gradient in every head's normed input, given the `gradients` in its entries."""
+    if projection.is_linear:  # Then the entries themselves needn't be computed.
+        weights = _column_blocks(projection.linear.map.weight().detach(), projection.columns)
+        return torch.bmm(gradients.transpose(0, 1), weights.to(gradients).mT).transpose(0, 1)
+    heads = torch.arange(len(projection.columns), device="cpu")
+    with torch.enable_grad():
+        inputs = inputs.detach().requires_grad_()
+        return torch.autograd.grad(own_entries(projection, inputs, heads, Tensor.detach), inputs, gradients)[0]
+
+
 def all_entries(
     projection: Projection, inputs: Float[Tensor, "reader token d_model"], use: UseWeight
 ) -> Float[Tensor, "reader token entry"]:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lch_lens.engine.edges.attention_calls import AttentionCalls
 from lch_lens.engine.edges.edge_weights import Targets
-from lch_lens.engine.edges.own_projections import all_entries, own_entries
+from lch_lens.engine.edges.own_projections import all_entries, input_gradients, own_entries
 from lch_lens.engine.edges.probing import adds_up
 from lch_lens.engine.reapplied_hooks import reapply_hooks
 from lch_lens.engine.state.pending_checks import failing_check
@@ -217,14 +217,12 @@ def _input_gradients(
     block: Block, stream: Float[Tensor, "token 1 d_model"], gradients: Mapping[Projection, Tensor], tokens: slice
 ) -> Float[Tensor, "token target d_model"]:
     """Return the gradient in each target's input at some tokens, given the `gradients` in what it was projected to."""
-    heads = torch.arange(block.heads.count, device="cpu")
     with torch.enable_grad():
-        readers = stream[tokens].expand(-1, len(heads), -1).requires_grad_()
+        readers = stream[tokens].expand(-1, block.heads.count, -1).requires_grad_()
         inputs = block.attention_norm.plain(readers)
-        by_via: list[Tensor] = []
-        for via in sorted({projection.via for projection in block.projections}):
-            projections = [projection for projection in block.projections if projection.via == via]
-            entries = [own_entries(projection, inputs, heads, Tensor.detach) for projection in projections]
-            entry_gradients = [gradients[projection][tokens] for projection in projections]
-            by_via += torch.autograd.grad(entries, readers, entry_gradients, retain_graph=True)
+    after_norm: dict[int, Tensor] = {}
+    for projection in block.projections:
+        gradient = input_gradients(projection, inputs, gradients[projection][tokens]).to(inputs)
+        after_norm[projection.via] = after_norm[projection.via] + gradient if projection.via in after_norm else gradient
+    by_via = [torch.autograd.grad(inputs, readers, gradient, retain_graph=True)[0] for gradient in after_norm.values()]
     return torch.cat(by_via, dim=1)
