@@ -207,6 +207,17 @@ def test_a_graph_of_a_hybrid_is_what_hooks_measure(tmp_path):
         assert metric(model) == near(metric(model, OTHER))
 
 
+def test_a_graph_is_refused_where_a_tokens_id_picks_the_experts():
+    model = tiny.build("deepseek_v4")
+    # Its tables are all zeros so far, so that the ids make no difference on first use.
+    circuits.trace(model, PROMPT, 10, 11, size=1, reference=[OTHER], units="heads", check=False)
+    for path, table in model.named_buffers():
+        if path.endswith("tid2eid"):
+            table.copy_(torch.arange(table.numel()).view(table.shape) % 3)
+    with pytest.raises(lch.CentroidError, match="uses a token's id in another way"):
+        circuits.trace(model, PROMPT, 10, 11, reference=[OTHER], units="heads")
+
+
 @pytest.mark.parametrize("name", ["gemma4_text", "gemma3n_text"])
 def test_a_tokens_node_covers_its_embeddings_for_each_layer(name):
     model = tiny.shared(name)

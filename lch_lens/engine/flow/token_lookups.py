@@ -1,7 +1,7 @@
 """Finding every way by which a token enters a model. Besides its embedding, Gemma 3n and 4 look up one for each layer.
 
-Two rows that differ in one token are run together. A *lookup* is a module that is given integers in the tokens' shape,
-and returns a vector for each. Where its vectors for that token differ, the second row is given the first one's. If the
+Two rows that differ in some tokens are run together. A *lookup* is a module that is given integers in the tokens' shape,
+and returns a vector for each. Where its vectors for those tokens differ, the second row is given the first one's. If the
 logits then agree, those lookups are all the ways in.
 """
 
@@ -21,8 +21,9 @@ from lch_lens.models import Anatomy
 from lch_lens.models.parts.sites import Site
 from lch_lens.spans import Span
 
-_ROWS = [[2, 3, 4, 5, 6], [2, 3, 7, 5, 6]]
-_CHANGED_POSITION = 2
+_ROWS = [[2, 3, 4, 5, 6], [2, 7, 9, 12, 6]]
+_CHANGED_POSITIONS = slice(1, 4)
+"""Several tokens are changed, since one pair of ids may share a hash by chance."""
 
 
 @dataclass
@@ -44,8 +45,11 @@ def other_lookups(anatomy: Anatomy) -> list[Site]:
 
 
 def has_other_ways_in(anatomy: Anatomy) -> bool:
-    """Return whether a token's id matters beyond what is looked up for it, as when a hash of it picks the experts."""
-    return not _lookups(anatomy).are_all_ways_in
+    """Return whether a token's id matters beyond what is looked up for it, as when a hash of it picks the experts.
+
+    That depends on the model's weights and tables, so it is tried anew each time.
+    """
+    return not _search_lookups(anatomy).are_all_ways_in
 
 
 def _lookups(anatomy: Anatomy) -> _Lookups:
@@ -83,7 +87,7 @@ class _Search:
                 forward.add_forward_hook(module, partial(self._level_if_lookup, number))
 
     def _level_if_lookup(self, number: int, _: nn.Module, args: tuple[Any, ...], output: object) -> Tensor | None:
-        """As a forward hook, record a module that has looked up the changed token, and level its output."""
+        """As a forward hook, record a module that has looked up the changed tokens, and level its output."""
         ids = args[0] if args else None
         shape = (len(_ROWS), N_TOKENS)
         if not (isinstance(ids, Tensor) and not ids.is_floating_point() and ids.shape == shape):
@@ -91,14 +95,14 @@ class _Search:
         if not (isinstance(output, Tensor) and output.shape[:-1] == shape):
             return None
         # The ids decide, and not the vectors, so that the finding holds whatever the weights are.
-        if number in self.numbers or bool(ids[0, _CHANGED_POSITION] == ids[1, _CHANGED_POSITION]):
+        if number in self.numbers or torch.equal(ids[0, _CHANGED_POSITIONS], ids[1, _CHANGED_POSITIONS]):
             return None
         self.numbers.append(number)
         return _levelled(output)
 
 
 def _levelled(vectors: Tensor) -> Tensor:
-    """Return a copy of a lookup's output in which the second row has the first one's vector for the changed token."""
+    """Return a copy of a lookup's output in which the second row has the first one's changed tokens."""
     copy = vectors.clone()
-    copy[1, _CHANGED_POSITION] = copy[0, _CHANGED_POSITION]
+    copy[1, _CHANGED_POSITIONS] = copy[0, _CHANGED_POSITIONS]
     return copy
