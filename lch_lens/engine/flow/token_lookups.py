@@ -1,7 +1,7 @@
 """Finding every way by which a token enters a model. Besides its embedding, Gemma 3n and 4 look up one for each layer.
 
-Two rows that differ in some tokens are run together. A *lookup* is a module that is given integers in the tokens' shape,
-and returns a vector for each. Where its vectors for those tokens differ, the second row is given the first one's. If the
+Two rows that differ in some tokens are run together. A *lookup* is a module that is given integers in the tokens'
+shape, and returns a vector for each. The second row is given the first one's vectors from every lookup. If the
 logits then agree, those lookups are all the ways in.
 """
 
