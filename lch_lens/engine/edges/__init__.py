@@ -6,4 +6,5 @@ its output at the baseline. A *stage* is a set of targets that read the same sou
 logits. A *reader* is one mixture of the sources that is computed; targets that keep the same edges can share one.
 
 `wiring.py` finds how a model's blocks read and write the stream, and `rewiring.py` has the algorithm.
+`rewired_heads.py` gives heads their own inputs, and `edge_gradients.py` differentiates a pass without keeping those.
 """
