@@ -1,6 +1,8 @@
 import gc
 import os
+import random
 import signal
+from collections import defaultdict
 
 import pytest
 import transformers
@@ -9,9 +11,29 @@ pytest.register_assert_rewrite("tests.settings")
 transformers.logging.disable_progress_bar()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--most-cases", type=int, help="run a fixed sample of at most this many cases of each test")
+
+
 def pytest_configure(config):
     if config.getoption("numprocesses", None):  # Workers that each took every core would mostly wait for each other.
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Apply --most-cases to what -m and -k have left. Every test still runs, and always on the same cases."""
+    most_cases = config.getoption("most_cases")
+    if most_cases is None:
+        return
+    cases_by_test = defaultdict(list)
+    for item in items:
+        cases_by_test[item.nodeid.partition("[")[0]].append(item)
+    kept = set()
+    for test, cases in cases_by_test.items():
+        kept.update(random.Random(test).sample(cases, min(most_cases, len(cases))))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_collection_finish():
