@@ -39,8 +39,10 @@ _COUNTERFACTUALS = [torch.tensor([20, 31, 12, 13, 14, 35]), torch.tensor([46, 15
 _TOLERANCE = 1e-3
 _STEP, _SLOPE_TOLERANCE = 1e-4, 0.03
 """The step is small, so that no token changes its experts."""
-_IN_MLP = re.compile(r"mlp|ffn|feed_?forward|expert|moe|\bfc\d|\bff\b|\d\.(intermediate|output)\.dense")
-_NOT_OF_NEURONS = re.compile(r"router|(\bgate|expert_gate)\.(wg\.)?weight|_hc\.|hyper_connection|conv|bias")
+_IN_MLP = re.compile(
+    r"mlp|ffn|feed_?forward|expert|moe|\bfc\d|\bff\b|mixer\.(up|down)_proj|\d\.(intermediate|output)\.dense"
+)
+_NOT_OF_NEURONS = re.compile(r"router|(\bgate|expert_gate)\.(wg\.)?weight|_hc\.|hyper_connection|conv|bias|layernorm\.")
 
 
 @dataclass(frozen=True)
