@@ -126,7 +126,7 @@ def _attention_weights(
         reads[group] = Pattern(ends_of(anatomy, group), rows)
     patterns = run(anatomy, batch.whole_prompts, reads) if reads else {}
 
-    weights = {}
+    weights: dict[int, Tensor] = {}
     for group, heads in heads_by_group.items():
         if patterns[group] is not None:
             # Each pair was read at the queries of all pairs, of which only its own are wanted.
