@@ -33,6 +33,7 @@ from lch_lens.engine.positions import EndPos, Pos, TokenLayout, is_own
 from lch_lens.engine.reads import Activation, Arguments
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located
+from lch_lens.models.parts.mlp_layouts import takes_residual
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.unembed import Unembed, through_norm
 from lch_lens.models.pretrained.tokens import vocabulary_texts
@@ -267,6 +268,11 @@ class LogitReadout:
             return self.difference(batch)
         self._check_direct_path(located)
         norm = None if located.mlp is None else self._norm_after_mlp(located.mlp.layer, batch)
+        if norm is not None and takes_residual(norm):
+            raise CentroidError(
+                "This model rescales its residual stream after each MLP, so the unembedding doesn't give an MLP's "
+                "direct path to the logits. Pass span=Span(), or leave out toward=."
+            )
         if self._unembed is None:
             gradient = self._direction_through_head(batch)
             return gradient if norm is None else through_norm(norm, gradient, self.anatomy.activation_template)

@@ -60,7 +60,7 @@ _SIZES = {
     r".*_layer_period": 2,
 }
 """The tiny value of each whole number in a config. The first pattern that matches the entry's name counts."""
-_NEEDED = r".*(expert|moe_inter|indexer_).*|head_dim|num_key_value_heads|bos_token_id"
+_NEEDED = r".*(expert|moe_inter|indexer_).*|head_dim|num_key_value_heads"
 """Entries that get a size although the default config leaves them empty."""
 _OTHER_MIXERS = {r"mamba_.*": "linear_attention", r"conv_L_cache": "conv"}
 """The type of layer that an entry's presence shows a model to have beside attention."""
@@ -184,6 +184,7 @@ def _tiny_arguments(default, overrides, fewest_layers):
     arguments |= {name: value for name, value in _SWITCHES.items() if name in values}
     if values.get("mlp_only_layers"):
         arguments["mlp_only_layers"] = [0]
+    arguments.setdefault("bos_token_id", 1)  # A checkpoint's tokenizer would name it.
     arguments |= _related_sizes(values) | _both_layer_types(values, len(layers))
     return arguments if text_config is not None else arguments | overrides
 

@@ -24,6 +24,7 @@ from torch import nn
 
 import lch_lens as lch
 from lch_lens import Span, circuits
+from lch_lens.circuits.tracing import prompt_tracing
 from lch_lens.models import anatomy_of
 from lch_lens.reference import sampled_texts
 from tests import oracle
@@ -110,13 +111,19 @@ class Judge:
     def trace(self):
         prompt = _PROMPTS[0]
         counterfactual = torch.tensor([20, 31, 42, 13, 14, 15])  # The last token always has a path to the logits.
-        with mock.patch.multiple(sampled_texts, _N_TEXTS=2, _TEXT_LENGTH=4):  # The default reference, but shorter.
-            graph = circuits.trace(self.model, prompt, _TOWARD, _VERSUS, size=4, counterfactual=counterfactual)
+        with (
+            mock.patch.multiple(sampled_texts, _N_TEXTS=2, _TEXT_LENGTH=3),  # The default reference, but shorter.
+            mock.patch.object(prompt_tracing, "ablation_checks", return_value=None),  # Further masks of the same kind.
+        ):
+            graph = circuits.trace(
+                self.model, prompt, _TOWARD, _VERSUS, size=3, counterfactual=counterfactual, progress=False
+            )
         metric = _mean_metric(self.model, [prompt])
         _require_close("the metric", graph.metric, metric)
         tokens = graph.nodes[graph.nodes["kind"] == "tokens"]
-        if tokens.empty:
-            raise _Wrong("the graph has no token")
+        to_logits = graph.edges["source"][graph.edges["target"] == -1]
+        if not to_logits.isin(tokens.index[tokens["position"] == len(prompt) - 1]).any():
+            raise _Wrong("the last token has no edge to the logits")
         swapped = [prompt.where(torch.arange(len(prompt)) != place, counterfactual) for place in tokens["position"]]
         swaps = [metric - _mean_metric(self.model, [other]) for other in swapped]
         _require_close("the tokens' effects", list(tokens["measured"]), swaps)
@@ -166,18 +173,19 @@ class Judge:
             for name, weight in list(module.named_parameters(recurse=False)):
                 setattr(module, name, copy.deepcopy(weight))
         outputs = defaultdict(list)
+        grouped_inputs = defaultdict(list)
         for module in untied.modules():
             module.register_forward_hook(partial(_keep_output, outputs[module]))
+            if isinstance(module, nn.Linear):
+                module.register_forward_pre_hook(partial(_keep_grouped_input, grouped_inputs[module]))
         metric = sum(_metric(untied, prompt) for prompt in _PROMPTS) / len(_PROMPTS)
         metric.backward()
         sums = [_effect_of_zeroing(tensors) for tensors in outputs.values()]
         for weight in untied.parameters():
-            if weight.ndim < 2 or weight.grad is None:
-                continue
-            for axis in (-1, -2):
-                lines = (weight.detach() * weight.grad).sum(axis).flatten()
-                counts = [count for count in (1, 2, 4, 8, 16, len(lines)) if len(lines) % count == 0]
-                sums += [lines.view(count, -1).sum(-1) for count in counts]
+            if weight.ndim > 1 and weight.grad is not None:
+                sums += [_even_shares((weight.detach() * weight.grad).sum(axis)) for axis in (-1, -2)]
+        for tensors in filter(None, grouped_inputs.values()):
+            sums.append(_even_shares(sum((tensor.detach() * tensor.grad).sum(dim=(0, 1)) for tensor in tensors)))
         return torch.cat(sums).double()
 
     def _require_effects_of_weights(self, units):
@@ -219,19 +227,45 @@ def _keep_output(outputs, _module, _args, output):
         outputs.append(tensor)
 
 
+def _keep_grouped_input(inputs, _module, args):
+    """As a pre-hook, list the input of a linear layer that has an axis for groups, which one matrix doesn't show."""
+    if args and args[0].ndim == 4 and args[0].requires_grad:
+        inputs.append(args[0].clone())
+        inputs[-1].retain_grad()
+        inputs[-1].grad = torch.zeros_like(args[0])
+        return inputs[-1]
+    return None
+
+
+def _even_shares(effects):
+    """Return some effects, with their sums over each half, each quarter and so on, as heads would divide them."""
+    counts = [count for count in (1, 2, 4, 8, 16, effects.numel()) if effects.numel() % count == 0]
+    return torch.cat([effects.reshape(count, -1).sum(-1) for count in counts])
+
+
 def _effect_of_zeroing(tensors):
     """Return the gradient effect of setting some tensors to zero, as a tensor of one entry."""
     return sum(((tensor.detach() * tensor.grad).sum() for tensor in tensors if tensor.grad is not None), torch.zeros(1))
 
 
 def _with_embeddings(model, prompt):
-    """Return a prompt's metric, and what each of the model's embeddings gave in that pass."""
-    outputs = []
+    """Return a prompt's metric, and what the blocks were given of its tokens: the first stream, and any side input."""
+    embeddings = []
+
+    def fork(value):
+        if not (isinstance(value, torch.Tensor) and value.requires_grad):
+            return value
+        embeddings.append(value.clone())
+        return embeddings[-1]
+
+    def before_block(layer, _block, args, kwargs):
+        stream = args[0] if layer else fork(args[0])
+        return (stream, *map(fork, args[1:])), {name: fork(value) for name, value in kwargs.items()}
+
     with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):
-                stack.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output)))
-        return _metric(model, prompt), outputs
+        for layer, block in enumerate(anatomy_of(model).blocks):
+            stack.enter_context(block.register_forward_pre_hook(partial(before_block, layer), with_kwargs=True))
+        return _metric(model, prompt), embeddings
 
 
 def _require_close(what, actual, expected, tolerance=_TOLERANCE):

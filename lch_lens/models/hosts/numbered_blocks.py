@@ -15,11 +15,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from lch_lens.models.bridge_components import unbridged
 from lch_lens.models.hook_inspection import is_library_code
 from lch_lens.models.parts.mlp_layouts import Submodule, takes_residual
+from lch_lens.models.parts.unhooked_calls import unhooked_copy
 
 # The paths at which the blocks of transformers and timm keep their parts.
 MLP_NAMES = (
@@ -239,9 +241,24 @@ def loose_mlp(block: nn.Module) -> list[Submodule]:
 def adds_the_stream(attention: nn.Module) -> bool:
     """Return whether an attention module adds the residual stream to its output, which is then not the heads' alone.
 
-    Bloom's does, and BERT's normalises the sum as well.
+    Bloom's does, and so does the `output` step of BERT's and its relatives', most of which normalise the sum as well.
     """
-    return takes_residual(attention) or hasattr(getattr(unbridged(attention), "output", None), "LayerNorm")
+    output = getattr(unbridged(attention), "output", None)
+    return takes_residual(attention) or hasattr(output, "LayerNorm") or _adds_second_argument(output)
+
+
+def _adds_second_argument(output: object) -> bool:
+    """Return whether an attention's `output` step adds its second argument to its projection. ViT's ignores it."""
+    if not isinstance(output, nn.Module) or "dense" not in output._modules:
+        return False
+    step = unhooked_copy(output)
+    if len(inspect.signature(step.forward).parameters) != 2 or not is_library_code(type(step).forward):
+        return False
+    step._modules["dense"] = nn.Identity()
+    if next(step.parameters(), None) is not None:
+        return False
+    zero = torch.zeros(1, 1, 1, device="cpu")
+    return bool(step(zero, zero + 1).any())
 
 
 def _has_mlp(module: nn.Module) -> bool:

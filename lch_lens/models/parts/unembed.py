@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from lch_lens.models.parts.mlp_layouts import takes_residual
 from lch_lens.models.parts.unhooked_calls import unhooked_copy
 from lch_lens.models.parts.weights import LinearMap, linear_map, weight_template
 from lch_lens.models.rounding import tolerance
@@ -139,8 +140,9 @@ def _measure_norm(norm: nn.Module, direction: Tensor, template: Tensor) -> tuple
     device = weight_template(norm).device if has_weights else template.device
     probe = (probe - probe.mean()).to(template.dtype).to(device)
     inputs = _PROBE_SIZE * torch.stack([probe, -probe, probe + 1])
+    stream = [torch.zeros_like(inputs[None])] if takes_residual(norm) else []  # Some scales add the stream themselves.
     with torch.no_grad():
-        of_probe, of_negated, of_shifted = unhooked_copy(norm)(inputs[None])[0].to(direction)
+        of_probe, of_negated, of_shifted = unhooked_copy(norm)(inputs[None], *stream)[0].to(direction)
     gain = (of_probe - of_negated) / (2 * probe.to(direction))  # The bias cancels.
     ignores_shift = (of_shifted - of_probe).norm() < 0.1 * (of_probe - of_negated).norm()
     return gain, bool(ignores_shift)
