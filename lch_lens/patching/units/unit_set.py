@@ -141,17 +141,6 @@ class UnitSet(ABC):
             values.append(at_site._replace(tensor=sae_values[group.coding][group.kind]) if group.coding else at_site)
         return values
 
-    def mask(self, ids: Int[Tensor, " chosen"], n_positions: int, *, inside: float = 1) -> Mask:
-        """Return a mask that is `inside` at some units, and ``1 − inside`` at all others.
-
-        Ids at positions past `n_positions` are ignored, since a batch may be shorter than the task's longest prompt.
-        """
-        n_rows = n_positions if self.by_position else 1
-        device = self.anatomy.activation_template.device
-        flat_mask = torch.full((n_rows * self.count,), 1.0 - inside, device=device)
-        flat_mask.index_fill_(0, ids[ids < len(flat_mask)].to(device), inside)
-        return flat_mask.view(n_rows, self.count)
-
     def uniform_mask(self, value: float, n_positions: int) -> Mask:
         """Return a mask with one value everywhere. It takes no memory, and its gradient has `n_positions` rows."""
         return torch.full((), value, device=self.anatomy.activation_template.device).expand(n_positions, self.count)
