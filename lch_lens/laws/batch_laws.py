@@ -15,7 +15,7 @@ from lch_lens.engine.forward import following, run
 from lch_lens.engine.logits import Logits
 from lch_lens.errors import CentroidError
 from lch_lens.laws.law_trial import OTHER_ARITHMETIC, Breaches, LawTrial, percent
-from lch_lens.models.kv_cache import is_kv_cache
+from lch_lens.models.kv_cache import is_kv_cache, is_recurrent_state
 from lch_lens.patching.patch_batch import PatchBatch
 from lch_lens.patching.prefix import after_prefix, can_share_prefix
 from lch_lens.spans import Span
@@ -71,7 +71,9 @@ def kv_cache_changes_nothing(trial: LawTrial) -> Breaches:
     prompt = trial.inputs.prompt
     keep = torch.ones(1, prompt.input.shape[1], 1, device="cpu")
     keep[:, -1] = -1
-    edits = [Edit(anatomy.locate(Span()).start, ByPosition(keep))]
+    mlp_layers = anatomy.mlp_layers()
+    edited = Span.mlp(mlp_layers[0]) if mlp_layers else Span.blocks(0)
+    edits = [Edit(anatomy.locate(edited).end, ByPosition(keep))] if anatomy.n_layers else []
     with following(anatomy, {}, edits):  # As around `generate`, the edit sees the pass that fills the cache too.
         step = Batch(prompt.input[:, -1:], _arguments_after_prefix(trial, prompt))
         with_cache = run(anatomy, step, {"logits": Logits()}, fills_cache=True)["logits"]
@@ -90,9 +92,9 @@ def _arguments_after_prefix(trial: LawTrial, prompt: Batch) -> dict[str, Any]:
     with torch.no_grad():
         output = anatomy.root(prefix.input, use_cache=True)
     fields = output.items() if isinstance(output, Mapping) else ()
-    caches = {name: value for name, value in fields if is_kv_cache(value)}
+    caches = {name: value for name, value in fields if is_kv_cache(value) or is_recurrent_state(name, value)}
     if not caches:
-        raise CentroidError("This model returns no cache that lch_lens knows. Generate without one.")
+        raise CentroidError("This model returns no cache to test with. To be safe, generate with use_cache=False.")
     kwargs: dict[str, Any] = {**caches, "use_cache": True}
     last_position = torch.tensor([prefix.input.shape[1]], device=prompt.input.device)
     if "cache_position" in anatomy.argument_names:

@@ -37,12 +37,13 @@ def second_mlp(activation=nn.GELU):
 
 
 def with_second_embedding(model):
-    """Make one block add `model.strength` times a vector that it computes from the token's id, without any table."""
+    """Make one block add `model.strength` times a vector that it computes from the id of each of the later tokens."""
     vectors = []
 
     class Remembering(type(model)):
         def forward(self, input_ids, attention_mask=None, **kwargs):
-            vectors[:] = [self.strength * (input_ids[..., None] * zoo.placed(zoo.noise(zoo.D_MODEL))).sin()]
+            later_ids = input_ids * (input_ids > 14)
+            vectors[:] = [self.strength * (later_ids[..., None] * zoo.placed(zoo.noise(zoo.D_MODEL))).sin()]
             return super().forward(input_ids, attention_mask, **kwargs)
 
     model.__class__ = Remembering

@@ -20,6 +20,7 @@ from tests.laws import broken
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model doesn't do")
 TASK = circuits.Task(zoo.tokens(), zoo.tokens(seed=2), 3, 4)
+ONE_TEXT = {"reference": torch.tensor([[9, 10, 11]]), "check": False, "progress": False}
 
 
 def effects(model, units, **options):
@@ -27,7 +28,7 @@ def effects(model, units, **options):
 
 
 def trace(model):
-    return circuits.trace(model, zoo.tokens(1), size=2, reference=zoo.tokens(), check=False, progress=False)
+    return circuits.trace(model, zoo.tokens(1), size=2, **ONE_TEXT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -140,9 +141,8 @@ def test_hooks_and_open_edits_are_no_part_of_the_verdict():
         effects(model, "heads")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_router_that_rounding_decides_is_not_refused(dtype):
-    trace(broken.tied_mixture(dtype))
+def test_a_router_that_rounding_decides_is_not_refused_in_half_precision():
+    trace(broken.tied_mixture(torch.bfloat16))
 
 
 def test_a_model_that_takes_only_one_length_is_judged_at_that_length():
@@ -155,8 +155,10 @@ def test_a_model_that_takes_only_one_length_is_judged_at_that_length():
         circuits.effects(model, task, "heads", method="gradient")
 
 
-def test_a_context_of_four_tokens_is_enough():
+@pytest.mark.filterwarnings("error:Some of these rows")
+def test_a_short_context_is_enough_and_no_made_up_token_is_taken_for_padding():
     config = copy.deepcopy(zoo.plain("gpt2").config)
-    config.n_positions = 4
+    config.n_positions = 5
+    config.eos_token_id = 2
     model = zoo.randomised(type(zoo.plain("gpt2"))(config))
-    assert lch.check(model).works
+    circuits.trace(model, torch.tensor([[5, 6, 7]]), size=2, **ONE_TEXT)

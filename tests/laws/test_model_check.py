@@ -6,6 +6,8 @@ from torch import nn
 
 import lch_lens as lch
 from lch_lens.cli import main
+from lch_lens.laws.edge_laws import edge_effects_add_up
+from lch_lens.laws.law_trial import find_breaches
 from tests import zoo
 from tests.laws import broken
 
@@ -31,15 +33,18 @@ def test_a_sound_model_fails_only_what_has_no_meaning_for_it(make, expected):
     assert set(failures(make())) == expected
 
 
-def test_a_wrong_gradient_breaks_the_centroids_of_spans_through_it():
-    found = failures(broken.with_branch(broken.llama(), lambda stream: stream.detach().sin()))
-    assert {feature for feature in found if "centroids" in feature} == {"centroids of the model", "centroids of blocks"}
+def test_a_wrong_gradient_and_a_path_that_ignores_the_mask_break_only_what_they_touch():
+    """The model also has hooks, of which none may fire."""
+    model = broken.with_branch(broken.llama(), lambda stream: stream.cumsum(dim=1) + stream.detach().sin())
+    fired = []
+    for module in (model.model.layers[0].mlp, model.model.layers[1].self_attn.q_proj):
+        module.register_forward_hook(lambda *_: fired.append("forward"))
+        module.register_full_backward_hook(lambda *_: fired.append("backward"))
+    found = failures(model)
+    by_gradient = {"centroids of the model", "centroids of blocks"}
+    assert set(found) == by_gradient | {"heads", "trace", "edges", "left padding", "key-value cache"}
     assert "isn't the slope" in found["centroids of blocks"]
-
-
-def test_a_path_that_ignores_the_mask_and_the_cache_is_found_out():
-    found = failures(broken.with_branch(broken.llama(), lambda stream: stream.cumsum(dim=1)))
-    assert set(found) == {"heads", "trace", "edges", "left padding", "key-value cache"}
+    assert not fired
 
 
 def test_a_layer_that_mixes_examples_breaks_batching():
@@ -47,13 +52,11 @@ def test_a_layer_that_mixes_examples_breaks_batching():
     assert "batching" in failures(network)
 
 
-def test_no_hook_of_the_users_fires():
+def test_the_backward_passes_of_edges_fire_no_hook_of_the_users():
     model = broken.llama()
     fired = []
-    for module in (model.model.layers[0].mlp, model.model.layers[1].self_attn.q_proj):
-        module.register_forward_hook(lambda *_: fired.append("forward"))
-        module.register_full_backward_hook(lambda *_: fired.append("backward"))
-    assert lch.check(model).works
+    model.model.layers[1].self_attn.o_proj.register_full_backward_hook(lambda *_: fired.append("backward"))
+    assert find_breaches(model, edge_effects_add_up, None) == {}
     assert not fired
 
 
