@@ -43,7 +43,7 @@ _STEP, _SLOPE_TOLERANCE = 1e-4, 0.03
 _IN_MLP = re.compile(
     r"mlp|ffn|feed_?forward|expert|moe|\bfc\d|\bff\b|mixer\.(up|down)_proj|\d\.(intermediate|output)\.dense"
 )
-_NOT_OF_NEURONS = re.compile(r"router|(\bgate|expert_gate)\.(wg\.)?weight|_hc\.|hyper_connection|conv|bias|layernorm\.")
+_NOT_OF_NEURONS = re.compile(r"router|(\bgate|expert_gate)\.(wg\.)?weight|_hc\.|conv|bias|\d\.\w*layernorm\.")
 
 
 @dataclass(frozen=True)
@@ -229,7 +229,7 @@ def _keep_output(outputs, _module, _args, output):
 
 def _keep_grouped_input(inputs, _module, args):
     """As a pre-hook, list the input of a linear layer that has an axis for groups, which one matrix doesn't show."""
-    if args and args[0].ndim == 4 and args[0].requires_grad:
+    if args and args[0].ndim == 4 and args[0].shape[1] > 1 and args[0].requires_grad:
         inputs.append(args[0].clone())
         inputs[-1].retain_grad()
         inputs[-1].grad = torch.zeros_like(args[0])
