@@ -46,10 +46,10 @@ def _language_model_among_towers(root: nn.Module) -> nn.Module | None:
 
 def _towers_with_other_configs(root: Any) -> list[nn.Module]:
     """Return the parts of a language model that were built from a config for images or sound, and not for its text."""
-    config: Any = getattr(root, "config", None)
-    names = getattr(config, "sub_configs", None)
+    names = getattr(getattr(root, "config", None), "sub_configs", None)
     if not names or getattr(root, "main_input_name", None) != "input_ids" or not root.can_generate():
         return []
+    config = root.config
     other_configs = {type(getattr(config, name, None)) for name in names} - {type(config.get_text_config())}
     # The parts of a block may have configs of their own too, but they aren't towers.
     outside_blocks = (module for path, module in root.named_modules() if not _is_in_list(path))
