@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.__main__ import MODULES_BY_COMMAND, add_command
+from benchmarks.common.memory_formulas import BACKWARD, docs_rows
 
 ROOT = Path(__file__).parents[1]
 MODULES = [
@@ -41,3 +42,8 @@ def test_every_command_builds_its_parser_and_prints_its_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         parser.parse_args([command, "--help"])
     assert "--device" in capsys.readouterr().out
+
+
+def test_the_page_on_memory_has_the_formulas_that_the_benchmark_evaluates():
+    page = (ROOT / "docs" / "results" / "memory.md").read_text("utf-8")
+    assert [text for text in (BACKWARD, *docs_rows()) if text not in page] == []

@@ -15,7 +15,7 @@ import transformers
 
 import lch_lens as lch
 from benchmarks.common.measure import process_peak_mb, show, time_call
-from benchmarks.common.memory_formulas import Sizes, predicted_bytes
+from benchmarks.common.memory_formulas import Sizes, docs_rows, predicted_bytes
 from lch_lens import circuits
 
 PLAIN = "a plain backward pass"
@@ -37,7 +37,7 @@ def chat_tokens(tokenizer, n_tokens, first_word):
     """Return a chat of exactly `n_tokens`, as `[1, pos]`. Chats with other first words share almost no prefix."""
     messages = [
         {"role": "system", "content": f"{first_word} questions get short answers."},
-        {"role": "user", "content": REPORT * n_tokens + "What did the crew count?"},
+        {"role": "user", "content": REPORT * (n_tokens // 10) + "What did the crew count?"},
     ]
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -120,10 +120,8 @@ def cost_of(call):
     On a CPU the seconds are the process's own, so that other work on the machine doesn't count. This needs Linux.
     """
     is_on_gpu = torch.cuda.is_initialized()
-    libc = ctypes.CDLL(None)
-    libc.mallopt(M_MMAP_THRESHOLD, 2**16)  # Or freed tensors would stay in the process, and count again.
     gc.collect()
-    libc.malloc_trim(0)
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the process's peak to its present size.
     before = process_peak_mb()
     if is_on_gpu:
@@ -140,14 +138,7 @@ def measure(model, tokenizer, n_tokens, names):
     rows = {}
     for name in names:
         seconds, megabytes = cost_of(partial(CALLS[name], calls))
-        is_circuit_call = name not in (PLAIN, "the centroid cache", "a sweep", "extraction")
-        predicted = predicted_bytes(
-            name,
-            Sizes.of(model.config),
-            n_tokens,
-            bytes_per_number=4 if is_circuit_call else model.dtype.itemsize,
-            has_counterfactual=name != "trace",
-        )
+        predicted = predicted_bytes(name, Sizes.of(model.config), n_tokens, model.dtype.itemsize)
         rows[name] = {"seconds": seconds, "MB": megabytes, "formula's MB": predicted / 1e6}
         print(f"{name}: {megabytes:,.0f} MB, {seconds:.1f} s", flush=True)
     table = pd.DataFrame(rows).T
@@ -161,6 +152,8 @@ def measure(model, tokenizer, n_tokens, names):
 def run(args):
     """Print the calls' costs at each length, and how much they grew from the first length to the last."""
     warnings.simplefilter("ignore")
+    # Otherwise freed tensors, and the holes that loading leaves, would stay in the process and count as memory in use.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**16)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, attn_implementation="sdpa")
     model = model.to(args.device, getattr(torch, args.dtype)).eval()
@@ -170,6 +163,7 @@ def run(args):
     tables = [measure(model, tokenizer, n_tokens, args.calls) for n_tokens in args.tokens]
     for n_tokens, table in zip(args.tokens, tables, strict=True):
         show(f"{n_tokens:,} tokens", table)
+    print("\nComputed, for one card of 80 GB", *docs_rows(), sep="\n")
     if len(tables) > 1:
         show(
             f"Growth from {args.tokens[0]:,} to {args.tokens[-1]:,} tokens", (tables[-1] / tables[0])[["seconds", "MB"]]
