@@ -73,5 +73,7 @@ class _LeanBlend(torch.autograd.Function):
         del keep  # This is the pass's peak, so each tensor is freed before the next is made.
         if not factors:
             return tensor_gradient, None, None, None, None
-        change = _product_of(factors, ctx.shape) - baseline
+        tensor = _product_of(factors, ctx.shape)
+        is_own_copy = len(factors) > 1
+        change = tensor.sub_(baseline) if is_own_copy else tensor - baseline
         return tensor_gradient, change.mul_(gradient).sum_to_size(keep_shape), None, None, None
