@@ -56,10 +56,14 @@ def test_a_linear_adapter_has_no_neurons_to_miss():
     effects(broken.with_branch(broken.llama(), broken.second_mlp(nn.Identity)), "neurons")
 
 
-def test_a_second_way_in_refuses_a_graph_once_it_is_switched_on():
+def test_a_second_way_in_refuses_a_graph_once_it_is_switched_on(monkeypatch):
     model = broken.with_second_embedding(broken.llama())
     trace(model)
     model.strength = 0.1
+    with pytest.raises(lch.CentroidError, match="uses a token's id in another way too"):
+        trace(model)
+    # The search for other ways in refuses first. The law must catch whatever that search misses.
+    monkeypatch.setattr("lch_lens.circuits.tracing.prompt_tracing.has_other_ways_in", lambda anatomy: False)
     with pytest.raises(lch.CentroidError, match="those of the prompt with that token"):
         trace(model)
     effects(model, ["heads", "neurons"])
