@@ -60,9 +60,9 @@ def test_a_second_way_in_refuses_a_graph_once_it_is_switched_on(monkeypatch):
     model = broken.with_second_embedding(broken.llama())
     trace(model)
     model.strength = 0.1
-    with pytest.raises(lch.CentroidError, match="uses a token's id in another way too"):
+    with pytest.raises(lch.CentroidError, match="token's node"):
         trace(model)
-    # The search for other ways in refuses first. The law must catch whatever that search misses.
+    # Either the search for other ways in or the law has refused. The law must do so without the search.
     monkeypatch.setattr("lch_lens.circuits.tracing.prompt_tracing.has_other_ways_in", lambda anatomy: False)
     with pytest.raises(lch.CentroidError, match="those of the prompt with that token"):
         trace(model)
