@@ -187,3 +187,9 @@ def test_the_gradients_of_all_edges_keep_nothing_as_large_as_the_heads_inputs():
     all_targets = 3 * 16
     assert saved_shapes
     assert not [shape for shape in saved_shapes if all_targets in shape]
+
+
+def test_heads_with_a_grouped_output_projection_have_no_edges():
+    task = circuits.Task(tiny.tokens(), tiny.tokens(seed=2), 3, 4)
+    with pytest.raises(lch.CentroidError, match="through one output matrix"):
+        circuits.effects(tiny.shared("deepseek_v4"), task, "edges")

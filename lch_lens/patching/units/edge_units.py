@@ -20,6 +20,7 @@ from lch_lens.engine.edges.wiring import blocks_of
 from lch_lens.engine.edits import Edit, Value
 from lch_lens.engine.flow.model_heads import ends_of, mixer_heads
 from lch_lens.engine.positions import Pos
+from lch_lens.errors import SpanError
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.stream import Block
@@ -47,7 +48,10 @@ class EdgeTable(UnitSet):
         if not layers or anatomy.is_encoder_decoder or not all(map(anatomy.has_attention, layers)):
             _refuse_other_mixers(anatomy)
             raise no_edges_error("it isn't one stack of blocks that each have attention")
-        n_heads = [anatomy.units("heads", layer).count for layer in layers]
+        try:
+            n_heads = [anatomy.units("heads", layer).count for layer in layers]
+        except SpanError as error:
+            raise no_edges_error("its heads don't write to the residual stream through one output matrix") from error
         has_mlp = [layer in anatomy.mlp_layers() for layer in layers]
         # Refuse too large a model before running it. Parallel blocks have the fewest edges.
         EdgeGraph(n_heads, has_mlp, is_parallel=True, d_model=0).within_size_limit()
