@@ -10,8 +10,10 @@ from torch.nn import functional
 
 import lch_lens as lch
 from lch_lens import circuits
+from lch_lens.engine.flow.token_lookups import other_lookups
 from lch_lens.identity.behaviour import Outputs
 from lch_lens.identity.same_model import Identity
+from lch_lens.models import anatomy_of
 from tests import zoo
 from tests.architectures import tiny
 
@@ -238,3 +240,8 @@ def test_a_tokens_node_covers_its_embeddings_for_each_layer(name):
         sum((change * gradient).sum() for change, gradient in zip(changes, gradients, strict=True)).item()
     )
     assert abs(token.rest) < 1e-4 * abs(token.effect)
+
+
+@pytest.mark.parametrize("host", ["module", "bridge", "hooked"])
+def test_neither_the_embedding_nor_the_positions_count_as_a_further_lookup(host):
+    assert other_lookups(anatomy_of(zoo.load(host, "gpt2"))) == []

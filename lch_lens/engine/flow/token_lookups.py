@@ -79,12 +79,22 @@ class _Search:
 
     def install(self, forward: ForwardPass) -> None:
         """Level the embedding, and watch each other module that holds a table."""
-        forward.tap(self._embedding, lambda _, vectors: _levelled(vectors), edits=True)
+        forward.tap(self._embedding, lambda _, vectors: self._level_embedding(vectors), edits=True)
         in_embedding = set(self._embedding.module.modules())
         for number, module in enumerate(forward.anatomy.modules):
             has_table = any(weight.ndim > 1 for weight in module.parameters(recurse=False))
             if has_table and module not in in_embedding:
                 forward.add_forward_hook(module, partial(self._level_if_lookup, number))
+
+    def _level_embedding(self, vectors: Tensor) -> Tensor:
+        """Level the embedding. If it arrives level, the lookup just before it was the embedding's own, and is dropped.
+
+        That happens where the embedding's site is a hook point after the module that looks it up.
+        """
+        levelled = _levelled(vectors)
+        if self.numbers and torch.equal(vectors, levelled):
+            self.numbers.pop()
+        return levelled
 
     def _level_if_lookup(self, number: int, _: nn.Module, args: tuple[Any, ...], output: object) -> Tensor | None:
         """As a forward hook, record a module that has looked up the changed tokens, and level its output."""
@@ -97,8 +107,19 @@ class _Search:
         # The ids decide, and not the vectors, so that the finding holds whatever the weights are.
         if number in self.numbers or torch.equal(ids[0, _CHANGED_POSITIONS], ids[1, _CHANGED_POSITIONS]):
             return None
+        if _depends_on_position_alone(output):
+            return None
         self.numbers.append(number)
         return _levelled(output)
+
+
+def _depends_on_position_alone(vectors: Tensor) -> bool:
+    """Return whether two rows' vectors vary along the row and not between rows, so that they embed positions.
+
+    A `HookedTransformer`'s position embedding is given the tokens, as a lookup is, but reads only their shape.
+    """
+    first_row, second_row = vectors
+    return torch.equal(first_row, second_row) and not torch.equal(first_row[0], first_row[1])
 
 
 def _levelled(vectors: Tensor) -> Tensor:
