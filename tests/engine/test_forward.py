@@ -149,8 +149,8 @@ def test_a_pass_waits_for_the_device_once(host, spans):
 
 
 def test_an_activation_is_not_overwritten_when_an_outer_block_keeps_the_pass_going():
-    model = zoo.placed(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU(inplace=True), torch.nn.Linear(4, 2)))
-    rows = zoo.placed(torch.randn(8, 4, generator=torch.Generator().manual_seed(0)))
+    model = zoo.placed(zoo.relu_net(inplace=True))
+    rows = zoo.placed(zoo.noise(8, 6))
     expected = model[0](rows).detach()
     assert (expected < 0).any()
     with lch.centroid_hooks(model, Span()):
