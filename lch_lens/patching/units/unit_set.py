@@ -327,10 +327,10 @@ class UnitTable(UnitSet):
 
     def _peers_of(self, group_number: int) -> Int[np.ndarray, " candidate"]:
         """Return the ids, at position 0, from which a random control is drawn for a unit of this group."""
-        own = self.groups[group_number]
-        is_whole_mixer = own.mixer is not None and own.count == 1
-        if KINDS[own.kind].is_whole_layer or is_whole_mixer:
-            return self._starts[:-1][[group.kind == own.kind and group.count == 1 for group in self.groups]]
+        units = self.groups[group_number]
+        is_whole_mixer = units.mixer is not None and units.count == 1
+        if KINDS[units.kind].is_whole_layer or is_whole_mixer:
+            return self._starts[:-1][[group.kind == units.kind and group.count == 1 for group in self.groups]]
         return np.arange(self._starts[group_number], self._starts[group_number + 1])
 
     def ids(self, table: pd.DataFrame) -> Int[Tensor, " chosen"]:
