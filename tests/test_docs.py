@@ -67,7 +67,7 @@ def test_examples(page, monkeypatch):
             with monkeypatch.context() as patch:  # No figure of a command is asserted, so a short run is enough.
                 patch.setattr("lch_lens.reference.sampled_texts._N_TEXTS", 8)
                 patch.setattr("lch_lens.circuits.fitting.fitter._MOST_STEPS", 10)
-                assert main(shlex.split(command)) == 0, command
+                assert main(shlex.split(command.replace("--limit 128", "--limit 12"))) == 0, command
     names.clear()
 
 

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
 import torch
+from jaxtyping import Int
 from torch import Tensor, nn
 
 from lch_lens.errors import CentroidError
