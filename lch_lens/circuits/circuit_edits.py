@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -88,7 +89,25 @@ def _masking_every_pass(
     with following(units.anatomy, {}, edits, every_thread=True) as forward:
         if expects_bos is not None:
             forward.tap(units.groups[0].site, partial(_check_first_tokens, forward, expects_bos))
+        reaches: list[float] = []
+        first_position = int(ids.min()) // units.count
+        if first_position and values.outside == 1:
+            forward.tap(units.groups[0].site, partial(_record_reach, forward, reaches))
         yield
+    if reaches and max(reaches) < first_position:
+        raise CentroidError(
+            f"The circuit's first unit is at position {first_position}, and no pass in this block went past position "
+            f"{max(reaches)}, so nothing was edited. Tokenise your input as the circuit's prompts were."
+        )
+
+
+def _record_reach(forward: ForwardPass, reaches: list[float], *_hook_arguments: object) -> None:
+    """Append the last position of the current pass to `reaches`, or infinity if its input isn't known as tokens.
+
+    A short pass can't be refused at once, since later steps of `generate` may reach the circuit's positions.
+    """
+    tokens = forward.input.known_tokens
+    reaches.append(math.inf if tokens is None else int(forward.positions(tokens.shape[1]).max()))
 
 
 def _check_first_tokens(forward: ForwardPass, expects_bos: bool, *_hook_arguments: object) -> None:

@@ -31,7 +31,10 @@ def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos
     eos = eos_of(anatomy.model, preprocessor.known_tokenizer)
     boundary_tokens = [token for token in (bos, eos) if token is not None]
     if not (anatomy.is_causal and boundary_tokens) or anatomy.classes:
-        raise CentroidError("This model doesn't write text from nothing. Give some texts or images as the reference.")
+        raise CentroidError(
+            "This model doesn't write text from nothing, which takes a causal language model with a BOS or end-of-text "
+            "token. Give some texts or images as the reference."
+        )
 
     length = min(_TEXT_LENGTH, context_of(anatomy.model) or _TEXT_LENGTH)
     # NumPy's numbers are the same on every device, and leave torch's global generator alone.

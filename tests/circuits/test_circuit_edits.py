@@ -83,3 +83,12 @@ def test_taking_means_shows_progress_if_asked(progress, monkeypatch, capsys):
     for take_means in (CIRCUIT.with_means, CIRCUIT.knockout, CIRCUIT.only):
         take_means(model, reference=zoo.tokens(6), progress=progress)
         assert ("Means: 6 examples" in capsys.readouterr().err) == progress
+
+
+def test_a_block_that_never_reaches_the_circuits_positions_is_refused():
+    model, tokens = model_of("module"), zoo.placed(zoo.tokens(1, 3))
+    circuit = circuits.Circuit([("heads", 1, 0, 4)])
+    with pytest.raises(lch.CentroidError, match="past position 2, so nothing"), circuit.scaled(model, 0):
+        model(tokens)
+    with circuit.scaled(model, 0):  # Its later steps reach position 4.
+        assert model.generate(tokens, min_new_tokens=3, max_new_tokens=3, do_sample=False).shape == (1, 6)

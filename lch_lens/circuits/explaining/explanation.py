@@ -48,8 +48,9 @@ class Explanation:
             in length, positions here and in `places` count back from the last token, which is -1.
         n_examples: How many examples the effects are from.
         n_edge_examples: How many examples the edges are from.
-        nodes: The circuit's units and their effects. For a circuit of edges: the input, heads and MLPs that the edges
-            join, each with the summed effect of its edges onward.
+        nodes: The circuit's units, with the effects in its own table. Those aren't measured again on this task. For a
+            circuit of edges: the input, heads and MLPs that the edges join, each with the summed effect of its edges
+            onward.
         computed_in: The name of the dtype that the edges were computed in. The rest is in float32 wherever a model in
             half precision can be run so.
     """
