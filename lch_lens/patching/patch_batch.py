@@ -1,21 +1,33 @@
-"""What a patcher runs: rows of tokens or pixels, where their logits are read, and the metric."""
+"""What a patcher runs: rows of tokens or pixels, what is read from their pass, and the metric."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
+from einops import repeat
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.interfaces import Read
+from lch_lens.engine.logits import Logits
 from lch_lens.engine.positions import Pos
 
 Metric = Callable[[Float[Tensor, "row step vocab"], Callable[[], Tensor]], Float[Tensor, " example"]]
 """Scores each example of a batch. It is given the batch's logits, and a function that returns the unedited model's.
 
 The second is a function so that only a metric that needs those logits, such as the KL divergence, pays for their pass.
+In a batch with a target, the target's values stand in for the logits, as a vocabulary of one.
 """
+
+
+class Readable(Protocol):
+    """A value inside the model that a pass can read in place of the logits."""
+
+    def read(self, columns: Int[Tensor, "row step"] | None) -> Read:
+        """Return the read that gives the value at some columns of each row, as `[row, step, 1]`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +43,9 @@ class PatchBatch:
     alignment: Int[Tensor, "row pos"] | None = None
     """For each position of a prompt, the position of its counterfactual that stands for it. Defaults to the same."""
     columns: Int[Tensor, "row step"] | None = None
-    """The columns at which each row's logits are read. Defaults to its last token."""
+    """The columns at which each row's logits, or its target, are read. Defaults to its last token."""
+    target: Readable | None = None
+    """What the metric reads in place of the logits. The pass stops there, so nothing later may be edited."""
     tokens: Int[Tensor, " token"] | None = None
     """If the metric depends only on differences among these tokens' logits, no others are computed."""
     rows_per_example: int = 1
@@ -44,3 +58,10 @@ class PatchBatch:
     def __len__(self) -> int:
         """Return the number of examples."""
         return len(self.prompts) // self.rows_per_example
+
+    def metric_read(self, copies: int = 1) -> Read:
+        """Return the read whose result `metric` takes, in a pass on some copies of the batch."""
+        columns = self.columns
+        if columns is not None:
+            columns = repeat(columns, "row step -> (copy row) step", copy=copies)
+        return Logits(columns, self.tokens) if self.target is None else self.target.read(columns)

@@ -19,7 +19,6 @@ from lch_lens.data.batching import chunked
 from lch_lens.engine.edits import Edit, Value
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import PassEdit, Read
-from lch_lens.engine.logits import Logits
 from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError
 from lch_lens.models.kv_cache import map_tensors
@@ -108,28 +107,25 @@ class Patcher(Generic[AnyBatch]):
     ) -> PatchedPass:
         """Run `copies` of the batch in one pass under `edits`. Return each example's metric, and what `reads` read."""
         results = self._run(edits, copies, reads or {})
-        logits_of_copies = results.pop("logits").split(len(self.batch.prompts))
-        metrics = [self.batch.metric(logits, lambda: self._clean_logits) for logits in logits_of_copies]
+        outputs_of_copies = results.pop("output").split(len(self.batch.prompts))
+        metrics = [self.batch.metric(output, lambda: self._clean_output) for output in outputs_of_copies]
         return PatchedPass(torch.stack(metrics), results)
 
     def _run(self, edits: Sequence[Edit | PassEdit], copies: int, reads: Mapping[Any, Read]) -> dict[Any, Any]:
-        """Run some copies of the batch in one pass. Return the results of `reads`, and the logits as "logits"."""
-        columns = self.batch.columns
-        if columns is not None:
-            columns = repeat(columns, "row step -> (copy row) step", copy=copies)
-        logits = Logits(columns, self.batch.tokens)
+        """Run some copies of the batch in one pass. Return the results of `reads`, and the metric's as "output"."""
+        all_reads = {"output": self.batch.metric_read(copies), **reads}
         self._on_pass(copies)
-        return run(self.units.anatomy, self.batch.prompts.repeat(copies), {"logits": logits, **reads}, edits)
+        return run(self.units.anatomy, self.batch.prompts.repeat(copies), all_reads, edits)
 
     @cached_property
-    def _clean_logits(self) -> Float[Tensor, "row step vocab"]:
-        """The unedited model's logits. They cost a pass, which is made only if they are needed."""
-        return self._run(edits=[], copies=1, reads={})["logits"]
+    def _clean_output(self) -> Float[Tensor, "row step vocab"]:
+        """The unedited model's logits, or its target's values. They cost a pass, which is made only if they are needed."""
+        return self._run(edits=[], copies=1, reads={})["output"]
 
     @cached_property
     def clean_metric(self) -> Float[Tensor, " example"]:
         """Each example's metric on the unedited model, on the CPU."""
-        return require_finite(self.batch.metric(self._clean_logits, lambda: self._clean_logits))
+        return require_finite(self.batch.metric(self._clean_output, lambda: self._clean_output))
 
     def metrics(self, masks: Iterable[Masks]) -> Float[Tensor, "mask example"]:
         """Return each example's metric under each mask, on the CPU. Masks share a pass, on copies of the batch."""

@@ -38,7 +38,8 @@ def can_share_prefix(anatomy: Anatomy, trial: PatchBatch, lengths: Int[Tensor, "
     """Return whether this model's shared prefixes can be run once and cached, by trying that on a few examples.
 
     The logits must match those of the whole pass, up to the dtype's rounding. `lengths` has the number of tokens in the
-    prefix of each row of `trial`.
+    prefix of each row of `trial`. With a target they are compared at its token: its own value, which may be zero in
+    both passes, would be a weaker test.
     """
     if not _is_worth_trying(anatomy, trial.prompts):
         return False

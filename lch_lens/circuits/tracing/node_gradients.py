@@ -20,7 +20,6 @@ from torch import Tensor, nn
 from lch_lens.circuits.explaining.promoted_tokens import output_weights
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
-from lch_lens.engine.logits import Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
 from lch_lens.models.parts.layer_units import Units
@@ -70,9 +69,9 @@ def run_with_gradients(
     # Adding a zero that requires a gradient starts the graph, also if the model's weights are frozen.
     zero = anatomy.activation_template.new_zeros((), requires_grad=True)
     starts = [Edit(group.site, shift=zero) for group in units.groups if group.kind == "tokens"]
-    results = run(anatomy, batch.prompts, {"logits": Logits(batch.columns, batch.tokens), **reads}, [*starts, *edits])
-    logits = results.pop("logits")
-    return batch.metric(logits, lambda: logits)[0], results
+    results = run(anatomy, batch.prompts, {"output": batch.metric_read(), **reads}, [*starts, *edits])
+    output = results.pop("output")
+    return batch.metric(output, lambda: output)[0], results
 
 
 class _GroupTensors(NamedTuple):
