@@ -119,7 +119,7 @@ class Patcher(Generic[AnyBatch]):
 
     @cached_property
     def _clean_output(self) -> Float[Tensor, "row step vocab"]:
-        """The unedited model's logits, or its target's values. They cost a pass, which is made only if they are needed."""
+        """The unedited model's logits, or its target's values. They cost a pass, made only if they are needed."""
         return self._run(edits=[], copies=1, reads={})["output"]
 
     @cached_property
