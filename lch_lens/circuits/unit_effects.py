@@ -86,6 +86,8 @@ class Effects:
     """Whether a model in half precision was run in float32."""
     _sae_keys: Sequence[str] = ()
     """The keys of any SAEs' units, each with its SAE's fingerprint."""
+    _lengths_differ: bool = False
+    """Whether the prompts have several lengths, so that `tokens` doesn't say what stands at a position."""
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each unit, in the model's order. By position that can be a billion rows, which `top` avoids.
@@ -270,6 +272,7 @@ def _measure_effects(task: Task, experiment: Experiment, method: str, n_steps: i
         computed_in=data.precision.computed_in,
         _is_widened=data.precision.is_widened,
         _sae_keys=[key for key in units.keys if key.startswith(SAE_KINDS)],
+        _lengths_differ=len({pair.length for pair in data.pairs}) > 1,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 import pandas as pd
@@ -95,7 +96,8 @@ def effect_map(effects: Effects | Explanation) -> go.Figure:
     Args:
         effects: What `circuits.effects` or `Circuit.explain` returned. Effects by position, and an explanation, give a
             map of layers by tokens, in which a cell sums a layer's units at one token. For "residual" and "mlps", that
-            is the usual map of activation patching. Otherwise each cell is a unit.
+            is the usual map of activation patching. Otherwise each cell is a unit. If the prompts differ in length,
+            positions are numbered, and no words are written under them.
 
     Returns:
         A plotly figure.
@@ -108,7 +110,7 @@ def effect_map(effects: Effects | Explanation) -> go.Figure:
     table = _effects_of_units(effects)
     is_by_position = table["position"].notna().all()
     x_column = "position" if is_by_position else "index"
-    tokens = _tokens_by_position(effects) if is_by_position else {}
+    tokens = _position_labels(effects) if is_by_position else {}
     grids = {
         kind: rows.pivot_table(values="effect", index="layer", columns=x_column, aggfunc="sum")
         for kind, rows in table.groupby("kind")
@@ -147,8 +149,18 @@ def _effects_of_units(effects: Effects | Explanation) -> pd.DataFrame:
     return table.join(sources, on="source")
 
 
-def _tokens_by_position(effects: Effects | Explanation) -> dict[int, str]:
-    """Return the token that labels each position of the map. It is empty if the prompts' tokens aren't known."""
+def _position_labels(effects: Effects | Explanation) -> dict[int, str]:
+    """Return the token that labels each position of the map, with that position if the token is at others too.
+
+    A position is left out if its token isn't known, or if the prompts' lengths differ and so it has no one word.
+    """
     if isinstance(effects, Explanation):
-        return dict(zip(effects.effect_map["position"], effects.effect_map["token"], strict=True))
-    return dict(enumerate(effects.tokens or []))
+        tokens = dict(zip(effects.effect_map["position"], effects.effect_map["token"], strict=True))
+    else:
+        tokens = {} if effects._lengths_differ else dict(enumerate(effects.tokens or []))
+    counts = Counter(tokens.values())
+    return {
+        position: token if counts[token] == 1 else f"{token} ({position})"
+        for position, token in tokens.items()
+        if token
+    }

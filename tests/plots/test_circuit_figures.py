@@ -66,3 +66,13 @@ def test_activation_patching_is_drawn_as_layers_by_tokens(kind):
     for unit in effects.to_frame().itertuples():
         assert heatmap.z[unit.layer, unit.position] == pytest.approx(unit.effect)
     assert abs(heatmap.z[0, -2]) > 0
+
+
+@pytest.mark.parametrize(
+    ("prompts", "labels"),
+    [([" cat sat cat"], (" cat (0)", " sat", " cat (2)")), ([" cat sat cat", " dog ran"], ("0", "1", "2"))],
+)
+def test_the_maps_axis_tells_repeats_apart_and_has_no_words_for_mixed_lengths(prompts, labels):
+    task = circuits.Task(prompts, toward=" on")
+    effects = circuits.effects(model_of(), task, "mlps", by_position=True, method="gradient", prepend_bos=False)
+    assert lch.plots.effect_map(effects).layout.xaxis.ticktext == labels

@@ -45,7 +45,8 @@ class Explanation:
         places: unit, position, token: where a unit's effect is largest in the longest example. There is no position
             if it has no effect there.
         effect_map: kind, layer, position, token, effect: the effects of all units, summed. If the prompts differ
-            in length, positions here and in `places` count back from the last token, which is -1.
+            in length, a position holds other words in each, so `token` is empty. Unless the units have positions of
+            their own, those here and in `places` then count back from the last token, which is -1.
         n_examples: How many examples the effects are from.
         n_edge_examples: How many examples the edges are from.
         nodes: The circuit's units, with the effects in its own table. Those aren't measured again on this task. For a
@@ -73,6 +74,8 @@ class Explanation:
     _baseline: str = "counterfactual"
     """The name of the baseline that the effects are against, which may differ from the circuit's."""
     computed_in: str | None = None
+    _example_map: pd.DataFrame | None = None
+    """If the prompts differ in length, the `effect_map` of `_example` alone, which a page can put over its words."""
 
     def __repr__(self) -> str:
         return f"Explanation of {len(self.places)} units and {len(self.edges)} edges, on {self.n_examples} examples"
@@ -99,13 +102,18 @@ def explain_circuit(experiment: Experiment, table: pd.DataFrame, n_examples: int
     if is_of_edges:
         node_effects = axis.mean_over(examples, [example.node_effects for example in examples])
         nodes = nodes.assign(effect=node_effects.sum(dim=1).numpy(), stderr=np.nan)
+    effect_map = _effect_map_table(experiment, examples, axis)
+    example_map = None
+    if len({example.n_prompt_tokens for example in examples}) > 1:
+        effect_map = effect_map.assign(token="")
+        example_map = _effect_map_table(experiment, [axis.longest], axis)
     return Explanation(
         edges=edges,
         tokens=tokens,
         examples=examples_table,
         attention=_attention_table(top_examples),
         places=_places_table(nodes, axis, experiment.units.by_position),
-        effect_map=_effect_map_table(experiment, examples, axis),
+        effect_map=effect_map,
         n_examples=len(pairs),
         n_edge_examples=len(edge_pairs),
         nodes=nodes,
@@ -114,6 +122,7 @@ def explain_circuit(experiment: Experiment, table: pd.DataFrame, n_examples: int
         _pictures=pictures,
         _baseline=experiment.data.baseline_name,
         computed_in=experiment.data.precision.computed_in,
+        _example_map=example_map,
     )
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from lch_lens.patching.kinds.unit_kind import UnitKind
 
-LATENTS = UnitKind(name="latents", noun="latent", description="sae latent")
+LATENTS = UnitKind(name="latents", noun="latent", description="sae latent", is_drawn_round=True)
 ERROR = UnitKind(
     name="error", noun="error", description="sae reconstruction error", label="error {layer}", node_label="error"
 )

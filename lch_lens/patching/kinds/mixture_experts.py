@@ -31,6 +31,7 @@ EXPERTS = UnitKind(
     name="experts",
     noun="expert",
     description="expert",
+    is_drawn_round=True,
     place="hidden",
     find=_find_experts,
     overlaps={"neurons": "An expert is made of neurons"},

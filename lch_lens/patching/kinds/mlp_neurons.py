@@ -23,6 +23,7 @@ NEURONS = UnitKind(
     name="neurons",
     noun="neuron",
     description="mlp neuron",
+    is_drawn_round=True,
     place="hidden",
     find=_find_neurons,
     can_be_traced=True,

@@ -40,6 +40,8 @@ class UnitKind:
     """The template of what is written on a unit in the picture of a circuit. Its fields are a table's columns."""
     row_label: str = "MLP {layer}"
     """The template of the name of a layer's row, in the picture of a circuit."""
+    is_drawn_round: bool = False
+    """Whether that picture rounds a unit's box, as it does for the parts of an MLP and for latents."""
     place: str | None = None
     """Which of `PLACES` the units lie at. None for the input, and for an SAE's units, which each have their own."""
 

@@ -30,6 +30,7 @@ MLPS = UnitKind(
     description="mlp",
     label="MLP {layer}",
     node_label="MLP {layer}",
+    is_drawn_round=True,
     place="mlp_out",
     find=_find_mlps,
     overlaps={"neurons": "An MLP is made of neurons", "experts": "A mixture's MLP is made of experts"},
