@@ -64,6 +64,7 @@ def run(args: argparse.Namespace) -> None:
     """Print the graph's summary and its nodes, and write the files."""
     from lch_lens import circuits
     from lch_lens.circuits.formats.neuronpedia import check_names
+    from lch_lens.circuits.tracing.graph_summary import likeliest_answers
 
     if (args.scan or args.slug) and not args.neuronpedia:
         raise CentroidError("--scan and --slug go with --neuronpedia FILE.")
@@ -82,9 +83,7 @@ def run(args: argparse.Namespace) -> None:
     settings = parsed.keywords(args, "toward", "versus", "separator", "size", "step", "units", "check", "seed")
     graph = circuits.trace(model, prompt, reference=reference, counterfactual=counterfactual, **settings, **batching)
 
-    predictions = graph.predictions.itertuples(index=False)
-    likeliest = ", ".join(f"{token!r} {probability:.1%}" for token, probability in predictions)
-    print(f"{graph.summary()}\n\nThe likeliest answers: {likeliest}.\n")
+    print(f"{graph.summary()}\n\nThe likeliest answers: {likeliest_answers(graph)}.\n")
     print_table(graph.nodes)
     if args.save:
         graph.save(args.save)

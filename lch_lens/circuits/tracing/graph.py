@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -17,23 +17,28 @@ from lch_lens.circuits.circuit import Circuit
 from lch_lens.circuits.circuit_baselines import BlockBaseline
 from lch_lens.circuits.circuit_definition import CircuitDefinition
 from lch_lens.circuits.circuit_edits import KNOCKOUT, edit_block_with_baseline
-from lch_lens.circuits.formats.circuit_file import decode_provenance, encode_provenance
 from lch_lens.circuits.formats.neuronpedia import write_neuronpedia
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
 from lch_lens.circuits.provenance import Provenance
+from lch_lens.circuits.tracing.graph_file import read_graph_fields, save_graph
+from lch_lens.circuits.tracing.graph_summary import graph_finding, graph_summary
 from lch_lens.errors import CentroidError
-from lch_lens.files import Format
 from lch_lens.patching.baselines import BaselineName
-from lch_lens.patching.units.unit_choice import given_saes
 from lch_lens.patching.units.unit_set import UNIT_COLUMNS
 from lch_lens.reference.reference_data import Description, model_arguments
 from lch_lens.tasks.displayed_example import DisplayedExample
 
-_FORMAT = Format("graph", 2, "Graph.save")
-_PICTURE = "picture/pixels"
-"""The name of an image's thumbnail among the tensors of a graph's file."""
-_HELPING_UNITS_ROW = 2
-"""The row of `checks` that removes the units that help. The row after it is their random control."""
+
+def _no_swaps() -> pd.DataFrame:
+    return pd.DataFrame(columns=["node", "token", "measured"])
+
+
+def _no_groups() -> pd.DataFrame:
+    return pd.DataFrame(columns=["group", "label", "size", "measured", "stderr", "effect"]).set_index("group")
+
+
+def _no_group_edges() -> pd.DataFrame:
+    return pd.DataFrame(columns=["source", "token", "target", "via", "measured", "share", "effect"])
 
 
 @public
@@ -63,6 +68,9 @@ class Graph:
 
     nodes: pd.DataFrame
     edges: pd.DataFrame
+    swaps: pd.DataFrame = field(default_factory=_no_swaps)
+    groups: pd.DataFrame = field(default_factory=_no_groups)
+    group_edges: pd.DataFrame = field(default_factory=_no_group_edges)
     checks: pd.DataFrame | None
     predictions: pd.DataFrame
     probability: float
@@ -109,27 +117,14 @@ class Graph:
         """Whether the graph was measured against a counterfactual, even if its file was too old to hold it."""
         return self._example.counterfactual is not None
 
+    @property
+    def finding(self) -> str:
+        """One sentence on what was found: which words matter, and by what route."""
+        return graph_finding(self)
+
     def summary(self) -> str:
-        """Return what the graph explains and how it held up, in a few sentences."""
-        example = self._example
-        n_units = len(self._unit_nodes)
-        subject = f"The graph sets it against {example.versus}. It" if example.versus else "The graph"
-        noun = "units" if n_units > 1 else "unit"
-        baseline = "its counterfactual value" if self._has_counterfactual else f"its mean over {self.reference}"
-        text = (
-            f"{self._provenance.model} gives {example.toward} a probability of {self.probability:.1%}. "
-            f"{subject} has {n_units} {noun}, and a removed unit takes {baseline}."
-        )
-        if self.checks is None:
-            return text
-        helping = self.checks.iloc[_HELPING_UNITS_ROW]
-        control = self.checks.iloc[_HELPING_UNITS_ROW + 1]
-        n_agreeing = (~self._unit_nodes["disagrees"]).sum()
-        return (
-            f"{text} Without the {helping['size']} that help, {helping['left']:.1%} of that probability is left; "
-            f"without as many random units, {control['left']:.0%}. For {n_agreeing} of the {n_units}, removing the "
-            "unit alone does what was predicted, to within a third."
-        )
+        """Return what the graph explains, what was found and how it held up, in a few sentences."""
+        return graph_summary(self)
 
     __repr__ = summary
 
@@ -221,28 +216,7 @@ class Graph:
         Args:
             path: The file to write.
         """
-        tensors, provenance_fields = encode_provenance(self._provenance)
-        if self._counterfactual is not None:
-            tensors |= self._counterfactual.to_tensors()
-        if self._picture is not None:
-            tensors[_PICTURE] = self._picture
-        fields = {
-            "nodes": self.nodes.to_dict("list"),
-            "edges": self.edges.to_dict("list"),
-            "checks": None if self.checks is None else self.checks.to_dict("list"),
-            "predictions": self.predictions.to_dict("list"),
-            "promoted": self.promoted.to_dict("list"),
-            "_neurons": self._neurons.to_dict("list"),
-            "_attention": self._attention.to_dict("list"),
-            "probability": self.probability,
-            "metric": self.metric,
-            "reference": self.reference,
-            "computed_in": self.computed_in,
-            "_kinds": self._kinds,
-            "shown": asdict(self._example),
-            "known": provenance_fields,
-        }
-        _FORMAT.save(path, tensors, fields)
+        save_graph(path, self)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, saes: nn.Module | Sequence[nn.Module] = ()) -> Graph:
@@ -252,22 +226,4 @@ class Graph:
             path: The file to read.
             saes: The SAEs of a graph of latents. The file doesn't hold them, and running the graph needs them.
         """
-        tensors, fields = _FORMAT.load(path)
-        return cls(
-            nodes=pd.DataFrame(fields["nodes"]).astype({"position": "Int64"}),
-            edges=pd.DataFrame(fields["edges"]),
-            checks=None if fields["checks"] is None else pd.DataFrame(fields["checks"]),
-            predictions=pd.DataFrame(fields["predictions"]),
-            probability=fields["probability"],
-            metric=fields["metric"],
-            reference=fields["reference"],
-            promoted=pd.DataFrame(fields["promoted"]),
-            computed_in=fields.get("computed_in"),
-            _neurons=pd.DataFrame(fields["_neurons"]),
-            _attention=pd.DataFrame(fields["_attention"]),
-            _example=DisplayedExample(**fields["shown"]),
-            _picture=tensors.get(_PICTURE),
-            _kinds=fields["_kinds"],
-            _provenance=replace(decode_provenance(tensors, fields["known"]), saes=given_saes(saes)),
-            _counterfactual=StoredCounterfactual.from_tensors(tensors),
-        )
+        return cls(**read_graph_fields(path, saes))
