@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -89,25 +90,36 @@ def _masking_every_pass(
     with following(units.anatomy, {}, edits, every_thread=True) as forward:
         if expects_bos is not None:
             forward.tap(units.groups[0].site, partial(_check_first_tokens, forward, expects_bos))
-        reaches: list[float] = []
+        reach = _Reach(forward)
         first_position = int(ids.min()) // units.count
         if first_position and values.outside == 1:
-            forward.tap(units.groups[0].site, partial(_record_reach, forward, reaches))
+            forward.tap(units.groups[0].site, reach.record)
         yield
-    if reaches and max(reaches) < first_position:
+    if reach.furthest is not None and reach.furthest < first_position:
         raise CentroidError(
-            f"The circuit's first unit is at position {first_position}, and no pass in this block went past position "
-            f"{max(reaches)}, so nothing was edited. Tokenise your input as the circuit's prompts were."
+            f"The circuit's first unit is at position {first_position}, and every pass in this block had a row that "
+            f"didn't go past position {reach.furthest}, so nothing was edited in that row. Tokenise your input as the "
+            "circuit's prompts were, and leave out rows that are too short."
         )
 
 
-def _record_reach(forward: ForwardPass, reaches: list[float], *_hook_arguments: object) -> None:
-    """Append the last position of the current pass to `reaches`, or infinity if its input isn't known as tokens.
+@dataclass
+class _Reach:
+    """How far the passes of a block get, to tell whether a row was too short for a circuit by position.
 
-    A short pass can't be refused at once, since later steps of `generate` may reach the circuit's positions.
+    A pass counts for its shortest row, which would be refused alone too. A short pass can't be refused at once, since
+    later steps of `generate` may reach the circuit's positions.
     """
-    tokens = forward.input.known_tokens
-    reaches.append(math.inf if tokens is None else int(forward.positions(tokens.shape[1]).max()))
+
+    forward: ForwardPass
+    furthest: float | None = None
+    """The last position that all rows of one pass have had. Infinite after an input that isn't known as tokens."""
+
+    def record(self, *_hook_arguments: object) -> None:
+        """Take the current pass into account."""
+        tokens = self.forward.input.known_tokens
+        reach = math.inf if tokens is None else int(self.forward.positions(tokens.shape[1]).max(axis=1).min())
+        self.furthest = reach if self.furthest is None else max(self.furthest, reach)
 
 
 def _check_first_tokens(forward: ForwardPass, expects_bos: bool, *_hook_arguments: object) -> None:

@@ -92,3 +92,8 @@ def test_a_block_that_never_reaches_the_circuits_positions_is_refused():
         model(tokens)
     with circuit.scaled(model, 0):  # Its later steps reach position 4.
         assert model.generate(tokens, min_new_tokens=3, max_new_tokens=3, do_sample=False).shape == (1, 6)
+    rows = zoo.placed(zoo.tokens(2, 5))
+    for short in ([1, 1, 1, 1, 0], [0, 1, 1, 1, 1]):  # A long row doesn't hide a short one.
+        mask = zoo.placed(torch.tensor([[1] * 5, short]))
+        with pytest.raises(lch.CentroidError, match="past position 3, so nothing"), circuit.scaled(model, 0):
+            model(rows, attention_mask=mask, position_ids=(mask.cumsum(-1) - 1).clamp(min=0))
