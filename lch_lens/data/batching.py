@@ -28,7 +28,7 @@ from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models import Anatomy
 from lch_lens.models.call_checks import check_arguments
 from lch_lens.models.pretrained.chat_template import TemplateOptions, no_chat_error
-from lch_lens.models.pretrained.preprocessing import context_of, published_processor, to_pixels
+from lch_lens.models.pretrained.preprocessing import channels_of, context_of, published_processor, to_pixels
 from lch_lens.models.pretrained.tokens import Chat, continuation_ids, to_tokens, token_texts
 
 Item = TypeVar("Item")
@@ -104,6 +104,11 @@ class Preprocessor:
     def image_processor(self) -> Any:
         """The user's image processor, or else the model's, which may have to be loaded. Raises if there is none."""
         return self._users_processor or published_processor(self.anatomy.model, images=True)
+
+    @cached_property
+    def _n_channels(self) -> int | None:
+        """How many channels the model's images have, if that is known."""
+        return channels_of(self.anatomy.model)
 
     @property
     def known_tokenizer(self) -> Any:
@@ -248,7 +253,7 @@ class Preprocessor:
             context = context_of(self.anatomy.model)
             value = self.tokens(value, enough=None if context is None else _CONTEXTS_COUNTED * context)
         if not isinstance(value, Tensor):
-            return to_pixels(self.image_processor, decode_image(example))
+            return to_pixels(self.image_processor, decode_image(example), self._n_channels)
         if not is_token_sequence(value):
             return value
         tokens = value[: self.max_tokens]

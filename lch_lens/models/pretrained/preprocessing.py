@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from PIL import Image
@@ -90,12 +91,40 @@ def _prisma_transforms(model: Any) -> Callable[[Image.Image], Tensor] | None:
     return None
 
 
-def to_pixels(processor: Any, image: Image.Image) -> Float[Tensor, "channel height width"]:
-    """Return an image as a model takes it, by a transformers processor or any function from an image to a tensor."""
+def to_pixels(processor: Any, image: Image.Image, n_channels: int | None) -> Float[Tensor, "channel height width"]:
+    """Return an RGB image as a model takes it, by a transformers processor or any function from an image to a tensor.
+
+    For a model with one channel the image is made grey first. But a function is left a colour image's colours, since
+    it may have its own way to make one channel of them.
+    """
     is_from_transformers = hasattr(processor, "preprocess") or hasattr(processor, "image_processor")
-    if is_from_transformers:
+    if not is_from_transformers:
+        return processor(image.convert("L") if n_channels == 1 and _is_grey(image) else image)
+    if n_channels != 1:
         return processor(images=image, return_tensors="pt")["pixel_values"][0]
-    return processor(image)
+    # Some releases take a grey image only as an array with an axis for its channel.
+    grey = np.array(image.convert("L"))[..., None]
+    try:
+        return processor(images=grey, input_data_format="channels_last", return_tensors="pt")["pixel_values"][0]
+    except (ValueError, RuntimeError) as error:
+        raise CentroidError(
+            f"This model takes images with one channel, and its image processor fails on them: {error}. Pass a "
+            "processor= that has one number each in image_mean and image_std."
+        ) from error
+
+
+def _is_grey(image: Image.Image) -> bool:
+    """Return whether an RGB image has no colour: its three channels are the same."""
+    values = np.asarray(image)
+    return bool((values == values[..., :1]).all())
+
+
+def channels_of(model: nn.Module) -> int | None:
+    """Return how many channels a model's images have, by its config or else its first convolution; or None."""
+    config = _any_config(model)
+    config = getattr(config, "vision_config", config)
+    stated = getattr(config, "num_channels", None) or getattr(config, "n_channels", None)
+    return stated or next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), None)
 
 
 def context_of(model: nn.Module) -> int | None:
@@ -120,7 +149,7 @@ def made_up_input(model: nn.Module, template: Tensor) -> Tensor:
     image_size = timm_image_size or getattr(config, "image_size", None)
     if image_size is None or hasattr(config, "text_config"):
         return torch.arange(2, 6, device=template.device)[None]
-    n_channels = getattr(config, "num_channels", None) or getattr(config, "n_channels", 3)
+    n_channels = channels_of(model) or 3
     sides = image_size if isinstance(image_size, list | tuple) else (image_size, image_size)
     shape = (1, n_channels, *sides)
     # The cosines of whole numbers are irregular, and need no random generator.

@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
+import torch
+import transformers
 from PIL import Image
 
 import lch_lens as lch
 from lch_lens.data.readers.images import decode_image
+from tests import zoo
+from tests.settings import assert_close
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 RGB = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)
@@ -52,3 +56,34 @@ def test_a_corrupt_image_is_named(tmp_path, kept):
 def test_a_folder_without_images(tmp_path):
     with pytest.raises(lch.DataError, match="no images"):
         lch.open_data(tmp_path)
+
+
+def test_a_model_with_one_channel_is_given_grey_images(tmp_path):
+    config = transformers.ViTConfig(**zoo.EVERY["vit"].options, num_channels=1)
+    model = zoo.placed(zoo.randomised(transformers.ViTForImageClassification(config)))
+    kind = transformers.ViTImageProcessor if zoo.IS_TRANSFORMERS_4 else transformers.ViTImageProcessorPil
+    processor = kind(size={"height": 8, "width": 8}, image_mean=[0.5], image_std=[0.25])
+    grey = np.resize(GREY, (8, 8))
+    colour = Image.fromarray(np.stack([grey, grey.T, grey], axis=-1))
+
+    def centroids(input, processor=None):
+        return lch.local_centroid(model, input, noise=0, n_samples=1, processor=processor)
+
+    def by_hand(values):
+        return (torch.tensor(np.array(values)).view(1, 8, 8) / 255 - 0.5) / 0.25
+
+    for image, prepare, values in (
+        (Image.fromarray(grey), processor, grey),
+        (colour, processor, colour.convert("L")),
+        (Image.fromarray(grey), by_hand, grey),
+        (colour, lambda image: by_hand(image.getchannel("G")), grey.T.copy()),
+    ):
+        assert_close(centroids(image, prepare), centroids(zoo.placed(by_hand(values)[None])))
+    with pytest.raises(lch.CentroidError, match="one number each in image_mean"):
+        centroids(colour, kind(size={"height": 8, "width": 8}))
+
+    for number in range(8):
+        Image.fromarray(np.roll(grey, number)).save(tmp_path / f"{number}.png")
+    sizes = {"d_sae": 8, "k": 2, "training_tokens": 32, "train_batch_size": 8}
+    sae = lch.train_sae(model, tmp_path, lch.Span.mlp(0), processor=processor, progress=False, **sizes)
+    assert sae.cfg.d_in == zoo.D_MODEL
