@@ -10,8 +10,7 @@ that norm too.
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -27,12 +26,14 @@ from lch_lens.data.batching import Preprocessor
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.centroids.centroid import Request
 from lch_lens.engine.centroids.centroid_reads import Centroid
+from lch_lens.engine.flow.mlp_norms import norms_after_mlps
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import Read
 from lch_lens.engine.positions import EndPos, Pos, TokenLayout, is_own
-from lch_lens.engine.reads import Activation, Arguments
+from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy, Located
+from lch_lens.models.parts.block_norms import stream_wide_norms
 from lch_lens.models.parts.mlp_layouts import takes_residual
 from lch_lens.models.parts.sites import Site
 from lch_lens.models.parts.unembed import Unembed, through_norm
@@ -42,8 +43,6 @@ from lch_lens.spans import Span
 Target = str | int | Sequence[str | int] | None
 """A token, a class name or a logit's index; or a list with one for each example."""
 
-_N_USUAL_NORMS = 2
-"""An ordinary block has one norm before its attention and one before its MLP."""
 _NO_DIRECT_PATH = (
     "toward= follows the residual stream to the logits, and this model has no such direct path: it has no "
     "blocks, or each ends in a norm, as BERT's do. Pass a span that ends at the output, such as span=Span(), "
@@ -90,7 +89,7 @@ def logit_number(preprocessor: Preprocessor, option: str, target: object) -> int
         raise CentroidError(f"{option}= takes a token, a class name or the number of a logit, not {target!r}.")
     classes = preprocessor.anatomy.classes
     if classes:
-        return _class_number(classes, option, target)
+        return classes.index(target, option)
     ids = preprocessor.answer_ids(target, option)
     if len(ids) != 1:
         pieces = vocabulary_texts(preprocessor.tokenizer, ids)
@@ -114,88 +113,14 @@ def check_boolean_target(anatomy: Anatomy, option: str, target: object) -> None:
             f"In {option}=, {target} is a boolean, which a language model would score as token number {int(target)}. "
             f'Give the word as a text, such as " {target}", or give its token\'s number.'
         )
-    for name, number in anatomy.classes.items():
-        named_value = {"true": True, "false": False}.get(str(name).lower())
+    labels = anatomy.classes.labels if anatomy.classes else {}
+    for number, name in labels.items():
+        named_value = {"true": True, "false": False}.get(name.lower())
         if named_value is not None and number != int(named_value):
             raise CentroidError(
                 f"In {option}=, {target} would mean class {int(target)}, but this model's class {name!r} is {number}. "
                 "Give the class's name as a text."
             )
-
-
-def _class_number(classes: Mapping[str, int], option: str, target: str) -> int:
-    """Return the index of the class that `target` names in full, by a synonym, or by its number in digits.
-
-    ImageNet's names list synonyms, as in "tabby, tabby cat". One that several classes share is refused.
-    """
-    if target in classes:
-        return classes[target]
-    with_synonym = [name for name in classes if target in name.split(", ")]
-    if len(with_synonym) == 1:
-        return classes[with_synonym[0]]
-    if not with_synonym and target.isdecimal():
-        return int(target)
-    nearest = with_synonym or difflib.get_close_matches(target, classes, cutoff=0.3) or list(classes)[:3]
-    raise CentroidError(f"{option}={target!r} doesn't name one of this model's classes. The nearest are {nearest}.")
-
-
-def norms_after_mlps(anatomy: Anatomy, batch: Batch) -> dict[int, nn.Module | None]:
-    """Return, for each layer with an MLP, the norm or learned scale between it and the residual stream, or None.
-
-    Gemma 2, GLM-4 and DINOv2 have one, and it changes what the MLP's output does to the logits. Where the anatomy
-    knows of none but a block has more norms than usual, `batch` is run to see whether one is given the MLP's output.
-    """
-    if not anatomy.blocks:
-        return {}
-    norms = {layer: anatomy.norm_after_mlp(layer) for layer in anatomy.mlp_layers()}
-    candidates = {}
-    for layer, norm in norms.items():
-        if norm is None:
-            block_norms = _norm_like_children(anatomy.blocks[layer])
-            if len(block_norms) > _N_USUAL_NORMS:
-                candidates[layer] = block_norms
-    if candidates:
-        norms |= _norms_given_mlp_outputs(anatomy, batch, candidates)
-    return norms
-
-
-def _norm_like_children(block: nn.Module) -> list[nn.Module]:
-    """Return a block's norms and learned scales, which might follow its MLP: children with only vector parameters."""
-    original_block = getattr(block, "original_component", block)
-    return [child for child in original_block.children() if {weight.ndim for weight in child.parameters()} == {1}]
-
-
-def _norms_given_mlp_outputs(
-    anatomy: Anatomy, batch: Batch, candidates: Mapping[int, Sequence[nn.Module]]
-) -> dict[int, nn.Module]:
-    """Return each layer's norm between its MLP and the residual stream, leaving out the layers that have none.
-
-    It is found by running `batch`, as the first of the layer's `candidates` whose input is the MLP's output.
-    """
-    reads: dict[object, Read] = {layer: Activation(anatomy.mlp(layer).end, optional=True) for layer in candidates}
-    for modules in candidates.values():
-        reads |= {module: Arguments(module, optional=True) for module in modules}
-    results = run(anatomy, batch, reads)
-    norms = {}
-    for layer in candidates.keys() & results.keys():
-        mlp_output = results[layer].tensor.flatten()
-        for module in candidates[layer]:
-            args, _ = results.get(module, ((), {}))
-            if args and torch.equal(args[0].flatten(), mlp_output):
-                norms[layer] = module
-                break
-    return norms
-
-
-def _stream_wide_norms(block: nn.Module) -> list[nn.Module]:
-    """Return a block's widest norms, and so not those of one head, for the caller to see if the block ends in one."""
-    widths = {}
-    for module in block.modules():
-        parameters = list(module.parameters(recurse=False))
-        if parameters and all(parameter.ndim == 1 for parameter in parameters):
-            widths[module] = len(parameters[0])
-    widest = max(widths.values(), default=0)
-    return [module for module, width in widths.items() if width == widest]
 
 
 class _CachedDirection(NamedTuple):
@@ -335,7 +260,7 @@ class LogitReadout:
             )
         stream_end = anatomy.locate(Span.blocks(-1)).end
         head = Located(Span(stream_end.name), stream_end, anatomy.output_site())
-        norms = _stream_wide_norms(anatomy.blocks[-1])
+        norms = stream_wide_norms(anatomy.blocks[-1])
         reads: dict[object, Read] = {
             norm: Activation(Site("a norm", norm, tokenwise=True), optional=True) for norm in norms
         }

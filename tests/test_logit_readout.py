@@ -111,3 +111,23 @@ def test_an_aimed_score_at_an_earlier_position_is_about_its_own_next_token(recwa
         everywhere = lch.neuron_attribution(model, zoo.placed(TOKENS), pos=None, **aim)
     assert_close(torch.tensor(everywhere.kept(2).loc[2].to_numpy()), cut[2])
     assert "own next token" in lch.plots.position_map(everywhere).layout.title.text
+
+
+@pytest.mark.parametrize("key", [int, str])
+def test_classes_that_share_a_name_or_have_none(key):
+    model, pixels = zoo.load("module", "vit"), zoo.placed(zoo.example("vit"))[:1]
+    model.config.id2label = {key(0): "crane", key(1): "cat", key(2): "crane"}
+    names = ["crane (0)", "cat", "crane (2)", "class 3", "class 4"]
+    probabilities = model(pixels).logits[0].float().softmax(-1).tolist()
+    predictions = lch.circuits.trace(model, pixels, size=2, check=False).predictions
+    assert dict(predictions.to_numpy()) == pytest.approx(dict(zip(names, probabilities, strict=True)), abs=0.02)
+    for number in (1, 2, 4):
+        by_name, by_number = (
+            lch.neuron_attribution(model, pixels, 2, pos=0, toward=t) for t in (names[number], number)
+        )
+        assert torch.equal(by_name[2], by_number[2])
+    tasks = [lch.circuits.Task(pixels, toward=4, versus=versus) for versus in ("cat", 1)]
+    by_name, by_number = (lch.circuits.effects(model, task, "heads", baseline="zero").to_frame() for task in tasks)
+    assert by_name["effect"].equals(by_number["effect"])
+    with pytest.raises(lch.CentroidError, match=r"several.*crane \(0\).*crane \(2\)"):
+        lch.neuron_attribution(model, pixels, pos=0, toward="crane")

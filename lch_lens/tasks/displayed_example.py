@@ -66,9 +66,9 @@ def display_example(data: TaskData, pair: Pair) -> DisplayedExample:
 
 def logit_names(preprocessor: Preprocessor, numbers: Sequence[int]) -> list[str]:
     """Return what each numbered logit stands for: a classifier's class, or else a token's text."""
-    class_names = {number: name for name, number in preprocessor.anatomy.classes.items()}
-    if class_names:
-        return [class_names[number] for number in numbers]
+    classes = preprocessor.anatomy.classes
+    if classes:
+        return [classes.name(number) for number in numbers]
     return vocabulary_texts(preprocessor.known_tokenizer, numbers)
 
 

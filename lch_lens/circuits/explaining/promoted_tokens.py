@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from lch_lens.logit_readout import norms_after_mlps
+from lch_lens.engine.flow.mlp_norms import norms_after_mlps
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.experts import mixture_of
 from lch_lens.models.parts.unembed import through_norm

@@ -1,5 +1,5 @@
-"""Finding by experiment where a token enters a model, and where one position reaches another.
+"""Finding by experiment where a token enters a model, where one position reaches another, and what follows an MLP.
 
-Each search is one pass over two made-up rows. Wherever the rows come to differ, the search notes the module and makes
-them the same again. If they end up the same, nothing has been missed.
+The first two searches are each one pass over two made-up rows. Wherever the rows come to differ, the search notes the
+module and makes them the same again. If they end up the same, nothing has been missed.
 """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import cached_property
 
 from torch import nn
@@ -10,6 +9,7 @@ from torch import nn
 from lch_lens.models.anatomy.model_layers import ModelLayers
 from lch_lens.models.parts.unembed import LastLayers, Unembed, in_float32, matches_its_weights, unembed_of
 from lch_lens.models.parts.weights import LinearMap, linear_map
+from lch_lens.models.pretrained.class_names import ClassNames
 
 
 class LogitPath(ModelLayers):
@@ -65,12 +65,12 @@ class LogitPath(ModelLayers):
         return linear_map(linear)
 
     @property
-    def classes(self) -> Mapping[str, int]:
-        """The index of each class's logit, by the name of the class. Empty unless this is a transformers classifier."""
+    def classes(self) -> ClassNames | None:
+        """The names of a transformers classifier's classes. None for any other model."""
         # Every transformers config has `id2label`, so it is the model's class that says whether it classifies.
-        if "Classification" not in type(self.root).__name__:
-            return {}
-        return {name: index for index, name in getattr(self._config, "id2label", {}).items()}
+        if "Classification" not in type(self.root).__name__ or not hasattr(self._config, "id2label"):
+            return None
+        return ClassNames(self._config.id2label or {})
 
     @property
     def has_logits(self) -> bool:
