@@ -13,8 +13,10 @@ from lch_lens.cli.printing import print_table
 from lch_lens.errors import CentroidError
 
 if TYPE_CHECKING:
-    from lch_lens.circuits import Reference
+    from lch_lens.circuits import Graph, Reference
     from lch_lens.data.example import Source
+
+_UNIT_COLUMNS = ["kind", "layer", "index", "position", "token"]
 
 
 def add_to(subcommands: arguments.Subcommands) -> None:
@@ -61,7 +63,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print the graph's summary and its nodes, and write the files."""
+    """Print the graph's summary, words, groups and nodes, and write the files."""
     from lch_lens import circuits
     from lch_lens.circuits.formats.neuronpedia import check_names
     from lch_lens.circuits.tracing.graph_summary import likeliest_answers
@@ -83,8 +85,8 @@ def run(args: argparse.Namespace) -> None:
     settings = parsed.keywords(args, "toward", "versus", "separator", "size", "step", "units", "check", "seed")
     graph = circuits.trace(model, prompt, reference=reference, counterfactual=counterfactual, **settings, **batching)
 
-    print(f"{graph.summary()}\n\nThe likeliest answers: {likeliest_answers(graph)}.\n")
-    print_table(graph.nodes)
+    print(f"{graph.summary()}\n\nThe likeliest answers: {likeliest_answers(graph)}.")
+    _print_tables(graph)
     if args.save:
         graph.save(args.save)
     if args.neuronpedia:
@@ -94,6 +96,28 @@ def run(args: argparse.Namespace) -> None:
 
         plots.write_graph_page(args.html, graph)
         print(f"\nOpen {args.html} to explore it.")
+
+
+def _print_tables(graph: Graph) -> None:
+    """Print a graph's words, its groups and its units, each under a line that says what its figures are."""
+    is_token = graph.nodes["kind"] == "tokens"
+    nodes = graph.nodes.reset_index(names="node")
+    if graph.checks is None:
+        figure = "effect"
+        swapped = removed = "the gradient's guess at how far the metric falls without it"
+    else:
+        figure = "measured"
+        swapped = "how far the metric falls when it is swapped"
+        removed = "how far the metric falls when it is removed"
+    tables = {
+        f"Each token, and {swapped}": nodes[is_token].filter(["node", "position", "token", figure, "stderr"]),
+        f"Each group, and {removed}": graph.groups.reset_index()[["group", "size", figure, "label"]],
+        f"Each unit, and {removed}": nodes[~is_token].filter(["node", *_UNIT_COLUMNS, figure, "group"]),
+    }
+    for title, table in tables.items():
+        if len(table):
+            print(f"\n{title}:")
+            print_table(table)
 
 
 def _prompt(text: str, *, as_chat: bool) -> str | Path | list[dict[str, str]]:

@@ -65,6 +65,8 @@ class Reference:
     """Each neuron's top examples, by the same keys."""
     _vocabulary: Mapping[int, str]
     """The text of each token in those examples, so that they can be shown without the tokenizer."""
+    _n_tokens: int | None = None
+    """How many tokens the top examples were chosen from. None if an older file doesn't say."""
 
     def __post_init__(self) -> None:
         """Mark the description, so that it is refused if it is passed as `reference=` by mistake."""
@@ -139,7 +141,9 @@ class Reference:
         stored_means = StoredMeans.of(means, table, preprocessor.kwargs)
         ranges = {key: record.usual_range for key, record in recorder.records.items()}
         extremes = {key: record.extremes for key, record in recorder.records.items()}
-        return cls(description, stored_means, ranges, extremes, _vocabulary_of(extremes.values(), preprocessor))
+        vocabulary = _vocabulary_of(extremes.values(), preprocessor)
+        n_tokens = max((record.n_values for record in recorder.records.values()), default=None)
+        return cls(description, stored_means, ranges, extremes, vocabulary, n_tokens)
 
     def __repr__(self) -> str:
         return f"Reference of {self._means.model}, over {self.description}"
@@ -180,7 +184,12 @@ class Reference:
         for key, extremes in self._extremes.items():
             for field, tensor in extremes._asdict().items():
                 tensors[f"{field}/{key}"] = tensor
-        fields = {"description": self.description, "means": means_fields, "vocabulary": self._vocabulary}
+        fields = {
+            "description": self.description,
+            "means": means_fields,
+            "vocabulary": self._vocabulary,
+            "n_tokens": self._n_tokens,
+        }
         _FORMAT.save(path, tensors, fields)
 
     @classmethod
@@ -203,6 +212,7 @@ class Reference:
             ranges,
             extremes,
             vocabulary,
+            fields.get("n_tokens"),
         )
 
     def _neurons_key(self, layer: int, neuron: int) -> str:

@@ -57,7 +57,7 @@ class NeuronRecord:
     def __init__(self, first_position: int) -> None:
         """Positions before `first_position` are left out, as a causal model's outsized first token must be."""
         self._first_position = first_position
-        self._n_values = 0
+        self.n_values = 0
         self._moment_sums: Float[Tensor, "2 neuron"] | None = None
         """The sum of each neuron's values, and the sum of their squares."""
         self._extremes: Extremes | None = None
@@ -67,7 +67,7 @@ class NeuronRecord:
         values = activations.tensor.float()
         # Real tokens are numbered from 1, and padding gets 0.
         is_counted = activations.layout.token_numbers(activations.tensor) > self._first_position
-        self._n_values += int(is_counted.sum())
+        self.n_values += int(is_counted.sum())
         sums = torch.stack([values.where(is_counted, 0).pow(power).sum(dim=(0, 1)) for power in (1, 2)])
         sums = to_float64(sums).cpu()
         self._moment_sums = sums if self._moment_sums is None else self._moment_sums + sums
@@ -92,7 +92,7 @@ class NeuronRecord:
         """Two standard deviations below and above each neuron's mean, but no further than any of its values went."""
         assert self._extremes is not None
         assert self._moment_sums is not None
-        mean, mean_square = self._moment_sums / self._n_values
+        mean, mean_square = self._moment_sums / self.n_values
         reach = _USUAL_DEVIATIONS * (mean_square - mean.square()).clamp(min=0).sqrt()
         highest, negated_lowest = self._extremes.values[..., 0].cpu()
         low = torch.maximum((mean - reach).float(), -negated_lowest)

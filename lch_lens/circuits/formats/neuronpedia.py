@@ -9,6 +9,7 @@ import ast
 import json
 import os
 import re
+from collections.abc import Mapping
 
 import pandas as pd
 
@@ -42,17 +43,20 @@ def write_neuronpedia(
     edges: pd.DataFrame,
     example: DisplayedExample,
     probability: float,
+    finding: str,
     *,
     scan: str | None,
     slug: str | None,
 ) -> None:
     """Write a graph as Neuronpedia's JSON.
 
-    The format has one link between two nodes, so the edges into a head's query, key and value are summed.
+    The format has one link between two nodes, so the edges into a head's query, key and value are summed. Each
+    figure is the measured one where there is one, and the groups are the file's supernodes.
 
     Args:
         model: The model's name or folder.
         example: The prompt and its answer.
+        finding: The graph's description.
         scan: Neuronpedia's id of the model, or None to make one from its name.
         slug: The graph's name on Neuronpedia, or None to make one from its content.
     """
@@ -61,16 +65,22 @@ def write_neuronpedia(
     highest_layer = int(nodes.loc[nodes["kind"] != "tokens", "layer"].to_numpy().max(initial=0))
     lift = 1 if highest_layer == 0 else 0
     # A node's "influence" is the share of all absolute effect that it and the stronger nodes have between them.
-    magnitudes = nodes["effect"].abs().sort_values(ascending=False)
+    magnitudes = nodes.get("measured", nodes["effect"]).abs().sort_values(ascending=False)
     influence = magnitudes.cumsum() / magnitudes.sum()
     entries = {row: _unit_entry(row, node, float(influence[row]), lift) for row, node in nodes.iterrows()}
     entries[_LOGITS] = _logit_entry(highest_layer + lift + 1, example, probability)
-    weights = edges.groupby(["source", "target"])["effect"].sum()
+    effects = edges["measured"].fillna(edges["effect"]) if "measured" in edges else edges["effect"]
+    weights = effects.groupby([edges["source"], edges["target"]]).sum()
     scan = scan or _default_scan(model)
-    metadata = {"scan": scan, "prompt_tokens": example.tokens, "prompt": "".join(example.tokens)}
+    metadata = {
+        "scan": scan,
+        "prompt_tokens": example.tokens,
+        "prompt": "".join(example.tokens),
+        "info": {"description": finding},
+    }
     content = {
         "metadata": metadata,
-        "qParams": {},
+        "qParams": _viewer_state(nodes, {row: str(entry["node_id"]) for row, entry in entries.items()}),
         "nodes": [entry | {"jsNodeId": entry["node_id"]} for entry in entries.values()],
         "links": [
             {"source": entries[source]["node_id"], "target": entries[target]["node_id"], "weight": weight}
@@ -80,6 +90,15 @@ def write_neuronpedia(
     # The server takes no slug twice.
     metadata["slug"] = slug or f"lch-lens-{json_checksum(content)[:12]}"
     write_atomically(path, json.dumps(content, allow_nan=False).encode())
+
+
+def _viewer_state(nodes: pd.DataFrame, ids: Mapping[int, str]) -> dict[str, object]:
+    """Return the subgraph that the viewer opens with. A supernode is a group's name, followed by its nodes' ids."""
+    supernodes = [
+        [name, *(ids[row] for row in members.index)]
+        for name, members in nodes.groupby(nodes.reindex(columns=["group"])["group"], sort=False)
+    ]
+    return {"pinnedIds": list(ids.values()), "supernodes": supernodes}
 
 
 def _default_scan(model: str) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -22,6 +22,8 @@ from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.tracing.graph_file import read_graph_fields, save_graph
 from lch_lens.circuits.tracing.graph_summary import graph_finding, graph_summary
+from lch_lens.circuits.tracing.grouping.group_tables import GROUP_COLUMNS, GROUP_EDGE_COLUMNS, with_groups
+from lch_lens.circuits.tracing.grouping.node_choice import NodeChoice, chosen_rows, new_names
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import BaselineName
 from lch_lens.patching.units.unit_set import UNIT_COLUMNS
@@ -34,11 +36,11 @@ def _no_swaps() -> pd.DataFrame:
 
 
 def _no_groups() -> pd.DataFrame:
-    return pd.DataFrame(columns=["group", "label", "size", "measured", "stderr", "effect"]).set_index("group")
+    return pd.DataFrame(columns=GROUP_COLUMNS).rename_axis("group")
 
 
 def _no_group_edges() -> pd.DataFrame:
-    return pd.DataFrame(columns=["source", "token", "target", "via", "measured", "share", "effect"])
+    return pd.DataFrame(columns=GROUP_EDGE_COLUMNS)
 
 
 @public
@@ -80,6 +82,8 @@ class Graph:
     computed_in: str | None = None
     _neurons: pd.DataFrame
     """The usual range and the top examples of each node that is a neuron or a latent, for the graph's page."""
+    _reference_tokens: int | None = None
+    """How many tokens the neurons' top examples were chosen from, if that is known."""
     _attention: pd.DataFrame
     """For each node that is a head, its row as `unit` and its attention `weights`."""
     _example: DisplayedExample
@@ -128,17 +132,36 @@ class Graph:
 
     __repr__ = summary
 
+    def rename(self, names: Mapping[str, str]) -> Graph:
+        """Return a copy in which some groups have other names. It needs no model, since no figure changes.
+
+        Args:
+            names: The new name of each of those groups, by its present one.
+        """
+        renamed = new_names(self, names)
+        edges = self.group_edges
+        return replace(
+            self,
+            nodes=self.nodes.assign(group=self.nodes["group"].map(renamed)),
+            groups=self.groups.rename(index=renamed),
+            group_edges=edges.assign(source=edges["source"].map(renamed), target=edges["target"].map(renamed)),
+        )
+
     def to_circuit(self, *, by_position: bool = False) -> Circuit:
         """Return the graph's units as a circuit, with the reference's means, to `evaluate` on a task.
+
+        A unit's `effect` there is its measured one, or the gradient's guess if the graph wasn't checked.
 
         Args:
             by_position: Keep each unit to its position, which suits only prompts of this one's template. Otherwise a
                 unit's effects at its positions are summed.
         """
-        name_columns = (
-            [*UNIT_COLUMNS, "site"] if "site" in self.nodes else UNIT_COLUMNS
-        )  # Only SAEs' units have a site.
-        table = self._unit_nodes[[*name_columns, "effect"]]
+        return self._circuit_of(self._unit_nodes, by_position=by_position)
+
+    def _circuit_of(self, units: pd.DataFrame, *, by_position: bool) -> Circuit:
+        """Return some rows of `nodes` as a circuit."""
+        name_columns = [*UNIT_COLUMNS, "site"] if "site" in units else UNIT_COLUMNS  # Only SAEs' units have a site.
+        table = units[name_columns].assign(effect=units.get("measured", units["effect"]))
         if not by_position:
             unit_columns = [column for column in name_columns if column != "position"]
             table = table.groupby(unit_columns, as_index=False, sort=False, dropna=False)["effect"].sum()
@@ -150,6 +173,7 @@ class Graph:
         self,
         model: nn.Module,
         *,
+        nodes: NodeChoice | None = None,
         baseline: BaselineName | None = None,
         counterfactuals: Any = None,
         reference: Any = None,
@@ -165,6 +189,7 @@ class Graph:
 
         Args:
             model: The graph's model.
+            nodes: Remove only these units: rows of `nodes`, a group's name, or a list of either. Defaults to all.
             baseline: "mean", "position_mean" or "zero". Defaults to the baseline that the graph was measured with.
             counterfactuals: An input to take the units' values from, of the same shape as the one that you will pass.
             reference: The data to take the means over. Defaults to the means that the graph has.
@@ -174,7 +199,7 @@ class Graph:
             **model_kwargs: `prepend_bos`, `template_options`, `padding_side`, and the arguments of the model's forward
                 pass, for running the counterfactuals or the reference.
         """
-        circuit = self.to_circuit(by_position=True)
+        circuit = self._circuit_of(self._units_to_knock_out(nodes), by_position=True)
         gives_other_data = counterfactuals is not None or reference is not None
         wants_measured_edit = baseline in (None, "counterfactual") and not gives_other_data
         if not (self._has_counterfactual and wants_measured_edit):
@@ -197,6 +222,19 @@ class Graph:
         counterfactual_values = self._counterfactual.baseline(units, model_arguments(units, model_kwargs))
         return edit_block_with_baseline(circuit._definition, units, KNOCKOUT, BlockBaseline(counterfactual_values))
 
+    def _units_to_knock_out(self, choice: NodeChoice | None) -> pd.DataFrame:
+        """Return the nodes that `knockout` was given, and refuse a token among them."""
+        if choice is None:
+            return self._unit_nodes
+        chosen = self.nodes.loc[chosen_rows(self, choice)]
+        tokens = chosen["token"][chosen["kind"] == "tokens"]
+        if len(tokens):
+            raise CentroidError(
+                f"Node {tokens.index[0]} is the input's {tokens.iloc[0]!r}, which is swapped and can't be removed. "
+                "Change it in the input that you pass to the model, and give nodes= only units."
+            )
+        return chosen
+
     def to_neuronpedia(self, path: str | os.PathLike[str], *, slug: str | None = None, scan: str | None = None) -> None:
         """Write the graph in the JSON format of Neuronpedia's attribution graphs. It is untested against the live site.
 
@@ -208,7 +246,9 @@ class Graph:
                 for GPT-2 to "gpt2-small".
         """
         model = str(self._provenance.model)
-        write_neuronpedia(path, model, self.nodes, self.edges, self._example, self.probability, scan=scan, slug=slug)
+        write_neuronpedia(
+            path, model, self.nodes, self.edges, self._example, self.probability, self.finding, scan=scan, slug=slug
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph, with the reference's means and any counterfactual, as a safetensors file.
@@ -226,4 +266,5 @@ class Graph:
             path: The file to read.
             saes: The SAEs of a graph of latents. The file doesn't hold them, and running the graph needs them.
         """
-        return cls(**read_graph_fields(path, saes))
+        graph = cls(**read_graph_fields(path, saes))
+        return with_groups(graph) if graph.groups.empty else graph  # A file before version 3 has no groups.

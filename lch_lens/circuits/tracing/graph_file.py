@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _FORMAT = Format("graph", 2, "Graph.save")
 _PICTURE = "picture/pixels"
 """The name of an image's thumbnail among the file's tensors."""
-_PLAIN_FIELDS = ("probability", "metric", "reference", "computed_in", "_kinds")
+_PLAIN_FIELDS = ("probability", "metric", "reference", "computed_in", "_kinds", "_reference_tokens")
 """The fields of a `Graph` that JSON holds as they are."""
 _TABLES = (
     "nodes",

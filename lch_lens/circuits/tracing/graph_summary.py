@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import pandas as pd
+
+from lch_lens.circuits.tracing.grouping.group_labels import listed, word_of
+from lch_lens.circuits.tracing.grouping.group_links import main_route, words_that_matter
+
 if TYPE_CHECKING:
     from lch_lens.circuits.tracing.graph import Graph
 
@@ -11,6 +16,8 @@ _HELPING_UNITS_ROW = 2
 """The row of `checks` that removes the units that help. The row after it is their random control."""
 _SMALLEST_PLAIN_SHARE = 0.001
 _SMALLEST_SHOWN_SHARE = 1e-6
+_NAMED_WORDS = 3
+_PLURALS = {"query": "queries", "key": "keys", "value": "values"}
 
 
 def percent(share: float) -> str:
@@ -35,23 +42,94 @@ def says_answer(graph: Graph) -> bool:
 
 
 def graph_finding(graph: Graph) -> str:
-    """Return `Graph.finding`."""
-    return f"{graph._provenance.model} gives {graph._example.toward} a probability of {percent(graph.probability)}."
+    """Return `Graph.finding`: what is explained, the words that it rests on most, and the main route."""
+    subject = _subject(graph)
+    if graph.groups["measured"].isna().all():
+        helping = graph.groups.index[graph.groups["effect"] > 0]
+        guess = f"may rest most on the {helping[0]}" if len(helping) else "may rest on none of these units"
+        return f"A guess from one gradient, with no group removed: {subject} {guess}."
+    words = words_that_matter(graph)
+    helping_words = [word_of(graph, row) for row in words.index[words > 0][:_NAMED_WORDS]]
+    route = _route(graph)
+    if helping_words:
+        rests = f"rests most on {listed(helping_words)}"
+    elif graph.swaps.empty:
+        return f"For {subject}, {route}."
+    else:
+        rests = "rests clearly on no one part of the input"
+    return f"{subject[0].upper()}{subject[1:]} {rests}; {route}."
+
+
+def _subject(graph: Graph) -> str:
+    """Return what the graph explains, as a sentence's subject. It is called the answer only if the model gives it."""
+    example = graph._example
+    if example.versus is not None:
+        return f"the margin of {example.toward} over {example.versus}"
+    if says_answer(graph):
+        return f"the answer {example.toward}"
+    if "' or " in str(example.toward):  # A set of tokens, which may hold the likeliest.
+        return f"the support for {example.toward}"
+    return f"the support for {example.toward}, which isn't the model's first choice,"
+
+
+def _route(graph: Graph) -> str:
+    """Return a clause on the main route through the groups, or on the strongest group if no route was measured."""
+    steps = main_route(graph)
+    if steps.empty:
+        return f"the group that matters most is the {graph.groups.index[0]}"
+    start = ""
+    if pd.notna(steps["token"].iloc[0]):
+        start = f"from {word_of(graph, steps['token'].iloc[0])} "
+    entered_by = steps.dropna(subset="target").set_index("target")["via"]
+    stops = []
+    for name in steps["source"].dropna():
+        via = entered_by.get(name)
+        stops.append(f"the {_PLURALS[via]} of {name}" if via in ("query", "key") else name)
+    return f"a main route runs {start}through {', then '.join(stops)}"
 
 
 def graph_summary(graph: Graph) -> str:
-    """Return `Graph.summary`."""
+    """Return `Graph.summary`: the finding, what was done, and the main figures."""
     example = graph._example
     n_units = len(graph._unit_nodes)
     subject = f"The graph sets it against {example.versus}. It" if example.versus else "The graph"
-    noun = "units" if n_units > 1 else "unit"
     baseline = "its counterfactual value" if graph._has_counterfactual else f"its mean over {graph.reference}"
-    text = f"{graph_finding(graph)} {subject} has {n_units} {noun}, and a removed unit takes {baseline}."
+    sentences = [
+        graph.finding,
+        f"{graph._provenance.model} gives {example.toward} a probability of {percent(graph.probability)}.",
+        f"{subject} has {_counted(n_units, 'unit')}, in {_counted(len(graph.groups), 'group')}. A removed unit "
+        f"takes {baseline}.",
+        _largest_effects(graph),
+    ]
     if graph.checks is None:
-        return text
-    helping = graph.checks.iloc[_HELPING_UNITS_ROW]
-    control = graph.checks.iloc[_HELPING_UNITS_ROW + 1]
-    return (
-        f"{text} Without the {helping['size']} that help, {percent(helping['left'])} of that probability is left; "
-        f"without as many random units, {percent(control['left'])}."
-    )
+        sentences.append("Its nodes are chosen by the gradient's guesses, which check=True replaces by measurements.")
+    else:
+        helping = graph.checks.iloc[_HELPING_UNITS_ROW]
+        control = graph.checks.iloc[_HELPING_UNITS_ROW + 1]
+        sentences.append(
+            f"Without the {helping['size']} that help, {percent(helping['left'])} of that probability is left; "
+            f"without as many random units, {percent(control['left'])}."
+        )
+    return " ".join(sentence for sentence in sentences if sentence)
+
+
+def _largest_effects(graph: Graph) -> str:
+    """Return a sentence on the token and the group with the largest measured effects, or "" if there are none."""
+    clauses = []
+    for row, fall in words_that_matter(graph).head(1).items():
+        stderr = graph.nodes["stderr"][row]
+        error = f" ± {stderr:.2g}" if stderr > 0 else ""
+        clauses.append(f"swapping {word_of(graph, row)} {_moves_it(fall)}{error}")
+    for name, fall in graph.groups["measured"].dropna().head(1).items():
+        clauses.append(f'removing the group "{name}" {_moves_it(fall)}')
+    return f"The metric is {graph.metric:.3g}: {', and '.join(clauses)}." if clauses else ""
+
+
+def _moves_it(fall: float) -> str:
+    """Return what a measured effect says, such as "lowers it by 4.6"."""
+    return f"{'lowers' if fall >= 0 else 'raises'} it by {abs(fall):.3g}"
+
+
+def _counted(count: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 unit" or "30 units"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -151,6 +151,7 @@ def test_neuronpedias_required_fields(tmp_path):
         "scan": str,
         "prompt_tokens": list,
         "prompt": str,
+        "info": dict,
     }
     kinds = {
         "node_id": str,
