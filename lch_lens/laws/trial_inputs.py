@@ -72,9 +72,9 @@ def input_forms(anatomy: Anatomy, example: Batch | None) -> list[InputForm]:
     """Return the forms of input to try on a model, cheapest first: a few tokens, and then that of a real `example`."""
     if example is None:
         input = _guess_input(anatomy)
-        return [InputForm(anatomy, _completed(anatomy, input), _count_token_ids(anatomy, input))]
+        return [InputForm(anatomy, _completed(anatomy, input), count_token_ids(anatomy, input))]
     first = example.part(slice(0, 1))
-    n_token_ids = _count_token_ids(anatomy, first.input)
+    n_token_ids = count_token_ids(anatomy, first.input)
     as_given = InputForm(anatomy, first, n_token_ids)
     if not first.is_text:
         return [as_given]
@@ -109,7 +109,7 @@ def _completed(anatomy: Anatomy, input: Tensor) -> Batch:
     return Batch(input, anatomy.complete_arguments(input, kwargs))
 
 
-def _count_token_ids(anatomy: Anatomy, input: Tensor) -> int:
+def count_token_ids(anatomy: Anatomy, input: Tensor) -> int:
     """Return how many token ids a model is known to take: by its config, or else by its smallest table and `input`."""
     if input.is_floating_point():
         return 0

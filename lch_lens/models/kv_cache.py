@@ -32,6 +32,16 @@ class SharedKvCache:
     """Stops the cache from growing. If it holds one row, it then serves a batch of any size."""
     holds_mask: bool = False
     """Whether it keeps the prefix's `attention_mask` too, so that a pass is given a mask for its new tokens only."""
+    pos_dim: int = -2
+    """The position axis of its tensors."""
+
+    def kwargs_for_first(self, n_tokens: int) -> dict[str, Any]:
+        """Return `kwargs` with a copy of the frozen cache that has only its first tokens. It shares their memory."""
+
+        def first_tokens(tensor: Tensor) -> Tensor:
+            return tensor.narrow(self.pos_dim, 0, n_tokens) if tensor.ndim > 1 else tensor
+
+        return map_tensors(self.kwargs, first_tokens)
 
 
 def is_kv_cache(value: object) -> bool:
@@ -167,4 +177,4 @@ def hooked_kv_cache(cfg: Any, rows: int) -> SharedKvCache:
         cache.freeze()
         cache.entries = [_FrozenEntry(entry.past_keys, entry.past_values) for entry in cache.entries]
 
-    return SharedKvCache({"past_kv_cache": cache}, freeze, holds_mask=True)
+    return SharedKvCache({"past_kv_cache": cache}, freeze, holds_mask=True, pos_dim=1)

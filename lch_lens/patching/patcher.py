@@ -16,6 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.data.batching import chunked
+from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit, Value
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import PassEdit, Read
@@ -35,6 +36,8 @@ class PatchedPass(NamedTuple):
     """On the model's device, with any autograd graph."""
     reads: dict[Any, Any]
     """The result of each further read that was asked for, by its key."""
+    output: Float[Tensor, "copy_and_row step vocab"]
+    """The logits, or the target's values, that the metrics are of."""
 
 
 class MaskGradients(NamedTuple):
@@ -103,19 +106,31 @@ class Patcher(Generic[AnyBatch]):
         return values.expand(-1, len(self.batch), *values.shape[2:])
 
     def run_with_edits(
-        self, edits: Sequence[Edit | PassEdit], copies: int = 1, reads: Mapping[Any, Read] | None = None
+        self,
+        edits: Sequence[Edit | PassEdit],
+        copies: int = 1,
+        reads: Mapping[Any, Read] | None = None,
+        inputs: Batch | None = None,
     ) -> PatchedPass:
-        """Run `copies` of the batch in one pass under `edits`. Return each example's metric, and what `reads` read."""
-        results = self._run(edits, copies, reads or {})
-        outputs_of_copies = results.pop("output").split(len(self.batch.prompts))
-        metrics = [self.batch.metric(output, lambda: self._clean_output) for output in outputs_of_copies]
-        return PatchedPass(torch.stack(metrics), results)
+        """Run `copies` of the batch in one pass under `edits`. Return each example's metric, and what `reads` read.
 
-    def _run(self, edits: Sequence[Edit | PassEdit], copies: int, reads: Mapping[Any, Read]) -> dict[Any, Any]:
+        `inputs` has the copies' rows, if they are to differ in some tokens.
+        """
+        results = self._run(edits, copies, reads or {}, inputs)
+        whole_output = results.pop("output")
+        outputs_of_copies = whole_output.split(len(self.batch.prompts))
+        metrics = [self.batch.metric(output, lambda: self._clean_output) for output in outputs_of_copies]
+        return PatchedPass(torch.stack(metrics), results, whole_output)
+
+    def _run(
+        self, edits: Sequence[Edit | PassEdit], copies: int, reads: Mapping[Any, Read], inputs: Batch | None = None
+    ) -> dict[Any, Any]:
         """Run some copies of the batch in one pass. Return the results of `reads`, and the metric's as "output"."""
         all_reads = {"output": self.batch.metric_read(copies), **reads}
         self._on_pass(copies)
-        return run(self.units.anatomy, self.batch.prompts.repeat(copies), all_reads, edits)
+        if inputs is None:
+            inputs = self.batch.prompts.repeat(copies)
+        return run(self.units.anatomy, inputs, all_reads, edits)
 
     @cached_property
     def _clean_output(self) -> Float[Tensor, "row step vocab"]:

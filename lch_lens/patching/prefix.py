@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lch_lens.engine.batch import Batch
+from lch_lens.engine.batch import Batch, map_tensor_arguments
 from lch_lens.engine.flow.model_heads import mixer_heads
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
@@ -28,7 +28,7 @@ from lch_lens.spans import Span
 
 AnyBatch = TypeVar("AnyBatch", bound=PatchBatch)
 
-_CACHE_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+CACHE_ERRORS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 """What a model's own code may raise when it can't take a cache, a mask or positions as they are given here."""
 _LEAST_TOLERANCE = 1e-4
 """In any dtype, logits count as the same if they differ by no more than this share of their length."""
@@ -46,7 +46,7 @@ def can_share_prefix(anatomy: Anatomy, trial: PatchBatch, lengths: Int[Tensor, "
     whole = _centred_logits(anatomy, trial)
     try:
         with_cache = _centred_logits(anatomy, after_prefix(anatomy, trial, lengths))
-    except _CACHE_ERRORS as error:
+    except CACHE_ERRORS as error:
         if is_out_of_memory(error):
             raise
         return False  # The same tokens have just run whole, so the cache is at fault, and whole passes don't need it.
@@ -102,9 +102,7 @@ def after_prefix(anatomy: Anatomy, batch: AnyBatch, lengths: Int[Tensor, " row"]
         kwargs["attention_mask"] = mask.long()
         return replace(rows, input=rows.input.gather(1, positions), kwargs=kwargs)
 
-    # This read stops the pass after the last block, when the cache is full.
-    last_block = Activation(anatomy.locate(Span.blocks(-1)).end, shape_only=True)
-    run(anatomy, tokens_at(batch.prompts, prefix_positions, prefix_mask), {"end": last_block}, fills_cache=True)
+    _fill_cache(anatomy, tokens_at(batch.prompts, prefix_positions, prefix_mask))
 
     mask = rest_mask if cache.holds_mask else torch.cat([prefix_mask, rest_mask], dim=1)
     counterfactuals = batch.counterfactuals
@@ -115,3 +113,47 @@ def after_prefix(anatomy: Anatomy, batch: AnyBatch, lengths: Int[Tensor, " row"]
         columns=batch.columns - lengths[:, None].to(batch.columns.device),
         prefix_lengths=lengths,
     )
+
+
+class CachedPrompt:
+    """One prompt's keys and values, from which many passes can go on at any position, with any number of rows."""
+
+    def __init__(self, anatomy: Anatomy, prompt: Batch) -> None:
+        """Run the prompt, which is one row without padding, and keep its keys and values."""
+        cache = anatomy.shared_kv_cache()
+        assert cache is not None
+        self._anatomy = anatomy
+        self._prompt = prompt
+        self._cache = cache
+        _fill_cache(anatomy, replace(prompt, kwargs={**prompt.kwargs, **cache.kwargs}))
+        cache.freeze()
+
+    @staticmethod
+    def may_work(anatomy: Anatomy, batch: PatchBatch) -> bool:
+        """Return whether this is worth trying. The caller must still compare its results with a whole pass's."""
+        return batch.columns is not None and _is_worth_trying(anatomy, batch.prompts)
+
+    def rest_from(self, start: int) -> Batch:
+        """Return a batch of the prompt's tokens from a position on, with the keys and values of those before it."""
+        tokens = self._prompt.input
+        mask = torch.ones_like(tokens)
+        kwargs = self._cache.kwargs_for_first(start)
+        kwargs["attention_mask"] = mask[:, start:] if self._cache.holds_mask else mask
+        if "position_ids" in self._anatomy.argument_names:
+            kwargs["position_ids"] = torch.arange(start, tokens.shape[1], device=tokens.device)[None]
+        return Batch(tokens[:, start:], kwargs)
+
+    @staticmethod
+    def repeat(rest: Batch, copies: int) -> Batch:
+        """Return several rows of what `rest_from` gave. The keys and values aren't copied, as one row serves all."""
+
+        def repeat_if_by_token(tensor: Tensor) -> Tensor:
+            return tensor.repeat(copies, 1) if tensor.ndim == 2 else tensor
+
+        return Batch(repeat_if_by_token(rest.input), map_tensor_arguments(rest.kwargs, repeat_if_by_token))
+
+
+def _fill_cache(anatomy: Anatomy, batch: Batch) -> None:
+    """Run a batch as far as the last block, so that the key-value cache among its arguments is filled."""
+    last_block = Activation(anatomy.locate(Span.blocks(-1)).end, shape_only=True)
+    run(anatomy, batch, {"end": last_block}, fills_cache=True)

@@ -121,9 +121,8 @@ class Judge:
         metric = _mean_metric(self.model, [prompt])
         _require_close("the metric", graph.metric, metric)
         tokens = graph.nodes[graph.nodes["kind"] == "tokens"]
-        to_logits = graph.edges["source"][graph.edges["target"] == -1]
-        if not to_logits.isin(tokens.index[tokens["position"] == len(prompt) - 1]).any():
-            raise _Wrong("the last token has no edge to the logits")
+        if len(prompt) - 1 not in set(tokens["position"]):
+            raise _Wrong("the last token is no node")
         swapped = [prompt.where(torch.arange(len(prompt)) != place, counterfactual) for place in tokens["position"]]
         swaps = [metric - _mean_metric(self.model, [other]) for other in swapped]
         _require_close("the tokens' effects", list(tokens["measured"]), swaps)

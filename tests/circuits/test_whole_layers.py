@@ -126,8 +126,8 @@ def test_a_graph_of_heads_and_mlps_is_the_judges(host, name, tmp_path):
     nodes = graph.nodes[graph.nodes["kind"] != "tokens"]
     assert nodes["measured"].to_numpy() == pytest.approx(patched_one_by_one(judge, nodes).numpy(), abs=1e-5)
 
-    units = units_in(nodes)
-    edges = graph.edges[graph.edges["source"] < len(nodes)]
+    units = units_in(graph.nodes)
+    edges = graph.edges[graph.edges["source"].isin(nodes.index)][["source", "target", "via", "effect"]]
     into_mlps = edges[edges["target"].map(nodes["kind"]) == "mlps"]
     from_mlps = edges[edges["source"].map(nodes["kind"]) == "mlps"]
     for chosen in (into_mlps, from_mlps):

@@ -104,6 +104,18 @@ def test_an_option_that_would_be_ignored_or_misread_is_refused(model, tmp_path, 
             call(template_options=options)
 
 
+def test_a_graph_has_the_templates_own_tokens_only_if_asked(model):
+    def positions(**options):
+        graph = circuits.trace(
+            model, chat("an on"), size=5, reference=zoo.PROMPTS, template_options=NO_THINKING, **options
+        )
+        assert graph.tokens[:4] == ["an", " an", " on", " on"]
+        return sorted(graph.nodes["position"][graph.nodes["kind"] == "tokens"])
+
+    assert positions(toward=" cat sat", step=1) == [1, 2, 4]
+    assert positions(template_tokens=True) == [0, 1, 2, 3]
+
+
 def test_a_saved_graph_has_its_own_tokens_on_another_day(model, tmp_path, set_day):
     graph = circuits.trace(model, CHAT, " cat", size=3, reference=zoo.PROMPTS, template_options=NO_THINKING)
     assert graph.tokens == ["an", " cat", " sat", " on"]

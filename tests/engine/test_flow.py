@@ -239,7 +239,11 @@ def test_a_tokens_node_covers_its_embeddings_for_each_layer(name):
     assert token.effect == near(
         sum((change * gradient).sum() for change, gradient in zip(changes, gradients, strict=True)).item()
     )
-    assert abs(token.rest) < 1e-4 * abs(token.effect)
+    options = {"counterfactual": swapped, "units": "heads", "check": False}
+    (guess,) = (
+        circuits.trace(model, PROMPT, 10, 11, 20, [OTHER], **options).nodes.query("kind == 'tokens'").itertuples()
+    )
+    assert abs(guess.rest) < 1e-4 * abs(token.effect)
 
 
 @pytest.mark.parametrize("host", ["module", "bridge", "hooked"])

@@ -146,7 +146,7 @@ def test_latents_are_scaled_during_generation(kind):
 def test_a_graph_of_latents_beside_heads_adds_up_and_its_page_has_their_examples(tmp_path):
     model, saes = model_of(), [random_sae("topk", "hook_mlp_out", layer) for layer in (0, 2)]
     graph = circuits.trace(model, zoo.PROMPTS[0], size=16, units=["heads", *saes], reference=corpus.texts(8))
-    nodes = graph.nodes
+    nodes = graph.nodes[graph.nodes["kind"] != "tokens"]
     assert {"latents", "heads"} <= set(nodes["kind"])
     outgoing = graph.edges.groupby("source")["effect"].sum().reindex(nodes.index)
     assert (outgoing + nodes["rest"]).tolist() == pytest.approx(nodes["effect"].tolist(), abs=1e-4)

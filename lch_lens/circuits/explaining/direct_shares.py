@@ -60,6 +60,6 @@ def _detach_sublayer_inputs(anatomy: Anatomy) -> list[Edit]:
 
 def _mask_gradient(patcher: PairPatcher, mask: SparseMask, other_edits: Sequence[Edit]) -> Float[Tensor, " chosen"]:
     """Return the listed units' first-order effects on a batch: the gradient in the mask, also under `other_edits`."""
-    metrics, _ = patcher.run_with_edits([*other_edits, *patcher.edits(mask[None, None])])
+    metrics = patcher.run_with_edits([*other_edits, *patcher.edits(mask[None, None])]).metrics
     (gradient,) = torch.autograd.grad(metrics.sum(), mask.values)
     return gradient[:-1]

@@ -152,7 +152,7 @@ class PathPatcher:
         self._held_head_inputs = partial(_HeldHeadInputs, projections, {})
         # The reads are optional, because a part that this model never calls needs no holding.
         reads = {site: Activation(site, optional=True) for site in (*held_sites, *self._value_sites)}
-        self._clean_metrics, clean = patcher.run_with_edits([self._held_head_inputs(None)], self._n_copies, reads)
+        self._clean_metrics, clean, _ = patcher.run_with_edits([self._held_head_inputs(None)], self._n_copies, reads)
         self._clean_held = {site: clean[site].tensor for site in held_sites if site in clean}
         self._clean_values = self._values_by_group({site: clean[site].tensor for site in self._value_sites})
         self._clean_tensors = {site: self._by_copy(clean[site].tensor)[0] for site in self._value_sites}
@@ -202,7 +202,7 @@ class PathPatcher:
                         shifts[site] = torch.zeros_like(self._clean_held[site])
                     self._by_copy(shifts[site])[copy] = self._shift_of(target, removals[source])
                 edits = [Edit(site, shift=shift) for site, shift in shifts.items()]
-                metrics, _ = self.patcher.run_with_edits(edits, self._n_copies)
+                metrics = self.patcher.run_with_edits(edits, self._n_copies).metrics
                 effects.update(zip(patched, self._clean_metrics - metrics, strict=False))
         return torch.stack([effects[edge] for edge in edges], dim=1)
 
@@ -243,7 +243,7 @@ class PathPatcher:
         reads = {site: Activation(site, before_edits=True) for site in self._value_sites}
         for sources in chunked(list(dict.fromkeys(edge.source for edge in edges)), self._n_copies):
             edits = [*holding_edits, *self.patcher.edits(self._masks_without(sources))]
-            metrics, activations = self.patcher.run_with_edits(edits, self._n_copies, reads)
+            metrics, activations, _ = self.patcher.run_with_edits(edits, self._n_copies, reads)
             values = self._values_by_group({site: activation.tensor for site, activation in activations.items()})
             changes = {number: self._by_copy(values[number] - clean) for number, clean in self._clean_values.items()}
             effects = self._clean_metrics - metrics
@@ -268,7 +268,7 @@ class PathPatcher:
             for number, group in self._groups.items()
         }
         edits = [Edit(self._groups[number].site, shift=zero) for number, zero in zeros.items()]
-        metrics, _ = self.patcher.run_with_edits(edits)
+        metrics = self.patcher.run_with_edits(edits).metrics
         site_gradients = torch.autograd.grad(metrics.sum(), list(zeros.values()), materialize_grads=True)
         return {
             number: self._groups[number].gradient_in_values(gradient, self._clean_tensors)

@@ -152,6 +152,11 @@ class Experiment:
         """Return the user's batch size, or else how many pairs as long as the longest of these fit in a pass."""
         return _batch_size(self.data, pairs, self._prefix_lengths)
 
+    @property
+    def token_budget(self) -> int:
+        """How many tokens a pass with an autograd graph should hold."""
+        return max(1, _token_budget(self.data))
+
     def prefix_length(self, pair: Pair) -> int:
         """Return the length of a pair's shared prefix: how many of its first tokens are run only once."""
         return self._prefix_lengths.get(pair.place, 0)

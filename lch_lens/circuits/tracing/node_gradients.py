@@ -33,7 +33,7 @@ from lch_lens.spans import Span
 from lch_lens.tasks.pair_batch import PairBatch
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Node:
     """One unit at one position. A head or a token has a width of many entries, and a neuron or a latent has one."""
 
@@ -50,6 +50,22 @@ class Node:
     """What the unit's change from its baseline adds to its group's output, such as the MLP's."""
     lookups: Sequence[Node] = ()
     """For a token, its further lookups, such as its embeddings for each layer. Their effects are part of its own."""
+
+    @property
+    def effect(self) -> float:
+        """The predicted fall in the metric when the unit takes its baseline."""
+        return sum(float((node.value - node.baseline) @ node.gradient) for node in (self, *self.lookups))
+
+    def share_lost(self, change: Float[Tensor, " width"]) -> float:
+        """Return how much of the unit's departure from its baseline a change takes away. Removing it takes away 1."""
+        departure = (self.value - self.baseline).to(change)
+        return -float(change @ departure / departure.square().sum())
+
+    def change_at_site(self, change: Float[Tensor, " width"]) -> Float[Tensor, " entry"]:
+        """Return what to add to the tensor at the unit's site and position, to change its value by so much."""
+        if self.group.kind == "latents":  # Its decoder is linear.
+            return self.written * change.to(self.written) / (self.value - self.baseline)
+        return nn.functional.pad(change, (self.entries.start, self.group.count * self.group.width - self.entries.stop))
 
 
 def locate_outputs(units: UnitTable) -> dict[Units, Site]:
@@ -116,32 +132,54 @@ class PromptEffects:
         self._lookups = [group for group in units.groups[1:] if group.kind == "tokens"]
 
     @torch.no_grad()
-    def _tensors_of(self, group: Units) -> _GroupTensors:
-        """Return one group's tensors. An SAE's are large, so they are computed only when they are needed."""
+    def _tensors_of(self, group: Units, site_gradient: Tensor | None = None) -> _GroupTensors:
+        """Return one group's tensors. An SAE's are large, so they are computed only when they are needed.
+
+        `site_gradient` is a gradient in the tensor at the group's site. It defaults to the metric's.
+        """
+        if site_gradient is None:
+            site_gradient = self._site_gradients[group.site]
         values = group.values(self._activations)[0]
         baseline = self._baselines[group]
         # A mean is one vector for all positions, while a counterfactual's values have a batch axis.
         unbatched = baseline[0] if baseline.ndim > 1 else baseline
-        gradient = group.gradient_in_values(self._site_gradients[group.site][None], self._activations)[0]
+        gradient = group.gradient_in_values(site_gradient[None], self._activations)[0]
         # An SAE's error is on the SAE's device, and the gradient at its site is on the model's.
         return _GroupTensors(values, unbatched.to(values).expand_as(values), gradient.to(values.device))
 
     def effects_by_group(self) -> Iterator[Float[Tensor, "position unit"]]:
         """Yield each group's effects. Those of a token's further lookups count as the token's, and not as their own."""
         tokens, *later_groups = self._units.groups
-        of_tokens = self._effects_of(tokens)
-        yield sum((self._effects_of(lookup).to(of_tokens) for lookup in self._lookups), start=of_tokens)
+        of_tokens = self.effects_of(tokens)
+        yield sum((self.effects_of(lookup).to(of_tokens) for lookup in self._lookups), start=of_tokens)
         for group in later_groups:
-            yield torch.zeros_like(of_tokens) if group.kind == "tokens" else self._effects_of(group)
+            yield torch.zeros_like(of_tokens) if group.kind == "tokens" else self.effects_of(group)
 
-    def _effects_of(self, group: Units) -> Float[Tensor, "position unit"]:
+    def effects_of(self, group: Units) -> Float[Tensor, "position unit"]:
         """Return one group's effects: change from the baseline times gradient, or zero where nothing is edited."""
-        values, baseline, gradient = self._tensors_of(group)
-        change = values.float() - baseline
-        effects = group.sum_over_entries(change * gradient)
-        effects[: self._first_position] = 0
+        effects = self.products_with(group, self._site_gradients[group.site])
         require_finite(effects.sum())
         return effects
+
+    def products_with(
+        self, group: Units, site_gradient: Float[Tensor, "position entry"]
+    ) -> Float[Tensor, "position unit"]:
+        """Return the effects of a group's units on anything, given that thing's gradient at the group's site."""
+        values, baseline, gradient = self._tensors_of(group, site_gradient)
+        products = group.sum_over_entries((values.float() - baseline) * gradient)
+        products[: self._first_position] = 0
+        return products
+
+    def gradient_lengths(self, group: Units) -> Float[Tensor, "position unit"]:
+        """Return the length of the metric's gradient in each of a group's units."""
+        return group.sum_over_entries(self._tensors_of(group).gradient.float().square()).sqrt()
+
+    def bounds_of(self, group: Units) -> Float[Tensor, "position unit"]:
+        """Return the effect that each of a group's units would have if its change lay along its gradient."""
+        values, baseline, _ = self._tensors_of(group)
+        bounds = group.sum_over_entries((values.float() - baseline).square()).sqrt() * self.gradient_lengths(group)
+        bounds[: self._first_position] = 0
+        return bounds
 
     def nodes(self, ids: Int[Tensor, " node"]) -> list[Node]:
         """Return a node for each id. The nodes hold copies, so this object's large tensors can then be freed."""

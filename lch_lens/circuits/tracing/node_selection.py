@@ -8,19 +8,19 @@ alone would often make a graph in pieces. The rule is:
    `size // 10` hindering units are ranked among the helping ones, and the other hindering units come last.
 2. Go down the ranking, and take each unit if there is room for it. A unit that needs a carrier, and has none among the
    units taken so far, brings the strongest one along. Then both are taken, or neither.
-3. Order the units by magnitude, and add up to `size` of the prompt's strongest tokens, in order of position.
 
-Only each group's strongest units can be chosen, so only those leave the model's device.
-`rank_units` is step 1, `take_with_carriers` is step 2, and `select_nodes` runs all three.
+`rank_units` is step 1, and `take_with_carriers` is step 2. `select_nodes` runs them on predicted effects, and
+`choose_measured` on measured ones. There, each further neuron at one position counts for less, so that many like
+neurons at the last token leave room for the heads that show a route.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -30,11 +30,11 @@ from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import UnitTable
 
-_TOKEN = 0
-"""A graph's table of units has the token as its first unit at each position."""
 _PLACES_PER_HINDERING_UNIT = 10
 _SPARE_CANDIDATES = 16
 """The ranking takes twice `size` units of each sign and this many more, since step 2 may pass over some."""
+_CROWDING = 10
+"""A neuron counts for half once a tenth as many as the graph's `size` at its position are stronger."""
 _CARRYING_SITES = ("resid_pre", "z", "attn_out", "resid_mid", "resid_post")
 """An SAE at one of these sites sees what attention brought from other positions, so its units can be carriers too."""
 
@@ -59,7 +59,7 @@ class Candidate:
 
 
 class UnitEffects(NamedTuple):
-    """Some units, each at one position, and their predicted effects. Both are on the CPU."""
+    """Some units, each at one position, and their effects. Both are on the CPU."""
 
     ids: Int[Tensor, " chosen"]
     effects: Float[Tensor, " chosen"]
@@ -68,37 +68,70 @@ class UnitEffects(NamedTuple):
         """Return those that some indices or a mask of booleans pick."""
         return UnitEffects(self.ids[rows], self.effects[rows])
 
+    @classmethod
+    def joined(cls, parts: Sequence[UnitEffects]) -> UnitEffects:
+        """Concatenate several lists of units."""
+        return cls(torch.cat([part.ids for part in parts]), torch.cat([part.effects for part in parts]))
+
 
 def select_nodes(
     units: UnitTable,
-    effects_by_group: Iterable[Float[Tensor, "position unit"]],
+    effects_by_group: Iterator[Float[Tensor, "position unit"]],
     is_readout: Bool[Tensor, " position"],
+    token_positions: Sequence[int],
     size: int,
-) -> UnitEffects:
-    """Return a graph's nodes: up to `size` units, strongest first, and then up to `size` of the tokens.
-
-    Units that help the answer are preferred. One at a position that the logits don't read (`is_readout`) brings a later
-    head that can carry its effect there, so that the graph is connected.
-    """
+) -> Int[Tensor, " node"]:
+    """Return the ids of up to `size` units by their predicted effects, and then of up to as many of some tokens."""
+    positions = torch.tensor(token_positions, dtype=torch.long, device="cpu")
+    token_effects = next(effects_by_group).cpu()[positions, 0]  # The token is the first unit at each position.
+    token_ids = positions[_largest_positive(token_effects.abs(), size)] * units.count
     strongest, carriers = _strongest_of_groups(units, effects_by_group, is_readout, size)
-    is_token = strongest.ids % units.count == _TOKEN
-    tokens = strongest.select(is_token)
-    others = strongest.select(~is_token)  # Tokens don't compete with the other units for places.
-    ranking = others.select(rank_units(others.effects, size))
+    ranking = strongest.select(rank_units(strongest.effects, size))
     taken = take_with_carriers(
         _as_candidates(units, ranking, is_readout), _as_candidates(units, carriers, is_readout), size
     )
+    return torch.cat([_ids_of(taken), token_ids])
+
+
+def choose_measured(
+    units: UnitTable,
+    measured: UnitEffects,
+    is_readout: Bool[Tensor, " position"],
+    size: int,
+    *,
+    room: int,
+    first: Sequence[int] = (),
+) -> UnitEffects:
+    """Return up to `room` of some measured units for a graph of `size`. Those with the ids `first` are always taken."""
+    candidates = _as_candidates(units, measured, is_readout)
+    by_id = {unit.unit_id: unit for unit in candidates}
+    ranking = [candidates[row] for row in rank_units(_after_crowding(units, measured, candidates, size), size)]
+    carriers = [unit for unit in candidates if unit.magnitude > 0]
+    taken = take_with_carriers(ranking, carriers, room, [by_id[unit_id] for unit_id in first])
+    row_by_id = {unit_id: row for row, unit_id in enumerate(measured.ids.tolist())}
+    return measured.select(torch.tensor([row_by_id[unit_id] for unit_id in _ids_of(taken).tolist()], device="cpu"))
+
+
+def _after_crowding(
+    units: UnitTable, measured: UnitEffects, candidates: Sequence[Candidate], size: int
+) -> Float[Tensor, " unit"]:
+    """Return the effects by which units are ranked. Beside heads, each further neuron at a position counts for less."""
+    mixes = [unit.sees_other_positions for unit in candidates]
+    if not any(mixes):
+        return measured.effects
+    crowds = [(measured.ids // units.count).numpy(), (measured.effects > 0).numpy(), mixes]
+    n_stronger = pd.Series(measured.effects.abs().numpy()).groupby(crowds).rank(method="first", ascending=False) - 1
+    return measured.effects / torch.tensor((1 + _CROWDING * n_stronger.mask(mixes, 0) / size).to_numpy(), device="cpu")
+
+
+def _ids_of(taken: Sequence[Candidate]) -> Int[Tensor, " chosen"]:
+    """Return the ids of a graph's units, and refuse a graph without any."""
     if not taken:
         raise CentroidError(
             "No unit differs from its baseline in a way that matters. A causal model's first token is never removed, "
             "so give a longer prompt, or another."
         )
-    strongest_first = sorted(taken, key=lambda unit: -unit.magnitude)
-    tokens = tokens.select(_largest_positive(tokens.effects.abs(), size))
-    ids = [unit.unit_id for unit in strongest_first] + sorted(tokens.ids.tolist())
-    known = _joined([ranking, carriers, tokens])
-    row_by_id = {unit_id: row for row, unit_id in enumerate(known.ids.tolist())}
-    return known.select(torch.tensor([row_by_id[unit_id] for unit_id in ids], device="cpu"))
+    return torch.tensor([unit.unit_id for unit in taken], device="cpu")
 
 
 def _strongest_of_groups(
@@ -107,11 +140,13 @@ def _strongest_of_groups(
     is_readout: Bool[Tensor, " position"],
     size: int,
 ) -> tuple[UnitEffects, UnitEffects]:
-    """Return each group's strongest units of each sign, and the strongest carrier of each group that has any."""
+    """Return each group's strongest units of each sign, and the strongest carrier of each group that has any.
+
+    `effects_by_group` begins after the tokens' group. Only these few units leave the model's device.
+    """
     strongest: list[UnitEffects] = []
     carriers: list[UnitEffects] = []
-    first_id = 0
-    for group, effects in zip(units.groups, effects_by_group, strict=True):
+    for number, (group, effects) in enumerate(zip(units.groups[1:], effects_by_group, strict=True), start=1):
         flat = effects.flatten()
         places = torch.cat([_largest_positive(sign * flat, _n_candidates(size)) for sign in (1, -1)])
         carrier_places = places[:0]
@@ -119,17 +154,8 @@ def _strongest_of_groups(
             at_readouts = effects.abs() * is_readout.to(effects.device)[:, None]
             carrier_places = _largest_positive(at_readouts.flatten(), 1)
         for shortlist, chosen in ((strongest, places), (carriers, carrier_places)):
-            positions, indices = np.divmod(chosen.cpu().numpy(), group.count)
-            shortlist.append(
-                UnitEffects(torch.from_numpy(positions * units.count + first_id + indices), flat[chosen].cpu())
-            )
-        first_id += group.count
-    return _joined(strongest), _joined(carriers)
-
-
-def _joined(parts: Sequence[UnitEffects]) -> UnitEffects:
-    """Concatenate several lists of units."""
-    return UnitEffects(torch.cat([part.ids for part in parts]), torch.cat([part.effects for part in parts]))
+            shortlist.append(UnitEffects(units.ids_in_group(number, chosen.cpu()), flat[chosen].cpu()))
+    return UnitEffects.joined(strongest), UnitEffects.joined(carriers)
 
 
 def _n_candidates(size: int) -> int:
@@ -152,13 +178,16 @@ def rank_units(effects: Float[Tensor, " unit"], size: int) -> Int[Tensor, " rank
     return torch.cat([preferred[by_magnitude], hindering[n_hindering:]])
 
 
-def take_with_carriers(ranking: Iterable[Candidate], carriers: Sequence[Candidate], size: int) -> list[Candidate]:
+def take_with_carriers(
+    ranking: Iterable[Candidate], carriers: Sequence[Candidate], size: int, first: Sequence[Candidate] = ()
+) -> list[Candidate]:
     """Take up to `size` units from the top of a ranking, with the later heads that connect them to the logits.
 
     A unit at a position that the logits don't read needs a carrier: a later head at a position that they do read.
-    Unless one was taken before, it brings the strongest of `carriers` that can carry it, if there is any.
+    Unless one was taken before, it brings the strongest of `carriers` that can carry it, if there is any. The
+    units of `first` are taken before all others.
     """
-    taken: dict[int, Candidate] = {}
+    taken = {unit.unit_id: unit for unit in first}
     for unit in ranking:
         if len(taken) == size:
             break

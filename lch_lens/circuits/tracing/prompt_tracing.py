@@ -1,15 +1,14 @@
 """`trace`: the graph of the units that one answer to one prompt needs.
 
-The steps are: settle which token is explained (`traced_token`), predict every unit's effect from one backward pass
-(`node_gradients`), choose the nodes (`node_selection`), split their effects into edges (`node_edges`), and check the
-predictions by really removing the nodes (`node_ablation`).
+The steps are: settle which token is explained (`traced_token`), choose and measure the nodes and edges
+(`graph_tables`), and remove the whole graph beside random units (`node_ablation`).
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from jaxtyping import Float
@@ -22,10 +21,11 @@ from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.tracing.graph import Graph
-from lch_lens.circuits.tracing.node_ablation import ablation_checks, with_measured_effects
-from lch_lens.circuits.tracing.node_edges import LOGITS, direct_edges, without_dead_ends
-from lch_lens.circuits.tracing.node_gradients import PromptEffects
-from lch_lens.circuits.tracing.node_selection import select_nodes
+from lch_lens.circuits.tracing.graph_tables import measured_graph, predicted_graph
+from lch_lens.circuits.tracing.node_edges import LOGITS
+from lch_lens.circuits.tracing.removals.node_ablation import ablation_checks
+from lch_lens.circuits.tracing.removals.token_swaps import token_positions
+from lch_lens.circuits.tracing.removals.variants import VariantRunner
 from lch_lens.circuits.tracing.traced_token import find_traced_token, tokenise_question
 from lch_lens.data.prompts import PromptPair, PromptSet, parse_prompt_pairs
 from lch_lens.engine.attention import Pattern
@@ -40,14 +40,12 @@ from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.baselines import Baseline, Counterfactual
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.one_sequence import require_one_sequence
-from lch_lens.patching.precision import PrecisionName
+from lch_lens.patching.precision import PrecisionName, TrialResult
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.unit_choice import names_in, require_traceable, saes_in, with_tokens
-from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import model_name
 from lch_lens.tasks.displayed_example import display_example, logit_names, picture_of
-from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.task_data import Scope, TaskData, pair_data, prompt_preprocessor
 
 _MOST_NODES = 1000
@@ -67,6 +65,7 @@ def trace(
     step: int = 0,
     units: str | nn.Module | Sequence[str | nn.Module] = ("heads", "neurons"),
     check: bool = True,
+    template_tokens: bool = False,
     seed: int = 0,
     separator: str | None = None,
     batch_size: int | None = None,
@@ -76,7 +75,7 @@ def trace(
     precision: PrecisionName = "auto",
     **model_kwargs: Any,
 ) -> Graph:
-    """Return the graph of the units that one answer to one prompt needs most, and check it by removing them.
+    """Return the graph of the units that one answer to one prompt needs most, found by really removing them.
 
     Args:
         model: A language model or a transformer classifier, of any supported kind.
@@ -84,8 +83,8 @@ def trace(
         toward: The answer: a text, a token's number, a class, or a set of tokens. Defaults to the model's top token.
         versus: Another answer. The metric is the logit of `toward` less this one's, or else less the mean logit.
         size: How many heads and neurons, each at one position. They are those that help the answer most, and for up to
-            a tenth of them, those that hinder it most. A unit at an earlier token brings a later head that can carry
-            it. Up to as many of the prompt's tokens are nodes too.
+            a tenth of them, those that hinder it most. Up to a fifth are units that the chosen heads read. Up to as
+            many of the prompt's tokens are nodes too.
         reference: A `Reference`, or the data for one. A removed unit takes its mean there. Defaults to a sample of the
             model's own text, or, for a model that writes none, to this prompt's own tokens.
         counterfactual: Another input, whose values removed units then take in place of the means.
@@ -93,8 +92,9 @@ def trace(
             Only that token of `toward` and `versus` counts.
         units: "heads", "neurons", "mlps", SAEs, or a list of those. Edges pass through whatever is left out. An SAE of
             a layer's output takes the place of that layer's own units.
-        check: Whether to remove each node, and the whole graph. That takes a pass for each.
-        seed: The seed for the model's own text, and for the random units of the checks.
+        check: Whether to measure the graph. Otherwise it is the gradient's guess, which is quick and often wrong.
+        template_tokens: Whether special tokens, and those that a chat template adds, can be nodes too.
+        seed: The seed for the model's own text, for the tokens' swaps, and for the random units of the checks.
         separator: What is put before an answer, as for `Task`. By default a word gets a space before it.
         batch_size: How many rows go in one pass of the reference or the checks. By default a size is chosen.
         processor: The tokenizer or image processor. Defaults to the model's.
@@ -146,13 +146,18 @@ def trace(
         baseline: Baseline = means.means.baseline("mean", node_units) if counterfactual is None else Counterfactual()
 
         example = display_example(data, pair)
-        metric, nodes, edges = _predict_graph(node_units, baseline, batch, size)
-        nodes = nodes.assign(token=[example.tokens[position] for position in nodes["position"]])
+        probability = float(probabilities[list(pair.answers[0][0].last_tokens)].sum())
+        positions = token_positions(data, question.pair.length, with_template=template_tokens)
         checks = None
         if check:
-            experiment = Experiment(replace(data, units=node_units), baseline)
-            nodes = with_measured_effects(experiment, nodes)
-            checks = ablation_checks(experiment, nodes, seed)
+            runner = VariantRunner(Experiment(replace(data, units=node_units), baseline))
+            tables = measured_graph(runner, positions, size, seed)
+            _warn_of_rounding(runner, tables.nodes)
+            checks = ablation_checks(runner, tables.nodes, probability, seed)
+        else:
+            tables = predicted_graph(node_units, baseline, batch, positions, size)
+        nodes = tables.nodes.assign(token=[example.tokens[position] for position in tables.nodes["position"]])
+        edges = tables.edges
 
         provenance = Provenance(
             model=model_name(node_units),
@@ -165,14 +170,14 @@ def trace(
             saes=saes,
             means=means.restricted_to(data.units.keys),
         )
-        (answer,) = pair.answers[0]
         return Graph(
             nodes=nodes,
             edges=edges,
+            swaps=tables.swaps,
             checks=checks,
             predictions=_top_predictions(data, probabilities),
-            probability=float(probabilities[list(answer.last_tokens)].sum()),
-            metric=metric,
+            probability=probability,
+            metric=tables.metric,
             reference=reference.description,
             promoted=promoted_tokens(data, _nodes_acting_directly(nodes, edges)),
             computed_in=data.precision.computed_in,
@@ -247,35 +252,10 @@ def _compute_reference(
     return replace(reference, description="the input's own tokens") if uses_prompt else reference
 
 
-class _PredictedGraph(NamedTuple):
-    """A graph as gradients predict it, before any node is really removed."""
-
-    metric: float
-    """The unedited model's metric."""
-    nodes: pd.DataFrame
-    edges: pd.DataFrame
-
-
-def _predict_graph(units: UnitTable, baseline: Baseline, batch: PairBatch, size: int) -> _PredictedGraph:
-    """Choose up to `size` units and as many tokens by their predicted effects, and compute the edges among them."""
-    prompt_effects = PromptEffects(units, baseline, batch)
-    metric = prompt_effects.metric
-    ids, effects = select_nodes(units, prompt_effects.effects_by_group(), prompt_effects.is_readout, size)
-    nodes = prompt_effects.nodes(ids)
-    table = units.to_frame(ids).assign(
-        activation=[_as_number(node.value) for node in nodes],
-        baseline=[_as_number(node.baseline) for node in nodes],
-        effect=effects.double().numpy(),
-    )
-    del prompt_effects  # It holds several tensors for every unit, and the edges' pass needs the memory.
-    table, edges = without_dead_ends(table, direct_edges(units, batch, nodes))
-    effect_within_graph = edges.groupby("source")["effect"].sum()
-    return _PredictedGraph(metric, table.assign(rest=table["effect"] - effect_within_graph), edges)
-
-
-def _as_number(vector: Float[Tensor, " width"]) -> float:
-    """Return one number for a node's table: the value of a neuron or a latent, or the norm of a wider unit's vector."""
-    return float(vector if len(vector) == 1 else vector.norm())
+def _warn_of_rounding(runner: VariantRunner, nodes: pd.DataFrame) -> None:
+    """If the passes were in half precision, warn where its rounding could swamp the measured effects."""
+    experiment = runner.experiment
+    experiment.choose_precision(lambda _: TrialResult.of_effects(nodes["measured"].to_numpy()), experiment.pairs)
 
 
 def _nodes_acting_directly(nodes: pd.DataFrame, edges: pd.DataFrame) -> pd.DataFrame:

@@ -39,6 +39,8 @@ class PassTaps(PassInput):
         """Whether the hooks act in every thread, and not only in the one that opened the `with` block."""
         self.thread = threading.current_thread()
         """The thread that began the latest pass."""
+        self.around_visits: Callable[[Visit, Site, Tensor], Tensor | None] | None = None
+        """If set, every tap's visit is made through this, which may show it another tensor than the model has."""
         self._tapped_sites: list[Site] = []
         self._modules_with_input_taps: list[nn.Module] = []
 
@@ -86,6 +88,8 @@ class PassTaps(PassInput):
         self.refuse_overlapping_passes()
         input_is_floats = self.input.main is not None and self.input.main.is_floating_point()
         applicable = requested.for_floats if requested.for_floats is not None and input_is_floats else requested
+        if self.around_visits is not None:
+            visit = partial(self.around_visits, visit)
         replacement = visit(reached, tensor) if reached is applicable else None
         self.refuse_overlapping_passes()  # Another thread may have begun a pass during the visit.
         return replacement

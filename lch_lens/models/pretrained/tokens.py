@@ -6,7 +6,10 @@ Throughout, `tokenizer` is a transformers tokenizer, and BOS is the token that a
 from __future__ import annotations
 
 import json
+import operator
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from lch_lens.errors import CentroidError, DataError
@@ -25,6 +28,8 @@ _MOST_TOKENS_PER_CHARACTER = 8
 """After this many tokens, bytes that still make no character are taken to be invalid, and no longer waited for."""
 _SEPARATORS = ("\n", ".", ")", "]")
 """Texts that seldom merge with what follows them. A line break alone won't do: some tokenizers read it as a space."""
+_MESSAGE_MARK = "\U000f0000"
+"""A character of Unicode's private use area, which no template writes."""
 
 
 class Chat(str):
@@ -65,6 +70,40 @@ class Chat(str):
             return options.apply(tokenizer, messages, continue_final_message=True)
         # To continue an empty reply is to begin one.
         return options.apply(tokenizer, messages[:-1], add_generation_prompt=True)
+
+
+def message_positions(chat: Chat, tokenizer: Any, options: TemplateOptions) -> set[int]:
+    """Return the positions of the tokens that hold any of the text of a chat's messages. The rest are the template's.
+
+    The chat is rendered again with each message between two marks, which shows where the template puts it.
+    """
+    messages = json.loads(chat)
+    for message in messages:
+        if isinstance(message["content"], str):
+            message["content"] = re.sub(r"(?s)\S.*\S|\S", rf"{_MESSAGE_MARK}\g<0>{_MESSAGE_MARK}", message["content"])
+    pieces = Chat(json.dumps(messages)).render(tokenizer, options, continues=True).split(_MESSAGE_MARK)
+    text = chat.render(tokenizer, options, continues=True)
+    tokens = _bare_tokens(tokenizer, text)
+    if "".join(pieces) != text or len(pieces) == 1:  # The template looks inside messages, so they can't be told apart.
+        return set(range(len(tokens)))
+
+    def n_tokens_within(n_pieces: int) -> int:
+        """Return how many of the tokens lie wholly within the first pieces."""
+        beginning = _bare_tokens(tokenizer, "".join(pieces[:n_pieces]))
+        return sum(takewhile(bool, map(operator.eq, tokens, beginning)))
+
+    positions: set[int] = set()
+    for number in range(1, len(pieces), 2):  # The template's pieces and the messages take turns.
+        positions.update(range(n_tokens_within(number), n_tokens_within(number + 1)))
+    return positions
+
+
+def special_tokens(model: Any, tokenizer: Any) -> set[int]:
+    """Return the ids of the tokens that are no text, such as BOS and a chat's markers. The tokenizer may be None."""
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    marked = [token for token, entry in added.items() if entry.special]
+    named = [bos_of(model, tokenizer), eos_of(model, tokenizer), *getattr(tokenizer, "all_special_ids", ())]
+    return {token for token in (*marked, *named) if token is not None}
 
 
 def _is_message(value: object) -> bool:

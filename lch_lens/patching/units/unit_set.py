@@ -296,6 +296,11 @@ class UnitTable(UnitSet):
         """Return the index in `groups` of each unit's group."""
         return self.names.group_of(ids.numpy())
 
+    def ids_in_group(self, group_number: int, places: Int[Tensor, " chosen"]) -> Int[Tensor, " chosen"]:
+        """Return the ids of the units at some places in one group's flattened `[position, unit]` table."""
+        count = self.groups[group_number].count
+        return places // count * self.count + int(self._starts[group_number]) + places % count
+
     def index_in_group(self, ids: Int[Tensor, " chosen"]) -> Int[np.ndarray, " chosen"]:
         """Return each unit's place in its group. That is its `index` too, unless its layer has several such groups."""
         return ids.numpy() % self.count - self._starts[self.group_of(ids)]

@@ -1,0 +1,77 @@
+"""The shortlist: which units and tokens are worth really removing.
+
+A unit's *promise* is its predicted effect, plus a share of the largest effect that a change and a gradient of their
+lengths could have. The second part finds heads whose gradient happens to be at right angles to their change, and which
+matter all the same. For a neuron the two parts are alike.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from lch_lens.circuits.tracing.node_gradients import PromptEffects
+from lch_lens.models.parts.layer_units import Units
+from lch_lens.patching.units.unit_set import UnitTable
+
+_SHARE_OF_BOUND = 0.2
+_HINDERING_WEIGHT = 0.3
+"""A graph has few places for units that hinder, so a negative prediction counts for less."""
+_SIZES_AT_READOUT = 4
+_SIZES_ELSEWHERE = 3
+"""How many times the graph's `size` are shortlisted at a causal model's last token, where each costs a pass over one
+token, and at all others."""
+_SIZES_WITHOUT_CACHE = 2
+"""The same for each of the two in any other model, where every removal runs all positions."""
+
+
+def shortlist_units(units: UnitTable, effects: PromptEffects, size: int) -> Int[Tensor, " listed"]:
+    """Return the ids of the most promising units, from the positions that the metric reads and from the others.
+
+    The gradient predicts a neuron or a latent well, so beside wider units they need only `size` places in each list.
+    """
+    n_wanted = {True: _SIZES_AT_READOUT * size, False: _SIZES_ELSEWHERE * size}
+    if not units.anatomy.is_causal:
+        n_wanted = dict.fromkeys(n_wanted, _SIZES_WITHOUT_CACHE * size)
+    pools: defaultdict[tuple[bool, bool], list[tuple[float, int]]] = defaultdict(list)
+    for number, group in enumerate(units.groups):
+        if group.kind == "tokens":
+            continue
+        promises = _promises(effects, group)
+        for at_readout, count in n_wanted.items():
+            in_pool = (promises * (effects.is_readout == at_readout).to(promises.device)[:, None]).flatten()
+            largest = in_pool.topk(min(count, len(in_pool)))
+            ids = units.ids_in_group(number, largest.indices.cpu())
+            pools[at_readout, group.width > 1] += zip(largest.values.tolist(), ids.tolist(), strict=True)
+
+    listed = []
+    for at_readout, count in n_wanted.items():
+        wide = _most_promising(pools[at_readout, True])
+        narrow = _most_promising(pools[at_readout, False])[: max(size, count - len(wide))]
+        listed += [*narrow, *wide[: count - len(narrow)]]
+    return torch.tensor(listed, dtype=torch.long, device="cpu")
+
+
+def shortlist_tokens(units: UnitTable, effects: PromptEffects, positions: Sequence[int], size: int) -> list[int]:
+    """Return up to `size` of some positions: those whose tokens the metric is most sensitive to, in order.
+
+    A swap moves an embedding by about as much anywhere, so the length of the gradient decides.
+    """
+    lengths = effects.gradient_lengths(units.groups[0])[:, 0].tolist()
+    return sorted(_most_promising([(lengths[position], position) for position in positions])[:size])
+
+
+def _promises(effects: PromptEffects, group: Units) -> Float[Tensor, "position unit"]:
+    """Return the promise of each of a group's units. It is zero for one that can't matter."""
+    predicted = effects.effects_of(group)
+    bound = effects.bounds_of(group) if group.width > 1 else predicted.abs()
+    return torch.maximum(predicted, -_HINDERING_WEIGHT * predicted) + _SHARE_OF_BOUND * bound
+
+
+def _most_promising(pool: Sequence[tuple[float, int]]) -> list[int]:
+    """Sort pairs of a promise and an id, and return the ids of those with any promise, best first."""
+    return [unit_id for promise, unit_id in sorted(pool, reverse=True) if promise > 0]
