@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lch_lens import circuits
+from lch_lens.circuits.tracing import upstream
 from lch_lens.circuits.tracing.removals import token_swaps, variants
 from lch_lens.patching import shared_layers
 from lch_lens.patching.prefix import CachedPrompt
@@ -63,14 +64,15 @@ def path_by_hand(judge, source, target, via):
 @pytest.mark.parametrize(
     ("host", "name", "baseline", "kinds"),
     [
-        ("module", "gpt2", "mean", ["heads"]),
+        ("module", "gpt2", "mean", BOTH),
         ("module", "neox", "counterfactual", BOTH),
         ("bridge", "gemma2", "mean", ["heads"]),
         ("hooked", "llama", "mean", ["heads"]),
     ],
 )
 @torch.no_grad()
-def test_paths_and_swaps_are_those_of_the_plain_model(host, name, baseline, kinds, runners):
+def test_paths_and_swaps_are_those_of_the_plain_model(host, name, baseline, kinds, runners, monkeypatch):
+    monkeypatch.setattr(upstream, "_SMALLEST_SHARE", 0.005)  # Random heads read little of any one unit.
     counterfactual = OTHER if baseline == "counterfactual" else None
     graph = circuits.trace(model_of(host, name), PROMPT, 3, None, 20, TEXTS, counterfactual=counterfactual, units=kinds)
     assert runners[0]._shortcuts == (True, True)
