@@ -9,7 +9,7 @@ import transformers
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
-from lch_lens.models.pretrained.tokens import token_texts, vocabulary_texts
+from lch_lens.models.pretrained.tokens import continuation_text, token_texts, vocabulary_texts
 from tests import oracle, zoo
 from tests.settings import assert_close, assert_differs
 
@@ -126,6 +126,16 @@ def test_tokens_are_shown_as_they_read():
         zoo.shared("module", "llama"), "a dog ran猫", processor=tokenizer, check=False, n_samples=1
     )
     assert "".join(maps.tokens) == "a dog ran猫"
+
+
+def test_bytes_that_make_no_character_are_shown_as_bytes():
+    # In GPT-2's alphabet, "首" is the letters "é¦ĸ", a real "é" is "Ã©", and the replacement character is "ï¿½".
+    tokenizer = zoo.tokenizer([*zoo.VOCAB, "é", "¦ĸ", "Ġé¦", "Ã©", "ï¿½"])
+    first, rest, spaced, accented, replacement = range(len(zoo.VOCAB), len(zoo.VOCAB) + 5)
+    labels = ["<0xE9>", "<0xA6><0x96>", " <0xE9><0xA6>", "é", "\ufffd"]
+    assert vocabulary_texts(tokenizer, [first, rest, spaced, accented, replacement]) == labels
+    assert token_texts(tokenizer, [rest, CAT, first, rest, first]) == ["<0xA6><0x96>", " cat", "", "首", "<0xE9>"]
+    assert continuation_text(tokenizer, [CAT, first, rest]) == " cat首"
 
 
 @pytest.mark.parametrize("max_tokens", [8, None])

@@ -9,6 +9,7 @@ import json
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import takewhile
 from typing import Any
 
@@ -296,8 +297,8 @@ def token_texts(tokenizer: Any, ids: Iterable[int], *, before: Sequence[int] = (
     """Return what each token adds to the text, so that the pieces joined read as the text does.
 
     A token decoded alone can lose its leading space, so each is decoded after the ones just before it. A character that
-    takes several tokens belongs to the last of them, and the others get "". Stores hold tokens and no text, which is
-    why a tokenizer's offsets can't be used.
+    takes several tokens belongs to the last of them, and the others get "". Bytes that make no character are shown as
+    bytes. Stores hold tokens and no text, which is why a tokenizer's offsets can't be used.
 
     Args:
         tokenizer: The tokenizer. With None, each token's number is its text.
@@ -319,24 +320,54 @@ def token_texts(tokenizer: Any, ids: Iterable[int], *, before: Sequence[int] = (
             texts.append(whole_text[len(context_text) :])
         else:
             texts.append(_decode(tokenizer, pending))
+        if _PARTIAL_CHARACTER in texts[-1]:
+            texts[-len(pending) :] = vocabulary_texts(tokenizer, pending)
         context = pending
         pending = []
     if pending:  # The text is cut inside a character.
-        n_context_characters = len(_decode(tokenizer, context))
-        texts[-1] = _decode(tokenizer, [*context, *pending])[n_context_characters:]
+        texts[-len(pending) :] = vocabulary_texts(tokenizer, pending)
     return texts
+
+
+def continuation_text(tokenizer: Any, ids: Sequence[int]) -> str:
+    """Return how some tokens in a row read after a word. Without a tokenizer, their numbers stand for them."""
+    word = [] if tokenizer is None else tokenizer.encode("a", add_special_tokens=False)
+    return "".join(token_texts(tokenizer, ids, before=word))
 
 
 def vocabulary_texts(tokenizer: Any, ids: Iterable[int]) -> list[str]:
     """Return a label for each of some unrelated tokens: how it reads after a word, with any leading space.
 
-    A token that is only part of a character gets its name in the vocabulary. Without a tokenizer, each gets its number.
+    Bytes that are only part of a character are shown as "<0xE9>" is. Without a tokenizer, each token gets its number.
     """
     if tokenizer is None:
         return [str(token) for token in ids]
     word = tokenizer.encode("a", add_special_tokens=False)
+    word_text = _decode(tokenizer, word)
     labels = []
     for token in ids:
-        (text,) = token_texts(tokenizer, [token], before=word)
-        labels.append(tokenizer.convert_ids_to_tokens(token) if _PARTIAL_CHARACTER in text else text)
+        whole_text = _decode(tokenizer, [*word, token])
+        text = whole_text[len(word_text) :] if whole_text.startswith(word_text) else _decode(tokenizer, [token])
+        labels.append(_with_bytes(tokenizer.convert_ids_to_tokens(token), text) if _PARTIAL_CHARACTER in text else text)
     return labels
+
+
+def _with_bytes(name: str, text: str) -> str:
+    """Return a token's text with its stray bytes written out, given its `name` in the vocabulary.
+
+    A byte-level vocabulary has a letter for each byte, such as "é" for E9. SentencePiece's names are "<0xE9>" already.
+    """
+    byte_by_letter = _byte_alphabet()
+    if not set(name) <= byte_by_letter.keys():  # The token really is the replacement character.
+        return text
+    # This handler turns each stray byte into a character of its own, from U+DC80 on.
+    decoded = bytes(byte_by_letter[letter] for letter in name).decode(errors="surrogateescape")
+    return re.sub("[\udc80-\udcff]", lambda stray: f"<0x{ord(stray[0]) - 0xDC00:02X}>", decoded)
+
+
+@cache
+def _byte_alphabet() -> dict[str, int]:
+    """Return the byte that each letter stands for in a byte-level vocabulary, such as GPT-2's."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}
