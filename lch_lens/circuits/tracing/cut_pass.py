@@ -64,12 +64,12 @@ class CutPass:
         return self._backpropagate([self._metric], None, sites)
 
     def from_node(
-        self, node: Node, gradient: Float[Tensor, " width"], sites: Sequence[Site]
+        self, node: Node, gradient: Float[Tensor, "*position width"], sites: Sequence[Site]
     ) -> Iterator[tuple[str | None, CutGradients]]:
         """Yield what a gradient in a target's value becomes at some cuts, with its `via`: three times for a head."""
         if node.group not in self._target_values:  # A token reads nothing.
             return
-        value = self._target_values[node.group][0, node.position, node.entries]
+        value = self._target_values[node.group][0, node.place(), node.entries]
         if not value.requires_grad:
             return
         if not (_is_attention(node.group) and node.group.layer in self.projections):

@@ -43,8 +43,9 @@ class _Sources(NamedTuple):
 
     rows: Int[Tensor, " source"]
     """Their indices among all nodes."""
-    positions: Int[Tensor, " source"]
-    written: Float[Tensor, "source entry"]
+    positions: Int[Tensor, " source"] | None
+    """None if they are pooled."""
+    written: Float[Tensor, "source *position entry"]
 
 
 def direct_edges(units: UnitTable, batch: PairBatch, nodes: Sequence[Node]) -> pd.DataFrame:
@@ -59,7 +60,8 @@ def direct_edges(units: UnitTable, batch: PairBatch, nodes: Sequence[Node]) -> p
         effects = nodes[0].written.new_zeros(len(nodes))
         for site, gradient in gradients.items():
             rows, positions, written = sources[site]
-            effects.index_add_(0, rows, (gradient[positions].to(written) * written).sum(dim=1).to(effects))
+            at_sources = gradient if positions is None else gradient[positions]
+            effects.index_add_(0, rows, (at_sources.to(written) * written).flatten(1).sum(dim=1).to(effects))
         return effects
 
     incoming = [_IncomingEdges(LOGITS, None, effects_of(cut_pass.from_metric(sites)))]
@@ -103,6 +105,7 @@ def _sources_by_site(nodes: Sequence[Node], output_sites: Mapping[Units, Site]) 
     sources = {}
     for site, by_row in members.items():
         written = torch.stack([node.written for node in by_row.values()])
-        positions = torch.tensor([node.position for node in by_row.values()], device=written.device)
+        places = [node.position for node in by_row.values()]
+        positions = None if None in places else torch.tensor(places, device=written.device)
         sources[site] = _Sources(torch.tensor(list(by_row), device=nodes[0].written.device), positions, written)
     return sources

@@ -35,36 +35,46 @@ from lch_lens.tasks.pair_batch import PairBatch
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One unit at one position. A head or a token has a width of many entries, and a neuron or a latent has one."""
+    """One unit at one position. A head or a token has a width of many entries, and a neuron or a latent has one.
+
+    In an image's graph a unit is *pooled*: it is taken at all positions at once, and its tensors have an axis for them.
+    """
 
     group: Units
     """The unit's kind and layer."""
-    position: int
+    position: int | None
+    """None for a pooled unit."""
     entries: slice
     """Which entries of its group's values belong to the unit."""
-    value: Float[Tensor, " width"]
-    baseline: Float[Tensor, " width"]
-    gradient: Float[Tensor, " width"]
+    value: Float[Tensor, "*position width"]
+    baseline: Float[Tensor, "*position width"]
+    gradient: Float[Tensor, "*position width"]
     """The gradient of the metric in the unit's value."""
-    written: Float[Tensor, " d_model"]
+    written: Float[Tensor, "*position d_model"]
     """What the unit's change from its baseline adds to its group's output, such as the MLP's."""
+    decoder: Float[Tensor, "*position d_model"] | None = None
+    """For a latent, what a change of 1 in it adds to its site's tensor."""
     lookups: Sequence[Node] = ()
     """For a token, its further lookups, such as its embeddings for each layer. Their effects are part of its own."""
+
+    def place(self, start: int = 0) -> int | slice:
+        """Return the unit's index along the positions of a pass that begins at the position `start`."""
+        return slice(None) if self.position is None else self.position - start
 
     @property
     def effect(self) -> float:
         """The predicted fall in the metric when the unit takes its baseline."""
-        return sum(float((node.value - node.baseline) @ node.gradient) for node in (self, *self.lookups))
+        return sum(float(((node.value - node.baseline) * node.gradient).sum()) for node in (self, *self.lookups))
 
-    def share_lost(self, change: Float[Tensor, " width"]) -> float:
+    def share_lost(self, change: Float[Tensor, "*position width"]) -> float:
         """Return how much of the unit's departure from its baseline a change takes away. Removing it takes away 1."""
         departure = (self.value - self.baseline).to(change)
-        return -float(change @ departure / departure.square().sum())
+        return -float((change * departure).sum() / departure.square().sum())
 
-    def change_at_site(self, change: Float[Tensor, " width"]) -> Float[Tensor, " entry"]:
+    def change_at_site(self, change: Float[Tensor, "*position width"]) -> Float[Tensor, "*position entry"]:
         """Return what to add to the tensor at the unit's site and position, to change its value by so much."""
-        if self.group.kind == "latents":  # Its decoder is linear.
-            return self.written * change.to(self.written) / (self.value - self.baseline)
+        if self.decoder is not None:
+            return self.decoder * change.to(self.decoder)
         return nn.functional.pad(change, (self.entries.start, self.group.count * self.group.width - self.entries.stop))
 
 
@@ -101,6 +111,8 @@ class _GroupTensors(NamedTuple):
 class PromptEffects:
     """Runs one prompt forward and backward, and gives units' effects, one group at a time, on their device.
 
+    Units that aren't taken by position are pooled. Their effects are summed over the positions, which count as one.
+
     Attributes:
         metric: The unedited model's metric.
         is_readout: Whether the logits read the last residual stream at each position.
@@ -118,7 +130,9 @@ class PromptEffects:
             sites.append(last_stream)
         self.metric, self._site_gradients = _forward_and_backward(units, batch, sites)
         self.is_readout: Bool[Tensor, " position"]
-        if answer_columns is None:
+        if not units.by_position:
+            self.is_readout = torch.ones(1, dtype=torch.bool, device="cpu")
+        elif answer_columns is None:
             self.is_readout = self._site_gradients[last_stream].any(dim=-1).cpu()
         else:
             positions = torch.arange(batch.prompts.input.shape[1], device="cpu")
@@ -168,7 +182,11 @@ class PromptEffects:
         values, baseline, gradient = self._tensors_of(group, site_gradient)
         products = group.sum_over_entries((values.float() - baseline) * gradient)
         products[: self._first_position] = 0
-        return products
+        return self._pooled(products)
+
+    def _pooled(self, figures: Float[Tensor, "position unit"]) -> Float[Tensor, "#position unit"]:
+        """Return some figures summed over the positions if the units are pooled, and else as they are."""
+        return figures if self._units.by_position else figures.sum(dim=0, keepdim=True)
 
     def gradient_lengths(self, group: Units) -> Float[Tensor, "position unit"]:
         """Return the length of the metric's gradient in each of a group's units."""
@@ -179,13 +197,13 @@ class PromptEffects:
         values, baseline, _ = self._tensors_of(group)
         bounds = group.sum_over_entries((values.float() - baseline).square()).sqrt() * self.gradient_lengths(group)
         bounds[: self._first_position] = 0
-        return bounds
+        return self._pooled(bounds)
 
     def nodes(self, ids: Int[Tensor, " node"]) -> list[Node]:
         """Return a node for each id. The nodes hold copies, so this object's large tensors can then be freed."""
         group_numbers = self._units.group_of(ids)
         indices = self._units.index_in_group(ids).tolist()
-        positions = (ids // self._units.count).tolist()
+        positions = (ids // self._units.count).tolist() if self._units.by_position else [None] * len(ids)
         nodes = {}
         for number in np.unique(group_numbers):
             group = self._units.groups[number]
@@ -200,29 +218,33 @@ class PromptEffects:
         lookups = [self._node(group, self._tensors_of(group), 0, token.position) for group in self._lookups]
         return replace(token, lookups=lookups)
 
-    def _node(self, group: Units, tensors: _GroupTensors, index: int, position: int) -> Node:
-        """Return one unit at one position as a graph's node, with copies of the vectors that its edges come from."""
+    def _node(self, group: Units, tensors: _GroupTensors, index: int, position: int | None) -> Node:
+        """Return one unit as a graph's node, with copies of the vectors that its edges come from."""
         entries = slice(index * group.width, (index + 1) * group.width)
-        value, baseline, gradient = (tensor[position, entries].float().clone() for tensor in tensors)
+        place = slice(None) if position is None else position
+        value, baseline, gradient = (tensor[place, entries].float().clone() for tensor in tensors)
         change = value - baseline
-        if group.slope is None:
-            written = self._written_by(group, index, position, entries, change)
-        else:  # A norm may lie between a mixture's neurons and its output.
-            written = change * group.slope(tensors.values[position], index).to(change)
-        node = Node(group, position, entries, value, baseline, gradient, written)
+        decoder = None
+        if group.kind == "latents":
+            unit_change = change.new_zeros(1, *tensors.values.shape)
+            unit_change[0, place, entries] = 1
+            decoder = group.change_at_site(unit_change, self._activations)[0, place].float().clone()
+            written = change.to(decoder) * decoder
+        elif group.slope is not None:  # A norm may lie between a mixture's neurons and its output.
+            slopes = [group.slope(values, index) for values in torch.atleast_2d(tensors.values[place])]
+            written = change * torch.stack(slopes).squeeze(0).to(change)
+        else:
+            written = self._written_by(group, index, entries, change)
+        node = Node(group, position, entries, value, baseline, gradient, written, decoder)
         self._require_same_effect_at_output(node)
         return node
 
     def _written_by(
-        self, group: Units, index: int, position: int, entries: slice, change: Float[Tensor, " width"]
-    ) -> Float[Tensor, " d_model"]:
-        """Return the vector that a change in one unit adds to its MLP's, attention's or SAE's output, for its edges."""
+        self, group: Units, index: int, entries: slice, change: Float[Tensor, "*position width"]
+    ) -> Float[Tensor, "*position d_model"]:
+        """Return the vector that a change in one unit adds to its MLP's or attention's output, for its edges."""
         if group.kind == "neurons":
             return change @ output_weights(self._units.anatomy, group.layer, [index]).to(change)
-        if group.kind == "latents":
-            change_in_group = change.new_zeros(len(self.is_readout), group.count)
-            change_in_group[position, entries] = change
-            return group.change_at_site(change_in_group[None], self._activations)[0, position].float()
         if group.mixer:  # Its edges start at the heads themselves, whatever follows them.
             return nn.functional.pad(change, (entries.start, group.count * group.width - entries.stop))
         if group.kind == "heads" and group.writer is not None:
@@ -235,10 +257,10 @@ class PromptEffects:
         Edges are computed from `written`. If anything but the weights lies between, such as a hook, they'd be wrong.
         """
         anatomy = self._units.anatomy
-        output_gradient = self._site_gradients[self._output_sites[node.group]][node.position].to(node.written)
+        output_gradient = self._site_gradients[self._output_sites[node.group]][node.place()].to(node.written)
         if node.written.shape == output_gradient.shape:
-            effect_at_unit = (node.value - node.baseline) @ node.gradient
-            effect_at_output = node.written @ output_gradient
+            effect_at_unit = ((node.value - node.baseline) * node.gradient).sum()
+            effect_at_output = (node.written * output_gradient).sum()
             relative_tolerance = max(1e-3, 4 * tolerance(anatomy.compute_dtype))
             allowed = relative_tolerance * node.written.norm() * output_gradient.norm()
             if abs(effect_at_output - effect_at_unit) <= allowed:

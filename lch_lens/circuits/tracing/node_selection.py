@@ -117,7 +117,7 @@ def _after_crowding(
 ) -> Float[Tensor, " unit"]:
     """Return the effects by which units are ranked. Beside heads, each further neuron at a position counts for less."""
     mixes = [unit.sees_other_positions for unit in candidates]
-    if not any(mixes):
+    if not (any(mixes) and units.by_position):
         return measured.effects
     crowds = [(measured.ids // units.count).numpy(), (measured.effects > 0).numpy(), mixes]
     n_stronger = pd.Series(measured.effects.abs().numpy()).groupby(crowds).rank(method="first", ascending=False) - 1

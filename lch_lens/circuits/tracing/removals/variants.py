@@ -51,7 +51,7 @@ _LEAST_TOLERANCE = 2e-4
 """In any dtype, two metrics count as the same if they differ by no more than this share of their size."""
 _TRIAL_VARIANTS = 3
 
-NodeChanges = Mapping[Node, Float[Tensor, " width"]]
+NodeChanges = Mapping[Node, Float[Tensor, "*position width"]]
 """By how much the values of some nodes change."""
 
 
@@ -220,7 +220,7 @@ class VariantRunner:
         assert self.batch.columns is not None or not self._shortcuts.tokens
         read_at = 0 if self.batch.columns is None else int(self.batch.columns.min())
         removed = (variant.removed // self.units.count).tolist()
-        return min([read_at, *removed, *variant.swaps, *(node.position for node in variant.shifts)])
+        return min([read_at, *removed, *variant.swaps, *(node.position or 0 for node in variant.shifts)])
 
     def _layers_of(self, variant: Variant) -> range:
         """Return the layers that a variant must run through: from the first that it changes."""
@@ -338,8 +338,9 @@ def _values_of(nodes: Sequence[Node], tensors: Mapping[Site, Tensor], start: int
         with torch.no_grad():
             of_group = group.values(tensors)
         for node in (node for node in nodes if node.group is group):
-            value = of_group[:, max(node.position - start, 0), node.entries].float().cpu().clone()
-            values[node] = value if node.position >= start else torch.zeros_like(value)
+            is_before_start = (node.position or 0) < start
+            value = of_group[:, 0 if is_before_start else node.place(start), node.entries].float().cpu().clone()
+            values[node] = torch.zeros_like(value) if is_before_start else value
     return values
 
 
@@ -351,7 +352,7 @@ def _shifting_edits(variants: Sequence[Variant], start: int) -> list[Edit]:
         for row, variant in enumerate(variants):
             for node, change in variant.shifts.items():
                 if node.group.site is site:
-                    shift[row, node.position - start] += node.change_at_site(change).to(shift)
+                    shift[row, node.place(start)] += node.change_at_site(change).to(shift)
         return shift
 
     sites = dict.fromkeys(node.group.site for variant in variants for node in variant.shifts)
