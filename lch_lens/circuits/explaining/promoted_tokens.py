@@ -6,7 +6,7 @@ head or MLP. Projecting the weights along that path gives the logits that the ne
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 import torch
@@ -39,19 +39,27 @@ def output_weights(anatomy: Anatomy, layer: int, neurons: Sequence[int]) -> Floa
 
 
 @torch.no_grad()
-def promoted_tokens(data: TaskData, table: pd.DataFrame) -> pd.DataFrame:
+def promoted_tokens(
+    data: TaskData, table: pd.DataFrame, head_outputs: Mapping[int, Float[Tensor, " d_model"]] | None = None
+) -> pd.DataFrame:
     """Return the tokens whose logits each neuron in a table raises and lowers most, by the logit lens on its weights.
+
+    Args:
+        head_outputs: By row, what some heads write to their attention's output on one prompt. They are listed too,
+            unless their block has norms after its layers.
 
     Returns:
         `unit`, which is a row of the table, `token` and `logit`, from a neuron's highest logit down to its lowest.
-        Logits are relative to their mean. It is empty if the table has no neurons, or the model has no unembedding.
+        Logits are relative to their mean. It is empty if there are no such units, or the model has no unembedding.
     """
     neurons = table[table["kind"] == "neurons"]
     unembed = data.units.anatomy.unembed()
     rows = []
-    if unembed is not None and len(neurons):
+    directions = {}
+    if unembed is not None and (len(neurons) or head_outputs):
         w_u = unembed.unembedding
-        directions = _directions_at_unembedding(data, neurons, unembed.norm, w_u)
+        directions = _directions_at_unembedding(data, table, head_outputs or {}, unembed.norm, w_u)
+    if directions:
         logits = (torch.stack(list(directions.values())).to(w_u) @ w_u).float()
         logits = logits - logits.mean(dim=-1, keepdim=True)
         token_ids = _highest_and_lowest(logits)
@@ -63,9 +71,13 @@ def promoted_tokens(data: TaskData, table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _directions_at_unembedding(
-    data: TaskData, neurons: pd.DataFrame, final_norm: nn.Module | None, w_u: Float[Tensor, "d_model vocab"]
+    data: TaskData,
+    table: pd.DataFrame,
+    head_outputs: Mapping[int, Tensor],
+    final_norm: nn.Module | None,
+    w_u: Float[Tensor, "d_model vocab"],
 ) -> dict[int, Float[Tensor, " d_model"]]:
-    """Return each neuron's output weights as the unembedding sees them, by the neuron's row of the table.
+    """Return each neuron's output weights, and each head's output, as the unembedding sees them, by row of the table.
 
     They pass through any norm after the MLP, and through the final norm. A norm's division by its input's size is left
     out, because it depends on the input, and scales all logits alike.
@@ -73,12 +85,17 @@ def _directions_at_unembedding(
     anatomy = data.units.anatomy
     mlp_norms = norms_after_mlps(anatomy, data.preprocessor.batch([data.pairs[0].prompt]))
     directions: dict[int, Tensor] = {}
-    for layer, in_layer in neurons.groupby("layer"):
+    for layer, in_layer in table[table["kind"] == "neurons"].groupby("layer"):
         w_out = output_weights(anatomy, layer, in_layer["index"].tolist()).to(w_u.device, torch.get_default_dtype())
         for norm in (mlp_norms.get(layer), final_norm):
             if norm is not None:
                 w_out = through_norm(norm, w_out, w_u, forward=True)
         directions.update(zip(in_layer.index, w_out, strict=True))
+    for row, output in head_outputs.items():
+        # A block with a norm after its MLP has one after its attention too, which would change the tokens.
+        if mlp_norms.get(table["layer"][row]) is None:
+            written = output.to(w_u.device, torch.get_default_dtype())
+            directions[row] = written if final_norm is None else through_norm(final_norm, written, w_u, forward=True)
     return directions
 
 

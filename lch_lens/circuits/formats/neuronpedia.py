@@ -94,10 +94,7 @@ def write_neuronpedia(
 
 def _viewer_state(nodes: pd.DataFrame, ids: Mapping[int, str]) -> dict[str, object]:
     """Return the subgraph that the viewer opens with. A supernode is a group's name, followed by its nodes' ids."""
-    supernodes = [
-        [name, *(ids[row] for row in members.index)]
-        for name, members in nodes.groupby(nodes.reindex(columns=["group"])["group"], sort=False)
-    ]
+    supernodes = [[name, *(ids[row] for row in members.index)] for name, members in nodes.groupby("group", sort=False)]
     return {"pinnedIds": list(ids.values()), "supernodes": supernodes}
 
 

@@ -19,20 +19,23 @@ from lch_lens.circuits.circuit_definition import CircuitDefinition
 from lch_lens.circuits.circuit_edits import KNOCKOUT, edit_block_with_baseline
 from lch_lens.circuits.formats.neuronpedia import write_neuronpedia
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
+from lch_lens.circuits.formats.stored_prompt import StoredPrompt
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.tracing.graph_file import read_graph_fields, save_graph
 from lch_lens.circuits.tracing.graph_summary import graph_finding, graph_summary
 from lch_lens.circuits.tracing.grouping.group_tables import GROUP_COLUMNS, GROUP_EDGE_COLUMNS, with_groups
 from lch_lens.circuits.tracing.grouping.node_choice import NodeChoice, chosen_rows, new_names
+from lch_lens.circuits.tracing.grouping.regrouping import regroup
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import BaselineName
+from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.unit_set import UNIT_COLUMNS
 from lch_lens.reference.reference_data import Description, model_arguments
 from lch_lens.tasks.displayed_example import DisplayedExample
 
 
 def _no_swaps() -> pd.DataFrame:
-    return pd.DataFrame(columns=["node", "token", "measured"])
+    return pd.DataFrame(columns=["node", "token", "token_id", "measured"])
 
 
 def _no_groups() -> pd.DataFrame:
@@ -49,13 +52,23 @@ class Graph:
     """The units that one answer needs most, and the edges between them. A positive effect helps the answer.
 
     Attributes:
-        nodes: `kind` ("tokens", "heads", "neurons", "mlps", or with SAEs "latents" and "error"), `layer`, `index`,
-            `position` and `token`. `activation` and `baseline`, which for a head or a token are norms. The
-            predicted `effect`, which is the sum of the node's edges onward and its `rest`, the part that goes to units
-            outside the graph. If it was checked, the `measured` effect of removing it, and whether that `disagrees` by
-            over a third.
+        nodes: The tokens and the units, by the size of their `measured` effect, or of `effect` if the graph wasn't
+            checked. `kind` ("tokens", "heads", "neurons", "mlps", or with SAEs "latents" and "error"), `layer`,
+            `index`, `position`, `token` and `group`. `activation` and `baseline`, which for a head or a token are
+            norms. The gradient's guess, `effect`, which is the sum of a unit's edges onward and its `rest`, the part
+            that goes to units outside the graph. If it was checked: `measured`, which is how far the metric falls when
+            the unit is removed or the token is swapped; a token's `stderr`; whether the guess `disagrees` by over a
+            third; and whether a unit was `chosen_for` its "effect" or for a "path" into a head.
         edges: `source` and `target` as rows of `nodes`, with -1 for the logits; `via` a head's "query", "key" or
-            "value"; and `effect`.
+            "value"; and the guessed `effect`. Where an edge was measured, `measured` is the metric's fall when only
+            the target sees the source removed, and `share` is how much of the target's departure from its baseline
+            that takes away. A token's edge has only the `share` under its swaps, by any route.
+        swaps: A row for each swap of a token: its `node`, the `token` put in with its `token_id`, and the `measured`
+            fall.
+        groups: By the name of each `group`: a `label` from the evidence, its `size`, the `measured` effect of removing
+            its members together, a `stderr` if it holds tokens, and the sum of the gradient's guesses, `effect`.
+        group_edges: The few strongest edges among the groups, with `via`, `measured`, `share` and `effect` as in
+            `edges`. `source` is a group's name, or else `token` is a token's row. `target` is missing for the logits.
         checks: For the graph's units together, for those that help, and for a random control of each: the `predicted`
             and the `measured` effect of removing them, the answer's `probability` then, and the share of it that is
             `left`. None if the graph wasn't checked.
@@ -63,8 +76,8 @@ class Graph:
         probability: The answer's probability.
         metric: The answer's logit, less that of `versus` or the mean one.
         reference: What the means and the neurons' examples are from, in words. `to_circuit` has the means themselves.
-        promoted: `unit`, `token`, `logit`: what a neuron's firing promotes and suppresses. Only neurons are listed
-            whose direct path to the logits carries a quarter of their effect.
+        promoted: `unit`, `token`, `logit`: what a neuron's firing, or a head's departure from its baseline, promotes
+            and suppresses. Only units are listed whose direct path to the logits carries a quarter of their effect.
         computed_in: The name of the dtype that the passes were computed in, if it was recorded.
     """
 
@@ -94,6 +107,8 @@ class Graph:
     """The kinds of unit that the nodes were chosen among."""
     _provenance: Provenance
     """The model's name and architecture, the tokenisation and the reference's means, which `to_circuit` passes on."""
+    _prompt: StoredPrompt | None = None
+    """The input, the answers and the settings, for `regroup`. None for a file before version 3."""
     _counterfactual: StoredCounterfactual | None
     """None if the graph was traced without a counterfactual, or was read from a file of version 1."""
 
@@ -131,6 +146,32 @@ class Graph:
         return graph_summary(self)
 
     __repr__ = summary
+
+    def regroup(
+        self,
+        model: nn.Module,
+        groups: Mapping[str, NodeChoice],
+        *,
+        batch_size: int | None = None,
+        progress: bool = True,
+        **model_kwargs: Any,
+    ) -> Graph:
+        """Return a new graph in which some nodes are in groups of your own, with all groups and their edges measured.
+
+        Every other node keeps its group, and a group that is left empty is dropped. A group may hold tokens, which are
+        then swapped together while its units are removed.
+
+        Args:
+            model: The graph's model. Any other is refused.
+            groups: By a group's name, the nodes that go there: rows of `nodes`, names of present groups, or both.
+                Under a name that a group has already, they join it.
+            batch_size: How many rows go in one pass. By default a size is chosen.
+            progress: Whether to show a progress bar, once the call has taken two seconds.
+            **model_kwargs: Arguments of the model's forward pass. The graph remembers those of `trace` that are
+                numbers, texts or booleans.
+        """
+        settings = RunSettings(batch_size=batch_size, progress=progress, model_kwargs=model_kwargs)
+        return regroup(self, model, groups, settings)
 
     def rename(self, names: Mapping[str, str]) -> Graph:
         """Return a copy in which some groups have other names. It needs no model, since no figure changes.

@@ -15,6 +15,7 @@ from torch import nn
 
 from lch_lens.circuits.formats.circuit_file import decode_provenance, encode_provenance
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
+from lch_lens.circuits.formats.stored_prompt import StoredPrompt
 from lch_lens.files import Format
 from lch_lens.patching.units.unit_choice import given_saes
 from lch_lens.tasks.displayed_example import DisplayedExample
@@ -22,7 +23,7 @@ from lch_lens.tasks.displayed_example import DisplayedExample
 if TYPE_CHECKING:
     from lch_lens.circuits.tracing.graph import Graph
 
-_FORMAT = Format("graph", 2, "Graph.save")
+_FORMAT = Format("graph", 3, "Graph.save")
 _PICTURE = "picture/pixels"
 """The name of an image's thumbnail among the file's tensors."""
 _PLAIN_FIELDS = ("probability", "metric", "reference", "computed_in", "_kinds", "_reference_tokens")
@@ -56,6 +57,9 @@ def save_graph(path: str | os.PathLike[str], graph: Graph) -> None:
     fields = {name: getattr(graph, name) for name in _PLAIN_FIELDS}
     fields |= {name: _encode_table(name, getattr(graph, name)) for name in _TABLES}
     fields |= {"shown": asdict(graph._example), "known": provenance_fields}
+    if graph._prompt is not None:
+        prompt_tensors, fields["prompt"] = graph._prompt.to_file_contents()
+        tensors |= prompt_tensors
     _FORMAT.save(path, tensors, fields)
 
 
@@ -68,6 +72,7 @@ def read_graph_fields(path: str | os.PathLike[str], saes: nn.Module | Sequence[n
         "_example": DisplayedExample(**fields["shown"]),
         "_picture": tensors.get(_PICTURE),
         "_provenance": replace(decode_provenance(tensors, fields["known"]), saes=given_saes(saes)),
+        "_prompt": StoredPrompt.from_file_contents(tensors, fields["prompt"]) if "prompt" in fields else None,
         "_counterfactual": StoredCounterfactual.from_tensors(tensors),
     }
 

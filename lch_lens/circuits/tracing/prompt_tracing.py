@@ -18,11 +18,16 @@ from lch_lens.calls import public
 from lch_lens.circuits.explaining.example_effects import heads_with_patterns
 from lch_lens.circuits.explaining.promoted_tokens import SMALLEST_DIRECT_SHARE, promoted_tokens
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
+from lch_lens.circuits.formats.stored_prompt import StoredPrompt
 from lch_lens.circuits.measuring.experiment import Experiment
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.circuits.tracing.graph import Graph
 from lch_lens.circuits.tracing.graph_tables import measured_graph, predicted_graph
+from lch_lens.circuits.tracing.grouping.group_removal import GroupRemoval
+from lch_lens.circuits.tracing.grouping.group_tables import with_groups
 from lch_lens.circuits.tracing.node_edges import LOGITS
+from lch_lens.circuits.tracing.node_gradients import Node
+from lch_lens.circuits.tracing.node_units import node_units_of
 from lch_lens.circuits.tracing.removals.node_ablation import ablation_checks
 from lch_lens.circuits.tracing.removals.token_swaps import token_positions
 from lch_lens.circuits.tracing.removals.variants import VariantRunner
@@ -36,9 +41,7 @@ from lch_lens.errors import CentroidError, DataError, check_count
 from lch_lens.laws.first_use import require_laws
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.architecture import Architecture
-from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.baselines import Baseline, Counterfactual
-from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.precision import PrecisionName, TrialResult
 from lch_lens.patching.run_settings import RunSettings
@@ -136,7 +139,7 @@ def trace(
         data = replace(prompt_data, pairs=[pair], n_positions=pair.length or prompt_data.n_positions)
         batch = data.batch([pair])
         require_laws(anatomy, ["tokens"], layers=None, example=batch.prompts)
-        node_units = with_tokens(anatomy, batch.prompts, _without_units_replaced_by_saes(data.units.groups))
+        node_units = node_units_of(data, batch)
 
         if isinstance(reference, Reference):
             means = reference._means_for(with_tokens(anatomy, batch.prompts, data.units.groups), preprocessor.kwargs)
@@ -170,7 +173,8 @@ def trace(
             saes=saes,
             means=means.restricted_to(data.units.keys),
         )
-        return Graph(
+        acting_directly = _nodes_acting_directly(nodes, edges)
+        graph = Graph(
             nodes=nodes,
             edges=edges,
             swaps=tables.swaps,
@@ -179,16 +183,20 @@ def trace(
             probability=probability,
             metric=tables.metric,
             reference=reference.description,
-            promoted=promoted_tokens(data, _nodes_acting_directly(nodes, edges)),
+            promoted=promoted_tokens(data, acting_directly, _head_outputs(acting_directly, tables.node_vectors)),
             computed_in=data.precision.computed_in,
             _neurons=reference._ranges_and_examples(nodes, node_units.keys),
+            _reference_tokens=reference._n_tokens,
             _attention=_attention_weights(data, nodes),
             _example=example,
             _picture=picture_of(data, pair.prompt),
             _kinds=list(data.units.kinds),
             _provenance=provenance,
+            _prompt=StoredPrompt.of(batch, preprocessor, precision),
             _counterfactual=StoredCounterfactual.of(batch, preprocessor),
         )
+        unit_vectors = {row: tables.node_vectors[row] for row in graph._unit_nodes.index}
+        return with_groups(graph, GroupRemoval(graph, runner, unit_vectors) if check else None)
 
 
 def _check_arguments(anatomy: Anatomy, kinds: list[str | nn.Module], size: int, step: int, seed: int) -> None:
@@ -215,18 +223,6 @@ def _one_prompt(prompt: Any, counterfactual: Any) -> PromptPair:
     if len(pairs) > 1:
         raise DataError(f"A graph is of one prompt, and these are {len(pairs)}. For several, make a Task and use find.")
     return pairs[0]
-
-
-def _without_units_replaced_by_saes(groups: Sequence[Units]) -> list[Units]:
-    """Leave out the groups whose computation an SAE in the same layer describes, so that nothing counts twice."""
-    sae_places = {(group.layer, group.place) for group in groups if group.coding}
-
-    def is_replaced(group: Units) -> bool:
-        if group.mixer:  # An SAE of a layer's attention doesn't describe a mixer beside it.
-            return False
-        return any((group.layer, place) in sae_places for place in KINDS[group.kind].sae_places)
-
-    return [group for group in groups if not is_replaced(group)]
 
 
 def _compute_reference(
@@ -262,6 +258,12 @@ def _nodes_acting_directly(nodes: pd.DataFrame, edges: pd.DataFrame) -> pd.DataF
     """Return the nodes whose edge to the logits has enough of their effect for their logit lens to mean something."""
     direct_effects = edges[edges["target"] == LOGITS].set_index("source")["effect"].reindex(nodes.index)
     return nodes[direct_effects / nodes["effect"] >= SMALLEST_DIRECT_SHARE]
+
+
+def _head_outputs(nodes: pd.DataFrame, vectors: Sequence[Node]) -> dict[int, Float[Tensor, " d_model"]]:
+    """Return what the attention heads among some nodes write, less their baselines, by their rows."""
+    heads = nodes.index[nodes["kind"] == "heads"]
+    return {row: vectors[row].written for row in heads if not vectors[row].group.mixer}
 
 
 def _top_predictions(data: TaskData, probabilities: Float[Tensor, " vocab"]) -> pd.DataFrame:

@@ -1,0 +1,165 @@
+"""A graph's groups: their figures against removals by hand, their words, and what users do with them."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import pandas as pd
+import pytest
+import torch
+
+import lch_lens as lch
+from lch_lens import circuits
+from tests import zoo
+from tests.circuits.helpers import QUIET, logits_of, model_of
+from tests.judge.edits import Hook
+from tests.judge.patching import Patching, last, units_in
+from tests.settings import FIXTURES
+
+pytestmark = QUIET
+PROMPT, OTHER, TEXTS = zoo.tokens(1, 4)[0], zoo.tokens(1, 4, seed=2)[0], list(zoo.tokens(6, seed=3))
+
+
+def metric(logits, _=None):
+    return (last(logits)[3] - last(logits).mean()).item()
+
+
+@cache
+def traced(name="gpt2", baseline="mean"):
+    """Return a graph, and the judge of its prompt."""
+    counterfactual = None if baseline == "mean" else OTHER
+    graph = circuits.trace(model_of("module", name), PROMPT, 3, size=24, reference=TEXTS, counterfactual=counterfactual)
+    return graph, Patching(name, [PROMPT], [OTHER], metric, baseline, reference=TEXTS)
+
+
+def members(graph, name):
+    return graph.nodes[graph.nodes["group"] == name]
+
+
+def fall_by_hand(judge, units, prompt=PROMPT):
+    return metric(judge.run(PROMPT)[0]) - metric(judge.run(prompt, judge.blended(0, judge.mask(1, units)))[0])
+
+
+def edge_by_hand(judge, sources, targets, via):
+    """Remove the sources with all other units held. Return the fall through the targets, and each one's share."""
+    clean, inputs, remove = judge.clean[0], {}, judge.blended(0, judge.mask(1, sources))
+    others = [(letter, layer) for letter in "qkv" for layer in range(zoo.N_LAYERS) if via and letter != via[0]]
+    whole = metric(
+        judge.run(PROMPT, others=[Hook(key, lambda x, key=key: inputs.setdefault(key, x)) for key in others])[0]
+    )
+    held_inputs = [Hook(key, lambda _, key=key: inputs[key]) for key in others]
+    logits, moved = judge.run(PROMPT, lambda key, _: remove(key, clean[key]), held_inputs)
+    shifts, shares = dict.fromkeys(clean, 0), []
+    for target in targets:
+        key = target[:2]
+        here = judge.mask(0, [target])[key]
+        here = here.repeat_interleave(clean[key].shape[1] // here.shape[1], dim=1)
+        change, departure = here * (moved[key] - clean[key]), here * (clean[key] - judge.baselines[0][key])
+        shifts[key] = shifts[key] + change
+        shares.append(-float((change * departure).sum() / departure.square().sum()))
+    if targets:
+        logits = judge.run(PROMPT, lambda key, live: live + shifts[key])[0]
+    return whole - metric(logits), shares
+
+
+@pytest.mark.parametrize(("name", "baseline"), [("gpt2", "mean"), ("llama", "counterfactual")])
+def test_groups_and_their_edges_are_those_of_removals_by_hand(name, baseline):
+    graph, judge = traced(name, baseline)
+    assert (graph.nodes["group"].isna() == (graph.nodes["kind"] == "tokens")).all()
+    assert 1 < len(graph.groups) <= 12
+    expected = [fall_by_hand(judge, units_in(members(graph, group))) for group in graph.groups.index]
+    assert graph.groups["measured"].tolist() == pytest.approx(expected, abs=1e-5)
+    sums = graph.nodes.groupby("group")["measured"].sum()
+    assert (graph.groups["measured"] - sums).abs().max() > 1e-3
+
+    edges = graph.group_edges
+    assert edges["via"].notna().any()
+    assert edges["token"].notna().any()
+    for edge in edges.itertuples():
+        targets = members(graph, edge.target)
+        weights = targets["measured"].abs() / targets["measured"].abs().sum()
+        if pd.notna(edge.token):
+            shares = graph.edges[graph.edges["source"] == edge.token].set_index("target")["share"]
+            assert edge.share == pytest.approx((shares * weights).sum())
+            continue
+        via = edge.via if pd.notna(edge.via) else None
+        targets = targets[(targets["kind"] == "heads") == bool(via)]
+        fall, shares = edge_by_hand(judge, units_in(members(graph, edge.source)), units_in(targets), via)
+        assert edge.measured == pytest.approx(fall, abs=1e-5)
+        if shares:
+            assert edge.share == pytest.approx(weights[targets.index] @ shares, abs=1e-4)
+
+
+@pytest.mark.parametrize(("name", "baseline"), [("gpt2", "mean"), ("llama", "counterfactual")])
+def test_a_saved_graph_is_regrouped_with_tokens_and_units_together(name, baseline, tmp_path):
+    graph, judge = traced(name, baseline)
+    graph.save(tmp_path / "a")
+    loaded = circuits.Graph.load(tmp_path / "a")
+    pd.testing.assert_frame_equal(loaded.groups, graph.groups)
+    assert loaded.summary() == graph.summary()
+
+    tokens = graph.nodes[graph.nodes["kind"] == "tokens"][:2]
+    largest = graph.groups["size"].idxmax()
+    unit, *others = members(graph, largest).index
+    new = loaded.regroup(model_of("module", name), {"mine": [unit, *tokens.index]})
+    swaps = zip(*(graph.swaps["token_id"][graph.swaps["node"] == row] for row in tokens.index), strict=True)
+    prompts = [PROMPT.index_put((torch.tensor(tokens["position"].tolist()),), torch.tensor(ids)) for ids in swaps]
+    falls = pd.Series([fall_by_hand(judge, units_in(graph.nodes.loc[[unit]]), prompt) for prompt in prompts])
+    stderr = falls.sem() if baseline == "mean" else 0
+    assert new.groups.loc["mine", ["measured", "stderr"]].tolist() == pytest.approx([falls.mean(), stderr], abs=1e-5)
+    assert members(new, largest).index.tolist() == others
+    assert new.groups["measured"][largest] == pytest.approx(
+        fall_by_hand(judge, units_in(new.nodes.loc[others])), abs=1e-5
+    )
+    assert "mine" not in loaded.groups.index
+
+
+def test_a_file_of_version_3_is_regrouped_on_its_own_model_only():
+    graph, model = circuits.Graph.load(FIXTURES / "graph-3.safetensors"), model_of("module")
+    again = graph.regroup(model, {"the same": "two words"})
+    assert again.groups["measured"].tolist() == pytest.approx(graph.groups["measured"].tolist(), abs=1e-4)
+    with pytest.raises(lch.CentroidError, match="weights"):
+        graph.regroup(zoo.randomised(zoo.load("module", dtype=torch.float32), seed=1), {"a": 0})
+    with graph.knockout(model), pytest.raises(lch.CentroidError, match="same hooks, edits"):
+        graph.regroup(model, {"a": 0})
+    with pytest.raises(lch.CentroidError, match="too old.*Trace the prompt again"):
+        circuits.Graph.load(FIXTURES / "graph-2.safetensors").regroup(model, {"a": 0})
+
+
+def test_a_group_is_renamed_knocked_out_and_exported(tmp_path):
+    graph, _ = traced()
+    old_name = graph.groups["size"].idxmax()
+    graph, model = graph.rename({old_name: "mine"}), model_of("module")
+    assert set(graph.group_edges[["source", "target"]].stack().dropna()) == set(graph.groups.index)
+    rows = members(graph, "mine").index
+    for nodes, fall in [("mine", graph.groups["measured"]["mine"]), (rows[:1], graph.nodes["measured"][rows[0]])]:
+        with graph.knockout(model, nodes=nodes):
+            assert graph.metric - metric(logits_of(model(zoo.placed(PROMPT[None])))[0]) == pytest.approx(fall, abs=1e-4)
+    units = graph.nodes[graph.nodes["kind"] != "tokens"]
+    assert graph.to_circuit(by_position=True).to_frame()["effect"].tolist() == units["measured"].tolist()
+
+    graph.to_neuronpedia(tmp_path / "a.json")
+    content = json.loads((tmp_path / "a.json").read_text())
+    supernodes = {name: ids for name, *ids in content["qParams"]["supernodes"]}
+    assert supernodes.keys() == set(graph.groups.index)
+    assert supernodes["mine"] == [content["nodes"][row]["node_id"] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda graph, token: graph.knockout(None, nodes=[token]), "Change it in the input"),
+        (lambda graph, _: graph.knockout(None, nodes="nobody"), "no group 'nobody'.*two words"),
+        (lambda graph, _: graph.knockout(None, nodes=[]), "No nodes"),
+        (lambda graph, _: graph.knockout(None, nodes=graph.nodes["layer"] > 0), "no row"),
+        (lambda graph, _: graph.regroup(None, {"a": [99]}), "no row"),
+        (lambda graph, _: graph.regroup(None, {"a": [0, 1], "b": 1}), "in both"),
+        (lambda graph, _: graph.regroup(None, [0, 1]), "dictionary"),
+        (lambda graph, _: graph.rename({"two words": " "}), "isn't empty"),
+        (lambda graph, _: graph.rename(dict.fromkeys(graph.groups.index, "a")), "one name"),
+    ],
+)
+def test_mistakes(call, message):
+    graph = circuits.Graph.load(FIXTURES / "graph-3.safetensors")
+    with pytest.raises(lch.CentroidError, match=message):
+        call(graph, members(graph, "two words").index[0])
