@@ -10,11 +10,13 @@ from lch_lens.circuits.tracing.graph import Graph
 from lch_lens.circuits.tracing.prompt_tracing import trace
 from lch_lens.circuits.unit_effects import Effects, effects
 from lch_lens.reference.reference import Reference
+from lch_lens.targets.direction import Direction
 from lch_lens.tasks.task import Task
 
 __all__ = [
     "Circuit",
     "Comparison",
+    "Direction",
     "Effects",
     "Explanation",
     "Graph",

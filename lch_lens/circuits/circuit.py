@@ -119,7 +119,7 @@ class Circuit:
 
     def summary(self) -> str:
         """Return what the circuit is and how well it does, in a few sentences."""
-        return circuit_summary(self._table, self.units, self.layers, self.report, self.curve)
+        return circuit_summary(self._table, self.units, self.layers, self.report, self.curve, self._provenance.target)
 
     def to_frame(self) -> pd.DataFrame:
         """Return a row for each unit, in the order in which they were chosen.
@@ -311,7 +311,8 @@ class Circuit:
             A row for each edge, largest first: `source` and `target` as rows of `to_frame` (-1 for the logits), their
             names, `effect`, `stderr`, `exact`, and the dtype that it was `computed_in`. For an edge into a head,
             `query`, `key` and `value` estimate its effect through each of those alone, and `via` names the largest.
-            In a circuit of edges, `source` and `target` are rows of the explanation's `nodes`.
+            In a circuit of edges, `source` and `target` are rows of the explanation's `nodes`. If the task has a
+            `target=`, that takes the place of the logits.
         """
         check_count("n_exact", n_exact, least=0)
         settings = RunSettings(

@@ -24,8 +24,8 @@ from lch_lens.models.parts.layer_units import SAE_KINDS
 from lch_lens.patching.baselines import BASELINES, MEANS
 from lch_lens.patching.units.edge_graph import best_edges_on_paths
 from lch_lens.patching.units.edge_units import EdgeTable
-from lch_lens.patching.units.unit_choice import as_list, marks_of, require_own_saes, saes_in, units_of
-from lch_lens.patching.units.unit_set import UnitSet
+from lch_lens.patching.units.unit_choice import as_list, marks_of, require_own_saes, saes_in, units_of, without_groups
+from lch_lens.patching.units.unit_set import UnitSet, labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +80,7 @@ class CircuitDefinition:
             kinds = cast("str | Sequence[str] | None", units) or origin.units
         provenance = Provenance(
             architecture=origin.architecture,
+            left_out=origin.left_out,
             prepend_bos=origin.prepend_bos,
             had_bos=origin.had_bos,
             template_options=origin.template_options or {},
@@ -116,6 +117,7 @@ class CircuitDefinition:
             units=list(self.kinds),
             baseline=self.baseline,
             layers=None if self.layers is None else list(self.layers),
+            left_out=tuple(provenance.left_out),
             architecture=provenance.architecture,
             prepend_bos=None if provenance.prepend_bos is None else bool(provenance.prepend_bos),
             had_bos=provenance.had_bos,
@@ -155,12 +157,26 @@ class CircuitDefinition:
         return [*plain_kinds, *self.provenance.saes]
 
     def units_in(self, model: nn.Module) -> UnitSet:
-        """Return all of a model's units of the circuit's kinds and layers, and refuse a model that it doesn't fit."""
+        """Return all of a model's units that the circuit is chosen from, and refuse a model that it doesn't fit."""
         self.require_same_architecture(model)
         units = units_of(anatomy_of(model), self.kinds_and_saes(), self.layers, self.by_position)
         self.require_same_units(units)
         require_laws(units.anatomy, units.kinds, units.layers)
-        return units
+        self.require_before_target(units, self.provenance.left_out, self.provenance.target)
+        return without_groups(units, self.provenance.left_out)
+
+    def require_before_target(self, units: UnitSet, left_out: Sequence[str], target: str | None) -> None:
+        """Refuse a circuit that has a unit in one of the groups of `units` that are `left_out` for a target."""
+        if not left_out:
+            return
+        groups = units.names.group_of(units.ids(self.table).numpy())
+        is_left_out = [without_mark(units.keys[group]) in left_out for group in groups]
+        if any(is_left_out):
+            raise CentroidError(
+                f"The circuit has {labels(self.table[is_left_out])[0]}, which doesn't come before "
+                f"{target or 'the target that its rows were found for'}, and so can't change it. Make a Circuit of "
+                "the rows that do."
+            )
 
     def require_same_architecture(self, model: nn.Module) -> None:
         """Refuse a model of another architecture than the circuit recorded, if it recorded one. A fine-tune passes."""

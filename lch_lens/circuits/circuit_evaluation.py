@@ -64,10 +64,12 @@ def circuit_on_task(
     circuit.require_same_architecture(model)
     provenance = circuit.provenance
     baseline = baseline or circuit.default_baseline(reference)
-    scope = Scope(circuit.kinds_and_saes(), circuit.layers, circuit.by_position, baseline)
+    scope = Scope(circuit.kinds_and_saes(), circuit.layers, circuit.by_position, baseline, provenance.left_out)
     settings = provenance.with_tokenisation(settings)
     with task_data(model, task, scope, label, provenance.had_bos, settings=settings) as data:
-        circuit.require_same_units(data.units)
+        circuit.require_same_units(data.all_units)
+        target = provenance.target if data.target is None else data.target.name
+        circuit.require_before_target(data.all_units, data.left_out, target)
         data.units.require_no_bottlenecks("Testing or explaining a circuit")
         table = _at_same_words(circuit, data) if circuit.by_position else circuit.table
         means = _saved_means_as_baseline(provenance, data) if reference is None else None

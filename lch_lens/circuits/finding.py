@@ -188,7 +188,7 @@ def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any)
 
     table = EffectTable(data.units.names, effects).rows(ids)
     provenance = replace(_provenance_of(data, split), goal=request.goal, means=stored_means, report=report, curve=curve)
-    return CircuitDefinition.checked(table, data.units.kinds, data.baseline_name, data.units.layers, provenance)
+    return CircuitDefinition.checked(table, data.units.kinds, data.baseline_name, data.all_units.layers, provenance)
 
 
 def _means_to_keep(data: TaskData, pairs: Sequence[Pair], reference: Any) -> StoredMeans | None:
@@ -243,7 +243,9 @@ def _provenance_of(data: TaskData, split: PairSplit) -> Provenance:
     units = data.units
     return Provenance(
         model=model_name(units),
-        counts=units.counts,
+        counts=data.all_units.counts,
+        target=None if data.target is None else data.target.name,
+        left_out=data.left_out,
         architecture=Architecture.of(units.anatomy),
         prepend_bos=data.preprocessor.prepend_bos,
         had_bos=data.has_bos,

@@ -31,6 +31,10 @@ class Provenance:
     """How many units there were to choose from, by keys such as "heads.3". An SAE's keys end in its site and mark."""
     architecture: Architecture | None = None
     """The model's family and sizes, by which an unrelated model is refused."""
+    target: str | None = None
+    """If the circuit was found for a target, its name, such as "neuron 10.1318"."""
+    left_out: Sequence[str] = ()
+    """The keys of the groups that come after that target, without marks. They are never removed."""
     goal: str | None = None
     """The name of the goal that the circuit was fitted to."""
     prepend_bos: bool | None = None

@@ -35,6 +35,8 @@ class TableOrigin:
     baseline: str | None = None
     layers: Sequence[int] | None = None
     """The layers in which units are removed, or None for all."""
+    left_out: Sequence[str] = ()
+    """The keys of the groups that are never removed, because they come after the circuit's target."""
     architecture: Architecture | None = None
     """That of the model whose units the rows number."""
     prepend_bos: bool | None = None
@@ -100,6 +102,7 @@ def origin_of(table: object, baseline: str | None, layers: Sequence[int] | None)
         baseline = _common_value(baselines, "baselines", "Pass baseline=.")
     if layers is None:
         layers = _common_value([origin.layers for origin in circuits], "layers", "Pass layers=.")
+    left_out = [list(origin.left_out) for origin in circuits]
     prepend_bos = [origin.prepend_bos for origin in circuits if origin.prepend_bos is not None]
     had_bos = [origin.had_bos for origin in circuits if origin.had_bos is not None]
     # A circuit that knows its model was found on prompts, so its having no options counts too.
@@ -109,6 +112,7 @@ def origin_of(table: object, baseline: str | None, layers: Sequence[int] | None)
         units=_kinds_of_all(circuits, rows_without_origin),
         baseline=baseline,
         layers=layers,
+        left_out=_common_value(left_out, "units left out after their targets", _TO_FORGET) or (),
         architecture=_common_architecture(circuits),
         prepend_bos=_common_value(prepend_bos, "values of prepend_bos", _TO_FORGET),
         had_bos=_common_value(had_bos, "answers to whether prompts begin with a BOS token", _TO_FORGET),

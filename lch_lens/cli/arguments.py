@@ -67,6 +67,17 @@ def position(text: str) -> int | str:
     return text if text == "own" else int(text)
 
 
+def target(text: str) -> tuple[str, int, int] | Path:
+    """Parse the value of --target: a neuron, as "neuron:10.1318" or "10.1318", or the file of a saved direction."""
+    neuron = re.fullmatch(r"(?:neurons?[: ])?(-?\d+)[.:](\d+)", text)
+    if neuron:
+        return "neurons", int(neuron[1]), int(neuron[2])
+    path = Path(text).expanduser()
+    if not path.is_file():
+        raise argparse.ArgumentTypeError(f"{text!r} is no neuron, such as neuron:10.1318, and no direction's file.")
+    return path
+
+
 def template_option(text: str) -> tuple[str, Any]:
     """Parse KEY=VALUE. The value is true or false in any case, or JSON such as a number or a list, or else a text."""
     key, equals, value = text.partition("=")
@@ -114,6 +125,13 @@ def add_end_pos(add: AddArgument) -> None:
     """Add --end-pos, which says at which positions a span's output is summed."""
     meaning = "sum only this end position, or each token's 'own' (default: all)"
     add("--end-pos", type=position, metavar="N", help=meaning)
+
+
+def add_target(add: AddArgument) -> None:
+    """Add --target and --position, which name a value inside the model to explain in place of an answer."""
+    meaning = "explain this in place of an answer: a neuron, such as neuron:10.1318, or a file from Direction.save"
+    add("--target", type=target, metavar="WHAT", help=meaning)
+    add("--position", type=int, metavar="N", help="the target's token, from 0 or back from -1 (default: the last)")
 
 
 def add_encoding(add: AddArgument) -> None:

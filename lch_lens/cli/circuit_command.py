@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lch_lens.cli import arguments, parsed
 from lch_lens.cli.arguments import count, output_file
@@ -35,6 +35,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
         help='the right answer, such as " Mary"; for a table, its column (default: the one with a usual name)',
     )
     add("--versus", help="the wrong answer, likewise")
+    arguments.add_target(add)
     add("--prompts", metavar="COLUMN", help="a table's column of prompts")
     add("--counterfactuals", metavar="COLUMN", help='and of their counterfactuals, or "" for none')
     add("--numbers", choices=["tokens", "text", "years"], help="what a table's answers in digits are")
@@ -143,6 +144,12 @@ def _task_and_name(args: argparse.Namespace) -> tuple[Task, str]:
     return _built_in_task(args), "subject-verb agreement (built in)"
 
 
+def _metric_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """Return `metric` and `target` for a `Task`. The default of --metric is left out, so that a target can be given."""
+    metric = None if args.metric == "logit_diff" else args.metric
+    return {"metric": metric, "target": parsed.target_of(args)}
+
+
 def _task_of_table(args: argparse.Namespace) -> tuple[Task, str]:
     """Return a table's task, cut to --limit, and a name for it that says whether it was cut."""
     from lch_lens.circuits import Task
@@ -150,7 +157,7 @@ def _task_of_table(args: argparse.Namespace) -> tuple[Task, str]:
     path = args.input[0]
     columns = parsed.keywords(args, "prompts", "counterfactuals", "toward", "versus")
     reading = parsed.keywords(args, "numbers", "separator", "encoding", "verbatim", "skip_unequal", "align")
-    task = Task.load(path, metric=args.metric, **columns, **reading)
+    task = Task.load(path, **_metric_keywords(args), **columns, **reading)
     if args.limit is None or len(task) <= args.limit:
         return task, path
     return task[: args.limit], f"{path}: its first {args.limit} of {len(task):,} rows"
@@ -160,22 +167,26 @@ def _task_of_prompt(args: argparse.Namespace) -> Task:
     """Return the task of the one prompt, with or without a counterfactual, that is on the command line."""
     from lch_lens.circuits import Task
 
-    if args.toward is None and args.metric != "kl":
+    if args.toward is None and args.target is None and args.metric != "kl":
         raise CentroidError(
             f"{args.input[0]!r} is no file, so it is taken as a prompt. Give the right answer, as in "
-            '--toward " Mary" --versus " John"; or --metric kl.'
+            '--toward " Mary" --versus " John"; or --metric kl, or a --target.'
         )
-    return Task(*args.input, **parsed.keywords(args, "toward", "versus", "metric", "align", "separator"))
+    options = parsed.keywords(args, "toward", "versus", "align", "separator") | _metric_keywords(args)
+    return Task(*args.input, **options)
 
 
 def _built_in_task(args: argparse.Namespace) -> Task:
-    """Return `Task.example`, with as many pairs as --limit asks for and with the metric of --metric."""
+    """Return `Task.example`, with as many pairs as --limit asks for and with --metric or --target."""
     from lch_lens.circuits import Task
     from lch_lens.tasks.agreement_example import EXAMPLE_PAIRS
 
     if args.toward or args.versus:
         raise CentroidError("--toward and --versus need a prompt or a table before them.")
     task = Task.example() if args.limit is None else Task.example(min(args.limit, EXAMPLE_PAIRS))
+    scoring = _metric_keywords(args)
+    if scoring["target"] is not None:
+        return Task.load(task.to_frame(), **scoring)
     task.metric = args.metric
     return task
 

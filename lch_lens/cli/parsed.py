@@ -36,6 +36,18 @@ def model_of(args: argparse.Namespace) -> nn.Module:
     return load_model(args.model, revision=args.revision, device=args.device, dtype=args.dtype)
 
 
+def target_of(args: argparse.Namespace) -> tuple[Any, ...] | None:
+    """Return --target and --position as the `target=` that Python takes, or None."""
+    from lch_lens.targets.direction import Direction
+
+    if args.target is None:
+        if args.position is not None:
+            raise CentroidError("--position is the token at which a target is read. Add --target.")
+        return None
+    target = args.target if isinstance(args.target, tuple) else (Direction.load(args.target),)
+    return target if args.position is None else (*target, args.position)
+
+
 def data_of(args: argparse.Namespace, name: str, *, allow_empty: bool = False) -> Source:
     """Open a file, folder or dataset as --column, --limit and so on say. `allow_empty` lets it hold empty texts."""
     from lch_lens.data.sources import open_data

@@ -173,7 +173,7 @@ class Splice:
             return self.written.site.view(raw)[..., :0]
         return torch.cat(compute_edited_codes(), dim=-1)
 
-    def _encoding_in(self, tensors: Mapping[Site, Tensor]) -> Encoded:
+    def encoding_in(self, tensors: Mapping[Site, Tensor]) -> Encoded:
         """Return the encoding of a pass's `tensors`: as an outer `with` block edited it, if one did, or else afresh."""
         edited = tensors[self.edited_codes]
         if not edited.numel():
@@ -182,7 +182,7 @@ class Splice:
 
     def values(self, tensors: Mapping[Site, Tensor]) -> dict[str, Tensor]:
         """Return the SAE's "latents" and its reconstruction "error", from the `tensors` that a pass read for it."""
-        encoded = self._encoding_in(tensors)
+        encoded = self.encoding_in(tensors)
         actual = tensors[self.written.site].to(encoded.offset)
         return {"latents": encoded.codes, "error": actual - self.decode(encoded)}
 
@@ -204,7 +204,7 @@ class Splice:
         if self.sae.cfg.normalize_activations in ("none", "expected_average_only_in"):
             return 1
         detached = {site: tensor.detach() for site, tensor in tensors.items()}
-        return self._encoding_in(detached).scale.detach()
+        return self.encoding_in(detached).scale.detach()
 
     def edit(
         self, masks: Sequence[GroupMask], baselines: Sequence[Value], *, pos: Pos, first_position: int

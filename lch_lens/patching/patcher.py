@@ -6,7 +6,9 @@ it gets its own mask.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, NamedTuple
 
@@ -24,6 +26,7 @@ from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError
 from lch_lens.models.kv_cache import map_tensors
 from lch_lens.patching.baselines import Baseline
+from lch_lens.patching.patch_batch import Readable
 from lch_lens.patching.prefix import AnyBatch
 from lch_lens.patching.units.sparse_masks import Masks, stack_masks, values_of, with_values
 from lch_lens.patching.units.unit_set import UnitSet
@@ -87,6 +90,14 @@ class Patcher(Generic[AnyBatch]):
         batch_baselines = [baseline for baseline in self._baselines if _has_a_row_for_each_input(baseline)]
         map_tensors([batch_baselines, dict(self.batch.prompts.kwargs)], note_size)
         return sum(sizes)
+
+    def reading(self, target: Readable) -> Patcher[AnyBatch]:
+        """Return a patcher of the same batch and baselines, whose metric is of another target."""
+        other = copy.copy(self)
+        other.batch = replace(self.batch, target=target)
+        for cached in ("_clean_output", "clean_metric"):
+            vars(other).pop(cached, None)
+        return other
 
     def edits(self, masks: Masks) -> Sequence[Edit | PassEdit]:
         """Return the edits that put each copy of the batch under its masks, whose axes begin `[copy, #example]`."""

@@ -37,9 +37,13 @@ class DisplayedExample:
     versus: str | None
     """The wrong answer, quoted."""
     metric: str
-    """The metric's name, or "function" if the user wrote it."""
+    """The metric's name, or "function" if the user wrote it, or "target"."""
     grid: Sequence[int] | None
     """How many patches an image has down and across. They are its last positions."""
+    target: str | None = None
+    """If the metric is the value of a neuron, a latent or a direction, its name, such as "neuron 10.1318"."""
+    target_position: int | None = None
+    """The position, from 0, at which that is read."""
 
 
 def display_example(data: TaskData, pair: Pair) -> DisplayedExample:
@@ -54,13 +58,17 @@ def display_example(data: TaskData, pair: Pair) -> DisplayedExample:
     if pair.counterfactual is not None:
         counterfactual = "".join(preprocessor.token_texts(pair.counterfactual_tokens)) or "another input"
     answers = [_quote_answer(preprocessor, answer) for answer in pair.answers]
+    target = data.target
+    metric = "function" if target is None else "target"
     return DisplayedExample(
         tokens=tokens,
         counterfactual=counterfactual,
         toward=answers[0] if answers else None,
         versus=answers[1] if len(answers) > 1 else None,
-        metric=data.metric if isinstance(data.metric, str) else "function",
+        metric=data.metric if isinstance(data.metric, str) else metric,
         grid=grid,
+        target=None if target is None else target.name,
+        target_position=None if target is None else target.position_in(len(tokens), pair.prompt.name),
     )
 
 

@@ -19,12 +19,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lch_lens.errors import CentroidError
 from lch_lens.models import Anatomy
+from lch_lens.targets.located_targets import LocatedTarget
 from lch_lens.tasks.answers import TokenAnswer
 from lch_lens.tasks.pairs import Pair
 from lch_lens.tasks.users_metric import UsersMetric
 
-PairMetric = Literal["logit_diff", "prob_diff", "kl"] | UsersMetric
-"""The name of a built-in metric, or the user's function."""
+PairMetric = Literal["logit_diff", "prob_diff", "kl"] | UsersMetric | LocatedTarget
+"""The name of a built-in metric, the user's function, or a target, whose values a pass reads in place of logits."""
 _NO_TOKEN = -1
 """What pads a tensor of tokens."""
 
@@ -54,6 +55,8 @@ class TaskMetric:
         if logits.ndim != 3:
             raise CentroidError(f"This model's output, of shape {tuple(logits[:, 0].shape)}, isn't logits.")
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if isinstance(self._metric, LocatedTarget):
+            return logits[:, 0, 0]
         if isinstance(self._metric, UsersMetric):
             return self._metric(logits[:, 0], [pair.case.index for pair in self._pairs])
         if self._metric == "kl":

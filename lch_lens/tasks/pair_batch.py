@@ -16,6 +16,7 @@ from lch_lens.data.example import Example
 from lch_lens.engine.batch import Batch
 from lch_lens.errors import DataError
 from lch_lens.patching.patch_batch import PatchBatch
+from lch_lens.targets.located_targets import LocatedTarget
 from lch_lens.tasks.metrics import PairMetric, TaskMetric
 from lch_lens.tasks.pairs import Pair
 
@@ -39,7 +40,7 @@ class _Row(NamedTuple):
 
 
 def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: PairMetric) -> PairBatch:
-    """Return some pairs as one batch, with their counterfactuals, their metric and where it reads the logits."""
+    """Return some pairs as one batch, with their counterfactuals, their metric and where that is read."""
     anatomy = preprocessor.anatomy
     rows_per_example = max(len(pair.tails) for pair in pairs)
     # Every pair needs the same number of rows, so a pair with fewer tails repeats them.
@@ -51,8 +52,12 @@ def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: PairMe
     if pairs[0].counterfactual is not None:
         counterfactuals = preprocessor.batch([_followed_by(row.pair.counterfactual, row.tail) for row in rows])
         alignment = _alignment(rows, prompts, counterfactuals)
+    target = metric if isinstance(metric, LocatedTarget) else None
     columns = None
-    if pairs[0].length and not anatomy.is_encoder_decoder:
+    if pairs[0].length and target is not None:
+        positions = [[target.position_in(pair.length, pair.prompt.name)] for pair in pairs]
+        columns = torch.tensor(positions, device=prompts.input.device)
+    elif pairs[0].length and not anatomy.is_encoder_decoder:
         columns = _logit_positions(rows, preprocessor).to(prompts.input.device)
     return PairBatch(
         prompts=prompts,
@@ -60,6 +65,7 @@ def pair_batch(pairs: Sequence[Pair], preprocessor: Preprocessor, metric: PairMe
         counterfactuals=counterfactuals,
         alignment=alignment,
         columns=columns,
+        target=target,
         rows_per_example=rows_per_example,
         pairs=pairs,
         whole_prompts=prompts,

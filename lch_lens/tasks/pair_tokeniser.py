@@ -108,7 +108,9 @@ def tokenise_task(task: Task, preprocessor: Preprocessor, *, paired: bool) -> To
 
     A pair whose halves can't be aligned is refused, or is skipped with a warning if the task has `skip_unequal`.
     """
-    tokeniser = PairTokeniser(preprocessor, reads_answers=needs_answers(task.metric), as_written=task._separator == "")
+    # A space that ends a prompt belongs to its answer. With a target there is none, and the space may be its token.
+    as_written = task._separator == "" or task._target is not None
+    tokeniser = PairTokeniser(preprocessor, reads_answers=needs_answers(task.metric), as_written=as_written)
     pairs: list[Pair] = []
     unequal: list[Pair] = []
     for place, case in enumerate(without_padding(task, preprocessor)):

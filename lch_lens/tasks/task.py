@@ -18,6 +18,7 @@ from lch_lens.data.prompts import PromptSet, parse_prompt_pairs
 from lch_lens.engine.positions import to_json_value
 from lch_lens.errors import CentroidError, DataError, check_choice, check_count
 from lch_lens.models.pretrained.tokens import Chat
+from lch_lens.targets.target import Target, refuse_beside_target
 from lch_lens.tasks.agreement_example import EXAMPLE_PAIRS, agreement_pairs
 from lch_lens.tasks.answers import parse_answers, refuse_right_and_wrong
 from lch_lens.tasks.case import Case
@@ -50,6 +51,9 @@ class Task(PromptSet[Case]):
         separator: What is put before each answer that is a text and doesn't start with it, such as " ". With "",
             answers are joined to their prompts as they are written. By default a word gets a space before it, and an
             answer that might continue the prompt's last word is refused.
+        target: A value inside the model to take as the metric, in place of answers: a neuron, as
+            `("neurons", layer, index)`; an SAE's latent, as `(sae, index)`; or a `Direction`. It is read at each
+            prompt's last token, unless a position follows, as in `(direction, -2)`. Only units before it count.
 
     A task has a length, and `task[:64]`, `task[[0, 5]]` or `task[mask]` is a part of it.
 
@@ -68,12 +72,18 @@ class Task(PromptSet[Case]):
         skip_unequal: bool = False,
         align: Literal["end"] | None = None,
         separator: str | None = None,
+        target: Any = None,
     ) -> None:
         check_choice("align", align, (None, "end"))
         if not callable(metric):
             check_choice("metric", metric, (None, "logit_diff", "prob_diff", "kl"))
-        if toward is None and needs_answers(metric):
-            raise CentroidError('A task needs toward=, the right answer; or metric="kl", or a function as its metric.')
+        self._target = None if target is None else Target.parse(target)
+        if target is not None:
+            refuse_beside_target(toward=toward, versus=versus, metric=metric, separator=separator)
+        elif toward is None and needs_answers(metric):
+            raise CentroidError(
+                'A task needs toward=, the right answer; or metric="kl", a function as its metric, or a target=.'
+            )
         pairs = parse_prompt_pairs(prompts, counterfactuals)
         right_answers = parse_answers("toward", toward, len(pairs), separator or "")
         if versus is None:
@@ -84,7 +94,8 @@ class Task(PromptSet[Case]):
             for index, (pair, right, wrong) in enumerate(zip(pairs, right_answers, wrong_answers, strict=True))
         ]
         super().__init__(cases)
-        self.metric = metric or "logit_diff"
+        self.metric: Literal["logit_diff", "prob_diff", "kl", "target"] | Callable[..., Tensor]
+        self.metric = (metric or "logit_diff") if target is None else "target"
         self.skip_unequal = skip_unequal
         self.align = align
         self._separator = separator
@@ -105,6 +116,7 @@ class Task(PromptSet[Case]):
         separator: str | None = None,
         encoding: str | None = None,
         verbatim: bool = False,
+        target: Any = None,
     ) -> Task:
         """Read a task from a table with a row for each prompt.
 
@@ -125,6 +137,7 @@ class Task(PromptSet[Case]):
             encoding: The file's encoding, such as "cp1252". Defaults to UTF-8.
             verbatim: Take every text just as it is. Otherwise one that could mean something else is refused, such as a
                 list that was written out as text, or a no-break space.
+            target: As for `Task`. Any answers in the table are then left out.
 
         Returns:
             The task. Its messages name the file's lines.
@@ -138,6 +151,12 @@ class Task(PromptSet[Case]):
             "toward": toward,
             "versus": versus,
         }
+        if target is not None:
+            refuse_beside_target(toward=toward or None, versus=versus or None)
+            refuse_beside_target(metric=metric, numbers=numbers, separator=separator)
+            named = {**named, "toward": "", "versus": ""}
+            table = read_task(path, named, None, encoding, needs_answers=False, verbatim=verbatim)
+            return cls(table.prompts, table.counterfactuals, skip_unequal=skip_unequal, align=align, target=target)
         table = read_task(path, named, numbers, encoding, needs_answers=needs_answers(metric), verbatim=verbatim)
         return cls(
             prompts=table.prompts,
@@ -191,7 +210,7 @@ class Task(PromptSet[Case]):
         `Task.load` reads the table back, also from JSON or Parquet. A chat is its messages, and an answer in parts is
         `{"parts": [...]}`. Tokens are tensors, which pandas saves once you have made lists of them. A column
         `as_written` records `separator=""`, and `prompt_unpadded` or `counterfactual_unpadded` that a mask was given.
-        The metric, `align` and `skip_unequal` aren't recorded.
+        The metric, the target, `align` and `skip_unequal` aren't recorded.
         """
         columns = {
             "prompt": [_as_cell(case.prompt) for case in self._cases],
@@ -210,9 +229,9 @@ class Task(PromptSet[Case]):
         return table
 
 
-def needs_answers(metric: Metric) -> bool:
-    """Return whether a metric reads `toward` and `versus`. The KL divergence and a user's function don't."""
-    return not (callable(metric) or metric == "kl")
+def needs_answers(metric: Metric | Literal["target"]) -> bool:
+    """Return whether a metric reads `toward` and `versus`. The KL divergence, a function and a target don't."""
+    return not (callable(metric) or metric in ("kl", "target"))
 
 
 def _as_indices(which: int | Iterable[int], n_examples: int) -> list[int]:

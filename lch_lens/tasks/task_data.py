@@ -22,6 +22,7 @@ from lch_lens.engine.forward import run
 from lch_lens.engine.modes import frozen_weights, full_precision, gradients_enabled
 from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError, check_choice, check_count
+from lch_lens.latents.marks import without_mark
 from lch_lens.laws.first_use import require_laws
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.pretrained.tokens import Chat, bos_of
@@ -29,8 +30,11 @@ from lch_lens.patching.baselines import BASELINES
 from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.precision import Precision
 from lch_lens.patching.run_settings import RunSettings
-from lch_lens.patching.units.unit_choice import saes_in, units_of
+from lch_lens.patching.units.unit_choice import saes_in, units_of, without_groups
 from lch_lens.patching.units.unit_set import UnitSet
+from lch_lens.targets.earlier_units import units_before
+from lch_lens.targets.located_targets import LocatedTarget, locate_target
+from lch_lens.targets.target import Target
 from lch_lens.tasks.metrics import PairMetric
 from lch_lens.tasks.pair_batch import PairBatch, pair_batch
 from lch_lens.tasks.pair_tokeniser import tokenise_task
@@ -55,6 +59,8 @@ class Scope:
     """Whether a unit counts separately at each position."""
     baseline: str | None
     """The baseline's name. None means "counterfactual" if there are counterfactuals, and otherwise "mean"."""
+    left_out: Sequence[str] = ()
+    """The keys of groups that don't count, because they come after the target that a circuit was found for."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,9 @@ class TaskData:
     """How many of the task's examples aren't among `pairs`, because their halves differ in length."""
     preprocessor: Preprocessor
     units: UnitSet
+    """The units that can be removed. With a target, only those that come before it."""
+    all_units: UnitSet
+    """All units of the chosen kinds and layers, by which a circuit knows its model and its SAEs."""
     baseline_name: str
     longest_tail: int
     """The most tokens of an answer that are appended to any prompt."""
@@ -86,6 +95,20 @@ class TaskData:
         bos = bos_of(self.units.anatomy.model, self.preprocessor.known_tokenizer)
         first_tokens = [int(pair.tokens[0]) for pair in self.pairs if pair.tokens is not None]
         return _begin_with_bos(first_tokens, bos)
+
+    @property
+    def target(self) -> LocatedTarget | None:
+        """The value inside the model that is the metric, or None if the metric is of the logits."""
+        return self.metric if isinstance(self.metric, LocatedTarget) else None
+
+    @property
+    def left_out(self) -> list[str]:
+        """The keys, without any SAE's mark, of the groups of `all_units` that aren't among `units`."""
+        return [without_mark(key) for key in self.all_units.keys if key not in self.units.keys]
+
+    def read_position(self, pair: Pair) -> int:
+        """Return the position at which a pair's metric is first read. A shared prefix must end before it."""
+        return pair.length - 1 if self.target is None else self.target.position_in(pair.length, pair.prompt.name)
 
     def batch(self, pairs: Sequence[Pair]) -> PairBatch:
         """Return some pairs as one batch, with the metric for its logits."""
@@ -121,15 +144,24 @@ def task_data(
         raise CentroidError(f"The task must be a circuits.Task, not {type(task).__name__}. Make one, or use Task.load.")
     baseline = _choose_baseline(anatomy, task, scope)
     # A circuit's own tokenisation goes before an SAE's.
-    saes = saes_in(scope.kinds) if had_bos is None else []
+    target_saes = [] if task._target is None else task._target.saes
+    saes = [*saes_in(scope.kinds), *target_saes] if had_bos is None else []
     preprocessor = prompt_preprocessor(anatomy, saes, settings)
     if had_bos is not None:
         _default_to_bos(preprocessor, had_bos, task._cases[0].prompt)
     preprocessor.require_chat(case.prompt for case in task._all_cases)
     pairs, n_skipped = tokenise_task(task, preprocessor, paired=baseline == "counterfactual")
-    metric = UsersMetric(task.metric, len(task._all_cases), anatomy) if callable(task.metric) else task.metric
+    metric = _metric_of(task, anatomy)
     with pair_data(pairs, metric, preprocessor, scope, baseline, label, settings, n_skipped=n_skipped) as data:
         yield data
+
+
+def _metric_of(task: Task, anatomy: Anatomy) -> PairMetric | Target:
+    """Return a task's metric as `pair_data` takes it."""
+    if task.metric == "target":
+        assert task._target is not None
+        return task._target
+    return UsersMetric(task.metric, len(task._all_cases), anatomy) if callable(task.metric) else task.metric
 
 
 def prompt_preprocessor(anatomy: Anatomy, saes: Sequence[nn.Module], settings: RunSettings) -> Preprocessor:
@@ -161,7 +193,7 @@ def prompt_preprocessor(anatomy: Anatomy, saes: Sequence[nn.Module], settings: R
 @contextmanager
 def pair_data(
     pairs: list[Pair],
-    metric: PairMetric,
+    metric: PairMetric | Target,
     preprocessor: Preprocessor,
     scope: Scope,
     baseline_name: str,
@@ -190,15 +222,20 @@ def pair_data(
         PassLimit(remedy=precision.memory_remedy).refusing(),
     ):
         example_image = None if pairs[0].length else first_prompt()
-        units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example_image)
+        all_units = units_of(anatomy, scope.kinds, scope.layers, scope.by_position, example_image)
         example = example_image or first_prompt()
-        require_laws(anatomy, units.kinds, units.layers, example, in_batches=settings.batch_size != 1)
+        require_laws(anatomy, all_units.kinds, all_units.layers, example, in_batches=settings.batch_size != 1)
+        units = without_groups(all_units, scope.left_out)
+        if isinstance(metric, Target):
+            metric = locate_target(metric, anatomy)
+            units = units_before(metric, units, (pair_batch([pair], preprocessor, metric) for pair in pairs))
         yield TaskData(
             pairs=pairs,
             metric=metric,
             n_skipped=n_skipped,
             preprocessor=preprocessor,
             units=units,
+            all_units=all_units,
             baseline_name=baseline_name,
             longest_tail=longest_tail,
             n_positions=longest_row or _count_patches(preprocessor, pairs[0], units),

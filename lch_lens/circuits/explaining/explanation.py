@@ -38,6 +38,7 @@ class Explanation:
         edges: As `Circuit.edges` gives them.
         tokens: unit, token, logit: what a neuron's firing most promotes and suppresses, by the direct path to the
             logits. `direct` is the share of its effect that takes that path. Where it is small, the tokens are noise.
+            It is empty if the task has a target.
         examples: unit, example, effect, tokens, effects: the examples in which a unit's effect is largest, and that
             effect at each token.
         attention: unit, example, query, tokens, weights: where a head attends in its examples, from the position at
@@ -227,7 +228,8 @@ def _effect_map_table(experiment: Experiment, examples: Sequence[ExampleEffects]
 
 def _promoted_tokens_table(experiment: Experiment, nodes: pd.DataFrame, pairs: Sequence[Pair]) -> pd.DataFrame:
     """Return `Explanation.tokens`: each neuron's tokens, with the `direct` share of its effect on some pairs."""
-    tokens = promoted_tokens(experiment.data, nodes).assign(direct=np.nan)
+    of_logits = nodes if experiment.data.target is None else nodes[:0]  # They say nothing of an effect on a target.
+    tokens = promoted_tokens(experiment.data, of_logits).assign(direct=np.nan)
     if len(tokens):
         tokens["direct"] = direct_shares(experiment, nodes, pairs)[tokens["unit"]]
     return tokens

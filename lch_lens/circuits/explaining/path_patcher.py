@@ -10,7 +10,7 @@ edge. All passes have the same number of copies, the clean one too, so that they
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
@@ -45,10 +45,11 @@ class Edge(NamedTuple):
     """A row, or `LOGITS`."""
 
 
-def sites_to_hold(units: UnitTable) -> list[Site]:
+def sites_to_hold(units: UnitTable, left_out: Collection[str] = ()) -> list[Site]:
     """Return the sites that path patching holds at their clean values, so that a change travels only by direct paths.
 
     They are the units' own sites, and those of the parts that do the same job in the units' layers without being units.
+    `left_out` has the keys of the groups that come after a target, which go on running.
     """
     anatomy = units.anatomy
     has_mlp_units = "neurons" in units.kinds or "experts" in units.kinds
@@ -63,8 +64,9 @@ def sites_to_hold(units: UnitTable) -> list[Site]:
         if "heads" in units.kinds and not any(group.mixer for group in groups):
             sites += anatomy.other_parts(layer)  # Beside a mixer, such a part may lie on its heads' own way out.
         mlp_has_no_units = layer in anatomy.mlp_layers() and all(group.kind == "heads" for group in groups)
-        if has_mlp_units and mlp_has_no_units:  # Such as an ordinary MLP in a circuit of experts.
-            sites.append(anatomy.mlp(layer).end)
+        is_after_target = f"neurons.{layer}" in left_out or f"experts.{layer}" in left_out
+        if has_mlp_units and mlp_has_no_units and not is_after_target:
+            sites.append(anatomy.mlp(layer).end)  # Such as an ordinary MLP in a circuit of experts.
     return sites
 
 

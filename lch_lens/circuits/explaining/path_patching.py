@@ -49,6 +49,8 @@ def edge_effects(experiment: Experiment, table: pd.DataFrame, pairs: Sequence[Pa
 
     experiment.choose_precision(precision_trial, pairs)
     edges = measure_edges(experiment, table, pairs, n_exact)
+    if experiment.data.target is not None:
+        edges.loc[edges["target"] == LOGITS, "target_name"] = experiment.data.target.name
     edges = edges.sort_values("effect", key=abs, ascending=False, kind="stable", ignore_index=True)
     return edges.assign(computed_in=experiment.data.precision.computed_in)
 
@@ -60,7 +62,7 @@ def _edges_among_units(
     units = experiment.units
     assert isinstance(units, UnitTable)
     edges = _possible_edges(units, table)
-    held_sites = sites_to_hold(units)
+    held_sites = sites_to_hold(units, experiment.data.left_out)
     head_inputs = _find_head_inputs(experiment, table, pairs)
     is_splittable_head = _are_attention_heads(units, table) & table["layer"].isin(list(head_inputs))
     splittable_heads = set(table.index[is_splittable_head])

@@ -28,6 +28,7 @@ from lch_lens.circuits.measuring.integrated_gradients import integrated_gradient
 from lch_lens.data.pass_limit import Part
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.sparse_masks import SparseMask
+from lch_lens.targets.located_targets import LocatedLatent
 from lch_lens.tasks.pairs import Pair
 
 # The starting scores.
@@ -250,6 +251,8 @@ class Fitter:
         """
         with_the_rest = functional.pad(memberships, (0, 1))  # A unit that is no candidate isn't in the circuit.
         values = torch.stack([demand.mask(rows) for demand, rows in zip(self.goal, with_the_rest, strict=True)])
+        if isinstance(patcher.batch.target, LocatedLatent):  # Most masks switch it off, where it has no gradient.
+            patcher = patcher.reading(patcher.batch.target.with_gradient_when_off())
         metrics, mask_gradients = patcher.gradients(SparseMask(candidates, values))
         candidate_gradients = mask_gradients[..., :-1]
 

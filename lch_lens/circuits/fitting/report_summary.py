@@ -29,6 +29,7 @@ def circuit_summary(
     layers: Sequence[int] | None,
     report: Report | None,
     curve: pd.DataFrame | None,
+    target: str | None,
 ) -> str:
     """Return what a circuit consists of and, if `find` tested it, how well it does beside random units.
 
@@ -36,6 +37,7 @@ def circuit_summary(
         kinds: The kinds of unit that it was chosen from.
         layers: The layers that it was chosen from, or None for all.
         curve: Its curve, whose last row says how as many random units do.
+        target: The name of the target that it was found for, if any.
     """
     counts = kinds_in(table).value_counts()
     contents = " and ".join(_with_count(count, _noun(kind)) for kind, count in counts.items())
@@ -44,7 +46,7 @@ def circuit_summary(
 
     at_full_size = curve.iloc[-1]
     examples = _with_count(report.n_examples, "held-out example" if report.held_out else "fitted example")
-    where = "" if layers is None else f" in layers {', '.join(map(str, layers))}"
+    where = _scope_in_words(layers, target)
     sentences = [
         f"With only {contents} kept, of all the {kinds_in_words(kinds)}{where}, {_percentage(report, 'error')} of the "
         f"behaviour is unexplained on {examples}; with as many random units, {at_full_size['random_error']:.0%}."
@@ -66,6 +68,12 @@ def circuit_summary(
     if not report.held_out:
         sentences.append("Nothing was held out, so these figures flatter the circuit.")
     return " ".join(sentences)
+
+
+def _scope_in_words(layers: Sequence[int] | None, target: str | None) -> str:
+    """Return what follows "all the neurons" in a summary, such as " in layers 2, 3 before neuron 5.17"."""
+    in_layers = "" if layers is None else f" in layers {', '.join(map(str, layers))}"
+    return in_layers if target is None else f"{in_layers} before {target}"
 
 
 def _with_count(count: int, noun: str) -> str:

@@ -22,7 +22,7 @@ from lch_lens.patching.units.edge_graph import EdgeGraph
 from lch_lens.patching.units.unit_choice import given_saes, marks_of
 from lch_lens.reference.stored_means import StoredMeans
 
-_FORMAT = Format("circuit", 4, "Circuit.save (MIB's JSON is for Circuit.from_mib)")
+_FORMAT = Format("circuit", 5, "Circuit.save (MIB's JSON is for Circuit.from_mib)")
 _PLAIN_FIELDS = ("model", "counts", "goal", "prepend_bos", "had_bos", "held_out")
 """The fields of a `Provenance` that JSON holds as they are."""
 
@@ -62,6 +62,9 @@ def encode_provenance(provenance: Provenance) -> tuple[dict[str, Tensor], dict[s
     fields["fitted"] = None if provenance.fitted is None else sorted(provenance.fitted)
     if provenance.template_options:
         fields["template_options"] = provenance.template_options
+    if provenance.target is not None or provenance.left_out:
+        fields["target"] = provenance.target
+        fields["left_out"] = list(provenance.left_out)
     if provenance.marks_by_hand:
         fields["sae_marks"] = list(provenance.marks_by_hand)
     if provenance.means is None:
@@ -81,6 +84,8 @@ def decode_provenance(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) 
         graph=None if graph is None else EdgeGraph(**graph),
         architecture=None if architecture is None else Architecture(**architecture),
         template_options=fields.get("template_options", {}),
+        target=fields.get("target"),
+        left_out=fields.get("left_out", ()),
         marks_by_hand=fields.get("sae_marks", ()),
         report=_decode_report(fields["report"]),
         curve=None if fields["curve"] is None else pd.DataFrame(fields["curve"]),

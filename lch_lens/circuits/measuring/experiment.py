@@ -184,7 +184,7 @@ class Experiment:
             if pair.tokens is not None:
                 n_unchanged = self.baseline.n_unchanged_tokens(pair.tokens, pair.counterfactual_tokens)
                 if n_unchanged >= _SMALLEST_PREFIX_SHARE * pair.length:
-                    lengths[pair.place] = min(n_unchanged, pair.length - 1)  # The last token must run, for its logits.
+                    lengths[pair.place] = min(n_unchanged, self.data.read_position(pair))
         with_prefix = [pair for pair in self.pairs if lengths.get(pair.place)]
         if not with_prefix:
             return {}

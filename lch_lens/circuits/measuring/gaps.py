@@ -83,7 +83,7 @@ class Gaps:
         if cause is not None:
             raise CentroidError(
                 f"{cause}, so there is no behaviour here to explain. Check that the counterfactuals differ from the "
-                "prompts in a way that changes the answer, or choose another baseline."
+                "prompts in a way that changes the metric, or choose another baseline."
             )
 
     def _why_only_rounding(self, anatomy: Anatomy) -> str | None:
@@ -97,8 +97,15 @@ class Gaps:
 def warn_if_model_fails_task(task: Task, clean: Float[Tensor, " pair"]) -> None:
     """Warn if the whole model, whose metrics are `clean`, doesn't prefer the right answers to the wrong ones.
 
-    A mistake in the task is then likely. Only a metric that is a difference between two answers can show this.
+    A mistake in the task is then likely. Only a metric that is a difference between two answers can show this. With
+    a target, the like mistake is that it is off on many prompts.
     """
+    n_firing = int(clean.count_nonzero())
+    if task.metric == "target" and n_firing < _SMALLEST_ACCURACY * len(clean):
+        warn(
+            f"The target fires on only {n_firing} of {len(clean)} prompts, and is zero on the others, which count in "
+            "every mean. Use prompts on which it fires, or check its position."
+        )
     compares_two_answers = task.metric in ("logit_diff", "prob_diff") and task._cases[0].versus is not None
     if not compares_two_answers:
         return

@@ -23,6 +23,7 @@ from lch_lens.circuits.measuring.gaps import Gaps
 from lch_lens.models import Anatomy
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.sparse_masks import SparseMask
+from lch_lens.targets.located_targets import LocatedLatent
 from lch_lens.tasks.pairs import Pair
 
 DEFAULT_STEPS = 5
@@ -86,6 +87,43 @@ def integrate_batch(patcher: PairPatcher, n_positions: int, n_steps: int) -> Flo
     Args:
         n_positions: How many positions the effects are split among. With 1, each is of all positions together.
     """
+    if isinstance(patcher.batch.target, LocatedLatent):
+        return _integrate_latent(patcher, patcher.batch.target, n_positions, n_steps)
+    return _integrate(patcher, n_positions, n_steps)
+
+
+def _integrate_latent(
+    patcher: PairPatcher, latent: LocatedLatent, n_positions: int, n_steps: int
+) -> Float[Tensor, "pair position unit"]:
+    """Return the integrated gradients of a latent that is the target, which may switch off along the path.
+
+    Its own gradient would miss the jump at its threshold. So the effects are those on its input, scaled so that they
+    add up to the change in its value, as by DeepLIFT's rescale rule. The scale is 1 if it is on at both ends.
+    """
+    nothing_kept = SparseMask.keeping(torch.arange(0, device="cpu"))
+
+    def gaps_of(target: LocatedLatent) -> Float[Tensor, " pair"]:
+        of_target = patcher.reading(target)
+        return of_target.clean_metric - of_target.metrics([nothing_kept])[0]
+
+    clean = patcher.clean_metric
+    (empty,) = patcher.metrics([nothing_kept])
+    switches = (clean == 0) != (empty == 0)
+    # Under TopK, other latents can crowd it out. Their gradient is rough, so it counts only where they did the most.
+    own_gaps = gaps_of(latent.as_input(less_threshold=torch.zeros_like(switches)))
+    margin_gaps = gaps_of(latent.as_input(less_threshold=switches))
+    is_crowded_out = switches & (own_gaps / margin_gaps < 0.5)
+    input_gaps = torch.where(is_crowded_out, margin_gaps, own_gaps)
+    scales = torch.where(switches, (clean - empty) / input_gaps, clean != 0)
+    crosses_threshold = (scales > 0) & scales.isfinite() & (clean + empty > 0)
+    if (switches & ~crosses_threshold).any():
+        raise latent.no_input_error()
+    effects = _integrate(patcher.reading(latent.as_input(less_threshold=is_crowded_out)), n_positions, n_steps)
+    return effects.mul_(scales.to(effects)[:, None, None])
+
+
+def _integrate(patcher: PairPatcher, n_positions: int, n_steps: int) -> Float[Tensor, "pair position unit"]:
+    """Return the integral of the metric's gradient in the mask, from a mask of zeros to one of ones."""
     total = None
     nodes, weights = np.polynomial.legendre.leggauss(n_steps)
     for node, weight in zip(nodes, weights, strict=True):

@@ -123,6 +123,19 @@ def _with_saes(table: UnitTable, saes: Sequence[nn.Module]) -> UnitTable:
     return UnitTable(table.anatomy, _in_order_of_the_pass(groups), kinds, table.layers, table.by_position)
 
 
+def without_groups(units: UnitSet, keys: Iterable[str]) -> UnitSet:
+    """Return some units but for the groups with these keys, which then run as usual. An SAE's mark doesn't count."""
+    left_out = {without_mark(key) for key in keys}
+    groups = [group for group in units.groups if without_mark(group.key) not in left_out]
+    if len(groups) == len(units.groups):
+        return units
+    assert isinstance(units, UnitTable)
+    if not groups:
+        raise CentroidError("All these units come after the target that the circuit was found for. Name earlier ones.")
+    layers = sorted({group.layer for group in groups if not group.coding}) or units.layers
+    return UnitTable(units.anatomy, groups, units.kinds, layers, units.by_position)
+
+
 def require_traceable(kinds: UnitChoice) -> None:
     """Refuse a user's `units=` if it names a kind that can't be a node of one prompt's graph."""
     traceable = [name for name, kind in KINDS.items() if kind.can_be_traced]
