@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.models.pretrained.preprocessing import patch_size_of
-from lch_lens.models.pretrained.tokens import vocabulary_texts
+from lch_lens.models.pretrained.tokens import continuation_text, vocabulary_texts
 from lch_lens.tasks.answers import TokenAnswer
 from lch_lens.tasks.pairs import Pair
 from lch_lens.tasks.task_data import TaskData
@@ -49,7 +49,7 @@ class DisplayedExample:
 def display_example(data: TaskData, pair: Pair) -> DisplayedExample:
     """Return a pair's tokens, counterfactual and answers as texts for a reader."""
     preprocessor = data.preprocessor
-    grid = _patch_grid(data, pair)
+    grid = patch_grid(data, pair)
     if grid is not None:
         tokens = _image_position_names(grid, data.n_positions)
     else:
@@ -101,8 +101,8 @@ def _pixels_of(preprocessor: Preprocessor, example: Example) -> Tensor | None:
     return tensor if tensor.ndim == 3 else None
 
 
-def _patch_grid(data: TaskData, pair: Pair) -> list[int] | None:
-    """Return how many patches an image has down and across, to label its positions. None for any other prompt."""
+def patch_grid(data: TaskData, pair: Pair) -> list[int] | None:
+    """Return how many patches an image has down and across. None for any other prompt."""
     pixels = _pixels_of(data.preprocessor, pair.prompt)
     if pixels is None:
         return None
@@ -126,7 +126,10 @@ def _quote_answer(preprocessor: Preprocessor, answer: TokenAnswer) -> str:
     texts = []
     for branch in answer:
         for last_token in branch.last_tokens:
-            texts.append("".join(logit_names(preprocessor, [*branch.tail, last_token])))
+            if branch.tail:  # Its tokens may make one character together.
+                texts.append(continuation_text(preprocessor.known_tokenizer, [*branch.tail, last_token]))
+            else:
+                texts += logit_names(preprocessor, [last_token])
     phrases = [repr(text) for text in texts[:_LISTED_ALTERNATIVES]]
     if len(texts) > _LISTED_ALTERNATIVES:
         phrases.append(f"{len(texts) - _LISTED_ALTERNATIVES} others")

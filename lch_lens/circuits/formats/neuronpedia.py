@@ -112,11 +112,12 @@ def _unit_entry(row: int, node: pd.Series, influence: float, lift: int) -> dict[
     """
     is_token = node["kind"] == "tokens"
     layer = "E" if is_token else str(node["layer"] + lift)  # "E" is the embedding.
+    position = 0 if pd.isna(node["position"]) else int(node["position"])  # An image's nodes have none.
     return {
-        "node_id": f"{layer}_{node['index']}_{node['position']}_{row}",
+        "node_id": f"{layer}_{node['index']}_{position}_{row}",
         "feature": None,  # The viewer would take a number for a transcoder's feature, and show that one's dashboard.
         "layer": layer,
-        "ctx_idx": int(node["position"]),
+        "ctx_idx": position,
         "feature_type": KINDS[node["kind"]].description,
         "clerp": node["token"] if is_token else label(node["kind"], node["layer"], node["index"]),
         "influence": influence,

@@ -69,6 +69,10 @@ class Graph:
             its members together, a `stderr` if it holds tokens, and the sum of the gradient's guesses, `effect`.
         group_edges: The few strongest edges among the groups, with `via`, `measured`, `share` and `effect` as in
             `edges`. `source` is a group's name, or else `token` is a token's row. `target` is missing for the logits.
+        regions: For an image, the `position` of each patch of each token `node`, which is a region. Else None.
+        patches: For an image, where each unit acts: its `node`, a `position`, its `change` from its baseline there,
+            which for a head is a norm, and the gradient's guess at that change's `effect`. Else None. An image's units
+            are pooled: each is removed at all positions, so in `nodes` it has none, and its `activation` is a mean.
         checks: For the graph's units together, for those that help, and for a random control of each: the `predicted`
             and the `measured` effect of removing them, the answer's `probability` then, and the share of it that is
             `left`. None if the graph wasn't checked.
@@ -86,6 +90,8 @@ class Graph:
     swaps: pd.DataFrame = field(default_factory=_no_swaps)
     groups: pd.DataFrame = field(default_factory=_no_groups)
     group_edges: pd.DataFrame = field(default_factory=_no_group_edges)
+    regions: pd.DataFrame | None = None
+    patches: pd.DataFrame | None = None
     checks: pd.DataFrame | None
     predictions: pd.DataFrame
     probability: float
@@ -195,7 +201,7 @@ class Graph:
 
         Args:
             by_position: Keep each unit to its position, which suits only prompts of this one's template. Otherwise a
-                unit's effects at its positions are summed.
+                unit's effects at its positions are summed. An image's units are pooled, and have no positions to keep.
         """
         return self._circuit_of(self._unit_nodes, by_position=by_position)
 
@@ -203,7 +209,7 @@ class Graph:
         """Return some rows of `nodes` as a circuit."""
         name_columns = [*UNIT_COLUMNS, "site"] if "site" in units else UNIT_COLUMNS  # Only SAEs' units have a site.
         table = units[name_columns].assign(effect=units.get("measured", units["effect"]))
-        if not by_position:
+        if not by_position or table["position"].isna().all():
             unit_columns = [column for column in name_columns if column != "position"]
             table = table.groupby(unit_columns, as_index=False, sort=False, dropna=False)["effect"].sum()
         baseline = "counterfactual" if self._has_counterfactual else "mean"

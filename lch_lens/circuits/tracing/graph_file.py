@@ -35,6 +35,8 @@ _TABLES = (
     "swaps",
     "groups",
     "group_edges",
+    "regions",
+    "patches",
     "predictions",
     "promoted",
     "_neurons",

@@ -2,7 +2,7 @@
 
 For a measured graph, the gradient only proposes. The steps are: list promising units (`shortlist`), remove each
 (`removals.variants`), choose the strongest (`node_selection`), add what their heads read (`upstream`), and swap the
-tokens (`removals.token_swaps`).
+tokens (`removals.token_swaps`). An image's units are pooled, and its token nodes are its `regions`.
 """
 
 from __future__ import annotations
@@ -16,10 +16,17 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lch_lens.circuits.tracing.images.image_regions import Region, region_node
 from lch_lens.circuits.tracing.node_edges import direct_edges, renumbered, without_dead_ends
 from lch_lens.circuits.tracing.node_gradients import Node, PromptEffects
 from lch_lens.circuits.tracing.node_selection import UnitEffects, choose_measured, select_nodes
-from lch_lens.circuits.tracing.removals.token_swaps import TokenSwaps, draw_swaps, measure_swaps, swappable
+from lch_lens.circuits.tracing.removals.token_swaps import (
+    TokenSwaps,
+    draw_swaps,
+    measure_region_swaps,
+    measure_swaps,
+    swappable,
+)
 from lch_lens.circuits.tracing.removals.variants import Variant, VariantRunner
 from lch_lens.circuits.tracing.shortlist import shortlist_tokens, shortlist_units
 from lch_lens.circuits.tracing.upstream import Reading, find_readings
@@ -49,37 +56,46 @@ class GraphTables(NamedTuple):
 
 
 def predicted_graph(
-    units: UnitTable, baseline: Baseline, batch: PairBatch, token_positions: Sequence[int], size: int
+    units: UnitTable,
+    baseline: Baseline,
+    batch: PairBatch,
+    token_positions: Sequence[int],
+    regions: Sequence[Region],
+    size: int,
 ) -> GraphTables:
     """Choose up to `size` units and as many tokens by their predicted effects, and compute the edges among them."""
     effects = PromptEffects(units, baseline, batch)
     metric = effects.metric
     ids = select_nodes(units, effects.effects_by_group(), effects.is_readout, token_positions, size)
-    nodes = effects.nodes(ids)
+    table, nodes = _predicted_nodes(units, effects, ids, regions)
     del effects  # It holds several tensors for every unit, and the edges' pass needs the memory.
-    table = _node_table(units, ids, nodes)
     edges = direct_edges(units, batch, nodes)
     connected = table.loc[without_dead_ends(edges)]
     return _sorted_by("effect", GraphTables(metric, connected, edges, pd.DataFrame(columns=_SWAP_COLUMNS), nodes))
 
 
-def measured_graph(runner: VariantRunner, token_positions: Sequence[int], size: int, seed: int) -> GraphTables:
+def measured_graph(
+    runner: VariantRunner, token_positions: Sequence[int], regions: Sequence[Region], size: int, seed: int
+) -> GraphTables:
     """Choose up to `size` units by really removing them, and up to as many tokens, and measure what joins them."""
     units = runner.units
     effects = PromptEffects(units, runner.experiment.baseline, runner.batch)
     chosen = _choose_units(runner, effects, size)
     swaps = draw_swaps(runner, shortlist_tokens(units, effects, swappable(runner.batch, token_positions), size), seed)
     token_ids = torch.tensor(list(swaps), dtype=torch.long, device="cpu") * units.count
-    ids = torch.cat([chosen.units.ids, token_ids])
-    nodes = effects.nodes(ids)
+    table, nodes = _predicted_nodes(units, effects, torch.cat([chosen.units.ids, token_ids]), regions)
     del effects  # It holds several tensors for every unit, and the later passes need the memory.
 
     unit_nodes = nodes[: len(chosen.units.ids)]
-    swapped = dict(enumerate(measure_swaps(runner, swaps, unit_nodes).values(), start=len(unit_nodes)))
-    table = _node_table(units, ids, nodes).assign(
+    token_swaps = list(measure_swaps(runner, swaps, unit_nodes).values())
+    if regions:
+        token_swaps += measure_region_swaps(runner, regions, seed, unit_nodes)
+    swapped = dict(enumerate(token_swaps, start=len(unit_nodes)))
+    reasons = ["path" if unit_id in chosen.source_ids else "effect" for unit_id in chosen.units.ids.tolist()]
+    table = table.assign(
         measured=[*chosen.units.effects.tolist(), *(token.mean_fall for token in swapped.values())],
         stderr=pd.Series({row: token.stderr for row, token in swapped.items()}, dtype=float),
-        chosen_for=["path" if unit_id in chosen.source_ids else "effect" for unit_id in ids.tolist()],
+        chosen_for=reasons + ["effect"] * len(swapped),
     )
     larger = np.maximum(table["measured"].abs(), table["effect"].abs())
     table["disagrees"] = (table["effect"] - table["measured"]).abs() > _AGREES_WITHIN * larger
@@ -134,18 +150,28 @@ def _removed_alone(runner: VariantRunner, ids: Int[Tensor, " chosen"]) -> UnitEf
     return UnitEffects(ids, runner.falls([Variant(unit_id[None]) for unit_id in ids]))
 
 
-def _node_table(units: UnitTable, ids: Int[Tensor, " node"], nodes: Sequence[Node]) -> pd.DataFrame:
-    """Return the columns of `Graph.nodes` that follow from the gradient's pass."""
-    return units.to_frame(ids).assign(
+def _predicted_nodes(
+    units: UnitTable, effects: PromptEffects, ids: Int[Tensor, " chosen"], regions: Sequence[Region]
+) -> tuple[pd.DataFrame, list[Node]]:
+    """Return the columns of `Graph.nodes` that follow from the gradient's pass, and the nodes. Regions come last."""
+    with_regions = torch.cat([ids, ids.new_zeros(len(regions))])  # Pooled, the id 0 is the tokens at all positions.
+    nodes = effects.nodes(with_regions)
+    table = units.to_frame(with_regions)
+    for index, region in enumerate(regions):
+        row = len(ids) + index
+        nodes[row] = region_node(nodes[row], region)
+        table.loc[row, "index"] = index
+    table = table.assign(
         activation=[_as_number(node.value) for node in nodes],
         baseline=[_as_number(node.baseline) for node in nodes],
         effect=[node.effect for node in nodes],
     )
+    return table, nodes
 
 
-def _as_number(vector: Float[Tensor, " width"]) -> float:
-    """Return one number for a node's table: the value of a neuron or a latent, or the norm of a wider unit's vector."""
-    return float(vector if len(vector) == 1 else vector.norm())
+def _as_number(values: Float[Tensor, "*position width"]) -> float:
+    """Return a neuron's or a latent's value, or a wider unit's norm. For a pooled one, its mean over the positions."""
+    return float((values if values.shape[-1] == 1 else values.norm(dim=-1)).mean())
 
 
 def _with_measured_paths(edges: pd.DataFrame, chosen: _ChosenUnits) -> pd.DataFrame:
@@ -178,7 +204,10 @@ def _swap_table(runner: VariantRunner, swapped: Mapping[int, TokenSwaps]) -> pd.
     tokenizer = runner.experiment.data.preprocessor.known_tokenizer
     rows = []
     for node, token in swapped.items():
-        texts = vocabulary_texts(tokenizer, token.tokens)
+        if runner.batch.prompts.is_text:
+            texts = vocabulary_texts(tokenizer, token.tokens)
+        else:
+            texts = [runner.patch_swapper.name(number) for number in token.tokens]
         for text, token_id, outcome in zip(texts, token.tokens, token.outcomes, strict=True):
             rows.append((node, text, token_id, outcome.fall))
     return pd.DataFrame(rows, columns=_SWAP_COLUMNS)

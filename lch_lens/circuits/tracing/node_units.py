@@ -8,13 +8,18 @@ from lch_lens.models.parts.layer_units import Units
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_choice import with_tokens
 from lch_lens.patching.units.unit_set import UnitTable
+from lch_lens.tasks.displayed_example import patch_grid
 from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.task_data import TaskData
 
 
 def node_units_of(data: TaskData, batch: PairBatch) -> UnitTable:
-    """Return the table of a prompt's tokens and of the call's units, by position."""
-    return with_tokens(data.units.anatomy, batch.prompts, _without_units_replaced_by_saes(data.units.groups))
+    """Return the table of a prompt's tokens and of the call's units: by position, or pooled for an image."""
+    anatomy = data.units.anatomy
+    units = with_tokens(anatomy, batch.prompts, _without_units_replaced_by_saes(data.units.groups))
+    if patch_grid(data, batch.pairs[0]) is None:
+        return units
+    return UnitTable(anatomy, units.groups, units.kinds, layers=None, by_position=False)
 
 
 def _without_units_replaced_by_saes(groups: Sequence[Units]) -> list[Units]:

@@ -25,6 +25,8 @@ from lch_lens.circuits.tracing.graph import Graph
 from lch_lens.circuits.tracing.graph_tables import measured_graph, predicted_graph
 from lch_lens.circuits.tracing.grouping.group_removal import GroupRemoval
 from lch_lens.circuits.tracing.grouping.group_tables import with_groups
+from lch_lens.circuits.tracing.images.image_regions import find_regions
+from lch_lens.circuits.tracing.images.patch_tables import patch_table, place_names, region_table
 from lch_lens.circuits.tracing.node_edges import LOGITS
 from lch_lens.circuits.tracing.node_gradients import Node
 from lch_lens.circuits.tracing.node_units import node_units_of
@@ -46,9 +48,10 @@ from lch_lens.patching.one_sequence import require_one_sequence
 from lch_lens.patching.precision import PrecisionName, TrialResult
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.unit_choice import names_in, require_traceable, saes_in, with_tokens
+from lch_lens.reference.made_up_images import image_numbers, made_up_image
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import model_name
-from lch_lens.tasks.displayed_example import display_example, logit_names, picture_of
+from lch_lens.tasks.displayed_example import DisplayedExample, display_example, logit_names, picture_of
 from lch_lens.tasks.task_data import Scope, TaskData, pair_data, prompt_preprocessor
 
 _MOST_NODES = 1000
@@ -87,9 +90,10 @@ def trace(
         versus: Another answer. The metric is the logit of `toward` less this one's, or else less the mean logit.
         size: How many heads and neurons, each at one position. They are those that help the answer most, and for up to
             a tenth of them, those that hinder it most. Up to a fifth are units that the chosen heads read. Up to as
-            many of the prompt's tokens are nodes too.
+            many of the prompt's tokens are nodes too. An image's units are pooled over its patches, and its tokens are
+            up to five regions.
         reference: A `Reference`, or the data for one. A removed unit takes its mean there. Defaults to a sample of the
-            model's own text, or, for a model that writes none, to this prompt's own tokens.
+            model's own text; for an image, to made-up images that show nothing; and else to this prompt's own tokens.
         counterfactual: Another input, whose values removed units then take in place of the means.
         step: Which token of a longer reply to explain, from 0. The reply is `toward`, or else the model's greedy one.
             Only that token of `toward` and `versus` counts.
@@ -97,7 +101,7 @@ def trace(
             a layer's output takes the place of that layer's own units.
         check: Whether to measure the graph. Otherwise it is the gradient's guess, which is quick and often wrong.
         template_tokens: Whether special tokens, and those that a chat template adds, can be nodes too.
-        seed: The seed for the model's own text, for the tokens' swaps, and for the random units of the checks.
+        seed: The seed for the default reference, for the tokens' swaps, and for the random units of the checks.
         separator: What is put before an answer, as for `Task`. By default a word gets a space before it.
         batch_size: How many rows go in one pass of the reference or the checks. By default a size is chosen.
         processor: The tokenizer or image processor. Defaults to the model's.
@@ -140,26 +144,31 @@ def trace(
         batch = data.batch([pair])
         require_laws(anatomy, ["tokens"], layers=None, example=batch.prompts)
         node_units = node_units_of(data, batch)
+        image = None if node_units.by_position else batch.prompts.input[0]
 
         if isinstance(reference, Reference):
             means = reference._means_for(with_tokens(anatomy, batch.prompts, data.units.groups), preprocessor.kwargs)
         else:
-            reference = _compute_reference(anatomy, reference, prompt_pair, kinds, seed, settings)
+            reference = _compute_reference(anatomy, reference, prompt_pair, image, kinds, seed, settings)
             means = reference._means
         baseline: Baseline = means.means.baseline("mean", node_units) if counterfactual is None else Counterfactual()
 
         example = display_example(data, pair)
         probability = float(probabilities[list(pair.answers[0][0].last_tokens)].sum())
         positions = token_positions(data, question.pair.length, with_template=template_tokens)
+        regions = [] if image is None else find_regions(data, batch, size)
         checks = None
         if check:
             runner = VariantRunner(Experiment(replace(data, units=node_units), baseline))
-            tables = measured_graph(runner, positions, size, seed)
+            tables = measured_graph(runner, positions, regions, size, seed)
             _warn_of_rounding(runner, tables.nodes)
             checks = ablation_checks(runner, tables.nodes, probability, seed)
         else:
-            tables = predicted_graph(node_units, baseline, batch, positions, size)
-        nodes = tables.nodes.assign(token=[example.tokens[position] for position in tables.nodes["position"]])
+            tables = predicted_graph(node_units, baseline, batch, positions, regions, size)
+        if image is None:
+            nodes = tables.nodes.assign(token=[example.tokens[position] for position in tables.nodes["position"]])
+        else:
+            nodes = tables.nodes.assign(token=place_names(tables.nodes, regions))
         edges = tables.edges
 
         provenance = Provenance(
@@ -178,6 +187,8 @@ def trace(
             nodes=nodes,
             edges=edges,
             swaps=tables.swaps,
+            regions=None if image is None else region_table(nodes, regions),
+            patches=None if image is None else patch_table(tables.node_vectors),
             checks=checks,
             predictions=_top_predictions(data, probabilities),
             probability=probability,
@@ -187,7 +198,7 @@ def trace(
             computed_in=data.precision.computed_in,
             _neurons=reference._ranges_and_examples(nodes, node_units.keys),
             _reference_tokens=reference._n_tokens,
-            _attention=_attention_weights(data, nodes),
+            _attention=_attention_weights(data, nodes, example),
             _example=example,
             _picture=picture_of(data, pair.prompt),
             _kinds=list(data.units.kinds),
@@ -226,17 +237,30 @@ def _one_prompt(prompt: Any, counterfactual: Any) -> PromptPair:
 
 
 def _compute_reference(
-    anatomy: Anatomy, data: Any, prompt: PromptPair, kinds: list[str | nn.Module], seed: int, settings: RunSettings
+    anatomy: Anatomy,
+    data: Any,
+    prompt: PromptPair,
+    image: Float[Tensor, "channel height width"] | None,
+    kinds: list[str | nn.Module],
+    seed: int,
+    settings: RunSettings,
 ) -> Reference:
     """Return the `Reference` that gives a graph its means and examples, when the user passed data or nothing.
 
-    Without data it is of the model's own text, or of the prompt itself if the model writes none.
+    Without data it is of made-up images if the prompt is an `image`. Else it is of the model's own text, or of the
+    prompt itself if the model writes none.
     """
     writes_text = anatomy.is_causal and not anatomy.classes
-    uses_prompt = data is None and not writes_text
+    description = None
+    if data is None and image is not None:
+        data = [made_up_image(image, number) for number in image_numbers(seed)]
+        description = f"{len(data)} made-up images (seed {seed})"
+    elif data is None and not writes_text:
+        data = PromptSet([prompt])
+        description = "the input's own tokens"
     reference = Reference.of(
         anatomy.model,
-        PromptSet([prompt]) if uses_prompt else data,
+        data,
         saes=saes_in(kinds),
         units=names_in(kinds),
         seed=seed,
@@ -245,7 +269,7 @@ def _compute_reference(
         progress=settings.progress,
         **settings.model_kwargs,
     )
-    return replace(reference, description="the input's own tokens") if uses_prompt else reference
+    return replace(reference, description=description or reference.description)
 
 
 def _warn_of_rounding(runner: VariantRunner, nodes: pd.DataFrame) -> None:
@@ -261,9 +285,11 @@ def _nodes_acting_directly(nodes: pd.DataFrame, edges: pd.DataFrame) -> pd.DataF
 
 
 def _head_outputs(nodes: pd.DataFrame, vectors: Sequence[Node]) -> dict[int, Float[Tensor, " d_model"]]:
-    """Return what the attention heads among some nodes write, less their baselines, by their rows."""
+    """Return what the attention heads among some nodes write at their positions, less their baselines, by row."""
     heads = nodes.index[nodes["kind"] == "heads"]
-    return {row: vectors[row].written for row in heads if not vectors[row].group.mixer}
+    return {
+        row: vectors[row].written for row in heads if vectors[row].position is not None and not vectors[row].group.mixer
+    }
 
 
 def _top_predictions(data: TaskData, probabilities: Float[Tensor, " vocab"]) -> pd.DataFrame:
@@ -272,11 +298,15 @@ def _top_predictions(data: TaskData, probabilities: Float[Tensor, " vocab"]) -> 
     return pd.DataFrame({"token": logit_names(data.preprocessor, top.indices.tolist()), "probability": top.values})
 
 
-def _attention_weights(data: TaskData, nodes: pd.DataFrame) -> pd.DataFrame:
+def _attention_weights(data: TaskData, nodes: pd.DataFrame, example: DisplayedExample) -> pd.DataFrame:
     """Return, for a graph's page, where each head among the nodes attends: its row as `unit`, and its `weights`.
 
-    Heads that have no attention pattern, or none that can be read, are left out.
+    Heads that have no attention pattern, or none that can be read, are left out. A pooled head is shown from the
+    class token, if the model has one.
     """
+    if example.tokens[0] == "class":
+        nodes = nodes.fillna({"position": 0})
+    nodes = nodes.dropna(subset="position")
     anatomy = data.units.anatomy
     heads_by_group = heads_with_patterns(data.units.groups, nodes)
     reads = {}

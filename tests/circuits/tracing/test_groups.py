@@ -1,7 +1,6 @@
 """A graph's groups: their figures against removals by hand, their words, and what users do with them."""
 
 import json
-from dataclasses import replace
 from functools import cache
 
 import pandas as pd

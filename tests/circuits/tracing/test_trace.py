@@ -49,17 +49,14 @@ def edge_by_autograd(judge, source, target, via):
 @pytest.mark.parametrize(
     ("host", "name"),
     [
-        *(("module", name) for name in ("gpt2", "neox", "llama", "gemma2", "bert", "vit")),
+        *(("module", name) for name in ("gpt2", "neox", "llama", "gemma2", "bert")),
         *(("bridge", name) for name in ("gpt2", "llama", "gemma2")),
         *(("processed hooked", name) for name in ("gpt2", "llama")),
     ],
 )
 def test_nodes_edges_and_checks_are_those_of_the_plain_model(host, name):
-    prompt, reference = (
-        (zoo.example(name)[0], list(zoo.noise(3, 3, 8, 8, seed=5))) if name == "vit" else (PROMPT, TEXTS)
-    )
-    graph = circuits.trace(model_of(host, name), prompt[None], 3, size=8, reference=reference)
-    judge, nodes = judge_of(name, prompt, reference=reference), graph.nodes[graph.nodes["kind"] != "tokens"]
+    graph = circuits.trace(model_of(host, name), PROMPT[None], 3, size=8, reference=TEXTS)
+    judge, nodes = judge_of(name), graph.nodes[graph.nodes["kind"] != "tokens"]
     units, gradients = units_in(nodes), judge.gradients(1)[0]
     first = {
         key: sum(2 if kind == "heads" else zoo.D_MLP for kind, _ in judge.keys[:i]) for i, key in enumerate(judge.keys)

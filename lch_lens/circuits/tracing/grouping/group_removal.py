@@ -49,11 +49,13 @@ class GroupRemoval:
     def _variants(self, rows: list[int]) -> list[Variant]:
         """Return the passes that measure a group. Its tokens take their first swaps together, then their second."""
         nodes = self.graph.nodes
+        regions = self.graph.regions
         removed = self._ids([row for row in rows if row in self.vectors])
         swaps = self.graph.swaps[self.graph.swaps["node"].isin(rows)]
         if swaps.empty:
             return [Variant(removed)]
-        swaps = swaps.assign(position=swaps["node"].map(nodes["position"]), turn=swaps.groupby("node").cumcount())
+        positions = nodes["position"].rename_axis("node").reset_index() if regions is None else regions
+        swaps = swaps.assign(turn=swaps.groupby("node").cumcount()).merge(positions, on="node")
         return [
             Variant(removed, dict(zip(turn["position"].tolist(), turn["token_id"].tolist(), strict=True)))
             for _, turn in swaps.groupby("turn")

@@ -17,12 +17,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lch_lens.circuits.tracing.images.image_regions import Region
 from lch_lens.circuits.tracing.node_gradients import Node
 from lch_lens.circuits.tracing.removals.variants import Outcome, Variant, VariantRunner
+from lch_lens.data.batching import chunked
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.laws.trial_inputs import count_token_ids
 from lch_lens.models.pretrained.tokens import Chat, message_positions, special_tokens
+from lch_lens.tasks.displayed_example import patch_grid
 from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.task_data import TaskData
 
@@ -36,7 +39,7 @@ class TokenSwaps(NamedTuple):
     """What swapping one token did."""
 
     tokens: Sequence[int]
-    """The ids of the tokens that were put in its place."""
+    """The ids of the tokens that were put in its place, or for an image's region the numbers of the other images."""
     outcomes: Sequence[Outcome]
 
     @property
@@ -71,6 +74,8 @@ def token_positions(data: TaskData, n_given: int, *, with_template: bool) -> lis
     `n_given` is the length of the user's prompt. Later tokens are the reply's, up to the `step` that is explained.
     """
     (pair,) = data.pairs
+    if patch_grid(data, pair) is not None:  # An image has regions instead.
+        return []
     if pair.tokens is None or with_template:
         return list(range(pair.length or data.n_positions))
     tokens = pair.tokens.tolist()
@@ -144,3 +149,12 @@ def measure_swaps(
         position: TokenSwaps(tokens, [outcomes[position, token] for token in tokens])
         for position, tokens in swaps.items()
     }
+
+
+def measure_region_swaps(
+    runner: VariantRunner, regions: Sequence[Region], seed: int, watched: Sequence[Node]
+) -> list[TokenSwaps]:
+    """Return, for each of an image's regions, what other images in its place do to the metric and to some nodes."""
+    numbers = runner.patch_swapper.other_images(seed)
+    variants = [Variant(swaps=dict.fromkeys(region.positions, number)) for region in regions for number in numbers]
+    return [TokenSwaps(numbers, outcomes) for outcomes in chunked(runner.outcomes(variants, watched), len(numbers))]

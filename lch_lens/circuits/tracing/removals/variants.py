@@ -22,6 +22,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
+from lch_lens.circuits.tracing.images.patch_swaps import PatchSwapper
 from lch_lens.circuits.tracing.node_gradients import Node
 from lch_lens.circuits.tracing.removals.held_units import HeldUnits
 from lch_lens.data.batching import chunked
@@ -62,7 +63,7 @@ class Variant:
     removed: Int[Tensor, " chosen"] = field(default_factory=lambda: torch.zeros(0, dtype=torch.long, device="cpu"))
     """The ids of the units that take their baselines."""
     swaps: Mapping[int, int] = field(default_factory=dict)
-    """By position, the id of the token that is put there."""
+    """By position, the id of the token that is put there; or for a patch, the number of the other image."""
     shifts: NodeChanges = field(default_factory=dict)
     """What is added to some nodes' values."""
     via: int | None = None
@@ -267,6 +268,11 @@ class VariantRunner:
         """The keys and values of the whole unedited prompt."""
         return CachedPrompt(self.units.anatomy, self.batch.prompts)
 
+    @cached_property
+    def patch_swapper(self) -> PatchSwapper:
+        """For an image, what makes its swaps."""
+        return PatchSwapper(self.experiment.data, self.batch)
+
     def _patcher(self, start: int) -> PairPatcher:
         """Return the patcher of the prompt's tokens from the position `start` on."""
         batch = self.batch
@@ -308,6 +314,8 @@ class VariantRunner:
         inputs = CachedPrompt.repeat(prompt, len(variants)) if start else prompt.repeat(len(variants))
         if not any(variant.swaps for variant in variants):
             return inputs
+        if not prompt.is_text:
+            return replace(inputs, input=torch.stack([self.patch_swapper.swapped(each.swaps) for each in variants]))
         tokens = inputs.input.cpu().clone()
         for row, variant in enumerate(variants):
             for position, token in variant.swaps.items():
