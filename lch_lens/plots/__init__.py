@@ -1,10 +1,10 @@
 """Plotly figures of results, and self-contained pages. Nothing is computed here."""
 
 from lch_lens.plots.circuit_figures import circuit_curve, effect_map
-from lch_lens.plots.circuit_page import write_circuit_page
 from lch_lens.plots.cloud_figures import cloud, path_dimensions, regions
+from lch_lens.plots.explorer.circuit_page import write_circuit_page
+from lch_lens.plots.explorer.graph_page import write_graph_page
 from lch_lens.plots.feature_figures import basin, gradient_clouds, landscape, steering_curves, write_feature_page
-from lch_lens.plots.graph_page import write_graph_page
 from lch_lens.plots.latent_page import write_sae_page
 from lch_lens.plots.probe_figures import probe_comparison, write_probe_page
 from lch_lens.plots.sae_figures import firing_frequencies, nearest_examples, similarity_histogram, top_examples

@@ -159,6 +159,7 @@ def test_a_graph_of_latents_beside_heads_adds_up_and_its_page_has_their_examples
     assert not torch.allclose(model(zoo.PROMPTS[0]), removed)
     lch.plots.write_graph_page(tmp_path / "g.html", again)
     with opened(tmp_path / "g.html") as page:
+        page.get_by_role("button", name="All nodes").click()
         page.locator(".unit", has_text="latent").first.click()
         assert page.locator("#panel mark").count()
 

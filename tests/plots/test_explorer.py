@@ -1,6 +1,10 @@
 """The page of circuits and graphs, in a browser."""
 
+import json
+import re
 import xml.etree.ElementTree as ET
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -20,13 +24,30 @@ PROMPTS = ["the<b></script> cat sat on", "a dog ran", "the dog sat on"]
 TASK = circuits.Task(PROMPTS, ["a<b></script> dog sat on", "a cat ran", "a cat sat on"], " a", " mat")
 
 
+FAULTS_OF_DRAWING = """() => {
+  const boxes = [...document.querySelectorAll("#drawing .shape")].map(shape => shape.getBBox());
+  const holds = (box, {x, y}) => x > box.x && x < box.x + box.width && y > box.y + 1 && y < box.y + box.height - 1;
+  const points = line => Array.from({length: 60}, (_, n) => line.getPointAtLength(line.getTotalLength() * n / 59));
+  const spills = text => text.getBBox().width > text.parentNode.querySelector(".shape").getBBox().width;
+  return {
+    edgesThroughBoxes: [...document.querySelectorAll("#drawing .line")]
+      .filter(line => points(line).some(point => boxes.some(box => holds(box, point)))).length,
+    spiltLabels: [...document.querySelectorAll("[data-node] text")].filter(spills).length,
+  };
+}"""
+
+
+def page_data(path):
+    """The JSON that a page is drawn from, which holds all its sentences."""
+    return json.loads(re.search(r'id="data"[^>]*>(.*?)</script>', path.read_text("utf-8"))[1])
+
+
 def assert_fits(page):
-    """Nothing scrolls sideways, and every node lies within the drawing with a label that can be read."""
+    """The page doesn't scroll sideways, labels can be read and lie in their boxes, and no edge runs through a box."""
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert page.evaluate(
-        "(box => box.scrollWidth <= box.clientWidth && box.scrollHeight <= box.clientHeight + 1)(drawing)"
-    )
+    assert page.evaluate("drawing.scrollHeight <= drawing.clientHeight + 1")
     assert page.evaluate("11 * drawing.firstChild.getScreenCTM().a") >= 9
+    assert page.evaluate(FAULTS_OF_DRAWING) == {"edgesThroughBoxes": 0, "spiltLabels": 0}
 
 
 def assert_panel_is_in_view(page):
@@ -45,6 +66,15 @@ def test_a_circuit_of_200_units_on_prompts_of_several_lengths(tmp_path):
     acts_on = (
         by_token.merge(table.loc[[head], ["kind", "layer", "index"]]).set_index("position")["effect"].abs().idxmax()
     )
+    # The prompts' lengths differ, so the map is of the one whose words are under it.
+    data = page_data(tmp_path / "a.html")
+    (last_heads,) = [row["values"] for row in data["map"]["rows"] if row["name"] == "attn 1"]
+    in_prompt = by_token.query("kind == 'heads' and layer == 1").groupby("position")["effect"].sum()
+    assert last_heads == pytest.approx(in_prompt.tolist(), rel=0.02, abs=0.005)
+    assert set(explanation.effect_map["token"]) == {""}
+    for neuron in table.query("kind == 'neurons'").index:
+        assert any("promotes" in section["title"] for section in data["nodes"][neuron]["sections"])
+
     for width in WIDTHS:
         with opened(tmp_path / "a.html", width) as page:
             expect(page.locator("h1")).to_contain_text("chooses ' a' over ' mat'")
@@ -52,10 +82,6 @@ def test_a_circuit_of_200_units_on_prompts_of_several_lengths(tmp_path):
             assert (page.locator("b").count(), page.locator(".unit").count()) == (0, 199)
             assert_fits(page)
             assert page.evaluate(f"data.nodes[{head}].column") == acts_on
-            tops = page.locator(".unit > rect:first-of-type").evaluate_all(
-                "all => all.map(each => +each.getAttribute('y'))"
-            )
-            assert tops == sorted(tops)
 
             page.locator(f'[data-node="{head}"]').press("Space")
             expect(heading := page.locator("#panel h3")).to_have_text(
@@ -72,9 +98,11 @@ def test_a_circuit_of_200_units_on_prompts_of_several_lengths(tmp_path):
             expect(heading).to_have_text(other)
             page.go_back()
             expect(heading).to_have_text(name)
+            page.keyboard.press("Escape")
+            expect(page.locator(f'[data-node="{head}"]')).to_be_focused()
             page.locator(f'[data-node="{unsure}"]').click()
-            expect(page.locator("#panel")).to_contain_text("within its error")
-            expect(page.locator("#panel")).not_to_contain_text("the behaviour")
+            expect(page.locator("#panel p").first).to_contain_text("within its error")
+            expect(page.locator(".unit.chosen .shape")).to_have_attribute("fill", "transparent")
 
             page.locator("#threshold").fill("50")
             kept = {*table.index[table["effect"].abs() >= table["effect"].abs().max() / 2], unsure}
@@ -90,26 +118,102 @@ def test_a_prompts_graph_from_the_command_with_notes_and_an_svg(tmp_path, capsys
     graph = circuits.Graph.load(tmp_path / "a.save")
     assert graph.summary() in first
     neuron = graph.nodes.query("kind == 'neurons'").index[0]
-    for width in WIDTHS:
-        with opened(tmp_path / "a.html", width) as page:
-            assert_fits(page)
-            assert page.locator('.unit text:text-is("!")').count() == graph.nodes["disagrees"].sum()
-            page.locator(f'[data-node="{neuron}"]').click()
-            expect(page.locator("#panel")).to_contain_text("Where it is")
-            page.get_by_label("Label", exact=True).fill("</script><b>")
-            page.get_by_label("Group", exact=True).fill("pets")
-            expect(page.locator("#groups")).to_contain_text("pets")
-            before = page.locator("#drawing svg").bounding_box()["width"]
+    group, label = graph.nodes["group"][neuron], "</script><b> and a label of many more words"
+    with opened(tmp_path / "a.html", 1280) as page:
+        assert_fits(page)
+        expect(page.locator(".finding")).to_have_text(graph.finding)
+        assert page.locator(".group").count() == len(graph.groups)
+        assert page.locator(".edge").count() == len(graph.group_edges)
+        page.locator('#drawing [tabindex="0"]').press("ArrowDown")
+        expect(page.locator(".group:focus")).to_have_count(1)
+
+        page.set_viewport_size({"width": 390, "height": 800})
+        page.locator("#drawing").get_by_label(group, exact=True).press("Enter")
+        page.reload()
+        expect(page.locator("#panel h3")).to_have_text(group)
+        assert_fits(page)
+        assert_panel_is_in_view(page)
+        assert page.locator("#panel .members li").count() == graph.groups["size"][group]
+        page.locator(f'[data-node="{neuron}"]').click()
+        expect(page.locator("#panel")).to_contain_text("Where it is")
+        page.get_by_label("Label", exact=True).fill(label)
+        page.get_by_label("Group", exact=True).fill("pets")
+        page.get_by_role("button", name="All nodes").click()
+        page.reload()
+        assert_fits(page)
+        lines = page.locator(f'[data-node="{neuron}"] text').all_text_contents()
+        assert " ".join(lines[1:]) == f"{label} pets"
+        expect(page.locator("#groups code")).to_have_text(f'graph.regroup(model, {{"pets": [{neuron}]}}).groups')
+
+        before = page.locator("#drawing svg").bounding_box()["width"]
+        for _ in range(3):
             page.get_by_text("Zoom in").click()
-            assert page.locator("#drawing svg").bounding_box()["width"] == pytest.approx(1.5 * before, abs=2)
-            for button, name in (("Save as SVG", "a.svg"), ("Save with notes", "notes.html")):
-                with page.expect_download() as download:
-                    page.get_by_text(button).click()
-                download.value.save_as(tmp_path / name)
+        assert page.locator("#drawing svg").bounding_box()["width"] == pytest.approx(1.5**3 * before, rel=0.01)
+        expect(page.locator(f'[data-node="{neuron}"]')).to_be_in_viewport(ratio=0.5)
+        for button, name in (("Save as SVG", "a.svg"), ("Save with notes", "notes.html")):
+            with page.expect_download() as download:
+                page.get_by_text(button).click()
+            download.value.save_as(tmp_path / name)
     assert "pets" in ET.parse(tmp_path / "a.svg").getroot().itertext()
     with opened(tmp_path / "notes.html") as page:
+        page.get_by_role("button", name="All nodes").click()
         expect(page.locator("#groups")).to_contain_text("</script><b>")
         assert (page.locator("b").count(), page.locator(".unit").count()) == (0, len(graph.nodes) + 1)
+
+
+def test_only_measurements_beyond_their_error_shade_a_graph_and_sentences_say_which_way(tmp_path):
+    graph = circuits.trace(model_of(), PROMPTS[0], " mat", size=6, reference=PROMPTS)
+    assert graph.predictions["token"][0] != " mat"
+    rows = [*graph.nodes.query("kind == 'tokens'").index[:2], *graph.nodes.query("kind != 'tokens'").index[:3]]
+    nodes = graph.nodes.copy()
+    nodes.loc[rows, ["effect", "measured", "stderr"]] = [
+        (-9, 4.4, 0.2),
+        (9, 0.3, 0.2),
+        (-8, 2.5, float("nan")),
+        (8, -1.5, float("nan")),
+        (8, 3e-7, float("nan")),
+    ]
+    provenance = replace(graph._provenance, template_options={"enable_thinking": False})
+    lch.plots.write_graph_page(tmp_path / "a.html", replace(graph, nodes=nodes, _provenance=provenance))
+    data = page_data(tmp_path / "a.html")
+    shown = [data["nodes"][row] for row in rows]
+    assert [node["tone"] for node in shown] == ["helps", "unknown", "helps", "hinders", "unknown"]
+    assert "lowers the answer's logit by 4.4 ± 0.2" in shown[0]["facts"][0]
+    assert "within its error" in shown[1]["facts"][0]
+    assert shown[2]["facts"][0] == "Removing it lowers the answer's logit by 2.5."
+    assert shown[3]["facts"][0] == "Removing it raises the answer's logit by 1.5."
+    assert shown[4]["facts"][0].startswith("Removing it moves the answer's logit by less than 0.00")
+    assert {edge["tone"] for edge in data["edges"] if "guess" in edge["text"]} == {"unknown"}
+    assert "enable_thinking=False" in data["nodes"][-1]["facts"][-1]
+    assert "says" not in re.search("<h1>(.*)</h1>", (tmp_path / "a.html").read_text("utf-8"))[1]
+
+
+@pytest.mark.parametrize("source", ["graph-1", "graph-2", "unchecked"])
+def test_tokens_that_were_not_swapped_and_groups_that_were_not_removed_have_no_measured_figure(source, tmp_path):
+    if source == "unchecked":
+        graph = circuits.trace(model_of(), PROMPTS[2], size=6, reference=PROMPTS, check=False)
+    else:
+        graph = circuits.Graph.load(Path(__file__).parents[1] / "fixtures" / f"{source}.safetensors")
+    lch.plots.write_graph_page(tmp_path / "a.html", graph)
+    data = page_data(tmp_path / "a.html")
+    assert {data["nodes"][row]["tone"] for row in graph.nodes.query("kind == 'tokens'").index} == {"unknown"}
+    assert {group.get("figure", "guess").partition(":")[0] for group in data["groups"]} == {"guess"}
+    assert all("guess" in edge["text"] for edge in data["edges"] + data["groupEdges"])
+
+
+def test_an_edge_circuits_page_says_what_each_of_an_edges_two_figures_is_and_how_to_measure_a_node(tmp_path):
+    circuit = circuits.Circuit([("m0", "logits"), ("input", "m0"), ("m0", "a1.h0<k>"), ("a1.h0", "logits")])
+    lch.plots.write_circuit_page(tmp_path / "a.html", circuit, circuit.explain(model_of(), TASK[1:]))
+    data = page_data(tmp_path / "a.html")
+    (mlp,) = [node for node in data["nodes"] if node["name"] == "MLP 0"]
+    assert "cut together" in mlp["facts"][0]
+    assert all(edge["text"].startswith("Cutting this edge alone") for edge in data["edges"])
+    line = data["measuringLine"].replace("ROWS", str(mlp["tableRows"]))
+    by_hand = circuits.Circuit([("m0", "logits"), ("m0", "a1.h0<k>")]).evaluate(model_of(), TASK[1:])
+    assert (
+        eval(line, {"circuits": circuits, "circuit": circuit, "model": model_of(), "task": TASK[1:]})
+        == by_hand.knockout
+    )
 
 
 def test_an_images_effects_and_attention_lie_over_its_picture(tmp_path):
@@ -123,10 +227,11 @@ def test_an_images_effects_and_attention_lie_over_its_picture(tmp_path):
         with opened(tmp_path / name, width) as page:
             assert_fits(page)
             head = nodes.query("kind == 'heads'").index[0]
-            page.locator(f'[data-node="{head}"]').click()
+            page.evaluate(f"location.hash = 'node={head}'")
             picture = page.locator("#panel .picture").first
-            assert (picture.locator("image").count(), picture.locator("rect").count()) == (1, 4)
-            assert page.locator(".behaviour img").count() == 1
+            expect(picture.locator("rect")).to_have_count(4)
+            assert picture.locator("image").count() == 1
+            assert page.locator(".behaviour img, #prompt img, #prompt image").count() > 0
 
 
 def test_a_page_says_when_its_graph_has_another_baseline(tmp_path):

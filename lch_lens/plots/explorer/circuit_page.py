@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import html
 import os
+from typing import NamedTuple
 
 import pandas as pd
 
 from lch_lens.calls import public
 from lch_lens.circuits import Circuit, Explanation, Reference
-from lch_lens.circuits.explaining.promoted_tokens import SMALLEST_DIRECT_SHARE
 from lch_lens.circuits.fitting.report_summary import kinds_in_words
 from lch_lens.circuits.table_origin import ORIGIN_COLUMN
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import BASELINES
 from lch_lens.plots.circuit_figures import CurveLine, curve_lines
-from lch_lens.plots.explorer import Explorer, Headline, PageExample, row_name, row_order, write_explorer
-from lch_lens.plots.page import Html, Section, as_markup, folded
-from lch_lens.plots.panels import AttentionRow, EffectRow, Panel, rounded
+from lch_lens.plots.explorer.circuit_items import circuit_columns, circuit_links, circuit_nodes, effect_source
+from lch_lens.plots.explorer.drawn_items import row_name, row_order
+from lch_lens.plots.explorer.explorer_page import Explorer, PageExample, write_explorer
+from lch_lens.plots.explorer.figure_wording import Wording, answer_in_words, metric_in_words
+from lch_lens.plots.explorer.panels import rounded
+from lch_lens.plots.page import Html, Section, as_markup, folded, with_line_breaks_shown
 from lch_lens.tasks.displayed_example import DisplayedExample
 
 _HEADLINES = {
@@ -29,6 +33,20 @@ _HEADLINES = {
 """For each number of a `Report`, its name on the page and the words that follow its value."""
 _BASELINE_PHRASES = {name: f"its {name.replace('_', ' ')} value" for name in BASELINES} | {"zero": "zero"}
 _MOST_TOKENS_IN_MAP = 256
+_LEGEND = (
+    "Each node lies over the token where it matters most in the prompt above. Heads have square corners.",
+    "Blue helps the behaviour, and orange hinders it. The deeper the shade, the larger the effect. What is too "
+    "uncertain to say has no colour.",
+)
+_MEASURING_LINE = "circuits.Circuit(circuit.to_frame().loc[ROWS]).evaluate(model, task).knockout"
+
+
+class _Headline(NamedTuple):
+    """One of the large numbers at the top of the page."""
+
+    name: str
+    value: str
+    meaning: str
 
 
 @public
@@ -49,11 +67,9 @@ def write_circuit_page(
     prompt = _prompt_of_matching_explanation(circuit, explanation)
     if reference is not None and circuit.model not in (None, reference._means.model):
         raise CentroidError(f"This reference is of {reference._means.model}, not {circuit.model}. Pass that model's.")
-    tokens = dict(zip(explanation.effect_map["position"], explanation.effect_map["token"], strict=True))
-    nodes = _placed_nodes(explanation, positions=list(tokens))
-    columns = list(tokens.values())
-    if (nodes["column"] == len(tokens)).any():
-        columns.append("(others)")
+    wording = Wording.of(prompt, [*explanation.nodes["effect"], *explanation.edges["effect"]])
+    examples = _page_examples(explanation, prompt)
+    columns, column_of_node = circuit_columns(explanation, prompt)
 
     charts: dict[str, object] = {}
     sections: list[Section] = []
@@ -61,26 +77,23 @@ def write_circuit_page(
         lines = [_line_data(circuit.curve, line) for line in curve_lines(circuit.curve)]
         charts["curve"] = {"sizes": circuit.curve["size"].tolist(), "lines": lines}
         sections.append(("Smaller circuits", Html('<div id="curve"></div>')))
-    if prompt.grid or len(tokens) <= _MOST_TOKENS_IN_MAP:
-        charts["map"] = _map_data(explanation)
-        charts["mapColumns"] = list(tokens.values())
-        heading = "The effects of all units, by layer and position"
-        sections.append((heading, Html('<div id="map" class="scrolls"></div>')))
+    if prompt.grid or len(prompt.tokens) <= _MOST_TOKENS_IN_MAP:
+        map_columns = [column._asdict() for column in columns if column.position is not None]
+        charts["map"] = {"rows": _map_rows(explanation, wording), "columns": map_columns}
+        sections.append(("The effects of all units, by layer and position", _map_markup(explanation, wording)))
 
-    logits_panel = Panel(["Choose a node in the graph, or one of those below."])
     explorer = Explorer(
         title=_title(circuit, prompt),
-        prompt=prompt,
+        heading=_heading(circuit, explanation, prompt, examples[explanation._example_index]),
+        legend=_LEGEND,
+        examples=examples,
         prompt_key=explanation._example_index,
-        examples=_page_examples(explanation, prompt),
-        facts=_baseline_facts(circuit, explanation),
-        headlines=_headlines(circuit),
-        note=_note_on_headlines(circuit),
-        nodes=nodes,
-        edges=explanation.edges,
-        panels=[*_node_panels(nodes, circuit, explanation, reference), logits_panel],
+        grid=prompt.grid,
         columns=columns,
-        charts=charts,
+        nodes=circuit_nodes(circuit, explanation, reference, column_of_node, wording),
+        edges=circuit_links(explanation, wording),
+        measuring_line=_MEASURING_LINE,
+        other_data=charts,
         sections=[*sections, *_method_and_tables(circuit, explanation)],
     )
     write_explorer(path, explorer)
@@ -98,23 +111,13 @@ def _prompt_of_matching_explanation(circuit: Circuit, explanation: Explanation) 
 def _title(circuit: Circuit, prompt: DisplayedExample) -> str:
     """Return a title such as "How gpt2 chooses ' are' over ' is'"."""
     model = circuit.model or "the model"
+    if prompt.target is not None:
+        return f"What drives {prompt.target} in {model}"
     if not prompt.toward:
         return f"How {model} makes its prediction"
     if not prompt.versus:
         return f"How {model} chooses {prompt.toward}"
     return f"How {model} chooses {prompt.toward} over {prompt.versus}"
-
-
-def _placed_nodes(explanation: Explanation, positions: list[int]) -> pd.DataFrame:
-    """Return the graph's nodes, each with the `column` of the token where it matters most, for the page to draw.
-
-    A node with no effect in the example shown goes in one more column, after those of `positions`. A node is `unsure`
-    if its effect is within two standard errors of zero.
-    """
-    column_of_position = {position: column for column, position in enumerate(positions)}
-    columns = explanation.places["position"].map(column_of_position).fillna(len(positions)).astype(int)
-    is_within_error = explanation.nodes["effect"].abs() < 2 * explanation.nodes["stderr"]
-    return explanation.nodes.assign(column=columns, disagrees=False, unsure=is_within_error)
 
 
 def _page_examples(explanation: Explanation, prompt: DisplayedExample) -> dict[int, PageExample]:
@@ -125,6 +128,29 @@ def _page_examples(explanation: Explanation, prompt: DisplayedExample) -> dict[i
         example: PageExample(tokens, explanation._pictures.get(example))
         for example, tokens in tokens_by_example.items()
     }
+
+
+def _heading(circuit: Circuit, explanation: Explanation, prompt: DisplayedExample, example: PageExample) -> Html:
+    """Return the top of the page: the prompt or its picture, the answers, the metric, and the circuit's results."""
+    texts = {
+        "Prompt": "".join(prompt.tokens),
+        "Counterfactual": prompt.counterfactual,
+        "Answer": answer_in_words(prompt),
+        "Metric": metric_in_words(prompt),
+        **_baseline_facts(circuit, explanation),
+    }
+    cells = {name: html.escape(with_line_breaks_shown(text)) for name, text in texts.items() if text}
+    if example.picture is not None:
+        cells["Prompt"] = f'<img src="{example.picture_url()}" alt="the input">'
+    entries = "".join(f"<dt>{name}</dt><dd>{cell}</dd>" for name, cell in cells.items())
+    boxes = ""
+    for headline in _headlines(circuit):
+        name, value, meaning = map(html.escape, headline)
+        boxes += f"<div>{name}<br><strong>{value}</strong><small>{meaning}</small></div>"
+    return Html(
+        f'<dl class="behaviour">{entries}</dl><div class="figures">{boxes}</div>'
+        f'<p class="note">{html.escape(_note_on_headlines(circuit))}</p><h2>The graph</h2>'
+    )
 
 
 def _baseline_facts(circuit: Circuit, explanation: Explanation) -> dict[str, str]:
@@ -138,7 +164,7 @@ def _baseline_facts(circuit: Circuit, explanation: Explanation) -> dict[str, str
     return facts
 
 
-def _headlines(circuit: Circuit) -> list[Headline]:
+def _headlines(circuit: Circuit) -> list[_Headline]:
     """Return the percentages for the top of the page, such as error and faithfulness, each with any finite interval."""
     if circuit.report is None:
         return []
@@ -149,7 +175,7 @@ def _headlines(circuit: Circuit) -> list[Headline]:
             continue
         low, high = rounded(circuit.report.intervals.get(field, (None, None)))
         interval = "" if low is None or high is None else f" ({low:.0%} to {high:.0%})"
-        headlines.append(Headline(name, f"{value:.0%}", meaning + interval))
+        headlines.append(_Headline(name, f"{value:.0%}", meaning + interval))
     return headlines
 
 
@@ -175,59 +201,42 @@ def _line_data(curve: pd.DataFrame, line: CurveLine) -> dict[str, object]:
     return data
 
 
-def _map_data(explanation: Explanation) -> list[dict[str, object]]:
+def _map_rows(explanation: Explanation, wording: Wording) -> list[dict[str, object]]:
     """Return the JSON of the map of effects: values by position for each layer and kind, the last layer first."""
-    table = explanation.effect_map.reindex(columns=["kind", "layer", "site", "effect"])  # Only SAEs have a site.
+    effects = explanation.effect_map if explanation._example_map is None else explanation._example_map
+    table = effects.reindex(columns=["kind", "layer", "site", "effect"])  # Only SAEs have a site.
     effects_by_row = dict(list(table.groupby(["kind", "layer", "site"], dropna=False)["effect"]))
     rows: list[dict[str, object]] = []
     for key in sorted(effects_by_row, key=lambda key: -row_order(*key)):
         kind, layer, site = key
         suffix = " error" if kind == "error" else ""
-        rows.append({"name": row_name(kind, layer, site) + suffix, "values": rounded(effects_by_row[key])})
+        values = rounded(wording.without_noise(effects_by_row[key]))
+        rows.append({"name": row_name(kind, layer, site) + suffix, "values": values})
     return rows
+
+
+def _map_markup(explanation: Explanation, wording: Wording) -> Html:
+    """Return the place of the map, after a sentence on what its shades are, and which prompts they come from."""
+    if explanation._example_map is None:
+        examples = f"It is the mean over {explanation.n_examples} examples, over the positions of the prompt above."
+    else:
+        examples = "The prompts differ in length, so this is of the prompt above alone."
+    note = (
+        f"When all units are removed together, {wording.metric} falls. A cell is the share of that fall which "
+        f"integrated gradients give to one layer's units at one position. {examples}"
+    )
+    return Html(f'<p class="note">{html.escape(note)}</p><div id="map"></div>')
 
 
 def _method_and_tables(circuit: Circuit, explanation: Explanation) -> list[Section]:
     """Return the page's last sections: how the graph was made, and the circuit's tables, folded away."""
     method = (
-        "Each node lies over the token where it matters most in the prompt above. Prompts of several lengths are lined "
-        f"up at their ends in the map. Examples and the map come from {explanation.n_examples} examples, and edges "
-        f"from {explanation.n_edge_examples}. An edge marked ≈ is a first-order estimate."
+        f"The panels draw on {explanation.n_examples} examples, and the edges on "
+        f"{explanation.n_edge_examples}. An edge is cut by showing its target alone the source's removed value. "
+        f"A ± is a standard error over the examples. In the table of units, “effect” is {effect_source(circuit)}."
     )
     units = circuit.to_frame().drop(columns=ORIGIN_COLUMN).dropna(axis="columns", how="all")
     sections: list[Section] = [("Method", method), ("", folded("Every unit", as_markup(units)))]
     if circuit.curve is not None:
         sections.append(("", folded("The curve", as_markup(circuit.curve))))
     return sections
-
-
-def _node_panels(
-    nodes: pd.DataFrame, circuit: Circuit, explanation: Explanation, reference: Reference | None
-) -> list[Panel]:
-    """Return each node's panel: its effect, what it fires on and promotes or where it attends, and where it matters."""
-    panels = [Panel(_effect_facts(node.effect, node.stderr, is_unsure=node.unsure)) for node in nodes.itertuples()]
-    if reference is not None:
-        unit_keys = circuit._provenance.counts or reference._ranges  # A circuit made by hand has none of its own.
-        for meaning in reference._ranges_and_examples(nodes, unit_keys).itertuples():
-            panels[meaning.unit].add_meaning(meaning, reference.description)
-    # Promoted tokens are noise for a neuron that acts mostly through later layers.
-    acts_directly = explanation.tokens["direct"] >= SMALLEST_DIRECT_SHARE
-    for unit, tokens in explanation.tokens[acts_directly].groupby("unit"):
-        panels[unit].add_promoted(tokens)
-    for unit, patterns in explanation.attention.groupby("unit"):
-        panels[unit].add_attention(AttentionRow(row.example, row.query, row.weights) for row in patterns.itertuples())
-    for unit, examples in explanation.examples.groupby("unit"):
-        rows = [EffectRow(row.example, row.effects, f"{row.effect:+.2f}") for row in examples.itertuples()]
-        panels[unit].add_effects("Where it matters most", rows)
-    return panels
-
-
-def _effect_facts(effect: float, stderr: float, *, is_unsure: bool) -> list[str]:
-    """Return a sentence on a node's effect, if known. With a standard error, it says if the node helps or hinders."""
-    if pd.isna(effect):
-        return []
-    if pd.isna(stderr):
-        return [f"Its effect is {effect:+.3g}."]
-    direction = "helps" if effect > 0 else "hinders"
-    verdict = "that is within its error" if is_unsure else f"it {direction} the behaviour"
-    return [f"Its effect is {effect:+.3g} ± {stderr:.2g}: {verdict}."]
