@@ -27,6 +27,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     add("--toward", help='the answer, such as " Paris" (default: the model\'s own)')
     add("--versus", help="another answer, to explain the difference between the two")
     arguments.add_separator(add)
+    arguments.add_target(add)
     add("--counterfactual", metavar="PROMPT", help="whose values removed units take (default: their means)")
     add("--chat", action="store_true", help="give the text as a user's message, through the chat template")
     add("--step", type=int, default=0, metavar="N", help="which token of the reply to explain, from 0 (default: 0)")
@@ -65,14 +66,10 @@ def add_to(subcommands: arguments.Subcommands) -> None:
 def run(args: argparse.Namespace) -> None:
     """Print the graph's summary, words, groups and nodes, and write the files."""
     from lch_lens import circuits
-    from lch_lens.circuits.formats.neuronpedia import check_names
     from lch_lens.circuits.tracing.graph_summary import likeliest_answers
 
-    if (args.scan or args.slug) and not args.neuronpedia:
-        raise CentroidError("--scan and --slug go with --neuronpedia FILE.")
-    check_names(args.scan, args.slug)
-    if args.template_option and not args.chat:
-        raise CentroidError("--template-option is for the chat template. Add --chat.")
+    _check_flags(args)
+    target = parsed.target_of(args)
     prompt = _prompt(args.input, as_chat=args.chat)
     counterfactual = None if args.counterfactual is None else _prompt(args.counterfactual, as_chat=args.chat)
     reference = _reference(args)
@@ -83,9 +80,12 @@ def run(args: argparse.Namespace) -> None:
             reference = circuits.Reference.of(model, reference, units=args.units, seed=args.seed, **batching)
         reference.save(args.save_reference)
     settings = parsed.keywords(args, "toward", "versus", "separator", "size", "step", "units", "check", "seed")
+    settings["target"] = target
     graph = circuits.trace(model, prompt, reference=reference, counterfactual=counterfactual, **settings, **batching)
 
-    print(f"{graph.summary()}\n\nThe likeliest answers: {likeliest_answers(graph)}.")
+    print(graph.summary())
+    if target is None:
+        print(f"\nThe likeliest answers: {likeliest_answers(graph)}.")
     _print_tables(graph)
     if args.save:
         graph.save(args.save)
@@ -96,6 +96,19 @@ def run(args: argparse.Namespace) -> None:
 
         plots.write_graph_page(args.html, graph)
         print(f"\nOpen {args.html} to explore it.")
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    """Refuse flags that don't go together, before the model is loaded."""
+    from lch_lens.circuits.formats.neuronpedia import check_names
+
+    if (args.scan or args.slug) and not args.neuronpedia:
+        raise CentroidError("--scan and --slug go with --neuronpedia FILE.")
+    check_names(args.scan, args.slug)
+    if args.target is not None and args.neuronpedia:
+        raise CentroidError("Neuronpedia's graphs end at a logit, so --target takes no --neuronpedia. Use --html.")
+    if args.template_option and not args.chat:
+        raise CentroidError("--template-option is for the chat template. Add --chat.")
 
 
 def _print_tables(graph: Graph) -> None:

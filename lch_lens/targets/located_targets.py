@@ -206,6 +206,8 @@ def locate_target(target: Target, anatomy: Anatomy) -> LocatedTarget:
             "A target lies at one token of the prompt, and this model's encoder and decoder each have their own "
             "tokens. Give answers in place of target=."
         )
+    if target.absent_sae is not None:
+        raise CentroidError("The target is an SAE's latent. Pass that SAE, as it was then, among load's saes=.")
     if target.direction is not None:
         return _locate_direction(target.direction, target.position, anatomy)
     assert target.index is not None

@@ -30,6 +30,8 @@ class Target:
     index: int | None = None
     """A neuron's or a latent's number."""
     sae: nn.Module | None = None
+    absent_sae: str | None = None
+    """In place of `sae`, the mark of one that a file names and that the user didn't pass."""
     direction: Direction | None = None
     position: int | None = None
     """The token, which counts from the end if it is negative. None if the user named none."""
@@ -54,7 +56,8 @@ class Target:
 
     def to_file_contents(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Return what a file stores: tensors by name, and fields for JSON. Of an SAE, it has only the mark."""
-        fields = {"layer": self.layer, "index": self.index, "position": self.position, "sae": marks_of(self.saes)}
+        mark = next(iter(marks_of(self.saes)), self.absent_sae)
+        fields = {"layer": self.layer, "index": self.index, "position": self.position, "sae": mark}
         if self.direction is None:
             return {}, fields
         return {_VECTOR_KEY: self.direction.vector}, fields | {"layer": self.direction.layer}
@@ -63,15 +66,15 @@ class Target:
     def from_file_contents(
         cls, tensors: Mapping[str, Tensor], fields: Mapping[str, Any], saes: Sequence[nn.Module]
     ) -> Target:
-        """Return the target that `to_file_contents` stored. A latent's SAE must be among `saes`."""
+        """Return the target that `to_file_contents` stored. A latent can be run only if its SAE is among `saes`."""
         if _VECTOR_KEY in tensors:
             return cls(direction=Direction(tensors[_VECTOR_KEY], fields["layer"]), position=fields["position"])
-        if not fields["sae"]:
+        if fields["sae"] is None:
             return cls(layer=fields["layer"], index=fields["index"], position=fields["position"])
         for sae, mark in zip(saes, marks_of(saes), strict=True):
-            if is_same_sae(mark, fields["sae"][0]):
+            if is_same_sae(mark, fields["sae"]):
                 return cls(sae=sae, index=fields["index"], position=fields["position"])
-        raise CentroidError("The target is an SAE's latent. Pass that SAE, as it was, among load's saes=.")
+        return cls(absent_sae=fields["sae"], index=fields["index"], position=fields["position"])
 
 
 def refuse_beside_target(**arguments: object) -> None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example
 from lch_lens.patching.precision import PrecisionName
+from lch_lens.targets.target import Target
 from lch_lens.tasks.answers import Branch, TokenAnswer
 from lch_lens.tasks.case import Case
 from lch_lens.tasks.pair_batch import PairBatch
@@ -35,16 +36,20 @@ class StoredPrompt:
     model_kwargs: Mapping[str, bool | int | float | str | None]
     """The user's arguments of the forward pass. Those that a file can't hold are left out."""
     precision: PrecisionName
+    target: Target | None = None
+    """What was explained in place of answers, if anything."""
 
     @classmethod
-    def of(cls, batch: PairBatch, preprocessor: Preprocessor, precision: PrecisionName) -> StoredPrompt:
+    def of(
+        cls, batch: PairBatch, preprocessor: Preprocessor, precision: PrecisionName, target: Target | None
+    ) -> StoredPrompt:
         """Return a CPU copy of a traced pair's prompt."""
         (pair,) = batch.pairs
         columns = {name: batch.prompts.kwargs[name].cpu() for name in preprocessor.columns_for_model(pair.prompt)}
         model_kwargs = {
             name: value for name, value in preprocessor.kwargs.items() if isinstance(value, int | float | str | None)
         }
-        return cls(batch.prompts.input[0].cpu().clone(), columns, pair.answers, model_kwargs, precision)
+        return cls(batch.prompts.input[0].cpu().clone(), columns, pair.answers, model_kwargs, precision, target)
 
     def pair(self, counterfactual: StoredCounterfactual | None) -> Pair:
         """Return the pair that was traced, given the graph's counterfactual."""
@@ -56,18 +61,25 @@ class StoredPrompt:
         """Return what a graph's file stores: the tensors by name, and the other fields in a form that JSON can hold."""
         tensors = {_INPUT: self.input} | {_COLUMN_PREFIX + name: column for name, column in self.columns.items()}
         answers = [branch.last_tokens for (branch,) in self.answers]
-        return tensors, {"answers": answers, "model_kwargs": self.model_kwargs, "precision": self.precision}
+        fields = {"answers": answers, "model_kwargs": self.model_kwargs, "precision": self.precision}
+        if self.target is None:
+            return tensors, fields
+        target_tensors, target_fields = self.target.to_file_contents()
+        return tensors | target_tensors, fields | {"target": target_fields}
 
     @classmethod
-    def from_file_contents(cls, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> StoredPrompt:
-        """Return the prompt that `to_file_contents` stored. Tensors under other names are ignored."""
+    def from_file_contents(
+        cls, tensors: Mapping[str, Tensor], fields: Mapping[str, Any], saes: Sequence[nn.Module]
+    ) -> StoredPrompt:
+        """Return the prompt that `to_file_contents` stored, with a target's SAE if that is among `saes`."""
         columns = {
             name.removeprefix(_COLUMN_PREFIX): tensor
             for name, tensor in tensors.items()
             if name.startswith(_COLUMN_PREFIX)
         }
         answers = tuple((Branch(tail=(), last_tokens=tuple(tokens)),) for tokens in fields["answers"])
-        return cls(tensors[_INPUT], columns, answers, fields["model_kwargs"], fields["precision"])
+        target = Target.from_file_contents(tensors, fields["target"], saes) if "target" in fields else None
+        return cls(tensors[_INPUT], columns, answers, fields["model_kwargs"], fields["precision"], target)
 
 
 def _as_example(stored: StoredPrompt | StoredCounterfactual, name: str) -> Example:

@@ -51,6 +51,9 @@ def _no_group_edges() -> pd.DataFrame:
 class Graph:
     """The units that one answer needs most, and the edges between them. A positive effect helps the answer.
 
+    If it was traced with a `target=`, that stands for the answer and the logits. Its value is the `metric`,
+    `predictions` and `promoted` are empty, and every probability is NaN.
+
     Attributes:
         nodes: The tokens and the units, by the size of their `measured` effect, or of `effect` if the graph wasn't
             checked. `kind` ("tokens", "heads", "neurons", "mlps", or with SAEs "latents" and "error"), `layer`,
@@ -292,6 +295,11 @@ class Graph:
             scan: Neuronpedia's own id of the model. Defaults to the last part of the model's name in lower case, and
                 for GPT-2 to "gpt2-small".
         """
+        if self._example.target is not None:
+            raise CentroidError(
+                f"Neuronpedia's graphs end at a logit, and this one ends at {self._example.target}. Use save, or "
+                "plots.write_graph_page."
+            )
         model = str(self._provenance.model)
         write_neuronpedia(
             path, model, self.nodes, self.edges, self._example, self.probability, self.finding, scan=scan, slug=slug
@@ -311,7 +319,7 @@ class Graph:
 
         Args:
             path: The file to read.
-            saes: The SAEs of a graph of latents. The file doesn't hold them, and running the graph needs them.
+            saes: The SAEs of its latents, and of its target. The file doesn't hold them, and running it needs them.
         """
         graph = cls(**read_graph_fields(path, saes))
         return with_groups(graph) if graph.groups.empty else graph  # A file before version 3 has no groups.

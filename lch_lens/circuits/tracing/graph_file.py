@@ -17,7 +17,8 @@ from lch_lens.circuits.formats.circuit_file import decode_provenance, encode_pro
 from lch_lens.circuits.formats.stored_counterfactual import StoredCounterfactual
 from lch_lens.circuits.formats.stored_prompt import StoredPrompt
 from lch_lens.files import Format
-from lch_lens.patching.units.unit_choice import given_saes
+from lch_lens.latents.marks import are_among
+from lch_lens.patching.units.unit_choice import given_saes, marks_of
 from lch_lens.tasks.displayed_example import DisplayedExample
 
 if TYPE_CHECKING:
@@ -68,13 +69,19 @@ def save_graph(path: str | os.PathLike[str], graph: Graph) -> None:
 def read_graph_fields(path: str | os.PathLike[str], saes: nn.Module | Sequence[nn.Module]) -> dict[str, Any]:
     """Return the arguments of `Graph` that a file of any version holds. What an older one lacks is left out."""
     tensors, fields = _FORMAT.load(path)
+    unit_saes = given_saes(saes)
+    provenance = decode_provenance(tensors, fields["known"])
+    prompt = StoredPrompt.from_file_contents(tensors, fields["prompt"], unit_saes) if "prompt" in fields else None
+    target_saes = prompt.target.saes if prompt and prompt.target else []
+    if not are_among(marks_of(target_saes), provenance.sae_marks):  # The target's SAE wasn't among the units too.
+        unit_saes = [sae for sae in unit_saes if sae not in target_saes]
     return {
         **{name: fields[name] for name in _PLAIN_FIELDS if name in fields},
         **{name: _decode_table(name, fields[name]) for name in _TABLES if name in fields},
         "_example": DisplayedExample(**fields["shown"]),
         "_picture": tensors.get(_PICTURE),
-        "_provenance": replace(decode_provenance(tensors, fields["known"]), saes=given_saes(saes)),
-        "_prompt": StoredPrompt.from_file_contents(tensors, fields["prompt"]) if "prompt" in fields else None,
+        "_provenance": replace(provenance, saes=unit_saes),
+        "_prompt": prompt,
         "_counterfactual": StoredCounterfactual.from_tensors(tensors),
     }
 

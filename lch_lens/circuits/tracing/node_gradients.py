@@ -30,6 +30,7 @@ from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.patcher import require_finite
 from lch_lens.patching.units.unit_set import UnitTable
 from lch_lens.spans import Span
+from lch_lens.targets.located_targets import LocatedTarget
 from lch_lens.tasks.pair_batch import PairBatch
 
 
@@ -115,7 +116,7 @@ class PromptEffects:
 
     Attributes:
         metric: The unedited model's metric.
-        is_readout: Whether the logits read the last residual stream at each position.
+        is_readout: Whether the logits read the last residual stream at each position, or a target is read there.
     """
 
     def __init__(self, units: UnitTable, baseline: Baseline, batch: PairBatch) -> None:
@@ -126,12 +127,17 @@ class PromptEffects:
         sites = [*(group.site for group in units.groups), *self._output_sites.values()]
         # A causal language model's answer is read at a known token. Its stream may be several, as Gemma 3n's is.
         answer_columns = batch.columns if units.anatomy.is_causal and not units.anatomy.classes else None
-        if answer_columns is None:
+        if answer_columns is None and batch.target is None:
             sites.append(last_stream)
         self.metric, self._site_gradients = _forward_and_backward(units, batch, sites)
         self.is_readout: Bool[Tensor, " position"]
         if not units.by_position:
             self.is_readout = torch.ones(1, dtype=torch.bool, device="cpu")
+        elif isinstance(batch.target, LocatedTarget):
+            n_positions = len(self._site_gradients[units.groups[0].site])
+            self.is_readout = torch.arange(n_positions, device="cpu") == batch.target.position_in(
+                n_positions, "the input"
+            )
         elif answer_columns is None:
             self.is_readout = self._site_gradients[last_stream].any(dim=-1).cpu()
         else:

@@ -51,7 +51,9 @@ from lch_lens.patching.units.unit_choice import names_in, require_traceable, sae
 from lch_lens.reference.made_up_images import image_numbers, made_up_image
 from lch_lens.reference.reference import Reference
 from lch_lens.reference.stored_means import model_name
+from lch_lens.targets.target import Target, refuse_beside_target
 from lch_lens.tasks.displayed_example import DisplayedExample, display_example, logit_names, picture_of
+from lch_lens.tasks.metrics import PairMetric
 from lch_lens.tasks.task_data import Scope, TaskData, pair_data, prompt_preprocessor
 
 _MOST_NODES = 1000
@@ -68,6 +70,7 @@ def trace(
     reference: Any = None,
     *,
     counterfactual: Any = None,
+    target: Any = None,
     step: int = 0,
     units: str | nn.Module | Sequence[str | nn.Module] = ("heads", "neurons"),
     check: bool = True,
@@ -95,6 +98,9 @@ def trace(
         reference: A `Reference`, or the data for one. A removed unit takes its mean there. Defaults to a sample of the
             model's own text; for an image, to made-up images that show nothing; and else to this prompt's own tokens.
         counterfactual: Another input, whose values removed units then take in place of the means.
+        target: A value inside the model to explain, in place of an answer: a neuron, as `("neurons", layer, index)`;
+            an SAE's latent, as `(sae, index)`; or a `Direction`. It is read at the last token, unless a position
+            follows, as in `(direction, -2)`. Its value is then the metric, and the nodes are units before it.
         step: Which token of a longer reply to explain, from 0. The reply is `toward`, or else the model's greedy one.
             Only that token of `toward` and `versus` counts.
         units: "heads", "neurons", "mlps", SAEs, or a list of those. Edges pass through whatever is left out. An SAE of
@@ -123,6 +129,10 @@ def trace(
     saes = saes_in(kinds)
     _check_arguments(anatomy, kinds, size, step, seed)
     prompt_pair = _one_prompt(prompt, counterfactual)
+    parsed_target = None if target is None else Target.parse(target)
+    if target is not None:
+        refuse_beside_target(toward=toward, versus=versus, step=step or None, separator=separator)
+        separator = ""  # No answer follows, so the prompt keeps any final space.
     settings = RunSettings(
         batch_size=batch_size,
         processor=processor,
@@ -131,15 +141,17 @@ def trace(
         precision=precision,
         model_kwargs=model_kwargs,
     )
-    preprocessor = prompt_preprocessor(anatomy, saes, settings)
+    preprocessor = prompt_preprocessor(anatomy, saes if parsed_target is None else saes + parsed_target.saes, settings)
     preprocessor.require_chat([prompt_pair.prompt])
     preprocessor.find_tokenizer()  # The graph shows tokens as text, also if the prompt is given as tokens.
     question = tokenise_question(prompt_pair, toward, versus, step, separator, preprocessor)
     baseline_name = "mean" if counterfactual is None else "counterfactual"
     scope = Scope(kinds, layers=None, by_position=True, baseline=baseline_name)
+    metric: PairMetric | Target = parsed_target or "logit_diff"
 
-    with pair_data([question.pair], "logit_diff", preprocessor, scope, baseline_name, "Trace", settings) as prompt_data:
-        pair, probabilities = find_traced_token(prompt_data, question)
+    with pair_data([question.pair], metric, preprocessor, scope, baseline_name, "Trace", settings) as prompt_data:
+        traced = find_traced_token(prompt_data, question)
+        pair = traced.pair
         data = replace(prompt_data, pairs=[pair], n_positions=pair.length or prompt_data.n_positions)
         batch = data.batch([pair])
         require_laws(anatomy, ["tokens"], layers=None, example=batch.prompts)
@@ -154,7 +166,6 @@ def trace(
         baseline: Baseline = means.means.baseline("mean", node_units) if counterfactual is None else Counterfactual()
 
         example = display_example(data, pair)
-        probability = float(probabilities[list(pair.answers[0][0].last_tokens)].sum())
         positions = token_positions(data, question.pair.length, with_template=template_tokens)
         regions = [] if image is None else find_regions(data, batch, size)
         checks = None
@@ -162,7 +173,7 @@ def trace(
             runner = VariantRunner(Experiment(replace(data, units=node_units), baseline))
             tables = measured_graph(runner, positions, regions, size, seed)
             _warn_of_rounding(runner, tables.nodes)
-            checks = ablation_checks(runner, tables.nodes, probability, seed)
+            checks = ablation_checks(runner, tables.nodes, traced.probability, seed)
         else:
             tables = predicted_graph(node_units, baseline, batch, positions, regions, size)
         if image is None:
@@ -173,7 +184,9 @@ def trace(
 
         provenance = Provenance(
             model=model_name(node_units),
-            counts=data.units.counts,
+            counts=data.all_units.counts,
+            target=example.target,
+            left_out=data.left_out,
             architecture=Architecture.of(anatomy),
             prepend_bos=preprocessor.prepend_bos,
             had_bos=data.has_bos,
@@ -182,7 +195,8 @@ def trace(
             saes=saes,
             means=means.restricted_to(data.units.keys),
         )
-        acting_directly = _nodes_acting_directly(nodes, edges)
+        # What a unit promotes among the logits says nothing of what it does to a target.
+        acting_directly = _nodes_acting_directly(nodes, edges) if target is None else nodes[:0]
         graph = Graph(
             nodes=nodes,
             edges=edges,
@@ -190,8 +204,8 @@ def trace(
             regions=None if image is None else region_table(nodes, regions),
             patches=None if image is None else patch_table(tables.node_vectors),
             checks=checks,
-            predictions=_top_predictions(data, probabilities),
-            probability=probability,
+            predictions=_top_predictions(data, traced.probabilities),
+            probability=traced.probability,
             metric=tables.metric,
             reference=reference.description,
             promoted=promoted_tokens(data, acting_directly, _head_outputs(acting_directly, tables.node_vectors)),
@@ -203,7 +217,7 @@ def trace(
             _picture=picture_of(data, pair.prompt),
             _kinds=list(data.units.kinds),
             _provenance=provenance,
-            _prompt=StoredPrompt.of(batch, preprocessor, precision),
+            _prompt=StoredPrompt.of(batch, preprocessor, precision, parsed_target),
             _counterfactual=StoredCounterfactual.of(batch, preprocessor),
         )
         unit_vectors = {row: tables.node_vectors[row] for row in graph._unit_nodes.index}

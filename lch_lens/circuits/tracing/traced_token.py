@@ -6,6 +6,7 @@ earlier tokens are appended to the prompt, so that the graph is always of the ve
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -48,7 +49,14 @@ class TracedToken(NamedTuple):
     pair: Pair
     """The prompt followed by the reply's earlier tokens, with answers of one token."""
     probabilities: Float[Tensor, " vocab"]
-    """The model's prediction after that prompt."""
+    """The model's prediction after that prompt. It is empty if the graph is of a target, which has no answer."""
+
+    @property
+    def probability(self) -> float:
+        """The answer's probability, or NaN for a target."""
+        if not self.pair.answers:
+            return math.nan
+        return float(self.probabilities[list(self.pair.answers[0][0].last_tokens)].sum())
 
 
 def tokenise_question(
@@ -104,6 +112,8 @@ def find_traced_token(data: TaskData, question: Question) -> TracedToken:
     the step stands for its first token.
     """
     pair = question.pair
+    if data.target is not None:
+        return TracedToken(pair, torch.zeros(0, device="cpu"))
     step = question.step
     if question.toward is None:
         for _ in range(step):

@@ -69,8 +69,10 @@ def _runner_of(graph: Graph, model: nn.Module, settings: RunSettings) -> Iterato
     scope = Scope(circuit.kinds_and_saes(), layers=None, by_position=True, baseline=baseline_name)
     pairs = [prompt.pair(graph._counterfactual)]
 
-    with pair_data(pairs, "logit_diff", preprocessor, scope, baseline_name, "Regroup", settings) as data:
-        circuit.require_same_units(data.units)
+    with pair_data(
+        pairs, prompt.target or "logit_diff", preprocessor, scope, baseline_name, "Regroup", settings
+    ) as data:
+        circuit.require_same_units(data.all_units)
         assert circuit.provenance.means is not None
         try:
             means = circuit.provenance.means.for_units(data.units, preprocessor.kwargs)

@@ -27,14 +27,17 @@ def ablation_checks(runner: VariantRunner, nodes: pd.DataFrame, probability: flo
     """Return what removing units together does to the metric, and to the answer's unedited `probability`.
 
     The four rows remove all the graph's units, as many random ones, the units that help, and as many random ones.
+    A target has no probability, so there it is NaN.
     """
     ablations = _ablations_to_check(runner.units, nodes, np.random.default_rng(seed))
-    outcomes = runner.outcomes([Variant(ablation.ids) for ablation in ablations], with_probability=True)
+    variants = [Variant(ablation.ids) for ablation in ablations]
+    outcomes = runner.outcomes(variants, with_probability=runner.batch.target is None)
     rows = [
         (ablation.name, len(ablation.ids), ablation.predicted, outcome.fall, outcome.probability)
         for ablation, outcome in zip(ablations, outcomes, strict=True)
     ]
     checks = pd.DataFrame(rows, columns=["removed", "size", "predicted", "measured", "probability"])
+    checks = checks.astype({"probability": float})
     return checks.assign(left=checks["probability"] / probability)
 
 
