@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from lch_lens.circuits.tracing.grouping.group_labels import listed, word_of
-from lch_lens.circuits.tracing.grouping.group_links import main_route, words_that_matter
+from lch_lens.circuits.tracing.grouping.graph_route import main_route
+from lch_lens.circuits.tracing.grouping.group_labels import listed, word_at, word_of
+from lch_lens.circuits.tracing.grouping.group_links import main_words, words_that_matter
 
 if TYPE_CHECKING:
     from lch_lens.circuits.tracing.graph import Graph
@@ -16,7 +17,6 @@ _HELPING_UNITS_ROW = 2
 """The row of `checks` that removes the units that help. The row after it is their random control."""
 _SMALLEST_PLAIN_SHARE = 0.001
 _SMALLEST_SHOWN_SHARE = 1e-6
-_NAMED_WORDS = 3
 _PLURALS = {"query": "queries", "key": "keys", "value": "values"}
 
 
@@ -48,8 +48,7 @@ def graph_finding(graph: Graph) -> str:
         helping = graph.groups.index[graph.groups["effect"] > 0]
         guess = f"may rest most on the {helping[0]}" if len(helping) else "may rest on none of these units"
         return f"A guess from one gradient, with no group removed: {subject} {guess}."
-    words = words_that_matter(graph)
-    helping_words = [word_of(graph, row) for row in words.index[words > 0][:_NAMED_WORDS]]
+    helping_words = [word_of(graph, row) for row in main_words(graph).index]
     route = _route(graph)
     if helping_words:
         rests = f"rests most on {listed(helping_words)}"
@@ -63,6 +62,13 @@ def graph_finding(graph: Graph) -> str:
 def _subject(graph: Graph) -> str:
     """Return what the graph explains, as a sentence's subject. It is called the answer only if the model gives it."""
     example = graph._example
+    if example.target is not None:
+        place = (
+            ""
+            if example.target_position is None or example.grid
+            else f" at {word_at(example.tokens, example.target_position)}"
+        )
+        return f"the value of {example.target}{place}"
     if example.versus is not None:
         return f"the margin of {example.toward} over {example.versus}"
     if says_answer(graph):
@@ -80,37 +86,50 @@ def _route(graph: Graph) -> str:
     start = ""
     if pd.notna(steps["token"].iloc[0]):
         start = f"from {word_of(graph, steps['token'].iloc[0])} "
-    entered_by = steps.dropna(subset="target").set_index("target")["via"]
+    vias = steps.dropna(subset="target").set_index("target")["via"]
     stops = []
-    for name in steps["source"].dropna():
-        via = entered_by.get(name)
-        stops.append(f"the {_PLURALS[via]} of {name}" if via in ("query", "key") else name)
-    return f"a main route runs {start}through {', then '.join(stops)}"
+    for name in pd.unique(steps[["source", "target"]].stack().dropna()):
+        via = vias.get(name)
+        stops.append(f"the {_PLURALS[via]} of the {name}" if via in ("query", "key") else f"the {name}")
+    end = ""
+    if pd.isna(steps["target"].iloc[-1]):
+        end = ", to the output" if len(stops) > 1 else " to the output"
+    return f"a main route runs {start}through {', then '.join(stops)}{end}"
 
 
 def graph_summary(graph: Graph) -> str:
     """Return `Graph.summary`: the finding, what was done, and the main figures."""
     example = graph._example
+    model = graph._provenance.model
     n_units = len(graph._unit_nodes)
     subject = f"The graph sets it against {example.versus}. It" if example.versus else "The graph"
     baseline = "its counterfactual value" if graph._has_counterfactual else f"its mean over {graph.reference}"
     sentences = [
         graph.finding,
-        f"{graph._provenance.model} gives {example.toward} a probability of {percent(graph.probability)}.",
+        f"The model is {model}."
+        if example.target
+        else f"{model} gives {example.toward} a probability of {percent(graph.probability)}.",
         f"{subject} has {_counted(n_units, 'unit')}, in {_counted(len(graph.groups), 'group')}. A removed unit "
         f"takes {baseline}.",
         _largest_effects(graph),
+        _checks(graph),
     ]
-    if graph.checks is None:
-        sentences.append("Its nodes are chosen by the gradient's guesses, which check=True replaces by measurements.")
-    else:
-        helping = graph.checks.iloc[_HELPING_UNITS_ROW]
-        control = graph.checks.iloc[_HELPING_UNITS_ROW + 1]
-        sentences.append(
-            f"Without the {helping['size']} that help, {percent(helping['left'])} of that probability is left; "
-            f"without as many random units, {percent(control['left'])}."
-        )
     return " ".join(sentence for sentence in sentences if sentence)
+
+
+def _checks(graph: Graph) -> str:
+    """Return a sentence on what removing all the helping units does beside random ones, or that nothing was checked."""
+    if graph.checks is None:
+        return "Its nodes are chosen by the gradient's guesses, which check=True replaces by measurements."
+    helping = graph.checks.iloc[_HELPING_UNITS_ROW]
+    control = graph.checks.iloc[_HELPING_UNITS_ROW + 1]
+    if graph._example.target is None:
+        left = f"{percent(helping['left'])} of the probability is left"
+        left_by_control = percent(control["left"])
+    else:
+        left = f"the value is {graph.metric - helping['measured']:.3g}"
+        left_by_control = f"{graph.metric - control['measured']:.3g}"
+    return f"Without the {helping['size']} that help, {left}; without as many random units, {left_by_control}."
 
 
 def _largest_effects(graph: Graph) -> str:

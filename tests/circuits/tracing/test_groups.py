@@ -1,6 +1,8 @@
 """A graph's groups: their figures against removals by hand, their words, and what users do with them."""
 
 import json
+import math
+from dataclasses import replace
 from functools import cache
 
 import pandas as pd
@@ -9,6 +11,7 @@ import torch
 
 import lch_lens as lch
 from lch_lens import circuits
+from lch_lens.circuits.tracing.grouping.group_tables import with_groups
 from tests import zoo
 from tests.circuits.helpers import QUIET, logits_of, model_of
 from tests.judge.edits import Hook
@@ -142,6 +145,102 @@ def test_a_group_is_renamed_knocked_out_and_exported(tmp_path):
     supernodes = {name: ids for name, *ids in content["qParams"]["supernodes"]}
     assert supernodes.keys() == set(graph.groups.index)
     assert supernodes["mine"] == [content["nodes"][row]["node_id"] for row in rows]
+
+
+def test_a_heads_promoted_tokens_are_those_of_its_direct_path():
+    graph, judge = traced("llama", "counterfactual")
+    of_heads = graph.promoted[graph.promoted["unit"].map(graph.nodes["kind"]) == "heads"]
+    row = of_heads["unit"].iloc[0]
+    remove = judge.blended(0, judge.mask(1, units_in(graph.nodes.loc[[row]])))
+    whole, without = (
+        last(judge.run(PROMPT)[0]),
+        last(judge.run(PROMPT, lambda key, _: remove(key, judge.clean[0][key]))[0]),
+    )
+    tokens = [int(token) for token in of_heads["token"][of_heads["unit"] == row]]
+    logits = torch.tensor(of_heads["logit"][of_heads["unit"] == row].tolist(), dtype=torch.float64)
+    # The last norm rescales both passes, so the head's logits are a mixture of theirs, up to a constant.
+    passes = torch.stack([whole[tokens], without[tokens], torch.ones_like(logits)], dim=1).detach()
+    mixture = torch.linalg.lstsq(passes, logits[:, None]).solution[:, 0]
+    torch.testing.assert_close(passes @ mixture, logits, rtol=1e-3, atol=1e-5)
+    assert mixture[0] > 0 > mixture[1]
+
+
+class Planted:
+    """Gives the planted graph's groups and edges the sums of their members' figures."""
+
+    def effects(self, groups):
+        return pd.DataFrame(
+            {"measured": [PLANTED["measured"][rows].sum() for rows in groups.values()], "stderr": math.nan}
+        )
+
+    def links(self, _groups, links):
+        return links.assign(measured=links["effect"], share=links["target"].notna().map({True: 0.5}))
+
+
+WORDS = ["<s>", " big", " owl", " and", " big"]
+PLANTED = pd.DataFrame(
+    [
+        ("tokens", -1, 2, 9.0),
+        ("tokens", -1, 1, 5.0),
+        ("tokens", -1, 3, 4.0),  # Within its error.
+        ("heads", 1, 4, 2.0),
+        ("heads", 1, 4, 1.0),
+        ("heads", 1, 4, -1.0),
+        ("neurons", 0, 2, 0.5),
+        ("heads", 0, 2, -0.01),  # Backups hide it.
+    ],
+    columns=["kind", "layer", "position", "measured"],
+)
+
+
+def planted_induction(**changes):
+    """Return a graph of an induction circuit, written out by hand."""
+    graph = circuits.Graph.load(FIXTURES / "graph-3.safetensors")
+    nodes = PLANTED.assign(index=PLANTED.index, effect=PLANTED["measured"], activation=1, baseline=0)
+    nodes = nodes.assign(token=[WORDS[position] for position in nodes["position"]], stderr=pd.Series([1, 1, 3]))
+    edges = [(3, -1, None, 2), (4, -1, None, 1), (5, -1, None, -1), (6, 3, "value", 0.5)]
+    edges = [(*guessed, None, None) for guessed in edges] + [(7, 3, "key", 0.8, 0.8, 0.5)]
+    edges += [(0, 3, None, 2, None, 1), (1, 7, None, 0, None, 0.9)]
+    to_owl = [0.6, 0, 0.4, 0, 0]
+    fields = {
+        "nodes": nodes,
+        "edges": pd.DataFrame(edges, columns=["source", "target", "via", "effect", "measured", "share"]),
+        "promoted": graph.promoted[:0],
+        "predictions": pd.DataFrame({"token": [" owl"], "probability": 0.5}),
+        "_attention": pd.DataFrame({"unit": [3, 4, 5, 7], "weights": [to_owl, to_owl, to_owl, [0, 1, 0, 0, 0]]}),
+        "_neurons": pd.DataFrame({"unit": [6], "lowest": False, "examples": [[{"token": " bird"}] * 4]}),
+        "_example": replace(graph._example, tokens=WORDS, toward="' owl'"),
+    }
+    return replace(graph, **fields | changes)
+
+
+def test_the_words_for_an_induction_circuit():
+    graph = with_groups(planted_induction(), Planted())
+    attends = "to the token after an earlier ' big' (' owl')"
+    assert graph.groups["label"].to_dict() == {
+        "induction heads at the last token": f"heads that attend {attends} and promote it",
+        "opposing induction head at the last token": f"head that attends {attends} and suppresses it",
+        "early neuron at ' owl'": "early neuron at ' owl' that fires on ' bird' (in a small reference)",
+        "previous-token head at ' owl'": (
+            "head that attends from ' owl' to the token before it (' big') and steers later heads' attention"
+        ),
+    }
+    assert graph.finding == (
+        "The answer ' owl' rests most on ' owl' and the 1st ' big'; a main route runs from the 1st ' big' through the "
+        "previous-token head at ' owl', then the keys of the induction heads at the last token, to the output."
+    )
+
+
+def test_the_words_claim_no_more_than_is_known():
+    predictions = pd.DataFrame({"token": [" the"], "probability": 0.5})
+    graph = planted_induction(predictions=predictions, probability=3e-5, _reference_tokens=10**6)
+    measured = with_groups(graph, Planted())
+    assert measured.finding.startswith("The support for ' owl', which isn't the model's first choice,")
+    assert "a probability of 0.003%" in measured.summary()
+    assert measured.groups["label"]["early neuron at ' owl'"].endswith("fires on ' bird'")
+    for guess in (with_groups(graph), circuits.Graph.load(FIXTURES / "graph-1.safetensors")):
+        assert guess.finding.startswith("A guess")
+        assert pd.concat([guess.groups["measured"], guess.group_edges["measured"]]).isna().all()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -14,8 +15,10 @@ from lch_lens.patching.kinds import KINDS
 if TYPE_CHECKING:
     from lch_lens.circuits.tracing.graph import Graph
 
-_LEAST_ATTENTION_OF_TWO = 0.1
 _MAJORITY = 0.5
+_LEAST_STEERING_SHARE = 0.15
+_LEAST_STEERING_EFFECT = 1 / 3
+"""An edge into queries or keys is in a label if it has that share, and this much of its group's largest effect."""
 _LISTED_WORDS = 3
 _LARGE_REFERENCE = 50_000
 """The top examples among fewer tokens than this say little of what a neuron fires on."""
@@ -42,46 +45,52 @@ def listed(phrases: Sequence[str]) -> str:
     return phrases[0] if len(phrases) == 1 else f"{', '.join(phrases[:-1])} and {phrases[-1]}"
 
 
-def name_groups(roles: NodeRoles, groups: Iterable[list[int]]) -> dict[str, list[int]]:
-    """Return groups of units under short names that differ. Of two with one role, the stronger has the plainer."""
-    named: dict[str, list[int]] = {}
-    for rows in sorted(groups, key=lambda rows: -roles.importance[rows].sum()):
-        plain_name = _name(roles, rows)
-        name = plain_name if plain_name not in named else f"other {plain_name}"
-        named[name if name not in named else f"{plain_name} ({len(named) + 1})"] = rows
-    return named
+def name_groups(roles: NodeRoles, groups: Sequence[list[int]], effects: Iterable[float]) -> list[str]:
+    """Return a short name for each of some groups of units, given their effects. Like names get their layers."""
+    plain_names = [_name(roles, rows, effect) for rows, effect in zip(groups, effects, strict=True)]
+    singulars = [re.sub(r"s\b", "", name) for name in plain_names]  # Names that differ by a plural look alike too.
+    names: list[str] = []
+    for plain_name, singular, rows in zip(plain_names, singulars, groups, strict=True):
+        name = plain_name if singulars.count(singular) == 1 else f"{plain_name} ({_layers(roles, rows)})"
+        names.append(f"{name} #{len(names) + 1}" if name in names else name)
+    return names
 
 
-def _name(roles: NodeRoles, rows: list[int]) -> str:
-    """Return a short name for some units, such as "previous-token heads at ' owl'" or "late neurons at ' of'"."""
-    focus = roles.focus(rows)
+def _layers(roles: NodeRoles, rows: list[int]) -> str:
+    """Return the layers of some units, such as "layer 4" or "layers 7-9"."""
+    layers = roles.graph.nodes["layer"][rows]
+    return f"layer {layers.min()}" if layers.nunique() == 1 else f"layers {layers.min()}-{layers.max()}"
+
+
+def _name(roles: NodeRoles, rows: list[int], effect: float) -> str:
+    """Return a short name for some units, such as "previous-token heads at ' owl'" or "heads copying ' Mary'"."""
     pattern = roles.pattern(rows)
-    position = roles.position(rows)
-    tokens = roles.graph.tokens
+    words = [repr(word) for word in roles.words_read(rows)]
+    place = _place(roles, rows)
     if pattern is not None:
-        words = [pattern, _noun(roles, rows), _place(roles, rows)]
-    elif focus is not None:
-        place = None if position == len(tokens) - 1 else _place(roles, rows)
-        words = [_noun(roles, rows), place, f"reading {tokens[focus.position]!r}"]
+        parts = [pattern, _noun(roles, rows), place]
+    elif words:
+        is_last = roles.position(rows) == len(roles.graph.tokens) - 1
+        copies = words == [roles.graph._example.toward] and roles.acts_directly(rows) and roles.direct[rows].sum() > 0
+        parts = [_noun(roles, rows), None if is_last else place, "copying" if copies else "reading", listed(words)]
     else:
-        words = [roles.depth(rows), _noun(roles, rows), _place(roles, rows)]
-    hinders = not any(map(roles.helps, rows))
-    return " ".join(word for word in ["opposing" if hinders else None, *words] if word)
+        parts = [roles.depth(rows), _noun(roles, rows), place]
+    opposes = effect < 0 and not roles.helps[rows].any()
+    return " ".join(part for part in ["opposing" if opposes else None, *parts] if part)
 
 
-def label_group(roles: NodeRoles, rows: list[int], via: str | None) -> str:
-    """Return a phrase on what a group's nodes are, and on what the evidence shows that they do.
-
-    `via` is the input of later heads through which the group was measured to move them most, if it moves any much.
-    """
-    units = [row for row in rows if row in roles.graph._unit_nodes.index]
+def label_group(roles: NodeRoles, rows: list[int], links: pd.DataFrame) -> str:
+    """Return a phrase on what a group's nodes are and what they do. `links` are its edges onward."""
+    kinds = roles.graph.nodes["kind"]
+    units = [row for row in rows if kinds[row] != "tokens"]
     words = [word_of(roles.graph, row) for row in rows if row not in units]
     if not units:
         return listed(words)
+    attends = _attends(roles, units)
+    subject = [_noun(roles, units)] if attends else [roles.depth(units), _noun(roles, units), _place(roles, units)]
+    label = " ".join(part for part in subject if part)
     # Each of these begins with a verb in the plural.
-    deeds = [_attends(roles, units), _fires_on(roles, units), _acts(roles, units, via)]
-    subject = [_noun(roles, units)] if deeds[0] else [roles.depth(units), _noun(roles, units), _place(roles, units)]
-    label = " ".join(word for word in subject if word)
+    deeds = [attends, _fires_on(roles, units), _moves_output(roles, units, links), _steers(links)]
     clauses = [deed if len(units) > 1 else _in_singular(deed) for deed in deeds if deed]
     if clauses:
         label += f" that {listed(clauses)}"
@@ -96,13 +105,13 @@ def _in_singular(deed: str) -> str:
 
 def _noun(roles: NodeRoles, rows: list[int]) -> str:
     """Return what some units are, such as "head", "neurons" or "heads and neurons"."""
-    nouns = [KINDS[kind].noun for kind in sorted(set(roles.graph.nodes["kind"][rows]))]
+    nouns = [KINDS[kind].noun for kind in sorted(set(roles.graph.nodes["kind"].to_numpy()[rows]))]
     return nouns[0] if len(rows) == 1 else listed([f"{noun}s" for noun in nouns])
 
 
 def _place(roles: NodeRoles, rows: list[int]) -> str | None:
     """Return where some units are, such as "at ' Jordan'". None if they are pooled over an image."""
-    positions = sorted(set(roles.graph.nodes["position"][rows].dropna()))
+    positions = sorted({position for row in rows if (position := roles.position([row])) is not None})
     if not positions:
         return None
     if len(positions) >= _LISTED_WORDS:
@@ -118,38 +127,29 @@ def _own_word(tokens: Sequence[str], position: int) -> str:
 def _attends(roles: NodeRoles, rows: list[int]) -> str | None:
     """Return where some heads attend, if that is to one word or two."""
     position = roles.position(rows)
-    if position is None:
+    if position is None or not roles.words_read(rows):
         return None
     tokens = roles.graph.tokens
-    focus = roles.focus(rows)
-    if focus is None:
-        words = roles.attended_words(rows).head(2)
-        if len(words) < 2 or words.min() < _LEAST_ATTENTION_OF_TWO:
-            return None
-        return f"attend from {_own_word(tokens, position)} to {listed([repr(word) for word in words.index])}"
+    words = listed([repr(word) for word in roles.words_read(rows)])
     pattern = roles.pattern(rows)
-    word = repr(tokens[focus.position])
     if pattern == PREVIOUS_TOKEN:
-        return f"attend from {word_at(tokens, position)} to the token before it ({word})"
+        return f"attend from {word_at(tokens, position)} to the token before it ({words})"
     if pattern == DUPLICATE_TOKEN:
         return f"attend from {word_at(tokens, position)} to its earlier copy"
     if pattern == INDUCTION:
-        return f"attend to the token after an earlier {tokens[position]!r} ({word})"
-    return f"attend from {_own_word(tokens, position)} to {word}"
+        return f"attend to the token after an earlier {tokens[position]!r} ({words})"
+    return f"attend from {_own_word(tokens, position)} to {words}"
 
 
 def _fires_on(roles: NodeRoles, rows: list[int]) -> str | None:
     """Return the word that most of some neurons' top examples in the reference are at, if there is one."""
-    nodes = roles.graph.nodes
-    weights = roles.weights(rows)
     votes: Counter[str] = Counter()
-    for neuron in roles.graph._neurons.itertuples():
-        if neuron.unit not in rows:
-            continue
-        is_below_baseline = nodes["activation"][neuron.unit] < nodes["baseline"][neuron.unit]
-        if neuron.lowest == is_below_baseline and len(neuron.examples) > 1:  # Else they don't show what it does here.
+    neurons = roles.graph._neurons
+    for neuron in neurons[neurons["unit"].isin(rows)].itertuples():
+        shows_this_side = neuron.lowest == _is_below_baseline(roles, neuron.unit)
+        if shows_this_side and len(neuron.examples) > 1:
             for example in neuron.examples:
-                votes[example["token"]] += weights[neuron.unit] / len(neuron.examples)
+                votes[example["token"]] += 1 / len(neuron.examples) / len(rows)
     word = _most_voted(votes)
     if not word:
         return None
@@ -157,38 +157,54 @@ def _fires_on(roles: NodeRoles, rows: list[int]) -> str | None:
     return f"fire on {word!r} (in a small reference)" if is_small else f"fire on {word!r}"
 
 
-def _acts(roles: NodeRoles, rows: list[int], via: str | None) -> str | None:
-    """Return what some units do to the answer by the direct path if that matters, or else to later heads' attention."""
-    if not roles.acts_directly(rows):
-        return "steer later heads' attention" if via in ("query", "key") else None
+def _is_below_baseline(roles: NodeRoles, row: int) -> bool:
+    """Return whether a neuron's or a latent's activation on this prompt is below its baseline."""
+    return bool(roles.graph.nodes["activation"][row] < roles.graph.nodes["baseline"][row])
+
+
+def _steers(links: pd.DataFrame) -> str | None:
+    """Return that a group steers attention, if it helps the answer by a clear edge into queries or keys."""
+    vias = links["via"][
+        (links["share"] >= _LEAST_STEERING_SHARE)
+        & (links["measured"] >= _LEAST_STEERING_EFFECT * links["measured"].abs().max())
+    ]
+    return "steer later heads' attention" if vias.isin(["query", "key"]).any() else None
+
+
+def _moves_output(roles: NodeRoles, rows: list[int], links: pd.DataFrame) -> str | None:
+    """Return what some units do to the answer or the target by the direct path, if that path matters."""
+    measured = links["measured"][links["target"].isna()].dropna()
+    direct = measured.iloc[0] if len(measured) else roles.direct[rows].sum()
+    if not roles.acts_directly(rows, direct):
+        return None
     example = roles.graph._example
-    raises = roles.direct[rows].sum() > 0
-    if roles.graph.predictions.empty:  # The graph is of a unit inside the model, and not of an answer.
-        return f"{'raise' if raises else 'lower'} {example.toward} directly"
+    if example.target is not None:
+        return f"{'raise' if direct > 0 else 'lower'} {example.target} directly"
     if example.versus is not None:
-        ahead, behind = (example.toward, example.versus) if raises else (example.versus, example.toward)
+        ahead, behind = (example.toward, example.versus) if direct > 0 else (example.versus, example.toward)
         return f"favour {ahead} over {behind}"
-    focus = roles.focus(rows)
-    attended = None if focus is None else repr(roles.graph.tokens[focus.position])
-    answer = "it" if attended == example.toward else example.toward
-    if not raises:
+    attended = [repr(word) for word in roles.words_read(rows)]
+    answer = "it" if attended == [example.toward] else example.toward
+    if direct < 0:
         return f"suppress {answer}"
-    favourite = _most_promoted(roles, rows)
-    if favourite is None or repr(favourite) == example.toward:
+    favourite = _promoted_instead(roles, rows)
+    # A head's first token is often noise, unless it copies what it attends to.
+    if favourite is None or (attended and attended != [favourite]):
         return f"promote {answer}"
-    return f"promote {'it' if repr(favourite) == attended else repr(favourite)} more than {example.toward}"
+    return f"promote {'it' if attended else favourite} more than {example.toward}"
 
 
-def _most_promoted(roles: NodeRoles, rows: list[int]) -> str | None:
-    """Return the token that is the first choice of most of some units' direct paths, as they are on this prompt."""
-    nodes = roles.graph.nodes
-    weights = roles.weights(rows)
-    promoted: pd.DataFrame = roles.graph.promoted
+def _promoted_instead(roles: NodeRoles, rows: list[int]) -> str | None:
+    """Return the token, in quotes, that most of some units promote first, without the answer among their next few."""
+    promoted = roles.graph.promoted
     votes: Counter[str] = Counter()
     for row, tokens in promoted[promoted["unit"].isin(rows)].groupby("unit")["token"]:
-        # A neuron's tokens are those of its firing, so one below its baseline promotes the last of them.
-        is_reversed = nodes["kind"][row] == "neurons" and nodes["activation"][row] < nodes["baseline"][row]
-        votes[tokens.iloc[-1 if is_reversed else 0]] += weights[row]
+        quoted = [repr(token) for token in tokens]
+        if roles.graph.nodes["kind"][row] == "neurons" and _is_below_baseline(roles, row):
+            quoted.reverse()  # A neuron's tokens are those of its firing.
+        raised = quoted[: len(quoted) // 2]
+        if raised and not any(token in str(roles.graph._example.toward) for token in raised):
+            votes[raised[0]] += 1 / len(rows)
     return _most_voted(votes)
 
 

@@ -18,16 +18,14 @@ _MOST_LINKS = 16
 """Each costs up to two rows of a pass to measure."""
 _WEAKEST_EXTRA_LINK = 0.05
 """Beyond each group's strongest link, a link needs this share of the strength of the strongest of all."""
+_WORTH_OF_LINK_TO_OPPONENT = 0.25
+"""What a group that hinders the answer reads is less of the mechanism, so a link into one counts for only this much."""
 _WEAKEST_WORD = 0.15
 """A token matters if its measured effect is at least this share of the largest token's."""
+_WEAKEST_MAIN_WORD = 1 / 3
+_MOST_MAIN_WORDS = 5
 _LEAST_STANDARD_ERRORS = 2
-_LEAST_TOKEN_SHARE = 0.2
-_LINKS_OF_A_TOKEN = 2
-_WEAKEST_LAST_LINK = 1 / 3
-LEAST_CLEAR_SHARE = 0.1
-"""An edge with a smaller share is put in no label, and is no part of the main route."""
-_LONGEST_ROUTE = 3
-"""How many groups the main route may pass through."""
+_LEAST_TOKEN_SHARE = 0.05
 
 
 def choose_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFrame:
@@ -45,6 +43,8 @@ def choose_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFr
     links = edges.groupby(["source", "target", "via"], dropna=False, as_index=False)[["effect", "best", "taken"]].sum()
     # Effects of opposite signs cancel, while the shares that a source takes from its targets don't.
     links["strength"] = pd.concat([links["best"].abs(), links["taken"]], axis=1).max(axis=1)
+    opponents = [name for name, rows in groups.items() if not roles.helps[rows].any()]
+    links.loc[links["target"].isin(opponents), "strength"] *= _WORTH_OF_LINK_TO_OPPONENT
     links = links.sort_values("strength", ascending=False, kind="stable", ignore_index=True)
 
     is_needed = ~links.duplicated("source")
@@ -62,29 +62,11 @@ def without_weak_links(roles: NodeRoles, groups: Mapping[str, list[int]], links:
     return links[~links.duplicated("source") | (strength >= _WEAKEST_EXTRA_LINK * strength.max())]
 
 
-def main_route(graph: Graph) -> pd.DataFrame:
-    """Return the rows of `group_edges` along one strong route that helps the answer, from its start to the output.
-
-    It is followed upstream, each time along the edge with the largest share, and ends at a token if one has an edge.
-    """
-    edges = graph.group_edges
-    to_output = edges[edges["target"].isna() & (edges["measured"] > 0)]
-    if to_output.empty:
-        return to_output
-    # Only heads can bring a word from elsewhere, so a route through them explains more.
-    has_heads = to_output["source"].isin(graph.nodes["group"][graph.nodes["kind"] == "heads"])
-    is_strong = to_output["measured"] >= _WEAKEST_LAST_LINK * to_output["measured"].max()
-    last_links = to_output[has_heads & is_strong] if (has_heads & is_strong).any() else to_output
-    route = [last_links["measured"].idxmax()]
-    while pd.notna(group := edges["source"][route[0]]):
-        incoming = edges[(edges["target"] == group) & (edges["share"] >= LEAST_CLEAR_SHARE)]
-        from_groups = incoming[incoming["source"].notna() & ~incoming["source"].isin(edges["source"][route])]
-        from_tokens = incoming[incoming["token"].notna()]
-        options = from_groups if len(from_groups) and len(route) < _LONGEST_ROUTE else from_tokens
-        if options.empty:
-            break
-        route.insert(0, options["share"].idxmax())
-    return edges.loc[route]
+def main_words(graph: Graph) -> pd.Series:
+    """Return the measured effects of the few tokens that the answer rests on most, largest first, by their rows."""
+    words = words_that_matter(graph)
+    helping = words[words > 0]
+    return helping[helping >= _WEAKEST_MAIN_WORD * helping.max()].head(_MOST_MAIN_WORDS)
 
 
 def words_that_matter(graph: Graph) -> pd.Series:
@@ -98,35 +80,32 @@ def words_that_matter(graph: Graph) -> pd.Series:
     return tokens["measured"][is_clear & (sizes >= _WEAKEST_WORD * sizes.max())]
 
 
-def token_shares(roles: NodeRoles, rows: list[int]) -> pd.Series:
-    """Return, by token, how much of some units' departure from their baselines its swaps take away.
-
-    That is the mean of the units' own shares, each weighted by the size of its measured effect.
-    """
-    edges = roles.graph.edges
-    from_tokens = edges[edges["source"].map(roles.graph.nodes["kind"]).eq("tokens") & edges["target"].isin(rows)]
-    sizes = roles.effects[rows].abs()
-    weighted = from_tokens["share"] * from_tokens["target"].map(sizes / sizes.sum())
-    return weighted.groupby(from_tokens["source"]).sum()
-
-
 def token_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFrame:
-    """Return the edges from each token that matters to the groups that it moves most: `token`, `target` and `share`.
+    """Return a few edges from the tokens that matter to the groups that they move: `token`, `target` and `share`.
 
-    A swap moves all that is downstream of it, so the groups at the token or attending to it come before the others.
+    The share is the mean of the members' own, each weighted by the size of its measured effect.
+
+    A swap moves all that is downstream of it, so a token is joined only to the groups that attend to it, and to the one
+    at its own position that it moves most. A main word with neither is joined to the helping group that it moves most.
     """
-    words = words_that_matter(roles.graph)
+    graph = roles.graph
+    shares = {token: np.zeros(len(graph.nodes)) for token in words_that_matter(graph).index}
+    for edge in graph.edges[graph.edges["source"].isin(shares)].itertuples():
+        shares[edge.source][edge.target] = edge.share
     links = []
-    for name, rows in groups.items() if len(words) else ():
-        focus = roles.focus(rows)
-        places = {roles.position(rows), None if focus is None else focus.position} - {None}
-        shares = token_shares(roles, rows)
-        for token, share in shares[shares.index.isin(words.index)].items():
-            is_reader = roles.position([token]) in places
-            links.append((token, name, share, is_reader, share * roles.importance[rows].sum()))
-    table = pd.DataFrame(links, columns=["token", "target", "share", "is_reader", "strength"])
-    table = table.astype({"is_reader": bool})
-    table = table[table["share"] >= _LEAST_TOKEN_SHARE].sort_values(["is_reader", "strength"], ascending=False)
-    rank = table.groupby("token").cumcount()
-    is_shown = (rank == 0) | (table["is_reader"] & (rank < _LINKS_OF_A_TOKEN))
-    return table.loc[is_shown, ["token", "target", "share"]]
+    for name, rows in groups.items():
+        sizes = np.abs(roles.effects[rows])
+        position = roles.position(rows)
+        words_read = roles.words_read(rows)
+        for token, by_node in shares.items():
+            moved = by_node[rows] @ sizes
+            if moved > _LEAST_TOKEN_SHARE * sizes.sum():
+                is_here = position is not None and position == roles.position([token])
+                is_read = not is_here and graph.nodes["token"][token] in words_read
+                links.append((token, name, moved / sizes.sum(), is_read, is_here, roles.helps[rows].any(), moved))
+    table = pd.DataFrame(links, columns=["token", "target", "share", "is_read", "is_here", "helps", "moved"])
+    table = table.astype({"is_read": bool, "is_here": bool}).sort_values(["helps", "moved"], ascending=False)
+    nearby = pd.concat([table[table["is_read"]], table[table["is_here"]].drop_duplicates("token")])
+    unjoined = table[table["token"].isin(main_words(roles.graph).index) & ~table["token"].isin(nearby["token"])]
+    shown = pd.concat([nearby, unjoined.drop_duplicates("token")])
+    return shown.sort_values("token", kind="stable")[["token", "target", "share"]]

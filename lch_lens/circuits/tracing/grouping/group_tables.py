@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pandas as pd
 
 from lch_lens.circuits.tracing.grouping.group_labels import label_group, name_groups
 from lch_lens.circuits.tracing.grouping.group_links import (
-    LEAST_CLEAR_SHARE,
     choose_links,
     token_links,
     without_weak_links,
@@ -29,8 +28,8 @@ GROUP_EDGE_COLUMNS = ["source", "token", "target", "via", "measured", "share", "
 class GroupMeasurer(Protocol):
     """Measures groups on the model. They are given as rows of the graph's nodes, by name."""
 
-    def effects(self, groups: Mapping[str, list[int]]) -> pd.DataFrame:
-        """Return the `measured` effect of each group and its `stderr`, by name."""
+    def effects(self, groups: Mapping[Any, list[int]]) -> pd.DataFrame:
+        """Return the `measured` effect of each group and its `stderr`, under the same keys."""
 
     def links(self, groups: Mapping[str, list[int]], links: pd.DataFrame) -> pd.DataFrame:
         """Return some links between groups of units, with their `measured` effects and their `share`s."""
@@ -46,31 +45,34 @@ def with_groups(
         groups: Each group's rows, by its name. Defaults to the units of like role.
     """
     roles = NodeRoles(graph)
-    if groups is None:
-        groups = name_groups(roles, merge_like_roles(roles))
-    units_by_name = {name: graph._unit_nodes.index.intersection(rows).tolist() for name, rows in groups.items()}
-    units_by_name = {name: rows for name, rows in units_by_name.items() if rows}
+    members = merge_like_roles(roles) if groups is None else list(groups.values())
+    table = pd.DataFrame(
+        {
+            "size": [len(rows) for rows in members],
+            "effect": [graph.nodes["effect"].to_numpy()[rows].sum() for rows in members],
+        },
+        columns=GROUP_COLUMNS,
+    ).astype({"measured": float, "stderr": float})
+    if measurer is not None:
+        table[["measured", "stderr"]] = measurer.effects(dict(enumerate(members)))
+    effects = table["effect" if measurer is None else "measured"]
+    names = name_groups(roles, members, effects) if groups is None else list(groups)
+    groups = dict(zip(names, members, strict=True))
 
-    links = choose_links(roles, units_by_name).assign(measured=math.nan, share=math.nan)
-    if measurer is None:
-        figures = pd.DataFrame({"measured": math.nan, "stderr": math.nan}, index=list(groups))
-    else:
-        figures = measurer.effects(groups)
-        links = without_weak_links(roles, units_by_name, measurer.links(units_by_name, links))
-    clear_links = links[links["share"] >= LEAST_CLEAR_SHARE]
-    strongest_via = clear_links.drop_duplicates("source").set_index("source")["via"].dropna()
-    table = figures.assign(
-        label=[label_group(roles, rows, strongest_via.get(name)) for name, rows in groups.items()],
-        size=[len(rows) for rows in groups.values()],
-        effect=[graph.nodes["effect"][rows].sum() for rows in groups.values()],
-    )
-    table = table.sort_values("effect" if measurer is None else "measured", key=abs, ascending=False, kind="stable")
+    is_unit = (graph.nodes["kind"] != "tokens").tolist()
+    units = {name: [row for row in rows if is_unit[row]] for name, rows in groups.items()}
+    units = {name: rows for name, rows in units.items() if rows}
+    links = choose_links(roles, units).assign(measured=math.nan, share=math.nan)
+    if measurer is not None:
+        links = without_weak_links(roles, units, measurer.links(units, links))
+    labels = [label_group(roles, rows, links[links["source"] == name]) for name, rows in groups.items()]
+    table = table.assign(group=names, label=labels).loc[effects.abs().sort_values(ascending=False, kind="stable").index]
     name_of = {row: name for name, rows in groups.items() for row in rows}
     return replace(
         graph,
         nodes=graph.nodes.assign(group=[name_of.get(row) for row in graph.nodes.index]),
-        groups=table[GROUP_COLUMNS].rename_axis("group"),
-        group_edges=_edge_table(links, token_links(roles, units_by_name)),
+        groups=table.set_index("group"),
+        group_edges=_edge_table(links, token_links(roles, units)),
     )
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool, Float
 
 from lch_lens.circuits.tracing.node_edges import LOGITS
 
@@ -22,8 +22,9 @@ _SINK = 0
 _LEAST_ATTENTION = 0.15
 _LEAST_SHARE_OF_ATTENTION = 1 / 3
 """Heads attend to a word if it has `_LEAST_ATTENTION`, and this share of all the attention that isn't on the sink."""
-_LEAST_ATTENTION_OF_A_PATTERN = 0.3
-"""Heads are named after a known pattern, such as induction, only if they give it this much of their attention."""
+_LEAST_ATTENTION_OF_TWO = 0.1
+_LEAST_SHARP_ATTENTION = 0.3
+"""Previous-token and duplicate-token heads give that token at least this much of their attention."""
 _LEAST_DIRECT_SHARE = 0.5
 """Nodes act directly if their edges to the output are at least this share of their effects."""
 _LEAST_OWN_SHARE = 0.5
@@ -41,8 +42,17 @@ class Focus(NamedTuple):
     """The attention at that position."""
 
 
+class _Attention(NamedTuple):
+    """Where some heads at one position attend. The arrays leave out the sink and the heads' own token."""
+
+    by_position: Float[np.ndarray, " position"]
+    by_word: Float[np.ndarray, " word"]
+    """For each distinct token, the attention to all its copies."""
+    on_own_token: float
+
+
 class NodeRoles:
-    """What a graph's tables show of its nodes. Every series is indexed by the nodes' rows.
+    """What a graph's tables show of its nodes. Every array has an entry for each row of its nodes.
 
     Attributes:
         graph: The graph.
@@ -50,6 +60,7 @@ class NodeRoles:
         direct: The effect of each node's edge to the output, or 0.
         edges: The edges that start at units, with their `best` figure, which is measured if there is one, and their
             `strength`.
+        helps: Whether each unit's role is to help the answer.
         importance: The largest of a node's effect and its edges' strengths. Backups can hide a unit's own effect, but
             not what it does to the node that reads it.
     """
@@ -57,112 +68,110 @@ class NodeRoles:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         nodes = graph.nodes
-        self.effects = nodes.get("measured", nodes["effect"])
+        self.effects = nodes.get("measured", nodes["effect"]).to_numpy(float)
         edges = graph.edges[graph.edges["source"].isin(graph._unit_nodes.index)]
         edges = edges.reindex(columns=["source", "target", "via", "effect", "measured", "share"])
+        edges = edges.astype({"source": int, "target": int, "measured": float, "share": float})
         edges["best"] = edges["measured"].fillna(edges["effect"])
         to_output = edges[edges["target"] == LOGITS]
-        self.direct = to_output.groupby("source")["best"].sum().reindex(nodes.index, fill_value=0.0)
+        self.direct = np.bincount(to_output["source"], to_output["best"], minlength=len(nodes))
 
-        own_size = np.maximum(self.effects.abs(), self.direct.abs())
-        taken_from_target = edges["share"].clip(0, 1) * edges["target"].map(own_size)
+        own_effects = np.where(np.abs(self.direct) > np.abs(self.effects), self.direct, self.effects)
+        # An edge to the output has no share, and `fmax` passes over its NaN.
+        taken_from_target = edges["share"].clip(0, 1) * np.abs(own_effects)[edges["target"]]
         edges["strength"] = np.fmax(edges["best"].abs(), taken_from_target)
         self.edges = edges
-        strongest_edge = edges.groupby("source")["strength"].max().reindex(nodes.index)
-        self.importance = np.fmax(own_size, strongest_edge)
+        self.importance = np.abs(own_effects)
+        np.maximum.at(self.importance, edges["source"].to_numpy(), edges["strength"].to_numpy())
+        self.helps = self._helping_units(own_effects)
+
+        self._positions = [None if pd.isna(position) else int(position) for position in nodes["position"]]
         self._attention = {unit: np.array(weights) for unit, weights in graph._attention.itertuples(index=False)}
-        self._tokens = pd.Series(graph.tokens)
-        self._foci: dict[tuple[int, ...], Focus | None] = {}
+        self._word_numbers, self._words = pd.factorize(np.array(graph.tokens, dtype=object))
+        # The keys of the counts of units are such as "heads.3".
+        n_layers = 1 + max([nodes["layer"].max(), *(int(key.split(".")[1]) for key in graph._provenance.counts)])
+        self._thirds = nodes["layer"].to_numpy(int) * len(_DEPTHS) // n_layers
 
-    def helps(self, row: int) -> bool:
-        """Return whether a unit's role is to help the answer, by the larger of its effect and its direct effect.
+    def _helping_units(self, own_effects: Float[np.ndarray, " node"]) -> Bool[np.ndarray, " node"]:
+        """Return whether each unit helps: by its own effect, or if that is small, like the node it feeds most."""
+        helps = own_effects >= 0
+        feeds = self.edges[self.edges["share"] > 0].sort_values("strength").drop_duplicates("source", keep="last")
+        feeds = feeds[np.abs(own_effects)[feeds["source"]] < _LEAST_OWN_SHARE * feeds["strength"]]
+        helps[feeds["source"]] = helps[feeds["target"]]
+        return helps
 
-        If those are small beside what it does to a node that reads it, it has that node's role.
+    def acts_directly(self, rows: list[int], direct: float | None = None) -> bool:
+        """Return whether much of what some units do goes to the output through no later unit.
+
+        `direct` is the effect of their edge to the output, if that was measured for them together.
         """
-        own_effect = max(self.effects[row], self.direct[row], key=abs)
-        feeds = self.edges[(self.edges["source"] == row) & (self.edges["share"] > 0)]
-        if len(feeds) and abs(own_effect) < _LEAST_OWN_SHARE * feeds["strength"].max():
-            return self.helps(feeds["target"][feeds["strength"].idxmax()])
-        return own_effect >= 0
+        size = abs(self.direct[rows].sum() if direct is None else direct)
+        return size > 0 and size >= _LEAST_DIRECT_SHARE * np.abs(self.effects[rows]).sum()
 
-    def acts_directly(self, rows: Sequence[int]) -> bool:
-        """Return whether much of what some units do goes to the output through no later unit."""
-        direct = abs(self.direct[rows].sum())
-        return direct > 0 and direct >= _LEAST_DIRECT_SHARE * self.effects[rows].abs().sum()
-
-    def position(self, rows: Sequence[int]) -> int | None:
+    def position(self, rows: list[int]) -> int | None:
         """Return the one position that some nodes are at. None if they have several, or are pooled over an image."""
-        positions = self.graph.nodes["position"][rows]
-        return int(positions.iloc[0]) if positions.notna().all() and positions.nunique() == 1 else None
+        positions = {self._positions[row] for row in rows}
+        return positions.pop() if len(positions) == 1 else None
 
-    def depth(self, rows: Sequence[int]) -> str | None:
+    def depth(self, rows: list[int]) -> str | None:
         """Return the third of the model's layers that some units are in, such as "early", or None if they span two."""
-        nodes = self.graph.nodes
-        # The counts' keys are such as "heads.3".
-        layers = [int(key.split(".")[1]) for key in self.graph._provenance.counts]
-        n_layers = 1 + max([*layers, nodes["layer"].max()])
-        thirds = set(nodes["layer"][rows] * len(_DEPTHS) // n_layers)
+        thirds = set(self._thirds[rows])
         return _DEPTHS[thirds.pop()] if len(thirds) == 1 else None
 
-    def attention(self, rows: Sequence[int]) -> pd.Series | None:
-        """Return the attention of some heads at one position, as a mean by importance, with 0 at the sink.
-
-        It is None unless they are all heads with a pattern, at one position.
-        """
-        if self.position(rows) is None or not all(row in self._attention for row in rows):
-            return None
-        attention = np.average([self._attention[row] for row in rows], axis=0, weights=self.weights(rows))
-        attention[_SINK] = 0
-        return pd.Series(attention)
-
-    def attended_words(self, rows: Sequence[int]) -> pd.Series:
-        """Return some heads' attention to each word, largest first, apart from that to the sink and their own token."""
-        attention = self.attention(rows)
-        if attention is None:
-            return pd.Series(dtype=float)
-        by_word = attention.drop(self.position(rows)).groupby(self._tokens).sum()
-        return by_word.sort_values(ascending=False, kind="stable")
-
-    def focus(self, rows: Sequence[int]) -> Focus | None:
-        """Return the one other word that some heads at one position attend to, or None if there is no such word."""
-        key = tuple(rows)
-        if key not in self._foci:
-            self._foci[key] = self._find_focus(rows)
-        return self._foci[key]
-
-    def _find_focus(self, rows: Sequence[int]) -> Focus | None:
-        """Compute what `focus` returns."""
-        attention = self.attention(rows)
-        words = self.attended_words(rows)
-        if attention is None or words.empty:
-            return None
+    def _attention_of(self, rows: list[int]) -> _Attention | None:
+        """Return the mean attention of some nodes, by importance. None unless all are heads at one position."""
         own_position = self.position(rows)
-        if words.iloc[0] < max(_LEAST_ATTENTION, _LEAST_SHARE_OF_ATTENTION * attention.sum(), attention[own_position]):
+        if own_position is None or not all(row in self._attention for row in rows):
             return None
-        word = words.index[0]
-        agrees = [self.attended_words([row]).index[0] == word for row in rows]
+        by_position = self.weights(rows) @ np.array([self._attention[row] for row in rows])
+        by_position[_SINK] = 0
+        on_own_token = by_position[own_position]
+        by_position[own_position] = 0
+        return _Attention(by_position, np.bincount(self._word_numbers, by_position), on_own_token)
+
+    def focus(self, rows: list[int]) -> Focus | None:
+        """Return the one other word that some heads at one position attend to, or None if there is no such word."""
+        attention = self._attention_of(rows)
+        if attention is None:
+            return None
+        word = attention.by_word.argmax()
+        off_the_sink = attention.by_word.sum() + attention.on_own_token
+        if attention.by_word[word] < max(
+            _LEAST_ATTENTION, _LEAST_SHARE_OF_ATTENTION * off_the_sink, attention.on_own_token
+        ):
+            return None
+        agrees = [of_head.by_word.argmax() == word for row in rows if (of_head := self._attention_of([row]))]
         if self.weights(rows)[agrees].sum() < _LEAST_AGREEMENT:
             return None
-        position = int(attention[self._tokens == word].drop(own_position, errors="ignore").idxmax())
-        return Focus(position, float(attention[position]))
+        position = int((attention.by_position * (self._word_numbers == word)).argmax())
+        return Focus(position, attention.by_position[position])
 
-    def pattern(self, rows: Sequence[int]) -> str | None:
+    def words_read(self, rows: list[int]) -> list[str]:
+        """Return the word that some heads attend to, or the two between which they divide their attention, or none."""
+        focus = self.focus(rows)
+        if focus is not None:
+            return [self.graph.tokens[focus.position]]
+        attention = self._attention_of(rows)
+        if attention is None or (attention.by_word >= _LEAST_ATTENTION_OF_TWO).sum() < 2:
+            return []
+        return self._words[np.argsort(-attention.by_word)[:2]].tolist()
+
+    def pattern(self, rows: list[int]) -> str | None:
         """Return the known pattern that some heads' attention has at their position, such as `INDUCTION`, or None."""
         focus = self.focus(rows)
         position = self.position(rows)
-        if focus is None or position is None or focus.weight < _LEAST_ATTENTION_OF_A_PATTERN:
+        if focus is None or position is None or focus.position > position:
             return None
         tokens = self.graph.tokens
-        if focus.position > position:
-            return None
+        is_sharp = focus.weight >= _LEAST_SHARP_ATTENTION
         if focus.position == position - 1:
             # At the last token, heads that read the word before it are as likely to be there for what it means.
-            return PREVIOUS_TOKEN if position < len(tokens) - 1 else None
+            return PREVIOUS_TOKEN if is_sharp and position < len(tokens) - 1 else None
         if tokens[focus.position] == tokens[position]:
-            return DUPLICATE_TOKEN
+            return DUPLICATE_TOKEN if is_sharp else None
         return INDUCTION if tokens[focus.position - 1] == tokens[position] else None
 
-    def weights(self, rows: Sequence[int]) -> pd.Series:
+    def weights(self, rows: list[int]) -> Float[np.ndarray, " row"]:
         """Return each of some nodes' share of their importance, for a mean over them."""
         importance = self.importance[rows] + np.finfo(float).tiny
         return importance / importance.sum()
