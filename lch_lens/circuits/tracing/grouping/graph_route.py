@@ -89,7 +89,7 @@ def _step_from_token(roles: NodeRoles, group: str) -> list[int]:
 def _steps_downstream(edges: pd.DataFrame, groups: list[str]) -> list[int]:
     """Return the rows of the edges from the last of some groups to the output, or as far toward it as they help."""
     visited = list(groups)
-    steps = []
+    steps: list[int] = []
     while True:
         onward = edges[(edges["source"] == visited[-1]) & (edges["measured"] > 0) & ~edges["target"].isin(visited)]
         to_output = onward.index[onward["target"].isna()].tolist()

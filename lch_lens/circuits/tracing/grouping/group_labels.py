@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -143,7 +143,7 @@ def _attends(roles: NodeRoles, rows: list[int]) -> str | None:
 
 def _fires_on(roles: NodeRoles, rows: list[int]) -> str | None:
     """Return the word that most of some neurons' top examples in the reference are at, if there is one."""
-    votes: Counter[str] = Counter()
+    votes: defaultdict[str, float] = defaultdict(float)
     neurons = roles.graph._neurons
     for neuron in neurons[neurons["unit"].isin(rows)].itertuples():
         shows_this_side = neuron.lowest == _is_below_baseline(roles, neuron.unit)
@@ -197,7 +197,7 @@ def _moves_output(roles: NodeRoles, rows: list[int], links: pd.DataFrame) -> str
 def _promoted_instead(roles: NodeRoles, rows: list[int]) -> str | None:
     """Return the token, in quotes, that most of some units promote first, without the answer among their next few."""
     promoted = roles.graph.promoted
-    votes: Counter[str] = Counter()
+    votes: defaultdict[str, float] = defaultdict(float)
     for row, tokens in promoted[promoted["unit"].isin(rows)].groupby("unit")["token"]:
         quoted = [repr(token) for token in tokens]
         if roles.graph.nodes["kind"][row] == "neurons" and _is_below_baseline(roles, row):
@@ -208,6 +208,6 @@ def _promoted_instead(roles: NodeRoles, rows: list[int]) -> str | None:
     return _most_voted(votes)
 
 
-def _most_voted(votes: Counter[str]) -> str | None:
+def _most_voted(votes: Mapping[str, float]) -> str | None:
     """Return the word with more than half of all votes, which are shares of 1, if any has."""
-    return next((word for word, share in votes.most_common(1) if share > _MAJORITY), None)
+    return next((word for word, share in votes.items() if share > _MAJORITY), None)
