@@ -78,11 +78,15 @@ def map_tensor_arguments(kwargs: Mapping[str, Any], function: Callable[[Tensor],
 def with_copied_caches(arguments: Any) -> Any:
     """Return a model's named arguments with a copy of any key-value cache, since a pass appends to its cache.
 
-    Anything but a mapping, such as an input tensor, is returned as it is.
+    A frozen cache needs no copy. Anything but a mapping, such as an input tensor, is returned as it is.
     """
     if not isinstance(arguments, Mapping):
         return arguments
-    return {name: map_tensors(value, torch.clone) if is_kv_cache(value) else value for name, value in arguments.items()}
+    copies = dict(arguments)
+    for name, value in arguments.items():
+        if is_kv_cache(value) and not getattr(value, "frozen", False):
+            copies[name] = map_tensors(value, torch.clone)
+    return copies
 
 
 def describe_arguments(kwargs: Mapping[str, Any]) -> dict[str, str]:

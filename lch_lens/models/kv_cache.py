@@ -107,8 +107,8 @@ def map_tensors(value: Any, function: Callable[[Tensor], Tensor], *, in_place: b
 
 
 def _with_past(past: Tensor, new: Tensor, pos_dim: int) -> Tensor:
-    """Return the past keys or values followed by the new ones. A past of one row is repeated for each new row."""
-    past_for_batch = past.expand(len(new), *past.shape[1:])
+    """Return the past keys or values followed by the new ones. The past's first row serves every new row."""
+    past_for_batch = past[:1].expand(len(new), *past.shape[1:])
     return torch.cat([past_for_batch, new], dim=pos_dim)
 
 

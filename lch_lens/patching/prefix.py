@@ -147,10 +147,12 @@ class CachedPrompt:
     def repeat(rest: Batch, copies: int) -> Batch:
         """Return several rows of what `rest_from` gave. The keys and values aren't copied, as one row serves all."""
 
-        def repeat_if_by_token(tensor: Tensor) -> Tensor:
+        def repeat_row(tensor: Tensor) -> Tensor:
+            if tensor.ndim > 2:
+                return tensor.expand(copies, *tensor.shape[1:])
             return tensor.repeat(copies, 1) if tensor.ndim == 2 else tensor
 
-        return Batch(repeat_if_by_token(rest.input), map_tensor_arguments(rest.kwargs, repeat_if_by_token))
+        return Batch(repeat_row(rest.input), map_tensor_arguments(rest.kwargs, repeat_row))
 
 
 def _fill_cache(anatomy: Anatomy, batch: Batch) -> None:

@@ -1,8 +1,7 @@
 """A graph's tables of nodes and edges: as gradients predict them, or as removals and swaps measure them.
 
-For a measured graph, the gradient only proposes. The steps are: list promising units (`shortlist`), remove each
-(`removals.variants`), choose the strongest (`node_selection`), add what their heads read (`upstream`), and swap the
-tokens (`removals.token_swaps`). An image's units are pooled, and its token nodes are its `regions`.
+A measured graph has the units that `measured_units` chooses, and tokens that are swapped (`removals.token_swaps`).
+An image's units are pooled, and its token nodes are its `regions`.
 """
 
 from __future__ import annotations
@@ -17,9 +16,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.circuits.tracing.images.image_regions import Region, region_node
+from lch_lens.circuits.tracing.measured_units import ChosenUnits, choose_units
 from lch_lens.circuits.tracing.node_edges import direct_edges, renumbered, without_dead_ends
 from lch_lens.circuits.tracing.node_gradients import Node, PromptEffects
-from lch_lens.circuits.tracing.node_selection import UnitEffects, choose_measured, select_nodes
+from lch_lens.circuits.tracing.node_selection import select_nodes
 from lch_lens.circuits.tracing.removals.token_swaps import (
     TokenSwaps,
     draw_swaps,
@@ -27,9 +27,8 @@ from lch_lens.circuits.tracing.removals.token_swaps import (
     measure_swaps,
     swappable,
 )
-from lch_lens.circuits.tracing.removals.variants import Variant, VariantRunner
-from lch_lens.circuits.tracing.shortlist import shortlist_tokens, shortlist_units
-from lch_lens.circuits.tracing.upstream import Reading, find_readings
+from lch_lens.circuits.tracing.removals.variants import VariantRunner
+from lch_lens.circuits.tracing.shortlist import shortlist_tokens
 from lch_lens.models.pretrained.tokens import vocabulary_texts
 from lch_lens.patching.baselines import Baseline
 from lch_lens.patching.units.unit_set import UnitTable
@@ -37,10 +36,6 @@ from lch_lens.tasks.pair_batch import PairBatch
 
 _AGREES_WITHIN = 1 / 3
 """A predicted and a measured effect agree if they differ by no more than this share of the larger."""
-_PLACES_PER_SOURCE = 5
-"""One of this many places in a graph is open to a unit that a head reads."""
-_PLACES_PER_FOLLOWED_HEAD = 4
-"""For so many places in a graph, one of its heads is followed upstream."""
 _SWAP_COLUMNS = ["node", "token", "token_id", "measured"]
 
 
@@ -80,7 +75,7 @@ def measured_graph(
     """Choose up to `size` units by really removing them, and up to as many tokens, and measure what joins them."""
     units = runner.units
     effects = PromptEffects(units, runner.experiment.baseline, runner.batch)
-    chosen = _choose_units(runner, effects, size)
+    chosen = choose_units(runner, effects, size)
     swaps = draw_swaps(runner, shortlist_tokens(units, effects, swappable(runner.batch, token_positions), size), seed)
     token_ids = torch.tensor(list(swaps), dtype=torch.long, device="cpu") * units.count
     table, nodes = _predicted_nodes(units, effects, torch.cat([chosen.units.ids, token_ids]), regions)
@@ -102,52 +97,6 @@ def measured_graph(
     edges = _with_measured_paths(direct_edges(units, runner.batch, unit_nodes), chosen)
     edges = _with_token_edges(edges, swapped, unit_nodes, table["measured"])
     return _sorted_by("measured", GraphTables(runner.metric, table, edges, _swap_table(runner, swapped), nodes))
-
-
-class _ChosenUnits(NamedTuple):
-    """The units of a measured graph."""
-
-    units: UnitEffects
-    """With their measured effects."""
-    source_ids: set[int]
-    """Those that are there only because a head reads them."""
-    readings: list[Reading]
-    """The measured paths among them."""
-    head_ids: Mapping[Node, int]
-    """The id of each head that was followed upstream."""
-
-
-def _choose_units(runner: VariantRunner, effects: PromptEffects, size: int) -> _ChosenUnits:
-    """Remove each shortlisted unit, take the strongest, and give some places to what the heads among them read."""
-    units = runner.units
-    measured = _removed_alone(runner, shortlist_units(units, effects, size))
-    n_sources = size // _PLACES_PER_SOURCE
-    core = choose_measured(units, measured, effects.is_readout, size, room=size - n_sources)
-
-    is_head = torch.tensor([units.groups[number].kind == "heads" for number in units.group_of(core.ids)], device="cpu")
-    heads = core.select(is_head & (core.effects > 0))
-    heads = heads.select(heads.effects.argsort(descending=True)[: size // _PLACES_PER_FOLLOWED_HEAD])
-    head_nodes = effects.nodes(heads.ids)
-    readings = find_readings(runner, effects, dict(zip(head_nodes, heads.effects.tolist(), strict=True)), size)
-
-    by_effect = set(choose_measured(units, measured, effects.is_readout, size, room=size).ids.tolist())
-    source_ids = list(dict.fromkeys(reading.source_id for reading in readings))
-    source_ids = [unit_id for unit_id in source_ids if unit_id not in core.ids][:n_sources]
-    unmeasured = torch.tensor(
-        [unit_id for unit_id in source_ids if unit_id not in measured.ids], dtype=torch.long, device="cpu"
-    )
-    measured = UnitEffects.joined([measured, _removed_alone(runner, unmeasured)])
-    chosen = choose_measured(
-        units, measured, effects.is_readout, size, room=size, first=[*core.ids.tolist(), *source_ids]
-    )
-    readings = [reading for reading in readings if reading.source_id in chosen.ids]
-    head_ids = dict(zip(head_nodes, heads.ids.tolist(), strict=True))
-    return _ChosenUnits(chosen, set(source_ids) - by_effect, readings, head_ids)
-
-
-def _removed_alone(runner: VariantRunner, ids: Int[Tensor, " chosen"]) -> UnitEffects:
-    """Return some units with how far the metric falls when each is removed alone."""
-    return UnitEffects(ids, runner.falls([Variant(unit_id[None]) for unit_id in ids]))
 
 
 def _predicted_nodes(
@@ -174,12 +123,12 @@ def _as_number(values: Float[Tensor, "*position width"]) -> float:
     return float((values if values.shape[-1] == 1 else values.norm(dim=-1)).mean())
 
 
-def _with_measured_paths(edges: pd.DataFrame, chosen: _ChosenUnits) -> pd.DataFrame:
+def _with_measured_paths(edges: pd.DataFrame, chosen: ChosenUnits) -> pd.DataFrame:
     """Return the predicted edges with the `measured` effect and the `share` of those that heads were found to read."""
     row_by_id = {unit_id: row for row, unit_id in enumerate(chosen.units.ids.tolist())}
     rows = []
     for reading in chosen.readings:
-        target = row_by_id[chosen.head_ids[reading.head]]
+        target = row_by_id[reading.head_id]
         rows.append((row_by_id[reading.source_id], target, reading.via, reading.measured, reading.share))
     paths = pd.DataFrame(rows, columns=["source", "target", "via", "measured", "share"])
     dtypes = {"source": int, "target": int, "via": object}

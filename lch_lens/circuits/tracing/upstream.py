@@ -20,6 +20,8 @@ from lch_lens.circuits.tracing.removals.variants import VariantRunner
 
 _SMALLEST_SHARE = 0.1
 """A head reads a source if that gives it this share of its departure from its baseline, and of its effect."""
+_DECISIVE_SHARE = 0.3
+"""With this share of its departure the effect is no condition, since backups of the head itself may hide that."""
 _PROPOSALS_PER_INPUT = 2
 
 
@@ -27,26 +29,30 @@ class Reading(NamedTuple):
     """A source that a head was measured to read."""
 
     source_id: int
-    head: Node
+    head_id: int
     via: str | None
     share: float
     """How much of the head's departure from its baseline is lost when it alone sees the source removed."""
     measured: float
     """How far the metric then falls."""
+    importance: float
+    """The share, times the head's own weight."""
 
 
 def find_readings(
-    runner: VariantRunner, effects: PromptEffects, heads: Mapping[Node, float], n_proposals: int
+    runner: VariantRunner, effects: PromptEffects, weights: Mapping[int, float], n_proposals: int
 ) -> list[Reading]:
     """Return what some heads read, most important first.
 
     Args:
-        heads: Each head's measured effect.
+        weights: By each head's id, how much it was measured to matter.
         n_proposals: How many sources, each with one input, are measured.
     """
-    if not heads:
+    if not weights:
         return []
     units = runner.units
+    head_ids = dict(zip(effects.nodes(torch.tensor(list(weights), device="cpu")), weights, strict=True))
+    heads = {head: weights[head_id] for head, head_id in head_ids.items()}
     cut_pass = CutPass(units, runner.batch, list(heads), {group: group.site for group in units.groups})
     proposals = _propose(cut_pass, runner, effects, heads)[:n_proposals]
     projections = cut_pass.projections
@@ -63,13 +69,15 @@ def find_readings(
                 paths.append(GraphPath(source, [head], via))
     changes = [change for change in path_changes(runner, paths, projections) if change.shares[0] >= _SMALLEST_SHARE]
     changes.sort(key=lambda change: -change.shares[0] * heads[change.path.targets[0]])
-    changes = changes[: 2 * n_proposals]
+    changes = changes[: 3 * n_proposals // 2]
 
     readings = []
     for change, measured in zip(changes, path_effects(runner, changes).tolist(), strict=True):
         (head,) = change.path.targets
-        if measured >= _SMALLEST_SHARE * heads[head]:
-            readings.append(Reading(int(change.path.sources), head, change.path.via, change.shares[0], measured))
+        (share,) = change.shares
+        if share >= _DECISIVE_SHARE or measured >= _SMALLEST_SHARE * heads[head]:
+            source_id = int(change.path.sources)
+            readings.append(Reading(source_id, head_ids[head], change.path.via, share, measured, share * heads[head]))
     return _taking_turns(readings)
 
 
@@ -78,7 +86,7 @@ def _taking_turns(readings: Sequence[Reading]) -> list[Reading]:
 
     Queries share many sources at the last token. Those would crowd out the others, which say where a head looks.
     """
-    strongest_first = sorted(readings, key=lambda reading: -reading.measured)
+    strongest_first = sorted(readings, key=lambda reading: -reading.importance)
     turns: defaultdict[str | None, dict[int, int]] = defaultdict(dict)
     for reading in strongest_first:
         turns[reading.via].setdefault(reading.source_id, len(turns[reading.via]))

@@ -75,7 +75,7 @@ def test_paths_and_swaps_are_those_of_the_plain_model(host, name, baseline, kind
     monkeypatch.setattr(upstream, "_SMALLEST_SHARE", 0.005)  # Random heads read little of any one unit.
     counterfactual = OTHER if baseline == "counterfactual" else None
     graph = circuits.trace(model_of(host, name), PROMPT, 3, None, 20, TEXTS, counterfactual=counterfactual, units=kinds)
-    assert runners[0]._shortcuts == (True, True)
+    assert runners[0]._shortcuts == (not (zoo.IS_TRANSFORMERS_4 and name == "gpt2"), True)  # That one takes no cache.
     assert graph.nodes["measured"].abs().is_monotonic_decreasing
     judge, units = judge_of(name, baseline, kinds=kinds), units_in(graph.nodes)
 
