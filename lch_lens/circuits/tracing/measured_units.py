@@ -41,6 +41,8 @@ def choose_units(runner: VariantRunner, effects: PromptEffects, size: int) -> Ch
     units = runner.units
     measured = _removed_alone(runner, shortlist_units(units, effects, size).tolist())
     by_effect = choose_measured(units, measured, effects.is_readout, size, room=size)
+    if not units.by_position:  # A pooled head reads a little from very many units, and none of them stands out.
+        return ChosenUnits(by_effect, source_ids=set(), readings=[])
     n_sources = size // _PLACES_PER_SOURCE
     core = choose_measured(units, measured, effects.is_readout, size, room=size - n_sources)
     taken = core.ids.tolist()
