@@ -11,6 +11,7 @@ from PIL import Image
 
 import lch_lens as lch
 from lch_lens import circuits
+from lch_lens.circuits.tracing.grouping.graph_route import main_route
 from lch_lens.cli import main
 from tests import zoo
 from tests.browser import opened
@@ -102,7 +103,7 @@ def test_a_circuit_of_200_units_on_prompts_of_several_lengths(tmp_path):
             expect(page.locator(f'[data-node="{head}"]')).to_be_focused()
             page.locator(f'[data-node="{unsure}"]').click()
             expect(page.locator("#panel p").first).to_contain_text("within its error")
-            expect(page.locator(".unit.chosen .shape")).to_have_attribute("fill", "transparent")
+            expect(page.locator(".unit.chosen .shape")).to_have_attribute("fill", "white")
 
             page.locator("#threshold").fill("50")
             kept = {*table.index[table["effect"].abs() >= table["effect"].abs().max() / 2], unsure}
@@ -123,7 +124,7 @@ def test_a_prompts_graph_from_the_command_with_notes_and_an_svg(tmp_path, capsys
         assert_fits(page)
         expect(page.locator(".finding")).to_have_text(graph.finding)
         assert page.locator(".group").count() == len(graph.groups)
-        assert page.locator(".edge").count() == len(graph.group_edges)
+        assert page.locator(".edge.chosen").count() == page.locator(".route li").count() == len(main_route(graph))
         page.locator('#drawing [tabindex="0"]').press("ArrowDown")
         expect(page.locator(".group:focus")).to_have_count(1)
 

@@ -30,6 +30,7 @@ _SCRIPTS = (
     "boxes",
     "edges",
     "node_drawing",
+    "group_layout",
     "group_drawing",
     "shading",
     "panel",

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from lch_lens.circuits.tracing.grouping.group_labels import word_at
 from lch_lens.plots.page import with_line_breaks_shown
 from lch_lens.tasks.displayed_example import DisplayedExample
 
@@ -43,19 +44,13 @@ def largest_size(values: Iterable[float]) -> float:
     return max((abs(value) for value in values if math.isfinite(value)), default=0) or 1
 
 
-def quoted_token(tokens: Sequence[str], position: int) -> str:
-    """Return a token in quotes, with its position if the same token stands elsewhere too."""
-    token = tokens[position]
-    return repr(token) if tokens.count(token) == 1 else f"{token!r} (position {position})"
-
-
 def metric_in_words(example: DisplayedExample) -> str:
     """Return the whole definition of an example's metric."""
     if example.target is None:
         return (_METRICS_OF_TWO_ANSWERS if example.versus else _METRICS)[example.metric]
     if example.target_position is None:
         return f"the value of {example.target}"
-    return f"the value of {example.target} at {quoted_token(example.tokens, example.target_position)}"
+    return f"the value of {example.target} at {word_at(example.tokens, example.target_position)}"
 
 
 def answer_in_words(example: DisplayedExample) -> str | None:

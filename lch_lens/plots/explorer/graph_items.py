@@ -15,10 +15,11 @@ import pandas as pd
 
 from lch_lens.circuits import Graph
 from lch_lens.circuits.tracing.graph_summary import likeliest_answers, percent
+from lch_lens.circuits.tracing.grouping.group_labels import word_at, word_of
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import labels
 from lch_lens.plots.explorer.drawn_items import Item, output_item, unit_item
-from lch_lens.plots.explorer.figure_wording import Wording, largest_size, metric_in_words, number, quoted_token
+from lch_lens.plots.explorer.figure_wording import Wording, largest_size, metric_in_words, number
 from lch_lens.plots.explorer.panels import AttentionRow, Panel, ShadedRow
 
 PROMPT_KEY = 0
@@ -120,11 +121,10 @@ def _node_names(graph: Graph) -> list[str]:
     nodes = graph.nodes
     names = []
     for node, unit in zip(nodes.itertuples(), labels(nodes.assign(position=pd.NA)), strict=True):
-        if pd.isna(node.position):
-            names.append(f"the region {node.token!r}" if node.kind == "tokens" else unit)
+        if node.kind == "tokens":
+            names.append(word_of(graph, node.Index))
         else:
-            token = quoted_token(graph.tokens, node.position)
-            names.append(f"the token {token}" if node.kind == "tokens" else f"{unit} at {token}")
+            names.append(unit if pd.isna(node.position) else f"{unit} at {word_at(graph.tokens, node.position)}")
     return names
 
 

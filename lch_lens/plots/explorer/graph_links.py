@@ -9,13 +9,17 @@ from typing import Any
 import pandas as pd
 
 from lch_lens.circuits import Graph
+from lch_lens.circuits.tracing.grouping.graph_route import main_route
 from lch_lens.plots.explorer.drawn_items import Item, Link, via_of
 from lch_lens.plots.explorer.figure_wording import Tone, Wording, largest_size
 
 _SMALLEST_SHARE = 0.005
 """A smaller share would be printed as 0%."""
-_TOKEN_EDGES_AT_REST = 2
-"""A token moves most later units, so only this many of its edges are drawn unless it is chosen."""
+_WORDS_AT_REST = 5
+"""A token moves most later units. So while nothing is chosen, only this many tokens have an edge drawn."""
+_GROUP_EDGES_AT_REST = 6
+_UNIT_EDGES_AT_REST = 20
+_OUTPUT_EDGES_AT_REST = 8
 
 
 def node_links(graph: Graph, nodes: Sequence[Item], wording: Wording) -> list[Link]:
@@ -23,16 +27,20 @@ def node_links(graph: Graph, nodes: Sequence[Item], wording: Wording) -> list[Li
     edges = graph.edges.reindex(columns=["source", "target", "via", "effect", "measured", "share"])
     edges["target"] = edges["target"].where(edges["target"] >= 0, len(nodes) - 1)
     edges["from_token"] = edges["source"].map(graph.nodes["kind"]) == "tokens"
-    is_measured = edges["measured"].notna() | edges["share"].notna()
-    edges = edges.assign(is_measured=is_measured, weight=edges["measured"].fillna(edges["effect"]).abs())
+    edges["is_measured"] = edges["measured"].notna() | edges["share"].notna()
+    edges["weight"] = edges["measured"].fillna(edges["effect"]).abs()
     is_more_than_noise = (edges["weight"] >= wording.noise) | (edges["share"].abs() >= _SMALLEST_SHARE)
     edges = edges[is_more_than_noise].sort_values(["is_measured", "weight"], ascending=False, kind="stable")
 
     links = _links(edges, nodes, wording)
-    is_tokens_lesser = edges["from_token"] & (edges.groupby("source").cumcount() >= _TOKEN_EDGES_AT_REST)
-    is_guess_among_measured = ~edges["is_measured"] & is_measured.any()
-    for link, is_hidden in zip(links, is_tokens_lesser | is_guess_among_measured, strict=True):
-        link.only_if_chosen = is_hidden
+    is_into_output = ~edges["from_token"] & (edges["target"] == len(nodes) - 1)
+    is_at_rest = (
+        _first(edges["from_token"] & ~edges["source"].duplicated(), _WORDS_AT_REST)
+        | _first(is_into_output, _OUTPUT_EDGES_AT_REST)
+        | _first(~edges["from_token"] & ~is_into_output, _UNIT_EDGES_AT_REST)
+    )
+    for link, is_drawn in zip(links, is_at_rest, strict=True):
+        link.only_if_chosen = not is_drawn
     return links
 
 
@@ -43,31 +51,55 @@ def group_links(graph: Graph, items: Sequence[Item], wording: Wording) -> list[L
     output = len(graph.nodes)
     id_of_group = {name: output + 1 + rank for rank, name in enumerate(graph.groups.index)}
     edges = graph.group_edges.reindex(columns=["source", "token", "target", "via", "effect", "measured", "share"])
+    # A token's edge has no fall of its own, so it weighs as much as the part of its target that the token explains.
+    # It can't matter more than the token itself does.
+    most = edges["token"].map(graph.nodes.get("measured", graph.nodes["effect"])).astype(float).abs()
+    explained = (edges["share"] * edges["target"].map(graph.groups["measured"])).astype(float).clip(-most, most)
+    weights = edges["measured"].fillna(explained).fillna(edges["effect"]).astype(float)
     edges = edges.assign(
+        weight=weights.abs(),
+        # Of a token's edges, those by which it helps the answer come first.
+        rank=weights.where(edges["source"].isna(), weights.abs()),
         from_token=edges["source"].isna(),
         source=[edge.token if pd.isna(edge.source) else id_of_group[edge.source] for edge in edges.itertuples()],
         target=[output if pd.isna(name) else id_of_group[name] for name in edges["target"]],
     )
-    return _links(edges, items, wording)
+    route = main_route(graph).index
+    others = edges.drop(route).sort_values("rank", ascending=False, kind="stable")
+    edges = pd.concat([edges.loc[route], others])
+
+    links = _links(edges, items, wording)
+    is_sources_first = ~edges["source"].duplicated()
+    is_at_rest = (
+        _first(edges["from_token"] & is_sources_first, _WORDS_AT_REST)
+        | _first(~edges["from_token"], _GROUP_EDGES_AT_REST)
+        | (~edges["from_token"] & is_sources_first)
+    )
+    for link, row in zip(links, edges.index, strict=True):
+        link.on_route = row in route
+        link.only_if_chosen = not (is_at_rest[row] or link.on_route)
+    return links
+
+
+def _first(is_candidate: pd.Series, count: int) -> pd.Series:
+    """Return which rows are among the first `count` candidates."""
+    return is_candidate & (is_candidate.cumsum() <= count)
 
 
 def _links(edges: pd.DataFrame, items: Sequence[Item], wording: Wording) -> list[Link]:
-    """Return a link for each row of a table of edges whose ends are ids of `items`."""
-    falls = edges["measured"].fillna(edges["effect"])
-    largest = largest_size(falls[edges["share"].isna()])
-    links = []
-    for edge, fall in zip(edges.itertuples(), falls, strict=True):
-        share = fall / largest if math.isnan(edge.share) else edge.share
-        link = Link(
+    """Return a link for each row of a table of edges, whose ends are ids of `items`, as thick as its `weight`."""
+    largest = largest_size(edges["weight"])
+    return [
+        Link(
             source=int(edge.source),
             target=int(edge.target),
             via=via_of(edge),
             tone=_tone(edge, wording),
-            size=min(1, abs(share)),
-            text=_text(edge, items[int(edge.target)], wording),
+            size=math.sqrt(edge.weight / largest),  # One edge often dwarfs the rest.
+            text=_text(edge, items[int(edge.source)], items[int(edge.target)], wording),
         )
-        links.append(link)
-    return links
+        for edge in edges.itertuples()
+    ]
 
 
 def _tone(edge: Any, wording: Wording) -> Tone:
@@ -76,7 +108,7 @@ def _tone(edge: Any, wording: Wording) -> Tone:
     return "neutral" if tone == "unknown" and not math.isnan(edge.share) else tone
 
 
-def _text(edge: Any, target: Item, wording: Wording) -> str:
+def _text(edge: Any, source: Item, target: Item, wording: Wording) -> str:
     """Return a sentence on what was done to measure an edge and what came of it, or else on the gradient's guess."""
     outcomes = []
     if not math.isnan(edge.share):
@@ -86,7 +118,7 @@ def _text(edge: Any, target: Item, wording: Wording) -> str:
     if not outcomes:
         return f"Not measured. By the gradient's guess, cutting it {wording.change(edge.effect)}."
     if edge.from_token:
-        return f"Swapping the source {', and '.join(outcomes)}, by any route."
+        return f"Swapping {source.name} {', and '.join(outcomes)}, by any route."
     return f"Cutting this edge {', and '.join(outcomes)}."
 
 
@@ -95,4 +127,6 @@ def _share_in_words(share: float, target: Item) -> str:
     activity = f"the activity of {target.name if target.members is None else f'“{target.name}”'}"
     if abs(share) < _SMALLEST_SHARE:
         return f"moves {activity} by under 1%"
+    if share > 1:
+        return f"more than undoes {activity} ({share:.0%} of it)"
     return f"takes away {share:.0%} of {activity}" if share > 0 else f"adds {-share:.0%} to {activity}"

@@ -115,22 +115,23 @@ def _prompt_caption(graph: Graph, wording: Wording) -> str:
     if graph.swaps.empty:
         return f"No {part} is shaded, since none was swapped for a real one when this graph was traced."
     others = "the counterfactual's" if graph._has_counterfactual else "others"
-    caption = f"Swapping a blue {part} for {others} lowers {wording.metric} (↓), and an orange one raises it (↑). "
-    caption += f"An unshaded {part} does nothing beyond its error."
+    caption = f"Swapping a blue {part} for {others} lowers {wording.metric} (↓); orange raises it (↑); "
+    caption += "unshaded is within error."
     has_unswapped = not graph._example.grid and len(token_nodes(graph)) < len(graph.tokens)
-    return f"{caption} Grey text wasn't measured." if has_unswapped else caption
+    return f"{caption} Grey wasn't measured." if has_unswapped else caption
 
 
 def _legend(graph: Graph, wording: Wording) -> list[str]:
     """Return sentences on how to read the drawings, which differ if nothing was measured."""
-    route = "Read from the bottom up. A group is units of like role. Choose one, and it opens into them."
+    route = "Read from the bottom up. Choose a group of units to see them, their evidence and all their edges."
     if graph.checks is None:
         shades = f"By the gradient's guess, removing a blue box lowers {wording.metric}, and an orange one raises it."
         return [route, shades, "The lines are guesses too. Trace with check=True to measure them."]
     return [
         route,
         f"Removing a blue box lowers {wording.metric} (↓). Removing an orange one raises it (↑).",
-        "A thicker line carries more of what its target does. One from a word is dark grey, and a guess is pale.",
+        "A thicker line matters more, and is blue or orange by what cutting it does. A word's line is grey, and so is "
+        "a guess.",
     ]
 
 

@@ -1,21 +1,20 @@
 // The boxes that both drawings are made of. A box has an item's `id`, its `lines` of text, a `width` and a `height`.
-// A layout then gives it `x` and `y`, which are those of its centre. A line is a list of runs, each a text and a style.
+// A layout then gives it `x` and `y`, which are those of its centre. A line is a `text` and its `style`.
 
 const STYLES = {
   unit: { size: 11 },
   remark: { size: 11, italic: true },
-  title: { size: 13, bold: true },
+  title: { size: 12, bold: true },
   word: { size: 14 },
   detail: { size: 12 },
 };
 const BOX_PADDING = { x: 6, y: 3 };
 const WIDEST_NODE = 120;
 const THUMBNAIL_SIDE = 48;
-const RUN_GAP = 12;
 const DRAWING_MARGIN = 6;
 
-const lineHeight = line => Math.max(...line.map(run => run.style.size)) + 3;
-const lineWidth = line => sum(line.map(run => textWidth(run.text, run.style) + RUN_GAP)) - RUN_GAP;
+const lineHeight = line => line.style.size + 3;
+const lineWidth = line => textWidth(line.text, line.style);
 const leftOf = box => box.x - box.width / 2;
 const rightOf = box => box.x + box.width / 2;
 const topOf = box => box.y - box.height / 2;
@@ -23,7 +22,7 @@ const bottomOf = box => box.y + box.height / 2;
 
 /** Returns a text as the lines of a box that is at most `widest` wide. An empty text has none. */
 function linesOf(text, style, widest) {
-  return text ? wrapped(text, style, widest - 2 * BOX_PADDING.x).map(line => [{ text: line, style }]) : [];
+  return text ? wrapped(text, style, widest - 2 * BOX_PADDING.x).map(line => ({ text: line, style })) : [];
 }
 
 function boxAround(id, lines) {
@@ -44,19 +43,21 @@ function nodeBox(id, text = items[id].short) {
 
 /** An item is shaded only if it has a figure beyond its error. The shade deepens with that figure. */
 const isShaded = ({ tone }) => tone === "helps" || tone === "hinders";
-const shadeOf = item => (isShaded(item) ? tint(TONES[item.tone], 0.04 + 0.56 * item.size) : "transparent");
+const shadeOf = item => (isShaded(item) ? overWhite(TONES[item.tone], 0.04 + 0.56 * item.size) : "white");
 
 function drawLines(box, colour) {
   let y = topOf(box) + BOX_PADDING.y;
   return box.lines.map(line => {
     y += lineHeight(line);
-    const runs = line.map(({ text, style }, index) => make("tspan", {
-      dx: index ? RUN_GAP : null,
-      "font-size": style.size,
-      "font-weight": style.bold ? "bold" : null,
-      "font-style": style.italic ? "italic" : null,
-    }, text));
-    return make("text", { x: box.x, y: y - 3.5, "text-anchor": "middle", fill: colour }, runs);
+    return make("text", {
+      x: box.x,
+      y: y - 3.5,
+      fill: colour,
+      "text-anchor": "middle",
+      "font-size": line.style.size,
+      "font-weight": line.style.bold ? "bold" : null,
+      "font-style": line.style.italic ? "italic" : null,
+    }, line.text);
   });
 }
 
@@ -67,6 +68,7 @@ function drawBox(box) {
   const item = items[id];
   const isOutput = id === OUTPUT;
   const isChosen = id === view.chosen || Boolean(items[view.chosen]?.members?.includes(id) && view.drawing === "nodes");
+  const isOnRoute = view.drawing === "groups" && view.chosen === null && ROUTE.some(edge => edge.source === id);
   const frame = { x: leftOf(box), y: topOf(box), width: box.width, height: box.height, rx: item.round ? 10 : 2 };
   const thumbnailPlace = {
     x: box.x - THUMBNAIL_SIDE / 2,
@@ -84,14 +86,13 @@ function drawBox(box) {
     onclick: () => chooseInDrawing(id),
   };
   return make("g", attributes,
-    make("title", {}, [nameOf(id), item.facts[0]].join("\n")),
-    make("rect", { ...frame, fill: isOutput ? INK : "white" }),
+    make("title", {}, [nameOf(id), item.label, item.facts[0]].filter(Boolean).join("\n")),
     make("rect", {
       ...frame,
       class: "shape",
-      fill: isOutput ? "none" : shadeOf(item),
-      stroke: isChosen ? INK : TONES[item.tone],
-      "stroke-width": isChosen ? 2.5 : 1,
+      fill: isOutput ? INK : shadeOf(item),
+      stroke: isChosen || isOnRoute ? INK : TONES[item.tone],
+      "stroke-width": isChosen ? 2.5 : isOnRoute ? 2 : 1,
       "stroke-dasharray": item.guessed ? "4 2" : null,
     }),
     drawLines(box, isOutput ? "white" : INK),

@@ -5,6 +5,9 @@ const SMALLEST_SCALE = 0.82; // A drawing that would need to shrink further scro
 const PANEL_MARGIN = 8;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
+/** The window's size when its width last changed. A phone's height changes as it scrolls, which must move nothing. */
+const viewport = { width: innerWidth, height: innerHeight };
+
 const drawnBoxes = () => [...byId("drawing").querySelectorAll("[data-node]")];
 const drawnBox = id => byId("drawing").querySelector(`[data-node="${id}"]`);
 const idOf = element => Number(element.dataset.node);
@@ -30,7 +33,7 @@ function draw() {
   const frame = byId("drawing");
   const focused = frame.contains(document.activeElement) ? idOf(document.activeElement) : null;
   const pageWidth = frame.offsetWidth - 2; // Within the border, and the same with and without a scroll bar.
-  const roomBelow = innerHeight - (frame.getBoundingClientRect().top + scrollY) - 10;
+  const roomBelow = viewport.height - (frame.getBoundingClientRect().top + scrollY) - 10;
   const drawing = view.drawing === "groups" ? groupDrawing(pageWidth, roomBelow) : nodeDrawing(pageWidth);
   const scale = clamp(pageWidth / drawing.width, SMALLEST_SCALE, 1) * view.zoom;
   const attributes = {
@@ -173,9 +176,14 @@ addEventListener("keydown", event => {
   if (event.key === "Escape" && view.chosen !== null) closePanel();
 });
 addEventListener("popstate", followAddress);
-addEventListener("resize", draw);
+addEventListener("resize", () => {
+  if (innerWidth === viewport.width) return;
+  Object.assign(viewport, { width: innerWidth, height: innerHeight });
+  draw();
+});
 history.scrollRestoration = "manual";
 
+for (const finding of document.querySelectorAll(".finding")) finding.textContent = unbroken(finding.textContent);
 if (byId("prompt")) drawPrompt(byId("prompt"));
 if (data.curve) drawCurve(data.curve);
 if (data.map) drawMap(data.map);

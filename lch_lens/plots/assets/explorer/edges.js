@@ -5,7 +5,7 @@ const CLEARANCE = 5; // Between a lane and a box.
 const LANE_WIDTH = 4;
 const CORNER_RADIUS = 9;
 const ARROW_LENGTH = 7;
-const DASHES = { query: "7 3", key: "2 3" };
+const DASHES = { query: [6, 2], key: [1.5, 2] };
 
 const xAtHeight = (from, to, y) => from.x + ((to.x - from.x) * (y - from.y)) / (to.y - from.y);
 const overlaps = (box, left, right) => leftOf(box) - CLEARANCE < right && left < rightOf(box) + CLEARANCE;
@@ -88,8 +88,8 @@ function roundedPath(points) {
 }
 
 function drawEdge(edge, corners, { isLit, opacity }) {
-  const colour = TONES[edge.tone];
-  const thickness = 1 + 3.5 * edge.size;
+  const colour = edge.onRoute ? INK : TONES[edge.tone];
+  const thickness = 1 + 3 * edge.size + (edge.onRoute ? 1.5 : 0);
   const tip = corners.at(-1);
   const back = Math.sign(corners.at(-2).y - tip.y) * ARROW_LENGTH;
   const halfWidth = 2.5 + thickness / 2;
@@ -99,7 +99,7 @@ function drawEdge(edge, corners, { isLit, opacity }) {
     fill: "none",
     stroke: colour,
     "stroke-width": thickness,
-    "stroke-dasharray": DASHES[edge.via] ?? null,
+    "stroke-dasharray": DASHES[edge.via]?.map(length => length * (1 + thickness / 4)).join(" ") ?? null,
   });
   const arrow = make("path", { d: `M${tip.x} ${tip.y}l${halfWidth} ${back}h${-2 * halfWidth}z`, fill: colour });
   const input = edge.via ? `, by its ${edge.via}` : "";
@@ -107,13 +107,12 @@ function drawEdge(edge, corners, { isLit, opacity }) {
   return make("g", { class: isLit ? "edge chosen" : "edge", opacity: isLit ? 1 : opacity }, tooltip, line, arrow);
 }
 
-/** Returns the edges that join boxes of a layout. If some are `lit`, the others fade. The largest lie on top. */
-function drawEdges(edges, lit, { bands, width }, opacityAtRest) {
+/** Returns the edges that join boxes of a layout. Those that aren't `lit` have an `opacity`. The first lie on top. */
+function drawEdges(edges, lit, { bands, width }, opacity) {
   const boxes = new Map(bands.flatMap(band => band.boxes).map(box => [box.id, box]));
   const joinsBands = ({ source, target }) =>
     boxes.has(source) && boxes.has(target) && boxes.get(source).band !== boxes.get(target).band;
   const shown = edges.filter(joinsBands);
   const routes = routeEdges(shown, boxes, bands, width);
-  const opacity = lit.size ? 0.25 : opacityAtRest;
   return shown.reverse().map(edge => drawEdge(edge, routes.get(edge), { isLit: lit.has(edge), opacity }));
 }

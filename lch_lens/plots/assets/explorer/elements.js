@@ -17,10 +17,12 @@ const sum = values => values.reduce((total, value) => total + value, 0);
 const mean = values => sum(values) / values.length;
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 const withLineBreaksShown = text => text.replaceAll("\n", "\\n").replaceAll("\r", "\\r");
+/** Returns a sentence in which no line can end at the space that a quoted token starts with. */
+const unbroken = sentence => sentence.replace(/(?<=(?:^|[ (“])['"]) /g, "\u00a0");
 
 /** Returns a new HTML or SVG element. An attribute "onX" is a listener. Null attributes and children are left out. */
 function make(tag, attributes = {}, ...children) {
-  const isSvg = /^(svg|g|rect|path|text|tspan|title|image|circle)$/.test(tag);
+  const isSvg = /^(svg|g|rect|path|text|title|image|circle)$/.test(tag);
   const element = isSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
@@ -33,6 +35,12 @@ function make(tag, attributes = {}, ...children) {
 /** Returns a "#rrggbb" colour with an opacity from 0 to 1. */
 function tint(colour, opacity) {
   return colour + Math.round(255 * clamp(opacity, 0, 1)).toString(16).padStart(2, "0");
+}
+
+/** Returns a "#rrggbb" colour as it looks over white at an opacity. Editors of a saved SVG can all read that. */
+function overWhite(colour, opacity) {
+  const mixed = channel => Math.round(255 + opacity * (parseInt(channel, 16) - 255)).toString(16).padStart(2, "0");
+  return colour.replace(/\w\w/g, mixed);
 }
 
 /** Returns a Map from each key to the list of the items that have it. */
@@ -62,12 +70,11 @@ function textWidth(text, { size, bold }) {
 /** Breaks a text into lines no wider than `width`. Nothing is left out: a word that is too long is split. */
 function wrapped(text, style, width) {
   const fits = line => textWidth(line.trimEnd(), style) <= width;
-  // A space just inside a quotation mark belongs to a token, so no line ends there.
-  const words = withLineBreaksShown(text).split(/(?<=[^ ] )(?<!(?:^|[ (])['"] )/);
+  const words = unbroken(withLineBreaksShown(text)).split(/(?<=[^ ] )/);
   const lines = [""];
   for (const piece of words.flatMap(word => (fits(word) ? [word] : [...word]))) {
     if (fits(lines.at(-1) + piece)) lines[lines.length - 1] += piece;
     else lines.push(piece);
   }
-  return lines.map(line => line.trimEnd());
+  return lines.map(line => line.trimEnd().replaceAll("\u00a0", " "));
 }

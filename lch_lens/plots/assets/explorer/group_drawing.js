@@ -1,22 +1,22 @@
 // The drawing that a graph's page opens on: the prompt's words at the bottom, the output at the top, and between them
-// the groups, each above those that it reads. The chosen group is open, and shows its nodes.
+// the groups. The chosen group is open, and shows its evidence, its nodes and all its edges.
 
-const GROUP_GAP = 26; // Between neighbours and at the sides, which leaves lanes for edges.
-const NARROWEST_GROUP = 135;
-const COMFORTABLE_GROUP = 240;
-const WIDEST_GROUP = 520;
+const WIDEST_GROUP = 190;
+const WIDEST_OPEN_GROUP = 330;
+const WIDEST_REGION = 90;
+const LEVEL_HEIGHT = 84; // About what a level of groups needs, with the gap above it.
 const WORD_GAP = 4;
 const MEMBER_GAP = 5;
-const GROUP_BAND_GAPS = { least: 22, most: 60 };
+const GROUP_BAND_GAPS = { least: 22, most: 70 };
 
-const sourcesOf = id => data.groupEdges.filter(edge => edge.target === id).map(edge => edge.source);
-const targetsOf = id => data.groupEdges.filter(edge => edge.source === id).map(edge => edge.target);
+const edgesAtRest = data.groupEdges.filter(edge => !edge.onlyIfChosen);
 
 // ---- The words
 
 /** Returns the box of a word, or of an image's region, which has room for a thumbnail of its `patches`. */
 function wordBox({ text, node, patches }) {
-  const lines = linesOf(text.trim() ? text.trimStart() : JSON.stringify(text), STYLES.word, WIDEST_NODE + 40);
+  const shown = text.trim() ? text.trimStart() : JSON.stringify(text);
+  const lines = patches ? linesOf(shown, STYLES.unit, WIDEST_REGION) : linesOf(shown, STYLES.word, WIDEST_GROUP);
   const box = boxAround(node, [...lines, ...linesOf(items[node]?.figure, STYLES.unit, WIDEST_NODE)]);
   if (!patches) return box;
   const width = Math.max(box.width, THUMBNAIL_SIDE + 2 * BOX_PADDING.x);
@@ -36,7 +36,8 @@ function wordsWithGaps(kept) {
 function wordRow(pageWidth) {
   const widthOf = boxes => sum(boxes.map(box => box.width + WORD_GAP));
   const indices = [...data.words.keys()];
-  const isNeeded = ({ node }) => node !== null && (node === view.chosen || targetsOf(node).length > 0);
+  const isNeeded = ({ node }) =>
+    node !== null && (node === view.chosen || edgesAtRest.some(edge => edge.source === node));
   const kept = new Set(indices.filter(index => isNeeded(data.words[index])));
   const weight = index => {
     const item = items[data.words[index].node];
@@ -64,41 +65,13 @@ function wordRow(pageWidth) {
 
 // ---- The groups
 
-/** Returns the groups' ids level by level from the bottom, at most `capacity` on one. Edges go up, unless in a loop. */
-function groupLevels(capacity) {
-  const levels = [];
-  const levelOf = id => levels.findIndex(level => level.includes(id));
-  const hasRoom = level => (levels[level]?.length ?? 0) < capacity;
-  const waiting = [...groupIds].sort((a, b) => items[a].row - items[b].row);
-  const unfed = waiting.filter(id => !sourcesOf(id).length && !targetsOf(id).some(isGroup));
-  const fed = waiting.filter(id => !unfed.includes(id));
-  while (fed.length) {
-    const id = fed.find(group => !sourcesOf(group).some(source => fed.includes(source))) ?? fed[0];
-    fed.splice(fed.indexOf(id), 1);
-    const neighbours = [...sourcesOf(id), ...targetsOf(id)];
-    let level = Math.max(-1, ...neighbours.map(levelOf)) + 1;
-    while (!hasRoom(level)) level += 1;
-    (levels[level] ??= []).push(id);
-  }
-  // A group that no edge joins to the rest goes wherever there is room, near the output.
-  for (const id of unfed.reverse()) {
-    const level = levels.findLastIndex((_, index) => hasRoom(index));
-    if (level < 0) levels.push([id]);
-    else levels[level].push(id);
-  }
-  return levels;
-}
-
-/** Returns a group's box, or the output's. Its figure shares a line with its name if both fit. */
-function groupBox(id, widest) {
-  const item = items[id];
-  const title = linesOf(notes[id]?.label || item.short, STYLES.title, widest);
-  const figure = linesOf(item.figure, STYLES.detail, widest);
-  const label = linesOf(item.label, STYLES.detail, widest);
-  const oneLine = [...title, ...figure].flat();
-  const fits = lineWidth(oneLine) <= widest - 2 * BOX_PADDING.x;
-  const box = boxAround(id, fits ? [oneLine, ...label] : [...title, ...label, ...figure]);
-  return isGroup(id) && (id === view.chosen || id === groupOf(view.chosen)) ? opened(box, widest) : box;
+/** Returns the box of a group or of the output: its name, any `label` of evidence, and its figure. */
+function groupBox(id, widest, label = null) {
+  return boxAround(id, [
+    ...linesOf(notes[id]?.label || items[id].short, STYLES.title, widest),
+    ...linesOf(label, STYLES.detail, widest),
+    ...linesOf(items[id].figure, STYLES.detail, widest),
+  ]);
 }
 
 /** Returns a group's box grown to hold its `members`, each with its offset from the top of the box's middle. */
@@ -121,68 +94,65 @@ function opened(box, widest) {
   return { ...box, members: lines.flat(), width: Math.max(box.width, ...lines.map(widthOf)), height };
 }
 
-/** Moves a row's boxes apart, and into the drawing, while keeping each near its `x`. */
-function separate(row, width) {
-  row.sort((a, b) => a.x - b.x);
-  const pushed = (boxes, xOf) => {
-    let edge = 0;
-    let needed = sum(boxes.map(box => box.width + GROUP_GAP));
-    return boxes.map(box => {
-      const room = box.width + GROUP_GAP;
-      const left = clamp(xOf(box) - room / 2, edge, width - needed);
-      edge = left + room;
-      needed -= room;
-      return left + room / 2;
-    });
-  };
-  // Pushing from one side alone would crowd the other, so each box goes halfway between the two results.
-  const fromLeft = pushed(row, box => box.x);
-  const fromRight = pushed([...row].reverse(), box => width - box.x).reverse();
-  row.forEach((box, index) => {
-    box.x = (fromLeft[index] + width - fromRight[index]) / 2;
+/** The last arrangement, with what it was made for. It is kept, so that choosing or renaming moves no group away. */
+let arrangement = null;
+
+/** Returns a Map from each group's id to its `level` and `x`. */
+function placesOfGroups(words, widest, width, wantedLevels) {
+  const key = `${width} ${wantedLevels}`;
+  if (arrangement?.key === key) return arrangement.places;
+  const places = new Map(words.map(({ id, x }) => [id, { level: -1, x }]));
+  const spots = [...groupIds].sort((a, b) => items[a].row - items[b].row).map(id => {
+    places.set(id, { width: groupBox(id, widest).width, home: places.get(items[id].word)?.x });
+    return places.get(id);
   });
+  places.set(OUTPUT, {});
+  const weightOf = edge => (edge.onRoute ? 2.5 : edge.onlyIfChosen ? 0.05 : 0.4 + edge.size);
+  const edges = data.groupEdges
+    .map(edge => ({ from: places.get(edge.source), to: places.get(edge.target), weight: weightOf(edge) }))
+    .filter(edge => edge.from);
+  arrange({ spots, edges, output: places.get(OUTPUT), width, wantedLevels });
+  arrangement = { key, places };
+  return places;
 }
 
-/** Puts each box over the word that its nodes are at, and then draws it toward the boxes that it has edges with. */
-function placeAcross(rows, words, width) {
-  const boxes = new Map([...rows.flat(), ...words].map(box => [box.id, box]));
-  const homeOf = box => boxes.get(items[box.id].word)?.x;
-  for (const box of rows.flat()) box.x = homeOf(box) ?? width / 2;
-  for (let round = 0; round < 6; round += 1) {
-    for (const row of rows) {
-      for (const box of row) {
-        const neighbours = [...sourcesOf(box.id), ...targetsOf(box.id)].map(id => boxes.get(id)?.x);
-        box.x = mean([...neighbours, homeOf(box) ?? box.x].filter(x => x !== undefined));
-      }
-      separate(row, width);
+/** Returns the rows of groups from the top down. The open one takes what room its neighbours leave. */
+function groupRows(words, width, height) {
+  const widest = Math.min(WIDEST_GROUP, width / 2 - GROUP_GAP);
+  const wantedLevels = clamp(Math.floor(height / LEVEL_HEIGHT) - 1, 3, Math.max(3, groupIds.length));
+  const places = placesOfGroups(words, widest, width, wantedLevels);
+  const open = groupOf(view.chosen) ?? view.chosen;
+  const levels = [...grouped(groupIds, id => places.get(id).level)].sort(([a], [b]) => b - a);
+  return levels.map(([, ids]) => {
+    const row = ids.filter(id => id !== open).map(id => groupBox(id, widest));
+    if (ids.includes(open)) {
+      const room = Math.min(WIDEST_OPEN_GROUP, width - rowWidth(row) - GROUP_GAP);
+      row.push(opened(groupBox(open, room, items[open].label), room));
     }
-  }
-}
-
-/** Returns the rows of boxes above the words, from the bottom, with at most `capacity` in each. */
-function groupRows(capacity, width) {
-  return [...groupLevels(capacity), [OUTPUT]].map(ids => {
-    const widest = Math.min(WIDEST_GROUP, width / ids.length - GROUP_GAP);
-    return ids.map(id => groupBox(id, widest));
+    for (const box of row) box.x = places.get(box.id).x;
+    separate(row, width);
+    return row;
   });
 }
 
 /** Returns the drawing's `width`, its `height` and its `elements`. It keeps within `pageHeight` if it can. */
 function groupDrawing(pageWidth, pageHeight) {
   const { boxes: words, width } = wordRow(pageWidth);
-  const capacityFor = boxWidth => Math.max(1, Math.floor(width / (boxWidth + GROUP_GAP)));
-  const capacity = Math.max(capacityFor(COMFORTABLE_GROUP), Math.min(2, capacityFor(NARROWEST_GROUP)));
-  const rows = groupRows(capacity, width);
-  placeAcross(rows, words, width);
-
-  const stack = [words, ...rows].filter(row => row.length).reverse();
+  const rows = groupRows(words, width, pageHeight - (data.grid ? THUMBNAIL_SIDE : 0));
+  const output = { ...groupBox(OUTPUT, width - GROUP_GAP), x: width / 2 };
+  const stack = [[output], ...rows, words].filter(row => row.length);
   const bands = stackBands(stack, gapToFill(stack, pageHeight, GROUP_BAND_GAPS));
   const members = rows.flat().flatMap(box => (box.members ?? []).map(member =>
     ({ ...member, x: box.x + member.offset.x, y: topOf(box) + member.offset.y })));
 
   const focus = groupOf(view.chosen) ?? view.chosen;
-  const lit = new Set(data.groupEdges.filter(edge => edge.source === focus || edge.target === focus));
-  const edges = drawEdges(data.groupEdges, lit, { bands, width }, 0.8);
+  const isLit = edge => (focus === null ? edge.onRoute : edge.source === focus || edge.target === focus);
+  // Groups can read each other. An edge that leads back down is left for when one of them is chosen.
+  const bandOf = id => stack.flat().find(box => box.id === id)?.band;
+  const leadsUp = edge => bandOf(edge.target) < bandOf(edge.source);
+  const shown = data.groupEdges.filter(edge => isLit(edge) || (!edge.onlyIfChosen && leadsUp(edge)));
+  const lit = new Set(shown.filter(isLit));
+  const edges = drawEdges(shown, lit, { bands, width }, focus === null ? (lit.size ? 0.45 : 0.8) : 0.2);
   const boxes = [...stack.flat(), ...members].map(drawBox);
   return { width, height: bands.at(-1).bottom + DRAWING_MARGIN, elements: [edges, boxes] };
 }

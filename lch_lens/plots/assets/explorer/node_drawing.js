@@ -116,7 +116,7 @@ function nodeDrawing(pageWidth) {
   const elements = [
     drawRowStripes(bands, width, gap),
     drawAxis(columns, axisTop),
-    drawEdges(edges, lit, { bands, width }, 0.5),
+    drawEdges(edges, lit, { bands, width }, lit.size ? 0.25 : 0.5),
     boxes.map(drawBox),
   ];
   return { width, height: axisTop + AXIS_HEIGHT, elements };

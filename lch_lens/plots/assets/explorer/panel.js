@@ -21,7 +21,7 @@ function drawSection({ title, text, chips = [], quotes = [], rows, unsigned }) {
 /** Returns a titled list of links to items, each with a sentence under it. It is null if there are no entries. */
 function drawList(title, entries, className) {
   const listed = entries.map(({ id, suffix = "", text }) =>
-    make("li", {}, linkTo(id), suffix, make("small", {}, text)));
+    make("li", {}, linkTo(id), suffix, make("small", {}, unbroken(text))));
   return listed.length ? [make("h4", {}, title), make("ul", { class: className }, listed)] : null;
 }
 
@@ -33,6 +33,15 @@ function drawEdgeList(title, id, end) {
     text: edge.text,
   }));
   return drawList(title, entries, "edges");
+}
+
+/** Returns the stops of the main route, each with its evidence and its figure. */
+function drawRoute() {
+  const entries = ROUTE.map(({ source }) => ({
+    id: source,
+    text: (items[source].label ? `(${items[source].label}) ` : "") + items[source].facts[0],
+  }));
+  return drawList("The main route, in black", entries, "route");
 }
 
 /** Returns a box in which the reader types an item's "label" or "group". The drawing follows each keystroke. */
@@ -49,7 +58,7 @@ function drawNoteFields(id) {
   return [make("h4", {}, "Your notes"), drawNoteField(id, "label", "Label"), groupField];
 }
 
-/** Draws the chosen item's panel. With none chosen it is the output's, without the edges. */
+/** Draws the chosen item's panel. With none chosen it is the output's, with the main route for its edges. */
 function drawPanel() {
   const id = view.chosen ?? OUTPUT;
   const item = items[id];
@@ -59,12 +68,13 @@ function drawPanel() {
   byId("panel").replaceChildren(make("div", {},
     isChosen ? make("button", { class: "close", onclick: closePanel }, "Close") : null,
     make("h3", { tabindex: -1 }, nameOf(id)),
-    item.label ? make("p", {}, make("em", {}, item.label)) : null,
-    item.facts.map(fact => make("p", {}, fact)),
+    item.label ? make("p", {}, make("em", {}, unbroken(item.label))) : null,
+    item.facts.map(fact => make("p", {}, unbroken(fact))),
     group === undefined ? null : make("p", {}, "It is in the group ", linkTo(group), "."),
     item.sections.map(drawSection),
     drawList("Its nodes", members, "members"),
     isChosen ? [drawEdgeList("Reads from", id, "target"), drawEdgeList("Writes to", id, "source")] : null,
+    !isChosen && view.drawing === "groups" ? drawRoute() : null,
     id === OUTPUT ? null : drawNoteFields(id)));
 }
 

@@ -2,6 +2,8 @@
 
 const DEEPEST_ON_TEXT = 0.7;
 const DEEPEST_ON_PICTURE = 0.85;
+const WORDS_BESIDE_FOLD = 5;
+const FEWEST_FOLDED_WORDS = 10;
 
 /** Returns the largest absolute value, to divide by. It is 1 if all are zero or null. */
 const scaleOf = values => values.reduce((largest, value) => Math.max(largest, Math.abs(value ?? 0)), 0) || 1;
@@ -67,13 +69,38 @@ function shadedPatches({ values, marked, caption }, { tokens, picture }, fill) {
 /** Returns the attributes by which a part of the prompt opens its node. */
 const opensNode = node => ({ "data-word": node, onclick: () => chooseInDrawing(node) });
 
+const isSwapped = ({ node }) => items[node]?.figure !== undefined;
+const textOf = words => withLineBreaksShown(words.map(word => word.text).join(""));
+
+function shadedWord(word) {
+  const item = items[word.node];
+  const attributes = { ...opensNode(word.node), title: item.facts[0], style: `background: ${shadeOf(item)}` };
+  return make("span", attributes, textOf([word]));
+}
+
+/** Returns a run of words that weren't swapped. The middle of a long one is folded away, until it is asked for. */
+function unswappedWords(words) {
+  const span = make("span", { class: "unswapped", title: "Not swapped", tabindex: -1 }, textOf(words));
+  const nFolded = words.length - 2 * WORDS_BESIDE_FOLD;
+  if (nFolded < FEWEST_FOLDED_WORDS) return span;
+  const onclick = () => {
+    span.textContent = textOf(words);
+    span.focus();
+  };
+  const unfold = make("button", { class: "link", onclick }, `[${nFolded} tokens]`);
+  span.replaceChildren(textOf(words.slice(0, WORDS_BESIDE_FOLD)), " ", unfold, textOf(words.slice(-WORDS_BESIDE_FOLD)));
+  return span;
+}
+
 function shadedWords() {
-  return data.words.map(({ text, node }) => {
-    const item = items[node];
-    if (!item) return make("span", { class: "unswapped", title: "Not swapped" }, withLineBreaksShown(text));
-    const attributes = { ...opensNode(node), title: item.facts[0], style: `background: ${shadeOf(item)}` };
-    return make("span", attributes, withLineBreaksShown(text));
-  });
+  if (!data.words.some(isSwapped)) return [textOf(data.words)];
+  const runs = [];
+  for (const word of data.words) {
+    const continuesRun = runs.length && !isSwapped(word) && !isSwapped(runs.at(-1)[0]);
+    if (continuesRun) runs.at(-1).push(word);
+    else runs.push([word]);
+  }
+  return runs.map(run => (isSwapped(run[0]) ? shadedWord(run[0]) : unswappedWords(run)));
 }
 
 /** Returns an SVG path that covers some patches. */
@@ -91,11 +118,11 @@ function outlineOf(patches) {
   ]).join("");
 }
 
-/** Returns the centre of the region's patch that is nearest its middle, which may itself lie outside the region. */
+/** Returns where a region's figure goes: at the patch with the most of the region around it, above all sideways. */
 function middleOf(patches) {
   const places = patches.map(placeOfPatch);
-  const middle = { x: mean(places.map(place => place.x)), y: mean(places.map(place => place.y)) };
-  const { x, y } = cheapest(places, place => Math.hypot(place.x - middle.x, place.y - middle.y));
+  const nearness = (a, b) => Math.exp(-(((a.x - b.x) / 2) ** 2) - (a.y - b.y) ** 2);
+  const { x, y } = cheapest(places, place => -sum(places.map(other => nearness(place, other))));
   return { x: clamp(x + 0.5, data.grid[1] / 9, (8 * data.grid[1]) / 9), y: y + 0.5 };
 }
 
@@ -134,9 +161,7 @@ function drawPrompt(element) {
     element.append(...(data.words.length ? shadedRegions() : [make("img", { src: picture, alt: "the input" })]));
     return;
   }
-  const spans = shadedWords();
-  element.append(...spans);
-  const sizes = data.words.map(({ node }) => items[node]?.size ?? 0);
-  const heaviest = spans[sizes.lastIndexOf(Math.max(...sizes))];
-  element.scrollTop = heaviest.offsetTop - element.clientHeight / 2 + heaviest.offsetHeight / 2;
+  element.append(...shadedWords());
+  const heaviest = cheapest([...element.querySelectorAll("[data-word]")], span => -items[span.dataset.word].size);
+  if (heaviest) element.scrollTop = heaviest.offsetTop - (element.clientHeight - heaviest.offsetHeight) / 2;
 }
