@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from lch_lens.circuits.tracing.grouping.graph_route import main_route
+from lch_lens.circuits.tracing.grouping.graph_route import main_routes
 from lch_lens.circuits.tracing.grouping.group_labels import listed, word_at, word_of
-from lch_lens.circuits.tracing.grouping.group_links import main_words, words_that_matter
+from lch_lens.circuits.tracing.grouping.group_links import last_token, main_words, words_that_matter
 
 if TYPE_CHECKING:
     from lch_lens.circuits.tracing.graph import Graph
@@ -17,6 +17,8 @@ _HELPING_UNITS_ROW = 2
 """The row of `checks` that removes the units that help. The row after it is their random control."""
 _SMALLEST_PLAIN_SHARE = 0.001
 _SMALLEST_SHOWN_SHARE = 1e-6
+_MOST_NAMED_ROUTES = 2
+"""`main_routes` gives more only if they are all alike."""
 _PLURALS = {"query": "queries", "key": "keys", "value": "values"}
 
 
@@ -48,15 +50,18 @@ def graph_finding(graph: Graph) -> str:
         helping = graph.groups.index[graph.groups["effect"] > 0]
         guess = f"may rest most on the {helping[0]}" if len(helping) else "may rest on none of these units"
         return f"A guess from one gradient, with no group removed: {subject} {guess}."
-    helping_words = [word_of(graph, row) for row in main_words(graph).index]
-    route = _route(graph)
-    if helping_words:
-        rests = f"rests most on {listed(helping_words)}"
-    elif graph.swaps.empty:
-        return f"For {subject}, {route}."
-    else:
-        rests = "rests clearly on no one part of the input"
-    return f"{subject[0].upper()}{subject[1:]} {rests}; {route}."
+    routes = _routes(graph)
+    if graph.swaps.empty:
+        return f"For {subject.removesuffix(',')}, {routes}."
+    words = [word_of(graph, row) for row in main_words(graph).index]
+    last = last_token(graph)
+    if last is not None and words_that_matter(graph).get(last, 0) > 0:
+        last_word = f"the last token ({graph.tokens[-1]!r})"
+        if words:
+            return f"Besides {last_word}, {subject} rests most on {listed(words)}; {routes}."
+        words = [last_word]
+    rests = f"rests most on {listed(words)}" if words else "rests clearly on no one part of the input"
+    return f"{subject[0].upper()}{subject[1:]} {rests}; {routes}."
 
 
 def _subject(graph: Graph) -> str:
@@ -78,11 +83,24 @@ def _subject(graph: Graph) -> str:
     return f"the support for {example.toward}, which isn't the model's first choice,"
 
 
-def _route(graph: Graph) -> str:
-    """Return a clause on the main route through the groups, or on the strongest group if no route was measured."""
-    steps = main_route(graph)
-    if steps.empty:
+def _routes(graph: Graph) -> str:
+    """Return a clause on the main routes through the groups, or on the strongest group if no route was measured."""
+    routes = main_routes(graph)
+    if not routes:
         return f"the group that matters most is the {graph.groups.index[0]}"
+    if len(routes) > _MOST_NAMED_ROUTES:
+        words = [word_of(graph, steps["token"].iloc[0]) for steps in routes]
+        return f"main routes run from {listed(words)}, each through heads that read it, straight to {_end(graph)}"
+    return f"a main route runs {', and another '.join(_route(graph, steps) for steps in routes)}"
+
+
+def _end(graph: Graph) -> str:
+    """Return what a route ends at."""
+    return "the output" if graph._example.target is None else "that value"
+
+
+def _route(graph: Graph, steps: pd.DataFrame) -> str:
+    """Return a phrase for one route, given its rows of `group_edges`."""
     start = ""
     if pd.notna(steps["token"].iloc[0]):
         start = f"from {word_of(graph, steps['token'].iloc[0])} "
@@ -93,8 +111,8 @@ def _route(graph: Graph) -> str:
         stops.append(f"the {_PLURALS[via]} of the {name}" if via in ("query", "key") else f"the {name}")
     end = ""
     if pd.isna(steps["target"].iloc[-1]):
-        end = ", to the output" if len(stops) > 1 else " to the output"
-    return f"a main route runs {start}through {', then '.join(stops)}{end}"
+        end = f", to {_end(graph)}" if len(stops) > 1 else f" to {_end(graph)}"
+    return f"{start}through {', then '.join(stops)}{end}"
 
 
 def graph_summary(graph: Graph) -> str:

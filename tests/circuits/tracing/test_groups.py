@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 import lch_lens as lch
 from lch_lens import circuits
+from lch_lens.circuits.tracing.grouping import group_links
 from lch_lens.circuits.tracing.grouping.group_tables import with_groups
 from tests import zoo
 from tests.circuits.helpers import QUIET, logits_of, model_of
@@ -30,7 +32,9 @@ def metric(logits, _=None):
 def traced(name="gpt2", baseline="mean"):
     """Return a graph, and the judge of its prompt."""
     counterfactual = None if baseline == "mean" else OTHER
-    graph = circuits.trace(model_of("module", name), PROMPT, 3, size=24, reference=TEXTS, counterfactual=counterfactual)
+    # Random heads read little of any one group, so their edges would all be dropped as weak.
+    with mock.patch.multiple(group_links, _WEAKEST_LINK=0, _WEAKEST_SHARE_OF_SOURCE=0):
+        graph = circuits.trace(model_of("module", name), PROMPT, 3, None, 24, TEXTS, counterfactual=counterfactual)
     return graph, Patching(name, [PROMPT], [OTHER], metric, baseline, reference=TEXTS)
 
 
@@ -229,6 +233,38 @@ def test_the_words_for_an_induction_circuit():
         "The answer ' owl' rests most on ' owl' and the 1st ' big'; a main route runs from the 1st ' big' through the "
         "previous-token head at ' owl', then the keys of the induction heads at the last token, to the output."
     )
+
+
+def test_a_route_starts_at_a_word_that_is_named_and_the_last_token_is_named_apart():
+    graph = planted_induction()
+    nodes = graph.nodes.copy()
+    nodes.loc[1, ["measured", "stderr"]] = 2, 0.1  # The first ' big' still matters, but too little to be named.
+    nodes.loc[2, ["position", "token", "stderr"]] = 4, " big", 0.1
+    assert with_groups(replace(graph, nodes=nodes), Planted()).finding == (
+        "Besides the last token (' big'), the answer ' owl' rests most on ' owl'; a main route runs from ' owl' "
+        "through the induction heads at the last token to the output."
+    )
+
+
+def test_a_route_passes_no_opposing_group():
+    graph = with_groups(planted_induction(), Planted())
+    edges = graph.group_edges.copy()
+    helping_heads, opposing_head = graph.groups.index[:2]
+    edges.loc[edges["source"] == helping_heads, ["target", "share"]] = opposing_head, 0.5
+    finding = replace(graph, group_edges=edges).finding
+    assert helping_heads in finding
+    assert "opposing" not in finding
+
+
+def test_an_edge_that_is_measured_to_be_near_zero_is_dropped():
+    class Refuting(Planted):
+        def links(self, groups, links):
+            measured = super().links(groups, links)
+            measured.loc[measured["via"] == "value", ["measured", "share"]] = 0.001
+            return measured
+
+    assert "value" in set(with_groups(planted_induction(), Planted()).group_edges["via"])
+    assert set(with_groups(planted_induction(), Refuting()).group_edges["via"].dropna()) == {"key"}
 
 
 def test_the_words_claim_no_more_than_is_known():

@@ -14,16 +14,20 @@ from lch_lens.circuits.tracing.node_edges import LOGITS
 if TYPE_CHECKING:
     from lch_lens.circuits.tracing.graph import Graph
 
-_MOST_LINKS = 16
+_MOST_LINKS = 14
 """Each costs up to two rows of a pass to measure."""
 _WEAKEST_EXTRA_LINK = 0.05
 """Beyond each group's strongest link, a link needs this share of the strength of the strongest of all."""
+_WEAKEST_LINK = 0.015
+"""Even a group's strongest link needs this share."""
+_WEAKEST_SHARE_OF_SOURCE = 0.05
+"""Once it is measured, a link also needs this share of the importance of the group that it leaves."""
 _WORTH_OF_LINK_TO_OPPONENT = 0.25
 """What a group that hinders the answer reads is less of the mechanism, so a link into one counts for only this much."""
 _WEAKEST_WORD = 0.15
 """A token matters if its measured effect is at least this share of the largest token's."""
 _WEAKEST_MAIN_WORD = 1 / 3
-_MOST_MAIN_WORDS = 5
+_MOST_MAIN_WORDS = 4
 _LEAST_STANDARD_ERRORS = 2
 _LEAST_TOKEN_SHARE = 0.05
 
@@ -47,25 +51,41 @@ def choose_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFr
     links.loc[links["target"].isin(opponents), "strength"] *= _WORTH_OF_LINK_TO_OPPONENT
     links = links.sort_values("strength", ascending=False, kind="stable", ignore_index=True)
 
+    links = links[_is_worth_showing(links["source"], links["strength"])]
     is_needed = ~links.duplicated("source")
-    is_strong = links["strength"] >= _WEAKEST_EXTRA_LINK * links["strength"].max()
-    extra = links.index[~is_needed & is_strong][: max(_MOST_LINKS - is_needed.sum(), 0)]
+    extra = links.index[~is_needed][: max(_MOST_LINKS - is_needed.sum(), 0)]
     return links.loc[is_needed | links.index.isin(extra), ["source", "target", "via", "effect"]].reset_index(drop=True)
 
 
+def _is_worth_showing(sources: pd.Series, strengths: pd.Series) -> pd.Series:
+    """Return whether each of some links, which are sorted from the strongest down, is strong enough."""
+    return strengths >= np.where(sources.duplicated(), _WEAKEST_EXTRA_LINK, _WEAKEST_LINK) * strengths.max()
+
+
 def without_weak_links(roles: NodeRoles, groups: Mapping[str, list[int]], links: pd.DataFrame) -> pd.DataFrame:
-    """Return measured links, strongest first, without those that proved weak and aren't their source's strongest."""
+    """Return measured links, strongest first, without those that proved weak."""
     importance = {name: roles.importance[rows].sum() for name, rows in groups.items()}
     strength = np.fmax(links["measured"].abs(), links["share"].clip(0, 1) * links["target"].map(importance))
+    strength = strength[strength >= _WEAKEST_SHARE_OF_SOURCE * links["source"].map(importance)]
     strength = strength.sort_values(ascending=False, kind="stable")
     links = links.loc[strength.index]
-    return links[~links.duplicated("source") | (strength >= _WEAKEST_EXTRA_LINK * strength.max())]
+    return links[_is_worth_showing(links["source"], strength)]
+
+
+def last_token(graph: Graph) -> int | None:
+    """Return the row of the node of the prompt's last token, if it has one."""
+    nodes = graph.nodes
+    is_last = (nodes["kind"] == "tokens") & nodes["position"].eq(len(graph.tokens) - 1).fillna(False)
+    return int(is_last.idxmax()) if is_last.any() else None
 
 
 def main_words(graph: Graph) -> pd.Series:
-    """Return the measured effects of the few tokens that the answer rests on most, largest first, by their rows."""
+    """Return the measured effects of the few tokens that the answer rests on most, largest first, by their rows.
+
+    The last token is left out. It sets the question, so it nearly always matters.
+    """
     words = words_that_matter(graph)
-    helping = words[words > 0]
+    helping = words[(words > 0) & (words.index != last_token(graph))]
     return helping[helping >= _WEAKEST_MAIN_WORD * helping.max()].head(_MOST_MAIN_WORDS)
 
 
@@ -86,7 +106,8 @@ def token_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFra
     The share is the mean of the members' own, each weighted by the size of its measured effect.
 
     A swap moves all that is downstream of it, so a token is joined only to the groups that attend to it, and to the one
-    at its own position that it moves most. A main word with neither is joined to the helping group that it moves most.
+    at its own position that it moves most. A main word with neither is joined to the helping group that it moves most,
+    and heads that attend to no word that matters are joined to the main word that moves them most.
     """
     graph = roles.graph
     shares = {token: np.zeros(len(graph.nodes)) for token in words_that_matter(graph).index}
@@ -102,10 +123,23 @@ def token_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFra
             if moved > _LEAST_TOKEN_SHARE * sizes.sum():
                 is_here = position is not None and position == roles.position([token])
                 is_read = not is_here and graph.nodes["token"][token] in words_read
-                links.append((token, name, moved / sizes.sum(), is_read, is_here, roles.helps[rows].any(), moved))
-    table = pd.DataFrame(links, columns=["token", "target", "share", "is_read", "is_here", "helps", "moved"])
-    table = table.astype({"is_read": bool, "is_here": bool}).sort_values(["helps", "moved"], ascending=False)
+                links.append(
+                    (
+                        token,
+                        name,
+                        moved / sizes.sum(),
+                        is_read,
+                        is_here,
+                        roles.helps[rows].any(),
+                        moved * abs(roles.effects[token]),
+                    )
+                )
+    table = pd.DataFrame(links, columns=["token", "target", "share", "is_read", "is_here", "helps", "strength"])
+    table = table.astype({"is_read": bool, "is_here": bool}).sort_values(["helps", "strength"], ascending=False)
     nearby = pd.concat([table[table["is_read"]], table[table["is_here"]].drop_duplicates("token")])
-    unjoined = table[table["token"].isin(main_words(roles.graph).index) & ~table["token"].isin(nearby["token"])]
-    shown = pd.concat([nearby, unjoined.drop_duplicates("token")])
+    of_main_words = table[table["token"].isin(main_words(graph).index)]
+    unjoined = of_main_words[~of_main_words["token"].isin(nearby["token"])].drop_duplicates("token")
+    shown = pd.concat([nearby, unjoined])
+    readers = [name for name, rows in groups.items() if roles.words_read(rows) and name not in set(shown["target"])]
+    shown = pd.concat([shown, of_main_words[of_main_words["target"].isin(readers)].drop_duplicates("target")])
     return shown.sort_values("token", kind="stable")[["token", "target", "share"]]

@@ -15,7 +15,16 @@ from jaxtyping import Float, Int
 from lch_lens.circuits.tracing.grouping.node_roles import NodeRoles
 
 MOST_GROUPS = 12
-_WORTH_OF_TRAITS = {"helps": 8, "pattern": 12, "position": 4, "kind": 2, "attended": 3, "is_direct": 1, "depth": 0.5}
+_WORTH_OF_TRAITS = {
+    "helps": 8,
+    "pattern": 12,
+    "position": 4,
+    "kind": 1,
+    "attended": 5,
+    "is_early": 2,
+    "is_direct": 1,
+    "depth": 0.25,
+}
 _NEGLIGIBLE_LOSS = 0.03
 """A merge that loses less is made even if the groups are few enough. All units together weigh 1."""
 _MIXED = -1
@@ -49,15 +58,18 @@ def merge_like_roles(roles: NodeRoles) -> list[list[int]]:
 
 def _traits(roles: NodeRoles, row: int) -> dict[str, object]:
     """Return one unit's role. A head that attends to some word is known by that, whatever its depth."""
-    focus = roles.focus([row])
+    # Of two words that a head reads, the earlier is likelier to be what it is there to fetch.
+    attended = min(roles.words_read([row]), key=roles.graph.tokens.index, default=None)
+    depth = roles.depth([row]) if attended is None else None
     return {
         "helps": roles.helps[row],
         "pattern": roles.pattern([row]),
         "position": roles.position([row]),
         "kind": roles.graph.nodes["kind"][row],
-        "attended": None if focus is None else roles.graph.tokens[focus.position],
+        "attended": attended,
         "is_direct": roles.acts_directly([row]),
-        "depth": roles.depth([row]) if focus is None else None,
+        "is_early": None if depth is None else depth == "early",
+        "depth": depth,
     }
 
 
