@@ -336,6 +336,8 @@ def _vocabulary_of(extremes: Iterable[Extremes], preprocessor: Preprocessor) -> 
     """Return the text of every token in the neurons' top examples, so that they can be shown without a tokenizer."""
     used = {token for layer in extremes for token in layer.tokens.unique().tolist()}
     tokens = sorted(used - {NO_TOKEN})
+    if not tokens:  # Images have none, and their processor is no tokenizer.
+        return {}
     return dict(zip(tokens, vocabulary_texts(preprocessor.known_tokenizer, tokens), strict=True))
 
 
