@@ -205,6 +205,18 @@ class PromptEffects:
         bounds[: self._first_position] = 0
         return self._pooled(bounds)
 
+    def steadiness_of(self, group: Units) -> Float[Tensor, "1 unit"]:
+        """Return the share of each pooled unit's changes from its mean that doesn't cancel over the positions.
+
+        It is 1 against a counterfactual, where changes that cancel mean that something has moved.
+        """
+        values, baseline, _ = self._tensors_of(group)
+        changes = (values.float() - baseline)[self._first_position :]
+        net_change = group.sum_over_entries(self._pooled(changes).square()).sqrt()
+        total_change = self._pooled(group.sum_over_entries(changes.square()).sqrt())
+        is_mean = self._baselines[group].ndim == 1
+        return (net_change / total_change).nan_to_num(1) if is_mean else torch.ones_like(net_change)
+
     def nodes(self, ids: Int[Tensor, " node"]) -> list[Node]:
         """Return a node for each id. The nodes hold copies, so this object's large tensors can then be freed."""
         group_numbers = self._units.group_of(ids)

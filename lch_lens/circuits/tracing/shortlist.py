@@ -3,6 +3,10 @@
 A unit's *promise* is its predicted effect, plus a share of the largest effect that a change and a gradient of their
 lengths could have. The second part finds heads whose gradient happens to be at right angles to their change, and which
 matter all the same. For a neuron the two parts are alike.
+
+A pooled unit's promise is scaled by its *steadiness*. A vision transformer has neurons that fire hugely on a few
+patches of every image. They never take their mean, and putting it at all patches breaks the model on any image. So they
+would fill the graph and explain nothing. Their changes from that mean cancel, so their steadiness is near zero.
 """
 
 from __future__ import annotations
@@ -42,6 +46,8 @@ def shortlist_units(units: UnitTable, effects: PromptEffects, size: int) -> Int[
         if group.kind == "tokens":
             continue
         promises = _promises(effects, group)
+        if not units.by_position:
+            promises = promises * effects.steadiness_of(group)
         for at_readout, count in n_wanted.items():
             in_pool = (promises * (effects.is_readout == at_readout).to(promises.device)[:, None]).flatten()
             largest = in_pool.topk(min(count, len(in_pool)))

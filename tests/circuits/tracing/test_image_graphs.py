@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from lch_lens import circuits
 from lch_lens.reference.made_up_images import made_up_image
@@ -20,10 +21,20 @@ PLAIN = zoo.plain("vit").double()
 D_HEAD = zoo.D_MODEL // 2
 
 
+def linears_of(model, layer):
+    """A block's query, key, value and output, and then its MLP's two."""
+    block = model.get_submodule(zoo.EVERY["vit"].blocks)[layer]
+    return [module for module in block.modules() if isinstance(module, torch.nn.Linear)]
+
+
 def reader_of(kind, layer):
     """The linear layer that reads a layer's heads or neurons."""
-    block = PLAIN.get_submodule(zoo.EVERY["vit"].blocks)[layer]
-    return [module for module in block.modules() if isinstance(module, torch.nn.Linear)][3 if kind == "heads" else 5]
+    return linears_of(PLAIN, layer)[3 if kind == "heads" else 5]
+
+
+def vit_with(**options):
+    config = transformers.ViTConfig(**zoo.EVERY["vit"].options | options)
+    return zoo.placed(zoo.randomised(transformers.ViTForImageClassification(config)), torch.float32)
 
 
 def entries_of(unit):
@@ -112,8 +123,7 @@ def test_with_every_unit_in_the_graph_a_pooled_effect_is_the_sum_of_its_edges():
 
 
 def test_a_region_follows_an_object_and_one_that_the_counterfactual_shares_is_left_out():
-    config = transformers.ViTConfig(**zoo.EVERY["vit"].options | {"image_size": 24})
-    model = zoo.placed(zoo.randomised(transformers.ViTForImageClassification(config)), torch.float32)
+    model = vit_with(image_size=24)
     background = torch.full((1, 3, 24, 24), -1.0)
     image = background.clone()
     image[..., :8, 16:] = 1
@@ -122,3 +132,40 @@ def test_a_region_follows_an_object_and_one_that_the_counterfactual_shares_is_le
     assert graph.nodes["token"][graph.nodes["kind"] == "tokens"].tolist() == ["region at the top right"]
     names = [graph.tokens[position] for position in graph.regions["position"]]
     assert names == ["patch 0,4", "patch 0,5", "patch 1,4", "patch 1,5", "patch 2,5"]
+
+
+def test_a_neuron_that_fires_on_one_patch_of_every_image_is_left_out():
+    model, last = vit_with(), zoo.N_LAYERS - 1
+    *_, into_neurons, out_of_neurons = linears_of(model, last)
+    with torch.no_grad():
+        # In the last layer it can't reach the class token. Only its mean would, and would lower the class a lot.
+        model.vit.embeddings.position_embeddings[0, 2, 0] = 1000
+        model.get_submodule(zoo.EVERY["vit"].blocks)[last].layernorm_after.reset_parameters()
+        into_neurons.weight[0] = 100 * torch.eye(zoo.D_MODEL)[0]
+        into_neurons.bias[0] = 20 - 100 * (zoo.D_MODEL - 1) ** 0.5
+        out_of_neurons.weight[:, 0] = model.classifier.weight.mean(dim=0) - model.classifier.weight[3]
+
+    image = zoo.placed(IMAGE[None, ..., :8], torch.float32)
+    graph = circuits.trace(model, image, 3, size=2, units="neurons")
+    neurons = graph.nodes[graph.nodes["kind"] == "neurons"].set_index(["layer", "index"])["measured"]
+    assert (last, 0) not in neurons
+
+    with torch.no_grad():  # It fires at 20 on one position of five, so its mean is 4.
+        into_neurons.weight[0] = 0
+        into_neurons.bias[0] = 4
+    logits = model(image).logits[0]
+    assert graph.metric - (logits[3] - logits.mean()) > neurons.max()
+
+
+def test_a_grey_image_whose_class_shares_its_name():
+    model = vit_with(num_channels=1)
+    model.config.id2label = dict.fromkeys("01234", "crane")
+    kind = transformers.ViTImageProcessor if zoo.IS_TRANSFORMERS_4 else transformers.ViTImageProcessorPil
+    processor = kind(size={"height": 8, "width": 8}, image_mean=[0.5], image_std=[0.25])
+    grey = 4 * torch.arange(64, dtype=torch.uint8, device="cpu").view(8, 8)
+    graph = circuits.trace(model, Image.fromarray(grey.numpy()), size=2, processor=processor)
+
+    pixels = zoo.placed((grey[None, None] / 255 - 0.5) / 0.25, torch.float32)
+    probability, number = model(pixels).logits[0].softmax(dim=0).max(dim=0)
+    assert graph.probability == pytest.approx(probability.item(), abs=1e-5)
+    assert f"The answer 'crane ({number})'" in graph.finding
