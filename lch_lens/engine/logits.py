@@ -15,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -33,14 +34,23 @@ _NORM_TOLERANCES = 4
 """By how many rounding tolerances the float32 norm may differ from the model's, and still be the same function."""
 
 
+class FewLogits(NamedTuple):
+    """The only logits that a read needs. The others needn't be computed."""
+
+    tokens: Int[Tensor, " token"]
+    """The ids of their tokens, each once."""
+    mean_column: Float[Tensor, " d"] | None = None
+    """The mean of the unembedding's columns, if the mean logit must be right too. Else the others may be anything."""
+
+
 @dataclass(frozen=True)
 class Logits:
     """Reads the logits at some positions of each row, `[row, step, vocab]`. Only those positions are unembedded."""
 
     columns: Int[Tensor, "row step"] | None = None
     """Indices into the padded input. None means each row's last real token, or a classifier's one row of logits."""
-    tokens: Int[Tensor, " token"] | None = None
-    """The ids of the only tokens whose logits are wanted. The other logits needn't be computed, and may be anything."""
+    few: FewLogits | None = None
+    """The only logits that are wanted. Defaults to all."""
 
     def reader(self, forward: ForwardPass, key: Hashable) -> Reader:
         """Tap the model's last layers and its output, so that the pass delivers the logits under `key`."""
@@ -54,7 +64,7 @@ class _LogitReader(Reader):
         output_site = forward.anatomy.output_site()
         super().__init__(forward, key, [output_site])
         self._columns = read.columns
-        self._tokens = read.tokens
+        self._few = read.few
         self._may_cut_positions = False
         """Whether the unembedding treats each position alone, so that its input can be cut to the wanted ones."""
         self._skips_models_product = False
@@ -73,7 +83,7 @@ class _LogitReader(Reader):
         """Add taps that unembed only the wanted positions and tokens, in float32, unless other code would notice."""
         forward = self.forward
         anatomy = forward.anatomy
-        wants_recomputing = anatomy.rounds_coarsely or self._tokens is not None
+        wants_recomputing = anatomy.rounds_coarsely or self._few is not None
         last_layers = anatomy.last_layers if wants_recomputing else None
         unembed = anatomy.unembed_module()
         linear = unembed if last_layers is None else last_layers.linear
@@ -86,7 +96,7 @@ class _LogitReader(Reader):
         forward.tap(Site("the unembedding", linear, "input", tokenwise=True), self._before_unembedding)
         if last_layers is None:
             return
-        self._skips_models_product = self._tokens is not None
+        self._skips_models_product = self._few is not None
         forward.tap(Site("the unembedding", linear), partial(self._recompute_logits, last_layers))
         norm = last_layers.norm
         if anatomy.rounds_coarsely and norm is not None and not _contains_users_code(norm):
@@ -129,10 +139,10 @@ class _LogitReader(Reader):
                 precise = last_layers.float32_norm(self._norm_input.float()).to(normed)
                 normed = _without_rounding(normed, precise, models_logits.dtype)
             normed = normed.to(weight.device)
-            if self._tokens is None:
+            if self._few is None:
                 logits = _all_logits(normed, weight, models_logits)
             else:
-                logits = _logits_of_tokens(normed, weight, self._tokens)
+                logits = _logits_of_tokens(normed, weight, self._few)
             if bias is not None:
                 logits = logits + bias.detach()
             return logits.to(models_logits.device)
@@ -190,10 +200,27 @@ def _all_logits(
 
 
 def _logits_of_tokens(
-    normed: Float[Tensor, "*rows d"], weight: Float[Tensor, "d vocab"], tokens: Int[Tensor, " token"]
+    normed: Float[Tensor, "*rows d"], weight: Float[Tensor, "d vocab"], few: FewLogits
 ) -> Float[Tensor, "*rows vocab"]:
-    """Return ``normed @ weight`` in the columns of some tokens, and zero in the others, which saves their products."""
+    """Return ``normed @ weight`` in the columns of some tokens, which saves the products of the others.
+
+    Those all get one number: zero, or the one that makes the mean logit right.
+    """
     vocab_size = weight.shape[1]
-    tokens = tokens.to(weight.device).clamp(max=vocab_size - 1)
+    tokens = few.tokens.to(weight.device).clamp(max=vocab_size - 1)
     wanted_logits = normed @ weight.detach()[:, tokens].to(normed.dtype)
-    return normed.new_zeros(*normed.shape[:-1], vocab_size).index_copy(-1, tokens, wanted_logits)
+    other_logit = normed.new_zeros(*normed.shape[:-1], 1)
+    if few.mean_column is not None:
+        sum_of_all = vocab_size * (normed @ few.mean_column.to(normed)[:, None])
+        sum_of_others = sum_of_all - wanted_logits.sum(dim=-1, keepdim=True)
+        other_logit = sum_of_others / max(1, vocab_size - len(tokens))
+    return other_logit.expand(*normed.shape[:-1], vocab_size).index_copy(-1, tokens, wanted_logits)
+
+
+def mean_unembedding_column(last_layers: LastLayers) -> Float[Tensor, " d"]:
+    """Return the mean of the unembedding's columns, in at least float32. Its product gives the mean logit."""
+    weight = last_layers.map.read()[0].detach()
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    columns_at_once = max(1, _WEIGHTS_AT_ONCE // len(weight))
+    sums = [part.sum(dim=1, dtype=dtype) for part in weight.split(columns_at_once, dim=1)]
+    return torch.stack(sums).sum(dim=0) / weight.shape[1]

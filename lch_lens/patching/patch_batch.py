@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.interfaces import Read
-from lch_lens.engine.logits import Logits
+from lch_lens.engine.logits import FewLogits, Logits
 from lch_lens.engine.positions import Pos
 
 Metric = Callable[[Float[Tensor, "row step vocab"], Callable[[], Tensor]], Float[Tensor, " example"]]
@@ -46,8 +46,8 @@ class PatchBatch:
     """The columns at which each row's logits, or its target, are read. Defaults to its last token."""
     target: Readable | None = None
     """What the metric reads in place of the logits. The pass stops there, so nothing later may be edited."""
-    tokens: Int[Tensor, " token"] | None = None
-    """If the metric depends only on differences among these tokens' logits, no others are computed."""
+    few_logits: FewLogits | None = None
+    """If the metric depends only on these logits, no others are computed."""
     rows_per_example: int = 1
     """How many consecutive rows belong to each example."""
     pos: Pos = None
@@ -64,4 +64,4 @@ class PatchBatch:
         columns = self.columns
         if columns is not None:
             columns = repeat(columns, "row step -> (copy row) step", copy=copies)
-        return Logits(columns, self.tokens) if self.target is None else self.target.read(columns)
+        return Logits(columns, self.few_logits) if self.target is None else self.target.read(columns)

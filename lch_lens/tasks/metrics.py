@@ -73,14 +73,13 @@ class TaskMetric:
 
     @property
     def needed_tokens(self) -> Int[Tensor, " token"] | None:
-        """The only tokens whose logits matter, or None if all do.
+        """The only tokens whose logits matter, besides perhaps the mean logit; or None if all do."""
+        return torch.tensor(self._answer_tokens, device=self._device) if self._scores_logits else None
 
-        In a difference between two answers' logits the mean logit cancels, so a pass can skip the other logits.
-        """
-        has_versus = len(self._pairs[0].answers) == 2
-        if not (self._scores_logits and has_versus):
-            return None
-        return torch.tensor(self._answer_tokens, device=self._device)
+    @property
+    def needs_mean_logit(self) -> bool:
+        """Whether an answer's logit is set against the mean logit. Between two answers that cancels."""
+        return len(self._pairs[0].answers) < 2
 
     @cached_property
     def _scores_logits(self) -> bool:

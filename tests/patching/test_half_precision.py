@@ -14,7 +14,7 @@ from lch_lens import circuits
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
-from lch_lens.engine.logits import Logits
+from lch_lens.engine.logits import FewLogits, Logits
 from lch_lens.engine.reads import Activation
 from lch_lens.models import anatomy_of
 from tests import oracle, zoo
@@ -263,7 +263,8 @@ def test_the_20_largest_effects_on_real_models_are_within_10_percent(name, dtype
 )
 def test_the_logits_are_rounded_no_more_than_the_residual_stream(host, name, tokens):
     anatomy, plain = anatomy_of(zoo.shared(host, name, torch.bfloat16)), oracle.model(name)
-    reads = {0: Activation(anatomy.locate(lch.Span.blocks(-1)).end), 1: Logits(None, tokens and torch.tensor(tokens))}
+    few = tokens and FewLogits(torch.tensor(tokens))
+    reads = {0: Activation(anatomy.locate(lch.Span.blocks(-1)).end), 1: Logits(None, few)}
     found = run(anatomy, Batch(zoo.placed(zoo.example(name), torch.bfloat16)), reads)
     norm = plain.get_submodule({"gpt2": "transformer.ln_f", "vit": "vit.layernorm"}.get(name, "model.norm"))
     with norm.register_forward_pre_hook(lambda *_: found[0].tensor.cpu().double()):

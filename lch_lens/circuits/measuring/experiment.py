@@ -3,7 +3,7 @@
 Pairs of similar length go into one batch, so that little of it is padding. Two shortcuts are tried on a few pairs, and
 are used only if they give the result of a whole pass. The *shared prefix* is a prompt's first tokens, which no mask can
 change: they are run once, and later passes read their keys and values. And if the metric is a difference between a few
-logits, the other logits aren't computed.
+logits, or from the mean logit, the other logits aren't computed.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from lch_lens.data.batching import Splitter, chunked
 from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
-from lch_lens.engine.logits import Logits
+from lch_lens.engine.logits import FewLogits, Logits, mean_unembedding_column
 from lch_lens.engine.user_code import has_users_code
 from lch_lens.errors import CentroidError, is_out_of_memory
 from lch_lens.patching.baselines import MEANS, Baseline, Counterfactual, zero_baseline
@@ -58,6 +58,9 @@ _SMALLEST_PREFIX_SHARE = 1 / 16
 """A shorter prefix saves less than it costs: after one, attention needs a mask with an entry for each two tokens."""
 _LONG_PASS = 128
 """Beside a pass over more tokens than this, one token's logits cost too little to be worth a trial."""
+_LOGIT_TOLERANCE = 1e-3
+_MEAN_LOGIT_TOLERANCE = 2e-5
+"""By what share a metric from few logits may differ. A soft cap moves the mean logit only a little, and must show."""
 _TRIAL_PAIRS = 4
 """How many pairs are run in both precisions."""
 
@@ -138,11 +141,15 @@ class Experiment:
         """
         batch = self.data.batch(pairs)
         all_have_prefixes = all(self.prefix_length(pair) > 0 for pair in pairs)
-        if self._can_skip_other_logits:
-            batch = replace(batch, tokens=batch.metric.needed_tokens)
+        if self._has_short_passes:
+            batch = self.with_fewer_logits(batch)
         if all_have_prefixes:
             batch = after_prefix(self.units.anatomy, batch, _prefix_length_by_row(batch, self._prefix_lengths))
         return Patcher(self.units, self.baseline, batch, copies, self.data.bar.update)
+
+    def with_fewer_logits(self, batch: PairBatch) -> PairBatch:
+        """Return a batch whose passes compute only the logits that its metric needs, if that is safe."""
+        return replace(batch, few_logits=self._few_logits(batch)) if self._can_skip_other_logits else batch
 
     def split_into_batches(self, pairs: Sequence[Pair]) -> Iterator[list[Pair]]:
         """Yield the pairs in batches that fit in a pass, and have little padding."""
@@ -203,18 +210,34 @@ class Experiment:
         return lengths if all(self.processes.gather(works)) else {}
 
     @cached_property
+    def _has_short_passes(self) -> bool:
+        """Whether some pair runs so few tokens that its logits are a large part of the work."""
+        return min(pair.length - self.prefix_length(pair) for pair in self.pairs) <= _LONG_PASS
+
+    @cached_property
+    def _mean_column(self) -> Float[Tensor, " d"]:
+        """The mean of the unembedding's columns."""
+        last_layers = self.units.anatomy.last_layers
+        assert last_layers is not None
+        return mean_unembedding_column(last_layers)
+
+    def _few_logits(self, batch: PairBatch) -> FewLogits | None:
+        """Return the only logits that a batch's metric needs, or None if it needs all or none can be skipped."""
+        tokens = batch.metric.needed_tokens
+        if tokens is None or self.units.anatomy.last_layers is None:
+            return None
+        return FewLogits(tokens, self._mean_column if batch.metric.needs_mean_logit else None)
+
+    @cached_property
     def _can_skip_other_logits(self) -> bool:
         """Whether passes may save time by computing only the answers' logits. Never under the user's code.
 
-        It is tried on one pair, since a model may mix the logits after the unembedding.
+        It is tried on one pair, since a model may mix the logits after the unembedding, or cap them.
         """
         anatomy = self.units.anatomy
-        if min(pair.length - self.prefix_length(pair) for pair in self.pairs) > _LONG_PASS:
-            return False
         # Only answers of one token can use the shortcut, so the trial takes a pair with such answers if there is one.
         batch = self.data.batch([min(self.pairs, key=lambda pair: pair.has_long_answer)])
-        needed_tokens = batch.metric.needed_tokens
-        if needed_tokens is None or any(has_users_code(module) for module in anatomy.modules):
+        if batch.metric.needed_tokens is None or any(has_users_code(module) for module in anatomy.modules):
             return False
 
         def metric_from(read: Logits) -> Tensor:
@@ -222,8 +245,9 @@ class Experiment:
             return batch.metric(logits, lambda: logits)
 
         from_all_logits = metric_from(Logits(batch.columns))
-        from_needed_logits = metric_from(Logits(batch.columns, needed_tokens))
-        return torch.allclose(from_needed_logits, from_all_logits, rtol=1e-3, atol=1e-7)
+        from_needed_logits = metric_from(Logits(batch.columns, self._few_logits(batch)))
+        tolerance = _MEAN_LOGIT_TOLERANCE if batch.metric.needs_mean_logit else _LOGIT_TOLERANCE
+        return torch.allclose(from_needed_logits, from_all_logits, rtol=tolerance, atol=1e-7)
 
 
 def _prefix_length_by_row(batch: PairBatch, prefix_lengths: _PrefixLengths) -> Int[Tensor, " row"]:

@@ -11,6 +11,7 @@ would fill the graph and explain nothing. Their changes from that mean cancel, s
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -29,6 +30,8 @@ _SIZES_AT_READOUT = 4
 _SIZES_ELSEWHERE = 3
 """How many times the graph's `size` are shortlisted at a causal model's last token, where each costs a pass over one
 token, and at all others."""
+_SIZES_ELSEWHERE_IF_MIXED = 2
+"""The second of those where heads share the graph's places with neurons or latents, and so get fewer."""
 _SIZES_WITHOUT_CACHE = 2
 """The same for each of the two in any other model, where every removal runs all positions."""
 
@@ -36,11 +39,11 @@ _SIZES_WITHOUT_CACHE = 2
 def shortlist_units(units: UnitTable, effects: PromptEffects, size: int) -> Int[Tensor, " listed"]:
     """Return the ids of the most promising units, from the positions that the metric reads and from the others.
 
-    The gradient predicts a neuron or a latent well, so beside wider units they need only `size` places in each list.
+    The gradient predicts a neuron or a latent well, so beside wider units they need few places: `size` at the
+    metric's positions, and half as many elsewhere.
     """
-    n_wanted = {True: _SIZES_AT_READOUT * size, False: _SIZES_ELSEWHERE * size}
-    if not units.anatomy.is_causal:
-        n_wanted = dict.fromkeys(n_wanted, _SIZES_WITHOUT_CACHE * size)
+    n_wanted = _list_lengths(units, size)
+    n_narrow = {True: size, False: math.ceil(size / 2)}
     pools: defaultdict[tuple[bool, bool], list[tuple[float, int]]] = defaultdict(list)
     for number, group in enumerate(units.groups):
         if group.kind == "tokens":
@@ -57,9 +60,18 @@ def shortlist_units(units: UnitTable, effects: PromptEffects, size: int) -> Int[
     listed = []
     for at_readout, count in n_wanted.items():
         wide = _most_promising(pools[at_readout, True])
-        narrow = _most_promising(pools[at_readout, False])[: max(size, count - len(wide))]
+        narrow = _most_promising(pools[at_readout, False])[: max(n_narrow[at_readout], count - len(wide))]
         listed += [*narrow, *wide[: count - len(narrow)]]
     return torch.tensor(listed, dtype=torch.long, device="cpu")
+
+
+def _list_lengths(units: UnitTable, size: int) -> dict[bool, int]:
+    """Return how many units are shortlisted, by whether they are at a position that the metric reads."""
+    if not units.anatomy.is_causal:
+        return {True: _SIZES_WITHOUT_CACHE * size, False: _SIZES_WITHOUT_CACHE * size}
+    is_mixed = len({group.width > 1 for group in units.groups if group.kind != "tokens"}) > 1
+    sizes_elsewhere = _SIZES_ELSEWHERE_IF_MIXED if is_mixed else _SIZES_ELSEWHERE
+    return {True: _SIZES_AT_READOUT * size, False: sizes_elsewhere * size}
 
 
 def shortlist_tokens(units: UnitTable, effects: PromptEffects, positions: Sequence[int], size: int) -> list[int]:

@@ -15,7 +15,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lch_lens.circuits.explaining.path_patcher import HeadInputs, sites_to_hold
+from lch_lens.circuits.explaining.path_patcher import HeadInputs
 from lch_lens.circuits.tracing.node_gradients import Node
 from lch_lens.circuits.tracing.removals.held_units import HeldUnits
 from lch_lens.circuits.tracing.removals.variants import NodeChanges, Variant, VariantRunner
@@ -69,7 +69,7 @@ def path_changes(runner: VariantRunner, paths: Sequence[GraphPath], projections:
         paths_by_key.setdefault(key, []).append(path)
     variants = [_variant_for(alike) for alike in paths_by_key.values()]
     split_layers = {node.group.layer for path in paths if path.via for node in path.targets}
-    held = HeldUnits(sites_to_hold(runner.units), [part for layer in split_layers for part in projections[layer]])
+    held = HeldUnits(runner.sites_to_hold, [part for layer in split_layers for part in projections[layer]])
     targets = list(dict.fromkeys(node for path in paths for node in path.targets))
     outcomes = dict(zip(paths_by_key, runner.outcomes(variants, targets, held=held), strict=True))
     return [

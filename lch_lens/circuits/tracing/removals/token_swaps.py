@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -29,7 +28,7 @@ from lch_lens.tasks.displayed_example import patch_grid
 from lch_lens.tasks.pair_batch import PairBatch
 from lch_lens.tasks.task_data import TaskData
 
-N_SWAPS = 8
+N_SWAPS = 6
 """How many real tokens are tried in each token's place."""
 _SMALLEST_SHARE = 0.1
 """A token has an edge to a node if its swaps change the node's departure from its baseline by this share."""
@@ -65,7 +64,7 @@ class TokenSwaps(NamedTuple):
 
 def _standard_error(values: Sequence[float]) -> float:
     """Return the standard error of the mean of independent draws. A counterfactual's one swap has none, and gets 0."""
-    return float(pd.Series(values).sem()) if len(values) > 1 else 0.0
+    return float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 0.0
 
 
 def token_positions(data: TaskData, n_given: int, *, with_template: bool) -> list[int]:

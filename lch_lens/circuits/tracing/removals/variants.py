@@ -21,6 +21,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from lch_lens.circuits.explaining.path_patcher import sites_to_hold
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.tracing.images.patch_swaps import PatchSwapper
 from lch_lens.circuits.tracing.node_gradients import Node
@@ -44,7 +45,7 @@ from lch_lens.patching.units.unit_set import UnitTable
 
 _ROOM_WITHOUT_GRADIENTS = 4
 """A pass without an autograd graph may have this many times the tokens of one with a graph, or of the whole prompt."""
-_PASS_COST = 1 / 12
+_PASS_COST = 1 / 8
 """What a pass costs however small it is, as a share of the tokens that fill the device."""
 _CACHED_TOKEN_COST = 1 / 16
 """The memory that an earlier token's keys and values take in a row, as a share of a running token's."""
@@ -127,11 +128,17 @@ class VariantRunner:
         self._most_rows = 1 if has_users_hooks else experiment.data.batch_size
         self._shortcuts = _Shortcuts(tokens=CachedPrompt.may_work(anatomy, self.batch), layers=self._most_rows != 1)
         self._are_shortcuts_tried = False
+        self._patchers: dict[tuple[int, bool], PairPatcher] = {}
 
     @cached_property
     def metric(self) -> float:
         """The unedited model's metric."""
-        return float(self._patcher(start=0).clean_metric)
+        return float(self._patcher(start=0, all_logits=False).clean_metric)
+
+    @cached_property
+    def sites_to_hold(self) -> Sequence[Site]:
+        """The sites of all the model's units, which are held so that a change travels by direct paths alone."""
+        return sites_to_hold(self.units)
 
     def falls(self, variants: Sequence[Variant]) -> Float[Tensor, " variant"]:
         """Return how far each variant lowers the metric, on the CPU."""
@@ -234,7 +241,7 @@ class VariantRunner:
         self, start: int, variants: Sequence[Variant], request: _Request, shortcuts: _Shortcuts
     ) -> Iterator[Outcome]:
         """Yield the outcomes of variants that change nothing before the position `start`, in as few passes as fit."""
-        patcher = self._patcher(start)
+        patcher = self._patcher(start=start, all_logits=request.with_probability)
         if request.held is not None:
             request = replace(request, held=request.held.without_values())
         run_rows = partial(self._run_rows, patcher, start, request, shortcuts.layers)
@@ -273,9 +280,15 @@ class VariantRunner:
         """For an image, what makes its swaps."""
         return PatchSwapper(self.experiment.data, self.batch)
 
-    def _patcher(self, start: int) -> PairPatcher:
+    def _patcher(self, start: int, all_logits: bool) -> PairPatcher:
         """Return the patcher of the prompt's tokens from the position `start` on."""
-        batch = self.batch
+        if (start, all_logits) not in self._patchers:
+            self._patchers[start, all_logits] = self._new_patcher(start, all_logits)
+        return self._patchers[start, all_logits]
+
+    def _new_patcher(self, start: int, all_logits: bool) -> PairPatcher:
+        """Make the patcher that `_patcher` keeps."""
+        batch = self.batch if all_logits else self.experiment.with_fewer_logits(self.batch)
         baselines = self._baselines
         if start:
             assert batch.columns is not None
