@@ -92,7 +92,7 @@ def trace(
         toward: The answer: a text, a token's number, a class, or a set of tokens. Defaults to the model's top token.
         versus: Another answer. The metric is the logit of `toward` less this one's, or else less the mean logit.
         size: How many heads and neurons, each at one position. They are those that help the answer most, and for up to
-            a tenth of them, those that hinder it most. Up to a fifth are units that the chosen heads read. Up to as
+            a tenth of them, those that hinder it most. Up to a quarter are units that the chosen heads read. Up to as
             many of the prompt's tokens are nodes too. An image's units are pooled over its patches, and its tokens are
             up to five regions.
         reference: A `Reference`, or the data for one. A removed unit takes its mean there. Defaults to a sample of the

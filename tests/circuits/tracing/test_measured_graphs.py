@@ -90,7 +90,7 @@ def test_paths_and_swaps_are_those_of_the_plain_model(host, name, baseline, kind
     assert sorted(tokens["position"]) == ([1, 2, 3, 4, 5] if counterfactual is None else [2, 4])
     for token in tokens.head(2).itertuples():
         swaps = graph.swaps["token_id"][graph.swaps["node"] == token.Index].tolist()
-        assert swaps == [OTHER[token.position]] if counterfactual is not None else len(swaps) == 8
+        assert swaps == [OTHER[token.position]] if counterfactual is not None else len(swaps) == token_swaps.N_SWAPS
         passes = [judge.run(PROMPT.where(torch.arange(6) != token.position, swap)) for swap in swaps]
         falls = pd.Series([float(judge.value(0, {}) - metric(logits)) for logits, _ in passes])
         assert (token.measured, token.stderr) == pytest.approx((falls.mean(), np.nan_to_num(falls.sem())), abs=1e-5)
