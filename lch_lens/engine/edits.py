@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -77,6 +78,8 @@ Value = Tensor | ByPosition | Scattered | Callable[[Tensor, TokenLayout], Tensor
 """An edit's `keep`, `baseline` or `shift`. A function makes the value from the site's tensor, during the pass."""
 GetPositions = Callable[[], Int[Tensor, "#batch pos"]]
 """Returns the position of each of a tensor's tokens. It is a function because most edits never need them."""
+FirstPosition = int | Callable[[], Int[np.ndarray, "#batch 1"]]
+"""The position at which an edit starts. A function gives each row's own, during the pass."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ class Edit:
     """What is added afterwards. Defaults to zero."""
     pos: Pos = None
     """The positions to edit, among each example's real tokens in this pass. Defaults to all."""
-    first_position: int = 0
+    first_position: FirstPosition = 0
     """Positions before this one, counted as `ByPosition` counts them, are left as they are."""
 
     @property
@@ -114,12 +117,17 @@ class Edit:
             edited = edited + shift
 
         if self.first_position and layout.axis is not None:
-            is_late_enough = positions() >= self.first_position
-            edited = edited.where(is_late_enough[..., None], tensor)
+            edited = edited.where(self._is_late_enough(positions())[..., None], tensor)
         if self.pos is None:
             return edited
         is_at_pos = layout.mask(tensor, layout.applicable_pos(self.pos), "pos")
         return edited if is_at_pos is None else edited.where(is_at_pos, tensor)
+
+    def _is_late_enough(self, positions: Int[Tensor, "#batch pos"]) -> Bool[Tensor, "#batch pos"]:
+        """Return which of a pass's tokens are at `first_position` or after it."""
+        if callable(self.first_position):
+            return positions >= torch.from_numpy(self.first_position()).to(positions.device, non_blocking=True)
+        return positions >= self.first_position
 
     def varying_entries(
         self, tensor: Tensor, layout: TokenLayout, positions: GetPositions

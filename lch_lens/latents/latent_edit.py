@@ -20,7 +20,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from lch_lens.engine.edits import ByPosition, Edit, Scattered, Value
+from lch_lens.engine.edits import ByPosition, Edit, FirstPosition, Scattered, Value
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.positions import Pos, TokenLayout
 from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
@@ -84,7 +84,7 @@ class LatentEdit:
     """The error's `b`."""
     pos: Pos
     """The only positions that are edited, or None for all."""
-    first_position: int
+    first_position: FirstPosition
     """Positions before this one are not edited."""
 
     def install(self, forward: ForwardPass) -> None:

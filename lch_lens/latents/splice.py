@@ -16,7 +16,7 @@ from jaxtyping import Float
 from sae_lens import SAE
 from torch import Tensor
 
-from lch_lens.engine.edits import Value
+from lch_lens.engine.edits import FirstPosition, Value
 from lch_lens.engine.forward import notes_of
 from lch_lens.engine.positions import Pos
 from lch_lens.errors import CentroidError
@@ -207,7 +207,7 @@ class Splice:
         return self.encoding_in(detached).scale.detach()
 
     def edit(
-        self, masks: Sequence[GroupMask], baselines: Sequence[Value], *, pos: Pos, first_position: int
+        self, masks: Sequence[GroupMask], baselines: Sequence[Value], *, pos: Pos, first_position: FirstPosition
     ) -> LatentEdit:
         """Return the edit that ablates or patches this SAE's units. Each sequence is the latents', then the error's."""
         latent_mask, error_mask = masks

@@ -73,6 +73,8 @@ class Rewiring:
     @property
     def removes_to_zero(self) -> bool:
         """Whether the baseline is zero. The embedding's shows it, as processed weights may shift the heads'."""
+        if callable(self.sources[0].first_position):  # Earlier tokens have their live values as their baseline.
+            return False
         baseline = self.sources[0].baseline
         return isinstance(baseline, Tensor) and baseline.ndim == 1 and not baseline.any()
 

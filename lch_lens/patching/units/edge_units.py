@@ -17,7 +17,7 @@ from lch_lens.engine.edges.place_attention import can_attend_by_place
 from lch_lens.engine.edges.probing import no_edges_error
 from lch_lens.engine.edges.rewiring import Rewiring
 from lch_lens.engine.edges.wiring import blocks_of
-from lch_lens.engine.edits import Edit, Value
+from lch_lens.engine.edits import Edit, FirstPosition, Value
 from lch_lens.engine.flow.model_heads import ends_of, mixer_heads
 from lch_lens.engine.positions import Pos
 from lch_lens.errors import SpanError
@@ -90,14 +90,15 @@ class EdgeTable(UnitSet):
         baselines: Sequence[Value],
         *,
         pos: Pos = None,
-        first_position: int = 0,
+        first_position: FirstPosition = 0,
     ) -> list[Rewiring]:
         """Return one edit of the whole pass, which gives each target its own view of the residual stream."""
         source_removals = [
             Edit(group.site, baseline=baseline, pos=pos, first_position=first_position)
             for group, baseline in zip(self.groups, baselines, strict=True)
         ]
-        mask = EdgeMask(self.dense(masks), self.graph.shapes, first_position)
+        # Before a row's own first position, its sources' baselines are their live values, so no mask has any effect.
+        mask = EdgeMask(self.dense(masks), self.graph.shapes, 0 if callable(first_position) else first_position)
         return [Rewiring(self.blocks, source_removals, mask, self._can_attend_by_place, self.renormalises)]
 
     def by_source(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows source"]:

@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.engine.batch import Batch
-from lch_lens.engine.edits import ByPosition, Edit, Scattered, Value
+from lch_lens.engine.edits import ByPosition, Edit, FirstPosition, Scattered, Value
 from lch_lens.engine.flow.model_heads import mixer_heads
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import PassEdit
@@ -158,7 +158,7 @@ class UnitSet(ABC):
         baselines: Sequence[Value],
         *,
         pos: Pos = None,
-        first_position: int = 0,
+        first_position: FirstPosition = 0,
     ) -> Sequence[Edit | PassEdit]:
         """Return the edits that put each row of a pass under its mask.
 
@@ -237,7 +237,7 @@ class UnitTable(UnitSet):
         baselines: Sequence[Value],
         *,
         pos: Pos = None,
-        first_position: int = 0,
+        first_position: FirstPosition = 0,
     ) -> list[Edit | PassEdit]:
         """Return an edit for each group that the masks change, and then one for each SAE that they change."""
         group_masks: Sequence[Tensor | Scattered]
