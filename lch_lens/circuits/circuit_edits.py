@@ -22,6 +22,7 @@ from lch_lens.circuits.circuit_baselines import (
 )
 from lch_lens.circuits.circuit_definition import CircuitDefinition
 from lch_lens.engine.forward import ForwardPass, following
+from lch_lens.engine.state.edit_context import EditContext
 from lch_lens.errors import CentroidError
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of
@@ -65,7 +66,8 @@ def edit_block_with_baseline(
         means_have_bos = means_had_bos(baseline.means, circuit.provenance)
         require_same_first_token(means_have_bos, expects_bos, "the circuit's own prompts")
         expects_bos = means_have_bos
-    return _masking_every_pass(units, units.ids(circuit.table), mask, baseline.values, expects_bos)
+    ids = units.ids(circuit.table)
+    return EditContext(units.anatomy, partial(_masking_every_pass, units, ids, mask, baseline.values, expects_bos))
 
 
 @contextmanager

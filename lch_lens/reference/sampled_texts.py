@@ -48,7 +48,7 @@ def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos
         for uniform in draws[:, part.rows]:
             logits = _next_token_logits(preprocessor, tokens, cache)
             logits[:, boundary_tokens] = -torch.inf
-            tokens = torch.cat([tokens, _draw_tokens(logits, uniform).to(tokens)], dim=1)
+            tokens = torch.cat([tokens, draw_tokens(logits, uniform).to(tokens)], dim=1)
         return tokens.cpu()
 
     return torch.cat(list(PassLimit().map(sample, [length] * _N_TEXTS)))
@@ -70,7 +70,7 @@ def _next_token_logits(
     return logits[:, 0].float()
 
 
-def _draw_tokens(logits: Float[Tensor, "text vocab"], uniform: Float[Tensor, "text 1"]) -> Int[Tensor, "text 1"]:
+def draw_tokens(logits: Float[Tensor, "text vocab"], uniform: Float[Tensor, "text 1"]) -> Int[Tensor, "text 1"]:
     """Draw a token for each text from the softmax of its logits, by inverting the cumulative distribution."""
     cumulative = logits.softmax(-1).cumsum(-1)
     total = cumulative[:, -1:]  # Rounding can leave it just below 1.

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from lch_lens.calls import warn
 from lch_lens.circuits.fitting.goals import GOALS, KEEP, REMOVE, Demand, Goal
-from lch_lens.circuits.fitting.ratio_intervals import Estimate, ratio_of_means
 from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.measuring.gaps import Gaps
+from lch_lens.circuits.measuring.ratio_intervals import Estimate, ratio_of_means
 from lch_lens.patching.means import Means
 from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.tasks.pairs import Pair

@@ -248,6 +248,29 @@ def eos_of(model: Any, tokenizer: Any = None) -> int | None:
     return next((token for token in tokens if isinstance(token, int)), None)
 
 
+def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
+    """Return the tokens that end a reply: every end-of-text token, and the one with which a chat's turn is closed."""
+    checkpoint = getattr(model, "original_model", model)
+    sources = [*_sources_of_special_tokens(model, tokenizer), getattr(checkpoint, "generation_config", None)]
+    tokens = set()
+    for source in sources:
+        named = getattr(source, "eos_token_id", None)
+        tokens.update(named if isinstance(named, list) else [named])
+    if getattr(tokenizer, "chat_template", None):
+        tokens.update(special_tokens(model, tokenizer).intersection(_tokens_after_reply(tokenizer)[:1]))
+    return {token for token in tokens if isinstance(token, int)}
+
+
+def _tokens_after_reply(tokenizer: Any) -> list[int]:
+    """Return what a chat template writes after the assistant's last words; nothing if it refuses a made-up chat."""
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MESSAGE_MARK}]
+    try:
+        text = TemplateOptions().apply(tokenizer, messages, add_generation_prompt=False)
+    except DataError:
+        return []
+    return _bare_tokens(tokenizer, text.partition(_MESSAGE_MARK)[2].lstrip())
+
+
 def _sources_of_special_tokens(model: Any, tokenizer: Any) -> list[object]:
     """Return the objects that may name a model's special tokens, the most trusted first. Any may be None."""
     config = config_of(model)

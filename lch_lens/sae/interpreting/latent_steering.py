@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ from lch_lens.engine.centroids.centroid_reads import Centroid
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.positions import Pos, TokenLayout, to_json_value
+from lch_lens.engine.state.edit_context import EditContext
 from lch_lens.errors import CentroidError
 from lch_lens.latents.mlp_latents import TARGET_TOLERANCE, LatentTarget, MlpLatents, checked_latent
 from lch_lens.models.pretrained.tokens import bos_of
@@ -166,7 +168,6 @@ def _is_at(pos: Pos, positions: Int[np.ndarray, " pos"]) -> Bool[np.ndarray, " p
 
 
 @public
-@contextmanager
 def steer(
     sae: SAE,
     model: nn.Module,
@@ -176,7 +177,7 @@ def steer(
     pos: Pos = None,
     max_change: float = 1.0,
     best_effort: bool = False,
-) -> Iterator[Steering]:
+) -> AbstractContextManager[Steering]:
     """Within a `with` block, change the input of the SAE's MLP a little, so that a latent takes a value.
 
     Args:
@@ -204,7 +205,16 @@ def steer(
     latent = checked_latent(latents.sae, latent)
     _check_value_and_change(value, max_change, may_be_negative=_can_be_negative(latents, latent))
     _check_pos(pos)
-    steerer = _Steerer(latents, LatentTarget(latent, float(value)), pos, max_change, best_effort)
+    target = LatentTarget(latent, float(value))
+    return EditContext(latents.anatomy, partial(_steering_every_pass, latents, target, pos, max_change, best_effort))
+
+
+@contextmanager
+def _steering_every_pass(
+    latents: MlpLatents, target: LatentTarget, pos: Pos, max_change: float, best_effort: bool
+) -> Iterator[Steering]:
+    """Within the `with` block, steer every pass of the model, in every thread, and keep a new record of that."""
+    steerer = _Steerer(latents, target, pos, max_change, best_effort)
     reads = {latents.located.span: Centroid(latents.located, latents.request)}
     edits = [Edit(latents.located.start, shift=steerer.shift)]
     with following(latents.anatomy, reads, edits, every_thread=True) as forward:

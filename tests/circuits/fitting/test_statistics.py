@@ -8,7 +8,7 @@ from scipy import stats
 
 import lch_lens as lch
 from lch_lens import circuits
-from lch_lens.circuits.fitting.ratio_intervals import ratio_of_means
+from lch_lens.circuits.measuring.ratio_intervals import ratio_of_means
 from tests import zoo
 from tests.circuits.helpers import QUIET, model_of, network, planted, task_and_judge
 from tests.judge.patching import units_in

@@ -45,18 +45,23 @@ def ratio_of_means(
     if n_groups < 2:
         return Estimate(ratio, math.nan, math.nan)
 
-    # This turns a standard deviation over groups into half an interval, relative to the mean denominator.
-    scale = stats.t.ppf(_UPPER_QUANTILE, n_groups - 1) / (n_groups**0.5 * abs(group_denominators.mean()))
-    half_width = float(scale * (group_numerators - ratio * group_denominators).std(ddof=1))
+    mean_denominator = group_denominators.mean()
+    residuals = group_numerators - ratio * group_denominators
+    half_width = half_width_of_ratio(residuals.std(ddof=1), mean_denominator, n_groups)
     if is_nonnegative and ratio > 0:
-        return _on_log_scale(ratio, half_width)
-    denominator_may_be_zero = not is_nonnegative and scale * group_denominators.std(ddof=1) >= 1
-    if denominator_may_be_zero:
+        return on_log_scale(ratio, half_width)
+    denominator_may_be_zero = half_width_of_ratio(group_denominators.std(ddof=1), mean_denominator, n_groups) >= 1
+    if denominator_may_be_zero and not is_nonnegative:
         half_width = math.inf
     return Estimate(ratio, ratio - half_width, ratio + half_width)
 
 
-def _on_log_scale(value: float, half_width: float) -> Estimate:
+def half_width_of_ratio(deviation: float, mean_denominator: float, n_groups: int) -> float:
+    """Return half of a t interval, relative to the mean denominator, from a standard deviation over the groups."""
+    return float(stats.t.ppf(_UPPER_QUANTILE, n_groups - 1) * deviation / (n_groups**0.5 * abs(mean_denominator)))
+
+
+def on_log_scale(value: float, half_width: float) -> Estimate:
     """Return a positive value with an interval that is symmetric in its logarithm, and so can't go below zero."""
     relative_width = half_width / value
     low = value * math.exp(-relative_width)

@@ -1,0 +1,180 @@
+"""From an unedited and an edited model's logits to `SideEffects`, by sums that don't grow with the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from lch_lens.circuits.measuring.ratio_intervals import half_width_of_ratio, on_log_scale
+from lch_lens.errors import CentroidError, DataError
+
+FIGURES = ("kl", "loss_change", "top_changed")
+_LOGITS_AT_ONCE = 2**22
+"""How many logits are compared at a time, which bounds the temporary tensors."""
+_RULE_OF_THREE = 3
+"""An event that isn't seen in `n` trials has a rate below this over `n`, with 95% confidence."""
+
+
+@dataclass(frozen=True)
+class SideEffects:
+    """What an edit does to data that it should leave alone. Each figure is a mean over all the predicted tokens.
+
+    A classifier makes one prediction for each example, which counts as its one token.
+
+    Attributes:
+        kl: ``KL(unedited ‖ edited)`` of the next token's distribution, in nats.
+        loss_change: The edited model's cross-entropy less the unedited model's, in nats, on the data's next tokens.
+            For a classifier it is on the class that the unedited model chooses.
+        top_changed: The share of predictions in which another token comes top.
+        n_examples: How many examples the figures are from.
+        n_tokens: How many predictions they are from.
+        intervals: The 95% interval over examples, as (low, high), of "kl", "loss_change" and "top_changed". They are
+            NaN for one example.
+        data: What was measured on, in words, such as "the model's own replies".
+    """
+
+    kl: float
+    loss_change: float
+    top_changed: float
+    n_examples: int
+    n_tokens: int
+    intervals: Mapping[str, tuple[float, float]] = field(default_factory=dict, compare=False)
+    data: str = "texts"
+
+    def __repr__(self) -> str:
+        examples = "1 example" if self.n_examples == 1 else f"{self.n_examples:,} examples"
+        return (
+            f"Side effects on {self.data} ({self.n_tokens:,} predictions in {examples})\n"
+            f"  KL divergence           {self._with_interval('kl', '.3g', ' nats')}\n"
+            f"  change in loss          {self._with_interval('loss_change', '+.3g', ' nats')}\n"
+            f"  top prediction changed  {self._with_interval('top_changed', '.1%', '')}"
+        )
+
+    def _with_interval(self, figure: str, number_format: str, unit: str) -> str:
+        """Return one figure as text, with its interval if it has one."""
+        text = f"{getattr(self, figure):{number_format}}{unit}"
+        low, high = self.intervals.get(figure, (math.nan, math.nan))
+        return text if math.isnan(low) else f"{text} (95% interval {low:{number_format}} to {high:{number_format}})"
+
+
+def side_effects_to_json(side_effects: SideEffects) -> dict[str, Any]:
+    """Return side effects as the fields that a file stores."""
+    return asdict(side_effects)
+
+
+def side_effects_from_json(fields: Mapping[str, Any]) -> SideEffects:
+    """Return the side effects that `side_effects_to_json` stored."""
+    intervals = {figure: (low, high) for figure, (low, high) in fields["intervals"].items()}
+    return SideEffects(**{**fields, "intervals": intervals})
+
+
+class RowDamage(NamedTuple):
+    """Each figure's sum over the predictions of each row."""
+
+    kl: Float[Tensor, " row"]
+    loss_change: Float[Tensor, " row"]
+    top_changed: Float[Tensor, " row"]
+    n_tokens: Float[Tensor, " row"]
+
+
+def row_damage(
+    unedited: Float[Tensor, "row step vocab"],
+    edited: Float[Tensor, "row step vocab"],
+    next_tokens: Int[Tensor, "row step"] | None,
+    counts: Bool[Tensor, "row step"],
+) -> RowDamage:
+    """Compare two sets of logits, in at least float32. The KL and the loss have the gradient of `edited`.
+
+    Args:
+        next_tokens: The token that each step predicts. None takes the unedited logits' top one.
+        counts: Which steps are predictions, and not filler.
+    """
+    n_rows, _, vocab_size = edited.shape
+    if next_tokens is None:
+        next_tokens = unedited.argmax(dim=-1)
+    steps_at_once = max(1, _LOGITS_AT_ONCE // (n_rows * vocab_size))
+    parts = (tensor.to(edited.device).split(steps_at_once, dim=1) for tensor in (unedited, edited, next_tokens))
+    by_step = torch.cat([_step_damage(*part) for part in zip(*parts, strict=True)], dim=-1)
+    counts = counts.to(edited.device)
+    kl, loss_change, top_changed = by_step.where(counts, 0).sum(dim=-1)
+    return RowDamage(kl, loss_change, top_changed, n_tokens=counts.sum(dim=-1).to(kl))
+
+
+def _step_damage(
+    unedited: Float[Tensor, "row step vocab"],
+    edited: Float[Tensor, "row step vocab"],
+    next_tokens: Int[Tensor, "row step"],
+) -> Float[Tensor, "figure row step"]:
+    """Return each of the `FIGURES` at each step."""
+    dtype = torch.promote_types(edited.dtype, torch.float32)
+    log_before = unedited.log_softmax(dim=-1, dtype=dtype)
+    log_after = edited.log_softmax(dim=-1, dtype=dtype)
+    # A token that the unedited model rules out adds nothing, though its logit may be infinite.
+    log_ratio = (log_before - log_after).where(log_before != -math.inf, 0)
+    kl = (log_before.exp() * log_ratio).sum(dim=-1)
+    loss_change = log_ratio.gather(-1, next_tokens[..., None])[..., 0]
+    top_changed = unedited.argmax(dim=-1) != edited.argmax(dim=-1)
+    return torch.stack([kl, loss_change, top_changed.to(dtype)])
+
+
+class DamageTotals:
+    """Running sums over examples, from which come the figures and their intervals."""
+
+    def __init__(self) -> None:
+        n_columns = len(RowDamage._fields)
+        self._n_examples = 0
+        self._sums = np.zeros(n_columns)
+        self._products = np.zeros((n_columns, n_columns))
+
+    def add(self, damage: RowDamage) -> None:
+        """Count some whole examples. One without a prediction is left out."""
+        rows = torch.stack(list(damage), dim=1).detach().cpu().double().numpy()
+        if not np.isfinite(rows).all():
+            raise CentroidError(
+                "The logits aren't finite, with the edit or without it, so the side effects have no value. Use a "
+                "weaker edit; and for a model in float16, bfloat16 or float32."
+            )
+        rows = rows[rows[:, -1] > 0]
+        self._n_examples += len(rows)
+        self._sums += rows.sum(axis=0)
+        self._products += rows.T @ rows
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether no prediction has changed at all."""
+        return not self._products.diagonal()[:-1].any()
+
+    def result(self, data: str) -> SideEffects:
+        """Return the figures of all that was added. `data` says in words what that was."""
+        if self._n_examples == 0:
+            raise DataError("No text has a second token, so there is nothing to predict. Pass longer texts.")
+        n_tokens = round(self._sums[-1])
+        kl, loss_change, top_changed = (self._sums[:-1] / n_tokens).tolist()
+        kl = max(kl, 0.0)  # Rounding can take it just below.
+        intervals = {figure: self._interval(index) for index, figure in enumerate(FIGURES)}
+        return SideEffects(kl, loss_change, top_changed, self._n_examples, n_tokens, intervals, data)
+
+    def _interval(self, index: int) -> tuple[float, float]:
+        """Return the interval of one of the `FIGURES`, which is a ratio of two sums over the examples."""
+        if self._n_examples < 2:
+            return math.nan, math.nan
+        n_tokens = float(self._sums[-1])
+        value = float(self._sums[index]) / n_tokens
+        # The sum of (figure − value × tokens)² over the examples, multiplied out.
+        squares = self._products[index, index] - 2 * value * self._products[index, -1]
+        squares += value**2 * self._products[-1, -1]
+        deviation = math.sqrt(max(squares, 0) / (self._n_examples - 1))
+        half_width = half_width_of_ratio(deviation, n_tokens / self._n_examples, self._n_examples)
+        if FIGURES[index] == "loss_change":
+            return value - half_width, value + half_width
+        _, low, high = on_log_scale(value, half_width) if value > 0 else (0.0, 0.0, max(value + half_width, 0.0))
+        if FIGURES[index] == "top_changed":
+            high = min(high or _RULE_OF_THREE / n_tokens, 1.0)
+        return low, high
