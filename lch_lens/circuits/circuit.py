@@ -19,7 +19,7 @@ from torch import nn
 from lch_lens.calls import public
 from lch_lens.circuits.circuit_baselines import BaselineRequest, take_means
 from lch_lens.circuits.circuit_definition import CircuitDefinition
-from lch_lens.circuits.circuit_edits import KNOCKOUT, ONLY, MaskValues, edit_block
+from lch_lens.circuits.circuit_edits import KNOCKOUT, ONLY, MaskValues, donor_block, edit_block
 from lch_lens.circuits.circuit_evaluation import circuit_on_task, evaluate_circuit, share_chosen_again
 from lch_lens.circuits.explaining.explanation import Explanation, explain_circuit
 from lch_lens.circuits.explaining.path_patching import edge_effects
@@ -470,6 +470,40 @@ class Circuit:
         settings = RunSettings(batch_size=batch_size, processor=processor, progress=progress, model_kwargs=model_kwargs)
         request = BaselineRequest(baseline, counterfactuals=None, reference=reference, settings=settings)
         return edit_block(self._definition, model, MaskValues(inside=factor, outside=1), request)
+
+    def set_to(
+        self,
+        model: nn.Module,
+        donors: Any,
+        strength: float = 1.0,
+        *,
+        batch_size: int | None = None,
+        processor: Any = None,
+        progress: bool = True,
+        **model_kwargs: Any,
+    ) -> AbstractContextManager[None]:
+        """Return a context in which the circuit's units have the values that other prompts give them.
+
+        Each unit is held at its mean over the donors' last tokens, from the last token of your prompt on, and so
+        through all that `generate` adds. A pass that goes on from the one before by a token counts as a step of
+        generation, and any other as a new prompt.
+
+        Args:
+            model: The circuit's model, which must be a causal language model.
+            donors: One or more prompts that draw the behaviour: texts, chats, tokens, a task or any other data.
+            strength: How far each unit moves from its live value to the donors': 0 not at all, and 2 twice as far.
+            batch_size: How many donors go in one pass.
+            processor: The tokenizer. Defaults to the circuit's, or else the model's.
+            progress: Show a progress bar while the donors are run.
+            **model_kwargs: For running the donors: arguments of the model's forward pass, `prepend_bos` and
+                `template_options`.
+
+        Example:
+            >>> with circuit.set_to(model, ["The keys", "Both of my dogs"]):
+            ...     logits = model("The key to the cabinet")
+        """
+        settings = RunSettings(batch_size=batch_size, processor=processor, progress=progress, model_kwargs=model_kwargs)
+        return donor_block(self._definition, model, donors, strength, settings)
 
     # ---- Its files
 

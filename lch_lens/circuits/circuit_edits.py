@@ -1,13 +1,13 @@
-"""The `with` blocks of `knockout`, `only` and `scaled`, which put a circuit's mask on the passes that a user makes."""
+"""The `with` blocks of `knockout`, `only`, `scaled` and `set_to`, which put a circuit's mask on a user's passes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -23,10 +23,14 @@ from lch_lens.circuits.circuit_baselines import (
 from lch_lens.circuits.circuit_definition import CircuitDefinition
 from lch_lens.engine.forward import ForwardPass, following
 from lch_lens.engine.state.edit_context import EditContext
+from lch_lens.engine.state.prompt_ends import PromptEnds
 from lch_lens.errors import CentroidError
+from lch_lens.models.parts.unhooked_calls import untapped
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import Constant
+from lch_lens.patching.last_token_values import mean_at_last_token, require_last_token
+from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.sparse_masks import SparseMask
 from lch_lens.patching.units.unit_set import UnitSet
 
@@ -143,3 +147,36 @@ def _check_first_tokens(forward: ForwardPass, expects_bos: bool, *_hook_argument
             f"this input has {'none' if expects_bos else 'one'}, so each would be one token off. Tokenise it as they "
             f"were; in TransformerLens, with prepend_bos={expects_bos}."
         )
+
+
+def donor_block(
+    circuit: CircuitDefinition, model: nn.Module, donors: Any, strength: float, settings: RunSettings
+) -> EditContext[None]:
+    """Return the context manager of `set_to`. The donors are run now, and not on entry."""
+    if not math.isfinite(strength):
+        raise CentroidError(f"strength must be a finite number, not {strength}.")
+    if circuit.by_position:
+        raise CentroidError(
+            "set_to edits the prompt's last token and the reply, and this circuit's units each have a position of "
+            'their own. Use Circuit(circuit.to_frame()[["kind", "layer", "index"]].drop_duplicates()), or patch those '
+            "positions with knockout(model, counterfactuals=...)."
+        )
+    units = circuit.units_in(model)
+    require_last_token(units.anatomy, "set_to", "Use knockout(model, counterfactuals=...) or reference=.")
+    mask = SparseMask.of(units.ids(circuit.table), inside=1 - strength, outside=1)[None]
+    settings = circuit.provenance.with_tokenisation(settings)
+    # Enclosing `with` blocks don't apply, as they don't to any other baseline.
+    means = untapped(partial(mean_at_last_token, units, donors, "donors", settings))
+    values = [mean.to(units.anatomy.activation_template) for mean in means]
+    return EditContext(units.anatomy, partial(_holding_from_prompt_end, units, mask, values))
+
+
+@contextmanager
+def _holding_from_prompt_end(units: UnitSet, mask: SparseMask, values: Sequence[Tensor]) -> Iterator[None]:
+    """Within the `with` block, put the mask on the last token of every prompt and on its reply, in every thread."""
+    prompt_ends = PromptEnds()
+    # Attention rests on the first token, whose values are like no donor's. It is never edited, as under means.
+    edits = units.edits(mask, values, first_position=lambda: prompt_ends.in_this_pass().clip(min=1))
+    with following(units.anatomy, {}, edits, every_thread=True) as forward:
+        forward.on_begin.append(partial(prompt_ends.begin_pass, forward))
+        yield

@@ -20,9 +20,10 @@ from lch_lens.data.distributed import Processes
 from lch_lens.errors import CentroidError, check_count
 from lch_lens.geometry.arrays import Labels, Points, Rows, as_labels, as_points
 from lch_lens.geometry.tail import Tail
+from lch_lens.targets.mean_difference import ClassSums, mean_difference
 
 _LEAST_MEAN_DIFFERENCE = 1e-12
-"""Two class means that are closer than this share of the largest activation differ only by rounding."""
+"""Two class means that are closer than this share of an activation's typical length differ only by rounding."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,9 @@ def _class_mean_direction(points: Points, is_positive: Bool[np.ndarray, " row"])
 
     None means that the two differ only by rounding.
     """
-    difference = points[is_positive].mean(axis=0) - points[~is_positive].mean(axis=0)
-    length = np.linalg.norm(difference)
-    if length > _LEAST_MEAN_DIFFERENCE * np.abs(points).max():
-        return difference / length
-    return None
+    positive, negative = (ClassSums.of(torch.from_numpy(points[rows])) for rows in (is_positive, ~is_positive))
+    difference = mean_difference(positive, negative, _LEAST_MEAN_DIFFERENCE).numpy()
+    return difference / np.linalg.norm(difference) if difference.any() else None
 
 
 class _CurveSummary(NamedTuple):

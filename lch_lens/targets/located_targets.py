@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.interfaces import Read, Reader
-from lch_lens.errors import CentroidError, ProcessedWeightsError, SpanError
+from lch_lens.errors import CentroidError, SpanError
 from lch_lens.latents.marks import is_same_sae
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
@@ -26,6 +26,7 @@ from lch_lens.models.parts.sites import Site
 from lch_lens.patching.units.unit_set import label
 from lch_lens.spans import Span
 from lch_lens.targets.direction import Direction
+from lch_lens.targets.direction_edits import require_readable_mean, require_width
 from lch_lens.targets.target import Target
 
 if TYPE_CHECKING:
@@ -33,9 +34,6 @@ if TYPE_CHECKING:
 
 SiteVectors = Mapping[Site, Float[Tensor, "row step entry"]]
 """The tensors at a target's sites, cut down to the token that is read."""
-
-_LARGEST_SHARE_IN_MEAN = 2e-3
-"""A direction counts as having no mean if no more than this share of its length lies along the vector of ones."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -98,11 +96,7 @@ class LocatedDirection(LocatedTarget):
     def values(self, vectors: SiteVectors) -> Float[Tensor, "row step"]:
         """Return the product in each row, and refuse a stream of another width."""
         stream = vectors[self.sites[0]]
-        if stream.shape[-1] != len(self.vector):
-            raise CentroidError(
-                f"This direction has {len(self.vector)} entries, and the model's stream has {stream.shape[-1]}. Use "
-                "the model that it was made for."
-            )
+        require_width(self.vector, stream.shape[-1])
         stream = _in_float32(stream)
         return (stream * self.vector.to(stream)).sum(dim=-1)  # Autocast would round a matrix product.
 
@@ -226,17 +220,9 @@ def locate_target(target: Target, anatomy: Anatomy) -> LocatedTarget:
 
 def _locate_direction(direction: Direction, position: int | None, anatomy: Anatomy) -> LocatedDirection:
     """Find a direction's stream. Refuse a vector that reads the stream's mean, if processing has removed that."""
-    if not anatomy.blocks:
-        raise SpanError("A direction lies in a transformer's residual stream, and this model has none. Name a neuron.")
-    layer = _checked_layer(direction.layer, anatomy.n_layers)
+    layer = direction._layer_in(anatomy)
     vector = direction.vector
-    share_in_mean = vector.sum().abs() / (math.sqrt(len(vector)) * vector.norm())
-    if anatomy.processing and anatomy.processing.centred and share_in_mean > _LARGEST_SHARE_IN_MEAN:
-        raise ProcessedWeightsError(
-            "TransformerLens took the mean out of this model's residual stream, and this direction reads that mean, so "
-            "its value would differ from the checkpoint's. Use vector - vector.mean(), or load the model without "
-            "processing."
-        )
+    require_readable_mean(anatomy, vector)
     site = anatomy.locate(Span.blocks(layer)).start
     return LocatedDirection(name=f"the direction at layer {layer}", position=position, sites=[site], vector=vector)
 

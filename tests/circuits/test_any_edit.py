@@ -6,7 +6,7 @@
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import pytest
 import torch
@@ -26,6 +26,7 @@ from tests.sae.dictionaries import N_LATENTS, dictionary_for
 HOSTS = {2: ["module", "hooked"], 3: ["module", "bridge", "hooked"], 4: ["module", "bridge"]}[zoo.LENS]
 NAMES = ["gpt2", "llama", "neox", "gptj", "gemma2", "mixtral"]
 PROMPTS, COUNTERFACTUALS, REFERENCE = (list(zoo.tokens(rows, 4, seed)) for rows, seed in ((2, 1), (2, 2), (3, 3)))
+DONORS = [REFERENCE[0], REFERENCE[1][:2], REFERENCE[2][:3]]
 N_STEPS = 3
 LONGEST = 4 + N_STEPS
 ON_THE_STREAM = ("resid_pre", "resid_post")
@@ -90,6 +91,8 @@ class CircuitEdit:
 
     def context(self, model, name, counterfactuals, arguments):
         circuit = self.circuit(model, name)
+        if self.verb == "set_to":
+            return circuit.set_to(model, DONORS, strength=1 - self.factor)
         options = {"baseline": self.baseline}
         if self.baseline == "counterfactual":
             options = {"counterfactuals": counterfactuals, **arguments}
@@ -99,20 +102,29 @@ class CircuitEdit:
             return circuit.scaled(model, self.factor, **options)
         return getattr(circuit, self.verb)(model, **options)
 
-    def _keep(self, chosen, length):
-        inside, outside = {"knockout": (0, 1), "only": (1, 0), "scaled": (self.factor, 1)}[self.verb]
+    def _keep(self, chosen, length, prompt_length):
+        inside, outside = {"knockout": (0, 1), "only": (1, 0)}.get(self.verb, (self.factor, 1))
         keep = outside + (inside - outside) * chosen.expand(max(length, len(chosen)), -1)[:length].double()
         if self.baseline == "mean":
             keep[0] = 1
+        if self.verb == "set_to":
+            keep[: prompt_length - 1] = 1
         return keep
 
-    def by_hand(self, model, name, length, others):
+    def sources(self, counterfactual):
+        """Return the rows that the baseline is from."""
+        return {"counterfactual": [counterfactual], "donors": DONORS}.get(self.baseline, REFERENCE)
+
+    def by_hand(self, model, name, length, prompt_length, others):
         """Return the judge's edits for one row. `others` are the passes that the baseline is from."""
+        keep_of = partial(self._keep, length=length, prompt_length=prompt_length)
 
         def baseline(values):
             values = [each.detach() for each in values]
             if self.baseline == "counterfactual":
                 return values[0]
+            if self.baseline == "donors":
+                return torch.stack([each[-1] for each in values]).mean(dim=0).expand(length, -1)
             like = values[0].new_zeros(length, values[0].shape[1])
             return constant_baseline(self.baseline, like, values, skips_first=True)
 
@@ -121,15 +133,15 @@ class CircuitEdit:
 
         if self.kind == "edges":
             edges = edges_of(name)
-            keep = self._keep(self._chosen(len(edges)), length).T[..., None]
+            keep = keep_of(self._chosen(len(edges))).T[..., None]
             return [
                 by_hand.Edges(dict(zip(edges, keep, strict=True)), {place: baseline_at(place) for place in SOURCES})
             ]
         if self.kind == "latents":
             dictionary = dictionary_for(model, name, self.sae)
             values = baseline([other.latents(dictionary) for other in others])
-            return [by_hand.Latents(dictionary, self._keep(self._chosen(N_LATENTS + 1), length), values)]
-        keeps = {place: self._keep(chosen, length) for place, chosen in self._chosen_by_place(name).items()}
+            return [by_hand.Latents(dictionary, keep_of(self._chosen(N_LATENTS + 1)), values)]
+        keeps = {place: keep_of(chosen) for place, chosen in self._chosen_by_place(name).items()}
         # A layer that is kept whole needs no baseline, so its counterfactual may have any shape.
         return [by_hand.Units(place, keep, baseline_at(place)) for place, keep in keeps.items() if (keep != 1).any()]
 
@@ -147,6 +159,27 @@ class SteerEdit:
 
     def steered(self, length):
         return [position for position in range(length) if self.positions is None or position in self.positions]
+
+
+@dataclass(frozen=True)
+class DirectionEdit:
+    verb: str
+    layer: int
+    strength: float
+    choice: int
+    kind = "direction"
+
+    @property
+    def vector(self):
+        return random_numbers(self.choice, zoo.D_MODEL) - 0.4
+
+    def context(self, model, *_):
+        return getattr(circuits.Direction(self.vector, self.layer), self.verb)(model, self.strength)
+
+    def by_hand(self):
+        if self.verb == "added":
+            return [by_hand.Added(("resid_pre", self.layer), self.strength * self.vector)]
+        return by_hand.removed(self.vector, self.layer, self.strength)
 
 
 @dataclass(frozen=True)
@@ -185,9 +218,11 @@ class Scenario:
             causes.append("Counterfactuals need the shape")
         if self.generates and (self.host, self.name) == ("module", "gemma2") and zoo.IS_TRANSFORMERS_4:
             causes.append("a static one")  # There, Gemma 2 has no other cache.
+        if any(edit.by_position and edit.kind in ("mlps", "residual") for edit in circuit_edits):
+            causes.append("nothing was edited in that row")  # They have so few units that all may come late.
         scales_stream = self.hook is not None and self.hook.multiplies and self.hook.place[0] in ON_THE_STREAM
         splices_stream = any(edit.kind == "latents" and "resid" in edit.sae for edit in circuit_edits)
-        edits_stream = any(edit.kind == "residual" for edit in circuit_edits)
+        edits_stream = any(getattr(edit, "kind", None) in ("residual", "direction") for edit in self.edits)
         if any(edit.kind == "edges" for edit in circuit_edits) and (scales_stream or splices_stream or edits_stream):
             causes.append("don't add up")
         return "|".join(causes) or None
@@ -207,24 +242,32 @@ def draw_circuit_edit(random, name, like=None):
         *(["experts"] * 2 if name == "mixtral" else []),
     ]
     saes = ["resid_pre", "resid_post", "mlp_out", "z", "transcoder", *([] if name == "mixtral" else ["centroids"])]
-    verb = random.choice(["knockout", "only", "scaled"])
+    verb = random.choice(["knockout", "only", "scaled", "set_to"])
+    baselines = ["zero", "mean", "position_mean", *([] if verb == "scaled" else ["counterfactual"])]
     return CircuitEdit(
         kind=like.kind if like else random.choice(kinds),
         sae=like.sae if like else random.choice(saes),
-        by_position=random.choice([False, True]),
+        by_position=verb != "set_to" and random.choice([False, True]),
         verb=verb,
         factor=random.choice([2, -1, 0.5, -0.25, 10]),
-        baseline=random.choice(["zero", "mean", "position_mean", *([] if verb == "scaled" else ["counterfactual"])]),
+        baseline="donors" if verb == "set_to" else random.choice(baselines),
         choice=random.randrange(100),
     )
+
+
+def draw_direction_edit(random):
+    verb, strength = random.choice(["added", "removed"]), random.choice([1, 1, 0.5, -1.5])
+    return DirectionEdit(verb, random.randrange(zoo.N_LAYERS), strength, random.randrange(100))
 
 
 def draw_edits(random, name):
     first = draw_circuit_edit(random, name)
     choices = [[first], [first, draw_circuit_edit(random, name, first)], [first, draw_circuit_edit(random, name)]]
+    direction, other = draw_direction_edit(random), draw_direction_edit(random)
+    choices.append(random.choice([[direction], [direction, other], [direction, first], [first, direction]]))
     if name != "mixtral":
         steer = SteerEdit(random.randrange(N_LATENTS), random.choice([0, 1.5]), random.choice([(1,), (0, 3, 4), None]))
-        choices.append(random.choice([[steer], [steer, first], [first, steer]]))
+        choices.append(random.choice([[steer], [steer, first], [first, steer], [direction, steer]]))
     return tuple(random.choice(choices))
 
 
@@ -341,10 +384,12 @@ def judged(scenario, outcome, row):
             passes = outcome.mlp_inputs if scenario.call == "generate" else outcome.mlp_inputs[-1:]
             inputs = real_part(scenario, torch.cat(passes, dim=1)[row], len(tokens))
             edits.append(by_hand.Steer(("mlp_in", 1), inputs, edit.steered(len(tokens))))
+        elif isinstance(edit, DirectionEdit):
+            edits += edit.by_hand()
         else:
-            sources = [scenario.rows(COUNTERFACTUALS)[row]] if edit.baseline == "counterfactual" else REFERENCE
+            sources = edit.sources(scenario.rows(COUNTERFACTUALS)[row])
             others = [baseline_pass(name, tuple(source.tolist()), earlier_hook) for source in sources]
-            edits += edit.by_hand(model, name, len(tokens), others)
+            edits += edit.by_hand(model, name, len(tokens), len(scenario.rows(PROMPTS)[row]), others)
     return Pass(judge, tokens, edits), edits
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.judge.transformer import N_HEADS
+from tests.zoo import N_LAYERS
 
 POINT_OF_KIND = {"heads": "z", "neurons": "neurons", "experts": "neurons", "mlps": "mlp_out", "residual": "resid_pre"}
 
@@ -50,6 +51,36 @@ class Steer:
     def edited(self, live, _):
         is_steered = torch.isin(torch.arange(len(live)), torch.tensor(self.positions, dtype=torch.long))
         return live + (self.inputs - live.detach()) * is_steered[:, None]
+
+
+@dataclass
+class Added:
+    """A vector is added to every token but the first."""
+
+    place: tuple
+    vector: torch.Tensor
+
+    def edited(self, live, _):
+        return torch.cat([live[:1], live[1:] + self.vector])
+
+
+@dataclass
+class Projected:
+    """A share of the part along a vector is taken from every token but the first."""
+
+    place: tuple
+    vector: torch.Tensor
+    share: float
+
+    def edited(self, live, _):
+        projector = torch.outer(self.vector, self.vector) / self.vector.dot(self.vector)
+        return torch.cat([live[:1], live[1:] - self.share * live[1:] @ projector])
+
+
+def removed(vector, layer, share=1):
+    """Return the edits that project a vector out of all that later blocks and the unembedding read."""
+    places = [*(("resid_pre", later) for later in range(layer, N_LAYERS)), ("resid_post", N_LAYERS - 1)]
+    return [Projected(place, vector, share) for place in places]
 
 
 @dataclass(eq=False)
