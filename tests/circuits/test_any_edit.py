@@ -220,6 +220,9 @@ class Scenario:
             causes.append("a static one")  # There, Gemma 2 has no other cache.
         if any(edit.by_position and edit.kind in ("mlps", "residual") for edit in circuit_edits):
             causes.append("nothing was edited in that row")  # They have so few units that all may come late.
+        edge_verbs = [edit.verb for edit in circuit_edits if edit.kind == "edges"]
+        if "set_to" in edge_verbs[1:] and edge_verbs[0] != "set_to":
+            causes.append("Enter set_to first")
         scales_stream = self.hook is not None and self.hook.multiplies and self.hook.place[0] in ON_THE_STREAM
         splices_stream = any(edit.kind == "latents" and "resid" in edit.sae for edit in circuit_edits)
         edits_stream = any(getattr(edit, "kind", None) in ("residual", "direction") for edit in self.edits)

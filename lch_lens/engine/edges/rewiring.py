@@ -16,6 +16,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -71,9 +72,14 @@ class Rewiring:
     """Whether a norm after the attention acts on each target's own mixture of the heads, as in MIB's code."""
 
     @property
+    def starts_by_row(self) -> bool:
+        """Whether each row has its own first position. Before it, the sources' baselines are their live values."""
+        return callable(self.sources[0].first_position)
+
+    @property
     def removes_to_zero(self) -> bool:
         """Whether the baseline is zero. The embedding's shows it, as processed weights may shift the heads'."""
-        if callable(self.sources[0].first_position):  # Earlier tokens have their live values as their baseline.
+        if self.starts_by_row:
             return False
         baseline = self.sources[0].baseline
         return isinstance(baseline, Tensor) and baseline.ndim == 1 and not baseline.any()
@@ -114,6 +120,7 @@ class RewiredPass:
             for rewiring in _rewirings_in(owner):
                 self._rewirings.append(rewiring)
                 self._owners.append(owner)
+        _refuse_late_start_inside(self._rewirings)
         self._zero_masks = [index for index, rewiring in enumerate(self._rewirings) if rewiring.removes_to_zero]
         self._needs_gradient = any(rewiring.mask.keep.requires_grad for rewiring in self._rewirings)
         # The shortcuts of a gradient in the mask work on parts of tensors, which a user's hook isn't written for.
@@ -492,3 +499,12 @@ def _has_plain_grouped_attention(blocks: Sequence[Block], forward: ForwardPass) 
     if len(forward.open_blocks) > 1 or all(block.group_size == 1 for block in blocks):
         return False
     return not any(has_users_code(module) for block in blocks for module in block.attention.modules())
+
+
+def _refuse_late_start_inside(rewirings: Sequence[Rewiring]) -> None:
+    """Refuse a mask that starts by row inside one that doesn't. It would scale that one's changes before its start."""
+    if any(inner.starts_by_row and not outer.starts_by_row for outer, inner in pairwise(rewirings)):
+        raise CentroidError(
+            "set_to on a circuit of edges can't lie inside another edit of edges. Enter set_to first, and the other "
+            "inside it."
+        )
