@@ -5,6 +5,9 @@ from lch_lens.circuits.circuit_comparison import Comparison, compare
 from lch_lens.circuits.explaining.explanation import Explanation
 from lch_lens.circuits.finding import find
 from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.interventions.damage import SideEffects
+from lch_lens.circuits.interventions.edit_comparison import EditComparison, compare_edits
+from lch_lens.circuits.interventions.edit_effects import side_effects
 from lch_lens.circuits.mib_faithfulness import MibCurve, mib_curve
 from lch_lens.circuits.tracing.graph import Graph
 from lch_lens.circuits.tracing.prompt_tracing import trace
@@ -17,16 +20,20 @@ __all__ = [
     "Circuit",
     "Comparison",
     "Direction",
+    "EditComparison",
     "Effects",
     "Explanation",
     "Graph",
     "MibCurve",
     "Reference",
     "Report",
+    "SideEffects",
     "Task",
     "compare",
+    "compare_edits",
     "effects",
     "find",
     "mib_curve",
+    "side_effects",
     "trace",
 ]

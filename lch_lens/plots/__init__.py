@@ -2,6 +2,7 @@
 
 from lch_lens.plots.circuit_figures import circuit_curve, effect_map
 from lch_lens.plots.cloud_figures import cloud, path_dimensions, regions
+from lch_lens.plots.edit_figures import edit_curves
 from lch_lens.plots.explorer.circuit_page import write_circuit_page
 from lch_lens.plots.explorer.graph_page import write_graph_page
 from lch_lens.plots.feature_figures import basin, gradient_clouds, landscape, steering_curves, write_feature_page
@@ -15,6 +16,7 @@ __all__ = [
     "basin",
     "circuit_curve",
     "cloud",
+    "edit_curves",
     "effect_map",
     "firing_frequencies",
     "gradient_clouds",

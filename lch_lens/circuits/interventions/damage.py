@@ -125,9 +125,10 @@ def _step_damage(
 
 
 class DamageTotals:
-    """Running sums over examples, from which come the figures and their intervals."""
+    """Running sums over examples, from which come the figures and their intervals. A message calls the edit `name`."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "The edit") -> None:
+        self._name = name
         n_columns = len(RowDamage._fields)
         self._n_examples = 0
         self._sums = np.zeros(n_columns)
@@ -138,8 +139,8 @@ class DamageTotals:
         rows = torch.stack(list(damage), dim=1).detach().cpu().double().numpy()
         if not np.isfinite(rows).all():
             raise CentroidError(
-                "The logits aren't finite, with the edit or without it, so the side effects have no value. Use a "
-                "weaker edit; and for a model in float16, bfloat16 or float32."
+                f"{self._name} has no finite side effects: the logits are infinite or NaN, with it or without it. "
+                "Use a weaker edit. If the model is in float16, load it in bfloat16 or float32."
             )
         rows = rows[rows[:, -1] > 0]
         self._n_examples += len(rows)

@@ -6,9 +6,12 @@ a key-value cache. No setting of the checkpoint, such as a repetition penalty, c
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float, Int
@@ -20,16 +23,22 @@ from lch_lens.data.example import Example
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
+from lch_lens.engine.unhooked import call_without_hooks
 from lch_lens.errors import DataError
 from lch_lens.models.anatomy import Anatomy
 from lch_lens.models.kv_cache import SharedKvCache
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import stop_tokens
+from lch_lens.models.rounding import product_tolerance
 from lch_lens.reference.sampled_texts import draw_tokens
 
 Choose = Callable[[Float[Tensor, "row vocab"]], Int[Tensor, " row"] | None]
 """Is given each step's logits, and returns the next tokens, or None to stop."""
 
+_Batching = Literal["padded", "one length", "none"]
+_BATCHING: WeakKeyDictionary[Anatomy, _Batching] = WeakKeyDictionary()
+"""Which prompts a model can decode together. Each call has its own anatomy, so the trial is made once in a call."""
+_LEAST_TOLERANCE = 1e-3
 _PLAIN_GENERATION = {
     "do_sample": False,
     "num_beams": 1,
@@ -61,6 +70,9 @@ def prompt_tokens(preprocessor: Preprocessor, example: Example, max_new_tokens: 
     """Return the tokens of a prompt, on the CPU. Refuse one that leaves no room for its reply."""
     if not isinstance(example.value, str) and example.tokens is None:
         raise DataError(f"A prompt is a text, a chat or tokens, and {example.name} is none of those.")
+    preprocessor = copy.copy(preprocessor)
+    preprocessor.max_tokens = None  # A prompt that is cut would ask something else.
+    preprocessor.continues = True
     tokens = preprocessor.tensor(example).cpu().long()
     context = context_of(preprocessor.anatomy.model)
     if context is not None and len(tokens) + max_new_tokens > context:
@@ -100,26 +112,54 @@ def generate_replies(
 
         decode(preprocessor, [prompts[row] for row in rows], max_new_tokens, choose)
 
-    for rows in decoding_groups(preprocessor.anatomy, [len(prompt) for prompt in prompts], max_new_tokens):
+    for rows in decoding_groups(preprocessor, [len(prompt) for prompt in prompts], max_new_tokens):
         generate(rows)
     return replies
 
 
-def decoding_groups(anatomy: Anatomy, prompt_lengths: Sequence[int], n_steps: int) -> list[list[int]]:
-    """Return which prompts can be decoded together: all if padding on the left is harmless, else those of one length.
+def decoding_groups(preprocessor: Preprocessor, prompt_lengths: Sequence[int], n_steps: int) -> list[list[int]]:
+    """Return which prompts can be decoded together: all of them, those of one length, or on a few models none."""
+    anatomy = preprocessor.anatomy
+    rows = list(range(len(prompt_lengths)))
+    if len(rows) == 1:
+        return [rows]
+    if anatomy not in _BATCHING:
+        _BATCHING[anatomy] = call_without_hooks(anatomy, partial(_harmless_batching, preprocessor))
+    if _BATCHING[anatomy] == "none":
+        return [[row] for row in rows]
+    context = context_of(anatomy.model)
+    has_room = context is None or max(prompt_lengths) + n_steps <= context
+    if _BATCHING[anatomy] == "padded" and has_room:
+        return [rows]
+    return [[row for row in rows if prompt_lengths[row] == length] for length in dict.fromkeys(prompt_lengths)]
+
+
+def _harmless_batching(preprocessor: Preprocessor) -> _Batching:
+    """Return the freest batching under which a model decodes made-up prompts as it does each alone.
 
     Padding would enter a recurrent state, and would move the tokens of a model that can't be told their positions.
     """
+    anatomy = preprocessor.anatomy
+    prompt, other, longer = (torch.tensor(tokens, device="cpu") for tokens in ([5, 6], [7, 4], [4, 7, 8, 6, 5]))
+
+    def last_logits(*prompts: Tensor) -> Float[Tensor, " vocab"]:
+        """Return the last prompt's logits after one more token, less their mean."""
+        seen = []
+
+        def choose(logits: Float[Tensor, "row vocab"]) -> Int[Tensor, " row"]:
+            seen.append(logits[-1].float().nan_to_num(neginf=0))
+            return torch.stack([tokens[0] for tokens in prompts])
+
+        decode(preprocessor, prompts, 2, choose)
+        return seen[-1] - seen[-1].mean()
+
+    alone = last_logits(prompt)
+    allowed_error = max(_LEAST_TOLERANCE, 4 * product_tolerance(anatomy.activation_template)) * alone.norm()
     cache = anatomy.shared_kv_cache()
     counts_positions = cache is not None and (cache.holds_mask or "position_ids" in anatomy.argument_names)
-    context = context_of(anatomy.model)
-    has_room = context is None or max(prompt_lengths) + n_steps <= context
-    if anatomy.takes_mask and counts_positions and has_room:
-        return [list(range(len(prompt_lengths)))]
-    rows_by_length: dict[int, list[int]] = {}
-    for row, length in enumerate(prompt_lengths):
-        rows_by_length.setdefault(length, []).append(row)
-    return list(rows_by_length.values())
+    if anatomy.takes_mask and counts_positions and (last_logits(longer, prompt) - alone).norm() <= allowed_error:
+        return "padded"
+    return "one length" if (last_logits(other, prompt) - alone).norm() <= allowed_error else "none"
 
 
 def decode(preprocessor: Preprocessor, prompts: Sequence[Int[Tensor, " pos"]], n_steps: int, choose: Choose) -> None:

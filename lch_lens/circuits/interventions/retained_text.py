@@ -91,9 +91,8 @@ class RetainedBatch:
     @classmethod
     def of(cls, preprocessor: Preprocessor, rows: Sequence[RetainedRow]) -> RetainedBatch:
         """Return the rows as one batch, on the model's device."""
-        preprocessor = copy.copy(preprocessor)
         is_classified = rows[0].n_prompt is None
-        preprocessor.max_tokens = context_of(preprocessor.anatomy.model) if is_classified else None
+        preprocessor = _cutting_at(context_of(preprocessor.anatomy.model) if is_classified else None, preprocessor)
         batch = preprocessor.batch([row.example for row in rows])
         device = batch.input.device
         n_predicted = torch.tensor([row.n_predicted for row in rows], device=device)
@@ -202,9 +201,9 @@ class _RowMaker:
         self._continues = continues
         self._limit = PassLimit(is_fixed=batch_size is not None)
         self._stops = stop_tokens(preprocessor.anatomy.model, preprocessor.known_tokenizer)
-        self._for_texts = _with_settings(preprocessor, self._max_tokens, continues=False)
-        self._for_prompts = _with_settings(preprocessor, None, continues=True)
-        self._for_finished_chats = _with_settings(preprocessor, self._context, continues=False)
+        self._preprocessor = preprocessor
+        self._for_texts = _cutting_at(self._max_tokens, preprocessor)
+        self._for_finished_chats = _cutting_at(self._context, preprocessor)
 
     def rows(self, examples: Sequence[Example]) -> list[RetainedRow]:
         """Return a row for each example."""
@@ -217,10 +216,10 @@ class _RowMaker:
 
     def _with_own_replies(self, chats: Sequence[Example]) -> list[RetainedRow]:
         """Return each chat with the model's greedy reply."""
-        prompts = [prompt_tokens(self._for_prompts, chat, self._max_new_tokens) for chat in chats]
+        prompts = [prompt_tokens(self._preprocessor, chat, self._max_new_tokens) for chat in chats]
 
         def reply(part: Part) -> list[list[int]]:
-            return generate_replies(self._for_prompts, prompts[part.rows], self._max_new_tokens)
+            return generate_replies(self._preprocessor, prompts[part.rows], self._max_new_tokens)
 
         parts = self._limit.map(reply, [len(prompt) + self._max_new_tokens for prompt in prompts])
         replies = [reply for part in parts for reply in part]
@@ -238,7 +237,7 @@ class _RowMaker:
             return RetainedRow(Unpadded(self._for_texts.tensor(example).cpu(), example.name), 1, TEXTS)
 
         tokens = self._for_finished_chats.tensor(example).tolist()
-        prompt = prompt_tokens(self._for_prompts, replace(example, value=earlier_turns), max_new_tokens=1)
+        prompt = prompt_tokens(self._preprocessor, replace(example, value=earlier_turns), max_new_tokens=1)
         # A template may open a finished turn otherwise than one that is still to be written.
         n_prompt = max(1, sum(takewhile(bool, map(operator.eq, tokens, prompt.tolist()))))
         n_words = len(list(takewhile(lambda token: token not in self._stops, tokens[n_prompt:])))
@@ -246,9 +245,9 @@ class _RowMaker:
         return RetainedRow(Unpadded(torch.tensor(tokens[:length], device="cpu"), example.name), n_prompt, GIVEN_REPLIES)
 
 
-def _with_settings(preprocessor: Preprocessor, max_tokens: int | None, *, continues: bool) -> Preprocessor:
-    """Return a copy of a preprocessor that cuts texts, and reads a chat's last turn, in another way."""
+def _cutting_at(max_tokens: int | None, preprocessor: Preprocessor) -> Preprocessor:
+    """Return a copy of a preprocessor that cuts texts to a length, and takes a chat's last turn as finished."""
     changed = copy.copy(preprocessor)
     changed.max_tokens = max_tokens
-    changed.continues = continues
+    changed.continues = False
     return changed

@@ -20,10 +20,15 @@ class EditContext(AbstractContextManager[Given], ContextDecorator):
         anatomy: The anatomy of the model that is edited.
         new_block: Returns a context that puts the edit on once. It is called at each entry, so what is costly, such as
             a baseline, is computed beforehand.
+        counts_from_end: Whether it chooses positions from the end of each pass. One pass over a prompt and its reply
+            then isn't edited as the steps of `generate` are.
     """
 
-    def __init__(self, anatomy: Anatomy, new_block: Callable[[], AbstractContextManager[Given]]) -> None:
+    def __init__(
+        self, anatomy: Anatomy, new_block: Callable[[], AbstractContextManager[Given]], *, counts_from_end: bool = False
+    ) -> None:
         self.anatomy = anatomy
+        self.counts_from_end = counts_from_end
         self._new_block = new_block
         self._open_block: AbstractContextManager[Given] | None = None
 

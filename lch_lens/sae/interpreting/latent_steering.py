@@ -206,7 +206,14 @@ def steer(
     _check_value_and_change(value, max_change, may_be_negative=_can_be_negative(latents, latent))
     _check_pos(pos)
     target = LatentTarget(latent, float(value))
-    return EditContext(latents.anatomy, partial(_steering_every_pass, latents, target, pos, max_change, best_effort))
+    new_block = partial(_steering_every_pass, latents, target, pos, max_change, best_effort)
+    return EditContext(latents.anatomy, new_block, counts_from_end=_counts_from_end(pos))
+
+
+def _counts_from_end(pos: Pos) -> bool:
+    """Return whether `pos` has a negative index, so that the tokens which it names depend on a pass's length."""
+    indices = [pos.start, pos.stop, pos.step] if isinstance(pos, slice) else np.atleast_1d(to_json_value(pos))
+    return any(index is not None and index < 0 for index in indices)
 
 
 @contextmanager
