@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lch_lens import circuits
+from lch_lens.engine import logits
 from tests import zoo
 from tests.circuits.helpers import QUIET, figures, model_of, task_and_judge, widths_seen
 from tests.judge.edits import Hook
@@ -116,3 +117,18 @@ def test_an_error_that_is_not_the_caches_is_raised():
     with pytest.raises(OSError, match="offloaded") as raised:
         effects_when_the_cache_raises(error)
     assert raised.value is error
+
+
+@pytest.mark.parametrize(("name", "skips_logits"), [("gpt2", True), ("gemma2", False)])
+def test_the_mean_logit_comes_from_the_mean_column_unless_logits_are_capped(name, skips_logits, monkeypatch):
+    """The expected effects are those of the same metric as a user's function, which is given all the logits."""
+    model, prompts = model_of("module", name), list(zoo.tokens(3, 5))
+    calls = []
+    few_logits = logits._logits_of_tokens
+    monkeypatch.setattr(logits, "_logits_of_tokens", lambda *args: calls.append(1) or few_logits(*args))
+    options = {"units": "heads", "baseline": "zero", "method": "gradient"}
+    found = circuits.effects(model, circuits.Task(prompts, toward=7), **options).to_frame()
+    assert (len(calls) > 1) == skips_logits  # The first is the trial.
+    by_hand = circuits.Task(prompts, metric=lambda all_logits, _: all_logits[:, 7] - all_logits.mean(dim=-1))
+    expected = circuits.effects(model, by_hand, **options).to_frame()
+    assert found["effect"].to_numpy() == pytest.approx(expected["effect"].to_numpy(), abs=1e-5)

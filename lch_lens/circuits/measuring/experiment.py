@@ -58,6 +58,8 @@ _SMALLEST_PREFIX_SHARE = 1 / 16
 """A shorter prefix saves less than it costs: after one, attention needs a mask with an entry for each two tokens."""
 _LONG_PASS = 128
 """Beside a pass over more tokens than this, one token's logits cost too little to be worth a trial."""
+_TRIAL_TOKENS = 4
+"""At how many of a prompt's last tokens the metric from few logits is tried."""
 _LOGIT_TOLERANCE = 1e-3
 _MEAN_LOGIT_TOLERANCE = 2e-5
 """By what share a metric from few logits may differ. A soft cap moves the mean logit only a little, and must show."""
@@ -240,14 +242,18 @@ class Experiment:
         if batch.metric.needed_tokens is None or any(has_users_code(module) for module in anatomy.modules):
             return False
 
-        def metric_from(read: Logits) -> Tensor:
-            logits = run(anatomy, batch.prompts, {"logits": read})["logits"]
-            return batch.metric(logits, lambda: logits)
+        columns = batch.columns
+        if columns is not None:  # At one token, a capped model's mean logit could agree by chance.
+            columns = (columns[:, :1] - torch.arange(_TRIAL_TOKENS, device=columns.device)).clamp(min=0)
 
-        from_all_logits = metric_from(Logits(batch.columns))
-        from_needed_logits = metric_from(Logits(batch.columns, self._few_logits(batch)))
+        def metrics_from(few_logits: FewLogits | None) -> Float[Tensor, "step 1"]:
+            logits = run(anatomy, batch.prompts, {"logits": Logits(columns, few_logits)})["logits"]
+            return torch.stack([batch.metric(of_step, lambda: logits) for of_step in logits.split(1, dim=1)])
+
+        from_all_logits = metrics_from(None)
+        error = (metrics_from(self._few_logits(batch)) - from_all_logits).norm()
         tolerance = _MEAN_LOGIT_TOLERANCE if batch.metric.needs_mean_logit else _LOGIT_TOLERANCE
-        return torch.allclose(from_needed_logits, from_all_logits, rtol=tolerance, atol=1e-7)
+        return bool(error <= tolerance * from_all_logits.norm())
 
 
 def _prefix_length_by_row(batch: PairBatch, prefix_lengths: _PrefixLengths) -> Int[Tensor, " row"]:
