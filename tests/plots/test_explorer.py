@@ -73,6 +73,7 @@ def test_a_circuit_of_200_units_on_prompts_of_several_lengths(tmp_path):
     in_prompt = by_token.query("kind == 'heads' and layer == 1").groupby("position")["effect"].sum()
     assert last_heads == pytest.approx(in_prompt.tolist(), rel=0.02, abs=0.005)
     assert set(explanation.effect_map["token"]) == {""}
+    assert "".join(column["text"] for column in data["map"]["columns"]).endswith(PROMPTS[0])
     for neuron in table.query("kind == 'neurons'").index:
         assert any("promotes" in section["title"] for section in data["nodes"][neuron]["sections"])
 
@@ -83,6 +84,7 @@ def test_a_circuit_of_200_units_on_prompts_of_several_lengths(tmp_path):
             assert (page.locator("b").count(), page.locator(".unit").count()) == (0, 199)
             assert_fits(page)
             assert page.evaluate(f"data.nodes[{head}].column") == acts_on
+            expect(page.locator(".map th small")).to_have_text([str(place) for place in range(len(in_prompt))])
 
             page.locator(f'[data-node="{head}"]').press("Space")
             expect(heading := page.locator("#panel h3")).to_have_text(
@@ -91,7 +93,7 @@ def test_a_circuit_of_200_units_on_prompts_of_several_lengths(tmp_path):
             assert_panel_is_in_view(page)
             assert page.locator("#panel .attends").count() == 3
             assert page.locator(".edge.chosen").count() == page.locator("#panel li").count() > 0
-            other = (link := page.locator("#panel li button").last).inner_text()
+            other = (link := page.locator("#panel li a").last).inner_text()
             link.press("Enter")
             expect(heading).to_have_text(other)
             expect(heading).to_be_focused()
@@ -124,7 +126,8 @@ def test_a_prompts_graph_from_the_command_with_notes_and_an_svg(tmp_path, capsys
         assert_fits(page)
         expect(page.locator(".finding")).to_have_text(graph.finding)
         assert page.locator(".group").count() == len(graph.groups)
-        assert page.locator(".edge.chosen").count() == page.locator(".route li").count() == len(main_route(graph))
+        assert page.locator(".edge.chosen").count() == len(main_route(graph))
+        assert page.locator("#drawing .edge").count() <= 2 * len(graph.groups) + 5
         page.locator('#drawing [tabindex="0"]').press("ArrowDown")
         expect(page.locator(".group:focus")).to_have_count(1)
 
@@ -175,7 +178,8 @@ def test_only_measurements_beyond_their_error_shade_a_graph_and_sentences_say_wh
         (8, 3e-7, float("nan")),
     ]
     provenance = replace(graph._provenance, template_options={"enable_thinking": False})
-    lch.plots.write_graph_page(tmp_path / "a.html", replace(graph, nodes=nodes, _provenance=provenance))
+    groups = graph.groups.assign(effect=9.0, measured=-7.0, stderr=float("nan"))
+    lch.plots.write_graph_page(tmp_path / "a.html", replace(graph, nodes=nodes, groups=groups, _provenance=provenance))
     data = page_data(tmp_path / "a.html")
     shown = [data["nodes"][row] for row in rows]
     assert [node["tone"] for node in shown] == ["helps", "unknown", "helps", "hinders", "unknown"]
@@ -184,7 +188,10 @@ def test_only_measurements_beyond_their_error_shade_a_graph_and_sentences_say_wh
     assert shown[2]["facts"][0] == "Removing it lowers the answer's logit by 2.5."
     assert shown[3]["facts"][0] == "Removing it raises the answer's logit by 1.5."
     assert shown[4]["facts"][0].startswith("Removing it moves the answer's logit by less than 0.00")
+    assert {(group["tone"], group["figure"]) for group in data["groups"]} == {("hinders", "removed: logit ↑7")}
     assert {edge["tone"] for edge in data["edges"] if "guess" in edge["text"]} == {"unknown"}
+    drawn_from = {edge["source"] for edge in data["groupEdges"] if not edge.get("onlyIfChosen")}
+    assert (rows[0] in drawn_from) == (rows[0] in set(graph.group_edges["token"].dropna()))
     assert "enable_thinking=False" in data["nodes"][-1]["facts"][-1]
     assert "says" not in re.search("<h1>(.*)</h1>", (tmp_path / "a.html").read_text("utf-8"))[1]
 
@@ -200,6 +207,16 @@ def test_tokens_that_were_not_swapped_and_groups_that_were_not_removed_have_no_m
     assert {data["nodes"][row]["tone"] for row in graph.nodes.query("kind == 'tokens'").index} == {"unknown"}
     assert {group.get("figure", "guess").partition(":")[0] for group in data["groups"]} == {"guess"}
     assert all("guess" in edge["text"] for edge in data["edges"] + data["groupEdges"])
+
+
+def test_a_targets_page_names_it_and_says_why_no_neuron_has_promoted_tokens(tmp_path):
+    graph = circuits.trace(model_of(), PROMPTS[2], target=("neurons", 1, 3), size=4, units="neurons", reference=PROMPTS)
+    lch.plots.write_graph_page(tmp_path / "a.html", graph)
+    data = page_data(tmp_path / "a.html")
+    assert "What drives neuron 1.3" in (tmp_path / "a.html").read_text("utf-8")
+    assert not any("probability" in fact or "logit" in fact for node in data["nodes"] for fact in node["facts"])
+    neuron = data["nodes"][graph.nodes.query("kind == 'neurons'").index[0]]
+    assert "the pass stops at the target" in neuron["sections"][-1]["text"]
 
 
 def test_an_edge_circuits_page_says_what_each_of_an_edges_two_figures_is_and_how_to_measure_a_node(tmp_path):
@@ -232,6 +249,10 @@ def test_an_images_effects_and_attention_lie_over_its_picture(tmp_path):
             picture = page.locator("#panel .picture").first
             expect(picture.locator("rect")).to_have_count(4)
             assert picture.locator("image").count() == 1
+            # The deepest patch is nearly opaque, over a grey photo, so that it can be seen.
+            fills = page.locator("#panel .picture rect").evaluate_all("all => all.map(p => p.getAttribute('fill'))")
+            assert max(int(fill[-2:], 16) for fill in fills) > 200
+            expect(picture.locator("image")).to_have_css("filter", re.compile("grayscale"))
             assert page.locator(".behaviour img, #prompt img, #prompt image").count() > 0
 
 

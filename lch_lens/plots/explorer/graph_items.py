@@ -41,6 +41,13 @@ def token_nodes(graph: Graph) -> dict[int, int]:
     return {int(position): row for row, position in positions.items()}
 
 
+def removal_in_words(graph: Graph) -> str:
+    """Return a sentence on what removing a unit means in a graph."""
+    if graph._has_counterfactual:
+        return f"A removed unit takes its value on the counterfactual, {graph._example.counterfactual!r}."
+    return f"A removed unit takes its mean over {graph.reference}."
+
+
 def graph_nodes(graph: Graph, wording: Wording) -> list[Item]:
     """Return the items of a graph's nodes, and then of its output."""
     nodes = graph.nodes
@@ -89,6 +96,8 @@ def graph_groups(graph: Graph, nodes: Sequence[Item], wording: Wording) -> list[
             members=members,
             word=node_at.get(positions[0]) if len(positions) else None,
         )
+        if name not in set(graph.group_edges["source"]):
+            item.panel.facts.append("No edge from it to another group or to the output was found.")
         if not math.isnan(fall):
             item.tone = wording.tone(fall, stderr)
             item.size = abs(fall) / largest_size(figures)
@@ -208,7 +217,7 @@ def _output(graph: Graph, wording: Wording) -> Item:
     example = graph._example
     last_column = 0 if example.grid else len(example.tokens) - 1
     column = last_column if example.target_position is None or is_pooled(graph) else example.target_position
-    facts = [*_output_facts(graph), *_check_facts(graph, wording)]
+    facts = [*_output_facts(graph), *_check_facts(graph, wording), removal_in_words(graph)]
     if graph.template_options:
         options = ", ".join(f"{name}={value!r}" for name, value in graph.template_options.items())
         facts.append(f"The chat template was given {options}.")
@@ -229,8 +238,6 @@ def _output_facts(graph: Graph) -> list[str]:
         facts = [f"The model's likeliest answers are {likeliest_answers(graph)}."]
     if example.versus:
         facts.append(f"The answer's margin is its logit less that of {example.versus}, and is {number(graph.metric)}.")
-    if graph._has_counterfactual:
-        facts.append(f"A removed unit takes its value on the counterfactual, {example.counterfactual!r}.")
     return facts
 
 

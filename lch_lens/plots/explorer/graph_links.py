@@ -10,13 +10,14 @@ import pandas as pd
 
 from lch_lens.circuits import Graph
 from lch_lens.circuits.tracing.grouping.graph_route import main_route
+from lch_lens.circuits.tracing.grouping.group_links import main_words
 from lch_lens.plots.explorer.drawn_items import Item, Link, via_of
 from lch_lens.plots.explorer.figure_wording import Tone, Wording, largest_size
 
 _SMALLEST_SHARE = 0.005
 """A smaller share would be printed as 0%."""
 _WORDS_AT_REST = 5
-"""A token moves most later units. So while nothing is chosen, only this many tokens have an edge drawn."""
+"""A token moves most later units. So while no node is chosen, only this many tokens have an edge drawn."""
 _GROUP_EDGES_AT_REST = 6
 _UNIT_EDGES_AT_REST = 20
 _OUTPUT_EDGES_AT_REST = 8
@@ -69,16 +70,26 @@ def group_links(graph: Graph, items: Sequence[Item], wording: Wording) -> list[L
     edges = pd.concat([edges.loc[route], others])
 
     links = _links(edges, items, wording)
-    is_sources_first = ~edges["source"].duplicated()
-    is_at_rest = (
-        _first(edges["from_token"] & is_sources_first, _WORDS_AT_REST)
-        | _first(~edges["from_token"], _GROUP_EDGES_AT_REST)
-        | (~edges["from_token"] & is_sources_first)
-    )
+    is_at_rest = _group_edges_at_rest(edges, main_words(graph).index)
     for link, row in zip(links, edges.index, strict=True):
         link.on_route = row in route
         link.only_if_chosen = not (is_at_rest[row] or link.on_route)
     return links
+
+
+def _group_edges_at_rest(edges: pd.DataFrame, words: pd.Index) -> pd.Series:
+    """Return which of the groups' edges, given in falling order of importance, are drawn while nothing is chosen.
+
+    Each group and each of the main `words` has its first edge. Such a word also leads into any group that would
+    otherwise seem to read nothing.
+    """
+    from_group = ~edges["from_token"]
+    from_main_word = edges["token"].isin(words)
+    is_sources_first = ~edges["source"].duplicated()
+    is_drawn = (is_sources_first & (from_group | from_main_word)) | _first(from_group, _GROUP_EDGES_AT_REST)
+    targets_of_words = edges["target"].where(from_main_word)
+    is_only_input = from_main_word & ~targets_of_words.duplicated() & ~edges["target"].isin(edges["target"][is_drawn])
+    return is_drawn | is_only_input
 
 
 def _first(is_candidate: pd.Series, count: int) -> pd.Series:

@@ -14,7 +14,14 @@ from lch_lens.circuits.tracing.graph_summary import says_answer
 from lch_lens.errors import CentroidError
 from lch_lens.plots.explorer.explorer_page import Column, Explorer, PageExample, write_explorer
 from lch_lens.plots.explorer.figure_wording import Wording, metric_in_words
-from lch_lens.plots.explorer.graph_items import PROMPT_KEY, graph_groups, graph_nodes, is_pooled, token_nodes
+from lch_lens.plots.explorer.graph_items import (
+    PROMPT_KEY,
+    graph_groups,
+    graph_nodes,
+    is_pooled,
+    removal_in_words,
+    token_nodes,
+)
 from lch_lens.plots.explorer.graph_links import group_links, node_links
 from lch_lens.plots.page import Html, Section, as_markup, folded
 
@@ -130,19 +137,16 @@ def _legend(graph: Graph, wording: Wording) -> list[str]:
     return [
         route,
         f"Removing a blue box lowers {wording.metric} (↓). Removing an orange one raises it (↑).",
-        "A thicker line matters more, and is blue or orange by what cutting it does. A word's line is grey, and so is "
-        "a guess.",
+        "A line is blue or orange by what cutting it does, and thicker if it matters more. A grey one comes from the "
+        "input, or is only a guess. Cutting a line can do more or less than removing its box.",
     ]
 
 
 def _method_and_tables(graph: Graph) -> list[Section]:
     """Return the page's last sections: how its figures were got, and the graph's tables, folded away."""
     example = graph._example
-    baseline = f"its mean over {graph.reference}"
-    if graph._has_counterfactual:
-        baseline = f"its value on the counterfactual, {example.counterfactual!r}"
     method = (
-        f"The metric is {metric_in_words(example)}. A removed unit takes {baseline}, and its activity is how far it "
+        f"The metric is {metric_in_words(example)}. {removal_in_words(graph)} A unit's activity is how far it "
         "is from that. An edge is cut by showing its target alone the source removed. A ± is a standard error over "
         "the swaps. The graph shows what is needed most, not all that adds to the metric. In the tables, “measured” is "
         "how far the metric really fell, and “effect” is the gradient's guess at that."

@@ -64,7 +64,7 @@ function drawLines(box, colour) {
 /** Returns a box as a button for the mouse and the keyboard. One without an id is only its text, in grey. */
 function drawBox(box) {
   const { id } = box;
-  if (id === null) return drawLines(box, "#718096");
+  if (id === null) return drawLines(box, GREY);
   const item = items[id];
   const isOutput = id === OUTPUT;
   const isChosen = id === view.chosen || Boolean(items[view.chosen]?.members?.includes(id) && view.drawing === "nodes");

@@ -6,11 +6,12 @@ const HINDERS = "#dd6b20";
 const ACTIVITY = "#6b21c8";
 const INK = "#1a202c";
 const SLATE = "#4a5568";
+const GREY = "#718096";
 const PALE = "#a0aec0";
 const GRID_LINE = "#e2e8f0";
 const FONT = "system-ui, sans-serif";
 /** The colour of each `tone` that a box or an edge can have. */
-const TONES = { helps: HELPS, hinders: HINDERS, neutral: SLATE, unknown: PALE };
+const TONES = { helps: HELPS, hinders: HINDERS, neutral: GREY, unknown: PALE };
 
 const byId = id => document.getElementById(id);
 const sum = values => values.reduce((total, value) => total + value, 0);

@@ -9,8 +9,6 @@ const WORD_GAP = 4;
 const MEMBER_GAP = 5;
 const GROUP_BAND_GAPS = { least: 22, most: 70 };
 
-const edgesAtRest = data.groupEdges.filter(edge => !edge.onlyIfChosen);
-
 // ---- The words
 
 /** Returns the box of a word, or of an image's region, which has room for a thumbnail of its `patches`. */
@@ -32,12 +30,11 @@ function wordsWithGaps(kept) {
   });
 }
 
-/** Returns the row of words. Where not all fit, it has those with edges, those that matter most, and neighbours. */
+/** Returns the row of words. Where not all fit, it has the route's, those that matter most, and neighbours. */
 function wordRow(pageWidth) {
   const widthOf = boxes => sum(boxes.map(box => box.width + WORD_GAP));
   const indices = [...data.words.keys()];
-  const isNeeded = ({ node }) =>
-    node !== null && (node === view.chosen || edgesAtRest.some(edge => edge.source === node));
+  const isNeeded = ({ node }) => node !== null && (node === view.chosen || ROUTE.some(edge => edge.source === node));
   const kept = new Set(indices.filter(index => isNeeded(data.words[index])));
   const weight = index => {
     const item = items[data.words[index].node];

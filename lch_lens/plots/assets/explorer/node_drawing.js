@@ -91,7 +91,7 @@ function drawAxis(columns, y) {
     return [
       make("path", { d: `M${column.x} 0V${y + AXIS_HEIGHT}`, stroke: GRID_LINE }),
       make("text", { ...centred, class: "token", y: y + 14 }, axisText(index)),
-      make("text", { ...centred, y: y + 28, fill: "#718096" }, String(data.columns[index].position ?? "")),
+      make("text", { ...centred, y: y + 28, fill: GREY }, String(data.columns[index].position ?? "")),
     ];
   });
 }

@@ -1,6 +1,14 @@
 // The panel beside the drawing, which says all that is known of the chosen item, and the list of the reader's groups.
 
-const linkTo = id => make("button", { class: "link", onclick: () => chooseByLink(id) }, nameOf(id));
+/** Returns a link to an item. With a modifier key it is left to the browser, which can open it in another tab. */
+function linkTo(id) {
+  const onclick = event => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    chooseByLink(id);
+  };
+  return make("a", { href: addressOf({ ...view, chosen: id }), onclick }, nameOf(id));
+}
 
 /** Returns a section of a panel, which holds `text`, tokens (`chips`), top examples (`quotes`) or shaded `rows`. */
 function drawSection({ title, text, chips = [], quotes = [], rows, unsigned }) {
@@ -35,13 +43,12 @@ function drawEdgeList(title, id, end) {
   return drawList(title, entries, "edges");
 }
 
-/** Returns the stops of the main route, each with its evidence and its figure. */
+/** Returns the stops of the main routes, each with its evidence and its figure. */
 function drawRoute() {
-  const entries = ROUTE.map(({ source }) => ({
-    id: source,
-    text: (items[source].label ? `(${items[source].label}) ` : "") + items[source].facts[0],
-  }));
-  return drawList("The main route, in black", entries, "route");
+  const asSentence = label => (label ? `${label[0].toUpperCase()}${label.slice(1)}. ` : "");
+  const stops = new Set(ROUTE.map(edge => edge.source));
+  const entries = [...stops].map(id => ({ id, text: asSentence(items[id].label) + items[id].facts[0] }));
+  return drawList("The route, drawn in black", entries, "route");
 }
 
 /** Returns a box in which the reader types an item's "label" or "group". The drawing follows each keystroke. */
