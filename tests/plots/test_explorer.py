@@ -11,7 +11,7 @@ from PIL import Image
 
 import lch_lens as lch
 from lch_lens import circuits
-from lch_lens.circuits.tracing.grouping.graph_route import main_route
+from lch_lens.circuits.tracing.grouping.graph_route import main_routes
 from lch_lens.cli import main
 from tests import zoo
 from tests.browser import opened
@@ -126,7 +126,7 @@ def test_a_prompts_graph_from_the_command_with_notes_and_an_svg(tmp_path, capsys
         assert_fits(page)
         expect(page.locator(".finding")).to_have_text(graph.finding)
         assert page.locator(".group").count() == len(graph.groups)
-        assert page.locator(".edge.chosen").count() == len(main_route(graph))
+        assert page.locator(".edge.chosen").count() == len({row for route in main_routes(graph) for row in route.index})
         assert page.locator("#drawing .edge").count() <= 2 * len(graph.groups) + 5
         page.locator('#drawing [tabindex="0"]').press("ArrowDown")
         expect(page.locator(".group:focus")).to_have_count(1)

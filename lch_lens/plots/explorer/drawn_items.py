@@ -75,7 +75,7 @@ class Link:
     only_if_chosen: bool = False
     """Whether it is drawn only while one of its ends is chosen."""
     on_route: bool = False
-    """Whether it is a step of the route that a graph's finding names. Those come first, in their order."""
+    """Whether it is a step of a route that a graph's finding names. Those come first, in their order."""
 
 
 def row_name(kind: str, layer: int, sae_site: object = None) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from lch_lens.circuits import Graph
-from lch_lens.circuits.tracing.grouping.graph_route import main_route
+from lch_lens.circuits.tracing.grouping.graph_route import main_routes
 from lch_lens.circuits.tracing.grouping.group_links import main_words
 from lch_lens.plots.explorer.drawn_items import Item, Link, via_of
 from lch_lens.plots.explorer.figure_wording import Tone, Wording, largest_size
@@ -65,7 +65,7 @@ def group_links(graph: Graph, items: Sequence[Item], wording: Wording) -> list[L
         source=[edge.token if pd.isna(edge.source) else id_of_group[edge.source] for edge in edges.itertuples()],
         target=[output if pd.isna(name) else id_of_group[name] for name in edges["target"]],
     )
-    route = main_route(graph).index
+    route = list(dict.fromkeys(row for steps in main_routes(graph) for row in steps.index))
     others = edges.drop(route).sort_values("rank", ascending=False, kind="stable")
     edges = pd.concat([edges.loc[route], others])
 

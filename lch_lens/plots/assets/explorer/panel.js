@@ -48,7 +48,7 @@ function drawRoute() {
   const asSentence = label => (label ? `${label[0].toUpperCase()}${label.slice(1)}. ` : "");
   const stops = new Set(ROUTE.map(edge => edge.source));
   const entries = [...stops].map(id => ({ id, text: asSentence(items[id].label) + items[id].facts[0] }));
-  return drawList("The route, drawn in black", entries, "route");
+  return drawList("On the routes drawn in black", entries, "route");
 }
 
 /** Returns a box in which the reader types an item's "label" or "group". The drawing follows each keystroke. */

@@ -8,7 +8,7 @@ const items = [...data.nodes, ...data.groups];
 const OUTPUT = data.nodes.length - 1;
 const isGroup = id => id > OUTPUT;
 const groupIds = [...items.keys()].filter(isGroup);
-/** The edges of the main route, from its start to the output. */
+/** The edges of the routes that the finding names, each from its start to the output. */
 const ROUTE = data.groupEdges.filter(edge => edge.onRoute);
 const groupOf = id => groupIds.find(group => items[group].members.includes(id));
 
