@@ -97,7 +97,7 @@ def graph_groups(graph: Graph, nodes: Sequence[Item], wording: Wording) -> list[
             word=node_at.get(positions[0]) if len(positions) else None,
         )
         if name not in set(graph.group_edges["source"]):
-            item.panel.facts.append("No edge from it to another group or to the output was found.")
+            item.panel.facts.append("It has no strong edge to another group or to the output.")
         if not math.isnan(fall):
             item.tone = wording.tone(fall, stderr)
             item.size = abs(fall) / largest_size(figures)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from lch_lens.circuits import Graph
 from lch_lens.circuits.tracing.grouping.graph_route import main_routes
-from lch_lens.circuits.tracing.grouping.group_links import main_words
+from lch_lens.circuits.tracing.grouping.group_links import main_words, words_that_matter
 from lch_lens.plots.explorer.drawn_items import Item, Link, via_of
 from lch_lens.plots.explorer.figure_wording import Tone, Wording, largest_size
 
@@ -70,7 +70,8 @@ def group_links(graph: Graph, items: Sequence[Item], wording: Wording) -> list[L
     edges = pd.concat([edges.loc[route], others])
 
     links = _links(edges, items, wording)
-    is_at_rest = _group_edges_at_rest(edges, main_words(graph).index)
+    words = main_words(graph).index.union(words_that_matter(graph).index[:1])  # The last token is no main word.
+    is_at_rest = _group_edges_at_rest(edges, words)
     for link, row in zip(links, edges.index, strict=True):
         link.on_route = row in route
         link.only_if_chosen = not (is_at_rest[row] or link.on_route)

@@ -43,10 +43,10 @@ function drawEdgeList(title, id, end) {
   return drawList(title, entries, "edges");
 }
 
-/** Returns the stops of the main routes, each with its evidence and its figure. */
+/** Returns the groups on the main routes, each with its evidence and its figure. */
 function drawRoute() {
   const asSentence = label => (label ? `${label[0].toUpperCase()}${label.slice(1)}. ` : "");
-  const stops = new Set(ROUTE.map(edge => edge.source));
+  const stops = new Set(ROUTE.map(edge => edge.source).filter(isGroup));
   const entries = [...stops].map(id => ({ id, text: asSentence(items[id].label) + items[id].facts[0] }));
   return drawList("On the routes drawn in black", entries, "route");
 }
