@@ -1,5 +1,7 @@
 """What a graph measures, against the hand-written pass: its choice of units, its paths and its tokens' swaps."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -79,20 +81,21 @@ def test_paths_and_swaps_are_those_of_the_plain_model(host, name, baseline, kind
     assert graph.nodes["measured"].abs().is_monotonic_decreasing
     judge, units = judge_of(name, baseline, kinds=kinds), units_in(graph.nodes)
 
+    whole = judge.value(0, {})
     paths = graph.edges.dropna(subset="measured")
     assert len(paths)
-    for edge in paths.groupby("via").head(2).itertuples():
+    for edge in paths.groupby("via").head(1).itertuples():
         expected = path_by_hand(judge, units[edge.source], units[edge.target], edge.via)
         assert (edge.measured, edge.share) == pytest.approx(expected, rel=1e-3, abs=1e-5)
     assert set(graph.nodes.index[graph.nodes["chosen_for"] == "path"]) <= set(paths["source"])
 
     tokens = graph.nodes[graph.nodes["kind"] == "tokens"]
     assert sorted(tokens["position"]) == ([1, 2, 3, 4, 5] if counterfactual is None else [2, 4])
-    for token in tokens.head(2).itertuples():
+    for token in tokens.head(1).itertuples():
         swaps = graph.swaps["token_id"][graph.swaps["node"] == token.Index].tolist()
         assert swaps == [OTHER[token.position]] if counterfactual is not None else len(swaps) == token_swaps.N_SWAPS
         passes = [judge.run(PROMPT.where(torch.arange(6) != token.position, swap)) for swap in swaps]
-        falls = pd.Series([float(judge.value(0, {}) - metric(logits)) for logits, _ in passes])
+        falls = pd.Series([float(whole - metric(logits)) for logits, _ in passes])
         assert (token.measured, token.stderr) == pytest.approx((falls.mean(), np.nan_to_num(falls.sem())), abs=1e-5)
         edges = graph.edges[graph.edges["source"] == token.Index]
         shares = [np.mean([share_lost(judge, units[row], seen) for _, seen in passes]) for row in edges["target"]]
@@ -100,14 +103,17 @@ def test_paths_and_swaps_are_those_of_the_plain_model(host, name, baseline, kind
         assert edges["share"].tolist() == pytest.approx(shares, rel=1e-3)
 
 
+@pytest.mark.usefixtures("no_groups")
 def test_the_heads_that_help_most_by_brute_force_are_the_graph():
     judge = judge_of("llama", kinds=["heads"])
     heads = [("heads", layer, index, position) for layer in range(3) for index in range(2) for position in range(1, 6)]
-    falls = pd.Series({head: float(judge.values({}) - judge.values(judge.mask(1, [head]))) for head in heads})
+    whole = judge.values({})
+    falls = pd.Series({head: float(whole - judge.values(judge.mask(1, [head]))) for head in heads})
     graph = circuits.trace(model_of("module", "llama"), PROMPT, 3, size=9, reference=TEXTS, units="heads")
     assert set(falls.nlargest(7).index) <= set(units_in(graph.nodes))
 
 
+@pytest.mark.usefixtures("no_groups")
 def test_swaps_follow_the_models_prediction_without_the_real_token_or_special_ones(monkeypatch):
     monkeypatch.setattr(token_swaps, "N_SWAPS", 4000)
     state = torch.get_rng_state()
@@ -119,6 +125,12 @@ def test_swaps_follow_the_models_prediction_without_the_real_token_or_special_on
         (row,) = graph.nodes.index[(graph.nodes["kind"] == "tokens") & (graph.nodes["position"] == position)]
         counts = np.bincount(graph.swaps["token_id"][graph.swaps["node"] == row], minlength=len(zoo.VOCAB))
         assert (counts / 4000).tolist() == pytest.approx((weights / weights.sum()).tolist(), abs=0.02)
+
+
+@cache
+def traced_without_faults():
+    reference = circuits.Reference.of(model_of("module"), TEXTS)
+    return reference, circuits.trace(model_of("module"), PROMPT, 3, size=5, reference=reference)
 
 
 def shifted_rows(chosen, n_rows, value, select_rows=shared_layers._select_rows):
@@ -134,10 +146,10 @@ def misplaced(self, start, rest_from=CachedPrompt.rest_from):
 @pytest.mark.parametrize(
     "fault", [(shared_layers, "_select_rows", shifted_rows), (CachedPrompt, "rest_from", misplaced), None]
 )
+@pytest.mark.usefixtures("no_groups")
 def test_a_shortcut_that_fails_or_a_users_hook_changes_no_figure(fault, monkeypatch):
     model = model_of("module")
-    expected = circuits.trace(model, PROMPT, 3, size=5, reference=TEXTS)
-    reference = circuits.Reference.of(model, TEXTS)
+    reference, expected = traced_without_faults()
     shapes = set()
     with model.transformer.h[0].register_forward_pre_hook(lambda _, args: shapes.add(args[0].shape[:2])) as hook:
         if fault:

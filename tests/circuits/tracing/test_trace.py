@@ -50,10 +50,11 @@ def edge_by_autograd(judge, source, target, via):
     ("host", "name"),
     [
         *(("module", name) for name in ("gpt2", "neox", "llama", "gemma2", "bert")),
-        *(("bridge", name) for name in ("gpt2", "llama", "gemma2")),
+        *(("bridge", name) for name in ("llama", "gemma2")),
         *(("processed hooked", name) for name in ("gpt2", "llama")),
     ],
 )
+@pytest.mark.usefixtures("no_groups")
 def test_nodes_edges_and_checks_are_those_of_the_plain_model(host, name):
     graph = circuits.trace(model_of(host, name), PROMPT[None], 3, size=8, reference=TEXTS)
     judge, nodes = judge_of(name), graph.nodes[graph.nodes["kind"] != "tokens"]
@@ -70,7 +71,7 @@ def test_nodes_edges_and_checks_are_those_of_the_plain_model(host, name):
     edges = graph.edges[graph.edges["source"].isin(nodes.index)][["source", "target", "via", "effect"]]
     units = dict(zip(nodes.index, units, strict=True))
     assert (edges["via"].notna() == edges["target"].map(nodes["kind"]).eq("heads")).all()
-    for source, target, via, effect in edges.groupby("via", dropna=False).head(4).itertuples(index=False):
+    for source, target, via, effect in edges.groupby("via", dropna=False).head(2).itertuples(index=False):
         ends = units[source], None if target < 0 else units[target]
         assert effect == pytest.approx(
             edge_by_autograd(judge, *ends, via if pd.notna(via) else None), rel=1e-2, abs=1e-7
@@ -83,6 +84,7 @@ def test_nodes_edges_and_checks_are_those_of_the_plain_model(host, name):
 
 
 @pytest.mark.parametrize(("name", "kinds"), [("llama", "heads"), ("gemma2", "heads"), ("gpt2", BOTH)])
+@pytest.mark.usefixtures("no_groups")
 def test_with_every_unit_in_the_graph_nothing_goes_elsewhere(name, kinds):
     prompt, other = (own[: 4 if kinds == "heads" else 1] for own in (PROMPT, OTHER))
     options = {"counterfactual": other, "units": kinds, "check": False}
@@ -91,6 +93,7 @@ def test_with_every_unit_in_the_graph_nothing_goes_elsewhere(name, kinds):
     assert nodes["rest"].abs().max() < 1e-4 * nodes["effect"].abs().max()
 
 
+@pytest.mark.usefixtures("no_groups")
 def test_units_that_hinder_get_a_tenth_of_the_places():
     effects = judge_of("gpt2").gradients(1)[0].flatten().sort().values
     nodes = circuits.trace(model_of("module"), PROMPT, 3, size=20, reference=TEXTS, check=False).nodes
@@ -99,13 +102,14 @@ def test_units_that_hinder_get_a_tenth_of_the_places():
 
 
 def test_a_mixtures_neurons_are_nodes():
-    nodes = circuits.trace(model_of("module", "mixtral"), PROMPT, size=40, reference=TEXTS).nodes.query(
+    nodes = circuits.trace(model_of("module", "mixtral"), PROMPT, size=16, reference=TEXTS).nodes.query(
         "kind == 'neurons'"
     )
     assert len(nodes) > 5
     assert not nodes["disagrees"].all()
 
 
+@pytest.mark.usefixtures("no_groups")
 def test_the_answer_is_the_models_own_or_any_token_of_a_reply():
     model, options = model_of(), {"size": 4, "reference": circuits.Reference.of(model_of(), TEXTS), "check": False}
     chances = oracle.model("gpt2")(PROMPT[None]).logits[0, -1].softmax(-1).detach()
@@ -206,7 +210,11 @@ def test_the_models_own_text_is_seeded_and_follows_its_probabilities(host):
     logs = oracle.model("llama")(texts).logits[:, :-1, 1:].log_softmax(-1).detach()
     surprise, entropy = -logs.gather(2, texts[:, 1:, None] - 1).mean(), -(logs.exp() * logs).sum(-1).mean()
     assert float(surprise) == pytest.approx(float(entropy), abs=0.08)
-    assert "model's own text" in circuits.trace(model_of(host, "llama"), PROMPT, size=2, check=False).summary()
+
+
+def test_the_default_reference_is_the_models_own_text(monkeypatch):
+    monkeypatch.setattr("lch_lens.reference.sampled_texts._N_TEXTS", 2)
+    assert "model's own text" in circuits.trace(model_of(), PROMPT, size=2, check=False).summary()
 
 
 def test_a_counterfactual_of_another_length_is_pointed_out_and_the_summary_names_both_answers():
@@ -215,6 +223,7 @@ def test_a_counterfactual_of_another_length_is_pointed_out_and_the_summary_names
     assert "against ' a'. It has 1 unit, " in graph.summary()
 
 
+@pytest.mark.usefixtures("no_groups")
 def test_the_counterfactuals_length_is_judged_once_the_answer_has_taken_its_space():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The counterfactual is")

@@ -46,7 +46,7 @@ def main_route(graph: Graph) -> pd.DataFrame:
 
 
 class _Edge(NamedTuple):
-    """A row of `group_edges`. It starts at a `source` group or at a `token`, and its `target` is None for the output."""
+    """A row of `group_edges`. It starts at a `source` group or a `token`, and its `target` is None for the output."""
 
     row: int
     source: str | None

@@ -57,8 +57,10 @@ def name_groups(roles: NodeRoles, groups: Sequence[list[int]], effects: Iterable
 
 
 def _layers(roles: NodeRoles, rows: list[int]) -> str:
-    """Return the layers of some units, such as "layer 4" or "layers 7-9"."""
+    """Return the layers of some units, such as "layer 4" or "layers 7-9". Of one unit, its layer and index: "4.11"."""
     layers = roles.graph.nodes["layer"][rows]
+    if len(rows) == 1:
+        return f"{layers.iloc[0]}.{roles.graph.nodes['index'][rows[0]]}"
     return f"layer {layers.min()}" if layers.nunique() == 1 else f"layers {layers.min()}-{layers.max()}"
 
 
