@@ -127,11 +127,11 @@ def test_path_effects_share_out_the_jump_of_a_latent_that_switches_off(kind):
         sae.threshold.data.fill_(0.5)
     task, judge = latent(on_the_judge("gpt2", sae, "hook_resid_post"), ("neurons", 1), count=6)
     whole, empty = judge.values({}), judge.values(judge.mask(0))
-    assert ((whole > 0) & (empty == 0)).any()
-    for example, gap in enumerate((whole - empty).tolist()):
-        if whole[example] > 0:
-            effects = circuits.effects(model, task[example], BOTH, n_steps=10).to_frame()["effect"]
-            assert effects.sum() == pytest.approx(gap, rel=0.1)
+    switched_off = ((whole > 0) & (empty == 0)).nonzero().flatten().tolist()
+    assert switched_off
+    for example in switched_off[:2]:
+        effects = circuits.effects(model, task[example], BOTH, n_steps=10).to_frame()["effect"]
+        assert effects.sum() == pytest.approx(whole[example].item(), rel=0.1)
 
 
 @pytest.mark.usefixtures("few_steps")

@@ -246,6 +246,21 @@ def test_a_route_starts_at_a_word_that_is_named_and_the_last_token_is_named_apar
     )
 
 
+def test_a_second_route_is_named_if_it_steers_the_first():
+    graph = with_groups(planted_induction(), Planted())
+    edges = graph.group_edges.copy()
+    neuron, heads = "early neuron at ' owl'", graph.groups.index[0]
+    edges.loc[edges["source"] == neuron, "via"] = "query"
+    edges.loc[edges["token"].eq(0).fillna(False), "target"] = neuron
+    # The induction heads read ' owl' themselves, so a route from that word would say nothing new.
+    assert "another" not in replace(graph, group_edges=edges).finding
+    nodes = graph.nodes.copy()
+    nodes.loc[2, "stderr"] = 0.1
+    edges.loc[edges["token"].eq(0).fillna(False), "token"] = 2
+    finding = replace(graph, nodes=nodes, group_edges=edges).finding
+    assert finding.endswith(f"and another from ' and' through the {neuron}, then the queries of the {heads}.")
+
+
 def test_a_route_passes_no_opposing_group():
     graph = with_groups(planted_induction(), Planted())
     edges = graph.group_edges.copy()

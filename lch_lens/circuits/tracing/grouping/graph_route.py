@@ -40,11 +40,6 @@ def main_routes(graph: Graph) -> list[pd.DataFrame]:
     return [graph.group_edges.loc[[edge.row for edge in route]] for route in _RouteFinder(graph).routes()]
 
 
-def main_route(graph: Graph) -> pd.DataFrame:
-    """Return the rows of `group_edges` that are on any of the `main_routes`."""
-    return graph.group_edges.loc[sorted({row for route in main_routes(graph) for row in route.index})]
-
-
 class _Edge(NamedTuple):
     """A row of `group_edges`. It starts at a `source` group or a `token`, and its `target` is None for the output."""
 
