@@ -50,7 +50,8 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     )
     add("--column", help="the column of the reference that holds its texts (default: the one with a usual name)")
     arguments.add_encoding(add)
-    add("--no-check", dest="check", action="store_false", help="don't really remove each node")
+    add("--no-check", dest="check", action="store_false", help="show the gradient's quick guess, unmeasured")
+    add("--template-tokens", action="store_true", help="let special tokens and a chat template's be nodes too")
     add("--seed", type=int, default=0)
     add("--batch-size", type=count, metavar="N", help="examples in a forward pass")
     add = parser.add_argument_group("the results").add_argument
@@ -80,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
             reference = circuits.Reference.of(model, reference, units=args.units, seed=args.seed, **batching)
         reference.save(args.save_reference)
     settings = parsed.keywords(args, "toward", "versus", "separator", "size", "step", "units", "check", "seed")
-    settings["target"] = target
+    settings |= {"target": target, "template_tokens": args.template_tokens}
     graph = circuits.trace(model, prompt, reference=reference, counterfactual=counterfactual, **settings, **batching)
 
     print(graph.summary())
