@@ -108,12 +108,22 @@ def test_a_graph_of_an_image_reads_its_target_at_one_patch():
 def test_the_trace_command_takes_a_neuron_and_prints_the_finding_and_the_groups(tmp_path, capsys):
     words = ["trace", zoo.checkpoint("gpt2"), "the cat sat on", "--target", "neuron:1.7", "--position", "-2"]
     (tmp_path / "texts.txt").write_text("\n".join(zoo.PROMPTS))
-    words += ["--size", "3", "--device", "cpu", "--reference", str(tmp_path / "texts.txt")]
+    words += [
+        "--size",
+        "4",
+        "--template-tokens",
+        "--prepend-bos",
+        "--device",
+        "cpu",
+        "--reference",
+        str(tmp_path / "texts.txt"),
+    ]
     assert main([*words, "--html", str(tmp_path / "page.html"), "--save", str(tmp_path / "graph")]) == 0
     printed = capsys.readouterr().out
     graph = circuits.Graph.load(tmp_path / "graph")
     assert "neuron 1.7 at ' sat'" in graph.finding
     assert printed.startswith(graph.finding)
+    assert 0 in set(graph.nodes.query("kind == 'tokens'")["position"])
     assert all(label in printed for label in graph.groups["label"])
     assert "neuron 1.7" in (tmp_path / "page.html").read_text()
     assert main([*words, "--step", "1"]) != 0
