@@ -4,9 +4,9 @@ A unit's *promise* is its predicted effect, plus a share of the largest effect t
 lengths could have. The second part finds heads whose gradient happens to be at right angles to their change, and which
 matter all the same. For a neuron the two parts are alike.
 
-A pooled unit's promise is scaled by its *steadiness*. A vision transformer has neurons that fire hugely on a few
-patches of every image. They never take their mean, and putting it at all patches breaks the model on any image. So they
-would fill the graph and explain nothing. Their changes from that mean cancel, so their steadiness is near zero.
+A pooled unit comes last if most of its changes from its mean cancel over the patches. Such are a vision transformer's
+neurons that fire hugely on a few patches of every image, and its first heads that pass on local detail. Holding them at
+their means breaks the model on any image, so they would fill the graph and explain nothing.
 """
 
 from __future__ import annotations
@@ -26,6 +26,9 @@ from lch_lens.patching.units.unit_set import UnitTable
 _SHARE_OF_BOUND = 0.2
 _HINDERING_WEIGHT = 0.3
 """A graph has few places for units that hinder, so a negative prediction counts for less."""
+_LEAST_STEADINESS = 0.5
+_UNSTEADY_WEIGHT = 1e-3
+"""What a less steady pooled unit's promise counts for. It is listed only if there are too few others."""
 _SIZES_AT_READOUT = 4
 _SIZES_ELSEWHERE = 3
 """How many times the graph's `size` are shortlisted at a causal model's last token, where each costs a pass over one
@@ -50,7 +53,7 @@ def shortlist_units(units: UnitTable, effects: PromptEffects, size: int) -> Int[
             continue
         promises = _promises(effects, group)
         if not units.by_position:
-            promises = promises * effects.steadiness_of(group)
+            promises = promises.where(effects.steadiness_of(group) >= _LEAST_STEADINESS, _UNSTEADY_WEIGHT * promises)
         for at_readout, count in n_wanted.items():
             in_pool = (promises * (effects.is_readout == at_readout).to(promises.device)[:, None]).flatten()
             largest = in_pool.topk(min(count, len(in_pool)))
