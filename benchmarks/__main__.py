@@ -26,6 +26,7 @@ MODULES_BY_COMMAND = {
     "circuit-costs": "circuits.circuit_costs",
     "edges": "circuits.edge_circuits",
     "trace": "circuits.prompt_graphs",
+    "photo-graphs": "circuits.photo_graphs",
     "latents": "circuits.latent_circuits",
     "causal": "circuits.causal",
     "steering": "circuits.latent_switching",
