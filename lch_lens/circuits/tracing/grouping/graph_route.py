@@ -78,7 +78,8 @@ class _RouteFinder:
 
         self._edges = []
         for row, *ends, measured, share in graph.group_edges[list(_Edge._fields[1:])].itertuples():
-            edge = _Edge(row, *(None if pd.isna(end) else end for end in ends), measured, share)
+            source, token, target = (None if pd.isna(end) else end for end in ends)
+            edge = _Edge(row, source, token, target, measured, share)
             starts_well = edge.token in self._named_words or (edge.source in self._groups and measured > 0)
             if starts_well and (edge.target is None or (edge.target in self._groups and share > 0)):
                 self._edges.append(edge)
