@@ -40,13 +40,8 @@ def main_routes(graph: Graph) -> list[pd.DataFrame]:
     return [graph.group_edges.loc[[edge.row for edge in route]] for route in _RouteFinder(graph).routes()]
 
 
-def main_route(graph: Graph) -> pd.DataFrame:
-    """Return the rows of `group_edges` that are on any of the `main_routes`."""
-    return graph.group_edges.loc[sorted({row for route in main_routes(graph) for row in route.index})]
-
-
 class _Edge(NamedTuple):
-    """A row of `group_edges`. It starts at a `source` group or at a `token`, and its `target` is None for the output."""
+    """A row of `group_edges`. It starts at a `source` group or a `token`, and its `target` is None for the output."""
 
     row: int
     source: str | None
@@ -83,7 +78,8 @@ class _RouteFinder:
 
         self._edges = []
         for row, *ends, measured, share in graph.group_edges[list(_Edge._fields[1:])].itertuples():
-            edge = _Edge(row, *(None if pd.isna(end) else end for end in ends), measured, share)
+            source, token, target = (None if pd.isna(end) else end for end in ends)
+            edge = _Edge(row, source, token, target, measured, share)
             starts_well = edge.token in self._named_words or (edge.source in self._groups and measured > 0)
             if starts_well and (edge.target is None or (edge.target in self._groups and share > 0)):
                 self._edges.append(edge)
