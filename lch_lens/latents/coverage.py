@@ -1,0 +1,160 @@
+"""Which tokens an SAE covers, as its metadata says. Training, scoring, encoding and editing all ask `Coverage`.
+
+A *sink* is a token on which a model parks its attention, and whose activations are many times the usual size. A few
+sinks hold most of the variance, so they would take over an SAE's loss and its scores. The first position and BOS are
+known in advance, and SAELens's own `seqpos_slice` and `exclude_special_tokens` state them. Some models also make a sink
+of a later token, as Pythia does of the first full stop. Those are known by their size, which our record states.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from sae_lens import SAE
+from sae_lens.util import get_special_token_ids
+from torch import Tensor, nn
+
+from lch_lens.data.rows import Rows
+from lch_lens.errors import CentroidError, DataError
+from lch_lens.models.pretrained.preprocessing import published_processor
+from lch_lens.models.pretrained.tokens import bos_of
+
+
+@dataclass(frozen=True)
+class SinkLimit:
+    """A token is a sink if its row is further than `radius` from `centre`."""
+
+    centre: list[float]
+    radius: float
+
+    def admits(self, rows: Float[Tensor, "*rows d"]) -> Bool[Tensor, "*rows"]:
+        """Return which rows aren't sinks. A row that isn't finite is admitted, so that its fault isn't hidden."""
+        rows = rows.detach().float()
+        distances = (rows - rows.new_tensor(self.centre)).norm(dim=-1)
+        return ~(distances.isfinite() & (distances > self.radius))
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The rule by which an SAE covers a token: it must pass each of these tests."""
+
+    positions: tuple[int | None, ...] = (None,)
+    """The arguments of a `slice` of positions, which don't count padding."""
+    context_size: int | None = None
+    """The length from which a negative bound of `positions` counts back. Defaults to each example's own."""
+    excluded_tokens: tuple[int, ...] = ()
+    """The ids of tokens that are left out wherever they stand."""
+    sink_limits: Mapping[str, SinkLimit] = field(default_factory=dict)
+    """Limits on the "activations" at the span's end, and on its "centroids". Most SAEs have neither."""
+
+    @property
+    def limits_positions(self) -> bool:
+        """Whether some positions may be left out."""
+        return slice(*self.positions) not in (slice(None), slice(0, None))
+
+    @property
+    def is_everything(self) -> bool:
+        """Whether every token is covered."""
+        return not (self.limits_positions or self.excluded_tokens or self.sink_limits)
+
+    def mask(
+        self,
+        position: Int[Tensor, "*rows"],
+        token: Int[Tensor, "*rows"],
+        length: Int[Tensor, "*#rows"],
+        *,
+        activations: Float[Tensor, "*rows d_end"] | None = None,
+        centroids: Float[Tensor, "*rows d"] | None = None,
+    ) -> Bool[Tensor, "*rows"]:
+        """Return which tokens are covered.
+
+        Args:
+            position: Each token's position among its example's real tokens.
+            token: Each token's id, or -1 where it has none.
+            length: How many real tokens its example has.
+            activations: The unedited tensor that the SAE stands in for. It is needed only if it has a sink limit.
+            centroids: The centroids, likewise.
+        """
+        is_covered = self._is_in_slice(position, length) & ~torch.isin(token, token.new_tensor(self.excluded_tokens))
+        for kind, limit in self.sink_limits.items():
+            rows = activations if kind == "activations" else centroids
+            if rows is None:
+                raise DataError(
+                    f"This SAE knows sinks by their {kind}, which these rows lack. Extract the store with "
+                    "activations=True, or pass the model and the texts."
+                )
+            is_covered = is_covered & limit.admits(rows).to(is_covered.device)
+        return is_covered
+
+    def row_mask(self, rows: Rows) -> Bool[Tensor, " row"]:
+        """Return which rows are covered. They must be of whole examples, and their last activation the SAE's target."""
+        _, example = rows.example.unique(return_inverse=True)
+        lengths = torch.zeros_like(rows.position).scatter_reduce(0, example, rows.position + 1, "amax")
+        return self.mask(
+            rows.position,
+            rows.token,
+            lengths[example],
+            activations=rows.activations[-1] if rows.activations else None,
+            centroids=rows.centroids[0] if rows.centroids else None,
+        )
+
+    def select(self, rows: Rows) -> Rows:
+        """Return only the rows that are covered."""
+        return rows if self.is_everything else rows.where(self.row_mask(rows))
+
+    def _is_in_slice(self, position: Int[Tensor, "*rows"], length: Int[Tensor, "*#rows"]) -> Bool[Tensor, "*rows"]:
+        """Return which positions are within `positions`."""
+        bounds = slice(*self.positions)
+        end = self.context_size or length
+        start = bounds.start or 0
+        from_start = position - (start if start >= 0 else end + start)
+        is_inside = (from_start >= 0) & (from_start % (bounds.step or 1) == 0)
+        if bounds.stop is None:
+            return is_inside
+        return is_inside & (position < (bounds.stop if bounds.stop >= 0 else end + bounds.stop))
+
+
+def coverage_of(sae: SAE, model: nn.Module | None, tokenizer: Any = None, *, for_scores: bool = False) -> Coverage:
+    """Return which tokens an SAE covers.
+
+    Args:
+        sae: Any SAE or transcoder.
+        model: Its model, which names the special tokens. It may be None if `tokenizer` does.
+        tokenizer: Defaults to the model's.
+        for_scores: Leave out BOS even if the SAE was trained on it, since it would swamp any statistic.
+    """
+    metadata = sae.cfg.metadata
+    record = metadata.lch_lens or {}
+    coverage = Coverage(
+        positions=tuple(metadata.seqpos_slice or (None,)),
+        context_size=metadata.context_size,
+        excluded_tokens=_excluded_tokens(metadata.exclude_special_tokens, model, tokenizer),
+        sink_limits={kind: SinkLimit(**limit) for kind, limit in (record.get("sinks") or {}).items()},
+    )
+    # Before version 3, `train_sae` left out BOS without saying so.
+    was_trained_without_bos = "training" in record and record["version"] < 3 and record["tokens"] == "all"
+    bos = bos_of(model, tokenizer) if for_scores or was_trained_without_bos else None
+    if bos is None:
+        return coverage
+    return replace(coverage, excluded_tokens=(*coverage.excluded_tokens, bos))
+
+
+def _excluded_tokens(excluded: bool | list[int] | None, model: nn.Module | None, tokenizer: Any) -> tuple[int, ...]:
+    """Return the ids that SAELens's `exclude_special_tokens` stands for: a list's own, or for True the tokenizer's."""
+    if excluded is not True:
+        return tuple(excluded or ())
+    if tokenizer is None and model is not None:
+        with suppress(CentroidError):  # A plain module may have no tokenizer.
+            tokenizer = published_processor(model, images=False)
+    ids = get_special_token_ids(tokenizer)
+    if not ids:
+        raise CentroidError(
+            "This SAE leaves out special tokens, and there is no tokenizer to name them. Pass the model with its "
+            "tokenizer, or set sae.cfg.metadata.exclude_special_tokens to their ids."
+        )
+    return tuple(ids)
