@@ -23,9 +23,9 @@ from lch_lens.circuits.circuit_edits import KNOCKOUT, ONLY, MaskValues, donor_bl
 from lch_lens.circuits.circuit_evaluation import circuit_on_task, evaluate_circuit, share_chosen_again
 from lch_lens.circuits.explaining.explanation import Explanation, explain_circuit
 from lch_lens.circuits.explaining.path_patching import edge_effects
-from lch_lens.circuits.fitting.goals import GOALS
 from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.fitting.report_summary import circuit_summary
+from lch_lens.circuits.fitting.retention import RetainRequest
 from lch_lens.circuits.formats.circuit_file import load_circuit, save_circuit
 from lch_lens.circuits.formats.mib_file import read_mib_circuit, write_mib_circuit
 from lch_lens.circuits.table_origin import with_origin
@@ -56,8 +56,10 @@ class Circuit:
         report: From `find`, its `Report` on the pairs that were held out, or on the fitted ones if none were.
         curve: From `find`, a row for the sizes 1, 5, 10, 20, 50 and so on up to its own, on the report's pairs. It has
             the report's four shares, each with the `_low` and `_high` of its interval; the same shares for `random_`
-            units and for the `top_` units by effect, where they were measured; the `fitted_error`; and whether the
-            other figures are `held_out`.
+            units and for the `top_` units by effect, where they were measured; the `fitted_error`; whether the
+            other figures are `held_out`; and the `kl` of each size's knockout on the retained text.
+        retained: From `find`, the text that its side effects were measured on, as data for `side_effects`. It isn't
+            saved.
         held_out: From `find`, the indices in the task of the pairs that were held out.
         model: From `find`, the model's name.
         goal: From `find`, what it was fitted to do.
@@ -95,6 +97,7 @@ class Circuit:
         self.report = provenance.report
         self.curve = provenance.curve
         self.held_out = list(provenance.held_out)
+        self.retained = provenance.retained
         self.model = provenance.model
         self.goal = provenance.goal
 
@@ -182,6 +185,7 @@ class Circuit:
         *,
         baseline: BaselineName | None = None,
         reference: Any = None,
+        retain: Any = None,
         batch_size: int | None = None,
         processor: Any = None,
         progress: bool = True,
@@ -198,6 +202,8 @@ class Circuit:
                 if you pass a `reference` and the circuit's baseline is no mean.
             reference: The data for a mean baseline, as in `with_means`. Defaults to the means that the circuit has,
                 or else to this task's prompts.
+            retain: The data for the side effects, with the same default as in `find`. Examples that the circuit was
+                fitted to spare are left out.
             batch_size: How many pairs go in one pass.
             processor: The tokenizer or image processor. Defaults to the circuit's, or else the model's.
             progress: Show a progress bar.
@@ -206,8 +212,9 @@ class Circuit:
             **model_kwargs: Arguments of the model's forward pass, `prepend_bos` and `template_options`.
 
         Returns:
-            The circuit's `error`, `remainder`, `faithfulness` and `knockout`, with their `intervals`. Against
-            counterfactuals, `under_means` has the same figures against the circuit's means.
+            The circuit's `error`, `remainder`, `faithfulness` and `knockout`, with their `intervals`, and its
+            knockout's `side_effects`. Against counterfactuals, `under_means` has the same figures against the circuit's
+            means.
         """
         settings = RunSettings(
             batch_size=batch_size,
@@ -217,8 +224,9 @@ class Circuit:
             precision=precision,
             model_kwargs=model_kwargs,
         )
+        retention, reference = RetainRequest.beside(retain, reference)
         with circuit_on_task(self._definition, model, task, baseline, reference, settings, "Evaluate") as circuit:
-            return evaluate_circuit(circuit)
+            return evaluate_circuit(circuit, retention)
 
     def stability(
         self,
@@ -229,6 +237,7 @@ class Circuit:
         seed: int = 0,
         baseline: BaselineName | None = None,
         reference: Any = None,
+        retain: Any = None,
         batch_size: int | None = None,
         processor: Any = None,
         progress: bool = True,
@@ -245,6 +254,7 @@ class Circuit:
             seed: For the resamples and their fitting.
             baseline: What a removed unit becomes. Defaults to the circuit's baseline.
             reference: The data for a mean baseline, as in `evaluate`.
+            retain: Under the goal "remove", the data to spare, as in `find`.
             batch_size: How many pairs go in one pass.
             processor: The tokenizer or image processor. Defaults to the circuit's, or else the model's.
             progress: Show a progress bar.
@@ -269,8 +279,9 @@ class Circuit:
             precision=precision,
             model_kwargs=model_kwargs,
         )
+        retention, reference = RetainRequest.beside(retain, reference)
         with circuit_on_task(self._definition, model, task, baseline, reference, settings, "Resample") as circuit:
-            shares = share_chosen_again(circuit, GOALS[self.goal or "both"], n_resamples, seed)
+            shares = share_chosen_again(circuit, retention, n_resamples, seed)
             return self.to_frame().assign(share=shares, computed_in=circuit.experiment.data.precision.computed_in)
 
     def edges(

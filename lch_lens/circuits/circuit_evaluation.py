@@ -13,12 +13,22 @@ import pandas as pd
 from jaxtyping import Float
 from torch import nn
 
+from lch_lens.calls import warn
 from lch_lens.circuits.circuit_baselines import means_had_bos, require_same_first_token
 from lch_lens.circuits.circuit_definition import CircuitDefinition
-from lch_lens.circuits.fitting.fitter import Fitter
-from lch_lens.circuits.fitting.goals import GOALS, Goal
+from lch_lens.circuits.fitting.fitter import Fitter, Sparing
+from lch_lens.circuits.fitting.goals import GOALS
+from lch_lens.circuits.fitting.knockout_damage import KnockoutDamage
+from lch_lens.circuits.fitting.knockout_report import (
+    SideEffectTest,
+    has_lone_answers,
+    knockout_baseline,
+    with_probability,
+    with_side_effects,
+)
 from lch_lens.circuits.fitting.measurements import CircuitTest, measure, with_figures_under_means
 from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.fitting.retention import RetainRequest, text_to_fit, text_to_report
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for
 from lch_lens.circuits.measuring.gaps import warn_if_model_fails_task, warn_if_unaligned
 from lch_lens.circuits.measuring.precision_trials import path_trial, report_trial
@@ -111,25 +121,37 @@ def _saved_means_as_baseline(provenance: Provenance, data: TaskData) -> Means | 
     return means
 
 
-def evaluate_circuit(circuit: CircuitOnTask) -> Report:
+def evaluate_circuit(circuit: CircuitOnTask, retention: RetainRequest) -> Report:
     """Keep only the circuit, and then remove only it, on every pair of the task, and return its report."""
     experiment = circuit.experiment
     data = experiment.data
     warn_if_unaligned(experiment)
     ids = data.units.ids(circuit.table)
+    retained = text_to_report(data, retention, circuit.provenance.spared)
     experiment.choose_precision(partial(report_trial, experiment, ids), data.pairs)
     measurements = measure(experiment, data.pairs, {"circuit": CircuitTest(ids, GOALS["both"])})
     warn_if_model_fails_task(circuit.task, measurements.gaps.clean)
     report = measurements.report("circuit", _count_fitted_pairs(circuit.provenance, data), data.n_skipped)
 
+    if circuit.provenance.goal == "remove":
+        report = with_probability(report, experiment, data.pairs, ids)
+
+    means = _means_beside_counterfactuals(circuit)
+    side_effects = SideEffectTest(data, knockout_baseline(experiment, means), retained).measure([ids])
+    report = with_side_effects(report, side_effects if isinstance(side_effects, str) else side_effects[0])
+    return report if means is None else with_figures_under_means(report, experiment, means, data.pairs, ids)
+
+
+def _means_beside_counterfactuals(circuit: CircuitOnTask) -> Means | None:
+    """Return the means that `knockout` would take, if the circuit is run against counterfactuals and has any."""
+    data = circuit.experiment.data
     stored_means = circuit.provenance.means
     if data.baseline_name != "counterfactual" or stored_means is None:
-        return report
+        return None
     try:
-        means = stored_means.for_units(data.units, data.preprocessor.kwargs).means
+        return stored_means.for_units(data.units, data.preprocessor.kwargs).means
     except OtherModel:  # On a fine-tune, `knockout` refuses these means too, so there is no such edit to report.
-        return report
-    return with_figures_under_means(report, experiment, means, data.pairs, ids)
+        return None
 
 
 def _count_fitted_pairs(provenance: Provenance, data: TaskData) -> int | None:
@@ -145,7 +167,9 @@ def _count_fitted_pairs(provenance: Provenance, data: TaskData) -> int | None:
     return count
 
 
-def share_chosen_again(circuit: CircuitOnTask, goal: Goal, n_resamples: int, seed: int) -> Float[np.ndarray, " chosen"]:
+def share_chosen_again(
+    circuit: CircuitOnTask, retention: RetainRequest, n_resamples: int, seed: int
+) -> Float[np.ndarray, " chosen"]:
     """Refit a circuit to bootstrap resamples, for `stability`, and return the share of fits that keep each unit."""
     experiment = circuit.experiment
     pairs = experiment.pairs
@@ -153,10 +177,37 @@ def share_chosen_again(circuit: CircuitOnTask, goal: Goal, n_resamples: int, see
     if len({pair.keys for pair in pairs}) < 2:
         raise CentroidError("Every resample of one example is that example. Give a task of several.")
     experiment.choose_precision(path_trial(experiment), pairs)
+    goal = GOALS[circuit.provenance.goal or "both"]
+    sparing = _sparing_as_in_find(circuit, retention)
     random = np.random.default_rng(seed)
     is_chosen = []
     for _ in range(n_resamples):
         resample = [pairs[index] for index in random.integers(len(pairs), size=len(pairs))]
-        refitted_ids = Fitter(experiment, resample, goal, random).fit(len(ids))
+        refitted_ids = Fitter(experiment, resample, goal, random, sparing).fit(len(ids))
         is_chosen.append(np.isin(ids, refitted_ids))
     return np.mean(is_chosen, axis=0)
+
+
+def _sparing_as_in_find(circuit: CircuitOnTask, retention: RetainRequest) -> Sparing | None:
+    """Return how to spare retained text in a circuit's refits, or None if its own fit spared none."""
+    provenance = circuit.provenance
+    if not provenance.spared:
+        if retention.retain is not None:
+            raise CentroidError(
+                "This circuit wasn't fitted to spare any text, so nor are its refits. Leave out retain=."
+            )
+        return None
+    experiment = circuit.experiment
+    baseline = knockout_baseline(experiment, _means_beside_counterfactuals(circuit))
+    if baseline is None:
+        raise CentroidError("The refits need means of this model, to spare the retained text. Pass reference=.")
+    retained = text_to_fit(experiment.data, retention)
+    if not retained.fitted:
+        raise CentroidError("The circuit was fitted to spare some data, and so are its refits. Pass that as retain=.")
+    if retention.retain is None and retained.fitted_keys.isdisjoint(provenance.spared):
+        warn(
+            "The circuit was fitted to spare other text than its refits are, which lowers the shares. Pass the retain= "
+            "or reference= that find had."
+        )
+    by_probability = provenance.by_probability and has_lone_answers(experiment.data)
+    return Sparing(KnockoutDamage(experiment, baseline, retained.fitted), by_probability)

@@ -14,11 +14,19 @@ from lch_lens.calls import public, warn
 from lch_lens.circuits.circuit import Circuit
 from lch_lens.circuits.circuit_definition import CircuitDefinition
 from lch_lens.circuits.fitting.curve import report_and_curve
-from lch_lens.circuits.fitting.fitter import Fitter
+from lch_lens.circuits.fitting.fitter import Fitter, Sparing
 from lch_lens.circuits.fitting.goals import GOALS, KEEP, REMOVE, Demand, GoalName
+from lch_lens.circuits.fitting.knockout_damage import KnockoutDamage
+from lch_lens.circuits.fitting.knockout_report import (
+    SideEffectTest,
+    has_lone_answers,
+    knockout_baseline,
+    with_probability,
+)
 from lch_lens.circuits.fitting.measurements import with_figures_under_means
 from lch_lens.circuits.fitting.pair_splits import PairSplit, split_pairs
 from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.fitting.retention import RetainedSplit, RetainRequest, source_of, text_to_fit, text_to_report
 from lch_lens.circuits.fitting.size_search import SizeSearch
 from lch_lens.circuits.measuring.effect_table import EffectTable
 from lch_lens.circuits.measuring.experiment import Experiment, baseline_for, means_over
@@ -61,6 +69,7 @@ def find(
     held_out: float = 0.25,
     layers: int | Iterable[int] | None = None,
     reference: Any = None,
+    retain: Any = None,
     seed: int = 0,
     batch_size: int | None = None,
     processor: Any = None,
@@ -77,16 +86,23 @@ def find(
         size: How many units or edges. Defaults to 50, or to all if there are fewer. With `error` it is the most
             to take, and defaults to 1,000.
         units: The kinds of unit to choose from, as in `effects`.
-        baseline: What a removed unit becomes, as in `effects`.
+        baseline: What a removed unit becomes, as in `effects`. Under "remove" with text to retain, it defaults to
+            "mean" even if the task has counterfactuals, since that is the edit which `knockout` makes.
         by_position: Keep or remove a unit at each position on its own.
         goal: "keep": the behaviour stays when all other units are removed, so the `error` is low. "remove": it goes
-            when only the circuit is removed, so the `remainder` is low. "both": the sum of the two is low.
+            when only the circuit is removed, so the `remainder` is low, and the retained text is spared. "both": the
+            error plus the remainder is low.
         error: Take the smallest circuit with this error; or under "remove", with this remainder. That is judged on a
             quarter of the pairs that aren't held out, which then aren't fitted on. If no circuit of up to `size`
             units has it there, the call is refused.
         held_out: The share of the pairs that have no part in the choice. Pairs that share a prompt stay on one side.
         layers: Take only these layers' units. The others run as usual.
-        reference: The data for the means, as in `effects`. Defaults to the prompts that aren't held out.
+        reference: The data for the means, as in `effects`. Defaults to the prompts that aren't held out; or under
+            "remove", to the retained text that is fitted on.
+        retain: What the circuit's knockout should leave alone: texts, chats or other data, as in `side_effects`, of
+            which the first 128 count. Defaults to a little of the reference's data, or else of the model's own text,
+            which is replies to ordinary requests if the prompts are chats. The report's `side_effects` are measured
+            on it. Under "remove" they are measured on `retain[::4]`, and the circuit is fitted to spare the others.
         seed: For the split, the fitting and the random units.
         batch_size: How many pairs go in one pass. Defaults to a size that suits the model and the prompts.
         processor: The tokenizer or image processor. Defaults to the model's.
@@ -103,11 +119,13 @@ def find(
         >>> circuit = lch.circuits.find(model, lch.circuits.Task.example(), size=20)
         >>> circuit.report.error, circuit.report.remainder
     """
-    request = _Request(size, goal, error, held_out, seed)
+    retention, reference = RetainRequest.beside(retain, reference)
+    spares = goal == "remove" and (retain is not None or retention.why_none(model, processor) is None)
+    request = _Request(size, goal, error, held_out, seed, retention, spares)
     request.check()
     if by_position and "edges" in as_list(units):
         raise CentroidError("A circuit keeps an edge at every position. Leave out by_position; effects takes it.")
-    if not baseline and reference is not None:
+    if not baseline and (reference is not None or spares):
         baseline = "mean"
     settings = RunSettings(
         batch_size=batch_size,
@@ -132,6 +150,9 @@ class _Request:
     error: float | None
     held_out: float
     seed: int
+    retention: RetainRequest
+    spares: bool
+    """Whether the circuit is fitted to spare retained text."""
 
     def check(self) -> None:
         """Refuse an argument that is out of its range, before the model is run."""
@@ -166,29 +187,68 @@ def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any)
     validation_pairs: list[Pair] = []
     if request.error is not None:
         fitted_pairs, validation_pairs = split_pairs(split.used, _VALIDATION_SHARE, random)
-    stored_means = _means_to_keep(data, split.used, reference)
+    stored_means, retained = _means_and_retained_text(data, request, split.used, reference)
     means = None if stored_means is None else stored_means.means
     experiment = Experiment(data, baseline_for(data, means, reference))
     warn_if_unaligned(experiment)
 
     experiment.choose_precision(path_trial(experiment), fitted_pairs)
-    fitter = Fitter(experiment, fitted_pairs, GOALS[request.goal], random)
+    knockout = knockout_baseline(experiment, means)
+    sparing = None
+    if retained.fitted and knockout is not None:
+        # A target for the remainder is in the task's own metric, so that is then what is fitted.
+        by_probability = has_lone_answers(data) and request.error is None
+        sparing = Sparing(KnockoutDamage(experiment, knockout, retained.fitted), by_probability)
+    fitter = Fitter(experiment, fitted_pairs, GOALS[request.goal], random, sparing)
     _require_enough_units(request, fitter.n_units)
     warn_if_model_fails_task(task, fitter.effects.gaps.clean)
     effects = refine_for_circuit(experiment, fitted_pairs, fitter.effects).totals
     ids = _choose_units(fitter, request, validation_pairs or fitted_pairs)
 
     test_pairs = split.held_out or split.used
+    side_effect_test = SideEffectTest(data, knockout, retained)
     report, curve = report_and_curve(
-        fitter, ids, test_pairs, random, held_out=bool(split.held_out), wants_held_out=request.held_out > 0
+        fitter,
+        ids,
+        test_pairs,
+        random,
+        side_effect_test,
+        held_out=bool(split.held_out),
+        wants_held_out=request.held_out > 0,
     )
     if means is not None and data.baseline_name == "counterfactual":
         report = with_figures_under_means(report, experiment, means, test_pairs, ids)
+    if request.goal == "remove":
+        report = with_probability(report, experiment, test_pairs, ids)
     _warn_if_result_misleads(request, report, len(ids), fitter.n_units)
 
     table = EffectTable(data.units.names, effects).rows(ids)
-    provenance = replace(_provenance_of(data, split), goal=request.goal, means=stored_means, report=report, curve=curve)
+    provenance = replace(
+        _provenance_of(data, split),
+        goal=request.goal,
+        means=stored_means,
+        report=report,
+        curve=curve,
+        spared=retained.fitted_keys,
+        by_probability=sparing is not None and sparing.by_probability,
+        retained=list(retained.reported) or None,
+    )
     return CircuitDefinition.checked(table, data.units.kinds, data.baseline_name, data.all_units.layers, provenance)
+
+
+def _means_and_retained_text(
+    data: TaskData, request: _Request, pairs: Sequence[Pair], reference: Any
+) -> tuple[StoredMeans | None, RetainedSplit]:
+    """Return the means that are saved with the circuit, and the text that its knockout should leave alone.
+
+    Means over the task's own prompts keep whatever those prompts share, so they couldn't remove it. A fit that spares
+    retained text takes them over that text instead, unless they are by position, which needs the prompts' template.
+    """
+    if request.spares and reference is None and data.baseline_name != "position_mean":
+        retained = text_to_fit(data, request.retention)
+        return _means_to_keep(data, pairs, source_of([row.example for row in retained.fitted])), retained
+    means = _means_to_keep(data, pairs, reference)
+    return means, text_to_fit(data, request.retention) if request.spares else text_to_report(data, request.retention)
 
 
 def _means_to_keep(data: TaskData, pairs: Sequence[Pair], reference: Any) -> StoredMeans | None:

@@ -10,6 +10,7 @@ import pandas as pd
 from torch import nn
 
 from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.interventions.retained_text import RetainedRow
 from lch_lens.latents.marks import marks_in
 from lch_lens.models.architecture import Architecture
 from lch_lens.models.pretrained.chat_template import TemplateOptions
@@ -49,6 +50,12 @@ class Provenance:
     """Digests of the prompts and counterfactuals that had a part in choosing the circuit. None if that isn't known."""
     held_out: Sequence[int] = ()
     """The indices in the task of the pairs that were held out."""
+    spared: frozenset[int] = frozenset()
+    """Digests of the retained examples that the circuit was fitted to spare. Empty if it wasn't fitted so."""
+    by_probability: bool = False
+    """Whether the answer's probability was fitted in place of the task's metric."""
+    retained: Sequence[RetainedRow] | None = None
+    """The text of the report's side effects. It isn't saved."""
     means: StoredMeans | None = None
     """The means of all the units that the circuit was chosen from, for a mean baseline."""
     report: Report | None = None

@@ -72,14 +72,20 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     add(
         "--baseline",
         choices=["counterfactual", "mean", "position_mean", "zero"],
-        help="what a removed unit becomes (default: the first that the task allows)",
+        help="what a removed unit becomes (default: the first that the task allows; with --goal remove, mean)",
     )
     add(
         "--reference",
         metavar="DATA",
-        help="a file or folder to take means over (default: the fitted prompts)",
+        help="a file or folder to take means over (default: the fitted prompts; with --goal remove, the retained text)",
     )
-    add("--column", help="the column of the reference that holds its texts (default: the one with a usual name)")
+    add(
+        "--retain",
+        metavar="DATA",
+        help="a file or folder of texts or chats that the knockout should leave alone, on which its side effects are "
+        "measured (default: the reference, or else the model's own text)",
+    )
+    add("--column", help="the column of those two that holds their texts (default: the one with a usual name)")
     add("--by-position", action="store_true", help="keep or remove a unit at each position on its own")
     add("--held-out", type=float, default=0.25, metavar="SHARE", help="of the pairs, for the test (default: 0.25)")
     add("--seed", type=int, default=0)
@@ -107,10 +113,13 @@ def run(args: argparse.Namespace) -> None:
     if args.html:  # A model that can have no page is refused before the fit, which takes long.
         require_one_sequence(anatomy_of(model), "--html")
     data = open_data(Path(args.reference), column=args.column, encoding=args.encoding) if args.reference else None
+    retain = open_data(Path(args.retain), column=args.column, encoding=args.encoding) if args.retain else None
     batching = parsed.batching_keywords(args)
     scope = parsed.keywords(args, "units", "layers", "baseline", "by_position")
     fitting = parsed.keywords(args, "size", "goal", "error", "held_out", "seed")
-    circuit = circuits.find(model, task, reference=data, distributed=True, **scope, **fitting, **batching)
+    circuit = circuits.find(
+        model, task, reference=data, retain=retain, distributed=True, **scope, **fitting, **batching
+    )
 
     is_first = is_first_process()
     if is_first:

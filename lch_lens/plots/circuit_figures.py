@@ -44,12 +44,29 @@ def curve_lines(curve: pd.DataFrame) -> list[CurveLine]:
     ]
     if "remainder" not in curve:  # A circuit from an older file has only the mean effect of its knockout.
         lines.append(CurveLine("knockout", f"lost by knockout, on {tested_on} pairs", GREEN, "solid"))
+    return _with_values(curve, lines)
+
+
+def side_effect_lines(curve: pd.DataFrame) -> list[CurveLine]:
+    """Return how to draw a curve's KL divergences, which are in nats and so need an axis of their own."""
+    lines = [
+        CurveLine("kl", "KL divergence of the knockout, on retained text", ORANGE, "solid"),
+        CurveLine("top_kl", "KL divergence of knocking out the top units", GREEN, "dash"),
+        CurveLine("random_kl", "KL divergence of knocking out random units", GREY, "solid"),
+    ]
+    return _with_values(curve, lines)
+
+
+def _with_values(curve: pd.DataFrame, lines: list[CurveLine]) -> list[CurveLine]:
+    """Return the lines whose columns a curve has measured."""
     return [line for line in lines if line.column in curve and curve[line.column].notna().any()]
 
 
 @public
 def circuit_curve(circuit: Circuit) -> go.Figure:
     """Plot a circuit's error and remainder against its size, with 95% intervals, beside those of its controls.
+
+    A panel below has the knockout's side effects, if they were measured.
 
     Args:
         circuit: One from `circuits.find`.
@@ -63,8 +80,9 @@ def circuit_curve(circuit: Circuit) -> go.Figure:
     curve = circuit.curve if isinstance(circuit, Circuit) else None
     if curve is None:
         raise CentroidError("The curve needs a circuit that circuits.find returned.")
+    lower_lines = side_effect_lines(curve)
     figure = go.Figure()
-    for line in curve_lines(curve):
+    for line in [*curve_lines(curve), *lower_lines]:
         figure.add_scatter(
             x=curve["size"],
             y=curve[line.column],
@@ -73,11 +91,16 @@ def circuit_curve(circuit: Circuit) -> go.Figure:
             line={"color": line.colour, "dash": line.dash},
             mode="lines+markers",
             connectgaps=True,
+            yaxis="y2" if line in lower_lines else "y",
         )
     styled(figure, "", "units in the circuit", "share of the behaviour")
     figure.update_xaxes(type="log", tickvals=curve["size"])
     figure.update_yaxes(tickformat=".0%", rangemode="tozero")
-    return figure.update_layout(height=320, margin={"t": 30, "b": 50}, hovermode="x unified")
+    figure.update_layout(height=320, margin={"t": 30, "b": 50}, hovermode="x unified")
+    if not lower_lines:
+        return figure
+    lower_axis = {"domain": (0, 0.32), "title": "KL, in nats", "tickformat": ".2~g", "rangemode": "tozero"}
+    return figure.update_layout(height=460, xaxis_anchor="y2", yaxis_domain=(0.4, 1), yaxis2=lower_axis)
 
 
 def _error_bars(curve: pd.DataFrame, column: str) -> dict[str, object] | None:

@@ -21,10 +21,13 @@ _N_TEXTS = 64
 _TEXT_LENGTH = 32
 
 
-def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos"]:
+def sample_texts(
+    preprocessor: Preprocessor, seed: int, n_texts: int | None = None, length: int = _TEXT_LENGTH
+) -> Int[Tensor, "text pos"]:
     """Sample the default reference data from the model: 64 texts of 32 tokens, or of its context if that is shorter.
 
     The temperature is 1. Each starts with BOS, or else the end-of-text token. Neither is drawn, so none ends early.
+    With a lower `n_texts` or `length`, they are the beginnings of the first of those texts.
     """
     anatomy = preprocessor.anatomy
     bos = bos_of(anatomy.model, preprocessor.known_tokenizer)
@@ -36,22 +39,23 @@ def sample_texts(preprocessor: Preprocessor, seed: int) -> Int[Tensor, "text pos
             "token. Give some texts or images as the reference."
         )
 
-    length = min(_TEXT_LENGTH, context_of(anatomy.model) or _TEXT_LENGTH)
+    n_texts = n_texts or _N_TEXTS
+    length = min(length, context_of(anatomy.model) or length)
     # NumPy's numbers are the same on every device, and leave torch's global generator alone.
-    draws = torch.from_numpy(np.random.default_rng(seed).random((length - 1, _N_TEXTS, 1), np.float32))
+    draws = torch.from_numpy(np.random.default_rng(seed).random((length - 1, max(n_texts, _N_TEXTS), 1), np.float32))
 
     def sample(part: Part) -> Int[Tensor, "text pos"]:
         """Return some of the texts. Each has its own draws, so it doesn't depend on which others are run with it."""
-        n_texts = part.rows.stop - part.rows.start
-        tokens = torch.full((n_texts, 1), boundary_tokens[0], device=anatomy.activation_template.device)
-        cache = anatomy.shared_kv_cache(n_texts)
+        n_rows = part.rows.stop - part.rows.start
+        tokens = torch.full((n_rows, 1), boundary_tokens[0], device=anatomy.activation_template.device)
+        cache = anatomy.shared_kv_cache(n_rows)
         for uniform in draws[:, part.rows]:
             logits = _next_token_logits(preprocessor, tokens, cache)
             logits[:, boundary_tokens] = -torch.inf
             tokens = torch.cat([tokens, draw_tokens(logits, uniform).to(tokens)], dim=1)
         return tokens.cpu()
 
-    return torch.cat(list(PassLimit().map(sample, [length] * _N_TEXTS)))
+    return torch.cat(list(PassLimit().map(sample, [length] * n_texts)))
 
 
 def _next_token_logits(

@@ -91,7 +91,7 @@ class Pair:
     @cached_property
     def keys(self) -> tuple[int, ...]:
         """Hashes of the prompt and any counterfactual. They keep a prompt from being both fitted on and held out."""
-        return tuple(_key_of(half) for half in (self.prompt, self.counterfactual) if half is not None)
+        return tuple(key_of(half) for half in (self.prompt, self.counterfactual) if half is not None)
 
     @property
     def text_keys(self) -> tuple[int, ...]:
@@ -99,10 +99,10 @@ class Pair:
         halves = [self.case.prompt]
         if self.counterfactual is not None and self.case.counterfactual is not None:
             halves.append(self.case.counterfactual)
-        return tuple(_key_of(half) for half in halves if isinstance(half.value, str))
+        return tuple(key_of(half) for half in halves if isinstance(half.value, str))
 
 
-def _key_of(example: Example) -> int:
+def key_of(example: Example) -> int:
     """Return a hash of an example's content alone. It is the same in every process, so circuits can store it."""
     without_label = Example(example.value, "")
     return int(digest([without_label])[:_KEY_DIGITS], 16)

@@ -2,7 +2,7 @@
 
 The circuit is a ranking, so its first `n` units are the circuit of size `n`. Each size is measured beside two controls
 of as many units: random units from the same layers, and the units with the largest effects. The table of those figures
-is the circuit's *curve*.
+is the circuit's *curve*. It also has the KL divergence that each size's knockout causes on retained text.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from torch import Tensor
 from lch_lens.calls import warn
 from lch_lens.circuits.fitting.fitter import Fitter
 from lch_lens.circuits.fitting.goals import GOALS, KEEP, Goal
+from lch_lens.circuits.fitting.knockout_report import SideEffectTest, with_side_effects
 from lch_lens.circuits.fitting.measurements import CircuitTest, Measurements, measure
 from lch_lens.circuits.fitting.report import Report
 from lch_lens.circuits.measuring.effect_table import EffectTable
@@ -45,6 +46,11 @@ _COLUMNS = [
     "random_remainder",
     *(f"top_{figure}" for figure in _FIGURES),
     *(f"{figure}_{end}" for figure in _FIGURES for end in ("low", "high")),
+    "kl",
+    "kl_low",
+    "kl_high",
+    "random_kl",
+    "top_kl",
 ]
 _FIRST_SIZES = (1, 5, 10, 20, 50, 100, 200)
 
@@ -67,6 +73,7 @@ def report_and_curve(
     ids: Int[Tensor, " chosen"],
     pairs: Sequence[Pair],
     random: np.random.Generator,
+    side_effect_test: SideEffectTest,
     *,
     held_out: bool,
     wants_held_out: bool,
@@ -94,10 +101,20 @@ def report_and_curve(
     if wants_held_out:
         _warn_if_too_few_held_out(len(pairs) if held_out else 0)
     _warn_if_no_better_than_random(tested, full_size, fitter.goal)
-    _warn_if_large_effects_are_omitted(fitter, ids, top_ids)
+    if fitter.sparing is None:  # Otherwise units are left out on purpose, for their damage.
+        _warn_if_large_effects_are_omitted(fitter, ids, top_ids)
     n_fitted = 0 if held_out else len(pairs)
     report = tested.report((_CIRCUIT, full_size), n_fitted, experiment.data.n_skipped)
-    return report, pd.DataFrame(rows, columns=_COLUMNS)
+    side_effects = side_effect_test.measure([*circuit_by_size.values(), random_ids, top_ids])
+    if isinstance(side_effects, str):
+        return with_side_effects(report, side_effects), pd.DataFrame(rows, columns=_COLUMNS)
+
+    *by_size, of_random, of_top = side_effects
+    for row, of_size in zip(rows, by_size, strict=True):
+        row["kl"] = of_size.kl
+        row["kl_low"], row["kl_high"] = of_size.intervals["kl"]
+    rows[-1] |= {"random_kl": of_random.kl, "top_kl": of_top.kl}
+    return with_side_effects(report, by_size[-1]), pd.DataFrame(rows, columns=_COLUMNS)
 
 
 def _sizes_below(full_size: int) -> list[int]:

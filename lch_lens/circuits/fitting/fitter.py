@@ -5,12 +5,15 @@ Each unit has a score, which starts at the logarithm of its effect. The units wi
 the soft mask of that many top candidates (see `soft_masks`). A pair's *residual* is how far its metric then is from the
 goal's target, and Adam moves the scores to lower the residuals' absolute values. Because the sizes vary, every start
 of the ranking becomes a good circuit. This follows Arora et al., *Matryoshka Attribution*.
+
+A fit that *spares* retained text adds the knockout's damage there to its loss (see `knockout_damage`).
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -21,10 +24,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from lch_lens.circuits.fitting.goals import Goal
+from lch_lens.circuits.fitting.knockout_damage import KnockoutDamage
+from lch_lens.circuits.fitting.knockout_report import on_probability
 from lch_lens.circuits.fitting.measurements import CircuitTest, measure
 from lch_lens.circuits.fitting.soft_masks import HARD_FROM, Memberships, soft_top_k
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
-from lch_lens.circuits.measuring.integrated_gradients import integrated_gradients
+from lch_lens.circuits.measuring.integrated_gradients import GradientEffects, attribution_patching, integrated_gradients
 from lch_lens.data.pass_limit import Part
 from lch_lens.patching.totals import EffectTotals
 from lch_lens.patching.units.sparse_masks import SparseMask
@@ -57,6 +62,12 @@ _SHARE_AT_FULL_SIZE = 0.2
 _SMOOTHING = 0.1
 """Within this share of the mean absolute gap, the absolute value of a residual is rounded off."""
 
+# Sparing retained text.
+_DAMAGE_WEIGHT = 2.0
+"""The share of the behaviour that a KL divergence of one nat for each token is worth."""
+_WRONG_SIGN_SHARE = 0.1
+"""The share of its effect that counts at the start for a unit whose removal would strengthen the behaviour."""
+
 # In a small circuit one unit can matter much, so the run is longer, and a few of its circuits are tried at the end.
 _SMALL_CIRCUIT = 64
 _FINALISTS_FROM = HARD_FROM / 2
@@ -77,24 +88,80 @@ class _StepPairs(NamedTuple):
     pairs: list[Pair]
 
 
+class Sparing(NamedTuple):
+    """How a fit that removes a behaviour is to spare the rest of the model."""
+
+    damage: KnockoutDamage
+    by_probability: bool
+    """Whether the answer's probability is fitted in place of the task's metric."""
+
+
+class _DamageTerm:
+    """The knockout's damage as a term of one fit's loss."""
+
+    def __init__(
+        self, damage: KnockoutDamage, candidates: Int[Tensor, " candidate"], random: np.random.Generator
+    ) -> None:
+        self._damage = damage
+        self._candidates = candidates
+        self._steps = damage.rows_of_steps(random)
+        self.costs = _DAMAGE_WEIGHT * damage.estimates(candidates, seed=int(random.integers(2**32)))
+        """About what removing each candidate alone adds to the loss."""
+
+    def score_gradient(self, memberships: Memberships) -> Float[Tensor, " candidate"]:
+        """Return the term's gradient in the scores, on the next step's rows. Each takes one pair's mask."""
+        rows = next(self._steps)
+        of_rows = memberships.of_pairs([row % memberships.values.shape[1] for row in range(len(rows))])
+        (values,) = of_rows.values
+        measured = _DAMAGE_WEIGHT * self._damage.gradients(rows, self._candidates, values)
+        # A pass can't show the cost of a unit that is still in place, since damage starts out flat.
+        still_to_come = (1 - values) * self.costs.to(values)
+        return _through_sigmoid((measured + still_to_come)[None], of_rows.slopes) / len(rows)
+
+
 class Fitter:
     """Fits circuits to some pairs. It knows units only as the entries of a mask, so it serves every kind of unit.
 
     Attributes:
         pairs: The pairs to fit, shuffled.
         effects: Every unit's effect on the pairs by a few steps of integrated gradients, from which scores start.
+        sparing: How the goal "remove" is to spare retained text, if it is.
     """
 
-    def __init__(self, experiment: Experiment, pairs: Sequence[Pair], goal: Goal, random: np.random.Generator) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        pairs: Sequence[Pair],
+        goal: Goal,
+        random: np.random.Generator,
+        sparing: Sparing | None = None,
+    ) -> None:
         self.experiment = experiment
         self.goal = goal
         self._random = random
         self.pairs = [pairs[index] for index in random.permutation(len(pairs))]
         self.effects = integrated_gradients(experiment, pairs, _INTEGRATION_STEPS)
         self.effects.gaps.require_nonzero(experiment.units.anatomy)
-        self._gap = self.effects.gaps.mean_absolute
-        self._gap_row_by_place = {place: row for row, place in enumerate(self.effects.gaps.places.tolist())}
+        self.sparing = sparing
+        self._fitted = on_probability(experiment) if sparing and sparing.by_probability else experiment
+        """The experiment whose metric is fitted."""
+        self._start = self.effects if sparing is None else self._effects_near_whole_model(pairs)
+        self._gap = max(self._start.gaps.mean_absolute, torch.finfo(torch.float32).tiny)
+        self._gap_row_by_place = {place: row for row, place in enumerate(self._start.gaps.places.tolist())}
         self._kept_patchers: dict[tuple[int, int], PairPatcher] = {}
+
+    def _effects_near_whole_model(self, pairs: Sequence[Pair]) -> GradientEffects:
+        """Return the effects from which a sparing fit starts, which are those of the gradient at the whole model.
+
+        The path to all units at their means leads through broken models, where the units that matter most are those
+        that everything needs.
+        """
+        if self._fitted.data.metric == "kl":  # Its gradient is zero at the whole model.
+            return self.effects
+        gaps = (
+            self.effects.gaps if self._fitted is self.experiment else measure(self._fitted, pairs, {}, quiet=True).gaps
+        )
+        return replace(attribution_patching(self._fitted, pairs), gaps=gaps)
 
     @property
     def n_units(self) -> int:
@@ -104,11 +171,26 @@ class Fitter:
     def fit(self, size: int) -> Int[Tensor, " chosen"]:
         """Fit a circuit of up to `size` units, starting from the units' effects, and return their ids, best first."""
         n_candidates = max(_FEWEST_CANDIDATES, _CANDIDATES_PER_UNIT * size)
-        scores, candidates = self.effects.totals.largest(n_candidates, partial(_starting_scores, gap=self._gap))
+        scores, candidates = self._start.totals.largest(n_candidates, partial(_starting_scores, gap=self._gap))
+        damage_term = None
+        if self.sparing is not None:
+            damage_term = _DamageTerm(self.sparing.damage, candidates, self._random)
+            scores = self._net_of_costs(scores, candidates, damage_term.costs)
         n_steps = self._n_steps(size)
         schedule = (step / n_steps for step in range(n_steps))
         pull_to_start = _PULL_TO_START if len(self.goal) > 1 else 0.0
-        return self.learn(scores.float(), candidates, size, schedule, _LEARNING_RATE, pull_to_start)
+        return self.learn(scores.float(), candidates, size, schedule, _LEARNING_RATE, pull_to_start, damage_term)
+
+    def _net_of_costs(
+        self,
+        scores: Float[Tensor, " candidate"],
+        candidates: Int[Tensor, " candidate"],
+        costs: Float[Tensor, " candidate"],
+    ) -> Float[Tensor, " candidate"]:
+        """Lower the starting scores of units whose damage outweighs their effect, or that hinder the behaviour."""
+        hinders = self._start.totals.select(candidates).means * self._start.gaps.per_pair.mean() < 0
+        shares = scores.exp() * torch.where(hinders, _WRONG_SIGN_SHARE, 1)
+        return shares.log() - (costs / shares).log1p()
 
     def _n_steps(self, size: int) -> int:
         """Return how many optimiser steps a fit takes: enough for several epochs, within fixed limits."""
@@ -124,6 +206,7 @@ class Fitter:
         schedule: Iterable[float],
         learning_rate: float,
         pull_to_start: float = 0,
+        damage_term: _DamageTerm | None = None,
     ) -> Int[Tensor, " chosen"]:
         """Fit the scores that rank the candidate units by gradient descent, and return the circuit's ids, best first.
 
@@ -133,6 +216,7 @@ class Fitter:
             schedule: For each step, the share of the run that is over by then.
             learning_rate: Adam's rate in the first half of the run. It then falls linearly to zero.
             pull_to_start: The weight decay on each score's distance from its start.
+            damage_term: A further term of the loss, if the fit is to spare retained text.
         """
         device = self.experiment.units.anatomy.activation_template.device
         starting_scores = scores.to(device)
@@ -152,6 +236,8 @@ class Fitter:
             sizes = self._draw_sizes(len(step.pairs), largest_size).to(device)
             memberships = soft_top_k(starting_scores + offsets, sizes, largest_size, progress)
             offsets.grad = self._score_gradient(step, candidates, memberships)
+            if damage_term is not None:
+                offsets.grad += damage_term.score_gradient(memberships)
             optimiser.step()
             if progress >= _FINALISTS_FROM and size <= _SMALL_CIRCUIT:
                 late_circuits.append(self._top_circuit(starting_scores + offsets, candidates, size))
@@ -180,9 +266,12 @@ class Fitter:
         if len(finalists) == 1:
             return finalists[0]
         tests = {number: CircuitTest(ids, self.goal) for number, ids in enumerate(finalists)}
-        measurements = measure(self.experiment, self.pairs[:_PAIRS_FOR_FINALISTS], tests, quiet=True)
+        measurements = measure(self._fitted, self.pairs[:_PAIRS_FOR_FINALISTS], tests, quiet=True)
+        losses = np.array([measurements.loss(number, self.goal) for number in tests])
+        if self.sparing is not None:
+            losses += _DAMAGE_WEIGHT * np.array(self.sparing.damage.of_circuits(finalists))
         # Losses are rounded, so that floating-point noise doesn't choose between near ties.
-        best = min(tests, key=lambda number: round(measurements.loss(number, self.goal), 3))
+        best = min(tests, key=lambda number: round(float(losses[number]), 3))
         return finalists[best]
 
     def _pairs_of_steps(self) -> Iterator[_StepPairs]:
@@ -265,7 +354,7 @@ class Fitter:
 
     def _residuals(self, pairs: Sequence[Pair], metrics: Float[Tensor, "demand pair"]) -> Float[Tensor, "demand pair"]:
         """Return what a fit drives to zero: a pair's metric less a demand's target, over the mean absolute gap."""
-        gaps = self.effects.gaps.select([self._gap_row_by_place[pair.place] for pair in pairs])
+        gaps = self._start.gaps.select([self._gap_row_by_place[pair.place] for pair in pairs])
         targets = torch.stack([demand.target(gaps) for demand in self.goal])
         return (metrics - targets) / self._gap
 
@@ -273,11 +362,11 @@ class Fitter:
         """Return the patcher of some of a step's pairs, cached while memory allows, to reuse its baselines."""
         if self.experiment.limit.has_run_out:  # Batches are now cut in other places, and need the memory.
             self._kept_patchers.clear()
-            return self.experiment.patcher(step.pairs[rows], copies)
+            return self._fitted.patcher(step.pairs[rows], copies)
         key = (step.number, rows.start)
         if key in self._kept_patchers:
             return self._kept_patchers[key]
-        patcher = self.experiment.patcher(step.pairs[rows], copies)
+        patcher = self._fitted.patcher(step.pairs[rows], copies)
         is_on_gpu = self.experiment.units.anatomy.activation_template.is_cuda
         allowed_bytes = _GPU_MEMORY_FACTOR * _BYTES_KEPT if is_on_gpu else _BYTES_KEPT
         used_bytes = sum(kept.nbytes for kept in self._kept_patchers.values())

@@ -209,4 +209,9 @@ def with_figures_under_means(
     means_change_nothing = not measurements.gaps.per_pair.any()
     if means_change_nothing:
         return report
-    return replace(report, under_means=measurements.report("circuit", report.n_fitted, report.n_skipped))
+    means_report = measurements.report("circuit", report.n_fitted, report.n_skipped)
+    # Side effects are always those of the knockout under means.
+    means_report = replace(
+        means_report, side_effects=report.side_effects, why_no_side_effects=report.why_no_side_effects
+    )
+    return replace(report, under_means=means_report)

@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from lch_lens.circuits.interventions.damage import SideEffects
+
 
 @dataclass(frozen=True)
 class Report:
@@ -32,6 +34,12 @@ class Report:
             counterfactuals. None if the circuit has no means of this model, or if they change nothing.
         computed_in: The name of the dtype that the passes were computed in, if it was recorded. For a model in half
             precision it is "float32", unless rounding was found to be harmless.
+        side_effects: What `knockout(model)` does to retained text that the circuit wasn't fitted on, as
+            `circuits.side_effects` measures it: its `kl`, `loss_change` and `top_changed`. None if that couldn't be
+            measured, or if an older file doesn't have it.
+        why_no_side_effects: Why they couldn't be measured, if they couldn't.
+        probability: Under the goal "remove", for a task with no wrong answers, the answer's mean probability in the
+            whole model and under the knockout. Otherwise None.
     """
 
     faithfulness: float
@@ -46,6 +54,9 @@ class Report:
     error_share: float | None = None
     under_means: Report | None = field(default=None, compare=False)
     computed_in: str | None = None
+    side_effects: SideEffects | None = None
+    why_no_side_effects: str | None = field(default=None, repr=False)
+    probability: tuple[float, float] | None = None
 
     @property
     def held_out(self) -> bool:

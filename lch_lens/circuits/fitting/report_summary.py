@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.interventions.damage import SideEffects
 from lch_lens.circuits.unit_tables import kinds_in
 from lch_lens.patching.kinds import KINDS
 
@@ -58,16 +59,41 @@ def circuit_summary(
         )
     elif not pd.isna(report.knockout):  # A file of version 1 has no remainder.
         sentences.append(f"Knocking the circuit out removes {report.knockout:.0%} of the behaviour.")
-    if report.error_share is not None:
-        sentences.append(f"The SAEs' errors carry {_percentage(report, 'error_share')} of the behaviour.")
-    if report.under_means is not None:
-        sentences.append(_knockout_under_means(report, report.under_means))
+    sentences += _further_findings(report)
     shows_an_interval = any("% to " in sentence for sentence in sentences)
     if shows_an_interval:
         sentences.append("Brackets hold 95% intervals.")
     if not report.held_out:
         sentences.append("Nothing was held out, so these figures flatter the circuit.")
     return " ".join(sentences)
+
+
+def _further_findings(report: Report) -> list[str]:
+    """Return a sentence on each of the figures that only some reports have."""
+    sentences = []
+    if report.probability is not None:
+        before, after = report.probability
+        sentences.append(f"The knockout takes the answer's probability from {before:.1%} to {after:.1%}.")
+    if report.error_share is not None:
+        sentences.append(f"The SAEs' errors carry {_percentage(report, 'error_share')} of the behaviour.")
+    if report.under_means is not None:
+        sentences.append(_knockout_under_means(report, report.under_means))
+    if report.side_effects is not None:
+        side_effects = report.side_effects
+        sentences.append(
+            f"On {side_effects.data}, knockout(model) has a KL divergence of {side_effects.kl:.2g} nats"
+            f"{kl_interval(side_effects)}, and changes {side_effects.top_changed:.0%} of {side_effects.n_tokens:,} top "
+            "predictions."
+        )
+    elif report.why_no_side_effects is not None:
+        sentences.append(f"Side effects weren't measured, because {report.why_no_side_effects}.")
+    return sentences
+
+
+def kl_interval(side_effects: SideEffects) -> str:
+    """Return the KL divergence's interval in brackets after a space, or nothing if it has none."""
+    low, high = side_effects.intervals["kl"]
+    return f" ({low:.2g} to {high:.2g})" if np.isfinite([low, high]).all() else ""
 
 
 def _scope_in_words(layers: Sequence[int] | None, target: str | None) -> str:

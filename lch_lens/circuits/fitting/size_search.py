@@ -43,10 +43,11 @@ class SizeSearch:
         ranking = self.fitter.fit(largest_size)
         first_cut = self._shortest_start(ranking)
         if first_cut is None:
+            sparing = "" if self.fitter.sparing is None else " Units that would damage the retained text were avoided."
             raise CentroidError(
                 f"Even the circuit of {len(ranking)} units misses the target {self.demand.figure} of {self.target}: it "
                 f"has {self._shortfall(ranking, len(ranking)):.3f}. Pass a larger size or a higher target. For that "
-                "circuit itself, leave out error=."
+                f"circuit itself, leave out error=.{sparing}"
             )
         second_cut = self._shortest_start(self.fitter.fit(len(first_cut)))
         return first_cut if second_cut is None else second_cut

@@ -31,7 +31,7 @@ class Memberships(NamedTuple):
     slopes: Float[Tensor, "demand pair candidate"]
     """The sigmoid's slope at each candidate, which is largest for those at the threshold."""
 
-    def of_pairs(self, pairs: slice) -> Memberships:
+    def of_pairs(self, pairs: slice | list[int]) -> Memberships:
         """Return the soft masks and slopes of some of a fitting step's pairs, to be run as one batch."""
         return Memberships(self.values[:, pairs], self.slopes[:, pairs])
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lch_lens.circuits.circuit_definition import CircuitDefinition
 from lch_lens.circuits.fitting.report import Report
+from lch_lens.circuits.interventions.damage import side_effects_from_json
 from lch_lens.circuits.provenance import Provenance
 from lch_lens.files import Format
 from lch_lens.models.architecture import Architecture
@@ -65,6 +66,9 @@ def encode_provenance(provenance: Provenance) -> tuple[dict[str, Tensor], dict[s
     if provenance.target is not None or provenance.left_out:
         fields["target"] = provenance.target
         fields["left_out"] = list(provenance.left_out)
+    if provenance.spared:
+        fields["spared"] = sorted(provenance.spared)
+        fields["by_probability"] = provenance.by_probability
     if provenance.marks_by_hand:
         fields["sae_marks"] = list(provenance.marks_by_hand)
     if provenance.means is None:
@@ -86,6 +90,8 @@ def decode_provenance(tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) 
         template_options=fields.get("template_options", {}),
         target=fields.get("target"),
         left_out=fields.get("left_out", ()),
+        spared=frozenset(fields.get("spared", ())),
+        by_probability=fields.get("by_probability", False),
         marks_by_hand=fields.get("sae_marks", ()),
         report=_decode_report(fields["report"]),
         curve=None if fields["curve"] is None else pd.DataFrame(fields["curve"]),
@@ -102,6 +108,10 @@ def _decode_report(fields: Mapping[str, Any] | None) -> Report | None:
         arguments.pop("remainder", None)
     arguments["intervals"] = {figure: tuple(ends) for figure, ends in fields.get("intervals", {}).items()}
     arguments["under_means"] = _decode_report(fields.get("under_means"))
+    if fields.get("side_effects") is not None:
+        arguments["side_effects"] = side_effects_from_json(fields["side_effects"])
+    if fields.get("probability") is not None:
+        arguments["probability"] = tuple(fields["probability"])
     return Report(**arguments)
 
 

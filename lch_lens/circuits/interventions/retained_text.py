@@ -162,6 +162,8 @@ def retained_rows(
     reason = why_unmeasurable(preprocessor.anatomy)
     if reason is not None:
         raise CentroidError(f"Side effects are measured on a causal language model or a classifier, and {reason}.")
+    if are_rows(data):
+        return iter(data)
     preprocessor.find_tokenizer()
     if data is None:
         texts = enumerate(sample_texts(preprocessor, seed))
@@ -172,6 +174,11 @@ def retained_rows(
     maker = _RowMaker(preprocessor, max_new_tokens, max_tokens, batch_size, continues=isinstance(data, PromptSet))
     rows = (row for chunk in chunked(examples, batch_size or BATCH_SIZE) for row in maker.rows(chunk))
     return (row for row in rows if row.n_predicted > 0)
+
+
+def are_rows(data: Any) -> bool:
+    """Return whether some data has been made into rows already, as `Circuit.retained` has."""
+    return isinstance(data, list) and bool(data) and all(isinstance(row, RetainedRow) for row in data)
 
 
 def read_examples(preprocessor: Preprocessor, data: Any) -> Iterator[Example]:

@@ -10,11 +10,11 @@ import pandas as pd
 
 from lch_lens.calls import public
 from lch_lens.circuits import Circuit, Explanation, Reference
-from lch_lens.circuits.fitting.report_summary import kinds_in_words
+from lch_lens.circuits.fitting.report_summary import kinds_in_words, kl_interval
 from lch_lens.circuits.table_origin import ORIGIN_COLUMN
 from lch_lens.errors import CentroidError
 from lch_lens.patching.baselines import BASELINES
-from lch_lens.plots.circuit_figures import CurveLine, curve_lines
+from lch_lens.plots.circuit_figures import CurveLine, curve_lines, side_effect_lines
 from lch_lens.plots.explorer.circuit_items import circuit_columns, circuit_links, circuit_nodes, effect_source
 from lch_lens.plots.explorer.drawn_items import row_name, row_order
 from lch_lens.plots.explorer.explorer_page import Explorer, PageExample, write_explorer
@@ -76,6 +76,8 @@ def write_circuit_page(
     if circuit.curve is not None:
         lines = [_line_data(circuit.curve, line) for line in curve_lines(circuit.curve)]
         charts["curve"] = {"sizes": circuit.curve["size"].tolist(), "lines": lines}
+        if kl_lines := [_line_data(circuit.curve, line) for line in side_effect_lines(circuit.curve)]:
+            charts["klCurve"] = {"sizes": circuit.curve["size"].tolist(), "lines": kl_lines, "inNats": True}
         sections.append(("Smaller circuits", Html('<div id="curve"></div>')))
     if prompt.grid or len(prompt.tokens) <= _MOST_TOKENS_IN_MAP:
         map_columns = [column._asdict() for column in columns if column.position is not None]
@@ -176,6 +178,15 @@ def _headlines(circuit: Circuit) -> list[_Headline]:
         low, high = rounded(circuit.report.intervals.get(field, (None, None)))
         interval = "" if low is None or high is None else f" ({low:.0%} to {high:.0%})"
         headlines.append(_Headline(name, f"{value:.0%}", meaning + interval))
+    if circuit.report.probability is not None:
+        before, after = circuit.report.probability
+        headlines.append(
+            _Headline("Probability", f"{after:.1%}", f"is left to the answer by the knockout, of {before:.1%}")
+        )
+    side_effects = circuit.report.side_effects
+    if side_effects is not None:
+        meaning = f"nats of KL divergence from the knockout, on {side_effects.data}{kl_interval(side_effects)}"
+        headlines.append(_Headline("Side effects", f"{side_effects.kl:.2g}", meaning))
     return headlines
 
 
@@ -184,10 +195,13 @@ def _note_on_headlines(circuit: Circuit) -> str:
     report = circuit.report
     if report is None or circuit.curve is None:
         return "Only a circuit from find has figures here. For this one's, print circuit.evaluate(model, task)."
+    reason = report.why_no_side_effects
+    unmeasured = "" if reason is None else f" Side effects weren't measured, because {reason}."
     return (
-        f"These are shares of the behaviour on {report.n_examples} {'held-out' if report.held_out else 'fitted'} "
+        f"The shares of the behaviour are from {report.n_examples} {'held-out' if report.held_out else 'fitted'} "
         f"examples, with 95% intervals. Random units have an error of {circuit.curve['random_error'].iloc[-1]:.0%}. "
         "Over 100% means overshooting: the metric moved further than between the whole model and none of it."
+        + unmeasured
     )
 
 

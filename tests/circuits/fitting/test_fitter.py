@@ -50,7 +50,8 @@ def test_each_goal_gets_its_own_circuit():
 
 
 @pytest.mark.parametrize("goal", GOALS)
-def test_three_heads_are_among_the_best_four_of_all_twenty_threes(goal):
+def test_three_heads_are_among_the_best_four_of_all_twenty_threes(goal, monkeypatch):
+    monkeypatch.setattr(fitter, "_DAMAGE_WEIGHT", 0)
     task, judge = task_and_judge("llama", 6, kinds=["heads"], shared=(1, 2, 1, 1, 2, 1))
     heads = [("heads", layer, index) for layer in range(zoo.N_LAYERS) for index in range(2)]
 
@@ -58,7 +59,9 @@ def test_three_heads_are_among_the_best_four_of_all_twenty_threes(goal):
         return error * (goal != "remove") + remainder * (goal != "keep")
 
     losses = [loss(*judge.report(circuits.Circuit(some).to_frame())[1::2]) for some in itertools.combinations(heads, 3)]
-    report = circuits.find(model_of("module", "llama"), task, 3, "heads", goal=goal, held_out=0).report
+    report = circuits.find(
+        model_of("module", "llama"), task, 3, "heads", "counterfactual", goal=goal, held_out=0
+    ).report
     assert loss(report.error, report.remainder) <= sorted(losses)[3] + 1e-3 < np.median(losses)
 
 

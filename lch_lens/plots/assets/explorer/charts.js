@@ -1,9 +1,10 @@
 // A circuit's two charts: its results against its size, and the map of all units' effects.
 
 const CURVE = { left: 45, right: 475, top: 15, bottom: 190, legendTop: 240, legendLine: 16 };
+const LEAST_NATS_SHOWN = 0.01;
 
 /** Returns one line of the curve with its intervals and its entry in the legend. `x` and `y` place its points. */
-function drawCurveLine(line, rank, sizes, { x, y }) {
+function drawCurveLine(line, rank, sizes, { x, y, inWords }) {
   const measured = [...sizes.keys()].filter(index => line.values[index] !== null);
   const dashes = { dot: "2 3", dash: "7 4" }[line.dash] ?? null;
   const style = { stroke: line.colour, fill: "none", "stroke-width": 2, "stroke-dasharray": dashes };
@@ -13,7 +14,7 @@ function drawCurveLine(line, rank, sizes, { x, y }) {
     .map(index => `M${x(index)} ${y(line.low[index])}V${y(line.high[index])}`);
   const markers = measured.map(index => make("circle",
     { cx: x(index), cy: y(line.values[index]), r: 4, fill: line.colour },
-    make("title", {}, `${line.name}, at ${sizes[index]}: ${Math.round(100 * line.values[index])}%`)));
+    make("title", {}, `${line.name}, at ${sizes[index]}: ${inWords(line.values[index])}`)));
   const legendY = CURVE.legendTop + CURVE.legendLine * rank;
   return [
     make("path", { ...style, d: `M${points.join("L")}` }),
@@ -24,23 +25,25 @@ function drawCurveLine(line, rank, sizes, { x, y }) {
   ];
 }
 
-/** Draws a circuit's error and remainder against its size, on a log scale. */
-function drawCurve({ sizes, lines }) {
+/** Draws a circuit's error and remainder, or its KL divergence `inNats`, against its size on a log scale. */
+function drawCurve({ sizes, lines, inNats }) {
   const { left, right, top, bottom } = CURVE;
-  const highest = Math.max(1, ...lines.flatMap(line => line.values));
+  const highest = Math.max(inNats ? LEAST_NATS_SHOWN : 1, ...lines.flatMap(line => line.values));
+  const lastTick = inNats ? highest : 1;
+  const inWords = value => (inNats ? String(Number(value.toPrecision(2))) : `${Math.round(100 * value)}%`);
   const logOfLargestSize = Math.log(sizes.at(-1)) || 1;
   const x = index => left + ((right - left) * Math.log(sizes[index])) / logOfLargestSize;
   const y = value => bottom - (bottom - top) * Math.min(value / highest, 1.05); // A long interval stops at the top.
   const axes = [
-    [0, 0.5, 1].map(share => [
-      make("path", { d: `M${left} ${y(share)}H${right}`, stroke: GRID_LINE }),
-      make("text", { x: left - 5, y: y(share) + 4, "text-anchor": "end" }, `${100 * share}%`),
+    [0, lastTick / 2, lastTick].map(tick => [
+      make("path", { d: `M${left} ${y(tick)}H${right}`, stroke: GRID_LINE }),
+      make("text", { x: left - 5, y: y(tick) + 4, "text-anchor": "end" }, inWords(tick)),
     ]),
     sizes.map((size, index) => make("text", { x: x(index), y: bottom + 16, "text-anchor": "middle" }, String(size))),
     make("text", { x: (left + right) / 2, y: bottom + 34, "text-anchor": "middle" }, "size of the circuit"),
   ];
   const attributes = { viewBox: `0 0 500 ${CURVE.legendTop + CURVE.legendLine * lines.length}`, "font-size": 12 };
-  const drawnLines = lines.map((line, rank) => drawCurveLine(line, rank, sizes, { x, y }));
+  const drawnLines = lines.map((line, rank) => drawCurveLine(line, rank, sizes, { x, y, inWords }));
   byId("curve").append(make("svg", attributes, axes, drawnLines));
 }
 

@@ -186,6 +186,7 @@ history.scrollRestoration = "manual";
 for (const finding of document.querySelectorAll(".finding")) finding.textContent = unbroken(finding.textContent);
 if (byId("prompt")) drawPrompt(byId("prompt"));
 if (data.curve) drawCurve(data.curve);
+if (data.klCurve) drawCurve(data.klCurve);
 if (data.map) drawMap(data.map);
 followAddress();
 if (view.chosen !== null) goToPanel();
