@@ -129,8 +129,9 @@ class Circuit:
 
         Returns:
             Each unit's `kind`, `layer`, `index` and `position`, or an edge's `source` and `target`. Its `effect` on
-            the fitted pairs by integrated gradients, with that effect's `stderr`. And `circuit_origin`, a text by
-            which `Circuit(table)` runs these rows, or some of them, as this circuit does.
+            the fitted pairs by integrated gradients, or by one gradient if it spares other text, with that
+            effect's `stderr`. And `circuit_origin`, a text by which `Circuit(table)` runs these rows, or some of them,
+            as this circuit does.
         """
         return with_origin(self._table, self._definition.origin)
 

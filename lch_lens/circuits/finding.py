@@ -202,7 +202,7 @@ def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any)
     fitter = Fitter(experiment, fitted_pairs, GOALS[request.goal], random, sparing)
     _require_enough_units(request, fitter.n_units)
     warn_if_model_fails_task(task, fitter.effects.gaps.clean)
-    effects = refine_for_circuit(experiment, fitted_pairs, fitter.effects).totals
+    effects = fitter.effects if fitter.is_by_gradient else refine_for_circuit(experiment, fitted_pairs, fitter.effects)
     ids = _choose_units(fitter, request, validation_pairs or fitted_pairs)
 
     test_pairs = split.held_out or split.used
@@ -222,7 +222,7 @@ def _fit_and_test(task: Task, data: TaskData, request: _Request, reference: Any)
         report = with_probability(report, experiment, test_pairs, ids)
     _warn_if_result_misleads(request, report, len(ids), fitter.n_units)
 
-    table = EffectTable(data.units.names, effects).rows(ids)
+    table = EffectTable(data.units.names, effects.totals).rows(ids)
     provenance = replace(
         _provenance_of(data, split),
         goal=request.goal,

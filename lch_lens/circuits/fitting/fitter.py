@@ -126,6 +126,8 @@ class Fitter:
         pairs: The pairs to fit, shuffled.
         effects: Every unit's effect on the pairs by a few steps of integrated gradients, from which scores start.
         sparing: How the goal "remove" is to spare retained text, if it is.
+        is_by_gradient: Whether `effects` are by attribution patching instead. They are in a sparing fit, unless the
+            metric is "kl", whose gradient is zero at the whole model.
     """
 
     def __init__(
@@ -140,28 +142,19 @@ class Fitter:
         self.goal = goal
         self._random = random
         self.pairs = [pairs[index] for index in random.permutation(len(pairs))]
-        self.effects = integrated_gradients(experiment, pairs, _INTEGRATION_STEPS)
-        self.effects.gaps.require_nonzero(experiment.units.anatomy)
         self.sparing = sparing
+        self.is_by_gradient = sparing is not None and experiment.data.metric != "kl"
+        if self.is_by_gradient:
+            self.effects = _effects_at_whole_model(experiment, pairs)
+        else:
+            self.effects = integrated_gradients(experiment, pairs, _INTEGRATION_STEPS)
+        self.effects.gaps.require_nonzero(experiment.units.anatomy)
         self._fitted = on_probability(experiment) if sparing and sparing.by_probability else experiment
         """The experiment whose metric is fitted."""
-        self._start = self.effects if sparing is None else self._effects_near_whole_model(pairs)
+        self._start = self.effects if self._fitted is experiment else _effects_at_whole_model(self._fitted, pairs)
         self._gap = max(self._start.gaps.mean_absolute, torch.finfo(torch.float32).tiny)
         self._gap_row_by_place = {place: row for row, place in enumerate(self._start.gaps.places.tolist())}
         self._kept_patchers: dict[tuple[int, int], PairPatcher] = {}
-
-    def _effects_near_whole_model(self, pairs: Sequence[Pair]) -> GradientEffects:
-        """Return the effects from which a sparing fit starts, which are those of the gradient at the whole model.
-
-        The path to all units at their means leads through broken models, where the units that matter most are those
-        that everything needs.
-        """
-        if self._fitted.data.metric == "kl":  # Its gradient is zero at the whole model.
-            return self.effects
-        gaps = (
-            self.effects.gaps if self._fitted is self.experiment else measure(self._fitted, pairs, {}, quiet=True).gaps
-        )
-        return replace(attribution_patching(self._fitted, pairs), gaps=gaps)
 
     @property
     def n_units(self) -> int:
@@ -373,6 +366,15 @@ class Fitter:
         if used_bytes + patcher.nbytes <= allowed_bytes:
             self._kept_patchers[key] = patcher
         return patcher
+
+
+def _effects_at_whole_model(experiment: Experiment, pairs: Sequence[Pair]) -> GradientEffects:
+    """Return the effects from which a sparing fit starts: those of one gradient, with the pairs' measured gaps.
+
+    The path of integrated gradients leads through broken models, where the units that matter most are those that
+    everything needs.
+    """
+    return replace(attribution_patching(experiment, pairs), gaps=measure(experiment, pairs, {}, quiet=True).gaps)
 
 
 def _starting_scores(totals: EffectTotals, gap: float) -> Float[Tensor, " unit"]:

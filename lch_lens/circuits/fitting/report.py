@@ -54,9 +54,9 @@ class Report:
     error_share: float | None = None
     under_means: Report | None = field(default=None, compare=False)
     computed_in: str | None = None
-    side_effects: SideEffects | None = None
-    why_no_side_effects: str | None = field(default=None, repr=False)
-    probability: tuple[float, float] | None = None
+    side_effects: SideEffects | None = field(default=None, compare=False)
+    why_no_side_effects: str | None = field(default=None, compare=False, repr=False)
+    probability: tuple[float, float] | None = field(default=None, compare=False)
 
     @property
     def held_out(self) -> bool:

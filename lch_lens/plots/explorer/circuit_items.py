@@ -41,6 +41,8 @@ def effect_source(circuit: Circuit) -> str:
     """Return what the effects in a circuit's own table are. Only for a circuit from `find` is their method known."""
     if circuit.report is None:
         return "what the table that the circuit was made from says"
+    if circuit._provenance.spared:
+        return "an estimate from gradients on the fitted examples"
     return "each one's share of the fall when all are removed together, by integrated gradients on the fitted examples"
 
 

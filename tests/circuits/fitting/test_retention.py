@@ -17,7 +17,7 @@ from tests import zoo
 from tests.circuits.helpers import QUIET, logits_of, model_of, planted, task_and_judge
 from tests.settings import FIXTURES, torchrun
 
-pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:With 24 steps")]
+pytestmark = QUIET
 TEXTS = list(zoo.tokens(8, 9, seed=7))
 
 
@@ -127,7 +127,7 @@ def test_a_chats_circuit_spares_the_models_replies_through_its_template():
 def test_a_reference_is_retained_even_if_it_can_be_read_only_once():
     model, task = model_of("module"), task_and_judge("gpt2", 4)[0]
     listed, streamed = (circuits.find(model, task, 4, goal="remove", reference=data) for data in (TEXTS, iter(TEXTS)))
-    assert listed.report == streamed.report
+    assert listed.summary() == streamed.summary()
     assert [row.tokens.tolist() for row in streamed.retained] == [text.tolist() for text in TEXTS[::4]]
     with pytest.warns(UserWarning, match="fitted to spare other text"):
         listed.stability(model, task, n_resamples=1)
