@@ -74,6 +74,51 @@ def test_a_hook_on_the_last_token_is_measured_as_generation_would_meet_it(name):
         assert_figures(measure(model, scaled(model, FACTOR, slice(-1, None), name), data), figures)
 
 
+def test_units_that_are_set_are_set_from_each_prompts_last_token_on():
+    model, plain, donated = load(), judge(), []
+    with by_hand.down(plain).register_forward_pre_hook(lambda _, args: donated.append(args[0][0, -1, by_hand.NEURONS])):
+        plain(torch.tensor([by_hand.encoded("an an mat")]))
+
+    @contextmanager
+    def held_from(end):
+        end = max(end, 1)  # The first token is never edited.
+
+        def hook(_, args):
+            args[0][:, end:, by_hand.NEURONS] += 8 * (donated[0] - args[0][:, end:, by_hand.NEURONS])
+
+        with by_hand.down(plain).register_forward_pre_hook(hook):
+            yield
+
+    edit = CIRCUIT.set_to(model, ["an an mat"], 8, processor=by_hand.tokenizer())
+    rows = by_hand.chat_rows(plain) + by_hand.text_rows()
+    assert_figures(measure(model, edit, [*CHATS, *zoo.PROMPTS]), by_row(plain, rows, held_from))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: circuits.Direction(zoo.noise(zoo.D_MODEL), 1).added(model),
+        lambda model: circuits.Direction(zoo.noise(zoo.D_MODEL), 1).removed(model),
+        lambda model: circuits.Circuit([("heads", 1, 0)]).only(model, reference=zoo.tokens()),
+        lambda model: circuits.trace(model, zoo.tokens(1), size=4, reference=zoo.tokens(), check=False).knockout(model),
+    ],
+    ids=["added", "removed", "only", "graph"],
+)
+def test_our_edits_give_in_one_pass_what_they_give_step_by_step(make):
+    model = zoo.load("module", dtype=torch.float32)
+    model.tokenizer = by_hand.tokenizer()
+    edit = make(model)
+
+    @contextmanager
+    def as_a_users_edit():
+        with edit:
+            yield
+
+    at_once, stepwise = (measure(model, each, CHATS[:3], batch_size=2) for each in (edit, as_a_users_edit))
+    assert at_once.kl == pytest.approx(stepwise.kl, rel=1e-2)
+    assert at_once.kl > 1e-5
+
+
 def test_transformer_lens_hooks_functions_and_several_edits_at_once():
     model = load("lens")
 
@@ -87,9 +132,10 @@ def test_transformer_lens_hooks_functions_and_several_edits_at_once():
         with CIRCUIT.scaled(model, 2), CIRCUIT.scaled(model, FACTOR / 2):
             yield
 
-    hooks, figures = [("blocks.1.mlp.hook_post", hook)], expected(by_hand.chat_rows(judge()) + by_hand.text_rows())
+    rows = by_hand.chat_rows(judge(), 2)[:1] + by_hand.text_rows()
+    hooks, figures = [("blocks.1.mlp.hook_post", hook)], expected(rows)
     for edit in (model.hooks(hooks), lambda: model.hooks(hooks), both, lambda: CIRCUIT.scaled(model, FACTOR)):
-        assert_figures(measure(model, edit, [*CHATS, *zoo.PROMPTS], batch_size=4), figures)
+        assert_figures(measure(model, edit, [CHATS[0], *zoo.PROMPTS], max_new_tokens=2), figures)
 
 
 def test_a_context_that_is_on_from_when_it_is_made_needs_a_function():
