@@ -35,7 +35,8 @@ class AppliedEdit:
         self._anatomy = anatomy
         self.name = name
         is_function = callable(edit) and not isinstance(edit, AbstractContextManager)
-        self._context: Any = self._made_by(edit) if is_function else edit
+        context: Any = self._made_by(edit) if is_function else edit
+        self._context = context
         self._check_context()
         self._function: Any = None
         # One of ours is kept, since making it may take a pass over a reference.

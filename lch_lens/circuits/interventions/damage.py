@@ -83,6 +83,10 @@ class RowDamage(NamedTuple):
     top_changed: Float[Tensor, " row"]
     n_tokens: Float[Tensor, " row"]
 
+    def plus(self, other: RowDamage) -> RowDamage:
+        """Return the sums over these predictions and over others of the same rows."""
+        return RowDamage(*map(torch.add, self, other))
+
 
 def row_damage(
     unedited: Float[Tensor, "row step vocab"],

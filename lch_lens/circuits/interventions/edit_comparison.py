@@ -154,7 +154,8 @@ def compare_edits(
             tables.append(replier.replies(setting))
             bar.update()
 
-    no_price = replace(prices[0], **dict.fromkeys(FIGURES, 0.0), intervals=dict.fromkeys(FIGURES, (0.0, 0.0)))
+    no_intervals = dict.fromkeys(FIGURES, (0.0, 0.0))
+    no_price = replace(prices[0], kl=0.0, loss_change=0.0, top_changed=0.0, intervals=no_intervals)
     table = pd.DataFrame(map(_table_row, [unedited, *settings], tables, [no_price, *prices]))
     return EditComparison(pd.concat(tables, ignore_index=True), prices[0].data, table)
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from itertools import chain
 from typing import Any
 
@@ -139,7 +139,7 @@ def measure_edits(
         raise DataError("There is nothing to predict: the data is empty, or each text is one token. Pass longer texts.")
     meter = _Meter(preprocessor, edits, first_row, batch_size)
     totals = [DamageTotals(edit.name) for edit in edits]
-    kinds = set()
+    kinds: set[str] = set()
     with Processes().bar(None, "Side effects", shown=progress, delay=SECONDS_BEFORE_BAR) as bar:
         for chunk in chunked(chain([first_row], rows), batch_size or BATCH_SIZE):
             kinds.update(row.kind for row in chunk)
@@ -238,7 +238,7 @@ class _Meter:
                 numbers = [number for number, route in enumerate(routes) if route == is_stepwise]
                 for number, damage in zip(numbers, self._compare(logits, batch, numbers), strict=True):
                     stretches[number].append(damage)
-        return [RowDamage(*map(sum, zip(*damages, strict=True))) for damages in stretches]
+        return [reduce(RowDamage.plus, damages) for damages in stretches]
 
     def _compare(self, logits: Callable[[], Tensor], batch: RetainedBatch, numbers: Sequence[int]) -> list[RowDamage]:
         """Return the damage that the edits with these `numbers` do to what `logits` computes."""

@@ -252,7 +252,7 @@ def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
     """Return the tokens that end a reply: every end-of-text token, and the one with which a chat's turn is closed."""
     checkpoint = getattr(model, "original_model", model)
     sources = [*_sources_of_special_tokens(model, tokenizer), getattr(checkpoint, "generation_config", None)]
-    tokens = set()
+    tokens: set[object] = set()
     for source in sources:
         named = getattr(source, "eos_token_id", None)
         tokens.update(named if isinstance(named, list) else [named])

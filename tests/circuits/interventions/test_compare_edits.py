@@ -67,7 +67,9 @@ def test_replies_and_prices_are_those_of_each_edit_alone(host, name):
 
 @pytest.mark.parametrize("model_type", ["mamba", "rwkv", "roberta"])
 def test_a_model_that_cannot_be_padded_replies_whatever_its_checkpoint_says_of_generation(model_type):
-    model = tiny.build(model_type)
+    if model_type == "roberta" and zoo.IS_TRANSFORMERS_4:
+        pytest.skip("its own generate counts positions otherwise than its forward pass")
+    model = tiny.build(model_type, **({"is_decoder": True} if model_type == "roberta" else {}))
     model.generation_config.update(repetition_penalty=9.0, do_sample=True, suppress_tokens=list(range(2, 20)))
     model.config.eos_token_id = model.generation_config.eos_token_id = 0
     with torch.no_grad():
