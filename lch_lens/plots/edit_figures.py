@@ -17,6 +17,7 @@ from lch_lens.plots.page import BLUE, GREEN, GREY, ORANGE, label, styled
 
 _COLOURS = (BLUE, ORANGE, GREEN, "#805ad5", "#c53030", *qualitative.Dark2)
 _COST_TITLES = {"kl": "KL divergence in nats", "loss_change": "change in loss", "top_changed": "top tokens changed"}
+_LOG_TICKS = [step * 10.0**power for power in range(-6, 3) for step in (1, 3)]
 _ROUNDING = 1e-6
 """A KL below this is rounding, and has no place on a logarithmic axis."""
 
@@ -67,7 +68,7 @@ def edit_curves(
     y_title = f"sound replies {'without' if removes else 'with'} the behaviour"
     styled(figure, "", f"{_COST_TITLES[cost]}, on {comparison.retained}", y_title)
     if cost == "kl" and edited["kl"].min() > _ROUNDING:
-        figure.update_xaxes(type="log", dtick=1)
+        figure.update_xaxes(type="log", tickvals=_LOG_TICKS, tickformat="~g")
     else:
         figure.update_xaxes(rangemode="tozero", tickformat=".0%" if cost == "top_changed" else None)
     figure.update_yaxes(tickformat=".0%", range=[-0.05, 1.1])
@@ -96,7 +97,7 @@ def _curve(name: str, rows: pd.DataFrame, success: str, cost: str, colour: str) 
         name=label(name),
         mode="lines+markers+text",
         text=["" if math.isnan(strength) else f"{strength:g}" for strength in rows["strength"]],
-        textposition="top right",
+        textposition="top left",
         textfont={"color": colour},
         line={"color": colour},
         marker={"symbol": symbols, "size": 9, "line": {"width": 2, "color": colour}},

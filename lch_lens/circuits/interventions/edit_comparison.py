@@ -149,10 +149,11 @@ def compare_edits(
     tables = [replier.replies(unedited)]  # These come first, so that a mistake in `shows` is met soon.
     applied = [setting.edit for setting in settings if setting.edit is not None]
     prices = measure_edits(preprocessor, applied, rows, batch_size=batch_size, progress=progress)
-    with Processes().bar(len(settings), "Replies", shown=progress, delay=SECONDS_BEFORE_BAR) as bar:
+    n_replies = len(settings) * len(tables[0])
+    with Processes().bar(n_replies, "Replies", shown=progress, delay=SECONDS_BEFORE_BAR) as bar:
         for setting in settings:
             tables.append(replier.replies(setting))
-            bar.update()
+            bar.update(len(tables[-1]))
 
     no_intervals = dict.fromkeys(FIGURES, (0.0, 0.0))
     no_price = replace(prices[0], kl=0.0, loss_change=0.0, top_changed=0.0, intervals=no_intervals)
