@@ -114,17 +114,19 @@ def test_the_heads_that_help_most_by_brute_force_are_the_graph():
 
 
 @pytest.mark.usefixtures("no_groups")
-def test_swaps_follow_the_models_prediction_without_the_real_token_or_special_ones(monkeypatch):
-    monkeypatch.setattr(token_swaps, "N_SWAPS", 4000)
+@pytest.mark.parametrize("n_candidates", [6, 8, 1000])
+def test_swaps_are_different_ones_of_the_likeliest_without_the_real_token_or_special_ones(n_candidates, monkeypatch):
+    monkeypatch.setattr(token_swaps, "_N_CANDIDATES", n_candidates)
     state = torch.get_rng_state()
     graph = circuits.trace(model_of("module"), PROMPT[1:3], 3, size=2, reference=TEXTS)
     assert torch.equal(state, torch.get_rng_state())
-    predicted = judge_of("gpt2").run(PROMPT[1:2])[0][0].detach().exp()
-    for position, weights in enumerate([torch.ones_like(predicted), predicted]):
-        weights[[0, int(PROMPT[1 + position])]] = 0
+    predicted = judge_of("gpt2").run(PROMPT[1:2])[0][0].detach().argsort(descending=True).tolist()
+    for position, limit in enumerate([None, n_candidates]):  # Nothing is predicted for the first token.
+        others = [token for token in predicted if token not in (0, PROMPT[1 + position])]
         (row,) = graph.nodes.index[(graph.nodes["kind"] == "tokens") & (graph.nodes["position"] == position)]
-        counts = np.bincount(graph.swaps["token_id"][graph.swaps["node"] == row], minlength=len(zoo.VOCAB))
-        assert (counts / 4000).tolist() == pytest.approx((weights / weights.sum()).tolist(), abs=0.02)
+        swaps = set(graph.swaps["token_id"][graph.swaps["node"] == row])
+        assert len(swaps) == 6
+        assert swaps <= set(others[:limit])
 
 
 @cache

@@ -1,9 +1,10 @@
 """Measuring a prompt's tokens, by swapping each for real tokens.
 
-A mean embedding is no token, and a model may break on it. So each token is swapped several times for one that the model
-would expect there instead: a draw from its own prediction at that place, without the real token and special tokens.
-Where it predicts nothing, as at the first token or in an encoder, all ordinary tokens are equally likely. The draws are
-independent, so their mean has a standard error. With a counterfactual, a token is swapped for that one's instead.
+A mean embedding is no token, and a model may break on it. So each token is swapped for several different ones that
+would fit there: an even draw from the model's likeliest others at that place, without special tokens. A draw by their
+probabilities would often repeat one token, and its error would then say nothing. Where the model predicts nothing, as
+at the first token or in an encoder, the draw is from all ordinary tokens. With a counterfactual, a token is swapped for
+that one's instead.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ from lch_lens.tasks.task_data import TaskData
 
 N_SWAPS = 6
 """How many real tokens are tried in each token's place."""
+_N_CANDIDATES = 30
+"""They are drawn from this many of the model's likeliest tokens."""
 _SMALLEST_SHARE = 0.1
 """A token has an edge to a node if its swaps change the node's departure from its baseline by this share."""
 
@@ -63,7 +66,7 @@ class TokenSwaps(NamedTuple):
 
 
 def _standard_error(values: Sequence[float]) -> float:
-    """Return the standard error of the mean of independent draws. A counterfactual's one swap has none, and gets 0."""
+    """Return the standard error of the mean of some draws. A counterfactual's one swap has none, and gets 0."""
     return float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 0.0
 
 
@@ -118,8 +121,15 @@ def draw_swaps(runner: VariantRunner, positions: Sequence[int], seed: int) -> di
         logits[[token for token in {*special, tokens[position]} if token < len(logits)]] = -torch.inf
         # Each position has its own generator, so that its swaps don't depend on which others are measured.
         random = np.random.default_rng([seed, position])
-        swaps[position] = random.choice(len(logits), N_SWAPS, p=logits.softmax(dim=0).numpy()).tolist()
+        candidates = _likeliest(logits)
+        swaps[position] = random.choice(candidates, min(N_SWAPS, len(candidates)), replace=False).tolist()
     return swaps
+
+
+def _likeliest(logits: Float[Tensor, " vocab"]) -> Int[np.ndarray, " candidate"]:
+    """Return the ids of the likeliest tokens with all that tie with them, so all of them if the logits are flat."""
+    least = logits.topk(min(_N_CANDIDATES, len(logits))).values[-1]
+    return np.flatnonzero(((logits >= least) & logits.isfinite()).numpy())
 
 
 def _logits_for(data: TaskData, batch: PairBatch, positions: Sequence[int]) -> Float[Tensor, "position vocab"]:
@@ -140,14 +150,10 @@ def _logits_for(data: TaskData, batch: PairBatch, positions: Sequence[int]) -> F
 def measure_swaps(
     runner: VariantRunner, swaps: Mapping[int, Sequence[int]], watched: Sequence[Node]
 ) -> dict[int, TokenSwaps]:
-    """Return, by position, what its swaps do to the metric and to some nodes. A token drawn twice is run once."""
-    distinct = list(dict.fromkeys((position, token) for position, tokens in swaps.items() for token in tokens))
-    variants = [Variant(swaps={position: token}) for position, token in distinct]
-    outcomes = dict(zip(distinct, runner.outcomes(variants, watched), strict=True))
-    return {
-        position: TokenSwaps(tokens, [outcomes[position, token] for token in tokens])
-        for position, tokens in swaps.items()
-    }
+    """Return, by position, what its swaps do to the metric and to some nodes."""
+    variants = [Variant(swaps={position: token}) for position, tokens in swaps.items() for token in tokens]
+    outcomes = iter(runner.outcomes(variants, watched))
+    return {position: TokenSwaps(tokens, [next(outcomes) for _ in tokens]) for position, tokens in swaps.items()}
 
 
 def measure_region_swaps(
