@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor, nn
 
+from lch_lens.calls import warn
 from lch_lens.circuits.circuit_baselines import (
     BaselineRequest,
     BlockBaseline,
@@ -91,15 +92,27 @@ def _masking_every_pass(
         if expects_bos is not None:
             forward.tap(units.groups[0].site, partial(_check_first_tokens, forward, expects_bos))
         reach = _Reach(forward)
-        first_position = int(ids.min()) // units.count
-        if first_position and values.outside == 1:
+        if last_position and values.outside == 1:
             forward.tap(units.groups[0].site, reach.record)
         yield
-    if reach.furthest is not None and reach.furthest < first_position:
+    if reach.furthest is not None:
+        _check_reach(ids // units.count, reach.furthest)
+
+
+def _check_reach(positions: Int[Tensor, " chosen"], furthest: float) -> None:
+    """Refuse a block with a row that reached none of the `positions` of a circuit's units. Warn if it missed some."""
+    n_missed = int((positions > furthest).sum())
+    if n_missed == len(positions):
         raise CentroidError(
-            f"The circuit's first unit is at position {first_position}, and every pass in this block had a row that "
-            f"didn't go past position {reach.furthest}, so nothing was edited in that row. Tokenise your input as the "
+            f"The circuit's first unit is at position {int(positions.min())}, and every pass in this block had a row "
+            f"that didn't go past position {furthest}, so nothing was edited in that row. Tokenise your input as the "
             "circuit's prompts were, and leave out rows that are too short."
+        )
+    if n_missed:
+        warn(
+            f"Every pass in this block had a row that didn't go past position {furthest}, so {n_missed} of the "
+            f"{len(positions)} units weren't edited in that row. Each unit keeps its position, and the last is at "
+            f"{int(positions.max())}. Pass inputs that line up with the prompts that the units were found on."
         )
 
 
