@@ -72,6 +72,7 @@ class Graph:
             its members together, a `stderr` if it holds tokens, and the sum of the gradient's guesses, `effect`.
         group_edges: The few strongest edges among the groups, with `via`, `measured`, `share` and `effect` as in
             `edges`. `source` is a group's name, or else `token` is a token's row. `target` is missing for the logits.
+            A group with no strong direct edge has one like a token's: only the `share` of its removal, by any route.
         regions: For an image, the `position` of each patch of each token `node`, which is a region. Else None.
         patches: For an image, where each unit acts: its `node`, a `position`, its `change` from its baseline there,
             which for a head is a norm, and the gradient's guess at that change's `effect`. Else None. An image's units
@@ -172,7 +173,7 @@ class Graph:
 
         Args:
             model: The graph's model. Any other is refused.
-            groups: By a group's name, the nodes that go there: rows of `nodes`, names of present groups, or both.
+            groups: By a group's name, the nodes that go there: rows of `nodes`, a mask over them, or groups' names.
                 Under a name that a group has already, they join it.
             batch_size: How many rows go in one pass. By default a size is chosen.
             progress: Whether to show a progress bar, once the call has taken two seconds.
@@ -237,9 +238,12 @@ class Graph:
         They take their values on the graph's counterfactual if it has one, and else the reference's means. For another
         edit, give `baseline`, `counterfactuals` or `reference`, which work as in `Circuit.knockout`.
 
+        The positions are those of the graph's prompt, whatever you pass. If your inputs end before some of the
+        units, the block warns as it ends, and if they end before all, it raises.
+
         Args:
             model: The graph's model.
-            nodes: Remove only these units: rows of `nodes`, a group's name, or a list of either. Defaults to all.
+            nodes: Remove only these units: rows of `nodes`, a mask over them, or groups' names. Defaults to all.
             baseline: "mean", "position_mean" or "zero". Defaults to the baseline that the graph was measured with.
             counterfactuals: An input to take the units' values from, of the same shape as the one that you will pass.
             reference: The data to take the means over. Defaults to the means that the graph has.

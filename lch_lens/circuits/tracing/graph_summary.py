@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from lch_lens.circuits.tracing.grouping.graph_route import main_routes
+from lch_lens.circuits.tracing.grouping.graph_route import are_plain_readings, main_routes
 from lch_lens.circuits.tracing.grouping.group_labels import listed, word_at, word_of
 from lch_lens.circuits.tracing.grouping.group_links import last_token, main_words, words_that_matter
 
@@ -18,7 +18,7 @@ _HELPING_UNITS_ROW = 2
 _SMALLEST_PLAIN_SHARE = 0.001
 _SMALLEST_SHOWN_SHARE = 1e-6
 _MOST_NAMED_ROUTES = 2
-"""`main_routes` gives more only if they are all alike."""
+"""`main_routes` may give more that are all alike, and one phrase then describes them."""
 _PLURALS = {"query": "queries", "key": "keys", "value": "values"}
 
 
@@ -88,10 +88,22 @@ def _routes(graph: Graph) -> str:
     routes = main_routes(graph)
     if not routes:
         return f"the group that matters most is the {graph.groups.index[0]}"
-    if len(routes) > _MOST_NAMED_ROUTES:
+    if len(routes) > _MOST_NAMED_ROUTES and are_plain_readings(graph, routes):
         words = [word_of(graph, steps["token"].iloc[0]) for steps in routes]
-        return f"main routes run from {listed(words)}, each through heads that read it, straight to {_end(graph)}"
-    return f"a main route runs {', and another '.join(_route(graph, steps) for steps in routes)}"
+        clause = f"main routes run from {listed(words)}, each through heads that read it, straight to {_end(graph)}"
+    else:
+        phrases = [_route(graph, steps, routes[:number]) for number, steps in enumerate(routes)]
+        clause = f"a main route runs {', and another '.join(phrases)}"
+    strongest = graph.groups["measured"].idxmax()
+    if graph.groups["measured"][strongest] > 0 and strongest not in _groups_on(routes):
+        return f"{clause}; the group that helps most is the {strongest}"
+    return clause
+
+
+def _groups_on(routes: list[pd.DataFrame]) -> list[str]:
+    """Return the names of the groups that some routes pass, in order."""
+    ends = [name for steps in routes for name in steps[["source", "target"]].to_numpy().ravel()]
+    return list(dict.fromkeys(name for name in ends if pd.notna(name)))
 
 
 def _end(graph: Graph) -> str:
@@ -99,14 +111,16 @@ def _end(graph: Graph) -> str:
     return "the output" if graph._example.target is None else "that value"
 
 
-def _route(graph: Graph, steps: pd.DataFrame) -> str:
-    """Return a phrase for one route, given its rows of `group_edges`."""
+def _route(graph: Graph, steps: pd.DataFrame, earlier: list[pd.DataFrame]) -> str:
+    """Return a phrase for one route, given its rows of `group_edges` and those of the routes named before it."""
     start = ""
     if pd.notna(steps["token"].iloc[0]):
         start = f"from {word_of(graph, steps['token'].iloc[0])} "
+        if len(steps) == 1 and steps["target"].iloc[0] in _groups_on(earlier):
+            return f"{start}joins it at the {steps['target'].iloc[0]}"
     vias = steps.dropna(subset="target").set_index("target")["via"]
     stops = []
-    for name in pd.unique(steps[["source", "target"]].stack().dropna()):
+    for name in _groups_on([steps]):
         via = vias.get(name)
         stops.append(f"the {_PLURALS[via]} of the {name}" if via in ("query", "key") else f"the {name}")
     end = ""

@@ -10,12 +10,13 @@ import pandas as pd
 
 from lch_lens.circuits import Graph
 from lch_lens.circuits.tracing.grouping.graph_route import main_routes
-from lch_lens.circuits.tracing.grouping.group_links import main_words, words_that_matter
+from lch_lens.circuits.tracing.grouping.group_links import link_effects, strong_words
 from lch_lens.plots.explorer.drawn_items import Item, Link, via_of
 from lch_lens.plots.explorer.figure_wording import Tone, Wording, largest_size
 
 _SMALLEST_SHARE = 0.005
 """A smaller share would be printed as 0%."""
+_LARGE_SHARE = 0.5
 _WORDS_AT_REST = 5
 """A token moves most later units. So while no node is chosen, only this many tokens have an edge drawn."""
 _GROUP_EDGES_AT_REST = 6
@@ -52,11 +53,7 @@ def group_links(graph: Graph, items: Sequence[Item], wording: Wording) -> list[L
     output = len(graph.nodes)
     id_of_group = {name: output + 1 + rank for rank, name in enumerate(graph.groups.index)}
     edges = graph.group_edges.reindex(columns=["source", "token", "target", "via", "effect", "measured", "share"])
-    # A token's edge has no fall of its own, so it weighs as much as the part of its target that the token explains.
-    # It can't matter more than the token itself does.
-    most = edges["token"].map(graph.nodes.get("measured", graph.nodes["effect"])).astype(float).abs()
-    explained = (edges["share"] * edges["target"].map(graph.groups["measured"])).astype(float).clip(-most, most)
-    weights = edges["measured"].fillna(explained).fillna(edges["effect"]).astype(float)
+    weights = link_effects(graph)
     edges = edges.assign(
         weight=weights.abs(),
         # Of a token's edges, those by which it helps the answer come first.
@@ -70,26 +67,27 @@ def group_links(graph: Graph, items: Sequence[Item], wording: Wording) -> list[L
     edges = pd.concat([edges.loc[route], others])
 
     links = _links(edges, items, wording)
-    words = main_words(graph).index.union(words_that_matter(graph).index[:1])  # The last token is no main word.
-    is_at_rest = _group_edges_at_rest(edges, words)
+    is_at_rest = _group_edges_at_rest(edges, strong_words(graph), route)
     for link, row in zip(links, edges.index, strict=True):
         link.on_route = row in route
         link.only_if_chosen = not (is_at_rest[row] or link.on_route)
     return links
 
 
-def _group_edges_at_rest(edges: pd.DataFrame, words: pd.Index) -> pd.Series:
+def _group_edges_at_rest(edges: pd.DataFrame, words: pd.Index, route: Sequence[int]) -> pd.Series:
     """Return which of the groups' edges, given in falling order of importance, are drawn while nothing is chosen.
 
-    Each group and each of the main `words` has its first edge. Such a word also leads into any group that would
-    otherwise seem to read nothing.
+    Each group and each of the strong `words` has its first edge. Such a word also leads into any group on the `route`
+    that it moves much, and into any group that would otherwise seem to read nothing.
     """
     from_group = ~edges["from_token"]
-    from_main_word = edges["token"].isin(words)
+    from_strong_word = edges["token"].isin(words)
     is_sources_first = ~edges["source"].duplicated()
-    is_drawn = (is_sources_first & (from_group | from_main_word)) | _first(from_group, _GROUP_EDGES_AT_REST)
-    targets_of_words = edges["target"].where(from_main_word)
-    is_only_input = from_main_word & ~targets_of_words.duplicated() & ~edges["target"].isin(edges["target"][is_drawn])
+    is_drawn = (is_sources_first & (from_group | from_strong_word)) | _first(from_group, _GROUP_EDGES_AT_REST)
+    is_into_route = edges["target"].isin(edges["target"][route]) & (edges["share"] >= _LARGE_SHARE)
+    is_drawn |= from_strong_word & is_into_route
+    targets_of_words = edges["target"].where(from_strong_word)
+    is_only_input = from_strong_word & ~targets_of_words.duplicated() & ~edges["target"].isin(edges["target"][is_drawn])
     return is_drawn | is_only_input
 
 
@@ -131,6 +129,8 @@ def _text(edge: Any, source: Item, target: Item, wording: Wording) -> str:
         return f"Not measured. By the gradient's guess, cutting it {wording.change(edge.effect)}."
     if edge.from_token:
         return f"Swapping {source.name} {', and '.join(outcomes)}, by any route."
+    if math.isnan(edge.measured):
+        return f"Removing “{source.name}” {outcomes[0]}, by any route. It has no strong direct edge."
     return f"Cutting this edge {', and '.join(outcomes)}."
 
 

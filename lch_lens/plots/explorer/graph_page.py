@@ -138,7 +138,7 @@ def _legend(graph: Graph, wording: Wording) -> list[str]:
         route,
         f"Removing a blue box lowers {wording.metric} (↓). Removing an orange one raises it (↑).",
         "A line is blue or orange by what cutting it does, and thicker if it matters more. A grey one comes from the "
-        "input, or is only a guess. Cutting a line can do more or less than removing its box.",
+        "input, is indirect, or is only a guess. Cutting a line can do more or less than removing its box.",
     ]
 
 

@@ -14,6 +14,10 @@ import lch_lens as lch
 from lch_lens import circuits
 from lch_lens.circuits.tracing.grouping import group_links
 from lch_lens.circuits.tracing.grouping.group_tables import with_groups
+from lch_lens.circuits.tracing.grouping.node_roles import NodeRoles
+from lch_lens.plots.explorer import graph_links
+from lch_lens.plots.explorer.figure_wording import Wording
+from lch_lens.plots.explorer.graph_items import graph_groups, graph_nodes
 from tests import zoo
 from tests.circuits.helpers import QUIET, logits_of, model_of
 from tests.judge.edits import Hook
@@ -87,6 +91,8 @@ def test_groups_and_their_edges_are_those_of_removals_by_hand(name, baseline):
         if pd.notna(edge.token):
             shares = graph.edges[graph.edges["source"] == edge.token].set_index("target")["share"]
             assert edge.share == pytest.approx((shares * weights).sum())
+            continue
+        if pd.isna(edge.measured):  # It is by any route, and has a test of its own.
             continue
         via = edge.via if pd.notna(edge.via) else None
         targets = targets[(targets["kind"] == "heads") == bool(via)]
@@ -180,6 +186,9 @@ class Planted:
     def links(self, _groups, links):
         return links.assign(measured=links["effect"], share=links["target"].notna().map({True: 0.5}))
 
+    def moved_shares(self, _groups, _sources):
+        return pd.DataFrame({"source": [], "target": [], "share": []})
+
 
 WORDS = ["<s>", " big", " owl", " and", " big"]
 PLANTED = pd.DataFrame(
@@ -223,15 +232,16 @@ def test_the_words_for_an_induction_circuit():
     attends = "to the token after an earlier ' big' (' owl')"
     assert graph.groups["label"].to_dict() == {
         "induction heads at the last token": f"heads that attend {attends} and promote it",
-        "opposing induction head at the last token": f"head that attends {attends} and suppresses it",
-        "early neuron at ' owl'": "early neuron at ' owl' that fires on ' bird' (in a small reference)",
-        "previous-token head at ' owl'": (
-            "head that attends from ' owl' to the token before it (' big') and steers later heads' attention"
+        "opposing induction head 1.5 at the last token": f"head 1.5 that attends {attends} and suppresses it",
+        "early neuron 0.6 at ' owl'": "early neuron 0.6 at ' owl' that fires on ' bird' (in a small reference)",
+        "previous-token head 0.7 at ' owl'": (
+            "head 0.7 that attends from ' owl' to the token before it (' big') and steers later heads' attention"
         ),
     }
     assert graph.finding == (
         "The answer ' owl' rests most on ' owl' and the 1st ' big'; a main route runs from the 1st ' big' through the "
-        "previous-token head at ' owl', then the keys of the induction heads at the last token, to the output."
+        "previous-token head 0.7 at ' owl', then the keys of the induction heads at the last token, to the output, "
+        "and another from ' owl' joins it at the induction heads at the last token."
     )
 
 
@@ -249,16 +259,107 @@ def test_a_route_starts_at_a_word_that_is_named_and_the_last_token_is_named_apar
 def test_a_second_route_is_named_if_it_steers_the_first():
     graph = with_groups(planted_induction(), Planted())
     edges = graph.group_edges.copy()
-    neuron, heads = "early neuron at ' owl'", graph.groups.index[0]
+    neuron, heads = "early neuron 0.6 at ' owl'", graph.groups.index[0]
     edges.loc[edges["source"] == neuron, "via"] = "query"
     edges.loc[edges["token"].eq(0).fillna(False), "target"] = neuron
-    # The induction heads read ' owl' themselves, so a route from that word would say nothing new.
-    assert "another" not in replace(graph, group_edges=edges).finding
+    assert f"another from ' owl' through the {neuron}" in replace(graph, group_edges=edges).finding
     nodes = graph.nodes.copy()
     nodes.loc[2, "stderr"] = 0.1
     edges.loc[edges["token"].eq(0).fillna(False), "token"] = 2
     finding = replace(graph, nodes=nodes, group_edges=edges).finding
-    assert finding.endswith(f"and another from ' and' through the {neuron}, then the queries of the {heads}.")
+    assert f"and another from ' and' through the {neuron}, then the queries of the {heads}" in finding
+
+
+def test_induction_needs_more_evidence_than_one_repeated_token():
+    graph = planted_induction()
+    other_answer = replace(graph._example, toward="' tree'")
+    no_key = graph.edges[graph.edges["via"] != "key"]
+
+    longer_attention = pd.DataFrame({"unit": [3], "weights": [[0.6, 0, 0.4, 0, 0, 0]]})
+    without_evidence = {"_example": other_answer, "edges": no_key, "predictions": graph.predictions[:0]}
+
+    def is_induction(**changes):
+        changed = planted_induction(**without_evidence | changes)
+        return NodeRoles(changed).pattern([3]) == "induction"
+
+    assert not is_induction()
+    assert is_induction(edges=graph.edges)
+    assert is_induction(_example=graph._example)
+    assert is_induction(predictions=graph.predictions)
+    assert is_induction(_example=replace(other_answer, tokens=[*WORDS, " owl"]), _attention=longer_attention)
+    assert is_induction(_example=replace(other_answer, tokens=[" and", *WORDS[1:]]))
+
+
+def test_a_route_starts_at_the_heads_own_word_if_that_moves_them_far_more():
+    graph = planted_induction()
+    edges = pd.DataFrame(
+        [
+            (0, 7, None, 0, None, 0.9),
+            (1, 7, None, 0, None, 0.3),
+            (7, 3, "key", 0.8, 0.8, 0.5),
+            (3, -1, None, 2, 2, None),
+        ],
+        columns=graph.edges.columns,
+    )
+    assert "runs from ' owl' through the previous" in with_groups(replace(graph, edges=edges), Planted()).finding
+
+
+@pytest.mark.parametrize(("share", "is_drawn"), [(0.6, True), (0.3, False)])
+def test_a_page_opens_with_the_edges_of_a_strong_last_token_and_of_words_that_move_a_route(share, is_drawn):
+    graph = planted_induction()
+    nodes = graph.nodes.copy()
+    nodes.loc[2, ["position", "token", "measured", "stderr"]] = 4, " big", 6, 0.1
+    graph = with_groups(replace(graph, nodes=nodes.assign(disagrees=False)), Planted())
+    heads, _, neuron = graph.groups.index[:3]
+    added = pd.DataFrame({"token": [2, 1], "target": [neuron, heads], "share": [0.2, share]})
+    edges = pd.concat([graph.group_edges, added], ignore_index=True)
+    graph = replace(graph, group_edges=edges, groups=graph.groups.assign(measured=[0.5, -1, 0.5, 2]))
+    wording = Wording.of(graph._example, nodes["measured"], 0)
+    items = graph_nodes(replace(graph, _neurons=graph._neurons[:0]), wording)
+    items += graph_groups(graph, items, wording)
+    links = graph_links.group_links(graph, items, wording)
+    drawn = {(link.source, items[link.target].name) for link in links if not link.only_if_chosen}
+    assert (2, neuron) in drawn
+    assert ((1, heads) in drawn) == is_drawn
+
+
+def test_the_group_that_helps_most_is_always_named():
+    graph = with_groups(planted_induction(), Planted())
+    groups = graph.groups.copy()
+    groups.loc["early neuron 0.6 at ' owl'", "measured"] = 20
+    assert replace(graph, groups=groups).finding.endswith("helps most is the early neuron 0.6 at ' owl'.")
+
+
+def test_a_group_with_no_direct_edge_leads_to_one_that_its_removal_moves():
+    graph, judge = traced()
+    with mock.patch.multiple(group_links, _WEAKEST_LINK=2, _LEAST_INDIRECT_SHARE=1e-3):
+        graph = graph.regroup(model_of("module"), {})
+    edges = graph.group_edges.dropna(subset="source")
+    assert len(edges)
+    assert edges["measured"].isna().all()
+    for edge in edges.itertuples():
+        moved = judge.run(PROMPT, judge.blended(0, judge.mask(1, units_in(members(graph, edge.source)))))[1]
+        targets, shares = members(graph, edge.target), []
+        for target in units_in(targets):
+            key = target[:2]
+            clean, here = judge.clean[0][key], judge.mask(0, [target])[key]
+            departure = here.repeat_interleave(clean.shape[1] // here.shape[1], 1) * (clean - judge.baselines[0][key])
+            shares.append(float(((clean - moved[key]) * departure).sum() / departure.square().sum()))
+        weights = targets["measured"].abs()
+        assert edge.share == pytest.approx(weights @ shares / weights.sum(), abs=1e-4)
+
+
+def test_a_mask_chooses_nodes_and_a_short_input_is_not_edited_silently():
+    graph, model = traced()[0], model_of("module")
+    is_head = graph.nodes["kind"] == "heads"
+    expected = fall_by_hand(traced()[1], units_in(graph.nodes[is_head]))
+    for mask in (is_head, is_head[::-1], is_head.to_numpy(), torch.tensor(is_head.tolist())):
+        with graph.knockout(model, nodes=mask):
+            fall = graph.metric - metric(logits_of(model(zoo.placed(PROMPT[None])))[0])
+        assert fall == pytest.approx(expected, abs=1e-4)
+    n_last = (graph._unit_nodes["position"] == 3).sum()
+    with pytest.warns(UserWarning, match=f"{n_last} of the 24 units weren't edited"), graph.knockout(model):
+        model(zoo.placed(PROMPT[None, :3]))
 
 
 def test_a_route_passes_no_opposing_group():
@@ -288,7 +389,7 @@ def test_the_words_claim_no_more_than_is_known():
     measured = with_groups(graph, Planted())
     assert measured.finding.startswith("The support for ' owl', which isn't the model's first choice,")
     assert "a probability of 0.003%" in measured.summary()
-    assert measured.groups["label"]["early neuron at ' owl'"].endswith("fires on ' bird'")
+    assert measured.groups["label"]["early neuron 0.6 at ' owl'"].endswith("fires on ' bird'")
     for guess in (with_groups(graph), circuits.Graph.load(FIXTURES / "graph-1.safetensors")):
         assert guess.finding.startswith("A guess")
         assert pd.concat([guess.groups["measured"], guess.group_edges["measured"]]).isna().all()
@@ -300,7 +401,8 @@ def test_the_words_claim_no_more_than_is_known():
         (lambda graph, token: graph.knockout(None, nodes=[token]), "Change it in the input"),
         (lambda graph, _: graph.knockout(None, nodes="nobody"), "no group 'nobody'.*two words"),
         (lambda graph, _: graph.knockout(None, nodes=[]), "No nodes"),
-        (lambda graph, _: graph.knockout(None, nodes=graph.nodes["layer"] > 0), "no row"),
+        (lambda graph, _: graph.knockout(None, nodes=[True, False]), "mask has 2 entries"),
+        (lambda graph, _: graph.knockout(None, nodes=graph.nodes["layer"] > 9), "No nodes"),
         (lambda graph, _: graph.regroup(None, {"a": [99]}), "no row"),
         (lambda graph, _: graph.regroup(None, {"a": [0, 1], "b": 1}), "in both"),
         (lambda graph, _: graph.regroup(None, [0, 1]), "dictionary"),

@@ -2,7 +2,8 @@
 
 A route is built around a *central* group, which carries a word that matters. It starts at a word that the finding
 names, may pass one group upstream of the central one, and goes on toward the output. Every step is a measured edge
-that helps the answer, and no group on it is an opposing one.
+that helps the answer, and no group on it is an opposing one. The word and the group that matter most get a route of
+their own if the others miss them.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 
-from lch_lens.circuits.tracing.grouping.group_links import main_words, words_that_matter
+from lch_lens.circuits.tracing.grouping.group_links import link_effects, main_words, words_that_matter
 from lch_lens.circuits.tracing.grouping.node_roles import NodeRoles
 
 if TYPE_CHECKING:
@@ -30,14 +31,19 @@ _WEAKEST_LATER_STEP = 0.1
 """A step downstream needs this share of the central group's measured effect."""
 _LEAST_WORTH_OF_WORD = 1 / 3
 """Any word that a group attends to counts for this share of the strongest word, since it may hold others' meaning."""
+_CLEARLY_LARGER = 1.5
+"""A route into heads starts at their own word if that moves them this many times as much as the word they attend to."""
 
 
 def main_routes(graph: Graph) -> list[pd.DataFrame]:
-    """Return up to two routes from different words, each as rows of `group_edges` in order.
-
-    There are three if each is a plain reading, since one phrase then describes them all.
-    """
+    """Return up to three routes from different words, each as rows of `group_edges` in order."""
     return [graph.group_edges.loc[[edge.row for edge in route]] for route in _RouteFinder(graph).routes()]
+
+
+def are_plain_readings(graph: Graph, routes: list[pd.DataFrame]) -> bool:
+    """Return whether each route goes from a word to heads that attend to it, and from those straight to the output."""
+    finder = _RouteFinder(graph)
+    return all(finder.is_plain_reading([finder.edge_at[row] for row in steps.index]) for steps in routes)
 
 
 class _Edge(NamedTuple):
@@ -77,12 +83,16 @@ class _RouteFinder:
             self._worth_of_words[self._texts[row]] = max(effect, least_worth)
 
         self._edges = []
-        for row, *ends, measured, share in graph.group_edges[list(_Edge._fields[1:])].itertuples():
+        edges = graph.group_edges
+        was_measured = edges["measured"].notna() | edges["share"].notna()
+        edges = edges.assign(measured=link_effects(graph).where(was_measured))
+        for row, *ends, measured, share in edges[list(_Edge._fields[1:])].itertuples():
             source, token, target = (None if pd.isna(end) else end for end in ends)
             edge = _Edge(row, source, token, target, measured, share)
             starts_well = edge.token in self._named_words or (edge.source in self._groups and measured > 0)
             if starts_well and (edge.target is None or (edge.target in self._groups and share > 0)):
                 self._edges.append(edge)
+        self.edge_at = {edge.row: edge for edge in self._edges}
 
     def routes(self) -> list[list[_Edge]]:
         """Return the routes that `main_routes` describes."""
@@ -93,11 +103,39 @@ class _RouteFinder:
         least_score = _WEAKEST_FURTHER_ROUTE * max(scores.values())
         second = self._further_route(first, least_score)
         third = self._further_route(first + second, least_score)
-        if all(map(self._is_plain_reading, (first, second, third))):
+        if all(map(self.is_plain_reading, (first, second, third))):
             return [first, second, third]
-        return [route for route in (first, second) if route]
+        second = second or self._route_of_strongest_group(first)
+        return [route for route in (first, second, self._route_of_top_word(first + second)) if route]
 
-    def _is_plain_reading(self, route: list[_Edge]) -> bool:
+    def _route_of_strongest_group(self, taken: list[_Edge]) -> list[_Edge]:
+        """Return a route from a new word through the group that helps most, unless the `taken` edges pass that."""
+        strongest = max(self._groups, key=lambda name: self._groups[name].effect)
+        start = self._step_from_own_word(strongest, self._starting_words(taken))
+        if strongest in _groups_on(taken) or not start:
+            return []
+        return self._continued(start[0], taken)
+
+    def _route_of_top_word(self, taken: list[_Edge]) -> list[_Edge]:
+        """Return a route from the word that matters most, unless one of the `taken` edges starts there."""
+        top_word = next(iter(self._named_words), None)
+        steps = [edge for edge in self._edges if edge.token is not None and edge.token == top_word]
+        if not steps or set(steps) & set(taken):
+            return []
+        passed = _groups_on(taken)
+        return self._continued(max(steps, key=lambda edge: (edge.target in passed, edge.measured)), taken)
+
+    def _continued(self, step: _Edge, taken: list[_Edge]) -> list[_Edge]:
+        """Return a word's edge and the steps after it, up to the first group that the `taken` edges pass."""
+        passed = _groups_on(taken)
+        route = [step, *self._steps_downstream(str(step.target))]
+        return next((route[:length] for length, edge in enumerate(route, start=1) if edge.target in passed), route)
+
+    def _starting_words(self, edges: list[_Edge]) -> set[str]:
+        """Return the words that some edges start at."""
+        return {self._texts[edge.token] for edge in edges if edge.token is not None}
+
+    def is_plain_reading(self, route: list[_Edge]) -> bool:
         """Return whether a route goes from a word to heads that attend to it, and from those straight to the output."""
         if len(route) != 2 or route[0].token is None or route[1].target is not None:
             return False
@@ -136,9 +174,9 @@ class _RouteFinder:
 
         It must clearly feed an earlier route, or be strong and reach the output.
         """
-        passed = {name for edge in taken for name in (edge.source, edge.target) if name is not None}
+        passed = _groups_on(taken)
         used_words = {word for name in passed for word in self._groups[name].words_read[:1]}
-        used_words |= {self._texts[edge.token] for edge in taken if edge.token is not None}
+        used_words |= self._starting_words(taken)
         for centre, score in self._central_groups(used_words).items():
             start = self._step_from_own_word(centre, used_words)
             if centre in passed or not start:
@@ -164,8 +202,11 @@ class _RouteFinder:
         unused = [edge for edge in self._from_words(name) if self._texts[edge.token] not in used_words]
         if not group.words_read:
             return self._strongest(unused)
-        read = [edge for edge in unused if self._texts[edge.token] in group.words_read]
-        return self._strongest(read or [edge for edge in unused if self._positions.get(edge.token) == group.position])
+        read = self._strongest([edge for edge in unused if self._texts[edge.token] in group.words_read])
+        own = [edge for edge in self._from_words(name) if self._positions.get(edge.token) == group.position]
+        if read and not (own and own[0].share > _CLEARLY_LARGER * read[0].share):
+            return read
+        return [edge for edge in own if edge in unused][:1]
 
     def _steps_upstream(self, name: str) -> list[_Edge]:
         """Return the edges by which other groups bring a group something from elsewhere, the best first."""
@@ -195,6 +236,11 @@ class _RouteFinder:
             steps.append(strongest)
             visited.append(strongest.target)
         return steps_to_output or steps
+
+
+def _groups_on(edges: list[_Edge]) -> set[str]:
+    """Return the names of the groups that some edges join."""
+    return {name for edge in edges for name in (edge.source, edge.target) if name is not None}
 
 
 def _helping_groups(graph: Graph) -> dict[str, _Group]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -48,19 +47,16 @@ def listed(phrases: Sequence[str]) -> str:
 def name_groups(roles: NodeRoles, groups: Sequence[list[int]], effects: Iterable[float]) -> list[str]:
     """Return a short name for each of some groups of units, given their effects. Like names get their layers."""
     plain_names = [_name(roles, rows, effect) for rows, effect in zip(groups, effects, strict=True)]
-    singulars = [re.sub(r"s\b", "", name) for name in plain_names]  # Names that differ by a plural look alike too.
     names: list[str] = []
-    for plain_name, singular, rows in zip(plain_names, singulars, groups, strict=True):
-        name = plain_name if singulars.count(singular) == 1 else f"{plain_name} ({_layers(roles, rows)})"
+    for plain_name, rows in zip(plain_names, groups, strict=True):
+        name = plain_name if plain_names.count(plain_name) == 1 else f"{plain_name} ({_layers(roles, rows)})"
         names.append(f"{name} #{len(names) + 1}" if name in names else name)
     return names
 
 
 def _layers(roles: NodeRoles, rows: list[int]) -> str:
-    """Return the layers of some units, such as "layer 4" or "layers 7-9". Of one unit, its layer and index: "4.11"."""
+    """Return the layers of some units, such as "layer 4" or "layers 7-9"."""
     layers = roles.graph.nodes["layer"][rows]
-    if len(rows) == 1:
-        return f"{layers.iloc[0]}.{roles.graph.nodes['index'][rows[0]]}"
     return f"layer {layers.min()}" if layers.nunique() == 1 else f"layers {layers.min()}-{layers.max()}"
 
 
@@ -106,19 +102,28 @@ def _in_singular(deed: str) -> str:
 
 
 def _noun(roles: NodeRoles, rows: list[int]) -> str:
-    """Return what some units are, such as "head", "neurons" or "heads and neurons"."""
-    nouns = [KINDS[kind].noun for kind in sorted(set(roles.graph.nodes["kind"].to_numpy()[rows]))]
-    return nouns[0] if len(rows) == 1 else listed([f"{noun}s" for noun in nouns])
+    """Return what some units are, such as "head 8.11", "neurons" or "heads and neurons"."""
+    units = roles.graph.nodes.loc[rows]
+    kinds = [KINDS[kind] for kind in sorted(set(units["kind"]))]
+    if len(rows) == 1:
+        return kinds[0].label.format(noun=kinds[0].noun, layer=units["layer"].item(), index=units["index"].item())
+    return listed([f"{kind.noun}s" for kind in kinds])
 
 
 def _place(roles: NodeRoles, rows: list[int]) -> str | None:
-    """Return where some units are, such as "at ' Jordan'". None if they are pooled over an image."""
-    positions = sorted({position for row in rows if (position := roles.position([row])) is not None})
+    """Return where some units are, such as "at ' Jordan'". None if they are pooled over an image.
+
+    Of many tokens, only those with the most important units are named.
+    """
+    by_importance = sorted(rows, key=lambda row: -roles.importance[row])
+    positions = list(dict.fromkeys(at for row in by_importance if (at := roles.position([row])) is not None))
     if not positions:
         return None
-    if len(positions) >= _LISTED_WORDS:
-        return f"at {len(positions)} tokens"
-    return f"at {listed([_own_word(roles.graph.tokens, position) for position in positions])}"
+    named = positions if len(positions) <= _LISTED_WORDS else positions[: _LISTED_WORDS - 1]
+    words = [_own_word(roles.graph.tokens, position) for position in sorted(named)]
+    if len(named) < len(positions):
+        words.append(f"{len(positions) - len(named)} more tokens")
+    return f"at {listed(words)}"
 
 
 def _own_word(tokens: Sequence[str], position: int) -> str:

@@ -30,6 +30,7 @@ _WEAKEST_MAIN_WORD = 1 / 3
 _MOST_MAIN_WORDS = 4
 _LEAST_STANDARD_ERRORS = 2
 _LEAST_TOKEN_SHARE = 0.05
+_LEAST_INDIRECT_SHARE = 0.1
 
 
 def choose_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFrame:
@@ -72,6 +73,40 @@ def without_weak_links(roles: NodeRoles, groups: Mapping[str, list[int]], links:
     return links[_is_worth_showing(links["source"], strength)]
 
 
+def indirect_links(roles: NodeRoles, groups: Mapping[str, list[int]], moved: pd.DataFrame) -> pd.DataFrame:
+    """Return one link onward from each group that acts through units outside the graph, if it moves another group.
+
+    `moved` has the `share` that each such `source` takes from each `target`. A removal moves all that is downstream of
+    it, so heads that attend to the source's word come first, then groups that help, and then those that move most.
+    """
+    tokens = roles.graph.tokens
+
+    def rank(source: str, target: str, share: float) -> tuple[bool, bool, float]:
+        position = roles.position(groups[source])
+        rows = groups[target]
+        is_read = position is not None and tokens[position] in roles.words_read(rows)
+        helps = bool(roles.helps[rows].any())
+        return is_read and helps, helps, abs(share) * roles.importance[rows].sum()
+
+    clear = moved[moved["share"].abs() >= _LEAST_INDIRECT_SHARE]
+    best_first = sorted(clear.index, key=lambda row: rank(*clear.loc[row]), reverse=True)
+    return clear.loc[best_first].drop_duplicates("source")
+
+
+def link_effects(graph: Graph) -> pd.Series:
+    """Return how much each of a graph's `group_edges` helps the answer: its measured fall, or else the guess.
+
+    An edge by any route has no fall of its own, so it counts for the part of its target that its source explains. It
+    can't matter more than the source itself does.
+    """
+    edges = graph.group_edges
+    of_groups = graph.groups["measured"]
+    of_tokens = edges["token"].map(graph.nodes.get("measured", graph.nodes["effect"])).astype(float)
+    most = of_tokens.fillna(edges["source"].map(of_groups).astype(float)).abs()
+    explained = (edges["share"] * edges["target"].map(of_groups)).astype(float).clip(-most, most)
+    return edges["measured"].astype(float).fillna(explained).fillna(edges["effect"].astype(float))
+
+
 def last_token(graph: Graph) -> int | None:
     """Return the row of the node of the prompt's last token, if it has one."""
     nodes = graph.nodes
@@ -87,6 +122,13 @@ def main_words(graph: Graph) -> pd.Series:
     words = words_that_matter(graph)
     helping = words[(words > 0) & (words.index != last_token(graph))]
     return helping[helping >= _WEAKEST_MAIN_WORD * helping.max()].head(_MOST_MAIN_WORDS)
+
+
+def strong_words(graph: Graph) -> pd.Index:
+    """Return the rows of the main words, and of any token that matters as much: the last one, or one that hinders."""
+    sizes = words_that_matter(graph).abs()
+    main = main_words(graph)
+    return sizes.index[sizes >= (main.min() if len(main) else sizes.max())]
 
 
 def words_that_matter(graph: Graph) -> pd.Series:
@@ -106,8 +148,8 @@ def token_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFra
     The share is the mean of the members' own, each weighted by the size of its measured effect.
 
     A swap moves all that is downstream of it, so a token is joined only to the groups that attend to it, and to the one
-    at its own position that it moves most. A main word with neither is joined to the helping group that it moves most,
-    and heads that attend to no word that matters are joined to the main word that moves them most.
+    at its own position that it moves most. A strong word with neither is joined to the helping group that it moves
+    most, and heads that attend to no word that matters are joined to the main word that moves them most.
     """
     graph = roles.graph
     shares = {token: np.zeros(len(graph.nodes)) for token in words_that_matter(graph).index}
@@ -138,7 +180,7 @@ def token_links(roles: NodeRoles, groups: Mapping[str, list[int]]) -> pd.DataFra
     table = table.astype({"is_read": bool, "is_here": bool}).sort_values(["helps", "strength"], ascending=False)
     nearby = pd.concat([table[table["is_read"]], table[table["is_here"]].drop_duplicates("token")])
     of_main_words = table[table["token"].isin(main_words(graph).index)]
-    unjoined = of_main_words[~of_main_words["token"].isin(nearby["token"])].drop_duplicates("token")
+    unjoined = table[table["token"].isin(strong_words(graph).difference(nearby["token"]))].drop_duplicates("token")
     shown = pd.concat([nearby, unjoined])
     readers = [name for name, rows in groups.items() if roles.words_read(rows) and name not in set(shown["target"])]
     shown = pd.concat([shown, of_main_words[of_main_words["target"].isin(readers)].drop_duplicates("target")])

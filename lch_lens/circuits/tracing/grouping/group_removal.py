@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -91,6 +91,20 @@ class GroupRemoval:
             for target, rows, change in zip(links["target"], entered, changes, strict=True)
         ]
         return links.assign(measured=path_effects(self.runner, changes).numpy(), share=np.array(shares, dtype=float))
+
+    def moved_shares(self, groups: Mapping[str, list[int]], sources: Sequence[str]) -> pd.DataFrame:
+        """Return the `share` that removing each `source` takes from each other group, the `target`, by any route."""
+        sizes = self.graph.nodes.get("measured", self.graph.nodes["effect"]).abs()
+        variants = [Variant(self._ids(groups[source])) for source in sources]
+        records = []
+        for source, outcome in zip(sources, self.runner.outcomes(variants, list(self.vectors.values())), strict=True):
+            lost = pd.Series({row: node.share_lost(outcome.changes[node]) for row, node in self.vectors.items()})
+            records += [
+                (source, target, sizes[rows] @ lost[rows] / sizes[rows].sum())
+                for target, rows in groups.items()
+                if target != source and sizes[rows].sum() > 0
+            ]
+        return pd.DataFrame(records, columns=["source", "target", "share"])
 
 
 def _or_none(via: str | float) -> str | None:

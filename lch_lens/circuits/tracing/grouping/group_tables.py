@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,6 +12,7 @@ import pandas as pd
 from lch_lens.circuits.tracing.grouping.group_labels import label_group, name_groups
 from lch_lens.circuits.tracing.grouping.group_links import (
     choose_links,
+    indirect_links,
     token_links,
     without_weak_links,
 )
@@ -33,6 +34,9 @@ class GroupMeasurer(Protocol):
 
     def links(self, groups: Mapping[str, list[int]], links: pd.DataFrame) -> pd.DataFrame:
         """Return some links between groups of units, with their `measured` effects and their `share`s."""
+
+    def moved_shares(self, groups: Mapping[str, list[int]], sources: Sequence[str]) -> pd.DataFrame:
+        """Return the `share` that removing each `source` takes from each other group, the `target`, by any route."""
 
 
 def with_groups(
@@ -65,6 +69,9 @@ def with_groups(
     links = choose_links(roles, units).assign(measured=math.nan, share=math.nan)
     if measurer is not None:
         links = without_weak_links(roles, units, measurer.links(units, links))
+        dead_ends = [name for name in units if name not in set(links["source"])]
+        if dead_ends:
+            links = _edge_table(links, indirect_links(roles, units, measurer.moved_shares(units, dead_ends)))
     labels = [label_group(roles, rows, links[links["source"] == name]) for name, rows in groups.items()]
     table = table.assign(group=names, label=labels).loc[effects.abs().sort_values(ascending=False, kind="stable").index]
     name_of = {row: name for name, rows in groups.items() for row in rows}

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING
 
+import numpy as np
+import pandas as pd
 from torch import Tensor
 
 from lch_lens.errors import CentroidError
@@ -14,14 +16,13 @@ if TYPE_CHECKING:
     from lch_lens.circuits.tracing.graph import Graph
 
 NodeChoice = int | str | Iterable[int | str]
-"""A row of a graph's nodes, a group's name, or several of either."""
+"""A row of a graph's nodes, a group's name, several of either, or a boolean mask over the rows."""
 
 
 def chosen_rows(graph: Graph, choice: NodeChoice) -> list[int]:
     """Return the rows of the nodes that a user chose, in order. Refuse an unknown row or name, and an empty choice."""
-    items = choice.tolist() if isinstance(choice, Tensor) else choice
     rows: set[int] = set()
-    for item in [items] if isinstance(items, str) or not isinstance(items, Iterable) else items:
+    for item in _items(graph, choice):
         if isinstance(item, str):
             _require_group(graph, item)
             rows.update(graph.nodes.index[graph.nodes["group"] == item])
@@ -30,11 +31,28 @@ def chosen_rows(graph: Graph, choice: NodeChoice) -> list[int]:
         else:
             raise CentroidError(
                 f"{item!r:.60} is no row of graph.nodes. Give numbers from 0 to {len(graph.nodes) - 1}, as in a "
-                "filtered table's .index, or a group's name."
+                "filtered table's .index, a boolean mask, or a group's name."
             )
     if not rows:
         raise CentroidError("No nodes are chosen. Give some rows of graph.nodes, or a group's name.")
     return sorted(rows)
+
+
+def _items(graph: Graph, choice: NodeChoice) -> list[object]:
+    """Return each row or name in a user's choice. A mask gives the rows where it is true, and not where it is NA."""
+    if isinstance(choice, pd.Series) and pd.api.types.is_bool_dtype(choice):
+        return list(choice.index[choice.fillna(False)])  # It may be of a sorted or a filtered table.
+    given = choice.tolist() if isinstance(choice, Tensor) else choice
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [given]
+    items = list(given)
+    if not items or not all(isinstance(item, bool | np.bool_) for item in items):
+        return items
+    if len(items) != len(graph.nodes):
+        raise CentroidError(
+            f"The mask has {len(items)} entries, and graph.nodes has {len(graph.nodes)} rows. Give one for each row."
+        )
+    return list(graph.nodes.index[items])
 
 
 def regrouped(graph: Graph, groups: Mapping[str, NodeChoice]) -> dict[str, list[int]]:

@@ -169,7 +169,29 @@ class NodeRoles:
             return PREVIOUS_TOKEN if is_sharp and position < len(tokens) - 1 else None
         if tokens[focus.position] == tokens[position]:
             return DUPLICATE_TOKEN if is_sharp else None
-        return INDUCTION if tokens[focus.position - 1] == tokens[position] else None
+        if tokens[focus.position - 1] != tokens[position]:
+            return None
+        shows_induction = [self._shows_induction(row, position, focus.position) for row in rows]
+        return INDUCTION if self.weights(rows)[shows_induction].sum() >= _LEAST_AGREEMENT else None
+
+    def _shows_induction(self, row: int, position: int, attended: int) -> bool:
+        """Return whether it is more than chance that a head attends to the token after an earlier copy of its own.
+
+        It is if two tokens are repeated, or if a previous-token head there feeds its key. It is too if the output is
+        about that token. Before the last token there is no output to ask, and the attention must be sharp instead.
+        """
+        graph = self.graph
+        tokens = graph.tokens
+        if attended > 1 and tokens[attended - 2] == tokens[position - 1]:
+            return True
+        if position < len(tokens) - 1:
+            is_shown = self._attention[row][attended] >= _LEAST_SHARP_ATTENTION
+        else:
+            answers = [graph._example.toward, graph._example.versus, *map(repr, graph.predictions["token"][:1])]
+            is_shown = repr(tokens[attended]) in answers
+        into_key = self.edges[(self.edges["target"] == row) & (self.edges["via"] == "key") & (self.edges["share"] > 0)]
+        sources = [source for source in into_key["source"] if self._positions[source] == attended]
+        return is_shown or any(self.pattern([source]) == PREVIOUS_TOKEN for source in sources)
 
     def weights(self, rows: list[int]) -> Float[np.ndarray, " row"]:
         """Return each of some nodes' share of their importance, for a mean over them."""
