@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lch_lens.circuits.explaining.path_patcher import HeadInputs
 from lch_lens.circuits.tracing.node_gradients import Node
-from lch_lens.circuits.tracing.removals.held_units import HeldUnits
+from lch_lens.circuits.tracing.removals.unit_holding import HeldUnits
 from lch_lens.circuits.tracing.removals.variants import NodeChanges, Variant, VariantRunner
 from lch_lens.engine.edges.projection_search import search_projections
 from lch_lens.models.parts.stream import VIAS, has_keys

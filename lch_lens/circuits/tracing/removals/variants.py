@@ -25,7 +25,7 @@ from lch_lens.circuits.explaining.path_patcher import sites_to_hold
 from lch_lens.circuits.measuring.experiment import Experiment, PairPatcher
 from lch_lens.circuits.tracing.images.patch_swaps import PatchSwapper
 from lch_lens.circuits.tracing.node_gradients import Node
-from lch_lens.circuits.tracing.removals.held_units import HeldUnits
+from lch_lens.circuits.tracing.removals.unit_holding import HeldUnits
 from lch_lens.data.batching import chunked
 from lch_lens.data.pass_limit import Part
 from lch_lens.engine.batch import Batch
