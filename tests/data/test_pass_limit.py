@@ -11,7 +11,7 @@ import torch
 import lch_lens as lch
 from lch_lens import Span, circuits
 from lch_lens.attribution import running_stats
-from lch_lens.circuits.tracing import prompt_tracing
+from lch_lens.circuits.tracing import graph_tables
 from lch_lens.data import batching
 from lch_lens.data.pass_limit import PassLimit
 from lch_lens.reference.top_examples import NeuronRecord
@@ -211,7 +211,7 @@ def test_an_example_that_does_not_fit_is_refused_as_torch_would_too():
 
 
 def test_a_step_without_a_batch_is_refused_with_the_remedy_too(monkeypatch):
-    monkeypatch.setattr(prompt_tracing, "direct_edges", fails_once(prompt_tracing.direct_edges, 1))
+    monkeypatch.setattr(graph_tables, "direct_edges", fails_once(graph_tables.direct_edges, 1))
     with pytest.raises(lch.CentroidError, match="no batch to halve.*shorter inputs"):
         trace(None)
 
