@@ -32,12 +32,6 @@ LONG_PROMPT = (
     "over the country to see it. The director, Maria Santos, said that she had never seen such crowds. When the "
     "doors closed, the mayor thanked Maria"
 )
-TIMED_PROMPTS = [
-    README_PROMPT,
-    judged_prompts.INDUCTION[0].prompt,
-    judged_prompts.INDIRECT_OBJECTS[0].prompt,
-    LONG_PROMPT,
-]
 ABOUT_NOTHING = 0.02
 """A change in the metric, in logits, that is too small to earn a node its place."""
 
@@ -47,6 +41,7 @@ def add_arguments(parser):
     parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
     parser.add_argument("--older", type=Path, help="a folder with another version of lch_lens, to time against")
     parser.add_argument("--folder", type=Path, help="where to save the graphs, and keep the figures by hand for reuse")
+    parser.add_argument("--shortest", type=int, help="judge graphs of heads on only this many prompts, to save time")
     parser.add_argument("--rounds", type=int, default=3)
 
 
@@ -86,7 +81,8 @@ def judge_heads_and_tokens(trial):
     """Print how graphs of heads compare with brute force, and their tokens with fresh swaps."""
     recall_rows = []
     token_rows = []
-    for prompt in judged_prompts.MIXED_TEXTS:
+    prompts = sorted(judged_prompts.MIXED_TEXTS, key=lambda prompt: len(encode(trial.tokenizer, prompt)))
+    for prompt in prompts[: trial.args.shortest]:
         tokens = encode(trial.tokenizer, prompt)
         graph = trial.trace(prompt, units="heads")
         trial.record("heads", graph)
@@ -139,7 +135,7 @@ def compare_with_older(trial, older):
     """
     model_arguments = (trial.name, trial.args.device, trial.args.dtype)
     timers = {"current": time_trace, "older": lambda *arguments: older.submit(time_trace, *arguments).result()}
-    cases = [(prompt, [LONG_PROMPT]) for prompt in TIMED_PROMPTS] + [(README_PROMPT, None)]
+    cases = [(README_PROMPT, [LONG_PROMPT]), (LONG_PROMPT, [LONG_PROMPT]), (README_PROMPT, None)]
     rows = []
     for prompt, texts in cases * trial.args.rounds:
         order = list(timers) if len(rows) % 2 else reversed(timers)

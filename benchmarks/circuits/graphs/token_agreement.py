@@ -9,7 +9,7 @@ from benchmarks.circuits.graphs.by_hand import swap_falls
 from benchmarks.circuits.graphs.kept_tables import kept
 
 N_SWAPS = 16
-N_CONTROL_SWAPS = 8
+N_CONTROL_SWAPS = 6
 """As many as a graph has for each token."""
 
 
