@@ -98,9 +98,9 @@ def every_head_removed(model, tokens, means):
 
 @torch.no_grad()
 def swap_falls(model, tokenizer, tokens, position, n_swaps, random):
-    """Return how far the top token's metric falls for each of some independent swaps of one token.
+    """Return how far the top token's metric falls for each of some different swaps of one token.
 
-    They are drawn from what the model expects there, or uniformly at the first position, and are never the real token
+    They are the model's likeliest tokens there, or a uniform draw at the first position, and are never the real token
     or a special one.
     """
     whole_prompt = model.base_model(torch.tensor([tokens], device=model.device), use_cache=True)
@@ -109,13 +109,15 @@ def swap_falls(model, tokenizer, tokens, position, n_swaps, random):
     weights = expected if position else torch.ones_like(expected)
     added = [token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special]
     weights[[tokens[position], *tokenizer.all_special_ids, *added]] = 0
-    swaps = random.choice(len(weights), n_swaps, p=(weights / weights.sum()).numpy())
-    distinct, row_of = torch.tensor([tokens[position], *swaps]).unique(return_inverse=True)
-    rows = torch.tensor(tokens[position:]).repeat(len(distinct), 1)
-    rows[:, 0] = distinct
+    if position:
+        swaps = weights.topk(n_swaps).indices.tolist()
+    else:
+        swaps = random.choice(weights.nonzero()[:, 0].numpy(), n_swaps, replace=False).tolist()
+    rows = torch.tensor(tokens[position:]).repeat(1 + n_swaps, 1)
+    rows[1:, 0] = torch.tensor(swaps)
     earlier = _EarlierTokens(whole_prompt.past_key_values, position) if position else None
     direction = metric_direction(model, int(logits[1].argmax()))
-    metrics = (last_states(model, rows, past_key_values=earlier) @ direction)[row_of]
+    metrics = last_states(model, rows, past_key_values=earlier) @ direction
     return (metrics[0] - metrics[1:]).float().cpu().numpy()
 
 

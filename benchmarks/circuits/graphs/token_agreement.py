@@ -8,17 +8,20 @@ from scipy.stats import sem
 from benchmarks.circuits.graphs.by_hand import swap_falls
 from benchmarks.circuits.graphs.kept_tables import kept
 
-N_SWAPS = 16
+N_SWAPS = 30
+"""All that a graph draws from, so their mean has no error. At the first position they are a random sample."""
 N_CONTROL_SWAPS = 6
 """As many as a graph has for each token."""
 
 
 def fresh_swaps(model, tokenizer, tokens, position, folder):
     """Return the falls for one token's swaps by hand, and for those of the control."""
-    n_swaps = N_SWAPS + N_CONTROL_SWAPS
+    n_swaps = N_SWAPS if position else N_SWAPS + N_CONTROL_SWAPS
     random = np.random.default_rng([position, *tokens])
-    question = ("swaps", model.name_or_path, model.dtype, tokens, position, n_swaps)
+    question = ("likeliest swaps", model.name_or_path, model.dtype, tokens, position, n_swaps)
     falls = kept(folder, question, partial(swap_falls, model, tokenizer, tokens, position, n_swaps, random))
+    if position:
+        return falls, random.choice(falls, N_CONTROL_SWAPS, replace=False)
     return falls[:N_SWAPS], falls[N_SWAPS:]
 
 
@@ -26,7 +29,7 @@ def compare_tokens(model, tokenizer, tokens, graph, folder):
     """Yield each of a graph's token nodes beside fresh swaps, and as a control a second draw by hand beside those."""
     for node in graph.nodes[graph.nodes["kind"] == "tokens"].itertuples():
         falls, again = fresh_swaps(model, tokenizer, tokens, int(node.position), folder)
-        by_hand = {"by hand": falls.mean(), "its stderr": sem(falls)}
+        by_hand = {"by hand": falls.mean(), "its stderr": 0 if node.position else sem(falls)}
         yield {"version": "the graph", "measured": node.measured, "stderr": node.stderr, **by_hand}
         yield {"version": "by hand again", "measured": again.mean(), "stderr": sem(again), **by_hand}
 
