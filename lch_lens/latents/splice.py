@@ -25,6 +25,7 @@ from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
 from lch_lens.latents.latent_edit import GroupMask, LatentEdit
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import MlpLatents
+from lch_lens.latents.output_decoder import output_decoder
 from lch_lens.latents.sae_sites import places_of
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
@@ -67,8 +68,7 @@ class Splice:
         self._decoder_norms: Float[Tensor, " latent"] | None = None
         """What each row of the decoder is divided by, for the SAEs that fold its length into their codes."""
         if self._mlp_latents is not None:
-            self._decoder = self.sae.W_out
-            self._bias = self.sae.b_out
+            self._decoder, self._bias = output_decoder(self.sae)
         else:
             self._decoder = self.sae.W_dec.detach()
             if getattr(self.sae.cfg, "rescale_acts_by_decoder_norm", False):

@@ -10,16 +10,15 @@ import os
 from pathlib import Path
 
 import torch
-from jaxtyping import Float
 from sae_lens import SAE
 from sae_lens.constants import SAE_CFG_FILENAME
-from torch import Tensor
 
 from lch_lens.calls import public
 from lch_lens.errors import DataError, is_out_of_memory
 from lch_lens.files import UNREADABLE, Format
 from lch_lens.latents.dictionary import fingerprint
 from lch_lens.latents.marks import is_same_sae
+from lch_lens.latents.output_decoder import attach_decoder, output_decoder
 from lch_lens.sae.weights_file import require_undamaged_weights
 
 _DECODER_FILE = "output_decoder.safetensors"
@@ -59,17 +58,6 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> SA
     return sae
 
 
-def attach_decoder(sae: SAE, weight: Float[Tensor, "latent d_out"], bias: Float[Tensor, " d_out"]) -> None:
-    """Give an SAE its decoder to an MLP's output, as the buffers `W_out` and `b_out`.
-
-    The buffers aren't persistent, which keeps them out of the weights file that SAELens writes.
-    """
-    # A tensor that is made in inference mode can't be used later where gradients are taken.
-    with torch.inference_mode(False):
-        sae.register_buffer("W_out", weight.to(sae.W_dec, copy=True), persistent=False)
-        sae.register_buffer("b_out", bias.to(sae.W_dec, copy=True), persistent=False)
-
-
 def save_decoder(sae: SAE, folder: Path) -> None:
     """Write an SAE's decoder to its MLP's output into its folder. If it has none, delete any earlier SAE's there."""
     path = folder / _DECODER_FILE
@@ -77,7 +65,8 @@ def save_decoder(sae: SAE, folder: Path) -> None:
         path.unlink(missing_ok=True)
         return
     fields = {"sae": fingerprint(sae, with_output_decoder=False)}
-    _DECODER_FORMAT.save(path, {"W_out": sae.W_out, "b_out": sae.b_out}, fields)
+    weight, bias = output_decoder(sae)
+    _DECODER_FORMAT.save(path, {"W_out": weight, "b_out": bias}, fields)
 
 
 def _load_decoder(sae: SAE, path: Path) -> None:

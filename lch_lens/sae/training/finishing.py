@@ -15,7 +15,7 @@ from lch_lens.latents.metadata import OWN_CENTROID_SUFFIX, RowMetadata
 from lch_lens.models import Anatomy
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.sae.code_collector import CodeCollector
-from lch_lens.sae.decoder import MAX_DECODER_LATENTS, fit_decoder_to_rows
+from lch_lens.sae.decoder import fit_decoder_to_rows
 from lch_lens.sae.training.training_data import TrainingData
 
 _REPORT_ROWS = 2**15
@@ -77,9 +77,9 @@ def _held_out_reports(saes: Sequence[SAE], held_out: Iterable[Rows]) -> list[dic
 
 
 def _fit_decoder_if_possible(sae: SAE, data: TrainingData) -> None:
-    """Give a centroid SAE its decoder to the MLP's output, if the data has those outputs and the SAE isn't too wide."""
+    """Give a centroid SAE its decoder to the MLP's output, if the data has those outputs."""
     rows_with_outputs = data.rows_with_mlp_outputs()
-    if rows_with_outputs is not None and sae.cfg.d_sae <= MAX_DECODER_LATENTS:
+    if rows_with_outputs is not None:
         fit_decoder_to_rows(sae, (chunk.rows for chunk in rows_with_outputs.training(0)))
 
 

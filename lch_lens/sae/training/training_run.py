@@ -109,8 +109,8 @@ def train_sae(
 
     Returns:
         The centroid SAE. Its `cfg.metadata.lch_lens` holds what it was trained on, and the held-out report. An SAE of a
-        plain or gated MLP also has a decoder to the MLP's output, as from `sae.fit_decoder`, unless it has over 32,768
-        latents, or was trained with a readout function or on a store without activations.
+        plain or gated MLP also has a decoder to the MLP's output, as from `sae.fit_decoder`, unless it was trained
+        with a readout function or on a store without activations.
 
     Example:
         >>> sae = lch.train_sae(model, "texts.txt", lch.Span.mlp(6), d_sae=64, k=4, training_tokens=10_000)
