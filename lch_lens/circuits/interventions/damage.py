@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from lch_lens.circuits.measuring.ratio_intervals import half_width_of_ratio, on_log_scale
+from lch_lens.circuits.measuring.ratio_intervals import Estimate, RatioTotals
 from lch_lens.errors import CentroidError, DataError
 
 FIGURES = ("kl", "loss_change", "top_changed")
@@ -133,10 +133,7 @@ class DamageTotals:
 
     def __init__(self, name: str = "The edit") -> None:
         self._name = name
-        n_columns = len(RowDamage._fields)
-        self._n_examples = 0
-        self._sums = np.zeros(n_columns)
-        self._products = np.zeros((n_columns, n_columns))
+        self._totals = RatioTotals(RowDamage._fields)
 
     def add(self, damage: RowDamage) -> None:
         """Count some whole examples. One without a prediction is left out."""
@@ -146,40 +143,24 @@ class DamageTotals:
                 f"{self._name} has no finite side effects: the logits are infinite or NaN, with it or without it. "
                 "Use a weaker edit. If the model is in float16, load it in bfloat16 or float32."
             )
-        rows = rows[rows[:, -1] > 0]
-        self._n_examples += len(rows)
-        self._sums += rows.sum(axis=0)
-        self._products += rows.T @ rows
+        self._totals.add(rows[rows[:, -1] > 0])
 
     @property
     def is_zero(self) -> bool:
         """Whether no prediction has changed at all."""
-        return not self._products.diagonal()[:-1].any()
+        return not any(self._totals.sum_of_products(figure, figure) for figure in FIGURES)
 
     def result(self, data: str) -> SideEffects:
         """Return the figures of all that was added. `data` says in words what that was."""
-        if self._n_examples == 0:
+        totals = self._totals
+        if totals.n_groups == 0:
             raise DataError("No text has a second token, so there is nothing to predict. Pass longer texts.")
-        n_tokens = round(self._sums[-1])
-        kl, loss_change, top_changed = (self._sums[:-1] / n_tokens).tolist()
-        kl = max(kl, 0.0)  # Rounding can take it just below.
-        intervals = {figure: self._interval(index) for index, figure in enumerate(FIGURES)}
-        return SideEffects(kl, loss_change, top_changed, self._n_examples, n_tokens, intervals, data)
-
-    def _interval(self, index: int) -> tuple[float, float]:
-        """Return the interval of one of the `FIGURES`, which is a ratio of two sums over the examples."""
-        if self._n_examples < 2:
-            return math.nan, math.nan
-        n_tokens = float(self._sums[-1])
-        value = float(self._sums[index]) / n_tokens
-        # The sum of (figure − value × tokens)² over the examples, multiplied out.
-        squares = self._products[index, index] - 2 * value * self._products[index, -1]
-        squares += value**2 * self._products[-1, -1]
-        deviation = math.sqrt(max(squares, 0) / (self._n_examples - 1))
-        half_width = half_width_of_ratio(deviation, n_tokens / self._n_examples, self._n_examples)
-        if FIGURES[index] == "loss_change":
-            return value - half_width, value + half_width
-        _, low, high = on_log_scale(value, half_width) if value > 0 else (0.0, 0.0, max(value + half_width, 0.0))
-        if FIGURES[index] == "top_changed":
-            high = min(high or _RULE_OF_THREE / n_tokens, 1.0)
-        return low, high
+        n_tokens = round(totals.sum("n_tokens"))
+        kl = totals.ratio("kl", "n_tokens", is_nonnegative=True)
+        kl = Estimate(*(max(value, 0.0) for value in kl))  # Rounding can take it just below.
+        loss_change = totals.ratio("loss_change", "n_tokens", is_per_count=True)
+        top_changed = totals.ratio("top_changed", "n_tokens", is_nonnegative=True)
+        top_changed = top_changed._replace(high=min(top_changed.high or _RULE_OF_THREE / n_tokens, 1.0))
+        estimates = zip(FIGURES, (kl, loss_change, top_changed), strict=True)
+        intervals = {figure: (estimate.low, estimate.high) for figure, estimate in estimates}
+        return SideEffects(kl.value, loss_change.value, top_changed.value, totals.n_groups, n_tokens, intervals, data)
