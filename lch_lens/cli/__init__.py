@@ -20,6 +20,7 @@ from pathlib import Path
 from lch_lens.cli import (
     check_command,
     circuit_command,
+    evaluate_sae_command,
     extract_command,
     probe_command,
     saliency_command,
@@ -36,6 +37,7 @@ _COMMANDS = (
     sweep_command,
     extract_command,
     train_sae_command,
+    evaluate_sae_command,
     probe_command,
     saliency_command,
     check_command,

@@ -10,12 +10,16 @@ import json
 import os
 import re
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lch_lens.cli.messages import with_flags
 from lch_lens.errors import CentroidError
 from lch_lens.spans import Span
+
+if TYPE_CHECKING:
+    from torch import nn
 
 Subcommands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 AddArgument = Callable[..., argparse.Action]
@@ -28,6 +32,7 @@ DATA_HELP = (
 DTYPES = ["float32", "bfloat16", "float16"]
 TOKEN_CHOICES = ["all", "last", "cls", "patches"]
 UNIT_KINDS = ["neurons", "heads", "experts", "mlps", "residual", "edges"]
+_SAE_EXAMPLE = "gpt2-small-res-jb:blocks.8.hook_resid_pre"
 
 
 def span(text: str) -> Span:
@@ -67,14 +72,41 @@ def position(text: str) -> int | str:
     return text if text == "own" else int(text)
 
 
-def target(text: str) -> tuple[str, int, int] | Path:
-    """Parse the value of --target: a neuron, as "neuron:10.1318" or "10.1318", or the file of a saved direction."""
+class NamedSae:
+    """The value of --sae: an SAE's folder, or "RELEASE:ID". It is parsed at once, and opened when first needed."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._release, _, self._id = name.partition(":")
+        self._is_folder = os.path.isdir(os.path.expanduser(name))
+        if not (self._is_folder or (self._release and self._id)):
+            raise argparse.ArgumentTypeError(f"{name!r} is no folder, and no RELEASE:ID such as {_SAE_EXAMPLE}.")
+
+    @cached_property
+    def opened(self) -> nn.Module:
+        """The SAE, which starts on the CPU."""
+        from lch_lens.sae import load
+        from lch_lens.sae.releases import load_from_release
+
+        return load(self.name) if self._is_folder else load_from_release(self._release, self._id)
+
+
+def target(text: str) -> tuple[str, int, int] | int | Path:
+    """Parse the value of --target: a neuron, as "neuron:10.1318" or "10.1318"; "latent:33"; or a direction's file.
+
+    A latent becomes its bare number, since --sae names its SAE.
+    """
+    latent = re.fullmatch(r"latents?[: ](\d+)", text)
+    if latent:
+        return int(latent[1])
     neuron = re.fullmatch(r"(?:neurons?[: ])?(-?\d+)[.:](\d+)", text)
     if neuron:
         return "neurons", int(neuron[1]), int(neuron[2])
     path = Path(text).expanduser()
     if not path.is_file():
-        raise argparse.ArgumentTypeError(f"{text!r} is no neuron, such as neuron:10.1318, and no direction's file.")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no neuron, such as neuron:10.1318, no latent, such as latent:33, and no direction's file."
+        )
     return path
 
 
@@ -105,8 +137,8 @@ def add_command(subcommands: Subcommands, name: str, summary: str) -> argparse.A
     return parser
 
 
-def add_data_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that say how data is read and fed to the model."""
+def add_data_options(parser: argparse.ArgumentParser, long_texts: str = "refuse") -> None:
+    """Add the flags that say how data is read and fed to the model. `long_texts` is "refuse" or "split"."""
     add = parser.add_argument_group("the data").add_argument
     add("--column", help="the column of the text or image (default: the one with a usual name)")
     add("--label-column", help="the column of the label (default: the one with a usual name)")
@@ -114,7 +146,7 @@ def add_data_options(parser: argparse.ArgumentParser) -> None:
     add("--subset", help="the configuration of a dataset")
     add("--streaming", action="store_true", help="stream a dataset rather than download it")
     add("--limit", type=count, metavar="N", help="take only the first N examples")
-    add("--max-tokens", type=count, metavar="N", help="cut texts to N tokens (default: refuse long ones)")
+    add("--max-tokens", type=count, metavar="N", help=f"cut texts to N tokens (default: {long_texts} long ones)")
     add("--batch-size", type=count, metavar="N", help="examples in a forward pass (default: up to 16, as fits)")
     add_encoding(add)
     add_prepend_bos(add)
@@ -129,9 +161,18 @@ def add_end_pos(add: AddArgument) -> None:
 
 def add_target(add: AddArgument) -> None:
     """Add --target and --position, which name a value inside the model to explain in place of an answer."""
-    meaning = "explain this in place of an answer: a neuron, such as neuron:10.1318, or a file from Direction.save"
+    meaning = (
+        "explain this in place of an answer: a neuron, such as neuron:10.1318; a latent of the last --sae, such as "
+        "latent:33; or a file from Direction.save"
+    )
     add("--target", type=target, metavar="WHAT", help=meaning)
     add("--position", type=int, metavar="N", help="the target's token, from 0 or back from -1 (default: the last)")
+
+
+def add_sae(add: AddArgument, purpose: str, *, required: bool = False) -> None:
+    """Add --sae, whose value is a list of `NamedSae`. `purpose` follows "an SAE" in its help."""
+    meaning = f"an SAE {purpose}: its folder, or a SAELens release and id, as {_SAE_EXAMPLE}; may be repeated"
+    add("--sae", type=NamedSae, action="append", default=[], required=required, metavar="SAE", help=meaning)
 
 
 def add_encoding(add: AddArgument) -> None:

@@ -65,9 +65,10 @@ def add_to(subcommands: arguments.Subcommands) -> None:
         "--units",
         nargs="+",
         choices=arguments.UNIT_KINDS,
-        default=["neurons"],
-        help="(default: neurons)",
+        default=("neurons",),
+        help="(default: neurons; with --sae, only its latents)",
     )
+    arguments.add_sae(add, "whose latents are to be units")
     add("--layers", type=int, nargs="+", help="take only these layers' units (default: all)")
     add(
         "--baseline",
@@ -106,7 +107,8 @@ def run(args: argparse.Namespace) -> None:
     from lch_lens.models import anatomy_of
     from lch_lens.patching.one_sequence import require_one_sequence
 
-    if args.mib and args.units != ["edges"]:
+    units = parsed.units_of(args)
+    if args.mib and units != ["edges"]:
         raise CentroidError("MIB's file is of edges. Pass --units edges.")
     task, task_name = _task_and_name(args)
     model = parsed.model_of(args)
@@ -115,7 +117,7 @@ def run(args: argparse.Namespace) -> None:
     data = open_data(Path(args.reference), column=args.column, encoding=args.encoding) if args.reference else None
     retain = open_data(Path(args.retain), column=args.column, encoding=args.encoding) if args.retain else None
     batching = parsed.batching_keywords(args)
-    scope = parsed.keywords(args, "units", "layers", "baseline", "by_position")
+    scope = parsed.keywords(args, "layers", "baseline", "by_position") | {"units": units}
     fitting = parsed.keywords(args, "size", "goal", "error", "held_out", "seed")
     circuit = circuits.find(
         model, task, reference=data, retain=retain, distributed=True, **scope, **fitting, **batching
@@ -218,18 +220,20 @@ def _print_and_save(circuit: Circuit, args: argparse.Namespace) -> None:
 def _page_reference(
     circuit: Circuit, model: nn.Module, data: Source | None, args: argparse.Namespace
 ) -> Reference | None:
-    """Return the reference from which the page shows each neuron's top examples, if there is one to be had.
+    """Return the reference from which the page shows each neuron's or latent's top examples, if there can be one.
 
     It is computed on the data of --reference, or else on text that a language model samples itself.
     """
     from lch_lens.circuits import Reference
     from lch_lens.models import anatomy_of
+    from lch_lens.patching.units.unit_choice import saes_in
 
     anatomy = anatomy_of(model)
+    saes = saes_in(parsed.units_of(args))
     can_sample_text = anatomy.is_causal and not anatomy.classes
-    if "neurons" not in circuit.units or (data is None and not can_sample_text):
+    if not (saes or "neurons" in circuit.units) or (data is None and not can_sample_text):
         return None
-    return Reference.of(model, data, seed=args.seed, **parsed.batching_keywords(args))
+    return Reference.of(model, data, saes=saes, seed=args.seed, **parsed.batching_keywords(args))
 
 
 def _first_example(task: Task, model: nn.Module) -> str:

@@ -30,10 +30,28 @@ def batching_keywords(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def model_of(args: argparse.Namespace) -> nn.Module:
-    """Load the model that the flags name."""
+    """Load the model that the flags name, and put each --sae on its device. An SAE keeps its own dtype."""
+    from lch_lens.models import anatomy_of
     from lch_lens.models.pretrained.loading import load_model
 
-    return load_model(args.model, revision=args.revision, device=args.device, dtype=args.dtype)
+    saes = [named.opened for named in getattr(args, "sae", [])]  # A wrong name is met before the long wait.
+    model = load_model(args.model, revision=args.revision, device=args.device, dtype=args.dtype)
+    for sae in saes:
+        sae.to(anatomy_of(model).activation_template.device)
+    return model
+
+
+def units_of(args: argparse.Namespace) -> list[Any]:
+    """Return --units and --sae as the `units=` that Python takes.
+
+    The SAEs take the place of the default units, but join any that the user names. A target's own SAE is left out, as
+    none of its latents comes before the target.
+    """
+    saes = [named.opened for named in args.sae]
+    if isinstance(args.target, int):
+        saes = saes[:-1]
+    is_default = isinstance(args.units, tuple)  # What the user types is parsed into a list.
+    return saes if saes and is_default else [*args.units, *saes]
 
 
 def target_of(args: argparse.Namespace) -> tuple[Any, ...] | None:
@@ -44,7 +62,12 @@ def target_of(args: argparse.Namespace) -> tuple[Any, ...] | None:
         if args.position is not None:
             raise CentroidError("--position is the token at which a target is read. Add --target.")
         return None
-    target = args.target if isinstance(args.target, tuple) else (Direction.load(args.target),)
+    if isinstance(args.target, int):
+        if not args.sae:
+            raise CentroidError("A latent is one of an SAE's. Name that with --sae.")
+        target = (args.sae[-1].opened, args.target)
+    else:
+        target = args.target if isinstance(args.target, tuple) else (Direction.load(args.target),)
     return target if args.position is None else (*target, args.position)
 
 

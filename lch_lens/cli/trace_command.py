@@ -39,9 +39,10 @@ def add_to(subcommands: arguments.Subcommands) -> None:
         "--units",
         nargs="+",
         choices=["heads", "neurons", "mlps"],
-        default=["heads", "neurons"],
-        help="(default: heads neurons)",
+        default=("heads", "neurons"),
+        help="(default: heads neurons; with --sae, only its latents)",
     )
+    arguments.add_sae(add, "whose latents are to be nodes")
     add(
         "--reference",
         metavar="DATA",
@@ -68,20 +69,23 @@ def run(args: argparse.Namespace) -> None:
     """Print the graph's summary, words, groups and nodes, and write the files."""
     from lch_lens import circuits
     from lch_lens.circuits.tracing.graph_summary import likeliest_answers
+    from lch_lens.patching.units.unit_choice import names_in, saes_in
 
     _check_flags(args)
     target = parsed.target_of(args)
     prompt = _prompt(args.input, as_chat=args.chat)
     counterfactual = None if args.counterfactual is None else _prompt(args.counterfactual, as_chat=args.chat)
     reference = _reference(args)
+    units = parsed.units_of(args)
     model = parsed.model_of(args)
     batching = parsed.batching_keywords(args)
     if args.save_reference:
         if not isinstance(reference, circuits.Reference):
-            reference = circuits.Reference.of(model, reference, units=args.units, seed=args.seed, **batching)
+            options = {"units": names_in(units), "saes": saes_in(units), "seed": args.seed}
+            reference = circuits.Reference.of(model, reference, **options, **batching)
         reference.save(args.save_reference)
-    settings = parsed.keywords(args, "toward", "versus", "separator", "size", "step", "units", "check", "seed")
-    settings |= {"target": target, "template_tokens": args.template_tokens}
+    settings = parsed.keywords(args, "toward", "versus", "separator", "size", "step", "check", "seed")
+    settings |= {"target": target, "units": units, "template_tokens": args.template_tokens}
     graph = circuits.trace(model, prompt, reference=reference, counterfactual=counterfactual, **settings, **batching)
 
     print(graph.summary())

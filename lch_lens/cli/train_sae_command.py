@@ -44,7 +44,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
     add("--held-out", type=float, default=0.05, help="the share of examples for the report (default: 0.05)")
     add("--wandb-project", metavar="NAME", help="log to this project (default: no logging)")
     add("--seed", type=int, default=0)
-    arguments.add_data_options(parser)
+    arguments.add_data_options(parser, long_texts="split")
     parser.set_defaults(run=run)
 
 

@@ -19,6 +19,7 @@ FUNCTIONS = {
     "sweep": lch.neuron_attribution,
     "extract": lch.extract,
     "train-sae": lch.train_sae,
+    "evaluate-sae": lch.sae.evaluate,
     "probe": lch.probes.compare,
     "saliency": lch.saliency_maps,
 }

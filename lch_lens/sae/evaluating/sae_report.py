@@ -20,16 +20,24 @@ _NEGLIGIBLE_VARIANCE = 1e-12
 """Vectors whose variance is below this share of their mean square differ only by rounding."""
 _NEGLIGIBLE_LOSS = 1e-6
 """An ablation that changes the loss by less than this share of it changes it only by rounding."""
-_LINES = {
-    "kl": ("KL divergence", ".3g", " nats"),
-    "loss_recovered": ("loss recovered, from the mean", ".1%", ""),
-    "loss_recovered_zero": ("loss recovered, from zero", ".1%", ""),
-    "explained_variance": ("explained variance", ".3f", ""),
-    "l0": ("L0", ".1f", ""),
-    "dead": ("dead latents", ".1%", ""),
+
+
+class FigureStyle(NamedTuple):
+    """How a figure is printed."""
+
+    name: str
+    number_format: str
+    unit: str = ""
+
+
+FIGURE_STYLES = {
+    "kl": FigureStyle("KL divergence", ".3g", " nats"),
+    "loss_recovered": FigureStyle("loss recovered, from the mean", ".1%"),
+    "loss_recovered_zero": FigureStyle("loss recovered, from zero", ".1%"),
+    "explained_variance": FigureStyle("explained variance", ".3f"),
+    "l0": FigureStyle("L0", ".1f"),
+    "dead": FigureStyle("dead latents", ".1%"),
 }
-"""Maps each figure to its printed name, the format of its numbers, and its unit."""
-FIGURES = tuple(_LINES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +84,7 @@ class Evaluation:
     def __repr__(self) -> str:
         examples = "1 example" if self.n_examples == 1 else f"{self.n_examples:,} examples"
         lines = [f"An SAE in the place of {self.target} ({self.n_tokens:,} tokens in {examples})"]
-        lines += [f"  {_LINES[figure][0]:<31}{self._with_interval(figure)}" for figure in self.intervals]
+        lines += [f"  {FIGURE_STYLES[figure].name:<31}{self._with_interval(figure)}" for figure in self.intervals]
         if self.loss is not None:
             lines.append(
                 f"The loss is {self.loss:.3f} nats unedited, {self.loss_spliced:.3f} with the SAE, "
@@ -88,7 +96,7 @@ class Evaluation:
 
     def _with_interval(self, figure: str) -> str:
         """Return one figure as text, with its interval if it has one."""
-        _, number_format, unit = _LINES[figure]
+        _, number_format, unit = FIGURE_STYLES[figure]
         text = f"{getattr(self, figure):{number_format}}{unit}"
         low, high = self.intervals[figure]
         if math.isinf(low):
@@ -192,7 +200,7 @@ class EvaluationTotals:
         return Evaluation(
             **{figure: estimate.value for figure, estimate in estimates.items()},
             **losses,
-            intervals={figure: estimates[figure][1:] for figure in FIGURES if figure in estimates},
+            intervals={figure: estimates[figure][1:] for figure in FIGURE_STYLES if figure in estimates},
             target=target,
             n_examples=totals.n_groups,
             n_tokens=self.n_tokens,
