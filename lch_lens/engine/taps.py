@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -52,13 +53,15 @@ class Stage(IntEnum):
     """The user's hooks, in the user's order."""
     AFTER_HOOKS = 2
     EDITS = 3
-    REWIRING = 4
+    LATER_EDITS = 4
+    """What `EDITS` is at a site that `follows_edits`."""
+    REWIRING = 5
     """Under a mask on edges, a target is given its own view of what the edits left."""
-    CACHES = 5
+    CACHES = 6
     """A library's hooks that only record activations, unless one of the user's hooks follows them."""
-    READS = 6
-    LAST = 7
-    JOIN = 8
+    READS = 7
+    LAST = 8
+    JOIN = 9
     """A pass is led through the `join` of some `Branches`."""
 
 
@@ -181,6 +184,10 @@ def tap_call(
     """Tap a site as `tap` does, for a visitor that needs the module's whole `Call` beside the tensor."""
     if site.branches is not None:
         stack.enter_context(_detour_through(site.branches, every_thread=every_thread))
+    if site.entries is not None:
+        visit = partial(_visit_entries, site.entries, visit)
+    if site.follows_edits and stage is Stage.EDITS:
+        stage = Stage.LATER_EDITS
     module = site.module
     site_tap = _SiteTap(stack, site, visit, every_thread=every_thread)
     function = site_tap.on_input if site.side == "input" else site_tap.on_output
@@ -239,6 +246,16 @@ class _SiteTap:
         else:
             replacement = _visit_derived(site.derived, lambda values: self._visit(values, call), call, tensor)
         return None if replacement is None else replace_tensor(output, tensor, replacement)
+
+
+def _visit_entries(entries: slice, visit: CallVisit, tensor: Tensor, call: Call) -> Tensor | None:
+    """Visit some entries of each token's values, counted across any axis of heads, and leave the others as they are."""
+    whole = tensor.flatten(start_dim=2) if tensor.ndim > 3 else tensor
+    replacement = visit(whole[..., entries], call)
+    if replacement is None:
+        return None
+    parts = [whole[..., : entries.start], replacement, whole[..., entries.stop :]]
+    return torch.cat(parts, dim=-1).reshape(tensor.shape)
 
 
 def _visit_derived(derived: Derived, visit: TensorVisit, call: Call, output: Tensor) -> Tensor | None:

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from lch_lens.engine.edits import ByPosition, Edit, FirstPosition, Scattered, Value
 from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.interfaces import never_reached_error
 from lch_lens.engine.positions import Pos, TokenLayout
 from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
 from lch_lens.models.parts.sites import Site
@@ -108,6 +109,8 @@ class LatentEdit:
             forward.graph.open()
         actual, layout = forward.tensor_and_layout(site, raw)
         tokens = _Tokens(layout, partial(forward.positions_of, actual, layout))
+        if self.splice.read is not self.splice.written and not pending_inputs:
+            raise never_reached_error(self.splice.input)
         sae_input = pending_inputs.pop() if pending_inputs else actual
         active = self._active_codes(forward, site, sae_input, tokens)
         codes, scale, offset = active.encoded

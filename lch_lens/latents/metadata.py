@@ -82,7 +82,7 @@ class RowMetadata:
             return replace(record, span=span_from_fields(fields["span"]))
 
         hook = metadata.hook_name
-        if not hook or READOUT_INFIX in hook or metadata.hook_head_index is not None:
+        if not hook or READOUT_INFIX in hook:
             raise CentroidError(
                 f"This SAE's metadata doesn't say what its rows are: its hook name is {hook!r}. If SAELens's runner "
                 "trained it on centroids, call centroid_model.stamp(sae) first."

@@ -26,7 +26,7 @@ from lch_lens.latents.latent_edit import GroupMask, LatentEdit
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import MlpLatents
 from lch_lens.latents.output_decoder import output_decoder
-from lch_lens.latents.sae_sites import places_of
+from lch_lens.latents.sae_sites import places_of, require_own_decoder
 from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
@@ -61,7 +61,7 @@ class Splice:
         self.input = self.read.site
         written_site = self.written.site
         mark = fingerprint(self.sae)
-        self.note = (self.input.module, written_site.module, written_site.side, mark)
+        self.note = (self.input.module, written_site.module, written_site.side, self.written.name, mark)
         self.edited_codes = replace(written_site, view=partial(self._view_edited_codes, anatomy))
         self._n_heads = anatomy.units("heads", self.read.layer).count if self.read.name == "z" else 1
 
@@ -92,13 +92,14 @@ class Splice:
         x = arbitrary_numbers.view(1, _N_TEST_TOKENS, -1).to(self._decoder)
         x = x - x.mean(dim=-1, keepdim=True)  # So that it makes no difference whether `encode` takes the mean out.
         expected = self.sae(self._as_sae_input(x)).flatten(2)
+        x = x + self.read.bias_like(x)
         allowed = max(_LEAST_TOLERANCE, 4 * torch.finfo(x.dtype).eps) * expected.norm()
         decoder_bias = self.sae.b_dec.detach()
         for bias in (decoder_bias, 0 * decoder_bias):
             self._bias = bias
             codes = torch.cat([self.encode(x[:, [token]]).codes for token in range(_N_TEST_TOKENS)], dim=1)
             decoded = self.decode(self.encode(x)._replace(codes=codes))
-            if (decoded - expected).norm() <= allowed:
+            if (decoded - self.written.bias_like(decoded) - expected).norm() <= allowed:
                 return
         raise CentroidError(
             f"A {type(self.sae).__name__}'s output isn't a sum of each token's own latents, so they can't be taken one "
@@ -133,6 +134,8 @@ class Splice:
                 f"This SAE takes {sae.cfg.d_in} values, and {self.input.name!r} has {rows.shape[-1]}. Pass its own "
                 "model."
             )
+        if self.read.folded_bias is not None:
+            rows = rows - self.read.folded_bias.to(rows)
         # Zero unless the SAE knows its rows without their mean. As a product, it is always in the autograd graph.
         mean = rows.mean(dim=-1, keepdim=True) * float(self.read.is_centred)
         codes = sae.encode(self._as_sae_input(rows - mean)).to_dense()
@@ -143,7 +146,7 @@ class Splice:
         if decodes_to_its_input:
             zero_and_one = sae.run_time_activation_norm_fn_out(zero_and_one)
         scale = zero_and_one[1] - zero_and_one[0]
-        offset = scale * self._bias + zero_and_one[0]
+        offset = scale * self._bias + zero_and_one[0] + self.written.bias_like(rows)
         if self.read is self.written:
             offset = offset + mean
         if hasattr(sae, "W_skip"):
@@ -190,6 +193,7 @@ class Splice:
         self, gradient: Float[Tensor, "*rows d_out"], tensors: Mapping[Site, Tensor]
     ) -> Float[Tensor, "*rows latent"]:
         """Return a metric's gradient in the latents, given its gradient in the tensor that they decode to."""
+        require_own_decoder(self.sae)
         return (gradient.to(self._decoder) * self._scale_in(tensors)) @ self.decoder_rows().T
 
     def decode_change(
@@ -210,6 +214,7 @@ class Splice:
         self, masks: Sequence[GroupMask], baselines: Sequence[Value], *, pos: Pos, first_position: FirstPosition
     ) -> LatentEdit:
         """Return the edit that ablates or patches this SAE's units. Each sequence is the latents', then the error's."""
+        require_own_decoder(self.sae)
         latent_mask, error_mask = masks
         latent_baseline, error_baseline = baselines
         return LatentEdit(self, latent_mask, error_mask, latent_baseline, error_baseline, pos, first_position)

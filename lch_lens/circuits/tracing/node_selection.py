@@ -26,7 +26,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.errors import CentroidError
-from lch_lens.models.parts.layer_units import Units
+from lch_lens.models.parts.layer_units import Units, whole_place
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_set import UnitTable
 
@@ -211,7 +211,7 @@ def _largest_positive(values: Float[Tensor, " entry"], count: int) -> Int[Tensor
 
 def _sees_other_positions(group: Units) -> bool:
     """Return whether a group's units can carry another position's effect: heads, or an SAE's that sees heads."""
-    return KINDS[group.kind].mixes_positions or group.place in _CARRYING_SITES
+    return KINDS[group.kind].mixes_positions or whole_place(group.place) in _CARRYING_SITES
 
 
 def _as_candidates(units: UnitTable, chosen: UnitEffects, is_readout: Bool[Tensor, " position"]) -> list[Candidate]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lch_lens.models.parts.layer_units import Units
+from lch_lens.models.parts.layer_units import Units, whole_place
 from lch_lens.patching.kinds import KINDS
 from lch_lens.patching.units.unit_choice import with_tokens
 from lch_lens.patching.units.unit_set import UnitTable
@@ -25,10 +25,10 @@ def node_units_of(data: TaskData, batch: PairBatch) -> UnitTable:
 
 def _without_units_replaced_by_saes(groups: Sequence[Units], target: LocatedTarget | None) -> list[Units]:
     """Leave out the groups whose computation an SAE in the same layer describes, so that nothing counts twice."""
-    sae_places = {(group.layer, group.place) for group in groups if group.coding}
+    sae_places = {(group.layer, whole_place(group.place)) for group in groups if group.coding}
     # A target's SAE may read heads or neurons themselves. The pass then ends before their edges could start.
-    if isinstance(target, LocatedLatent) and target.splice.written.name in ("z", "neurons"):
-        sae_places.add((target.splice.written.layer, target.splice.written.name))
+    if isinstance(target, LocatedLatent) and whole_place(target.splice.written.name) in ("z", "neurons"):
+        sae_places.add((target.splice.written.layer, whole_place(target.splice.written.name)))
 
     def is_replaced(group: Units) -> bool:
         if group.mixer:  # An SAE of a layer's attention doesn't describe a mixer beside it.

@@ -1,7 +1,7 @@
 """Tapping a hook that lies on only one branch of the tensor that it is named after.
 
-On a bridge, `hook_resid_mid` is only the input of the next norm, so a tensor that is returned there misses the skip
-connection. Writing the new values into the tensor that the norm was given reaches both branches.
+On a bridge or a plain model, `hook_resid_mid` is only the input of the next norm, so a tensor that is returned there
+misses the skip connection. Writing the new values into the tensor that the norm was given reaches both branches.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def visit_both_branches(
         shared = shared_tensors.pop()
         if shared.data_ptr() != branch.data_ptr():
             raise SpanError(
-                f"A hook replaced the tensor at {site.name!r}, but on a bridge the skip connection keeps "
+                f"A hook replaced the tensor at {site.name!r}, but the skip connection keeps "
                 "the old one, so the span has no single start. Edit that tensor in place instead."
             )
         replacement = visit(site, shared.clone())

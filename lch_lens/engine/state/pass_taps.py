@@ -51,6 +51,7 @@ class PassTaps(PassInput):
             edits: Declare that `visit` changes values, so that shortcuts which assume the plain model aren't taken.
             stage: When to come among the site's hooks. Defaults to `Stage.EDITS` if `edits`, and else `Stage.READS`.
         """
+        visit = partial(self._visit_through_wrapper, visit)
         if site.branch_of is not None:
             block_start, before_split = site.branch_of
             visit = visit_both_branches(
@@ -83,13 +84,15 @@ class PassTaps(PassInput):
         self.add_pre_hook(site.module, partial(note, True))
         self.add_forward_hook(enclosing, require_reached)
 
+    def _visit_through_wrapper(self, visit: Visit, site: Site, tensor: Tensor) -> Tensor | None:
+        """Call `visit`, through `around_visits` if that is set."""
+        return visit(site, tensor) if self.around_visits is None else self.around_visits(visit, site, tensor)
+
     def _visit_if_applicable(self, visit: Visit, requested: Site, reached: Site, tensor: Tensor) -> Tensor | None:
         """Call `visit` if `reached` is the right site for this input: `for_floats` stands in if it isn't tokens."""
         self.refuse_overlapping_passes()
         input_is_floats = self.input.main is not None and self.input.main.is_floating_point()
         applicable = requested.for_floats if requested.for_floats is not None and input_is_floats else requested
-        if self.around_visits is not None:
-            visit = partial(self.around_visits, visit)
         replacement = visit(reached, tensor) if reached is applicable else None
         self.refuse_overlapping_passes()  # Another thread may have begun a pass during the visit.
         return replacement

@@ -16,6 +16,13 @@ HEADS = ("heads", "cross_heads")
 """The kinds of attention head. Cross heads are the ones by which a decoder reads its encoder."""
 SAE_KINDS = ("latents", "error")
 """The kinds of unit that an SAE adds: its latents, and its reconstruction error, which is one unit."""
+ONE_HEAD = "_head"
+"""In the place of an SAE of one head, this and the head's index follow "z"."""
+
+
+def whole_place(place: object) -> str:
+    """Return an SAE's place without any head's index: "z" for "z_head3"."""
+    return str(place).partition(ONE_HEAD)[0]
 
 
 @dataclass(frozen=True)

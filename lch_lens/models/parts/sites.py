@@ -154,6 +154,10 @@ class Site:
     """Set if the module is the `fork` or the `join` of some branches, and so no part of the model."""
     required_by: nn.Module | None = None
     """Set if a fused kernel may bypass the site: an enclosing module, each call of which is refused if it does."""
+    entries: slice | None = None
+    """If set, the site is only these entries of each token's values, such as one head's. Taps see no others."""
+    follows_edits: bool = False
+    """Whether the site counts as lying just after any other site of the same tensor, and so after the edits there."""
 
 
 class SiteRange(NamedTuple):

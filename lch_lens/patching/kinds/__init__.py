@@ -7,6 +7,7 @@ not slices of a tensor, and have a `UnitSet` of their own.
 
 from __future__ import annotations
 
+from lch_lens.models.parts.layer_units import whole_place
 from lch_lens.patching.kinds.attention_heads import CROSS_HEADS, HEADS
 from lch_lens.patching.kinds.implied import ERROR, INPUT, LATENTS, PER_LAYER, TOKENS
 from lch_lens.patching.kinds.mixture_experts import EXPERTS
@@ -46,6 +47,6 @@ def stage_of(kind: str, layer: int, sae_place: object = None) -> int:
         sae_place: For an SAE's units, where in the block the SAE stands. A hook that is none of `PLACES` is sorted
             with the MLP's output.
     """
-    place = KINDS[kind].place or sae_place
+    place = KINDS[kind].place or whole_place(sae_place)
     rank_in_block = PLACES.index(place if place in PLACES else "mlp_out")
     return layer * len(PLACES) + rank_in_block

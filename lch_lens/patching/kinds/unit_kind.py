@@ -9,7 +9,19 @@ from lch_lens.models import Anatomy
 from lch_lens.models.parts.layer_units import Units
 from lch_lens.spans import Span
 
-PLACES = ("resid_pre", "heads", "z", "attn_out", "resid_mid", "hidden", "neurons", "mlp_out", "resid_post")
+PLACES = (
+    "hook_embed",
+    "resid_pre",
+    "heads",
+    "z",
+    "attn_out",
+    "resid_mid",
+    "mlp_in",
+    "hidden",
+    "neurons",
+    "mlp_out",
+    "resid_post",
+)
 """The places in a block where units lie, in the order of a pass.
 
 "heads" and "hidden" hold the model's own heads and neurons. An SAE can stand at any of the others. An SAE of the heads

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import combinations
 from typing import Any
 
 import pandas as pd
@@ -113,14 +114,21 @@ def _with_saes(table: UnitTable, saes: Sequence[nn.Module]) -> UnitTable:
     from lch_lens.latents.splice import Splice  # SAELens takes seconds to import.
 
     splices = [Splice(sae, table.anatomy) for sae in dict.fromkeys(saes)]
-    places = {(splice.latents.layer, splice.latents.place) for splice in splices}
-    if len(places) < len(splices):
+    if any(_share_a_tensor(first.latents, second.latents) for first, second in combinations(splices, 2)):
         raise CentroidError("Two of these SAEs stand in for the same tensor. Pass one of them at a time.")
     groups = list(table.groups)
     for splice in splices:
         groups += [splice.latents, splice.error]
     kinds = [*table.kinds, *SAE_KINDS]
     return UnitTable(table.anatomy, _in_order_of_the_pass(groups), kinds, table.layers, table.by_position)
+
+
+def _share_a_tensor(first: Units, second: Units) -> bool:
+    """Return whether two SAEs' latents stand in for any of the same values. Those of two different heads don't."""
+    if (first.layer, first.place) == (second.layer, second.place):
+        return True
+    are_of_one_head_each = first.site.entries is not None and second.site.entries is not None
+    return (first.site.module, first.site.side) == (second.site.module, second.site.side) and not are_of_one_head_each
 
 
 def without_groups(units: UnitSet, keys: Iterable[str]) -> UnitSet:
