@@ -37,6 +37,8 @@ BATCH_SIZE = 16
 """The number of examples in a batch, unless the user says otherwise."""
 _TOKENS_PER_EXAMPLE = 512
 """On a CPU, a batch of texts that are longer than this is run in parts, so that a pass holds no more tokens."""
+_LATENT_VALUES_PER_PASS = 2**25
+"""On a CPU, the most values of SAEs' latents that a pass holds, unless one example has more. In float32, 128 MiB."""
 _GPU_FACTOR = 2
 """How many times more tokens a pass may hold on a GPU."""
 _EXAMPLES_SEARCHED_FOR_CHAT = 100_000
@@ -341,6 +343,12 @@ class Splitter:
         if any(map(has_users_code, anatomy.modules)):
             most_tokens = math.inf
         return PassLimit(most_tokens, is_fixed=self._is_users_size)
+
+    def make_room_for(self, n_latents: int) -> None:
+        """Run fewer tokens in a pass if each is to hold so many latents' values, which can far outgrow the model's."""
+        if n_latents:
+            is_on_gpu = self._preprocessor.anatomy.activation_template.is_cuda
+            self.limit.lower_to(_LATENT_VALUES_PER_PASS * (_GPU_FACTOR if is_on_gpu else 1) / n_latents)
 
     def map(self, work: Callable[[Batch], Result], batches: Iterable[Batch]) -> Iterator[Result]:
         """Yield the result of `work` on each batch or part of one. It may be called again, so it must add to no sum."""

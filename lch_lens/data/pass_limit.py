@@ -50,6 +50,11 @@ class PassLimit:
         self.has_run_out = False
         """Whether memory has run out in this call, after which nothing should be cached for speed."""
 
+    def lower_to(self, most_tokens: float) -> None:
+        """Allow no more than so many tokens in a pass, unless batches are to be run whole for as long as they fit."""
+        if math.isfinite(self._most_tokens):
+            self._most_tokens = min(self._most_tokens, most_tokens)
+
     def map(self, work: Callable[[Part], Result], lengths: Sequence[int], room: int = 1) -> Iterator[Result]:
         """Yield the result of `work` on each part of a batch, in order. Usually the only part is the whole batch.
 

@@ -125,6 +125,7 @@ def fit_means(
     """
     share = _ProcessSums()
     is_causal = units.anatomy.is_causal
+    splitter.make_room_for(sum(group.count for group in units.groups if group.kind == "latents"))
 
     def sum_batch(batch: Batch) -> dict[str, SumTable]:
         """Return one batch's sums by key, which count only once the whole batch has fitted in memory."""
@@ -160,7 +161,7 @@ def _sum_table(values: SiteTensor, first_position: int, by_position: bool) -> Su
     sums = tokens.new_zeros(n_rows, tokens.shape[1])
     if by_position:
         sums.index_add_(0, table_rows, tokens)  # Padding goes to row 0, which is overwritten next.
-    sums[0] = tokens.where(table_rows[:, None] > first_position, 0).sum(dim=0)
+    sums[0] = tokens.masked_fill_(table_rows[:, None] <= first_position, 0).sum(dim=0)
     return sums
 
 

@@ -95,7 +95,8 @@ class Reference:
             saes: SAEs whose latents are to have means and examples too.
             units: Kinds of unit that are to have means too, besides the heads and neurons, such as "experts".
             seed: The seed for the texts that the model writes.
-            batch_size: How many examples go in one pass. Defaults to up to 4, or 16 for the model's own texts.
+            batch_size: How many examples go in one pass. Defaults to up to 4, or 16 for the model's own texts, and to
+                fewer if the texts are long or the SAEs have many latents.
             processor: The tokenizer or image processor. Defaults to the model's.
             progress: Whether to show a progress bar, once the call has taken two seconds.
             **model_kwargs: `prepend_bos`, `template_options`, and the arguments of the model's forward pass.

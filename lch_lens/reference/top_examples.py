@@ -68,11 +68,15 @@ class NeuronRecord:
         # Real tokens are numbered from 1, and padding gets 0.
         is_counted = activations.layout.token_numbers(activations.tensor) > self._first_position
         self.n_values += int(is_counted.sum())
-        sums = torch.stack([values.where(is_counted, 0).pow(power).sum(dim=(0, 1)) for power in (1, 2)])
+        # An SAE's values are large, so each step makes one copy of them, and frees it before the next.
+        sums = torch.stack([values.where(is_counted, 0).pow_(power).sum(dim=(0, 1)) for power in (1, 2)])
         sums = to_float64(sums).cpu()
         self._moment_sums = sums if self._moment_sums is None else self._moment_sums + sums
 
-        peaks, peak_positions = torch.stack([values, -values]).where(is_counted, -torch.inf).max(dim=2)
+        highest = values.where(is_counted, -torch.inf).max(dim=1)
+        lowest = values.where(is_counted, torch.inf).min(dim=1)
+        peaks = torch.stack([highest.values, -lowest.values])
+        peak_positions = torch.stack([highest.indices, lowest.indices])
         # The transposes put the examples on the last axis: [side, neuron, example].
         top_peaks, rows = peaks.mT.topk(min(_N_EXAMPLES, len(batch)))
         positions = peak_positions.mT.gather(2, rows)
