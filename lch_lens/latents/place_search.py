@@ -172,12 +172,15 @@ def before_gain(anatomy: Anatomy, layer: int, own: Site | None) -> BeforeGain | 
 def _search_norm(block: _BlockSites, own: Site | None) -> _NormFinding | None:
     """Find the last norm whose output is the MLP's input, and how it normalises."""
     anatomy = block.anatomy
-    mlp_input = anatomy.mlp(block.layer).start
+    mlp = anatomy.mlp(block.layer)
+    mlp_input = mlp.start
     attention_input = anatomy.locate(Span.attn(block.layer)).start if anatomy.has_attention(block.layer) else None
     wrapped = [Site("a norm", unbridged(norm.output.module)) for norm in block.norms]
-    tensors = block.tensors([mlp_input, *filter(None, [own, attention_input]), *wrapped])
+    tensors = block.tensors([mlp_input, mlp.end, *filter(None, [own, attention_input]), *wrapped])
     matches = [number for number, norm in enumerate(block.norms) if _are_equal(tensors, norm.output, mlp_input)]
-    if not matches:
+    readers = [tensors[site] for site in block.readers if site in tensors]
+    # In BERT the MLP's input is the stream itself. The norm that gave it is the attention's, and `ln2` follows the MLP.
+    if not matches or any(_is_sum(later, tensors[mlp_input], tensors[mlp.end]) for later in readers):
         return None
     number = max(matches, key=lambda number: list(tensors).index(block.norms[number].output))
     stream = tensors[block.norms[number].input]

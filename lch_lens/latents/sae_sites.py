@@ -52,7 +52,7 @@ _WHY_ABSENT = {
     "mlp_out": "that layer doesn't add its MLP's output to the residual stream as it is, or after a norm",
     "resid_mid": "nothing in that layer reads the residual stream with only the attention's output added, as when "
     "attention and MLP run in parallel",
-    "mlp_in": "no LayerNorm or RMSNorm comes just before that layer's MLP",
+    "mlp_in": "that layer's MLP has no LayerNorm or RMSNorm of its own before it",
 }
 """By a place's name, the clause that says why a model doesn't have it."""
 
@@ -302,7 +302,7 @@ def _site_before_gain(hook: _Hook, anatomy: Anatomy, own: Site | None) -> Site |
     if found.is_shared and hook.is_edited:
         raise SpanError(
             f"This SAE stands in for {hook.name!r}, but on this model one norm serves both attention and MLP, so an "
-            "edit there would reach both. Load it as a HookedTransformer, which has a norm for each."
+            "edit there would reach both. Load it as a HookedTransformer, in transformer-lens 2 or 3, with two norms."
         )
     may_know_gain = not (hook.was_on_bridge or (hook.load_options or {}).get("fold_ln"))
     return own if found.own_hook_has_gain and may_know_gain else found.site

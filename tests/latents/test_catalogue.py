@@ -266,6 +266,13 @@ def test_an_sae_of_processed_weights_reads_and_edits_a_raw_model_as_it_would_its
             assert_same(logits_of(model(zoo.placed(TOKENS))).log_softmax(-1), expected.log_softmax(-1))
 
 
+def test_a_learned_scale_after_a_vision_models_mlp_is_part_of_its_output():
+    name, images = "dinov2_classifier", zoo.example("vit")[:1]
+    dictionary = catalogue_sae(model_of("module", name), "hook_mlp_out")
+    expected = Pass(transformer(name), images[0]).latents(dictionary)[:, :N_LATENTS]
+    assert_same(lch.sae.encode(dictionary.sae, model_of("module", name), images).dense(), expected)
+
+
 def test_an_older_loaders_name_for_the_mlps_input_is_corrected():
     model = model_of("module", "gemma2")
     hf_name = "model.layers.1.pre_feedforward_layernorm.output"
@@ -278,7 +285,7 @@ def test_an_older_loaders_name_for_the_mlps_input_is_corrected():
     ("host", "name", "hook", "options", "cause"),
     [
         *((host, "neox", "hook_resid_mid", {}, "parallel") for host in HOSTS),
-        ("module", "olmo2", "ln2.hook_normalized", {}, "no LayerNorm or RMSNorm"),
+        *(("module", name, "ln2.hook_normalized", {}, "no LayerNorm or RMSNorm") for name in ("olmo2", "bert")),
         ("module", "gptj", "ln2.hook_normalized", {}, "one norm serves both"),
         ("module", "bert", "hook_embed", {}, "module's path"),
         ("module", "gpt2", "attn.hook_z", {"head": 2}, "has 2 heads"),
@@ -313,3 +320,17 @@ def test_a_layer_of_a_cross_layer_transcoder_only_encodes():
     assert_same(lch.sae.encode(dictionary.sae, model, TOKENS).dense(), codes_by_hand("gemma2", dictionary))
     with pytest.raises(lch.CentroidError, match="cross-layer"):
         circuits.effects(model, circuits.Task(*PARTS), dictionary.sae)
+
+
+def test_a_references_passes_hold_fewer_tokens_if_it_has_many_latents(monkeypatch):
+    model, tokens = model_of("module"), zoo.tokens(4, 5)
+    dictionary = catalogue_sae(model, "hook_resid_mid")
+    monkeypatch.setattr("lch_lens.data.batching._LATENT_VALUES_PER_PASS", 5 * N_LATENTS)
+    monkeypatch.setattr("lch_lens.data.batching._GPU_FACTOR", 1)
+    shapes = []
+    with dictionary.sae.hook_sae_acts_post.register_forward_hook(lambda _, __, codes: shapes.append(codes.shape)):
+        reference = circuits.Reference.of(model, tokens, saes=dictionary.sae, processor=zoo.tokenizer())
+    assert max(shape.numel() for shape in shapes) == 5 * N_LATENTS
+    codes = torch.cat([SplicedPass(transformer("gpt2"), row).latents(dictionary)[1:, :N_LATENTS] for row in tokens])
+    (means,) = (mean for key, mean in reference._means.means.overall.items() if key.startswith("latents"))
+    assert_same(means, codes.mean(dim=0))

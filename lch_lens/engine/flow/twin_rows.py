@@ -45,12 +45,16 @@ def takes_tokens(anatomy: Anatomy) -> bool:
 
 
 def run_rows(
-    anatomy: Anatomy, rows: Int[Tensor, "2 pos"], reads: Mapping[Any, Read], *edits: PassEdit
+    anatomy: Anatomy,
+    rows: Int[Tensor, "2 pos"] | Float[Tensor, "1 *image"],
+    reads: Mapping[Any, Read],
+    *edits: PassEdit,
 ) -> dict[Any, Any] | None:
-    """Run two rows without the user's hooks, and return the reads; or None if the model can't take such an input."""
+    """Run a made-up input without the user's hooks, and return the reads; or None if the model can't take it."""
     tokens = rows.to(anatomy.activation_template.device)
     # Without a mask, a token that happens to be the model's pad token would be suspected of being padding.
-    batch = Batch(tokens, {"attention_mask": torch.ones_like(tokens)} if anatomy.takes_mask else {})
+    needs_mask = anatomy.takes_mask and not tokens.is_floating_point()
+    batch = Batch(tokens, {"attention_mask": torch.ones_like(tokens)} if needs_mask else {})
     try:
         with full_precision(), restored_generators(batch.input.device):
             return call_without_hooks(anatomy, partial(run, anatomy, batch, reads, edits))
