@@ -210,6 +210,16 @@ def test_effects_go_through_several_saes(host, name):
     assert_same(torch.tensor(table["effect"].tolist()), torch.autograd.grad(metric(whole), whole)[0][places(table)])
 
 
+@pytest.mark.parametrize(("host", "name"), [("module", "gemma2"), ("lens", "gpt2")])
+def test_evaluate_gives_the_loss_without_each_saes_error(host, name):
+    model, without_error = model_of(host, name), torch.tensor([*[1] * N_LATENTS, 0])
+    for site, dictionary in several_saes(model).items():
+        if site != "z_head0":
+            logits = by_hand(name, TOKENS[0], {dictionary: without_error})
+            expected = torch.nn.functional.cross_entropy(logits[:-1], TOKENS[0, 1:]).item()
+            assert lch.sae.evaluate(dictionary.sae, model, TOKENS[:1]).loss_spliced == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.usefixtures("few_steps")
 def test_a_circuit_is_found_in_the_middle_of_a_plain_models_stream():
     model, task = model_of("module"), circuits.Task(*PARTS)
@@ -320,6 +330,8 @@ def test_a_layer_of_a_cross_layer_transcoder_only_encodes():
     assert_same(lch.sae.encode(dictionary.sae, model, TOKENS).dense(), codes_by_hand("gemma2", dictionary))
     with pytest.raises(lch.CentroidError, match="cross-layer"):
         circuits.effects(model, circuits.Task(*PARTS), dictionary.sae)
+    with pytest.raises(lch.CentroidError, match="cross-layer"):
+        lch.sae.evaluate(dictionary.sae, model, TOKENS)
 
 
 def test_a_references_passes_hold_fewer_tokens_if_it_has_many_latents(monkeypatch):
@@ -329,7 +341,7 @@ def test_a_references_passes_hold_fewer_tokens_if_it_has_many_latents(monkeypatc
     monkeypatch.setattr("lch_lens.data.batching._GPU_FACTOR", 1)
     shapes = []
     with dictionary.sae.hook_sae_acts_post.register_forward_hook(lambda _, __, codes: shapes.append(codes.shape)):
-        reference = circuits.Reference.of(model, tokens, saes=dictionary.sae, processor=zoo.tokenizer())
+        reference = circuits.Reference.of(model, tokens, saes=dictionary.sae, processor=zoo.tokenizer(), progress=False)
     assert max(shape.numel() for shape in shapes) == 5 * N_LATENTS
     codes = torch.cat([SplicedPass(transformer("gpt2"), row).latents(dictionary)[1:, :N_LATENTS] for row in tokens])
     (means,) = (mean for key, mean in reference._means.means.overall.items() if key.startswith("latents"))

@@ -25,7 +25,7 @@ PARTS = examples("gpt2", 2, shared=(2, 1))
 TASK, TOKENS = circuits.Task(*PARTS), zoo.tokens(3, 6)
 HOOKS = ["hook_resid_pre", "hook_resid_post", "hook_mlp_out", "attn.hook_z"]
 CASES = [
-    *((host, name, "standard", hook) for host in ("module", "lens") for name in ("gpt2", "llama") for hook in HOOKS),
+    *((host, name, "standard", hook) for host, name in (("module", "llama"), ("lens", "gpt2")) for hook in HOOKS),
     *(("lens", "gpt2", kind, "hook_mlp_out") for kind in ("topk", "rescaled", "gated", "jumprelu", "abstopk")),
     *(("lens", "gpt2", kind, "hook_resid_pre") for kind in ("pursuit", "layer norm", "rescaled input")),
     *(

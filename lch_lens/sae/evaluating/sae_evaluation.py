@@ -26,7 +26,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.modes import to_float64
 from lch_lens.errors import DataError, check_count
 from lch_lens.latents.dictionary import for_inference, with_training_bos
-from lch_lens.latents.sae_sites import Place
+from lch_lens.latents.sae_sites import Place, require_own_decoder
 from lch_lens.latents.splice import Splice
 from lch_lens.models import anatomy_of
 from lch_lens.sae.evaluating.sae_report import Evaluation, EvaluationTotals
@@ -111,6 +111,7 @@ def evaluate_splice(
     first_example = next(read_pieces(), None)
     if first_example is None:
         raise DataError("The data is empty. Pass at least one text, image or example.")
+    require_own_decoder(splice.sae)
     passes = SplicedPasses(splice, preprocessor, first_example)
     sweep = _Sweep(preprocessor, read_pieces, batch_size, passes.most_tokens, progress)
 
