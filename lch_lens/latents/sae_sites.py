@@ -43,6 +43,9 @@ _EMBEDDINGS = "hook_embed"
 _BEFORE_GAIN = "ln2.hook_normalized"
 _CHANGED_BY_CENTRING = (_EMBEDDINGS, "resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post")
 """The places in the residual stream's space. TransformerLens's `center_writing_weights` takes the mean from each."""
+CENTROID_SPACE = "centroids"
+UNKNOWN_SPACE = "other activations"
+_STREAM_SPACE = "the residual stream"
 _RELOAD = "Load the model with the SAE's cfg.metadata.model_from_pretrained_kwargs, and no other processing."
 _NAME_A_MODULE = "If it was trained on a module's output, put that module's path in its cfg.metadata.{field}."
 _WHY_ABSENT = {
@@ -133,6 +136,39 @@ def places_of(sae: SAE, record: RowMetadata, anatomy: Anatomy) -> tuple[Place, P
     output_hook = replace(hook, name=metadata.hook_name_out, head=metadata.hook_head_index_out, field="hook_name_out")
     # Another SAE may stand in for the tensor that a transcoder reads.
     return replace(read, site=replace(read.site, follows_edits=True)), _place_of_hook(output_hook, anatomy)
+
+
+def decoder_space(sae: SAE) -> str | None:
+    """Return, in words, the space of an SAE's own decoder directions. None if its metadata doesn't say.
+
+    All that is added to the residual stream shares its space, at any layer. A hook that has no short name, such as a
+    module's path, gives `UNKNOWN_SPACE`.
+    """
+    metadata = sae.cfg.metadata
+    if metadata.lch_lens is not None:
+        record = RowMetadata.of(sae)
+        if record.kind == "centroids":
+            return CENTROID_SPACE
+        if record.span._kind is not None:
+            return _STREAM_SPACE
+    if hasattr(sae.cfg, "d_out"):
+        return _space_of_hook(metadata.hook_name_out, metadata.hook_head_index_out)
+    return _space_of_hook(metadata.hook_name, metadata.hook_head_index)
+
+
+def _space_of_hook(hook: str | None, head: int | None) -> str | None:
+    """Return, in words, the space of a hook's tensor, or of one head's part of it."""
+    if not hook:
+        return None
+    if ".hook_centroid" in hook:
+        return CENTROID_SPACE
+    name = _place_name(hook)
+    if name in _CHANGED_BY_CENTRING:
+        return _STREAM_SPACE
+    layer = _Hook(hook, head, None, was_on_bridge=False).layer
+    heads = "the heads" if head is None else f"head {head}"
+    spaces = {"mlp_in": "an MLP's input", "neurons": f"the neurons of layer {layer}", "z": f"{heads} of layer {layer}"}
+    return spaces.get(name, UNKNOWN_SPACE)
 
 
 def require_own_decoder(sae: SAE) -> None:

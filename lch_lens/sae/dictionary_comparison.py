@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from lch_lens.calls import public
 from lch_lens.data.distributed import Processes
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.latents.sae_sites import CENTROID_SPACE, UNKNOWN_SPACE, decoder_space
 from lch_lens.sae.codes import Codes
 
 _VALUES_AT_ONCE = 2**24
@@ -78,7 +79,8 @@ def dictionary_similarity(sae: SAE, other: SAE, *, seed: int = 0, progress: bool
 
     Args:
         sae: A SAELens SAE.
-        other: Another SAE, whose decoder directions have the same number of dimensions.
+        other: Another SAE, whose decoder directions are in the same space. An SAE of centroids and one of activations
+            are refused, as are two of unlike activations, such as the residual stream's and some heads'.
         seed: Seeds the random directions. The global generator is left alone.
         progress: Whether to show a progress bar.
 
@@ -89,6 +91,7 @@ def dictionary_similarity(sae: SAE, other: SAE, *, seed: int = 0, progress: bool
     Example:
         >>> similarity = lch.sae.dictionary_similarity(sae, sae)
     """
+    _require_one_space(sae, other)
     directions = sae.W_dec.float()
     other_directions = other.W_dec.to(directions.device, torch.float32)
     if directions.shape[1] != other_directions.shape[1]:
@@ -108,6 +111,19 @@ def dictionary_similarity(sae: SAE, other: SAE, *, seed: int = 0, progress: bool
             "random": in_random.cosine,
         }
     )
+
+
+def _require_one_space(sae: SAE, other: SAE) -> None:
+    """Refuse two SAEs whose metadata shows that their decoders' directions are in different spaces."""
+    space = decoder_space(sae)
+    other_space = decoder_space(other)
+    spaces = {space, other_space}
+    may_be_alike = None in spaces or (UNKNOWN_SPACE in spaces and CENTROID_SPACE not in spaces)
+    if space != other_space and not may_be_alike:
+        raise CentroidError(
+            f"One of these SAEs decodes to {space} and the other to {other_space}, so a cosine between their "
+            "directions means nothing. Compare them by what they do to the model, with lch.sae.evaluate."
+        )
 
 
 class _Matches(NamedTuple):

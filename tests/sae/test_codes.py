@@ -16,6 +16,7 @@ from lch_lens.sae import codes as codes_module
 from tests import oracle, zoo
 from tests.browser import opened
 from tests.sae import corpus
+from tests.sae.dictionaries import random_sae
 from tests.settings import assert_close
 
 SPAN, TEXTS = Span.mlp(1), corpus.texts(60)
@@ -145,6 +146,20 @@ def test_dictionary_similarity():
     assert sum(lch.plots.similarity_histogram(table).data[0].y) == 48
     with pytest.raises(lch.CentroidError, match="dimensions"):
         lch.sae.dictionary_similarity(other, sae_lens.TopKSAE(sae_lens.TopKSAEConfig(d_in=4, d_sae=8, k=2)))
+
+
+def test_dictionaries_are_compared_only_within_one_space():
+    stream, heads = random_sae(hook="hook_resid_pre"), random_sae(hook="attn.hook_z")
+    transcoder = random_sae("transcoder", "mlp.hook_in", layer=2)
+    assert len(lch.sae.dictionary_similarity(stream, transcoder)) == stream.cfg.d_sae
+    for sae, other, message in [
+        (trained(), random_sae(hook="hook_mlp_out"), "to centroids and the other to the residual stream"),
+        (random_sae(hook="mlp.hook_centroid"), random_sae(hook="mlp"), "the other to other activations"),
+        (heads, stream, "the heads of layer 1"),
+        (heads, random_sae(hook="attn.hook_z", layer=2), "the heads of layer 2"),
+    ]:
+        with pytest.raises(lch.CentroidError, match=message):
+            lch.sae.dictionary_similarity(sae, other)
 
 
 def test_a_probe_on_image_codes_and_their_grids(tmp_path):

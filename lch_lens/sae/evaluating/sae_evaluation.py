@@ -14,7 +14,7 @@ from jaxtyping import Float
 from sae_lens import SAE
 from torch import Tensor, nn
 
-from lch_lens.calls import public
+from lch_lens.calls import public, warn
 from lch_lens.circuits.interventions.edit_effects import SECONDS_BEFORE_BAR, checked_preprocessor
 from lch_lens.circuits.interventions.retained_text import read_examples
 from lch_lens.data.batching import BATCH_SIZE, Preprocessor, chunked
@@ -106,7 +106,9 @@ def evaluate_splice(
     def read_pieces() -> Iterator[Example]:
         for document in read_documents():
             if not is_empty(document):
-                yield from split_document(document, preprocessor)
+                pieces = split_document(document, preprocessor)
+                _warn_if_longer_than_trained(splice.sae, pieces[0])
+                yield from pieces
 
     first_example = next(read_pieces(), None)
     if first_example is None:
@@ -122,6 +124,16 @@ def evaluate_splice(
     if totals.n_tokens != n_tokens:
         raise DataError(f"{_READ_TWICE}, and this gave {n_tokens:,} tokens and then {totals.n_tokens:,}. Pass a list.")
     return totals.result(_describe(splice.written), passes.reason)
+
+
+def _warn_if_longer_than_trained(sae: SAE, example: Example) -> None:
+    """Warn if a text has positions beyond those that an SAE was trained on, where it may fit badly."""
+    size = sae.cfg.metadata.context_size
+    if size and example.tokens is not None and len(example.tokens) > size:
+        warn(
+            f"This SAE was trained on contexts of {size} tokens, and these texts are longer, so its figures may be "
+            f"worse than published ones. Pass pack={size} or max_tokens={size}."
+        )
 
 
 def _mean_and_count(batches: Iterable[Float[Tensor, "row d"]]) -> tuple[Float[Tensor, " d"], int]:

@@ -160,7 +160,9 @@ def test_a_long_text_is_split_or_cut_and_short_ones_can_be_packed():
     pieces = [long[: zoo.N_CTX], torch.cat([long[:1], long[zoo.N_CTX :]])]
     assert evaluate(sae, model, [long]).kl == pytest.approx(by_hand(sae, pieces)["kl"], rel=1e-4)
     assert evaluate(sae, model, [long], max_tokens=6).kl == pytest.approx(by_hand(sae, [long[:6]])["kl"], rel=1e-4)
-    packed = evaluate(sae, model, pack=16)
+    sae.cfg.metadata.context_size = 8
+    with pytest.warns(UserWarning, match="Pass pack=8"):
+        packed = evaluate(sae, model, pack=16)
     assert (packed.n_examples, packed.n_tokens) == (2, 22)
 
 
