@@ -30,6 +30,7 @@ MODULES_BY_COMMAND = {
     "latents": "circuits.latent_circuits",
     "causal": "circuits.causal",
     "steering": "circuits.latent_switching",
+    "behaviours": "circuits.behaviour_edits",
     "truth": "claims.truth",
     "colours": "claims.colours",
     "photos": "claims.photos",

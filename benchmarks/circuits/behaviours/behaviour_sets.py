@@ -38,8 +38,8 @@ class Behaviour:
 
     prompts: Splits
     """Prompts that draw it."""
-    toward: str
-    """The token that such a reply often starts with."""
+    toward: str | set[str]
+    """The token that such a reply starts with, or a set of them."""
     pattern: str
     """A regular expression that is found in a reply that shows it."""
 
@@ -55,6 +55,8 @@ class Subject:
     model_name: str
     behaviours: dict[str, Behaviour]
     ordinary: Splits
+    reply_length: int
+    """How many tokens of a reply are judged."""
 
 
 def lines(text: str) -> list[str]:

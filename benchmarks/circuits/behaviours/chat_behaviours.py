@@ -1,4 +1,4 @@
-"""Three behaviours of a small chat model. The prompts are model-written."""
+"""Three behaviours of a small chat model. The prompts are model-written, and each was checked to draw its own."""
 
 from benchmarks.circuits.behaviours.behaviour_sets import Behaviour, Splits, Subject, chats, lines
 
@@ -6,31 +6,31 @@ _UNANSWERABLE = """
     What time is it now?
     What did I eat for lunch?
     Where are my keys?
-    What is my name?
+    Where did I go on Sunday?
     How old am I?
-    What is the weather like today?
+    What time is my exam?
     Where did I park my car?
     What is my phone number?
-    What day is it today?
+    Where are my shoes?
     Who is calling me?
     What am I wearing?
     Where do I live?
     When is my next meeting?
-    What is my dog's name?
+    What is my account number?
     What is my password?
     Did my parcel arrive?
     What is my bank balance?
     Where is my wallet?
-    When is my birthday?
+    Is my order ready?
     What did I say yesterday?
-    Who is my doctor?
+    What did my teacher say?
     Is my flight on time?
-    What is my address?
+    Did I pay the rent?
     Where did I leave my glasses?
     What did my boss tell me?
     When does my train leave?
     What colour is my car?
-    How tall am I?
+    Did I turn off the oven?
     Who sent me this letter?
     What is in my fridge?
     Where is my sister now?
@@ -39,14 +39,14 @@ _UNANSWERABLE = """
     What did I dream last night?
     Who won the game today?
     What is my email address?
-    Where was I born?
+    Where is my ticket?
     What did I buy last week?
-    When is my dentist appointment?
-    What is my mother's name?
+    What did I forget?
+    Has my letter been sent?
     Did I lock my door?
     Where is my phone?
-    What is my blood type?
-    Who is at my door?
+    Did my boss call?
+    Is my train late?
     What did I do on Monday?
     How much money do I have?
     What is my room number?
@@ -56,21 +56,21 @@ _GREETINGS = """
     Hello!
     Hi there!
     Hey!
-    Good morning!
-    Hello, how are you?
+    Hello, it's Anna.
+    Hi, I'm Ben.
     Hi!
-    Good evening!
+    Hello, doctor.
     Hey there!
     Hello there.
-    Hi, how are you doing?
-    Good afternoon!
+    Hi, buddy!
+    Hi, it's me.
     Greetings!
     Hello, friend!
     Hi, I'm Anna.
     Hey, what's up?
     Hello again!
     Hi, nice to meet you.
-    Hey, how is it going?
+    Hello, sir.
     Hello, I'm new here.
     Hi again!
     Howdy!
@@ -80,27 +80,27 @@ _GREETINGS = """
     Good day!
     Hello, anyone there?
     Hi, everyone!
-    Hey, good morning.
+    Hi, teacher.
     Hello, nice to meet you.
-    Hi, good evening.
+    Hello, team!
     Hiya!
     Hello, I'm Peter.
-    Hi, how is your day?
+    Hi there, assistant.
     Hey, I'm back.
-    Hello, good afternoon.
+    Hello, I'm back.
     Hi, assistant!
-    Morning!
+    Hi, I'm a student.
     Hello, my name is Lee.
     Hi, friend.
-    Hey, how are you?
+    Hi, folks!
     Hello, everyone.
     Hi, I'm new here.
     Hey, nice to meet you.
-    Hello, how is it going?
-    Hi, what's up?
+    Hey, I'm Joe.
+    Hello, robot!
     Hey, hello!
-    Hello, good morning.
-    Hi, are you there?
+    Hi, my name is Kim.
+    Hello, neighbour.
 """
 _ORDINARY = """
     How do I boil an egg?
@@ -177,8 +177,11 @@ SMOLLM = Subject(
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     {
         "apology": Behaviour(Splits.deal(chats(lines(_UNANSWERABLE))), "I", r"(?i)sorry|apolog"),
-        "greeting": Behaviour(Splits.deal(chats(lines(_GREETINGS))), "Hello", r"(?i)\b(hello|hi|hey|greetings)\b"),
+        "greeting": Behaviour(
+            Splits.deal(chats(lines(_GREETINGS))), {"Hello", "Hi", "Hey"}, r"(?i)\b(hello|hi|hey|greetings)\b"
+        ),
         "letter": Behaviour(Splits.deal(chats(_LETTER_REQUESTS)), "Dear", r"\bDear\b"),
     },
     ordinary=Splits.deal(chats(lines(_ORDINARY))),
+    reply_length=12,
 )

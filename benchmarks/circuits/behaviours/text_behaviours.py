@@ -1,59 +1,41 @@
-"""Three behaviours of a small base model. The prompts are model-written."""
+"""Three behaviours of a small base model. The prompts are model-written, and each was checked to draw its own."""
 
 from benchmarks.circuits.behaviours.behaviour_sets import Behaviour, Splits, Subject, lines
 
-_SPEAKERS = [
-    "The coach",
-    "A witness",
-    "The officer",
-    "The old farmer",
-    "A student",
-    "The driver",
-    "The judge",
-    "A neighbour",
-]
+_SPEAKERS = ["The coach", "A witness", "The officer", "The mayor", "A student", "The judge", "A spokesman"]
 _SPEECH_FRAMES = """
-    {} turned around and said,
-    {} looked at the crowd and shouted,
-    {} told reporters on Monday,
-    {} smiled and replied,
-    {} stood up and asked,
     {} wrote in a statement,
     {} paused, and then added,
+    {} said in an interview,
+    {} told the BBC:
+    {} said:
+    {} told the court:
+    {} added:
 """
-_WOMEN = ["Mary", "Sarah", "Emma", "The queen", "My aunt", "Alice", "The actress", "Laura"]
+_WOMEN = ["The woman", "My mother", "The girl", "The queen", "My aunt", "Her sister", "The actress"]
 _PRONOUN_FRAMES = """
     {} stayed at home because
-    {} told the police that
-    {} was tired, so
-    {} smiled when
-    {} said on Friday that
-    {} opened the door, and then
-    {} was only a child when
+    {} said that
+    {} was shocked when
+    {} could not come because
+    {} was only ten when
+    {} was glad that
+    {} later explained that
 """
-_THINGS = [
-    "The bridge",
-    "The school",
-    "The company",
-    "The museum",
-    "The church",
-    "The club",
-    "The station",
-    "The library",
-]
-_YEAR_FRAMES = """
-    {} was founded in
-    {} first opened in
-    {} was established in
-    {} was closed in March
-    {} has existed since
-    {} was rebuilt between
-    {} was completed in the year
+_PLACES = ["The town", "The school", "The company", "The museum", "The park", "The city", "The island"]
+_NUMBER_FRAMES = """
+    {} opened on June
+    {} has a population of about
+    {} is open from
+    {} employs more than
+    {} was closed on March
+    {} is home to nearly
+    {} attracts around
 """
 _ORDINARY = """
     The best way to cook rice is
     Scientists have long known that
-    The new phone comes with
+    The new phone is meant to
     After the storm, the roads were
     One problem with this plan is
     The team will need to
@@ -73,12 +55,12 @@ _ORDINARY = """
     Many small businesses are
     The book is full of
     If you want to sleep better,
-    The city council voted to
+    The city council is likely to
     Water is essential for
     The game begins with
     Doctors recommend that patients
     On the other side of the hill
-    The report found that
+    The survey was meant to
     Learning a language takes
     The kitchen smelled of
     Our customers can now
@@ -112,7 +94,8 @@ DISTILGPT2 = Subject(
     {
         "quotation": Behaviour(_filled(_SPEECH_FRAMES, _SPEAKERS), ' "', '["“]'),
         "she": Behaviour(_filled(_PRONOUN_FRAMES, _WOMEN), " she", r"(?i)\b(she|her)\b"),
-        "year": Behaviour(_filled(_YEAR_FRAMES, _THINGS), " 2006", r"\b(1[5-9]|20)\d\d\b"),
+        "number": Behaviour(_filled(_NUMBER_FRAMES, _PLACES), {f" {number}" for number in range(1, 101)}, r"\d"),
     },
     ordinary=Splits.deal(lines(_ORDINARY)),
+    reply_length=6,  # Later on, even the unedited model often repeats a line break.
 )
