@@ -73,6 +73,7 @@ _SMALL_CIRCUIT = 64
 _FINALISTS_FROM = HARD_FROM / 2
 """The share of the run after which each step's circuit may become a finalist."""
 _MOST_FINALISTS = 6
+_MOST_SPARING_FINALISTS = 3
 _PAIRS_FOR_FINALISTS = 32
 
 _BYTES_KEPT = 2**28
@@ -188,7 +189,8 @@ class Fitter:
     def _n_steps(self, size: int) -> int:
         """Return how many optimiser steps a fit takes: enough for several epochs, within fixed limits."""
         steps_per_epoch = math.ceil(len(self.pairs) / _PAIRS_PER_STEP)
-        fewest_steps = 2 * _FEWEST_STEPS if size <= _SMALL_CIRCUIT else _FEWEST_STEPS
+        # A sparing fit's steps are costly, and it starts near enough not to need the longer run.
+        fewest_steps = 2 * _FEWEST_STEPS if size <= _SMALL_CIRCUIT and self.sparing is None else _FEWEST_STEPS
         return min(max(_EPOCHS * steps_per_epoch, fewest_steps), _MOST_STEPS)
 
     def learn(
@@ -254,7 +256,7 @@ class Fitter:
         for ids in reversed(circuits):
             latest_by_members.setdefault(frozenset(ids.tolist()), ids)
         distinct = list(latest_by_members.values())
-        stride = math.ceil(len(distinct) / _MOST_FINALISTS)
+        stride = math.ceil(len(distinct) / (_MOST_FINALISTS if self.sparing is None else _MOST_SPARING_FINALISTS))
         finalists = distinct[::stride]
         if len(finalists) == 1:
             return finalists[0]
