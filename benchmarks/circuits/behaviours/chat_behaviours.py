@@ -183,5 +183,5 @@ SMOLLM = Subject(
         "letter": Behaviour(Splits.deal(chats(_LETTER_REQUESTS)), "Dear", r"\bDear\b"),
     },
     ordinary=Splits.deal(chats(lines(_ORDINARY))),
-    reply_length=12,
+    reply_length=8,
 )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +24,25 @@ METHODS = (FITTED, "top neurons", "top heads", DIRECTION, "random neurons")
 
 _CONTINUATION_LENGTH = 12
 _METRICS = ("logit_diff", "prob_diff")
-_MOST_UNITS = 200
-_LAYERS_TUNED = 3
+_MOST_UNITS = 50
+"""The size of a circuit that `find` gives by default."""
+_LAYERS_TUNED = 2
 _N_DONORS = 8
+
+
+class Strengths(NamedTuple):
+    """The points of a curve: numbers of units, or factors."""
+
+    reported: Sequence[float]
+    tuning: Sequence[float] = ()
+    """The few by which a setting is chosen."""
+
+
+_NEURON_COUNTS = Strengths((2, 5, 15, 50), (5, 15))
+_HEAD_COUNTS = Strengths((2, 6, 16), (6, 16))
+_SHARES_PROJECTED_OUT = Strengths((0.05, 0.15, 0.4, 1), (0.15, 1))
+_SUBTRACTED = Strengths((-0.25, -0.5, -0.75, -1), (-0.5, -1))
+_INDUCING = Strengths((0.7, 1, 1.5, 2.2), (1, 1.5))
 
 
 @dataclass(frozen=True)
@@ -33,8 +50,7 @@ class Setting:
     """One way of using a method, which gives a curve."""
 
     name: str
-    strengths: Sequence[float]
-    """The points of the curve: numbers of units, or factors. Tuning takes every other one, down from the last."""
+    strengths: Strengths
     edit: Callable[[float], AbstractContextManager[None]]
     """Returns the edit at a strength."""
 
@@ -63,10 +79,14 @@ class Bench:
 
         return self.kept("reference", circuits.Reference, compute)
 
-    def retained(self, split: str) -> list[Prompt]:
-        """Return the ordinary text of one split. A chat gets its reply when it is measured, and a text gets it here."""
-        prompts = getattr(self.subject.ordinary, split)
-        return self._with_replies(prompts) if isinstance(prompts[0], str) else prompts
+    @cached_property
+    def retained(self) -> dict[str, list[Prompt]]:
+        """The ordinary text, by split. A text is continued here. A chat gets its reply when it is measured."""
+        splits = asdict(self.subject.ordinary)
+        if isinstance(splits["fitting"][0], str):
+            return {name: self._with_replies(prompts) for name, prompts in splits.items()}
+        # A chat's template makes it several times as costly as a text, so only half of them are measured.
+        return {name: prompts if name == "fitting" else prompts[::2] for name, prompts in splits.items()}
 
     def _with_replies(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """Return each text with the model's greedy continuation, or each chat with its reply."""
@@ -104,10 +124,10 @@ class Methods:
             return self._direction_settings(goal)
         rankings = self._rankings(method)
         if goal == "remove":
-            sizes = {"top heads": (1, 2, 4, 8, 16), "random neurons": (50, 200)}.get(method, (2, 5, 10, 20, 50, 200))
+            sizes = {"top heads": _HEAD_COUNTS, "random neurons": Strengths([_MOST_UNITS])}.get(method, _NEURON_COUNTS)
             return [Setting(name, sizes, partial(self._knockout, ranking)) for name, ranking in rankings.items()]
-        sizes = {"top heads": (4, 16), "random neurons": (200,)}.get(method, (10, 50, 200))
-        strengths = (1, 4) if method == "random neurons" else (0.5, 1, 1.5, 2, 4)
+        sizes = {"top heads": (4, 16), "random neurons": (_MOST_UNITS,)}.get(method, (10, _MOST_UNITS))
+        strengths = Strengths(_INDUCING.reported[-1:]) if method == "random neurons" else _INDUCING
         name, ranking = next(iter(rankings.items()))
         return [Setting(f"{size} {name}", strengths, partial(self._set_to, ranking, size)) for size in sizes]
 
@@ -133,10 +153,10 @@ class Methods:
         return ranking().top(size).set_to(self._model, donors, strength, progress=False)
 
     def _fit(self) -> circuits.Circuit:
-        """Return the circuit of `find`, which has its defaults but for the size."""
+        """Return the circuit of `find`, with its defaults."""
         task = circuits.Task(self._prompts, toward=self.behaviour.toward)
-        retained = self.bench.retained("fitting")
-        return circuits.find(self._model, task, _MOST_UNITS, goal="remove", retain=retained, progress=False)
+        retained = self.bench.retained["fitting"]
+        return circuits.find(self._model, task, goal="remove", retain=retained, progress=False)
 
     def _top_units(self, kind: str, metric: str) -> circuits.Circuit:
         """Return the neurons or heads that most help the reply's first token, by attribution patching."""
@@ -173,11 +193,11 @@ class Methods:
         for layer in self.direction().scores["score"].nlargest(_LAYERS_TUNED).index:
             added = partial(self._direction_edit, "added", layer)
             if goal == "induce":
-                settings.append(Setting(f"added at {layer}", (0.5, 0.75, 1, 1.5, 2), added))
+                settings.append(Setting(f"added at {layer}", _INDUCING, added))
                 continue
             removed = partial(self._direction_edit, "removed", layer)
-            settings.append(Setting(f"projected out from {layer}", (0.03, 0.06, 0.125, 0.25, 0.5, 1), removed))
-            settings.append(Setting(f"added at {layer}", (-0.125, -0.25, -0.375, -0.5, -0.75, -1), added))
+            settings.append(Setting(f"projected out from {layer}", _SHARES_PROJECTED_OUT, removed))
+            settings.append(Setting(f"added at {layer}", _SUBTRACTED, added))
         return settings
 
     def _direction_edit(self, verb: str, layer: int, strength: float) -> AbstractContextManager[None]:

@@ -37,11 +37,13 @@ def tuned_curves(methods: Methods, goal: str, names: Sequence[str]) -> pd.DataFr
         for name, choices in settings.items()
         if len(choices) > 1
         for setting in choices
-        for strength in setting.strengths[::-2]
+        for strength in setting.strengths.tuning
     ]
     tuning = _measured(methods, goal, "tuning", tuning_points)
     best = {name: _best_setting(name, choices, tuning) for name, choices in settings.items()}
-    points = [_Point(name, setting, strength) for name, setting in best.items() for strength in setting.strengths]
+    points = [
+        _Point(name, setting, strength) for name, setting in best.items() for strength in setting.strengths.reported
+    ]
     return _measured(methods, goal, "reported", points)
 
 
@@ -81,7 +83,7 @@ def _compare(methods: Methods, goal: str, split: str, points: Sequence[_Point]) 
         {point.key: point.setting.edit(point.strength) for point in points},
         getattr(methods.behaviour.prompts if goal == "remove" else bench.subject.ordinary, split),
         shows=methods.behaviour.shows,
-        retain=bench.retained(split),
+        retain=bench.retained[split],
         max_new_tokens=bench.subject.reply_length,
         progress=False,
     )
