@@ -159,7 +159,8 @@ def _score_layers(
     trials = LayerTrials(preprocessor, settings.batch_size, *held_out)
     vectors = _vectors(anatomy, positives.fitting_sums, negatives.fitting_sums)
     rows = []
-    with Processes().bar(len(layers), "Layers", shown=settings.progress, delay=_SECONDS_BEFORE_BAR) as bar:
+    bar = Processes().bar(len(layers), "Layers", shown=settings.progress, delay=_SECONDS_BEFORE_BAR, unit=" layers")
+    with bar:
         for layer, vector in zip(layers, vectors, strict=True):
             rows.append(trials.score(vector, layer) if vector.any() else LayerScore(0.0, 0.0, 0.0, 0.0))
             bar.update()
