@@ -55,3 +55,10 @@ def signal_handlers():
 def few_steps(monkeypatch):
     """For tests of what is done with a circuit, and not of how well it was chosen."""
     monkeypatch.setattr("lch_lens.circuits.fitting.fitter._MOST_STEPS", 5)
+
+
+@pytest.fixture(autouse=True)
+def short_own_text(request, monkeypatch):
+    """Every report has a tiny model write some text, which takes a pass for each token."""
+    if not any(map(request.node.get_closest_marker, ("docs", "hub", "large", "slow"))):
+        monkeypatch.setattr("lch_lens.circuits.fitting.retention._OWN_LENGTH", 4)
