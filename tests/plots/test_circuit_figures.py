@@ -34,6 +34,8 @@ def test_two_prompts_on_the_command_line_and_their_page_in_a_browser(tmp_path, c
     with opened(tmp_path / "a.html") as page:
         playwright.expect(page.locator(".figures")).to_contain_text(f"{circuit.report.error:.0%}")
         playwright.expect(page.locator("#curve title").first).to_contain_text("unexplained, on fitted pairs, at 1")
+        playwright.expect(page.locator(".figures")).to_contain_text(f"Side effects{circuit.report.side_effects.kl:.2g}")
+        playwright.expect(page.locator("#curve svg").last).to_contain_text("KL divergence of the knockout")
         playwright.expect(page.locator(".map th")).to_contain_text(["the", "<b>", "</script>", " cat"])
         assert page.locator("b").count() == 0
         unit = circuit.to_frame().query("kind == 'neurons'").index[0]

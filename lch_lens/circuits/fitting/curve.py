@@ -105,15 +105,18 @@ def report_and_curve(
         _warn_if_large_effects_are_omitted(fitter, ids, top_ids)
     n_fitted = 0 if held_out else len(pairs)
     report = tested.report((_CIRCUIT, full_size), n_fitted, experiment.data.n_skipped)
-    side_effects = side_effect_test.measure([*circuit_by_size.values(), random_ids, top_ids])
+    # The controls' damage costs passes, and is of interest only beside a circuit that was fitted to do little.
+    controls = {} if fitter.sparing is None else {_RANDOM: random_ids, _TOP: top_ids}
+    side_effects = side_effect_test.measure([*circuit_by_size.values(), *controls.values()])
     if isinstance(side_effects, str):
         return with_side_effects(report, side_effects), pd.DataFrame(rows, columns=_COLUMNS)
 
-    *by_size, of_random, of_top = side_effects
+    by_size = side_effects[: len(rows)]
     for row, of_size in zip(rows, by_size, strict=True):
         row["kl"] = of_size.kl
         row["kl_low"], row["kl_high"] = of_size.intervals["kl"]
-    rows[-1] |= {"random_kl": of_random.kl, "top_kl": of_top.kl}
+    for ranking, of_control in zip(controls, side_effects[len(rows) :], strict=True):
+        rows[-1][f"{ranking}kl"] = of_control.kl
     return with_side_effects(report, by_size[-1]), pd.DataFrame(rows, columns=_COLUMNS)
 
 

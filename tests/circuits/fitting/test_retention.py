@@ -15,6 +15,7 @@ from lch_lens.cli import main
 from lch_lens.patching import patcher
 from tests import zoo
 from tests.circuits.helpers import QUIET, logits_of, model_of, planted, task_and_judge
+from tests.sae.dictionaries import random_sae
 from tests.settings import FIXTURES, torchrun
 
 pytestmark = QUIET
@@ -70,11 +71,14 @@ def test_real_passes_find_the_damage_that_the_estimate_misses(monkeypatch):
         ("module", "gpt2", {"by_position": True}),
         ("module", "gpt2", {"units": "edges", "baseline": "zero"}),
         ("module", "llama", {"baseline": "counterfactual"}),
+        ("lens", "gpt2", {"units": "latents"}),
         ("module", "mixtral", {"units": "experts"}),
     ],
 )
 def test_the_report_and_the_curve_have_the_kl_of_the_knockout(host, name, options, tmp_path):
     model, task = model_of(host, name), task_and_judge("gpt2", 8, ragged=False)[0]
+    saes = [random_sae("topk", "hook_mlp_out")] if options.get("units") == "latents" else []
+    options = options | {"units": saes} if saes else options
     circuit = circuits.find(model, task, 6, retain=TEXTS, **{"goal": "remove"} | options)
     unseen = TEXTS[::4] if circuit.goal == "remove" else TEXTS
     for row in circuit.curve.query("kl > 0").itertuples():
@@ -83,7 +87,7 @@ def test_the_report_and_the_curve_have_the_kl_of_the_knockout(host, name, option
     assert circuit.report.side_effects.kl == circuit.curve["kl"].iloc[-1] > 0
     assert astuple(circuits.side_effects(model, circuit.knockout(model), unseen))[:5] == figures
     circuit.save(tmp_path / "a")
-    loaded = circuits.Circuit.load(tmp_path / "a")
+    loaded = circuits.Circuit.load(tmp_path / "a", saes=saes)
     assert (loaded.report, loaded.summary()) == (circuit.report, circuit.summary())
     assert astuple(loaded.evaluate(model, task, retain=TEXTS).side_effects)[:5] == figures
 
