@@ -402,6 +402,11 @@ def notes_of(anatomy: Anatomy) -> Mapping[Hashable, Any]:
     return blocks[0].notes if blocks else {}
 
 
+def current_pass(anatomy: Anatomy) -> ForwardPass:
+    """Return the innermost `with` block that follows a model in this thread, for a site's view to ask of its pass."""
+    return _open_blocks_on(anatomy)[-1]
+
+
 def _open_blocks_in_this_thread() -> list[ForwardPass]:
     """Return the open `with following(...)` blocks that act on this thread's passes of any model, outermost first."""
     blocks = list(_OPEN_BLOCKS)  # A copy, as another thread may open or close one.

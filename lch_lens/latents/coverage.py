@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,23 +21,39 @@ from sae_lens.util import get_special_token_ids
 from torch import Tensor, nn
 
 from lch_lens.data.rows import Rows
+from lch_lens.engine.batch import Batch
+from lch_lens.engine.forward import ForwardPass
+from lch_lens.engine.positions import TokenLayout
 from lch_lens.errors import CentroidError, DataError
+from lch_lens.models.parts.sites import Site
 from lch_lens.models.pretrained.preprocessing import published_processor
 from lch_lens.models.pretrained.tokens import bos_of
 
 
 @dataclass(frozen=True)
 class SinkLimit:
-    """A token is a sink if its row is further than `radius` from `centre`."""
+    """A token is a sink if its row is further than `radius` from `centre`.
+
+    The mean of a row's entries doesn't count, since TransformerLens's processing of the weights may take it out.
+    """
 
     centre: list[float]
     radius: float
 
     def admits(self, rows: Float[Tensor, "*rows d"]) -> Bool[Tensor, "*rows"]:
         """Return which rows aren't sinks. A row that isn't finite is admitted, so that its fault isn't hidden."""
-        rows = rows.detach().float()
-        distances = (rows - rows.new_tensor(self.centre)).norm(dim=-1)
+        distances = deviations_from(self._centre, rows).norm(dim=-1)
         return ~(distances.isfinite() & (distances > self.radius))
+
+    @cached_property
+    def _centre(self) -> Float[Tensor, " d"]:
+        return torch.tensor(self.centre, device="cpu")
+
+
+def deviations_from(centre: Float[Tensor, " d"], rows: Float[Tensor, "*rows d"]) -> Float[Tensor, "*rows d"]:
+    """Return the vectors whose lengths a `SinkLimit` bounds."""
+    deviations = rows.detach().float() - centre.to(rows.device, torch.float32)
+    return deviations - deviations.mean(dim=-1, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -62,6 +79,23 @@ class Coverage:
         """Whether every token is covered."""
         return not (self.limits_positions or self.excluded_tokens or self.sink_limits)
 
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Coverage:
+        """Return the coverage that `dataclasses.asdict` made into `fields`, which a checkpoint holds as JSON."""
+        limits = {kind: SinkLimit(**limit) for kind, limit in fields["sink_limits"].items()}
+        return cls(tuple(fields["positions"]), fields["context_size"], tuple(fields["excluded_tokens"]), limits)
+
+    def write_to(self, sae: SAE) -> None:
+        """State this coverage in the metadata of an SAE that has our record, as far as possible in SAELens's terms."""
+        metadata = sae.cfg.metadata
+        metadata.seqpos_slice = list(self.positions)
+        metadata.exclude_special_tokens = list(self.excluded_tokens) or False
+        metadata.lch_lens["sinks"] = asdict(self)["sink_limits"]
+
+    def without_limits(self, *kinds: str) -> Coverage:
+        """Return this coverage without its limits on some kinds of row, for a caller who doesn't have those."""
+        return replace(self, sink_limits={kind: limit for kind, limit in self.sink_limits.items() if kind not in kinds})
+
     def mask(
         self,
         position: Int[Tensor, "*rows"],
@@ -80,9 +114,17 @@ class Coverage:
             activations: The unedited tensor that the SAE stands in for. It is needed only if it has a sink limit.
             centroids: The centroids, likewise.
         """
-        is_covered = self._is_in_slice(position, length) & ~torch.isin(token, token.new_tensor(self.excluded_tokens))
+        is_covered = self._is_in_slice(position, length)
+        for excluded in self.excluded_tokens:
+            is_covered = is_covered & (token != excluded)
+        return self._without_sinks(is_covered, {"activations": activations, "centroids": centroids})
+
+    def _without_sinks(
+        self, is_covered: Bool[Tensor, "*#rows"], rows_by_kind: Mapping[str, Tensor | None]
+    ) -> Bool[Tensor, "*rows"]:
+        """Return a mask of tokens without those whose rows are beyond a sink limit."""
         for kind, limit in self.sink_limits.items():
-            rows = activations if kind == "activations" else centroids
+            rows = rows_by_kind.get(kind)
             if rows is None:
                 raise DataError(
                     f"This SAE knows sinks by their {kind}, which these rows lack. Extract the store with "
@@ -91,14 +133,46 @@ class Coverage:
             is_covered = is_covered & limit.admits(rows).to(is_covered.device)
         return is_covered
 
-    def row_mask(self, rows: Rows) -> Bool[Tensor, " row"]:
-        """Return which rows are covered. They must be of whole examples, and their last activation the SAE's target."""
-        _, example = rows.example.unique(return_inverse=True)
-        lengths = torch.zeros_like(rows.position).scatter_reduce(0, example, rows.position + 1, "amax")
+    def batch_mask(self, batch: Batch, n_positions: int, **rows_by_kind: Tensor) -> Bool[Tensor, "batch pos"]:
+        """Return which tokens of a batch are covered, and aren't padding. The keywords are those of `mask`."""
+        if batch.is_text:
+            is_real = batch.token_mask
+            token = batch.input
+        else:
+            is_real = torch.ones(len(batch), n_positions, dtype=torch.bool, device=batch.input.device)
+            token = torch.tensor(-1, device=is_real.device)
+        position = is_real.cumsum(dim=1) - 1
+        return is_real & self.mask(position, token, position[:, -1:] + 1, **rows_by_kind)
+
+    def pass_mask(
+        self, forward: ForwardPass, site: Site, tensor: Tensor, layout: TokenLayout, **rows_by_kind: Tensor
+    ) -> Bool[Tensor, "*rows"]:
+        """Return which vectors of a site's `tensor` are covered in this pass, which may continue from a cache."""
+        shape = tensor.shape[:-1]
+        if layout.axis is None or len(shape) != 2:
+            return self._without_sinks(tensor.new_ones(shape, dtype=torch.bool), rows_by_kind)
+        stop = slice(*self.positions).stop
+        if forward.input.n_past and not self.context_size and stop is not None and stop < 0:
+            raise CentroidError(
+                "This SAE's seqpos_slice counts from a text's end, which a pass that continues from a cache doesn't "
+                "know. Set sae.cfg.metadata.context_size to the length of its training texts."
+            )
+        position = forward.positions_of(tensor, layout)
+        token = forward.input.known_tokens
+        if token is None or token.shape != shape or not forward.anatomy.follows_tokens(site):
+            token = position.new_full((), -1)
+        length = position[:, -1:] + 1
+        return self.mask(position, token.to(position.device), length, **rows_by_kind).expand(shape)
+
+    def row_mask(self, rows: Rows, lengths: Int[Tensor, " row"] | None = None) -> Bool[Tensor, " row"]:
+        """Return which rows are covered. Their last activation, if they have any, must be what the SAE stands in for.
+
+        Rows that aren't of whole examples need `lengths`, from `example_lengths`.
+        """
         return self.mask(
             rows.position,
             rows.token,
-            lengths[example],
+            example_lengths(rows.example, rows.position) if lengths is None else lengths,
             activations=rows.activations[-1] if rows.activations else None,
             centroids=rows.centroids[0] if rows.centroids else None,
         )
@@ -117,6 +191,12 @@ class Coverage:
         if bounds.stop is None:
             return is_inside
         return is_inside & (position < (bounds.stop if bounds.stop >= 0 else end + bounds.stop))
+
+
+def example_lengths(example: Int[Tensor, " row"], position: Int[Tensor, " row"]) -> Int[Tensor, " row"]:
+    """Return for each row the number of tokens in its example."""
+    _, index = example.unique(return_inverse=True)
+    return torch.zeros_like(position).scatter_reduce(0, index, position + 1, "amax")[index]
 
 
 def coverage_of(sae: SAE, model: nn.Module | None, tokenizer: Any = None, *, for_scores: bool = False) -> Coverage:

@@ -6,7 +6,8 @@ Only the latents that are active in the batch or in the baseline are carried on 
 autograd graph, and is run again in the backward pass only if a gradient has to go through it.
 
 An SAE encodes once in a pass. Where nested `with` blocks edit its latents, each goes on from the codes that the last
-one left, and whatever else has changed the tensor in between is part of the error.
+one left, and whatever else has changed the tensor in between is part of the error. Tokens that the SAE doesn't cover
+are left as they are, whatever the masks say.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from lch_lens.engine.edits import ByPosition, Edit, FirstPosition, Scattered, Value
@@ -41,6 +42,12 @@ class _Tokens(NamedTuple):
     """Which of its axes has the positions, and which of those are padding."""
     positions: Callable[[], Int[Tensor, "#batch pos"]]
     """Returns each token's position among its row's real tokens."""
+    is_covered: Bool[Tensor, "*rows 1"] | None
+    """Which tokens the SAE covers, or None if all."""
+
+    def where_covered(self, values: Tensor) -> Tensor:
+        """Return `values` with zeros at the tokens that the SAE doesn't cover."""
+        return values if self.is_covered is None else values.where(self.is_covered.to(values.device), 0)
 
     def mask_by_token(self, mask: GroupMask, codes: Tensor, units: LatentSelection = slice(None)) -> Tensor:
         """Return some units' mask as it broadcasts over a pass's `codes`, giving each token its position's entries."""
@@ -108,10 +115,11 @@ class LatentEdit:
         if (mask.values if isinstance(mask, Scattered) else mask).requires_grad:
             forward.graph.open()
         actual, layout = forward.tensor_and_layout(site, raw)
-        tokens = _Tokens(layout, partial(forward.positions_of, actual, layout))
         if self.splice.read is not self.splice.written and not pending_inputs:
             raise never_reached_error(self.splice.input)
         sae_input = pending_inputs.pop() if pending_inputs else actual
+        is_covered = self.splice.covered_in_pass(forward, raw, sae_input) if self.splice.coverage_sites else None
+        tokens = _Tokens(layout, partial(forward.positions_of, actual, layout), is_covered)
         active = self._active_codes(forward, site, sae_input, tokens)
         codes, scale, offset = active.encoded
         keep = tokens.mask_by_token(self.latent_mask, codes, active.latents)
@@ -126,7 +134,7 @@ class LatentEdit:
             active.latents
         )
         shift = (1 - keep_error) * (active.error_baseline + offset - actual.to(offset)) + scale * decoded
-        return forward.apply_edit(self._shift_edit(site, shift), site, raw)
+        return forward.apply_edit(self._shift_edit(site, tokens.where_covered(shift)), site, raw)
 
     def _shift_edit(self, site: Site, shift: Tensor) -> Edit:
         """Return the plain edit that adds `shift`, at only those positions that this edit may change."""
@@ -167,7 +175,7 @@ class LatentEdit:
         change = (keep - 1) * (codes - active.baseline)
         edited = self._shift_edit(site, change).apply(codes, tokens.layout, tokens.positions)
         all_codes = edited.new_zeros(*edited.shape[:-1], self.splice.sae.cfg.d_sae)
-        all_codes[..., active.latents] = edited
+        all_codes[..., active.latents] = tokens.where_covered(edited)
         return active.encoded._replace(codes=all_codes)
 
 

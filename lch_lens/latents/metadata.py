@@ -2,7 +2,8 @@
 
 The model's identity decides that. But the same model gives other rows with another readout function, and may after
 TransformerLens's processing. So the record also has a *probe*: a made-up input, and a few entries of the rows that the
-model gave for it. A record of version 1 has only the probe.
+model gave for it. A record of version 1 has only the probe. From version 3, `train_sae` also states which tokens the
+SAE covers (`coverage.py`).
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ from lch_lens.spans import Span, span_from_fields, span_from_name, span_to_field
 if TYPE_CHECKING:
     from sae_lens import SAE
 
-VERSION = 2
+VERSION = 3
 READOUT_INFIX = "_with_readout_"
 """In the hook name of an SAE of centroids with a readout, this and a digest of the readout follow the span's name."""
 OWN_CENTROID_SUFFIX = "_own"

@@ -28,6 +28,7 @@ from lch_lens.engine.centroids.closed_form import Gains, mlp_centroid, neuron_ga
 from lch_lens.engine.centroids.readout import check_readout
 from lch_lens.engine.modes import gradients_enabled
 from lch_lens.errors import CentroidError, SpanError
+from lch_lens.latents.coverage import coverage_of
 from lch_lens.latents.dictionary import for_inference
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.models import anatomy_of
@@ -87,6 +88,7 @@ class MlpLatents:
     Attributes:
         sae: The SAE, in its form for inference.
         anatomy: The anatomy of the model.
+        coverage: The tokens at which its latents are counted and steered: those that the SAE covers, but never BOS.
         located: The MLP's span on the model.
         layer: The MLP's layer.
         hidden: The MLP's layer of neurons.
@@ -96,7 +98,7 @@ class MlpLatents:
         r: ``W_out v`` for the readout `v`, which is how much each neuron's output adds to the readout.
     """
 
-    def __init__(self, sae: SAE, model: nn.Module) -> None:
+    def __init__(self, sae: SAE, model: nn.Module, tokenizer: object = None) -> None:
         self.sae = for_inference(sae)
         self.anatomy = anatomy_of(model)
         record = RowMetadata.of(self.sae)
@@ -118,6 +120,7 @@ class MlpLatents:
             )
         record.require_model(self.anatomy, None)
 
+        self.coverage = coverage_of(self.sae, model, tokenizer, for_scores=True)
         self.layer = mlp.layer
         self.hidden = mlp.hidden
         self.request = Request(check_readout(record.readout), allows_zero=True)
@@ -162,6 +165,19 @@ class MlpLatents:
         """Return the MLP's centroids by the closed form, from `[pre]` or `[pre, up]`. Don't differentiate them."""
         up = neuron_inputs[1] if len(neuron_inputs) > 1 else None
         return mlp_centroid(neuron_gains(self.hidden, neuron_inputs[0], up, self.r), self.weights)
+
+    @torch.no_grad()
+    def rows_for_sink_limits(self, x: Float[Tensor, "*rows d"]) -> dict[str, Float[Tensor, "*rows d"]]:
+        """Return by kind the rows that `coverage` needs to tell sinks, given the MLP's inputs. Most SAEs need none."""
+        rows = {}
+        if "centroids" in self.coverage.sink_limits:
+            rows["centroids"] = self.centroids_at(x)
+        if "activations" in self.coverage.sink_limits:
+            pre, *up = self._neuron_inputs(x.to(self.dtype))
+            post = self.hidden.activation(pre) * (up[0] if up else 1)
+            weight, bias = self.hidden.out.map.read()
+            rows["activations"] = functional.linear(post, weight.T.to(post), None if bias is None else bias.to(post))
+        return rows
 
     def centroids_at(self, x: Float[Tensor, "*rows d"], *, follows_weights: bool = False) -> Float[Tensor, "*rows d"]:
         """Return the MLP's centroids at some inputs, in a form that can be differentiated in those inputs.

@@ -74,7 +74,9 @@ def _sketch_of(sae: SAE) -> _EncoderSketch:
     lengths = encoder.norm(dim=0).clamp(min=_TINY)
     arbitrary_row = torch.arange(len(encoder), device="cpu").square().cos().to(encoder)
     invariants = {"W_enc": (arbitrary_row @ encoder) / lengths}
-    invariants |= {name: getattr(sae, name).float() / lengths for name in _SCALED_WITH_A_LATENT if hasattr(sae, name)}
+    for name in _SCALED_WITH_A_LATENT:
+        if getattr(sae, name, None) is not None:
+            invariants[name] = getattr(sae, name).float() / lengths
     if sae.cfg.apply_b_dec_to_input:
         invariants["b_dec"] = sae.b_dec.float()
     if getattr(sae.cfg, "rescale_acts_by_decoder_norm", False):

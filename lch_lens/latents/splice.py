@@ -2,7 +2,7 @@
 
 The tensor that an SAE stands in for is its decoded codes plus its reconstruction error. Decoding is
 ``scale · codes W + offset``, so each latent adds its own row of `W`, and can be changed alone. `latent_edit.py` does
-that during a pass.
+that during a pass. At a token that the SAE doesn't cover, the codes are zero and nothing is edited.
 """
 
 from __future__ import annotations
@@ -12,14 +12,15 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from sae_lens import SAE
 from torch import Tensor
 
 from lch_lens.engine.edits import FirstPosition, Value
-from lch_lens.engine.forward import notes_of
+from lch_lens.engine.forward import ForwardPass, current_pass, notes_of
 from lch_lens.engine.positions import Pos
 from lch_lens.errors import CentroidError
+from lch_lens.latents.coverage import coverage_of
 from lch_lens.latents.dictionary import fingerprint, for_inference
 from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
 from lch_lens.latents.latent_edit import GroupMask, LatentEdit
@@ -48,6 +49,8 @@ class Splice:
             blocks.
         edited_codes: A site that shows those codes, and then their scale and offset, along its last axis. That axis is
             empty if no outer `with` block has edited the latents.
+        coverage: Which tokens the SAE covers.
+        coverage_sites: A site that shows 1 at those tokens and 0 at the others, or none if it covers them all.
         latents: The SAE's latents, as units.
         error: Its reconstruction error, as one unit.
     """
@@ -63,6 +66,9 @@ class Splice:
         mark = fingerprint(self.sae)
         self.note = (self.input.module, written_site.module, written_site.side, self.written.name, mark)
         self.edited_codes = replace(written_site, view=partial(self._view_edited_codes, anatomy))
+        self.coverage = coverage_of(self.sae, anatomy.model)
+        coverage_site = replace(written_site, view=partial(self._view_coverage, anatomy))
+        self.coverage_sites = [] if self.coverage.is_everything else [coverage_site]
         self._n_heads = anatomy.units("heads", self.read.layer).count if self.read.name == "z" else 1
 
         self._decoder_norms: Float[Tensor, " latent"] | None = None
@@ -164,6 +170,47 @@ class Splice:
         active = active_latents(encoded.codes != 0)
         return encoded.scale * (encoded.codes[..., active] @ self.decoder_rows(active)) + encoded.offset
 
+    # ---- The tokens that the SAE covers
+
+    def covered_in_pass(self, forward: ForwardPass, raw: Tensor, sae_input: Tensor | None) -> Bool[Tensor, "*rows 1"]:
+        """Return which tokens of the current pass are covered, given what the written site's hook received.
+
+        The first edit's answer stands for the rest of the pass, so that a large edit can't make a token seem a sink.
+        An edit gives the tensor at `self.input`. A read has none at hand, and `where_covered` judges that later.
+        """
+        key = (self.note, "covered")
+        if key in forward.notes:
+            return forward.notes[key]
+        site = self.written.site
+        actual, layout = forward.tensor_and_layout(site, raw)
+        coverage = self.coverage.without_limits("centroids")
+        is_covered = coverage.pass_mask(forward, site, actual, layout, activations=actual)[..., None]
+        if sae_input is None:
+            return is_covered
+        forward.notes[key] = self._without_centroid_sinks(is_covered, sae_input)
+        return forward.notes[key]
+
+    def _without_centroid_sinks(
+        self, is_covered: Bool[Tensor, "*rows 1"], sae_input: Tensor
+    ) -> Bool[Tensor, "*rows 1"]:
+        """Return a mask of tokens without those whose centroids are beyond the SAE's limit, if it has one."""
+        limit = self.coverage.sink_limits.get("centroids")
+        if limit is None:
+            return is_covered
+        return is_covered & limit.admits(self.rows_at(sae_input.detach()))[..., None].to(is_covered.device)
+
+    def _view_coverage(self, anatomy: Anatomy, raw: Tensor) -> Tensor:
+        """Return 1 for each covered token and 0 for each other, for a pass to read beside the written tensor."""
+        is_covered = self.covered_in_pass(current_pass(anatomy), raw, None)
+        return is_covered.to(raw.dtype).reshape(*self.written.site.view(raw).shape[:-1], 1)
+
+    def where_covered(self, values: Float[Tensor, "*rows d"], tensors: Mapping[Site, Tensor]) -> Tensor:
+        """Return `values` with zeros at the tokens that the SAE doesn't cover, in the pass that read `tensors`."""
+        if not self.coverage_sites:
+            return values
+        is_covered = self._without_centroid_sinks(tensors[self.coverage_sites[0]] != 0, tensors[self.input])
+        return values.where(is_covered.to(values.device), 0)
+
     # ---- What `Units` asks of its `coding`.
 
     def _view_edited_codes(self, anatomy: Anatomy, raw: Tensor) -> Tensor:
@@ -180,7 +227,8 @@ class Splice:
         """Return the encoding of a pass's `tensors`: as an outer `with` block edited it, if one did, or else afresh."""
         edited = tensors[self.edited_codes]
         if not edited.numel():
-            return self.encode(tensors[self.input])
+            encoded = self.encode(tensors[self.input])
+            return encoded._replace(codes=self.where_covered(encoded.codes, tensors))
         return Encoded(*edited.split([self.sae.cfg.d_sae, 1, self._decoder.shape[1]], dim=-1))
 
     def values(self, tensors: Mapping[Site, Tensor]) -> dict[str, Tensor]:
@@ -194,12 +242,14 @@ class Splice:
     ) -> Float[Tensor, "*rows latent"]:
         """Return a metric's gradient in the latents, given its gradient in the tensor that they decode to."""
         require_own_decoder(self.sae)
+        gradient = self.where_covered(gradient, tensors)
         return (gradient.to(self._decoder) * self._scale_in(tensors)) @ self.decoder_rows().T
 
     def decode_change(
         self, change: Float[Tensor, "*rows latent"], tensors: Mapping[Site, Tensor]
     ) -> Float[Tensor, "*rows d_out"]:
         """Return the change in the tensor that the SAE stands in for, given a change in the latents."""
+        change = self.where_covered(change, tensors)
         changed = active_latents(change != 0)
         return self._scale_in(tensors) * (change[..., changed].to(self._decoder) @ self.decoder_rows(changed))
 

@@ -109,8 +109,9 @@ def examples_in(
     largest = largest or table["value"].abs().max()
     paragraphs = []
     for row, caption in zip(table["row"], captions, strict=True):
-        context = codes._rows_around(row, _CONTEXT)
-        paragraphs.append(highlighted(codes._token_texts(context), values[context].tolist(), largest, caption))
+        context = codes._text_around(row, _CONTEXT)
+        shown_values = [0.0 if other is None else float(values[other]) for _, other in context]
+        paragraphs.append(highlighted([text for text, _ in context], shown_values, largest, caption))
     return joined(paragraphs)
 
 

@@ -1,8 +1,4 @@
-"""Leaving out the rows of BOS, the token that starts and separates texts.
-
-BOS's rows are all much alike, and several times longer than other tokens' rows, so they would dominate an SAE's loss
-and its statistics. No SAE is trained on them, and none encodes them.
-"""
+"""Finding the rows of BOS, the token that starts and separates texts, in a store, whose model may not be at hand."""
 
 from __future__ import annotations
 
@@ -10,22 +6,11 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from lch_lens.data.batching import Preprocessor
-from lch_lens.data.rows import Rows
-from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.store import CentroidStore
 
 
-def without_bos(rows: Rows, preprocessor: Preprocessor) -> Rows:
-    """Drop the rows of BOS, if the model has that token. They are so long that they would dominate an SAE's loss."""
-    bos = bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
-    if bos is None:
-        return rows
-    return rows.where(rows.token != bos)
-
-
 def non_bos_mask(store: CentroidStore) -> Bool[Tensor, " row"]:
-    """Return which of a store's rows an SAE uses: all but BOS's outliers, or all if it holds only chosen tokens."""
+    """Return which of a store's rows aren't BOS's, or all if it holds only chosen tokens."""
     metadata = store.metadata
     is_first = store.positions == 0
     if metadata["settings"]["tokens"] != "all":

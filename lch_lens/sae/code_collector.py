@@ -41,6 +41,8 @@ class CodeCollector:
         self._code_blocks: list[sparse.csr_array] = []
         self._row_origins: list[Int[Tensor, "3 row"]] = []
         """Each row's example, position and token id."""
+        self._uncovered: list[Int[Tensor, "3 token"]] = []
+        """The same, of the tokens that get no row."""
         self._sums: Float[Tensor, "3 d_out"] | None = None
         """Over all rows so far: the sums of the targets, of their squares, and of the squared errors."""
 
@@ -71,6 +73,10 @@ class CodeCollector:
             nonzero = codes.to_dense().float().to_sparse().cpu()
             entries = (nonzero.values().numpy(), nonzero.indices().numpy())
             self._code_blocks.append(sparse.csr_array(entries, codes.shape))
+
+    def add_uncovered(self, rows: Rows) -> None:
+        """Keep the tokens of some rows that the SAE doesn't cover, so that the texts around them can be shown."""
+        self._uncovered.append(torch.stack([rows.example, rows.position, rows.token]).cpu())
 
     def _encode_and_decode(
         self, inputs: Float[Tensor, "row d_in"]
@@ -113,9 +119,21 @@ class CodeCollector:
         """Return the codes of every row that was added. With the `source` and `tokenizer`, they can show examples."""
         examples, positions, token_ids = torch.cat(self._row_origins, dim=1)
         if len(examples) == 0:
-            raise CentroidError("The input has no token but BOS, which isn't encoded. Pass a longer one.")
+            raise CentroidError(
+                "The input has no token but BOS or others that the SAE doesn't cover. Pass a longer one."
+            )
         explained_variance = self._explained_variance(len(examples))
         matrix = sparse.vstack(self._code_blocks, format="csr")
+        uncovered = torch.cat(self._uncovered, dim=1) if self._uncovered else None
         return Codes(
-            matrix, examples, positions, token_ids, explained_variance, labels, source, tokenizer, self._description
+            matrix,
+            examples,
+            positions,
+            token_ids,
+            explained_variance,
+            labels,
+            source,
+            tokenizer,
+            self._description,
+            uncovered,
         )

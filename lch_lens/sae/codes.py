@@ -55,6 +55,8 @@ class Codes:
     """The tokenizer that shows token ids as text, if one is known."""
     _description: str = ""
     """The SAE's model and span, for the title of a page."""
+    _uncovered: Int[Tensor, "3 token"] | None = None
+    """The example, position and id of each token but BOS that the SAE doesn't cover, so that texts are shown whole."""
 
     def __repr__(self) -> str:
         n_rows, n_latents = self.matrix.shape
@@ -98,7 +100,12 @@ class Codes:
         averaging_matrix = sparse.csr_array((row_weights.numpy(), (example_of_row.numpy(), np.arange(len(self)))))
         no_token = torch.full_like(examples, -1)
         return replace(
-            self, matrix=averaging_matrix @ self.matrix, examples=examples, positions=no_token, token_ids=no_token
+            self,
+            matrix=averaging_matrix @ self.matrix,
+            examples=examples,
+            positions=no_token,
+            token_ids=no_token,
+            _uncovered=None,
         )
 
     def neighbours(self, rows: int | Sequence[int] | None = None, n: int = 8, *, progress: bool = True) -> pd.DataFrame:
@@ -186,13 +193,31 @@ class Codes:
         window = torch.arange(max(0, row - reach), min(len(self), row + reach + 1), device="cpu")
         return window[self.examples[window] == self.examples[row]].tolist()
 
+    def _tokens_between(self, row: int, first: int, last: int) -> dict[int, int]:
+        """Return by position the known token ids of a row's example, from position `first` to `last`, in order."""
+        origins = [(self.examples, self.positions, self.token_ids)]
+        if self._uncovered is not None:
+            origins.append((self._uncovered[0], self._uncovered[1], self._uncovered[2]))
+        tokens: dict[int, int] = {}
+        for examples, positions, token_ids in origins:
+            is_between = (examples == self.examples[row]) & (positions >= first) & (positions <= last)
+            tokens |= zip(positions[is_between].tolist(), token_ids[is_between].tolist(), strict=True)
+        return dict(sorted(tokens.items()))
+
+    def _text_around(self, row: int, reach: int) -> list[tuple[str, int | None]]:
+        """Return the texts of a row's token and of up to `reach` on each side, each with its row, if it has one."""
+        position = int(self.positions[row])
+        tokens = self._tokens_between(row, position - reach - _DECODING_CONTEXT, position + reach)
+        texts = token_texts(self._tokenizer, list(tokens.values()))
+        row_at = {int(self.positions[other]): other for other in self._rows_around(row, reach)}
+        return [
+            (text, row_at.get(place)) for place, text in zip(tokens, texts, strict=True) if place >= position - reach
+        ]
+
     def _marked_text(self, row: int) -> str:
         """Return the text around a row's token, with that token in «guillemets»."""
-        context = self._rows_around(row, _SHOWN_CONTEXT)
-        texts = self._token_texts(context)
-        index = context.index(row)
-        texts[index] = f"«{texts[index]}»"
-        return "".join(texts)
+        context = self._text_around(row, _SHOWN_CONTEXT)
+        return "".join(f"«{text}»" if other == row else text for text, other in context)
 
     def _token_texts(self, rows: list[int]) -> list[str]:
         """Return the text of each row's token, or an empty list if the rows can't be shown as text.

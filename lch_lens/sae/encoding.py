@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from jaxtyping import Float
+from jaxtyping import Bool
 from sae_lens import SAE
 from torch import Tensor, nn
 
@@ -16,12 +17,14 @@ from lch_lens.data.rows import RowMaker, Rows, Tokens
 from lch_lens.engine.centroids.readout import Readout
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.identity.model_entries import are_of_one_model
+from lch_lens.latents.coverage import Coverage, coverage_of, example_lengths
 from lch_lens.latents.dictionary import for_inference, with_training_bos
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.splice import Splice
 from lch_lens.models import anatomy_of
 from lch_lens.models.pretrained.preprocessing import published_processor
-from lch_lens.sae.bos_rows import non_bos_mask, without_bos
+from lch_lens.models.pretrained.tokens import bos_of
+from lch_lens.sae.bos_rows import non_bos_mask
 from lch_lens.sae.code_collector import CodeCollector
 from lch_lens.sae.codes import Codes
 from lch_lens.sae.hook_rows import HookRowMaker
@@ -50,7 +53,7 @@ def encode(
         model: The SAE's model. It may be None if `input` is a store.
         input: Prompts, images or data, as in `neuron_attribution`; or a store.
         tokens: Which tokens get a row, as in `extract`. Defaults to those that the SAE was trained on. Padding never
-            gets one, and "all" leaves out BOS.
+            gets one, nor does a token that the SAE doesn't cover, and "all" leaves out BOS.
         readout: The readout function that the SAE was trained with, if any. A readout vector is in its metadata.
         batch_size: Examples in a forward pass. Defaults to up to 16, or a whole tensor, as fits in memory.
         processor: The tokenizer or image processor. Defaults to the model's.
@@ -71,7 +74,7 @@ def encode(
     if store is not None:
         require_made_with(store, model, {"tokens": tokens, "max_tokens": max_tokens} | model_kwargs)
         _require_store_of_sae(record, store, model, readout)
-        return _encode_store(sae, record, store, _tokenizer_for(store, model, processor), progress=progress)
+        return _encode_store(sae, record, store, model, _tokenizer_for(store, model, processor), progress=progress)
     if model is None:
         raise CentroidError("Unless the input is a store, encode needs the model.")
 
@@ -85,22 +88,38 @@ def encode(
         splice = None
         record.require_model(anatomy, readout)
         maker = record.row_maker(anatomy, readout, tokens)
+    coverage = _coverage(sae, record, maker.tokens, model, preprocessor.known_tokenizer)
+    if isinstance(maker, RowMaker) and "activations" in coverage.sink_limits:
+        maker.activations = True
     collector = CodeCollector(sae, splice, _describe_sae(sae, record))
-    return _encode_batches(collector, maker, Batches(preprocessor, input, batch_size), progress=progress)
+    batches = Batches(preprocessor, input, batch_size)
+    return _encode_batches(collector, maker, coverage, record, batches, progress=progress)
+
+
+def _coverage(sae: SAE, record: RowMetadata, tokens: Tokens, model: nn.Module | None, tokenizer: Any) -> Coverage:
+    """Return which of the chosen `tokens` get a row. An SAE of class tokens or of patches may be asked for others."""
+    coverage = coverage_of(sae, model, tokenizer, for_scores=tokens == "all")
+    asks_for_others = record.tokens in ("cls", "patches") and tokens != record.tokens
+    return replace(coverage, positions=(None,)) if asks_for_others else coverage
 
 
 def _encode_batches(
-    collector: CodeCollector, maker: RowMaker | HookRowMaker, batches: Batches, *, progress: bool
+    collector: CodeCollector,
+    maker: RowMaker | HookRowMaker,
+    coverage: Coverage,
+    record: RowMetadata,
+    batches: Batches,
+    *,
+    progress: bool,
 ) -> Codes:
-    """Run the model on each batch, and return the codes of the rows that it gives."""
+    """Run the model on each batch, and return the codes of the rows that it gives and the SAE covers."""
     preprocessor = batches.preprocessor
     labels = []
     with Processes().bar(batches.length, "Encode", shown=progress, delay=2) as bar:
         for batch in batches:
-            for all_rows in batches.splitter.map(maker, [batch]):
-                rows = without_bos(all_rows, preprocessor) if maker.tokens == "all" else all_rows
-                targets = rows.activations[-1] if isinstance(maker, HookRowMaker) else None
-                collector.add(_sae_inputs(rows), rows, targets)
+            bos = bos_of(preprocessor.anatomy.model, preprocessor.known_tokenizer)
+            for rows in batches.splitter.map(maker, [batch]):
+                _add_rows(collector, record, rows, coverage.row_mask(rows), bos)
             labels += [example.label for example in batch.examples]
             bar.update(len(batch))
     # An iterator is used up, so it can't show examples later.
@@ -108,15 +127,37 @@ def _encode_batches(
     return collector.to_codes(_labels_or_none(labels), source, preprocessor.known_tokenizer)
 
 
-def _encode_store(sae: SAE, record: RowMetadata, store: CentroidStore, tokenizer: Any, *, progress: bool) -> Codes:
-    """Return the codes of a store's rows for the SAE's span, without those of BOS. No model is run."""
+def _encode_store(
+    sae: SAE, record: RowMetadata, store: CentroidStore, model: nn.Module | None, tokenizer: Any, *, progress: bool
+) -> Codes:
+    """Return the codes of those of a store's rows, for the SAE's span, that the SAE covers. No model is run."""
+    settings = store.metadata["settings"]
+    coverage = _coverage(sae, record, settings["tokens"], model, tokenizer)
+    judges_activations = "activations" in coverage.sink_limits and settings["activations"]
+    reads_activations = record.kind == "activations" or judges_activations
     collector = CodeCollector(sae, description=_describe_sae(sae, record))
     index = non_bos_mask(store).nonzero()[:, 0]
+    lengths = example_lengths(store.examples, store.positions)[index]
+    n_read = 0
     with Processes().bar(len(index), "Encode", shown=progress, delay=2, unit=" rows") as bar:
-        for rows in stored_rows(store, [record.span], index, activations=record.kind == "activations"):
-            collector.add(_sae_inputs(rows), rows)
-            bar.update(len(rows.example))
+        for rows in stored_rows(store, [record.span], index, activations=reads_activations):
+            n_rows = len(rows.example)
+            _add_rows(collector, record, rows, coverage.row_mask(rows, lengths[n_read : n_read + n_rows]), bos=None)
+            n_read += n_rows
+            bar.update(n_rows)
     return collector.to_codes(_labels_or_none(stored_labels(store)), tokenizer=tokenizer)
+
+
+def _add_rows(
+    collector: CodeCollector, record: RowMetadata, rows: Rows, is_covered: Bool[Tensor, " row"], bos: int | None
+) -> None:
+    """Encode the rows that the SAE covers, and keep the tokens of the others, but for BOS, to show in their texts."""
+    covered = rows.where(is_covered)
+    if record.kind == "centroids":
+        collector.add(covered.centroids[0], covered)
+    else:
+        collector.add(covered.activations[0], covered, covered.activations[-1])
+    collector.add_uncovered(rows.where(~is_covered if bos is None else ~is_covered & (rows.token != bos)))
 
 
 def _is_ordinary_sae(sae: SAE, record: RowMetadata) -> bool:
@@ -129,11 +170,6 @@ def _describe_sae(sae: SAE, record: RowMetadata) -> str:
     metadata = sae.cfg.metadata
     location = metadata.hook_name if _is_ordinary_sae(sae, record) else record.span
     return f"{metadata.model_name}: {record.kind} of {location}"
-
-
-def _sae_inputs(rows: Rows) -> Float[Tensor, "row d_in"]:
-    """Return the vectors to encode: the rows' activations, which only an SAE of activations asks for, or centroids."""
-    return rows.activations[0] if rows.activations else rows.centroids[0]
 
 
 def _labels_or_none(labels: list[Any]) -> list[Any] | None:

@@ -31,7 +31,7 @@ class HookRowMaker:
         """Used only to turn `tokens` into positions, so its span doesn't matter."""
 
     def __call__(self, batch: Batch) -> Rows:
-        """Run a batch, and return the SAE's input and target at each chosen token, but not padding or excluded ones."""
+        """Run a batch, and return the SAE's input and target at each chosen token that isn't padding."""
         reads = run(self._preprocessor.anatomy, batch, {site: Activation(site) for site in self._sites})
         sae_input, layout = reads[self._sites[0]]
         is_real = (layout.token_numbers(sae_input) > 0)[..., 0].reshape(len(sae_input), -1)
@@ -45,19 +45,10 @@ class HookRowMaker:
         for site in self._sites:
             by_token = reads[site].tensor.to(example.device).reshape(*is_real.shape, -1)
             activations.append(by_token[example, position])
-        rows = Rows([], activations, batch.first + example, position, token)
-        is_excluded = torch.isin(token, token.new_tensor(self._excluded_token_ids()))
-        return rows.where(~is_excluded)
+        return Rows([], activations, batch.first + example, position, token)
 
     def _warn_if_longer_than_trained(self, n_positions: int) -> None:
         """Warn if a batch has positions beyond those that the SAE was trained on, where it may fit badly."""
         context_size = self._metadata.context_size
         if context_size and n_positions > context_size:
             warn(f"This SAE was trained on contexts of {context_size} tokens, and these texts are longer.")
-
-    def _excluded_token_ids(self) -> list[int]:
-        """Return the tokens that SAELens left out of the SAE's training. It records a list, or True for all special."""
-        excluded = self._metadata.exclude_special_tokens
-        if excluded is True:
-            return getattr(self._preprocessor.find_tokenizer(), "all_special_ids", [])
-        return excluded or []

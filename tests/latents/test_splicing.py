@@ -40,7 +40,10 @@ CASES = [
 @cache
 def centroid_sae(name="gpt2"):
     options = {"d_sae": N_LATENTS, "k": 3, "training_tokens": 1000, "progress": False}
-    return lch.train_sae(model_of("lens", name), corpus.texts(60), Span.mlp(1), **options)
+    sae = lch.train_sae(model_of("lens", name), corpus.texts(60), Span.mlp(1), **options)
+    sae.cfg.metadata.seqpos_slice = None  # The hand-written pass splices it in at every token.
+    sae.cfg.metadata.exclude_special_tokens = False
+    return sae
 
 
 def by_hand(name, kind, hook):

@@ -84,7 +84,9 @@ class Units:
         if not self.coding:
             return [self.site]
         # Most SAEs read the very site that they write, which is then listed once.
-        return list(dict.fromkeys([self.coding.input, self.coding.edited_codes, self.site]))
+        return list(
+            dict.fromkeys([self.coding.input, self.coding.edited_codes, *self.coding.coverage_sites, self.site])
+        )
 
     def values(self, seen: Mapping[Site, Tensor]) -> Float[Tensor, "*rows entry"]:
         """Return the units' activations, given the tensors that a pass had at the sites of `read_at`."""
@@ -95,16 +97,20 @@ class Units:
     def gradient_in_values(self, gradient: Tensor, seen: Mapping[Site, Tensor]) -> Float[Tensor, "*rows entry"]:
         """Turn a gradient with respect to the site's tensor into one with respect to the units' values.
 
-        The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is a pass's tensors.
+        The two differ only for an SAE, which has a decoder and may leave tokens out. `seen` is a pass's tensors.
         """
-        return self.coding.gradient_in_latents(gradient, seen) if self.kind == "latents" else gradient
+        if self.kind == "latents":
+            return self.coding.gradient_in_latents(gradient, seen)
+        return self.coding.where_covered(gradient, seen) if self.coding else gradient
 
     def change_at_site(self, change: Float[Tensor, "*rows entry"], seen: Mapping[Site, Tensor]) -> Tensor:
         """Turn a change in the units' values into the change that it makes in the site's tensor.
 
-        The two differ only for an SAE's latents, which reach the site through its decoder. `seen` is a pass's tensors.
+        The two differ only for an SAE, which has a decoder and may leave tokens out. `seen` is a pass's tensors.
         """
-        return self.coding.decode_change(change, seen) if self.kind == "latents" else change
+        if self.kind == "latents":
+            return self.coding.decode_change(change, seen)
+        return self.coding.where_covered(change, seen) if self.coding else change
 
     def repeat_over_entries(self, values: Float[Tensor, "*rows unit"]) -> Float[Tensor, "*rows entry"]:
         """Repeat one number for each unit, such as a mask, over that unit's entries, such as a head's `d_head`."""

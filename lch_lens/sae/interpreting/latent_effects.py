@@ -30,7 +30,6 @@ from lch_lens.latents.dictionary import for_inference, with_training_bos
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.mlp_latents import checked_latent
 from lch_lens.models import anatomy_of
-from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.patching.baselines import zero_baseline
 from lch_lens.patching.patcher import require_finite
 from lch_lens.patching.precision import N_LARGEST, PrecisionName, TrialResult
@@ -64,7 +63,7 @@ def latent_effects(
     precision: PrecisionName = "auto",
     **model_kwargs: Any,
 ) -> pd.DataFrame:
-    """Switch latents off one at a time, at every token but BOS, and rank them by what that does to a task.
+    """Switch latents off one at a time, at every token that the SAE covers, and rank them by the effect on a task.
 
     Args:
         sae: An SAE of activations or a transcoder, whose latent is taken out of its decoding. Or an SAE of a plain or
@@ -99,14 +98,13 @@ def latent_effects(
     check_count("seed", seed, least=0)
     sae = for_inference(sae)
     anatomy = anatomy_of(model)
-    bos = bos_of(anatomy.model, processor)
     # The switch makes the edits, so no unit is ever masked. The scope only names units at the edited layer.
     switch: Switch
     if RowMetadata.of(sae).kind == "centroids":
-        switch = MlpInputSwitch(sae, anatomy, bos, max_change)
+        switch = MlpInputSwitch(sae, anatomy, processor, max_change)
         scope = Scope("neurons", switch.layer, by_position=False, baseline="zero")
     else:
-        switch = DecodingSwitch(sae, anatomy, bos)
+        switch = DecodingSwitch(sae, anatomy, processor)
         scope = Scope([sae], None, by_position=False, baseline="zero")
     settings = RunSettings(
         batch_size=batch_size,

@@ -28,10 +28,10 @@ from lch_lens.engine.centroids.centroid_reads import Neurons
 from lch_lens.engine.centroids.closed_form import Gains, mlp_centroid, neuron_gains
 from lch_lens.engine.forward import run
 from lch_lens.engine.positions import Pos
+from lch_lens.engine.reads import Activation
 from lch_lens.errors import CentroidError
 from lch_lens.latents.dictionary import with_training_bos
 from lch_lens.latents.mlp_latents import MlpLatents, checked_latent
-from lch_lens.models.pretrained.tokens import bos_of
 
 
 @public
@@ -59,7 +59,7 @@ def latent_neurons(
         input: Prompts, images or data, as in `neuron_attribution`.
         latent: The latent's number.
         pos: The tokens to average over. Defaults to those on which the latent fires.
-        reference: The data for the mean gains, which are taken over every token but BOS. Defaults to `input`.
+        reference: The data for the mean gains, taken over the tokens that the SAE covers. Defaults to `input`.
         batch_size: Examples in a forward pass. Defaults to up to 16, or a whole tensor, as fits in memory.
         processor: The tokenizer or image processor. Defaults to the model's.
         max_tokens: Cut texts to this length. By default, a text beyond the model's context is refused.
@@ -76,31 +76,30 @@ def latent_neurons(
     Example:
         >>> lch.sae.latent_neurons(sae, model, "The keys to the cabinet", latent, pos=-1).head(10)
     """
-    latents = MlpLatents(sae, model)
+    latents = MlpLatents(sae, model, processor)
     anatomy = latents.anatomy
     preprocessor = Preprocessor(anatomy, processor, max_tokens, with_training_bos(latents.sae, anatomy, model_kwargs))
     batches = Batches(preprocessor, input, batch_size)
     if batches.is_single_use and reference is None:
         raise CentroidError("The input is read twice, and an iterator can be read once. Pass a list or a dataset.")
-    bos = bos_of(anatomy.model, processor)
     reference_batches = batches if reference is None else Batches(preprocessor, reference, batch_size)
     latent = checked_latent(latents.sae, latent)
     with Processes().bar(reference_batches.length, "Mean gains", shown=progress, delay=2) as bar:
-        means = mean_gains(reference_batches.map(partial(read_gains, latents, bos=bos, pos=None), bar))
+        means = mean_gains(reference_batches.map(partial(read_gains, latents, pos=None), bar))
     with Processes().bar(batches.length, "Contributions", shown=progress, delay=2) as bar:
-        gains = batches.map(partial(read_gains, latents, bos=bos, pos=pos), bar)
+        gains = batches.map(partial(read_gains, latents, pos=pos), bar)
         return neuron_contributions(latents, latent, gains, means, pos)
 
 
 def mean_gains(gains_by_batch: Iterable[Float[Tensor, "part row neuron"]]) -> Float[Tensor, "part neuron"]:
-    """Return each neuron's mean gain over all tokens but BOS, from which its contribution to a latent is measured."""
+    """Return each neuron's mean gain over some tokens, from which its contribution to a latent is measured."""
     total = torch.zeros((), device="cpu")
     n_tokens = 0
     for gains in gains_by_batch:
         total = total + gains.sum(dim=1)
         n_tokens += gains.shape[1]
     if n_tokens == 0:
-        raise CentroidError("The input has no token but BOS. Pass a longer one.")
+        raise CentroidError("The input has no token that the SAE covers. Pass a longer one.")
     return total / n_tokens
 
 
@@ -114,7 +113,7 @@ def neuron_contributions(
 ) -> pd.DataFrame:
     """Return the table of `latent_neurons`: what each neuron adds to a latent's input, beyond its baseline gain.
 
-    It is the mean over the tokens at `pos`; or if `pos` is None, over the tokens other than BOS where the latent fires.
+    It is the mean over the tokens at `pos`; or if `pos` is None, over the covered tokens where the latent fires.
     """
     summed_gains = torch.zeros_like(baseline_gains)
     summed_input_and_value = baseline_gains.new_zeros(2)
@@ -148,18 +147,20 @@ def neuron_contributions(
     )
 
 
-def read_gains(latents: MlpLatents, batch: Batch, bos: int | None, pos: Pos) -> Float[Tensor, "part row neuron"]:
-    """Run a batch, and return the neurons' gains at `pos`, or if that is None at all tokens but padding and BOS.
+def read_gains(latents: MlpLatents, batch: Batch, pos: Pos) -> Float[Tensor, "part row neuron"]:
+    """Run a batch, and return the neurons' gains at `pos`, or if that is None at the tokens that the SAE covers.
 
     The first axis has one entry for a plain MLP, and two for a gated one: the gate's gains and the up projection's.
     """
     read = Neurons(latents.located, replace(latents.request, pos=pos))
-    state = run(latents.anatomy, batch, {"neurons": read})["neurons"]
+    results = run(latents.anatomy, batch, {"input": Activation(latents.located.start), "neurons": read})
+    state = results["neurons"]
     # Where a hook may have edited the neurons, the pass has taken their gains by autograd.
     gains = state.observed or neuron_gains(state.hidden, state.pre, state.up, state.r)
     is_counted = state.positions[..., 0] >= 0  # Padding has the position -1.
-    if pos is None and batch.is_text and bos is not None:
-        is_counted &= (batch.input != bos).to(is_counted.device)
+    if pos is None and is_counted.ndim == 2:
+        rows_by_kind = latents.rows_for_sink_limits(results["input"].tensor)
+        is_counted &= latents.coverage.batch_mask(batch, is_counted.shape[1], **rows_by_kind).to(is_counted.device)
     return torch.stack([part[is_counted] for part in _gain_tensors(gains)]).to(latents.dtype)
 
 

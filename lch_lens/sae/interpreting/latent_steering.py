@@ -28,7 +28,6 @@ from lch_lens.engine.positions import Pos, TokenLayout, to_json_value
 from lch_lens.engine.state.edit_context import EditContext
 from lch_lens.errors import CentroidError
 from lch_lens.latents.mlp_latents import TARGET_TOLERANCE, LatentTarget, MlpLatents, checked_latent
-from lch_lens.models.pretrained.tokens import bos_of
 
 _COLUMNS = ["pass", "example", "position", "before", "after", "change", "reached"]
 
@@ -87,13 +86,12 @@ class _Steerer:
         self._pos = pos
         self._max_change = max_change
         self._best_effort = best_effort
-        self._bos = bos_of(latents.anatomy.model)
 
     def shift(self, mlp_input: Float[Tensor, "batch ... d"], layout: TokenLayout) -> Float[Tensor, "batch ... d"]:
         """Return the change to the MLP's input that brings the latent to its value, and note it for the report."""
         shape = (len(mlp_input), layout.length(mlp_input))
         positions = np.broadcast_to(self.forward.positions(shape[1]), shape)
-        is_steered = self._choose_tokens(positions, layout)
+        is_steered = self._choose_tokens(mlp_input, positions, layout)
         self._is_steered = torch.from_numpy(is_steered.flatten()).to(mlp_input.device)
         inputs = mlp_input.detach().reshape(is_steered.size, -1)[self._is_steered]
         moves = self._latents.shift_for(inputs, self._target, self._max_change)
@@ -113,19 +111,21 @@ class _Steerer:
         return no_shift.index_put((self._is_steered,), moves).view(mlp_input.shape)
 
     def _choose_tokens(
-        self, positions: Int[np.ndarray, "batch pos"], layout: TokenLayout
+        self, mlp_input: Tensor, positions: Int[np.ndarray, "batch pos"], layout: TokenLayout
     ) -> Bool[np.ndarray, "batch pos"]:
-        """Return which tokens of this pass are steered: those at `pos`, or without it all but BOS. Padding never is.
+        """Return which tokens of this pass are steered: those that the SAE covers, at `pos` if that is given.
 
         `positions` has each token's place among its example's real tokens, those in a key-value cache included.
         """
         is_real = np.ones(positions.shape, dtype=bool) if layout.token_mask is None else layout.token_mask
-        if self._pos is not None:
-            return is_real & np.stack([_is_at(self._pos, example_positions) for example_positions in positions])
-        tokens = self.forward.input.known_tokens
-        if tokens is None:
-            return is_real
-        return is_real & (tokens.cpu().numpy() != self._bos)
+        latents = self._latents
+        is_covered = latents.coverage.pass_mask(
+            self.forward, latents.located.start, mlp_input, layout, **latents.rows_for_sink_limits(mlp_input)
+        )
+        is_steered = is_real & is_covered.cpu().numpy().reshape(positions.shape)
+        if self._pos is None:
+            return is_steered
+        return is_steered & np.stack([_is_at(self._pos, example_positions) for example_positions in positions])
 
     def begin(self, forward: ForwardPass) -> None:
         """Do nothing. A pass calls this on its listener as it begins, but steering has no state to reset."""
@@ -188,7 +188,7 @@ def steer(
             a value below the others that fire can't be reached. Only an SAE whose latents can be negative, as AbsTopK's
             can, takes a negative value.
         pos: The positions, along each example's real tokens, those in a key-value cache included. In `generate`, -1 is
-            the last token of each step. Defaults to all but BOS.
+            the last token of each step. Defaults to all. Tokens that the SAE doesn't cover are never steered.
         max_change: The longest change, as a share of the input's length.
         best_effort: Where the value can't be reached, go on with the nearest that was found. By default, such a pass
             is refused.

@@ -65,7 +65,7 @@ def profile_latents(
     A latent that never fires in the codes is left out. `source` is the data that was encoded. It is needed unless the
     codes have a row for each token of some texts.
     """
-    profiler = _Profiler(MlpLatents(sae, model), codes, source)
+    profiler = _Profiler(MlpLatents(sae, model, codes._tokenizer), codes, source)
     by_latent = {}
     for latent in latents:
         top_rows = codes.top(latent, _N_TOP_EXAMPLES)["row"].tolist()
@@ -93,13 +93,13 @@ class _Profiler:
         reference_rows = torch.linspace(0, len(codes) - 1, _N_REFERENCE_ROWS, device="cpu").long().unique().tolist()
         reference_examples = chunked(self._examples_at(reference_rows), _REFERENCE_BATCH_SIZE)
         batches = map(self._preprocessor.batch, reference_examples)
-        self._mean_gains = mean_gains(read_gains(latents, batch, self._bos, pos=None) for batch in batches)
+        self._mean_gains = mean_gains(read_gains(latents, batch, pos=None) for batch in batches)
 
     def profile(self, latent: int, top_rows: Sequence[int]) -> Profile:
         """Return a latent's main neurons on `top_rows`, and for a causal model's texts the next tokens it affects."""
         batch = self._preprocessor.batch(self._examples_at(top_rows))
         pos = -1 if self._rebuilds_texts else None
-        gains = read_gains(self._latents, batch, self._bos, pos)
+        gains = read_gains(self._latents, batch, pos)
         table = neuron_contributions(self._latents, latent, [gains], self._mean_gains, pos)
         neurons = table[["layer", "neuron", "contribution"]][:_N_SHOWN]
         if not (self._rebuilds_texts and self._anatomy.is_causal and self._anatomy.unembed_module() is not None):
@@ -123,10 +123,10 @@ class _Profiler:
     def _tokens_up_to(self, row: int) -> Int[Tensor, " pos"]:
         """Rebuild a text's tokens up to a row's, to run it again. A long text keeps its first token and its end."""
         codes = self._codes
-        is_in_prefix = (codes.examples == codes.examples[row]) & (codes.positions <= codes.positions[row])
-        # BOS is the only token that has no row, so it fills whatever the rows leave open.
-        tokens = torch.full((int(codes.positions[row]) + 1,), self._bos or 0, device="cpu")
-        tokens[codes.positions[is_in_prefix]] = codes.token_ids[is_in_prefix]
+        position = int(codes.positions[row])
+        known = codes._tokens_between(row, 0, position)
+        # BOS is the only token that the codes don't keep, so it fills whatever they leave open.
+        tokens = torch.tensor([known.get(place, self._bos or 0) for place in range(position + 1)], device="cpu")
         n_last_tokens = self._max_tokens - 1
         return torch.cat([tokens[:1], tokens[1:][-n_last_tokens:]])
 

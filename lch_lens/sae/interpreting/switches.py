@@ -20,6 +20,7 @@ from lch_lens.engine.centroids.centroid_reads import Centroid
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import Read
 from lch_lens.engine.reads import Activation
+from lch_lens.latents.coverage import Coverage, coverage_of
 from lch_lens.latents.mlp_latents import LatentTarget, MlpLatents
 from lch_lens.latents.splice import Splice
 from lch_lens.models import Anatomy
@@ -32,7 +33,7 @@ class BatchLatents(NamedTuple):
     """An SAE's latents on one batch, in a pass without edits."""
 
     values: Float[Tensor, "batch pos latent"]
-    """Each latent's value on each token. It is zero at padding and at BOS, where nothing is switched off."""
+    """Each latent's value on each token. It is zero at padding and where the SAE doesn't cover the token."""
     edited_tensor: Float[Tensor, "batch ..."]
     """The tensor to which a shift will be added, in its own shape and dtype."""
     activations: Mapping[Site, Tensor]
@@ -68,25 +69,23 @@ class Switch(Protocol):
         """Return the edit that switches one latent off at every token where it fires."""
 
 
-def _zero_padding_and_bos(
-    values: Float[Tensor, "batch ... latent"], batch: Batch, bos: int | None
+def _where_covered(
+    values: Float[Tensor, "batch ... latent"], batch: Batch, coverage: Coverage, rows_by_kind: Mapping[str, Tensor]
 ) -> Float[Tensor, "batch pos latent"]:
-    """Return latents' values as `[batch, pos, latent]`, zeroed at padding and BOS so that nothing is edited there."""
-    if not batch.is_text:
-        return values.reshape(len(values), -1, values.shape[-1])
-    is_counted = batch.token_mask
-    if bos is not None:
-        is_counted = is_counted & (batch.input != bos)
-    return values * is_counted[..., None].to(values.device)
+    """Return latents' values as `[batch, pos, latent]`, zeroed at padding and wherever nothing is to be edited."""
+    values = values.reshape(len(values), -1, values.shape[-1])
+    is_covered = coverage.batch_mask(batch, values.shape[1], **rows_by_kind)
+    return values * is_covered[..., None].to(values.device)
 
 
 class DecodingSwitch:
     """The `Switch` of an SAE of activations or a transcoder: it takes the latent out of the SAE's decoding."""
 
-    def __init__(self, sae: SAE, anatomy: Anatomy, bos: int | None) -> None:
+    def __init__(self, sae: SAE, anatomy: Anatomy, tokenizer: object) -> None:
         self._splice = Splice(sae, anatomy)
         self._anatomy = anatomy
-        self._bos = bos
+        # The splice's values are zero at sinks already.
+        self._coverage = coverage_of(sae, anatomy.model, tokenizer, for_scores=True).without_limits("activations")
         self.site = self._splice.latents.site
         self.layer = self._splice.latents.layer
 
@@ -96,7 +95,7 @@ class DecodingSwitch:
         units = self._splice.latents
         results = run(self._anatomy, batch, {site: Activation(site) for site in units.read_at})
         activations = {site: result.tensor for site, result in results.items()}
-        values = _zero_padding_and_bos(units.values(activations), batch, self._bos)
+        values = _where_covered(units.values(activations), batch, self._coverage, {})
         return BatchLatents(values, activations[self.site], activations)
 
     def estimate_effects(self, latents: BatchLatents, gradient: Tensor) -> Float[Tensor, "batch pos latent"]:
@@ -122,9 +121,8 @@ class MlpInputSwitch:
     `max_change` is the longest move, as a share of the input's length.
     """
 
-    def __init__(self, sae: SAE, anatomy: Anatomy, bos: int | None, max_change: float) -> None:
-        self._mlp_latents = MlpLatents(sae, anatomy.model)
-        self._bos = bos
+    def __init__(self, sae: SAE, anatomy: Anatomy, tokenizer: object, max_change: float) -> None:
+        self._mlp_latents = MlpLatents(sae, anatomy.model, tokenizer)
         self._max_change = max_change
         self.site = self._mlp_latents.located.start
         self.layer = self._mlp_latents.layer
@@ -141,7 +139,8 @@ class MlpInputSwitch:
         mlp_input = results["input"].tensor
         centroids = results["centroid"].centroid.flatten(end_dim=-2).to(mlp_latents.dtype)
         _, values = mlp_latents.encode(centroids)
-        values = _zero_padding_and_bos(values.view(*mlp_input.shape[:-1], -1), batch, self._bos)
+        values = values.view(*mlp_input.shape[:-1], -1)
+        values = _where_covered(values, batch, mlp_latents.coverage, mlp_latents.rows_for_sink_limits(mlp_input))
         input_by_token = mlp_input.to(mlp_latents.dtype).view(*values.shape[:2], -1)
         return BatchLatents(values, mlp_input, {self.site: input_by_token})
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 from jaxtyping import Float, Int
+from sae_lens.util import get_special_token_ids
 from torch import Tensor, nn
 
 from lch_lens.calls import warn
@@ -24,11 +25,14 @@ from lch_lens.engine.taps import tap
 from lch_lens.errors import CentroidError, SpanError, check_choice
 from lch_lens.identity.behaviour import ProbeInput, find_input_changed_by_hooks
 from lch_lens.identity.model_entries import model_entry
+from lch_lens.latents.coverage import Coverage
 from lch_lens.latents.metadata import OWN_CENTROID_SUFFIX, READOUT_INFIX, RowMetadata
 from lch_lens.models import Anatomy, anatomy_of
 from lch_lens.models.call_checks import check_deterministic
 from lch_lens.models.parts.sites import main_output
 from lch_lens.models.pretrained.preprocessing import published_processor
+from lch_lens.models.pretrained.tokens import bos_of
+from lch_lens.sae.training.sinks import sink_limit
 from lch_lens.spans import Span
 
 SaeOrConfig = TypeVar("SaeOrConfig")
@@ -79,6 +83,9 @@ class CentroidModel:
             pass
         self._companion_hooks: set[str] = set()
         """The model's own hooks that were last asked for beside a centroid. Evaluation asks for each of them alone."""
+        self._runner_coverage: Coverage | None = None
+        """Which tokens the runner trains on, if its config was stamped."""
+        self._must_look_for_sinks = True
 
     @property
     def hook_names(self) -> list[str]:
@@ -96,11 +103,16 @@ class CentroidModel:
         """Record the span, the readout and the model in the metadata of an SAE or of its config, and return it.
 
         A runner records only names. With this record, `encode` can compute the same rows, and refuse another model.
+        A runner's whole config is also set to leave out each context's first token and BOS, which are attention sinks,
+        unless it has its own `seqpos_slice` or `exclude_special_tokens`.
 
         Args:
-            sae: An SAE that a runner trained on this model, or its config.
+            sae: An SAE that a runner trained on this model, or its config; or a runner's config, before training.
             hook_name: Which of several spans the SAE is for. Defaults to the one that its metadata names.
         """
+        if hasattr(sae, "seqpos_slice"):
+            self._stamp_runner_config(sae)
+            return sae
         metadata = getattr(sae, "cfg", sae).metadata  # type: ignore[union-attr]
         name = hook_name or metadata.hook_name or self.hook_name
         if name not in self._spans_by_name:
@@ -120,6 +132,44 @@ class CentroidModel:
         )
         metadata.lch_lens = record.with_probe(anatomy, sample_input, self._request.readout).to_dict()
         return sae
+
+    def _stamp_runner_config(self, config: Any) -> None:
+        """Have a runner leave out the sinks that it can, and stamp the configs of its centroid SAEs."""
+        if hasattr(config, "saes"):
+            names = config.hook_names
+            for key, sae_config in config.saes.items():
+                name = names if isinstance(names, str) else names[key]
+                if name in self._spans_by_name:
+                    self.stamp(sae_config, name)
+        else:
+            self.stamp(config.sae, config.hook_name)
+        bos = bos_of(self.model, self.tokenizer)
+        if tuple(config.seqpos_slice) == (None,):
+            config.seqpos_slice = (1, None)
+        if config.exclude_special_tokens is False and bos is not None:
+            config.exclude_special_tokens = [bos]
+        excluded = config.exclude_special_tokens
+        if excluded is True:
+            excluded = get_special_token_ids(self.tokenizer)
+        self._runner_coverage = Coverage(tuple(config.seqpos_slice), excluded_tokens=tuple(excluded or ()))
+        self._must_look_for_sinks = True
+
+    def _warn_of_sinks(self, batch: Batch, centroids: Sequence[Tensor]) -> None:
+        """Warn, at the first batch only, if sinks swamp the centroids. SAELens's runner chooses which rows it keeps."""
+        if not (self._must_look_for_sinks and centroids):
+            return
+        self._must_look_for_sinks = False
+        is_covered = (self._runner_coverage or Coverage()).batch_mask(batch, batch.input.shape[1])
+        if all(sink_limit(tensor[is_covered.to(tensor.device)].flatten(1)) is None for tensor in centroids):
+            return
+        if self._runner_coverage is None:
+            remedy = (
+                "Unless the runner's config leaves out the first position and BOS, call centroid_model.stamp(cfg) on "
+                "it before making the runner. lch.train_sae leaves out later sinks too."
+            )
+        else:
+            remedy = "The runner's config doesn't leave them all out. lch.train_sae does."
+        warn(f"A few tokens are attention sinks, whose huge centroids would swamp an SAE. {remedy}")
 
     # ---- What SAELens calls
 
@@ -218,6 +268,7 @@ class CentroidModel:
         else:
             results = run(anatomy, batch, centroid_reads(anatomy, list(spans.values()), self._request))
             tensors = {name: results[span].centroid for name, span in spans.items()}
+        self._warn_of_sinks(batch, [tensors[name] for name in spans])
         return {name: tensors[name] for name in names}
 
     def _check_hook_names(self, hook_names: list[str], *, beside_centroids: bool) -> None:

@@ -1,35 +1,42 @@
-"""What follows the last training step: the report on held-out rows, the second decoder, and the SAEs' metadata."""
+"""What follows the last training step: the SAEs' metadata, the second decoder, and the report on held-out rows.
+
+The SAEs are described and saved first. Whatever then fails, they are kept, and the same call completes the rest.
+"""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 from sae_lens import SAE
 
 from lch_lens.calls import warn
+from lch_lens.data.distributed import Processes
 from lch_lens.data.rows import Rows
 from lch_lens.latents.metadata import OWN_CENTROID_SUFFIX, RowMetadata
 from lch_lens.models import Anatomy
 from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.sae.code_collector import CodeCollector
 from lch_lens.sae.decoder import fit_decoder_to_rows
+from lch_lens.sae.sae_files import save_decoder
+from lch_lens.sae.training.run_folder import RunFolder
 from lch_lens.sae.training.training_data import TrainingData
 
 _REPORT_ROWS = 2**15
 """The report reads held-out rows until it has at least this many."""
 
 
-def finish_saes(
+def describe_saes(
     saes: Sequence[SAE],
     records: Sequence[RowMetadata],
     data: TrainingData,
     anatomy: Anatomy | None,
     settings: Mapping[str, Any],
 ) -> None:
-    """Measure trained SAEs on the held-out rows, fit the decoder to the MLP's output, and fill in their metadata.
+    """Fill in trained SAEs' metadata, but for the held-out report. No model is run.
 
     Args:
         saes: The centroid SAE, and perhaps the activation SAE.
@@ -38,15 +45,39 @@ def finish_saes(
         anatomy: The model's anatomy, or None if a store was given without its model.
         settings: The arguments that decided the run's result.
     """
-    reports = _held_out_reports(saes, data.rows.held_out())
-    n_empty = data.count_empty_examples()
-    _fit_decoder_if_possible(saes[0], data)
-    for sae, record, report in zip(saes, records, reports, strict=True):
+    for sae, record in zip(saes, records, strict=True):
         metadata = sae.cfg.metadata
         metadata.model_name = data.model_entry["name"]
         metadata.prepend_bos = _starts_with_bos(data, anatomy)
         metadata.hook_name = _hook_name(record, anatomy)
-        metadata.lch_lens = record.to_dict() | {"training": settings, "held_out": report, "n_empty": n_empty}
+        metadata.lch_lens = record.to_dict() | {"training": settings, "n_empty": data.count_empty_examples()}
+        coverage = data.rows.coverage
+        if record.kind == "activations":  # It is used where no centroid is computed.
+            coverage = coverage.without_limits("centroids")
+        coverage.write_to(sae)
+
+
+def complete_saes(
+    saes: Sequence[SAE], data: TrainingData, anatomy: Anatomy | None, folder: RunFolder | None, processes: Processes
+) -> None:
+    """Give described SAEs whichever they lack of the decoder and the report, and add each to the folder, if any."""
+    centroid_sae = saes[0]
+    rows_with_outputs = None if hasattr(centroid_sae, "W_out") else data.rows_with_mlp_outputs()
+    if rows_with_outputs is not None:
+        fit_decoder_to_rows(centroid_sae, (chunk.rows for chunk in rows_with_outputs.training(0)))
+        if folder is not None:
+            processes.run_in_first(partial(save_decoder, centroid_sae, folder.path))
+
+    record = centroid_sae.cfg.metadata.lch_lens
+    if "held_out" in record:
+        return
+    reports = _held_out_reports(saes, data.rows.held_out())
+    n_empty = max(record["n_empty"], data.count_empty_examples())
+    additions = [{"held_out": report, "n_empty": n_empty} for report in reports]
+    for sae, entries in zip(saes, additions, strict=True):
+        sae.cfg.metadata.lch_lens.update(entries)
+    if folder is not None:
+        processes.run_in_first(partial(folder.add_to_records, additions))
 
 
 def print_summary(saes: Sequence[SAE], *, progress: bool) -> None:
@@ -55,7 +86,7 @@ def print_summary(saes: Sequence[SAE], *, progress: bool) -> None:
     n_empty = records[0]["n_empty"]
     if n_empty:
         warn(f"{n_empty:,} empty examples were skipped.")
-    reports = [record["held_out"] for record in records]
+    reports = [record.get("held_out") for record in records]
     if progress and all(reports):
         table = pd.DataFrame(reports, index=[record["kind"] for record in records])
         print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)
@@ -74,13 +105,6 @@ def _held_out_reports(saes: Sequence[SAE], held_out: Iterable[Rows]) -> list[dic
     if n_rows < 2:
         return [None for _ in saes]
     return [collector.to_codes().report() for collector in collectors]
-
-
-def _fit_decoder_if_possible(sae: SAE, data: TrainingData) -> None:
-    """Give a centroid SAE its decoder to the MLP's output, if the data has those outputs."""
-    rows_with_outputs = data.rows_with_mlp_outputs()
-    if rows_with_outputs is not None:
-        fit_decoder_to_rows(sae, (chunk.rows for chunk in rows_with_outputs.training(0)))
 
 
 def _starts_with_bos(data: TrainingData, anatomy: Anatomy | None) -> bool | None:

@@ -1,7 +1,8 @@
 """Where training rows come from: a model that is run as they are needed, or a store.
 
-Either source sets some whole examples aside for the closing report, leaves out BOS, and gives its training rows in one
-fixed order. A *cursor* is a number that marks a point in that order, so that a resumed run can go on from there.
+Either source sets some whole examples aside for the closing report, leaves out the tokens that the SAE isn't to cover,
+and gives its training rows in one fixed order. A *cursor* is a number that marks a point in that order, so that a
+resumed run can go on from there.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -24,7 +26,8 @@ from lch_lens.data.example import Example, Source
 from lch_lens.data.packing import is_empty, split_document
 from lch_lens.data.rows import RowMaker, Rows
 from lch_lens.errors import DataError
-from lch_lens.sae.bos_rows import non_bos_mask, without_bos
+from lch_lens.latents.coverage import Coverage
+from lch_lens.sae.bos_rows import non_bos_mask
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
 from lch_lens.store.matching import stored_rows, stored_rows_in_runs
@@ -41,7 +44,10 @@ class RowChunk(NamedTuple):
 
 
 class RowSource(Protocol):
-    """Rows without BOS, split by example into a training part and a held-out part."""
+    """Rows, split by example into a training part and a held-out part."""
+
+    coverage: Coverage
+    """Which tokens give rows. It is all of them until the run has chosen."""
 
     def training(self, cursor: int, *, in_runs: bool = False) -> Iterator[RowChunk]:
         """Yield the training rows a few at a time, from `cursor` on: 0, or to resume, a chunk's `next_cursor`.
@@ -107,6 +113,7 @@ class ModelRows:
         """The examples in a chunk of rows. A chunk may take several passes, so cursors never depend on the memory."""
         self.processes = Processes()
         """The processes that share the forward passes."""
+        self.coverage = Coverage()
         self.empty_examples: set[int] = set()
         """The cursors of the empty examples that were skipped. It is a set, so each counts once over all epochs."""
         self._shuffled_indices: Int[np.ndarray, " example"] | None = None
@@ -128,9 +135,14 @@ class ModelRows:
     def with_activations(self) -> ModelRows:
         """Return a copy of this source whose rows also have the span's outputs, for fitting a decoder to those."""
         source = copy.copy(self)
-        source.maker = copy.copy(self.maker)
-        source.maker.activations = True
+        source.maker = self._maker_with_activations
         return source
+
+    @cached_property
+    def _maker_with_activations(self) -> RowMaker:
+        """A maker whose rows also have the span's outputs. It leaves any warning to `maker`, which gives it once."""
+        maker = self.maker
+        return RowMaker(maker.anatomy, maker.spans, maker.tokens, maker.readout, maker.end_pos, True, warns=False)
 
     def _examples(self, cursor: int, *, held_out: bool) -> Iterator[_OrderedExample]:
         """Yield the held-out examples; or else the training ones, from place `cursor` in the order of reading."""
@@ -176,18 +188,20 @@ class ModelRows:
     def _compute_rows(self, examples: list[Example]) -> Rows | None:
         """Run the model on some examples, and return their rows, or None if there are no examples.
 
-        Where every token gets a row, a text beyond the model's context is split into pieces, and BOS is left out.
+        Where every token gets a row, a text beyond the model's context is split into pieces.
         """
-        takes_all_tokens = self.maker.tokens == "all"
-        if takes_all_tokens:
+        if self.maker.tokens == "all":
             examples = [piece for example in examples for piece in split_document(example, self.preprocessor)]
-        batches = map(self.preprocessor.batch, chunked(examples, self.batch_size))
-        parts = list(self._splitter.map(self.maker, batches))
+        batches = [self.preprocessor.batch(chunk) for chunk in chunked(examples, self.batch_size)]
+        if batches:
+            self.maker.warn_of_leak(batches[0])
+        maker = self._maker_with_activations if "activations" in self.coverage.sink_limits else self.maker
+        parts = [self.coverage.select(rows) for rows in self._splitter.map(maker, batches)]
         if not parts:
             return None
         rows = parts[0] if len(parts) == 1 else Rows.concatenate(parts)
-        if takes_all_tokens:
-            rows = without_bos(rows, self.preprocessor)
+        if not self.maker.activations:
+            rows = replace(rows, activations=[])
         # Rows that are sent to other processes must not be tied to this process's GPU.
         return rows if self.processes.world == 1 else rows.to("cpu")
 
@@ -206,8 +220,9 @@ class StoreRows:
     def __init__(self, store: CentroidStore, span: Span, held_out: float, seed: int, *, activations: bool) -> None:
         self._store = store
         self._seed = seed
-        self._read = partial(stored_rows, store, [span], activations=activations)
-        self._read_in_runs = partial(stored_rows_in_runs, store, span, activations=activations)
+        self._span = span
+        self._activations = activations
+        self.coverage = Coverage()
         generator = np.random.default_rng([seed])
 
         def shuffled_indices(mask: Bool[Tensor, " row"]) -> Int[Tensor, " chosen"]:
@@ -233,14 +248,36 @@ class StoreRows:
 
     def training(self, cursor: int, *, in_runs: bool = False) -> Iterator[RowChunk]:
         """Yield the shuffled training rows a few thousand at a time, skipping the first `cursor`, as on resuming."""
+        reads_activations = self._reads_activations
         if in_runs:
-            chunks = self._read_in_runs(self._indices_in_runs, cursor)
+            chunks = stored_rows_in_runs(
+                self._store, self._span, self._indices_in_runs, cursor, activations=reads_activations
+            )
         else:
-            chunks = self._read(self._training_indices[cursor:])
+            chunks = stored_rows(
+                self._store, [self._span], self._training_indices[cursor:], activations=reads_activations
+            )
         for rows in chunks:
             cursor += len(rows.example)
-            yield RowChunk(rows, cursor)
+            yield RowChunk(self._covered(rows), cursor)
 
     def held_out(self) -> Iterator[Rows]:
         """Yield the held-out rows, a few thousand at a time."""
-        return self._read(self._held_out_indices)
+        chunks = stored_rows(self._store, [self._span], self._held_out_indices, activations=self._reads_activations)
+        return map(self._covered, chunks)
+
+    def with_activations(self) -> StoreRows:
+        """Return a copy of this source whose rows also have the span's outputs, which the store must hold."""
+        source = copy.copy(self)
+        source._activations = True
+        return source
+
+    @property
+    def _reads_activations(self) -> bool:
+        """Whether the span's outputs are read: to be trained on, or only to tell sinks by."""
+        return self._activations or "activations" in self.coverage.sink_limits
+
+    def _covered(self, rows: Rows) -> Rows:
+        """Return the rows that the SAE covers, with activations only if they were asked for."""
+        rows = self.coverage.select(rows)
+        return rows if self._activations else replace(rows, activations=[])

@@ -54,7 +54,7 @@ class RowStream:
     def __init__(self, source: RowSource, place: StreamPlace, buffer_size: int, batch_size: int, seed: int) -> None:
         self.place = place
         self.buffer: RowsByKind = []
-        self._source = source
+        self.source = source
         self._buffer_size = buffer_size
         self._batch_size = batch_size
         self._seed = seed
@@ -104,10 +104,13 @@ class RowStream:
             self.buffer = [torch.cat(parts_of_kind) for parts_of_kind in zip(*parts, strict=True)]
             self._shuffle()
         elif self.place.cursor == 0:
-            raise DataError("The data gives no rows to train on. Pass more, or longer, examples.")
+            raise DataError(
+                "The data gives no rows to train on. A text's first token gives none. Pass more, or longer, "
+                "examples, or prepend_bos=True."
+            )
         else:
             self.place = self.place.next_epoch()
-            self._chunks = self._source.training(0, in_runs=self.place.in_runs)
+            self._chunks = self.source.training(0, in_runs=self.place.in_runs)
             self._fill_buffer()
 
     def _shuffle(self) -> None:

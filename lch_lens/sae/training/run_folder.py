@@ -17,6 +17,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypedDict
 
+import torch
 from sae_lens import SAE, SAETrainer
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 from torch import Tensor
@@ -24,7 +25,8 @@ from torch import Tensor
 from lch_lens.calls import warn
 from lch_lens.errors import DataError
 from lch_lens.files import PARTIAL_SUFFIX, Format, json_checksum, write_atomically
-from lch_lens.sae.sae_files import save_decoder
+from lch_lens.latents.coverage import Coverage
+from lch_lens.sae.sae_files import load, save_decoder
 from lch_lens.sae.training.row_stream import RowStream, StreamPlace
 from lch_lens.sae.training.trainer_state import restore_trainer, trainer_fields, trainer_tensors
 from lch_lens.sae.training.training_data import TrainingData
@@ -35,7 +37,7 @@ from lch_lens.store.store_format import MANIFEST
 _REMEDY = "Write to another folder, or start again with overwrite=True (--overwrite)."
 _CHECKPOINT = "checkpoint.safetensors"
 _CHECKPOINT_FORMAT = Format(
-    "sae_checkpoint", 2, "train_sae", fields_key="state", may_lack_checksum=True, remedy=_REMEDY
+    "sae_checkpoint", 3, "train_sae", fields_key="state", may_lack_checksum=True, remedy=_REMEDY
 )
 
 _DATA_SETTINGS = ("data", "examples")
@@ -49,7 +51,7 @@ _HALF_PRECISION_BUFFER_TOLERANCE = 5e-2
 
 
 class _CheckpointFields(TypedDict):
-    """What a checkpoint holds beside its tensors. Version 1 may lack "model" and "witness"."""
+    """What a checkpoint holds beside its tensors. Version 1 may lack "model" and "witness", and 2 lacks "coverage"."""
 
     settings: dict[str, Any]
     """The arguments that decide the run's result."""
@@ -63,6 +65,8 @@ class _CheckpointFields(TypedDict):
     """Each trainer's `trainer_fields`."""
     witness: WitnessRecord | None
     """None if the rows come from a store."""
+    coverage: dict[str, Any]
+    """The fields of the `Coverage` that says which tokens give rows."""
 
 
 class RunFolder:
@@ -81,7 +85,9 @@ class RunFolder:
     def __init__(self, path: Path, settings: Mapping[str, Any], data: TrainingData, *, overwrite: bool) -> None:
         self.path = path
         self.is_finished = False
-        """Whether the folder already holds this run's finished SAE."""
+        """Whether the folder already holds this run's trained SAE, though perhaps not its decoder or its report."""
+        self.can_write = True
+        """Whether this job may write to the folder. A finished run is also returned from one that is read-only."""
         self.checkpoint: _CheckpointFields | None = None
         """The fields of the checkpoint to resume from, or None to start at the first step."""
         self._checkpoint_path = path / _CHECKPOINT
@@ -95,7 +101,7 @@ class RunFolder:
         try:
             if self._checkpoint_path.exists():
                 self.checkpoint = self._read_matching_checkpoint(data)
-            elif not overwrite:
+            elif not overwrite or _awaits_report(path):
                 self.is_finished = self._holds_finished_run(data)
         except DataError:
             if not overwrite:
@@ -184,6 +190,7 @@ class RunFolder:
             "check": stream.buffer_statistic(),
             "trainers": [trainer_fields(trainer) for trainer in trainers],
             "witness": self._witness,
+            "coverage": asdict(stream.source.coverage),
         }
         _CHECKPOINT_FORMAT.save(self._checkpoint_path, tensors, fields)
 
@@ -192,6 +199,11 @@ class RunFolder:
         assert self.checkpoint is not None
         fields: dict[str, Any] = {"in_runs": False} | self.checkpoint["place"]
         return StreamPlace(**fields)
+
+    def checkpoint_coverage(self) -> Coverage | None:
+        """Return which tokens the checkpoint's run covers, or None if it is from before that was recorded."""
+        assert self.checkpoint is not None
+        return Coverage.from_dict(self.checkpoint["coverage"]) if "coverage" in self.checkpoint else None
 
     def restore_trainers(self, trainers: Sequence[SAETrainer]) -> None:
         """Put new trainers into the state in which `save_checkpoint` found the run's trainers."""
@@ -219,6 +231,23 @@ class RunFolder:
         for leftover in [*self.path.glob(f".*{PARTIAL_SUFFIX}"), self._checkpoint_path]:
             leftover.unlink(missing_ok=True)
 
+    def load_saes(self, device: torch.device) -> list[SAE]:
+        """Return the SAEs that `save_saes` wrote. The activation SAE is left out unless its report is still due."""
+        needs_both = self._settings["activations"] and _awaits_report(self.path)
+        return [load(folder, device) for folder in self._sae_folders[: 2 if needs_both else 1]]
+
+    def add_to_records(self, additions: Sequence[Mapping[str, Any]]) -> None:
+        """Add entries to each saved SAE's record. The centroid SAE's is last, since its report marks the run's end."""
+        for folder, entries in reversed(list(zip(self._sae_folders, additions, strict=False))):
+            config = json.loads((folder / SAE_CFG_FILENAME).read_bytes())
+            config["metadata"]["lch_lens"].update(entries)
+            _write_config(config, folder)
+
+    @property
+    def _sae_folders(self) -> list[Path]:
+        """The folder of the centroid SAE, and that of any activation SAE."""
+        return [self.path, self._activations_folder]
+
     def _write_sae(self, sae: SAE, folder: Path) -> None:
         """Write SAELens's two files for an SAE, each whole or not at all, with the witness and checksums added."""
         folder.mkdir(exist_ok=True)
@@ -229,10 +258,23 @@ class RunFolder:
         record = config["metadata"]["lch_lens"]
         record["witness"] = self._witness
         record["weights_sha256"] = hashlib.sha256(weights).hexdigest()
-        record["sha256"] = json_checksum(config)
         # The config goes first: weights without it would look like another program's, and be refused.
-        write_atomically(folder / SAE_CFG_FILENAME, json.dumps(config).encode())
+        _write_config(config, folder)
         write_atomically(folder / SAE_WEIGHTS_FILENAME, weights)
+
+
+def _write_config(config: dict[str, Any], folder: Path) -> None:
+    """Write an SAE's config, with a checksum of it in our record."""
+    record = config["metadata"]["lch_lens"]
+    record.pop("sha256", None)
+    record["sha256"] = json_checksum(config)
+    write_atomically(folder / SAE_CFG_FILENAME, json.dumps(config).encode())
+
+
+def _awaits_report(folder: Path) -> bool:
+    """Return whether a folder holds an SAE whose run was cut off after its training, and so isn't to be replaced."""
+    record = _read_training_record(folder)
+    return record is not None and "held_out" not in record
 
 
 def _records_only_data_length(settings: Mapping[str, Any]) -> bool:
@@ -266,7 +308,7 @@ def resumed_template_day(out: str | os.PathLike[str] | None, *, overwrite: bool)
         if (folder / _CHECKPOINT).exists():
             _, fields = _CHECKPOINT_FORMAT.load(folder / _CHECKPOINT)
             return fields["settings"].get("template_day")
-        record = None if overwrite else _read_training_record(folder)
+        record = None if overwrite and not _awaits_report(folder) else _read_training_record(folder)
         if record is not None:
             return record["training"].get("template_day")
     return None

@@ -60,6 +60,9 @@ _MAX_WEIGHTS = 2**34
 _NEGLIGIBLE_VARIANCE = 1e-12
 """Rows whose variance is below this share of their squared mean differ only by rounding."""
 
+_THRESHOLD_ROWS = 2**13
+_THRESHOLD_ROWS_AT_ONCE = 256
+
 _USUAL_STEPS = 2000
 _MIN_TRAIN_BATCH = 64
 _MAX_TRAIN_BATCH = 4096
@@ -193,11 +196,32 @@ def _require_internals(trainer: SAETrainer) -> None:
             ) from None
 
 
-def finished_sae(trainer: SAETrainer) -> SAE:
-    """Return a trainer's SAE in its form for inference, with the scaling folded in, so that it takes unscaled rows."""
+def finished_sae(trainer: SAETrainer, rows: Float[Tensor, "row d_in"]) -> SAE:
+    """Return a trainer's SAE in its form for inference, with the scaling folded in, so that it takes unscaled rows.
+
+    `rows` are some of those that it was trained on.
+    """
     trainer.sae.fold_activation_norm_scaling_factor(trainer.activation_scaler.scaling_factor)
     trainer.set_final_sae_metadata()
     sae = for_inference(trainer.sae)
     if not all(weight.isfinite().all() for weight in sae.parameters()):
         raise CentroidError("Training diverged: the SAE's weights aren't finite. Lower lr.")
+    if hasattr(trainer.sae, "topk_threshold"):
+        _set_threshold(sae, rows, trainer.sae.cfg.k)
     return sae.eval()
+
+
+@torch.no_grad()
+def _set_threshold(sae: SAE, rows: Float[Tensor, "row d_in"], k: float) -> None:
+    """Give a BatchTopK SAE, in its form for inference, the threshold at which `k` latents fire on an average row.
+
+    SAELens's own is a slow moving average from zero, which lags far behind after a short run.
+    """
+    chosen = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")[:_THRESHOLD_ROWS]
+    n_firings = round(k * len(chosen))
+    sae.threshold.zero_()
+    largest = sae.threshold.new_zeros(0)
+    for block in chosen.split(_THRESHOLD_ROWS_AT_ONCE):
+        values = torch.cat([largest, sae.encode(rows[block].to(sae.W_dec)).flatten()])
+        largest = values.topk(min(n_firings + 1, len(values))).values
+    sae.threshold.fill_(largest[-1])

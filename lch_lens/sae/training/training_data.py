@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from itertools import filterfalse
@@ -19,8 +20,11 @@ from lch_lens.engine.positions import to_json_value
 from lch_lens.errors import DataError
 from lch_lens.identity.behaviour import find_input_changed_by_hooks
 from lch_lens.identity.model_entries import are_of_one_model, model_entry, why_not_resumable
+from lch_lens.latents.coverage import Coverage
 from lch_lens.latents.metadata import RowMetadata
+from lch_lens.models.pretrained.tokens import bos_of
 from lch_lens.sae.training.row_sources import ModelRows, RowSource, StoreRows
+from lch_lens.sae.training.sinks import choose_coverage
 from lch_lens.sae.training.witness import Witness
 from lch_lens.spans import Span
 from lch_lens.store import CentroidStore
@@ -54,6 +58,27 @@ class TrainingData(ABC):
         """Return the training rows with the MLP's outputs added, to fit a decoder on, or None if there are none."""
 
     @abstractmethod
+    def bos(self) -> int | None:
+        """Return the id of BOS, or None if the model has none or it is unknown."""
+
+    @abstractmethod
+    def _rows_to_find_sinks_in(self) -> RowSource:
+        """Return the rows, with the span's outputs if those can be had."""
+
+    def new_coverage(self, training_tokens: int) -> Coverage:
+        """Return which tokens a new SAE of this data is to cover, judging by the first training rows."""
+        source = copy.copy(self._rows_to_find_sinks_in())
+        source.coverage = Coverage()
+        batches = (chunk.rows for chunk in source.training(0))
+        is_searched = self.record.tokens == "all" and self.first_token() is not None
+        return choose_coverage(batches, self.record.tokens, self.bos(), training_tokens if is_searched else 1)
+
+    def coverage_before_version_3(self) -> Coverage:
+        """Return which tokens a run covered if its checkpoint doesn't say: all but BOS."""
+        bos = self.bos()
+        return Coverage(excluded_tokens=(bos,) if bos is not None and self.record.tokens == "all" else ())
+
+    @abstractmethod
     def share_passes(self, processes: Processes) -> None:
         """Have a job's processes share the forward passes that make the rows."""
 
@@ -71,12 +96,12 @@ class TrainingData(ABC):
 class DataFromStore(TrainingData):
     """Training data that was extracted earlier. `span` may be None if the store has only one, or has a default."""
 
+    rows: StoreRows
+
     def __init__(
         self, store: CentroidStore, span: Span | None, held_out: float, seed: int, *, activations: bool
     ) -> None:
         self._store = store
-        self._held_out = held_out
-        self._seed = seed
         self._settings = store.metadata["settings"]
         self.model_entry = store._manifest.model
         self.record = RowMetadata(
@@ -106,7 +131,16 @@ class DataFromStore(TrainingData):
         """Return the rows with the MLP's outputs, to fit a decoder on. None for other spans, or if none were stored."""
         if not self._settings["activations"] or self.record.span._kind != "mlp":
             return None
-        return StoreRows(self._store, self.record.span, self._held_out, self._seed, activations=True)
+        return self.rows.with_activations()
+
+    def bos(self) -> int | None:
+        """Return the id of BOS, if the store records it."""
+        return self.model_entry.get("bos_token_id")
+
+    def _rows_to_find_sinks_in(self) -> RowSource:
+        """Return the rows, with the outputs of an MLP or a block if they were stored."""
+        has_outputs = self._settings["activations"] and self.record.span._kind is not None
+        return self.rows.with_activations() if has_outputs else self.rows
 
     def share_passes(self, processes: Processes) -> None:
         """Do nothing: no model is run, and every process reads the store for itself."""
@@ -184,6 +218,15 @@ class DataFromModel(TrainingData):
         if mlp is None or mlp.hidden is None or callable(self.rows.maker.readout):
             return None
         return self.rows.with_activations()
+
+    def bos(self) -> int | None:
+        """Return the id of BOS, or None if the model has none."""
+        return bos_of(self._anatomy.model, self.rows.preprocessor.known_tokenizer)
+
+    def _rows_to_find_sinks_in(self) -> RowSource:
+        """Return the rows, with the outputs of an MLP or a block. Another span's needn't have a row for each token."""
+        has_outputs = self.record.span._kind is not None and self.first_token() is not None
+        return self.rows.with_activations() if has_outputs else self.rows
 
     def share_passes(self, processes: Processes) -> None:
         """Have the processes run the batches in turn, and exchange the rows."""

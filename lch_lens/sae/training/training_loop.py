@@ -20,10 +20,10 @@ from torch import Tensor
 
 from lch_lens.data.distributed import Processes
 from lch_lens.engine.modes import gradients_enabled
-from lch_lens.sae.training.row_sources import RowSource
 from lch_lens.sae.training.row_stream import RowsByKind, RowStream, StreamPlace
 from lch_lens.sae.training.run_folder import RunFolder
 from lch_lens.sae.training.trainer import Plan, finished_sae
+from lch_lens.sae.training.training_data import TrainingData
 
 if TYPE_CHECKING:
     import wandb
@@ -40,8 +40,8 @@ class TrainingLoop:
 
     plan: Plan
     """What to train, and for how long."""
-    rows: RowSource
-    """The rows to train on."""
+    data: TrainingData
+    """What to train on. The loop sets the `coverage` of its rows."""
     buffer_size: int
     """How many rows are held and shuffled together."""
     device: torch.device
@@ -64,7 +64,7 @@ class TrainingLoop:
             if self.folder is not None and self.folder.checkpoint is not None:
                 self.processes.run_in_all(partial(self.folder.restore_trainers, trainers))
             self._take_remaining_steps(trainers, stream)
-            saes = [finished_sae(trainer) for trainer in trainers]
+            saes = [finished_sae(trainer, rows) for trainer, rows in zip(trainers, stream.buffer, strict=True)]
         if self.processes.world > 1:
             # GPUs may round differently, and every process is to return the same SAE.
             for sae in saes:
@@ -78,14 +78,20 @@ class TrainingLoop:
         """
         buffer_size = min(self.buffer_size, self.plan.training_tokens)
         stream_at = partial(
-            RowStream, self.rows, buffer_size=buffer_size, batch_size=self.plan.train_batch_size, seed=self.plan.seed
+            RowStream,
+            self.data.rows,
+            buffer_size=buffer_size,
+            batch_size=self.plan.train_batch_size,
+            seed=self.plan.seed,
         )
         folder = self.folder
         if folder is not None and folder.checkpoint is not None:
+            self.data.rows.coverage = folder.checkpoint_coverage() or self.data.coverage_before_version_3()
             stream = stream_at(folder.checkpoint_place())
             if self.processes.run_in_first(partial(folder.checkpoint_matches, stream)):
                 return stream
             folder.checkpoint = None
+        self.data.rows.coverage = self.data.new_coverage(self.plan.training_tokens)
         return stream_at(StreamPlace())
 
     def _take_remaining_steps(self, trainers: Sequence[SAETrainer], stream: RowStream) -> None:

@@ -2,7 +2,7 @@
 
 The rows come from a model or from a store (`training_data.py`). With `out`, the folder is locked and compared with this
 call (`run_folder.py`): a finished run is only loaded, an unfinished one is resumed, and another run is refused. Then
-the SAEs are trained (`training_loop.py`), measured and described (`finishing.py`), and written.
+the SAEs are trained (`training_loop.py`) and written. The decoder and the report come last (`finishing.py`).
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import torch
 from sae_lens import SAE
 from torch import nn
 
-from lch_lens.calls import public
+from lch_lens.calls import public, warn
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.distributed import Processes, join_processes
 from lch_lens.data.locking import lock_folder, read_only_error
@@ -29,10 +29,10 @@ from lch_lens.engine.batch import describe_arguments
 from lch_lens.engine.centroids.readout import Readout
 from lch_lens.engine.positions import EndPos
 from lch_lens.errors import CentroidError, SpanError, check_count
+from lch_lens.latents.coverage import coverage_of
 from lch_lens.latents.metadata import RowMetadata
 from lch_lens.models import Anatomy, anatomy_of
-from lch_lens.sae.sae_files import load
-from lch_lens.sae.training.finishing import finish_saes, print_summary
+from lch_lens.sae.training.finishing import complete_saes, describe_saes, print_summary
 from lch_lens.sae.training.run_folder import RunFolder, resumed_template_day
 from lch_lens.sae.training.trainer import Plan, default_train_batch_size
 from lch_lens.sae.training.training_data import DataFromModel, DataFromStore, TrainingData
@@ -83,9 +83,11 @@ def train_sae(
         d_sae: The number of latents. Defaults to eight for each dimension.
         k: How many latents fire on a row. Defaults to the least of 32, half the dimension and `d_sae`.
         training_tokens: How many rows to train on. The data is reused if it has fewer.
-        out: The folder for the SAE, and for checkpoints until it is finished.
+        out: The folder for the SAE, and for checkpoints until it is finished. The SAE is written before its decoder
+            is fitted and its report made, and the same call adds those if they are missing.
         activations: Also train an SAE on the span's outputs, from the same passes, into `out`/activations.
-        tokens: Which tokens get a row, as in `extract`. Defaults to all but padding and BOS.
+        tokens: Which tokens get a row, as in `extract`. Defaults to all but padding, a text's first token, BOS and
+            other sinks.
         readout: The `v` of `Jᵀv`: one vector for every token, or a function from the span's end to one number for each
             example. Defaults to all ones.
         end_pos: The end positions that are summed, or "own" for each token's own centroid. Defaults to all but padding.
@@ -160,12 +162,12 @@ def train_sae(
         join_processes(distributed) as processes,
         _locked_folder(out, settings, training_data, processes, overwrite) as folder,
     ):
-        if folder is not None and folder.is_finished:
-            return _load_finished_sae(folder, device, anatomy, readout)
         training_data.share_passes(processes)
+        if folder is not None and folder.is_finished:
+            return _finish_saved_run(folder, training_data, device, anatomy, readout, processes, progress=progress)
         saes = TrainingLoop(
             plan=plan,
-            rows=training_data.rows,
+            data=training_data,
             buffer_size=buffer_size,
             device=device,
             folder=folder,
@@ -173,12 +175,27 @@ def train_sae(
             wandb_project=wandb_project,
             progress=progress,
         ).train()
-        finish_saes(saes, records, training_data, anatomy, settings)
+        describe_saes(saes, records, training_data, anatomy, settings)
         if folder is not None:
             processes.run_in_first(partial(folder.save_saes, *saes))
+        with _keeping_trained_sae(folder, processes):
+            complete_saes(saes, training_data, anatomy, folder, processes)
     if processes.rank == 0:
         print_summary(saes, progress=progress)
     return saes[0]
+
+
+@contextmanager
+def _keeping_trained_sae(folder: RunFolder | None, processes: Processes) -> Iterator[None]:
+    """Guard what follows the training. An error says where the SAE is saved, or if it isn't, becomes a warning."""
+    try:
+        yield
+    except Exception as error:
+        if folder is not None:
+            warn(f"The trained SAE is saved in {folder.path}. Repeat this call to add its decoder and its report.")
+        if folder is not None or processes.world > 1:  # The other processes would wait for this one.
+            raise
+        warn(f"The SAE is trained, but its decoder or its report failed, and is missing: {error!r:.300}")
 
 
 def _check_data_amounts(training_tokens: int, buffer_size: int, batch_size: int | None, held_out: float) -> None:
@@ -239,13 +256,34 @@ def _locked_folder(
         folder = processes.run_in_first(partial(RunFolder, path, settings, data, overwrite=overwrite))
         if not (can_write or folder.is_finished):
             raise read_only_error(path)
+        folder.can_write = can_write
         yield folder
 
 
-def _load_finished_sae(folder: RunFolder, device: torch.device, anatomy: Anatomy | None, readout: Readout) -> SAE:
-    """Return the SAE that an earlier call finished in a folder. Refuse it if the model no longer gives its rows."""
-    sae = load(folder.path, device)
+def _finish_saved_run(
+    folder: RunFolder,
+    data: TrainingData,
+    device: torch.device,
+    anatomy: Anatomy | None,
+    readout: Readout,
+    processes: Processes,
+    *,
+    progress: bool,
+) -> SAE:
+    """Return the SAE that an earlier call trained in a folder, with its decoder and report added if they are missing.
+
+    It is refused if the model no longer gives its rows.
+    """
+    saes = folder.load_saes(device)
+    processes.run_in_all(lambda: None)  # All must have read the folder before the first process adds to it.
+    sae = saes[0]
     if anatomy is not None:
         # A readout vector is in the SAE's record, and only a function has to be passed.
         RowMetadata.of(sae).require_model(anatomy, readout if callable(readout) else None)
+    record = sae.cfg.metadata.lch_lens
+    had_report = "held_out" in record
+    data.rows.coverage = coverage_of(sae, None) if record["version"] >= 3 else data.coverage_before_version_3()
+    complete_saes(saes, data, anatomy, folder if folder.can_write else None, processes)
+    if not had_report and processes.rank == 0:
+        print_summary(saes, progress=progress)
     return sae

@@ -56,7 +56,7 @@ def seeing(model, name, seen):
 
 @pytest.mark.parametrize(("host", "name"), MODELS)
 def test_contributions_add_up_to_the_latents_input(host, name):
-    pre, values = judged(name, inputs_of(name))
+    pre, values = judged(name, inputs_of(name)[:, 1:])
     latent = int((values != 0).sum(dim=(0, 1)).argmax())
     for pos, expected in ((None, pre[..., latent][values[..., latent] != 0]), (-1, pre[:, -1, latent])):
         table = lch.sae.latent_neurons(
@@ -73,7 +73,7 @@ def test_a_contribution_is_what_that_neurons_mean_input_takes_away_and_the_table
     table = lch.sae.latent_neurons(sae, model, zoo.placed(TOKENS[:1]), 3, pos=-1, reference=zoo.placed(TOKENS))
     pre = mlp.c_fc(x).detach().requires_grad_()
     (gains,) = torch.autograd.grad(mlp.c_proj(mlp.act(pre)).sum(), pre)
-    expected = (gains[0, -1] - gains.mean(dim=(0, 1))) * (sae.W_enc[:, 3].cpu().double() @ mlp.c_fc.weight)
+    expected = (gains[0, -1] - gains[:, 1:].mean(dim=(0, 1))) * (sae.W_enc[:, 3].cpu().double() @ mlp.c_fc.weight)
     assert table["contribution"][:-1].tolist() == pytest.approx(
         expected.sort(descending=True).values.tolist(), abs=1e-4
     )
@@ -137,8 +137,10 @@ def test_steering_reaches_another_thread_and_a_cache_and_outlasts_a_hook():
     assert torch.allclose(there, here, atol=1e-5)
     assert not torch.allclose(here, model(tokens), atol=1e-3)
     table = steering.to_frame()
-    assert table.groupby("pass")["reached"].sum().tolist() == [table["reached"][:8].sum()] * 3
-    assert judged("gpt2", cache[name])[1][0, :, latent].tolist() == pytest.approx(table["after"][:8].tolist(), abs=1e-3)
+    assert table.groupby("pass")["reached"].sum().tolist() == [table["reached"][:7].sum()] * 3
+    assert judged("gpt2", cache[name])[1][0, 1:, latent].tolist() == pytest.approx(
+        table["after"][:7].tolist(), abs=1e-3
+    )
 
 
 @pytest.mark.parametrize(

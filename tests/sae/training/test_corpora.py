@@ -125,7 +125,7 @@ def test_stepping_the_trainer_from_outside_is_saelenss_own_fit(monkeypatch):
     trainer.data_provider = iter(seen)
     trainer.fit()  # It folds the scale in itself.
     trainer.activation_scaler.scaling_factor = 1.0
-    assert_close(finished_sae(trainer).W_enc, ours.W_enc, torch.float32)
+    assert_close(finished_sae(trainer, seen[0]).W_enc, ours.W_enc, torch.float32)
 
 
 def test_a_trainer_that_has_changed_is_named(monkeypatch):

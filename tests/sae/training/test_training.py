@@ -98,7 +98,8 @@ def test_both_saes_come_from_one_pass_which_is_reused(tmp_path):
     lch.train_sae(model, zoo.tokens(50, 8), SPAN, out=tmp_path, activations=True, **SMALL)
     # One example shows whether this hook changes the model, and the folder records the answers to eight.
     # The decoder to the output then takes a pass over the 47 examples that aren't held out.
-    assert sum(seen) == 50 + 1 + 8 + 47
+    # Another looks for sinks.
+    assert sum(seen) == 50 + 1 + 8 + 2 * 47
 
 
 @pytest.mark.parametrize("kind", ["list", "file", "stream", "store"])
@@ -216,7 +217,7 @@ def test_the_seed_alone_decides_and_the_global_generator_is_left_alone():
 def test_the_decoder_bias_starts_at_the_mean():
     tokens = zoo.tokens(30, 8)
     sae = lch.train_sae(zoo.shared("module"), tokens, SPAN, held_out=0, **SMALL | {"lr": 1e-12, "training_tokens": 640})
-    assert_close(sae.b_dec, true_rows("gpt2", tokens).mean(dim=(0, 1)))
+    assert_close(sae.b_dec, true_rows("gpt2", tokens)[:, 1:].mean(dim=(0, 1)))
 
 
 def test_wandb(tmp_path, monkeypatch):
