@@ -17,6 +17,7 @@ MODULES_BY_COMMAND = {
     "extraction": "speed.extraction_cost",
     "stress": "speed.stress",
     "sae-speed": "speed.sae_speed",
+    "decoder": "speed.decoder_cost",
     "smoothgrad": "speed.smoothgrad",
     "precision": "speed.precision_cost",
     "identity": "speed.identity_cost",

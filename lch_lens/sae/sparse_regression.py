@@ -72,14 +72,14 @@ class SparseRegression:
         self._sums: dict[str, Tensor] = {}
 
     def add(self, codes: Float[Tensor, "row latent"], targets: Float[Tensor, "row d"]) -> None:
-        """Add some rows."""
+        """Add some rows. The codes are dense, or a coalesced sparse tensor."""
         if not len(codes):
             return
         targets = targets.to(codes.device, torch.float32)
         if self._origin is None:
             self._origin = targets.mean(dim=0)
-        rows, latents = codes.nonzero(as_tuple=True)
-        values = codes[rows, latents].float()
+        rows, latents = codes.indices() if codes.is_sparse else codes.nonzero(as_tuple=True)
+        values = (codes.values() if codes.is_sparse else codes[rows, latents]).float()
         self._pending.append((rows + self._n_pending_rows, latents, values, targets - self._origin))
         self._n_pending_rows += len(codes)
         self.n_rows += len(codes)
