@@ -25,8 +25,10 @@ from lch_lens.engine.edits import ByPosition, Edit, FirstPosition, Scattered, Va
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.interfaces import never_reached_error
 from lch_lens.engine.positions import Pos, TokenLayout
+from lch_lens.errors import CentroidError
 from lch_lens.latents.encoded import Encoded, LatentSelection, active_latents
 from lch_lens.models.parts.sites import Site
+from lch_lens.spans import Span
 
 if TYPE_CHECKING:
     from lch_lens.latents.splice import Splice
@@ -108,6 +110,28 @@ class LatentEdit:
             forward.on_begin.append(pending_inputs.clear)
             forward.tap(self.splice.input, keep_input)
         forward.tap(self.splice.written.site, partial(self._edit_tensor, forward, pending_inputs), edits=True)
+        if self.splice.written.name == "hook_embed":
+            self._refuse_bypassed_embeddings(forward)
+
+    def _refuse_bypassed_embeddings(self, forward: ForwardPass) -> None:
+        """Refuse a pass that comes to the first block without having come to the embeddings that are to be edited."""
+        was_reached = False
+
+        def note_reached(*_: object) -> None:
+            nonlocal was_reached
+            was_reached = True
+
+        def require_reached(*_: object) -> None:
+            nonlocal was_reached
+            if not was_reached:
+                raise CentroidError(
+                    "This pass bypasses hook_embed, as a HookedTransformer's generate does, so its SAE can't edit it. "
+                    "Call model(tokens) for each step, or load the model as a bridge or a plain model."
+                )
+            was_reached = False
+
+        forward.tap(self.splice.written.site, note_reached)
+        forward.tap(forward.anatomy.locate(Span.blocks(0)).start, require_reached)
 
     def _edit_tensor(self, forward: ForwardPass, pending_inputs: list[Tensor], site: Site, raw: Tensor) -> Tensor:
         """Return the tensor that the SAE stands in for, as it is with the latents and the error under their masks."""

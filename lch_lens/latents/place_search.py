@@ -52,6 +52,9 @@ def token_embeddings(anatomy: Anatomy, own: Site | None) -> Site | None:
             return None
         first_stream, second_stream = tensors[stream]
         first_lookup, second_lookup = tensors[lookup]
+        # A HookedTransformer's `generate` bypasses `hook_embed`, and not the first block.
+        if own is not None and own.module is lookup.module and _are_equal(tensors, lookup, stream):
+            return "stream"
         if _is_sum(first_stream, second_stream, first_lookup, -second_lookup):
             return "lookup"
         ignores_position = not are_different(first_stream[:-1], second_stream[1:], first_stream.dtype)

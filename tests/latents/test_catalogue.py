@@ -14,6 +14,7 @@ import lch_lens as lch
 from lch_lens import circuits
 from tests import zoo
 from tests.circuits.helpers import QUIET, logits_of, model_of
+from tests.circuits.hosts import generated
 from tests.judge.edits import Dictionary, Latents
 from tests.judge.forward import Pass
 from tests.judge.patching import examples
@@ -218,6 +219,25 @@ def test_evaluate_gives_the_loss_without_each_saes_error(host, name):
             logits = by_hand(name, TOKENS[0], {dictionary: without_error})
             expected = torch.nn.functional.cross_entropy(logits[:-1], TOKENS[0, 1:]).item()
             assert lch.sae.evaluate(dictionary.sae, model, TOKENS[:1]).loss_spliced == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_latents_are_edited_during_generation_in_inference_mode(host):
+    model = model_of(host, "gemma2")
+    dictionaries = [catalogue_sae(model, hook) for hook in ("hook_embed", "hook_resid_mid")]
+    units = [("latents", layer, index) for layer in (0, 1) for index in range(N_LATENTS)]
+    circuit = circuits.Circuit(units, [dictionary.sae for dictionary in dictionaries], baseline="zero")
+    with circuit.scaled(model, 2), torch.inference_mode():
+        new_tokens, logits = generated(model, "gemma2", zoo.placed(TOKENS[:1]), {}, steps=2, with_cache=True)
+    keeps = dict.fromkeys(dictionaries, torch.tensor([*[2] * N_LATENTS, 1]))
+    assert_same(logits[0, -1], by_hand("gemma2", torch.cat([TOKENS[0], new_tokens[0, :1]]), keeps)[-1])
+
+
+def test_generation_that_bypasses_the_embeddings_hook_is_refused():
+    model = model_of("hooked")
+    circuit = circuits.Circuit([("latents", 0, 1)], catalogue_sae(model, "hook_embed").sae, baseline="zero")
+    with pytest.raises(lch.CentroidError, match="bypasses hook_embed"), circuit.knockout(model):
+        model.generate(zoo.placed(TOKENS[:1]), max_new_tokens=1, verbose=False)
 
 
 @pytest.mark.usefixtures("few_steps")

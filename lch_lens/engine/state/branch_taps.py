@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
+import torch
 from torch import Tensor
 
 from lch_lens.engine.state.span_graph import SpanGraph
@@ -26,14 +27,19 @@ def visit_both_branches(
         before_split: The site that has the very tensor that both branches read.
     """
     shared_tensors: list[Tensor] = []
+    has_opened_graph = False
 
     def open_graph(_: Tensor) -> None:
         """Turn gradients on early. A view that was made without them can't later be written to with them."""
-        graph.open()
+        nonlocal has_opened_graph
+        has_opened_graph = not torch.is_inference_mode_enabled()  # A pass that needs gradients has left that mode.
+        if has_opened_graph:
+            graph.open()
 
     def keep_shared_tensor(tensor: Tensor) -> None:
         """Undo `open_graph`, and keep the tensor that both branches read, so that it can be overwritten."""
-        graph.close()
+        if has_opened_graph:
+            graph.close()
         shared_tensors.append(tensor)
 
     def visit_in_place(site: Site, branch: Tensor) -> Tensor | None:
