@@ -120,12 +120,19 @@ def _step_damage(
     dtype = torch.promote_types(edited.dtype, torch.float32)
     log_before = unedited.log_softmax(dim=-1, dtype=dtype)
     log_after = edited.log_softmax(dim=-1, dtype=dtype)
-    # A token that the unedited model rules out adds nothing, though its logit may be infinite.
-    log_ratio = (log_before - log_after).where(log_before != -math.inf, 0)
-    kl = (log_before.exp() * log_ratio).sum(dim=-1)
+    kl, log_ratio = kl_and_log_ratio(log_before, log_after)
     loss_change = log_ratio.gather(-1, next_tokens[..., None])[..., 0]
     top_changed = unedited.argmax(dim=-1) != edited.argmax(dim=-1)
     return torch.stack([kl, loss_change, top_changed.to(dtype)])
+
+
+def kl_and_log_ratio(
+    log_before: Float[Tensor, "*steps vocab"], log_after: Float[Tensor, "*steps vocab"]
+) -> tuple[Float[Tensor, "*steps"], Float[Tensor, "*steps vocab"]]:
+    """Return ``KL(before ‖ after)`` of two sets of log-probabilities, and how far each token's has fallen."""
+    # A token that the unedited model rules out adds nothing, though its logit may be infinite.
+    log_ratio = (log_before - log_after).where(log_before != -math.inf, 0)
+    return (log_before.exp() * log_ratio).sum(dim=-1), log_ratio
 
 
 class DamageTotals:

@@ -7,8 +7,7 @@ SAE covers: by the SAE's output, by the target's mean, and by zero.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -16,12 +15,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
-from lch_lens.circuits.interventions.damage import row_damage
+from lch_lens.circuits.interventions.damage import kl_and_log_ratio
 from lch_lens.circuits.interventions.decoding import writes_text
 from lch_lens.circuits.interventions.retained_text import RetainedBatch, why_unmeasurable
 from lch_lens.data.batching import Preprocessor
 from lch_lens.data.example import Example, Unpadded
-from lch_lens.data.rows import RowMaker
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
@@ -30,16 +28,17 @@ from lch_lens.engine.modes import to_float64
 from lch_lens.engine.reads import Activation, SiteTensor, read_at
 from lch_lens.errors import SpanError
 from lch_lens.latents.coverage import coverage_of
-from lch_lens.latents.metadata import RowMetadata
 from lch_lens.latents.splice import Splice
 from lch_lens.sae.evaluating.sae_report import BatchSums, FitSums, OutputSums
-from lch_lens.spans import Span
 
 _MOST_LOGITS = 2**25
-"""How many logits one pass may give on a CPU. Three such sets are held at once."""
+"""How many logits one pass may give on a CPU. Two such sets are held at once."""
 _GPU_FACTOR = 8
 _MOST_TOKENS = 2**13
 """How many tokens one pass may hold, however small the vocabulary."""
+_LOGITS_AT_ONCE_ON_CPU = 2**16
+_LOGITS_AT_ONCE_ON_DEVICE = 2**25
+"""How many logits are compared at a time. On a CPU the temporary tensors then stay in its cache."""
 _VALUES_AT_ONCE = 2**24
 """The most latent values that are held dense at a time."""
 
@@ -73,11 +72,7 @@ class SplicedPasses:
         self._splice = splice
         self._preprocessor = preprocessor
         self._anatomy = preprocessor.anatomy
-        record = RowMetadata.of(splice.sae)
-        self._reads_centroids = record.kind == "centroids"
         self._coverage = coverage_of(splice.sae, self._anatomy.model, preprocessor.known_tokenizer, for_scores=True)
-        self._token_chooser = RowMaker(self._anatomy, Span(), record.tokens)
-        """Used only to turn the SAE's `tokens` into positions, so its span doesn't matter."""
         self._predicts_text = writes_text(self._anatomy)
         self._gives_distributions = False
         self.most_tokens = _MOST_TOKENS
@@ -123,10 +118,9 @@ class SplicedPasses:
             )
         by_token = tensor.reshape(len(tensor), layout.length(tensor), -1)
         numbers = layout.token_numbers(by_token)[..., 0]
-        is_chosen = layout.mask(by_token, self._token_chooser.positions(batch), "pos")
         follows_input = batch.is_text and layout.axis is not None and self._anatomy.follows_tokens(splice.written.site)
         centroids = None
-        if self._reads_centroids and "centroids" in self._coverage.sink_limits:
+        if "centroids" in self._coverage.sink_limits:
             centroids = splice.rows_at(results[splice.input].tensor).reshape(*numbers.shape, -1)
         is_covered = self._coverage.mask(
             position=numbers - 1,
@@ -135,7 +129,7 @@ class SplicedPasses:
             activations=by_token,
             centroids=centroids,
         )
-        return _Target(tensor, is_covered if is_chosen is None else is_covered & is_chosen[..., 0])
+        return _Target(tensor, is_covered & (numbers > 0))
 
     @torch.no_grad()
     def measure(self, batch: Batch, mean: Float[Tensor, " d_out"]) -> BatchSums:
@@ -217,34 +211,71 @@ class SplicedPasses:
         edits: Mapping[str, Edit],
     ) -> OutputSums:
         """Run the edited passes for some predictions, and return the sums over those made at covered tokens."""
-        spliced = self._logits(stretch, edits["spliced"])
-        if stretch.columns is None or stretch.next_tokens is None:
-            damage = row_damage(unedited, spliced, None, stretch.counts)
-            no_loss = [torch.zeros_like(to_float64(damage.kl))] * 5
-            return OutputSums(to_float64(damage.n_tokens), to_float64(damage.kl), *no_loss)
+        next_tokens = stretch.next_tokens
+        kl, loss, loss_spliced = _kl_and_losses(unedited, self._logits(stretch, edits["spliced"]), next_tokens)
+        if stretch.columns is None or next_tokens is None:
+            counts = stretch.counts
+            has_loss = torch.zeros_like(counts)
+            loss_mean = loss_zero = loss
+        else:
+            counts = is_covered.to(stretch.columns.device).gather(1, stretch.columns)
+            has_loss = counts & stretch.counts
+            loss_mean = _losses(self._logits(stretch, edits["mean"]), next_tokens)
+            loss_zero = _losses(self._logits(stretch, edits["zero"]), next_tokens)
 
-        counts = is_covered.to(stretch.columns.device).gather(1, stretch.columns)
-        damage = row_damage(unedited, spliced, stretch.next_tokens, counts)
-        has_loss = counts & stretch.counts
-        loss_of = partial(_loss_sums, next_tokens=stretch.next_tokens, counts=has_loss)
+        def total(by_step: Float[Tensor, "example step"], mask: Bool[Tensor, "example step"]) -> Tensor:
+            return to_float64(by_step.where(mask.to(by_step.device), 0)).sum(dim=1)
+
+        ones = torch.ones_like(kl)
         return OutputSums(
-            n_distributions=to_float64(damage.n_tokens),
-            kl=to_float64(damage.kl),
-            n_losses=to_float64(has_loss.to(unedited.device).sum(dim=1)),
-            loss=loss_of(unedited),
-            loss_spliced=loss_of(spliced),
-            loss_mean=loss_of(self._logits(stretch, edits["mean"])),
-            loss_zero=loss_of(self._logits(stretch, edits["zero"])),
+            n_distributions=total(ones, counts),
+            kl=total(kl, counts),
+            n_losses=total(ones, has_loss),
+            loss=total(loss, has_loss),
+            loss_spliced=total(loss_spliced, has_loss),
+            loss_mean=total(loss_mean, has_loss),
+            loss_zero=total(loss_zero, has_loss),
         )
 
 
-def _loss_sums(
-    logits: Float[Tensor, "example step vocab"],
-    next_tokens: Int[Tensor, "example step"],
-    counts: Bool[Tensor, "example step"],
-) -> Float[Tensor, " example"]:
-    """Return each example's cross-entropy, summed over the steps that count. It takes one example at a time."""
+class _Block(NamedTuple):
+    """A few predictions."""
+
+    log_probs: Float[Tensor, "prediction vocab"]
+    losses: Float[Tensor, " prediction"]
+
+
+def _blocks(
+    logits: Float[Tensor, "example step vocab"], next_tokens: Int[Tensor, "example step"] | None
+) -> Iterator[_Block]:
+    """Yield the predictions in order, in at least float32. Without `next_tokens`, their losses are zero."""
+    logits_at_once = _LOGITS_AT_ONCE_ON_CPU if logits.is_cpu else _LOGITS_AT_ONCE_ON_DEVICE
+    block_size = max(1, logits_at_once // logits.shape[-1])
     dtype = torch.promote_types(logits.dtype, torch.float32)
-    pairs = zip(logits, next_tokens.to(logits.device), strict=True)
-    losses = torch.stack([functional.cross_entropy(row.to(dtype), tokens, reduction="none") for row, tokens in pairs])
-    return to_float64(losses.where(counts.to(logits.device), 0)).sum(dim=1)
+    rows = logits.flatten(end_dim=1)
+    tokens = None if next_tokens is None else next_tokens.to(logits.device).reshape(-1, 1)
+    for start in range(0, len(rows), block_size):
+        block = slice(start, start + block_size)
+        log_probs = rows[block].log_softmax(dim=-1, dtype=dtype)
+        losses = log_probs.new_zeros(len(log_probs)) if tokens is None else -log_probs.gather(1, tokens[block])[:, 0]
+        yield _Block(log_probs, losses)
+
+
+def _losses(
+    logits: Float[Tensor, "example step vocab"], next_tokens: Int[Tensor, "example step"]
+) -> Float[Tensor, "example step"]:
+    """Return each prediction's cross-entropy."""
+    return torch.cat([block.losses for block in _blocks(logits, next_tokens)]).view(logits.shape[:2])
+
+
+def _kl_and_losses(
+    unedited: Float[Tensor, "example step vocab"],
+    spliced: Float[Tensor, "example step vocab"],
+    next_tokens: Int[Tensor, "example step"] | None,
+) -> Float[Tensor, "3 example step"]:
+    """Return each prediction's KL, its unedited loss and its spliced loss, from one softmax of each set of logits."""
+    parts = []
+    for before, after in zip(_blocks(unedited, next_tokens), _blocks(spliced, next_tokens), strict=True):
+        kl, _ = kl_and_log_ratio(before.log_probs, after.log_probs)
+        parts.append(torch.stack([kl, before.losses, after.losses]))
+    return torch.cat(parts, dim=1).view(-1, *unedited.shape[:2])

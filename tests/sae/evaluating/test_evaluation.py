@@ -95,7 +95,7 @@ def sae_of(kind):
 
 
 @pytest.mark.parametrize(
-    ("host", "kind"), [*(("lens", kind) for kind in (*KINDS, "centroids")), ("module", "skip transcoder")]
+    ("host", "kind"), [*(("module", kind) for kind in KINDS), ("lens", "skip transcoder"), ("lens", "centroids")]
 )
 def test_the_figures_are_those_of_splicing_by_hand(host, kind):
     sae = sae_of(kind)
@@ -150,6 +150,7 @@ def test_small_passes_and_padded_tokens_give_the_same_figures(monkeypatch):
     mask = torch.arange(8) < torch.tensor([len(text) for text in TEXTS])[:, None]
     assert figures(evaluate(sae, model, {"input_ids": TOKENS, "attention_mask": mask.long()})) == expected
     monkeypatch.setattr(spliced_passes, "_MOST_TOKENS", 5)  # A longer text's logits then take two passes.
+    monkeypatch.setattr(spliced_passes, "_LOGITS_AT_ONCE_ON_CPU", 2 * len(zoo.VOCAB))
     monkeypatch.setattr(spliced_passes, "_VALUES_AT_ONCE", 3 * N_LATENTS)
     assert figures(evaluate(sae, model)) == expected
 
