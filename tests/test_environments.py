@@ -24,7 +24,7 @@ TEXT = {"processor": zoo.tokenizer()}
 
 
 def trained(model, folder):
-    options = {"d_sae": 8, "k": 2, "training_tokens": 256, "progress": False}
+    options = {"d_sae": 8, "k": 2, "training_tokens": 256, "held_out": 0.25, "progress": False}
     sae = lch.train_sae(model, RAGGED, Span.mlp(1), **options, **TEXT)
     codes = lch.sae.encode(sae, model, RAGGED, **TEXT)
     latent, tokens = int(codes.frequencies.argmax()), torch.tensor([[2, 12, 14]], device=model.device)
@@ -32,6 +32,7 @@ def trained(model, folder):
         model(tokens)
     parts = [
         sae.W_dec.detach().cpu().flatten(),
+        [sae.cfg.metadata.lch_lens["held_out"][figure] for figure in ("kl", "explained_variance")],
         codes.matrix.toarray().flatten(),
         lch.sae.latent_neurons(sae, model, RAGGED, latent, **TEXT)["contribution"],
         lch.sae.latent_effects(sae, model, TASK, 2, n_controls=1, **TEXT)["effect"],

@@ -40,7 +40,8 @@ def train_both_kinds(store, args, k, lr, seed):
 def best_rate(saes_by_rate, kind):
     """Return the learning rate at which one kind of SAE explained the most variance on held-out training images."""
     records = {lr: saes[kind].cfg.metadata.lch_lens for lr, saes in saes_by_rate.items()}
-    return pd.Series({lr: record["held_out"]["explained_variance"] for lr, record in records.items()}).idxmax()
+    figure = "centroid_explained_variance" if kind == "centroids" else "explained_variance"
+    return pd.Series({lr: record["held_out"][figure] for lr, record in records.items()}).idxmax()
 
 
 def evaluate_sae(sae, train, test):

@@ -15,6 +15,7 @@ from lch_lens.data.example import Source
 from lch_lens.data.rows import Rows
 from lch_lens.engine.modes import to_float64
 from lch_lens.errors import CentroidError
+from lch_lens.latents.output_decoder import output_decoder
 from lch_lens.latents.splice import Splice
 from lch_lens.sae.codes import Codes
 
@@ -32,10 +33,14 @@ class CodeCollector:
         splice: For an SAE of a model's hook, its place in that model. The rows are then encoded as they would be when
             the SAE is spliced in, which centres them if the SAE was trained on centred weights.
         description: The SAE's model and span, for the title of a page.
+        decodes_to_output: For an SAE of centroids, use its decoder to the MLP's output. Those are then the targets.
     """
 
-    def __init__(self, sae: SAE, splice: Splice | None = None, description: str = "") -> None:
+    def __init__(
+        self, sae: SAE, splice: Splice | None = None, description: str = "", *, decodes_to_output: bool = False
+    ) -> None:
         self._sae = sae
+        self._output_decoder = output_decoder(sae) if decodes_to_output else None
         self._splice = splice
         self._description = description
         self._code_blocks: list[sparse.csr_array] = []
@@ -85,7 +90,10 @@ class CodeCollector:
         splice = self._splice
         if splice is None:
             codes = self._sae.encode(inputs)
-            return codes, self._sae.decode(codes)
+            if self._output_decoder is None:
+                return codes, self._sae.decode(codes)
+            weight, bias = self._output_decoder
+            return codes, codes.to_dense() @ weight + bias
         encoded = splice.encode(inputs)
         reconstruction = splice.decode(encoded)
         if splice.read.is_centred and splice.read is splice.written:

@@ -6,27 +6,22 @@ The SAEs are described and saved first. Whatever then fails, they are kept, and 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import pandas as pd
 from sae_lens import SAE
 
 from lch_lens.calls import warn
 from lch_lens.data.distributed import Processes
-from lch_lens.data.rows import Rows
 from lch_lens.latents.metadata import OWN_CENTROID_SUFFIX, RowMetadata
 from lch_lens.models import Anatomy
 from lch_lens.models.pretrained.tokens import bos_of
-from lch_lens.sae.code_collector import CodeCollector
 from lch_lens.sae.decoder import fit_decoder_to_rows
 from lch_lens.sae.sae_files import save_decoder
+from lch_lens.sae.training.held_out_report import format_reports, held_out_reports
 from lch_lens.sae.training.run_folder import RunFolder
 from lch_lens.sae.training.training_data import TrainingData
-
-_REPORT_ROWS = 2**15
-"""The report reads held-out rows until it has at least this many."""
 
 
 def describe_saes(
@@ -71,7 +66,7 @@ def complete_saes(
     record = centroid_sae.cfg.metadata.lch_lens
     if "held_out" in record:
         return
-    reports = _held_out_reports(saes, data.rows.held_out())
+    reports = held_out_reports(saes, data)
     n_empty = max(record["n_empty"], data.count_empty_examples())
     additions = [{"held_out": report, "n_empty": n_empty} for report in reports]
     for sae, entries in zip(saes, additions, strict=True):
@@ -86,25 +81,9 @@ def print_summary(saes: Sequence[SAE], *, progress: bool) -> None:
     n_empty = records[0]["n_empty"]
     if n_empty:
         warn(f"{n_empty:,} empty examples were skipped.")
-    reports = [record.get("held_out") for record in records]
-    if progress and all(reports):
-        table = pd.DataFrame(reports, index=[record["kind"] for record in records])
-        print(f"On held-out examples:\n{table.to_string(float_format='{:.3f}'.format)}", file=sys.stderr)
-
-
-def _held_out_reports(saes: Sequence[SAE], held_out: Iterable[Rows]) -> list[dict[str, float] | None]:
-    """Return each SAE's `Codes.report` on the held-out rows. It is None with under two rows, which have no variance."""
-    collectors = [CodeCollector(sae) for sae in saes]
-    n_rows = 0
-    for rows in held_out:
-        for collector, inputs in zip(collectors, (*rows.centroids, *rows.activations), strict=True):
-            collector.add(inputs, rows)
-        n_rows += len(rows.example)
-        if n_rows >= _REPORT_ROWS:
-            break
-    if n_rows < 2:
-        return [None for _ in saes]
-    return [collector.to_codes().report() for collector in collectors]
+    reports = {record["kind"]: record.get("held_out") for record in records}
+    if progress and all(reports.values()):
+        print(format_reports(reports), file=sys.stderr)
 
 
 def _starts_with_bos(data: TrainingData, anatomy: Anatomy | None) -> bool | None:

@@ -108,6 +108,7 @@ class ModelRows:
         self.preprocessor = preprocessor
         self.maker = maker
         self.source = source
+        self.users_batch_size = batch_size
         self._splitter = Splitter(preprocessor, batch_size)
         self.batch_size = self._splitter.size
         """The examples in a chunk of rows. A chunk may take several passes, so cursors never depend on the memory."""
@@ -131,6 +132,10 @@ class ModelRows:
     def held_out(self) -> Iterator[Rows]:
         """Yield the rows of the held-out examples, one batch of examples at a time."""
         return (chunk.rows for chunk in self._row_chunks(self._examples(0, held_out=True)))
+
+    def held_out_examples(self) -> Iterator[Example]:
+        """Yield the held-out examples that aren't empty, for the report to run the whole model on."""
+        return (item.example for item in self._skip_empty(self._examples(0, held_out=True)))
 
     def with_activations(self) -> ModelRows:
         """Return a copy of this source whose rows also have the span's outputs, for fitting a decoder to those."""

@@ -23,7 +23,7 @@ def fail(*_, **__):
     raise MemoryError
 
 
-@pytest.mark.parametrize(("step", "overwrite"), [("fit_decoder_to_rows", False), ("_held_out_reports", True)])
+@pytest.mark.parametrize(("step", "overwrite"), [("fit_decoder_to_rows", False), ("held_out_reports", True)])
 def test_a_run_that_fails_after_training_is_completed_by_the_same_call(step, overwrite, tmp_path, monkeypatch):
     model, options = zoo.shared("module"), SMALL | {"activations": True, "overwrite": overwrite}
     whole = lch.train_sae(model, TEXTS, SPAN, out=tmp_path / "whole", **options)

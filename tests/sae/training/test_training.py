@@ -40,7 +40,7 @@ def test_text(host, tmp_path):
     assert explained(sae, true_rows("gpt2", zoo.tokens(32, 8))[:, 1:]) > 0.3
     recorded = sae.cfg.metadata.lch_lens
     assert (recorded["span"], recorded["readout"]) == ({"mlp": [1]}, None)
-    assert recorded["held_out"]["explained_variance"] > 0.5
+    assert recorded["held_out"]["centroid_explained_variance"] > 0.5
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == [
         "cfg.json",
         "output_decoder.safetensors",
@@ -95,11 +95,13 @@ def test_only_the_activation_sae_is_spliced_in(tmp_path):
 def test_both_saes_come_from_one_pass_which_is_reused(tmp_path):
     model, seen = zoo.load("module"), []
     model.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
-    lch.train_sae(model, zoo.tokens(50, 8), SPAN, out=tmp_path, activations=True, **SMALL)
+    lch.train_sae(
+        model, zoo.tokens(50, 8), SPAN, out=tmp_path, activations=True, held_out=0, **SMALL | {"training_tokens": 1280}
+    )
     # One example shows whether this hook changes the model, and the folder records the answers to eight.
-    # The decoder to the output then takes a pass over the 47 examples that aren't held out.
+    # The decoder to the output then takes a pass over the 50 examples.
     # Another looks for sinks.
-    assert sum(seen) == 50 + 1 + 8 + 2 * 47
+    assert sum(seen) == 50 + 1 + 8 + 2 * 50
 
 
 @pytest.mark.parametrize("kind", ["list", "file", "stream", "store"])
@@ -121,7 +123,7 @@ def test_rows_leave_out_padding_bos_and_held_out_examples(kind, tmp_path, monkey
     unseen = [own for own in rows if torch.cdist(own[-1:], trained).min() > 1e-3]
     assert len(unseen) == 10
     assert sae.cfg.metadata.lch_lens["held_out"]["rows"] == sum(map(len, unseen))
-    assert sae.cfg.metadata.lch_lens["held_out"]["explained_variance"] == pytest.approx(
+    assert sae.cfg.metadata.lch_lens["held_out"]["centroid_explained_variance"] == pytest.approx(
         explained(sae, torch.cat(unseen)), abs=1e-3
     )
 
@@ -278,7 +280,7 @@ def test_the_command(tmp_path, capsys):
         *options.split(),
     ]
     assert main(["train-sae", *map(str, words)]) == 0
-    assert "explained_variance" in capsys.readouterr().err
+    assert "explained variance of the output" in capsys.readouterr().err
     assert sae_lens.SAE.load_from_disk(tmp_path / "sae" / "activations").cfg.k == 4
     assert "data:image/jpeg" in (tmp_path / "a.html").read_text("utf-8")
 
