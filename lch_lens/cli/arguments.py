@@ -72,6 +72,10 @@ def position(text: str) -> int | str:
     return text if text == "own" else int(text)
 
 
+class DefaultUnits(list[str]):
+    """The default of --units. Its type tells it from the same words typed by the user, which --sae doesn't replace."""
+
+
 class NamedSae:
     """The value of --sae: an SAE's folder, or "RELEASE:ID". It is parsed at once, and opened when first needed."""
 

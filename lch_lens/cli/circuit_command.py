@@ -65,7 +65,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
         "--units",
         nargs="+",
         choices=arguments.UNIT_KINDS,
-        default=("neurons",),
+        default=arguments.DefaultUnits(["neurons"]),
         help="(default: neurons; with --sae, only its latents)",
     )
     arguments.add_sae(add, "whose latents are to be units")

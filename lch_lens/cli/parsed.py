@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from lch_lens.cli.arguments import DefaultUnits
 from lch_lens.errors import CentroidError
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def units_of(args: argparse.Namespace) -> list[Any]:
     saes = [named.opened for named in args.sae]
     if isinstance(args.target, int):
         saes = saes[:-1]
-    is_default = isinstance(args.units, tuple)  # What the user types is parsed into a list.
+    is_default = isinstance(args.units, DefaultUnits)
     return saes if saes and is_default else [*args.units, *saes]
 
 

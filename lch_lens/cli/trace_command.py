@@ -39,7 +39,7 @@ def add_to(subcommands: arguments.Subcommands) -> None:
         "--units",
         nargs="+",
         choices=["heads", "neurons", "mlps"],
-        default=("heads", "neurons"),
+        default=arguments.DefaultUnits(["heads", "neurons"]),
         help="(default: heads neurons; with --sae, only its latents)",
     )
     arguments.add_sae(add, "whose latents are to be nodes")

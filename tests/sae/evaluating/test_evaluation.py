@@ -1,12 +1,13 @@
 """`sae.evaluate`, against splicing by hand with torch's hooks, and against SAELens's own evaluation."""
 
+import inspect
 import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from sae_lens.evals import EvalConfig, run_evals
+from sae_lens.evals import EvalConfig, get_recons_loss, run_evals
 from sae_lens.training.activation_scaler import ActivationScaler
 from scipy import stats
 from torch import nn
@@ -111,6 +112,7 @@ def test_the_figures_are_those_of_saelens(hook):
     sae.b_enc.data[0] = -100
     tokens = zoo.placed(TOKENS)
     store = SimpleNamespace(get_batch_tokens=lambda _: tokens, store_batch_size_prompts=5, context_size=8)
+    store.reset_input_dataset = lambda: None  # An older SAELens calls it.
     wanted = ["kl", "ce_loss", "sparsity_metrics", "variance_metrics", "featurewise_density_statistics"]
     config = EvalConfig(
         n_eval_reconstruction_batches=1, n_eval_sparsity_variance_batches=1, **{f"compute_{x}": True for x in wanted}
@@ -127,6 +129,8 @@ def test_the_figures_are_those_of_saelens(hook):
         "l0": theirs["l0"],
         "dead": by_latent["feature_density"].count(0) / N_LATENTS,
     }
+    if "masked_fill" not in inspect.getsource(get_recons_loss):  # An older SAELens zeroes the excluded tokens too.
+        del expected["loss_zero"], expected["loss_recovered_zero"]
     assert expected["dead"] > 0
     assert figures(evaluate(sae, model, TOKENS), expected) == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
