@@ -23,3 +23,9 @@ def opened(file, width=None):
         yield page
     assert errors == []
     assert {url for url in requests if not url.startswith(("data:", "blob:"))} == {file.as_uri()}
+
+
+def assert_fits_the_screen(page):
+    """Neither the page, nor its list or its panel, scrolls sideways."""
+    too_wide = "all => all.filter(part => part.scrollWidth > part.clientWidth).map(part => part.id)"
+    assert page.locator("html, #rows, #side").evaluate_all(too_wide) == []

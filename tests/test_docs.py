@@ -32,6 +32,12 @@ BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 CAPITALS = {"Paris": "France", "Rome": "Italy", "Tokyo": "Japan", "Cairo": "Egypt", "Lima": "Peru", "Oslo": "Norway"}
 
 
+def assert_pages_are_small():
+    """Every page that the examples wrote in this folder is under 1 MB."""
+    sizes = {path.name: path.stat().st_size for path in Path().glob("*.html")}
+    assert {name: size for name, size in sizes.items() if size >= 1e6} == {}
+
+
 @pytest.fixture
 def readers_files(tmp_path, monkeypatch):
     """The files that the pages suppose their reader has."""
@@ -69,6 +75,7 @@ def test_examples(page, monkeypatch):
                 patch.setattr("lch_lens.circuits.fitting.fitter._MOST_STEPS", 10)
                 assert main(shlex.split(command.replace("--limit 128", "--limit 12"))) == 0, command
     names.clear()
+    assert_pages_are_small()
 
 
 @pytest.mark.hub
@@ -81,6 +88,7 @@ def test_notebooks(notebook, tmp_path, monkeypatch):
         if cell["cell_type"] == "code":
             exec(compile("".join(cell["source"]), str(notebook), "exec"), names)
     assert f"/{notebook.name})" in INDEX
+    assert_pages_are_small()
 
 
 def public_callables():
@@ -158,6 +166,7 @@ def test_the_docstrings_examples():
     for thing in public_callables():
         code = "".join(example.source for example in doctest.DocTestParser().get_examples(inspect.getdoc(thing)))
         exec(compile(code, thing.__qualname__, "exec"), dict(names))
+    assert_pages_are_small()
 
 
 def test_the_puzzles_example_on_a_planted_network(tmp_path, monkeypatch):
@@ -171,6 +180,7 @@ def test_the_puzzles_example_on_a_planted_network(tmp_path, monkeypatch):
     exec(code, {"lch": lch}, names)
     assert names["report"].table["verdict"].tolist() == ["linear", "nonlinear", "nonlinear", "absent"]
     assert "radial" in Path("report.html").read_text("utf-8")
+    assert_pages_are_small()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from lch_lens.attribution.sweep_result import Attribution
+from lch_lens.attribution.sweep_result import Attribution, StoredTarget
 
 
 def sweep_summary(result: Attribution, interventions: pd.DataFrame | None = None) -> str:
@@ -34,7 +34,29 @@ def positions_phrase(result: Attribution) -> str:
         return "on average over all tokens"
     if pos == -1:
         return "at the last token"
-    return f"at position {pos}"
+    if isinstance(pos, int):
+        return f"at position {pos}"
+    if isinstance(pos, list):
+        return f"on average over positions {pos}"
+    bounds = ":".join("" if bound is None else str(bound) for bound in pos["slice"])
+    return f"on average over positions [{bounds.removesuffix(':')}]"
+
+
+def aim_phrase(result: Attribution) -> str | None:
+    """Return what a sweep was aimed at, such as "' an' against ' a'", or None if it had no `toward=`."""
+    settings = result.settings
+    if settings.toward is None:
+        return None
+    versus = "the mean logit" if settings.versus is None else _target_phrase(settings.versus)
+    return f"{_target_phrase(settings.toward)} against {versus}"
+
+
+def _target_phrase(target: StoredTarget) -> str:
+    """Return words for `toward=` or `versus=`: a token or a class, a logit's number, or one for each example."""
+    if not isinstance(target, list):
+        return repr(target) if isinstance(target, str) else f"logit {target}"
+    first = _target_phrase(target[0])
+    return first if len(set(target)) == 1 else f"each example's own answer (the first is {first})"
 
 
 def ablation_phrase(interventions: pd.DataFrame) -> str:

@@ -5,12 +5,14 @@ from lch_lens.plots.cloud_figures import cloud, path_dimensions, regions
 from lch_lens.plots.edit_figures import edit_curves
 from lch_lens.plots.explorer.circuit_page import write_circuit_page
 from lch_lens.plots.explorer.graph_page import write_graph_page
-from lch_lens.plots.feature_figures import basin, gradient_clouds, landscape, steering_curves, write_feature_page
-from lch_lens.plots.latent_page import write_sae_page
+from lch_lens.plots.explorer.latent_page import write_sae_page
+from lch_lens.plots.explorer.sweep_page import write_sweep_page
+from lch_lens.plots.feature_figures import basin, gradient_clouds, landscape, steering_curves
+from lch_lens.plots.feature_page import write_feature_page
 from lch_lens.plots.probe_figures import probe_comparison, write_probe_page
 from lch_lens.plots.sae_figures import firing_frequencies, nearest_examples, similarity_histogram, top_examples
 from lch_lens.plots.saliency_figures import saliency_picture, saliency_text, write_saliency
-from lch_lens.plots.sweep_figures import layer_scatter, position_map, write_sweep_page
+from lch_lens.plots.sweep_figures import layer_scatter, position_map
 
 __all__ = [
     "basin",

@@ -21,7 +21,7 @@ _COLOURS = [BLUE, ORANGE, *qualitative.Dark2[:1], *qualitative.Dark2[2:], *quali
 """Dark2's second colour is left out, being too like our orange."""
 
 
-def _colour(number: int) -> str:
+def series_colour(number: int) -> str:
     """Return the colour of a figure's nth series. The colours repeat once they run out."""
     return _COLOURS[number % len(_COLOURS)]
 
@@ -51,7 +51,7 @@ def cloud(points: Any, labels: Any = None, *, title: str = "") -> go.Figure:
     scatter = go.Scatter if is_flat else go.Scatter3d
     figure = go.Figure()
     for number, name in enumerate(np.unique(row_labels)):
-        marker = {"size": 4 if is_flat else 2.5, "color": _colour(number), "opacity": 0.75}
+        marker = {"size": 4 if is_flat else 2.5, "color": series_colour(number), "opacity": 0.75}
         coordinates = dict(zip("xyz", rows[row_labels == name].T, strict=False))
         figure.add_trace(scatter(**coordinates, mode="markers", name=label(name), marker=marker))
     return styled(figure, title, "", "").update_layout(legend_itemsizing="constant")
@@ -83,7 +83,7 @@ def path_dimensions(paths: pd.DataFrame | Mapping[str, pd.DataFrame]) -> go.Figu
     for number, (name, table) in enumerate(tables.items()):
         for column, dash in (("centroids", "solid"), ("activations", "dot")):
             legend = label(f"{name} {column}".strip())
-            line = {"color": _colour(number), "dash": dash}
+            line = {"color": series_colour(number), "dash": dash}
             figure.add_scatter(x=table["t"], y=table[column], name=legend, mode="lines", line=line)
     return styled(figure, "", "share of the way", "effective dimension")
 
@@ -111,7 +111,7 @@ def regions(regions: Regions) -> go.Figure:
     )
     for layer, boundaries_by_neuron in enumerate(regions.boundaries):
         polylines = [polyline for boundary in boundaries_by_neuron.values() for polyline in boundary]
-        figure.add_trace(polylines_trace(polylines, f"layer {layer}", _colour(layer)))
+        figure.add_trace(polylines_trace(polylines, f"layer {layer}", series_colour(layer)))
     figure.update_xaxes(range=regions.x[[0, -1]], constrain="domain")
     figure.update_yaxes(range=regions.y[[0, -1]], constrain="domain", scaleanchor="x")
     return styled(figure, f"{n_regions:,} regions on this grid", "", "")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import plotly.graph_objects as go
 
 from lch_lens.calls import public
@@ -16,19 +14,7 @@ from lch_lens.geometry.class_mean_steering import Steering
 from lch_lens.geometry.gradients import GradientPca
 from lch_lens.geometry.landscape import Landscape
 from lch_lens.plots.cloud_figures import cloud, polylines_trace
-from lch_lens.plots.page import Section, label, styled, write_page
-
-_COLUMNS_BY_HEADING = {
-    "Verdicts": "verdict linear_auc standardised_auc tail_auc quadratic_auc centroid_auc",
-    "The linear probe and the frozen tail": "linear_accuracy linear_margin_gap linear_overlap tail_accuracy",
-    "Steering": "monotonicity target_delta off_target_delta specificity",
-    "Local gradients": "consistency mean_radius radius_95 zero_gradients",
-    "In the decoder's subspace": "radius_auc mahalanobis_auc subspace_auc quadratic_auc",
-    "The landscape's zero contour": "segments components regions class_mean_distance",
-}
-"""The page cuts the report's one wide table into these smaller ones."""
-_MOST_SHOWN = 6
-"""The most features that get figures of their own. A browser allows few 3D plots on a page."""
+from lch_lens.plots.page import label, styled
 
 
 @public
@@ -111,44 +97,3 @@ def landscape(landscape: Landscape, feature: str, labels: Any = None) -> go.Figu
     figure.add_trace(polylines_trace(landscape.contours[feature], "zero", "black"))
     figure.update_layout(legend={"orientation": "h", "y": 1.1})
     return styled(figure, f"The logit of {feature}", "first principal axis", "second")
-
-
-@public
-def write_feature_page(path: str | os.PathLike[str], report: FeatureReport) -> None:
-    """Write one self-contained page: the tables, the notes, and figures of the nonlinear features and of one other.
-
-    Args:
-        path: The file to write.
-        report: What `geometry.find_nonlinear_features` returned.
-
-    Example:
-        >>> lch.plots.write_feature_page("features.html", report)
-    """
-    figures_by_heading = {
-        "Steering": steering_curves(report.steering),
-        "Local gradients": gradient_clouds(report.gradients),
-    }
-    sections: list[Section] = []
-    for heading, columns in _COLUMNS_BY_HEADING.items():
-        table = report.table.filter(columns.split())
-        if table.columns.empty:  # That step of the analysis wasn't run.
-            continue
-        sections.append((heading, table.reset_index()))
-        if heading in figures_by_heading:
-            sections.append(("", figures_by_heading[heading]))
-    if report.notes:
-        sections.insert(1, ("Notes", "\n".join(report.notes)))
-    for feature, verdict in _verdicts_to_draw(report.table).items():
-        sections.append((f"{feature}: {verdict}", basin(report, feature)))
-        if report.landscape is not None:
-            sections.append(("", landscape(report.landscape, feature, report.labels[feature])))
-    write_page(path, "Linear and nonlinear features", sections)
-
-
-def _verdicts_to_draw(table: pd.DataFrame) -> pd.Series:
-    """Return the verdicts of the features that the page plots: the first nonlinear ones, and one other for contrast."""
-    is_nonlinear = table["verdict"] == "nonlinear"
-    nonlinear = table[is_nonlinear][: _MOST_SHOWN - 1]
-    # In reverse alphabetical order, a "linear" feature comes before an "absent" one.
-    contrast = table[~is_nonlinear].sort_values("verdict", ascending=False, kind="stable")[:1]
-    return pd.concat([nonlinear, contrast])["verdict"]

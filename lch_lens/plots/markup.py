@@ -13,7 +13,6 @@ from lch_lens.plots.page import Html, with_line_breaks_shown
 
 _ORANGE_RGB = "221, 107, 32"
 _DEEPEST_OPACITY = 0.85
-_CHIP_STYLE = "background: #edf2f7; padding: 0 .2rem; white-space: pre; display: inline-block"
 
 
 def highlighted(tokens: Sequence[str], values: Sequence[float], largest: float, caption: str = "") -> Html:
@@ -30,15 +29,6 @@ def _highlighted_token(token: str, value: float, largest: float) -> str:
     if not token:  # Part of a character has no text of its own, and its colour still has to show.
         style += "; padding: 0 .15rem"
     return f'<span title="{value:.4g}" style="{style}">{html.escape(with_line_breaks_shown(token))}</span>'
-
-
-def token_chips(tokens: Sequence[str], notes: Sequence[str]) -> Html:
-    """Return tokens side by side, each quoted so that its spaces show, and followed by its note in small type."""
-    chips = [
-        f'<code style="{_CHIP_STYLE}">{html.escape(repr(token))} <small>{html.escape(note)}</small></code>'
-        for token, note in zip(tokens, notes, strict=True)
-    ]
-    return Html(" ".join(chips))
 
 
 def thumbnail_url(image: Image.Image, side: int = 224) -> str:

@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.offline import get_plotlyjs
 
 from lch_lens.files import write_atomically
 
@@ -19,14 +18,11 @@ BLUE = "#2b6cb0"
 ORANGE = "#dd6b20"
 GREY = "#718096"
 GREEN = "#2f855a"
-_FIGURE_HEIGHT = 480
-_PLOTLY_CONFIG = {"displaylogo": False, "showSendToCloud": False, "modeBarButtonsToRemove": ["sendChartToCloud"]}
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; max-width: 70rem; margin: 2rem auto; padding: 0 1rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e2e8f0; white-space: pre-wrap; }
 p { white-space: pre-wrap; overflow-wrap: anywhere; } h1 { overflow-wrap: anywhere; }
-.lead { font-size: 1.2rem; }
 details { margin: .6rem 0; overflow: auto; } summary { cursor: pointer; }
 """
 
@@ -42,8 +38,8 @@ class Html:
         return self.markup
 
 
-Content: TypeAlias = str | Html | pd.DataFrame | go.Figure
-"""What a page can show: a paragraph of plain text, markup, a table or a figure."""
+Content: TypeAlias = str | Html | pd.DataFrame
+"""What a page can show: a paragraph of plain text, markup or a table."""
 Section = tuple[str, Content]
 """A heading, which is left out if it is empty, and what stands under it."""
 
@@ -74,11 +70,11 @@ def styled(figure: go.Figure, title: str, x_title: str, y_title: str) -> go.Figu
     )
 
 
-def as_markup(content: str | Html | pd.DataFrame) -> Html:
+def as_markup(content: Content) -> Html:
     """Return plain text as an escaped paragraph, or a DataFrame as an escaped table. Markup is returned as it is."""
     if isinstance(content, pd.DataFrame):
         table = content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True)
-        return Html(f'<div style="overflow-x: auto">{table}</div>')
+        return Html(f'<div style="overflow-x: auto" tabindex="0">{table}</div>')
     if isinstance(content, str):
         return Html(f"<p>{html.escape(content)}</p>")
     return content
@@ -90,32 +86,21 @@ def folded(title: str, content: Html) -> Html:
 
 
 def write_page(path: str | os.PathLike[str], title: str, sections: Sequence[Section]) -> None:
-    """Write one HTML file that needs no network. plotly's script, of several MB, is embedded only for figures."""
-    has_figure = any(isinstance(content, go.Figure) for _, content in sections)
-    plotly_script = f"<script>{get_plotlyjs()}</script>" if has_figure else ""
-    body = "".join(_section_markup(section, number) for number, section in enumerate(sections))
+    """Write one HTML file that needs no network."""
+    body = "".join(_section_markup(section) for section in sections)
     escaped_title = html.escape(title)
     page = (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<title>{escaped_title}</title><link rel="icon" href="data:,">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<style>{_STYLE}</style>{plotly_script}</head>"
+        f"<style>{_STYLE}</style></head>"
         f"<body><h1>{escaped_title}</h1>\n{body}</body></html>"
     )
     write_atomically(path, page.encode(errors="replace"))
 
 
-def _section_markup(section: Section, number: int) -> str:
-    """Return one section as HTML. A figure's id comes from its number, so that the same results give the same file."""
+def _section_markup(section: Section) -> str:
+    """Return one section as HTML."""
     heading, content = section
-    if isinstance(content, go.Figure):
-        markup = content.to_html(
-            full_html=False,
-            include_plotlyjs=False,
-            div_id=f"figure-{number}",
-            default_height=f"{content.layout.height or _FIGURE_HEIGHT}px",
-            config=_PLOTLY_CONFIG,
-        )
-    else:
-        markup = as_markup(content).markup
+    markup = as_markup(content).markup
     return f"<h2>{html.escape(heading)}</h2>\n{markup}" if heading else markup

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import os
 
 import pandas as pd
@@ -9,7 +10,11 @@ import plotly.graph_objects as go
 
 from lch_lens.calls import public
 from lch_lens.errors import check_choice
-from lch_lens.plots.page import BLUE, ORANGE, label, styled, write_page
+from lch_lens.plots.explorer.page_parts import meter, note, table_markup
+from lch_lens.plots.explorer.scripted_page import write_scripted_page
+from lch_lens.plots.page import BLUE, ORANGE, Html, Section, label, styled
+
+_COLOUR_OF_KIND = {"centroids": ORANGE, "activations": BLUE}
 
 
 @public
@@ -29,7 +34,7 @@ def probe_comparison(table: pd.DataFrame, metric: str = "accuracy") -> go.Figure
     check_choice("metric", metric, ("auc", "accuracy", "margin_gap", "overlap"))
     has_several_spans = table["span"].nunique() > 1
     figure = go.Figure()
-    for kind, colour in (("centroids", ORANGE), ("activations", BLUE)):
+    for kind, colour in _COLOUR_OF_KIND.items():
         rows = table[table["kind"] == kind]
         tests = rows["test"].map(label).tolist()
         spans = rows["span"].str.removeprefix("Span.").map(label).tolist()
@@ -53,5 +58,22 @@ def write_probe_page(path: str | os.PathLike[str], table: pd.DataFrame) -> None:
     Example:
         >>> lch.plots.write_probe_page("probes.html", table)
     """
-    figures = [("", probe_comparison(table, metric)) for metric in ("accuracy", "auc")]
-    write_page(path, "Centroids against activations", [*figures, ("Every score", table)])
+    sections: list[Section] = [
+        ("", note("A bar runs from 0 to 1, and its black mark is at 0.5.")),
+        ("Accuracy", _bars(table, "accuracy")),
+        ("AUC", _bars(table, "auc")),
+        ("Every score", table),
+    ]
+    write_scripted_page(path, "Centroids against activations", sections)
+
+
+def _bars(table: pd.DataFrame, metric: str) -> Html:
+    """Return a table of one metric, with a row for each test set and span, and a bar for each kind of probe."""
+    rows = []
+    for (test, span), scores in table.groupby(["test", "span"], sort=False):
+        cells = [html.escape(str(test)), html.escape(span.removeprefix("Span."))]
+        for kind, colour in _COLOUR_OF_KIND.items():
+            values = scores[metric][scores["kind"] == kind].dropna()
+            cells.append("".join(f"{value:.3f}{meter(value, (0, 1), colour, mark=0.5)}" for value in values))
+        rows.append(cells)
+    return table_markup(["test set", "span", *_COLOUR_OF_KIND], rows, "bars")

@@ -11,13 +11,14 @@ from torch import Tensor
 
 import lch_lens as lch
 from lch_lens.calls import public
+from lch_lens.data.example import Example
 from lch_lens.data.readers.images import decode_image
 from lch_lens.data.sources import Data, open_data
 from lch_lens.errors import CentroidError
 from lch_lens.plots.markup import highlighted, image_grid, joined
 from lch_lens.plots.page import Html, label, styled
 
-_CONTEXT = 24
+CONTEXT = 24
 """How many tokens are shown on each side of the one where a latent is highest."""
 _LONGEST_TEXT = 600
 _SIMILARITY_BINS = 50
@@ -89,27 +90,17 @@ def top_examples(codes: lch.sae.Codes, latent: int, n: int = 9, *, data: Data | 
     Example:
         >>> lch.plots.top_examples(codes, latent)
     """
-    return examples_in(codes, latent, codes.top(latent, n), data)
-
-
-def examples_in(
-    codes: lch.sae.Codes, latent: int, table: pd.DataFrame, data: Data | None, largest: float | None = None
-) -> Html:
-    """Show the examples of some rows of `Codes.top`, with the latent's value at each token where there is one.
-
-    The deepest colour stands for `largest`, which defaults to the largest value among these rows.
-    """
+    table = codes.top(latent, n)
     if table.empty:
         return Html("<p>It never fires on this data.</p>")
     captions = [f"{value:.3g}" for value in table["value"]]
-    has_one_row_an_example = len(codes.examples.unique()) == len(codes)
-    if not codes._is_text or has_one_row_an_example:
+    if not has_token_values(codes):
         return _whole_examples(codes, table["example"].tolist(), captions, data)
     values = codes._latent_values(latent)
-    largest = largest or table["value"].abs().max()
+    largest = table["value"].abs().max()
     paragraphs = []
     for row, caption in zip(table["row"], captions, strict=True):
-        context = codes._text_around(row, _CONTEXT)
+        context = codes._text_around(row, CONTEXT)
         shown_values = [0.0 if other is None else float(values[other]) for _, other in context]
         paragraphs.append(highlighted([text for text, _ in context], shown_values, largest, caption))
     return joined(paragraphs)
@@ -136,14 +127,32 @@ def nearest_examples(codes: lch.sae.Codes, row: int, n: int = 8, *, data: Data |
     return _whole_examples(codes, [int(codes.examples[row]), *table["example"]], captions, data)
 
 
-def _whole_examples(codes: lch.sae.Codes, indices: Sequence[int], captions: Sequence[str], data: Data | None) -> Html:
-    """Show examples without highlighting, as images or as the starts of texts. They are read again from the data."""
+def has_token_values(codes: lch.sae.Codes) -> bool:
+    """Return whether a latent can be shown on each token of a text. Otherwise its examples are shown whole."""
+    has_one_row_an_example = len(codes.examples.unique()) == len(codes)
+    return codes._is_text and not has_one_row_an_example
+
+
+def read_examples(codes: lch.sae.Codes, indices: Sequence[int], data: Data | None) -> list[Example]:
+    """Read some of the examples that were encoded again, from `data` or else from the codes' own source."""
     source = codes._source if data is None else open_data(data)
     if source is None or (source.length is not None and source.length <= int(codes.examples[-1])):
         raise CentroidError("Showing examples needs the texts or images that were encoded. Pass them as data=.")
-    examples = source.pick(indices)
+    return source.pick(indices)
+
+
+def text_start(example: Example) -> str | None:
+    """Return the start of an example's text, or None for an image. A tensor has an empty text."""
+    if isinstance(example.value, str):
+        return example.value[:_LONGEST_TEXT]
+    return "" if isinstance(example.value, Tensor) else None
+
+
+def _whole_examples(codes: lch.sae.Codes, indices: Sequence[int], captions: Sequence[str], data: Data | None) -> Html:
+    """Show examples without highlighting, as images or as the starts of texts."""
+    examples = read_examples(codes, indices, data)
     names = [f"{caption} · {example.name}" for caption, example in zip(captions, examples, strict=True)]
-    if not isinstance(examples[0].value, str | Tensor):
+    texts = [text_start(example) for example in examples]
+    if texts[0] is None:
         return image_grid([decode_image(example) for example in examples], names)
-    texts = [example.value[:_LONGEST_TEXT] if isinstance(example.value, str) else "" for example in examples]
-    return joined([highlighted([text], [0], 1, name) for text, name in zip(texts, names, strict=True)])
+    return joined([highlighted([text or ""], [0], 1, name) for text, name in zip(texts, names, strict=True)])

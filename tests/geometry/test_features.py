@@ -8,7 +8,7 @@ from scipy.spatial.distance import mahalanobis, pdist
 import lch_lens as lch
 from lch_lens import geometry
 from tests import oracle, zoo
-from tests.browser import opened
+from tests.browser import assert_fits_the_screen, opened
 from tests.geometry import planted
 from tests.sae import corpus
 from tests.settings import assert_close
@@ -189,23 +189,22 @@ def test_the_page_in_a_browser(tmp_path):
     lch.plots.write_feature_page(
         tmp_path / "a.html", geometry.find_nonlinear_features(net(), "1", TRAIN[0], renamed, steps=5)
     )
-    with opened(tmp_path / "a.html") as page:
+    with opened(tmp_path / "a.html", 390) as page:
         assert page.locator("table").first.locator("tbody tr").nth(1).inner_text().split()[:2] == [
             "<b>$a$</script>",
             "nonlinear",
         ]
-        assert "<b>$a$</script>" in page.locator(".legendtext").all_text_contents()
+        assert "<b>$a$</script>" in page.locator(".key").all_text_contents()
         assert page.locator("b").count() == 0
-        basin = page.locator(".js-plotly-plot:has(.gl-container canvas)").first
-        basin.scroll_into_view_if_needed()
-        before, box = basin.screenshot(), basin.bounding_box()
-        page.mouse.move(box["x"] + 500, box["y"] + 300)
+        basin = page.locator(".turns").first
+        basin.locator("svg").hover(force=True)
+        assert_fits_the_screen(page)
+        views = [basin.inner_html()]
         page.mouse.down()
-        page.mouse.move(box["x"] + 650, box["y"] + 340, steps=5)
-        page.mouse.up()
-        eye = basin.evaluate("plot => plot._fullLayout.scene._scene.getCamera().eye")
-        assert abs(eye["x"] - 1.25) + abs(eye["y"] - 1.25) > 0.2
-        assert basin.screenshot() != before
+        page.mouse.move(300, 400, steps=2)
+        views.append(basin.inner_html())
+        page.get_by_label("Turn").first.press("ArrowLeft")
+        assert len({*views, basin.inner_html()}) == 3
 
 
 def test_labels_in_another_order_than_the_outputs():

@@ -1,3 +1,5 @@
+import re
+
 import pandas as pd
 import pytest
 import torch
@@ -7,7 +9,6 @@ import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
 from tests import oracle, zoo
-from tests.browser import opened
 from tests.sae import corpus
 
 TRAIN, TEST = corpus.texts(40), corpus.texts(30, seed=1)
@@ -99,6 +100,10 @@ def test_the_command(tmp_path, capsys):
     assert f"{expected['auc'][0]:.3f}" in capsys.readouterr().out
     assert written["auc"].tolist() == pytest.approx(expected["auc"].tolist())
     assert set(written["test"]) == {"'=<b>"}
-    with opened(tmp_path / "out.html") as page:
-        assert page.locator(".xtick text").first.text_content() == "=<b>"
-        assert page.locator(".bars .point").count() == 4
+    page = (tmp_path / "out.html").read_text("utf-8")
+    assert "=&lt;b&gt;" in page
+    assert "<b>" not in page
+    bars = re.findall(r'([\d.]+)<span class="meter"><span style="left: 0.0%; width: ([\d.]+)%', page)
+    by_kind = expected.set_index("kind").loc[["centroids", "activations"]]
+    scores = [*by_kind["accuracy"], *by_kind["auc"]]
+    assert bars == [(f"{score:.3f}", f"{100 * score:.1f}") for score in scores]

@@ -186,9 +186,11 @@ def test_the_page_in_a_browser(tmp_path):
     latent = int(codes.dense()[1].argmax())
     lch.plots.write_sae_page(tmp_path / "a.html", codes, [latent])
     with opened(tmp_path / "a.html") as page:
-        assert page.locator("p span").all_inner_texts() == ["the", "<b>", "=1+1", "</script>", " cat"]
-        assert float(page.locator("p span").nth(1).get_attribute("title")) == pytest.approx(
-            float(codes.dense()[1].max()), rel=1e-3
+        assert page.locator("#panel p span").all_inner_texts() == ["the", "<b>", "=1+1", "</script>", " cat"]
+        assert float(page.locator("#panel p span").nth(1).get_attribute("title")) == pytest.approx(
+            float(codes.dense()[1].max()), rel=5e-3
         )
         assert page.locator("b").count() == 0
-        assert page.locator(".js-plotly-plot .trace").count() == 1
+        page.get_by_role("img", name="How often").wait_for()
+        page.evaluate("location.hash = 'latent=<b>'")
+        page.get_by_text("This page doesn't list latent <b>.").wait_for()

@@ -1,1 +1,1 @@
-"""The explorer: the interactive page that circuits of units, circuits of edges and one prompt's graphs share."""
+"""The explorer: the interactive pages of circuits, graphs, latents and sweeps, and the parts that they share."""

@@ -7,9 +7,7 @@ scripts in `assets/explorer/` lay that JSON out in the browser. `circuit_page` a
 
 from __future__ import annotations
 
-import hashlib
 import html
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -21,18 +19,19 @@ from PIL import Image
 from torch import Tensor
 
 from lch_lens.plots.explorer.drawn_items import EDGES_IN_OUTPUT_PANEL, EDGES_IN_PANEL, Item, Link, links_to_keep
+from lch_lens.plots.explorer.scripted_page import PANEL_SCRIPTS, write_scripted_page
 from lch_lens.plots.markup import thumbnail_url
-from lch_lens.plots.page import Html, Section, asset, write_page
+from lch_lens.plots.page import Html, Section
 
 _SCRIPTS = (
-    "elements",
+    *PANEL_SCRIPTS,
     "state",
     "boxes",
     "edges",
     "node_drawing",
     "group_layout",
     "group_drawing",
-    "shading",
+    "prompt",
     "panel",
     "charts",
     "controls",
@@ -106,17 +105,9 @@ class Explorer:
 
 def write_explorer(path: str | os.PathLike[str], explorer: Explorer) -> None:
     """Write the interactive page of a circuit or of one prompt's graph, with its styles, data and scripts inside it."""
-    top = f"<style>{asset('explorer/explorer.css')}</style>{explorer.heading.markup}{_explorer_markup(explorer)}"
-    data = json.dumps(_script_data(explorer), separators=(",", ":"), allow_nan=False)
-    escaped_data = data.replace("<", "\\u003c")  # A token such as "</script>" must not end the element.
-    digest = hashlib.sha256(data.encode()).hexdigest()[:16]  # The browser keeps the reader's notes under it.
-    code = "\n".join(asset(f"explorer/{name}.js") for name in _SCRIPTS)
-    scripts = (
-        f'<script type="application/json" id="data" data-digest="{digest}">{escaped_data}</script>'
-        '<script type="application/json" id="notes">{}</script>'  # "Save with notes" fills this in.
-        f'<script>"use strict";\n{code}</script>'
-    )
-    write_page(path, explorer.title, [("", Html(top)), *explorer.sections, ("", Html(scripts))])
+    notes = '<script type="application/json" id="notes">{}</script>'  # "Save with notes" fills this in.
+    top = Html(explorer.heading.markup + _explorer_markup(explorer) + notes)
+    write_scripted_page(path, explorer.title, [("", top), *explorer.sections], _SCRIPTS, _script_data(explorer))
 
 
 def _explorer_markup(explorer: Explorer) -> str:

@@ -1,4 +1,4 @@
-"""What the explorer says of a node when it is chosen. These objects are written into the page as JSON."""
+"""What the explorer says of a node, a latent or a neuron when it is chosen. It is written into the page as JSON."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ _N_REFERENCE_ROWS = 32
 """How many rows, spread evenly over the codes, supply the examples for the neurons' mean gains."""
 _REFERENCE_BATCH_SIZE = 8
 _N_SHOWN = 8
-"""How many neurons, promoted tokens and suppressed tokens a profile lists."""
+"""How many promoted tokens, and how many suppressed ones, a profile lists."""
 _MAX_TOKENS = 64
 _N_CONTROLS = 2
 _MIN_PROBABILITY_CHANGE = 1e-3
@@ -49,7 +49,7 @@ class Profile:
     """One latent, measured on its top examples."""
 
     neurons: pd.DataFrame
-    """The `layer`, `neuron` and `contribution` of the neurons that add most to it."""
+    """Every neuron's `layer`, `neuron` and `contribution`, the largest first, and last the constant's."""
     promoted: list[TokenChange]
     """The next tokens whose probability rises most when it is switched off at its top token."""
     suppressed: list[TokenChange]
@@ -60,7 +60,7 @@ class Profile:
 def profile_latents(
     sae: SAE, model: nn.Module, codes: Codes, latents: Sequence[int], source: Source | None
 ) -> dict[int, Profile]:
-    """Return, for an SAE's page, each latent's main neurons and the next tokens that switching it off affects.
+    """Return, for an SAE's page, each latent's neurons and the next tokens that switching it off affects.
 
     A latent that never fires in the codes is left out. `source` is the data that was encoded. It is needed unless the
     codes have a row for each token of some texts.
@@ -96,12 +96,12 @@ class _Profiler:
         self._mean_gains = mean_gains(read_gains(latents, batch, pos=None) for batch in batches)
 
     def profile(self, latent: int, top_rows: Sequence[int]) -> Profile:
-        """Return a latent's main neurons on `top_rows`, and for a causal model's texts the next tokens it affects."""
+        """Return a latent's neurons on `top_rows`, and for a causal model's texts the next tokens it affects."""
         batch = self._preprocessor.batch(self._examples_at(top_rows))
         pos = -1 if self._rebuilds_texts else None
         gains = read_gains(self._latents, batch, pos)
         table = neuron_contributions(self._latents, latent, [gains], self._mean_gains, pos)
-        neurons = table[["layer", "neuron", "contribution"]][:_N_SHOWN]
+        neurons = table[["layer", "neuron", "contribution"]]
         if not (self._rebuilds_texts and self._anatomy.is_causal and self._anatomy.unembed_module() is not None):
             return Profile(neurons, promoted=[], suppressed=[])
         changes, token_ids = self._probability_changes(batch, latent).sort(descending=True)

@@ -1,5 +1,6 @@
 """Latents' neurons, steering and effects, judged by plain autograd and the SAE."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -9,7 +10,7 @@ import torch
 import lch_lens as lch
 from lch_lens import Span, circuits
 from tests import oracle, zoo
-from tests.browser import opened
+from tests.browser import assert_fits_the_screen, opened
 from tests.sae import corpus
 
 TOKENS = zoo.tokens(4, 8)
@@ -193,35 +194,66 @@ def test_what_has_no_closed_form_is_refused():
             pass
 
 
-@pytest.mark.parametrize("width", [1280, 390])
-def test_the_page_is_searched_and_shows_neurons_and_tokens(width, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
+MISSED_BY_THE_SEARCH = """() => {
+  const missed = [];
+  for (const link of document.querySelectorAll("#rows a")) {
+    link.click();
+    const texts = selector => [...document.querySelectorAll(selector)].map(element => element.textContent);
+    const quoted = [
+      ...texts(`tr:has([href="${link.hash}"]) code`),
+      ...texts("#panel code").map(chip => chip.replace(/ \\S+$/, "")),
+    ];
+    const shaded = texts('#panel span[title]:not([title="about 0"], [title="not measured"])');
+    for (const query of new Set([...quoted, ...quoted.map(token => token.slice(1, -1)), ...shaded])) {
+      document.querySelector("#search").value = query;
+      document.querySelector("#search").dispatchEvent(new Event("input"));
+      if (link.closest("tr").hidden) missed.push(query);
+    }
+  }
+  return missed;
+}"""
+
+
+def test_the_page_is_searched_and_has_an_address_for_each_latent(tmp_path):
+    expect = pytest.importorskip("playwright.sync_api").expect
     texts = [f"{text}{zoo.MARKUP[i % 3]} a" for i, text in enumerate(corpus.texts())]
     codes = lch.sae.encode(sae_of(), model_of(), texts)
-    latents = codes.frequencies.argsort(descending=True)[:12].tolist()
-    lch.plots.write_sae_page(tmp_path / "a.html", codes, latents, sae=sae_of(), model=model_of())
-    with opened(tmp_path / "a.html", width) as page:
-        buttons, panel = page.locator("nav button:visible"), page.locator("main > section:visible")
-        playwright.expect(page.locator("h1")).to_contain_text("tiny: centroids of Span.mlp(1)")
-        page.mouse.wheel(0, 900)
-        buttons.last.click()
-        playwright.expect(heading := panel.locator("h3")).to_contain_text(f"Latent {latents[-1]},")
-        playwright.expect(heading).to_be_in_viewport()
-        assert panel.bounding_box()["width"] > 300
-        assert page.locator("b").count() == page.evaluate("document.documentElement.scrollWidth") - width == 0
-        playwright.expect(panel.locator("h4")).to_contain_text(["values", "Top", "neurons"])
-        changes = [abs(float(text)) for text in page.locator("code small").all_text_contents()]
-        assert min(changes) >= 0.1
-        top = codes.top(latents[-1])
-        assert f"«{top['token'][0]}»" in top["text"][0]
-        assert top["text"][0].replace("«", "").replace("»", "") == texts[top["example"][0]]
+    latents = codes.frequencies.argsort(descending=True)[:8].tolist()
+    # With one top example, the list has tokens that no example shows.
+    lch.plots.write_sae_page(tmp_path / "a.html", codes, latents, n=1, sae=sae_of(), model=model_of())
+    top = codes.top(latents[-1])
+    assert f"«{top['token'][0]}»" in top["text"][0]
+    assert top["text"][0].replace("«", "").replace("»", "") == texts[top["example"][0]]
+    with opened(tmp_path / "a.html", 1280) as page:
+        links, heading, search = page.locator("#rows a:visible"), page.locator("#panel h3"), page.locator("#search")
+        expect(page.locator("h1")).to_contain_text("tiny: centroids of Span.mlp(1)")
+        for width, latent in ((1280, latents[2]), (390, latents[-1])):
+            page.set_viewport_size({"width": width, "height": 450})  # So low that a click scrolls the page.
+            links.nth(latents.index(latent)).dblclick()
+            expect(heading).to_have_text(f"latent {latent}")
+            expect(heading).to_be_in_viewport()
+            assert_fits_the_screen(page)
+        page.reload()
+        expect(heading).to_have_text(f"latent {latents[-1]}")
+        rows = dict(row.split("\t") for row in page.locator("#panel tr:has(td)").all_inner_texts())
+        total = float(rows.pop("the sum"))
+        assert total == pytest.approx(top["value"][:4].mean(), rel=0.01)
+        assert sum(map(float, rows.values())) == pytest.approx(total, rel=0.02)
+        assert 8 + sum(int(name.split()[0]) for name in rows if "more" in name) == zoo.D_MLP
 
-        for token in set(panel.locator('span[title]:not([title="0"])').all_text_contents()):
-            page.locator("nav input").fill(token)
-            assert str(latents[-1]) in [text.split()[0] for text in buttons.all_inner_texts()]
-        page.locator("nav input").fill("a")  # It is in "cat" and "sat" too.
-        assert "a" in map(str.strip, panel.locator('span[title]:not([title="0"])').all_text_contents())
-        page.locator("nav input").fill(str(latents[-1]))
-        playwright.expect(heading).to_contain_text(f"Latent {latents[-1]},")
-        page.locator("nav input").fill("zebra")
-        playwright.expect(page.locator(".none")).to_be_visible()
+        page.go_back()
+        expect(heading).to_have_text(f"latent {latents[2]}")
+        for key in ("Escape", "ArrowUp", "Space"):
+            page.keyboard.press(key)
+        assert page.url.endswith(f"#latent={latents[1]}")
+        search.fill(str(latents[3]))
+        search.press("Enter")
+        expect(heading).to_have_text(f"latent {latents[3]}")
+        search.fill("a")  # It is in "cat" and "sat" too.
+        expect(page.locator(".match").first).to_have_text(re.compile(r"'\s?a'$"))
+        search.fill("zebra")
+        expect(page.locator("#count")).to_contain_text("0 of the 8")
+        assert page.evaluate(MISSED_BY_THE_SEARCH) == []
+        chips = page.evaluate("data.entries.flatMap(entry => entry.sections.flatMap(section => section.chips ?? []))")
+        assert min(abs(float(chip.split()[-1])) for chip in chips) >= 0.1
+        assert page.locator("b").count() == 0

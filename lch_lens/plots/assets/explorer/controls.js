@@ -2,8 +2,6 @@
 // The drawing is one stop for the Tab key, and the arrow keys move within it.
 
 const SMALLEST_SCALE = 0.82; // A drawing that would need to shrink further scrolls, so that it can still be read.
-const PANEL_MARGIN = 8;
-const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 /** The window's size when its width last changed. A phone's height changes as it scrolls, which must move nothing. */
 const viewport = { width: innerWidth, height: innerHeight };
@@ -11,7 +9,6 @@ const viewport = { width: innerWidth, height: innerHeight };
 const drawnBoxes = () => [...byId("drawing").querySelectorAll("[data-node]")];
 const drawnBox = id => byId("drawing").querySelector(`[data-node="${id}"]`);
 const idOf = element => Number(element.dataset.node);
-const isPanelBeside = () => byId("panel").getBoundingClientRect().left >= byId("drawing").getBoundingClientRect().right;
 
 function centreOf(element) {
   const { left, top, width, height } = element.getBoundingClientRect();
@@ -52,9 +49,8 @@ function draw() {
 
 // ---- Choosing
 
-/** Shows what the address names. If the focus was in the panel, which is replaced, it goes to the new one. */
+/** Shows what the address names. */
 function followAddress() {
-  const wasInPanel = byId("panel").contains(document.activeElement);
   readAddress();
   document.body.dataset.drawing = view.drawing;
   for (const tab of document.querySelectorAll("[data-view]")) {
@@ -62,8 +58,6 @@ function followAddress() {
   }
   draw();
   drawPanel();
-  byId("side").scrollTop = 0;
-  if (wasInPanel) byId("panel").querySelector("h3").focus({ preventScroll: true });
 }
 
 /** Changes the view by way of the address, so that it can be linked to, and so that Back and a reload work. */
@@ -71,15 +65,6 @@ function go(change) {
   const address = addressOf({ ...view, ...change });
   if (address !== addressOf(view)) history.pushState(null, "", address);
   followAddress();
-}
-
-/** Brings the panel into view, and gives it the focus. On a narrow screen it is below the drawing. */
-function goToPanel() {
-  const heading = byId("panel").querySelector("h3");
-  const { top } = heading.getBoundingClientRect();
-  if (isPanelBeside()) scrollBy(0, top - clamp(top, PANEL_MARGIN, innerHeight / 2));
-  else byId("side").scrollIntoView();
-  heading.focus({ preventScroll: true });
 }
 
 function chooseByLink(id) {
@@ -115,7 +100,7 @@ function moveFocus(box, [dx, dy]) {
 
 function onKeyInDrawing(event) {
   const box = event.target.closest("[data-node]");
-  if (!box || event.altKey || event.ctrlKey || event.metaKey) return;
+  if (!box || hasModifier(event)) return;
   if (event.key in ARROWS) moveFocus(box, ARROWS[event.key]);
   else if (event.key === "Enter" || event.key === " ") chooseInDrawing(idOf(box));
   else return;
@@ -181,7 +166,6 @@ addEventListener("resize", () => {
   Object.assign(viewport, { width: innerWidth, height: innerHeight });
   draw();
 });
-history.scrollRestoration = "manual";
 
 for (const finding of document.querySelectorAll(".finding")) finding.textContent = unbroken(finding.textContent);
 if (byId("prompt")) drawPrompt(byId("prompt"));

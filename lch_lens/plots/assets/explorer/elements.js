@@ -1,5 +1,5 @@
-// Helpers for making elements and measuring text. The scripts of this folder are joined into one, in the order that
-// `explorer_page.py` lists. Users' text reaches the page only as text nodes and attributes, so it is never markup.
+// The page's data, and helpers for making elements and measuring text. A page joins the scripts that it needs into
+// one, in `scripted_page.py`. Users' text reaches the page only as text nodes and attributes, so it is never markup.
 
 const HELPS = "#2b6cb0";
 const HINDERS = "#dd6b20";
@@ -14,6 +14,7 @@ const FONT = "system-ui, sans-serif";
 const TONES = { helps: HELPS, hinders: HINDERS, neutral: GREY, unknown: PALE };
 
 const byId = id => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
 const sum = values => values.reduce((total, value) => total + value, 0);
 const mean = values => sum(values) / values.length;
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));

@@ -1,29 +1,8 @@
 // The panel beside the drawing, which says all that is known of the chosen item, and the list of the reader's groups.
 
-/** Returns a link to an item. With a modifier key it is left to the browser, which can open it in another tab. */
 function linkTo(id) {
-  const onclick = event => {
-    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    chooseByLink(id);
-  };
+  const onclick = onPlainClick(() => chooseByLink(id));
   return make("a", { href: addressOf({ ...view, chosen: id }), onclick }, nameOf(id));
-}
-
-/** Returns a section of a panel, which holds `text`, tokens (`chips`), top examples (`quotes`) or shaded `rows`. */
-function drawSection({ title, text, chips = [], quotes = [], rows, unsigned }) {
-  const drawQuote = ([value, before, token, after]) => make("p", {},
-    make("small", {}, `${value} `),
-    withLineBreaksShown(before),
-    make("mark", {}, withLineBreaksShown(token)),
-    withLineBreaksShown(after));
-  return [
-    make("h4", {}, title),
-    text ? make("p", { class: "note" }, text) : null,
-    chips.map(chip => make("code", {}, chip)),
-    quotes.map(drawQuote),
-    rows ? shadedExamples(rows, unsigned ? ACTIVITY : null) : null,
-  ];
 }
 
 /** Returns a titled list of links to items, each with a sentence under it. It is null if there are no entries. */
@@ -72,9 +51,7 @@ function drawPanel() {
   const group = groupOf(id);
   const members = (item.members ?? []).map(member => ({ id: member, text: items[member].facts[0] }));
   const isChosen = view.chosen !== null;
-  byId("panel").replaceChildren(make("div", {},
-    isChosen ? make("button", { class: "close", onclick: closePanel }, "Close") : null,
-    make("h3", { tabindex: -1 }, nameOf(id)),
+  fillPanel(nameOf(id), isChosen ? closePanel : null,
     item.label ? make("p", {}, make("em", {}, unbroken(item.label))) : null,
     item.facts.map(fact => make("p", {}, unbroken(fact))),
     group === undefined ? null : make("p", {}, "It is in the group ", linkTo(group), "."),
@@ -82,7 +59,7 @@ function drawPanel() {
     drawList("Its nodes", members, "members"),
     isChosen ? [drawEdgeList("Reads from", id, "target"), drawEdgeList("Writes to", id, "source")] : null,
     !isChosen && view.drawing === "groups" ? drawRoute() : null,
-    id === OUTPUT ? null : drawNoteFields(id)));
+    id === OUTPUT ? null : drawNoteFields(id));
 }
 
 /** Lists the reader's own groups. Effects don't add up, so each has no figure, but the Python that measures it. */

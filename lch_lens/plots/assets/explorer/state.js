@@ -1,8 +1,7 @@
-// The page's data, which `explorer_page.py` writes, and what the reader has done to it.
+// The items of a graph or a circuit, which `explorer_page.py` writes, and what the reader has done to them.
 
 /** The page before anything is drawn. "Save with notes" writes a copy of it. */
 const pristine = document.documentElement.cloneNode(true);
-const data = JSON.parse(byId("data").textContent);
 /** All that can be chosen: the nodes, the output, and then the groups. An id is an index into this. */
 const items = [...data.nodes, ...data.groups];
 const OUTPUT = data.nodes.length - 1;
