@@ -23,6 +23,12 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1a202c; max-width: 70rem; m
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e2e8f0; white-space: pre-wrap; }
 p { white-space: pre-wrap; overflow-wrap: anywhere; } h1 { overflow-wrap: anywhere; }
+/* A shadow at the right shows that a table goes on. The white part scrolls with the table, and covers it at the end. */
+.scrolls {
+  overflow: auto;
+  background: linear-gradient(white, white) right / 1rem 100% no-repeat local,
+    linear-gradient(to left, #a0aec0, white) right / 1rem 100% no-repeat;
+}
 details { margin: .6rem 0; overflow: auto; } summary { cursor: pointer; }
 """
 
@@ -74,7 +80,7 @@ def as_markup(content: Content) -> Html:
     """Return plain text as an escaped paragraph, or a DataFrame as an escaped table. Markup is returned as it is."""
     if isinstance(content, pd.DataFrame):
         table = content.to_html(index=False, border=0, na_rep="", float_format="{:.4g}".format, escape=True)
-        return Html(f'<div style="overflow-x: auto" tabindex="0">{table}</div>')
+        return Html(f'<div class="scrolls" tabindex="0">{table}</div>')
     if isinstance(content, str):
         return Html(f"<p>{html.escape(content)}</p>")
     return content

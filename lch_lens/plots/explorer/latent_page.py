@@ -129,8 +129,8 @@ def _heading(codes: lch.sae.Codes, n_listed: int, why_no_profiles: str) -> Html:
     figures = [
         ("Explained", f"{report['explained_variance']:.0%}", "of the variance of what the SAE reconstructs"),
         ("L0", f"{report['l0']:.3g}", "latents fire on a row, on average"),
-        ("Dead", f"{report['dead']:,}", "latents never fire on these rows"),
-        ("Dense", f"{report['dense']:,}", "latents fire on over a tenth of the rows"),
+        ("Dead latents", f"{report['dead']:,}", "are those that never fire here"),
+        ("Dense latents", f"{report['dense']:,}", "fire on over a tenth of the rows"),
     ]
     boxes = "".join(
         f"<div>{name}<br><strong>{value}</strong><small>{text}</small></div>" for name, value, text in figures
@@ -171,6 +171,7 @@ class _TokenExamples:
         rows = []
         for row in table["row"]:
             shades = rounded(None if other is None else values[other] for _, other in self._contexts[row])
+            shades = [0 if shade == 0 else shade for shade in shades]  # Most are zero, and 0 is shorter than 0.0.
             rows.append({"example": row, "values": shades, "caption": f"{values[row]:.3g}"})
         return {"rows": rows, "unsigned": True, "scale": rounded([np.abs(values).max()])[0]}
 
