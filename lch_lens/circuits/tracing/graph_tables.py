@@ -74,7 +74,8 @@ def measured_graph(
 ) -> GraphTables:
     """Choose up to `size` units by really removing them, and up to as many tokens, and measure what joins them."""
     units = runner.units
-    effects = PromptEffects(units, runner.experiment.baseline, runner.batch)
+    effects = PromptEffects(units, runner.experiment.baseline, runner.metric_batch)
+    runner.metric = effects.metric
     chosen = choose_units(runner, effects, size)
     swaps = draw_swaps(runner, shortlist_tokens(units, effects, swappable(runner.batch, token_positions), size), seed)
     token_ids = torch.tensor(list(swaps), dtype=torch.long, device="cpu") * units.count
@@ -94,7 +95,7 @@ def measured_graph(
     )
     larger = np.maximum(table["measured"].abs(), table["effect"].abs())
     table["disagrees"] = (table["effect"] - table["measured"]).abs() > _AGREES_WITHIN * larger
-    edges = _with_measured_paths(direct_edges(units, runner.batch, unit_nodes), chosen)
+    edges = _with_measured_paths(direct_edges(units, runner.metric_batch, unit_nodes), chosen)
     edges = _with_token_edges(edges, swapped, unit_nodes, table["measured"])
     return _sorted_by("measured", GraphTables(runner.metric, table, edges, _swap_table(runner, swapped), nodes))
 

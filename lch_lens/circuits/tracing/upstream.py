@@ -53,7 +53,7 @@ def find_readings(
     units = runner.units
     head_ids = dict(zip(effects.nodes(torch.tensor(list(weights), device="cpu")), weights, strict=True))
     heads = {head: weights[head_id] for head, head_id in head_ids.items()}
-    cut_pass = CutPass(units, runner.batch, list(heads), {group: group.site for group in units.groups})
+    cut_pass = CutPass(units, runner.metric_batch, list(heads), {group: group.site for group in units.groups})
     proposals = _propose(cut_pass, runner, effects, heads)[:n_proposals]
     projections = cut_pass.projections
     del cut_pass  # Its autograd graph is as large as the passes that follow.

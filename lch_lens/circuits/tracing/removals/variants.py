@@ -42,6 +42,7 @@ from lch_lens.patching.prefix import CACHE_ERRORS, CachedPrompt
 from lch_lens.patching.shared_layers import SharedLayers
 from lch_lens.patching.units.sparse_masks import SparseMask, stack_masks
 from lch_lens.patching.units.unit_set import UnitTable
+from lch_lens.tasks.pair_batch import PairBatch
 
 _ROOM_WITHOUT_GRADIENTS = 4
 """A pass without an autograd graph may have this many times the tokens of one with a graph, or of the whole prompt."""
@@ -131,8 +132,13 @@ class VariantRunner:
         self._patchers: dict[tuple[int, bool], PairPatcher] = {}
 
     @cached_property
+    def metric_batch(self) -> PairBatch:
+        """The prompt, for passes that compute only the logits that the metric needs."""
+        return self.experiment.with_fewer_logits(self.batch)
+
+    @cached_property
     def metric(self) -> float:
-        """The unedited model's metric."""
+        """The unedited model's metric. A caller that has it from a whole pass may set it, which saves one."""
         return float(self._patcher(start=0, all_logits=False).clean_metric)
 
     @cached_property
@@ -288,7 +294,7 @@ class VariantRunner:
 
     def _new_patcher(self, start: int, all_logits: bool) -> PairPatcher:
         """Make the patcher that `_patcher` keeps."""
-        batch = self.batch if all_logits else self.experiment.with_fewer_logits(self.batch)
+        batch = self.batch if all_logits else self.metric_batch
         baselines = self._baselines
         if start:
             assert batch.columns is not None
