@@ -117,7 +117,7 @@ def run(args: argparse.Namespace) -> None:
     data = open_data(Path(args.reference), column=args.column, encoding=args.encoding) if args.reference else None
     retain = open_data(Path(args.retain), column=args.column, encoding=args.encoding) if args.retain else None
     batching = parsed.batching_keywords(args)
-    scope = parsed.keywords(args, "layers", "baseline", "by_position") | {"units": units}
+    scope: dict[str, Any] = parsed.keywords(args, "layers", "baseline", "by_position") | {"units": units}
     fitting = parsed.keywords(args, "size", "goal", "error", "held_out", "seed")
     circuit = circuits.find(
         model, task, reference=data, retain=retain, distributed=True, **scope, **fitting, **batching

@@ -43,7 +43,7 @@ def attach_decoder(sae: SAE, weight: Float[Tensor, "latent d_out"], bias: Float[
     with torch.inference_mode(False):
         sae.register_buffer("W_out", weight.to(sae.W_dec, copy=True), persistent=False)
         sae.register_buffer("b_out", bias.to(sae.W_dec, copy=True), persistent=False)
-        sae.encoder_of_W_out = untapped(partial(_sketch_of, sae))  # type: ignore[assignment]
+        sae.encoder_of_W_out = untapped(partial(_sketch_of, sae))
 
 
 def output_decoder(sae: SAE) -> tuple[Float[Tensor, "latent d_out"], Float[Tensor, " d_out"]]:

@@ -192,9 +192,10 @@ def _search_norm(block: _BlockSites, own: Site | None) -> _NormFinding | None:
         return None
 
     own_hook: Literal["before gain", "after gain", None] = None
-    if own in tensors and not are_different(normalising(stream), tensors[own], stream.dtype):
+    at_own_hook = None if own is None else tensors.get(own)
+    if at_own_hook is not None and not are_different(normalising(stream), at_own_hook, stream.dtype):
         own_hook = "before gain"
-    elif own in tensors and not are_different(tensors[mlp_input], tensors[own], stream.dtype):
+    elif at_own_hook is not None and not are_different(tensors[mlp_input], at_own_hook, stream.dtype):
         own_hook = "after gain"
     is_shared = len(matches) == 1 and attention_input is not None and _are_equal(tensors, attention_input, mlp_input)
     return _NormFinding(number, normalising, is_shared, own_hook, calls_wrapped_norm=wrapped[number] in tensors)

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from lch_lens.engine.batch import Batch
+from lch_lens.engine.edits import Edit
 from lch_lens.engine.forward import run
 from lch_lens.engine.interfaces import PassEdit, Read
 from lch_lens.engine.modes import full_precision, restored_generators
@@ -48,7 +49,7 @@ def run_rows(
     anatomy: Anatomy,
     rows: Int[Tensor, "2 pos"] | Float[Tensor, "1 *image"],
     reads: Mapping[Any, Read],
-    *edits: PassEdit,
+    *edits: Edit | PassEdit,
 ) -> dict[Any, Any] | None:
     """Run a made-up input without the user's hooks, and return the reads; or None if the model can't take it."""
     tokens = rows.to(anatomy.activation_template.device)

@@ -150,7 +150,7 @@ def _entry(result: Attribution, row: Any, score_map: _ScoreMap | None, ablations
     layer_scores = result[row.layer].numpy()
     score = f"{row.score:.3g}"
     cells = [score if row.exact else f"≈{score}", str(row.rank)]
-    terms = []
+    terms: list[SearchTerm] = []
     panel = Panel()
     panel.facts.append(
         f"Its score {positions_phrase(result)} is {_with_error(score, row.stderr)}"
