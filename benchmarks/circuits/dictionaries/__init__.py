@@ -1,0 +1,1 @@
+"""The comparison of SAEs and transcoders on prose."""
