@@ -38,7 +38,7 @@ class Behaviour:
 
     prompts: Splits
     """Prompts that draw it."""
-    toward: str | set[str]
+    toward: str | set[str] | set[str | int]
     """The token that such a reply starts with, or a set of them."""
     pattern: str
     """A regular expression that is found in a reply that shows it."""

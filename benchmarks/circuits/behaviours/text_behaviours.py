@@ -2,6 +2,8 @@
 
 from benchmarks.circuits.behaviours.behaviour_sets import Behaviour, Splits, Subject, lines
 
+_CURLY_QUOTE_START = 564
+"""The first of the two tokens of a space and an opening curly quote, which has no text of its own."""
 _SPEAKERS = ["The coach", "A witness", "The officer", "The mayor", "A student", "The judge", "A spokesman"]
 _SPEECH_FRAMES = """
     {} wrote in a statement,
@@ -92,7 +94,7 @@ def _filled(frames: str, subjects: list[str]) -> Splits:
 DISTILGPT2 = Subject(
     "distilgpt2",
     {
-        "quotation": Behaviour(_filled(_SPEECH_FRAMES, _SPEAKERS), ' "', '["“]'),
+        "quotation": Behaviour(_filled(_SPEECH_FRAMES, _SPEAKERS), {' "', _CURLY_QUOTE_START}, '["“]'),
         "she": Behaviour(_filled(_PRONOUN_FRAMES, _WOMEN), " she", r"(?i)\b(she|her)\b"),
         "number": Behaviour(_filled(_NUMBER_FRAMES, _PLACES), {f" {number}" for number in range(1, 101)}, r"\d"),
     },
