@@ -56,7 +56,7 @@ class Direction:
             ``(min(induced, 1) + removed - disturbed) / 2``. Otherwise None.
 
     Example:
-        >>> direction = lch.circuits.Direction(torch.linspace(-1, 1, 768), layer=6)
+        >>> direction = lch.circuits.Direction([1.0, -1.0] * 384, layer=6)
         >>> task = lch.circuits.Task(["The keys", "The dogs"], ["The key", "The dog"], target=direction)
     """
 
@@ -129,7 +129,8 @@ class Direction:
             strength: What the vector is multiplied by. With 1, the negatives' mean moves to the positives'.
 
         Example:
-            >>> with lch.circuits.Direction(torch.linspace(-1, 1, 768), layer=4).added(model, strength=2):
+            >>> plural = lch.circuits.Direction.between(model, ["The keys", "My dogs"], ["The key", "A cat"], layer=4)
+            >>> with plural.added(model, strength=2):
             ...     logits = model("The key to the cabinet")
         """
         _check_strength(strength)
