@@ -1,5 +1,6 @@
 import json
 import pickle
+from dataclasses import asdict
 from functools import partial
 from unittest import mock
 
@@ -180,6 +181,8 @@ def test_training_resumes_in_the_order_that_it_began_in(began_in_runs, store, sm
     assert torch.equal(expected, row_by_row) != began_in_runs
 
     def record_place(place):
+        if not isinstance(place, run_folder.StreamPlace):
+            return asdict(place)
         if (place.cursor, place.batch) == (10, 2):
             raise Interrupted
         return {name: value for name, value in vars(place).items() if began_in_runs or name != "in_runs"}

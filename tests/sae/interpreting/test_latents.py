@@ -36,7 +36,7 @@ def sae_of(name="gpt2"):
 def judged(name, x):
     """Return the latents' inputs and values at some inputs of the plain model's MLP."""
     block, sae = oracle.model(name).get_submodule(f"{zoo.ARCHITECTURES[name].blocks}.1"), sae_of(name)
-    x = x.detach().cpu().double().requires_grad_()
+    x = x.detach().cpu().double().contiguous().requires_grad_()
     (centroid,) = torch.autograd.grad((block.fc2(block.fc1(x).relu()) if name == "opt" else block.mlp(x)).sum(), x)
     _, cached = sae.run_with_cache(centroid.to(sae.W_enc))
     return cached["hook_sae_acts_pre"].cpu(), cached["hook_sae_acts_post"].cpu()
