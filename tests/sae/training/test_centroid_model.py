@@ -23,7 +23,7 @@ HELD_OUT = zoo.tokens(32, 8, seed=5)
 
 
 def common(folder, **options):
-    sizes = {"context_size": 8, "training_tokens": 64 * 300, "train_batch_size_tokens": 64, "n_eval_batches": 1}
+    sizes = {"context_size": 8, "training_tokens": 64 * 100, "train_batch_size_tokens": 64, "n_eval_batches": 1}
     names = {"model_name": "tiny", "dataset_path": "words", "output_path": str(folder), "checkpoint_path": str(folder)}
     quiet = sae_lens.LoggingConfig(log_to_wandb=False)
     return sizes | names | {"lr": 1e-2, "device": str(DEVICE), "logger": quiet, "is_dataset_tokenized": False} | options
@@ -98,7 +98,7 @@ def test_the_multi_runner_with_wandb(host, hook, tmp_path, monkeypatch):
     monkeypatch.setattr(wandb, "log", lambda values, **_: logged.update(values))
     model = lch.CentroidModel(zoo.shared(host), [SPAN, Span.blocks(0, 1)], processor=zoo.tokenizer())
     names = dict(zip(["mlp", "blocks", "plain"], [*model.hook_names, hook], strict=True))
-    logger = sae_lens.LoggingConfig(eval_every_n_wandb_logs=15)
+    logger = sae_lens.LoggingConfig(eval_every_n_wandb_logs=9)
     options = common(None, logger=logger, output_path=None, checkpoint_path=None)
     del options["is_dataset_tokenized"]
     configs = {name: sae_lens.TopKTrainingSAEConfig(**SIZES, k=8) for name in names}

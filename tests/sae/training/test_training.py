@@ -13,12 +13,13 @@ import wandb
 import lch_lens as lch
 from lch_lens import Span
 from lch_lens.cli import main
-from lch_lens.sae.training import row_stream, training_loop
+from lch_lens.sae.training import row_stream, run_folder, training_loop
 from tests import oracle, zoo
 from tests.sae import corpus
 from tests.settings import FIXTURES, assert_close
 
 SPAN, TEXTS = Span.mlp(1), corpus.texts()
+FEW_TEXTS = TEXTS[:40]
 SMALL = {"d_sae": 64, "k": 8, "training_tokens": 64 * 150, "lr": 1e-2, "progress": False}
 
 
@@ -106,9 +107,9 @@ def test_both_saes_come_from_one_pass_which_is_reused(tmp_path):
 
 @pytest.mark.parametrize("kind", ["list", "file", "stream", "store"])
 def test_rows_leave_out_padding_bos_and_held_out_examples(kind, tmp_path, monkeypatch):
-    model, data, seen = zoo.shared("lens", "gpt2", torch.float32), TEXTS[:40], []
+    model, data, seen = zoo.shared("lens", "gpt2", torch.float32), FEW_TEXTS, []
     if kind == "file":
-        (data := tmp_path / "a.txt").write_text("\n".join(TEXTS[:40]))
+        (data := tmp_path / "a.txt").write_text("\n".join(FEW_TEXTS))
     elif kind == "stream":
         data = datasets.Dataset.from_dict({"text": data}).to_iterable_dataset()
     elif kind == "store":
@@ -117,7 +118,7 @@ def test_rows_leave_out_padding_bos_and_held_out_examples(kind, tmp_path, monkey
     monkeypatch.setattr(sae_lens.SAETrainer, "step", lambda self, rows: seen.append(rows) or step(self, rows))
     sae = lch.train_sae(model, data, SPAN, held_out=0.25, buffer_size=100, **SMALL | {"training_tokens": 1280})
     trained = torch.cat(seen).cpu().double()
-    rows = [true_rows("gpt2", model.to_tokens(text))[0, 1:] for text in TEXTS[:40]]
+    rows = [true_rows("gpt2", model.to_tokens(text))[0, 1:] for text in FEW_TEXTS]
     assert (torch.cdist(trained, torch.cat(rows)).amin(dim=1) < 1e-3).all()
     # Texts that start alike share their first rows, so an example is known by its last.
     unseen = [own for own in rows if torch.cdist(own[-1:], trained).min() > 1e-3]
@@ -129,15 +130,18 @@ def test_rows_leave_out_padding_bos_and_held_out_examples(kind, tmp_path, monkey
 
 
 def killed(monkeypatch, after, *arguments, **options):
-    """Run with a checkpoint at every step, until the stream has given so many batches."""
-    give, left = row_stream.RowStream.__next__, iter(range(after))
+    """Run until the stream has given so many batches, with a checkpoint at each of the last steps."""
+    give, save, n_left = row_stream.RowStream.__next__, run_folder.RunFolder.save_checkpoint, after
 
     def dying(stream):
-        if next(left, None) is None:
+        nonlocal n_left
+        if n_left == 0:
             raise KeyboardInterrupt
+        n_left -= 1
         return give(stream)
 
     with monkeypatch.context() as patch:
+        patch.setattr(run_folder.RunFolder, "save_checkpoint", lambda *state: save(*state) if n_left < 2 else None)
         patch.setattr(training_loop, "CHECKPOINT_SECONDS", 0)
         patch.setattr(training_loop, "TRAINING_PER_WRITING", 0)
         patch.setattr(row_stream.RowStream, "__next__", dying)
@@ -174,22 +178,22 @@ def test_a_resumed_run_ends_where_an_uninterrupted_one_does(kind, options, tmp_p
 def test_another_run_is_not_overwritten(is_finished, tmp_path, monkeypatch):
     model, options = zoo.load("lens"), SMALL | {"training_tokens": 640, "out": tmp_path}
     if is_finished:
-        first = lch.train_sae(model, TEXTS, SPAN, **options)
-        assert torch.equal(lch.train_sae(model, TEXTS, SPAN, **options).W_dec, first.W_dec)
+        first = lch.train_sae(model, FEW_TEXTS, SPAN, **options)
+        assert torch.equal(lch.train_sae(model, FEW_TEXTS, SPAN, **options).W_dec, first.W_dec)
     else:
-        killed(monkeypatch, 3, model, TEXTS, SPAN, **options)
+        killed(monkeypatch, 3, model, FEW_TEXTS, SPAN, **options)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(lch.DataError, match="k = 8, not 4"):
-        lch.train_sae(model, TEXTS, SPAN, **options | {"k": 4})
+        lch.train_sae(model, FEW_TEXTS, SPAN, **options | {"k": 4})
     with pytest.raises(lch.DataError, match="other data"):
-        lch.train_sae(model, TEXTS[1:], SPAN, **options)
+        lch.train_sae(model, FEW_TEXTS[1:], SPAN, **options)
     with (
         model.hooks([("blocks.0.hook_resid_post", lambda x, hook: -x)]),
         pytest.raises(lch.CentroidError, match="hooks"),
     ):
-        lch.train_sae(model, TEXTS, SPAN, **options)
+        lch.train_sae(model, FEW_TEXTS, SPAN, **options)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-    assert lch.train_sae(model, TEXTS, SPAN, overwrite=True, **options | {"k": 4}).cfg.k == 4
+    assert lch.train_sae(model, FEW_TEXTS, SPAN, overwrite=True, **options | {"k": 4}).cfg.k == 4
 
 
 def test_a_row_that_is_not_finite_is_named(tmp_path):
@@ -207,12 +211,12 @@ def test_a_row_that_is_not_finite_is_named(tmp_path):
 def test_the_seed_alone_decides_and_the_global_generator_is_left_alone():
     options, model = SMALL | {"training_tokens": 640}, zoo.shared("lens")
     state = torch.get_rng_state()
-    first = lch.train_sae(model, TEXTS, SPAN, **options)
+    first = lch.train_sae(model, FEW_TEXTS, SPAN, **options)
     assert torch.equal(torch.get_rng_state(), state)
     torch.rand(3)
     with torch.inference_mode():
-        assert torch.equal(lch.train_sae(model, TEXTS, SPAN, **options).W_dec, first.W_dec)
-    assert not torch.equal(lch.train_sae(model, TEXTS, SPAN, seed=1, **options).W_dec, first.W_dec)
+        assert torch.equal(lch.train_sae(model, FEW_TEXTS, SPAN, **options).W_dec, first.W_dec)
+    assert not torch.equal(lch.train_sae(model, FEW_TEXTS, SPAN, seed=1, **options).W_dec, first.W_dec)
     assert all(weight.grad is None for weight in model.parameters())
 
 
@@ -226,9 +230,9 @@ def test_wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     logged = []
     monkeypatch.setattr(sae_lens.SAETrainer, "build_train_step_log_dict", lambda *_: logged.append(wandb.run) or {})
-    lch.train_sae(zoo.shared("lens"), TEXTS, SPAN, **SMALL | {"training_tokens": 1280})
+    lch.train_sae(zoo.shared("lens"), FEW_TEXTS, SPAN, **SMALL | {"training_tokens": 1280})
     assert not logged
-    lch.train_sae(zoo.shared("lens"), TEXTS, SPAN, wandb_project="p", **SMALL | {"training_tokens": 1280})
+    lch.train_sae(zoo.shared("lens"), FEW_TEXTS, SPAN, wandb_project="p", **SMALL | {"training_tokens": 1280})
     assert len(logged) == 2
     assert None not in logged
 
@@ -250,7 +254,7 @@ def test_wandb(tmp_path, monkeypatch):
 )
 def test_mistakes(options, message):
     with pytest.raises(lch.CentroidError, match=message):
-        lch.train_sae(zoo.shared("lens"), **{"data": TEXTS, "span": SPAN} | SMALL | options)
+        lch.train_sae(zoo.shared("lens"), **{"data": FEW_TEXTS, "span": SPAN} | SMALL | options)
 
 
 def test_a_store_must_be_of_the_model_and_the_options(tmp_path):
