@@ -20,12 +20,13 @@ from sae_lens import SAE
 from sae_lens.util import get_special_token_ids
 from torch import Tensor, nn
 
-from lch_lens.data.rows import Rows
+from lch_lens.data.rows import Rows, Tokens
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import ForwardPass
 from lch_lens.engine.positions import TokenLayout
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.models.parts.sites import Site
+from lch_lens.models.pretrained.origin import config_of
 from lch_lens.models.pretrained.preprocessing import published_processor
 from lch_lens.models.pretrained.tokens import bos_of
 
@@ -199,14 +200,15 @@ def example_lengths(example: Int[Tensor, " row"], position: Int[Tensor, " row"])
     return torch.zeros_like(position).scatter_reduce(0, index, position + 1, "amax")[index]
 
 
-def coverage_of(sae: SAE, model: nn.Module | None, tokenizer: Any = None, *, for_scores: bool = False) -> Coverage:
-    """Return which tokens an SAE covers.
+def coverage_of(sae: SAE, model: nn.Module | None, tokenizer: Any = None, *, tokens: Tokens | None = None) -> Coverage:
+    """Return which tokens an SAE covers. BOS is left out even if the metadata keeps it, as it would swamp any score.
 
     Args:
         sae: Any SAE or transcoder.
         model: Its model, which names the special tokens. It may be None if `tokenizer` does.
         tokenizer: Defaults to the model's.
-        for_scores: Leave out BOS even if the SAE was trained on it, since it would swamp any statistic.
+        tokens: The rows that are asked for, by default those that the SAE was trained on. With "cls", a class token
+            doesn't count as BOS.
     """
     metadata = sae.cfg.metadata
     record = metadata.lch_lens or {}
@@ -216,22 +218,33 @@ def coverage_of(sae: SAE, model: nn.Module | None, tokenizer: Any = None, *, for
         excluded_tokens=_excluded_tokens(metadata.exclude_special_tokens, model, tokenizer),
         sink_limits={kind: SinkLimit(**limit) for kind, limit in (record.get("sinks") or {}).items()},
     )
-    # Before version 3, `train_sae` left out BOS without saying so.
-    was_trained_without_bos = "training" in record and record["version"] < 3 and record["tokens"] == "all"
-    bos = bos_of(model, tokenizer) if for_scores or was_trained_without_bos else None
-    if bos is None:
+    bos = None if (tokens or record.get("tokens")) == "cls" else _bos(model, tokenizer)
+    if bos is None or bos in coverage.excluded_tokens:
         return coverage
     return replace(coverage, excluded_tokens=(*coverage.excluded_tokens, bos))
+
+
+def _bos(model: nn.Module | None, tokenizer: Any) -> int | None:
+    """Return a model's BOS, whether or not its tokenizer is at hand. BERT's config, for one, doesn't name it."""
+    bos = bos_of(model, tokenizer)
+    if bos is None and config_of(model) is not None:
+        return bos_of(model, _find_tokenizer(model, tokenizer))
+    return bos
+
+
+def _find_tokenizer(model: nn.Module | None, tokenizer: Any) -> Any:
+    """Return the given tokenizer, or else the model's, or else None."""
+    if tokenizer is None and model is not None:
+        with suppress(CentroidError):  # A plain module may have no tokenizer.
+            return published_processor(model, images=False)
+    return tokenizer
 
 
 def _excluded_tokens(excluded: bool | list[int] | None, model: nn.Module | None, tokenizer: Any) -> tuple[int, ...]:
     """Return the ids that SAELens's `exclude_special_tokens` stands for: a list's own, or for True the tokenizer's."""
     if excluded is not True:
         return tuple(excluded or ())
-    if tokenizer is None and model is not None:
-        with suppress(CentroidError):  # A plain module may have no tokenizer.
-            tokenizer = published_processor(model, images=False)
-    ids = get_special_token_ids(tokenizer)
+    ids = get_special_token_ids(_find_tokenizer(model, tokenizer))
     if not ids:
         raise CentroidError(
             "This SAE leaves out special tokens, and there is no tokenizer to name them. Pass the model with its "

@@ -88,7 +88,7 @@ class MlpLatents:
     Attributes:
         sae: The SAE, in its form for inference.
         anatomy: The anatomy of the model.
-        coverage: The tokens at which its latents are counted and steered: those that the SAE covers, but never BOS.
+        coverage: The tokens at which its latents are counted and steered: those that the SAE covers.
         located: The MLP's span on the model.
         layer: The MLP's layer.
         hidden: The MLP's layer of neurons.
@@ -120,7 +120,7 @@ class MlpLatents:
             )
         record.require_model(self.anatomy, None)
 
-        self.coverage = coverage_of(self.sae, model, tokenizer, for_scores=True)
+        self.coverage = coverage_of(self.sae, model, tokenizer)
         self.layer = mlp.layer
         self.hidden = mlp.hidden
         self.request = Request(check_readout(record.readout), allows_zero=True)

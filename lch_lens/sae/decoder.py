@@ -80,7 +80,7 @@ def fit_decoder(
     # The maker of an activation SAE's rows gives both the centroids and the MLP's outputs.
     maker = replace(RowMetadata.of(latents.sae), kind="activations").row_maker(anatomy)
     all_rows = Batches(preprocessor, input, batch_size).map(maker)
-    coverage = coverage_of(latents.sae, model, preprocessor.known_tokenizer, for_scores=True)
+    coverage = coverage_of(latents.sae, model, preprocessor.known_tokenizer)
     fit_decoder_to_rows(latents.sae, map(coverage.select, all_rows), progress=progress)
     if folder is not None:
         save_decoder(latents.sae, folder)

@@ -98,7 +98,7 @@ def encode(
 
 def _coverage(sae: SAE, record: RowMetadata, tokens: Tokens, model: nn.Module | None, tokenizer: Any) -> Coverage:
     """Return which of the chosen `tokens` get a row. An SAE of class tokens or of patches may be asked for others."""
-    coverage = coverage_of(sae, model, tokenizer, for_scores=tokens == "all")
+    coverage = coverage_of(sae, model, tokenizer, tokens=tokens)
     asks_for_others = record.tokens in ("cls", "patches") and tokens != record.tokens
     return replace(coverage, positions=(None,)) if asks_for_others else coverage
 

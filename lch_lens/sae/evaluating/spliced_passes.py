@@ -72,7 +72,7 @@ class SplicedPasses:
         self._splice = splice
         self._preprocessor = preprocessor
         self._anatomy = preprocessor.anatomy
-        self._coverage = coverage_of(splice.sae, self._anatomy.model, preprocessor.known_tokenizer, for_scores=True)
+        self._coverage = coverage_of(splice.sae, self._anatomy.model, preprocessor.known_tokenizer)
         self._predicts_text = writes_text(self._anatomy)
         self._gives_distributions = False
         self.most_tokens = _MOST_TOKENS

@@ -85,7 +85,7 @@ class DecodingSwitch:
         self._splice = Splice(sae, anatomy)
         self._anatomy = anatomy
         # The splice's values are zero at sinks already.
-        self._coverage = coverage_of(sae, anatomy.model, tokenizer, for_scores=True).without_limits("activations")
+        self._coverage = coverage_of(sae, anatomy.model, tokenizer).without_limits("activations")
         self.site = self._splice.latents.site
         self.layer = self._splice.latents.layer
 

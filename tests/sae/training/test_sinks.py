@@ -8,6 +8,7 @@ import datasets
 import pytest
 import sae_lens
 import torch
+import transformers
 
 import lch_lens as lch
 from lch_lens import Span, circuits
@@ -130,15 +131,37 @@ def test_a_store_gives_the_same_coverage(has_activations, saes, tmp_path):
         ({"seqpos_slice": (3, -3), "context_size": 8}, [3]),
         ({"seqpos_slice": (1, -3, 2), "context_size": 10}, [1, 3, 5]),
         ({"exclude_special_tokens": [BOS, 5]}, [0, 1, 2, 5, 6, 7]),
+        ({"exclude_special_tokens": False}, [0, 1, 2, 3, 5, 6, 7]),  # BOS is left out all the same.
     ],
 )
 def test_saelens_metadata_is_followed(metadata, positions):
     model = zoo.shared("module", "gpt2", torch.float32)
     sae = named(random_sae("topk", "hook_mlp_out", **{"exclude_special_tokens": [BOS]} | metadata), model)
     assert lch.sae.encode(sae, model, zoo.placed(PROMPT)).positions.tolist() == positions
+    assert lch.sae.evaluate(sae, model, zoo.placed(PROMPT)).n_tokens == len(positions)
     error = circuits.Circuit([("error", 1, 0)], units=sae)
     expected = [[position in positions for position in range(8)]]
     assert changed_tokens(model, lambda: error.scaled(model, 0), PROMPT) == [expected] * 2
+
+
+def test_a_class_token_that_only_the_tokenizer_names_counts_as_bos(tmp_path):
+    tokenizer, tokens = zoo.tokenizer(), zoo.placed(torch.tensor([[STOP, 4, 5]]))
+    tokenizer.bos_token, tokenizer.cls_token = None, zoo.VOCAB[STOP]
+    tokenizer.save_pretrained(tmp_path)
+    zoo.plain("bert").save_pretrained(tmp_path)
+    model = zoo.placed(transformers.BertForMaskedLM.from_pretrained(tmp_path, bos_token_id=None), torch.float32)
+    sae = random_sae("standard", "hook_resid_post")
+    sae.cfg.metadata.model_name = str(tmp_path)
+    assert lch.sae.encode(sae, model, tokens).positions.tolist() == [1, 2]
+    assert lch.sae.encode(sae, model, tokens, tokens="cls").positions.tolist() == [0]
+    plain = model(tokens, output_hidden_states=True).hidden_states[2]
+    seen = []
+    with (
+        circuits.Circuit([("error", 1, 0)], units=sae).scaled(model, 0),
+        model.bert.encoder.layer[2].register_forward_pre_hook(lambda _, args: seen.append(args[0])),
+    ):
+        model(tokens)
+    assert (seen[0] != plain).any(dim=-1).tolist() == [[False, True, True]]
 
 
 def test_a_slice_from_each_texts_own_end():
@@ -153,10 +176,10 @@ def test_a_slice_from_each_texts_own_end():
         changed_tokens(model, lambda: everything_of(sae).scaled(model, 0), PROMPT)
 
 
-@pytest.mark.parametrize("method", ["exact", "gradient"])
-def test_effects_leave_special_tokens_alone(method):
+@pytest.mark.parametrize(("method", "is_stated"), [("exact", True), ("gradient", True), ("gradient", False)])
+def test_effects_leave_special_tokens_alone(method, is_stated):
     model, tokens = zoo.shared("lens", "gpt2", torch.float32), zoo.placed(torch.tensor([[BOS, 4, BOS, 5]]))
-    sae = random_sae("standard", "hook_mlp_out", 0, exclude_special_tokens=True)
+    sae = random_sae("standard", "hook_mlp_out", 0, exclude_special_tokens=is_stated)
     task = circuits.Task(tokens, None, 3, 4)
     effects = circuits.effects(model, task, sae, baseline="zero", method=method).to_frame()
     found = effects.query("kind == 'latents'").sort_values("index")["effect"]
