@@ -21,6 +21,7 @@ from lch_lens.data.example import Example, Source, is_token_sequence
 from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.data.readers.images import decode_image
 from lch_lens.data.readers.records import as_value, has_value_per_token
+from lch_lens.data.readers.text_files import TEXT_SUFFIXES
 from lch_lens.data.sources import open_data
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.user_code import has_users_code
@@ -50,6 +51,18 @@ def names_a_file(text: str) -> bool:
     """Return whether a string is the path of an existing file with a suffix, and so probably isn't meant as a text."""
     _, suffix = os.path.splitext(text)
     return os.path.isfile(text) and bool(suffix)
+
+
+def refuse_file_name(text: str) -> None:
+    """Where a string is one text, refuse one that is surely meant as a file's path, even if no such file exists."""
+    if names_a_file(text):
+        raise DataError(f"Here a str is a text, but {text!r} is a file. Pass Path({text!r}), or a list of texts.")
+    is_like_a_path = len(text.split()) == 1 or os.path.isdir(os.path.dirname(text))
+    if is_like_a_path and text.lower().endswith(TEXT_SUFFIXES):
+        raise DataError(
+            f"Here a str is a text, but {text!r} looks like a file's name, and there is no such file. Check it, and "
+            "pass it as a Path. If it is a text, put it in a list."
+        )
 
 
 def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -453,6 +466,6 @@ def _as_batch_or_source(input: Any, preprocessor: Preprocessor) -> Batch | Sourc
         if tensor.ndim == 1:  # One sequence of tokens, or one vector.
             tensor = tensor[None]
         return Batch(tensor, anatomy.complete_arguments(tensor, kwargs))
-    if isinstance(input, str) and names_a_file(input):
-        raise DataError(f"Here a str is a text, but {input!r} is a file. Pass Path({input!r}), or a list of texts.")
+    if isinstance(input, str):
+        refuse_file_name(input)
     return open_data([input] if isinstance(input, str | Image.Image) else input)

@@ -124,18 +124,21 @@ def _read_prompts(
     sums = None
     kept: list[_KeptPrompt] = []
     changed_by_hooks = None
+    first_distinct: set[tuple[int, ...]] = set()  # Two are enough to show that the prompts aren't all one.
     for batch, values in read_last_tokens(streams, prompts, name, settings):
         rows = torch.stack(list(values), dim=1)
         sums = ClassSums.of(rows) if sums is None else sums + ClassSums.of(rows)
         for tokens, is_real, row in zip(batch.input.cpu(), batch.token_mask.cpu(), rows, strict=True):
             kept.append(_KeptPrompt(random.random(), tokens[is_real], row))
+            if len(first_distinct) < 2:
+                first_distinct.add(tuple(tokens[is_real].tolist()))
         kept = sorted(kept, key=lambda prompt: prompt.lot)[:_MOST_HELD_OUT]
         if changed_by_hooks is None:
             changed_by_hooks = find_input_changed_by_hooks(streams.anatomy, batch)
-    if sums is None or sums.count == 1:
+    if sums is None or len(first_distinct) < 2:
         raise DataError(
             f"{name}= has only one prompt, so the direction would hold all that is particular to that prompt. Give at "
-            "least two, and better a few dozen. Several texts or chats go in a list."
+            "least two different ones, and better a few dozen. Several texts or chats go in a list."
         )
     if not sums.total.isfinite().all():
         raise CentroidError(f"The stream isn't finite on {name}=. Load the model in bfloat16 or float32.")

@@ -130,3 +130,14 @@ def test_running_out_of_memory_is_not_called_a_ragged_input(monkeypatch):
     monkeypatch.setattr(torch, "tensor", fail)
     with pytest.raises(RuntimeError, match="allocate memory"):
         read([[1, 2, 3]])
+
+
+@pytest.mark.parametrize("name", ["tset.txt", "no/such/folder/data.CSV", "{folder}/my texts.jsonl"])
+def test_a_mistyped_file_name_is_not_taken_for_a_text(name, tmp_path):
+    model, name = zoo.load("module"), name.format(folder=tmp_path)
+    edit = lch.circuits.Circuit([("heads", 0, 0)]).scaled(model, 0)
+    with pytest.raises(lch.DataError, match="no such file"):
+        lch.circuits.side_effects(model, edit, name, processor=zoo.tokenizer())
+    with pytest.raises(lch.DataError, match="no such file"):
+        lch.neuron_attribution(model, name, processor=zoo.tokenizer())
+    refuse_file_name("Please open the file notes.txt")  # A sentence is still a text.

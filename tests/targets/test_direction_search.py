@@ -126,6 +126,7 @@ def test_centred_weights_give_the_checkpoints_outputs_or_are_refused():
         ([], NEGATIVE, "positive=.*empty"),
         (POSITIVE, iter([]), "negative=.*empty"),
         (POSITIVE, NEGATIVE[:1], "negative= has only one"),
+        (POSITIVE[:1] * 3, NEGATIVE, "only one prompt"),
         (POSITIVE, POSITIVE[::-1], "don't differ"),
     ],
 )

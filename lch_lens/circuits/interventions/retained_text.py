@@ -25,7 +25,7 @@ from PIL import Image
 from torch import Tensor
 
 from lch_lens.circuits.interventions.decoding import generate_replies, prompt_tokens, writes_text
-from lch_lens.data.batching import BATCH_SIZE, Preprocessor, chunked, names_a_file
+from lch_lens.data.batching import BATCH_SIZE, Preprocessor, chunked, refuse_file_name
 from lch_lens.data.example import Example, Unpadded
 from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.data.prompts import PromptSet, parse_prompt_pairs
@@ -185,8 +185,8 @@ def read_examples(preprocessor: Preprocessor, data: Any) -> Iterator[Example]:
     """Return the examples of any data, or a task's prompts. A tensor's rows lose their padding."""
     if isinstance(data, Reference | Description):
         raise DataError("A Reference holds means, and not the data that they were taken over. Pass that data.")
-    if isinstance(data, str) and names_a_file(data):
-        raise DataError(f"Here a str is a text, but {data!r} is a file. Pass Path({data!r}), or a list of texts.")
+    if isinstance(data, str):
+        refuse_file_name(data)
     is_dataset = type(data).__module__.startswith("datasets.")  # One with splits is a mapping too.
     if (isinstance(data, Tensor | Mapping | str | Image.Image) and not is_dataset) or Chat.of(data):
         data = PromptSet(parse_prompt_pairs(data, None))
