@@ -116,4 +116,6 @@ def top_by_position(result: Attribution) -> tuple[pd.DataFrame, pd.DataFrame]:
 def map_title(result: Attribution) -> str:
     """Return the title of the map of layers and positions, with any aim, which is the same at every position."""
     aim = aim_phrase(result)
-    return "The top score at each layer and position" + (f", aimed at {aim}" if aim else "")
+    if not aim:
+        return "The top score at each layer and position"
+    return f"Each position's top score for its own next token, aimed at {aim}"

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import lch_lens as lch
+from lch_lens.data.batching import refuse_file_name
+from tests import zoo
 
 ROWS = [("the cat, sat", 1), ('a "dog"; ran\non', 0), ("NA", 1), (" é 007 ", 0)]
 CLEAN = 'text,label\n"the cat, sat",1\n"a ""dog""; ran\non",0\nNA,1\n é 007 ,0\n'
