@@ -54,7 +54,7 @@ class Report:
     error_share: float | None = None
     under_means: Report | None = field(default=None, compare=False)
     computed_in: str | None = None
-    side_effects: SideEffects | None = field(default=None, compare=False)
+    side_effects: SideEffects | None = field(default=None, compare=False, repr=False)
     why_no_side_effects: str | None = field(default=None, compare=False, repr=False)
     probability: tuple[float, float] | None = field(default=None, compare=False)
 
