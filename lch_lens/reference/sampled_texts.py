@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import torch
 from jaxtyping import Float, Int
@@ -12,10 +14,11 @@ from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
-from lch_lens.errors import CentroidError
+from lch_lens.errors import CentroidError, is_out_of_memory
 from lch_lens.models.kv_cache import SharedKvCache
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of, eos_of
+from lch_lens.patching.prefix import CACHE_ERRORS
 
 _N_TEXTS = 64
 _TEXT_LENGTH = 32
@@ -44,18 +47,25 @@ def sample_texts(
     # NumPy's numbers are the same on every device, and leave torch's global generator alone.
     draws = torch.from_numpy(np.random.default_rng(seed).random((length - 1, max(n_texts, _N_TEXTS), 1), np.float32))
 
-    def sample(part: Part) -> Int[Tensor, "text pos"]:
+    def sample(part: Part, *, with_cache: bool) -> Int[Tensor, "text pos"]:
         """Return some of the texts. Each has its own draws, so it doesn't depend on which others are run with it."""
         n_rows = part.rows.stop - part.rows.start
         tokens = torch.full((n_rows, 1), boundary_tokens[0], device=anatomy.activation_template.device)
-        cache = anatomy.shared_kv_cache(n_rows)
+        cache = anatomy.shared_kv_cache(n_rows) if with_cache else None
         for uniform in draws[:, part.rows]:
             logits = _next_token_logits(preprocessor, tokens, cache)
             logits[:, boundary_tokens] = -torch.inf
             tokens = torch.cat([tokens, draw_tokens(logits, uniform).to(tokens)], dim=1)
         return tokens.cpu()
 
-    return torch.cat(list(PassLimit().map(sample, [length] * n_texts)))
+    try:
+        parts = list(PassLimit().map(partial(sample, with_cache=True), [length] * n_texts))
+    except CACHE_ERRORS as error:
+        if is_out_of_memory(error):
+            raise
+        # Gemma 3 in transformers 4 takes only its own cache past its sliding window. Any other error comes again.
+        parts = list(PassLimit().map(partial(sample, with_cache=False), [length] * n_texts))
+    return torch.cat(parts)
 
 
 def _next_token_logits(
