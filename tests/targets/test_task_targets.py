@@ -68,7 +68,8 @@ def test_a_shared_prefix_ends_before_the_target_and_the_pass_stops_there():
     with widths_seen() as widths:
         top = circuits.effects(model, task, BOTH, method="exact", n_exact=3).top(3)
     assert top["effect"].tolist() == pytest.approx(judge.removals(units_in(top)), abs=1e-5)
-    assert max(widths) == 3
+    if not zoo.IS_TRANSFORMERS_4:  # There, this model has no cache to share.
+        assert max(widths) == 3
     later_calls = []
     with model.transformer.h[2].register_forward_pre_hook(lambda *_: later_calls.append(1)):
         circuits.effects(model, task, method="gradient")
