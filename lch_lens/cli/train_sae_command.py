@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     sae = lch.train_sae(model, data, args.span, distributed=True, **rows, **dictionary, **training, **batching)
     if not is_first_process():
         return
-    print(f"An SAE of {sae.cfg.d_sae} latents is in {args.out}. Open it with sae_lens.SAE.load_from_disk.")
+    print(f"An SAE of {sae.cfg.d_sae} latents is in {args.out}. Open it with lch_lens.sae.load.")
     if not args.html:
         return
     if not isinstance(data, lch.CentroidStore):

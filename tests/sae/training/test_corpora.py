@@ -109,8 +109,10 @@ def test_two_processes_train_the_sae_that_one_does(tmp_path):
     one, two = (sae_lens.SAE.load_from_disk(tmp_path / name) for name in ("one", "two"))
     assert printed.count("An SAE of 16 latents") == 1
     assert_close(two.W_dec, one.W_dec, torch.float32)
-    report, expected = (sae.cfg.metadata.lch_lens["held_out"] | {"intervals": None} for sae in (two, one))
-    assert report == pytest.approx(expected, rel=1e-3, abs=1e-3)
+    report, expected = (sae.cfg.metadata.lch_lens["held_out"] for sae in (two, one))
+    figures = {name: value for name, value in expected.items() if isinstance(value, int | float)}
+    assert {"kl", "explained_variance"} <= figures.keys()
+    assert {name: report[name] for name in figures} == pytest.approx(figures, rel=1e-3, abs=1e-3)
 
 
 @pytest.mark.usefixtures("signal_handlers")
