@@ -32,6 +32,8 @@ _GROUP_NUMBERS = count()
 _LAST_EXCHANGES: deque[tuple[dist.ProcessGroup | None, dist.Work]] = deque(maxlen=16)
 """A gloo thread that is the last to hold an exchange needs Python's lock to free it. That aborts a process which is
 exiting, and deadlocks one which is freeing the group. So the last few exchanges are held here, with their groups."""
+SECONDS_BEFORE_BAR = 2
+"""How long a call that is often quick runs before it shows a progress bar."""
 
 
 @dataclass(frozen=True)

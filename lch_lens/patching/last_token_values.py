@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from lch_lens.data.batching import Batches, Preprocessor, Splitter, chunked
-from lch_lens.data.distributed import Processes
+from lch_lens.data.distributed import SECONDS_BEFORE_BAR, Processes
 from lch_lens.data.prompts import PromptSet, parse_prompt_pairs
 from lch_lens.data.unmasked_padding import without_padding
 from lch_lens.engine.batch import Batch
@@ -23,7 +23,6 @@ from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.unit_set import UnitSet
 
 _BATCH_SIZE = 8
-_SECONDS_BEFORE_BAR = 2
 
 
 class LastTokens(NamedTuple):
@@ -55,7 +54,7 @@ def read_last_tokens(units: UnitSet, prompts: Any, name: str, settings: RunSetti
         raise DataError(f"In {name}=: {error}") from None
     if not first_batch.is_text:
         raise DataError(f"{name}= takes texts, chats or tokens, and these are images or other numbers.")
-    with Processes().bar(None, name.capitalize(), shown=settings.progress, delay=_SECONDS_BEFORE_BAR) as bar:
+    with Processes().bar(None, name.capitalize(), shown=settings.progress, delay=SECONDS_BEFORE_BAR) as bar:
         for last_tokens in splitter.map(partial(_read_batch, units), chain([first_batch], batches)):
             yield last_tokens
             bar.update(len(last_tokens.batch))

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from lch_lens.calls import public
 from lch_lens.data.batching import Preprocessor
-from lch_lens.data.distributed import Processes
+from lch_lens.data.distributed import SECONDS_BEFORE_BAR, Processes
 from lch_lens.engine.batch import Batch
 from lch_lens.engine.flow.model_heads import mixer_heads
 from lch_lens.engine.reads import SiteTensor
@@ -39,7 +39,6 @@ from lch_lens.reference.top_examples import NO_TOKEN, TOKENS_BEFORE, Extremes, N
 _FORMAT = Format("reference", 2, "Reference.save")
 _SAMPLED_TEXTS_BATCH_SIZE = 16
 """The model's own texts are short, so their batches can be larger than those of other data."""
-_SECONDS_BEFORE_BAR = 2
 _UNKNOWN_SAES = (
     "This reference doesn't know these SAEs, or they have changed since it was made. Make it with "
     "Reference.of(model, data, saes=...)."
@@ -128,7 +127,7 @@ class Reference:
         table = with_tokens(anatomy, first_example, [*_model_groups(anatomy, units), *sae_groups])
 
         with (
-            this_process.bar(None, "Reference", shown=progress, delay=_SECONDS_BEFORE_BAR) as bar,
+            this_process.bar(None, "Reference", shown=progress, delay=SECONDS_BEFORE_BAR) as bar,
             float32_if_possible(anatomy, first_example),
         ):
             recorder = _Recorder(table, bar)

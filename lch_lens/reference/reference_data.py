@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from lch_lens.data.batching import Batches, Preprocessor, Splitter, chunked
-from lch_lens.data.distributed import Processes
+from lch_lens.data.distributed import SECONDS_BEFORE_BAR, Processes
 from lch_lens.data.prompts import PromptSet
 from lch_lens.data.unmasked_padding import without_padding
 from lch_lens.engine.batch import Batch
@@ -23,7 +23,6 @@ from lch_lens.patching.precision import float32_if_possible
 from lch_lens.patching.run_settings import RunSettings
 from lch_lens.patching.units.unit_set import UnitSet
 
-_SECONDS_BEFORE_BAR = 2
 DEFAULT_BATCH_SIZE = 4
 """It is small, because every unit's values on a batch are held at once, and a reference's texts may be long."""
 
@@ -83,7 +82,7 @@ def means_of_reference(units: UnitSet, reference: Any, baseline: str, settings: 
     batches, splitter = reference_batches(preprocessor, reference, settings.batch_size, this_process)
     first_batch = next(batches)
     with (
-        this_process.bar(None, "Means", shown=settings.progress, delay=_SECONDS_BEFORE_BAR) as bar,
+        this_process.bar(None, "Means", shown=settings.progress, delay=SECONDS_BEFORE_BAR) as bar,
         float32_if_possible(units.anatomy, first_batch.part(slice(0, 1))),
     ):
         counted_batches = _counted(chain([first_batch], batches), bar)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from lch_lens.engine.batch import Batch
 from lch_lens.engine.forward import run
 from lch_lens.engine.logits import Logits
 from lch_lens.errors import CentroidError, is_out_of_memory
+from lch_lens.models import Anatomy
 from lch_lens.models.kv_cache import SharedKvCache
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import bos_of, eos_of
@@ -74,14 +76,22 @@ def _next_token_logits(
     """Return the logits to sample each text's next token from. With a key-value cache, only the last token is run."""
     anatomy = preprocessor.anatomy
     new_tokens = tokens if cache is None else tokens[:, -1:]
-    kwargs = dict(preprocessor.kwargs)
-    if anatomy.takes_mask:
-        cache_has_earlier_mask = cache is not None and cache.holds_mask
-        kwargs["attention_mask"] = torch.ones_like(new_tokens if cache_has_earlier_mask else tokens)
-    if cache is not None:
-        kwargs |= cache.kwargs
+    kwargs = preprocessor.kwargs | step_arguments(anatomy, torch.ones_like(tokens), new_tokens.shape[1], cache)
     logits = run(anatomy, Batch(new_tokens, kwargs), {"logits": Logits()}, fills_cache=True)["logits"]
     return logits[:, 0].float()
+
+
+def step_arguments(
+    anatomy: Anatomy, mask: Int[Tensor, "row pos"], n_new: int, cache: SharedKvCache | None
+) -> dict[str, Any]:
+    """Return the model's arguments for a pass on the last `n_new` of the tokens that `mask` covers."""
+    arguments = {} if cache is None else dict(cache.kwargs)
+    if anatomy.takes_mask:
+        cache_has_earlier_mask = cache is not None and cache.holds_mask
+        arguments["attention_mask"] = mask[:, -n_new:] if cache_has_earlier_mask else mask
+    if "position_ids" in anatomy.argument_names and not mask.all():
+        arguments["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -n_new:]
+    return arguments
 
 
 def draw_tokens(logits: Float[Tensor, "text vocab"], uniform: Float[Tensor, "text 1"]) -> Int[Tensor, "text 1"]:

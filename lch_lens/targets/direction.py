@@ -166,12 +166,7 @@ class Direction:
                 "model as it was then, or find this one's direction. To carry the vector over to a fine-tune, make "
                 "Direction(direction.vector, direction.layer)."
             )
-        n_layers = anatomy.n_layers
-        if not -n_layers <= self.layer < n_layers:
-            raise SpanError(
-                f"This model has {n_layers} layers, so the direction's can't be {self.layer}. Count from 0."
-            )
-        return self.layer % n_layers
+        return checked_layer(self.layer, anatomy.n_layers, "direction")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the direction, with its scores and the record of its model, as a safetensors file.
@@ -199,6 +194,13 @@ class Direction:
         source = None if model is None else _SourceModel(model["name"], Identity.from_dict(model["identity"]))
         scores = pd.DataFrame(fields["scores"]).set_index("layer") if fields.get("scores") else None
         return cls(tensors["vector"], fields["layer"])._with_origin(scores, source)
+
+
+def checked_layer(layer: int, n_layers: int, owner: str) -> int:
+    """Return the layer of a direction or a target, which `owner` names, as a number from 0; or refuse it."""
+    if not -n_layers <= layer < n_layers:
+        raise SpanError(f"This model has {n_layers} layers, so the {owner}'s can't be {layer}. Count from 0.")
+    return layer % n_layers
 
 
 def _check_strength(strength: float) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from lch_lens.calls import warn
 from lch_lens.data.batching import Preprocessor
-from lch_lens.data.distributed import Processes
+from lch_lens.data.distributed import SECONDS_BEFORE_BAR, Processes
 from lch_lens.errors import CentroidError, DataError
 from lch_lens.identity.behaviour import find_input_changed_by_hooks
 from lch_lens.identity.same_model import Identity
@@ -40,7 +40,6 @@ _PROMPTS_PER_HELD_OUT = 4
 _ROUNDING = 1e-4
 """The share of the stream's length by which other batches and padding may move it."""
 _LEAST_SEPARATION = 1.3
-_SECONDS_BEFORE_BAR = 2
 
 
 class FoundDirection(NamedTuple):
@@ -162,7 +161,7 @@ def _score_layers(
     trials = LayerTrials(preprocessor, settings.batch_size, *held_out)
     vectors = _vectors(anatomy, positives.fitting_sums, negatives.fitting_sums)
     rows = []
-    bar = Processes().bar(len(layers), "Layers", shown=settings.progress, delay=_SECONDS_BEFORE_BAR, unit=" layers")
+    bar = Processes().bar(len(layers), "Layers", shown=settings.progress, delay=SECONDS_BEFORE_BAR, unit=" layers")
     with bar:
         for layer, vector in zip(layers, vectors, strict=True):
             rows.append(trials.score(vector, layer) if vector.any() else LayerScore(0.0, 0.0, 0.0, 0.0))

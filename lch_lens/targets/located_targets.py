@@ -25,7 +25,7 @@ from lch_lens.models.parts.layer_units import Units
 from lch_lens.models.parts.sites import Site
 from lch_lens.patching.units.unit_set import label
 from lch_lens.spans import Span
-from lch_lens.targets.direction import Direction
+from lch_lens.targets.direction import Direction, checked_layer
 from lch_lens.targets.direction_edits import require_readable_mean, require_width
 from lch_lens.targets.target import Target
 
@@ -208,7 +208,7 @@ def locate_target(target: Target, anatomy: Anatomy) -> LocatedTarget:
     if target.sae is not None:
         return _locate_latent(target.sae, target.index, target.position, anatomy)
     assert target.layer is not None
-    layer = _checked_layer(target.layer, anatomy.n_layers)
+    layer = checked_layer(target.layer, anatomy.n_layers, "target")
     neurons = anatomy.units("neurons", layer)
     if target.index not in neurons.indices:
         raise SpanError(
@@ -236,13 +236,6 @@ def _locate_latent(sae: nn.Module, index: int, position: int | None, anatomy: An
     checked_latent(splice.sae, index)
     name = f"{label('latents', splice.latents.layer, index)} of {splice.latents.place}"
     return LocatedLatent(name=name, position=position, sites=splice.latents.read_at, splice=splice, index=index)
-
-
-def _checked_layer(layer: int, n_layers: int) -> int:
-    """Return a target's layer as a number from 0, or refuse it."""
-    if not -n_layers <= layer < n_layers:
-        raise SpanError(f"This model has {n_layers} layers, so the target's can't be {layer}. Count from 0.")
-    return layer % n_layers
 
 
 def _in_float32(tensor: Tensor) -> Tensor:

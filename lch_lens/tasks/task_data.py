@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from lch_lens.data.batching import Preprocessor
-from lch_lens.data.distributed import Processes, join_processes
+from lch_lens.data.distributed import SECONDS_BEFORE_BAR, Processes, join_processes
 from lch_lens.data.example import Example
 from lch_lens.data.pass_limit import PassLimit
 from lch_lens.engine.forward import run
@@ -43,8 +43,6 @@ from lch_lens.tasks.task import Task
 from lch_lens.tasks.users_metric import UsersMetric
 
 _DEFAULT_SETTINGS = RunSettings()
-_SECONDS_BEFORE_BAR = 2
-"""A call that ends sooner shows no progress bar."""
 
 
 @dataclass(frozen=True)
@@ -214,7 +212,7 @@ def pair_data(
     longest_row = max(pair.length for pair in pairs) + longest_tail
     with (
         join_processes(settings.distributed) as processes,
-        processes.bar(None, label, shown=settings.progress, delay=_SECONDS_BEFORE_BAR, unit=" passes") as bar,
+        processes.bar(None, label, shown=settings.progress, delay=SECONDS_BEFORE_BAR, unit=" passes") as bar,
         gradients_enabled(),
         frozen_weights(anatomy.modules),
         full_precision(),

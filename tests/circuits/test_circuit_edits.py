@@ -78,7 +78,7 @@ def test_a_pass_that_outlives_the_block_is_refused():
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_taking_means_shows_progress_if_asked(progress, monkeypatch, capsys):
-    monkeypatch.setattr("lch_lens.reference.reference_data._SECONDS_BEFORE_BAR", 0)
+    monkeypatch.setattr("lch_lens.reference.reference_data.SECONDS_BEFORE_BAR", 0)
     model = model_of("module")
     for take_means in (CIRCUIT.with_means, CIRCUIT.knockout, CIRCUIT.only):
         take_means(model, reference=zoo.tokens(6), progress=progress)

@@ -26,11 +26,10 @@ from lch_lens.engine.logits import Logits
 from lch_lens.engine.unhooked import call_without_hooks
 from lch_lens.errors import DataError
 from lch_lens.models.anatomy import Anatomy
-from lch_lens.models.kv_cache import SharedKvCache
 from lch_lens.models.pretrained.preprocessing import context_of
 from lch_lens.models.pretrained.tokens import stop_tokens
 from lch_lens.models.rounding import product_tolerance
-from lch_lens.reference.sampled_texts import draw_tokens
+from lch_lens.reference.sampled_texts import draw_tokens, step_arguments
 
 Choose = Callable[[Float[Tensor, "row vocab"]], Int[Tensor, " row"] | None]
 """Is given each step's logits, and returns the next tokens, or None to stop."""
@@ -175,7 +174,7 @@ def decode(preprocessor: Preprocessor, prompts: Sequence[Int[Tensor, " pos"]], n
         _decode_by_transformers(preprocessor, tokens, n_steps, choose)
         return
     for _ in range(n_steps):
-        kwargs = preprocessor.kwargs | _step_arguments(anatomy, mask, tokens.shape[1], cache)
+        kwargs = preprocessor.kwargs | step_arguments(anatomy, mask, tokens.shape[1], cache)
         last_column = torch.full((len(tokens), 1), tokens.shape[1] - 1, device=device)
         logits = run(anatomy, Batch(tokens, kwargs), {"logits": Logits(last_column)}, fills_cache=True)["logits"]
         chosen = choose(logits[:, 0])
@@ -184,19 +183,6 @@ def decode(preprocessor: Preprocessor, prompts: Sequence[Int[Tensor, " pos"]], n
         new_tokens = chosen.to(device)[:, None]
         tokens = torch.cat([tokens, new_tokens], dim=1) if cache is None else new_tokens
         mask = torch.cat([mask, torch.ones_like(new_tokens)], dim=1)
-
-
-def _step_arguments(
-    anatomy: Anatomy, mask: Int[Tensor, "row pos"], n_new: int, cache: SharedKvCache | None
-) -> dict[str, Any]:
-    """Return the model's arguments for a pass on the last `n_new` of the tokens that `mask` covers."""
-    arguments = {} if cache is None else dict(cache.kwargs)
-    if anatomy.takes_mask:
-        cache_has_earlier_mask = cache is not None and cache.holds_mask
-        arguments["attention_mask"] = mask[:, -n_new:] if cache_has_earlier_mask else mask
-    if "position_ids" in anatomy.argument_names and not mask.all():
-        arguments["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -n_new:]
-    return arguments
 
 
 class _Stopped(Exception):

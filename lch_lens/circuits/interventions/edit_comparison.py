@@ -20,11 +20,11 @@ from lch_lens.calls import ArgumentError, public
 from lch_lens.circuits.interventions.applied_edits import AppliedEdit, UsersEdit
 from lch_lens.circuits.interventions.damage import FIGURES, SideEffects
 from lch_lens.circuits.interventions.decoding import Sampling, generate_replies, prompt_tokens, writes_text
-from lch_lens.circuits.interventions.edit_effects import SECONDS_BEFORE_BAR, checked_preprocessor, measure_edits
+from lch_lens.circuits.interventions.edit_effects import checked_preprocessor, measure_edits
 from lch_lens.circuits.interventions.reply_outcomes import ABSENT, EMPTY, REPEATING, SHOWS, outcome_of
 from lch_lens.circuits.interventions.retained_text import MAX_NEW_TOKENS, MAX_TOKENS, read_examples, retained_rows
 from lch_lens.data.batching import BATCH_SIZE, Preprocessor, chunked
-from lch_lens.data.distributed import Processes
+from lch_lens.data.distributed import SECONDS_BEFORE_BAR, Processes
 from lch_lens.data.example import Example
 from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.errors import CentroidError, DataError, check_count

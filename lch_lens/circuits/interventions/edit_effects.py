@@ -36,7 +36,7 @@ from lch_lens.circuits.interventions.retained_text import (
     retained_rows,
 )
 from lch_lens.data.batching import BATCH_SIZE, Preprocessor, chunked
-from lch_lens.data.distributed import Processes
+from lch_lens.data.distributed import SECONDS_BEFORE_BAR, Processes
 from lch_lens.data.example import Unpadded
 from lch_lens.data.pass_limit import Part, PassLimit
 from lch_lens.engine.forward import run
@@ -47,7 +47,6 @@ from lch_lens.models import anatomy_of
 from lch_lens.models.pretrained.chat_template import no_chat_error
 from lch_lens.patching.precision import float32_if_possible
 
-SECONDS_BEFORE_BAR = 2
 _MOST_LOGITS = 2**26
 """How many logits one pass may give on a CPU. Two such sets are held at once."""
 _GPU_FACTOR = 4

@@ -15,10 +15,10 @@ from sae_lens import SAE
 from torch import Tensor, nn
 
 from lch_lens.calls import public, warn
-from lch_lens.circuits.interventions.edit_effects import SECONDS_BEFORE_BAR, checked_preprocessor
+from lch_lens.circuits.interventions.edit_effects import checked_preprocessor
 from lch_lens.circuits.interventions.retained_text import read_examples
 from lch_lens.data.batching import BATCH_SIZE, Preprocessor, chunked
-from lch_lens.data.distributed import Processes
+from lch_lens.data.distributed import SECONDS_BEFORE_BAR, Processes
 from lch_lens.data.example import Example, Source
 from lch_lens.data.packing import is_empty, pack_documents, split_document
 from lch_lens.data.pass_limit import Part, PassLimit
